@@ -1,0 +1,50 @@
+//! Repeats a step's check until it passes or its time is up.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use stoker_proto::Step;
+use stoker_proto::check::Probe;
+use tokio::time::{Instant, sleep};
+
+use super::failure::Failure;
+use super::script::Scripts;
+use crate::probe;
+
+/// The pause between tries doubles from the first to the second.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
+
+/// A script that starts just before the time is up still gets this long.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
+
+pub async fn pass(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
+    let Some(check) = &step.check else { return Ok(()) };
+    let probe = check.probe.as_ref().context("this agent does not know that kind of check; upgrade it")?;
+    let (started, timeout) = (Instant::now(), Duration::from_millis(check.timeout_ms));
+    let left = || timeout.saturating_sub(started.elapsed());
+    let (mut script, mut pause) = (None, PAUSES.0);
+    loop {
+        let tried = match probe {
+            Probe::Tcp(address) => probe::tcp(address).await.map_err(Failure::from),
+            Probe::Http(url) => probe::http(url).await.map_err(Failure::from),
+            Probe::Run(text) => {
+                let command = script.take().map_or_else(|| scripts.command("check", text, step), Ok)?;
+                let overdue = async {
+                    sleep(left().max(LAST_CHANCE)).await;
+                    Failure::failed("its script was still running".into())
+                };
+                script.insert(command).run("its script", None, overdue).await
+            }
+        };
+        match tried {
+            Ok(()) => return Ok(()),
+            Err(failure) if left().is_zero() => {
+                return Err(
+                    failure.context(&format!("the check did not pass within {}", humantime::format_duration(timeout)))
+                );
+            }
+            Err(_) => sleep(pause.min(left())).await,
+        }
+        pause = (pause * 2).min(PAUSES.1);
+    }
+}

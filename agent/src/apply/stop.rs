@@ -1,0 +1,44 @@
+//! What ends an attempt early: its timeout, a cancellation, or somebody stopping its unit.
+
+use std::time::Duration;
+
+use stoker_proto::Outcome;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::Instant;
+
+use super::failure::Failure;
+use crate::journal::Entry;
+
+pub struct Stop {
+    entry: Entry,
+    started: Instant,
+    timeout: Duration,
+    terminate: Signal,
+}
+
+impl Stop {
+    pub fn new(entry: Entry, timeout: Duration) -> std::io::Result<Self> {
+        Ok(Self { entry, started: Instant::now(), timeout, terminate: signal(SignalKind::terminate())? })
+    }
+
+    pub async fn arrived(&mut self) -> Failure {
+        tokio::select! {
+            () = tokio::time::sleep(self.timeout.saturating_sub(self.started.elapsed())) => {
+                Failure::failed(format!("timed out after {}", humantime::format_duration(self.timeout)))
+            }
+            _ = self.terminate.recv() => match self.entry.cancelled() {
+                Ok(true) => Failure::new(Outcome::Cancelled, "cancelled".into()),
+                _ => Failure::new(Outcome::Interrupted, "its unit was stopped, as in a shutdown, before it had finished".into()),
+            },
+        }
+    }
+
+    /// Runs `work` until it ends or the attempt must.
+    pub async fn or<T>(&mut self, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+        tokio::select! {
+            biased;
+            failure = self.arrived() => Err(failure),
+            done = work => done,
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! The node's copies of `source` files, fetched before a step's unit starts so that `apply` needs no network.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use stoker_proto::agent_client::AgentClient;
+use stoker_proto::file::Form;
+use stoker_proto::{Blob, FetchRequest, Job, job};
+use tonic::transport::Channel;
+
+use crate::state::StateDir;
+use crate::{digest, durable};
+
+pub fn path(state: &StateDir, blob: &Blob) -> anyhow::Result<PathBuf> {
+    ensure!(
+        blob.digest.len() == 64 && blob.digest.bytes().all(|byte| byte.is_ascii_hexdigit()),
+        "a file's digest is malformed"
+    );
+    Ok(state.blobs().join(&blob.digest))
+}
+
+/// The blobs that a job names, each with a path that it is for.
+pub fn of(job: &Job) -> impl Iterator<Item = (&str, &Blob)> {
+    let files = match &job.work {
+        Some(job::Work::Apply(step)) => step.files.as_slice(),
+        _ => &[],
+    };
+    files.iter().filter_map(|file| match &file.form {
+        Some(Form::Blob(blob)) => Some((file.path.as_str(), blob)),
+        _ => None,
+    })
+}
+
+/// Fetches a blob, going on from where an earlier try stopped. A failure of the connection is a [`tonic::Status`].
+pub async fn fetch(state: &StateDir, channel: Channel, blob: &Blob) -> anyhow::Result<()> {
+    let whole = path(state, blob)?;
+    let partial = whole.with_extension("part");
+    let mut file = File::options().create(true).append(true).open(&partial)?;
+    let request = FetchRequest { digest: blob.digest.clone(), offset: file.metadata()?.len() };
+    let mut chunks = AgentClient::new(channel).fetch(request).await?.into_inner();
+    while let Some(chunk) = chunks.message().await? {
+        file.write_all(&chunk.data)?;
+    }
+    let expected = blob.digest.clone();
+    tokio::task::spawn_blocking(move || {
+        let sound = digest::of_reader(File::open(&partial)?)? == expected;
+        if !sound {
+            fs::remove_file(&partial)?;
+        }
+        ensure!(sound, "what arrived does not have the expected digest");
+        file.sync_all()?;
+        fs::rename(&partial, &whole)?;
+        Ok(durable::sync_parent(&whole)?)
+    })
+    .await
+    .context("verifying it failed")?
+}
+
+/// Removes every blob but those in `keep`.
+pub fn prune(state: &StateDir, keep: &BTreeSet<&str>) -> std::io::Result<()> {
+    for entry in fs::read_dir(state.blobs())? {
+        let path = entry?.path();
+        if !path.file_stem().and_then(|stem| stem.to_str()).is_some_and(|digest| keep.contains(digest)) {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
+}

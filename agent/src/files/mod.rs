@@ -1,0 +1,66 @@
+//! A step's files: comparing them with the disk, writing them, and putting back what was there.
+
+mod block;
+mod compare;
+mod place;
+mod restore;
+mod write;
+
+use std::path::{Path, PathBuf};
+
+use stoker_proto::file::Form;
+use stoker_proto::{File, Step};
+
+pub use self::compare::{Digests, matches};
+pub use self::restore::{forget_originals, release, remember_original};
+pub use self::write::write;
+use crate::ledger::{Ledger, Markers, Sets, Slot};
+
+/// A file as a step declares it, with what the ledger knows of it.
+#[derive(Debug)]
+pub struct Wanted<'a> {
+    pub file: &'a File,
+    pub slot: Slot,
+    /// The attributes that some step set at this path before.
+    previously_set: Sets,
+}
+
+/// The step's own files and those that define its services.
+pub fn wanted<'a>(step: &'a Step, ledger: &Ledger) -> Vec<Wanted<'a>> {
+    let known: std::collections::BTreeMap<_, _> =
+        ledger.slots().map(|slot| ((&slot.path, &slot.block), slot.sets)).collect();
+    let own = step.files.iter().map(|file| (file, None));
+    let defining =
+        step.services.iter().flat_map(|service| service.files.iter().map(|file| (file, Some(service.unit.clone()))));
+    own.chain(defining)
+        .map(|(file, unit)| {
+            let block = match &file.form {
+                Some(Form::Block(block)) => {
+                    Some(Markers { comment: block.comment.clone(), marker: block.marker.clone() })
+                }
+                _ => None,
+            };
+            let sets = Sets { mode: file.mode.is_some(), owner: !file.owner.is_empty(), group: !file.group.is_empty() };
+            let slot = Slot { path: PathBuf::from(&file.path), block, unit, sets };
+            let previously_set = known.get(&(&slot.path, &slot.block)).copied().unwrap_or_default();
+            Wanted { file, slot, previously_set }
+        })
+        .collect()
+}
+
+impl Wanted<'_> {
+    /// A block or a folder belongs at the end of a link; every other form replaces the link.
+    fn follows_link(&self) -> bool {
+        matches!(self.file.form, Some(Form::Block(_) | Form::Directory(_)))
+    }
+}
+
+/// Whether systemd reads unit files from this path.
+pub fn is_unit_path(path: &Path) -> bool {
+    ["/etc", "/run", "/lib", "/usr/lib", "/usr/local/lib"]
+        .iter()
+        .any(|root| path.starts_with(Path::new(root).join("systemd/system")))
+}
+
+#[cfg(test)]
+mod tests;

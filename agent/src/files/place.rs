@@ -1,0 +1,121 @@
+//! Finds a path without being led astray.
+//!
+//! The agent is root, and some folders on a path belong to ordinary users. So each folder is opened
+//! from the one before it and held open, and a user's symbolic link is followed only to something
+//! that the same user owns.
+
+use std::ffi::OsString;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Component, Path, PathBuf};
+
+use nix::libc::{O_DIRECTORY, O_NOFOLLOW, O_NONBLOCK};
+
+use crate::durable::found;
+use crate::ledger::Attributes;
+
+const MAX_LINKS: u32 = 40;
+
+/// A name in an open folder. Nothing need be there.
+pub struct Place {
+    folder: File,
+    name: OsString,
+}
+
+impl Place {
+    /// Gives `None` if a folder on the way is missing.
+    pub fn find(path: &Path, follow_link: bool) -> io::Result<Option<Self>> {
+        match Self::walk(File::open("/")?, path, 0, None) {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+            Ok(place) if follow_link => found(place.follow(0)),
+            other => other.map(Some),
+        }
+    }
+
+    /// Makes the folders on the way that are missing, and adds them to `made`.
+    pub fn prepare(path: &Path, follow_link: bool, made: &mut Vec<PathBuf>) -> io::Result<Self> {
+        let place = Self::walk(File::open("/")?, path, 0, Some(made))?;
+        if follow_link { place.follow(0) } else { Ok(place) }
+    }
+
+    fn walk(from: File, path: &Path, links: u32, mut made: Option<&mut Vec<PathBuf>>) -> io::Result<Self> {
+        let mut place = Self { folder: from, name: ".".into() };
+        let mut walked = PathBuf::new();
+        for component in path.components() {
+            if component == Component::RootDir {
+                place.folder = File::open("/")?;
+            } else {
+                if let Some(made) = made.as_deref_mut()
+                    && place.metadata()?.is_none()
+                {
+                    fs::create_dir(place.path())?;
+                    place.open_folder()?.set_permissions(Permissions::from_mode(0o755))?;
+                    place.sync()?;
+                    made.push(walked.clone());
+                }
+                place = Self { folder: place.follow(links)?.open_folder()?, name: component.as_os_str().into() };
+            }
+            walked.push(component);
+        }
+        Ok(place)
+    }
+
+    /// Where the link at this place leads, or the place itself if it holds no link.
+    fn follow(self, links: u32) -> io::Result<Self> {
+        let Some(link) = self.metadata()?.filter(Metadata::is_symlink) else { return Ok(self) };
+        if links >= MAX_LINKS {
+            return Err(nix::Error::ELOOP.into());
+        }
+        let target = fs::read_link(self.path())?;
+        let end = Self::walk(self.folder, &target, links + 1, None)?.follow(links + 1)?;
+        if link.uid() != 0 && end.metadata()?.is_none_or(|end| end.uid() != link.uid()) {
+            let (name, uid, target) = (self.name.display(), link.uid(), target.display());
+            let refusal = format!("{name} is a link made by user {uid} to {target}, which that user does not own");
+            return Err(io::Error::new(ErrorKind::PermissionDenied, refusal));
+        }
+        Ok(end)
+    }
+
+    /// A path that reaches the place through the open folder. Use it only in calls that do not follow a last link.
+    pub fn path(&self) -> PathBuf {
+        self.folder_path().join(&self.name)
+    }
+
+    pub fn folder_path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.folder.as_raw_fd()).into()
+    }
+
+    pub fn metadata(&self) -> io::Result<Option<Metadata>> {
+        found(fs::symlink_metadata(self.path()))
+    }
+
+    /// Opens a regular file for reading.
+    pub fn open(&self) -> io::Result<File> {
+        let file = File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(self.path())?;
+        if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+    }
+
+    /// The content of the regular file here; empty if nothing is here.
+    pub fn read(&self) -> io::Result<Vec<u8>> {
+        let mut content = Vec::new();
+        if let Some(mut file) = found(self.open())? {
+            io::Read::read_to_end(&mut file, &mut content)?;
+        }
+        Ok(content)
+    }
+
+    pub fn open_folder(&self) -> io::Result<File> {
+        File::options().read(true).custom_flags(O_DIRECTORY | O_NOFOLLOW).open(self.path())
+    }
+
+    /// Makes a change of this name durable.
+    pub fn sync(&self) -> io::Result<()> {
+        self.folder.sync_all()
+    }
+}
+
+pub fn attributes(metadata: &Metadata) -> Attributes {
+    Attributes { mode: metadata.mode() & 0o7777, uid: metadata.uid(), gid: metadata.gid() }
+}

@@ -1,0 +1,111 @@
+//! Keeps what was at a path before Stoker, and puts it back when no step owns the path any more.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::bail;
+
+use super::place::{Place, attributes};
+use super::write::{put_file, put_folder, put_link, remove};
+use super::{Wanted, block};
+use crate::ledger::{Ledger, Markers, Original, Slot};
+use crate::state::StateDir;
+use crate::{digest, durable};
+
+fn copy_of(path: &Path, state: &StateDir) -> PathBuf {
+    state.originals().join(digest::of(path.as_os_str().as_encoded_bytes()))
+}
+
+/// Notes what is at the path, unless that is known. Save the ledger before changing the path.
+pub fn remember_original(wanted: &Wanted, ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
+    let path = &wanted.slot.path;
+    if ledger.originals.contains_key(path) {
+        return Ok(());
+    }
+    let place = Place::find(path, wanted.follows_link())?;
+    let original = match (&place, place.as_ref().map(Place::metadata).transpose()?.flatten()) {
+        (Some(place), Some(metadata)) if !ledger.folders.contains(path) => match attributes(&metadata) {
+            attributes if metadata.is_dir() => Original::Folder(attributes),
+            attributes if metadata.is_symlink() => Original::Link { target: fs::read_link(place.path())?, attributes },
+            attributes if metadata.is_file() => {
+                durable::write(&copy_of(path, state), place.open()?)?;
+                Original::File(attributes)
+            }
+            _ => bail!("a device, socket or pipe is there"),
+        },
+        _ => Original::Missing,
+    };
+    ledger.originals.insert(path.clone(), original);
+    Ok(())
+}
+
+/// Undoes a slot that has been taken out of its step's record. Repeating it does no harm.
+pub fn release(slot: &Slot, ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
+    let path = &slot.path;
+    if ledger.slots().any(|other| other.same_place(slot)) {
+        return Ok(());
+    }
+    let last = !ledger.slots().any(|other| other.path == *path);
+    let Some(original) = ledger.originals.get(path).cloned() else { return Ok(()) };
+    match (&slot.block, original) {
+        (Some(markers), original) => release_block(path, markers, last.then_some(original), state)?,
+        (None, Original::Missing) => match Place::find(path, false)?.as_ref().map_or(Ok(()), remove) {
+            Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => drop(ledger.folders.insert(path.clone())),
+            other => other?,
+        },
+        (None, Original::File(attributes)) => {
+            put_file(&Place::prepare(path, false, &mut Vec::new())?, File::open(copy_of(path, state))?, attributes)?;
+        }
+        (None, Original::Link { target, attributes }) => {
+            put_link(&Place::prepare(path, false, &mut Vec::new())?, &target, attributes)?
+        }
+        (None, Original::Folder(attributes)) => put_folder(&Place::prepare(path, true, &mut Vec::new())?, attributes)?,
+    }
+    prune_folders(path, ledger)
+}
+
+/// Takes a block out. With the file's last block, `original` says what else goes back.
+fn release_block(path: &Path, markers: &Markers, original: Option<Original>, state: &StateDir) -> anyhow::Result<()> {
+    let Some(place) = Place::find(path, true)? else { return Ok(()) };
+    let Some(metadata) = place.metadata()? else { return Ok(()) };
+    let mut rest = block::without(&place.read()?, markers)?;
+    match original {
+        Some(Original::Missing) if rest.is_empty() => remove(&place)?,
+        Some(Original::File(attributes)) => {
+            // The first block ended the file's last line, if that was open.
+            if rest.strip_suffix(b"\n") == Some(&fs::read(copy_of(path, state))?) {
+                rest.pop();
+            }
+            put_file(&place, rest.as_slice(), attributes)?;
+        }
+        _ => put_file(&place, rest.as_slice(), attributes(&metadata))?,
+    }
+    Ok(())
+}
+
+/// Removes the folders above `path` that Stoker made, as far as they are empty and no step declares them.
+fn prune_folders(path: &Path, ledger: &mut Ledger) -> anyhow::Result<()> {
+    for folder in path.ancestors().skip(1) {
+        if !ledger.folders.contains(folder) || ledger.slots().any(|slot| slot.path == folder) {
+            break;
+        }
+        match Place::find(folder, false)?.map(|place| durable::found(fs::remove_dir(place.path()))) {
+            Some(Err(_)) => break,
+            _ => drop(ledger.folders.remove(folder)),
+        }
+    }
+    Ok(())
+}
+
+/// Drops the originals of paths that no step owns, and saves the ledger before their copies go.
+pub fn forget_originals(ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
+    let owned: BTreeSet<_> = ledger.slots().map(|slot| slot.path.clone()).collect();
+    let released: Vec<_> = ledger.originals.extract_if(.., |path, _| !owned.contains(path)).collect();
+    ledger.save(state)?;
+    for (path, _) in released {
+        durable::found(fs::remove_file(copy_of(&path, state)))?;
+    }
+    Ok(())
+}

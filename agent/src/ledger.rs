@@ -1,0 +1,193 @@
+//! What steps have done to this node: what each owns, what was there before, and what each service
+//! was last started with. Only `apply` writes it, one step at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::durable;
+use crate::state::StateDir;
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Ledger {
+    format: u32,
+    /// Counts the attempts that have changed the node. Every `_at` and `since` is a reading of it.
+    pub clock: u64,
+    pub steps: BTreeMap<StepKey, StepRecord>,
+    pub units: BTreeMap<String, UnitRecord>,
+    /// What was at each owned path before a step first wrote there.
+    pub originals: BTreeMap<PathBuf, Original>,
+    /// Folders that Stoker made and no step declares. They go when they become empty.
+    pub folders: BTreeSet<PathBuf>,
+    /// A unit file changed and systemd has not read it yet.
+    pub reload_owed: bool,
+}
+
+/// A step's name on the node: `stack/step`.
+#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+pub struct StepKey(String);
+
+impl StepKey {
+    pub fn new(stack: &str, step: &str) -> Self {
+        Self(format!("{stack}/{step}"))
+    }
+}
+
+impl fmt::Display for StepKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct StepRecord {
+    /// The fingerprint of the last attempt, if that succeeded.
+    pub applied: Option<String>,
+    pub changed_at: u64,
+    /// 0 if it never has.
+    pub succeeded_at: u64,
+    /// The steps that it needs and that were on this node when it last applied.
+    pub needs: BTreeSet<StepKey>,
+    /// What its script gave, once it has succeeded.
+    pub outputs: Option<BTreeMap<String, String>>,
+    pub slots: Vec<Slot>,
+    pub units: Vec<String>,
+    /// The digests of its `source` files, whose copies the node keeps.
+    pub blobs: BTreeSet<String>,
+    /// What it gives to services, by a name that reads well as the reason for a restart.
+    pub inputs: BTreeMap<String, Input>,
+}
+
+/// A path, or a block in one, that a step owns.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Slot {
+    pub path: PathBuf,
+    pub block: Option<Markers>,
+    /// The service whose definition it is part of.
+    pub unit: Option<String>,
+    /// Which attributes the step sets. One that it stops setting goes back to what it was.
+    pub sets: Sets,
+}
+
+impl Slot {
+    pub fn same_place(&self, other: &Self) -> bool {
+        self.path == other.path && self.block == other.block
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+pub struct Markers {
+    pub comment: String,
+    pub marker: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Sets {
+    pub mode: bool,
+    pub owner: bool,
+    pub group: bool,
+}
+
+/// A file, script or definition whose change restarts the services that depend on it.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Input {
+    pub version: Version,
+    /// When it last changed on the node; 0 if it was already so.
+    pub since: u64,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Version {
+    pub digest: String,
+    /// How often somebody else's change to it was overwritten. A service may have loaded that change.
+    pub repairs: u32,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct UnitRecord {
+    pub was_running: bool,
+    pub was_enabled: bool,
+    /// The inputs that it was last started or reloaded with.
+    pub started_with: BTreeMap<String, Version>,
+    pub started_at: u64,
+    /// systemd's id of that start.
+    pub invocation: String,
+    /// That start has not yet been seen to be healthy.
+    pub unproven: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Original {
+    Missing,
+    /// Its content is in the state folder's `originals`.
+    File(Attributes),
+    Folder(Attributes),
+    Link {
+        target: PathBuf,
+        attributes: Attributes,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Attributes {
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        Self {
+            format: FORMAT,
+            clock: 0,
+            steps: BTreeMap::new(),
+            units: BTreeMap::new(),
+            originals: BTreeMap::new(),
+            folders: BTreeSet::new(),
+            reload_owed: false,
+        }
+    }
+}
+
+impl Ledger {
+    pub fn load(state: &StateDir) -> anyhow::Result<Self> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u32,
+        }
+        let path = state.ledger();
+        let load = || {
+            let Some(json) = durable::read(&path)? else { return Ok(Self::default()) };
+            let Header { format } = serde_json::from_slice(&json)?;
+            ensure!(format == FORMAT, "it has format {format}, from a newer agent");
+            Ok(serde_json::from_slice(&json)?)
+        };
+        load().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn save(&self, state: &StateDir) -> anyhow::Result<()> {
+        let path = state.ledger();
+        durable::write(&path, serde_json::to_vec(self)?.as_slice())
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    pub fn step(&mut self, key: &StepKey) -> &mut StepRecord {
+        self.steps.entry(key.clone()).or_default()
+    }
+
+    /// The records of every step but one.
+    pub fn others<'a>(&'a self, than: &'a StepKey) -> impl Iterator<Item = &'a StepRecord> {
+        self.steps.iter().filter(move |(key, _)| *key != than).map(|(_, record)| record)
+    }
+
+    /// Every step's slots.
+    pub fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.steps.values().flat_map(|record| &record.slots)
+    }
+}

@@ -1,0 +1,26 @@
+//! Stoker's agent: it does on one node what the controller decides.
+//!
+//! A task takes this way through the modules:
+//!
+//! 1. [`link`] keeps the stream to the controller and receives the job.
+//! 2. [`survey`] compares it with the node and with the [`ledger`] of what steps have done here.
+//! 3. If something must change, [`worker`] records the attempt in the [`journal`] and starts a
+//!    transient unit.
+//! 4. That unit runs [`apply`], which writes the log and the result into the journal.
+//! 5. [`link`] sends both until the controller acknowledges them.
+
+pub mod apply;
+mod blobs;
+mod digest;
+mod durable;
+pub mod enrol;
+mod facts;
+mod files;
+pub mod journal;
+pub mod ledger;
+pub mod link;
+mod probe;
+pub mod state;
+pub mod survey;
+mod systemd;
+pub mod worker;

@@ -1,0 +1,52 @@
+//! Opens a connection to the controller.
+
+use std::time::Duration;
+
+use anyhow::bail;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use stoker_proto::SERVER_NAME;
+use tonic::transport::{Channel, ClientTlsConfig, Endpoint, Error};
+
+const CONNECT: Duration = Duration::from_secs(10);
+
+/// The head start of each address over the next.
+const STAGGER: Duration = Duration::from_millis(250);
+
+/// A silent connection is pinged this often, and given up if the answer takes as long again.
+const PING: Duration = Duration::from_secs(10);
+
+pub fn tls() -> ClientTlsConfig {
+    ClientTlsConfig::new().domain_name(SERVER_NAME).timeout(CONNECT)
+}
+
+/// Connects to the first address that completes a handshake, and tells which that was.
+pub async fn first(
+    addresses: &[String],
+    secure: impl Fn(Endpoint) -> Result<Endpoint, Error>,
+) -> anyhow::Result<(Channel, String)> {
+    let secure = &secure;
+    let mut tries: FuturesUnordered<_> = (0..)
+        .zip(addresses)
+        .map(|(position, address)| async move {
+            let connect = async {
+                tokio::time::sleep(STAGGER * position).await;
+                let endpoint = Endpoint::from_shared(format!("https://{address}"))?
+                    .connect_timeout(CONNECT)
+                    .http2_keep_alive_interval(PING)
+                    .keep_alive_timeout(PING)
+                    .keep_alive_while_idle(true);
+                anyhow::Ok(secure(endpoint)?.connect().await?)
+            };
+            (address, connect.await)
+        })
+        .collect();
+    let mut failures = Vec::new();
+    while let Some((address, connected)) = tries.next().await {
+        match connected {
+            Ok(channel) => return Ok((channel, address.clone())),
+            Err(error) => failures.push(format!("{address}: {}", error.root_cause())),
+        }
+    }
+    bail!("cannot reach the controller at {}", failures.join("; "))
+}

@@ -1,0 +1,105 @@
+//! One stream to the controller, from Hello until it breaks.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, bail};
+use stoker_proto::agent_client::AgentClient;
+use stoker_proto::{Attempt, Facts, Finding, FromAgent, Hello, MAX_MESSAGE, from_agent, to_agent};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::Channel;
+
+use super::relay::relay;
+use crate::journal::AttemptId;
+use crate::worker::Worker;
+
+/// How many messages may wait to be sent. With the size of a log chunk, it bounds the memory of a talkative step.
+const BACKLOG: usize = 8;
+
+pub async fn run(
+    channel: Channel,
+    facts: Facts,
+    worker: &Arc<Worker>,
+    on_welcome: impl FnOnce(),
+) -> anyhow::Result<Infallible> {
+    let (out, outgoing) = mpsc::channel(BACKLOG);
+    let held = worker.journal.held()?.iter().map(Attempt::from).collect();
+    out.send(from_agent::Message::Hello(Hello { facts: Some(facts), held })).await?;
+    let outgoing = ReceiverStream::new(outgoing).map(|message| FromAgent { message: Some(message) });
+    let refused = |status: tonic::Status| anyhow!("{}", status.message());
+    let mut client = AgentClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE);
+    let mut incoming = client.attach(outgoing).await.map_err(refused)?.into_inner();
+
+    // Dropping the session ends its tasks. The attempts themselves belong to the worker, and go on.
+    let mut session = Session { worker, out, tasks: JoinSet::new(), relayed: HashSet::new() };
+    let mut on_welcome = Some(on_welcome);
+    while let Some(message) = incoming.message().await.map_err(refused)? {
+        // A kind of message that this agent does not know is from a newer controller.
+        let Some(message) = message.message else { continue };
+        if let Some(on_welcome) = on_welcome.take() {
+            worker.channel.send_replace(Some(channel.clone()));
+            on_welcome();
+        }
+        session.receive(message)?;
+        while session.tasks.try_join_next().is_some() {}
+    }
+    bail!("the controller closed the stream")
+}
+
+struct Session<'a> {
+    worker: &'a Arc<Worker>,
+    out: mpsc::Sender<from_agent::Message>,
+    tasks: JoinSet<()>,
+    relayed: HashSet<AttemptId>,
+}
+
+impl Session<'_> {
+    fn receive(&mut self, message: to_agent::Message) -> anyhow::Result<()> {
+        let id = |attempt: Option<Attempt>| AttemptId::try_from(attempt.context("a message names no attempt")?);
+        match message {
+            to_agent::Message::Welcome(welcome) => {
+                for resume in welcome.resume {
+                    self.relay(id(resume.attempt)?, resume.offset);
+                }
+            }
+            to_agent::Message::Inspect(assignment) => {
+                let (surveyor, out) = (self.worker.surveyor.clone(), self.out.clone());
+                self.tasks.spawn(async move {
+                    let finding = Finding {
+                        attempt: assignment.attempt,
+                        ..surveyor.inspect(assignment.job.unwrap_or_default()).await
+                    };
+                    // If the stream has ended, the controller asks again on the next.
+                    let _ = out.send(from_agent::Message::Finding(finding)).await;
+                });
+            }
+            to_agent::Message::Start(assignment) => {
+                let id = id(assignment.attempt)?;
+                self.worker.start(id.clone(), assignment.job.unwrap_or_default());
+                self.relay(id, 0);
+            }
+            to_agent::Message::Cancel(attempt) => {
+                let id = id(Some(attempt))?;
+                self.worker.cancel(id.clone());
+                self.relay(id, 0);
+            }
+            to_agent::Message::Acknowledge(attempt) => {
+                let id = id(Some(attempt))?;
+                self.worker.acknowledge(&id);
+                self.relayed.remove(&id);
+            }
+        }
+        Ok(())
+    }
+
+    fn relay(&mut self, id: AttemptId, offset: u64) {
+        if self.relayed.insert(id.clone()) {
+            let (worker, out) = (self.worker.clone(), self.out.clone());
+            self.tasks.spawn(async move { drop(relay(&worker, &id, offset, &out).await) });
+        }
+    }
+}

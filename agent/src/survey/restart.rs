@@ -1,0 +1,134 @@
+//! When a service must restart. Pure.
+//!
+//! The ledger holds what each service was last started with. A restart is due while that differs from
+//! what is there now, so none is forgotten after a failure, and none happens for a change that was
+//! taken back before it reached the service.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use stoker_proto::Service;
+
+use crate::ledger::{Input, Ledger, StepKey, UnitRecord, Version};
+use crate::systemd::{Activity, UnitStatus};
+
+const DEFINITION: &str = "the definition of ";
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    Keep,
+    Start,
+    /// With the reason.
+    Restart(String),
+    Reload(String),
+    Stop,
+}
+
+/// All that a step's services depend on.
+#[derive(Debug)]
+pub struct Inputs {
+    key: StepKey,
+    pub own: BTreeMap<String, Input>,
+    /// Those of the steps that it needs, and of the steps that they need.
+    needed: BTreeMap<String, Input>,
+}
+
+impl Inputs {
+    pub(super) fn new(key: &StepKey, own: BTreeMap<String, Input>, needs: &BTreeSet<StepKey>, ledger: &Ledger) -> Self {
+        let (mut needed, mut seen) = (BTreeMap::new(), BTreeSet::from([key]));
+        let mut next: Vec<_> = needs.iter().collect();
+        while let Some(need) = next.pop() {
+            if let Some(record) = ledger.steps.get(need).filter(|_| seen.insert(need)) {
+                needed.extend(record.inputs.clone());
+                next.extend(&record.needs);
+            }
+        }
+        Self { key: key.clone(), own, needed }
+    }
+
+    /// The digest is in the name because several steps may each add a drop-in to one unit.
+    pub(super) fn definition(service: &Service) -> String {
+        format!("{DEFINITION}{}\t{}", service.unit, service.definition)
+    }
+
+    /// The inputs of one service: not its siblings' definitions.
+    fn watched(&self, service: &Service) -> impl Iterator<Item = (&String, &Input)> {
+        let definition = Self::definition(service);
+        let own = self.own.iter().filter(move |(name, _)| !name.starts_with(DEFINITION) || **name == definition);
+        own.chain(self.needed.iter().filter(|(name, _)| !self.own.contains_key(*name)))
+    }
+
+    /// An input of this name that any step has.
+    fn current<'a>(&'a self, name: &str, ledger: &'a Ledger) -> Option<&'a Input> {
+        self.own
+            .get(name)
+            .or_else(|| self.needed.get(name))
+            .or_else(|| ledger.others(&self.key).find_map(|other| other.inputs.get(name)))
+    }
+
+    /// Drops from a unit's record what is no longer on the node.
+    pub fn forget_gone(&self, unit: &str, ledger: &mut Ledger) {
+        if let Some(mut record) = ledger.units.remove(unit) {
+            record.started_with.retain(|name, _| self.current(name, ledger).is_some());
+            ledger.units.insert(unit.into(), record);
+        }
+    }
+
+    pub fn action(&self, service: &Service, status: &UnitStatus, ledger: &Ledger) -> Action {
+        if service.stopped {
+            return if status.activity == Activity::Down { Action::Keep } else { Action::Stop };
+        }
+        if !status.running() {
+            return Action::Start;
+        }
+        let blank = UnitRecord::default();
+        let unit = ledger.units.get(&service.unit).unwrap_or(&blank);
+        let succeeded_at = ledger.steps.get(&self.key).map_or(0, |record| record.succeeded_at);
+        // Started by somebody else since, it may have read a change that was later taken back.
+        let restarted = unit.invocation != status.invocation;
+        let differs = |(name, input): &(&String, &Input)| match unit.started_with.get(*name) {
+            Some(version) => *version != input.version || (restarted && input.since > unit.started_at),
+            None => input.since > unit.started_at.max(succeeded_at),
+        };
+        let gone = unit.started_with.keys().filter(|name| self.current(name, ledger).is_none());
+        let changed: BTreeSet<_> = self
+            .watched(service)
+            .filter(differs)
+            .map(|(name, _)| name)
+            .chain(gone)
+            .filter_map(|name| name.split('\t').next())
+            .collect();
+
+        let reason = match (changed.first(), changed.len()) {
+            (None, _) if unit.unproven => return Action::Restart("its last start never became healthy".into()),
+            (None, _) => return Action::Keep,
+            (Some(first), 1) => format!("{first} changed"),
+            (Some(first), count) => format!("{first} and {} more changed", count - 1),
+        };
+        // A reload does not pick up a new command or environment.
+        let redefined = changed.contains(format!("{DEFINITION}{}", service.unit).as_str());
+        if service.reload && !redefined { Action::Reload(reason) } else { Action::Restart(reason) }
+    }
+
+    /// Whether everything that a unit was started with is still on the node, as it was.
+    pub fn still_current(&self, unit: &UnitRecord, ledger: &Ledger) -> bool {
+        unit.started_with
+            .iter()
+            .all(|(name, version)| self.current(name, ledger).is_some_and(|input| input.version == *version))
+    }
+
+    /// What the service runs with once this step is through with it.
+    pub fn started_with(&self, service: &Service, action: &Action, ledger: &Ledger) -> BTreeMap<String, Version> {
+        let mut versions = BTreeMap::new();
+        // Other steps that manage the unit have entries there too.
+        if ledger.others(&self.key).any(|other| other.units.contains(&service.unit)) {
+            for (name, version) in ledger.units.get(&service.unit).into_iter().flat_map(|unit| &unit.started_with) {
+                let current = self.current(name, ledger);
+                versions.extend(current.map(|input| {
+                    (name.clone(), if *action == Action::Keep { version } else { &input.version }.clone())
+                }));
+            }
+        }
+        versions.extend(self.watched(service).map(|(name, input)| (name.clone(), input.version.clone())));
+        versions
+    }
+}

@@ -1,0 +1,191 @@
+//! The rules for what runs again, on a model of a node: a map for the disk, and services that always start.
+
+use std::collections::BTreeMap;
+
+use stoker_proto::file::Form;
+use stoker_proto::{File, Service};
+
+use super::*;
+use crate::apply::bookkeeping;
+use crate::systemd::{Activity, Enablement};
+
+#[derive(Default)]
+struct Node {
+    ledger: Ledger,
+    disk: BTreeMap<String, File>,
+    units: BTreeMap<String, UnitStatus>,
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Gets {
+    ThroughFiles,
+    ThroughStart,
+    ToTheEnd,
+}
+
+impl Node {
+    fn work(&self, name: &str, step: &Step) -> Work {
+        let files = files::wanted(step, &self.ledger)
+            .iter()
+            .map(|wanted| self.disk.get(&wanted.file.path) == Some(wanted.file))
+            .collect();
+        let units =
+            step.services.iter().map(|service| self.units.get(&service.unit).cloned().unwrap_or_default()).collect();
+        decide("stack", &StepKey::new("stack", name), step, &self.ledger, &Observed { files, units })
+    }
+
+    fn apply_until(&mut self, name: &str, step: &Step, gets: Gets) -> Work {
+        let (key, work) = (StepKey::new("stack", name), self.work(name, step));
+        if work.is_empty() {
+            return work;
+        }
+        bookkeeping::begin(&mut self.ledger, &key, step, &work);
+        self.disk.extend(step.files.iter().map(|file| (file.path.clone(), file.clone())));
+        self.ledger.step(&key).slots.retain(|slot| !work.release.contains(slot));
+        bookkeeping::retired(&mut self.ledger, &key, &work);
+        if gets >= Gets::ThroughStart {
+            self.ledger.step(&key).outputs = Some(BTreeMap::new());
+            for (service, action) in step.services.iter().zip(&work.actions) {
+                bookkeeping::starting(&mut self.ledger, &work.inputs, service, action);
+                if *action != Action::Keep {
+                    self.start(&service.unit);
+                }
+                bookkeeping::started(&mut self.ledger, service, &self.units[&service.unit].invocation);
+            }
+        }
+        if gets == Gets::ToTheEnd {
+            bookkeeping::succeed(&mut self.ledger, &key, step, &work);
+            assert!(self.work(name, step).is_empty(), "a second look must find nothing to do");
+        }
+        work
+    }
+
+    fn apply(&mut self, name: &str, step: &Step) -> Work {
+        self.apply_until(name, step, Gets::ToTheEnd)
+    }
+
+    fn start(&mut self, unit: &str) {
+        let status = self.units.entry(unit.into()).or_default();
+        (status.activity, status.enablement) = (Activity::Up, Enablement::Enabled);
+        status.invocation.push('i');
+    }
+}
+
+fn file(path: &str, content: &str) -> File {
+    File { path: path.into(), form: Some(Form::Content(content.into())), ..File::default() }
+}
+
+fn config(content: &str) -> Step {
+    Step { files: vec![file("/app.conf", content)], ..Step::default() }
+}
+
+fn serving(mut step: Step, needs: &[&str]) -> Step {
+    step.services = vec![Service { unit: "app.service".into(), ..Service::default() }];
+    step.needs = needs.iter().map(ToString::to_string).collect();
+    step
+}
+
+fn restart(reason: &str) -> [Action; 1] {
+    [Action::Restart(reason.into())]
+}
+
+#[test]
+fn a_restart_that_a_failure_put_off_happens_once() {
+    let mut node = Node::default();
+    assert_eq!(node.apply("app", &serving(config("a"), &[])).actions, [Action::Start]);
+    node.apply_until("app", &serving(config("b"), &[]), Gets::ThroughFiles);
+    assert_eq!(node.apply("app", &serving(config("b"), &[])).actions, restart("/app.conf changed"));
+}
+
+#[test]
+fn a_change_taken_back_before_the_restart_restarts_nothing() {
+    let mut node = Node::default();
+    node.apply("app", &serving(config("a"), &[]));
+    node.apply_until("app", &serving(config("b"), &[]), Gets::ThroughFiles);
+    assert_eq!(node.apply("app", &serving(config("a"), &[])).actions, [Action::Keep]);
+}
+
+#[test]
+fn a_service_that_restarted_by_itself_on_a_change_restarts_when_that_is_taken_back() {
+    let mut node = Node::default();
+    node.apply("app", &serving(config("a"), &[]));
+    node.apply_until("app", &serving(config("b"), &[]), Gets::ThroughFiles);
+    node.start("app.service");
+    assert_eq!(node.apply("app", &serving(config("a"), &[])).actions, restart("/app.conf changed"));
+}
+
+#[test]
+fn a_start_that_never_became_healthy_is_repeated() {
+    let mut node = Node::default();
+    node.apply_until("app", &serving(config("a"), &[]), Gets::ThroughStart);
+    assert_eq!(node.apply("app", &serving(config("a"), &[])).actions, restart("its last start never became healthy"));
+}
+
+#[test]
+fn a_change_reaches_a_service_through_a_chain_of_needs() {
+    let mut node = Node::default();
+    let middle = Step { run: "derive".into(), needs: vec!["config".into()], ..Step::default() };
+    let last = serving(Step::default(), &["middle"]);
+    for (content, expected) in [("a", [Action::Start]), ("b", restart("/app.conf changed"))] {
+        node.apply("config", &config(content));
+        assert!(node.apply("middle", &middle).script);
+        assert_eq!(node.apply("last", &last).actions, expected);
+    }
+}
+
+#[test]
+fn a_repaired_file_restarts_its_service() {
+    let mut node = Node::default();
+    node.apply("app", &serving(config("a"), &[]));
+    node.disk.insert("/app.conf".into(), file("/app.conf", "by hand"));
+    assert_eq!(node.apply("app", &serving(config("a"), &[])).actions, restart("/app.conf changed"));
+}
+
+#[test]
+fn a_file_that_leaves_the_node_restarts_its_service_and_one_that_only_moves_does_not() {
+    let mut node = Node::default();
+    node.apply("app", &serving(config("a"), &[]));
+    assert_eq!(node.work("app", &serving(Step::default(), &[])).actions, restart("/app.conf changed"));
+    node.apply("config", &config("a"));
+    assert_eq!(node.apply("app", &serving(Step::default(), &[])).actions, [Action::Keep]);
+}
+
+#[test]
+fn a_service_that_is_down_is_started_without_running_the_script() {
+    let mut node = Node::default();
+    let step = serving(Step { run: "install".into(), ..Step::default() }, &[]);
+    node.apply("app", &step);
+    node.units.clear();
+    let work = node.apply("app", &step);
+    assert_eq!((work.script, work.actions), (false, vec![Action::Start]));
+}
+
+#[test]
+fn a_script_marked_once_does_not_run_again_even_when_edited() {
+    let mut node = Node::default();
+    let once = |run: &str| serving(Step { run: run.into(), once: true, ..Step::default() }, &[]);
+    assert!(node.apply("app", &once("first")).script);
+    let work = node.apply("app", &once("second"));
+    assert_eq!((work.script, work.actions), (false, vec![Action::Keep]));
+}
+
+#[test]
+fn a_new_definition_restarts_a_service_that_reloads_for_files() {
+    let mut node = Node::default();
+    let step = |content, definition: &str| {
+        let mut step = serving(config(content), &[]);
+        let unit_file = file("/app.service", definition);
+        step.services[0] =
+            Service { reload: true, definition: definition.into(), files: vec![unit_file], ..step.services[0].clone() };
+        step
+    };
+    let mut apply = |step: Step| {
+        let actions = node.work("app", &step).actions;
+        node.disk.extend(step.services[0].files.iter().map(|file| (file.path.clone(), file.clone())));
+        node.apply("app", &step);
+        actions
+    };
+    apply(step("a", "1"));
+    assert_eq!(apply(step("b", "1")), [Action::Reload("/app.conf changed".into())]);
+    assert_eq!(apply(step("b", "2")), restart("the definition of app.service changed"));
+}

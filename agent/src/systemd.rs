@@ -1,0 +1,287 @@
+//! The one place that talks to systemd, over the system bus. It keeps to what systemd 239 has.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures_util::StreamExt;
+use systemd_zbus::{ManagerProxy, Mode};
+use zbus::proxy::CacheProperties;
+use zbus::zvariant::{OwnedObjectPath, OwnedValue, Value};
+
+/// How long a stopped step has to end by itself before systemd kills what is left.
+const STOP_GRACE: Duration = Duration::from_secs(10);
+
+const BOOT_TARGET: &str = "multi-user.target";
+
+#[derive(Clone)]
+pub struct Systemd {
+    manager: ManagerProxy<'static>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Activity {
+    #[default]
+    Down,
+    /// Starting, stopping, or waiting to be restarted.
+    Between,
+    Up,
+    /// systemd calls it active, but it has no process: right for a one-shot or an init script that set something up.
+    Done,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Enablement {
+    #[default]
+    Disabled,
+    Enabled,
+    /// Its file has no `[Install]` section, and nothing starts it at boot.
+    Static,
+    /// A generator or a program made it, and decides when it starts.
+    Foreign,
+    Masked,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct UnitStatus {
+    /// systemd found and understood its file.
+    pub loaded: bool,
+    pub activity: Activity,
+    pub enablement: Enablement,
+    /// Changes with every start.
+    pub invocation: String,
+    /// Its file changed since systemd read it.
+    pub stale: bool,
+    /// How its main process last ended.
+    pub exit: Option<Exit>,
+    /// systemd's word for how it failed; `success` if it has not.
+    pub result: String,
+}
+
+impl UnitStatus {
+    pub fn running(&self) -> bool {
+        matches!(self.activity, Activity::Up | Activity::Done)
+    }
+
+    /// Whether enabling or disabling it is needed to have it start at boot, or not.
+    pub fn boot_differs(&self, should_start: bool) -> bool {
+        self.enablement != Enablement::Foreign && (self.enablement == Enablement::Enabled) != should_start
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Exit {
+    Status(i32),
+    Signal(i32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Verb {
+    Start,
+    Restart,
+    Reload,
+    Stop,
+}
+
+/// A unit that exists for one attempt.
+#[derive(Clone, Copy)]
+pub struct Transient<'a> {
+    pub unit: &'a str,
+    pub description: &'a str,
+    pub command: &'a [String],
+    /// A folder under `/run` that goes when the unit does.
+    pub scratch: &'a str,
+    /// When systemd stops it, should it not end by itself.
+    pub limit: Duration,
+}
+
+/// A connection that is made when it is first needed, and again after the bus has restarted.
+#[derive(Default)]
+pub struct Bus(tokio::sync::Mutex<Option<Systemd>>);
+
+impl Bus {
+    /// Runs calls that are safe to repeat.
+    pub async fn call<T, F>(&self, calls: impl Fn(Systemd) -> F) -> anyhow::Result<T>
+    where
+        F: Future<Output = anyhow::Result<T>>,
+    {
+        if let Ok(answer) = calls(self.connection().await?).await {
+            return Ok(answer);
+        }
+        *self.0.lock().await = None;
+        calls(self.connection().await?).await
+    }
+
+    pub async fn connection(&self) -> anyhow::Result<Systemd> {
+        let mut known = self.0.lock().await;
+        match &*known {
+            Some(systemd) => Ok(systemd.clone()),
+            None => Ok(known.insert(Systemd::connect().await?).clone()),
+        }
+    }
+
+    pub async fn status(&self, unit: &str) -> anyhow::Result<UnitStatus> {
+        let status = self.call(|systemd| async move { Ok(systemd.status(unit).await?) }).await;
+        status.with_context(|| format!("cannot read the state of {unit}"))
+    }
+}
+
+impl Systemd {
+    async fn connect() -> anyhow::Result<Self> {
+        let bus =
+            zbus::Connection::system().await.context("cannot reach systemd over the system bus; is D-Bus running?")?;
+        Ok(Self { manager: ManagerProxy::builder(&bus).cache_properties(CacheProperties::No).build().await? })
+    }
+
+    /// Starts a transient unit. One that is already there counts as started.
+    pub async fn start_transient(&self, transient: Transient<'_>) -> anyhow::Result<()> {
+        let microseconds = |duration: Duration| u64::try_from(duration.as_micros()).unwrap_or(u64::MAX);
+        let program = transient.command.first().cloned().unwrap_or_default();
+        let arguments: Vec<_> = transient.command.iter().map(|argument| argument.replace('$', "$$")).collect();
+        let properties = [
+            ("Description", Value::from(transient.description)),
+            ("ExecStart", Value::from(vec![(program, arguments, false)])),
+            // Only `apply` gets the SIGTERM, so that it can tell a stop from a script's own death.
+            ("KillMode", Value::from("mixed")),
+            ("TimeoutStopUSec", Value::from(microseconds(STOP_GRACE))),
+            ("RuntimeMaxUSec", Value::from(microseconds(transient.limit))),
+            ("RuntimeDirectory", Value::from(vec![transient.scratch])),
+            ("RuntimeDirectoryMode", Value::from(0o711_u32)),
+            ("CollectMode", Value::from("inactive-or-failed")),
+        ];
+        let started = self.manager.start_transient_unit(transient.unit, Mode::Fail, &properties, &[]).await;
+        tolerate(started, &["UnitExists"]).with_context(|| format!("cannot start {}", transient.unit))?;
+        Ok(())
+    }
+
+    /// Asks for a stop, without waiting for it.
+    pub async fn request_stop(&self, unit: &str) -> anyhow::Result<()> {
+        tolerate(self.manager.stop_unit(unit, Mode::Replace).await, &["NoSuchUnit"])?;
+        Ok(())
+    }
+
+    /// Whether the unit has a process or is about to.
+    pub async fn alive(&self, unit: &str) -> anyhow::Result<bool> {
+        let properties = self.properties(unit, "Unit").await?;
+        let queued =
+            properties.get("Job").and_then(|job| <(u32, OwnedObjectPath)>::try_from(job.try_clone().ok()?).ok());
+        Ok(!matches!(text(&properties, "ActiveState"), "inactive" | "failed") || queued.is_some_and(|(id, _)| id != 0))
+    }
+
+    /// Runs a job to its end, and tells whether systemd called it done.
+    pub async fn run(&self, verb: Verb, unit: &str) -> anyhow::Result<bool> {
+        tolerate(self.manager.subscribe().await, &["AlreadySubscribed"])?;
+        let mut removed = self.manager.receive_job_removed_with_args(&[(2, unit)]).await?;
+        let job = match verb {
+            Verb::Start => self.manager.start_unit(unit, Mode::Replace).await,
+            Verb::Restart => self.manager.restart_unit(unit, Mode::Replace).await,
+            Verb::Reload => self.manager.reload_or_restart_unit(unit, Mode::Replace).await,
+            Verb::Stop => self.manager.stop_unit(unit, Mode::Replace).await,
+        }?;
+        while let Some(signal) = removed.next().await {
+            let removal = signal.args()?;
+            if removal.job == *job {
+                return Ok(removal.result == "done");
+            }
+        }
+        anyhow::bail!("the system bus went away")
+    }
+
+    /// Forgets a unit's failure, and with it the count towards its start limit.
+    pub async fn reset_failed(&self, unit: &str) -> anyhow::Result<()> {
+        tolerate(self.manager.reset_failed_unit(unit).await, &["NoSuchUnit"])?;
+        Ok(())
+    }
+
+    pub async fn reload(&self) -> anyhow::Result<()> {
+        self.manager.reload().await.context("systemd did not reload its unit files")
+    }
+
+    /// Makes the unit start at boot. It needs no reload, since only the next boot reads it.
+    pub async fn enable(&self, unit: &str, now: Enablement) -> anyhow::Result<()> {
+        // Untyped, because the typed replies cannot hold every answer that systemd gives.
+        let (manager, units) = (self.manager.inner(), &[unit][..]);
+        match now {
+            Enablement::Static => {
+                manager.call_method("AddDependencyUnitFiles", &(units, BOOT_TARGET, "Wants", false, false)).await
+            }
+            _ => manager.call_method("EnableUnitFiles", &(units, false, false)).await,
+        }
+        .with_context(|| format!("cannot enable {unit}"))?;
+        Ok(())
+    }
+
+    pub async fn disable(&self, unit: &str) -> anyhow::Result<()> {
+        let disabled = self.manager.inner().call_method("DisableUnitFiles", &(&[unit][..], false)).await;
+        tolerate(disabled, &["NoSuchUnit", "FileNotFound"]).with_context(|| format!("cannot disable {unit}"))?;
+        Ok(())
+    }
+
+    async fn status(&self, unit: &str) -> zbus::Result<UnitStatus> {
+        // One call for all interfaces, so that the answers belong to one moment.
+        let all = self.properties(unit, "").await?;
+        let number = |name| all.get(name).and_then(|value| i32::try_from(value).ok());
+        let invocation = all.get("InvocationID").and_then(|id| Vec::<u8>::try_from(id.try_clone().ok()?).ok());
+        Ok(UnitStatus {
+            loaded: text(&all, "LoadState") == "loaded",
+            activity: match (text(&all, "ActiveState"), text(&all, "SubState"), text(&all, "Type")) {
+                ("active", "exited", "oneshot" | "forking") => Activity::Done,
+                ("active", "exited", _) | ("inactive" | "failed", ..) => Activity::Down,
+                ("active" | "reloading" | "refreshing", ..) => Activity::Up,
+                _ => Activity::Between,
+            },
+            enablement: self.enablement(unit).await?,
+            invocation: hex::encode(invocation.unwrap_or_default()),
+            stale: all.get("NeedDaemonReload").is_some_and(|value| bool::try_from(value) == Ok(true)),
+            exit: match (number("ExecMainCode"), number("ExecMainStatus")) {
+                (Some(nix::libc::CLD_EXITED), Some(status)) => Some(Exit::Status(status)),
+                (Some(nix::libc::CLD_KILLED | nix::libc::CLD_DUMPED), Some(signal)) => Some(Exit::Signal(signal)),
+                _ => None,
+            },
+            result: text(&all, "Result").into(),
+        })
+    }
+
+    /// Read from the disk, where the unit's property would be as old as the last reload.
+    async fn enablement(&self, unit: &str) -> zbus::Result<Enablement> {
+        let state = self.manager.inner().call::<_, _, String>("GetUnitFileState", &(unit,)).await;
+        let wanted_at_boot =
+            || std::fs::symlink_metadata(format!("/etc/systemd/system/{BOOT_TARGET}.wants/{unit}")).is_ok();
+        Ok(match tolerate(state, &["NoSuchUnit", "FileNotFound"])?.as_deref() {
+            Some("enabled") => Enablement::Enabled,
+            Some("static" | "indirect") if wanted_at_boot() => Enablement::Enabled,
+            Some("static" | "indirect") => Enablement::Static,
+            Some("generated" | "transient" | "alias") => Enablement::Foreign,
+            Some("masked" | "masked-runtime") => Enablement::Masked,
+            _ => Enablement::Disabled,
+        })
+    }
+
+    async fn properties(&self, unit: &str, interface: &str) -> zbus::Result<HashMap<String, OwnedValue>> {
+        let path = self.manager.load_unit(unit).await?;
+        let interface =
+            if interface.is_empty() { String::new() } else { format!("org.freedesktop.systemd1.{interface}") };
+        let bus = self.manager.inner().connection();
+        let properties = Some("org.freedesktop.DBus.Properties");
+        bus.call_method(Some("org.freedesktop.systemd1"), &path, properties, "GetAll", &(interface,))
+            .await?
+            .body()
+            .deserialize()
+    }
+}
+
+fn text<'a>(properties: &'a HashMap<String, OwnedValue>, name: &str) -> &'a str {
+    properties.get(name).and_then(|value| <&str>::try_from(value).ok()).unwrap_or_default()
+}
+
+/// Turns the D-Bus errors with one of these last names into `None`.
+fn tolerate<T>(result: zbus::Result<T>, names: &[&str]) -> zbus::Result<Option<T>> {
+    match result {
+        Err(zbus::Error::MethodError(name, ..))
+            if name.rsplit('.').next().is_some_and(|name| names.contains(&name)) =>
+        {
+            Ok(None)
+        }
+        other => other.map(Some),
+    }
+}

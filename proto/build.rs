@@ -1,0 +1,28 @@
+//! Generates the API's code with protox, so that building needs no `protoc`.
+
+const FILES: [&str; 4] =
+    ["stoker/v1/agent.proto", "stoker/v1/enrolment.proto", "stoker/v1/job.proto", "stoker/v1/operator.proto"];
+
+/// Messages that can hold a secret. `src/lib.rs` gives each a `Debug` that shows no field.
+const OPAQUE: [&str; 10] = [
+    "CreateTokenResponse",
+    "DeployRequest",
+    "EnrolRequest",
+    "Finding",
+    "JoinToken",
+    "Log",
+    "OutputsResponse",
+    "Report",
+    "RevokeTokenRequest",
+    "Step",
+];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=stoker");
+    tonic_prost_build::configure()
+        // Ordered maps make a message's encoding, and so its fingerprint, repeatable.
+        .btree_map(".")
+        .skip_debug(OPAQUE.map(|name| format!(".stoker.v1.{name}")))
+        .compile_fds(protox::compile(FILES, ["."])?)?;
+    Ok(())
+}
