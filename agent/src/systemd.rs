@@ -12,7 +12,7 @@ use zbus::zvariant::{OwnedObjectPath, OwnedValue, Value};
 /// How long a stopped step has to end by itself before systemd kills what is left.
 const STOP_GRACE: Duration = Duration::from_secs(10);
 
-const BOOT_TARGET: &str = "multi-user.target";
+const BOOT_WANTS: &str = "/etc/systemd/system/multi-user.target.wants";
 
 #[derive(Clone)]
 pub struct Systemd {
@@ -26,7 +26,8 @@ pub enum Activity {
     /// Starting, stopping, or waiting to be restarted.
     Between,
     Up,
-    /// systemd calls it active, but it has no process: right for a one-shot or an init script that set something up.
+    /// A one-shot that has done its work and remains active. Any other service without a process is down,
+    /// though systemd calls an init script whose daemon has died active too.
     Done,
 }
 
@@ -35,9 +36,9 @@ pub enum Enablement {
     #[default]
     Disabled,
     Enabled,
-    /// Its file has no `[Install]` section, and nothing starts it at boot.
+    /// It has no `[Install]` section, or is generated, as from an init script, and nothing starts it at boot.
     Static,
-    /// A generator or a program made it, and decides when it starts.
+    /// A generator or a program made it, and has it start.
     Foreign,
     Masked,
 }
@@ -46,6 +47,7 @@ pub enum Enablement {
 pub struct UnitStatus {
     /// systemd found and understood its file.
     pub loaded: bool,
+    pub file: String,
     pub activity: Activity,
     pub enablement: Enablement,
     /// Changes with every start.
@@ -77,7 +79,8 @@ pub enum Exit {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Verb {
-    Start,
+    /// Starts a unit that is down too. A plain start would only join the pending restart of a failing service, and
+    /// do nothing for a dead one that systemd calls active.
     Restart,
     Reload,
     Stop,
@@ -173,7 +176,6 @@ impl Systemd {
         tolerate(self.manager.subscribe().await, &["AlreadySubscribed"])?;
         let mut removed = self.manager.receive_job_removed_with_args(&[(2, unit)]).await?;
         let job = match verb {
-            Verb::Start => self.manager.start_unit(unit, Mode::Replace).await,
             Verb::Restart => self.manager.restart_unit(unit, Mode::Replace).await,
             Verb::Reload => self.manager.reload_or_restart_unit(unit, Mode::Replace).await,
             Verb::Stop => self.manager.stop_unit(unit, Mode::Replace).await,
@@ -198,17 +200,18 @@ impl Systemd {
     }
 
     /// Makes the unit start at boot. It needs no reload, since only the next boot reads it.
-    pub async fn enable(&self, unit: &str, now: Enablement) -> anyhow::Result<()> {
-        // Untyped, because the typed replies cannot hold every answer that systemd gives.
-        let (manager, units) = (self.manager.inner(), &[unit][..]);
-        match now {
-            Enablement::Static => {
-                manager.call_method("AddDependencyUnitFiles", &(units, BOOT_TARGET, "Wants", false, false)).await
+    pub async fn enable(&self, unit: &str, status: &UnitStatus) -> anyhow::Result<()> {
+        let enable = async {
+            if status.enablement == Enablement::Static {
+                // What `systemctl add-wants` makes. systemd refuses to do it for a generated unit.
+                std::fs::create_dir_all(BOOT_WANTS)?;
+                return Ok(std::os::unix::fs::symlink(&status.file, boot_link(unit))?);
             }
-            _ => manager.call_method("EnableUnitFiles", &(units, false, false)).await,
-        }
-        .with_context(|| format!("cannot enable {unit}"))?;
-        Ok(())
+            // Untyped, because the typed replies cannot hold every answer that systemd gives.
+            self.manager.inner().call_method("EnableUnitFiles", &(&[unit][..], false, false)).await?;
+            anyhow::Ok(())
+        };
+        enable.await.with_context(|| format!("cannot enable {unit}"))
     }
 
     pub async fn disable(&self, unit: &str) -> anyhow::Result<()> {
@@ -221,16 +224,19 @@ impl Systemd {
         // One call for all interfaces, so that the answers belong to one moment.
         let all = self.properties(unit, "").await?;
         let number = |name| all.get(name).and_then(|value| i32::try_from(value).ok());
+        let filled =
+            |name| all.get(name).is_some_and(|value| matches!(&**value, Value::Array(items) if !items.is_empty()));
         let invocation = all.get("InvocationID").and_then(|id| Vec::<u8>::try_from(id.try_clone().ok()?).ok());
         Ok(UnitStatus {
             loaded: text(&all, "LoadState") == "loaded",
+            file: text(&all, "FragmentPath").into(),
             activity: match (text(&all, "ActiveState"), text(&all, "SubState"), text(&all, "Type")) {
-                ("active", "exited", "oneshot" | "forking") => Activity::Done,
+                ("active", "exited", "oneshot") => Activity::Done,
                 ("active", "exited", _) | ("inactive" | "failed", ..) => Activity::Down,
                 ("active" | "reloading" | "refreshing", ..) => Activity::Up,
                 _ => Activity::Between,
             },
-            enablement: self.enablement(unit).await?,
+            enablement: self.enablement(unit, ["WantedBy", "RequiredBy"].into_iter().any(filled)).await?,
             invocation: hex::encode(invocation.unwrap_or_default()),
             stale: all.get("NeedDaemonReload").is_some_and(|value| bool::try_from(value) == Ok(true)),
             exit: match (number("ExecMainCode"), number("ExecMainStatus")) {
@@ -243,13 +249,13 @@ impl Systemd {
     }
 
     /// Read from the disk, where the unit's property would be as old as the last reload.
-    async fn enablement(&self, unit: &str) -> zbus::Result<Enablement> {
+    async fn enablement(&self, unit: &str, wanted: bool) -> zbus::Result<Enablement> {
         let state = self.manager.inner().call::<_, _, String>("GetUnitFileState", &(unit,)).await;
-        let wanted_at_boot =
-            || std::fs::symlink_metadata(format!("/etc/systemd/system/{BOOT_TARGET}.wants/{unit}")).is_ok();
+
         Ok(match tolerate(state, &["NoSuchUnit", "FileNotFound"])?.as_deref() {
             Some("enabled") => Enablement::Enabled,
-            Some("static" | "indirect") if wanted_at_boot() => Enablement::Enabled,
+            Some("static" | "indirect" | "generated") if boot_link(unit).is_symlink() => Enablement::Enabled,
+            Some("generated") if !wanted => Enablement::Static,
             Some("static" | "indirect") => Enablement::Static,
             Some("generated" | "transient" | "alias") => Enablement::Foreign,
             Some("masked" | "masked-runtime") => Enablement::Masked,
@@ -268,6 +274,10 @@ impl Systemd {
             .body()
             .deserialize()
     }
+}
+
+fn boot_link(unit: &str) -> std::path::PathBuf {
+    std::path::Path::new(BOOT_WANTS).join(unit)
 }
 
 fn text<'a>(properties: &'a HashMap<String, OwnedValue>, name: &str) -> &'a str {

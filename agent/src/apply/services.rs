@@ -38,9 +38,7 @@ impl<'a> Services<'a> {
         let (verb, note) = match action {
             Action::Keep => (None, String::new()),
             Action::Stop => (Some(Verb::Stop), format!("stopping {unit}")),
-            // A start would only join the restart that a failing service is waiting for.
-            Action::Start if before.activity == Activity::Between => (Some(Verb::Restart), format!("starting {unit}")),
-            Action::Start => (Some(Verb::Start), format!("starting {unit}")),
+            Action::Start => (Some(Verb::Restart), format!("starting {unit}")),
             Action::Restart(reason) => (Some(Verb::Restart), format!("restarting {unit}: {reason}")),
             Action::Reload(reason) => (Some(Verb::Reload), format!("reloading {unit}: {reason}")),
         };
@@ -79,7 +77,7 @@ impl<'a> Services<'a> {
             "systemd has no usable unit {unit}; install it first, or give the service an `exec`"
         );
         let systemd = self.bus.connection().await?;
-        if should_start { systemd.enable(unit, status.enablement).await } else { systemd.disable(unit).await }
+        if should_start { systemd.enable(unit, status).await } else { systemd.disable(unit).await }
     }
 
     pub async fn run(&self, verb: Verb, unit: &str, before: &UnitStatus) -> anyhow::Result<bool> {
@@ -144,7 +142,7 @@ impl<'a> Services<'a> {
             }
             (Some(exit), "success" | "exit-code" | "signal" | "core-dump") => format!(": it {}", ending(exit)),
             (_, "success" | "") if status.activity == Activity::Down => {
-                ": it ended, or a unit or condition that it needs failed".into()
+                ": its process ended, or a unit or condition that it needs failed".into()
             }
             (_, "success" | "") => String::new(),
             (_, result) => format!(": systemd's result is {result}"),

@@ -94,13 +94,12 @@ impl Applying<'_> {
             if !shared {
                 services.set_boot(unit, &status, record.was_enabled && status.loaded).await?;
             }
+            let outdated = status.running() && !self.work.inputs.still_current(&record, &self.ledger);
             if !shared && !record.was_running {
                 self.log.note(format_args!("stopping {unit}, which has left the step"));
                 services.run(Verb::Stop, unit, &status).await?;
-            } else if !self.work.inputs.still_current(&record, &self.ledger) && status.running() {
-                revive.push((unit, Verb::Restart, status));
-            } else if !shared && !status.running() && status.loaded {
-                revive.push((unit, Verb::Start, status));
+            } else if outdated || (!shared && !status.running() && status.loaded) {
+                revive.push((unit, status));
             }
         }
 
@@ -119,9 +118,9 @@ impl Applying<'_> {
         if !revive.is_empty() {
             self.bus.connection().await?.reload().await?;
         }
-        for (unit, verb, status) in revive.into_iter().rev() {
+        for (unit, status) in revive.into_iter().rev() {
             self.log.note(format_args!("starting {unit} again, without this step's settings"));
-            if !services.run(verb, unit, &status).await? {
+            if !services.run(Verb::Restart, unit, &status).await? {
                 return Err(Failure::failed(format!("{unit} did not start without this step's settings")));
             }
         }

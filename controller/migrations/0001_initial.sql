@@ -1,0 +1,81 @@
+-- Only SQL that both SQLite and PostgreSQL take. A column exists where a query needs it; the rest of
+-- a record is JSON in `record`, with the form of the types in scheduler/records.rs.
+
+CREATE TABLE tokens (
+    digest TEXT PRIMARY KEY,
+    record BYTEA NOT NULL
+);
+
+CREATE TABLE nodes (
+    name TEXT PRIMARY KEY,
+    record BYTEA NOT NULL
+);
+
+CREATE TABLE stacks (
+    name TEXT PRIMARY KEY,
+    record BYTEA NOT NULL
+);
+
+CREATE TABLE revisions (
+    stack TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    -- A stoker.v1.Bundle.
+    bundle BYTEA NOT NULL,
+    params BYTEA NOT NULL,
+    PRIMARY KEY (stack, number)
+);
+
+CREATE TABLE runs (
+    id TEXT PRIMARY KEY,
+    sequence BIGINT NOT NULL UNIQUE,
+    -- NULL for a command.
+    stack TEXT,
+    ended_at BIGINT,
+    record BYTEA NOT NULL
+);
+CREATE INDEX runs_of_stack ON runs (stack, sequence);
+CREATE INDEX unfinished_runs ON runs (sequence) WHERE ended_at IS NULL;
+
+CREATE TABLE tasks (
+    run TEXT NOT NULL,
+    step BIGINT NOT NULL,
+    node TEXT NOT NULL,
+    record BYTEA NOT NULL,
+    PRIMARY KEY (run, step, node)
+);
+
+CREATE TABLE attempts (
+    run TEXT NOT NULL,
+    step BIGINT NOT NULL,
+    node TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    step_name TEXT NOT NULL,
+    log_length BIGINT NOT NULL,
+    -- NULL until the node has said how it ended.
+    result BYTEA,
+    PRIMARY KEY (run, step, node, number)
+);
+CREATE INDEX open_attempts ON attempts (run) WHERE result IS NULL;
+
+CREATE TABLE log_chunks (
+    run TEXT NOT NULL,
+    step BIGINT NOT NULL,
+    node TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    start BIGINT NOT NULL,
+    data BYTEA NOT NULL,
+    PRIMARY KEY (run, step, node, number, start)
+);
+
+-- A blob's row is written after its last chunk, once the digest has been verified.
+CREATE TABLE blobs (
+    digest TEXT PRIMARY KEY,
+    upload TEXT NOT NULL
+);
+
+CREATE TABLE blob_chunks (
+    upload TEXT NOT NULL,
+    start BIGINT NOT NULL,
+    data BYTEA NOT NULL,
+    PRIMARY KEY (upload, start)
+);

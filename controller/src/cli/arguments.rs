@@ -1,0 +1,157 @@
+//! The commands and their options.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::names::{self, StackName};
+
+/// Deploys software to Linux nodes, step by step, as systemd units.
+#[derive(Parser)]
+#[command(
+    name = "controller",
+    version,
+    after_help = "Exit status: 0 done; 1 failed or timed out; 2 bad input, nothing touched."
+)]
+pub struct Arguments {
+    /// The client configuration [default: ~/.config/stoker/config.toml, or the local server's admin.toml]
+    #[arg(long, global = true, env = "STOKER_CONFIG", value_name = "FILE", help_heading = "Global options")]
+    pub config: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long, global = true, help_heading = "Global options")]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the server. The first start makes its certificate authority, database and admin.toml
+    Serve(Serve),
+    /// Manage the tokens with which nodes join
+    #[command(subcommand)]
+    Token(Token),
+    /// List the enrolled nodes
+    Nodes,
+    /// Validate a stack without a server. Parameters may be left unset
+    Check(Deploy),
+    /// Deploy a stack and follow the run
+    Deploy(Deploy),
+    /// Show the stacks, or one stack's latest run
+    Status {
+        stack: Option<String>,
+        /// Follow the run to its end, and exit as `deploy` would
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Print what a stack's steps logged on each node when they last did something
+    Logs(Logs),
+    /// Print a stack's outputs
+    Outputs { stack: String },
+    /// Stop a stack's run, with the scripts that it is running
+    Cancel { stack: String },
+    /// Run one command on many nodes, each as a unit
+    Exec(Exec),
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// Where the keys and the database are kept [default: /var/lib/stoker-controller for root, else ~/.local/state/stoker-controller]
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+    /// The address, the port, or both
+    #[arg(long, value_name = "ADDR", default_value = ":7470")]
+    pub listen: String,
+    /// An address for nodes to dial, as HOST or HOST:PORT; may be repeated [default: this machine's addresses]
+    #[arg(long, value_name = "ADDR", value_parser = crate::server::advertised)]
+    pub advertise: Vec<(String, Option<u16>)>,
+}
+
+#[derive(Subcommand)]
+pub enum Token {
+    /// Print a new join token
+    Create {
+        /// A label for every node that joins with it; may be repeated
+        #[arg(long = "label", value_name = "K=V", value_parser = label)]
+        labels: Vec<(String, String)>,
+        /// How many nodes may join with it [default: any number]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+        uses: Option<u32>,
+        /// How long it is valid
+        #[arg(long, value_name = "T", default_value = "1h", value_parser = duration)]
+        ttl: Duration,
+    },
+    /// List the tokens, without their secrets
+    List,
+    /// Let no more nodes join with a token
+    Revoke {
+        /// The id that `token list` shows, or the token itself
+        token: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Deploy {
+    /// The stack file, or a folder that holds stack.yaml
+    pub file: PathBuf,
+    /// A parameter's value; may be repeated, and wins over -f
+    #[arg(short = 'p', long = "param", value_name = "K=V")]
+    pub params: Vec<String>,
+    /// A YAML map of parameters; may be repeated, and later files win
+    #[arg(short = 'f', long = "params-file", value_name = "PARAMS.yaml")]
+    pub files: Vec<PathBuf>,
+    /// The stack's name, in place of the one in the file
+    #[arg(long)]
+    pub name: Option<StackName>,
+    /// Stop the run if it has not ended by then
+    #[arg(long, value_name = "T", value_parser = duration)]
+    pub timeout: Option<Duration>,
+    /// Start the run and return at once
+    #[arg(long)]
+    pub detach: bool,
+}
+
+#[derive(Args)]
+pub struct Logs {
+    pub stack: String,
+    /// Only this step's
+    #[arg(long, value_name = "S")]
+    pub step: Option<String>,
+    /// Only this node's
+    #[arg(long, value_name = "N")]
+    pub node: Option<String>,
+    /// Go on printing until the run ends
+    #[arg(short, long)]
+    pub follow: bool,
+}
+
+#[derive(Args)]
+#[command(group(clap::ArgGroup::new("nodes").required(true).args(["select", "all"])))]
+pub struct Exec {
+    /// Only on nodes with this label; may be repeated
+    #[arg(long, value_name = "K=V", value_parser = label)]
+    pub select: Vec<(String, String)>,
+    /// On every node
+    #[arg(long)]
+    pub all: bool,
+    /// How long the command may take on a node
+    #[arg(long, value_name = "T", default_value = "30m", value_parser = duration)]
+    pub timeout: Duration,
+    /// The program and its arguments. No shell reads them: for one, use `sh -c '…'`
+    #[arg(last = true, required = true)]
+    pub command: Vec<String>,
+}
+
+fn label(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("expected K=V")?;
+    names::check_label(key, value).map(|()| (key.into(), value.into()))
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let within_reason = |duration: &Duration| (1..=100 * 365 * 86_400_000).contains(&duration.as_millis());
+    humantime::parse_duration(text)
+        .ok()
+        .filter(within_reason)
+        .ok_or("expected a duration above zero with its unit, such as 30s, 5m or 2h")
+}

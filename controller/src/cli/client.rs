@@ -1,0 +1,131 @@
+//! The connection to the operator's API.
+
+use std::path::Path;
+use std::time::Duration;
+
+use stoker_proto::operator_client::OperatorClient;
+use stoker_proto::run_selector::Selector;
+use stoker_proto::{RunSelector, SERVER_NAME};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::{Code, Status};
+
+use super::{Failure, Outcome, text};
+use crate::config::ClientConfig;
+use crate::names::RunId;
+
+const CONNECT: Duration = Duration::from_secs(5);
+const PING: Duration = Duration::from_secs(10);
+const REDIAL: Duration = Duration::from_millis(250);
+
+/// How often a request that starts a run is sent before giving up.
+const SENDS: u32 = 60;
+
+#[derive(Clone)]
+pub struct Client {
+    pub api: OperatorClient<Channel>,
+}
+
+impl Client {
+    pub async fn connect(named: Option<&Path>) -> Outcome<Self> {
+        let config = find_config(named)?;
+        let tls = ClientTlsConfig::new()
+            .domain_name(SERVER_NAME)
+            .timeout(CONNECT)
+            .ca_certificate(Certificate::from_pem(config.authority))
+            .identity(Identity::from_pem(config.certificate, config.key));
+        let mut failures = Vec::new();
+        for address in &config.addresses {
+            let connect = async {
+                let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls.clone())?;
+                anyhow::Ok(
+                    endpoint
+                        .connect_timeout(CONNECT)
+                        .http2_keep_alive_interval(PING)
+                        .keep_alive_timeout(PING)
+                        .connect()
+                        .await?,
+                )
+            };
+            match connect.await {
+                // What the controller says is as long as the fleet is large.
+                Ok(channel) => {
+                    return Ok(Self { api: OperatorClient::new(channel).max_decoding_message_size(usize::MAX) });
+                }
+                Err(error) => failures.push(format!("{address}: {}", error.root_cause())),
+            }
+        }
+        Err(Failure::Failed(format!("cannot reach the controller at {}", failures.join("; "))))
+    }
+
+    /// Sends a request that starts a run until it is answered. Its id makes every copy the same run.
+    pub async fn start<T, F: Future<Output = Result<T, Status>>>(
+        &self,
+        send: impl Fn(OperatorClient<Channel>) -> F,
+    ) -> Result<T, Status> {
+        let mut outage = Outage::default();
+        for _ in 1..SENDS {
+            match send(self.api.clone()).await {
+                Err(status) => outage.wait_out(status, text::say).await?,
+                answer => return answer,
+            }
+        }
+        send(self.api.clone()).await
+    }
+}
+
+fn find_config(named: Option<&Path>) -> Outcome<ClientConfig> {
+    let defaults = ClientConfig::default_paths();
+    let Some(path) = named.or_else(|| defaults.iter().map(AsRef::as_ref).find(|path: &&Path| path.exists())) else {
+        let looked: Vec<_> = defaults.iter().map(|path| path.display().to_string()).collect();
+        let advice = "copy the server's admin.toml to the first, or name it with --config or $STOKER_CONFIG";
+        return Err(Failure::BadInput(format!(
+            "found no client configuration that this user can read at {}; {advice}",
+            looked.join(" or ")
+        )));
+    };
+    ClientConfig::read(path).map_err(|error| Failure::BadInput(format!("{error:#}")))
+}
+
+/// A time without the controller, which a command that follows a run sits out.
+#[derive(Default)]
+pub struct Outage {
+    announced: bool,
+}
+
+impl Outage {
+    /// Pauses if the connection was lost. Any other error is given back.
+    pub async fn wait_out(&mut self, status: Status, say: impl FnOnce(String)) -> Result<(), Status> {
+        let lost = status.code() == Code::Unavailable || std::error::Error::source(&status).is_some();
+        if !lost {
+            return Err(status);
+        }
+        if !std::mem::replace(&mut self.announced, true) {
+            say(format!("waiting for the controller: {}", cause(&status)));
+        }
+        tokio::time::sleep(REDIAL).await;
+        Ok(())
+    }
+
+    pub fn over(&mut self) {
+        self.announced = false;
+    }
+}
+
+pub fn cause(status: &Status) -> String {
+    match std::iter::successors(std::error::Error::source(status), |error| error.source()).last() {
+        Some(root) => format!("the connection failed: {root}"),
+        None => status.message().into(),
+    }
+}
+
+pub fn new_run_id() -> Outcome<String> {
+    Ok(RunId::from(crate::server::random()?).to_string())
+}
+
+pub fn of_run(id: &str) -> RunSelector {
+    RunSelector { selector: Some(Selector::Run(id.into())) }
+}
+
+pub fn of_stack(name: &str) -> RunSelector {
+    RunSelector { selector: Some(Selector::Stack(name.into())) }
+}

@@ -1,0 +1,117 @@
+//! `nodes` and `token`.
+
+use serde_json::{Value as Json, json};
+use stoker_proto::{CreateTokenRequest, Node, Nothing, RevokeTokenRequest, Token};
+
+use super::client::Client;
+use super::{Failure, Outcome, arguments, text};
+use crate::names::{Labels, show_labels};
+
+pub async fn nodes(mut client: Client, json: bool) -> Outcome {
+    let nodes = client.api.list_nodes(Nothing {}).await?.into_inner().nodes;
+    if json {
+        return text::print_json(&nodes.iter().map(node_json).collect());
+    }
+    let row = |node: &Node| {
+        let facts = node.facts.clone().unwrap_or_default();
+        format!(
+            "{}\t{}\t{}\t{} {}\t{}",
+            node.name,
+            facts.address,
+            presence(node),
+            facts.os,
+            facts.os_version,
+            show_labels(&node.labels)
+        )
+    };
+    text::print(text::table(["NAME\tADDRESS\tSTATE\tOS\tLABELS".into()].into_iter().chain(nodes.iter().map(row))))
+}
+
+fn presence(node: &Node) -> &'static str {
+    if node.online { "online" } else { "offline" }
+}
+
+fn node_json(node: &Node) -> Json {
+    let facts = node.facts.clone().unwrap_or_default();
+    json!({
+        "name": node.name,
+        "address": facts.address,
+        "labels": node.labels,
+        "state": presence(node),
+        "facts": {
+            "addresses": facts.addresses,
+            "hostname": facts.hostname,
+            "os": facts.os,
+            "os_version": facts.os_version,
+            "architecture": facts.architecture,
+            "cpus": facts.cpus,
+            "memory": facts.memory,
+            "boot_id": facts.boot_id,
+            "agent_version": facts.agent_version,
+        },
+    })
+}
+
+/// Labels from the command line. A key that is given two values is a mistake, whichever would win.
+pub fn labels(pairs: Vec<(String, String)>) -> Outcome<Labels> {
+    let mut labels = Labels::new();
+    for (key, value) in pairs {
+        if labels.insert(key.clone(), value.clone()).is_some_and(|earlier| earlier != value) {
+            return Err(Failure::BadInput(format!("the label {key} is given two values, and a node has only one")));
+        }
+    }
+    Ok(labels)
+}
+
+pub async fn token(mut client: Client, command: arguments::Token, json: bool) -> Outcome {
+    match command {
+        arguments::Token::Create { labels: pairs, uses, ttl } => {
+            let request = CreateTokenRequest { labels: labels(pairs)?, uses, ttl_ms: ttl.as_millis() as u64 };
+            let created = client.api.create_token(request).await?.into_inner();
+            let mut described = token_json(&created.token.unwrap_or_default());
+            described["token"] = created.text.clone().into();
+            if json { text::print_json(&described) } else { text::print(created.text) }
+        }
+        arguments::Token::List => {
+            let tokens = client.api.list_tokens(Nothing {}).await?.into_inner().tokens;
+            if json {
+                return text::print_json(&tokens.iter().map(token_json).collect());
+            }
+            let row = |token: &Token| {
+                let limit = token.uses.map(|uses| format!(" of {uses}")).unwrap_or_default();
+                format!(
+                    "{}\t{}\t{}{limit}\t{}\t{}",
+                    token.id,
+                    validity(token),
+                    token.used,
+                    text::time(token.expires_at),
+                    show_labels(&token.labels)
+                )
+            };
+            text::print(text::table(
+                ["ID\tSTATE\tUSED\tEXPIRES\tLABELS".into()].into_iter().chain(tokens.iter().map(row)),
+            ))
+        }
+        arguments::Token::Revoke { token } => {
+            client.api.revoke_token(RevokeTokenRequest { token }).await?;
+            if json {
+                text::print_json(&json!({"revoked": true}))
+            } else {
+                text::print("Revoked. Nodes that joined with it stay enrolled.")
+            }
+        }
+    }
+}
+
+fn validity(token: &Token) -> &'static str {
+    match token.uses {
+        _ if token.revoked => "revoked",
+        Some(uses) if token.used >= uses => "used-up",
+        _ if token.expires_at <= text::now() => "expired",
+        _ => "valid",
+    }
+}
+
+fn token_json(token: &Token) -> Json {
+    json!({"id": token.id, "state": validity(token), "labels": token.labels, "uses": token.uses, "used": token.used, "expires_at": text::time(token.expires_at)})
+}

@@ -1,0 +1,105 @@
+//! The command line. Results go to standard output; progress and errors go to standard error.
+
+mod arguments;
+mod client;
+mod deploy;
+mod disk;
+mod exec;
+mod fleet;
+mod follow;
+mod logs;
+mod progress;
+mod report;
+mod stacks;
+mod text;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use tonic::{Code, Status};
+
+use self::arguments::{Arguments, Command};
+use self::client::Client;
+use crate::{config, server};
+
+/// Why a command did not do its job.
+#[derive(Debug)]
+enum Failure {
+    /// Status 1.
+    Failed(String),
+    /// Status 2: nothing was touched.
+    BadInput(String),
+    /// What there was to say has been said.
+    Exit(u8),
+}
+
+type Outcome<T = ()> = Result<T, Failure>;
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        match status.code() {
+            Code::InvalidArgument | Code::NotFound | Code::FailedPrecondition => {
+                Self::BadInput(status.message().into())
+            }
+            _ => Self::Failed(client::cause(&status)),
+        }
+    }
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Failed(format!("{error:#}"))
+    }
+}
+
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let mut runtime = match arguments.command {
+        Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let outcome =
+        runtime.enable_all().build().map_err(|error| Failure::Failed(error.to_string())).and_then(|runtime| {
+            let outcome = runtime.block_on(run(arguments));
+            runtime.shutdown_background();
+            outcome
+        });
+    let (status, message) = match outcome {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Exit(status)) => return ExitCode::from(status),
+        Err(Failure::Failed(message)) => (1, message),
+        Err(Failure::BadInput(message)) => (2, message),
+    };
+    text::say(format!("{} {}", console::style("error:").for_stderr().red().bold(), text::harmless(&message)));
+    ExitCode::from(status)
+}
+
+async fn run(Arguments { config, json, command }: Arguments) -> Outcome {
+    let connect = || Client::connect(config.as_deref());
+    match command {
+        Command::Serve(serve) => {
+            tracing_subscriber::fmt()
+                .with_writer(std::io::stderr)
+                .without_time()
+                .with_target(false)
+                .with_max_level(tracing::Level::INFO)
+                .init();
+            let state_dir = serve.state_dir.unwrap_or_else(config::default_state_dir);
+            let listen = server::listening(&serve.listen)
+                .map_err(|cause| Failure::BadInput(format!("--listen {}: {cause}", serve.listen)))?;
+            Ok(server::serve(server::Options { state_dir, listen, advertise: serve.advertise }).await?)
+        }
+        Command::Token(command) => fleet::token(connect().await?, command, json).await,
+        Command::Nodes => fleet::nodes(connect().await?, json).await,
+        Command::Check(options) => deploy::check(&options, json),
+        Command::Deploy(options) => {
+            let stack = deploy::read(&options, crate::stack::Missing::Refuse)?;
+            deploy::deploy(connect().await?, stack, &options, json).await
+        }
+        Command::Status { stack, wait } => stacks::status(connect().await?, stack, wait, json).await,
+        Command::Logs(options) => logs::logs(connect().await?, options, json).await,
+        Command::Outputs { stack } => stacks::outputs(connect().await?, stack, json).await,
+        Command::Cancel { stack } => stacks::cancel(connect().await?, stack, json).await,
+        Command::Exec(options) => exec::exec(connect().await?, options, json).await,
+    }
+}

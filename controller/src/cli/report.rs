@@ -1,0 +1,184 @@
+//! Puts a run into words, or into JSON.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+use console::style;
+use serde_json::{Value as Json, json};
+use stoker_proto::{RunState, RunSummary, Task, TaskState};
+
+use super::follow::Run;
+use super::text;
+
+/// How many different failures are shown in full.
+const FAILURES_SHOWN: usize = 10;
+
+pub fn word(state: TaskState) -> String {
+    state.as_str_name().trim_start_matches("TASK_STATE_").to_lowercase()
+}
+
+pub fn run_word(state: RunState) -> String {
+    state.as_str_name().trim_start_matches("RUN_STATE_").to_lowercase()
+}
+
+pub fn is_failure(task: &Task) -> bool {
+    matches!(task.state(), TaskState::Failed | TaskState::Interrupted)
+}
+
+/// It waits for something other than its own node's earlier steps.
+pub fn is_held_up(task: &Task) -> bool {
+    matches!(task.state(), TaskState::Waiting | TaskState::Running) && !task.queued && !task.message.is_empty()
+}
+
+/// Gathers the tasks that have the same key: the first of each kind, with the nodes of them all.
+pub fn alike<'a, K: Eq + Hash>(
+    tasks: impl Iterator<Item = &'a Task>,
+    key: impl Fn(&Task) -> K,
+) -> Vec<(&'a Task, Vec<&'a str>)> {
+    let (mut kinds, mut positions) = (Vec::<(&Task, Vec<&str>)>::new(), HashMap::new());
+    for task in tasks {
+        let position = *positions.entry(key(task)).or_insert(kinds.len());
+        match kinds.get_mut(position) {
+            Some((_, nodes)) => nodes.push(&task.node),
+            None => kinds.push((task, vec![&task.node])),
+        }
+    }
+    kinds
+}
+
+/// Such as "2 changed, 1 running".
+pub fn counts(tasks: &[&Task]) -> String {
+    use TaskState::*;
+    let count = |state| {
+        Some(tasks.iter().filter(|task| task.state() == state).count())
+            .filter(|count| *count > 0)
+            .map(|count| format!("{count} {}", word(state)))
+    };
+    [Changed, Unchanged, Skipped, Failed, Interrupted, Cancelled, Running, Waiting]
+        .into_iter()
+        .filter_map(count)
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+pub fn title(run: &Run) -> String {
+    match &run.summary {
+        RunSummary { stack, id, .. } if stack.is_empty() => format!("run {id}"),
+        RunSummary { stack, revision, id, .. } => format!("{stack}, revision {revision} (run {id})"),
+    }
+}
+
+/// Each step with its counts, and what its tasks wait for.
+pub fn steps(run: &Run) -> String {
+    let waits = run.waits.iter().map(|wait| format!("waiting: {wait}"));
+    if run.tasks.is_empty() {
+        return waits.collect::<Vec<_>>().join("\n");
+    }
+    let rows = run.by_step().into_iter().flat_map(|(name, tasks)| {
+        let held_up = alike(tasks.iter().copied().filter(|task| is_held_up(task)), |task| task.message.clone());
+        let held_up = held_up
+            .into_iter()
+            .map(|(task, nodes)| format!("\t{}: {}", text::some_of(&nodes), text::harmless(&task.message)));
+        [format!("{name}\t{}", if tasks.is_empty() { "no nodes".into() } else { counts(&tasks) })]
+            .into_iter()
+            .chain(held_up)
+            .collect::<Vec<_>>()
+    });
+    text::table(waits.chain(rows))
+}
+
+/// Each kind of failure: where, why, and the last lines.
+pub fn failures(run: &Run, for_stderr: bool) -> Vec<String> {
+    let kinds = alike(run.tasks.iter().filter(|task| is_failure(task)), |task| {
+        (task.step, task.message.clone(), task.tail.clone())
+    });
+    let mut shown = Vec::new();
+    for (task, nodes) in kinds.iter().take(FAILURES_SHOWN) {
+        let tries = if task.attempt > 1 { format!(" after {} attempts", task.attempt) } else { String::new() };
+        let verb = if task.state() == TaskState::Failed { "failed" } else { "was interrupted" };
+        let headline =
+            style(format!("{} {verb} on {}{tries}:", run.step_name(task), text::some_of(nodes))).red().bold();
+        let mut lines = vec![format!(
+            "{} {}",
+            if for_stderr { headline.for_stderr() } else { headline },
+            text::harmless(&task.message)
+        )];
+        lines.extend(text::harmless(&task.tail).lines().map(|line| format!("  | {line}")));
+        if task.attempt > 0 && !run.summary.stack.is_empty() {
+            lines.push(format!(
+                "  whole log: controller logs {} --step {} --node {}",
+                run.summary.stack,
+                run.step_name(task),
+                task.node
+            ));
+        }
+        shown.push(lines.join("\n"));
+    }
+    shown.extend(
+        (kinds.len() > FAILURES_SHOWN)
+            .then(|| format!("and {} more; --json lists them all", kinds.len() - FAILURES_SHOWN)),
+    );
+    shown
+}
+
+/// The last line: how the run ended, or that it has not.
+pub fn verdict(run: &Run) -> String {
+    let summary = &run.summary;
+    let took = text::span(summary.ended_at.unwrap_or_else(text::now) - summary.started_at);
+    let state = match summary.state() {
+        RunState::Succeeded => style(format!("succeeded in {took}")).green(),
+        RunState::Running => style(format!("has been running for {took}")),
+        RunState::Cancelled => style(format!("was cancelled after {took}")).yellow(),
+        RunState::TimedOut => style(format!("timed out after {took}")).red(),
+        RunState::Failed | RunState::Unspecified => style(format!("failed after {took}")).red(),
+    };
+    let name = if summary.stack.is_empty() {
+        "the command".into()
+    } else {
+        format!("{} revision {}", summary.stack, summary.revision)
+    };
+    let detail = if summary.message.is_empty() {
+        counts(&run.tasks.iter().collect::<Vec<_>>())
+    } else {
+        text::harmless(&summary.message)
+    };
+    format!("{name} {}{}{detail}", state.bold(), if detail.is_empty() { "" } else { ": " })
+}
+
+pub fn summary_json(summary: &RunSummary) -> Json {
+    json!({
+        "stack": summary.stack,
+        "revision": summary.revision,
+        "run": summary.id,
+        "state": run_word(summary.state()),
+        "message": summary.message,
+        "operator": summary.operator,
+        "started_at": text::time(summary.started_at),
+        "ended_at": summary.ended_at.map(text::time),
+    })
+}
+
+pub fn task_json(task: &Task) -> Json {
+    json!({
+        "node": task.node,
+        "state": word(task.state()),
+        "message": task.message,
+        "attempts": task.attempt,
+        "exit_status": task.exit_status,
+        "signal": task.signal,
+        "tail": task.tail,
+        "started_at": task.started_at.map(text::time),
+        "ended_at": task.ended_at.map(text::time),
+    })
+}
+
+pub fn json(run: &Run) -> Json {
+    let mut json = summary_json(&run.summary);
+    json["waits"] = run.waits.clone().into();
+    json["steps"] = run
+        .by_step()
+        .into_iter()
+        .map(|(name, tasks)| json!({"name": name, "tasks": tasks.into_iter().map(task_json).collect::<Json>()}))
+        .collect();
+    json
+}

@@ -1,0 +1,84 @@
+//! Getting text onto the operator's screen.
+
+use std::io::Write;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use super::{Failure, Outcome};
+
+/// Prints a result. A reader that has gone, as `head` does, ends the command quietly.
+pub fn print(text: impl AsRef<str>) -> Outcome {
+    writeln!(std::io::stdout(), "{}", text.as_ref()).map_err(|error| match error.kind() {
+        std::io::ErrorKind::BrokenPipe => Failure::Exit(141),
+        _ => Failure::Failed(format!("cannot write to standard output: {error}")),
+    })
+}
+
+pub fn print_json(json: &serde_json::Value) -> Outcome {
+    print(format!("{json:#}"))
+}
+
+/// Prints progress or an error.
+pub fn say(text: String) {
+    // There is nowhere left to report a failure of standard error.
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+/// Text from a node, without anything that could act on a terminal.
+pub fn harmless(text: &str) -> String {
+    let visible = |character: char| match character {
+        '\n' | '\t' => character.into(),
+        _ if character.is_control() => character.escape_debug().to_string(),
+        _ => character.into(),
+    };
+    console::strip_ansi_codes(&text.replace("\r\n", "\n")).chars().map(visible).collect()
+}
+
+/// Lines up rows whose cells are separated by tabs.
+pub fn table(rows: impl IntoIterator<Item = String>) -> String {
+    let mut table = tabwriter::TabWriter::new(Vec::new()).minwidth(0);
+    let lined_up =
+        rows.into_iter().try_for_each(|row| writeln!(table, "{row}")).ok().and_then(|()| table.into_inner().ok());
+    String::from_utf8_lossy(&lined_up.unwrap_or_default()).lines().map(str::trim_end).collect::<Vec<_>>().join("\n")
+}
+
+pub fn now() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+}
+
+/// RFC 3339, in UTC.
+pub fn time(milliseconds: i64) -> String {
+    let latest = 253_402_300_799_000;
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(milliseconds.clamp(0, latest).unsigned_abs()))
+        .to_string()
+}
+
+pub fn span(milliseconds: i64) -> String {
+    match milliseconds.max(0).unsigned_abs() {
+        short @ ..60_000 => format!("{:.1}s", short as f64 / 1000.0),
+        long => humantime::format_duration(Duration::from_secs(long / 1000)).to_string(),
+    }
+}
+
+/// The first few names, and how many more there are.
+pub fn some_of(names: &[&str]) -> String {
+    match names.split_at_checked(5) {
+        Some((first, rest)) if rest.len() > 1 => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_control_character_from_a_node_reaches_the_terminal() {
+        assert_eq!(harmless("\x1b[31mred\x1b[0m\tok\r\n"), "red\tok\n");
+        let hostile = harmless("\x1b]0;title\x07 \x1b]52;c;aGk=\x1b\\ \u{9b}2J back\rover\x08");
+        assert!(!hostile.contains(char::is_control), "{hostile:?}");
+    }
+}

@@ -1,0 +1,158 @@
+//! The enrolled nodes, which of them are connected, and the tokens that admit more.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::records::{NodeRecord, Record, TokenRecord};
+use super::{Effects, Now, Refusal};
+use crate::names::NodeName;
+use crate::plan::Facts;
+
+pub struct Fleet {
+    nodes: BTreeMap<NodeName, Node>,
+    /// By the digest of their secret.
+    tokens: HashMap<String, TokenRecord>,
+}
+
+pub struct Node {
+    pub record: NodeRecord,
+    /// On the steady clock. `None` while it is connected.
+    pub offline_since: Option<Duration>,
+}
+
+/// A machine that asks to become a node.
+pub struct Applicant {
+    pub name: NodeName,
+    /// Digests of the token's secret and of the machine's public key.
+    pub token: String,
+    pub key: String,
+    pub facts: stoker_proto::Facts,
+}
+
+impl Fleet {
+    /// Every node starts offline: the time that the controller was down is not held against it.
+    pub fn new(nodes: Vec<NodeRecord>, tokens: Vec<TokenRecord>, now: Now) -> Self {
+        Self {
+            nodes: nodes
+                .into_iter()
+                .map(|record| (record.name.clone(), Node { record, offline_since: Some(now.steady) }))
+                .collect(),
+            tokens: tokens.into_iter().map(|token| (token.digest.clone(), token)).collect(),
+        }
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values()
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.get(name)
+    }
+
+    pub fn is_online(&self, name: &str) -> bool {
+        self.node(name).is_some_and(|node| node.offline_since.is_none())
+    }
+
+    pub fn tokens(&self) -> impl Iterator<Item = &TokenRecord> {
+        self.tokens.values()
+    }
+
+    pub(super) fn add_token(&mut self, token: TokenRecord, effects: &mut Effects) {
+        effects.records.push(Record::Token(token.clone()));
+        self.tokens.insert(token.digest.clone(), token);
+    }
+
+    /// `id` is a token's id or its whole digest.
+    pub(super) fn revoke_token(&mut self, id: &str, effects: &mut Effects) -> Result<(), Refusal> {
+        let token = self.tokens.values_mut().find(|token| token.id() == id || token.digest == id);
+        let token = token.ok_or_else(|| {
+            Refusal::Unknown("there is no such token; `controller token list` shows their ids".into())
+        })?;
+        token.revoked = true;
+        effects.records.push(Record::Token(token.clone()));
+        Ok(())
+    }
+
+    pub(super) fn enrol(&mut self, applicant: Applicant, now: Now, effects: &mut Effects) -> Result<(), Refusal> {
+        let Applicant { name, token, key, facts } = applicant;
+        let denied =
+            |cause: &str| Refusal::Denied(format!("the token {cause}; make a new one with `controller token create`"));
+        let token = self.tokens.get_mut(&token).ok_or_else(|| denied("is not known"))?;
+        let known = self.nodes.get(&name);
+        if token.revoked {
+            return Err(denied("has been revoked"));
+        }
+        if known.is_some_and(|node| node.record.key == key && node.record.token == token.digest) {
+            return Ok(());
+        }
+        if now.wall >= token.expires_at {
+            return Err(denied("has expired"));
+        }
+        if token.uses.is_some_and(|uses| token.used >= uses) {
+            return Err(denied("is used up"));
+        }
+        if known.is_some_and(|node| node.record.key != key) {
+            return Err(Refusal::Denied(format!("the name {name} is taken by another machine; pick one with --name")));
+        }
+        let (address, facts) = read_facts(facts)?;
+        token.used += 1;
+        let record = NodeRecord {
+            name: name.clone(),
+            labels: token.labels.clone(),
+            key,
+            token: token.digest.clone(),
+            address,
+            facts,
+        };
+        effects.records.extend([Record::Token(token.clone()), Record::Node(record.clone())]);
+        let offline_since = known.map_or(Some(now.steady), |node| node.offline_since);
+        self.nodes.insert(name, Node { record, offline_since });
+        Ok(())
+    }
+
+    pub(super) fn connect(
+        &mut self,
+        name: &NodeName,
+        key: &str,
+        facts: stoker_proto::Facts,
+        effects: &mut Effects,
+    ) -> Result<(), Refusal> {
+        let node = self.nodes.get_mut(name).filter(|node| node.record.key == key);
+        let node = node.ok_or_else(|| Refusal::Denied(format!("{name} is not enrolled with this key")))?;
+        let (address, facts) = read_facts(facts)?;
+        if (&address, &facts) != (&node.record.address, &node.record.facts) {
+            (node.record.address, node.record.facts) = (address, facts);
+            effects.records.push(Record::Node(node.record.clone()));
+        }
+        node.offline_since = None;
+        Ok(())
+    }
+
+    pub(super) fn disconnect(&mut self, name: &NodeName, now: Now) {
+        if let Some(node) = self.nodes.get_mut(name) {
+            node.offline_since.get_or_insert(now.steady);
+        }
+    }
+}
+
+/// One node's facts end up in other nodes' files, so each is held to its form.
+fn read_facts(facts: stoker_proto::Facts) -> Result<(String, Facts), Refusal> {
+    let address = |text: &String| text.parse::<IpAddr>().map(|address| address.to_string());
+    let word =
+        |text: String| text.chars().filter(|c| c.is_ascii_alphanumeric() || "-_.+~".contains(*c)).take(253).collect();
+    let main =
+        address(&facts.address).map_err(|_| Refusal::Invalid("the node's address is not an IP address".into()))?;
+    let facts = Facts {
+        addresses: facts.addresses.iter().flat_map(address).take(256).collect(),
+        hostname: word(facts.hostname),
+        os: word(facts.os),
+        os_version: word(facts.os_version),
+        architecture: word(facts.architecture),
+        cpus: facts.cpus,
+        memory: facts.memory,
+        boot_id: word(facts.boot_id),
+        agent_version: word(facts.agent_version),
+    };
+    Ok((main, facts))
+}

@@ -1,0 +1,118 @@
+//! The certificate authority, and what its certificates say.
+
+use anyhow::Context;
+use rcgen::{
+    BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
+};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use time::{Duration, OffsetDateTime};
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+use crate::digest;
+
+/// Certificates are dated back by this much, so that a clock that is some minutes behind does no harm.
+const SKEW: Duration = Duration::hours(1);
+const LEAF_LIFE: Duration = Duration::days(10 * 365);
+const AUTHORITY_LIFE: Duration = Duration::days(30 * 365);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Node,
+    Operator,
+}
+
+impl Role {
+    /// The subject's organisational unit.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Node => "node",
+            Self::Operator => "operator",
+        }
+    }
+}
+
+/// Who is calling, by a certificate that the handshake has verified.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub role: Role,
+    pub name: String,
+    /// The digest of the public key.
+    pub key: String,
+}
+
+impl Caller {
+    pub fn of(certificate: &[u8]) -> Option<Self> {
+        let (_, certificate) = X509Certificate::from_der(certificate).ok()?;
+        let unit = certificate.subject().iter_organizational_unit().next()?.as_str().ok()?;
+        Some(Self {
+            role: [Role::Node, Role::Operator].into_iter().find(|role| role.word() == unit)?,
+            name: certificate.subject().iter_common_name().next()?.as_str().ok()?.into(),
+            key: digest::of(&certificate.public_key().subject_public_key.data),
+        })
+    }
+}
+
+pub struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    pub certificate: CertificateDer<'static>,
+    pub pem: String,
+}
+
+impl Authority {
+    /// A new authority's certificate and key, as one PEM text.
+    pub fn generate() -> anyhow::Result<String> {
+        let key = KeyPair::generate()?;
+        let mut params = params("Stoker certificate authority", AUTHORITY_LIFE, Vec::new())?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        Ok(params.self_signed(&key)?.pem() + &key.serialize_pem())
+    }
+
+    pub fn from_pem(text: &str) -> anyhow::Result<Self> {
+        let (pem, key) = text.split_at(text.find("-----BEGIN PRIVATE KEY").context("it holds no private key")?);
+        let certificate = CertificateDer::from_pem_slice(pem.as_bytes())?;
+        Ok(Self {
+            issuer: Issuer::from_ca_cert_der(&certificate, KeyPair::from_pem(key)?)?,
+            certificate,
+            pem: pem.into(),
+        })
+    }
+
+    pub fn pin(&self) -> Vec<u8> {
+        aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.certificate).as_ref().to_vec()
+    }
+
+    /// A client's certificate. It cannot serve, so no node can pose as the controller.
+    pub fn certify(&self, role: Role, name: &str, key: &impl PublicKeyData) -> anyhow::Result<String> {
+        let mut params = params(name, LEAF_LIFE, Vec::new())?;
+        params.distinguished_name.push(DnType::OrganizationalUnitName, role.word());
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        Ok(params.signed_by(key, &self.issuer)?.pem())
+    }
+
+    pub fn certify_server(&self, names: Vec<String>, key: &KeyPair) -> anyhow::Result<CertificateDer<'static>> {
+        let mut params = params("Stoker controller", LEAF_LIFE, names)?;
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        Ok(params.signed_by(key, &self.issuer)?.into())
+    }
+}
+
+/// The public key of a signing request, whose signature proves that the sender holds the private one.
+/// All else that it asks for, such as names or being an authority, is ignored.
+pub fn requested_key(request: &[u8]) -> Result<rcgen::PublicKey, rcgen::Error> {
+    Ok(CertificateSigningRequestParams::from_der(&request.into())?.public_key)
+}
+
+fn params(name: &str, life: Duration, names: Vec<String>) -> anyhow::Result<CertificateParams> {
+    let mut params = CertificateParams::new(names)?;
+    let now = OffsetDateTime::now_utc();
+    (params.not_before, params.not_after) = (now - SKEW, now + life);
+    params.serial_number = Some(super::random::<16>()?.to_vec().into());
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    params.use_authority_key_identifier_extension = true;
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    Ok(params)
+}

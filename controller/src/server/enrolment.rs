@@ -1,0 +1,32 @@
+//! The enrolment service.
+
+use rcgen::PublicKeyData;
+use stoker_proto::enrolment_server::Enrolment;
+use stoker_proto::{EnrolRequest, EnrolResponse};
+use tonic::{Request, Response, Status};
+
+use super::authority::{Role, requested_key};
+use super::{Api, internal, invalid};
+use crate::digest;
+use crate::names::NodeName;
+use crate::scheduler::Applicant;
+
+#[tonic::async_trait]
+impl Enrolment for Api {
+    async fn enrol(&self, request: Request<EnrolRequest>) -> Result<Response<EnrolResponse>, Status> {
+        let request = request.into_inner();
+        let name: NodeName = request.name.parse().map_err(|bad| invalid(format!("{bad}; pick one with --name")))?;
+        let key = requested_key(&request.signing_request)
+            .map_err(|error| invalid(format!("the signing request is not valid: {error}")))?;
+        let applicant = Applicant {
+            name: name.clone(),
+            token: digest::of(&request.secret),
+            key: digest::of(key.der_bytes()),
+            facts: request.facts.unwrap_or_default(),
+        };
+        self.engine.call(|scheduler| scheduler.enrol(applicant)).await??;
+        tracing::info!("enrolled {name}");
+        let certificate = self.authority.certify(Role::Node, &name, &key).map_err(internal)?;
+        Ok(Response::new(EnrolResponse { certificate, authority: self.authority.pem.clone() }))
+    }
+}

@@ -1,0 +1,151 @@
+//! Streams a run's state and its logs as they change.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use stoker_proto::{LogPart, LogsRequest, RunStatus};
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::{Api, internal};
+use crate::names::{RunId, StackName};
+use crate::scheduler::records::{AttemptKey, RunRecord};
+use crate::scheduler::status;
+use crate::store::StoredAttempt;
+
+pub type Stream<T> = ReceiverStream<Result<T, Status>>;
+
+pub struct Out<T>(mpsc::Sender<Result<T, Status>>);
+
+impl<T> Out<T> {
+    async fn send(&self, item: T) -> Result<(), Status> {
+        self.0.send(Ok(item)).await.map_err(|_| Status::cancelled("the client has gone"))
+    }
+}
+
+/// Streams what `produce` sends, and its error if it fails. It is dropped when the client goes.
+pub fn stream<T: Send + 'static, F: Future<Output = Result<(), Status>> + Send + 'static>(
+    produce: impl FnOnce(Out<T>) -> F,
+) -> Stream<T> {
+    let (sender, receiver) = mpsc::channel(4);
+    let producing = produce(Out(sender.clone()));
+    tokio::spawn(async move {
+        tokio::select! {
+            () = sender.closed() => {}
+            produced = producing => if let Err(status) = produced {
+                drop(sender.send(Err(status)).await);
+            },
+        }
+    });
+    ReceiverStream::new(receiver)
+}
+
+/// Waits for the next change. A look at a large run is costly, so a pause keeps looking to a fifth of the time.
+async fn next_change(changes: &mut watch::Receiver<()>, looked: Instant) -> Result<(), Status> {
+    let pause = looked.elapsed() * 4;
+    if pause.as_millis() > 10 {
+        tokio::time::sleep(pause.min(std::time::Duration::from_secs(1))).await;
+    }
+    changes.changed().await.map_err(|_| Status::unavailable("the controller is stopping"))
+}
+
+impl Api {
+    pub(super) async fn run_record(&self, id: &RunId) -> Result<RunRecord, Status> {
+        self.store.run(id).await.map_err(internal)?.ok_or_else(|| Status::not_found(format!("there is no run {id}")))
+    }
+
+    pub(super) async fn watch_run(self, id: RunId, out: Out<RunStatus>) -> Result<(), Status> {
+        let (mut changes, mut known) = (self.engine.changes(), None::<RunStatus>);
+        loop {
+            let asked = id.clone();
+            let (looked, live) = self.engine.call(move |scheduler| (Instant::now(), scheduler.status(&asked))).await?;
+            let Some(status) = live else {
+                let ended = status::ended(&self.run_record(&id).await?, self.store.tasks(&id).await.map_err(internal)?);
+                return out.send(ended).await;
+            };
+            if known.as_ref() != Some(&status) {
+                let before = known.map(|known| known.tasks).unwrap_or_default();
+                let changed = status
+                    .tasks
+                    .iter()
+                    .enumerate()
+                    .filter(|(at, task)| before.get(*at) != Some(task))
+                    .map(|(_, task)| task.clone());
+                out.send(RunStatus {
+                    tasks: changed.collect(),
+                    summary: status.summary.clone(),
+                    waits: status.waits.clone(),
+                    steps: status.steps.clone(),
+                })
+                .await?;
+            }
+            known = Some(status);
+            next_change(&mut changes, looked).await?;
+        }
+    }
+
+    /// With `stack`, and unless a run is being followed, each task's logs come from the last run that it had any in.
+    pub(super) async fn stream_logs(
+        self,
+        id: RunId,
+        mut stack: Option<StackName>,
+        request: LogsRequest,
+        out: Out<LogPart>,
+    ) -> Result<(), Status> {
+        let (mut changes, mut sent) = (self.engine.changes(), HashMap::<AttemptKey, Option<u64>>::new());
+        loop {
+            let asked = id.clone();
+            let more = request.follow && self.engine.call(move |scheduler| scheduler.is_running(&asked)).await?;
+            let looked = Instant::now();
+            stack = stack.filter(|_| !more);
+            let attempts = match &stack {
+                Some(stack) => self.store.latest_attempts(stack).await,
+                None => self.store.attempts_of_run(&id).await,
+            };
+            let wanted = |filter: &str, value: &str| filter.is_empty() || filter == value;
+            for attempt in attempts.map_err(internal)? {
+                if wanted(&request.step, &attempt.step_name) && wanted(&request.node, &attempt.key.node) {
+                    let offset = sent.entry(attempt.key.clone()).or_insert(Some(0));
+                    if let Some(from) = *offset {
+                        *offset = self.send_log(&attempt, from, attempt.ended || !more, &out).await?;
+                    }
+                }
+            }
+            if !more {
+                return Ok(());
+            }
+            next_change(&mut changes, looked).await?;
+        }
+    }
+
+    /// Sends what there is from `offset`. Gives the new offset, or `None` if that was the `last` of it.
+    async fn send_log(
+        &self,
+        attempt: &StoredAttempt,
+        mut offset: u64,
+        last: bool,
+        out: &Out<LogPart>,
+    ) -> Result<Option<u64>, Status> {
+        let key = &attempt.key;
+        let part = |data, last| LogPart {
+            step: attempt.step_name.clone(),
+            node: key.node.to_string(),
+            attempt: key.number,
+            data,
+            last,
+        };
+        while offset < attempt.log_length {
+            let data = self.store.log(key, offset).await.map_err(internal)?;
+            if data.is_empty() {
+                return Err(Status::data_loss("part of the log is missing from the database"));
+            }
+            offset += data.len() as u64;
+            out.send(part(data, false)).await?;
+        }
+        if last {
+            out.send(part(Vec::new(), true)).await?;
+        }
+        Ok((!last).then_some(offset))
+    }
+}

@@ -1,0 +1,137 @@
+//! `controller serve`: the state folder, the listener, and the three gRPC services around the engine.
+
+mod addresses;
+mod agents;
+mod authority;
+mod engine;
+mod enrolment;
+mod following;
+mod operators;
+mod plans;
+mod state;
+mod tls;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use sd_notify::NotifyState;
+use stoker_proto::MAX_MESSAGE;
+use stoker_proto::agent_server::AgentServer;
+use stoker_proto::enrolment_server::EnrolmentServer;
+use stoker_proto::operator_server::OperatorServer;
+use tonic::service::interceptor::InterceptedService;
+use tonic::{Code, Status};
+
+pub use self::addresses::{advertised, listening};
+use self::authority::{Authority, Role};
+use self::engine::Engine;
+use self::state::StateDir;
+use crate::scheduler::Refusal;
+use crate::store::Store;
+
+/// A silent connection is pinged this often, and given up if the answer takes as long again.
+const PING: Duration = Duration::from_secs(10);
+
+/// The largest message from a node: a step's outputs, with room to spare.
+const MAX_FROM_NODE: usize = 4 << 20;
+
+/// The largest message from a caller without a certificate.
+const MAX_FROM_STRANGER: usize = 64 << 10;
+
+pub struct Options {
+    pub state_dir: PathBuf,
+    /// The first that can be bound is used.
+    pub listen: Vec<SocketAddr>,
+    /// Each a host, with a port unless that is the one listened on.
+    pub advertise: Vec<(String, Option<u16>)>,
+}
+
+/// What the services share.
+struct Services {
+    engine: Engine,
+    store: Store,
+    authority: Authority,
+    /// What join tokens carry.
+    addresses: Vec<String>,
+    /// Held while a run is being started.
+    starting: tokio::sync::Mutex<()>,
+}
+
+#[derive(Clone)]
+struct Api(Arc<Services>);
+
+impl std::ops::Deref for Api {
+    type Target = Services;
+
+    fn deref(&self) -> &Services {
+        &self.0
+    }
+}
+
+pub async fn serve(options: Options) -> anyhow::Result<()> {
+    let state = StateDir::claim(options.state_dir)?;
+    let listener = tls::bind(&options.listen)?;
+    let bound = listener.local_addr()?;
+    let addresses = addresses::to_advertise(bound, &options.advertise)?;
+
+    let authority = state.authority()?;
+    let store = Store::open(&state.database()?).await?;
+    store.drop_broken_uploads().await?;
+    let admin_file = state.write_admin(&authority, addresses::for_local_client(bound, &addresses))?;
+    let incoming = tls::incoming(listener, &authority, &addresses)?;
+    let (engine, driver) = Engine::start(store.clone()).await?;
+
+    let ready = format!("listening on {bound}; nodes will dial {}", addresses.join(", "));
+    let api = Api(Arc::new(Services { engine, store, authority, addresses, starting: tokio::sync::Mutex::default() }));
+    let server = tonic::transport::Server::builder()
+        .http2_keepalive_interval(Some(PING))
+        .http2_keepalive_timeout(Some(PING))
+        .add_service(EnrolmentServer::new(api.clone()).max_decoding_message_size(MAX_FROM_STRANGER))
+        .add_service(InterceptedService::new(
+            AgentServer::new(api.clone()).max_decoding_message_size(MAX_FROM_NODE),
+            tls::only(Role::Node),
+        ))
+        .add_service(InterceptedService::new(
+            OperatorServer::new(api).max_decoding_message_size(MAX_MESSAGE),
+            tls::only(Role::Operator),
+        ))
+        .serve_with_incoming(incoming);
+
+    tracing::info!("{ready}; the client configuration is {}", admin_file.display());
+    sd_notify::notify(&[NotifyState::Ready, NotifyState::Status(&ready)])?;
+    // There is no orderly shutdown: all that was acknowledged is stored, so being killed is safe.
+    tokio::select! {
+        served = server => served.context("the server stopped"),
+        driven = driver => driven.context("the scheduler stopped")?,
+    }
+}
+
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        let code = match refusal {
+            Refusal::Invalid(_) => Code::InvalidArgument,
+            Refusal::Unknown(_) => Code::NotFound,
+            Refusal::Denied(_) => Code::PermissionDenied,
+            Refusal::NotNow(_) => Code::FailedPrecondition,
+        };
+        Self::new(code, refusal.to_string())
+    }
+}
+
+fn invalid(cause: impl std::fmt::Display) -> Status {
+    Status::invalid_argument(cause.to_string())
+}
+
+fn internal(error: anyhow::Error) -> Status {
+    tracing::error!("{error:#}");
+    Status::aborted(format!("the controller failed: {error:#}"))
+}
+
+pub(crate) fn random<const N: usize>() -> anyhow::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes).context("the system gives no random numbers")?;
+    Ok(bytes)
+}

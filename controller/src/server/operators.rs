@@ -1,0 +1,253 @@
+//! The service that operators call.
+
+use std::time::Duration;
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
+use prost::Message;
+use stoker_proto::operator_server::Operator;
+use stoker_proto::run_selector::Selector;
+use stoker_proto::source::Kind;
+use stoker_proto::*;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::following::{self, Stream};
+use super::{Api, internal, invalid, plans, random, tls};
+use crate::digest;
+use crate::names::{self, RunId, StackName};
+use crate::problem::suggestion;
+use crate::scheduler::records::{Revision, Subject, TokenRecord};
+use crate::scheduler::{self, Order, status};
+use crate::store::Upload;
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Operator for Api {
+    type WatchStream = Stream<RunStatus>;
+    type LogsStream = Stream<LogPart>;
+
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
+        let CreateTokenRequest { labels, uses, ttl_ms } = request.into_inner();
+        labels.iter().try_for_each(|(key, value)| names::check_label(key, value)).map_err(invalid)?;
+        let secret = random::<24>().map_err(internal)?.to_vec();
+        let digest = digest::of(&secret);
+        let token = self.engine.call(move |scheduler| {
+            let expires_at = scheduler.now().wall.saturating_add_unsigned(ttl_ms);
+            let token = TokenRecord { digest, labels, uses, used: 0, expires_at, revoked: false };
+            scheduler.add_token(token.clone());
+            token
+        });
+        let token = Some(show_token(&token.await?));
+        let join = JoinToken { addresses: self.addresses.clone(), pin: self.authority.pin(), secret };
+        Ok(Response::new(CreateTokenResponse {
+            text: format!("{TOKEN_PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(join.encode_to_vec())),
+            token,
+        }))
+    }
+
+    async fn list_tokens(&self, _: Request<Nothing>) -> Reply<TokenList> {
+        let mut tokens: Vec<_> =
+            self.engine.call(|scheduler| scheduler.fleet().tokens().map(show_token).collect()).await?;
+        tokens.sort_by_key(|token| token.expires_at);
+        Ok(Response::new(TokenList { tokens }))
+    }
+
+    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<Nothing> {
+        let text = request.into_inner().token;
+        let whole = text
+            .strip_prefix(TOKEN_PREFIX)
+            .and_then(|text| JoinToken::decode(BASE64_URL_SAFE_NO_PAD.decode(text).ok()?.as_slice()).ok());
+        let id = whole.map_or(text, |token| digest::of(token.secret));
+        self.engine.call(move |scheduler| scheduler.revoke_token(&id)).await??;
+        Ok(Response::new(Nothing {}))
+    }
+
+    async fn list_nodes(&self, _: Request<Nothing>) -> Reply<NodeList> {
+        let nodes = self.engine.call(|scheduler| {
+            let mut nodes: Vec<_> = scheduler.fleet().nodes().collect();
+            nodes.sort_by_key(|node| node.record.name.natural());
+            nodes.into_iter().map(show_node).collect()
+        });
+        Ok(Response::new(NodeList { nodes: nodes.await? }))
+    }
+
+    async fn missing_blobs(&self, request: Request<Digests>) -> Reply<Digests> {
+        Ok(Response::new(Digests { digests: self.missing(request.into_inner().digests).await? }))
+    }
+
+    async fn upload(&self, request: Request<Streaming<UploadPart>>) -> Reply<Nothing> {
+        let mut parts = request.into_inner();
+        let mut upload = Upload::new(&self.store, hex::encode(random::<8>().map_err(internal)?));
+        while let Some(UploadPart { part }) = parts.message().await? {
+            match part.ok_or_else(|| invalid("a part is empty"))? {
+                upload_part::Part::Blob(blob) => upload.begin(blob),
+                upload_part::Part::Data(data) => upload.append(&data).await,
+            }
+            .map_err(internal)?;
+        }
+        upload.finish().await.map_err(internal)?;
+        Ok(Response::new(Nothing {}))
+    }
+
+    async fn deploy(&self, request: Request<DeployRequest>) -> Reply<Nothing> {
+        let operator = tls::caller(&request)?.name;
+        let DeployRequest { run, bundle, params, name, timeout_ms } = request.into_inner();
+        let order =
+            Order { id: run.parse().map_err(invalid)?, operator, timeout: timeout_ms.map(Duration::from_millis) };
+        let name = (!name.is_empty()).then(|| name.parse()).transpose().map_err(invalid)?;
+        let params = params.into_iter().map(|(name, json)| {
+            Ok((name, serde_json::from_str(&json).map_err(|_| invalid("a parameter is not JSON"))?))
+        });
+        let revision = Revision { bundle: bundle.unwrap_or_default(), params: params.collect::<Result<_, Status>>()? };
+
+        let blobs = revision.bundle.sources.values().filter_map(|source| match &source.kind {
+            Some(Kind::File(blob) | Kind::Program(blob)) => Some(blob.digest.clone()),
+            _ => None,
+        });
+        if !self.missing(blobs.collect()).await?.is_empty() {
+            return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
+        }
+        let compiling =
+            tokio::task::spawn_blocking(move || plans::compile(&revision, name).map(|compiled| (revision, compiled)));
+        let (revision, compiled) = compiling.await.map_err(|error| internal(error.into()))?.map_err(invalid)?;
+        self.start_once(order, |scheduler, order| scheduler.deploy(order, compiled.name, revision, compiled.plan)).await
+    }
+
+    async fn exec(&self, request: Request<ExecRequest>) -> Reply<Nothing> {
+        let operator = tls::caller(&request)?.name;
+        let ExecRequest { run, select, arguments, timeout_ms } = request.into_inner();
+        if arguments.is_empty() || timeout_ms == 0 {
+            return Err(invalid("a command and a timeout above zero are needed"));
+        }
+        let subject = Subject::Command { select, arguments, timeout: Duration::from_millis(timeout_ms) };
+        let plan = plans::of(&subject, &self.store).await.map_err(internal)?;
+        let order = Order { id: run.parse().map_err(invalid)?, operator, timeout: None };
+        self.start_once(order, |scheduler, order| scheduler.exec(order, subject, plan)).await
+    }
+
+    async fn cancel(&self, request: Request<RunSelector>) -> Reply<RunSummary> {
+        let operator = tls::caller(&request)?.name;
+        let (id, _) = self.select(request.into_inner()).await?;
+        let record = self.run_record(&id).await?;
+        self.engine.call(move |scheduler| scheduler.cancel(&id, &operator)).await??;
+        Ok(Response::new(status::summary(&record)))
+    }
+
+    async fn list_stacks(&self, _: Request<Nothing>) -> Reply<RunList> {
+        let mut runs = Vec::new();
+        for id in self
+            .engine
+            .call(|scheduler| scheduler.stacks().map(|stack| stack.last_run.clone()).collect::<Vec<_>>())
+            .await?
+        {
+            runs.push(status::summary(&self.run_record(&id).await?));
+        }
+        Ok(Response::new(RunList { runs }))
+    }
+
+    async fn watch(&self, request: Request<RunSelector>) -> Reply<Self::WatchStream> {
+        let (id, _) = self.select(request.into_inner()).await?;
+        Ok(Response::new(following::stream(|out| self.clone().watch_run(id, out))))
+    }
+
+    async fn logs(&self, request: Request<LogsRequest>) -> Reply<Self::LogsStream> {
+        let mut request = request.into_inner();
+        let (id, stack) = self.select(request.of.take().unwrap_or_default()).await?;
+        let steps = self.run_record(&id).await?.steps;
+        if !request.step.is_empty() && !steps.contains(&request.step) {
+            return Err(Status::not_found(format!(
+                "there is no step {}{}",
+                request.step,
+                suggestion(&request.step, steps)
+            )));
+        }
+        let node = request.node.clone();
+        if !node.is_empty() && self.engine.call(move |scheduler| scheduler.fleet().node(&node).is_none()).await? {
+            return Err(Status::not_found(format!("there is no node {}; `controller nodes` lists them", request.node)));
+        }
+        Ok(Response::new(following::stream(|out| self.clone().stream_logs(id, stack, request, out))))
+    }
+
+    async fn outputs(&self, request: Request<OutputsRequest>) -> Reply<OutputsResponse> {
+        let name = request.into_inner().stack;
+        let none = Status::failed_precondition(format!("{name} has no outputs yet: none of its runs has succeeded"));
+        let outputs =
+            self.engine.call(move |scheduler| scheduler.stack(&name).map(|stack| stack.outputs.clone())).await??;
+        Ok(Response::new(OutputsResponse { json: serde_json::Value::from(outputs.ok_or(none)?).to_string() }))
+    }
+}
+
+impl Api {
+    /// The run that a selector means, and the stack if it named one.
+    async fn select(&self, selector: RunSelector) -> Result<(RunId, Option<StackName>), Status> {
+        match selector.selector.ok_or_else(|| invalid("name a stack or a run"))? {
+            Selector::Run(id) => Ok((id.parse().map_err(invalid)?, None)),
+            Selector::Stack(name) => {
+                let as_run = name.parse().map(|id| (id, None));
+                let as_stack = self.engine.call(move |scheduler| {
+                    scheduler.stack(&name).map(|stack| (stack.last_run.clone(), Some(stack.name.clone())))
+                });
+                Ok(as_stack.await?.or_else(|unknown| as_run.map_err(|_| unknown))?)
+            }
+        }
+    }
+
+    /// Starts a run, unless an earlier copy of the same request did.
+    async fn start_once(
+        &self,
+        order: Order,
+        start: impl FnOnce(&mut scheduler::Scheduler, Order) -> Result<(), scheduler::Refusal> + Send + 'static,
+    ) -> Reply<Nothing> {
+        // Held from the look to the commit, so that two copies cannot both find no run.
+        let _starting = self.starting.lock().await;
+        if self.store.run(&order.id).await.map_err(internal)?.is_none() {
+            self.engine.call(|scheduler| start(scheduler, order)).await??;
+        }
+        Ok(Response::new(Nothing {}))
+    }
+
+    async fn missing(&self, digests: Vec<String>) -> Result<Vec<String>, Status> {
+        let mut missing = Vec::new();
+        for digest in digests {
+            if !self.store.has_blob(&digest).await.map_err(internal)? {
+                missing.push(digest);
+            }
+        }
+        Ok(missing)
+    }
+}
+
+fn show_token(token: &TokenRecord) -> Token {
+    Token {
+        id: token.id().into(),
+        labels: token.labels.clone(),
+        uses: token.uses,
+        used: token.used,
+        expires_at: token.expires_at,
+        revoked: token.revoked,
+    }
+}
+
+fn show_node(node: &scheduler::Node) -> Node {
+    let record = node.record.clone();
+    let crate::plan::Facts { addresses, hostname, os, os_version, architecture, cpus, memory, boot_id, agent_version } =
+        record.facts;
+    let facts = Facts {
+        address: record.address,
+        addresses,
+        hostname,
+        os,
+        os_version,
+        architecture,
+        cpus,
+        memory,
+        boot_id,
+        agent_version,
+    };
+    Node {
+        name: record.name.to_string(),
+        labels: record.labels,
+        facts: Some(facts),
+        online: node.offline_since.is_none(),
+    }
+}

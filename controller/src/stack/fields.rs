@@ -1,0 +1,66 @@
+//! A map with a fixed set of keys.
+
+use crate::problem::{Location, Problem, suggestion};
+use crate::yaml::Node;
+
+pub struct Fields {
+    pub at: Location,
+    pub what: &'static str,
+    pub entries: Vec<(Node, Node)>,
+}
+
+impl Fields {
+    /// `what` names the map in messages, as in "a step".
+    pub fn of(node: &Node, what: &'static str, known: &[&str]) -> Result<Self, Problem> {
+        let entries = node
+            .entries()
+            .map_err(|_| node.expected(format!("{what}, which is a map with keys such as `{}`", known[0])))?;
+        for (key, _) in entries {
+            let name = key.text().unwrap_or_default();
+            if !known.contains(&name) {
+                return Err(key.at.problem(format!(
+                    "{} is not a key of {what}{}",
+                    key.describe(),
+                    suggestion(name, known)
+                )));
+            }
+        }
+        Ok(Self { at: node.at.clone(), what, entries: entries.to_vec() })
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Node> {
+        self.entry(name).map(|(_, value)| value)
+    }
+
+    pub fn required(&self, name: &str) -> Result<&Node, Problem> {
+        self.get(name).ok_or_else(|| self.at.problem(format!("{} needs `{name}`", self.what)))
+    }
+
+    /// The one of `names` that is there, if any.
+    pub fn at_most_one<'n>(&self, names: &[&'n str]) -> Result<Option<(&'n str, &Node)>, Problem> {
+        let mut present = names.iter().filter_map(|name| Some((*name, self.entry(name)?)));
+        match (present.next(), present.next()) {
+            (Some((first, _)), Some((second, (key, _)))) => {
+                Err(key.at.problem(format!("{} cannot have both `{first}` and `{second}`", self.what)))
+            }
+            (first, _) => Ok(first.map(|(name, (_, value))| (name, value))),
+        }
+    }
+
+    pub fn one<'n>(&self, names: &[&'n str]) -> Result<(&'n str, &Node), Problem> {
+        self.at_most_one(names)?
+            .ok_or_else(|| self.at.problem(format!("{} needs one of: {}", self.what, names.join(", "))))
+    }
+
+    /// Refuses keys that would have no effect. `why` completes "`key` …".
+    pub fn refuse(&self, names: &[&str], why: &str) -> Result<(), Problem> {
+        match names.iter().find_map(|name| self.entry(name)) {
+            Some((key, _)) => Err(key.at.problem(format!("{} {why}", key.describe()))),
+            None => Ok(()),
+        }
+    }
+
+    fn entry(&self, name: &str) -> Option<&(Node, Node)> {
+        self.entries.iter().find(|(key, _)| key.text() == Some(name))
+    }
+}

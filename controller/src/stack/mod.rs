@@ -1,0 +1,129 @@
+//! The front end for stack files.
+//!
+//! One [`reader`] walks a step for three purposes, so that they cannot disagree. With stand-in nodes it
+//! validates the file, finds what each step waits for, and asks for every file that it refers to. With
+//! the real nodes and no outputs it rehearses a run. With outputs it renders a task.
+
+mod fields;
+mod files;
+mod outline;
+mod params;
+mod reader;
+mod reads;
+mod scalar;
+mod scope;
+mod services;
+mod sources;
+mod step;
+mod template;
+mod unit_file;
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value as Json};
+
+use self::outline::Outline;
+use self::params::Params;
+pub use self::params::{Given, Missing};
+use self::reader::Reader;
+use self::scope::Scope;
+pub use self::sources::{Sources, clean_text};
+use self::template::Templates;
+use crate::names::StackName;
+use crate::plan::{Member, Members, Outputs, Plan, Recipe, Render, Rendered, StepPlan};
+use crate::problem::{Location, Problem};
+use crate::yaml::{self, Node};
+
+pub struct Compiled {
+    pub name: StackName,
+    pub plan: Plan,
+    /// The parameters that were given, with their declared types.
+    pub given: Map<String, Json>,
+}
+
+/// Reads the stack file `main`. `name` replaces the one in the file.
+pub fn compile(
+    main: &str,
+    sources: Arc<dyn Sources>,
+    name: Option<StackName>,
+    given: &Given,
+    missing: Missing,
+) -> Result<Compiled, Problem> {
+    let text = sources.text(main).map_err(|cause| Location::new(main, 0).problem(cause))?;
+    let document = yaml::parse(main, &text)?;
+    let top =
+        fields::Fields::of(&document, "a stack", &["name", "description", "params", "groups", "steps", "outputs"])?;
+    let name = match name {
+        Some(name) => name,
+        None => scalar::name(top.required("name")?)?,
+    };
+    let params = Params::resolve(top.get("params"), given, missing)?;
+    let templates = Templates::new(sources);
+    let outline = Outline::read(&top, name.clone(), &templates, &params)?;
+    let stack = Stack { templates, params, outline, outputs: top.get("outputs").cloned() };
+
+    let scope = Scope::stand_in(&stack.outline);
+    let mut steps = Vec::new();
+    for (position, outline) in stack.outline.steps.iter().enumerate() {
+        let mut reader = stack.reader(&scope, position, Some(scope::stand_in_node()));
+        let read = step::read(&mut reader, outline)?;
+        let waits_for =
+            reader.waits_for().chain(read.needs).collect::<std::collections::BTreeSet<_>>().into_iter().collect();
+        steps.push(StepPlan { name: outline.name.clone(), groups: outline.groups.clone(), waits_for, max_failures: 0 });
+    }
+    stack.outputs(&scope)?;
+
+    let (given, groups) = (stack.params.given(), stack.outline.groups.clone());
+    Ok(Compiled { name, given, plan: Plan { groups, steps, recipe: Arc::new(stack) } })
+}
+
+struct Stack {
+    templates: Templates,
+    params: Params,
+    outline: Outline,
+    outputs: Option<Node>,
+}
+
+impl Stack {
+    fn reader<'a>(&'a self, scope: &'a Scope, position: usize, node: Option<minijinja::Value>) -> Reader<'a> {
+        Reader::new(&self.templates, &self.outline, &self.params, scope, position, node)
+    }
+
+    fn outputs(&self, scope: &Scope) -> Result<Map<String, Json>, Problem> {
+        let mut reader = self.reader(scope, self.outline.steps.len(), None);
+        let mut outputs = Map::new();
+        for (key, value) in self.outputs.as_ref().map(Node::entries).transpose()?.unwrap_or_default() {
+            outputs.insert(reader.text(key)?, reader.json(value)?);
+        }
+        Ok(outputs)
+    }
+}
+
+impl Recipe for Stack {
+    fn bind(self: Arc<Self>, members: &Members) -> Box<dyn Render> {
+        Box::new(Bound { scope: Scope::new(&self.outline, members), stack: self })
+    }
+}
+
+struct Bound {
+    stack: Arc<Stack>,
+    scope: Scope,
+}
+
+impl Render for Bound {
+    fn learn(&mut self, step: usize, results: &[(&Member, Option<&Outputs>)]) {
+        self.scope.learn(step, &self.stack.outline.steps[step], results);
+    }
+
+    fn step(&self, step: usize, node: &Member) -> Result<Rendered, Problem> {
+        let mut reader = self.stack.reader(&self.scope, step, Some(scope::node(node)));
+        Ok(step::read(&mut reader, &self.stack.outline.steps[step])?.rendered)
+    }
+
+    fn outputs(&self) -> Result<Map<String, Json>, Problem> {
+        self.stack.outputs(&self.scope)
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests;

@@ -1,0 +1,108 @@
+//! The names that a stack declares, which must be known before any step can be read.
+
+use super::fields::Fields;
+use super::params::Params;
+use super::reader::Reader;
+use super::scope::Scope;
+use super::template::Templates;
+use super::{scalar, step};
+use crate::names::{self, Labels, StackName, StepName};
+use crate::plan::GroupRule;
+use crate::problem::{Problem, suggestion};
+use crate::yaml::{Node, Value};
+
+pub struct Outline {
+    pub name: StackName,
+    pub groups: Vec<GroupRule>,
+    pub steps: Vec<StepOutline>,
+}
+
+pub struct StepOutline {
+    pub name: StepName,
+    pub groups: Vec<usize>,
+    pub outputs: Vec<String>,
+    pub fields: Fields,
+}
+
+impl Outline {
+    pub fn read(top: &Fields, name: StackName, templates: &Templates, params: &Params) -> Result<Self, Problem> {
+        // A group's rule can read parameters, and nothing that depends on groups.
+        let mut outline = Self { name, groups: Vec::new(), steps: Vec::new() };
+        let scope = Scope::stand_in(&outline);
+        let mut reader = Reader::new(templates, &outline, params, &scope, 0, None);
+        let groups = top.required("groups")?.entries()?.iter().map(|(key, node)| group(&mut reader, key, node));
+        outline.groups = groups.collect::<Result<_, _>>()?;
+
+        for (key, node) in top.required("steps")?.entries()? {
+            let fields = Fields { at: key.at.clone(), ..Fields::of(node, "a step", step::KEYS)? };
+            let groups = one_or_many(fields.required("nodes")?)
+                .iter()
+                .map(|node| outline.group(node))
+                .collect::<Result<Vec<_>, _>>()?;
+            if groups.is_empty() {
+                return Err(fields.required("nodes")?.expected("a group's name, or a list of at least one"));
+            }
+            let outputs = fields.get("outputs").map(one_or_many).unwrap_or_default();
+            let outputs = outputs.iter().map(|node| scalar::literal(node, scalar::key)).collect::<Result<_, _>>()?;
+            outline.steps.push(StepOutline { name: scalar::name(key)?, groups, outputs, fields });
+        }
+        Ok(outline)
+    }
+
+    fn group(&self, node: &Node) -> Result<usize, Problem> {
+        let name = node.text().ok_or_else(|| node.expected("a group's name"))?;
+        let unknown = || {
+            format!(
+                "there is no group {}{}",
+                node.describe(),
+                suggestion(name, self.groups.iter().map(|group| &*group.name))
+            )
+        };
+        self.groups.iter().position(|group| *group.name == *name).ok_or_else(|| node.at.problem(unknown()))
+    }
+
+    /// The position of a step above the one at `from`. An error is a message.
+    pub fn step_above(&self, name: &str, from: usize) -> Result<usize, String> {
+        match self.steps.iter().position(|step| *step.name == *name) {
+            Some(position) if position < from => Ok(position),
+            Some(position) if position == from => Err(format!("the step `{name}` cannot wait for itself")),
+            Some(_) => Err(format!("the step `{name}` comes later; a step can only need or read the steps above it")),
+            None => Err(format!(
+                "there is no step `{name}`{}",
+                suggestion(name, self.steps[..from].iter().map(|step| &*step.name))
+            )),
+        }
+    }
+}
+
+/// A list's items, or a single value as a list of one.
+pub fn one_or_many(node: &Node) -> &[Node] {
+    match &node.value {
+        Value::List(items) => items,
+        _ if node.is_null() => &[],
+        _ => std::slice::from_ref(node),
+    }
+}
+
+fn group(reader: &mut Reader, key: &Node, node: &Node) -> Result<GroupRule, Problem> {
+    let fields = Fields { at: key.at.clone(), ..Fields::of(node, "a group", &["select", "count", "optional"])? };
+    // Said outright, because forgetting the labels would deploy to every node.
+    let selector = fields.required("select")?;
+    if selector.is_null() {
+        return Err(selector.expected("labels, or `{}` for every node"));
+    }
+    let mut select = Labels::new();
+    for (key, value) in reader.entries(selector)? {
+        if let (Some(label), Some(value)) = (reader.known(&key, scalar::text)?, reader.known(&value, scalar::text)?) {
+            names::check_label(&label, &value).map_err(|cause| key.at.problem(cause))?;
+            select.insert(label, value);
+        }
+    }
+    Ok(GroupRule {
+        name: scalar::name(key)?,
+        at: key.at.clone(),
+        select,
+        count: reader.field(&fields, "count", scalar::count)?.map(|count| count as usize),
+        optional: reader.field(&fields, "optional", scalar::boolean)?.unwrap_or_default(),
+    })
+}

@@ -1,0 +1,268 @@
+//! Reads typed values from a stack's tree, rendering templates on the way.
+//!
+//! A value that depends on something not known yet is left blank, and reading goes on, so that everything
+//! else is still checked.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use minijinja::{Value as Jinja, context};
+use serde_json::Value as Json;
+
+use super::fields::Fields;
+use super::outline::{Outline, one_or_many};
+use super::params::Params;
+use super::reads::{Dependence, Names};
+use super::scalar::{self, Expected};
+use super::scope::Scope;
+use super::sources::{Sources, normalise};
+use super::template::{INTERPOLATION, Template, Templates, holds_undefined};
+use crate::problem::Problem;
+use crate::yaml::{Node, Origin, Style, Value};
+
+/// Linux passes no longer variable to a program.
+const MAX_VARIABLE: usize = 128 << 10;
+
+pub struct Reader<'a> {
+    templates: &'a Templates,
+    pub names: Names<'a>,
+    scope: &'a Scope,
+    context: Jinja,
+    /// Under a condition that may be false. Values are then checked for their names only.
+    doubting: bool,
+    blanks: usize,
+    secrets: usize,
+    steps: BTreeSet<usize>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        templates: &'a Templates,
+        outline: &'a Outline,
+        params: &'a Params,
+        scope: &'a Scope,
+        position: usize,
+        node: Option<Jinja>,
+    ) -> Self {
+        let names = Names { outline, params, position, node: node.is_some() };
+        let context = context! { params => params.value.clone(), node => node.unwrap_or_default(), groups => scope.groups.clone(), steps => scope.steps.clone() };
+        Self { templates, names, scope, context, doubting: false, blanks: 0, secrets: 0, steps: BTreeSet::new() }
+    }
+
+    pub fn sources(&self) -> &'a dyn Sources {
+        &*self.templates.sources
+    }
+
+    /// The steps whose results have been read.
+    pub fn waits_for(&self) -> impl Iterator<Item = usize> {
+        self.steps.iter().copied()
+    }
+
+    pub fn left_blanks(&self) -> bool {
+        self.blanks > 0
+    }
+
+    /// Runs `read`, and tells too whether it read a secret.
+    pub fn tracking_secrets<T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, Problem>,
+    ) -> Result<(T, bool), Problem> {
+        let before = self.secrets;
+        Ok((read(self)?, self.secrets > before))
+    }
+
+    /// Runs `read` unless the `when` among the fields is false.
+    pub fn when<T>(
+        &mut self,
+        fields: &Fields,
+        read: impl FnOnce(&mut Self) -> Result<T, Problem>,
+    ) -> Result<Option<T>, Problem> {
+        let holds = match fields.get("when") {
+            None => Some(true),
+            Some(node) if node.origin != Origin::Source => Some(scalar::literal(node, scalar::boolean)?),
+            Some(node) => {
+                let text =
+                    node.text().filter(|text| !text.trim().is_empty()).ok_or_else(|| node.expected("a condition"))?;
+                self.evaluate(&Template::expression(text, &node.at))?.map(|(value, _)| value.is_true())
+            }
+        };
+        // Validation looks under a false condition too.
+        if holds == Some(false) && !self.scope.stand_in {
+            return Ok(None);
+        }
+        let outer = self.doubting;
+        self.doubting |= holds != Some(true);
+        let read = read(self);
+        self.doubting = outer;
+        Ok(Some(read?).filter(|_| holds != Some(false)))
+    }
+
+    fn dependence(&mut self, template: &Template) -> Result<Dependence, Problem> {
+        let mut dependence = Dependence::default();
+        for read in self.templates.reads(template)?.iter() {
+            self.names
+                .follow(&read.path, &mut dependence)
+                .map_err(|message| template.locate_read(read).problem(message))?;
+        }
+        self.steps.extend(&dependence.steps);
+        self.secrets += usize::from(dependence.secret);
+        Ok(dependence)
+    }
+
+    /// Gives `None` for a blank.
+    fn evaluate(&mut self, template: &Template) -> Result<Option<(Jinja, Origin)>, Problem> {
+        let dependence = self.dependence(template)?;
+        let origin = if dependence.secret { Origin::Secret } else { Origin::Data };
+        let unknowable =
+            self.doubting || dependence.unset_param || dependence.steps.iter().any(|step| !self.scope.knows(*step));
+        let made_up = dependence.nodes && self.scope.stand_in;
+        match (!unknowable).then(|| self.templates.evaluate(template, self.context.clone())) {
+            Some(Ok(value)) if !made_up => return Ok(Some((value, origin))),
+            Some(Ok(value)) if !value.is_undefined() && holds_undefined(&value) => {
+                return Ok(Some((Jinja::UNDEFINED, origin)));
+            }
+            Some(Err(failure)) if !made_up || failure.unknown_name => return Err(failure.problem),
+            _ => self.blanks += 1,
+        }
+        Ok(None)
+    }
+
+    /// The node with its own text rendered. Gives `None` for a blank.
+    pub fn resolve(&mut self, node: &Node) -> Result<Option<Node>, Problem> {
+        self.secrets += usize::from(node.origin == Origin::Secret);
+        let template = match (&node.value, node.origin) {
+            (Value::Scalar { text, style }, Origin::Source) => Template::inline(text, &node.at, *style == Style::Lines),
+            _ => None,
+        };
+        let Some(template) = template else { return Ok(Some(node.clone())) };
+        let Some((value, origin)) = self.evaluate(&template)? else { return Ok(None) };
+        if holds_undefined(&value) {
+            return Err(node.at.problem(format!("something is undefined in {}", node.describe())));
+        }
+        let json = serde_json::to_value(&value)
+            .map_err(|error| node.at.problem(format!("the value is not plain data: {error}")))?;
+        Ok(Some(Node::from_json(&json, &node.at, origin)))
+    }
+
+    /// Gives `None` for a blank.
+    pub fn known<T>(&mut self, node: &Node, parse: impl Fn(&str) -> Result<T, Expected>) -> Result<Option<T>, Problem> {
+        self.resolve(node)?.map(|node| scalar::literal(&node, parse)).transpose()
+    }
+
+    /// Gives `None` for a blank or an absent key.
+    pub fn field<T>(
+        &mut self,
+        fields: &Fields,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, Expected>,
+    ) -> Result<Option<T>, Problem> {
+        fields.get(name).map_or(Ok(None), |node| self.known(node, parse))
+    }
+
+    pub fn text(&mut self, node: &Node) -> Result<String, Problem> {
+        Ok(self.known(node, scalar::text)?.unwrap_or_default())
+    }
+
+    /// A single value counts as a list of one.
+    pub fn items(&mut self, node: &Node) -> Result<Vec<Node>, Problem> {
+        Ok(self.resolve(node)?.map(|node| one_or_many(&node).to_vec()).unwrap_or_default())
+    }
+
+    pub fn entries(&mut self, node: &Node) -> Result<Vec<(Node, Node)>, Problem> {
+        self.resolve(node)?.map_or(Ok(Vec::new()), |node| node.entries().map(<[_]>::to_vec))
+    }
+
+    /// Gives `None` for a blank.
+    pub fn fields(&mut self, node: &Node, what: &'static str, known: &[&str]) -> Result<Option<Fields>, Problem> {
+        self.resolve(node)?.map(|node| Fields::of(&node, what, known)).transpose()
+    }
+
+    /// Environment variables.
+    pub fn variables(&mut self, node: &Node) -> Result<BTreeMap<String, String>, Problem> {
+        let mut variables = BTreeMap::new();
+        for (key, value) in self.entries(node)? {
+            let text = self.text(&value)?;
+            let Some(name) = self.known(&key, scalar::variable)? else { continue };
+            if name.len() + text.len() + 2 > MAX_VARIABLE {
+                return Err(value.at.problem(format!(
+                    "a variable holds at most {} KiB; put this value in a file",
+                    MAX_VARIABLE >> 10
+                )));
+            }
+            if variables.insert(name.clone(), text).is_some() {
+                return Err(key.at.problem(format!("the variable {name} is set twice")));
+            }
+        }
+        Ok(variables)
+    }
+
+    /// A value of any shape, rendered all the way down.
+    pub fn json(&mut self, node: &Node) -> Result<Json, Problem> {
+        let Some(node) = self.resolve(node)? else { return Ok(Json::Null) };
+        match &node.value {
+            Value::Scalar { .. } => Ok(node.to_json()),
+            Value::List(items) => items.iter().map(|item| self.json(item)).collect(),
+            Value::Map(entries) => {
+                entries.iter().map(|(key, value)| Ok((self.text(key)?, self.json(value)?))).collect()
+            }
+        }
+    }
+
+    /// Renders a template file. `at` is where the stack names it.
+    pub fn template_file(&mut self, path: &str, at: &Node) -> Result<String, Problem> {
+        self.source_text(path, at)?;
+        Ok(self.evaluate(&Template::file(path))?.map(|(text, _)| text.to_string()).unwrap_or_default())
+    }
+
+    pub fn source_text(&self, path: &str, at: &Node) -> Result<String, Problem> {
+        self.sources().text(path).map_err(|cause| at.at.problem(format!("cannot read {path}: {cause}")))
+    }
+
+    /// Runs `read` on the file that `node` names. While the name is blank, validation runs it on every file that
+    /// it could turn out to be, so that those are checked and sent along.
+    pub fn with_source<T>(
+        &mut self,
+        node: &Node,
+        read: impl Fn(&mut Self, &str) -> Result<T, Problem>,
+    ) -> Result<Option<T>, Problem> {
+        let outer = self.doubting;
+        if let Some(path) = self.known(node, scalar::line)? {
+            // Under a condition, only a node for which that holds needs the file.
+            let read = read(self, &normalise(&path));
+            let absent = || self.sources().matching(&glob::Pattern::escape(&normalise(&path))).is_empty();
+            return if outer && read.is_err() && absent() { Ok(None) } else { read.map(Some) };
+        }
+        if self.scope.stand_in {
+            let pattern = self.pattern(node)?;
+            let candidates = self.sources().matching(&pattern);
+            if candidates.is_empty() && !outer && !self.names.params.iter().any(|(_, param)| param.value.is_none()) {
+                return Err(node.at.problem(format!("no file fits {pattern}")));
+            }
+            self.doubting = true;
+            let read = candidates.iter().try_for_each(|path| read(self, path).map(drop));
+            self.doubting = outer;
+            read?;
+        }
+        Ok(None)
+    }
+
+    /// A glob for a templated path: what is known is filled in, and the rest is `*`.
+    fn pattern(&mut self, node: &Node) -> Result<String, Problem> {
+        let text = node.text().unwrap_or_default();
+        if text.contains("{%") {
+            return Err(node.at.problem("a path that differs by node can hold `{{ }}`, but not `{% %}`"));
+        }
+        let outer = std::mem::take(&mut self.doubting);
+        let (mut pattern, mut done) = (String::new(), 0);
+        for found in INTERPOLATION.find_iter(text) {
+            pattern += &glob::Pattern::escape(&text[done..found.start()]);
+            match self.evaluate(&Template::expression(found.as_str(), &node.at)) {
+                Ok(Some((value, _))) => pattern += &glob::Pattern::escape(&value.to_string()),
+                _ if pattern.ends_with('*') => {}
+                _ => pattern.push('*'),
+            }
+            done = found.end();
+        }
+        self.doubting = outer;
+        Ok(normalise(&(pattern + &glob::Pattern::escape(&text[done..]))))
+    }
+}

@@ -1,0 +1,93 @@
+//! Holds what a template reads against what the stack declares, without rendering it.
+
+use std::collections::BTreeSet;
+
+use super::outline::Outline;
+use super::params::Params;
+use crate::problem::suggestion;
+
+const NODE_KEYS: [&str; 5] = ["name", "address", "labels", "facts", "index"];
+const FACTS: [&str; 9] =
+    ["addresses", "hostname", "os", "os_version", "architecture", "cpus", "memory", "boot_id", "agent_version"];
+
+/// The names that are in scope at one place in a stack.
+pub struct Names<'a> {
+    pub outline: &'a Outline,
+    pub params: &'a Params,
+    /// Of the step that is being read. Only the steps above it can be read.
+    pub position: usize,
+    pub node: bool,
+}
+
+/// What a template's value depends on.
+#[derive(Default)]
+pub struct Dependence {
+    pub steps: BTreeSet<usize>,
+    pub nodes: bool,
+    pub unset_param: bool,
+    pub secret: bool,
+}
+
+impl Names<'_> {
+    /// Adds what `path` depends on. An error is a message.
+    pub fn follow(&self, path: &[String], dependence: &mut Dependence) -> Result<(), String> {
+        // A map's method reads all of it.
+        let key = |at: usize| path.get(at).map(String::as_str);
+        let is_method = |name| matches!(name, "items" | "keys" | "values" | "get");
+        let unknown = |at: usize, known: Vec<&str>| {
+            let name = key(at).unwrap_or_default();
+            let hint =
+                match known.iter().find(|known| known.strip_prefix(name).is_some_and(|rest| rest.starts_with('-'))) {
+                    Some(dashed) => format!("; a name with a dash is written {}['{dashed}']", path[..at].join(".")),
+                    None => suggestion(name, known),
+                };
+            Err(format!("`{}` is undefined{hint}", path[..=at].join(".")))
+        };
+        let among = |at: usize, known: Vec<&str>| match key(at) {
+            Some(name) if !known.contains(&name) && !is_method(name) => unknown(at, known),
+            _ => Ok(()),
+        };
+        match key(0).unwrap_or_default() {
+            "params" => {
+                let named = key(1).and_then(|name| self.params.get(name));
+                if named.is_none() {
+                    among(1, self.params.iter().map(|(name, _)| name.as_str()).collect())?;
+                }
+                for binding in
+                    named.map_or_else(|| self.params.iter().map(|(_, binding)| binding).collect(), |named| vec![named])
+                {
+                    dependence.unset_param |= binding.value.is_none();
+                    dependence.secret |= binding.secret;
+                }
+            }
+            "node" if self.node => {
+                among(1, NODE_KEYS.into())?;
+                if key(1) == Some("facts") {
+                    among(2, FACTS.into())?;
+                }
+                dependence.nodes = true;
+            }
+            "node" => return Err("`node` is undefined here; only a step has one".into()),
+            "groups" => {
+                among(1, self.outline.groups.iter().map(|group| &*group.name).collect())?;
+                dependence.nodes = true;
+            }
+            "steps" => match key(1).filter(|name| self.outline.steps.iter().any(|step| *step.name == **name)) {
+                Some(name) => {
+                    let step = self.outline.step_above(name, self.position)?;
+                    among(2, vec!["outputs", "nodes"])?;
+                    if key(2) == Some("outputs") {
+                        among(3, self.outline.steps[step].outputs.iter().map(String::as_str).collect())?;
+                    }
+                    dependence.steps.insert(step);
+                }
+                None => {
+                    among(1, self.outline.steps[..self.position].iter().map(|step| &*step.name).collect())?;
+                    dependence.steps.extend(0..self.position);
+                }
+            },
+            _ => return unknown(0, vec!["params", "node", "groups", "steps"]),
+        }
+        Ok(())
+    }
+}

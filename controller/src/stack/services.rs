@@ -1,0 +1,135 @@
+//! Reads a step's `services`.
+
+use stoker_proto::Service;
+
+use super::fields::Fields;
+use super::reader::Reader;
+use super::scalar::{self, Expected};
+use super::unit_file::{Definition, Directive};
+use crate::problem::Problem;
+use crate::yaml::{Node, Origin, Style, Value};
+
+const KEYS: [&str; 7] = ["exec", "env", "user", "unit", "state", "on_change", "when"];
+
+/// `owner` names the step.
+pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<Service>, Problem> {
+    let Some(node) = reader.resolve(node)? else { return Ok(Vec::new()) };
+    let entries = match &node.value {
+        Value::Map(entries) => entries.to_vec(),
+        _ => reader
+            .items(&node)?
+            .into_iter()
+            .map(|name| (name.clone(), Node::scalar("", Style::Plain, &name.at, Origin::Data)))
+            .collect(),
+    };
+    let mut services: Vec<Service> = Vec::new();
+    for (key, node) in entries {
+        let Some(fields) = reader.fields(&node, "a service", &KEYS)? else { continue };
+        let Some(Some(service)) = reader.when(&fields, |reader| service(reader, &key, &fields, owner))? else {
+            continue;
+        };
+        if services.iter().any(|other| other.unit == service.unit) && !reader.left_blanks() {
+            return Err(key.at.problem(format!("{} is declared twice in this step", service.unit)));
+        }
+        services.push(service);
+    }
+    Ok(services)
+}
+
+/// Gives `None` if its name is blank.
+fn service(reader: &mut Reader, key: &Node, fields: &Fields, owner: &str) -> Result<Option<Service>, Problem> {
+    let unit = reader.known(key, scalar::unit)?;
+    if unit.as_ref().is_some_and(|unit| !unit.ends_with(".service")) {
+        fields.refuse(&["exec", "env", "user"], "applies only to a unit whose name ends in .service")?;
+    }
+    let choice = |yes: &'static str, no: &'static str, expected: Expected| {
+        move |text: &str| if text == yes || text == no { Ok(text == yes) } else { Err(expected) }
+    };
+    let stopped =
+        reader.field(fields, "state", choice("stopped", "running", "running or stopped"))?.unwrap_or_default();
+    let reload =
+        reader.field(fields, "on_change", choice("reload", "restart", "restart or reload"))?.unwrap_or_default();
+    let definition = Definition {
+        exec: fields.get("exec").map(|node| in_public(reader, node, command)).transpose()?,
+        env: fields.get("env").map(|node| reader.variables(node)).transpose()?.unwrap_or_default(),
+        user: reader.field(fields, "user", scalar::account)?,
+        directives: fields.get("unit").map(|node| in_public(reader, node, directives)).transpose()?.unwrap_or_default(),
+        reload,
+    };
+    Ok(unit.map(|unit| Service {
+        files: definition.files(&unit, owner),
+        definition: definition.digest(&unit),
+        unit,
+        stopped,
+        reload,
+    }))
+}
+
+/// Reads what goes into a unit file, where every user of the node can see it.
+fn in_public<T>(
+    reader: &mut Reader,
+    node: &Node,
+    read: fn(&mut Reader, &Node) -> Result<T, Problem>,
+) -> Result<T, Problem> {
+    match reader.tracking_secrets(|reader| read(reader, node))? {
+        (_, true) => {
+            Err(node.at.problem("this holds a secret, which every user of the node could read here; pass it in `env`"))
+        }
+        (read, false) => Ok(read),
+    }
+}
+
+fn command(reader: &mut Reader, node: &Node) -> Result<Vec<String>, Problem> {
+    let Some(node) = reader.resolve(node)? else { return Ok(Vec::new()) };
+    let Some((first, rest)) = (if let Value::List(words) = &node.value { words.split_first() } else { None }) else {
+        return Err(node.expected("a list of the program and its arguments, such as [/usr/bin/app, --port, 80]"));
+    };
+    let program = reader.known(first, program)?.unwrap_or_default();
+    [Ok(program)].into_iter().chain(rest.iter().map(|argument| reader.text(argument))).collect()
+}
+
+/// systemd takes no other, and reads a first `-`, `@` or `+` as a flag.
+fn program(text: &str) -> Result<String, Expected> {
+    let bare = text.starts_with(|first: char| first.is_ascii_alphanumeric()) && !text.contains(['/', ' ']);
+    let plain = !text.contains(|character: char| character.is_control() || "\"'\\".contains(character));
+    if plain && (bare || text.starts_with('/')) {
+        Ok(text.into())
+    } else {
+        Err("a program's absolute path or bare name, without its arguments")
+    }
+}
+
+fn directives(reader: &mut Reader, node: &Node) -> Result<Vec<Directive>, Problem> {
+    const SECTIONS: [&str; 9] = ["Service", "Unit", "Install", "Socket", "Timer", "Path", "Mount", "Automount", "Swap"];
+    let name = |text: &str| {
+        let valid = text.starts_with(|first: char| first.is_ascii_uppercase())
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+        if valid { Ok(text.to_owned()) } else { Err("a directive's name, such as LimitNOFILE") }
+    };
+    // A second line, or a backslash that swallows the next one, would be another directive.
+    let value = |text: &str| {
+        let valid = !text.contains(|c: char| c.is_control() && c != '\t') && !text.trim_end().ends_with('\\');
+        if valid { Ok(text.to_owned()) } else { Err("one line that does not end in a backslash") }
+    };
+    let mut directives = Vec::new();
+    for (section, node) in reader.fields(node, "`unit`", &SECTIONS)?.map(|fields| fields.entries).unwrap_or_default() {
+        for (key, node) in reader.entries(&node)? {
+            let name = reader.known(&key, name)?.unwrap_or_default();
+            // An empty value resets a directive, so it is one item and not none.
+            let items = match reader.resolve(&node)? {
+                Some(node) if node.text().is_some() => vec![node],
+                Some(node) => reader.items(&node)?,
+                None => Vec::new(),
+            };
+            for item in items {
+                let value = reader.known(&item, value)?.unwrap_or_default();
+                directives.push(Directive {
+                    section: section.text().unwrap_or_default().into(),
+                    name: name.clone(),
+                    value,
+                });
+            }
+        }
+    }
+    Ok(directives)
+}

@@ -1,0 +1,60 @@
+//! Where a stack's files come from: the operator's disk on the client, and the bundle on the server.
+
+use stoker_proto::{Bundle, source};
+
+/// Paths are relative to the stack file's folder. An error is a cause, such as "no such file".
+pub trait Sources: Send + Sync {
+    /// A stack file, template or script, as [`clean_text`] leaves it.
+    fn text(&self, path: &str) -> Result<String, String>;
+
+    /// A `source` file, or a folder and then all that is in it. Each comes with its path below `path`.
+    fn tree(&self, path: &str) -> Result<Vec<(String, source::Kind)>, String>;
+
+    /// The paths that fit a glob pattern.
+    fn matching(&self, pattern: &str) -> Vec<String>;
+}
+
+/// Undoes what an editor on Windows adds.
+pub fn clean_text(text: &str) -> String {
+    text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n")
+}
+
+/// One spelling for each path, so that the bundle holds it once.
+pub fn normalise(path: &str) -> String {
+    let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+    match (path.starts_with('/'), parts.join("/")) {
+        (true, joined) => format!("/{joined}"),
+        (false, joined) if joined.is_empty() => ".".into(),
+        (false, joined) => joined,
+    }
+}
+
+const ABSENT: &str = "no such file came with the stack";
+
+impl Sources for Bundle {
+    fn text(&self, path: &str) -> Result<String, String> {
+        self.texts.get(path).map(|text| clean_text(text)).ok_or(ABSENT.into())
+    }
+
+    fn tree(&self, path: &str) -> Result<Vec<(String, source::Kind)>, String> {
+        let root = self.sources.get(path).and_then(|source| source.kind.clone()).ok_or(ABSENT)?;
+        let prefix = format!("{path}/");
+        let below = self
+            .sources
+            .range(prefix.clone()..)
+            .map_while(|(name, source)| Some((name.strip_prefix(&prefix)?, source)));
+        let below = below.filter_map(|(name, source)| Some((name.to_owned(), source.kind.clone()?)));
+        Ok([(String::new(), root)].into_iter().chain(below).collect())
+    }
+
+    fn matching(&self, pattern: &str) -> Vec<String> {
+        let options = glob::MatchOptions { require_literal_separator: true, ..glob::MatchOptions::new() };
+        let Ok(pattern) = glob::Pattern::new(pattern) else { return Vec::new() };
+        self.texts
+            .keys()
+            .chain(self.sources.keys())
+            .filter(|path| pattern.matches_with(path, options))
+            .cloned()
+            .collect()
+    }
+}

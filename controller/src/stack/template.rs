@@ -1,0 +1,283 @@
+//! Jinja, set up for configuration files: nothing is escaped, and an undefined value is an error.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::ValueKind;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, UndefinedBehavior, Value};
+use regex::Regex;
+
+use super::sources::{Sources, normalise};
+use crate::problem::{Location, Problem};
+
+/// The most instructions that one rendering may execute.
+const FUEL: u64 = 20_000_000;
+
+/// The most that one rendering may produce, in bytes.
+const MAX_OUTPUT: usize = 16 << 20;
+
+/// Starts the name of a template whose text is the rest of its name. The environment then compiles it once, like a file.
+const INLINE: char = '\0';
+
+/// The variable that an expression's value is caught in.
+const RESULT: &str = "__result";
+
+/// Stands for `-` while a subscript is analysed as if it were an attribute.
+const DASH: &str = "__dash__";
+
+fn regex(pattern: &str) -> Regex {
+    #[allow(clippy::expect_used, reason = "the patterns are constants, and every test of a template compiles them")]
+    Regex::new(pattern).expect("a valid pattern")
+}
+
+static SUBSCRIPT: LazyLock<Regex> = LazyLock::new(|| regex(r#"(\w)((?:\[\s*['"][\w-]+['"]\s*\])+)"#));
+static QUOTED: LazyLock<Regex> = LazyLock::new(|| regex(r"[\w-]+"));
+static INCLUDE: LazyLock<Regex> =
+    LazyLock::new(|| regex(r#"\{%[-+]?\s*(?:include|import|from|extends)\s+['"]([^'"]+)['"]"#));
+static BINDING: LazyLock<Regex> =
+    LazyLock::new(|| regex(r"\{%[-+]?\s*(?:set|import|from|macro|with|for|call)\b([^=%]*)"));
+pub static INTERPOLATION: LazyLock<Regex> = LazyLock::new(|| regex(r"(?s)\{\{.*?\}\}"));
+
+#[derive(Clone, Debug)]
+pub struct Template {
+    name: String,
+    /// It gives a value of any type, not text.
+    expression: bool,
+    /// Where its text starts.
+    at: Location,
+    /// Its lines are the file's lines.
+    aligned: bool,
+}
+
+impl Template {
+    /// Gives `None` for text that is no template.
+    pub fn inline(text: &str, at: &Location, aligned: bool) -> Option<Self> {
+        if let Some(expression) = sole_expression(text) {
+            return Some(Self::expression(expression, at));
+        }
+        let marked = ["{{", "{%", "{#"].iter().any(|mark| text.contains(mark));
+        marked.then(|| Self { name: format!("{INLINE}{text}"), expression: false, at: at.clone(), aligned })
+    }
+
+    /// An expression, with or without `{{ }}` around it.
+    pub fn expression(text: &str, at: &Location) -> Self {
+        let text = sole_expression(text.trim()).unwrap_or(text);
+        Self {
+            name: format!("{INLINE}{{% set {RESULT} = {text} %}}"),
+            expression: true,
+            at: at.clone(),
+            aligned: false,
+        }
+    }
+
+    pub fn file(path: &str) -> Self {
+        Self { name: path.into(), expression: false, at: Location::new(path, 1), aligned: true }
+    }
+
+    /// Where a line of this template, or of a file that it includes, is.
+    fn locate(&self, name: &str, line: usize) -> Location {
+        match name.starts_with(INLINE) {
+            true if self.aligned => Location { line: self.at.line + line.saturating_sub(1), ..self.at.clone() },
+            true => self.at.clone(),
+            false => Location::new(name, line),
+        }
+    }
+
+    pub fn locate_read(&self, read: &Read) -> Location {
+        self.locate(&read.template, read.line)
+    }
+}
+
+fn sole_expression(text: &str) -> Option<&str> {
+    let inner = text.strip_prefix("{{")?.strip_suffix("}}")?;
+    let trimmed = inner.strip_prefix('-').unwrap_or(inner);
+    let trimmed = trimmed.strip_suffix('-').unwrap_or(trimmed);
+    (!inner.contains("{{") && !inner.contains("}}")).then_some(trimmed)
+}
+
+/// A name that a template reads, with the attributes that follow it: `params`, `port`.
+#[derive(Debug)]
+pub struct Read {
+    pub path: Vec<String>,
+    template: Arc<str>,
+    line: usize,
+}
+
+/// Why rendering failed.
+pub struct Failure {
+    pub problem: Problem,
+    /// A name is unknown, which other values would not mend.
+    pub unknown_name: bool,
+}
+
+pub struct Templates {
+    pub sources: Arc<dyn Sources>,
+    environment: Environment<'static>,
+    reads: Mutex<HashMap<String, Arc<[Read]>>>,
+}
+
+impl Templates {
+    pub fn new(sources: Arc<dyn Sources>) -> Self {
+        let mut environment = Environment::new();
+        minijinja_contrib::add_to_environment(&mut environment);
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+        environment.set_fuel(Some(FUEL));
+        environment.set_debug(true);
+        environment.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().unwrap_or_default());
+        // Configuration files want `true` and nothing, where Python prints `True` and `None`.
+        environment.set_formatter(|out, state, value| match value.kind() {
+            ValueKind::Bool => Ok(out.write_str(if value.is_true() { "true" } else { "false" })?),
+            ValueKind::None => Ok(()),
+            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map if holds_undefined(value) => {
+                Err(ErrorKind::UndefinedError.into())
+            }
+            _ => minijinja::escape_formatter(out, state, value),
+        });
+        environment.set_path_join_callback(|name, _| normalise(name).into());
+        let files = sources.clone();
+        environment.set_loader(move |name| match name.strip_prefix(INLINE) {
+            Some(text) => Ok(Some(text.to_owned())),
+            None => files
+                .text(name)
+                .map(Some)
+                .map_err(|cause| Error::new(ErrorKind::TemplateNotFound, format!("{name}: {cause}"))),
+        });
+        Self { sources, environment, reads: Mutex::default() }
+    }
+
+    /// What the template and the files that it includes read from outside.
+    pub fn reads(&self, template: &Template) -> Result<Arc<[Read]>, Problem> {
+        let mut cache = self.reads.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(reads) = cache.get(&template.name) {
+            return Ok(reads.clone());
+        }
+        let (mut reads, mut bound) = (Vec::new(), BTreeSet::new());
+        let (mut next, mut seen) = (vec![template.name.clone()], BTreeSet::new());
+        while let Some(name) = next.pop() {
+            let compiled =
+                self.environment.get_template(&name).map_err(|error| self.failure(template, &error).problem)?;
+            let source = compiled.source();
+            let included = INCLUDE.captures_iter(source).map(|include| normalise(&include[1]));
+            // One that is missing fails when it is reached, at its line.
+            next.extend(included.filter(|file| self.sources.text(file).is_ok() && seen.insert(file.clone())));
+            bound.extend(BINDING.captures_iter(source).flat_map(|binding| words(&binding[1])));
+            reads.extend(self.own_reads(&name, source));
+        }
+        let global = |name: &str| {
+            self.environment.globals().any(|(global, _)| global == name)
+                || matches!(name, "loop" | "caller" | "self" | "super")
+        };
+        // The analysis takes a name that is set in one branch, or by an including template, for one from outside.
+        let scoped = |name: &str| matches!(name, "params" | "node" | "groups" | "steps");
+        reads.retain(|read| scoped(&read.path[0]) || !(global(&read.path[0]) || bound.contains(&read.path[0])));
+        Ok(cache.entry(template.name.clone()).or_insert(reads.into()).clone())
+    }
+
+    fn own_reads(&self, name: &str, source: &str) -> Vec<Read> {
+        let dotted = SUBSCRIPT.replace_all(source, |found: &regex::Captures| {
+            words(&found[2])
+                .iter()
+                .fold(found[1].to_owned(), |path, key| format!("{path}.{DASH}{}", key.replace('-', DASH)))
+        });
+        let analysed =
+            self.environment.template_from_str(&dotted).or_else(|_| self.environment.template_from_str(source));
+        let paths: BTreeSet<_> =
+            analysed.map(|template| template.undeclared_variables(true)).unwrap_or_default().into_iter().collect();
+        let template: Arc<str> = name.into();
+        let read = |dotted_path: &String| {
+            let path =
+                dotted_path.split('.').map(|key| key.strip_prefix(DASH).unwrap_or(key).replace(DASH, "-")).collect();
+            let in_code = |line: &&str| {
+                line.split_once(dotted_path.as_str())
+                    .is_some_and(|(before, _)| before.contains("{{") || before.contains("{%"))
+            };
+            let line = dotted
+                .lines()
+                .position(|line| in_code(&line))
+                .or_else(|| dotted.lines().position(|line| line.contains(dotted_path)));
+            Read { path, template: template.clone(), line: line.unwrap_or(0) + 1 }
+        };
+        paths.iter().map(read).collect()
+    }
+
+    /// An expression's value may be undefined; any other template gives text.
+    pub fn evaluate(&self, template: &Template, context: Value) -> Result<Value, Failure> {
+        let evaluate = || {
+            let compiled = self.environment.get_template(&template.name)?;
+            if template.expression {
+                return Ok(compiled.render_captured(context)?.state().lookup(RESULT).unwrap_or_default());
+            }
+            let mut output = Bounded(Vec::new());
+            compiled.render_captured_to(context, &mut output)?;
+            Ok(Value::from(String::from_utf8_lossy(&output.0).into_owned()))
+        };
+        evaluate().map_err(|error| self.failure(template, &error))
+    }
+
+    fn failure(&self, template: &Template, mut error: &Error) -> Failure {
+        while let Some(cause) = std::error::Error::source(error).and_then(|cause| cause.downcast_ref()) {
+            error = cause;
+        }
+        let culprit = error.template_source().zip(error.range()).and_then(|(source, range)| source.get(range));
+        let message = match (error.kind(), error.detail(), culprit) {
+            (ErrorKind::UndefinedError, _, Some(culprit)) => format!("something is undefined in `{}`", culprit.trim()),
+            (ErrorKind::OutOfFuel, ..) => format!("the template takes more than {FUEL} steps to render"),
+            (ErrorKind::WriteFailure, ..) => format!("the template renders to more than {} MiB", MAX_OUTPUT >> 20),
+            (ErrorKind::SyntaxError, Some(detail), _) => {
+                format!(
+                    "the template does not parse: {}; to keep `{{{{` or `{{#` as text, wrap it in {{% raw %}} and {{% endraw %}}",
+                    detail.replace("end of block", "end of the expression")
+                )
+            }
+            (kind, Some(detail), _) => format!("{kind}: {detail}"),
+            (kind, None, _) => kind.to_string(),
+        };
+        let at = error
+            .name()
+            .zip(error.line())
+            .map_or_else(|| template.at.clone(), |(name, line)| template.locate(name, line));
+        let unknown_name = matches!(
+            error.kind(),
+            ErrorKind::UndefinedError
+                | ErrorKind::UnknownFilter
+                | ErrorKind::UnknownFunction
+                | ErrorKind::UnknownTest
+                | ErrorKind::TemplateNotFound
+        );
+        Failure { problem: at.problem(message), unknown_name }
+    }
+}
+
+fn words(text: &str) -> Vec<String> {
+    QUOTED.find_iter(text).map(|word| word.as_str().into()).collect()
+}
+
+/// `map(attribute=…)` with a wrong name gives a list of undefined values, which must not pass as nulls.
+pub fn holds_undefined(value: &Value) -> bool {
+    let items = || value.try_iter().into_iter().flatten();
+    match value.kind() {
+        ValueKind::Undefined => true,
+        ValueKind::Seq | ValueKind::Iterable => items().any(|item| holds_undefined(&item)),
+        ValueKind::Map => items().any(|key| value.get_item(&key).is_ok_and(|item| holds_undefined(&item))),
+        _ => false,
+    }
+}
+
+struct Bounded(Vec<u8>);
+
+impl std::io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_OUTPUT {
+            Err(std::io::ErrorKind::FileTooLarge.into())
+        } else {
+            self.0.write(bytes)
+        }
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! Writes unit files, drop-ins and environment files, so that systemd reads back exactly the text that went in.
+
+use std::collections::BTreeMap;
+
+use stoker_proto::File;
+use stoker_proto::file::Form;
+
+use crate::digest;
+
+const UNITS: &str = "/etc/systemd/system";
+const ENVIRONMENTS: &str = "/etc/stoker/services";
+
+/// What a step says about a service. With `exec` it is a whole unit; without, a drop-in for an installed one.
+pub struct Definition {
+    pub exec: Option<Vec<String>>,
+    pub env: BTreeMap<String, String>,
+    pub user: Option<String>,
+    pub directives: Vec<Directive>,
+    pub reload: bool,
+}
+
+/// In systemd's own syntax, so that `%i` and `$MAINPID` work.
+pub struct Directive {
+    pub section: String,
+    pub name: String,
+    pub value: String,
+}
+
+impl Definition {
+    fn is_empty(&self) -> bool {
+        self.exec.is_none() && self.env.is_empty() && self.user.is_none() && self.directives.is_empty()
+    }
+
+    /// `owner` names the step, so that several can each have a drop-in for one unit.
+    pub fn files(&self, unit: &str, owner: &str) -> Vec<File> {
+        let (unit_path, env_path) = match self.exec {
+            Some(_) => (format!("{UNITS}/{unit}"), format!("{ENVIRONMENTS}/{unit}.env")),
+            None => (format!("{UNITS}/{unit}.d/stoker.{owner}.conf"), format!("{ENVIRONMENTS}/{unit}.{owner}.env")),
+        };
+        let file = |path, text: String, mode| File {
+            path,
+            form: Some(Form::Content(text.into())),
+            mode: Some(mode),
+            ..File::default()
+        };
+        let unit_file = (!self.is_empty()).then(|| file(unit_path, self.text(unit, &env_path), 0o644));
+        // Not `Environment=`, which every user can read over D-Bus.
+        let env_file = (!self.env.is_empty()).then(|| file(env_path, environment(&self.env), 0o600));
+        env_file.into_iter().chain(unit_file).collect()
+    }
+
+    /// The same whichever step holds the definition.
+    pub fn digest(&self, unit: &str) -> String {
+        if self.is_empty() { String::new() } else { digest::of(self.text(unit, "") + &environment(&self.env)) }
+    }
+
+    fn text(&self, unit: &str, env_path: &str) -> String {
+        let mut lines: Vec<(&str, &str, String)> = Vec::new();
+        if let Some(exec) = &self.exec {
+            lines.extend([
+                ("Unit", "Description", unit.trim_end_matches(".service").into()),
+                ("Unit", "Wants", "network-online.target".into()),
+                ("Unit", "After", "network-online.target".into()),
+                ("Unit", "StartLimitIntervalSec", "0".into()),
+                ("Service", "Type", "exec".into()),
+                ("Service", "ExecStart", command_line(exec)),
+                ("Service", "Restart", "always".into()),
+                ("Service", "RestartSec", "1".into()),
+                ("Install", "WantedBy", "multi-user.target".into()),
+            ]);
+            if self.reload {
+                lines.push(("Service", "ExecReload", "/bin/sh -c 'kill -HUP $MAINPID'".into()));
+            }
+            // The user's value replaces a default. Dependencies add up.
+            let replaced = |name: &str| {
+                !matches!(name, "Wants" | "After" | "ExecStart")
+                    && self.directives.iter().any(|directive| directive.name == name)
+            };
+            lines.retain(|(_, name, _)| !replaced(name));
+        }
+        lines.extend(self.user.iter().map(|user| ("Service", "User", user.clone())));
+        lines.extend((!self.env.is_empty()).then(|| ("Service", "EnvironmentFile", env_path.into())));
+        lines.extend(
+            self.directives.iter().map(|directive| (&*directive.section, &*directive.name, directive.value.clone())),
+        );
+        lines.sort_by_key(|(section, ..)| (*section != "Unit", *section == "Install", *section));
+
+        let mut text = String::from("# Written by Stoker, which overwrites changes.\n");
+        for section in lines.chunk_by(|a, b| a.0 == b.0) {
+            text += &format!("\n[{}]\n", section[0].0);
+            text.extend(section.iter().map(|(_, name, value)| format!("{name}={value}\n")));
+        }
+        text
+    }
+}
+
+fn command_line(words: &[String]) -> String {
+    let quote = |(position, word): (usize, &String)| {
+        if !word.is_empty()
+            && word.chars().all(|character| character.is_ascii_alphanumeric() || "/-_.=:,".contains(character))
+        {
+            return word.clone();
+        }
+        let escape = |character: char| match character {
+            '\\' | '"' => format!("\\{character}"),
+            '%' => "%%".into(),
+            // systemd expands no variable in the program's path.
+            '$' if position > 0 => "$$".into(),
+            _ if character.is_ascii_control() => format!("\\x{:02x}", u32::from(character)),
+            _ => character.into(),
+        };
+        format!("\"{}\"", word.chars().map(escape).collect::<String>())
+    };
+    words.iter().enumerate().map(quote).collect::<Vec<_>>().join(" ")
+}
+
+/// Assignments that both `sh` and systemd read back exactly.
+pub fn environment(variables: &BTreeMap<String, String>) -> String {
+    let mut text = String::new();
+    for (name, value) in variables {
+        text += &format!("{name}=\"");
+        for character in value.chars() {
+            if "\\\"`$".contains(character) {
+                text.push('\\');
+            }
+            text.push(character);
+        }
+        text += "\"\n";
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn sh_reads_any_value_back_exactly(value in "[\\\\\"'`$%{}()#!;=\n\r\t aé]{0,24}") {
+            let script = environment(&[("V".into(), value.clone())].into()) + "printf %s \"$V\"";
+            let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+            prop_assert_eq!(output.stdout, value.as_bytes());
+        }
+    }
+}

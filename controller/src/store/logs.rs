@@ -1,0 +1,58 @@
+//! Reads attempts and their logs.
+
+use std::collections::HashMap;
+
+use sqlx::{query_as, query_scalar};
+
+use super::read::attempt_key;
+use super::{Store, bind_key};
+use crate::names::{RunId, StackName};
+use crate::scheduler::records::AttemptKey;
+
+pub struct StoredAttempt {
+    pub key: AttemptKey,
+    pub step_name: String,
+    pub log_length: u64,
+    pub ended: bool,
+}
+
+type Row = (String, i64, String, i64, String, i64, i64);
+
+fn attempt((run, step, node, number, step_name, log_length, ended): Row) -> anyhow::Result<StoredAttempt> {
+    Ok(StoredAttempt {
+        key: attempt_key(&run, step, &node, number)?,
+        step_name,
+        log_length: log_length.try_into()?,
+        ended: ended != 0,
+    })
+}
+
+impl Store {
+    pub async fn attempts_of_run(&self, run: &RunId) -> anyhow::Result<Vec<StoredAttempt>> {
+        let select = "SELECT run, step, node, number, step_name, log_length, CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
+                      FROM attempts WHERE run = $1 ORDER BY step, node, number";
+        let rows: Vec<Row> = query_as(select).bind(run.to_string()).fetch_all(&self.readers).await?;
+        rows.into_iter().map(attempt).collect()
+    }
+
+    /// For each step and node, the attempts of the last run that made any there. The oldest come first.
+    pub async fn latest_attempts(&self, stack: &StackName) -> anyhow::Result<Vec<StoredAttempt>> {
+        let select = "SELECT run, step, node, number, step_name, log_length, CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
+                      FROM attempts JOIN runs ON runs.id = run WHERE stack = $1 ORDER BY sequence, step, node, number";
+        let mut rows: Vec<Row> = query_as(select).bind(&**stack).fetch_all(&self.readers).await?;
+        let last_run: HashMap<_, _> = rows
+            .iter()
+            .map(|(run, _, node, _, step_name, ..)| ((step_name.clone(), node.clone()), run.clone()))
+            .collect();
+        rows.retain(|(run, _, node, _, step_name, ..)| last_run.get(&(step_name.clone(), node.clone())) == Some(run));
+        rows.into_iter().map(attempt).collect()
+    }
+
+    /// The next part of a log from `offset`, which is 0 or the end of an earlier part. Empty at the end.
+    pub async fn log(&self, key: &AttemptKey, offset: u64) -> anyhow::Result<Vec<u8>> {
+        let select = "SELECT data FROM log_chunks WHERE run = $1 AND step = $2 AND node = $3 AND number = $4 AND start >= $5 ORDER BY start LIMIT 16";
+        let chunks: Vec<Vec<u8>> =
+            bind_key!(query_scalar(select), key).bind(i64::try_from(offset)?).fetch_all(&self.readers).await?;
+        Ok(chunks.concat())
+    }
+}

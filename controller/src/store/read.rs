@@ -1,0 +1,80 @@
+//! Reads the scheduler's records back.
+
+use anyhow::Context;
+use prost::Message;
+use serde::de::DeserializeOwned;
+use sqlx::{query_as, query_scalar};
+use stoker_proto::Bundle;
+
+use super::Store;
+use crate::names::{NodeName, RunId, StackName};
+use crate::scheduler::Snapshot;
+use crate::scheduler::records::{AttemptKey, Revision, RunRecord, TaskRecord};
+
+pub(super) fn attempt_key(run: &str, step: i64, node: &str, number: i64) -> anyhow::Result<AttemptKey> {
+    Ok(AttemptKey {
+        node: node.parse()?,
+        run: run.parse().map_err(anyhow::Error::msg)?,
+        step: step.try_into()?,
+        number: number.try_into()?,
+    })
+}
+
+impl Store {
+    /// All but the unfinished runs, which need a front end to make their plans.
+    pub async fn snapshot(&self) -> anyhow::Result<Snapshot> {
+        let open: Vec<(String, i64, String, i64, i64)> =
+            query_as("SELECT run, step, node, number, log_length FROM attempts WHERE result IS NULL")
+                .fetch_all(&self.readers)
+                .await?;
+        let open = open.iter().map(|(run, step, node, number, length)| {
+            Ok((attempt_key(run, *step, node, *number)?, u64::try_from(*length)?))
+        });
+        Ok(Snapshot {
+            tokens: self.records("SELECT record FROM tokens").await?,
+            nodes: self.records("SELECT record FROM nodes").await?,
+            stacks: self.records("SELECT record FROM stacks").await?,
+            runs: Vec::new(),
+            open: open.collect::<anyhow::Result<_>>()?,
+            last_sequence: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM runs").fetch_one(&self.readers).await?,
+        })
+    }
+
+    pub async fn unfinished_runs(&self) -> anyhow::Result<Vec<RunRecord>> {
+        self.records("SELECT record FROM runs WHERE ended_at IS NULL ORDER BY sequence").await
+    }
+
+    pub async fn run(&self, id: &RunId) -> anyhow::Result<Option<RunRecord>> {
+        let record: Option<Vec<u8>> = query_scalar("SELECT record FROM runs WHERE id = $1")
+            .bind(id.to_string())
+            .fetch_optional(&self.readers)
+            .await?;
+        record.map(|record| self.decode(&record)).transpose()
+    }
+
+    pub async fn tasks(&self, run: &RunId) -> anyhow::Result<Vec<(u32, NodeName, TaskRecord)>> {
+        let rows: Vec<(i64, String, Vec<u8>)> = query_as("SELECT step, node, record FROM tasks WHERE run = $1")
+            .bind(run.to_string())
+            .fetch_all(&self.readers)
+            .await?;
+        rows.into_iter()
+            .map(|(step, node, record)| Ok((step.try_into()?, node.parse()?, self.decode(&record)?)))
+            .collect()
+    }
+
+    pub async fn revision(&self, stack: &StackName, number: u32) -> anyhow::Result<Revision> {
+        let query = query_as("SELECT bundle, params FROM revisions WHERE stack = $1 AND number = $2")
+            .bind(&**stack)
+            .bind(i64::from(number));
+        let (bundle, params): (Vec<u8>, Vec<u8>) = query
+            .fetch_one(&self.readers)
+            .await
+            .with_context(|| format!("cannot read revision {number} of {stack}"))?;
+        Ok(Revision { bundle: Bundle::decode(bundle.as_slice())?, params: self.decode(&params)? })
+    }
+
+    async fn records<T: DeserializeOwned>(&self, select: &'static str) -> anyhow::Result<Vec<T>> {
+        let rows: Vec<Vec<u8>> = query_scalar(select).fetch_all(&self.readers).await?;
+        rows.iter().map(|row| self.decode(row)).collect()
+    }
+}

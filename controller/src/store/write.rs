@@ -1,0 +1,57 @@
+//! Stores the scheduler's records.
+
+use prost::Message;
+use sqlx::{SqliteConnection, query};
+
+use super::{Store, bind_key};
+use crate::scheduler::records::Record;
+
+impl Store {
+    /// Stores all of the records or none, with one sync.
+    pub async fn commit(&self, records: &[Record]) -> anyhow::Result<()> {
+        if records.is_empty() {
+            return Ok(());
+        }
+        let mut transaction = self.writer.begin().await?;
+        for record in records {
+            self.write(record, &mut transaction).await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    async fn write(&self, record: &Record, database: &mut SqliteConnection) -> anyhow::Result<()> {
+        let statement = match record {
+            Record::Token(token) => query("INSERT INTO tokens VALUES ($1, $2) ON CONFLICT (digest) DO UPDATE SET record = $2").bind(&token.digest).bind(self.encode(token)?),
+            Record::Node(node) => query("INSERT INTO nodes VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = $2").bind(&*node.name).bind(self.encode(node)?),
+            Record::Stack(stack) => query("INSERT INTO stacks VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = $2").bind(&*stack.name).bind(self.encode(stack)?),
+            Record::Revision { stack, number, revision } => query("INSERT INTO revisions VALUES ($1, $2, $3, $4)")
+                .bind(&**stack)
+                .bind(i64::from(*number))
+                .bind(revision.bundle.encode_to_vec())
+                .bind(self.encode(&revision.params)?),
+            Record::Run(run) => query("INSERT INTO runs VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET ended_at = $4, record = $5")
+                .bind(run.id.to_string())
+                .bind(run.sequence)
+                .bind(run.subject.stack().map(|name| &**name))
+                .bind(run.ended_at)
+                .bind(self.encode(run)?),
+            Record::Task { run, step, node, task } => query("INSERT INTO tasks VALUES ($1, $2, $3, $4) ON CONFLICT (run, step, node) DO UPDATE SET record = $4")
+                .bind(run.to_string())
+                .bind(i64::from(*step))
+                .bind(&**node)
+                .bind(self.encode(task)?),
+            Record::Attempt { key, step_name } => bind_key!(query("INSERT INTO attempts VALUES ($1, $2, $3, $4, $5, 0, NULL)"), key).bind(step_name),
+            Record::Log { key, offset, data } => {
+                let start = i64::try_from(*offset)?;
+                bind_key!(query("INSERT INTO log_chunks VALUES ($1, $2, $3, $4, $5, $6)"), key).bind(start).bind(data).execute(&mut *database).await?;
+                bind_key!(query("UPDATE attempts SET log_length = $5 WHERE run = $1 AND step = $2 AND node = $3 AND number = $4"), key)
+                    .bind(start + i64::try_from(data.len())?)
+            }
+            Record::Ended { key, result } => {
+                bind_key!(query("UPDATE attempts SET result = $5 WHERE run = $1 AND step = $2 AND node = $3 AND number = $4"), key).bind(self.encode(result)?)
+            }
+        };
+        statement.execute(database).await?;
+        Ok(())
+    }
+}

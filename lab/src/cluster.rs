@@ -1,0 +1,96 @@
+//! A lab with Stoker in it: the controller on a machine of its own, and nodes with the agent.
+//! Both run under the units in `systemd/`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+
+use crate::command::{self, until};
+use crate::image;
+use crate::machine::Machine;
+use crate::site::{Keeper, Site};
+
+const ADMIN: &str = "/var/lib/stoker-controller/admin.toml";
+
+pub struct Cluster {
+    pub site: Site,
+    pub controller: Machine,
+    /// `n1`, `n2` and so on.
+    pub nodes: Vec<Machine>,
+    programs: PathBuf,
+    keeper: Keeper,
+}
+
+/// The `controller` command of an operator on the lab's network.
+pub fn operator(site: &Site, programs: &Path) -> Command {
+    let mut command = site.in_hub(&programs.join("controller"));
+    command.env("STOKER_CONFIG", Machine::standing(site, "controller").on_disk(ADMIN));
+    command
+}
+
+impl Cluster {
+    /// Boots the machines; none is enrolled yet. `programs` is the folder that cargo built the workspace into.
+    pub fn boot(name: &str, nodes: u8, programs: &Path) -> anyhow::Result<Self> {
+        let (agent, server) = (programs.join("stoker-agent"), programs.join("controller"));
+        ensure!(
+            agent.exists() && server.exists(),
+            "the agent and the controller are not built; `cargo lab test` builds them first"
+        );
+        let (site, image) = (Site::named(name), image::ensure()?);
+        let keeper = site.build(&programs.join("lab"))?;
+
+        let controller = Machine::build(&site, "controller", 2, &image, vec![server])?;
+        controller
+            .preinstall_unit("stoker-controller.service", include_str!("../../systemd/stoker-controller.service"))?;
+        controller.power_on()?;
+        let node = |number: u8| {
+            let node = Machine::build(&site, &format!("n{number}"), 10 + number, &image, vec![agent.clone()])?;
+            node.preinstall_unit("stoker-agent.service", include_str!("../../systemd/stoker-agent.service"))?;
+            node.power_on().map(|()| node)
+        };
+        let nodes = (1..=nodes).map(node).collect::<anyhow::Result<Vec<_>>>()?;
+        nodes.iter().chain([&controller]).try_for_each(Machine::await_boot)?;
+        Ok(Self { site, controller, nodes, programs: programs.into(), keeper })
+    }
+
+    pub fn operator(&self) -> Command {
+        operator(&self.site, &self.programs)
+    }
+
+    pub fn admin_file(&self) -> PathBuf {
+        self.controller.on_disk(ADMIN)
+    }
+
+    /// Makes a token with labels such as `role=web`.
+    pub fn token(&self, labels: &[&str]) -> anyhow::Result<String> {
+        let labels = labels.iter().flat_map(|label| ["--label", label]);
+        Ok(command::output(self.operator().args(["token", "create"]).args(labels))?.trim().into())
+    }
+
+    /// Joins the nodes, and waits until they are online.
+    pub fn enrol(&self, nodes: &[Machine], labels: &[&str]) -> anyhow::Result<()> {
+        let token = self.token(labels)?;
+        nodes
+            .iter()
+            .try_for_each(|node| command::output(&mut node.command(&["stoker-agent", "join", &token])?).map(drop))?;
+        nodes.iter().try_for_each(|node| self.await_state(node, "online"))
+    }
+
+    /// Waits until the controller says that the node is `online` or `offline`.
+    pub fn await_state(&self, node: &Machine, state: &str) -> anyhow::Result<()> {
+        until(&format!("{} to be {state}", node.name), || {
+            let nodes: serde_json::Value =
+                serde_json::from_str(&command::output(self.operator().args(["nodes", "--json"])).ok()?).ok()?;
+            nodes
+                .as_array()?
+                .iter()
+                .any(|listed| listed["name"] == *node.name && listed["state"] == state)
+                .then_some(())
+        })
+    }
+
+    pub fn leave_standing(self) -> anyhow::Result<()> {
+        self.keeper.leave_standing().context("the lab's keeper has gone")
+    }
+}

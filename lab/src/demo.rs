@@ -1,0 +1,54 @@
+//! `cargo lab demo`: three fresh nodes become a ZooKeeper quorum.
+
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use lab::cluster::Cluster;
+use lab::command;
+use lab::site::Site;
+
+pub const NAME: &str = "demo";
+
+/// Asks a ZooKeeper server what it is.
+const MODE: &str = "echo srvr | busybox nc 127.0.0.1 2181 | sed -n 's/^Mode: //p'";
+
+pub fn run(workspace: &Path, programs: &Path, keep: bool) -> anyhow::Result<()> {
+    Site::unowned().iter().filter(|site| site.name() == NAME).try_for_each(Site::remove)?;
+    ensure!(!Site::named(NAME).folder().exists(), "another demo is running");
+    println!("Booting three nodes and a machine for the controller, and enrolling the nodes.");
+    let cluster = Cluster::boot(NAME, 3, programs)?;
+    let deployed = deploy(&cluster, workspace);
+    if keep {
+        cluster.leave_standing()?;
+        println!("\nThe nodes are still up, on a network of their own. From this folder:");
+        println!("  cargo lab controller status mesos    # any `controller` command, against them");
+        println!("  cargo lab shell n1                   # a root shell on a node");
+        println!("  cargo lab down                       # remove them");
+    }
+    deployed
+}
+
+fn deploy(cluster: &Cluster, workspace: &Path) -> anyhow::Result<()> {
+    cluster.enrol(&cluster.nodes, &["role=master"])?;
+    let controller = |arguments: &str| {
+        println!("\n$ controller {arguments}");
+        command::show(cluster.operator().args(arguments.split(' ')).current_dir(workspace)).context("the demo failed")
+    };
+    controller("nodes")?;
+
+    println!("\nMesos and Marathon have no Debian package, so they are configured, and only ZooKeeper is started.");
+    controller("deploy examples/mesos -p services=zookeeper")?;
+
+    println!("\nAsking each ZooKeeper server for its role:");
+    let mut modes = Vec::new();
+    for node in &cluster.nodes {
+        let mode = node.sh(MODE)?.trim().to_owned();
+        println!("{} ({}): {mode}", node.name, node.address);
+        modes.push(mode);
+    }
+    modes.sort();
+    ensure!(modes == ["follower", "follower", "leader"], "that is not a quorum of one leader and two followers");
+    println!("One leader and two followers.");
+
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! What the lab needs from the machine that it runs on.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{bail, ensure};
+
+use crate::command;
+
+/// Each program, with the Debian package that has it.
+const PROGRAMS: [(&str, &str); 6] = [
+    ("systemd-nspawn", "systemd-container"),
+    ("mmdebstrap", "mmdebstrap"),
+    ("ip", "iproute2"),
+    ("nsenter", "util-linux"),
+    ("pgrep", "procps"),
+    ("script", "bsdutils"),
+];
+
+const KEYRING: (&str, &str) = ("/usr/share/keyrings/debian-archive-keyring.gpg", "debian-archive-keyring");
+
+pub fn is_root() -> bool {
+    nix::unistd::geteuid().is_root()
+}
+
+fn has(program: &str) -> bool {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).is_file())
+}
+
+/// Fails, in one line, where the lab cannot work.
+pub fn require_privileges() -> anyhow::Result<()> {
+    ensure!(cfg!(target_os = "linux"), "the lab needs Linux: its nodes are systemd containers");
+    let sudo = || Command::new("sudo").arg("true").stderr(Stdio::null()).status().is_ok_and(|status| status.success());
+    ensure!(is_root() || sudo(), "the lab needs root or sudo, to make namespaces and boot containers");
+    Ok(())
+}
+
+pub fn install_packages() -> anyhow::Result<()> {
+    let mut missing: Vec<_> =
+        PROGRAMS.iter().filter(|(program, _)| !has(program)).map(|(_, package)| *package).collect();
+    missing.extend((!Path::new(KEYRING.0).exists()).then_some(KEYRING.1));
+    if missing.is_empty() {
+        return Ok(());
+    }
+    if !has("apt-get") {
+        bail!("the lab needs what Debian's {} provide, and there is no apt-get to install them", missing.join(", "));
+    }
+    eprintln!("lab: installing the Debian packages {}", missing.join(", "));
+    let apt = || {
+        let mut apt = Command::new("apt-get");
+        apt.env("DEBIAN_FRONTEND", "noninteractive")
+            .args(["--quiet", "--yes", "-o", "DPkg::Lock::Timeout=300"])
+            .stdin(Stdio::null());
+        apt
+    };
+    // One broken source fails the update, and need not keep the packages away.
+    let updated = command::output(apt().arg("update"));
+    command::output(apt().args(["install", "--no-install-recommends"]).args(&missing))
+        .map_err(|error| updated.err().unwrap_or(error))?;
+    Ok(())
+}
+
+/// The oldest Debian that can run what this machine's linker makes.
+pub fn suite() -> anyhow::Result<&'static str> {
+    let glibc = command::output(Command::new("getconf").arg("GNU_LIBC_VERSION"))?;
+    let minor: u32 = glibc.trim().split('.').nth(1).unwrap_or_default().parse()?;
+    Ok(if minor <= 36 { "bookworm" } else { "trixie" })
+}

@@ -1,0 +1,11 @@
+//! Throwaway nodes for the demo and the end-to-end tests.
+//!
+//! Each machine is Debian with systemd as PID 1, under systemd-nspawn, on its own overlay of one cached
+//! image. A lab's machines share a bridge that has no uplink.
+
+pub mod cluster;
+pub mod command;
+pub mod host;
+pub mod image;
+pub mod machine;
+pub mod site;
