@@ -48,6 +48,8 @@ pub struct UnitStatus {
     /// systemd found and understood its file.
     pub loaded: bool,
     pub file: String,
+    /// What it executes first.
+    pub program: String,
     pub activity: Activity,
     pub enablement: Enablement,
     /// Changes with every start.
@@ -230,6 +232,7 @@ impl Systemd {
         Ok(UnitStatus {
             loaded: text(&all, "LoadState") == "loaded",
             file: text(&all, "FragmentPath").into(),
+            program: all.get("ExecStart").and_then(|commands| first_text(commands)).unwrap_or_default().into(),
             activity: match (text(&all, "ActiveState"), text(&all, "SubState"), text(&all, "Type")) {
                 ("active", "exited", "oneshot") => Activity::Done,
                 ("active", "exited", _) | ("inactive" | "failed", ..) => Activity::Down,
@@ -278,6 +281,16 @@ impl Systemd {
 
 fn boot_link(unit: &str) -> std::path::PathBuf {
     std::path::Path::new(BOOT_WANTS).join(unit)
+}
+
+/// The first string in a nest of arrays and structures.
+fn first_text<'a>(value: &'a Value) -> Option<&'a str> {
+    match value {
+        Value::Str(text) => Some(text),
+        Value::Array(items) => first_text(items.first()?),
+        Value::Structure(structure) => first_text(structure.fields().first()?),
+        _ => None,
+    }
 }
 
 fn text<'a>(properties: &'a HashMap<String, OwnedValue>, name: &str) -> &'a str {

@@ -12,11 +12,11 @@ pub const NAME: &str = "demo";
 /// Asks a ZooKeeper server what it is.
 const MODE: &str = "echo srvr | busybox nc 127.0.0.1 2181 | sed -n 's/^Mode: //p'";
 
-pub fn run(workspace: &Path, programs: &Path, keep: bool) -> anyhow::Result<()> {
-    Site::unowned().iter().filter(|site| site.name() == NAME).try_for_each(Site::remove)?;
-    ensure!(!Site::named(NAME).folder().exists(), "another demo is running");
+pub fn run(name: &str, workspace: &Path, programs: &Path, keep: bool) -> anyhow::Result<()> {
+    Site::unowned().iter().filter(|site| site.name() == name).try_for_each(Site::remove)?;
+    ensure!(!Site::named(name).folder().exists(), "another demo is running");
     println!("Booting three nodes and a machine for the controller, and enrolling the nodes.");
-    let cluster = Cluster::boot(NAME, 3, programs)?;
+    let cluster = Cluster::boot(name, 3, programs)?;
     let deployed = deploy(&cluster, workspace);
     if keep {
         cluster.leave_standing()?;

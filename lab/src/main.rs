@@ -20,10 +20,13 @@ enum Task {
         /// Leave the nodes up afterwards
         #[arg(long)]
         keep: bool,
+        /// The lab's name, for running several at once
+        #[arg(long, hide = true, default_value = demo::NAME)]
+        name: String,
     },
     /// Run every test: unit, property and end-to-end
     Test {
-        /// Passed to `cargo test`, such as part of a test's name
+        /// Passed to the test programs, such as parts of the names of the tests to run
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
@@ -100,10 +103,10 @@ fn run(task: Task) -> anyhow::Result<()> {
             }
             // The end-to-end tests mostly wait, so more of them fit than there are cores.
             test.env("RUST_TEST_THREADS", std::env::var_os("RUST_TEST_THREADS").unwrap_or("4".into()));
-            replace_self(test.args(arguments))
+            replace_self(test.arg("--").args(arguments))
         }
         _ if !host::is_root() => replace_self(as_root(&lab).args(std::env::args_os().skip(1))),
-        Task::Demo { keep } => demo::run(workspace, programs, keep),
+        Task::Demo { keep, name } => demo::run(&name, workspace, programs, keep),
         Task::Controller { arguments } => replace_self(cluster::operator(&standing_demo()?, programs).args(arguments)),
         Task::Shell { machine, command } => {
             let command = if command.is_empty() { vec!["bash".into()] } else { command };

@@ -138,7 +138,7 @@ impl<'a> Services<'a> {
         let exit = status.exit.filter(|_| status.activity != Activity::Up);
         let cause = match (exit, status.result.as_str()) {
             (Some(crate::systemd::Exit::Status(203)), _) => {
-                ": its program is missing or cannot be executed (status 203)".into()
+                format!(": its program {} is missing or cannot be executed (status 203)", status.program)
             }
             (Some(exit), "success" | "exit-code" | "signal" | "core-dump") => format!(": it {}", ending(exit)),
             (_, "success" | "") if status.activity == Activity::Down => {

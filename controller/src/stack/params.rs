@@ -199,7 +199,8 @@ impl Declaration {
         let text = entry.value.text().unwrap_or_default();
         let json = match self.kind {
             Type::List if entry.typed && !text.trim_start().starts_with('[') => {
-                text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
+                let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
+                items.map(|item| Node::scalar(item, Style::Plain, &entry.at, Origin::Data).to_json()).collect()
             }
             Type::List | Type::Map if entry.typed => {
                 let unreadable = |_| entry.at.problem("expected YAML or JSON, such as [a, b] or {a: 1}");

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::ValueKind;
+use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, UndefinedBehavior, Value};
 use regex::Regex;
 
@@ -127,14 +127,16 @@ impl Templates {
         environment.set_fuel(Some(FUEL));
         environment.set_debug(true);
         environment.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().unwrap_or_default());
-        // Configuration files want `true` and nothing, where Python prints `True` and `None`.
         environment.set_formatter(|out, state, value| match value.kind() {
-            ValueKind::Bool => Ok(out.write_str(if value.is_true() { "true" } else { "false" })?),
-            ValueKind::None => Ok(()),
-            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map if holds_undefined(value) => {
-                Err(ErrorKind::UndefinedError.into())
-            }
-            _ => minijinja::escape_formatter(out, state, value),
+            // It gets here only from an `if` without an `else`, and prints nothing.
+            ValueKind::Undefined => minijinja::escape_formatter(out, state, value),
+            _ => Ok(out.write_str(&print(value)?)?),
+        });
+        // The built-in ones let an undefined item pass, as nothing or as null.
+        environment.add_filter("string", |value: &Value| print(value));
+        environment.add_filter("join", join);
+        environment.add_filter("tojson", |value: &Value, indent: Option<Value>, options: Kwargs| {
+            minijinja::filters::tojson(defined(value)?, indent, options)
         });
         environment.set_path_join_callback(|name, _| normalise(name).into());
         let files = sources.clone();
@@ -173,6 +175,8 @@ impl Templates {
         // The analysis takes a name that is set in one branch, or by an including template, for one from outside.
         let scoped = |name: &str| matches!(name, "params" | "node" | "groups" | "steps");
         reads.retain(|read| scoped(&read.path[0]) || !(global(&read.path[0]) || bound.contains(&read.path[0])));
+        // In `steps.first-one`, what is wrong with `steps.first` explains more than that `one` is undefined.
+        reads.sort_by_key(|read| !scoped(&read.path[0]));
         Ok(cache.entry(template.name.clone()).or_insert(reads.into()).clone())
     }
 
@@ -253,6 +257,33 @@ impl Templates {
 
 fn words(text: &str) -> Vec<String> {
     QUOTED.find_iter(text).map(|word| word.as_str().into()).collect()
+}
+
+/// Configuration files want `true` and nothing, where Python prints `True` and `None`.
+fn print(value: &Value) -> Result<String, Error> {
+    Ok(match defined(value)?.kind() {
+        ValueKind::Bool => value.is_true().to_string(),
+        ValueKind::None => String::new(),
+        _ => value.to_string(),
+    })
+}
+
+fn join(items: &Value, separator: Option<&str>, options: Kwargs) -> Result<String, Error> {
+    let attribute: Option<&str> = options.get("attribute")?;
+    options.assert_all_used()?;
+    let part = |item| {
+        print(
+            &attribute
+                .into_iter()
+                .flat_map(|path| path.split('.'))
+                .try_fold(item, |item: Value, key| item.get_attr(key))?,
+        )
+    };
+    Ok(defined(items)?.try_iter()?.map(part).collect::<Result<Vec<_>, _>>()?.join(separator.unwrap_or_default()))
+}
+
+fn defined(value: &Value) -> Result<&Value, Error> {
+    if holds_undefined(value) { Err(ErrorKind::UndefinedError.into()) } else { Ok(value) }
 }
 
 /// `map(attribute=…)` with a wrong name gives a list of undefined values, which must not pass as nulls.

@@ -1,0 +1,186 @@
+//! The scheduler on a bench: a store that is a list of records, and messages that wait until a test delivers them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use stoker_proto::{Attempt, Facts, Finding, Finished, Hello, Outcome, Report, from_agent, to_agent};
+
+use crate::names::{NodeName, RunId};
+use crate::scheduler::records::{Record, Revision, RunRecord, Subject, TaskRecord, TokenRecord, Verdict};
+use crate::scheduler::{Applicant, Now, Order, Refusal, Scheduler, Snapshot, UnfinishedRun};
+use crate::stack::{self, Compiled, Given, Missing};
+
+pub struct Bench {
+    pub scheduler: Scheduler,
+    pub stored: Vec<Record>,
+    /// What each node has been sent and has not taken yet.
+    pub inboxes: BTreeMap<NodeName, VecDeque<to_agent::Message>>,
+    now: Now,
+    runs: u8,
+}
+
+pub fn name(text: &str) -> NodeName {
+    text.parse().unwrap()
+}
+
+fn facts() -> Facts {
+    Facts { address: "192.0.2.1".into(), ..Facts::default() }
+}
+
+fn compile(revision: &Revision) -> Compiled {
+    stack::compile("stack.yaml", Arc::new(revision.bundle.clone()), None, &Given::default(), Missing::Refuse).unwrap()
+}
+
+impl Bench {
+    /// With nodes that are online and have no labels.
+    pub fn new(nodes: &[&str]) -> Self {
+        let now = Now::default();
+        let mut bench = Self {
+            scheduler: Scheduler::restore(Snapshot::default(), now),
+            stored: Vec::new(),
+            inboxes: BTreeMap::new(),
+            now,
+            runs: 0,
+        };
+        nodes.iter().for_each(|node| bench.enrol(node, &[]));
+        bench
+    }
+
+    pub fn event<T>(&mut self, event: impl FnOnce(&mut Scheduler) -> T) -> T {
+        let answer = event(&mut self.scheduler);
+        let effects = self.scheduler.take_effects();
+        self.stored.extend(effects.records);
+        for (node, message) in effects.messages {
+            if !matches!(message, to_agent::Message::Welcome(_) | to_agent::Message::Acknowledge(_)) {
+                self.inboxes.entry(node).or_default().push_back(message);
+            }
+        }
+        answer
+    }
+
+    pub fn enrol(&mut self, node: &str, labels: &[(&str, &str)]) {
+        let labels = labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+        let token =
+            TokenRecord { digest: node.into(), labels, uses: None, used: 0, expires_at: i64::MAX, revoked: false };
+        self.event(|scheduler| scheduler.add_token(token));
+        self.event(|scheduler| {
+            scheduler.enrol(Applicant { name: name(node), token: node.into(), key: node.into(), facts: facts() })
+        })
+        .unwrap();
+        self.connect(node, Vec::new());
+    }
+
+    pub fn connect(&mut self, node: &str, held: Vec<Attempt>) {
+        self.inboxes.remove(node);
+        self.event(|scheduler| scheduler.connect(&name(node), node, Hello { facts: Some(facts()), held })).unwrap();
+    }
+
+    pub fn disconnect(&mut self, node: &str) {
+        self.event(|scheduler| scheduler.disconnect(&name(node)));
+        self.inboxes.remove(node);
+    }
+
+    pub fn pass(&mut self, time: Duration) {
+        self.now = Now { wall: self.now.wall + time.as_millis() as i64, steady: self.now.steady + time };
+        self.scheduler.set_time(self.now);
+        self.event(Scheduler::tick);
+    }
+
+    pub fn order(&mut self) -> Order {
+        self.runs += 1;
+        Order { id: [0, 0, 0, 0, 0, self.runs].into(), operator: "admin".into(), timeout: None }
+    }
+
+    /// `rest` is a stack file without its name.
+    pub fn try_deploy(&mut self, order: Order, rest: &str) -> Result<RunId, Refusal> {
+        let revision =
+            Revision { bundle: stack::tests::bundle(&format!("name: s\n{rest}")), params: Default::default() };
+        let (Compiled { name, plan, .. }, id) = (compile(&revision), order.id.clone());
+        self.event(|scheduler| scheduler.deploy(order, name, revision, plan)).map(|()| id)
+    }
+
+    pub fn deploy(&mut self, rest: &str) -> RunId {
+        let order = self.order();
+        self.try_deploy(order, rest).unwrap()
+    }
+
+    pub fn say(&mut self, node: &str, message: from_agent::Message) {
+        self.event(|scheduler| scheduler.receive(&name(node), message));
+    }
+
+    pub fn take(&mut self, node: &str) -> Option<to_agent::Message> {
+        self.inboxes.get_mut(node)?.pop_front()
+    }
+
+    /// Answers the node's inspection with "changed", and gives the attempt that is then started.
+    pub fn start(&mut self, node: &str) -> Attempt {
+        let Some(to_agent::Message::Inspect(inspect)) = self.take(node) else {
+            panic!("{node} was not asked to inspect")
+        };
+        self.say(node, from_agent::Message::Finding(Finding { attempt: inspect.attempt, ..Finding::default() }));
+        let Some(to_agent::Message::Start(start)) = self.take(node) else { panic!("{node} was not told to start") };
+        start.attempt.unwrap()
+    }
+
+    pub fn finish(&mut self, node: &str, attempt: Attempt, outcome: Outcome) {
+        let report = Report { outcome: outcome.into(), ..Report::default() };
+        self.say(node, from_agent::Message::Finished(Finished { attempt: Some(attempt), report: Some(report) }));
+    }
+
+    pub fn work(&mut self, node: &str, outcome: Outcome) {
+        let attempt = self.start(node);
+        self.finish(node, attempt, outcome);
+    }
+
+    pub fn run(&self, id: &RunId) -> &RunRecord {
+        let mut runs =
+            self.stored.iter().rev().filter_map(|record| if let Record::Run(run) = record { Some(run) } else { None });
+        runs.find(|run| run.id == *id).unwrap()
+    }
+
+    /// `None` until the run has ended.
+    pub fn verdict(&self, id: &RunId) -> Option<Verdict> {
+        self.run(id).verdict.filter(|_| self.run(id).ended_at.is_some())
+    }
+
+    pub fn tasks(&self, id: &RunId) -> BTreeMap<(u32, NodeName), TaskRecord> {
+        let of_run = |record: &Record| match record {
+            Record::Task { run, step, node, task } if run == id => Some(((*step, node.clone()), task.clone())),
+            _ => None,
+        };
+        self.stored.iter().filter_map(of_run).collect()
+    }
+
+    /// Starts again from the records alone. Every node is then offline.
+    pub fn crash(&mut self) {
+        let (mut nodes, mut stacks, mut runs, mut open, mut revisions) = Default::default();
+        for record in self.stored.clone() {
+            match record {
+                Record::Node(node) => drop(BTreeMap::insert(&mut nodes, node.name.clone(), node)),
+                Record::Stack(stack) => drop(BTreeMap::insert(&mut stacks, stack.name.clone(), stack)),
+                Record::Run(run) => drop(BTreeMap::insert(&mut runs, run.sequence, run)),
+                Record::Revision { number, revision, .. } => drop(BTreeMap::insert(&mut revisions, number, revision)),
+                Record::Attempt { key, .. } => drop(BTreeMap::insert(&mut open, key, 0)),
+                Record::Ended { key, .. } => drop(open.remove(&key)),
+                Record::Token(_) | Record::Task { .. } | Record::Log { .. } => {}
+            }
+        }
+        let unfinished = runs.values().filter(|run| run.ended_at.is_none()).map(|run| {
+            let Subject::Stack { revision, .. } = &run.subject else { panic!("not a stack's run") };
+            let tasks = self.tasks(&run.id).into_iter().map(|((step, node), task)| (step, node, task)).collect();
+            UnfinishedRun { record: run.clone(), plan: compile(&revisions[revision]).plan, tasks }
+        });
+        let snapshot = Snapshot {
+            runs: unfinished.collect(),
+            nodes: nodes.into_values().collect(),
+            stacks: stacks.into_values().collect(),
+            open: open.into_iter().collect(),
+            last_sequence: runs.into_keys().max().unwrap_or(0),
+            ..Snapshot::default()
+        };
+        self.inboxes.clear();
+        self.scheduler = Scheduler::restore(snapshot, self.now);
+        self.event(|_| ());
+    }
+}

@@ -1,0 +1,4 @@
+mod bench;
+mod groups;
+mod random;
+mod runs;

@@ -1,0 +1,93 @@
+//! The command line and the files that people give it. No server is running.
+
+#![cfg(test)]
+
+use std::path::Path;
+use std::process::Command;
+
+const STACK: &str = "\
+name: shop
+params:
+  port: {type: integer}
+groups:
+  web: {select: {role: web}}
+steps:
+  api:
+    nodes: web
+    files:
+      /etc/api.conf: {template: api.j2}
+";
+
+type Files<'a> = &'a [(&'a str, &'a [u8])];
+
+/// Runs in a folder that holds `shop/`, and gives the exit status and standard error.
+fn controller(files: Files, arguments: &str) -> (i32, String) {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::create_dir(folder.path().join("shop")).unwrap();
+    for (name, content) in
+        [("shop/stack.yaml", STACK.as_bytes()), ("shop/api.j2", b"port={{ params.port }}\n")].iter().chain(files)
+    {
+        std::fs::write(folder.path().join(name), content).unwrap();
+    }
+    let mut command = Command::new(env!("CARGO_BIN_EXE_controller"));
+    let output =
+        command.args(arguments.split(' ')).current_dir(&folder).env("STOKER_CONFIG", "none.toml").output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8(output.stderr).unwrap())
+}
+
+#[test]
+fn bad_input_exits_2_with_the_file_and_line_as_the_user_named_them() {
+    let utf16: Vec<u8> = [0xff, 0xfe].into_iter().chain(STACK.bytes().flat_map(|byte| [byte, 0])).collect();
+    let cases: [(Files, &str, &str); 9] = [
+        (&[], "deploy shop", "shop/stack.yaml:3: the parameter `port` is missing"),
+        (&[], "deploy shop -p port=eighty", "-p port: parameter `port`: expected an integer, found `eighty`"),
+        (&[], "deploy shop -p prot=80", "did you mean `port`?"),
+        (
+            &[("p.yaml", b"# ports\nport: eighty\n")],
+            "deploy shop -f p.yaml",
+            "p.yaml:2: parameter `port`: expected an integer",
+        ),
+        (
+            &[("shop/api.j2", b"\n\n{{ params.prot }}")],
+            "check shop/stack.yaml",
+            "shop/api.j2:3: `params.prot` is undefined",
+        ),
+        (
+            &[("shop/api.j2", b"ok\ncaf\xe9")],
+            "check shop",
+            "shop/stack.yaml:10: cannot read api.j2: line 2 is not UTF-8",
+        ),
+        (
+            &[("shop/stack.yaml", &utf16)],
+            "check shop",
+            "shop/stack.yaml: line 1 is not UTF-8 text; save the file as UTF-8",
+        ),
+        (
+            &[("shop/stack.yaml", b"name: a\nsteps:\n\tx: 1\n")],
+            "check shop",
+            "shop/stack.yaml:3: this is not valid YAML",
+        ),
+        (&[], "check nowhere.yaml", "nowhere.yaml: No such file"),
+    ];
+    for (files, arguments, expected) in cases {
+        let (status, stderr) = controller(files, arguments);
+        assert!(status == 2 && stderr.contains(expected), "{arguments} exited with {status}: {stderr}");
+    }
+}
+
+#[test]
+fn check_needs_neither_a_server_nor_every_parameter() {
+    assert_eq!(controller(&[], "check shop"), (0, String::new()));
+}
+
+#[test]
+fn every_example_passes_check() {
+    let examples: Vec<_> =
+        std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples")).unwrap().collect();
+    assert!(!examples.is_empty());
+    for example in examples {
+        let output =
+            Command::new(env!("CARGO_BIN_EXE_controller")).arg("check").arg(example.unwrap().path()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}

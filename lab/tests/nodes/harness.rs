@@ -1,0 +1,195 @@
+//! What the tests share: a cluster, a folder for a stack's files, and an operator in it.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use lab::cluster::Cluster;
+use lab::machine::Machine;
+use serde_json::Value as Json;
+
+pub fn programs() -> &'static Path {
+    Path::new(env!("CARGO_BIN_EXE_lab")).parent().unwrap()
+}
+
+fn serial() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+pub struct Lab {
+    pub cluster: Cluster,
+}
+
+impl Lab {
+    /// With every node enrolled as `role=test`.
+    pub fn new(nodes: u8) -> Self {
+        let lab = Self::unenrolled(nodes);
+        lab.cluster.enrol(&lab.cluster.nodes, &["role=test"]).unwrap();
+        lab
+    }
+
+    pub fn unenrolled(nodes: u8) -> Self {
+        let lab = Self {
+            cluster: Cluster::boot(&format!("test-{}-{}", std::process::id(), serial()), nodes, programs()).unwrap(),
+        };
+        fs::create_dir(lab.folder()).unwrap();
+        lab
+    }
+
+    /// The operator's working folder.
+    pub fn folder(&self) -> PathBuf {
+        self.cluster.site.folder().join("operator")
+    }
+
+    /// `n1` is node 1.
+    pub fn node(&self, number: usize) -> &Machine {
+        &self.cluster.nodes[number - 1]
+    }
+
+    pub fn sh(&self, node: usize, script: &str) -> String {
+        self.node(node).sh(script).unwrap()
+    }
+
+    pub fn holds(&self, node: usize, script: &str) -> bool {
+        self.sh(node, &format!("if {script}; then echo yes; fi")).ends_with("yes\n")
+    }
+
+    pub fn await_that(&self, node: usize, script: &str) {
+        until(script, || self.node(node).sh(script).is_ok());
+    }
+
+    pub fn main_pid(&self, node: usize, unit: &str) -> String {
+        self.sh(node, &format!("systemctl show --value --property MainPID {unit}"))
+    }
+
+    pub fn file(&self, name: &str, content: impl AsRef<[u8]>) {
+        let path = self.folder().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+    }
+
+    /// Writes the stack `app`, whose group `all` has every node. `rest` holds its other keys.
+    pub fn stack(&self, rest: &str) {
+        self.file("stack.yaml", format!("name: app\ngroups: {{all: {{select: {{}}}}}}\n{rest}"));
+    }
+
+    pub fn operator(&self, arguments: &[&str]) -> Command {
+        let mut command = self.cluster.operator();
+        command.args(arguments).current_dir(self.folder());
+        command
+    }
+
+    /// Starts a `controller` command whose arguments hold no spaces.
+    pub fn start(&self, arguments: &str) -> Started {
+        self.spawn(self.operator(&arguments.split(' ').collect::<Vec<_>>()))
+    }
+
+    pub fn spawn(&self, mut command: Command) -> Started {
+        let [stdout, stderr] =
+            ["out", "err"].map(|stream| self.cluster.site.folder().join(format!("{}.{stream}", serial())));
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(File::create(&stdout).unwrap())
+            .stderr(File::create(&stderr).unwrap())
+            .spawn()
+            .unwrap();
+        Started { child, stdout, stderr }
+    }
+
+    pub fn run(&self, arguments: &str) -> Ended {
+        self.start(arguments).wait()
+    }
+
+    pub fn run_with(&self, arguments: &[&str]) -> Ended {
+        self.spawn(self.operator(arguments)).wait()
+    }
+
+    pub fn deploy(&self, rest: &str) -> Ended {
+        self.stack(rest);
+        self.run("deploy .")
+    }
+
+    /// The states of the latest run's tasks, by step and then by node.
+    pub fn states(&self) -> Vec<String> {
+        let status = self.run("status app --json").json();
+        let tasks = status["steps"].as_array().unwrap().iter().flat_map(|step| step["tasks"].as_array().unwrap());
+        tasks.map(|task| task["state"].as_str().unwrap().into()).collect()
+    }
+}
+
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    lab::command::until(what, || holds().then_some(())).unwrap();
+}
+
+pub struct Started {
+    pub child: Child,
+    stdout: PathBuf,
+    stderr: PathBuf,
+}
+
+fn read(path: &Path) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap()).into()
+}
+
+impl Started {
+    fn printed(&self) -> String {
+        read(&self.stdout) + &read(&self.stderr)
+    }
+
+    #[track_caller]
+    pub fn await_text(&self, text: &str) -> &Self {
+        let seen = lab::command::until(text, || self.printed().contains(text).then_some(()));
+        assert!(seen.is_ok(), "never saw {text:?} in:\n{}", self.printed());
+        self
+    }
+
+    #[track_caller]
+    pub fn wait(mut self) -> Ended {
+        let status = lab::command::until("the command to end", || self.child.try_wait().unwrap());
+        assert!(status.is_ok(), "it did not end; it printed:\n{}", self.printed());
+        Ended { status: status.unwrap().code(), stdout: read(&self.stdout), stderr: read(&self.stderr) }
+    }
+}
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).unwrap();
+    }
+}
+
+pub struct Ended {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ended {
+    #[track_caller]
+    pub fn exits(self, status: i32) -> Self {
+        assert_eq!(self.status, Some(status), "it printed:\n{}{}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> Self {
+        self.exits(0)
+    }
+
+    #[track_caller]
+    pub fn says(self, text: &str) -> Self {
+        assert!(
+            self.stdout.contains(text) || self.stderr.contains(text),
+            "no {text:?} in:\n{}{}",
+            self.stdout,
+            self.stderr
+        );
+        self
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Json {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("no JSON in:\n{}{}", self.stdout, self.stderr))
+    }
+}

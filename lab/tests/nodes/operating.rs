@@ -1,0 +1,118 @@
+//! What an operator sees.
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::json;
+
+use crate::harness::{Lab, programs};
+
+const GATED: &str = "steps: {gate: {nodes: all, run: 'until [ -e /go ]; do sleep 0.05; done'}, after: {nodes: all, needs: gate, run: 'true'}}";
+
+#[test]
+fn ctrl_c_leaves_the_run_going_and_says_how_to_follow_it() {
+    let lab = Lab::new(1);
+    lab.stack(GATED);
+    let deploy = lab.start("deploy .");
+    deploy.await_text("running");
+    kill(Pid::from_raw(deploy.child.id().try_into().unwrap()), Signal::SIGINT).unwrap();
+    deploy.wait().exits(130).says("controller status app --wait").says("controller cancel app");
+    lab.run("deploy .").exits(2).says("already has a run");
+    let following = lab.start("status app --wait");
+    lab.sh(1, "touch /go");
+    following.wait().ok().says("2 changed");
+}
+
+#[test]
+fn on_a_terminal_each_step_shows_its_progress_and_what_it_waits_for() {
+    let lab = Lab::new(2);
+    lab.stack(GATED);
+    lab.sh(1, "touch /go");
+    let mut terminal = lab.cluster.site.in_hub("script".as_ref());
+    let deploy = format!("stty rows 40 cols 120; {} deploy .", programs().join("controller").display());
+    terminal.args(["--quiet", "--return", "--flush", "--command", &deploy, "/dev/null"]).current_dir(lab.folder());
+    terminal.env("STOKER_CONFIG", lab.cluster.admin_file()).env("TERM", "xterm").env("NO_COLOR", "1");
+    let terminal = lab.spawn(terminal);
+    terminal
+        .await_text("gate   ━━━━━━━━━━──────────  1/2  1 changed, 1 running")
+        .await_text("n1: needs the step gate on all of its nodes");
+    lab.sh(2, "touch /go");
+    let shown = terminal.wait().ok().says("succeeded").stdout;
+    assert!(shown.contains("\x1b[2K") && !shown.contains("\x1b[32m"), "it must redraw, without colour");
+}
+
+#[test]
+fn a_deployment_waits_for_its_group_and_passes_outputs_between_nodes() {
+    let lab = Lab::unenrolled(3);
+    lab.file(
+        "stack.yaml",
+        r#"
+name: app
+groups:
+  db: {select: {role: db}, count: 1}
+  web: {select: {role: web}, count: 2}
+steps:
+  database: {nodes: db, outputs: [address], run: 'echo "$(hostname):5432" >"$STOKER_OUTPUTS/address"'}
+  api: {nodes: web, files: {/etc/api: {content: "{{ node.index }} {{ steps.database.outputs.address[0] }}"}}}
+outputs:
+  web: "{{ steps.api.nodes | map(attribute='address') | list }}"
+"#,
+    );
+    lab.cluster.enrol(&lab.cluster.nodes[..1], &["role=db"]).unwrap();
+    let deploy = lab.start("deploy . --json");
+    deploy.await_text("the group web lacks 2 of its 2 nodes; enrol more with role=web");
+    lab.cluster.enrol(&lab.cluster.nodes[1..], &["role=web"]).unwrap();
+    assert_eq!(deploy.wait().ok().json()["outputs"], json!({"web": ["10.77.0.12", "10.77.0.13"]}));
+    assert_eq!(lab.sh(3, "cat /etc/api"), "1 n1:5432");
+
+    let node = &lab.run("nodes --json").json()[0];
+    assert_eq!(
+        (&node["labels"], &node["address"], &node["facts"]["os"]),
+        (&json!({"role": "db"}), &json!("10.77.0.11"), &json!("debian"))
+    );
+    let facts = &node["facts"];
+    let told = format!(
+        "{}\n{}\n{}\n",
+        facts["boot_id"].as_str().unwrap(),
+        facts["architecture"].as_str().unwrap(),
+        facts["cpus"]
+    );
+    assert_eq!(told, lab.sh(1, "cat /proc/sys/kernel/random/boot_id; uname -m; nproc"));
+    assert_eq!(
+        format!("{}\n", facts["memory"].as_u64().unwrap() / 1024),
+        lab.sh(1, "grep MemTotal /proc/meminfo | tr -cd '0-9\n'")
+    );
+}
+
+#[test]
+fn exec_runs_on_the_selected_nodes_and_one_failure_stops_no_other() {
+    let lab = Lab::unenrolled(3);
+    lab.cluster.enrol(&lab.cluster.nodes[..2], &["role=web"]).unwrap();
+    lab.cluster.enrol(&lab.cluster.nodes[2..], &["role=db"]).unwrap();
+    assert_eq!(lab.run("exec --select role=db -- hostname").ok().stdout, "n3 | n3\n");
+    let results = lab
+        .run_with(&["exec", "--all", "--json", "--", "sh", "-c", "exit $(hostname | tr -d n | tr 2 0)"])
+        .exits(1)
+        .json();
+    assert_eq!(
+        results.as_array().unwrap().iter().map(|result| result["exit_status"].clone()).collect::<Vec<_>>(),
+        [1, 0, 3]
+    );
+    lab.run("exec --all -- no-such-program").exits(1).says("n1, n2, n3: cannot execute no-such-program");
+    lab.run("exec --select role=none -- true").exits(2).says("no enrolled node is selected");
+}
+
+#[test]
+fn the_mesos_example_forms_a_quorum_and_follows_a_renamed_cluster() {
+    let lab = Lab::unenrolled(3);
+    lab.cluster.enrol(&lab.cluster.nodes, &["role=master"]).unwrap();
+    let deploy = format!("deploy {}/../examples/mesos -p services=zookeeper", env!("CARGO_MANIFEST_DIR"));
+    lab.run(&deploy).ok();
+    let mut modes = [1, 2, 3].map(|node| lab.sh(node, "echo srvr | busybox nc 127.0.0.1 2181 | grep Mode"));
+    modes.sort();
+    assert_eq!(modes, ["Mode: follower\n", "Mode: follower\n", "Mode: leader\n"]);
+    lab.run(&deploy).ok().says("9 unchanged");
+
+    lab.run(&format!("{deploy} -p cluster_name=renamed -p http_proxy=http://u:p%40ss@proxy.example:3128")).ok();
+    let settings = lab.sh(2, "cat /etc/mesos-master/cluster /etc/mesos-master/quorum; sh -lc 'printenv http_proxy'");
+    assert_eq!(settings, "renamed\n2\nhttp://u:p%40ss@proxy.example:3128\n");
+}
