@@ -129,6 +129,17 @@ impl Node {
 
 /// Parses one document. A repeated key is an error.
 pub fn parse(file: &str, text: &str) -> Result<Node, Problem> {
+    parse_document(file, text).map_err(|problem| {
+        // Text copied from a web page has them, and they look like spaces.
+        let near = text.lines().zip(1..).take(problem.at.line).skip(problem.at.line.saturating_sub(2));
+        match near.filter(|(line, _)| line.contains('\u{a0}')).last() {
+            Some((_, line)) => problem.at.problem(format!("{}; line {line} has a no-break space", problem.message)),
+            None => problem,
+        }
+    })
+}
+
+fn parse_document(file: &str, text: &str) -> Result<Node, Problem> {
     let mut builder =
         Builder { events: Parser::new_from_str(text), file: file.into(), anchors: HashMap::new(), weight: 0 };
     let mut document = None;
@@ -297,6 +308,13 @@ mod tests {
     fn only_what_prints_as_typed_gets_a_type() {
         let node = parse("f", "[NO, 1.10, 010, 1e3, '7', !!str 8, 7, 1.5, true, ~]").unwrap();
         assert_eq!(node.to_json(), json!(["NO", "1.10", "010", "1e3", "7", "8", 7, 1.5, true, null]));
+    }
+
+    #[test]
+    fn a_syntax_error_names_its_cause() {
+        let cause = |text| parse("f", text).unwrap_err().message;
+        assert!(cause("a:\n\tb: 1").contains("tab"));
+        assert!(cause("a: 1\nb:\u{a0}2\nc: 3").contains("line 2 has a no-break space"));
     }
 
     #[test]
