@@ -4,7 +4,7 @@ const FILES: [&str; 4] =
     ["stoker/v1/agent.proto", "stoker/v1/enrolment.proto", "stoker/v1/job.proto", "stoker/v1/operator.proto"];
 
 /// Messages that can hold a secret. `src/lib.rs` gives each a `Debug` that shows no field.
-const OPAQUE: [&str; 10] = [
+const OPAQUE: [&str; 11] = [
     "CreateTokenResponse",
     "DeployRequest",
     "EnrolRequest",
@@ -14,6 +14,7 @@ const OPAQUE: [&str; 10] = [
     "OutputsResponse",
     "Report",
     "RevokeTokenRequest",
+    "Shell",
     "Step",
 ];
 

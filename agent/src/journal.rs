@@ -6,6 +6,7 @@
 //! |---|---|---|
 //! | `job` | agent | its unit may be started |
 //! | `started` | apply | the node may have changed, so it must never run again |
+//! | `previous` | apply | with `confirm`, the job to go back to |
 //! | `log` | apply | what it has printed so far |
 //! | `result` | either | it is over |
 //!
@@ -141,6 +142,15 @@ impl Entry {
         decode(&self.folder.join("job"))
     }
 
+    /// Keeps the job that a step with `confirm` goes back to.
+    pub fn record_previous(&self, job: &Job) -> io::Result<()> {
+        self.put("previous", &job.encode_to_vec())
+    }
+
+    pub fn previous(&self) -> io::Result<Option<Job>> {
+        decode(&self.folder.join("previous"))
+    }
+
     /// Claims the attempt. Of any number of callers, ever, one gets `true`.
     pub fn mark_started(&self) -> io::Result<bool> {
         self.create()?;
@@ -190,7 +200,7 @@ impl Entry {
     }
 }
 
-fn decode<M: Message + Default>(path: &Path) -> io::Result<Option<M>> {
+pub(crate) fn decode<M: Message + Default>(path: &Path) -> io::Result<Option<M>> {
     let damaged = |error| io::Error::new(io::ErrorKind::InvalidData, format!("{} is damaged: {error}", path.display()));
     durable::read(path)?.map(|bytes| M::decode(bytes.as_slice()).map_err(damaged)).transpose()
 }

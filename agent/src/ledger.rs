@@ -1,12 +1,14 @@
 //! What steps have done to this node: what each owns, what was there before, and what each service
 //! was last started with. Only `apply` writes it, one step at a time.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
+use stoker_proto::{Job, handover};
 
 use crate::durable;
 use crate::state::StateDir;
@@ -24,6 +26,8 @@ pub struct Ledger {
     pub originals: BTreeMap<PathBuf, Original>,
     /// Folders that Stoker made and no step declares. They go when they become empty.
     pub folders: BTreeSet<PathBuf>,
+    /// The `once` scripts that succeeded and were not undone, of steps that have left the node.
+    pub spent: BTreeMap<StepKey, Spent>,
     /// A unit file changed and systemd has not read it yet.
     pub reload_owed: bool,
 }
@@ -35,6 +39,10 @@ pub struct StepKey(String);
 impl StepKey {
     pub fn new(stack: &str, step: &str) -> Self {
         Self(format!("{stack}/{step}"))
+    }
+
+    pub fn of(job: &Job) -> Self {
+        Self::new(&job.stack, &job.step)
     }
 }
 
@@ -53,6 +61,9 @@ pub struct StepRecord {
     pub succeeded_at: u64,
     /// The steps that it needs and that were on this node when it last applied.
     pub needs: BTreeSet<StepKey>,
+    /// Its script has been started here, so there may be something to undo.
+    pub script_started: bool,
+    pub once: bool,
     /// What its script gave, once it has succeeded.
     pub outputs: Option<BTreeMap<String, String>>,
     pub slots: Vec<Slot>,
@@ -63,20 +74,42 @@ pub struct StepRecord {
     pub inputs: BTreeMap<String, Input>,
 }
 
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Spent {
+    pub incarnation: String,
+    pub outputs: BTreeMap<String, String>,
+}
+
 /// A path, or a block in one, that a step owns.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Slot {
     pub path: PathBuf,
     pub block: Option<Markers>,
+    /// A block or a folder belongs at the end of a link; every other form replaces the link. So a link that
+    /// becomes a folder is another slot, and the link is released first.
+    pub follows_link: bool,
     /// The service whose definition it is part of.
     pub unit: Option<String>,
     /// Which attributes the step sets. One that it stops setting goes back to what it was.
     pub sets: Sets,
+    pub secret: bool,
 }
 
 impl Slot {
+    /// The name of the input that it is.
+    pub fn input(&self) -> String {
+        match &self.block {
+            Some(markers) => format!("the block {} in {}", markers.marker, self.path.display()),
+            None => self.path.display().to_string(),
+        }
+    }
+
     pub fn same_place(&self, other: &Self) -> bool {
-        self.path == other.path && self.block == other.block
+        self.place() == other.place()
+    }
+
+    pub fn place(&self) -> (&PathBuf, &Option<Markers>, bool) {
+        (&self.path, &self.block, self.follows_link)
     }
 }
 
@@ -99,6 +132,19 @@ pub struct Input {
     pub version: Version,
     /// When it last changed on the node; 0 if it was already so.
     pub since: u64,
+}
+
+const DEFINITION: &str = "the definition of ";
+
+/// The name of the input that a service's definition is. The digest is in it because several steps may each add a
+/// drop-in to one unit; what follows the tab is not shown.
+pub fn definition_input(service: &stoker_proto::Service) -> String {
+    format!("{DEFINITION}{}\t{}", service.unit, service.definition)
+}
+
+/// The unit whose definition an input is, if it is one.
+pub fn defined_unit(input: &str) -> Option<&str> {
+    input.strip_prefix(DEFINITION)?.split('\t').next()
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -150,6 +196,7 @@ impl Default for Ledger {
             units: BTreeMap::new(),
             originals: BTreeMap::new(),
             folders: BTreeSet::new(),
+            spent: BTreeMap::new(),
             reload_owed: false,
         }
     }
@@ -179,6 +226,51 @@ impl Ledger {
 
     pub fn step(&mut self, key: &StepKey) -> &mut StepRecord {
         self.steps.entry(key.clone()).or_default()
+    }
+
+    /// Whether any step but one has the unit.
+    pub fn is_shared(&self, unit: &str, with: &StepKey) -> bool {
+        self.others(with).any(|other| other.units.iter().any(|held| held == unit))
+    }
+
+    /// Brings the records into the state that a job starts from. For most jobs it is `self` as it is.
+    pub fn for_job(&self, job: &Job) -> Cow<'_, Self> {
+        let (key, mut ledger) = (StepKey::of(job), Cow::Borrowed(self));
+        let returns = matches!(job.work, Some(stoker_proto::job::Work::Apply(_))) && self.spent.contains_key(&key);
+        if returns
+            && let Some(spent) = ledger.to_mut().spent.remove(&key).filter(|spent| spent.incarnation == job.incarnation)
+        {
+            let record = ledger.to_mut().step(&key);
+            (record.once, record.outputs) = (true, Some(spent.outputs));
+        }
+        for handover in job.handovers.iter().filter(|_| self.steps.contains_key(&key)) {
+            ledger.to_mut().hand_over(&key, &StepKey::new(&job.stack, &handover.to), handover);
+        }
+        ledger
+    }
+
+    fn hand_over(&mut self, from: &StepKey, to: &StepKey, handover: &stoker_proto::Handover) {
+        let moves_unit = |name: &str| matches!(&handover.what, Some(handover::What::Unit(unit)) if unit == name);
+        let moves = |slot: &Slot| match &handover.what {
+            Some(handover::What::Path(path)) => {
+                slot.path == *path && slot.block.as_ref().map_or("", |block| &block.marker) == handover.marker
+            }
+            _ => slot.unit.as_deref().is_some_and(moves_unit),
+        };
+        let giver = self.step(from);
+        let mut slots: Vec<_> = giver.slots.extract_if(.., |slot| moves(slot)).collect();
+        let mut units: Vec<_> = giver.units.extract_if(.., |unit| moves_unit(unit)).collect();
+        let goes_along = |name: &String| {
+            slots.iter().any(|slot| slot.input() == *name) || defined_unit(name).is_some_and(moves_unit)
+        };
+        let inputs: Vec<_> = giver.inputs.extract_if(.., |name, _| goes_along(name)).collect();
+
+        let taker = self.step(to);
+        slots.retain(|slot| !taker.slots.iter().any(|held| held.same_place(slot)));
+        units.retain(|unit| !taker.units.contains(unit));
+        taker.slots.extend(slots);
+        taker.units.extend(units);
+        taker.inputs.extend(inputs);
     }
 
     /// The records of every step but one.

@@ -8,14 +8,19 @@
 //!    transient unit.
 //! 4. That unit runs [`apply`], which writes the log and the result into the journal.
 //! 5. [`link`] sends both until the controller acknowledges them.
+//!
+//! Afterwards `drift` watches what the step left, and [`health`] answers for it during a rollout.
 
+mod applied;
 pub mod apply;
 mod blobs;
 mod digest;
+mod drift;
 mod durable;
 pub mod enrol;
 mod facts;
 mod files;
+pub mod health;
 pub mod journal;
 pub mod ledger;
 pub mod link;

@@ -36,7 +36,15 @@ enum Command {
     Run,
     /// Carry out one attempt from the journal; each step's unit starts this
     #[command(hide = true)]
-    Apply { attempt: AttemptId },
+    Apply {
+        attempt: AttemptId,
+        /// The attempt was cut short: only see its `confirm` through
+        #[arg(long)]
+        confirm_only: bool,
+    },
+    /// Try a step's `run` check once
+    #[command(hide = true)]
+    Probe { stack: String, step: String },
     /// Become a user, with that user's groups, and execute a command
     #[command(hide = true)]
     Become {
@@ -52,9 +60,10 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
     match arguments.command {
         Command::Join { token, name, address } => runtime()?.block_on(enrol::join(&state, &token, name, address)),
         Command::Run => runtime()?.block_on(link::run(state)),
-        Command::Apply { attempt } => {
+        Command::Probe { stack, step } => runtime()?.block_on(apply::probe(&state, &stack, &step)),
+        Command::Apply { attempt, confirm_only } => {
             let runtime = runtime()?;
-            let ended = runtime.block_on(apply::run(&state, &attempt));
+            let ended = runtime.block_on(apply::run(&state, &attempt, confirm_only));
             // A check that is still dialling must not keep the unit alive.
             runtime.shutdown_background();
             ended

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use stoker_proto::Step;
+use stoker_proto::check::Probe;
 use ureq::tls::{RootCerts, TlsConfig};
 
 /// How long one try may take.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub const PATIENCE: Duration = Duration::from_secs(5);
 
 pub async fn tcp(address: &str) -> anyhow::Result<()> {
     let connected = tokio::time::timeout(PATIENCE, tokio::net::TcpStream::connect(address)).await;
@@ -33,4 +35,13 @@ pub async fn http(url: &str) -> anyhow::Result<()> {
     let status = answer.with_context(|| format!("no answer from {url}"))?;
     ensure!(status.is_success() || status.is_redirection(), "{url} answered {status}");
     Ok(())
+}
+
+/// Tries a `tcp` or `http` check. Any other passes.
+pub async fn network(step: &Step) -> anyhow::Result<()> {
+    match step.check.as_ref().and_then(|check| check.probe.as_ref()) {
+        Some(Probe::Tcp(address)) => tcp(address).await,
+        Some(Probe::Http(url)) => http(url).await,
+        Some(Probe::Run(_)) | None => Ok(()),
+    }
 }

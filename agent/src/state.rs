@@ -20,7 +20,7 @@ impl StateDir {
         let create = || {
             fs::create_dir_all(&self.0)?;
             fs::set_permissions(&self.0, Permissions::from_mode(0o700))?;
-            for folder in [self.attempts(), self.settled(), self.blobs(), self.originals()] {
+            for folder in [self.attempts(), self.settled(), self.blobs(), self.originals(), self.applied()] {
                 fs::create_dir_all(folder)?;
             }
             durable::sync_folder(&self.0)?;
@@ -63,6 +63,11 @@ impl StateDir {
     /// Copies of the files that steps replaced.
     pub fn originals(&self) -> PathBuf {
         self.0.join("originals")
+    }
+
+    /// For each step, the job that last succeeded.
+    pub fn applied(&self) -> PathBuf {
+        self.0.join("applied")
     }
 
     /// Held by the running agent, so that two never share a journal.

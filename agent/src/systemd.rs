@@ -125,6 +125,18 @@ impl Bus {
         }
     }
 
+    /// Those of the units that are not running. It is cheap while they all have a process.
+    pub async fn down<'a>(&self, units: &[&'a str]) -> anyhow::Result<Vec<&'a str>> {
+        let mut down = Vec::new();
+        if !units.is_empty() {
+            let busy = self.call(|systemd| async move { Ok(systemd.with_process(units).await?) }).await?;
+            for unit in units.iter().filter(|unit| !busy.iter().any(|busy| busy == *unit)) {
+                down.extend((!self.status(unit).await?.running()).then_some(*unit));
+            }
+        }
+        Ok(down)
+    }
+
     pub async fn status(&self, unit: &str) -> anyhow::Result<UnitStatus> {
         let status = self.call(|systemd| async move { Ok(systemd.status(unit).await?) }).await;
         status.with_context(|| format!("cannot read the state of {unit}"))
@@ -220,6 +232,12 @@ impl Systemd {
         let disabled = self.manager.inner().call_method("DisableUnitFiles", &(&[unit][..], false)).await;
         tolerate(disabled, &["NoSuchUnit", "FileNotFound"]).with_context(|| format!("cannot disable {unit}"))?;
         Ok(())
+    }
+
+    async fn with_process(&self, units: &[&str]) -> zbus::Result<Vec<String>> {
+        type Listed = (String, String, String, String, String, String, OwnedObjectPath, u32, String, OwnedObjectPath);
+        let listed: Vec<Listed> = self.manager.inner().call("ListUnitsByNames", &(units,)).await?;
+        Ok(listed.into_iter().filter(|unit| unit.3 == "active" && unit.4 == "running").map(|unit| unit.0).collect())
     }
 
     async fn status(&self, unit: &str) -> zbus::Result<UnitStatus> {

@@ -38,6 +38,7 @@ pub struct Worker {
     turn: tokio::sync::Mutex<()>,
     attempts: Mutex<HashMap<AttemptId, Active>>,
     progress: watch::Sender<()>,
+    ended: watch::Sender<()>,
 }
 
 struct Active {
@@ -65,6 +66,7 @@ impl Worker {
             turn: tokio::sync::Mutex::default(),
             attempts: Mutex::default(),
             progress: watch::Sender::new(()),
+            ended: watch::Sender::new(()),
         });
         for id in worker.journal.held()? {
             let entry = worker.journal.entry(&id);
@@ -88,11 +90,17 @@ impl Worker {
         if let Err(error) = self.journal.settle(id) {
             tracing::warn!("cannot clear attempt {id} from the journal: {error}");
         }
+        self.ended.send_replace(());
     }
 
     /// Wakes when an attempt's log, wait or result has changed.
     pub fn progress(&self) -> watch::Receiver<()> {
         self.progress.subscribe()
+    }
+
+    /// Wakes when an attempt has been acknowledged.
+    pub fn ended(&self) -> watch::Receiver<()> {
+        self.ended.subscribe()
     }
 
     pub fn waiting(&self, id: &AttemptId) -> String {
@@ -181,16 +189,25 @@ impl Worker {
             .await
             .context("timed out while fetching the step's files")??;
         entry.record(job).context("cannot record the attempt in the journal")?;
+        self.start_unit(id, job, &[]).await
+    }
 
+    async fn start_unit(&self, id: &AttemptId, job: &Job, options: &[&str]) -> anyhow::Result<()> {
         let name = apply::name(id);
         let description = if job.stack.is_empty() {
             "Stoker command".into()
         } else {
             format!("Stoker step {}/{}", job.stack, job.step)
         };
-        let state = self.state.root().display().to_string();
-        let command = [self.program.clone(), "--state-dir".into(), state, "apply".into(), id.to_string()];
-        let limit = timeout.saturating_add(OVERTIME);
+        let (state, id) = (self.state.root().display().to_string(), id.to_string());
+        let command: Vec<_> = [&self.program, "--state-dir", &state, "apply", &id]
+            .iter()
+            .chain(options)
+            .map(ToString::to_string)
+            .collect();
+        // Reverting a step may take as long as applying it.
+        let reverting = if job.confirm_ms > 0 { job.confirm_ms.saturating_add(job.timeout_ms) } else { 0 };
+        let limit = Duration::from_millis(job.timeout_ms.saturating_add(reverting)) + OVERTIME;
         let transient = Transient {
             unit: &format!("{name}.service"),
             description: &description,
@@ -200,6 +217,14 @@ impl Worker {
         };
         tracing::info!("starting {}: {description}", transient.unit);
         self.bus.call(|systemd| async move { systemd.start_transient(transient).await }).await
+    }
+
+    /// A step with `confirm` that was cut short may have locked the node out for good, so that part is still done.
+    async fn resume_confirm(&self, id: &AttemptId, entry: &Entry) -> bool {
+        match (entry.job(), entry.previous()) {
+            (Ok(Some(job)), Ok(Some(_))) => self.start_unit(id, &job, &["--confirm-only"]).await.is_ok(),
+            _ => false,
+        }
     }
 
     async fn fetch_blobs(&self, id: &AttemptId, job: &Job) -> anyhow::Result<()> {
@@ -226,7 +251,7 @@ impl Worker {
             .inspect_err(|error| tracing::warn!("cannot watch attempt {id}, so its news will be late: {error}"))
             .ok();
         let mut look_in = tokio::time::interval_at(tokio::time::Instant::now() + LOOK_IN, LOOK_IN);
-        let mut stopping = false;
+        let (mut stopping, mut resumed) = (false, false);
         while self.result(id).is_none() {
             self.progress.send_replace(());
             if *cancelled.borrow_and_update() && !stopping {
@@ -240,7 +265,10 @@ impl Worker {
                 _ = look_in.tick() => {
                     let alive = self.bus.call(|systemd| async move { systemd.alive(unit).await }).await;
                     if alive.is_ok_and(|alive| !alive) && self.result(id).is_none() {
-                        return Some(vanished(entry, unit));
+                        if resumed || !self.resume_confirm(id, entry).await {
+                            return Some(vanished(entry, unit));
+                        }
+                        resumed = true;
                     }
                 }
             }
@@ -271,10 +299,7 @@ fn vanished(entry: &Entry, unit: &str) -> Report {
             report(Outcome::Failed, format!("{unit} ended before it began the step; see the node's journal"))
         }
         (Err(error), _) => report(Outcome::Failed, format!("the attempt cannot be marked as started: {error}")),
-        (Ok(false), _) => report(
-            Outcome::Interrupted,
-            "it started and left no result, as after a power cut; how far it got is not known".into(),
-        ),
+        (Ok(false), _) => report(Outcome::Interrupted, apply::CUT_SHORT.into()),
     }
 }
 

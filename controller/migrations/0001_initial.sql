@@ -1,5 +1,6 @@
 -- Only SQL that both SQLite and PostgreSQL take. A column exists where a query needs it; the rest of
 -- a record is JSON in `record`, with the form of the types in scheduler/records.rs.
+-- Every BYTEA is sealed with the controller's storage key, as store/seal.rs describes.
 
 CREATE TABLE tokens (
     digest TEXT PRIMARY KEY,
@@ -23,6 +24,20 @@ CREATE TABLE revisions (
     bundle BYTEA NOT NULL,
     params BYTEA NOT NULL,
     PRIMARY KEY (stack, number)
+);
+
+CREATE TABLE placements (
+    stack TEXT NOT NULL,
+    node TEXT NOT NULL,
+    step TEXT NOT NULL,
+    record BYTEA NOT NULL,
+    PRIMARY KEY (stack, node, step)
+);
+
+CREATE TABLE secrets (
+    -- A keyed hash of the record.
+    name TEXT PRIMARY KEY,
+    record BYTEA NOT NULL
 );
 
 CREATE TABLE runs (
@@ -51,6 +66,8 @@ CREATE TABLE attempts (
     number BIGINT NOT NULL,
     step_name TEXT NOT NULL,
     log_length BIGINT NOT NULL,
+    -- 1 if the log is not shown before the result is there.
+    withheld BIGINT NOT NULL,
     -- NULL until the node has said how it ended.
     result BYTEA,
     PRIMARY KEY (run, step, node, number)
@@ -69,7 +86,8 @@ CREATE TABLE log_chunks (
 
 -- A blob's row is written after its last chunk, once the digest has been verified.
 CREATE TABLE blobs (
-    digest TEXT PRIMARY KEY,
+    -- A keyed hash of the digest, since the plain digest of a short secret gives it away.
+    name TEXT PRIMARY KEY,
     upload TEXT NOT NULL
 );
 

@@ -15,6 +15,10 @@ pub struct Plan {
     pub groups: Vec<GroupRule>,
     /// Each node takes its steps in this order.
     pub steps: Vec<StepPlan>,
+    /// Drift is mended unasked.
+    pub repairs_drift: bool,
+    /// The values of its secret parameters.
+    pub secrets: Vec<Secret>,
     pub recipe: Arc<dyn Recipe>,
 }
 
@@ -34,8 +38,89 @@ pub struct StepPlan {
     pub groups: Vec<usize>,
     /// Earlier steps that must be through on all their nodes first.
     pub waits_for: Vec<usize>,
+    /// Those of them whose outputs it reads.
+    pub reads_outputs_of: Vec<usize>,
+    pub outputs: Vec<OutputPlan>,
+    /// The name that it had before.
+    pub was: Option<StepName>,
+    pub rollout: Rollout,
+}
+
+#[derive(Clone, Debug)]
+pub struct OutputPlan {
+    pub name: String,
+    pub secret: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rollout {
+    /// Every change counts as a disruption, and not only a restart, reload or stop.
+    pub every_change: bool,
+    /// How many of the step's nodes may be unavailable.
+    pub batch: Amount,
+    /// How many must have come through before the rest start.
+    pub canary: Option<Amount>,
+    /// How long a node keeps its place in the batch after it is healthy again.
+    pub pause: Duration,
     /// How many of its tasks may fail before the run stops.
-    pub max_failures: usize,
+    pub max_failures: Amount,
+    /// First installs wait for a place too.
+    pub first: bool,
+}
+
+impl Default for Rollout {
+    fn default() -> Self {
+        Self {
+            every_change: false,
+            batch: Amount::Percent(25),
+            canary: None,
+            pause: Duration::ZERO,
+            max_failures: Amount::Count(0),
+            first: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Amount {
+    Count(u32),
+    Percent(u32),
+}
+
+impl Amount {
+    /// Rounded down.
+    pub fn of(self, nodes: usize) -> usize {
+        match self {
+            Self::Count(count) => count as usize,
+            Self::Percent(percent) => nodes * percent as usize / 100,
+        }
+    }
+}
+
+/// Text that is shorter than this turns up by chance, so it is not recognised as a secret.
+pub const SHORTEST_SECRET: usize = 3;
+
+/// Something to mask wherever text is shown.
+#[derive(Clone, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Secret {
+    Text(String),
+    /// The content of a `source` file, by its digest.
+    Blob(String),
+}
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Secret")
+    }
+}
+
+/// One of a stack's own outputs.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct StackOutput {
+    pub name: String,
+    pub value: serde_json::Value,
+    pub secret: bool,
 }
 
 /// A node as a member of a group. Templates see exactly this.
@@ -68,7 +153,8 @@ pub type Outputs = BTreeMap<String, String>;
 
 /// A plan's steps, ready to be rendered for some choice of nodes.
 pub trait Recipe: Send + Sync {
-    fn bind(self: Arc<Self>, members: &Members) -> Box<dyn Render>;
+    /// `ids` has, for each step, what the nodes call it. That stays the same when the step is renamed.
+    fn bind(self: Arc<Self>, members: &Members, ids: &[String]) -> Box<dyn Render>;
 }
 
 pub trait Render: Send {
@@ -78,7 +164,7 @@ pub trait Render: Send {
     /// Renders a step for a node. What reads a step that has not been learnt is left blank.
     fn step(&self, step: usize, node: &Member) -> Result<Rendered, Problem>;
 
-    fn outputs(&self) -> Result<serde_json::Map<String, serde_json::Value>, Problem>;
+    fn outputs(&self) -> Result<Vec<StackOutput>, Problem>;
 }
 
 #[derive(Clone, Debug, Default)]
@@ -90,6 +176,13 @@ pub struct Rendered {
     pub timeout: Duration,
     pub settle: Duration,
     pub retries: u32,
+    /// A condition was left blank, so some of the work may not be there in the end.
+    pub uncertain: bool,
+    pub undo: String,
+    pub drain: String,
+    pub confirm: Duration,
+    /// What was rendered from secrets.
+    pub secrets: Vec<Secret>,
 }
 
 impl StepPlan {
@@ -106,6 +199,17 @@ impl StepPlan {
 }
 
 impl Plan {
+    /// The plan of a stack that has been destroyed.
+    pub fn empty() -> Self {
+        Self {
+            groups: Vec::new(),
+            steps: Vec::new(),
+            repairs_drift: false,
+            secrets: Vec::new(),
+            recipe: Arc::new(Fixed(Rendered::default())),
+        }
+    }
+
     /// The plan of `controller exec`: one command on every node that `select` picks.
     pub fn command(select: Labels, arguments: Vec<String>, timeout: Duration) -> Result<Self, crate::names::BadName> {
         let work = job::Work::Command(stoker_proto::Command { arguments });
@@ -121,8 +225,13 @@ impl Plan {
                 name: "exec".parse()?,
                 groups: vec![0],
                 waits_for: Vec::new(),
-                max_failures: usize::MAX,
+                reads_outputs_of: Vec::new(),
+                outputs: Vec::new(),
+                was: None,
+                rollout: Rollout { max_failures: Amount::Percent(100), ..Rollout::default() },
             }],
+            repairs_drift: false,
+            secrets: Vec::new(),
             recipe: Arc::new(Fixed(Rendered { work: Some(work), timeout, ..Rendered::default() })),
         })
     }
@@ -133,7 +242,7 @@ impl Plan {
 struct Fixed(Rendered);
 
 impl Recipe for Fixed {
-    fn bind(self: Arc<Self>, _: &Members) -> Box<dyn Render> {
+    fn bind(self: Arc<Self>, _: &Members, _: &[String]) -> Box<dyn Render> {
         Box::new(Arc::unwrap_or_clone(self))
     }
 }
@@ -145,7 +254,7 @@ impl Render for Fixed {
         Ok(self.0.clone())
     }
 
-    fn outputs(&self) -> Result<serde_json::Map<String, serde_json::Value>, Problem> {
-        Ok(serde_json::Map::new())
+    fn outputs(&self) -> Result<Vec<StackOutput>, Problem> {
+        Ok(Vec::new())
     }
 }

@@ -114,6 +114,7 @@ impl Node {
     /// Names the value in a message.
     pub fn describe(&self) -> String {
         match &self.value {
+            Value::List(items) if items.is_empty() => "an empty list".into(),
             Value::List(_) => "a list".into(),
             Value::Map(_) => "a map".into(),
             Value::Scalar { .. } if self.origin == Origin::Secret => "a secret value".into(),

@@ -29,6 +29,7 @@ opaque!(
     EnrolRequest,
     Finding,
     JoinToken,
+    Shell,
     Log,
     OutputsResponse,
     Report,

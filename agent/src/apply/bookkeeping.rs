@@ -6,17 +6,19 @@
 use std::collections::BTreeSet;
 
 use stoker_proto::file::Form;
-use stoker_proto::{Service, Step};
+use stoker_proto::{Job, Service, Step};
 
 use crate::files;
-use crate::ledger::{Ledger, StepKey};
-use crate::survey::{Action, Inputs, Work};
+use crate::ledger::{Ledger, Slot, Spent, StepKey, StepRecord};
+use crate::survey::{Action, Inputs, Leaving, Work};
 
 /// Before anything is touched: the step owns both what it had and what it will have.
 pub fn begin(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {
-    let wanted = files::wanted(step, ledger);
+    let wanted = files::wanted(key, step, ledger);
     let written = work.write.iter().filter_map(|at| wanted.get(*at)).map(|wanted| &wanted.slot);
     ledger.reload_owed |= written.chain(&work.release).any(|slot| files::is_unit_path(&slot.path));
+    let secret: BTreeSet<_> =
+        wanted.iter().filter(|wanted| wanted.slot.secret).map(|wanted| wanted.slot.path.clone()).collect();
     ledger.clock += 1;
 
     let now = ledger.clock;
@@ -25,30 +27,51 @@ pub fn begin(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {
     record.changed_at = now;
     record.needs = work.needs.clone();
     record.inputs = work.inputs.own.clone();
-    let held: BTreeSet<_> = record.slots.iter().map(|slot| (slot.path.clone(), slot.block.clone())).collect();
-    record.slots.extend(
-        wanted
-            .into_iter()
-            .map(|wanted| wanted.slot)
-            .filter(|slot| !held.contains(&(slot.path.clone(), slot.block.clone()))),
-    );
-    record.units = work.retire.iter().chain(step.services.iter().map(|service| &service.unit)).cloned().collect();
-    let blobs = step.files.iter().filter_map(|file| match &file.form {
-        Some(Form::Blob(blob)) => Some(blob.digest.clone()),
-        _ => None,
-    });
-    record.blobs = blobs.collect();
+    let held: BTreeSet<_> = record.slots.iter().map(Slot::place).collect();
+    let new: Vec<_> =
+        wanted.into_iter().map(|wanted| wanted.slot).filter(|slot| !held.contains(&slot.place())).collect();
+    record.slots.extend(new);
+    record.units = record
+        .units
+        .iter()
+        .filter(|unit| work.retire.iter().any(|(leaving, _)| leaving == *unit))
+        .chain(step.services.iter().map(|service| &service.unit))
+        .cloned()
+        .collect();
+    // Either the old content or the new may be there after a crash.
+    for slot in &mut record.slots {
+        slot.secret |= secret.contains(&slot.path);
+    }
+    // The last good job's stay too, for `confirm` to go back to.
+    record.blobs.extend(blobs(step));
 }
 
-/// After the services that left the step have been dealt with.
+fn blobs(step: &Step) -> impl Iterator<Item = String> {
+    step.files
+        .iter()
+        .filter_map(|file| if let Some(Form::Blob(blob)) = &file.form { Some(blob.digest.clone()) } else { None })
+}
+
+/// After what left the step has been dealt with.
 pub fn retired(ledger: &mut Ledger, key: &StepKey, work: &Work) {
-    ledger.step(key).units.retain(|unit| !work.retire.contains(unit));
-    for unit in &work.retire {
-        if ledger.others(key).any(|other| other.units.contains(unit)) {
-            work.inputs.forget_gone(unit, ledger);
-        } else {
+    let record = ledger.step(key);
+    record.slots.retain(|slot| !work.release.iter().any(|released| released.same_place(slot)));
+    record.units.retain(|unit| work.retire.iter().all(|(leaving, _)| leaving != unit));
+    for (unit, leaving) in &work.retire {
+        work.inputs.forget_gone(unit, ledger);
+        let as_found =
+            *leaving == Leaving::Stop || ledger.units.get(unit).is_some_and(|unit| unit.started_with.is_empty());
+        if as_found && !ledger.is_shared(unit, key) {
             ledger.units.remove(unit);
         }
+    }
+}
+
+/// After a step has been taken off the node.
+pub fn removed(ledger: &mut Ledger, job: &Job) {
+    let key = StepKey::of(job);
+    if let Some(StepRecord { once: true, outputs: Some(outputs), .. }) = ledger.steps.remove(&key) {
+        ledger.spent.insert(key, Spent { incarnation: job.incarnation.clone(), outputs });
     }
 }
 
@@ -73,4 +96,5 @@ pub fn succeed(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {
     let record = ledger.step(key);
     record.applied = Some(work.fingerprint.clone());
     record.succeeded_at = now;
+    record.blobs = blobs(step).collect();
 }

@@ -28,7 +28,10 @@ pub async fn pass(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
             Probe::Tcp(address) => probe::tcp(address).await.map_err(Failure::from),
             Probe::Http(url) => probe::http(url).await.map_err(Failure::from),
             Probe::Run(text) => {
-                let command = script.take().map_or_else(|| scripts.command("check", text, step), Ok)?;
+                let command = script.take().map_or_else(
+                    || scripts.command(text, &step.shell.clone().unwrap_or_default()).map(|script| script.command),
+                    Ok,
+                )?;
                 let overdue = async {
                     sleep(left().max(LAST_CHANCE)).await;
                     Failure::failed("its script was still running".into())
@@ -47,4 +50,13 @@ pub async fn pass(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
         }
         pause = (pause * 2).min(PAUSES.1);
     }
+}
+
+/// One try at a `run` check, for a rollout that asks how the node is.
+pub async fn try_script(text: &str, step: &Step, scripts: &Scripts) -> Result<(), Failure> {
+    let overdue = async {
+        sleep(probe::PATIENCE).await;
+        Failure::failed("its script did not end in time".into())
+    };
+    scripts.command(text, &step.shell.clone().unwrap_or_default())?.command.run("its script", None, overdue).await
 }

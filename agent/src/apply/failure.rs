@@ -40,6 +40,11 @@ impl Failure {
         &self.message
     }
 
+    /// Whether a process ended by itself, and was not stopped.
+    pub fn has_exit(&self) -> bool {
+        self.exit.is_some()
+    }
+
     pub fn has_tail(&self) -> bool {
         !self.tail.is_empty()
     }

@@ -1,5 +1,6 @@
 //! A step's scripts: how their text becomes a command, and how their outputs come back.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -8,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
-use stoker_proto::Step;
+use stoker_proto::Shell;
 
 use super::process::Command;
 use crate::durable;
@@ -19,21 +20,27 @@ const MAX_OUTPUTS: usize = 1 << 20;
 /// Writes scripts into the unit's scratch folder, which an ordinary user can enter but not list.
 pub struct Scripts {
     scratch: PathBuf,
+    written: Cell<u32>,
+}
+
+pub struct Script {
+    pub command: Command,
+    outputs: PathBuf,
 }
 
 impl Scripts {
     pub fn new(scratch: PathBuf) -> Self {
-        Self { scratch }
+        Self { scratch, written: Cell::new(0) }
     }
 
-    /// The command that runs one of the step's scripts. `name` tells it from the others.
-    pub fn command(&self, name: &str, text: &str, step: &Step) -> anyhow::Result<Command> {
-        let path = self.scratch.join(name);
+    pub fn command(&self, text: &str, shell: &Shell) -> anyhow::Result<Script> {
+        let number = self.written.replace(self.written.get() + 1);
+        let (path, outputs) =
+            (self.scratch.join(format!("script-{number}")), self.scratch.join(format!("outputs-{number}")));
         let mut arguments = interpreter(text);
         arguments.push(path.display().to_string());
-        let mut command = Command::new(arguments, &step.shell.clone().unwrap_or_default())?;
+        let mut command = Command::new(arguments, shell)?;
         let (uid, gid) = (Some(command.user.uid.as_raw()), Some(command.user.gid.as_raw()));
-        let outputs = self.outputs_folder(name);
         let write = || {
             let mut file = File::options().write(true).create_new(true).mode(0o500).open(&path)?;
             file.write_all(text.as_bytes())?;
@@ -42,27 +49,29 @@ impl Scripts {
             chown(&outputs, uid, gid)
         };
         write().with_context(|| format!("cannot write {}", path.display()))?;
-        command.env.insert("STOKER_OUTPUTS".into(), outputs.into());
-        Ok(command)
+        command.env.insert("STOKER_OUTPUTS".into(), outputs.clone().into());
+        Ok(Script { command, outputs })
     }
+}
 
-    fn outputs_folder(&self, name: &str) -> PathBuf {
-        self.scratch.join(format!("{name}-outputs"))
-    }
-
-    /// The outputs that the script called `name` wrote.
-    pub fn outputs(&self, name: &str, declared: &[String]) -> anyhow::Result<BTreeMap<String, String>> {
-        let (folder, mut room) = (self.outputs_folder(name), MAX_OUTPUTS);
-        let mut outputs = BTreeMap::new();
+impl Script {
+    /// Adds what the script wrote to `outputs`. If one is amiss, the others are still added.
+    pub fn collect(&self, declared: &[String], outputs: &mut BTreeMap<String, String>) -> anyhow::Result<()> {
+        let (mut room, mut outcome) = (MAX_OUTPUTS, Ok(()));
         for output in declared {
             let text =
-                read_output(&folder, output, room).with_context(|| format!("cannot read the output {output}"))?;
-            let text =
-                text.with_context(|| format!("the script did not write its output to $STOKER_OUTPUTS/{output}"))?;
-            room -= text.len();
-            outputs.insert(output.clone(), text.strip_suffix('\n').unwrap_or(&text).into());
+                read_output(&self.outputs, output, room).with_context(|| format!("cannot read the output {output}"));
+            match text.and_then(|text| {
+                text.with_context(|| format!("the script did not write its output to $STOKER_OUTPUTS/{output}"))
+            }) {
+                Ok(text) => {
+                    room -= text.len();
+                    outputs.insert(output.clone(), text.strip_suffix('\n').unwrap_or(&text).into());
+                }
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
         }
-        Ok(outputs)
+        outcome
     }
 }
 

@@ -58,7 +58,11 @@ impl<'a> Services<'a> {
             };
         }
         if !done || !status.running() {
-            return Err(self.failure(unit, if status.running() { "did not reload" } else { "did not start" }, &status));
+            return Err(self.failure(
+                unit,
+                if let Action::Reload(_) = action { "did not reload" } else { "did not start" },
+                &status,
+            ));
         }
         self.watched.push((unit, status.clone()));
         Ok(status.invocation)
@@ -72,10 +76,7 @@ impl<'a> Services<'a> {
             status.enablement != Enablement::Masked,
             "{unit} is masked; unmask it, or take it out of the step"
         );
-        anyhow::ensure!(
-            !should_start || status.loaded,
-            "systemd has no usable unit {unit}; install it first, or give the service an `exec`"
-        );
+        anyhow::ensure!(!should_start || status.loaded, "{}", unusable(unit, status));
         let systemd = self.bus.connection().await?;
         if should_start { systemd.enable(unit, status).await } else { systemd.disable(unit).await }
     }
@@ -140,6 +141,9 @@ impl<'a> Services<'a> {
             (Some(crate::systemd::Exit::Status(203)), _) => {
                 format!(": its program {} is missing or cannot be executed (status 203)", status.program)
             }
+            (Some(crate::systemd::Exit::Status(status @ (216 | 217))), _) => {
+                format!(": its user or group does not exist (status {status})")
+            }
             (Some(exit), "success" | "exit-code" | "signal" | "core-dump") => format!(": it {}", ending(exit)),
             (_, "success" | "") if status.activity == Activity::Down => {
                 ": its process ended, or a unit or condition that it needs failed".into()
@@ -177,4 +181,30 @@ impl<'a> Services<'a> {
             Err(error) => format!("(cannot read the journal: {error})"),
         }
     }
+}
+
+fn unusable(unit: &str, status: &UnitStatus) -> String {
+    match status.file.as_str() {
+        "" => format!("systemd has no unit {unit}; install it first, or give the service an `exec`"),
+        file => format!("systemd refuses {file}: {}", complaints(unit).join("; ")),
+    }
+}
+
+/// systemd skips a directive that it does not understand, and says so only in the journal. A limit or a sandbox that
+/// is silently missing is not what was deployed.
+pub fn verify_directives(service: &Service) -> anyhow::Result<()> {
+    let ours = |line: &&String| service.files.iter().any(|file| line.starts_with(&format!("{}:", file.path)));
+    match complaints(&service.unit).iter().filter(ours).find(|line| line.to_lowercase().contains("ignoring")) {
+        Some(line) => anyhow::bail!("systemd does not understand a directive: {line}"),
+        None => Ok(()),
+    }
+}
+
+/// What systemd's own parser says about a unit's files. Nothing, where `systemd-analyze` is not installed.
+fn complaints(unit: &str) -> Vec<String> {
+    let output = std::process::Command::new("systemd-analyze")
+        .args(["verify", "--man=no", "--", unit])
+        .current_dir("/")
+        .output();
+    output.map(|output| String::from_utf8_lossy(&output.stderr).lines().map(Into::into).collect()).unwrap_or_default()
 }

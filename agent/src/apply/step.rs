@@ -1,68 +1,54 @@
 //! Applies one step: what has left it goes, then files, script, services and check, in that order.
+//! Removing a step is applying an empty one, with its `undo`.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Context;
 use stoker_proto::file::Form;
-use stoker_proto::{Job, Step};
+use stoker_proto::{Job, Shell, Step};
 
 use super::failure::Failure;
-use super::log::Log;
-use super::script::Scripts;
 use super::services::Services;
-use super::stop::Stop;
-use super::{bookkeeping, check};
+use super::{Bench, bookkeeping, check};
+use crate::applied;
 use crate::files::{self, Digests};
 use crate::ledger::{Ledger, StepKey, UnitRecord};
-use crate::state::StateDir;
-use crate::survey::{self, Action, Observed, Work};
+use crate::survey::{self, Action, Leaving, Observed, Work};
 use crate::systemd::{Bus, Enablement, Verb};
 
-/// Gives the step's outputs.
-pub async fn apply(
-    job: &Job,
-    step: &Step,
-    state: &StateDir,
-    scripts: &Scripts,
-    log: &mut Log,
-    stop: &mut Stop,
-) -> Result<BTreeMap<String, String>, Failure> {
-    let (key, ledger, bus) = (StepKey::new(&job.stack, &job.step), Ledger::load(state)?, Bus::default());
+pub async fn apply(job: &Job, bench: &mut Bench) -> Result<(), Failure> {
+    let step = survey::declared(job).context("this agent does not know that kind of job; upgrade it")?;
+    let (key, ledger, bus) = (StepKey::of(job), Ledger::load(&bench.state)?.for_job(job).into_owned(), Bus::default());
     let observed = Observed {
-        files: survey::observe_files(step, &ledger, &mut Digests::default()),
-        units: survey::observe_units(step, &bus).await?,
+        files: survey::observe_files(&key, &step, &ledger, &mut Digests::default()),
+        units: survey::observe_units(&step, &bus).await?,
     };
-    let work = survey::decide(&job.stack, &key, step, &ledger, &observed);
-    let mut applying = Applying { key, step, work, ledger, state, scripts, log, bus: &bus };
+    let work = survey::decide(&job.stack, &key, &step, &ledger, &observed);
+    let shell = step.shell.clone().unwrap_or_default();
+    let mut applying = Applying { job, key, step: &step, shell, work, ledger, bench, bus: &bus, drained: false };
     applying.begin(&observed)?;
-    let applied = applying.run(Duration::from_millis(job.settle_ms), stop).await;
-    if applied.is_ok() {
-        bookkeeping::succeed(&mut applying.ledger, &applying.key, step, &applying.work);
-    }
-    let saved = files::forget_originals(&mut applying.ledger, state);
-    applied?;
-    saved?;
-    Ok(applying.ledger.step(&applying.key).outputs.clone().unwrap_or_default())
+    let applied = applying.run().await.and_then(|()| Ok(applying.succeed()?));
+    let saved = files::forget_originals(&mut applying.ledger, &applying.bench.state);
+    applied.and(saved.map_err(Into::into))
 }
 
 struct Applying<'a> {
+    job: &'a Job,
     key: StepKey,
     step: &'a Step,
+    shell: Shell,
     work: Work,
     ledger: Ledger,
-    state: &'a StateDir,
-    scripts: &'a Scripts,
-    log: &'a mut Log,
+    bench: &'a mut Bench,
     bus: &'a Bus,
+    drained: bool,
 }
 
 impl Applying<'_> {
     /// Records what is there and what is about to change.
     fn begin(&mut self, observed: &Observed) -> anyhow::Result<()> {
-        for wanted in files::wanted(self.step, &self.ledger) {
-            files::remember_original(&wanted, &mut self.ledger, self.state)
-                .with_context(|| format!("cannot take over {}", wanted.file.path))?;
+        if self.work.release.is_empty() {
+            self.remember_originals()?;
         }
         for (service, status) in self.step.services.iter().zip(&observed.units) {
             let found = UnitRecord {
@@ -73,92 +59,184 @@ impl Applying<'_> {
             self.ledger.units.entry(service.unit.clone()).or_insert(found);
         }
         bookkeeping::begin(&mut self.ledger, &self.key, self.step, &self.work);
-        self.ledger.save(self.state)
+        self.save()
     }
 
-    async fn run(&mut self, settle: Duration, stop: &mut Stop) -> Result<(), Failure> {
-        stop.or(self.remove_what_left()).await?;
+    fn remember_originals(&mut self) -> anyhow::Result<()> {
+        for wanted in files::wanted(&self.key, self.step, &self.ledger) {
+            files::remember_original(&wanted, &mut self.ledger, &self.bench.state)
+                .with_context(|| format!("cannot take over {}", wanted.file.path))?;
+        }
+        Ok(())
+    }
+
+    async fn run(&mut self) -> Result<(), Failure> {
+        self.stop_what_left().await?;
+        self.undo().await?;
+        self.release_files()?;
+        self.revive_what_stays().await?;
+        bookkeeping::retired(&mut self.ledger, &self.key, &self.work);
+        // Only now is it clear what was there before, at paths that led through something released.
+        if !self.work.release.is_empty() {
+            self.remember_originals()?;
+            self.save()?;
+        }
         self.write_files()?;
-        self.run_script(stop).await?;
-        stop.or(self.run_services(settle)).await
+        self.run_script().await?;
+        self.run_services().await
     }
 
-    /// Stops the services that have left, puts their files and the others back, and leaves each unit as it was found.
-    async fn remove_what_left(&mut self) -> Result<(), Failure> {
-        let services = Services::new(self.bus);
-        let mut revive = Vec::new();
-        for unit in self.work.retire.iter().rev() {
-            let shared = self.ledger.others(&self.key).any(|other| other.units.contains(unit));
-            let record = self.ledger.units.get(unit).cloned().unwrap_or_default();
-            let status = self.bus.status(unit).await?;
-            if !shared {
-                services.set_boot(unit, &status, record.was_enabled && status.loaded).await?;
+    fn succeed(&mut self) -> anyhow::Result<()> {
+        if survey::is_removal(self.job) {
+            applied::forget(&self.bench.state, &self.key)?;
+            bookkeeping::removed(&mut self.ledger, self.job);
+        } else {
+            applied::save(&self.bench.state, self.job).context("cannot record the step as applied")?;
+            bookkeeping::succeed(&mut self.ledger, &self.key, self.step, &self.work);
+            self.bench.outputs = self.ledger.step(&self.key).outputs.clone().unwrap_or_default();
+        }
+        Ok(())
+    }
+
+    fn save(&self) -> anyhow::Result<()> {
+        self.ledger.save(&self.bench.state)
+    }
+
+    async fn run_hook(&mut self, subject: &str, text: &str) -> Result<(), Failure> {
+        self.bench.log.note(format_args!("running {subject}"));
+        let script = self.bench.scripts.command(text, &self.shell)?;
+        script.command.run(subject, Some(&mut self.bench.log), self.bench.stop.arrived()).await
+    }
+
+    /// Runs `drain`, once, before the first running service is stopped or restarted.
+    async fn drain(&mut self, unit: &str) -> Result<(), Failure> {
+        if self.job.drain.is_empty() || std::mem::replace(&mut self.drained, true) {
+            return Ok(());
+        }
+        match self.run_hook("the drain script", &self.job.drain).await {
+            // A broken service may be past draining, and that must not keep its rollback out.
+            Err(failure) if failure.has_exit() && self.ledger.units.get(unit).is_some_and(|unit| unit.unproven) => {
+                self.bench.log.note(format_args!("{}; going on, since {unit} is not healthy", failure.message()));
+                Ok(())
             }
-            let outdated = status.running() && !self.work.inputs.still_current(&record, &self.ledger);
-            if !shared && !record.was_running {
-                self.log.note(format_args!("stopping {unit}, which has left the step"));
-                services.run(Verb::Stop, unit, &status).await?;
-            } else if outdated || (!shared && !status.running() && status.loaded) {
-                revive.push((unit, status));
+            drained => drained,
+        }
+    }
+
+    async fn stop_what_left(&mut self) -> Result<(), Failure> {
+        let services = Services::new(self.bus);
+        for (unit, leaving) in self.work.retire.clone() {
+            let status = self.bus.status(&unit).await?;
+            if leaving != Leaving::Stay && status.running() {
+                self.drain(&unit).await?;
+            }
+            if let Some(record) = self
+                .ledger
+                .units
+                .get(&unit)
+                .filter(|_| self.is_last_owner(&unit) && status.enablement != Enablement::Masked)
+            {
+                services.set_boot(&unit, &status, record.was_enabled && status.loaded).await?;
+            }
+            if leaving == Leaving::Stop {
+                self.bench.log.note(format_args!("stopping {unit}, which has left the step"));
+                self.bench.stop.or(async { Ok(services.run(Verb::Stop, &unit, &status).await?) }).await?;
             }
         }
+        Ok(())
+    }
 
+    fn is_last_owner(&self, unit: &String) -> bool {
+        self.ledger.steps.get(&self.key).is_some_and(|record| record.units.contains(unit))
+            && !self.ledger.is_shared(unit, &self.key)
+    }
+
+    async fn undo(&mut self) -> Result<(), Failure> {
+        if survey::is_removal(self.job) && !self.job.undo.is_empty() && self.ledger.step(&self.key).script_started {
+            self.run_hook("the undo script", &self.job.undo).await?;
+            let record = self.ledger.step(&self.key);
+            (record.script_started, record.outputs) = (false, None);
+            self.save()?;
+        }
+        Ok(())
+    }
+
+    fn release_files(&mut self) -> anyhow::Result<()> {
         let mut release = self.work.release.clone();
         release.sort_by(|a, b| b.path.cmp(&a.path));
         for slot in release {
             self.ledger.step(&self.key).slots.retain(|held| !held.same_place(&slot));
-            if let Err(error) = files::release(&slot, &mut self.ledger, self.state) {
+            if let Err(error) = files::release(&slot, &mut self.ledger, &self.bench.state) {
                 let failure = error.context(format!("cannot put back {}", slot.path.display()));
                 self.ledger.step(&self.key).slots.push(slot);
-                return Err(failure.into());
+                return Err(failure);
             }
-            self.log.note(format_args!("released {}", slot.path.display()));
+            self.bench.log.note(format_args!("released {}", slot.input()));
         }
+        Ok(())
+    }
 
-        if !revive.is_empty() {
-            self.bus.connection().await?.reload().await?;
-        }
-        for (unit, status) in revive.into_iter().rev() {
-            self.log.note(format_args!("starting {unit} again, without this step's settings"));
-            if !services.run(Verb::Restart, unit, &status).await? {
-                return Err(Failure::failed(format!("{unit} did not start without this step's settings")));
+    /// A unit that ran before Stoker, or that another step has too, runs on as it would without this step.
+    async fn revive_what_stays(&mut self) -> Result<(), Failure> {
+        let services = Services::new(self.bus);
+        for (unit, leaving) in
+            self.work.retire.clone().into_iter().rev().filter(|(_, leaving)| *leaving != Leaving::Stop)
+        {
+            let status = self.bus.status(&unit).await?;
+            let due =
+                if status.running() { leaving == Leaving::Restart } else { status.loaded && self.is_last_owner(&unit) };
+            if due {
+                self.reload_if_owed().await?;
+                self.bench.log.note(format_args!("starting {unit} again, without this step's settings"));
+                if !self.bench.stop.or(async { Ok(services.run(Verb::Restart, &unit, &status).await?) }).await? {
+                    return Err(Failure::failed(format!("{unit} did not start without this step's settings")));
+                }
             }
         }
-        bookkeeping::retired(&mut self.ledger, &self.key, &self.work);
         Ok(())
     }
 
     fn write_files(&mut self) -> anyhow::Result<()> {
-        let wanted = files::wanted(self.step, &self.ledger);
+        let wanted = files::wanted(&self.key, self.step, &self.ledger);
         for wanted in self.work.write.iter().filter_map(|at| wanted.get(*at)) {
             let (verb, done) =
                 if let Some(Form::Absent(_)) = wanted.file.form { ("remove", "removed") } else { ("write", "wrote") };
-            files::write(wanted, &mut self.ledger, self.state)
+            self.ledger.reload_owed |= files::is_unit_path(&wanted.slot.path);
+            files::write(wanted, &mut self.ledger, &self.bench.state)
                 .with_context(|| format!("cannot {verb} {}", wanted.file.path))?;
-            self.log.note(format_args!("{done} {}", wanted.file.path));
+            self.bench.log.note(format_args!("{done} {}", wanted.slot.input()));
         }
         self.ledger.step(&self.key).slots = wanted.into_iter().map(|wanted| wanted.slot).collect();
         Ok(())
     }
 
-    async fn run_script(&mut self, stop: &mut Stop) -> Result<(), Failure> {
-        if self.step.run.is_empty() {
-            self.ledger.step(&self.key).outputs = None;
+    async fn run_script(&mut self) -> Result<(), Failure> {
+        if !survey::is_removal(self.job) {
+            let record = self.ledger.step(&self.key);
+            record.once = self.step.once;
+            record.outputs = record.outputs.take().filter(|_| !self.step.run.is_empty());
         }
         if !self.work.script {
-            return Ok(());
+            let known = self.ledger.step(&self.key).outputs.clone().unwrap_or_default();
+            return match self.step.outputs.iter().find(|output| !known.contains_key(*output)) {
+                Some(output) => Err(Failure::failed(format!(
+                    "the script is marked `once`, and ran before it had the output {output}"
+                ))),
+                None => Ok(()),
+            };
         }
         // The script may start a unit that the step has just written.
         self.reload_if_owed().await?;
-        self.scripts
-            .command("run", &self.step.run, self.step)?
-            .run("the script", Some(self.log), stop.arrived())
-            .await?;
-        self.ledger.step(&self.key).outputs = Some(self.scripts.outputs("run", &self.step.outputs)?);
-        if self.step.once {
-            self.ledger.save(self.state)?;
+        let script = self.bench.scripts.command(&self.step.run, &self.shell)?;
+        if !std::mem::replace(&mut self.ledger.step(&self.key).script_started, true) {
+            self.save()?;
         }
-        Ok(())
+        let ran = script.command.run("the script", Some(&mut self.bench.log), self.bench.stop.arrived()).await;
+        let collected = script.collect(&self.step.outputs, &mut self.bench.outputs);
+        ran?;
+        collected?;
+        self.ledger.step(&self.key).outputs = Some(self.bench.outputs.clone());
+        Ok(if self.step.once { self.save() } else { Ok(()) }?)
     }
 
     async fn reload_if_owed(&mut self) -> anyhow::Result<()> {
@@ -169,7 +247,7 @@ impl Applying<'_> {
         Ok(())
     }
 
-    async fn run_services(&mut self, settle: Duration) -> Result<(), Failure> {
+    async fn run_services(&mut self) -> Result<(), Failure> {
         // The script may have installed or changed a unit.
         if !self.ledger.reload_owed {
             let units = survey::observe_units(self.step, self.bus).await?;
@@ -177,26 +255,32 @@ impl Applying<'_> {
         }
         self.reload_if_owed().await?;
 
-        let (mut services, mut acted) = (Services::new(self.bus), false);
-        for service in &self.step.services {
+        let (step, mut services, mut acted) = (self.step, Services::new(self.bus), false);
+        for service in &step.services {
             let status = self.bus.status(&service.unit).await?;
+            if self.work.due && service.has_directives {
+                super::services::verify_directives(service)?;
+            }
             let action = self.work.inputs.action(service, &status, &self.ledger);
+            if matches!(action, Action::Restart(_) | Action::Stop) {
+                self.drain(&service.unit).await?;
+            }
             bookkeeping::starting(&mut self.ledger, &self.work.inputs, service, &action);
             if action != Action::Keep {
-                self.ledger.save(self.state)?;
+                self.save()?;
             }
-            let invocation = services.act(service, &status, &action, self.log).await?;
+            let invocation = self.bench.stop.or(services.act(service, &status, &action, &mut self.bench.log)).await?;
             bookkeeping::started(&mut self.ledger, service, &invocation);
             // What the script started is as new as what Stoker did, and a service in a crash loop is up now and then.
             acted |= !service.stopped && (action != Action::Keep || self.work.due);
         }
 
         let proof = async {
-            let settled = tokio::time::sleep(if acted { settle } else { Duration::ZERO });
-            check::pass(self.step, self.scripts).await?;
+            let settled = tokio::time::sleep(Duration::from_millis(if acted { self.job.settle_ms } else { 0 }));
+            check::pass(step, &self.bench.scripts).await?;
             settled.await;
             Ok(())
         };
-        services.stay_up_through(proof).await
+        self.bench.stop.or(services.stay_up_through(proof)).await
     }
 }

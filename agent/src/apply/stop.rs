@@ -21,6 +21,11 @@ impl Stop {
         Ok(Self { entry, started: Instant::now(), timeout, terminate: signal(SignalKind::terminate())? })
     }
 
+    /// Gives what follows the whole timeout again.
+    pub fn restart(&mut self) {
+        self.started = Instant::now();
+    }
+
     pub async fn arrived(&mut self) -> Failure {
         tokio::select! {
             () = tokio::time::sleep(self.timeout.saturating_sub(self.started.elapsed())) => {

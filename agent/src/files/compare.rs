@@ -46,7 +46,7 @@ pub fn matches(wanted: &Wanted, ledger: &Ledger, digests: &mut Digests) -> bool 
 
 fn compare(wanted: &Wanted, ledger: &Ledger, digests: &mut Digests) -> anyhow::Result<bool> {
     let form = wanted.file.form.as_ref().context("no form")?;
-    let place = Place::find(&wanted.slot.path, wanted.follows_link())?;
+    let place = Place::find(&wanted.slot.path, wanted.slot.follows_link)?;
     let metadata = place.as_ref().map(Place::metadata).transpose()?.flatten();
     let (Some(place), Some(metadata)) = (place, metadata) else { return Ok(matches!(form, Form::Absent(_))) };
     let sized = |size| metadata.is_file() && metadata.len() == size;

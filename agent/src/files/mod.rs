@@ -2,6 +2,7 @@
 
 mod block;
 mod compare;
+mod describe;
 mod place;
 mod restore;
 mod write;
@@ -12,23 +13,24 @@ use stoker_proto::file::Form;
 use stoker_proto::{File, Step};
 
 pub use self::compare::{Digests, matches};
+pub use self::describe::{describe_release, describe_write};
 pub use self::restore::{forget_originals, release, remember_original};
 pub use self::write::write;
-use crate::ledger::{Ledger, Markers, Sets, Slot};
+use crate::ledger::{Ledger, Markers, Sets, Slot, StepKey};
 
 /// A file as a step declares it, with what the ledger knows of it.
 #[derive(Debug)]
 pub struct Wanted<'a> {
     pub file: &'a File,
     pub slot: Slot,
-    /// The attributes that some step set at this path before.
+    /// The attributes that the step set at this path before.
     previously_set: Sets,
 }
 
 /// The step's own files and those that define its services.
-pub fn wanted<'a>(step: &'a Step, ledger: &Ledger) -> Vec<Wanted<'a>> {
-    let known: std::collections::BTreeMap<_, _> =
-        ledger.slots().map(|slot| ((&slot.path, &slot.block), slot.sets)).collect();
+pub fn wanted<'a>(key: &StepKey, step: &'a Step, ledger: &Ledger) -> Vec<Wanted<'a>> {
+    let held = ledger.steps.get(key).into_iter().flat_map(|record| &record.slots);
+    let known: std::collections::BTreeMap<_, _> = held.map(|slot| (slot.place(), slot.sets)).collect();
     let own = step.files.iter().map(|file| (file, None));
     let defining =
         step.services.iter().flat_map(|service| service.files.iter().map(|file| (file, Some(service.unit.clone()))));
@@ -41,18 +43,12 @@ pub fn wanted<'a>(step: &'a Step, ledger: &Ledger) -> Vec<Wanted<'a>> {
                 _ => None,
             };
             let sets = Sets { mode: file.mode.is_some(), owner: !file.owner.is_empty(), group: !file.group.is_empty() };
-            let slot = Slot { path: PathBuf::from(&file.path), block, unit, sets };
-            let previously_set = known.get(&(&slot.path, &slot.block)).copied().unwrap_or_default();
+            let follows_link = matches!(file.form, Some(Form::Block(_) | Form::Directory(_)));
+            let slot = Slot { path: PathBuf::from(&file.path), block, follows_link, unit, sets, secret: file.secret };
+            let previously_set = known.get(&slot.place()).copied().unwrap_or_default();
             Wanted { file, slot, previously_set }
         })
         .collect()
-}
-
-impl Wanted<'_> {
-    /// A block or a folder belongs at the end of a link; every other form replaces the link.
-    fn follows_link(&self) -> bool {
-        matches!(self.file.form, Some(Form::Block(_) | Form::Directory(_)))
-    }
 }
 
 /// Whether systemd reads unit files from this path.

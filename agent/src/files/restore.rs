@@ -14,7 +14,7 @@ use crate::ledger::{Ledger, Markers, Original, Slot};
 use crate::state::StateDir;
 use crate::{digest, durable};
 
-fn copy_of(path: &Path, state: &StateDir) -> PathBuf {
+pub(super) fn copy_of(path: &Path, state: &StateDir) -> PathBuf {
     state.originals().join(digest::of(path.as_os_str().as_encoded_bytes()))
 }
 
@@ -24,7 +24,7 @@ pub fn remember_original(wanted: &Wanted, ledger: &mut Ledger, state: &StateDir)
     if ledger.originals.contains_key(path) {
         return Ok(());
     }
-    let place = Place::find(path, wanted.follows_link())?;
+    let place = Place::find(path, wanted.slot.follows_link)?;
     let original = match (&place, place.as_ref().map(Place::metadata).transpose()?.flatten()) {
         (Some(place), Some(metadata)) if !ledger.folders.contains(path) => match attributes(&metadata) {
             attributes if metadata.is_dir() => Original::Folder(attributes),

@@ -4,7 +4,6 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use stoker_proto::{Block, Nothing};
 
 use super::*;
-use crate::ledger::StepKey;
 use crate::state::StateDir;
 
 struct Disk {
@@ -32,7 +31,7 @@ impl Disk {
     fn put(&mut self, name: &str, form: Form, mode: Option<u32>) -> anyhow::Result<()> {
         let file = File { path: self.path(name).to_str().unwrap().into(), form: Some(form), mode, ..File::default() };
         let step = Step { files: vec![file], ..Step::default() };
-        let wanted = wanted(&step, &self.ledger).remove(0);
+        let wanted = wanted(&StepKey::new("stack", name), &step, &self.ledger).remove(0);
         remember_original(&wanted, &mut self.ledger, &self.state)?;
         write(&wanted, &mut self.ledger, &self.state)?;
         assert!(matches(&wanted, &self.ledger, &mut Digests::default()));

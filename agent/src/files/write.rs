@@ -21,7 +21,7 @@ pub fn write(wanted: &Wanted, ledger: &mut Ledger, state: &StateDir) -> anyhow::
         return Ok(Place::find(&wanted.slot.path, false)?.as_ref().map_or(Ok(()), remove)?);
     }
     let mut made = Vec::new();
-    let place = Place::prepare(&wanted.slot.path, wanted.follows_link(), &mut made);
+    let place = Place::prepare(&wanted.slot.path, wanted.slot.follows_link, &mut made);
     ledger.folders.extend(made);
     let place = place?;
     let attributes = due_attributes(wanted, ledger, place.metadata()?.as_ref())?;

@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use stoker_proto::SERVER_NAME;
-use tonic::transport::{Channel, ClientTlsConfig, Endpoint, Error};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Error, Identity as Credentials};
+
+use crate::enrol::Identity;
+use crate::state::StateDir;
 
 const CONNECT: Duration = Duration::from_secs(10);
 
@@ -18,6 +21,15 @@ const PING: Duration = Duration::from_secs(10);
 
 pub fn tls() -> ClientTlsConfig {
     ClientTlsConfig::new().domain_name(SERVER_NAME).timeout(CONNECT)
+}
+
+/// Connects with the node's certificate.
+pub async fn as_node(state: &StateDir, identity: &Identity) -> anyhow::Result<(Channel, String)> {
+    let key = std::fs::read(state.key()).with_context(|| format!("cannot read {}", state.key().display()))?;
+    let tls = tls()
+        .ca_certificate(Certificate::from_pem(&identity.authority))
+        .identity(Credentials::from_pem(&identity.certificate, key));
+    first(&identity.controllers, |endpoint| endpoint.tls_config(tls.clone())).await
 }
 
 /// Connects to the first address that completes a handshake, and tells which that was.

@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use sd_notify::NotifyState;
-use tonic::transport::{Certificate, Identity as Credentials};
 
 use crate::enrol::Identity;
 use crate::facts;
@@ -59,11 +58,7 @@ async fn connect(
     worker: &Arc<Worker>,
     on_attach: impl FnOnce(&str),
 ) -> anyhow::Result<std::convert::Infallible> {
-    let key = std::fs::read(state.key()).with_context(|| format!("cannot read {}", state.key().display()))?;
-    let tls = dial::tls()
-        .ca_certificate(Certificate::from_pem(&identity.authority))
-        .identity(Credentials::from_pem(&identity.certificate, key));
-    let (channel, address) = dial::first(&identity.controllers, |endpoint| endpoint.tls_config(tls.clone())).await?;
+    let (channel, address) = dial::as_node(state, identity).await?;
     session::run(channel, facts::gather(identity.address, &address)?, worker, || on_attach(&address)).await
 }
 

@@ -1,12 +1,12 @@
 //! One stream to the controller, from Hello until it breaks.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail};
 use stoker_proto::agent_client::AgentClient;
-use stoker_proto::{Attempt, Facts, Finding, FromAgent, Hello, MAX_MESSAGE, from_agent, to_agent};
+use stoker_proto::{Assignment, Attempt, Facts, Finding, FromAgent, Hello, MAX_MESSAGE, from_agent, to_agent};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_stream::StreamExt;
@@ -15,10 +15,15 @@ use tonic::transport::Channel;
 
 use super::relay::relay;
 use crate::journal::AttemptId;
+use crate::ledger::Ledger;
 use crate::worker::Worker;
+use crate::{drift, health};
 
 /// How many messages may wait to be sent. With the size of a log chunk, it bounds the memory of a talkative step.
 const BACKLOG: usize = 8;
+
+/// How many plans can be made at once.
+const REHEARSALS: usize = 16;
 
 pub async fn run(
     channel: Channel,
@@ -35,7 +40,9 @@ pub async fn run(
     let mut incoming = client.attach(outgoing).await.map_err(refused)?.into_inner();
 
     // Dropping the session ends its tasks. The attempts themselves belong to the worker, and go on.
-    let mut session = Session { worker, out, tasks: JoinSet::new(), relayed: HashSet::new() };
+    let mut session =
+        Session { worker, out, tasks: JoinSet::new(), relayed: HashSet::new(), rehearsals: VecDeque::new() };
+    session.tasks.spawn(drift::report(worker.clone(), session.out.clone()));
     let mut on_welcome = Some(on_welcome);
     while let Some(message) = incoming.message().await.map_err(refused)? {
         // A kind of message that this agent does not know is from a newer controller.
@@ -55,7 +62,12 @@ struct Session<'a> {
     out: mpsc::Sender<from_agent::Message>,
     tasks: JoinSet<()>,
     relayed: HashSet<AttemptId>,
+    /// By run, the latest first.
+    rehearsals: VecDeque<(String, Rehearsal)>,
 }
+
+/// The ledger as a run's previews so far would leave it.
+type Rehearsal = Arc<tokio::sync::Mutex<Option<Ledger>>>;
 
 impl Session<'_> {
     fn receive(&mut self, message: to_agent::Message) -> anyhow::Result<()> {
@@ -66,16 +78,23 @@ impl Session<'_> {
                     self.relay(id(resume.attempt)?, resume.offset);
                 }
             }
-            to_agent::Message::Inspect(assignment) => {
-                let (surveyor, out) = (self.worker.surveyor.clone(), self.out.clone());
-                self.tasks.spawn(async move {
-                    let finding = Finding {
-                        attempt: assignment.attempt,
-                        ..surveyor.inspect(assignment.job.unwrap_or_default()).await
-                    };
-                    // If the stream has ended, the controller asks again on the next.
-                    let _ = out.send(from_agent::Message::Finding(finding)).await;
+            to_agent::Message::Inspect(Assignment { attempt, job }) => {
+                let surveyor = self.worker.surveyor.clone();
+                self.answer(async {
+                    from_agent::Message::Finding(Finding { attempt, ..surveyor.inspect(job.unwrap_or_default()).await })
                 });
+            }
+            to_agent::Message::Preview(Assignment { attempt, job }) => {
+                let (surveyor, rehearsal) =
+                    (self.worker.surveyor.clone(), self.rehearsal(&attempt.clone().unwrap_or_default().run));
+                self.answer(async move {
+                    let finding = surveyor.preview(job.unwrap_or_default(), &mut *rehearsal.lock().await).await;
+                    from_agent::Message::Finding(Finding { attempt, ..finding })
+                });
+            }
+            to_agent::Message::Probe(probe) => {
+                let surveyor = self.worker.surveyor.clone();
+                self.answer(async move { from_agent::Message::Health(health::probe(&surveyor, probe).await) });
             }
             to_agent::Message::Start(assignment) => {
                 let id = id(assignment.attempt)?;
@@ -94,6 +113,22 @@ impl Session<'_> {
             }
         }
         Ok(())
+    }
+
+    /// If the stream ends first, the controller asks again on the next.
+    fn answer(&mut self, answer: impl Future<Output = from_agent::Message> + Send + 'static) {
+        let out = self.out.clone();
+        self.tasks.spawn(async move { drop(out.send(answer.await).await) });
+    }
+
+    fn rehearsal(&mut self, run: &str) -> Rehearsal {
+        if let Some((_, rehearsal)) = self.rehearsals.iter().find(|(known, _)| known == run) {
+            return rehearsal.clone();
+        }
+        let rehearsal = Rehearsal::default();
+        self.rehearsals.push_front((run.into(), rehearsal.clone()));
+        self.rehearsals.truncate(REHEARSALS);
+        rehearsal
     }
 
     fn relay(&mut self, id: AttemptId, offset: u64) {

@@ -7,7 +7,7 @@ use stoker_proto::Step;
 use stoker_proto::file::Form;
 
 use super::restart::{Action, Inputs};
-use crate::ledger::{Input, Ledger, Slot, StepKey, StepRecord, Version};
+use crate::ledger::{Input, Ledger, Slot, StepKey, StepRecord, Version, definition_input};
 use crate::systemd::UnitStatus;
 use crate::{digest, files};
 
@@ -28,7 +28,7 @@ pub struct Work {
     pub write: Vec<usize>,
     /// What has left the step.
     pub release: Vec<Slot>,
-    pub retire: Vec<String>,
+    pub retire: Vec<(String, Leaving)>,
     pub script: bool,
     /// For each service, as things stand before the script has run.
     pub actions: Vec<Action>,
@@ -39,17 +39,39 @@ pub struct Work {
     pub needs: BTreeSet<StepKey>,
 }
 
+/// What becomes of a unit that leaves a step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Leaving {
+    /// Stoker started it, and no other step has it.
+    Stop,
+    /// It goes on, without settings that it now runs with.
+    Restart,
+    Stay,
+}
+
 impl Work {
+    /// The units that would be restarted, reloaded or stopped, if they are running.
+    pub fn disrupted<'a>(&'a self, step: &'a Step) -> impl Iterator<Item = &'a String> {
+        let changed = step
+            .services
+            .iter()
+            .zip(&self.actions)
+            .filter(|(_, action)| !matches!(action, Action::Keep | Action::Start));
+        let leaving = self.retire.iter().filter(|(_, leaving)| *leaving != Leaving::Stay);
+        changed.map(|(service, _)| &service.unit).chain(leaving.map(|(unit, _)| unit))
+    }
+
     pub fn is_empty(&self) -> bool {
         let services = self.boot_differs || self.actions.iter().any(|action| *action != Action::Keep);
         !self.due && !services && self.write.is_empty() && self.release.is_empty() && self.retire.is_empty()
     }
 }
 
+/// A step that is being removed is decided as an empty one.
 pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed: &Observed) -> Work {
     let blank = StepRecord::default();
     let record = ledger.steps.get(key).unwrap_or(&blank);
-    let wanted = files::wanted(step, ledger);
+    let wanted = files::wanted(key, step, ledger);
     let fingerprint = digest::of(step.encode_to_vec());
 
     let needs: Vec<_> = step.needs.iter().map(|need| StepKey::new(stack, need)).collect();
@@ -60,23 +82,38 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
     let needs: BTreeSet<_> = needs.into_iter().filter(|need| ledger.steps.contains_key(need)).collect();
     let due = record.applied.as_ref() != Some(&fingerprint) || need_changed;
 
-    let write: Vec<_> = observed.files.iter().enumerate().filter(|(_, same)| !**same).map(|(at, _)| at).collect();
+    let places: BTreeSet<_> = wanted.iter().map(|wanted| wanted.slot.place()).collect();
+    let release: Vec<_> = record.slots.iter().filter(|slot| !places.contains(&slot.place())).cloned().collect();
+    // What was seen at or through a path that is released first, such as a link, says nothing.
+    let released: BTreeSet<_> = release.iter().map(|slot| slot.path.as_path()).collect();
+    let stays = |path: &std::path::Path| released.is_empty() || !path.ancestors().any(|above| released.contains(above));
+    let same: Vec<_> =
+        wanted.iter().zip(&observed.files).map(|(wanted, same)| *same && stays(&wanted.slot.path)).collect();
+    let write: Vec<_> = same.iter().enumerate().filter(|(_, same)| !**same).map(|(at, _)| at).collect();
     let own_file_differs = write.iter().any(|at| wanted.get(*at).is_some_and(|wanted| wanted.slot.unit.is_none()));
     let spent = step.once && record.outputs.is_some();
     let script = !step.run.is_empty() && !spent && (due || own_file_differs);
 
     let mut own = Drafts { record, now: ledger.clock + 1, inputs: BTreeMap::new() };
-    let mut rewritten_units = BTreeSet::new();
-    for (wanted, same) in wanted.iter().zip(&observed.files) {
+    let held: BTreeSet<_> = record.slots.iter().map(Slot::place).collect();
+    let mut definitions = BTreeMap::new();
+    for (wanted, same) in wanted.iter().zip(&same) {
+        let touch = match same {
+            true => Touch::None,
+            false if held.contains(&wanted.slot.place()) => Touch::Rewrite,
+            false => Touch::New,
+        };
         match &wanted.slot.unit {
             // A folder's mode is nothing that a running service has read.
             None if matches!(wanted.file.form, Some(Form::Directory(_))) => {}
-            None => own.add(file_input(&wanted.slot), digest::of(wanted.file.encode_to_vec()), !same),
-            Some(unit) => rewritten_units.extend((!same).then_some(unit)),
+            None => own.add(wanted.slot.input(), digest::of(wanted.file.encode_to_vec()), touch),
+            Some(unit) => drop(definitions.entry(unit).and_modify(|most| *most = touch.max(*most)).or_insert(touch)),
         }
     }
-    for service in step.services.iter().filter(|service| !service.definition.is_empty()) {
-        own.add(Inputs::definition(service), service.definition.clone(), rewritten_units.contains(&service.unit));
+    for service in &step.services {
+        if let Some(touch) = definitions.get(&service.unit) {
+            own.add(definition_input(service), service.definition.clone(), *touch);
+        }
     }
     let script_input = format!("the script of {key}");
     if spent {
@@ -85,23 +122,17 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
         let digest =
             digest::of(Step { run: step.run.clone(), shell: step.shell.clone(), ..Step::default() }.encode_to_vec());
         let differs = record.inputs.get(&script_input).is_none_or(|input| input.version.digest != digest);
-        own.add(script_input, digest, differs);
+        own.add(script_input, digest, if differs { Touch::New } else { Touch::None });
     }
     let inputs = Inputs::new(key, own.inputs, &needs, ledger);
 
-    let places: BTreeSet<_> = wanted.iter().map(|wanted| (&wanted.slot.path, &wanted.slot.block)).collect();
     let services = || step.services.iter().zip(&observed.units);
     Work {
         fingerprint,
         due,
         write,
-        release: record.slots.iter().filter(|slot| !places.contains(&(&slot.path, &slot.block))).cloned().collect(),
-        retire: record
-            .units
-            .iter()
-            .filter(|unit| step.services.iter().all(|service| service.unit != **unit))
-            .cloned()
-            .collect(),
+        release,
+        retire: retirements(key, step, record, &inputs, ledger),
         script,
         actions: services().map(|(service, status)| inputs.action(service, status, ledger)).collect(),
         boot_differs: services().any(|(service, status)| status.boot_differs(!service.stopped)),
@@ -110,11 +141,39 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
     }
 }
 
-fn file_input(slot: &Slot) -> String {
-    match &slot.block {
-        Some(markers) => format!("the block {} in {}", markers.marker, slot.path.display()),
-        None => slot.path.display().to_string(),
-    }
+/// What becomes of the units that the step lets go of, last first.
+fn retirements(
+    key: &StepKey,
+    step: &Step,
+    record: &StepRecord,
+    inputs: &Inputs,
+    ledger: &Ledger,
+) -> Vec<(String, Leaving)> {
+    // A unit that ran before Stoker stays on record without an owner while it runs with some step's files.
+    let ownerless = ledger.units.iter().filter(|(name, unit)| {
+        let loses_input =
+            unit.started_with.keys().any(|input| record.inputs.contains_key(input) && !inputs.own.contains_key(input));
+        loses_input && !record.units.contains(name) && !ledger.is_shared(name, key)
+    });
+    let leaving = record.units.iter().rev().chain(ownerless.map(|(name, _)| name));
+    let fate = |name: &String| match ledger.units.get(name) {
+        Some(unit) if !unit.was_running && !ledger.is_shared(name, key) => Leaving::Stop,
+        Some(unit) if inputs.outlived(unit, ledger) => Leaving::Restart,
+        _ => Leaving::Stay,
+    };
+    leaving
+        .filter(|name| step.services.iter().all(|service| service.unit != **name))
+        .map(|name| (name.clone(), fate(name)))
+        .collect()
+}
+
+/// What applying does to an input on the node.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+enum Touch {
+    None,
+    New,
+    /// It overwrites what the step had written.
+    Rewrite,
 }
 
 /// The step's inputs as they will be once it has applied.
@@ -125,17 +184,19 @@ struct Drafts<'a> {
 }
 
 impl Drafts<'_> {
-    fn add(&mut self, name: String, digest: String, changes: bool) {
+    fn add(&mut self, name: String, digest: String, touch: Touch) {
         let previous = self.record.inputs.get(&name);
         let (repairs, since) = previous.map_or((0, 0), |input| (input.version.repairs, input.since));
         let version = match previous {
             // Declared in other words, it is the same on the node.
-            Some(previous) if !changes => previous.version.clone(),
-            Some(previous) if previous.version.digest == digest && self.record.applied.is_some() => {
+            Some(previous) if touch == Touch::None => previous.version.clone(),
+            Some(previous)
+                if touch == Touch::Rewrite && previous.version.digest == digest && self.record.applied.is_some() =>
+            {
                 Version { digest, repairs: repairs + 1 }
             }
             _ => Version { digest, repairs },
         };
-        self.inputs.insert(name, Input { version, since: if changes { self.now } else { since } });
+        self.inputs.insert(name, Input { version, since: if touch == Touch::None { since } else { self.now } });
     }
 }

@@ -1,24 +1,40 @@
 //! Compares a step with the node. It reads and decides; it changes nothing.
 
 mod decide;
+mod preview;
 mod restart;
 
+use std::borrow::Cow;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use stoker_proto::{Finding, Job, Step, check, job};
+use anyhow::Context;
+use stoker_proto::{Change, Finding, Job, Step, job};
 
-pub use self::decide::{Observed, Work, decide};
+pub use self::decide::{Leaving, Observed, Work, decide};
 pub use self::restart::{Action, Inputs};
 use crate::files::{self, Digests};
-use crate::ledger::{Ledger, StepKey};
+use crate::ledger::{Ledger, StepKey, StepRecord};
 use crate::state::StateDir;
 use crate::systemd::{Bus, UnitStatus};
 use crate::{durable, probe};
 
+/// The step that a job declares. One that is being removed declares nothing.
+pub(crate) fn declared(job: &Job) -> Option<Cow<'_, Step>> {
+    match &job.work {
+        Some(job::Work::Apply(step)) => Some(Cow::Borrowed(step)),
+        Some(job::Work::Remove(shell)) => Some(Cow::Owned(Step { shell: Some(shell.clone()), ..Step::default() })),
+        Some(job::Work::Command(_)) | None => None,
+    }
+}
+
+pub(crate) fn is_removal(job: &Job) -> bool {
+    matches!(job.work, Some(job::Work::Remove(_)))
+}
+
 /// For each of the step's wanted files, whether it is as declared.
-pub(crate) fn observe_files(step: &Step, ledger: &Ledger, digests: &mut Digests) -> Vec<bool> {
-    files::wanted(step, ledger).iter().map(|wanted| files::matches(wanted, ledger, digests)).collect()
+pub(crate) fn observe_files(key: &StepKey, step: &Step, ledger: &Ledger, digests: &mut Digests) -> Vec<bool> {
+    files::wanted(key, step, ledger).iter().map(|wanted| files::matches(wanted, ledger, digests)).collect()
 }
 
 pub(crate) async fn observe_units(step: &Step, bus: &Bus) -> anyhow::Result<Vec<UnitStatus>> {
@@ -31,8 +47,8 @@ pub(crate) async fn observe_units(step: &Step, bus: &Bus) -> anyhow::Result<Vec<
 
 /// The running agent's view of the node. It rereads only what has changed.
 pub struct Surveyor {
-    state: StateDir,
-    bus: Arc<Bus>,
+    pub(crate) state: StateDir,
+    pub(crate) bus: Arc<Bus>,
     ledger: Mutex<Option<(Stamp, Arc<Ledger>)>>,
     digests: Mutex<Digests>,
 }
@@ -63,35 +79,97 @@ impl Surveyor {
     /// Tells whether the node is as the job declares. If that cannot be told, it is not: the attempt
     /// that follows then fails with the reason.
     pub async fn inspect(self: Arc<Self>, job: Job) -> Finding {
-        let Some(job::Work::Apply(step)) = job.work else { return Finding::default() };
-        let key = StepKey::new(&job.stack, &job.step);
-        self.inspect_step(&job.stack, &key, Arc::new(step)).await.unwrap_or_else(|error| {
-            tracing::warn!("cannot inspect {key}: {error:#}");
-            Finding::default()
+        let inspect = async {
+            let Some(step) = declared(&job) else { return Ok(Finding::default()) };
+            let ledger = self.ledger()?;
+            let ledger = match ledger.for_job(&job) {
+                Cow::Owned(prepared) => Arc::new(prepared),
+                Cow::Borrowed(_) => ledger.clone(),
+            };
+            anyhow::Ok(self.survey(&job, &step, ledger).await?.finding)
+        };
+        inspect.await.unwrap_or_else(|error| {
+            tracing::warn!("cannot inspect {}: {error:#}", StepKey::of(&job));
+            Finding { disrupts: true, ..Finding::default() }
         })
     }
 
-    async fn inspect_step(self: Arc<Self>, stack: &str, key: &StepKey, step: Arc<Step>) -> anyhow::Result<Finding> {
-        let ledger = self.ledger()?;
-        let units = observe_units(&step, &self.bus).await?;
-        let files = tokio::task::spawn_blocking({
-            let (step, ledger) = (step.clone(), ledger.clone());
-            move || observe_files(&step, &ledger, &mut self.digests.lock().unwrap_or_else(PoisonError::into_inner))
-        });
-        let work = decide(stack, key, &step, &ledger, &Observed { files: files.await?, units });
-        let unchanged = work.is_empty() && answers(&step).await;
-        let outputs = ledger.steps.get(key).and_then(|record| record.outputs.clone());
-        Ok(Finding { attempt: None, unchanged, outputs: outputs.filter(|_| unchanged).unwrap_or_default() })
+    /// As [`Self::inspect`], with a list of the changes. `rehearsal` is the ledger as earlier previews would
+    /// leave it, and this one's effect is added.
+    pub async fn preview(self: Arc<Self>, job: Job, rehearsal: &mut Option<Ledger>) -> Finding {
+        let preview = async {
+            let step = declared(&job).context("this agent does not know that kind of job; upgrade it")?;
+            let mut ledger = match rehearsal.take() {
+                Some(ledger) => ledger,
+                None => Ledger::clone(&*self.ledger()?),
+            };
+            if let Cow::Owned(prepared) = ledger.for_job(&job) {
+                ledger = prepared;
+            }
+            let ledger = Arc::new(ledger);
+            let mut survey = self.survey(&job, &step, ledger.clone()).await?;
+            let ledger = rehearsal.insert(Arc::unwrap_or_clone(ledger));
+            if !survey.finding.unchanged {
+                survey.finding.changes = preview::rehearse(&job, &step, &survey, ledger, &self.state);
+            }
+            anyhow::Ok(survey.finding)
+        };
+        let failed = |error| vec![Change { summary: format!("fail: {error:#}"), ..Change::default() }];
+        preview.await.unwrap_or_else(|error| Finding {
+            changes: failed(error),
+            runs_script: true,
+            ..Finding::default()
+        })
+    }
+
+    async fn survey(self: &Arc<Self>, job: &Job, step: &Step, ledger: Arc<Ledger>) -> anyhow::Result<Survey> {
+        let key = StepKey::of(job);
+        let observed =
+            Observed { files: self.files(&key, step, &ledger).await?, units: observe_units(step, &self.bus).await? };
+        let (work, record) = (decide(&job.stack, &key, step, &ledger, &observed), ledger.steps.get(&key));
+        // A `run` check is a script, and an unchanged step runs none.
+        let check = if work.is_empty() { probe::network(step).await.err() } else { None };
+        let proved =
+            |other: &StepRecord| other.succeeded_at > 0 && work.disrupted(step).any(|unit| other.units.contains(unit));
+        let finding = Finding {
+            unchanged: if is_removal(job) { record.is_none() } else { work.is_empty() && check.is_none() },
+            outputs: record.and_then(|record| record.outputs.clone()).unwrap_or_default(),
+            disrupts: work.disrupted(step).next().is_some(),
+            disrupts_steps: ledger
+                .steps
+                .iter()
+                .filter(|(other, record)| **other != key && proved(record))
+                .map(|(other, _)| other.to_string())
+                .collect(),
+            established: record.is_some_and(|record| record.succeeded_at > 0),
+            only_drift: !work.due,
+            runs_script: work.script,
+            ..Finding::default()
+        };
+        Ok(Survey { finding, work, observed, check })
+    }
+
+    /// Off the main thread, since a large file takes long to hash.
+    pub(crate) async fn files(
+        self: &Arc<Self>,
+        key: &StepKey,
+        step: &Step,
+        ledger: &Arc<Ledger>,
+    ) -> anyhow::Result<Vec<bool>> {
+        let (surveyor, key, step, ledger) = (self.clone(), key.clone(), step.clone(), ledger.clone());
+        let observe = move || {
+            observe_files(&key, &step, &ledger, &mut surveyor.digests.lock().unwrap_or_else(PoisonError::into_inner))
+        };
+        Ok(tokio::task::spawn_blocking(observe).await?)
     }
 }
 
-/// Tries a `tcp` or `http` check once. A `run` check is a script, and an unchanged step runs none.
-async fn answers(step: &Step) -> bool {
-    match step.check.as_ref().and_then(|check| check.probe.as_ref()) {
-        Some(check::Probe::Tcp(address)) => probe::tcp(address).await.is_ok(),
-        Some(check::Probe::Http(url)) => probe::http(url).await.is_ok(),
-        Some(check::Probe::Run(_)) | None => true,
-    }
+struct Survey {
+    finding: Finding,
+    work: Work,
+    observed: Observed,
+    /// Why the check fails, where nothing else differs.
+    check: Option<anyhow::Error>,
 }
 
 #[cfg(test)]

@@ -8,10 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_proto::Service;
 
-use crate::ledger::{Input, Ledger, StepKey, UnitRecord, Version};
+use crate::ledger::{Input, Ledger, StepKey, UnitRecord, Version, defined_unit, definition_input};
 use crate::systemd::{Activity, UnitStatus};
-
-const DEFINITION: &str = "the definition of ";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
@@ -45,15 +43,10 @@ impl Inputs {
         Self { key: key.clone(), own, needed }
     }
 
-    /// The digest is in the name because several steps may each add a drop-in to one unit.
-    pub(super) fn definition(service: &Service) -> String {
-        format!("{DEFINITION}{}\t{}", service.unit, service.definition)
-    }
-
     /// The inputs of one service: not its siblings' definitions.
     fn watched(&self, service: &Service) -> impl Iterator<Item = (&String, &Input)> {
-        let definition = Self::definition(service);
-        let own = self.own.iter().filter(move |(name, _)| !name.starts_with(DEFINITION) || **name == definition);
+        let definition = definition_input(service);
+        let own = self.own.iter().filter(move |(name, _)| defined_unit(name).is_none() || **name == definition);
         own.chain(self.needed.iter().filter(|(name, _)| !self.own.contains_key(*name)))
     }
 
@@ -65,10 +58,10 @@ impl Inputs {
             .or_else(|| ledger.others(&self.key).find_map(|other| other.inputs.get(name)))
     }
 
-    /// Drops from a unit's record what is no longer on the node.
+    /// Drops from the record of a unit that has left the step what is the step's, or is no longer on the node.
     pub fn forget_gone(&self, unit: &str, ledger: &mut Ledger) {
         if let Some(mut record) = ledger.units.remove(unit) {
-            record.started_with.retain(|name, _| self.current(name, ledger).is_some());
+            record.started_with.retain(|name, _| !self.own.contains_key(name) && self.current(name, ledger).is_some());
             ledger.units.insert(unit.into(), record);
         }
     }
@@ -105,22 +98,20 @@ impl Inputs {
             (Some(first), count) => format!("{first} and {} more changed", count - 1),
         };
         // A reload does not pick up a new command or environment.
-        let redefined = changed.contains(format!("{DEFINITION}{}", service.unit).as_str());
+        let redefined = changed.iter().any(|name| defined_unit(name) == Some(&service.unit));
         if service.reload && !redefined { Action::Reload(reason) } else { Action::Restart(reason) }
     }
 
-    /// Whether everything that a unit was started with is still on the node, as it was.
-    pub fn still_current(&self, unit: &UnitRecord, ledger: &Ledger) -> bool {
-        unit.started_with
-            .iter()
-            .all(|(name, version)| self.current(name, ledger).is_some_and(|input| input.version == *version))
+    /// Whether something that a unit was started with is no longer on the node.
+    pub fn outlived(&self, unit: &UnitRecord, ledger: &Ledger) -> bool {
+        unit.started_with.keys().any(|name| self.current(name, ledger).is_none())
     }
 
     /// What the service runs with once this step is through with it.
     pub fn started_with(&self, service: &Service, action: &Action, ledger: &Ledger) -> BTreeMap<String, Version> {
         let mut versions = BTreeMap::new();
         // Other steps that manage the unit have entries there too.
-        if ledger.others(&self.key).any(|other| other.units.contains(&service.unit)) {
+        if ledger.is_shared(&service.unit, &self.key) {
             for (name, version) in ledger.units.get(&service.unit).into_iter().flat_map(|unit| &unit.started_with) {
                 let current = self.current(name, ledger);
                 versions.extend(current.map(|input| {

@@ -25,7 +25,7 @@ enum Gets {
 
 impl Node {
     fn work(&self, name: &str, step: &Step) -> Work {
-        let files = files::wanted(step, &self.ledger)
+        let files = files::wanted(&StepKey::new("stack", name), step, &self.ledger)
             .iter()
             .map(|wanted| self.disk.get(&wanted.file.path) == Some(wanted.file))
             .collect();
@@ -41,7 +41,7 @@ impl Node {
         }
         bookkeeping::begin(&mut self.ledger, &key, step, &work);
         self.disk.extend(step.files.iter().map(|file| (file.path.clone(), file.clone())));
-        self.ledger.step(&key).slots.retain(|slot| !work.release.contains(slot));
+
         bookkeeping::retired(&mut self.ledger, &key, &work);
         if gets >= Gets::ThroughStart {
             self.ledger.step(&key).outputs = Some(BTreeMap::new());

@@ -12,7 +12,7 @@ use crate::names::{self, StackName};
 #[command(
     name = "controller",
     version,
-    after_help = "Exit status: 0 done; 1 failed or timed out; 2 bad input, nothing touched."
+    after_help = "Exit status: 0 done; 1 failed, timed out or rolled back; 2 bad input, nothing touched; 3 from `plan --exit-code` when something would change."
 )]
 pub struct Arguments {
     /// The client configuration [default: ~/.config/stoker/config.toml, or the local server's admin.toml]
@@ -36,6 +36,14 @@ pub enum Command {
     Nodes,
     /// Validate a stack without a server. Parameters may be left unset
     Check(Deploy),
+    /// Show what `deploy` would change on the live nodes, touching nothing
+    Plan {
+        #[command(flatten)]
+        options: Deploy,
+        /// Exit with 3 if something would change, or cannot be told
+        #[arg(long)]
+        exit_code: bool,
+    },
     /// Deploy a stack and follow the run
     Deploy(Deploy),
     /// Show the stacks, or one stack's latest run
@@ -48,7 +56,34 @@ pub enum Command {
     /// Print what a stack's steps logged on each node when they last did something
     Logs(Logs),
     /// Print a stack's outputs
-    Outputs { stack: String },
+    Outputs {
+        stack: String,
+        /// Show secrets too
+        #[arg(long)]
+        reveal: bool,
+    },
+    /// List a stack's runs: who, when, what, and how each ended
+    History { stack: String },
+    /// Deploy an earlier revision, with its own files and parameters
+    Rollback {
+        stack: String,
+        /// [default: the last good one or, if the stack is at that, the one before]
+        revision: Option<u32>,
+        /// Remove steps that have `undo` or `once`, if that revision lacks them
+        #[arg(long)]
+        allow_removal: bool,
+        #[command(flatten)]
+        following: Following,
+    },
+    /// Take a stack off its nodes, and put back what was there before
+    Destroy {
+        stack: String,
+        /// Do not ask first
+        #[arg(short, long)]
+        yes: bool,
+        #[command(flatten)]
+        following: Following,
+    },
     /// Stop a stack's run, with the scripts that it is running
     Cancel { stack: String },
     /// Run one command on many nodes, each as a unit
@@ -95,7 +130,7 @@ pub enum Token {
 pub struct Deploy {
     /// The stack file, or a folder that holds stack.yaml
     pub file: PathBuf,
-    /// A parameter's value; may be repeated, and wins over -f
+    /// A parameter's value, or for a secret one `@FILE`; may be repeated, and wins over -f
     #[arg(short = 'p', long = "param", value_name = "K=V")]
     pub params: Vec<String>,
     /// A YAML map of parameters; may be repeated, and later files win
@@ -104,12 +139,42 @@ pub struct Deploy {
     /// The stack's name, in place of the one in the file
     #[arg(long)]
     pub name: Option<StackName>,
+    /// Take a secret parameter from the environment variable VAR, or else from the one of its name, as is or in capitals
+    #[arg(long, value_name = "NAME[=VAR]")]
+    pub secret_env: Vec<String>,
+    /// Keep the values of parameters that the last deploy gave and this one does not
+    #[arg(long, conflicts_with = "reset_params")]
+    pub reuse_params: bool,
+    /// Let such parameters go back to their defaults
+    #[arg(long)]
+    pub reset_params: bool,
+    /// Leave a failed update in place
+    #[arg(long)]
+    pub no_rollback: bool,
+    /// Leave offline nodes out; they catch up when they return
+    #[arg(long)]
+    pub skip_offline: bool,
+    /// Remove steps that have `undo` or `once`, if the stack no longer has them
+    #[arg(long)]
+    pub allow_removal: bool,
+    #[command(flatten)]
+    pub following: Following,
+}
+
+#[derive(Args)]
+pub struct Following {
     /// Stop the run if it has not ended by then
     #[arg(long, value_name = "T", value_parser = duration)]
     pub timeout: Option<Duration>,
     /// Start the run and return at once
     #[arg(long)]
     pub detach: bool,
+}
+
+impl Following {
+    pub fn timeout_ms(&self) -> Option<u64> {
+        self.timeout.map(|timeout| timeout.as_millis() as u64)
+    }
 }
 
 #[derive(Args)]
@@ -135,6 +200,9 @@ pub struct Exec {
     /// On every node
     #[arg(long)]
     pub all: bool,
+    /// Leave offline nodes out, and do not wait for them
+    #[arg(long)]
+    pub skip_offline: bool,
     /// How long the command may take on a node
     #[arg(long, value_name = "T", default_value = "30m", value_parser = duration)]
     pub timeout: Duration,

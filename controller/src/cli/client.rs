@@ -113,6 +113,8 @@ impl Outage {
 
 pub fn cause(status: &Status) -> String {
     match std::iter::successors(std::error::Error::source(status), |error| error.source()).last() {
+        // The TLS library explains a closed connection at length.
+        Some(root) if root.to_string().contains("close_notify") => "the connection was closed".into(),
         Some(root) => format!("the connection failed: {root}"),
         None => status.message().into(),
     }

@@ -1,4 +1,4 @@
-//! `check` and `deploy`: from files on the operator's disk to a run.
+//! `check` and `deploy`, and what `plan` shares with them: from files on the operator's disk to a run.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,12 +6,12 @@ use std::sync::Arc;
 use prost::Message;
 use serde_json::json;
 use stoker_proto::upload_part::Part;
-use stoker_proto::{Blob, DeployRequest, Digests, MAX_MESSAGE, UploadPart};
+use stoker_proto::{Blob, DeployRequest, Digests, MAX_MESSAGE, OmittedParams, StackRequest, UploadPart};
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::arguments::Deploy;
+use super::arguments::{Deploy, Following};
 use super::client::{self, Client};
 use super::disk::{self, Disk};
 use super::{Failure, Outcome, follow, text};
@@ -21,15 +21,37 @@ const CHUNK: u64 = 256 << 10;
 
 /// A stack that has been read and found sound.
 pub struct Stack {
-    compiled: Compiled,
+    pub request: DeployRequest,
     disk: Arc<Disk>,
 }
 
-pub fn read(options: &Deploy, missing: Missing) -> Outcome<Stack> {
+impl Stack {
+    /// Uploads those of its `source` files that the controller lacks and that have at most `limit` bytes.
+    pub async fn upload(&self, client: &mut Client, limit: u64) -> Outcome {
+        let mut blobs = self.disk.gathered().blobs.clone();
+        blobs.retain(|_, (blob, _)| blob.size <= limit);
+        if blobs.is_empty() {
+            return Ok(());
+        }
+        let missing =
+            client.api.missing_blobs(Digests { digests: blobs.keys().cloned().collect() }).await?.into_inner();
+        upload(client, missing.digests.iter().filter_map(|digest| blobs.remove(digest)).collect()).await
+    }
+
+    /// The controller names files as the stack does, and the operator needs them from where they stand.
+    pub fn failure(&self, status: tonic::Status) -> Failure {
+        match status.into() {
+            Failure::BadInput(message) => Failure::BadInput(self.disk.locate(&message)),
+            other => other,
+        }
+    }
+}
+
+fn compile(options: &Deploy, given: &Given, missing: Missing) -> Outcome<(Compiled, Arc<Disk>)> {
     let file = if options.file.is_dir() { options.file.join("stack.yaml") } else { options.file.clone() };
     let main = file.file_name().unwrap_or_default().to_string_lossy();
     let disk = Arc::new(Disk::new(file.parent().unwrap_or(Path::new("")).into(), &main));
-    let compiled = stack::compile(&main, disk.clone(), options.name.clone(), &given(options)?, missing);
+    let compiled = stack::compile(&main, disk.clone(), options.name.clone(), given, missing);
     let compiled = compiled.map_err(|problem| Failure::BadInput(disk.locate(&problem.to_string())))?;
     if disk.gathered().bundle.encoded_len() > MAX_MESSAGE / 2 {
         return Err(Failure::BadInput(format!(
@@ -37,7 +59,45 @@ pub fn read(options: &Deploy, missing: Missing) -> Outcome<Stack> {
             MAX_MESSAGE >> 21
         )));
     }
-    Ok(Stack { compiled, disk })
+    Ok((compiled, disk))
+}
+
+/// Reads the stack, and only then connects, so that a mistake in it shows without a server.
+pub async fn prepare(options: &Deploy, connect: impl Future<Output = Outcome<Client>>) -> Outcome<(Client, Stack)> {
+    // The secret parameters that are reused never leave the controller.
+    let missing = if options.reuse_params { Missing::Allow } else { Missing::Refuse };
+    let mut given = given(options)?;
+    let (mut compiled, mut disk) = compile(options, &given, missing)?;
+    let mut client = connect.await?;
+    if options.reuse_params {
+        // A reused value may name a file that has to go along.
+        let declared = stack::declared_params(&disk.gathered().bundle).map_err(anyhow::Error::from)?;
+        let earlier =
+            client.api.given_params(StackRequest { stack: compiled.name.to_string() }).await?.into_inner().params;
+        for (name, json) in
+            earlier.iter().filter(|(name, _)| declared.contains_key(*name) && !compiled.given.contains_key(*name))
+        {
+            given.add_json(name, &serde_json::from_str(json).map_err(anyhow::Error::from)?);
+        }
+        (compiled, disk) = compile(options, &given, missing)?;
+    }
+    let omitted = match (options.reuse_params, options.reset_params) {
+        (true, _) => OmittedParams::Reuse,
+        (_, true) => OmittedParams::Reset,
+        _ => OmittedParams::Refuse,
+    };
+    let request = DeployRequest {
+        run: client::new_run_id()?,
+        bundle: Some(disk.gathered().bundle.clone()),
+        params: compiled.given.iter().map(|(name, value)| (name.clone(), value.to_string())).collect(),
+        name: compiled.name.to_string(),
+        timeout_ms: options.following.timeout_ms(),
+        no_rollback: options.no_rollback,
+        skip_offline: options.skip_offline,
+        allow_removal: options.allow_removal,
+        omitted_params: omitted.into(),
+    };
+    Ok((client, Stack { request, disk }))
 }
 
 fn given(options: &Deploy) -> Outcome<Given> {
@@ -47,16 +107,32 @@ fn given(options: &Deploy) -> Outcome<Given> {
         let text = disk::read_text(file).map_err(|cause| Failure::BadInput(format!("{name}: {cause}")))?;
         given.add_file(&name, &text).map_err(|problem| Failure::BadInput(problem.to_string()))?;
     }
+    for option in &options.secret_env {
+        let (name, variables) = match option.split_once('=') {
+            Some((name, variable)) => (name, vec![variable.into()]),
+            None => (option.as_str(), vec![option.clone(), option.to_uppercase().replace('-', "_")]),
+        };
+        // What follows a `=` is not repeated: it may be the secret itself, given by mistake.
+        let unset =
+            || Failure::BadInput(format!("--secret-env {name}: its environment variable is not set, or is empty"));
+        given.add_secret(
+            name,
+            &variables.iter().flat_map(std::env::var).find(|value| !value.is_empty()).ok_or_else(unset)?,
+        );
+    }
     for param in &options.params {
         // Not clap's job: its message would repeat what may be a secret.
         let (name, value) = param.split_once('=').ok_or_else(|| Failure::BadInput("-p takes NAME=VALUE".into()))?;
-        given.add_option(name, value);
+        match value.strip_prefix('@') {
+            Some(path) => given.add_option_or_file(name, value, disk::read_text(path.as_ref())),
+            None => given.add_option(name, value),
+        }
     }
     Ok(given)
 }
 
 pub fn check(options: &Deploy, json: bool) -> Outcome {
-    let Compiled { name, plan, .. } = read(options, Missing::Allow)?.compiled;
+    let Compiled { name, plan, .. } = compile(options, &given(options)?, Missing::Allow)?.0;
     if json {
         let groups: Vec<_> = plan.groups.iter().map(|group| &group.name).collect();
         let steps: Vec<_> = plan.steps.iter().map(|step| &step.name).collect();
@@ -69,46 +145,16 @@ pub fn check(options: &Deploy, json: bool) -> Outcome {
     ))
 }
 
-pub async fn deploy(mut client: Client, Stack { compiled, disk }: Stack, options: &Deploy, json: bool) -> Outcome {
-    let gathered = disk.gathered().clone();
-    if !gathered.blobs.is_empty() {
-        let missing =
-            client.api.missing_blobs(Digests { digests: gathered.blobs.keys().cloned().collect() }).await?.into_inner();
-        upload(&mut client, missing.digests.iter().filter_map(|digest| gathered.blobs.get(digest).cloned()).collect())
-            .await?;
-    }
-    let request = DeployRequest {
-        run: client::new_run_id()?,
-        bundle: Some(gathered.bundle),
-        params: compiled.given.iter().map(|(name, value)| (name.clone(), value.to_string())).collect(),
-        name: compiled.name.to_string(),
-        timeout_ms: options.timeout.map(|timeout| timeout.as_millis() as u64),
+pub async fn deploy(mut client: Client, stack: Stack, following: &Following, json: bool) -> Outcome {
+    stack.upload(&mut client, u64::MAX).await?;
+    let request = &stack.request;
+    let start = async {
+        client
+            .start(|mut api| async move { api.deploy(request.clone()).await })
+            .await
+            .map_err(|status| stack.failure(status))
     };
-    let interrupt = follow::Interrupt::listen()?;
-    let sent = client.start(|mut api| {
-        let request = request.clone();
-        async move { api.deploy(request).await }
-    });
-    interrupt
-        .or_leave(&request.name, async {
-            sent.await.map_err(|status| match status.into() {
-                Failure::BadInput(message) => Failure::BadInput(disk.locate(&message)),
-                other => other,
-            })
-        })
-        .await?;
-
-    if !options.detach {
-        return interrupt
-            .or_leave(&request.name, follow::to_the_end(&client, client::of_run(&request.run), json))
-            .await;
-    }
-    text::say(follow::how_to_follow(&request.name));
-    if json {
-        text::print_json(&json!({"stack": request.name, "run": request.run}))
-    } else {
-        text::print(format!("{}: started the run {}", request.name, request.run))
-    }
+    follow::start_and_follow(&client, &request.name, &request.run, start, following, json).await
 }
 
 async fn upload(client: &mut Client, blobs: Vec<(Blob, PathBuf)>) -> Outcome {

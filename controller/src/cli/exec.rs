@@ -14,6 +14,7 @@ pub async fn exec(client: Client, options: arguments::Exec, json: bool) -> Outco
         run: client::new_run_id()?,
         select: fleet::labels(options.select)?,
         arguments: options.command,
+        skip_offline: options.skip_offline,
         timeout_ms: options.timeout.as_millis() as u64,
     };
     Interrupt::listen()?.or_leave(&request.run, run(&client, &request, json)).await

@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 
-use stoker_proto::{RunSelector, RunState, RunStatus, RunSummary, Task};
+use serde_json::{Value as Json, json};
+use stoker_proto::{Cause, RunSelector, RunState, RunStatus, RunSummary, Task};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Mutex;
 use tonic::Status;
 
+use super::arguments::Following;
 use super::client::{self, Client, Outage};
 use super::progress::Progress;
 use super::{Failure, Outcome, report, stacks, text};
@@ -58,9 +60,13 @@ impl Run {
         steps
     }
 
-    /// What `deploy` exits with.
+    /// What `deploy` exits with. A rollback that it set off is its failure, however well that went.
     pub fn outcome(&self) -> Outcome {
-        if self.summary.state() == RunState::Succeeded { Ok(()) } else { Err(Failure::Exit(1)) }
+        if self.summary.state() == RunState::Succeeded && self.summary.cause() != Cause::AutomaticRollback {
+            Ok(())
+        } else {
+            Err(Failure::Exit(1))
+        }
     }
 }
 
@@ -92,30 +98,62 @@ pub async fn watch(client: &Client, mut selector: RunSelector, mut progress: Pro
     Ok(run)
 }
 
-/// Shows the run's progress and then its result, and exits as `deploy` does.
-pub async fn to_the_end(client: &Client, selector: RunSelector, json: bool) -> Outcome {
-    let run = watch(client, selector, Progress::for_stderr()).await?;
-    let succeeded = run.outcome().is_ok() && !run.summary.stack.is_empty();
-    let outputs =
-        if succeeded { stacks::fetch_outputs(client, &run.summary.stack).await? } else { serde_json::Map::new() };
-    report::failures(&run, true).into_iter().for_each(text::say);
+/// Starts a stack's run, and follows it unless told not to.
+pub async fn start_and_follow<T>(
+    client: &Client,
+    stack: &str,
+    run: &str,
+    start: impl Future<Output = Outcome<T>>,
+    following: &Following,
+    json: bool,
+) -> Outcome {
+    let interrupt = Interrupt::listen()?;
+    interrupt.or_leave(stack, start).await?;
+    if !following.detach {
+        return interrupt.or_leave(stack, to_the_end(client, client::of_run(run), json)).await;
+    }
+    text::say(how_to_follow(stack));
     if json {
-        let mut report = report::json(&run);
-        report["outputs"] = outputs.into();
-        text::print_json(&report)?;
+        text::print_json(&json!({"stack": stack, "run": run}))
     } else {
-        let shown = (!outputs.is_empty()).then(|| stacks::show_outputs(&outputs));
-        [report::steps(&run)]
-            .into_iter()
-            .chain(shown)
-            .chain([report::verdict(&run)])
-            .filter(|part| !part.is_empty())
-            .try_for_each(text::print)?;
+        text::print(format!("{stack}: started the run {run}"))
+    }
+}
+
+/// Shows the run's progress and result, then those of its rollback, and exits as `deploy` does.
+pub async fn to_the_end(client: &Client, selector: RunSelector, json: bool) -> Outcome {
+    let (run, mut report) = one_run(client, selector, json).await?;
+    if !run.summary.rolled_back_by.is_empty() {
+        report["rollback"] = one_run(client, client::of_run(&run.summary.rolled_back_by), json).await?.1;
+    }
+    if json {
+        text::print_json(&report)?;
     }
     run.outcome()
 }
 
-pub fn how_to_follow(name: &str) -> String {
+/// Prints the result, unless it is wanted as JSON.
+async fn one_run(client: &Client, selector: RunSelector, json: bool) -> Outcome<(Run, Json)> {
+    let run = watch(client, selector, Progress::for_stderr()).await?;
+    report::failures(&run, true).into_iter().for_each(text::say);
+    let (summary, mut report, mut parts) = (&run.summary, report::json(&run), vec![report::steps(&run)]);
+    if run.outcome().is_ok() && !summary.stack.is_empty() {
+        let outputs = stacks::fetch_outputs(client, &summary.stack, false).await?;
+        parts.push(stacks::show_outputs(&outputs));
+        report["outputs"] = outputs.into();
+    }
+    // Nothing follows that would bring the nodes to one revision.
+    if summary.state() != RunState::Succeeded && summary.rolled_back_by.is_empty() && !summary.stack.is_empty() {
+        let nodes = stacks::fetch_nodes(client, &summary.stack).await?;
+        parts.push(report::node_states(&nodes));
+        report["nodes"] = report::nodes_json(&nodes);
+    }
+    parts.push(report::verdict(&run));
+    parts.into_iter().filter(|part| !json && !part.is_empty()).try_for_each(text::print)?;
+    Ok((run, report))
+}
+
+fn how_to_follow(name: &str) -> String {
     format!("Follow it with `controller status {name} --wait`, or stop it with `controller cancel {name}`.")
 }
 

@@ -8,8 +8,10 @@ mod exec;
 mod fleet;
 mod follow;
 mod logs;
+mod plan;
 mod progress;
 mod report;
+mod revert;
 mod stacks;
 mod text;
 
@@ -92,13 +94,24 @@ async fn run(Arguments { config, json, command }: Arguments) -> Outcome {
         Command::Token(command) => fleet::token(connect().await?, command, json).await,
         Command::Nodes => fleet::nodes(connect().await?, json).await,
         Command::Check(options) => deploy::check(&options, json),
-        Command::Deploy(options) => {
-            let stack = deploy::read(&options, crate::stack::Missing::Refuse)?;
-            deploy::deploy(connect().await?, stack, &options, json).await
+        Command::Plan { options, exit_code } => {
+            let (client, stack) = deploy::prepare(&options, connect()).await?;
+            plan::plan(client, stack, exit_code, json).await
         }
+        Command::Deploy(options) => {
+            let (client, stack) = deploy::prepare(&options, connect()).await?;
+            deploy::deploy(client, stack, &options.following, json).await
+        }
+        Command::Rollback { stack, revision, allow_removal, following } => {
+            revert::rollback(connect().await?, stack, revision, allow_removal, &following, json).await
+        }
+        Command::Destroy { stack, yes, following } => {
+            revert::destroy(connect().await?, stack, yes, &following, json).await
+        }
+        Command::History { stack } => stacks::history(connect().await?, stack, json).await,
         Command::Status { stack, wait } => stacks::status(connect().await?, stack, wait, json).await,
         Command::Logs(options) => logs::logs(connect().await?, options, json).await,
-        Command::Outputs { stack } => stacks::outputs(connect().await?, stack, json).await,
+        Command::Outputs { stack, reveal } => stacks::outputs(connect().await?, stack, reveal, json).await,
         Command::Cancel { stack } => stacks::cancel(connect().await?, stack, json).await,
         Command::Exec(options) => exec::exec(connect().await?, options, json).await,
     }

@@ -5,7 +5,8 @@ use std::hash::Hash;
 
 use console::style;
 use serde_json::{Value as Json, json};
-use stoker_proto::{RunState, RunSummary, Task, TaskState};
+use stoker_proto::stack_node_list::Node;
+use stoker_proto::{Cause, RunState, RunSummary, Task, TaskState, stack_node_list};
 
 use super::follow::Run;
 use super::text;
@@ -35,12 +36,17 @@ pub fn alike<'a, K: Eq + Hash>(
     tasks: impl Iterator<Item = &'a Task>,
     key: impl Fn(&Task) -> K,
 ) -> Vec<(&'a Task, Vec<&'a str>)> {
-    let (mut kinds, mut positions) = (Vec::<(&Task, Vec<&str>)>::new(), HashMap::new());
-    for task in tasks {
-        let position = *positions.entry(key(task)).or_insert(kinds.len());
+    gather(tasks.map(|task| (key(task), task, task.node.as_str())))
+}
+
+/// Takes keys, items and nodes.
+fn gather<'a, K: Eq + Hash, T>(items: impl Iterator<Item = (K, T, &'a str)>) -> Vec<(T, Vec<&'a str>)> {
+    let (mut kinds, mut positions) = (Vec::<(T, Vec<&str>)>::new(), HashMap::new());
+    for (key, item, node) in items {
+        let position = *positions.entry(key).or_insert(kinds.len());
         match kinds.get_mut(position) {
-            Some((_, nodes)) => nodes.push(&task.node),
-            None => kinds.push((task, vec![&task.node])),
+            Some((_, nodes)) => nodes.push(node),
+            None => kinds.push((item, vec![node])),
         }
     }
     kinds
@@ -61,11 +67,77 @@ pub fn counts(tasks: &[&Task]) -> String {
         .join(", ")
 }
 
-pub fn title(run: &Run) -> String {
-    match &run.summary {
-        RunSummary { stack, id, .. } if stack.is_empty() => format!("run {id}"),
-        RunSummary { stack, revision, id, .. } => format!("{stack}, revision {revision} (run {id})"),
+pub fn cause_word(cause: Cause) -> String {
+    cause.as_str_name().trim_start_matches("CAUSE_").to_lowercase()
+}
+
+/// Names the run as the subject of a sentence.
+fn subject(summary: &RunSummary) -> String {
+    let RunSummary { stack, revision, .. } = summary;
+    match summary.cause() {
+        Cause::Command => "the command".into(),
+        Cause::Deploy | Cause::Unspecified => format!("{stack} revision {revision}"),
+        Cause::Rollback | Cause::AutomaticRollback => format!("the rollback of {stack} to revision {revision}"),
+        Cause::Destroy => format!("the removal of {stack}"),
+        Cause::CatchUp => format!("the catch-up of {stack}"),
+        Cause::Repair => format!("the repair of {stack}"),
     }
+}
+
+pub fn title(run: &Run) -> String {
+    format!("{} (run {})", subject(&run.summary), run.summary.id)
+}
+
+/// Which revision each node has each step from. Nodes that are alike share a line.
+pub fn node_states(nodes: &[Node]) -> String {
+    let state = |node: &Node| {
+        let stretch = |steps: &[stack_node_list::Step]| {
+            let names: Vec<_> = steps.iter().map(|step| step.name.as_str()).collect();
+            format!(
+                "{} {} revision {}",
+                text::some_of(&names),
+                if steps[0].succeeded { "at" } else { "left unfinished at" },
+                steps[0].revision
+            )
+        };
+        let stretches: Vec<_> =
+            node.steps.chunk_by(|a, b| (a.revision, a.succeeded) == (b.revision, b.succeeded)).map(stretch).collect();
+        format!(
+            "{}{}",
+            if node.online { "" } else { "offline; " },
+            if stretches.is_empty() { "nothing yet".into() } else { stretches.join("; ") }
+        )
+    };
+    node_lines(nodes.iter().map(|node| (node, state(node))))
+}
+
+/// The nodes that have drifted, or have yet to catch up.
+pub fn node_troubles(nodes: &[Node]) -> String {
+    let troubles = nodes.iter().flat_map(|node| {
+        let behind = node.behind.then(|| "missed the last run, and catches up when it is online".to_owned());
+        behind
+            .into_iter()
+            .chain(node.drift.iter().map(|drift| format!("drift in {}", text::harmless(drift))))
+            .map(move |line| (node, line))
+    });
+    node_lines(troubles)
+}
+
+fn node_lines<'a>(lines: impl Iterator<Item = (&'a Node, String)>) -> String {
+    let kinds = gather(lines.map(|(node, line)| (line.clone(), line, node.name.as_str())));
+    kinds.iter().map(|(line, nodes)| format!("{}: {line}", text::some_of(nodes))).collect::<Vec<_>>().join("\n")
+}
+
+pub fn nodes_json(nodes: &[Node]) -> Json {
+    let node = |node: &Node| {
+        let steps: Json = node
+            .steps
+            .iter()
+            .map(|step| json!({"name": step.name, "revision": step.revision, "succeeded": step.succeeded}))
+            .collect();
+        json!({"name": node.name, "state": if node.online { "online" } else { "offline" }, "behind": node.behind, "drift": node.drift, "steps": steps})
+    };
+    nodes.iter().map(node).collect()
 }
 
 /// Each step with its counts, and what its tasks wait for.
@@ -75,7 +147,13 @@ pub fn steps(run: &Run) -> String {
         return waits.collect::<Vec<_>>().join("\n");
     }
     let rows = run.by_step().into_iter().flat_map(|(name, tasks)| {
-        let held_up = alike(tasks.iter().copied().filter(|task| is_held_up(task)), |task| task.message.clone());
+        let held_up = alike(
+            tasks
+                .iter()
+                .copied()
+                .filter(|task| is_held_up(task) || (task.state() == TaskState::Skipped && !task.message.is_empty())),
+            |task| task.message.clone(),
+        );
         let held_up = held_up
             .into_iter()
             .map(|(task, nodes)| format!("\t{}: {}", text::some_of(&nodes), text::harmless(&task.message)));
@@ -105,12 +183,12 @@ pub fn failures(run: &Run, for_stderr: bool) -> Vec<String> {
         )];
         lines.extend(text::harmless(&task.tail).lines().map(|line| format!("  | {line}")));
         if task.attempt > 0 && !run.summary.stack.is_empty() {
-            lines.push(format!(
-                "  whole log: controller logs {} --step {} --node {}",
-                run.summary.stack,
-                run.step_name(task),
-                task.node
-            ));
+            // After a rollback the stack's logs are the rollback's, so this run is named.
+            let of = if run.summary.rolled_back_by.is_empty() { &run.summary.stack } else { &run.summary.id };
+            let step = Some(run.step_name(task))
+                .filter(|step| !step.contains(' '))
+                .map_or_else(|| format!("'{}'", run.step_name(task)), Into::into);
+            lines.push(format!("  whole log: controller logs {of} --step {step} --node {}", task.node));
         }
         shown.push(lines.join("\n"));
     }
@@ -132,11 +210,7 @@ pub fn verdict(run: &Run) -> String {
         RunState::TimedOut => style(format!("timed out after {took}")).red(),
         RunState::Failed | RunState::Unspecified => style(format!("failed after {took}")).red(),
     };
-    let name = if summary.stack.is_empty() {
-        "the command".into()
-    } else {
-        format!("{} revision {}", summary.stack, summary.revision)
-    };
+    let name = subject(summary);
     let detail = if summary.message.is_empty() {
         counts(&run.tasks.iter().collect::<Vec<_>>())
     } else {
@@ -151,6 +225,9 @@ pub fn summary_json(summary: &RunSummary) -> Json {
         "revision": summary.revision,
         "run": summary.id,
         "state": run_word(summary.state()),
+        "cause": cause_word(summary.cause()),
+        "what": summary.what,
+        "rolled_back_by": Some(&summary.rolled_back_by).filter(|run| !run.is_empty()),
         "message": summary.message,
         "operator": summary.operator,
         "started_at": text::time(summary.started_at),

@@ -1,7 +1,7 @@
-//! `status`, `outputs` and `cancel`.
+//! `status`, `history`, `outputs` and `cancel`.
 
 use serde_json::{Map, Value as Json};
-use stoker_proto::{Nothing, OutputsRequest};
+use stoker_proto::{Nothing, OutputsRequest, RunState, RunSummary, StackRequest, stack_list, stack_node_list};
 
 use super::client::{self, Client};
 use super::follow::{self, Interrupt};
@@ -11,27 +11,12 @@ use super::{Failure, Outcome, report, text};
 pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json: bool) -> Outcome {
     let stack = match stack {
         Some(stack) => stack,
-        None => match client.api.list_stacks(Nothing {}).await?.into_inner().runs.as_slice() {
-            [only] if wait => only.stack.clone(),
+        None => match client.api.list_stacks(Nothing {}).await?.into_inner().stacks.as_slice() {
+            [only] if wait => only.last_run.clone().unwrap_or_default().stack,
             _ if wait => {
                 return Err(Failure::BadInput("name the stack to wait for; `controller status` lists them".into()));
             }
-            runs if json => return text::print_json(&runs.iter().map(report::summary_json).collect()),
-            runs => {
-                let row = |run: &stoker_proto::RunSummary| {
-                    let state = report::run_word(run.state()).replace('_', " ");
-                    format!(
-                        "{}\t{}\t{state}\t{}\t{}",
-                        run.stack,
-                        run.revision,
-                        text::time(run.started_at),
-                        run.operator
-                    )
-                };
-                return text::print(text::table(
-                    ["STACK\tREVISION\tSTATE\tSTARTED\tBY".into()].into_iter().chain(runs.iter().map(row)),
-                ));
-            }
+            stacks => return list(stacks, json),
         },
     };
     if wait {
@@ -40,15 +25,71 @@ pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json:
             .await;
     }
     let run = follow::snapshot(&client, client::of_stack(&stack)).await?;
+    let nodes =
+        if run.summary.stack.is_empty() { Vec::new() } else { fetch_nodes(&client, &run.summary.stack).await? };
     if json {
-        return text::print_json(&report::json(&run));
+        let mut report = report::json(&run);
+        report["nodes"] = report::nodes_json(&nodes);
+        return text::print_json(&report);
     }
-    let parts = [report::steps(&run)].into_iter().chain(report::failures(&run, false)).chain([report::verdict(&run)]);
+    let states = (run.has_ended() && run.summary.state() != RunState::Succeeded).then(|| report::node_states(&nodes));
+    let parts = [report::steps(&run)]
+        .into_iter()
+        .chain(report::failures(&run, false))
+        .chain(states)
+        .chain([report::verdict(&run), report::node_troubles(&nodes)]);
     parts.filter(|part| !part.is_empty()).try_for_each(text::print)
 }
 
-pub async fn fetch_outputs(client: &Client, stack: &str) -> Outcome<Map<String, Json>> {
-    let reply = client.api.clone().outputs(OutputsRequest { stack: stack.into() }).await?.into_inner();
+fn list(stacks: &[stack_list::Stack], json: bool) -> Outcome {
+    let stacks = stacks.iter().map(|stack| (stack.last_run.clone().unwrap_or_default(), stack.drifted, stack.behind));
+    if json {
+        let describe = |(run, drifted, behind): (RunSummary, u32, u32)| {
+            let mut described = report::summary_json(&run);
+            (described["drifted"], described["behind"]) = (drifted.into(), behind.into());
+            described
+        };
+        return text::print_json(&stacks.map(describe).collect());
+    }
+    let row = |(run, drifted, behind): (RunSummary, u32, u32)| {
+        let notes = [(drifted, "with drift"), (behind, "behind")].into_iter().filter(|(count, _)| *count > 0);
+        let notes: Vec<_> =
+            notes.map(|(count, what)| format!("{} {what}", text::count(count as usize, "node"))).collect();
+        format!("{}\t{}\t{}", run.stack, run_cells(&run), notes.join(", "))
+    };
+    text::print(text::table([format!("STACK\t{RUN_COLUMNS}\tNOTES")].into_iter().chain(stacks.map(row))))
+}
+
+const RUN_COLUMNS: &str = "REVISION\tACTION\tOUTCOME\tSTARTED\tBY";
+
+fn run_cells(run: &RunSummary) -> String {
+    let revision = if run.revision == 0 { "-".into() } else { run.revision.to_string() };
+    let words = format!("{}\t{}", report::cause_word(run.cause()), report::run_word(run.state())).replace('_', " ");
+    format!("{revision}\t{words}\t{}\t{}", text::time(run.started_at), run.operator)
+}
+
+pub async fn history(mut client: Client, stack: String, json: bool) -> Outcome {
+    let runs = client.api.history(StackRequest { stack }).await?.into_inner().runs;
+    if json {
+        return text::print_json(&runs.iter().map(report::summary_json).collect());
+    }
+    let row = |run: &RunSummary| {
+        let what: Vec<_> = [&run.what, &run.message]
+            .into_iter()
+            .filter(|text| !text.is_empty())
+            .map(|text| text::harmless(text).replace(['\n', '\t'], " "))
+            .collect();
+        format!("{}\t{}\t{}", run.id, run_cells(run), what.join("; "))
+    };
+    text::print(text::table([format!("RUN\t{RUN_COLUMNS}\tWHAT")].into_iter().chain(runs.iter().map(row))))
+}
+
+pub async fn fetch_nodes(client: &Client, stack: &str) -> Outcome<Vec<stack_node_list::Node>> {
+    Ok(client.api.clone().stack_nodes(StackRequest { stack: stack.into() }).await?.into_inner().nodes)
+}
+
+pub async fn fetch_outputs(client: &Client, stack: &str, reveal: bool) -> Outcome<Map<String, Json>> {
+    let reply = client.api.clone().outputs(OutputsRequest { stack: stack.into(), reveal }).await?.into_inner();
     Ok(serde_json::from_str(&reply.json).map_err(anyhow::Error::from)?)
 }
 
@@ -59,8 +100,8 @@ pub fn show_outputs(outputs: &Map<String, Json>) -> String {
     text::harmless(&outputs.iter().map(line).collect::<Vec<_>>().join("\n"))
 }
 
-pub async fn outputs(client: Client, stack: String, json: bool) -> Outcome {
-    match fetch_outputs(&client, &stack).await? {
+pub async fn outputs(client: Client, stack: String, reveal: bool, json: bool) -> Outcome {
+    match fetch_outputs(&client, &stack, reveal).await? {
         outputs if json => text::print_json(&outputs.into()),
         outputs if outputs.is_empty() => {
             text::say(format!("{stack} declares no outputs"));

@@ -9,10 +9,15 @@ use super::{Effects, Now, Refusal};
 use crate::names::NodeName;
 use crate::plan::Facts;
 
+/// An agent that can reach the controller dials again within this.
+pub const REDIAL: Duration = Duration::from_secs(8);
+
 pub struct Fleet {
     nodes: BTreeMap<NodeName, Node>,
     /// By the digest of their secret.
     tokens: HashMap<String, TokenRecord>,
+    /// When the controller started, on the steady clock.
+    started: Duration,
 }
 
 pub struct Node {
@@ -34,6 +39,7 @@ impl Fleet {
     /// Every node starts offline: the time that the controller was down is not held against it.
     pub fn new(nodes: Vec<NodeRecord>, tokens: Vec<TokenRecord>, now: Now) -> Self {
         Self {
+            started: now.steady,
             nodes: nodes
                 .into_iter()
                 .map(|record| (record.name.clone(), Node { record, offline_since: Some(now.steady) }))
@@ -52,6 +58,12 @@ impl Fleet {
 
     pub fn is_online(&self, name: &str) -> bool {
         self.node(name).is_some_and(|node| node.offline_since.is_none())
+    }
+
+    /// Offline, and not only because the controller has just started and the node has yet to dial.
+    pub fn is_away(&self, name: &str, now: Now) -> bool {
+        let since = self.node(name).map_or(Some(Duration::MAX), |node| node.offline_since);
+        since.is_some_and(|since| since != self.started || now.steady >= self.started + REDIAL)
     }
 
     pub fn tokens(&self) -> impl Iterator<Item = &TokenRecord> {

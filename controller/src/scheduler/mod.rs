@@ -4,26 +4,46 @@
 //! Whoever drives it stores the records first and sends the messages after. If storing fails, it drops the
 //! scheduler and restores another, as after a crash.
 
+mod claims;
 mod fleet;
+mod gate;
+mod launch;
+mod layout;
+mod placing;
+pub mod preview;
 mod progress;
 pub mod records;
 mod run;
 mod seating;
+mod stack;
 pub mod status;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
-use stoker_proto::{Attempt, Hello, from_agent, to_agent};
+use stoker_proto::{Attempt, Drift, Finished, Hello, from_agent, to_agent};
 
 pub use self::fleet::{Applicant, Fleet, Node};
+pub use self::launch::Order;
 use self::records::{
-    AttemptKey, NodeRecord, Record, Revision, RunRecord, StackRecord, Subject, TaskRecord, TokenRecord, Verdict,
+    AttemptKey, NodeRecord, Placement, Record, RunRecord, StackRecord, TaskRecord, TokenRecord, Verdict,
 };
 use self::run::Run;
+pub use self::stack::Stack;
 use crate::names::{NodeName, RunId, StackName};
-use crate::plan::Plan;
+use crate::plan::{Plan, SHORTEST_SECRET, Secret};
 use crate::problem::Problem;
+
+/// A node's words are kept up to this many bytes.
+const MAX_TEXT: usize = 16 << 10;
+
+/// The most drift that is kept for one node.
+const MAX_DRIFT: usize = 1000;
+
+fn bounded(mut text: String) -> String {
+    text.truncate(text.floor_char_boundary(MAX_TEXT));
+    text
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
@@ -33,10 +53,20 @@ pub struct Now {
     pub steady: Duration,
 }
 
+impl Now {
+    /// The moment on the steady clock that is `span` after a recorded time.
+    fn after(self, recorded: i64, span: Duration) -> Duration {
+        let elapsed = Duration::from_millis(u64::try_from(self.wall.saturating_sub(recorded)).unwrap_or(0));
+        self.steady.saturating_add(span.saturating_sub(elapsed))
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Effects {
     pub records: Vec<Record>,
     pub messages: Vec<(NodeName, to_agent::Message)>,
+    /// For the controller's own log.
+    pub warnings: Vec<String>,
 }
 
 /// Why a request was not carried out. Nothing has changed.
@@ -51,20 +81,15 @@ pub enum Refusal {
     /// It may be possible later.
     #[error("{0}")]
     NotNow(String),
+    /// It will be possible once an unasked run has given way.
+    #[error("{0}")]
+    Soon(String),
 }
 
 impl From<Problem> for Refusal {
     fn from(problem: Problem) -> Self {
         Self::Invalid(problem.to_string())
     }
-}
-
-/// What every run starts from.
-#[derive(Clone, Debug)]
-pub struct Order {
-    pub id: RunId,
-    pub operator: String,
-    pub timeout: Option<Duration>,
 }
 
 /// What the store had.
@@ -74,14 +99,26 @@ pub struct Snapshot {
     pub nodes: Vec<NodeRecord>,
     pub stacks: Vec<StackRecord>,
     pub runs: Vec<UnfinishedRun>,
-    /// Attempts that have been started and have no result yet, with the length of their stored logs.
-    pub open: Vec<(AttemptKey, u64)>,
+    /// Each with its stack, its node and what the node calls the step.
+    pub placements: Vec<(StackName, NodeName, String, Placement)>,
+    /// Those of each stack's current and last good revision.
+    pub plans: Vec<(StackName, u32, Plan)>,
+    pub open: Vec<(AttemptKey, OpenAttempt)>,
+    pub secrets: Vec<Secret>,
     pub last_sequence: i64,
+}
+
+/// An attempt that has been started and has no result yet.
+pub struct OpenAttempt {
+    pub log_length: u64,
+    /// As in [`Record::Attempt`].
+    pub withheld: bool,
 }
 
 pub struct UnfinishedRun {
     pub record: RunRecord,
-    pub plan: Plan,
+    /// Or why it no longer compiles.
+    pub plan: Result<Plan, String>,
     pub tasks: Vec<(u32, NodeName, TaskRecord)>,
 }
 
@@ -96,9 +133,12 @@ pub struct Scheduler {
 struct World {
     now: Now,
     fleet: Fleet,
-    stacks: BTreeMap<StackName, StackRecord>,
-    /// As in [`Snapshot::open`].
-    open: HashMap<AttemptKey, u64>,
+    stacks: BTreeMap<StackName, Stack>,
+    open: HashMap<AttemptKey, OpenAttempt>,
+    /// The nodes that a running attempt makes unavailable, with its run and step.
+    disrupted: HashMap<NodeName, HashSet<(RunId, usize)>>,
+    /// Every secret that there has been: an old one may be in an old log, or still on a node.
+    secrets: HashSet<Secret>,
     effects: Effects,
 }
 
@@ -111,21 +151,40 @@ impl World {
         self.effects.messages.push((node.clone(), message));
     }
 
-    fn update_stack(&mut self, name: Option<&StackName>, update: impl FnOnce(&mut StackRecord)) {
+    fn keep_secret(&mut self, secret: Secret) {
+        let recognisable = !matches!(&secret, Secret::Text(text) if text.len() < SHORTEST_SECRET);
+        if recognisable && self.secrets.insert(secret.clone()) {
+            self.store(Record::Secret(secret));
+        }
+    }
+
+    fn update_stack(&mut self, name: Option<&StackName>, update: impl FnOnce(&mut Stack)) {
         if let Some(stack) = name.and_then(|name| self.stacks.get_mut(name)) {
             update(stack);
-            self.effects.records.push(Record::Stack(stack.clone()));
+            self.effects.records.push(Record::Stack(stack.record.clone()));
         }
     }
 }
 
 impl Scheduler {
     pub fn restore(snapshot: Snapshot, now: Now) -> Self {
+        let mut stacks: BTreeMap<_, _> =
+            snapshot.stacks.into_iter().map(|stack| (stack.name.clone(), Stack::restore(stack))).collect();
+        for (name, node, step, placement) in snapshot.placements {
+            stacks
+                .entry(name)
+                .and_modify(|stack| drop(stack.placements.entry(node).or_default().insert(step, placement)));
+        }
+        for (name, revision, plan) in snapshot.plans {
+            stacks.entry(name).and_modify(|stack| drop(stack.plans.insert(revision, plan)));
+        }
         let mut world = World {
             now,
             fleet: Fleet::new(snapshot.nodes, snapshot.tokens, now),
-            stacks: snapshot.stacks.into_iter().map(|stack| (stack.name.clone(), stack)).collect(),
+            stacks,
             open: snapshot.open.into_iter().collect(),
+            disrupted: HashMap::new(),
+            secrets: snapshot.secrets.into_iter().collect(),
             effects: Effects::default(),
         };
         let runs =
@@ -152,11 +211,16 @@ impl Scheduler {
         &self.world.fleet
     }
 
-    pub fn stacks(&self) -> impl Iterator<Item = &StackRecord> {
+    /// It only ever grows.
+    pub fn secrets(&self) -> &HashSet<Secret> {
+        &self.world.secrets
+    }
+
+    pub fn stacks(&self) -> impl Iterator<Item = &Stack> {
         self.world.stacks.values()
     }
 
-    pub fn stack(&self, name: &str) -> Result<&StackRecord, Refusal> {
+    pub fn stack(&self, name: &str) -> Result<&Stack, Refusal> {
         let unknown = || {
             format!(
                 "there is no stack {name}{}",
@@ -168,12 +232,13 @@ impl Scheduler {
 
     /// Whether [`Self::tick`] has anything to look at.
     pub fn has_timers(&self) -> bool {
-        !self.runs.is_empty()
+        !self.runs.is_empty() || self.stacks().any(|stack| stack.wants_run(&self.world.fleet).is_some())
     }
 
     /// Fires the timers that are due.
     pub fn tick(&mut self) {
         self.each_run(Run::tick);
+        self.start_unasked_runs();
     }
 
     pub fn add_token(&mut self, token: TokenRecord) {
@@ -199,7 +264,7 @@ impl Scheduler {
             if !key.as_ref().is_some_and(|key| self.runs.get(&key.run).is_some_and(|run| run.is_running(key))) {
                 unwanted.push(attempt.clone());
             }
-            let offset = key.and_then(|key| self.world.open.get(&key).copied()).unwrap_or(u64::MAX);
+            let offset = key.and_then(|key| self.world.open.get(&key).map(|open| open.log_length)).unwrap_or(u64::MAX);
             resume.push(stoker_proto::welcome::Resume { attempt: Some(attempt), offset });
         }
         self.world.send(node, to_agent::Message::Welcome(stoker_proto::Welcome { resume }));
@@ -231,21 +296,46 @@ impl Scheduler {
                     self.append_log(key, log.offset, log.data);
                 }
             }
-            from_agent::Message::Finished(finished) => {
-                let Some(attempt) = finished.attempt else { return };
-                if let Some(key) = AttemptKey::new(node, &attempt).filter(|key| self.world.open.remove(key).is_some()) {
-                    let result = progress::result_of(finished.report.unwrap_or_default(), self.world.now);
-                    self.world.store(Record::Ended { key: key.clone(), result: result.clone() });
-                    self.with_run(Some(key), |run, key, world| run.attempt_ended(key, result, world));
-                }
-                self.world.send(node, to_agent::Message::Acknowledge(attempt));
+            from_agent::Message::Finished(finished) => self.take_result(node, finished),
+            from_agent::Message::Health(mut health) => {
+                self.with_run(key(health.round.take()), |run, key, _| run.health_reported(key, health))
             }
+            from_agent::Message::Drift(drift) => self.take_drift(node, &drift),
+        }
+    }
+
+    fn take_result(&mut self, node: &NodeName, finished: Finished) {
+        let Some(attempt) = finished.attempt else { return };
+        if let Some(key) = AttemptKey::new(node, &attempt)
+            && let Some(open) = self.world.open.remove(&key)
+        {
+            let result = progress::result_of(finished.report.unwrap_or_default(), self.world.now);
+            // The run that knew which outputs are secret has given this attempt up.
+            if open.withheld && !self.runs.get(&key.run).is_some_and(|run| run.is_running(&key)) {
+                result.outputs.values().for_each(|value| self.world.keep_secret(Secret::Text(value.clone())));
+            }
+            self.world.store(Record::Ended { key: key.clone(), result: result.clone() });
+            self.with_run(Some(key), |run, key, world| run.attempt_ended(key, result, world));
+        }
+        self.world.send(node, to_agent::Message::Acknowledge(attempt));
+    }
+
+    /// A node can speak only of the steps that it has.
+    fn take_drift(&mut self, node: &NodeName, drift: &Drift) {
+        for (name, stack) in &mut self.world.stacks {
+            let own = drift
+                .entries
+                .iter()
+                .take(MAX_DRIFT)
+                .filter(|entry| entry.stack == **name && stack.placement(node, &entry.step).is_some());
+            let entries = own.map(|entry| (entry.step.clone(), bounded(entry.what.clone()))).collect();
+            stack.set_drift(node, |drift| *drift = entries);
         }
     }
 
     /// Keeps only what continues the stored log, so a repeated chunk does no harm.
     fn append_log(&mut self, key: AttemptKey, offset: u64, data: Vec<u8>) {
-        let Some(length) = self.world.open.get_mut(&key) else { return };
+        let Some(OpenAttempt { log_length: length, .. }) = self.world.open.get_mut(&key) else { return };
         let known = length.checked_sub(offset).and_then(|known| usize::try_from(known).ok());
         if let Some(new) = known.and_then(|known| data.get(known..)).filter(|new| !new.is_empty()) {
             let record = Record::Log { key, offset: *length, data: new.to_vec() };
@@ -264,57 +354,6 @@ impl Scheduler {
         self.runs.contains_key(run)
     }
 
-    pub fn deploy(&mut self, order: Order, name: StackName, revision: Revision, plan: Plan) -> Result<(), Refusal> {
-        let mut stack = self.world.stacks.get(&name).cloned().unwrap_or_else(|| StackRecord {
-            name: name.clone(),
-            revisions: Vec::new(),
-            seats: BTreeMap::new(),
-            last_run: order.id.clone(),
-            outputs: None,
-        });
-        if let Some(run) = self.runs.get(&stack.last_run) {
-            let RunRecord { id, operator, .. } = run.record();
-            let advice =
-                format!("follow it with `controller status {name} --wait`, or stop it with `controller cancel {name}`");
-            return if *id == order.id {
-                Ok(())
-            } else {
-                Err(Refusal::NotNow(format!("{name} already has a run, {id}, which {operator} started; {advice}")))
-            };
-        }
-        let digest = revision.digest();
-        let is_new = stack.revisions.last() != Some(&digest);
-        stack.revisions.extend(is_new.then_some(digest));
-        stack.last_run = order.id.clone();
-        let number = stack.revisions.len() as u32;
-
-        let run = Run::accept(
-            self.run_record(order, Subject::Stack { name: name.clone(), revision: number }),
-            plan,
-            &stack.seats,
-            &self.world,
-        )?;
-        if is_new {
-            self.world.store(Record::Revision { stack: name.clone(), number, revision });
-        }
-        self.world.store(Record::Stack(stack.clone()));
-        self.world.stacks.insert(name, stack);
-        self.start(run);
-        Ok(())
-    }
-
-    pub fn exec(&mut self, order: Order, subject: Subject, plan: Plan) -> Result<(), Refusal> {
-        if !self.runs.contains_key(&order.id) {
-            let run = Run::accept(self.run_record(order, subject), plan, &BTreeMap::new(), &self.world);
-            self.start(
-                run.map_err(|_| {
-                    Refusal::Invalid("no enrolled node is selected; `controller nodes` lists them".into())
-                })?,
-            );
-        }
-        Ok(())
-    }
-
     pub fn cancel(&mut self, id: &RunId, operator: &str) -> Result<(), Refusal> {
         let run = self
             .runs
@@ -323,30 +362,6 @@ impl Scheduler {
         run.halt(Verdict::Cancelled, format!("cancelled by {operator}"), &mut self.world);
         self.proceed(id);
         Ok(())
-    }
-
-    fn run_record(&self, Order { id, operator, timeout }: Order, subject: Subject) -> RunRecord {
-        RunRecord {
-            id,
-            sequence: self.last_sequence + 1,
-            subject,
-            operator,
-            started_at: self.world.now.wall,
-            timeout,
-            steps: Vec::new(),
-            members: None,
-            verdict: None,
-            message: String::new(),
-            ended_at: None,
-        }
-    }
-
-    fn start(&mut self, mut run: Run) {
-        let id = run.record().id.clone();
-        self.last_sequence = run.record().sequence;
-        run.begin(&mut self.world);
-        self.runs.insert(id.clone(), run);
-        self.proceed(&id);
     }
 
     fn with_run(&mut self, key: Option<AttemptKey>, event: impl FnOnce(&mut Run, &AttemptKey, &mut World)) {
@@ -371,8 +386,10 @@ impl Scheduler {
     fn proceed(&mut self, id: &RunId) {
         let Some(run) = self.runs.get_mut(id) else { return };
         run.proceed(&mut self.world);
-        if run.record().ended_at.is_some() {
-            self.runs.remove(id);
+        if run.record().ended_at.is_some()
+            && let Some(run) = self.runs.remove(id)
+        {
+            self.wind_up(run);
         }
     }
 }

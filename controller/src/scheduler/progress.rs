@@ -1,32 +1,24 @@
-//! How a task goes from waiting to its end: render, inspect, start, result, and perhaps again.
+//! How a task goes from waiting to its end: render, inspect, perhaps wait for a place, start, result, and perhaps again.
 
 use std::time::Duration;
 
 use stoker_proto::file::Form;
 use stoker_proto::to_agent::Message;
-use stoker_proto::{Assignment, Finding, Job, Outcome, Report, job};
+use stoker_proto::{Assignment, Finding, Outcome, Report, job};
 
-use super::records::{AttemptKey, Record, TaskRecord, TaskState, Verdict};
-use super::run::{Phase, Run, TaskId, Work};
-use super::{Now, World};
+use super::fleet::REDIAL;
+use super::layout::{TaskId, Work};
+use super::records::{AttemptKey, Cause, Record, TaskRecord, TaskState, Verdict};
+use super::run::{Phase, Run};
+use super::{Now, World, bounded};
 use crate::names::NodeName;
+use crate::plan::Secret;
 
 /// How long a task waits for its node to come back.
 pub const OFFLINE_LIMIT: Duration = Duration::from_secs(5 * 60);
 
-/// How long a cancelled run waits for an offline node to say how its attempt ended. An agent dials within this.
-const CANCEL_PATIENCE: Duration = Duration::from_secs(8);
-
 /// The pause before a retry doubles from the first to the second.
 const RETRY_PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
-
-/// A node's words are kept up to this many bytes.
-const MAX_TEXT: usize = 16 << 10;
-
-fn bounded(mut text: String) -> String {
-    text.truncate(text.floor_char_boundary(MAX_TEXT));
-    text
-}
 
 pub(super) fn result_of(report: Report, now: Now) -> TaskRecord {
     TaskRecord {
@@ -53,7 +45,7 @@ fn ending(state: TaskState, message: impl Into<String>) -> TaskRecord {
 impl Run {
     /// The first step that this one waits for and that is not through.
     pub(super) fn blocker(&self, step: usize) -> Option<usize> {
-        self.plan.steps[step].waits_for.iter().copied().find(|earlier| self.steps[*earlier].open > 0)
+        self.layout.stages[step].waits_for.iter().copied().find(|earlier| self.steps[*earlier].open > 0)
     }
 
     fn current(&self, node: &NodeName) -> Option<TaskId> {
@@ -62,9 +54,9 @@ impl Run {
 
     /// The attempt that the task is in, or that it would start next.
     fn key(&self, id: TaskId) -> AttemptKey {
-        let task = self.task(id);
-        let number = task.record.attempts + u32::from(task.record.state != TaskState::Running);
-        AttemptKey { node: task.member.name.clone(), run: self.record.id.clone(), step: id.step as u32, number }
+        let record = &self.task(id).record;
+        let number = record.attempts + u32::from(record.state != TaskState::Running);
+        AttemptKey { node: self.node(id).clone(), run: self.record.id.clone(), step: id.step as u32, number }
     }
 
     fn task_of(&self, key: &AttemptKey) -> Option<TaskId> {
@@ -82,20 +74,11 @@ impl Run {
     }
 
     /// Gives `None` for a task that is skipped.
-    fn render_task(&self, id: TaskId) -> Result<Option<Box<Work>>, String> {
-        let render = self.render.as_ref().ok_or("the groups are not full")?;
-        let rendered = render.step(id.step, &self.task(id).member).map_err(|problem| problem.to_string())?;
-        if rendered.incomplete {
-            return Err("the step reads a step that it did not wait for".into());
-        }
-        let job = |work| Job {
-            stack: self.record.subject.stack().map(ToString::to_string).unwrap_or_default(),
-            step: self.plan.steps[id.step].name.to_string(),
-            timeout_ms: rendered.timeout.as_millis() as u64,
-            settle_ms: rendered.settle.as_millis() as u64,
-            work: Some(work),
-        };
-        Ok(rendered.work.map(|work| Box::new(Work { job: job(work), retries: rendered.retries })))
+    fn render_task(&mut self, id: TaskId, world: &mut World) -> Result<Option<Box<Work>>, String> {
+        let mut work = self.layout.work(id, self.placement(id, world))?;
+        self.layout.settle_claims(id, work.as_ref(), world)?;
+        work.iter_mut().flat_map(|work| work.secrets.drain(..)).for_each(|secret| world.keep_secret(secret));
+        Ok(work.map(Box::new))
     }
 
     /// Has the node's next task inspected, if nothing stands in its way.
@@ -104,31 +87,59 @@ impl Run {
         if !matches!(self.task(id).phase, Phase::Idle) || self.blocker(id.step).is_some() {
             return;
         }
-        match self.render_task(id) {
+        if self.lanes.get(node).is_some_and(|lane| lane.missed)
+            || (self.spares_offline(id) && world.fleet.is_away(node, world.now))
+        {
+            return self.miss(id, world);
+        }
+        match self.render_task(id, world) {
             Err(message) => self.end_task(id, ending(TaskState::Failed, message), world),
             Ok(None) => self.end_task(id, ending(TaskState::Skipped, ""), world),
             Ok(Some(work)) => {
                 self.task_mut(id).phase = Phase::Inspecting(work);
-                self.lanes.entry(node.clone()).or_default().ready_since = Some(world.now.steady);
+                self.lanes.entry(node.clone()).or_default().ready_since = world.now.steady;
                 self.remind(id, world);
             }
         }
     }
 
+    /// Whether the task does not wait for a node that is offline. A deployment still waits for one that it has
+    /// changed, since that change may be why the node is gone.
+    pub(super) fn spares_offline(&self, id: TaskId) -> bool {
+        let touched = self.lanes.get(self.node(id)).is_some_and(|lane| lane.touched);
+        self.never_waits(id) || (self.record.skip_offline && !touched)
+    }
+
+    fn never_waits(&self, id: TaskId) -> bool {
+        self.layout.stages[id.step].is_removal
+            || !matches!(self.record.subject.cause(), None | Some(Cause::Deploy { .. }))
+    }
+
+    fn miss(&mut self, id: TaskId, world: &mut World) {
+        self.lanes.entry(self.node(id).clone()).or_default().missed = true;
+        self.doom(id, world);
+        let later = if self.record.subject.stack().is_some() { ", and catches up when it returns" } else { "" };
+        self.end_task(
+            id,
+            TaskRecord { missed: true, ..ending(TaskState::Skipped, format!("the node is offline{later}")) },
+            world,
+        );
+    }
+
     /// Tells the node what the task's phase asks of it. Saying it twice does no harm.
     pub(super) fn remind(&self, id: TaskId, world: &mut World) {
-        let (task, attempt) = (self.task(id), self.key(id).attempt());
-        if !world.fleet.is_online(&task.member.name) {
+        let attempt = self.key(id).attempt();
+        if !world.fleet.is_online(self.node(id)) {
             return;
         }
         let assignment = |work: &Work| Assignment { attempt: Some(attempt.clone()), job: Some(work.job.clone()) };
-        let message = match &task.phase {
-            Phase::Idle | Phase::Resting(_) => return,
+        let message = match &self.task(id).phase {
+            Phase::Idle | Phase::Resting(_) | Phase::Held(_) => return,
             Phase::Inspecting(work) => Message::Inspect(assignment(work)),
             Phase::Running(..) if self.is_stopping() => Message::Cancel(attempt),
             Phase::Running(work, _) => Message::Start(assignment(work)),
         };
-        world.send(&task.member.name, message);
+        world.send(self.node(id), message);
     }
 
     pub(super) fn node_connected(&mut self, node: &NodeName, world: &mut World) {
@@ -142,7 +153,8 @@ impl Run {
     pub(super) fn resume_tasks(&mut self, world: &mut World) {
         for id in self.lanes.values().filter_map(|lane| lane.tasks.front().copied()).collect::<Vec<_>>() {
             if self.task(id).record.state == TaskState::Running {
-                match self.render_task(id) {
+                self.mark_disruption(id, self.task(id).record.disrupts, world);
+                match self.render_task(id, world) {
                     Ok(Some(work)) => self.task_mut(id).phase = Phase::Running(work, String::new()),
                     _ => self.end_task(
                         id,
@@ -162,22 +174,58 @@ impl Run {
             // If an earlier attempt left the node so, the task did change it.
             let state = if self.task(id).record.attempts > 0 { TaskState::Changed } else { TaskState::Unchanged };
             self.end_task(id, TaskRecord { outputs: finding.outputs, ..ending(state, "") }, world);
+        } else if finding.only_drift && self.leaves_drift(&key.node, world) {
+            self.task_mut(id).phase = Phase::Idle;
+            self.end_task(
+                id,
+                TaskRecord {
+                    outputs: finding.outputs,
+                    ..ending(TaskState::Unchanged, "it has drifted; a deploy would repair that")
+                },
+                world,
+            );
         } else {
-            self.start_attempt(id, world);
+            self.seek_place(id, &finding, world);
         }
     }
 
-    fn start_attempt(&mut self, id: TaskId, world: &mut World) {
+    /// One node's catching up does not repair the others, unless the stack asks for repairs.
+    fn leaves_drift(&self, node: &NodeName, world: &World) -> bool {
+        let catching_up = self.record.subject.cause() == Some(&Cause::CatchUp);
+        catching_up
+            && !self.plan.repairs_drift
+            && !self.stack(world).is_some_and(|stack| stack.record.behind.contains(node))
+    }
+
+    /// Starts a task that has been inspected. `admitted` says that it has a place in the batch.
+    pub(super) fn start_attempt(&mut self, id: TaskId, disrupts: bool, admitted: bool, world: &mut World) {
         let key = self.key(id);
+        let (Phase::Inspecting(work) | Phase::Held(work)) =
+            std::mem::replace(&mut self.task_mut(id).phase, Phase::Idle)
+        else {
+            return;
+        };
+        self.place(id, &work, false, world);
+        self.mark_disruption(id, disrupts, world);
+        self.lanes.entry(key.node.clone()).or_default().touched = true;
         let task = self.task_mut(id);
-        let Phase::Inspecting(work) = std::mem::replace(&mut task.phase, Phase::Idle) else { return };
         task.phase = Phase::Running(work, String::new());
-        let started_at = task.record.started_at.or(Some(world.now.wall));
-        task.record =
-            TaskRecord { state: TaskState::Running, attempts: key.number, started_at, ..TaskRecord::default() };
+        let (started_at, admitted) =
+            (task.record.started_at.or(Some(world.now.wall)), admitted || task.record.admitted);
+        task.record = TaskRecord {
+            state: TaskState::Running,
+            attempts: key.number,
+            started_at,
+            disrupts,
+            admitted,
+            ..TaskRecord::default()
+        };
         self.store_task(id, world);
-        world.open.insert(key.clone(), 0);
-        world.store(Record::Attempt { key, step_name: self.record.steps[id.step].clone() });
+
+        let stage = &self.layout.stages[id.step];
+        let withheld = stage.outputs.iter().any(|output| output.secret);
+        world.store(Record::Attempt { key: key.clone(), step_name: stage.title.clone(), withheld });
+        world.open.insert(key, super::OpenAttempt { log_length: 0, withheld });
         self.remind(id, world);
     }
 
@@ -196,16 +244,8 @@ impl Run {
         }
         if result.state.failed() && key.number <= work.retries && self.record.verdict.is_none() {
             let pause = RETRY_PAUSES.0.saturating_mul(2_u32.saturating_pow(key.number - 1)).min(RETRY_PAUSES.1);
-            let task = self.task_mut(id);
-            task.phase = Phase::Resting(world.now.steady + pause);
-            task.record = TaskRecord {
-                state: TaskState::Waiting,
-                attempts: key.number,
-                started_at: task.record.started_at,
-                ended_at: None,
-                ..result
-            };
-            self.store_task(id, world);
+            self.record_result(id, TaskRecord { state: TaskState::Waiting, ended_at: None, ..result }, world);
+            self.task_mut(id).phase = Phase::Resting(world.now.steady + pause);
         } else {
             self.end_task(id, result, world);
         }
@@ -216,7 +256,7 @@ impl Run {
         for node in self.lanes.keys().cloned().collect::<Vec<_>>() {
             let Some(id) = self.current(&node) else { continue };
             let offline_since = world.fleet.node(&node).map_or(Some(Duration::ZERO), |node| node.offline_since);
-            let ready_since = self.lanes.get(&node).and_then(|lane| lane.ready_since).unwrap_or_default();
+            let ready_since = self.lanes.get(&node).map_or(now, |lane| lane.ready_since);
             let away = offline_since.map(|since| now.saturating_sub(since.max(ready_since))).unwrap_or_default();
             let gone = || format!("{node} has been offline for {}", humantime::format_duration(OFFLINE_LIMIT));
             let unknown =
@@ -226,18 +266,24 @@ impl Run {
                     self.task_mut(id).phase = Phase::Idle;
                     self.woken.push_back(node);
                 }
-                Phase::Inspecting(_) if away >= OFFLINE_LIMIT => {
+                Phase::Inspecting(_) | Phase::Held(_)
+                    if self.spares_offline(id) && world.fleet.is_away(&node, world.now) =>
+                {
+                    self.miss(id, world)
+                }
+                Phase::Inspecting(_) | Phase::Held(_) if away >= OFFLINE_LIMIT => {
                     self.end_task(id, ending(TaskState::Failed, gone()), world)
                 }
-                Phase::Running(..) if away >= OFFLINE_LIMIT => {
-                    self.end_task(id, ending(TaskState::Interrupted, format!("{}, and {unknown}", gone())), world)
-                }
-                Phase::Running(..) if self.is_stopping() && away >= CANCEL_PATIENCE => {
+                Phase::Running(..) if self.is_stopping() && away >= REDIAL => {
                     self.end_task(
                         id,
                         ending(TaskState::Interrupted, format!("{node} is offline, and {unknown}")),
                         world,
                     );
+                }
+                Phase::Running(..) if self.never_waits(id) && away >= REDIAL => self.miss(id, world),
+                Phase::Running(..) if away >= OFFLINE_LIMIT => {
+                    self.end_task(id, ending(TaskState::Interrupted, format!("{}, and {unknown}", gone())), world)
                 }
                 _ => {}
             }
@@ -255,17 +301,21 @@ impl Run {
         self.end_task(id, result, world);
     }
 
-    fn end_task(&mut self, id: TaskId, result: TaskRecord, world: &mut World) {
-        let task = self.task_mut(id);
-        task.phase = Phase::Idle;
-        task.record = TaskRecord {
-            attempts: task.record.attempts,
-            started_at: task.record.started_at,
-            ended_at: Some(world.now.wall),
-            ..result
-        };
-        let (node, failed) = (task.member.name.clone(), task.record.state.failed());
-        self.store_task(id, world);
+    fn end_task(&mut self, id: TaskId, mut result: TaskRecord, world: &mut World) {
+        let (node, phase) = (self.node(id).clone(), std::mem::replace(&mut self.task_mut(id).phase, Phase::Idle));
+        if let (Phase::Inspecting(work) | Phase::Running(work, _), true) = (&phase, result.state.succeeded()) {
+            self.place(id, work, true, world);
+        }
+        result.absent = self.layout.seat(id).absent;
+        if result.absent && result.state == TaskState::Unchanged {
+            result.state = TaskState::Skipped;
+        }
+        self.record_result(id, TaskRecord { ended_at: Some(world.now.wall), ..result }, world);
+        let (stage, record) = (&self.layout.stages[id.step], &self.task(id).record);
+        let (failed, tolerated) = (record.state.failed(), stage.rollout.max_failures.of(stage.seats.len()));
+        if record.admitted && record.state.succeeded() {
+            self.task_mut(id).phase = Phase::Resting(world.now.steady + stage.rollout.pause);
+        }
 
         let lane = self.lanes.entry(node.clone()).or_default();
         if let Some(position) = lane.tasks.iter().position(|task| *task == id) {
@@ -274,23 +324,41 @@ impl Run {
         self.open -= 1;
         self.steps[id.step].open -= 1;
         self.steps[id.step].failures += usize::from(failed);
-        if failed && self.steps[id.step].failures > self.plan.steps[id.step].max_failures {
+        if failed && self.steps[id.step].failures > tolerated {
             self.halt(Verdict::Failed, format!("the step {} failed on {node}", self.record.steps[id.step]), world);
         }
         self.woken.push_back(node);
         if self.learn_if_through(id.step) {
-            let waiting = self.plan.steps.iter().zip(&self.steps).filter(|(plan, _)| plan.waits_for.contains(&id.step));
-            self.woken.extend(waiting.flat_map(|(_, state)| &state.tasks).map(|task| task.member.name.clone()));
+            let waiting = self.layout.stages.iter().filter(|stage| stage.waits_for.contains(&id.step));
+            self.woken.extend(waiting.flat_map(|stage| &stage.seats).map(|seat| seat.node.clone()));
         }
     }
 
+    /// Stores how an attempt, or a task without one, has ended.
+    fn record_result(&mut self, id: TaskId, result: TaskRecord, world: &mut World) {
+        let secret_outputs = self.layout.stages[id.step].outputs.iter().filter(|output| output.secret);
+        secret_outputs
+            .filter_map(|output| result.outputs.get(&output.name))
+            .for_each(|value| world.keep_secret(Secret::Text(value.clone())));
+        let record = &mut self.task_mut(id).record;
+        let was_running = record.state == TaskState::Running;
+        *record = TaskRecord {
+            attempts: record.attempts,
+            started_at: record.started_at,
+            admitted: record.admitted,
+            ..result
+        };
+        self.store_task(id, world);
+        self.mark_disruption(id, false, world);
+        self.node_changed(id, was_running);
+    }
+
     fn store_task(&self, id: TaskId, world: &mut World) {
-        let task = self.task(id);
         world.store(Record::Task {
             run: self.record.id.clone(),
             step: id.step as u32,
-            node: task.member.name.clone(),
-            task: task.record.clone(),
+            node: self.node(id).clone(),
+            task: self.task(id).record.clone(),
         });
     }
 }

@@ -1,13 +1,14 @@
 //! What the scheduler asks to have stored. The JSON form of these types is the database's format.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use stoker_proto::{Attempt, Bundle};
 
-use crate::names::{GroupName, Labels, NodeName, RunId, StackName};
-use crate::plan::{Facts, Members, Outputs};
+use super::claims::Claim;
+use crate::names::{GroupName, Labels, NodeName, RunId, StackName, StepName};
+use crate::plan::{Facts, Members, Outputs, Secret, StackOutput};
 
 #[derive(Clone, Debug)]
 pub enum Record {
@@ -26,10 +27,20 @@ pub enum Record {
         node: NodeName,
         task: TaskRecord,
     },
-    /// Stored before the attempt is started.
+    /// `None` once the step has left the node.
+    Placement {
+        stack: StackName,
+        node: NodeName,
+        step: String,
+        placement: Option<Placement>,
+    },
+    Secret(Secret),
+    /// Stored before the attempt is started. A `withheld` log may hold a secret output, so it is not shown until
+    /// that is known.
     Attempt {
         key: AttemptKey,
         step_name: String,
+        withheld: bool,
     },
     Log {
         key: AttemptKey,
@@ -78,12 +89,60 @@ pub type Seats = BTreeMap<GroupName, BTreeMap<NodeName, u32>>;
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct StackRecord {
     pub name: StackName,
-    /// The digest of each revision; the first is revision 1.
-    pub revisions: Vec<String>,
+    /// The id of its first run since it was last destroyed.
+    pub incarnation: RunId,
+    /// The first is revision 1.
+    pub revisions: Vec<RevisionRecord>,
+    /// The revision of the last run; 0 if that was `destroy`.
+    pub current: u32,
+    /// The good revisions that led to the last one, which is the last here.
+    pub trail: Vec<u32>,
     pub seats: Seats,
+    /// As they were at the last good revision.
+    pub good_seats: Seats,
+    /// What the nodes call each step that the stack has had.
+    pub ids: BTreeMap<StepName, String>,
+    /// The last run that an operator started, or its rollback, succeeded. Only then is anything done unasked.
+    pub steady: bool,
+    /// The nodes that missed the last good run.
+    pub behind: BTreeSet<NodeName>,
     pub last_run: RunId,
     /// Of the last run that succeeded.
-    pub outputs: Option<serde_json::Map<String, serde_json::Value>>,
+    pub outputs: Option<Vec<StackOutput>>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct RevisionRecord {
+    pub digest: String,
+    /// The steps that the nodes know by another name.
+    pub renamed: BTreeMap<StepName, String>,
+}
+
+/// A step that is, or may be, on a node. It has all that it takes to remove the step.
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
+pub struct Placement {
+    pub name: String,
+    pub position: usize,
+    pub revision: u32,
+    /// Its last task succeeded.
+    pub succeeded: bool,
+    pub added_by: RunId,
+    pub claims: Vec<Claim>,
+    pub once: bool,
+    pub undo: String,
+    pub drain: String,
+    /// What those two run with.
+    pub env: BTreeMap<String, String>,
+    pub user: String,
+    pub timeout_ms: u64,
+    /// Its removal is due, and found the node offline.
+    pub doomed: bool,
+}
+
+impl std::fmt::Debug for Placement {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Placement").field("name", &self.name).finish_non_exhaustive()
+    }
 }
 
 /// All that it takes to compile a stack again.
@@ -117,23 +176,72 @@ pub struct RunRecord {
     pub operator: String,
     pub started_at: i64,
     pub timeout: Option<Duration>,
+    pub skip_offline: bool,
+    /// What was different from the revision before, or what the run is for.
+    pub what: String,
+    /// The plan's steps and then the removals, as they are shown.
     pub steps: Vec<String>,
+    /// What the nodes call each of the plan's steps.
+    pub ids: Vec<String>,
+    pub removals: Vec<Removal>,
     /// `None` until the groups are full.
     pub members: Option<Members>,
     /// Set as soon as it is known. The run ends when its running tasks have.
     pub verdict: Option<Verdict>,
     pub message: String,
     pub ended_at: Option<i64>,
+    pub rolled_back_by: Option<RunId>,
+}
+
+/// A step that leaves some nodes.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Removal {
+    pub id: String,
+    pub name: String,
+    pub nodes: Vec<NodeName>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Deploy { roll_back: bool },
+    Rollback,
+    AutomaticRollback { of: RunId },
+    Destroy,
+    CatchUp,
+    Repair,
+}
+
+impl Cause {
+    pub fn is_unasked(&self) -> bool {
+        matches!(self, Self::CatchUp | Self::Repair)
+    }
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Subject {
-    Stack { name: StackName, revision: u32 },
-    Command { select: Labels, arguments: Vec<String>, timeout: Duration },
+    /// Revision 0 has no steps: it is that of a destroyed stack.
+    Stack {
+        name: StackName,
+        revision: u32,
+        cause: Cause,
+    },
+    Command {
+        select: Labels,
+        arguments: Vec<String>,
+        timeout: Duration,
+    },
 }
 
 impl Subject {
+    pub fn cause(&self) -> Option<&Cause> {
+        match self {
+            Self::Stack { cause, .. } => Some(cause),
+            Self::Command { .. } => None,
+        }
+    }
+
     pub fn stack(&self) -> Option<&StackName> {
         match self {
             Self::Stack { name, .. } => Some(name),
@@ -189,6 +297,14 @@ pub struct TaskRecord {
     pub signal: Option<i32>,
     pub tail: String,
     pub outputs: Outputs,
+    /// The step's condition was false.
+    pub absent: bool,
+    /// It was skipped because its node was offline.
+    pub missed: bool,
+    /// Its latest attempt makes the node unavailable while it runs.
+    pub disrupts: bool,
+    /// It has had a place in the batch.
+    pub admitted: bool,
     pub started_at: Option<i64>,
     pub ended_at: Option<i64>,
 }

@@ -1,16 +1,16 @@
 //! A run as a whole: its groups, its verdict and its end. [`super::progress`] moves its tasks.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use stoker_proto::Job;
-
-use super::records::{Record, RunRecord, Seats, TaskRecord, TaskState, Verdict};
+use super::gate::Gate;
+use super::layout::{self, Layout, TaskId, Work};
+use super::records::{Cause, Placement, Record, RunRecord, TaskRecord, TaskState, Verdict};
 use super::seating::{self, Seating};
-use super::{UnfinishedRun, World};
+use super::stack::Stack;
+use super::{Refusal, UnfinishedRun, World};
 use crate::names::NodeName;
-use crate::plan::{Member, Members, Plan, Render};
-use crate::problem::Problem;
+use crate::plan::Plan;
 
 pub struct Run {
     pub(super) record: RunRecord,
@@ -19,21 +19,24 @@ pub struct Run {
     deadline: Option<Duration>,
     /// What the groups lack, until they are full.
     pub(super) short: Vec<String>,
-    /// `None` until the groups are full.
-    pub(super) render: Option<Box<dyn Render>>,
+    /// It has no stages until the groups are full.
+    pub(super) layout: Layout,
     pub(super) steps: Vec<StepState>,
     pub(super) lanes: BTreeMap<NodeName, Lane>,
     /// Nodes whose next task may be able to start.
     pub(super) woken: VecDeque<NodeName>,
+    /// The steps that may have a task waiting for a place in the batch.
+    pub(super) gating: BTreeSet<usize>,
     /// Tasks that are not over.
     pub(super) open: usize,
 }
 
 pub(super) struct StepState {
-    /// In the order of the step's nodes.
+    /// One for each of the stage's seats.
     pub tasks: Vec<Task>,
     pub open: usize,
     pub failures: usize,
+    pub gate: Gate,
 }
 
 /// One node's way through the run.
@@ -42,136 +45,180 @@ pub(super) struct Lane {
     /// Its tasks that are not over, in order.
     pub tasks: VecDeque<TaskId>,
     /// When its first task last had nothing else to wait for. Time offline counts from then at the earliest.
-    pub ready_since: Option<Duration>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct TaskId {
-    pub step: usize,
-    pub seat: usize,
+    pub ready_since: Duration,
+    /// It has missed a task, so it must not get the later ones.
+    pub missed: bool,
+    /// An attempt has been started on it.
+    pub touched: bool,
 }
 
 pub(super) struct Task {
-    pub member: Member,
     pub record: TaskRecord,
     pub phase: Phase,
 }
 
 pub(super) enum Phase {
     Idle,
-    /// Until this moment on the steady clock, before a retry.
+    /// Until this moment on the steady clock: before a retry, or in the rollout's pause after success.
     Resting(Duration),
     Inspecting(Box<Work>),
+    /// It would disrupt the node, and waits for a place in the batch.
+    Held(Box<Work>),
     /// With what the node says holds it up.
     Running(Box<Work>, String),
 }
 
-pub(super) struct Work {
-    pub job: Job,
-    pub retries: u32,
+/// Picks the members and the removals of a stack's run, and lays it out. The error is what the groups lack.
+pub(super) fn arrange(
+    record: &mut RunRecord,
+    plan: &Plan,
+    stack: Option<&Stack>,
+    world: &World,
+) -> Result<Result<Layout, Vec<String>>, Refusal> {
+    let (cause, nobody) = (record.subject.cause(), BTreeMap::new());
+    let members = match (cause, stack) {
+        (Some(Cause::AutomaticRollback { .. }), Some(stack)) => {
+            seating::reseat(&plan.groups, &stack.record.good_seats, &world.fleet)
+        }
+        (Some(Cause::CatchUp | Cause::Repair), Some(stack)) => {
+            seating::reseat(&plan.groups, &stack.record.seats, &world.fleet)
+        }
+        _ => match seating::seat(&plan.groups, stack.map_or(&nobody, |stack| &stack.record.seats), &world.fleet)? {
+            Seating::Full(members) => members,
+            Seating::Short(short) => return Ok(Err(short)),
+        },
+    };
+    // Only an operator's own command removes what an earlier run left.
+    let leaves = |placement: &Placement| match cause {
+        Some(Cause::AutomaticRollback { of }) => placement.added_by == *of,
+        Some(Cause::CatchUp | Cause::Repair) => placement.doomed,
+        _ => true,
+    };
+    let removals = stack.map(|stack| layout::removals(plan, &record.ids, &members, stack, leaves)).unwrap_or_default();
+    let layout = Layout::new(stack.map(identity), plan, &record.ids, &members, &removals)?;
+    layout.check_claims(world).map_err(Refusal::Invalid)?;
+    record.steps = layout.stages.iter().map(|stage| stage.title.clone()).collect();
+    (record.members, record.removals) = (Some(members), removals);
+    Ok(Ok(layout))
+}
+
+fn identity(stack: &Stack) -> (crate::names::StackName, String) {
+    (stack.record.name.clone(), stack.record.incarnation.to_string())
 }
 
 impl Run {
     /// Makes a run, or says what is wrong with it. It has no effects until [`Self::begin`].
-    pub(super) fn accept(mut record: RunRecord, plan: Plan, seats: &Seats, world: &World) -> Result<Self, Problem> {
+    pub(super) fn accept(
+        mut record: RunRecord,
+        plan: Plan,
+        stack: Option<&Stack>,
+        world: &World,
+    ) -> Result<Self, Refusal> {
         record.steps = plan.steps.iter().map(|step| step.name.to_string()).collect();
+        let arranged = arrange(&mut record, &plan, stack, world)?;
         let mut run = Self::new(record, plan, world);
-        run.seat(seats, world)?;
+        run.take(arranged, world);
         Ok(run)
     }
 
     pub(super) fn restore(UnfinishedRun { record, plan, tasks }: UnfinishedRun, world: &mut World) -> Self {
-        let mut run = Self::new(record, plan, world);
-        if let Some(members) = run.record.members.clone() {
-            run.lay_out(&members, tasks.into_iter().map(|(step, node, task)| ((step as usize, node), task)).collect());
-            run.resume_tasks(world);
+        let mut run = Self::new(record, plan.clone().unwrap_or_else(|_| Plan::empty()), world);
+        let lay_out = |members| {
+            let stack = run.stack(world).map(identity);
+            Layout::new(stack, &run.plan, &run.record.ids, members, &run.record.removals)
+                .map_err(|problem| problem.to_string())
+        };
+        match plan.and_then(|_| run.record.members.as_ref().map(lay_out).transpose()) {
+            Ok(None) => {}
+            Ok(Some(layout)) => {
+                run.lay_out(
+                    layout,
+                    tasks.into_iter().map(|(step, node, task)| ((step as usize, node), task)).collect(),
+                    world,
+                );
+                run.declare_intents(world);
+                run.resume_tasks(world);
+            }
+            Err(cause) => {
+                run.halt(Verdict::Failed, format!("the restarted controller cannot resume the run: {cause}"), world)
+            }
         }
         run
     }
 
     fn new(record: RunRecord, plan: Plan, world: &World) -> Self {
-        let elapsed = Duration::from_millis(u64::try_from(world.now.wall - record.started_at).unwrap_or(0));
-        let deadline = record.timeout.map(|timeout| world.now.steady.saturating_add(timeout.saturating_sub(elapsed)));
-        Self {
-            record,
-            plan,
-            deadline,
-            short: Vec::new(),
-            render: None,
-            steps: Vec::new(),
-            lanes: BTreeMap::new(),
-            woken: VecDeque::new(),
-            open: 0,
-        }
+        let deadline = record.timeout.map(|timeout| world.now.after(record.started_at, timeout));
+        let (short, steps, lanes, woken, gating) = Default::default();
+        Self { record, plan, deadline, short, layout: Layout::empty(), steps, lanes, woken, gating, open: 0 }
     }
 
     pub fn record(&self) -> &RunRecord {
         &self.record
     }
 
+    pub(super) fn stack<'a>(&self, world: &'a World) -> Option<&'a Stack> {
+        world.stacks.get(self.record.subject.stack()?)
+    }
+
     /// Stores the run, and the seats if its groups are full.
     pub(super) fn begin(&mut self, world: &mut World) {
         if let Some(members) = &self.record.members {
             world.update_stack(self.record.subject.stack(), |stack| {
-                stack.seats = seating::seats(&self.plan.groups, members)
+                stack.record.seats = seating::seats(&self.plan.groups, members)
             });
         }
+        self.declare_intents(world);
         world.store(Record::Run(self.record.clone()));
+    }
+
+    fn declare_intents(&self, world: &mut World) {
+        if let Some(stack) = self.record.subject.stack().and_then(|name| world.stacks.get_mut(name)) {
+            stack.intents = self.layout.intents();
+        }
     }
 
     /// Tries again to fill the groups, if they are not full.
     pub(super) fn form_groups(&mut self, world: &mut World) {
-        if self.render.is_some() || self.record.verdict.is_some() {
+        if self.record.members.is_some() || self.record.verdict.is_some() {
             return;
         }
-        let seats =
-            self.record.subject.stack().and_then(|name| world.stacks.get(name)).map(|stack| stack.seats.clone());
-        match self.seat(&seats.unwrap_or_default(), world) {
-            Ok(()) if self.render.is_some() => self.begin(world),
-            Ok(()) => {}
-            Err(problem) => self.halt(Verdict::Failed, problem.to_string(), world),
+        let stack = self.stack(world);
+        match arrange(&mut self.record, &self.plan, stack, world) {
+            Ok(arranged) => self.take(arranged, world),
+            Err(refusal) => self.halt(Verdict::Failed, refusal.to_string(), world),
+        }
+        if self.record.members.is_some() {
+            self.begin(world);
         }
     }
 
-    fn seat(&mut self, seats: &Seats, world: &World) -> Result<(), Problem> {
-        match seating::seat(&self.plan.groups, seats, &world.fleet)? {
-            Seating::Short(short) => self.short = short,
-            Seating::Full(members) => {
-                self.rehearse(&members)?;
-                self.lay_out(&members, BTreeMap::new());
-                self.record.members = Some(members);
-            }
+    fn take(&mut self, arranged: Result<Layout, Vec<String>>, world: &World) {
+        match arranged {
+            Ok(layout) => self.lay_out(layout, BTreeMap::new(), world),
+            Err(short) => self.short = short,
         }
-        Ok(())
     }
 
-    /// Renders every task as far as it can be without outputs, so that a mistake shows before any node is touched.
-    fn rehearse(&self, members: &Members) -> Result<(), Problem> {
-        let render = self.plan.recipe.clone().bind(members);
-        for (position, step) in self.plan.steps.iter().enumerate() {
-            for member in step.nodes(members) {
-                let on_node = |problem: Problem| {
-                    problem.at.problem(format!("{} (for the node {})", problem.message, member.name))
-                };
-                render.step(position, member).map_err(on_node)?;
-            }
-        }
-        render.outputs().map(drop)
-    }
-
-    fn lay_out(&mut self, members: &Members, mut stored: BTreeMap<(usize, NodeName), TaskRecord>) {
-        self.short.clear();
-        self.render = Some(self.plan.recipe.clone().bind(members));
-        for step in 0..self.plan.steps.len() {
-            let mut state = StepState { tasks: Vec::new(), open: 0, failures: 0 };
-            for (seat, member) in self.plan.steps[step].nodes(members).into_iter().enumerate() {
-                let record = stored.remove(&(step, member.name.clone())).unwrap_or_default();
+    fn lay_out(&mut self, layout: Layout, mut stored: BTreeMap<(usize, NodeName), TaskRecord>, world: &World) {
+        (self.layout, self.short) = (layout, Vec::new());
+        for step in 0..self.layout.stages.len() {
+            let stage = &mut self.layout.stages[step];
+            let mut state = StepState { tasks: Vec::new(), open: 0, failures: 0, gate: Gate::default() };
+            for (position, seat) in stage.seats.iter_mut().enumerate() {
+                let record = stored.remove(&(step, seat.node.clone())).unwrap_or_default();
+                let lane = self.lanes.entry(seat.node.clone()).or_default();
+                lane.missed |= record.missed;
+                lane.touched |= record.attempts > 0;
+                seat.absent |= record.absent;
                 state.failures += usize::from(record.state.failed());
                 if !record.state.is_over() {
                     state.open += 1;
-                    self.lanes.entry(member.name.clone()).or_default().tasks.push_back(TaskId { step, seat });
+                    lane.tasks.push_back(TaskId { step, seat: position });
                 }
-                state.tasks.push(Task { member: member.clone(), record, phase: Phase::Idle });
+                let paused = record.ended_at.filter(|_| record.admitted && record.state.succeeded());
+                let phase =
+                    paused.map_or(Phase::Idle, |ended| Phase::Resting(world.now.after(ended, stage.rollout.pause)));
+                state.tasks.push(Task { record, phase });
             }
             self.open += state.open;
             self.steps.push(state);
@@ -183,12 +230,11 @@ impl Run {
     /// Hands a step's results to the templates once none of its tasks is open.
     pub(super) fn learn_if_through(&mut self, step: usize) -> bool {
         let state = &self.steps[step];
-        if let Some(render) = self.render.as_mut().filter(|_| state.open == 0) {
-            let results = state
-                .tasks
-                .iter()
-                .map(|task| (&task.member, task.record.state.succeeded().then_some(&task.record.outputs)));
-            render.learn(step, &results.collect::<Vec<_>>());
+        if state.open == 0 {
+            self.layout.learn(
+                step,
+                state.tasks.iter().map(|task| task.record.state.succeeded().then_some(&task.record.outputs)),
+            );
         }
         state.open == 0
     }
@@ -197,14 +243,22 @@ impl Run {
         if let Some(timeout) =
             self.record.timeout.filter(|_| self.deadline.is_some_and(|deadline| deadline <= world.now.steady))
         {
-            let lacking = self.short.first().map(|short| format!(": {short}")).unwrap_or_default();
+            let gate = self.gating.first().map(|step| &self.steps[*step].gate.waits_for);
+            let cause = self
+                .short
+                .first()
+                .or(gate)
+                .filter(|cause| !cause.is_empty())
+                .map(|cause| format!(": {cause}"))
+                .unwrap_or_default();
             self.halt(
                 Verdict::TimedOut,
-                format!("the run timed out after {}{lacking}", humantime::format_duration(timeout)),
+                format!("the run timed out after {}{cause}", humantime::format_duration(timeout)),
                 world,
             );
         }
         self.fire_task_timers(world);
+        self.fire_gate_timers(world);
     }
 
     /// Starts no more tasks. After a failure the running ones finish; otherwise they are stopped.
@@ -232,7 +286,8 @@ impl Run {
         while let Some(node) = self.woken.pop_front() {
             self.advance(&node, world);
         }
-        if self.open > 0 || (self.render.is_none() && self.record.verdict.is_none()) {
+        self.work_gates(world);
+        if self.open > 0 || (self.record.members.is_none() && self.record.verdict.is_none()) {
             return;
         }
         if self.record.verdict.is_none() {
@@ -245,21 +300,16 @@ impl Run {
             });
         }
         self.record.ended_at = Some(world.now.wall);
-        world.store(Record::Run(self.record.clone()));
     }
 
     /// Judges a run whose tasks all had their turn.
     fn conclude(&mut self, world: &mut World) -> Result<(), String> {
         let failures: usize = self.steps.iter().map(|step| step.failures).sum();
         if self.record.subject.stack().is_none() && failures > 0 {
-            return Err(format!(
-                "the command failed on {failures} of {} nodes",
-                self.steps.iter().map(|step| step.tasks.len()).sum::<usize>()
-            ));
+            return Err(format!("the command failed on {failures} of {} nodes", self.lanes.len()));
         }
-        let outputs =
-            self.render.as_ref().map(|render| render.outputs()).transpose().map_err(|problem| problem.to_string())?;
-        world.update_stack(self.record.subject.stack(), |stack| stack.outputs = outputs);
+        let outputs = self.layout.outputs().map_err(|problem| problem.to_string())?;
+        world.update_stack(self.record.subject.stack(), |stack| stack.record.outputs = Some(outputs));
         Ok(())
     }
 
@@ -269,5 +319,9 @@ impl Run {
 
     pub(super) fn task_mut(&mut self, id: TaskId) -> &mut Task {
         &mut self.steps[id.step].tasks[id.seat]
+    }
+
+    pub(super) fn node(&self, id: TaskId) -> &NodeName {
+        &self.layout.seat(id).node
     }
 }

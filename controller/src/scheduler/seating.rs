@@ -74,6 +74,13 @@ pub fn seat(rules: &[GroupRule], previous: &Seats, fleet: &Fleet) -> Result<Seat
     Ok(Seating::Full(members.collect()))
 }
 
+/// The members that had these seats, with no newcomers.
+pub fn reseat(rules: &[GroupRule], seats: &Seats, fleet: &Fleet) -> Members {
+    let members =
+        |seats: &BTreeMap<NodeName, u32>| number(seats.keys().filter_map(|name| fleet.node(name)).collect(), seats);
+    rules.iter().map(|rule| seats.get(&rule.name).map(members).unwrap_or_default()).collect()
+}
+
 pub fn seats(rules: &[GroupRule], members: &Members) -> Seats {
     let indexes = |members: &Vec<Member>| members.iter().map(|member| (member.name.clone(), member.index)).collect();
     rules.iter().zip(members).map(|(rule, members)| (rule.name.clone(), indexes(members))).collect()

@@ -1,10 +1,11 @@
 //! A run as the operator's API shows it, with what each task waits for.
 
-use stoker_proto::{RunState, RunStatus, RunSummary};
+use stoker_proto::{RunState, RunStatus, RunSummary, stack_node_list};
 
-use super::records::{RunRecord, Subject, TaskRecord, TaskState, Verdict};
-use super::run::{Phase, Run, TaskId};
-use super::{Fleet, Scheduler};
+use super::layout::TaskId;
+use super::records::{Cause, Placement, RunRecord, Subject, TaskRecord, TaskState, Verdict};
+use super::run::{Phase, Run};
+use super::{Fleet, Scheduler, Stack};
 use crate::names::{NodeName, RunId};
 
 impl Scheduler {
@@ -29,7 +30,7 @@ impl Scheduler {
 impl Run {
     fn show_task(&self, id: TaskId, fleet: &Fleet) -> stoker_proto::Task {
         let (task, steps) = (self.task(id), &self.record.steps);
-        let node = &task.member.name;
+        let node = self.node(id);
         let shown = show(id.step as u32, node, &task.record);
         if task.record.state.is_over() {
             return shown;
@@ -42,11 +43,46 @@ impl Run {
             (.., Phase::Resting(_)) => {
                 format!("will try again; attempt {} failed: {}", task.record.attempts, task.record.message)
             }
+            (.., Phase::Held(_)) => self.steps[id.step].gate.waits_for.clone(),
             (.., Phase::Running(_, reason)) => reason.clone(),
             (.., Phase::Idle | Phase::Inspecting(_)) => String::new(),
         };
         stoker_proto::Task { message, queued: earlier.is_some(), ..shown }
     }
+}
+
+/// What a stack has on each node.
+pub fn nodes(stack: &Stack, fleet: &Fleet) -> Vec<stack_node_list::Node> {
+    let mut names: Vec<_> = stack
+        .placements
+        .keys()
+        .chain(stack.record.behind.iter().filter(|node| !stack.placements.contains_key(*node)))
+        .collect();
+    names.sort_by_key(|name| name.natural());
+    let node = |name: &NodeName| {
+        let mut placements: Vec<_> =
+            stack.placements.get(name).into_iter().flat_map(|placements| placements.values()).collect();
+        placements.sort_by_key(|placement| placement.position);
+        let step = |placement: &Placement| stack_node_list::Step {
+            name: placement.name.clone(),
+            revision: placement.revision,
+            succeeded: placement.succeeded,
+        };
+        let drift = stack
+            .drift
+            .get(name)
+            .into_iter()
+            .flatten()
+            .filter_map(|(step, what)| Some(format!("{}: {what}", stack.placement(name, step)?.name)));
+        stack_node_list::Node {
+            name: name.to_string(),
+            online: fleet.is_online(name),
+            behind: stack.record.behind.contains(name),
+            steps: placements.into_iter().map(step).collect(),
+            drift: drift.collect(),
+        }
+    };
+    names.into_iter().map(node).collect()
 }
 
 /// A run that has ended, from its records.
@@ -65,7 +101,7 @@ pub fn summary(record: &RunRecord) -> RunSummary {
         Some(Verdict::TimedOut) => RunState::TimedOut,
     };
     let (stack, revision) = match &record.subject {
-        Subject::Stack { name, revision } => (name.to_string(), *revision),
+        Subject::Stack { name, revision, .. } => (name.to_string(), *revision),
         Subject::Command { .. } => (String::new(), 0),
     };
     RunSummary {
@@ -77,6 +113,18 @@ pub fn summary(record: &RunRecord) -> RunSummary {
         operator: record.operator.clone(),
         started_at: record.started_at,
         ended_at: record.ended_at,
+        cause: match record.subject.cause() {
+            Some(Cause::Deploy { .. }) => stoker_proto::Cause::Deploy,
+            Some(Cause::Rollback) => stoker_proto::Cause::Rollback,
+            Some(Cause::AutomaticRollback { .. }) => stoker_proto::Cause::AutomaticRollback,
+            Some(Cause::Destroy) => stoker_proto::Cause::Destroy,
+            Some(Cause::CatchUp) => stoker_proto::Cause::CatchUp,
+            Some(Cause::Repair) => stoker_proto::Cause::Repair,
+            None => stoker_proto::Cause::Command,
+        }
+        .into(),
+        what: record.what.clone(),
+        rolled_back_by: record.rolled_back_by.as_ref().map(ToString::to_string).unwrap_or_default(),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use stoker_proto::agent_server::Agent;
-use stoker_proto::{Chunk, FetchRequest, FromAgent, ToAgent, from_agent};
+use stoker_proto::{Chunk, FetchRequest, FromAgent, Nothing, ToAgent, from_agent};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
@@ -47,6 +47,10 @@ impl Agent for Api {
             let _ = engine.detach(node, outbox).await;
         });
         Ok(Response::new(UnboundedReceiverStream::new(outgoing)))
+    }
+
+    async fn ping(&self, _: Request<Nothing>) -> Result<Response<Nothing>, Status> {
+        Ok(Response::new(Nothing {}))
     }
 
     async fn fetch(&self, request: Request<FetchRequest>) -> Result<Response<Self::FetchStream>, Status> {

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use stoker_proto::{Hello, ToAgent, from_agent};
+use stoker_proto::{Assignment, Finding, Hello, ToAgent, from_agent, to_agent};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tonic::Status;
@@ -39,13 +39,22 @@ struct State {
     /// What the scheduler said, bound to the stream that it was meant for.
     outgoing: Vec<(Outbox, ToAgent)>,
     records: Vec<crate::scheduler::records::Record>,
+    /// Who waits for each node's answer to a preview, by the preview's id. These pass the scheduler by.
+    previews: HashMap<NodeName, HashMap<String, oneshot::Sender<Finding>>>,
     /// Something that a watcher can see may have changed.
     changed: bool,
 }
 
 impl State {
     fn new(scheduler: Scheduler) -> Self {
-        Self { scheduler, streams: HashMap::new(), outgoing: Vec::new(), records: Vec::new(), changed: true }
+        Self {
+            scheduler,
+            streams: HashMap::new(),
+            outgoing: Vec::new(),
+            records: Vec::new(),
+            previews: HashMap::new(),
+            changed: true,
+        }
     }
 
     fn is_current(&self, node: &NodeName, stream: &Outbox) -> bool {
@@ -55,6 +64,7 @@ impl State {
     fn collect_effects(&mut self) {
         let effects = self.scheduler.take_effects();
         self.changed |= !effects.records.is_empty() || !effects.messages.is_empty();
+        effects.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.records.extend(effects.records);
         let bound = effects
             .messages
@@ -92,6 +102,7 @@ impl Engine {
     pub async fn attach(&self, node: NodeName, key: String, hello: Hello, stream: Outbox) -> Result<(), Status> {
         self.submit(move |state| {
             state.scheduler.connect(&node, &key, hello)?;
+            state.previews.remove(&node);
             if let Some(old) = state.streams.insert(node, stream) {
                 // If nobody hears this, the old stream is gone already.
                 let _ = old.send(Err(Status::aborted("a newer stream of this node has replaced this one")));
@@ -105,11 +116,41 @@ impl Engine {
     pub async fn receive(&self, node: NodeName, stream: Outbox, message: from_agent::Message) -> Result<bool, Status> {
         self.submit(move |state| {
             let current = state.is_current(&node, &stream);
-            if current {
-                state.scheduler.receive(&node, message);
-                state.changed = true;
+            match message {
+                _ if !current => {}
+                // Attempts count from 1, so this answers a preview.
+                from_agent::Message::Finding(finding)
+                    if finding.attempt.as_ref().is_some_and(|attempt| attempt.number == 0) =>
+                {
+                    let asker = finding
+                        .attempt
+                        .as_ref()
+                        .and_then(|attempt| state.previews.get_mut(&node)?.remove(&attempt.run));
+                    asker.map(|asker| asker.send(finding));
+                }
+                message => {
+                    state.scheduler.receive(&node, message);
+                    state.changed = true;
+                }
             }
             current
+        })
+        .await
+    }
+
+    /// Sends previews to the nodes that are online. An answer that will never come closes its channel.
+    pub async fn preview(
+        &self,
+        questions: Vec<(NodeName, Assignment)>,
+    ) -> Result<Vec<(NodeName, oneshot::Receiver<Finding>)>, Status> {
+        self.submit(|state| {
+            let ask = |(node, assignment): (NodeName, Assignment)| {
+                let (stream, (asker, answer)) = (state.streams.get(&node)?.clone(), oneshot::channel());
+                state.previews.entry(node.clone()).or_default().insert(assignment.attempt.clone()?.run, asker);
+                state.outgoing.push((stream, ToAgent { message: Some(to_agent::Message::Preview(assignment)) }));
+                Some((node, answer))
+            };
+            questions.into_iter().filter_map(ask).collect()
         })
         .await
     }
@@ -118,6 +159,7 @@ impl Engine {
         self.submit(move |state| {
             if state.is_current(&node, &stream) {
                 state.streams.remove(&node);
+                state.previews.remove(&node);
                 state.scheduler.disconnect(&node);
                 state.changed = true;
             }

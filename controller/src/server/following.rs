@@ -8,6 +8,7 @@ use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
+use super::masking::Masker;
 use super::{Api, internal};
 use crate::names::{RunId, StackName};
 use crate::scheduler::records::{AttemptKey, RunRecord};
@@ -62,7 +63,7 @@ impl Api {
             let (looked, live) = self.engine.call(move |scheduler| (Instant::now(), scheduler.status(&asked))).await?;
             let Some(status) = live else {
                 let ended = status::ended(&self.run_record(&id).await?, self.store.tasks(&id).await.map_err(internal)?);
-                return out.send(ended).await;
+                return out.send(self.masker().await?.status(ended)).await;
             };
             if known.as_ref() != Some(&status) {
                 let before = known.map(|known| known.tasks).unwrap_or_default();
@@ -72,12 +73,12 @@ impl Api {
                     .enumerate()
                     .filter(|(at, task)| before.get(*at) != Some(task))
                     .map(|(_, task)| task.clone());
-                out.send(RunStatus {
+                out.send(self.masker().await?.status(RunStatus {
                     tasks: changed.collect(),
                     summary: status.summary.clone(),
                     waits: status.waits.clone(),
                     steps: status.steps.clone(),
-                })
+                }))
                 .await?;
             }
             known = Some(status);
@@ -93,7 +94,7 @@ impl Api {
         request: LogsRequest,
         out: Out<LogPart>,
     ) -> Result<(), Status> {
-        let (mut changes, mut sent) = (self.engine.changes(), HashMap::<AttemptKey, Option<u64>>::new());
+        let (mut changes, mut sent) = (self.engine.changes(), HashMap::<AttemptKey, Option<Cursor>>::new());
         loop {
             let asked = id.clone();
             let more = request.follow && self.engine.call(move |scheduler| scheduler.is_running(&asked)).await?;
@@ -104,12 +105,15 @@ impl Api {
                 None => self.store.attempts_of_run(&id).await,
             };
             let wanted = |filter: &str, value: &str| filter.is_empty() || filter == value;
-            for attempt in attempts.map_err(internal)? {
-                if wanted(&request.step, &attempt.step_name) && wanted(&request.node, &attempt.key.node) {
-                    let offset = sent.entry(attempt.key.clone()).or_insert(Some(0));
-                    if let Some(from) = *offset {
-                        *offset = self.send_log(&attempt, from, attempt.ended || !more, &out).await?;
-                    }
+            // After the list, so that it knows the secret outputs of every attempt that has ended there.
+            let (attempts, masker) = (attempts.map_err(internal)?, self.masker().await?);
+            for attempt in attempts
+                .iter()
+                .filter(|attempt| wanted(&request.step, &attempt.step_name) && wanted(&request.node, &attempt.key.node))
+            {
+                let cursor = sent.entry(attempt.key.clone()).or_insert_with(|| Some(Cursor::default()));
+                if let Some(from) = cursor.take() {
+                    *cursor = self.send_log(attempt, from, attempt.ended || !more, &masker, &out).await?;
                 }
             }
             if !more {
@@ -119,14 +123,15 @@ impl Api {
         }
     }
 
-    /// Sends what there is from `offset`. Gives the new offset, or `None` if that was the `last` of it.
+    /// Sends what there is from the cursor on. Gives the new cursor, or `None` if that was the `last` of it.
     async fn send_log(
         &self,
         attempt: &StoredAttempt,
-        mut offset: u64,
+        mut cursor: Cursor,
         last: bool,
+        masker: &Masker,
         out: &Out<LogPart>,
-    ) -> Result<Option<u64>, Status> {
+    ) -> Result<Option<Cursor>, Status> {
         let key = &attempt.key;
         let part = |data, last| LogPart {
             step: attempt.step_name.clone(),
@@ -135,17 +140,26 @@ impl Api {
             data,
             last,
         };
-        while offset < attempt.log_length {
-            let data = self.store.log(key, offset).await.map_err(internal)?;
+        while cursor.offset < attempt.log_length {
+            let data = self.store.log(key, cursor.offset).await.map_err(internal)?;
             if data.is_empty() {
                 return Err(Status::data_loss("part of the log is missing from the database"));
             }
-            offset += data.len() as u64;
-            out.send(part(data, false)).await?;
+            cursor.offset += data.len() as u64;
+            cursor.undecided.extend(data);
+            out.send(part(masker.drain(&mut cursor.undecided), false)).await?;
         }
         if last {
-            out.send(part(Vec::new(), true)).await?;
+            // The end of a log that is still growing may be the start of a secret.
+            out.send(part(if attempt.ended { masker.bytes(&cursor.undecided) } else { Vec::new() }, true)).await?;
         }
-        Ok((!last).then_some(offset))
+        Ok((!last).then_some(cursor))
     }
+}
+
+#[derive(Default)]
+struct Cursor {
+    offset: u64,
+    /// What has been read and may be the start of a secret.
+    undecided: Vec<u8>,
 }

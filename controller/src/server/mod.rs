@@ -6,8 +6,11 @@ mod authority;
 mod engine;
 mod enrolment;
 mod following;
+mod masking;
 mod operators;
+mod planning;
 mod plans;
+mod revisions;
 mod state;
 mod tls;
 
@@ -28,6 +31,7 @@ use tonic::{Code, Status};
 pub use self::addresses::{advertised, listening};
 use self::authority::{Authority, Role};
 use self::engine::Engine;
+pub use self::planning::MAX_DIFFED;
 use self::state::StateDir;
 use crate::scheduler::Refusal;
 use crate::store::Store;
@@ -58,6 +62,7 @@ struct Services {
     addresses: Vec<String>,
     /// Held while a run is being started.
     starting: tokio::sync::Mutex<()>,
+    masks: masking::Cache,
 }
 
 #[derive(Clone)]
@@ -77,15 +82,22 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
     let bound = listener.local_addr()?;
     let addresses = addresses::to_advertise(bound, &options.advertise)?;
 
-    let authority = state.authority()?;
-    let store = Store::open(&state.database()?).await?;
+    let (authority, seal) = (state.authority()?, state.seal()?);
+    let store = Store::open(&state.database()?, seal).await?;
     store.drop_broken_uploads().await?;
     let admin_file = state.write_admin(&authority, addresses::for_local_client(bound, &addresses))?;
     let incoming = tls::incoming(listener, &authority, &addresses)?;
     let (engine, driver) = Engine::start(store.clone()).await?;
 
     let ready = format!("listening on {bound}; nodes will dial {}", addresses.join(", "));
-    let api = Api(Arc::new(Services { engine, store, authority, addresses, starting: tokio::sync::Mutex::default() }));
+    let api = Api(Arc::new(Services {
+        engine,
+        store,
+        authority,
+        addresses,
+        starting: tokio::sync::Mutex::default(),
+        masks: masking::Cache::default(),
+    }));
     let server = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(PING))
         .http2_keepalive_timeout(Some(PING))
@@ -115,7 +127,7 @@ impl From<Refusal> for Status {
             Refusal::Invalid(_) => Code::InvalidArgument,
             Refusal::Unknown(_) => Code::NotFound,
             Refusal::Denied(_) => Code::PermissionDenied,
-            Refusal::NotNow(_) => Code::FailedPrecondition,
+            Refusal::NotNow(_) | Refusal::Soon(_) => Code::FailedPrecondition,
         };
         Self::new(code, refusal.to_string())
     }

@@ -11,12 +11,13 @@ use stoker_proto::*;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::following::{self, Stream};
+use super::revisions::Submission;
 use super::{Api, internal, invalid, plans, random, tls};
 use crate::digest;
 use crate::names::{self, RunId, StackName};
 use crate::problem::suggestion;
-use crate::scheduler::records::{Revision, Subject, TokenRecord};
-use crate::scheduler::{self, Order, status};
+use crate::scheduler::records::{Subject, TokenRecord};
+use crate::scheduler::{self, Fleet, Order, Refusal, Scheduler, Stack, status};
 use crate::store::Upload;
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -91,38 +92,83 @@ impl Operator for Api {
 
     async fn deploy(&self, request: Request<DeployRequest>) -> Reply<Nothing> {
         let operator = tls::caller(&request)?.name;
-        let DeployRequest { run, bundle, params, name, timeout_ms } = request.into_inner();
-        let order =
-            Order { id: run.parse().map_err(invalid)?, operator, timeout: timeout_ms.map(Duration::from_millis) };
-        let name = (!name.is_empty()).then(|| name.parse()).transpose().map_err(invalid)?;
-        let params = params.into_iter().map(|(name, json)| {
-            Ok((name, serde_json::from_str(&json).map_err(|_| invalid("a parameter is not JSON"))?))
-        });
-        let revision = Revision { bundle: bundle.unwrap_or_default(), params: params.collect::<Result<_, Status>>()? };
-
-        let blobs = revision.bundle.sources.values().filter_map(|source| match &source.kind {
-            Some(Kind::File(blob) | Kind::Program(blob)) => Some(blob.digest.clone()),
-            _ => None,
-        });
+        let (request, roll_back) = (request.get_ref().clone(), !request.get_ref().no_rollback);
+        let blobs =
+            request.bundle.iter().flat_map(|bundle| bundle.sources.values()).filter_map(|source| match &source.kind {
+                Some(Kind::File(blob) | Kind::Program(blob)) => Some(blob.digest.clone()),
+                _ => None,
+            });
         if !self.missing(blobs.collect()).await?.is_empty() {
             return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
         }
-        let compiling =
-            tokio::task::spawn_blocking(move || plans::compile(&revision, name).map(|compiled| (revision, compiled)));
-        let (revision, compiled) = compiling.await.map_err(|error| internal(error.into()))?.map_err(invalid)?;
-        self.start_once(order, |scheduler, order| scheduler.deploy(order, compiled.name, revision, compiled.plan)).await
+        let Submission { order, name, revision, plan } = self.submission(request, operator).await?;
+        self.start_once(order, move |scheduler, order| scheduler.deploy(order, name, revision, plan, roll_back)).await
+    }
+
+    async fn plan(&self, request: Request<DeployRequest>) -> Reply<PlanResponse> {
+        let operator = tls::caller(&request)?.name;
+        Ok(Response::new(self.preview(self.submission(request.into_inner(), operator).await?).await?))
+    }
+
+    async fn given_params(&self, request: Request<StackRequest>) -> Reply<Params> {
+        let current = self.current_revision(&request.into_inner().stack.parse().map_err(invalid)?).await?;
+        let public = current
+            .iter()
+            .flat_map(|current| current.revision.params.iter().filter(|(name, _)| !current.is_secret(name)));
+        Ok(Response::new(Params { params: public.map(|(name, value)| (name.clone(), value.to_string())).collect() }))
+    }
+
+    async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<Nothing> {
+        let operator = tls::caller(&request)?.name;
+        let RollbackRequest { run, stack, revision, timeout_ms, allow_removal } = request.into_inner();
+        let (name, before, current, count) = self
+            .about(stack, |stack, _| {
+                (stack.record.name.clone(), stack.revision_before(), stack.record.current, stack.record.revisions.len())
+            })
+            .await?;
+        let none = || {
+            Status::failed_precondition(format!(
+                "{name} has no earlier good revision; name one of those in `controller history {name}`"
+            ))
+        };
+        let revision = revision.or(before).ok_or_else(none)?;
+        if !(1..=count).contains(&(revision as usize)) {
+            return Err(Status::not_found(format!(
+                "{name} has no revision {revision}; `controller history {name}` lists them"
+            )));
+        }
+        let plan = plans::of_revision(&name, revision, &self.store).await.map_err(internal)?;
+        let what = if current == 0 { "after destroy".into() } else { format!("from revision {current}") };
+        let order = Order {
+            timeout: timeout_ms.map(Duration::from_millis),
+            allow_removal,
+            what,
+            ..Order::new(run.parse().map_err(invalid)?, operator)
+        };
+        self.start_once(order, move |scheduler, order| scheduler.rollback(order, &name, revision, plan)).await
+    }
+
+    async fn destroy(&self, request: Request<DestroyRequest>) -> Reply<Nothing> {
+        let operator = tls::caller(&request)?.name;
+        let DestroyRequest { run, stack, timeout_ms } = request.into_inner();
+        let name = self.about(stack, |stack, _| stack.record.name.clone()).await?;
+        let order = Order {
+            timeout: timeout_ms.map(Duration::from_millis),
+            ..Order::new(run.parse().map_err(invalid)?, operator)
+        };
+        self.start_once(order, move |scheduler, order| scheduler.destroy(order, &name)).await
     }
 
     async fn exec(&self, request: Request<ExecRequest>) -> Reply<Nothing> {
         let operator = tls::caller(&request)?.name;
-        let ExecRequest { run, select, arguments, timeout_ms } = request.into_inner();
+        let ExecRequest { run, select, arguments, timeout_ms, skip_offline } = request.into_inner();
         if arguments.is_empty() || timeout_ms == 0 {
             return Err(invalid("a command and a timeout above zero are needed"));
         }
         let subject = Subject::Command { select, arguments, timeout: Duration::from_millis(timeout_ms) };
         let plan = plans::of(&subject, &self.store).await.map_err(internal)?;
-        let order = Order { id: run.parse().map_err(invalid)?, operator, timeout: None };
-        self.start_once(order, |scheduler, order| scheduler.exec(order, subject, plan)).await
+        let order = Order { skip_offline, ..Order::new(run.parse().map_err(invalid)?, operator) };
+        self.start_once(order, move |scheduler, order| scheduler.exec(order, subject, plan)).await
     }
 
     async fn cancel(&self, request: Request<RunSelector>) -> Reply<RunSummary> {
@@ -130,19 +176,37 @@ impl Operator for Api {
         let (id, _) = self.select(request.into_inner()).await?;
         let record = self.run_record(&id).await?;
         self.engine.call(move |scheduler| scheduler.cancel(&id, &operator)).await??;
-        Ok(Response::new(status::summary(&record)))
+        Ok(Response::new(self.masker().await?.summary(status::summary(&record))))
     }
 
-    async fn list_stacks(&self, _: Request<Nothing>) -> Reply<RunList> {
-        let mut runs = Vec::new();
-        for id in self
+    async fn list_stacks(&self, _: Request<Nothing>) -> Reply<StackList> {
+        let counts =
+            |stack: &Stack| (stack.record.last_run.clone(), stack.drift.len() as u32, stack.record.behind.len() as u32);
+        let listed = self
             .engine
-            .call(|scheduler| scheduler.stacks().map(|stack| stack.last_run.clone()).collect::<Vec<_>>())
-            .await?
-        {
-            runs.push(status::summary(&self.run_record(&id).await?));
+            .call(move |scheduler| scheduler.stacks().filter(|stack| !stack.is_gone()).map(counts).collect::<Vec<_>>())
+            .await?;
+        let (masker, mut stacks) = (self.masker().await?, Vec::new());
+        for (id, drifted, behind) in listed {
+            stacks.push(stack_list::Stack {
+                last_run: Some(masker.summary(status::summary(&self.run_record(&id).await?))),
+                drifted,
+                behind,
+            });
         }
-        Ok(Response::new(RunList { runs }))
+        Ok(Response::new(StackList { stacks }))
+    }
+
+    async fn stack_nodes(&self, request: Request<StackRequest>) -> Reply<StackNodeList> {
+        let (mut nodes, masker) = (self.about(request.into_inner().stack, status::nodes).await?, self.masker().await?);
+        nodes.iter_mut().flat_map(|node| &mut node.drift).for_each(|drift| masker.mask(drift));
+        Ok(Response::new(StackNodeList { nodes }))
+    }
+
+    async fn history(&self, request: Request<StackRequest>) -> Reply<RunList> {
+        let name = self.about(request.into_inner().stack, |stack, _| stack.record.name.clone()).await?;
+        let (runs, masker) = (self.store.runs_of(&name).await.map_err(internal)?, self.masker().await?);
+        Ok(Response::new(RunList { runs: runs.iter().map(|run| masker.summary(status::summary(run))).collect() }))
     }
 
     async fn watch(&self, request: Request<RunSelector>) -> Reply<Self::WatchStream> {
@@ -153,13 +217,26 @@ impl Operator for Api {
     async fn logs(&self, request: Request<LogsRequest>) -> Reply<Self::LogsStream> {
         let mut request = request.into_inner();
         let (id, stack) = self.select(request.of.take().unwrap_or_default()).await?;
-        let steps = self.run_record(&id).await?.steps;
-        if !request.step.is_empty() && !steps.contains(&request.step) {
-            return Err(Status::not_found(format!(
-                "there is no step {}{}",
-                request.step,
-                suggestion(&request.step, steps)
-            )));
+        if !request.step.is_empty() {
+            let mut steps = self.run_record(&id).await?.steps;
+            if let Some(stack) = stack.as_ref().filter(|_| !steps.contains(&request.step)) {
+                steps.extend(
+                    self.store
+                        .latest_attempts(stack)
+                        .await
+                        .map_err(internal)?
+                        .into_iter()
+                        .map(|attempt| attempt.step_name),
+                );
+            }
+            if !steps.contains(&request.step) {
+                let known: std::collections::BTreeSet<_> = steps.iter().collect();
+                return Err(Status::not_found(format!(
+                    "there is no step {}{}",
+                    request.step,
+                    suggestion(&request.step, known)
+                )));
+            }
         }
         let node = request.node.clone();
         if !node.is_empty() && self.engine.call(move |scheduler| scheduler.fleet().node(&node).is_none()).await? {
@@ -169,15 +246,29 @@ impl Operator for Api {
     }
 
     async fn outputs(&self, request: Request<OutputsRequest>) -> Reply<OutputsResponse> {
-        let name = request.into_inner().stack;
-        let none = Status::failed_precondition(format!("{name} has no outputs yet: none of its runs has succeeded"));
-        let outputs =
-            self.engine.call(move |scheduler| scheduler.stack(&name).map(|stack| stack.outputs.clone())).await??;
-        Ok(Response::new(OutputsResponse { json: serde_json::Value::from(outputs.ok_or(none)?).to_string() }))
+        let OutputsRequest { stack, reveal } = request.into_inner();
+        let none = Status::failed_precondition(format!("{stack} has no outputs yet: none of its runs has succeeded"));
+        let (outputs, masker) =
+            (self.about(stack, |stack, _| stack.record.outputs.clone()).await?.ok_or(none)?, self.masker().await?);
+        let shown = outputs
+            .into_iter()
+            .map(|output| (output.name.clone(), if reveal { output.value } else { masker.output(output) }));
+        Ok(Response::new(OutputsResponse { json: shown.collect::<serde_json::Value>().to_string() }))
     }
 }
 
 impl Api {
+    async fn about<T: Send + 'static>(
+        &self,
+        stack: String,
+        look: impl FnOnce(&Stack, &Fleet) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        Ok(self
+            .engine
+            .call(move |scheduler| scheduler.stack(&stack).map(|stack| look(stack, scheduler.fleet())))
+            .await??)
+    }
+
     /// The run that a selector means, and the stack if it named one.
     async fn select(&self, selector: RunSelector) -> Result<(RunId, Option<StackName>), Status> {
         match selector.selector.ok_or_else(|| invalid("name a stack or a run"))? {
@@ -185,25 +276,33 @@ impl Api {
             Selector::Stack(name) => {
                 let as_run = name.parse().map(|id| (id, None));
                 let as_stack = self.engine.call(move |scheduler| {
-                    scheduler.stack(&name).map(|stack| (stack.last_run.clone(), Some(stack.name.clone())))
+                    scheduler.stack(&name).map(|stack| (stack.record.last_run.clone(), Some(stack.record.name.clone())))
                 });
                 Ok(as_stack.await?.or_else(|unknown| as_run.map_err(|_| unknown))?)
             }
         }
     }
 
-    /// Starts a run, unless an earlier copy of the same request did.
+    /// Starts a run, unless an earlier copy of the same request did. It waits for an unasked run to give way.
     async fn start_once(
         &self,
         order: Order,
-        start: impl FnOnce(&mut scheduler::Scheduler, Order) -> Result<(), scheduler::Refusal> + Send + 'static,
+        start: impl FnOnce(&mut Scheduler, Order) -> Result<(), Refusal> + Clone + Send + 'static,
     ) -> Reply<Nothing> {
-        // Held from the look to the commit, so that two copies cannot both find no run.
-        let _starting = self.starting.lock().await;
-        if self.store.run(&order.id).await.map_err(internal)?.is_none() {
-            self.engine.call(|scheduler| start(scheduler, order)).await??;
+        let mut changes = self.engine.changes();
+        loop {
+            // Held from the look to the commit, so that two copies cannot both find no run.
+            let starting = self.starting.lock().await;
+            if self.store.run(&order.id).await.map_err(internal)?.is_some() {
+                return Ok(Response::new(Nothing {}));
+            }
+            let (start, order) = (start.clone(), order.clone());
+            match self.engine.call(|scheduler| start(scheduler, order)).await? {
+                Err(Refusal::Soon(_)) => drop(starting),
+                started => return started.map(|()| Response::new(Nothing {})).map_err(Into::into),
+            }
+            changes.changed().await.map_err(|_| Status::unavailable("the controller is stopping"))?;
         }
-        Ok(Response::new(Nothing {}))
     }
 
     async fn missing(&self, digests: Vec<String>) -> Result<Vec<String>, Status> {

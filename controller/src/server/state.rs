@@ -1,4 +1,4 @@
-//! The controller's state folder: its authority, its database and the first client configuration.
+//! The controller's state folder: its keys, its database and the first client configuration.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -10,6 +10,7 @@ use rcgen::KeyPair;
 
 use super::authority::{Authority, Role};
 use crate::config::{ADMIN_FILE, ClientConfig};
+use crate::store::Seal;
 
 pub struct StateDir {
     root: PathBuf,
@@ -40,20 +41,36 @@ impl StateDir {
         Ok(self.database_path())
     }
 
-    /// Loads the authority, or makes it at the first start.
     pub fn authority(&self) -> anyhow::Result<Authority> {
-        let path = self.root.join("authority.pem");
+        self.key("authority.pem", "every enrolled node would be locked out", Authority::generate, Authority::from_pem)
+    }
+
+    pub fn seal(&self) -> anyhow::Result<Seal> {
+        self.key(
+            "storage.key",
+            "the database could not be read",
+            || Ok(hex::encode(super::random::<32>()?)),
+            |text| Seal::new(&hex::decode(text.trim())?),
+        )
+    }
+
+    /// Loads a key, or makes it at the first start. `loss` says what would follow from making it anew later.
+    fn key<T>(
+        &self,
+        name: &str,
+        loss: &str,
+        generate: fn() -> anyhow::Result<String>,
+        parse: fn(&str) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let path = self.root.join(name);
         let load = || {
             if !path.try_exists()? {
-                ensure!(
-                    !self.database_path().try_exists()?,
-                    "it is missing, and a new one would lock every enrolled node out; restore it"
-                );
-                write_private(&path, &Authority::generate()?)?;
+                ensure!(!self.database_path().try_exists()?, "it is missing, and with a new one {loss}; restore it");
+                write_private(&path, &generate()?)?;
             }
-            Authority::from_pem(&fs::read_to_string(&path)?)
+            parse(&fs::read_to_string(&path)?)
         };
-        load().with_context(|| format!("cannot read the certificate authority, {}", path.display()))
+        load().with_context(|| format!("cannot read {}", path.display()))
     }
 
     /// Makes `admin.toml`, or brings its addresses up to date.

@@ -9,6 +9,7 @@ use stoker_proto::{Block, File, Nothing};
 use super::fields::Fields;
 use super::reader::Reader;
 use super::{scalar, unit_file};
+use crate::plan::Secret;
 use crate::problem::Problem;
 use crate::yaml::Node;
 
@@ -21,9 +22,16 @@ pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<File>, 
     for (key, node) in reader.entries(node)? {
         let Some(fields) = reader.fields(&node, "a file", &[&FORMS[..], &OPTIONS[..]].concat())? else { continue };
         let fields = Fields { at: key.at.clone(), ..fields };
-        let read = reader
-            .when(&fields, |reader| Ok((reader.known(&key, scalar::absolute_path)?, entry(reader, &fields, owner)?)))?;
+        let read = reader.when(&fields, |reader| {
+            Ok((reader.public(&key, scalar::absolute_path)?, entry(reader, &fields, owner)?))
+        })?;
         let Some((Some(path), entries)) = read else { continue };
+        let is_file = |(_, file): &(String, File)| {
+            file.form.as_ref().is_some_and(|form| !matches!(form, Form::Directory(_) | Form::Absent(_)))
+        };
+        if key.text().is_some_and(|path| path.ends_with('/')) && entries.first().is_some_and(is_file) {
+            return Err(key.at.problem("the path ends in `/`, and the entry is no folder; give the file's whole path"));
+        }
         for (below, file) in entries {
             let named = below.is_empty();
             let path = if named { path.clone() } else { format!("{path}/{below}") };
@@ -35,6 +43,16 @@ pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<File>, 
                 }
                 _ => drop(files.insert(path.clone(), (File { path, ..file }, named))),
             }
+        }
+    }
+    for path in files.keys().filter(|_| !reader.uncertain) {
+        let holds_nothing = |above: &&str| {
+            files
+                .get(*above)
+                .is_some_and(|(file, _)| !matches!(file.form, None | Some(Form::Directory(_) | Form::Link(_))))
+        };
+        if let Some(above) = path.match_indices('/').map(|(at, _)| &path[..at]).find(holds_nothing) {
+            return Err(node.at.problem(format!("{path} is inside {above}, which this step does not make a folder")));
         }
     }
     Ok(files.into_values().map(|(file, _)| file).collect())
@@ -53,10 +71,18 @@ fn entry(reader: &mut Reader, fields: &Fields, owner: &str) -> Result<Vec<(Strin
         fields.refuse(&["marker", "comment"], "belongs to a `block`")?;
     }
     let (forms, tainted) = reader.tracking_secrets(|reader| forms(reader, fields, form, node, owner))?;
-    let secret = tainted || reader.field(fields, "secret", scalar::boolean)?.unwrap_or_default();
+    let marked = reader.field(fields, "secret", scalar::boolean)?.unwrap_or_default();
+    let secret = tainted || marked;
+    // All of a marked file is secret. A file that only holds a secret has lines that must stay readable in logs.
+    reader.secrets.extend(forms.iter().filter(|_| marked).filter_map(|(_, form, _)| match form.as_ref()? {
+        Form::Content(content) => Some(Secret::Text(String::from_utf8_lossy(content).into())),
+        Form::Block(block) => Some(Secret::Text(block.text.clone())),
+        Form::Blob(blob) => Some(Secret::Blob(blob.digest.clone())),
+        _ => None,
+    }));
     let mode = reader.field(fields, "mode", scalar::mode)?;
-    let owner = reader.field(fields, "owner", scalar::account)?.unwrap_or_default();
-    let group = reader.field(fields, "group", scalar::account)?.unwrap_or_default();
+    let owner = reader.public_field(fields, "owner", scalar::account)?.unwrap_or_default();
+    let group = reader.public_field(fields, "group", scalar::account)?.unwrap_or_default();
 
     let from_folder = form == "source";
     let file = |(below, form, program): (String, Option<Form>, bool)| {
@@ -67,7 +93,7 @@ fn entry(reader: &mut Reader, fields: &Fields, owner: &str) -> Result<Vec<(Strin
             _ if program => mode.or(Some(if secret { 0o700 } else { 0o755 })),
             _ => mode.or(secret.then_some(0o600)),
         };
-        (below, File { form, mode, owner: owner.clone(), group: group.clone(), ..File::default() })
+        (below, File { form, mode, owner: owner.clone(), group: group.clone(), secret, ..File::default() })
     };
     Ok(forms.into_iter().map(file).collect())
 }
@@ -102,7 +128,7 @@ fn forms(
                 .map_or_else(|| "#".into(), |comment| comment.trim().into()),
             text: reader.text(node)?,
         }),
-        "link" => Form::Link(reader.known(node, scalar::line)?.unwrap_or_default()),
+        "link" => Form::Link(reader.public(node, scalar::line)?.unwrap_or_default()),
         _ if reader.known(node, scalar::boolean)? == Some(false) => {
             return Err(node.at.problem(format!("`{form}` can only be true; use `when` to leave the entry out")));
         }

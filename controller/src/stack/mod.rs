@@ -10,6 +10,7 @@ mod outline;
 mod params;
 mod reader;
 mod reads;
+mod rollout;
 mod scalar;
 mod scope;
 mod services;
@@ -18,6 +19,7 @@ mod step;
 mod template;
 mod unit_file;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde_json::{Map, Value as Json};
@@ -30,7 +32,7 @@ use self::scope::Scope;
 pub use self::sources::{Sources, clean_text};
 use self::template::Templates;
 use crate::names::StackName;
-use crate::plan::{Member, Members, Outputs, Plan, Recipe, Render, Rendered, StepPlan};
+use crate::plan::{Member, Members, Outputs, Plan, Recipe, Render, Rendered, StackOutput, StepPlan};
 use crate::problem::{Location, Problem};
 use crate::yaml::{self, Node};
 
@@ -41,6 +43,21 @@ pub struct Compiled {
     pub given: Map<String, Json>,
 }
 
+fn top_level(main: &str, sources: &dyn Sources) -> Result<fields::Fields, Problem> {
+    let text = sources.text(main).map_err(|cause| Location::new(main, 0).problem(cause))?;
+    fields::Fields::of(
+        &yaml::parse(main, &text)?,
+        "a stack",
+        &["name", "description", "params", "groups", "steps", "outputs", "drift"],
+    )
+}
+
+/// The parameters that a stack declares, and whether each is secret.
+pub fn declared_params(bundle: &stoker_proto::Bundle) -> Result<BTreeMap<String, bool>, Problem> {
+    let params = Params::resolve(top_level(&bundle.main, bundle)?.get("params"), &Given::default(), Missing::Allow)?;
+    Ok(params.iter().map(|(name, binding)| (name.clone(), binding.secret)).collect())
+}
+
 /// Reads the stack file `main`. `name` replaces the one in the file.
 pub fn compile(
     main: &str,
@@ -49,10 +66,7 @@ pub fn compile(
     given: &Given,
     missing: Missing,
 ) -> Result<Compiled, Problem> {
-    let text = sources.text(main).map_err(|cause| Location::new(main, 0).problem(cause))?;
-    let document = yaml::parse(main, &text)?;
-    let top =
-        fields::Fields::of(&document, "a stack", &["name", "description", "params", "groups", "steps", "outputs"])?;
+    let top = top_level(main, &*sources)?;
     let name = match name {
         Some(name) => name,
         None => scalar::name(top.required("name")?)?,
@@ -67,14 +81,24 @@ pub fn compile(
     for (position, outline) in stack.outline.steps.iter().enumerate() {
         let mut reader = stack.reader(&scope, position, Some(scope::stand_in_node()));
         let read = step::read(&mut reader, outline)?;
-        let waits_for =
-            reader.waits_for().chain(read.needs).collect::<std::collections::BTreeSet<_>>().into_iter().collect();
-        steps.push(StepPlan { name: outline.name.clone(), groups: outline.groups.clone(), waits_for, max_failures: 0 });
+        steps.push(StepPlan {
+            name: outline.name.clone(),
+            groups: outline.groups.clone(),
+            waits_for: reader.waits_for().chain(read.needs).collect::<BTreeSet<_>>().into_iter().collect(),
+            reads_outputs_of: reader.reads_outputs_of().collect(),
+            outputs: outline.outputs.clone(),
+            was: outline.was.clone(),
+            rollout: rollout::read(&mut stack.reader(&scope, 0, None), outline.fields.get("rollout"))?,
+        });
     }
     stack.outputs(&scope)?;
+    let repairs = scalar::either("repair", "report", "report or repair");
+    let repairs_drift = stack.reader(&scope, 0, None).field(&top, "drift", repairs)?.unwrap_or_default();
 
-    let (given, groups) = (stack.params.given(), stack.outline.groups.clone());
-    Ok(Compiled { name, given, plan: Plan { groups, steps, recipe: Arc::new(stack) } })
+    let (given, groups, secrets) = (stack.params.given(), stack.outline.groups.clone(), stack.params.secrets());
+
+    let secrets = secrets.into_iter().map(crate::plan::Secret::Text).collect();
+    Ok(Compiled { name, given, plan: Plan { groups, steps, repairs_drift, secrets, recipe: Arc::new(stack) } })
 }
 
 struct Stack {
@@ -89,19 +113,20 @@ impl Stack {
         Reader::new(&self.templates, &self.outline, &self.params, scope, position, node)
     }
 
-    fn outputs(&self, scope: &Scope) -> Result<Map<String, Json>, Problem> {
+    fn outputs(&self, scope: &Scope) -> Result<Vec<StackOutput>, Problem> {
         let mut reader = self.reader(scope, self.outline.steps.len(), None);
-        let mut outputs = Map::new();
-        for (key, value) in self.outputs.as_ref().map(Node::entries).transpose()?.unwrap_or_default() {
-            outputs.insert(reader.text(key)?, reader.json(value)?);
-        }
-        Ok(outputs)
+        let declared = self.outputs.as_ref().map(Node::entries).transpose()?.unwrap_or_default();
+        let output = |(key, value): &(Node, Node)| {
+            let (value, secret) = reader.tracking_secrets(|reader| reader.json(value))?;
+            Ok(StackOutput { name: reader.text(key)?, value, secret })
+        };
+        declared.iter().map(output).collect()
     }
 }
 
 impl Recipe for Stack {
-    fn bind(self: Arc<Self>, members: &Members) -> Box<dyn Render> {
-        Box::new(Bound { scope: Scope::new(&self.outline, members), stack: self })
+    fn bind(self: Arc<Self>, members: &Members, ids: &[String]) -> Box<dyn Render> {
+        Box::new(Bound { scope: Scope::new(&self.outline, members, ids, self.params.secrets()), stack: self })
     }
 }
 
@@ -120,7 +145,7 @@ impl Render for Bound {
         Ok(step::read(&mut reader, &self.stack.outline.steps[step])?.rendered)
     }
 
-    fn outputs(&self) -> Result<Map<String, Json>, Problem> {
+    fn outputs(&self) -> Result<Vec<StackOutput>, Problem> {
         self.stack.outputs(&self.scope)
     }
 }

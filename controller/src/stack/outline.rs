@@ -7,7 +7,7 @@ use super::scope::Scope;
 use super::template::Templates;
 use super::{scalar, step};
 use crate::names::{self, Labels, StackName, StepName};
-use crate::plan::GroupRule;
+use crate::plan::{GroupRule, OutputPlan};
 use crate::problem::{Problem, suggestion};
 use crate::yaml::{Node, Value};
 
@@ -20,7 +20,8 @@ pub struct Outline {
 pub struct StepOutline {
     pub name: StepName,
     pub groups: Vec<usize>,
-    pub outputs: Vec<String>,
+    pub outputs: Vec<OutputPlan>,
+    pub was: Option<StepName>,
     pub fields: Fields,
 }
 
@@ -42,9 +43,22 @@ impl Outline {
             if groups.is_empty() {
                 return Err(fields.required("nodes")?.expected("a group's name, or a list of at least one"));
             }
-            let outputs = fields.get("outputs").map(one_or_many).unwrap_or_default();
-            let outputs = outputs.iter().map(|node| scalar::literal(node, scalar::key)).collect::<Result<_, _>>()?;
-            outline.steps.push(StepOutline { name: scalar::name(key)?, groups, outputs, fields });
+            let outputs = fields.get("outputs").map(outputs).transpose()?.unwrap_or_default();
+            let was = fields.get("was").map(|node| scalar::name(node).map(|was| (was, node))).transpose()?;
+            if let Some((was, node)) = &was
+                && let Some(other) = outline.steps.iter().find(|other| other.was.as_ref() == Some(was))
+            {
+                return Err(node
+                    .at
+                    .problem(format!("the step `{}` was `{was}` too; only one can carry its history", other.name)));
+            }
+            outline.steps.push(StepOutline {
+                name: scalar::name(key)?,
+                groups,
+                outputs,
+                was: was.map(|(was, _)| was),
+                fields,
+            });
         }
         Ok(outline)
     }
@@ -69,7 +83,11 @@ impl Outline {
             Some(_) => Err(format!("the step `{name}` comes later; a step can only need or read the steps above it")),
             None => Err(format!(
                 "there is no step `{name}`{}",
-                suggestion(name, self.steps[..from].iter().map(|step| &*step.name))
+                if from == 0 {
+                    " above this one".into()
+                } else {
+                    suggestion(name, self.steps[..from].iter().map(|step| &*step.name))
+                }
             )),
         }
     }
@@ -81,6 +99,22 @@ pub fn one_or_many(node: &Node) -> &[Node] {
         Value::List(items) => items,
         _ if node.is_null() => &[],
         _ => std::slice::from_ref(node),
+    }
+}
+
+/// A list of names, or a map from names to their options.
+fn outputs(node: &Node) -> Result<Vec<OutputPlan>, Problem> {
+    let output = |name: &Node, options: Option<&Node>| {
+        let options = options.map(|node| Fields::of(node, "an output", &["secret", "description"])).transpose()?;
+        let secret = options
+            .as_ref()
+            .and_then(|options| options.get("secret"))
+            .map(|node| scalar::literal(node, scalar::boolean));
+        Ok(OutputPlan { name: scalar::literal(name, scalar::key)?, secret: secret.transpose()?.unwrap_or_default() })
+    };
+    match &node.value {
+        Value::Map(entries) => entries.iter().map(|(name, options)| output(name, Some(options))).collect(),
+        _ => one_or_many(node).iter().map(|name| output(name, None)).collect(),
     }
 }
 

@@ -19,6 +19,15 @@ struct Entry {
     value: Node,
     /// It was typed on the command line, where a list or a map is text too.
     typed: bool,
+    secret: Secrecy,
+}
+
+enum Secrecy {
+    Either,
+    /// For a secret parameter, the text names a file. This is what reading that file gave.
+    File(Result<String, String>),
+    /// Only a secret parameter may have it.
+    Required,
 }
 
 impl Given {
@@ -27,7 +36,32 @@ impl Given {
         let at = Location::new(&format!("-p {name}"), 0);
         self.0.insert(
             name.into(),
-            Entry { value: Node::scalar(text, Style::Quoted, &at, Origin::Data), at, typed: true },
+            Entry {
+                value: Node::scalar(text, Style::Quoted, &at, Origin::Data),
+                at,
+                typed: true,
+                secret: Secrecy::Either,
+            },
+        );
+    }
+
+    /// Adds `-p name=@path`, with what reading the path gave. To a parameter that is not secret, `@daily` is text.
+    pub fn add_option_or_file(&mut self, name: &str, text: &str, content: Result<String, String>) {
+        self.add_option(name, text);
+        self.0.entry(name.into()).and_modify(|entry| entry.secret = Secrecy::File(content));
+    }
+
+    /// Adds `--secret-env`.
+    pub fn add_secret(&mut self, name: &str, text: &str) {
+        let at = Location::new(&format!("--secret-env {name}"), 0);
+        self.0.insert(
+            name.into(),
+            Entry {
+                value: Node::scalar(text, Style::Quoted, &at, Origin::Secret),
+                at,
+                typed: true,
+                secret: Secrecy::Required,
+            },
         );
     }
 
@@ -36,7 +70,7 @@ impl Given {
         for (key, value) in yaml::parse(file, text)?.entries()? {
             self.0.insert(
                 key.text().unwrap_or_default().into(),
-                Entry { at: key.at.clone(), value: value.clone(), typed: false },
+                Entry { at: key.at.clone(), value: value.clone(), typed: false, secret: Secrecy::Either },
             );
         }
         Ok(())
@@ -44,7 +78,10 @@ impl Given {
 
     pub fn add_json(&mut self, name: &str, value: &Json) {
         let at = Location::new(&format!("parameter {name}"), 0);
-        self.0.insert(name.into(), Entry { value: Node::from_json(value, &at, Origin::Data), at, typed: false });
+        self.0.insert(
+            name.into(),
+            Entry { value: Node::from_json(value, &at, Origin::Data), at, typed: false, secret: Secrecy::Either },
+        );
     }
 }
 
@@ -89,7 +126,7 @@ impl Params {
             let value = entry.map(|entry| declaration.node_of(entry).and_then(check)).transpose()?.or(default);
             if value.is_none() && missing == Missing::Refuse {
                 return Err(key.at.problem(format!(
-                    "the parameter `{name}` is missing; give it with `-p {name}=VALUE` or in a `-f` file"
+                    "the parameter `{name}` is missing; give it with `-p {name}=VALUE` or in a `-f` file, or keep its last value with --reuse-params"
                 )));
             }
             bindings.insert(name, Binding { value, secret: declaration.secret, given: entry.is_some() });
@@ -106,6 +143,25 @@ impl Params {
 
     pub fn get(&self, name: &str) -> Option<&Binding> {
         self.bindings.get(name)
+    }
+
+    /// The text of each secret parameter, or of each value in it.
+    pub fn secrets(&self) -> Vec<String> {
+        fn leaves(json: &Json) -> Vec<String> {
+            match json {
+                Json::String(text) => vec![text.clone()],
+                Json::Number(number) => vec![number.to_string()],
+                Json::Array(items) => items.iter().flat_map(leaves).collect(),
+                Json::Object(entries) => entries.values().flat_map(leaves).collect(),
+                Json::Null | Json::Bool(_) => Vec::new(),
+            }
+        }
+        self.bindings
+            .values()
+            .filter(|binding| binding.secret)
+            .filter_map(|binding| binding.value.as_ref())
+            .flat_map(leaves)
+            .collect()
     }
 
     pub fn given(&self) -> Map<String, Json> {
@@ -196,7 +252,29 @@ impl Declaration {
     }
 
     fn node_of(&self, entry: &Entry) -> Result<Node, Problem> {
-        let text = entry.value.text().unwrap_or_default();
+        let typed = entry.value.text().unwrap_or_default();
+        let text = match (&entry.secret, self.secret) {
+            // The newline that an editor or `echo` puts after a password is no part of it. A key of many lines keeps its last.
+            (Secrecy::File(Ok(content)), true) => {
+                content.strip_suffix('\n').filter(|line| !line.contains('\n')).unwrap_or(content)
+            }
+            (Secrecy::File(Err(cause)), true) => {
+                return Err(entry.at.problem(format!(
+                    "cannot read the file named after `@`: {cause}; give a secret that starts with `@` by --secret-env"
+                )));
+            }
+            (Secrecy::File(Ok(_)), false) => {
+                return Err(entry.at.problem(
+                    "only a secret parameter is read from a file; to mean the text itself, put it in a `-f` file",
+                ));
+            }
+            (Secrecy::Required, false) => {
+                return Err(entry
+                    .at
+                    .problem("that parameter is not secret, so it would be shown; declare it with `secret: true`"));
+            }
+            _ => typed,
+        };
         let json = match self.kind {
             Type::List if entry.typed && !text.trim_start().starts_with('[') => {
                 let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
@@ -206,6 +284,7 @@ impl Declaration {
                 let unreadable = |_| entry.at.problem("expected YAML or JSON, such as [a, b] or {a: 1}");
                 yaml::parse(&entry.at.file, text).map_err(unreadable)?.to_json()
             }
+            _ if entry.typed => text.into(),
             _ => return Ok(entry.value.clone()),
         };
         Ok(Node::from_json(&json, &entry.at, Origin::Data))

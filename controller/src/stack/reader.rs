@@ -16,11 +16,15 @@ use super::scalar::{self, Expected};
 use super::scope::Scope;
 use super::sources::{Sources, normalise};
 use super::template::{INTERPOLATION, Template, Templates, holds_undefined};
+use crate::plan::Secret;
 use crate::problem::Problem;
 use crate::yaml::{Node, Origin, Style, Value};
 
 /// Linux passes no longer variable to a program.
 const MAX_VARIABLE: usize = 128 << 10;
+
+/// A shorter value, such as `true`, is not worth hiding wherever it appears because a secret went into it.
+const SHORTEST_DERIVED: usize = 8;
 
 pub struct Reader<'a> {
     templates: &'a Templates,
@@ -30,8 +34,15 @@ pub struct Reader<'a> {
     /// Under a condition that may be false. Values are then checked for their names only.
     doubting: bool,
     blanks: usize,
-    secrets: usize,
+    /// A condition was left blank.
+    pub uncertain: bool,
+    /// How often a secret has been read.
+    taints: usize,
+    /// The values that were rendered from secrets.
+    pub secrets: Vec<Secret>,
     steps: BTreeSet<usize>,
+    outputs_of: BTreeSet<usize>,
+    nodes: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -43,9 +54,22 @@ impl<'a> Reader<'a> {
         position: usize,
         node: Option<Jinja>,
     ) -> Self {
-        let names = Names { outline, params, position, node: node.is_some() };
+        let names = Names { outline, params, scope, position, node: node.is_some() };
         let context = context! { params => params.value.clone(), node => node.unwrap_or_default(), groups => scope.groups.clone(), steps => scope.steps.clone() };
-        Self { templates, names, scope, context, doubting: false, blanks: 0, secrets: 0, steps: BTreeSet::new() }
+        Self {
+            templates,
+            names,
+            scope,
+            context,
+            doubting: false,
+            blanks: 0,
+            uncertain: false,
+            taints: 0,
+            secrets: Vec::new(),
+            steps: BTreeSet::new(),
+            outputs_of: BTreeSet::new(),
+            nodes: false,
+        }
     }
 
     pub fn sources(&self) -> &'a dyn Sources {
@@ -57,6 +81,20 @@ impl<'a> Reader<'a> {
         self.steps.iter().copied()
     }
 
+    pub fn reads_outputs_of(&self) -> impl Iterator<Item = usize> {
+        self.outputs_of.iter().copied()
+    }
+
+    /// What the nodes call the step at a position.
+    pub fn id(&self, position: usize) -> &'a str {
+        &self.scope.ids[position]
+    }
+
+    /// Whether `node` or `groups` has been read.
+    pub fn read_nodes(&self) -> bool {
+        self.nodes
+    }
+
     pub fn left_blanks(&self) -> bool {
         self.blanks > 0
     }
@@ -66,8 +104,37 @@ impl<'a> Reader<'a> {
         &mut self,
         read: impl FnOnce(&mut Self) -> Result<T, Problem>,
     ) -> Result<(T, bool), Problem> {
-        let before = self.secrets;
-        Ok((read(self)?, self.secrets > before))
+        let before = self.taints;
+        Ok((read(self)?, self.taints > before))
+    }
+
+    /// Reads what every user of the node can see, such as a path or a line of a unit file.
+    pub fn in_public<T>(
+        &mut self,
+        node: &Node,
+        read: impl FnOnce(&mut Self) -> Result<T, Problem>,
+    ) -> Result<T, Problem> {
+        match self.tracking_secrets(read)? {
+            (_, true) => Err(node.at.problem("this holds a secret, which every user of the node could read here; pass it in `env`, or put it in a file")),
+            (read, false) => Ok(read),
+        }
+    }
+
+    pub fn public<T>(
+        &mut self,
+        node: &Node,
+        parse: impl Fn(&str) -> Result<T, Expected>,
+    ) -> Result<Option<T>, Problem> {
+        self.in_public(node, |reader| reader.known(node, parse))
+    }
+
+    pub fn public_field<T>(
+        &mut self,
+        fields: &Fields,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, Expected>,
+    ) -> Result<Option<T>, Problem> {
+        fields.get(name).map_or(Ok(None), |node| self.public(node, parse))
     }
 
     /// Runs `read` unless the `when` among the fields is false.
@@ -82,13 +149,20 @@ impl<'a> Reader<'a> {
             Some(node) => {
                 let text =
                     node.text().filter(|text| !text.trim().is_empty()).ok_or_else(|| node.expected("a condition"))?;
-                self.evaluate(&Template::expression(text, &node.at))?.map(|(value, _)| value.is_true())
+                match scalar::boolean(text) {
+                    Ok(literal) => Some(literal),
+                    Err(_) => self
+                        .evaluate(&Template::expression(text, &node.at))?
+                        .map(|(value, _)| truth(&value, node))
+                        .transpose()?,
+                }
             }
         };
         // Validation looks under a false condition too.
         if holds == Some(false) && !self.scope.stand_in {
             return Ok(None);
         }
+        self.uncertain |= holds.is_none();
         let outer = self.doubting;
         self.doubting |= holds != Some(true);
         let read = read(self);
@@ -104,7 +178,9 @@ impl<'a> Reader<'a> {
                 .map_err(|message| template.locate_read(read).problem(message))?;
         }
         self.steps.extend(&dependence.steps);
-        self.secrets += usize::from(dependence.secret);
+        self.outputs_of.extend(&dependence.outputs_of);
+        self.nodes |= dependence.nodes;
+        self.taints += usize::from(dependence.secret);
         Ok(dependence)
     }
 
@@ -120,6 +196,13 @@ impl<'a> Reader<'a> {
             Some(Ok(value)) if !value.is_undefined() && holds_undefined(&value) => {
                 return Ok(Some((Jinja::UNDEFINED, origin)));
             }
+            // The engine's own words may quote the value.
+            Some(Err(failure)) if dependence.secret && !failure.unknown_name && !made_up => {
+                return Err(failure
+                    .problem
+                    .at
+                    .problem("the template fails; it reads a secret, so the cause is not shown"));
+            }
             Some(Err(failure)) if !made_up || failure.unknown_name => return Err(failure.problem),
             _ => self.blanks += 1,
         }
@@ -128,7 +211,7 @@ impl<'a> Reader<'a> {
 
     /// The node with its own text rendered. Gives `None` for a blank.
     pub fn resolve(&mut self, node: &Node) -> Result<Option<Node>, Problem> {
-        self.secrets += usize::from(node.origin == Origin::Secret);
+        self.taints += usize::from(node.origin == Origin::Secret);
         let template = match (&node.value, node.origin) {
             (Value::Scalar { text, style }, Origin::Source) => Template::inline(text, &node.at, *style == Style::Lines),
             _ => None,
@@ -180,7 +263,9 @@ impl<'a> Reader<'a> {
     pub fn variables(&mut self, node: &Node) -> Result<BTreeMap<String, String>, Problem> {
         let mut variables = BTreeMap::new();
         for (key, value) in self.entries(node)? {
-            let text = self.text(&value)?;
+            let (text, secret) = self.tracking_secrets(|reader| reader.text(&value))?;
+            // Such as a URL with an encoded password, which masking would not know from the password alone.
+            self.secrets.extend((secret && text.len() >= SHORTEST_DERIVED).then(|| Secret::Text(text.clone())));
             let Some(name) = self.known(&key, scalar::variable)? else { continue };
             if name.len() + text.len() + 2 > MAX_VARIABLE {
                 return Err(value.at.problem(format!(
@@ -264,5 +349,18 @@ impl<'a> Reader<'a> {
         }
         self.doubting = outer;
         Ok(normalise(&(pattern + &glob::Pattern::escape(&text[done..]))))
+    }
+}
+
+/// To Jinja any text but the empty one is true, which is never what somebody who wrote "false" meant.
+fn truth(value: &Jinja, condition: &Node) -> Result<bool, Problem> {
+    match value.as_str().filter(|text| scalar::boolean(text) == Ok(false)) {
+        Some(text) => {
+            let advice = "give the parameter `type: boolean`, or compare the text with ==";
+            Err(condition
+                .at
+                .problem(format!("the condition gives the text `{text}`, which is not a boolean; {advice}")))
+        }
+        None => Ok(value.is_true()),
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::outline::Outline;
 use super::params::Params;
+use super::scope::Scope;
 use crate::problem::suggestion;
 
 const NODE_KEYS: [&str; 5] = ["name", "address", "labels", "facts", "index"];
@@ -14,6 +15,7 @@ const FACTS: [&str; 9] =
 pub struct Names<'a> {
     pub outline: &'a Outline,
     pub params: &'a Params,
+    pub scope: &'a Scope,
     /// Of the step that is being read. Only the steps above it can be read.
     pub position: usize,
     pub node: bool,
@@ -23,6 +25,7 @@ pub struct Names<'a> {
 #[derive(Default)]
 pub struct Dependence {
     pub steps: BTreeSet<usize>,
+    pub outputs_of: BTreeSet<usize>,
     pub nodes: bool,
     pub unset_param: bool,
     pub secret: bool,
@@ -77,17 +80,35 @@ impl Names<'_> {
                     let step = self.outline.step_above(name, self.position)?;
                     among(2, vec!["outputs", "nodes"])?;
                     if key(2) == Some("outputs") {
-                        among(3, self.outline.steps[step].outputs.iter().map(String::as_str).collect())?;
+                        among(3, self.outline.steps[step].outputs.iter().map(|output| output.name.as_str()).collect())?;
                     }
                     dependence.steps.insert(step);
+                    if key(2) != Some("nodes") {
+                        self.follow_outputs(
+                            step,
+                            key(3).filter(|name| key(2) == Some("outputs") && !is_method(name)),
+                            dependence,
+                        );
+                    }
                 }
                 None => {
                     among(1, self.outline.steps[..self.position].iter().map(|step| &*step.name).collect())?;
                     dependence.steps.extend(0..self.position);
+                    (0..self.position).for_each(|step| self.follow_outputs(step, None, dependence));
                 }
             },
             _ => return unknown(0, vec!["params", "node", "groups", "steps"]),
         }
         Ok(())
+    }
+
+    /// Adds one output of a step, or all of them.
+    fn follow_outputs(&self, step: usize, only: Option<&str>, dependence: &mut Dependence) {
+        for output in
+            self.outline.steps[step].outputs.iter().filter(|output| only.is_none_or(|name| name == output.name))
+        {
+            dependence.outputs_of.insert(step);
+            dependence.secret |= output.secret || self.scope.holds_secret(step, &output.name);
+        }
     }
 }

@@ -41,6 +41,11 @@ pub fn boolean(text: &str) -> Result<bool, Expected> {
     }
 }
 
+/// One of two words. It gives `true` for the first.
+pub fn either(yes: &'static str, no: &'static str, expected: Expected) -> impl Fn(&str) -> Result<bool, Expected> {
+    move |text| if text == yes || text == no { Ok(text == yes) } else { Err(expected) }
+}
+
 pub fn count(text: &str) -> Result<u32, Expected> {
     text.parse().map_err(|_| "a whole number, 0 or more")
 }

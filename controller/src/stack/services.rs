@@ -1,11 +1,13 @@
 //! Reads a step's `services`.
 
+use std::collections::BTreeMap;
+
 use stoker_proto::Service;
 
 use super::fields::Fields;
 use super::reader::Reader;
 use super::scalar::{self, Expected};
-use super::unit_file::{Definition, Directive};
+use super::unit_file::{Definition, Directive, is_noncharacter};
 use crate::problem::Problem;
 use crate::yaml::{Node, Origin, Style, Value};
 
@@ -38,44 +40,47 @@ pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<Service
 
 /// Gives `None` if its name is blank.
 fn service(reader: &mut Reader, key: &Node, fields: &Fields, owner: &str) -> Result<Option<Service>, Problem> {
-    let unit = reader.known(key, scalar::unit)?;
+    let unit = reader.public(key, scalar::unit)?;
     if unit.as_ref().is_some_and(|unit| !unit.ends_with(".service")) {
         fields.refuse(&["exec", "env", "user"], "applies only to a unit whose name ends in .service")?;
     }
-    let choice = |yes: &'static str, no: &'static str, expected: Expected| {
-        move |text: &str| if text == yes || text == no { Ok(text == yes) } else { Err(expected) }
-    };
     let stopped =
-        reader.field(fields, "state", choice("stopped", "running", "running or stopped"))?.unwrap_or_default();
-    let reload =
-        reader.field(fields, "on_change", choice("reload", "restart", "restart or reload"))?.unwrap_or_default();
+        reader.field(fields, "state", scalar::either("stopped", "running", "running or stopped"))?.unwrap_or_default();
+    let reload = reader
+        .field(fields, "on_change", scalar::either("reload", "restart", "restart or reload"))?
+        .unwrap_or_default();
+    let (env, secret) = reader.tracking_secrets(|reader| {
+        fields.get("env").map(|node| reader.variables(node).and_then(|env| for_systemd(env, node))).transpose()
+    })?;
     let definition = Definition {
-        exec: fields.get("exec").map(|node| in_public(reader, node, command)).transpose()?,
-        env: fields.get("env").map(|node| reader.variables(node)).transpose()?.unwrap_or_default(),
-        user: reader.field(fields, "user", scalar::account)?,
-        directives: fields.get("unit").map(|node| in_public(reader, node, directives)).transpose()?.unwrap_or_default(),
+        exec: fields.get("exec").map(|node| reader.in_public(node, |reader| command(reader, node))).transpose()?,
+        env: env.unwrap_or_default(),
+        secret,
+        user: reader.public_field(fields, "user", scalar::account)?,
+        directives: fields
+            .get("unit")
+            .map(|node| reader.in_public(node, |reader| directives(reader, node)))
+            .transpose()?
+            .unwrap_or_default(),
         reload,
     };
     Ok(unit.map(|unit| Service {
         files: definition.files(&unit, owner),
         definition: definition.digest(&unit),
+        has_directives: !definition.directives.is_empty(),
         unit,
         stopped,
         reload,
     }))
 }
 
-/// Reads what goes into a unit file, where every user of the node can see it.
-fn in_public<T>(
-    reader: &mut Reader,
-    node: &Node,
-    read: fn(&mut Reader, &Node) -> Result<T, Problem>,
-) -> Result<T, Problem> {
-    match reader.tracking_secrets(|reader| read(reader, node))? {
-        (_, true) => {
-            Err(node.at.problem("this holds a secret, which every user of the node could read here; pass it in `env`"))
+/// systemd refuses a whole environment file that has one of Unicode's noncharacters.
+fn for_systemd(env: BTreeMap<String, String>, node: &Node) -> Result<BTreeMap<String, String>, Problem> {
+    match env.iter().find(|(_, value)| value.contains(is_noncharacter)) {
+        Some((name, _)) => {
+            Err(node.at.problem(format!("{name} has a Unicode noncharacter, which systemd cannot pass to a service")))
         }
-        (read, false) => Ok(read),
+        None => Ok(env),
     }
 }
 
@@ -85,6 +90,11 @@ fn command(reader: &mut Reader, node: &Node) -> Result<Vec<String>, Problem> {
         return Err(node.expected("a list of the program and its arguments, such as [/usr/bin/app, --port, 80]"));
     };
     let program = reader.known(first, program)?.unwrap_or_default();
+    if rest.is_empty() && program.contains(' ') {
+        return Err(first
+            .at
+            .problem("the program and each of its arguments are separate items, as in [/bin/sleep, 100]"));
+    }
     [Ok(program)].into_iter().chain(rest.iter().map(|argument| reader.text(argument))).collect()
 }
 

@@ -31,6 +31,11 @@ pub const KEYS: &[&str] = &[
     "timeout",
     "retries",
     "settle",
+    "undo",
+    "drain",
+    "confirm",
+    "rollout",
+    "was",
 ];
 
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -56,7 +61,7 @@ pub fn read(reader: &mut Reader, outline: &StepOutline) -> Result<ReadStep, Prob
 
     let rendered = reader.when(fields, |reader| {
         let mut step = parts(reader, outline)?;
-        step.needs = needs.iter().map(|need| reader.names.outline.steps[*need].name.to_string()).collect();
+        step.needs = needs.iter().map(|need| reader.id(*need).to_owned()).collect();
         step.needs.sort();
         if step.encoded_len() > MAX_RENDERED {
             return Err(fields.at.problem(format!(
@@ -64,15 +69,28 @@ pub fn read(reader: &mut Reader, outline: &StepOutline) -> Result<ReadStep, Prob
                 MAX_RENDERED >> 20
             )));
         }
+        let timeout = reader.field(fields, "timeout", scalar::positive_duration)?.unwrap_or(TIMEOUT);
+        let settle = reader.field(fields, "settle", scalar::duration)?.unwrap_or(SETTLE);
+        if timeout <= settle && step.services.iter().any(|service| !service.stopped) && !reader.left_blanks() {
+            return Err(fields.at.problem(format!(
+                "the step would time out before its services had settled for {}",
+                humantime::format_duration(settle)
+            )));
+        }
         Ok(Rendered {
             work: Some(job::Work::Apply(step)),
-            incomplete: false,
-            timeout: reader.field(fields, "timeout", scalar::positive_duration)?.unwrap_or(TIMEOUT),
-            settle: reader.field(fields, "settle", scalar::duration)?.unwrap_or(SETTLE),
+            undo: fields.get("undo").map(script).transpose()?.unwrap_or_default(),
+            drain: fields.get("drain").map(script).transpose()?.unwrap_or_default(),
+            confirm: reader.field(fields, "confirm", scalar::positive_duration)?.unwrap_or_default(),
+            timeout,
+            settle,
             retries: reader.field(fields, "retries", scalar::count)?.unwrap_or(0),
+            ..Rendered::default()
         })
     })?;
-    Ok(ReadStep { rendered: Rendered { incomplete: reader.left_blanks(), ..rendered.unwrap_or_default() }, needs })
+    let (incomplete, uncertain, secrets) =
+        (reader.left_blanks(), reader.uncertain, std::mem::take(&mut reader.secrets));
+    Ok(ReadStep { rendered: Rendered { incomplete, uncertain, secrets, ..rendered.unwrap_or_default() }, needs })
 }
 
 fn parts(reader: &mut Reader, outline: &StepOutline) -> Result<Step, Problem> {
@@ -84,27 +102,30 @@ fn parts(reader: &mut Reader, outline: &StepOutline) -> Result<Step, Problem> {
         Some(("run", node)) => script(node)?,
         Some((_, node)) => reader.with_source(node, |reader, path| reader.source_text(path, node))?.unwrap_or_default(),
         None => fields
-            .refuse(&["outputs", "once"], "belongs to a script, and this step has no `run` or `script`")
+            .refuse(&["outputs", "once", "undo"], "belongs to a script, and this step has no `run` or `script`")
             .map(|()| String::new())?,
     };
     let check = fields.get("check").map(|node| check(reader, node)).transpose()?.flatten();
     let checks_by_script =
         check.as_ref().is_some_and(|check| !matches!(check.probe, Some(Probe::Tcp(_) | Probe::Http(_))));
-    if fields.at_most_one(&["run", "script"])?.is_none() && !checks_by_script {
+    if ["run", "script", "drain"].iter().all(|script| fields.get(script).is_none()) && !checks_by_script {
         fields
             .refuse(&["env", "user"], "applies to a step's scripts, and this step has none; a service takes its own")?;
     }
+    if fields.get("services").is_none() {
+        fields.refuse(&["drain"], "runs before a step's services stop, and this step has none")?;
+    }
     let shell = Shell {
         env: fields.get("env").map(|node| reader.variables(node)).transpose()?.unwrap_or_default(),
-        user: reader.field(fields, "user", scalar::account)?.unwrap_or_default(),
+        user: reader.public_field(fields, "user", scalar::account)?.unwrap_or_default(),
     };
-    let owner = format!("{}.{}", reader.names.outline.name, outline.name);
+    let owner = format!("{}.{}", reader.names.outline.name, reader.id(reader.names.position));
     Ok(Step {
         files: fields.get("files").map(|node| files::read(reader, node, &owner)).transpose()?.unwrap_or_default(),
         shell: Some(shell),
         run,
         once: reader.field(fields, "once", scalar::boolean)?.unwrap_or_default(),
-        outputs: outline.outputs.clone(),
+        outputs: outline.outputs.iter().map(|output| output.name.clone()).collect(),
         services: fields
             .get("services")
             .map(|node| services::read(reader, node, &owner))

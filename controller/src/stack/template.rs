@@ -230,10 +230,13 @@ impl Templates {
             (ErrorKind::UndefinedError, _, Some(culprit)) => format!("something is undefined in `{}`", culprit.trim()),
             (ErrorKind::OutOfFuel, ..) => format!("the template takes more than {FUEL} steps to render"),
             (ErrorKind::WriteFailure, ..) => format!("the template renders to more than {} MiB", MAX_OUTPUT >> 20),
+            (ErrorKind::SyntaxError, Some(detail), _) if template.expression => {
+                format!("the expression does not parse: {}", detail.replace("end of block", "its end"))
+            }
             (ErrorKind::SyntaxError, Some(detail), _) => {
                 format!(
                     "the template does not parse: {}; to keep `{{{{` or `{{#` as text, wrap it in {{% raw %}} and {{% endraw %}}",
-                    detail.replace("end of block", "end of the expression")
+                    detail
                 )
             }
             (kind, Some(detail), _) => format!("{kind}: {detail}"),
@@ -259,11 +262,14 @@ fn words(text: &str) -> Vec<String> {
     QUOTED.find_iter(text).map(|word| word.as_str().into()).collect()
 }
 
-/// Configuration files want `true` and nothing, where Python prints `True` and `None`.
+/// Configuration files want `true`, nothing and JSON, where Python prints `True`, `None` and single quotes.
 fn print(value: &Value) -> Result<String, Error> {
     Ok(match defined(value)?.kind() {
         ValueKind::Bool => value.is_true().to_string(),
         ValueKind::None => String::new(),
+        ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
+            serde_json::to_string(value).unwrap_or_else(|_| value.to_string())
+        }
         _ => value.to_string(),
     })
 }

@@ -30,7 +30,10 @@ fn member(index: u32) -> Member {
 }
 
 fn bind(compiled: &Compiled) -> Box<dyn Render> {
-    compiled.plan.recipe.clone().bind(&vec![vec![member(0), member(1)]])
+    compiled.plan.recipe.clone().bind(
+        &vec![vec![member(0), member(1)]],
+        &compiled.plan.steps.iter().map(|step| step.name.to_string()).collect::<Vec<_>>(),
+    )
 }
 
 fn applied(rendered: Rendered) -> Step {
@@ -69,7 +72,7 @@ fn each_mistake_is_reported_at_its_line_with_its_cause() {
         ("run: x\nneeds: step", 9, "cannot wait for itself"),
         ("files:\n  etc/x: {content: x}", 9, "an absolute path"),
         ("files:\n  /etc/../x: {content: x}", 9, "without `..`"),
-        ("files:\n  /x: {content: x}\n  //x/: {content: y}", 10, "/x is declared twice"),
+        ("files:\n  /x: {content: x}\n  //./x: {content: y}", 10, "/x is declared twice"),
         ("files:\n  /x: {mode: 644}", 9, "a file needs one of: content"),
         ("files:\n  /x: {content: x, link: y}", 9, "cannot have both"),
         ("files:\n  /x: {content: x, mode: 688}", 9, "octal digits"),
@@ -106,6 +109,19 @@ fn each_mistake_is_reported_at_its_line_with_its_cause() {
         ("services:\n  a: {unit: {Service: {Nice: \"1\\nUser=root\"}}}", 9, "one line"),
         ("services: [a]\nuser: app", 9, "a service takes its own"),
         ("check: {http: localhost/health}", 8, "a URL"),
+        ("services: [a]\ntimeout: 2s", 6, "before its services had settled for 3s"),
+        ("services:\n  a: {exec: [/bin/sleep 9]}", 9, "separate items"),
+        ("services:\n  a: {env: {A: \"\\uFFFE\"}}", 9, "noncharacter"),
+        ("files:\n  /x/: {content: x}", 9, "ends in `/`"),
+        ("files:\n  /x: {content: x}\n  /x/y: {content: y}", 9, "/x/y is inside /x"),
+        ("files:\n  '/x/{{ params.password }}': {content: x}", 9, "holds a secret"),
+        ("run: x\nwhen: \"'false'\"", 9, "which is not a boolean"),
+        ("run: x\nwhen: node.index = 0", 9, "the expression does not parse"),
+        ("run: x\nrollout: {batch: 0}", 9, "above zero"),
+        ("run: x\nrollout: {canary: 101%}", 9, "a percentage"),
+        ("run: x\nrollout: {batch: '{{ groups.all | length }}'}", 9, "only `params`"),
+        ("run: x\ndrain: x", 9, "this step has none"),
+        ("services: [a]\nundo: x", 9, "belongs to a script"),
         ("timeout: 1s", 6, "at least one of"),
     ];
     for (keys, line, message) in cases {

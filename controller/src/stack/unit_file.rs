@@ -14,6 +14,8 @@ const ENVIRONMENTS: &str = "/etc/stoker/services";
 pub struct Definition {
     pub exec: Option<Vec<String>>,
     pub env: BTreeMap<String, String>,
+    /// `env` holds a secret.
+    pub secret: bool,
     pub user: Option<String>,
     pub directives: Vec<Directive>,
     pub reload: bool,
@@ -45,7 +47,8 @@ impl Definition {
         };
         let unit_file = (!self.is_empty()).then(|| file(unit_path, self.text(unit, &env_path), 0o644));
         // Not `Environment=`, which every user can read over D-Bus.
-        let env_file = (!self.env.is_empty()).then(|| file(env_path, environment(&self.env), 0o600));
+        let env_file = (!self.env.is_empty())
+            .then(|| File { secret: self.secret, ..file(env_path, environment(&self.env), 0o600) });
         env_file.into_iter().chain(unit_file).collect()
     }
 
@@ -76,7 +79,10 @@ impl Definition {
                 !matches!(name, "Wants" | "After" | "ExecStart")
                     && self.directives.iter().any(|directive| directive.name == name)
             };
-            lines.retain(|(_, name, _)| !replaced(name));
+            // systemd refuses a one-shot that always restarts.
+            let one_shot =
+                self.directives.iter().any(|directive| directive.name == "Type" && directive.value == "oneshot");
+            lines.retain(|(_, name, _)| !(replaced(name) || (one_shot && name.starts_with("Restart"))));
         }
         lines.extend(self.user.iter().map(|user| ("Service", "User", user.clone())));
         lines.extend((!self.env.is_empty()).then(|| ("Service", "EnvironmentFile", env_path.into())));
@@ -94,6 +100,10 @@ impl Definition {
     }
 }
 
+pub fn is_noncharacter(character: char) -> bool {
+    matches!(u32::from(character), 0xfdd0..=0xfdef) || u32::from(character) & 0xfffe == 0xfffe
+}
+
 fn command_line(words: &[String]) -> String {
     let quote = |(position, word): (usize, &String)| {
         if !word.is_empty()
@@ -107,6 +117,9 @@ fn command_line(words: &[String]) -> String {
             // systemd expands no variable in the program's path.
             '$' if position > 0 => "$$".into(),
             _ if character.is_ascii_control() => format!("\\x{:02x}", u32::from(character)),
+            _ if is_noncharacter(character) => {
+                character.to_string().bytes().map(|byte| format!("\\x{byte:02x}")).collect()
+            }
             _ => character.into(),
         };
         format!("\"{}\"", word.chars().map(escape).collect::<String>())

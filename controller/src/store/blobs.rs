@@ -14,8 +14,8 @@ const GROUP: usize = 8 << 20;
 
 impl Store {
     pub async fn has_blob(&self, digest: &str) -> anyhow::Result<bool> {
-        let found: Option<String> = query_scalar("SELECT digest FROM blobs WHERE digest = $1")
-            .bind(digest)
+        let found: Option<String> = query_scalar("SELECT name FROM blobs WHERE name = $1")
+            .bind(self.seal.name(digest.as_bytes()))
             .fetch_optional(&self.readers)
             .await?;
         Ok(found.is_some())
@@ -23,13 +23,28 @@ impl Store {
 
     /// The blob's next bytes from `offset`. Empty at its end.
     pub async fn blob_chunk(&self, digest: &str, offset: u64) -> anyhow::Result<Vec<u8>> {
-        let select = "SELECT start, data FROM blob_chunks WHERE upload = (SELECT upload FROM blobs WHERE digest = $1) AND start <= $2 ORDER BY start DESC LIMIT 1";
+        let select = "SELECT start, data FROM blob_chunks WHERE upload = (SELECT upload FROM blobs WHERE name = $1) AND start <= $2 ORDER BY start DESC LIMIT 1";
         let offset = i64::try_from(offset)?;
         let row: Option<(i64, Vec<u8>)> =
-            query_as(select).bind(digest).bind(offset).fetch_optional(&self.readers).await?;
-        let Some((start, mut data)) = row else { return Ok(Vec::new()) };
+            query_as(select).bind(self.seal.name(digest.as_bytes())).bind(offset).fetch_optional(&self.readers).await?;
+        let Some((start, data)) = row else { return Ok(Vec::new()) };
+        let mut data = self.seal.open(data)?;
         data.drain(..usize::try_from(offset - start)?.min(data.len()));
         Ok(data)
+    }
+
+    /// The blob as text, if it is text and has at most `limit` bytes.
+    pub async fn blob_text(&self, digest: &str, limit: usize) -> anyhow::Result<Option<String>> {
+        let mut bytes = Vec::new();
+        while bytes.len() <= limit {
+            match self.blob_chunk(digest, bytes.len() as u64).await? {
+                chunk if chunk.is_empty() => {
+                    return Ok(String::from_utf8(bytes).ok().filter(|text| !text.contains('\0')));
+                }
+                chunk => bytes.extend(chunk),
+            }
+        }
+        Ok(None)
     }
 
     /// Drops the chunks of uploads that never finished. Call it only while none is going on.
@@ -113,13 +128,13 @@ impl<'a> Upload<'a> {
             query("INSERT INTO blob_chunks VALUES ($1, $2, $3)")
                 .bind(upload)
                 .bind(i64::try_from(start)?)
-                .bind(data)
+                .bind(self.store.seal.close(data)?)
                 .execute(&mut *transaction)
                 .await?;
         }
         for (digest, upload) in self.whole.drain(..) {
-            query("INSERT INTO blobs VALUES ($1, $2) ON CONFLICT (digest) DO NOTHING")
-                .bind(digest)
+            query("INSERT INTO blobs VALUES ($1, $2) ON CONFLICT (name) DO NOTHING")
+                .bind(self.store.seal.name(digest.as_bytes()))
                 .bind(upload)
                 .execute(&mut *transaction)
                 .await?;

@@ -12,6 +12,7 @@ use crate::scheduler::records::AttemptKey;
 pub struct StoredAttempt {
     pub key: AttemptKey,
     pub step_name: String,
+    /// 0 while the log is withheld.
     pub log_length: u64,
     pub ended: bool,
 }
@@ -29,7 +30,8 @@ fn attempt((run, step, node, number, step_name, log_length, ended): Row) -> anyh
 
 impl Store {
     pub async fn attempts_of_run(&self, run: &RunId) -> anyhow::Result<Vec<StoredAttempt>> {
-        let select = "SELECT run, step, node, number, step_name, log_length, CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
+        let select = "SELECT run, step, node, number, step_name, CASE WHEN withheld = 1 AND result IS NULL THEN 0 ELSE log_length END,
+                             CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
                       FROM attempts WHERE run = $1 ORDER BY step, node, number";
         let rows: Vec<Row> = query_as(select).bind(run.to_string()).fetch_all(&self.readers).await?;
         rows.into_iter().map(attempt).collect()
@@ -37,7 +39,8 @@ impl Store {
 
     /// For each step and node, the attempts of the last run that made any there. The oldest come first.
     pub async fn latest_attempts(&self, stack: &StackName) -> anyhow::Result<Vec<StoredAttempt>> {
-        let select = "SELECT run, step, node, number, step_name, log_length, CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
+        let select = "SELECT run, step, node, number, step_name, CASE WHEN withheld = 1 AND result IS NULL THEN 0 ELSE log_length END,
+                             CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
                       FROM attempts JOIN runs ON runs.id = run WHERE stack = $1 ORDER BY sequence, step, node, number";
         let mut rows: Vec<Row> = query_as(select).bind(&**stack).fetch_all(&self.readers).await?;
         let last_run: HashMap<_, _> = rows
@@ -53,6 +56,6 @@ impl Store {
         let select = "SELECT data FROM log_chunks WHERE run = $1 AND step = $2 AND node = $3 AND number = $4 AND start >= $5 ORDER BY start LIMIT 16";
         let chunks: Vec<Vec<u8>> =
             bind_key!(query_scalar(select), key).bind(i64::try_from(offset)?).fetch_all(&self.readers).await?;
-        Ok(chunks.concat())
+        Ok(chunks.into_iter().map(|chunk| self.seal.open(chunk)).collect::<anyhow::Result<Vec<_>>>()?.concat())
     }
 }

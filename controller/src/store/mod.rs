@@ -3,9 +3,11 @@
 mod blobs;
 mod logs;
 mod read;
+mod seal;
 mod write;
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -16,17 +18,19 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 
 pub use self::blobs::Upload;
 pub use self::logs::StoredAttempt;
+pub use self::seal::Seal;
 
 #[derive(Clone)]
 pub struct Store {
     /// One connection, as SQLite has one writer. Waiting for it here is fair, where waiting on its lock is not.
     writer: SqlitePool,
     readers: SqlitePool,
+    seal: Arc<Seal>,
 }
 
 impl Store {
     /// Opens the database, making or migrating it as needed.
-    pub async fn open(path: &Path) -> anyhow::Result<Self> {
+    pub async fn open(path: &Path, seal: Seal) -> anyhow::Result<Self> {
         let open = async {
             let options = SqliteConnectOptions::new()
                 .filename(path)
@@ -42,17 +46,21 @@ impl Store {
             };
             let writer = pool(1).connect_with(options.clone().create_if_missing(true)).await?;
             sqlx::migrate!().run(&writer).await?;
-            anyhow::Ok(Self { writer, readers: pool(4).connect_with(options.read_only(true)).await? })
+            anyhow::Ok(Self {
+                seal: Arc::new(seal),
+                writer,
+                readers: pool(4).connect_with(options.read_only(true)).await?,
+            })
         };
         open.await.with_context(|| format!("cannot open the database {}", path.display()))
     }
 
     fn encode(&self, record: &impl Serialize) -> anyhow::Result<Vec<u8>> {
-        Ok(serde_json::to_vec(record)?)
+        self.seal.close(serde_json::to_vec(record)?)
     }
 
     fn decode<T: DeserializeOwned>(&self, bytes: &[u8]) -> anyhow::Result<T> {
-        serde_json::from_slice(bytes).context("a record in the database is damaged")
+        serde_json::from_slice(&self.seal.open(bytes.into())?).context("a record in the database is damaged")
     }
 }
 

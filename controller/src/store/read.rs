@@ -8,8 +8,8 @@ use stoker_proto::Bundle;
 
 use super::Store;
 use crate::names::{NodeName, RunId, StackName};
-use crate::scheduler::Snapshot;
 use crate::scheduler::records::{AttemptKey, Revision, RunRecord, TaskRecord};
+use crate::scheduler::{OpenAttempt, Snapshot};
 
 pub(super) fn attempt_key(run: &str, step: i64, node: &str, number: i64) -> anyhow::Result<AttemptKey> {
     Ok(AttemptKey {
@@ -21,20 +21,31 @@ pub(super) fn attempt_key(run: &str, step: i64, node: &str, number: i64) -> anyh
 }
 
 impl Store {
-    /// All but the unfinished runs, which need a front end to make their plans.
+    /// All but the plans and the unfinished runs, which need a front end.
     pub async fn snapshot(&self) -> anyhow::Result<Snapshot> {
-        let open: Vec<(String, i64, String, i64, i64)> =
-            query_as("SELECT run, step, node, number, log_length FROM attempts WHERE result IS NULL")
+        let open: Vec<(String, i64, String, i64, i64, i64)> =
+            query_as("SELECT run, step, node, number, log_length, withheld FROM attempts WHERE result IS NULL")
                 .fetch_all(&self.readers)
                 .await?;
-        let open = open.iter().map(|(run, step, node, number, length)| {
-            Ok((attempt_key(run, *step, node, *number)?, u64::try_from(*length)?))
+        let open = open.iter().map(|(run, step, node, number, length, withheld)| {
+            Ok((
+                attempt_key(run, *step, node, *number)?,
+                OpenAttempt { log_length: u64::try_from(*length)?, withheld: *withheld != 0 },
+            ))
         });
+        let placements: Vec<(String, String, String, Vec<u8>)> =
+            query_as("SELECT stack, node, step, record FROM placements").fetch_all(&self.readers).await?;
+        let placements = placements
+            .into_iter()
+            .map(|(stack, node, step, record)| Ok((stack.parse()?, node.parse()?, step, self.decode(&record)?)));
         Ok(Snapshot {
             tokens: self.records("SELECT record FROM tokens").await?,
             nodes: self.records("SELECT record FROM nodes").await?,
             stacks: self.records("SELECT record FROM stacks").await?,
             runs: Vec::new(),
+            plans: Vec::new(),
+            placements: placements.collect::<anyhow::Result<_>>()?,
+            secrets: self.records("SELECT record FROM secrets").await?,
             open: open.collect::<anyhow::Result<_>>()?,
             last_sequence: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM runs").fetch_one(&self.readers).await?,
         })
@@ -50,6 +61,15 @@ impl Store {
             .fetch_optional(&self.readers)
             .await?;
         record.map(|record| self.decode(&record)).transpose()
+    }
+
+    /// The oldest first.
+    pub async fn runs_of(&self, stack: &StackName) -> anyhow::Result<Vec<RunRecord>> {
+        let rows: Vec<Vec<u8>> = query_scalar("SELECT record FROM runs WHERE stack = $1 ORDER BY sequence")
+            .bind(&**stack)
+            .fetch_all(&self.readers)
+            .await?;
+        rows.iter().map(|row| Ok(RunRecord { members: None, ..self.decode(row)? })).collect()
     }
 
     pub async fn tasks(&self, run: &RunId) -> anyhow::Result<Vec<(u32, NodeName, TaskRecord)>> {
@@ -70,7 +90,7 @@ impl Store {
             .fetch_one(&self.readers)
             .await
             .with_context(|| format!("cannot read revision {number} of {stack}"))?;
-        Ok(Revision { bundle: Bundle::decode(bundle.as_slice())?, params: self.decode(&params)? })
+        Ok(Revision { bundle: Bundle::decode(self.seal.open(bundle)?.as_slice())?, params: self.decode(&params)? })
     }
 
     async fn records<T: DeserializeOwned>(&self, select: &'static str) -> anyhow::Result<Vec<T>> {

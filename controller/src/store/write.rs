@@ -27,7 +27,7 @@ impl Store {
             Record::Revision { stack, number, revision } => query("INSERT INTO revisions VALUES ($1, $2, $3, $4)")
                 .bind(&**stack)
                 .bind(i64::from(*number))
-                .bind(revision.bundle.encode_to_vec())
+                .bind(self.seal.close(revision.bundle.encode_to_vec())?)
                 .bind(self.encode(&revision.params)?),
             Record::Run(run) => query("INSERT INTO runs VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET ended_at = $4, record = $5")
                 .bind(run.id.to_string())
@@ -40,10 +40,15 @@ impl Store {
                 .bind(i64::from(*step))
                 .bind(&**node)
                 .bind(self.encode(task)?),
-            Record::Attempt { key, step_name } => bind_key!(query("INSERT INTO attempts VALUES ($1, $2, $3, $4, $5, 0, NULL)"), key).bind(step_name),
+            Record::Placement { stack, node, step, placement: Some(placement) } => {
+                query("INSERT INTO placements VALUES ($1, $2, $3, $4) ON CONFLICT (stack, node, step) DO UPDATE SET record = $4").bind(&**stack).bind(&**node).bind(step).bind(self.encode(placement)?)
+            }
+            Record::Placement { stack, node, step, placement: None } => query("DELETE FROM placements WHERE stack = $1 AND node = $2 AND step = $3").bind(&**stack).bind(&**node).bind(step),
+            Record::Secret(secret) => query("INSERT INTO secrets VALUES ($1, $2) ON CONFLICT (name) DO NOTHING").bind(self.seal.name(&serde_json::to_vec(secret)?)).bind(self.encode(secret)?),
+            Record::Attempt { key, step_name, withheld } => bind_key!(query("INSERT INTO attempts VALUES ($1, $2, $3, $4, $5, 0, $6, NULL)"), key).bind(step_name).bind(i64::from(*withheld)),
             Record::Log { key, offset, data } => {
                 let start = i64::try_from(*offset)?;
-                bind_key!(query("INSERT INTO log_chunks VALUES ($1, $2, $3, $4, $5, $6)"), key).bind(start).bind(data).execute(&mut *database).await?;
+                bind_key!(query("INSERT INTO log_chunks VALUES ($1, $2, $3, $4, $5, $6)"), key).bind(start).bind(self.seal.close(data.clone())?).execute(&mut *database).await?;
                 bind_key!(query("UPDATE attempts SET log_length = $5 WHERE run = $1 AND step = $2 AND node = $3 AND number = $4"), key)
                     .bind(start + i64::try_from(data.len())?)
             }

@@ -86,3 +86,23 @@ fn a_reader_sees_the_old_file_or_the_new_one() {
             && seen.lines().all(|line| line.ends_with(" 3000000"))
     );
 }
+
+#[test]
+fn a_path_can_turn_from_a_link_into_a_folder_and_back() {
+    let lab = Lab::new(1);
+    let current = lab.folder().join("site/current");
+    lab.file("site/v1/index", "old");
+    symlink("v1", &current).unwrap();
+    lab.deploy("steps: {a: {nodes: all, files: {/opt/site: {source: site}}}}").ok();
+
+    std::fs::remove_file(&current).unwrap();
+    lab.file("site/current/index", "new");
+    lab.run("deploy .").ok();
+    assert_eq!(lab.sh(1, "cd /opt/site; test ! -L current; cat v1/index current/index"), "oldnew");
+    lab.run("deploy .").ok().says("1 unchanged");
+
+    lab.run("rollback app").ok();
+    assert_eq!(lab.sh(1, "cd /opt/site; readlink current; cat current/index"), "v1\nold");
+    lab.run("destroy app --yes").ok();
+    assert_eq!(lab.sh(1, "ls -A /opt"), "");
+}

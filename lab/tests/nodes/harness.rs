@@ -64,6 +64,11 @@ impl Lab {
         self.sh(node, &format!("systemctl show --value --property MainPID {unit}"))
     }
 
+    pub fn stop_agent(&self, node: usize) {
+        self.sh(node, "systemctl stop stoker-agent");
+        self.cluster.await_state(self.node(node), "offline").unwrap();
+    }
+
     pub fn file(&self, name: &str, content: impl AsRef<[u8]>) {
         let path = self.folder().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -84,6 +89,18 @@ impl Lab {
     /// Starts a `controller` command whose arguments hold no spaces.
     pub fn start(&self, arguments: &str) -> Started {
         self.spawn(self.operator(&arguments.split(' ').collect::<Vec<_>>()))
+    }
+
+    /// Starts a shell command on a terminal, where `controller` is the operator's.
+    pub fn on_terminal(&self, script: &str, typed: &str) -> Started {
+        self.file("typed", typed);
+        let mut terminal = self.cluster.site.in_hub("sh".as_ref());
+        let script = format!("stty rows 40 cols 120; PATH={}:$PATH; {script}", programs().display());
+        terminal
+            .args(["-c", r#"exec script --quiet --return --flush --command "$0" /dev/null <typed"#, &script])
+            .current_dir(self.folder());
+        terminal.env("STOKER_CONFIG", self.cluster.admin_file()).env("TERM", "xterm").env("NO_COLOR", "1");
+        self.spawn(terminal)
     }
 
     pub fn spawn(&self, mut command: Command) -> Started {
@@ -166,6 +183,17 @@ pub struct Ended {
 }
 
 impl Ended {
+    #[track_caller]
+    pub fn never_says(self, text: &str) -> Self {
+        assert!(
+            !self.stdout.contains(text) && !self.stderr.contains(text),
+            "{text:?} is in:\n{}{}",
+            self.stdout,
+            self.stderr
+        );
+        self
+    }
+
     #[track_caller]
     pub fn exits(self, status: i32) -> Self {
         assert_eq!(self.status, Some(status), "it printed:\n{}{}", self.stdout, self.stderr);

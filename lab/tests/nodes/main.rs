@@ -2,12 +2,19 @@
 
 #![cfg(test)]
 
+mod confirming;
+mod drift;
 mod faults;
 mod files;
 mod harness;
 mod lab_itself;
 mod operating;
+mod planning;
+mod removal;
+mod rollback;
+mod rollouts;
 mod scripts;
+mod secrets;
 mod services;
 mod text;
 mod trust;

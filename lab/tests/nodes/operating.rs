@@ -4,7 +4,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::json;
 
-use crate::harness::{Lab, programs};
+use crate::harness::Lab;
 
 const GATED: &str = "steps: {gate: {nodes: all, run: 'until [ -e /go ]; do sleep 0.05; done'}, after: {nodes: all, needs: gate, run: 'true'}}";
 
@@ -27,11 +27,7 @@ fn on_a_terminal_each_step_shows_its_progress_and_what_it_waits_for() {
     let lab = Lab::new(2);
     lab.stack(GATED);
     lab.sh(1, "touch /go");
-    let mut terminal = lab.cluster.site.in_hub("script".as_ref());
-    let deploy = format!("stty rows 40 cols 120; {} deploy .", programs().join("controller").display());
-    terminal.args(["--quiet", "--return", "--flush", "--command", &deploy, "/dev/null"]).current_dir(lab.folder());
-    terminal.env("STOKER_CONFIG", lab.cluster.admin_file()).env("TERM", "xterm").env("NO_COLOR", "1");
-    let terminal = lab.spawn(terminal);
+    let terminal = lab.on_terminal("controller deploy .", "");
     terminal
         .await_text("gate   ━━━━━━━━━━──────────  1/2  1 changed, 1 running")
         .await_text("n1: needs the step gate on all of its nodes");

@@ -33,7 +33,7 @@ fn an_installed_unit_that_has_hit_its_start_limit_takes_the_fix() {
     assert_eq!(lab.sh(1, "cat /lib/systemd/system/app.service"), unit);
     lab.deploy("steps: {other: {nodes: all, services: [no-such-unit]}}")
         .exits(1)
-        .says("no usable unit no-such-unit.service");
+        .says("has no unit no-such-unit.service");
 }
 
 #[test]
@@ -138,4 +138,21 @@ fn a_service_can_be_reloaded_in_place_and_stopped() {
     lab.deploy(&stack("two", "stopped")).ok();
     assert!(!lab.holds(1, "systemctl is-active app || systemctl is-enabled app"));
     lab.run("deploy .").ok().says("1 unchanged");
+}
+
+#[test]
+fn a_directive_that_systemd_would_skip_fails_the_step_and_a_one_shot_passes() {
+    let lab = Lab::new(1);
+    for _ in 0..2 {
+        lab.deploy(&service("{exec: [sleep, infinity], unit: {Service: {LimitNOFLIE: 1}}}"))
+            .exits(1)
+            .says("does not understand a directive")
+            .says("LimitNOFLIE");
+    }
+    lab.deploy(&service("{exec: [sleep, infinity], unit: {Service: {Type: oneshot, Restart: always}}}"))
+        .exits(1)
+        .says("systemd refuses")
+        .says("Restart=");
+    lab.deploy(&service("{exec: [sleep, infinity], user: ghost}")).exits(1).says("its user or group does not exist");
+    lab.deploy(&service("{exec: ['true'], unit: {Service: {Type: oneshot, RemainAfterExit: yes}}}")).ok();
 }

@@ -207,3 +207,34 @@ fn a_node_cannot_operate_report_for_another_or_fetch_its_files() {
     lab.run("status app --wait").exits(1).says("a failed on n1: the script exited with status 5");
     assert!(!lab.run("logs app").stdout.contains('!'));
 }
+
+#[test]
+fn a_deploy_that_is_sent_again_is_the_same_run() {
+    let lab = Lab::new(1);
+    let admin: toml::Table = fs::read_to_string(lab.cluster.admin_file()).unwrap().parse().unwrap();
+    let admin = Identity::from_pem(admin["certificate"].as_str().unwrap(), admin["key"].as_str().unwrap());
+    let stack = "name: app\ngroups: {all: {select: {}}}\nsteps: {a: {nodes: all, run: 'echo ran >>/ran; false'}}";
+    let bundle =
+        Bundle { main: "stack.yaml".into(), texts: [("stack.yaml".into(), stack.into())].into(), ..Bundle::default() };
+    let request = DeployRequest {
+        run: "0123456789ab".into(),
+        name: "app".into(),
+        bundle: Some(bundle),
+        ..DeployRequest::default()
+    };
+    let send_twice = || {
+        on_network(&lab, async || {
+            let mut operator = OperatorClient::new(connect(&lab, Some(admin.clone())).await);
+            let mut other = operator.clone();
+            tokio::try_join!(operator.deploy(request.clone()), other.deploy(request.clone())).unwrap();
+        });
+    };
+    send_twice();
+    lab.run("status app --wait").exits(1);
+    lab.cluster.controller.sh("systemctl restart stoker-controller").unwrap();
+    send_twice();
+    assert_eq!(
+        (lab.run("history app --json").json().as_array().unwrap().len(), lab.sh(1, "cat /ran")),
+        (1, "ran\n".into())
+    );
+}

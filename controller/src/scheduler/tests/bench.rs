@@ -7,8 +7,9 @@ use std::time::Duration;
 use stoker_proto::{Attempt, Facts, Finding, Finished, Hello, Outcome, Report, from_agent, to_agent};
 
 use crate::names::{NodeName, RunId};
+use crate::plan::Plan;
 use crate::scheduler::records::{Record, Revision, RunRecord, Subject, TaskRecord, TokenRecord, Verdict};
-use crate::scheduler::{Applicant, Now, Order, Refusal, Scheduler, Snapshot, UnfinishedRun};
+use crate::scheduler::{Applicant, Now, OpenAttempt, Order, Refusal, Scheduler, Snapshot, UnfinishedRun};
 use crate::stack::{self, Compiled, Given, Missing};
 
 pub struct Bench {
@@ -28,7 +29,12 @@ fn facts() -> Facts {
     Facts { address: "192.0.2.1".into(), ..Facts::default() }
 }
 
-fn compile(revision: &Revision) -> Compiled {
+/// `rest` is a stack file without its name.
+pub fn revision(rest: &str) -> Revision {
+    Revision { bundle: stack::tests::bundle(&format!("name: s\n{rest}")), params: Default::default() }
+}
+
+pub fn compile(revision: &Revision) -> Compiled {
     stack::compile("stack.yaml", Arc::new(revision.bundle.clone()), None, &Given::default(), Missing::Refuse).unwrap()
 }
 
@@ -89,15 +95,13 @@ impl Bench {
 
     pub fn order(&mut self) -> Order {
         self.runs += 1;
-        Order { id: [0, 0, 0, 0, 0, self.runs].into(), operator: "admin".into(), timeout: None }
+        Order::new([0, 0, 0, 0, 0, self.runs].into(), "admin".into())
     }
 
-    /// `rest` is a stack file without its name.
     pub fn try_deploy(&mut self, order: Order, rest: &str) -> Result<RunId, Refusal> {
-        let revision =
-            Revision { bundle: stack::tests::bundle(&format!("name: s\n{rest}")), params: Default::default() };
+        let revision = revision(rest);
         let (Compiled { name, plan, .. }, id) = (compile(&revision), order.id.clone());
-        self.event(|scheduler| scheduler.deploy(order, name, revision, plan)).map(|()| id)
+        self.event(|scheduler| scheduler.deploy(order, name, revision, plan, true)).map(|()| id)
     }
 
     pub fn deploy(&mut self, rest: &str) -> RunId {
@@ -154,25 +158,42 @@ impl Bench {
 
     /// Starts again from the records alone. Every node is then offline.
     pub fn crash(&mut self) {
-        let (mut nodes, mut stacks, mut runs, mut open, mut revisions) = Default::default();
+        let (mut nodes, mut stacks, mut runs, mut open, mut revisions, mut placed) = Default::default();
         for record in self.stored.clone() {
             match record {
                 Record::Node(node) => drop(BTreeMap::insert(&mut nodes, node.name.clone(), node)),
                 Record::Stack(stack) => drop(BTreeMap::insert(&mut stacks, stack.name.clone(), stack)),
                 Record::Run(run) => drop(BTreeMap::insert(&mut runs, run.sequence, run)),
                 Record::Revision { number, revision, .. } => drop(BTreeMap::insert(&mut revisions, number, revision)),
-                Record::Attempt { key, .. } => drop(BTreeMap::insert(&mut open, key, 0)),
-                Record::Ended { key, .. } => drop(open.remove(&key)),
-                Record::Token(_) | Record::Task { .. } | Record::Log { .. } => {}
+                Record::Attempt { key, .. } => {
+                    BTreeMap::extend(&mut open, [(key, OpenAttempt { log_length: 0, withheld: false })])
+                }
+                Record::Ended { key, .. } => open.retain(|other, _| *other != key),
+                Record::Placement { stack, node, step, placement } => {
+                    drop(BTreeMap::insert(&mut placed, (stack, node, step), placement))
+                }
+                Record::Secret(_) | Record::Token(_) | Record::Task { .. } | Record::Log { .. } => {}
             }
         }
         let unfinished = runs.values().filter(|run| run.ended_at.is_none()).map(|run| {
             let Subject::Stack { revision, .. } = &run.subject else { panic!("not a stack's run") };
             let tasks = self.tasks(&run.id).into_iter().map(|((step, node), task)| (step, node, task)).collect();
-            UnfinishedRun { record: run.clone(), plan: compile(&revisions[revision]).plan, tasks }
+            UnfinishedRun {
+                record: run.clone(),
+                plan: Ok(revisions.get(revision).map_or_else(Plan::empty, |revision| compile(revision).plan)),
+                tasks,
+            }
         });
         let snapshot = Snapshot {
             runs: unfinished.collect(),
+            plans: revisions
+                .iter()
+                .map(|(number, revision)| ("s".parse().unwrap(), *number, compile(revision).plan))
+                .collect(),
+            placements: placed
+                .into_iter()
+                .filter_map(|((stack, node, step), placement)| Some((stack, node, step, placement?)))
+                .collect(),
             nodes: nodes.into_values().collect(),
             stacks: stacks.into_values().collect(),
             open: open.into_iter().collect(),

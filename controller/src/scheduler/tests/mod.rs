@@ -1,4 +1,7 @@
 mod bench;
+mod changes;
 mod groups;
+mod model;
 mod random;
+mod rollouts;
 mod runs;

@@ -1,92 +1,208 @@
-//! Random stacks on model nodes, with connections that break and a controller that crashes.
+//! Random stacks, deployed one after another on model nodes, while connections break and the controller crashes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fastrand::Rng;
-use stoker_proto::to_agent::Message;
-use stoker_proto::{Attempt, Finding, Outcome, from_agent};
 
-use super::bench::Bench;
-use crate::scheduler::records::Verdict;
+use super::model::Model;
+use crate::names::RunId;
+use crate::scheduler::records::{AttemptKey, Record, Subject, Verdict};
 
-const NODES: [&str; 4] = ["n1", "n2", "n3", "n4"];
+const NODES: usize = 6;
 
 struct Step {
-    /// Bit `n` is set if node `n` has the step.
-    nodes: u8,
+    name: String,
+    nodes: Vec<String>,
     needs: Vec<usize>,
+    batch: Option<usize>,
+    script: String,
+}
+
+fn random_steps(rng: &mut Rng) -> Vec<Step> {
+    let mut steps = Vec::new();
+    for name in ["a", "b", "c", "d"] {
+        let nodes: Vec<_> = (1..=NODES).filter(|_| rng.u8(..5) > 0).map(|node| format!("n{node}")).collect();
+        if rng.u8(..4) > 0 && !nodes.is_empty() {
+            let needs = (0..steps.len()).filter(|_| rng.u8(..3) == 0).collect();
+            let script = if rng.u8(..12) == 0 { "bad".into() } else { format!("v{}", rng.u8(..3)) };
+            steps.push(Step { name: name.into(), nodes, needs, batch: rng.bool().then(|| rng.usize(1..4)), script });
+        }
+    }
+    steps
 }
 
 fn stack(steps: &[Step]) -> String {
-    let groups = NODES.map(|node| format!("{node}: {{select: {{is: {node}}}}}")).join(", ");
-    let step = |(position, step): (usize, &Step)| {
-        let nodes: Vec<_> =
-            (0..NODES.len()).filter(|node| step.nodes >> node & 1 == 1).map(|node| NODES[node]).collect();
-        let needs: Vec<_> = step.needs.iter().map(|need| format!("s{need}")).collect();
-        format!("  s{position}: {{nodes: {nodes:?}, needs: {needs:?}, run: x}}\n")
+    let groups: Vec<_> = (1..=NODES).map(|node| format!("n{node}: {{select: {{is: n{node}}}}}")).collect();
+    let step = |Step { name, nodes, needs, batch, script }: &Step| {
+        let needs: Vec<_> = needs.iter().map(|need| &steps[*need].name).collect();
+        let rollout = batch.map(|batch| format!(", rollout: {{batch: {batch}}}")).unwrap_or_default();
+        format!("{name}: {{nodes: {nodes:?}, needs: {needs:?}, run: {script}, services: [{name}]{rollout}}}")
     };
-    format!("groups: {{{groups}}}\nsteps:\n{}", steps.iter().enumerate().map(step).collect::<String>())
+    format!("groups: {{{}}}\nsteps: {{{}}}", groups.join(", "), steps.iter().map(step).collect::<Vec<_>>().join(", "))
 }
 
-fn one_schedule(seed: u64) {
-    let mut rng = Rng::with_seed(seed);
-    let steps: Vec<_> = (0..rng.usize(1..6))
-        .map(|position| Step { nodes: rng.u8(1..16), needs: (0..position).filter(|_| rng.u8(..3) == 0).collect() })
-        .collect();
-    let mut bench = Bench::new(&[]);
-    NODES.iter().for_each(|node| bench.enrol(node, &[("is", node)]));
-    let run = bench.deploy(&stack(&steps));
+struct Schedule {
+    seed: u64,
+    rng: Rng,
+    model: Model,
+    /// By revision, from 1.
+    revisions: Vec<Vec<Step>>,
+    /// How many records have been judged.
+    judged: usize,
+    /// The attempts that have been started on a service that was up, and have not ended.
+    disrupting: BTreeSet<AttemptKey>,
+    started: BTreeSet<AttemptKey>,
+    /// How many attempts were held to the batch.
+    gated: usize,
+}
 
-    // What the nodes know: the attempt that each has, and the tasks that have been done.
-    let mut held: BTreeMap<usize, Attempt> = BTreeMap::new();
-    let mut done: BTreeSet<(usize, usize)> = BTreeSet::new();
-    for _ in 0..10_000 {
-        let node = rng.usize(..NODES.len());
-        let online = bench.scheduler.fleet().is_online(NODES[node]);
-        match rng.u8(..40) {
-            _ if bench.verdict(&run).is_some() => break,
-            0 => bench.crash(),
-            1..3 => bench.disconnect(NODES[node]),
-            3 => bench.pass(Duration::from_secs(1)),
-            _ if !online => bench.connect(NODES[node], held.get(&node).cloned().into_iter().collect()),
-            4..16 if held.contains_key(&node) => {
-                let attempt = held.remove(&node).unwrap();
-                done.insert((attempt.step as usize, node));
-                bench.inboxes.remove(NODES[node]);
-                bench.finish(NODES[node], attempt, Outcome::Changed);
+impl Schedule {
+    /// Holds each attempt, at the moment that it is stored, against what is really so on the nodes.
+    fn judge(&mut self) {
+        for position in self.judged..self.model.bench.stored.len() {
+            match self.model.bench.stored[position].clone() {
+                Record::Attempt { key, step_name, .. } => self.judge_start(key, &step_name),
+                Record::Ended { key, .. } => drop(self.disrupting.remove(&key)),
+                _ => {}
             }
-            _ => match bench.take(NODES[node]) {
-                Some(Message::Inspect(inspect)) => bench.say(
-                    NODES[node],
-                    from_agent::Message::Finding(Finding { attempt: inspect.attempt, ..Finding::default() }),
-                ),
-                Some(Message::Start(start)) => {
-                    let attempt = start.attempt.unwrap();
-                    let (position, has) =
-                        (attempt.step as usize, |step: usize, node: usize| steps[step].nodes >> node & 1 == 1);
-                    let own_earlier = (0..position).map(|step| (step, node));
-                    let needed =
-                        steps[position].needs.iter().flat_map(|need| (0..NODES.len()).map(|node| (*need, node)));
-                    assert!(
-                        own_earlier.chain(needed).all(|(step, node)| !has(step, node) || done.contains(&(step, node))),
-                        "seed {seed}: too early"
-                    );
-                    assert!(!done.contains(&(position, node)), "seed {seed}: started twice");
-                    assert!(
-                        held.insert(node, attempt.clone()).is_none_or(|other| other == attempt),
-                        "seed {seed}: two at once"
-                    );
-                }
-                other => assert_eq!(other, None, "seed {seed}"),
-            },
+        }
+        self.judged = self.model.bench.stored.len();
+    }
+
+    fn judge_start(&mut self, key: AttemptKey, step_name: &str) {
+        let (seed, bench) = (self.seed, &self.model.bench);
+        assert!(self.started.insert(key.clone()), "seed {seed}: an attempt was started twice");
+        let is_up = |node: &str| {
+            self.model.nodes[node].steps.get(step_name.trim_start_matches("remove ")).is_some_and(|step| step.up)
+        };
+        let Subject::Stack { revision, .. } = bench.run(&key.run).subject else { panic!("not a stack's run") };
+        let (steps, tasks) = (&self.revisions[revision as usize - 1], bench.tasks(&key.run));
+        let is_through = |step: usize, node: &String| {
+            tasks.get(&(step as u32, node.parse().unwrap())).is_some_and(|task| task.state.succeeded() || task.missed)
+        };
+
+        // A removal needs every step that stays.
+        let position = key.step as usize;
+        let needs = steps.get(position).map_or_else(|| (0..steps.len()).collect(), |step| step.needs.clone());
+        assert!(
+            needs.iter().all(|need| steps[*need].nodes.iter().all(|node| is_through(*need, node))),
+            "seed {seed}: started before what it needs"
+        );
+        let mut earlier = steps
+            .iter()
+            .take(position)
+            .enumerate()
+            .filter(|(_, step)| step.nodes.iter().any(|node| **node == *key.node));
+        assert!(earlier.all(|(step, _)| is_through(step, &key.node.to_string())), "seed {seed}: started out of order");
+
+        if let Some(step) = steps.get(position).filter(|_| is_up(&key.node)) {
+            // A rollback leaves offline nodes out, and so may count them out too.
+            let rolling_back = bench.run(&key.run).operator == "stoker";
+            let is_offline = |node: &str| !bench.scheduler.fleet().is_online(node);
+            let left_out = |node: &str| {
+                rolling_back
+                    && (is_offline(node) || tasks.iter().any(|((_, missed), task)| **missed == *node && task.missed))
+            };
+            let disrupted = |node: &str| self.disrupting.iter().any(|other| *other.node == *node);
+            let unavailable = step
+                .nodes
+                .iter()
+                .filter(|node| disrupted(node) || (!left_out(node) && (!is_up(node) || is_offline(node))))
+                .count();
+            let batch = step.batch.unwrap_or(step.nodes.len() / 4).max(1);
+            assert!(
+                unavailable < batch,
+                "seed {seed}: {key:?} started while {unavailable} were unavailable, with a batch of {batch}"
+            );
+            self.gated += 1;
+        }
+        if is_up(&key.node) {
+            self.disrupting.insert(key);
         }
     }
-    assert_eq!(bench.verdict(&run), Some(Verdict::Succeeded), "seed {seed}");
-    assert_eq!(done.len(), steps.iter().map(|step| step.nodes.count_ones() as usize).sum::<usize>(), "seed {seed}");
+
+    fn last_run(&self) -> RunId {
+        self.model.bench.scheduler.stack("s").unwrap().record.last_run.clone()
+    }
+
+    /// Until the run has ended, and whatever follows it.
+    fn play(&mut self) {
+        for _ in 0..200_000 {
+            self.judge();
+            let node = format!("n{}", self.rng.usize(1..=NODES));
+            let online = self.model.bench.scheduler.fleet().is_online(&node);
+            let stack = &self.model.bench.scheduler.stack("s").unwrap().record;
+            match self.rng.u16(..400) {
+                _ if !self.model.bench.scheduler.is_running(&stack.last_run)
+                    && (stack.behind.is_empty() || !stack.steady) =>
+                {
+                    return;
+                }
+                0 => self.model.bench.crash(),
+                1..8 => self.model.bench.disconnect(&node),
+                8..24 => self.model.bench.pass(Duration::from_secs(1)),
+                _ if !online => self.model.reconnect(&node),
+                24..120 => drop(self.model.finish(&node)),
+                _ => drop(self.model.deliver(&node)),
+            }
+        }
+        panic!("seed {}: the run never ended", self.seed);
+    }
+}
+
+/// Gives how many attempts were held to a batch, and how many runs were rolled back.
+fn one_schedule(seed: u64) -> (usize, usize) {
+    let (disrupting, started) = Default::default();
+    let mut schedule = Schedule {
+        seed,
+        rng: Rng::with_seed(seed),
+        model: Model::new(NODES),
+        revisions: Vec::new(),
+        judged: 0,
+        disrupting,
+        started,
+        gated: 0,
+    };
+    let mut rolled_back = 0;
+    for _ in 0..3 {
+        let steps = random_steps(&mut schedule.rng);
+        // The comment makes each a new revision.
+        let text = format!("{}\n# {}", stack(&steps), schedule.revisions.len());
+        let good = steps.iter().all(|step| step.script != "bad");
+        schedule.revisions.push(steps);
+        let run = schedule.model.bench.deploy(&text);
+        schedule.play();
+
+        let verdict = schedule.model.bench.verdict(&run);
+        assert_eq!(
+            verdict,
+            Some(if good { Verdict::Succeeded } else { Verdict::Failed }),
+            "seed {seed}: {}",
+            schedule.model.bench.run(&run).message
+        );
+        rolled_back += usize::from(schedule.model.bench.run(&run).rolled_back_by.is_some());
+        if schedule.model.bench.verdict(&schedule.last_run()) == Some(Verdict::Succeeded) {
+            let current = schedule.model.bench.scheduler.stack("s").unwrap().record.current as usize;
+            let left_by_a_first_failure =
+                !good && schedule.revisions[..current].iter().flatten().any(|step| step.script == "bad");
+            assert!(
+                left_by_a_first_failure || schedule.model.plan_is_empty(&stack(&schedule.revisions[current - 1])),
+                "seed {seed}: a second plan is not empty"
+            );
+        }
+        for step in schedule.model.nodes.values_mut().flat_map(|node| node.steps.values_mut()) {
+            step.up &= schedule.rng.u8(..8) > 0;
+        }
+    }
+    (schedule.gated, rolled_back)
 }
 
 #[test]
-fn every_task_starts_once_after_what_it_needs_whatever_breaks() {
-    (0..300).for_each(one_schedule);
+fn no_batch_is_exceeded_nothing_starts_early_or_twice_and_a_second_plan_is_empty() {
+    let (gated, rolled_back) = (0..200).map(one_schedule).fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+    assert!(
+        gated > 1000 && rolled_back > 20,
+        "the schedules must reach rollouts and rollbacks: {gated}, {rolled_back}"
+    );
 }

@@ -1,0 +1,30 @@
+//! For each step, the job that last succeeded: what drift and health are measured against, and what
+//! `confirm` goes back to.
+
+use std::io;
+use std::path::PathBuf;
+
+use prost::Message;
+use stoker_proto::Job;
+
+use crate::ledger::StepKey;
+use crate::state::StateDir;
+use crate::{digest, durable, journal};
+
+fn path(state: &StateDir, key: &StepKey) -> PathBuf {
+    state.applied().join(digest::of(key.to_string()))
+}
+
+pub fn load(state: &StateDir, key: &StepKey) -> io::Result<Option<Job>> {
+    journal::decode(&path(state, key))
+}
+
+pub fn save(state: &StateDir, job: &Job) -> io::Result<()> {
+    // Its handovers have happened, and must not again.
+    let job = Job { handovers: Vec::new(), ..job.clone() };
+    durable::write(&path(state, &StepKey::of(&job)), job.encode_to_vec().as_slice())
+}
+
+pub fn forget(state: &StateDir, key: &StepKey) -> io::Result<()> {
+    durable::found(std::fs::remove_file(path(state, key))).map(drop)
+}

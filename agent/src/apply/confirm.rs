@@ -1,0 +1,62 @@
+//! `confirm`: a step that has cut the node off from the controller is reverted by the node itself.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use stoker_proto::agent_client::AgentClient;
+use stoker_proto::{Job, Nothing, job};
+
+use super::failure::Failure;
+use super::{Bench, step};
+use crate::applied;
+use crate::enrol::Identity;
+use crate::journal::Entry;
+use crate::ledger::StepKey;
+use crate::link::dial;
+use crate::state::StateDir;
+
+/// A rule that drops packets makes a try hang, and the next may get through.
+const ONE_TRY: Duration = Duration::from_secs(3);
+const BETWEEN_TRIES: Duration = Duration::from_millis(250);
+
+/// Before the step: records the job that would revert it. That is the last good one, or else its removal.
+pub fn prepare(job: &Job, state: &StateDir, entry: &Entry) -> anyhow::Result<()> {
+    let Some(job::Work::Apply(step)) = &job.work else { return Ok(()) };
+    let removal = || Job {
+        work: Some(job::Work::Remove(step.shell.clone().unwrap_or_default())),
+        handovers: Vec::new(),
+        ..job.clone()
+    };
+    let previous = applied::load(state, &StepKey::of(job))?.unwrap_or_else(removal);
+    // A drain may need the very network that is gone.
+    entry.record_previous(&Job { drain: String::new(), ..previous }).context("cannot record what to revert to")
+}
+
+/// After the step, however it ended. Gives a failure if the node was cut off.
+pub async fn or_revert(job: &Job, entry: &Entry, bench: &mut Bench) -> Result<(), Failure> {
+    let Some(previous) = entry.previous().map_err(anyhow::Error::from)? else { return Ok(()) };
+    let window = Duration::from_millis(job.confirm_ms);
+    if tokio::time::timeout(window, reach_controller(&bench.state)).await.is_ok() {
+        bench.log.note("confirmed: a new connection to the controller works");
+        return Ok(());
+    }
+    let cut_off =
+        format!("no new connection to the controller could be opened within {}", humantime::format_duration(window));
+    bench.log.note(format_args!("reverting the step: {cut_off}"));
+    bench.stop.restart();
+    match step::apply(&previous, bench).await {
+        Ok(()) => Err(Failure::failed(format!("{cut_off}, so the node reverted the step"))),
+        Err(failure) => Err(failure.context(&format!("{cut_off}, and reverting the step failed"))),
+    }
+}
+
+/// The agent's own stream proves nothing: a firewall lets an established connection live.
+async fn reach_controller(state: &StateDir) {
+    let ping = async || {
+        let (channel, _) = dial::as_node(state, &Identity::load(state)?.context("not enrolled")?).await?;
+        anyhow::Ok(AgentClient::new(channel).ping(Nothing {}).await?)
+    };
+    while !matches!(tokio::time::timeout(ONE_TRY, ping()).await, Ok(Ok(_))) {
+        tokio::time::sleep(BETWEEN_TRIES).await;
+    }
+}

@@ -1,0 +1,62 @@
+//! Tells a rollout whether a step is up on this node.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use stoker_proto::check::Probe as CheckProbe;
+use stoker_proto::{Health, Job, Probe, Step, job};
+
+use crate::applied;
+use crate::ledger::StepKey;
+use crate::survey::Surveyor;
+
+/// A node that is not healthy is disrupted without waiting its turn, so one failed try is not enough to say so.
+const SECOND_TRY: Duration = Duration::from_millis(200);
+
+pub async fn probe(surveyor: &Surveyor, Probe { round, stack, step }: Probe) -> Health {
+    let trouble = match applied::load(&surveyor.state, &StepKey::new(&stack, &step)) {
+        Ok(None) => return Health { round, established: false, trouble: String::new() },
+        Ok(Some(job)) => examine(surveyor, &job).await.err(),
+        Err(error) => Some(error.into()),
+    };
+    Health { round, established: true, trouble: trouble.map(|error| format!("{error:#}")).unwrap_or_default() }
+}
+
+async fn examine(surveyor: &Surveyor, job: &Job) -> anyhow::Result<()> {
+    let Some(job::Work::Apply(step)) = &job.work else { return Ok(()) };
+    let units: Vec<_> =
+        step.services.iter().filter(|service| !service.stopped).map(|service| service.unit.as_str()).collect();
+    if let Some(unit) = surveyor.bus.down(&units).await?.first() {
+        bail!("{unit} is down");
+    }
+    let ledger = surveyor.ledger()?;
+    if let Some(unit) = units.iter().find(|unit| ledger.units.get(**unit).is_some_and(|unit| unit.unproven)) {
+        bail!("the last start of {unit} never became healthy");
+    }
+    if check(surveyor, job, step).await.is_err() {
+        tokio::time::sleep(SECOND_TRY).await;
+        check(surveyor, job, step).await.map_err(|error| error.context("its check fails"))?;
+    }
+    Ok(())
+}
+
+async fn check(surveyor: &Surveyor, job: &Job, step: &Step) -> anyhow::Result<()> {
+    if !matches!(step.check.as_ref().and_then(|check| check.probe.as_ref()), Some(CheckProbe::Run(_))) {
+        return crate::probe::network(step).await;
+    }
+    // In a process of its own, which answers for all that the script starts.
+    let mut probe = tokio::process::Command::new("/proc/self/exe");
+    probe
+        .arg("--state-dir")
+        .arg(surveyor.state.root())
+        .args(["probe", "--", &job.stack, &job.step])
+        .env_remove("NOTIFY_SOCKET");
+    let output = probe.stdin(Stdio::null()).output().await?;
+    ensure!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr).trim().trim_start_matches("error: ")
+    );
+    Ok(())
+}

@@ -1,0 +1,93 @@
+//! What a job would do, in words and diffs, for `controller plan`.
+
+use prost::Message;
+use stoker_proto::{Change, Job, Step};
+
+use super::{Action, Leaving, Survey, is_removal};
+use crate::apply::bookkeeping;
+use crate::files;
+use crate::ledger::{Ledger, StepKey};
+use crate::state::StateDir;
+
+/// The most text that one step's diffs carry, in bytes. Further files are only named.
+const MAX_DIFFS: usize = 2 << 20;
+
+/// Lists the changes in the order in which they would happen, and enters them in `ledger` as if they had.
+pub(super) fn rehearse(job: &Job, step: &Step, survey: &Survey, ledger: &mut Ledger, state: &StateDir) -> Vec<Change> {
+    let (key, work) = (StepKey::of(job), &survey.work);
+    let note = |summary: String| Change { summary, ..Change::default() };
+    let record = ledger.steps.get(&key).cloned().unwrap_or_default();
+    let wanted = files::wanted(&key, step, ledger);
+    let mut changes = Vec::new();
+
+    let halts = work.actions.iter().any(|action| matches!(action, Action::Restart(_) | Action::Stop));
+    if !job.drain.is_empty() && (halts || work.retire.iter().any(|(_, leaving)| *leaving != Leaving::Stay)) {
+        changes.push(note("run the drain script".into()));
+    }
+    for (unit, leaving) in &work.retire {
+        match leaving {
+            Leaving::Stop => changes.push(note(format!("stop and disable {unit}"))),
+            Leaving::Restart => changes.push(note(format!("restart {unit}, without this step's settings"))),
+            Leaving::Stay => {}
+        }
+    }
+    if is_removal(job) && !job.undo.is_empty() && record.script_started {
+        changes.push(note("run the undo script".into()));
+    }
+    let released = work
+        .release
+        .iter()
+        .rev()
+        .filter(|slot| !ledger.others(&key).flat_map(|other| &other.slots).any(|other| other.same_place(slot)));
+    changes.extend(released.filter_map(|slot| files::describe_release(slot, ledger, state)));
+    changes
+        .extend(work.write.iter().filter_map(|at| wanted.get(*at)).map(|wanted| files::describe_write(wanted, ledger)));
+    if work.script {
+        let reason = match &record.applied {
+            None if record.succeeded_at == 0 => "it has not succeeded here yet",
+            None => "its last attempt did not succeed",
+            Some(applied) if *applied != work.fingerprint => "the step changed",
+            Some(_) if work.due => "a step that it needs changes",
+            Some(_) => "a file of the step has drifted",
+        };
+        changes.push(note(format!("run the script: {reason}")));
+    }
+    for ((service, action), status) in step.services.iter().zip(&work.actions).zip(&survey.observed.units) {
+        let unit = &service.unit;
+        match action {
+            Action::Keep if status.boot_differs(!service.stopped) => {
+                changes.push(note(format!("{} {unit}", if service.stopped { "disable" } else { "enable" })))
+            }
+            Action::Keep => {}
+            Action::Start => changes.push(note(format!("start {unit}"))),
+            Action::Stop => changes.push(note(format!("stop {unit}"))),
+            Action::Restart(reason) => changes.push(note(format!("restart {unit}: {reason}"))),
+            Action::Reload(reason) => changes.push(note(format!("reload {unit}: {reason}"))),
+        }
+    }
+    changes.extend(survey.check.as_ref().map(|error| note(format!("wait for the check, which fails now: {error:#}"))));
+    if changes.is_empty() {
+        changes.push(note("update its record on the node; no file or service changes".into()));
+    }
+
+    bookkeeping::begin(ledger, &key, step, work);
+    bookkeeping::retired(ledger, &key, work);
+    for ((service, action), status) in step.services.iter().zip(&work.actions).zip(&survey.observed.units) {
+        bookkeeping::starting(ledger, &work.inputs, service, action);
+        bookkeeping::started(ledger, service, &status.invocation);
+    }
+    if is_removal(job) {
+        bookkeeping::removed(ledger, job)
+    } else {
+        bookkeeping::succeed(ledger, &key, step, work)
+    }
+
+    let mut room = MAX_DIFFS;
+    for change in &mut changes {
+        match room.checked_sub(change.encoded_len()) {
+            Some(left) => room = left,
+            None => *change = note(std::mem::take(&mut change.summary)),
+        }
+    }
+    changes
+}

@@ -1,0 +1,56 @@
+//! `rollback` and `destroy`.
+
+use std::io::{IsTerminal, Write};
+
+use stoker_proto::{DestroyRequest, RollbackRequest};
+
+use super::arguments::Following;
+use super::client::{self, Client};
+use super::{Failure, Outcome, follow, stacks, text};
+
+pub async fn rollback(
+    client: Client,
+    stack: String,
+    revision: Option<u32>,
+    allow_removal: bool,
+    following: &Following,
+    json: bool,
+) -> Outcome {
+    let request = &RollbackRequest {
+        run: client::new_run_id()?,
+        stack,
+        revision,
+        timeout_ms: following.timeout_ms(),
+        allow_removal,
+    };
+    let start = async { Ok(client.start(|mut api| async move { api.rollback(request.clone()).await }).await?) };
+    follow::start_and_follow(&client, &request.stack, &request.run, start, following, json).await
+}
+
+pub async fn destroy(client: Client, stack: String, yes: bool, following: &Following, json: bool) -> Outcome {
+    if !yes {
+        ask(&client, &stack).await?;
+    }
+    let request = &DestroyRequest { run: client::new_run_id()?, stack, timeout_ms: following.timeout_ms() };
+    let start = async { Ok(client.start(|mut api| async move { api.destroy(request.clone()).await }).await?) };
+    follow::start_and_follow(&client, &request.stack, &request.run, start, following, json).await
+}
+
+async fn ask(client: &Client, stack: &str) -> Outcome {
+    let nodes = stacks::fetch_nodes(client, stack).await?;
+    if !std::io::stdin().is_terminal() {
+        return Err(Failure::BadInput(format!("there is no terminal to ask on; to destroy {stack}, pass --yes")));
+    }
+    let names: Vec<_> = nodes.iter().map(|node| node.name.as_str()).collect();
+    let (mut answer, on) = (String::new(), format!("{} ({})", text::count(names.len(), "node"), text::some_of(&names)));
+    write!(
+        std::io::stderr(),
+        "This stops the services of {stack}, runs its undo scripts and removes its files on {on}.\nDestroy it? [y/N] "
+    )
+    .and_then(|()| std::io::stdin().read_line(&mut answer))
+    .map_err(anyhow::Error::from)?;
+    match answer.trim().to_lowercase().as_str() {
+        "y" | "yes" => Ok(()),
+        _ => Err(Failure::Failed(format!("{stack} was not destroyed"))),
+    }
+}

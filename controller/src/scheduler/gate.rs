@@ -1,0 +1,287 @@
+//! Rollouts: a healthy node is disrupted only while fewer than `batch` of the step's nodes are unavailable.
+//!
+//! Places are given out only at the end of a round of probes to all of the step's nodes. So a node frees its place
+//! by being seen healthy, and never by its task having ended.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use stoker_proto::to_agent::Message;
+use stoker_proto::{Finding, Health, Probe};
+
+use super::layout::TaskId;
+use super::records::{AttemptKey, Cause, TaskState, Verdict};
+use super::run::{Phase, Run};
+use super::{World, bounded};
+use crate::names::NodeName;
+
+/// How often the nodes are asked again while nothing has changed.
+const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
+
+/// A node that takes longer to answer is silent. It has time for two tries at its check.
+const ROUND_LIMIT: Duration = Duration::from_secs(15);
+
+/// How long a run waits for a place while none of its tasks is running.
+pub const STALL_LIMIT: Duration = Duration::from_secs(5 * 60);
+
+#[derive(Default)]
+pub(super) struct Gate {
+    rounds: u32,
+    round: Option<Round>,
+    /// On the steady clock.
+    next_round: Duration,
+    /// The step is new to the nodes and restarts what another step has running, so it waits like an update.
+    intrudes: bool,
+    stalled_since: Option<Duration>,
+    /// Why the held tasks got no place in the last round.
+    pub waits_for: String,
+}
+
+struct Round {
+    began: Duration,
+    /// The nodes that have yet to answer, with their seats.
+    awaited: HashMap<NodeName, usize>,
+    /// By seat.
+    answers: HashMap<usize, Standing>,
+}
+
+#[derive(PartialEq)]
+enum Standing {
+    Healthy,
+    /// The step has never succeeded there.
+    New,
+    Trouble(String),
+}
+
+impl Run {
+    /// Starts a task that would change its node, or holds it if that would be a disruption.
+    pub(super) fn seek_place(&mut self, id: TaskId, finding: &Finding, world: &mut World) {
+        let rollout = self.layout.stages[id.step].rollout;
+        let older = |other: &String| {
+            let placement =
+                other.split_once('/').and_then(|(stack, step)| world.stacks.get(stack)?.placement(self.node(id), step));
+            placement.is_some_and(|placement| placement.added_by != self.record.id)
+        };
+        let intrudes = !finding.established && finding.disrupts_steps.iter().any(older);
+        let gate = &mut self.steps[id.step].gate;
+        gate.intrudes |= intrudes;
+
+        let disrupts = finding.disrupts || rollout.every_change;
+        let first_install = !finding.established && !rollout.first && !intrudes;
+        if !disrupts || first_install || self.record.subject.cause() == Some(&Cause::Destroy) {
+            return self.start_attempt(id, finding.disrupts, false, world);
+        }
+        gate.next_round = Duration::ZERO;
+        self.gating.insert(id.step);
+        let task = self.task_mut(id);
+        if let Phase::Inspecting(work) = std::mem::replace(&mut task.phase, Phase::Idle) {
+            task.phase = Phase::Held(work);
+        }
+    }
+
+    /// Tells every run's rollouts that the task has made its node unavailable, or no longer does.
+    pub(super) fn mark_disruption(&self, id: TaskId, disrupts: bool, world: &mut World) {
+        let runs = world.disrupted.entry(self.node(id).clone()).or_default();
+        let task = (self.record.id.clone(), id.step);
+        let _ = if disrupts { runs.insert(task) } else { runs.remove(&task) };
+        if runs.is_empty() {
+            world.disrupted.remove(self.node(id));
+        }
+    }
+
+    /// A task has ended, so a place may be free. If it `ran`, what its node has said in a round is out of date.
+    pub(super) fn node_changed(&mut self, id: TaskId, ran: bool) {
+        let node = self.node(id).clone();
+        for step in &self.gating {
+            let gate = &mut self.steps[*step].gate;
+            gate.next_round = Duration::ZERO;
+            if let Some(round) = gate.round.as_mut().filter(|_| ran) {
+                round.awaited.remove(&node);
+                let seat = self.layout.lanes.get(&node).and_then(|lane| lane.iter().find(|task| task.step == *step));
+                seat.map(|task| round.answers.remove(&task.seat));
+            }
+        }
+    }
+
+    pub(super) fn health_reported(&mut self, key: &AttemptKey, health: Health) {
+        let Some(gate) =
+            self.steps.get_mut(key.step as usize).map(|step| &mut step.gate).filter(|gate| gate.rounds == key.number)
+        else {
+            return;
+        };
+        if let Some(round) = &mut gate.round
+            && let Some(seat) = round.awaited.remove(&key.node)
+        {
+            let standing = match health {
+                Health { established: false, .. } => Standing::New,
+                Health { trouble, .. } if trouble.is_empty() => Standing::Healthy,
+                Health { trouble, .. } => Standing::Trouble(bounded(trouble)),
+            };
+            round.answers.insert(seat, standing);
+        }
+    }
+
+    /// Ends the rounds that are complete, and begins those that are due.
+    pub(super) fn work_gates(&mut self, world: &mut World) {
+        for step in self.gating.clone() {
+            if let Some(round) = self.steps[step].gate.round.take_if(|round| round.awaited.is_empty()) {
+                self.give_places(step, &round.answers, world);
+            }
+            let gate = &self.steps[step].gate;
+            if gate.round.is_none() && gate.next_round <= world.now.steady {
+                self.begin_round(step, world);
+            }
+        }
+    }
+
+    pub(super) fn fire_gate_timers(&mut self, world: &mut World) {
+        let now = world.now.steady;
+        for step in self.gating.clone() {
+            let resting = |phase: &Phase| matches!(phase, Phase::Resting(until) if *until > now);
+            let busy = self
+                .steps
+                .iter()
+                .flat_map(|step| &step.tasks)
+                .any(|task| task.record.state == TaskState::Running || resting(&task.phase));
+            let gate = &mut self.steps[step].gate;
+            if let Some(round) = &mut gate.round {
+                round.awaited.retain(|node, _| world.fleet.is_online(node) && now < round.began + ROUND_LIMIT);
+            }
+            gate.stalled_since = gate.stalled_since.or(Some(now)).filter(|_| !busy);
+            if gate.stalled_since.is_some_and(|since| now >= since + STALL_LIMIT) {
+                let waited = humantime::format_duration(STALL_LIMIT);
+                let message =
+                    format!("the step {} waited {waited} in vain: {}", self.record.steps[step], gate.waits_for);
+                self.halt(Verdict::Failed, message, world);
+            }
+        }
+    }
+
+    fn tasks_of(&self, step: usize) -> impl Iterator<Item = TaskId> + use<> {
+        (0..self.steps[step].tasks.len()).map(move |seat| TaskId { step, seat })
+    }
+
+    fn is_held(&self, id: TaskId) -> bool {
+        matches!(self.task(id).phase, Phase::Held(_))
+    }
+
+    /// Whether the node is one of those that the step must keep available.
+    fn counts(&self, id: TaskId, world: &World) -> bool {
+        let (record, node) = (&self.task(id).record, self.node(id));
+        let leaving = self.layout.seat(id).absent || self.layout.stages[id.step].is_removal;
+        let touched = self.lanes.get(node).is_some_and(|lane| lane.touched);
+        let left_out = !touched && (record.missed || (self.spares_offline(id) && world.fleet.is_away(node, world.now)));
+        !left_out && (!leaving || (!record.state.is_over() && self.placement(id, world).is_some()))
+    }
+
+    fn begin_round(&mut self, step: usize, world: &mut World) {
+        if !self.tasks_of(step).any(|id| self.is_held(id)) {
+            self.gating.remove(&step);
+            self.steps[step].gate.stalled_since = None;
+            return;
+        }
+        let asked = |id: &TaskId| {
+            self.counts(*id, world)
+                && world.fleet.is_online(self.node(*id))
+                && !world.disrupted.contains_key(self.node(*id))
+        };
+        let awaited: HashMap<_, _> =
+            self.tasks_of(step).filter(asked).map(|id| (self.node(id).clone(), id.seat)).collect();
+        let gate = &mut self.steps[step].gate;
+        gate.rounds += 1;
+        // A round that finds nothing new need not be followed at once; `node_changed` says when one should.
+        gate.next_round = world.now.steady + BETWEEN_ROUNDS;
+        let round = stoker_proto::Attempt { run: self.record.id.to_string(), step: step as u32, number: gate.rounds };
+        let stack = self.record.subject.stack().map(ToString::to_string).unwrap_or_default();
+        for seat in self.layout.stages[step].seats.iter().filter(|seat| awaited.contains_key(&seat.node)) {
+            world.send(
+                &seat.node,
+                Message::Probe(Probe {
+                    round: Some(round.clone()),
+                    stack: stack.clone(),
+                    step: self.layout.stages[step].id.clone(),
+                }),
+            );
+        }
+        gate.round = Some(Round { began: world.now.steady, awaited, answers: HashMap::new() });
+    }
+
+    /// Why a node is unavailable, if it is.
+    fn trouble(&self, id: TaskId, answer: Option<&Standing>, first: bool, world: &World) -> Option<String> {
+        let node = self.node(id);
+        match (&self.task(id).phase, answer) {
+            _ if world.disrupted.contains_key(node) => Some("is being updated".into()),
+            (Phase::Resting(until), _) if *until > world.now.steady && self.task(id).record.state.succeeded() => {
+                Some("is in its pause".into())
+            }
+            _ if !self.counts(id, world) => None,
+            _ if !world.fleet.is_online(node) => Some("is offline".into()),
+            (_, None) => Some("has not said that it is healthy".into()),
+            (_, Some(Standing::Trouble(trouble))) => Some(format!("is not healthy: {trouble}")),
+            (_, Some(Standing::New)) if !first || self.task(id).record.attempts > 0 => {
+                Some("has not had the step succeed yet".into())
+            }
+            (_, Some(Standing::New | Standing::Healthy)) => None,
+        }
+    }
+
+    fn give_places(&mut self, step: usize, answers: &HashMap<usize, Standing>, world: &mut World) {
+        let rollout = self.layout.stages[step].rollout;
+        let first = rollout.first || self.steps[step].gate.intrudes;
+        let can_start = |run: &Self, id: TaskId, world: &World| {
+            run.is_held(id) && answers.contains_key(&id.seat) && world.fleet.is_online(run.node(id))
+        };
+        // A node that is down already cannot be made less available, and those that are down may need each other.
+        for id in self.tasks_of(step) {
+            if can_start(self, id, world)
+                && !world.disrupted.contains_key(self.node(id))
+                && self.trouble(id, answers.get(&id.seat), first, world).is_some()
+            {
+                self.start_attempt(id, true, false, world);
+            }
+        }
+
+        let trouble =
+            |id: TaskId| Some(format!("{} {}", self.node(id), self.trouble(id, answers.get(&id.seat), first, world)?));
+        let mut unavailable: Vec<_> = self.tasks_of(step).filter_map(trouble).collect();
+        let size = self.tasks_of(step).filter(|id| self.counts(*id, world) || self.task(*id).record.admitted).count();
+        let batch = rollout.batch.of(size).max(1);
+        let mut allowed = batch.saturating_sub(unavailable.len());
+        let canaries = self.canaries_allowed(step, size, answers, world);
+        allowed = allowed.min(canaries.unwrap_or(usize::MAX));
+
+        let ready: Vec<_> = self
+            .tasks_of(step)
+            .filter(|id| can_start(self, *id, world) && !world.disrupted.contains_key(self.node(*id)))
+            .collect();
+        for id in ready.into_iter().take(allowed) {
+            self.start_attempt(id, true, true, world);
+            unavailable.push(format!("{} is being updated", self.node(id)));
+        }
+        let more = unavailable.drain(unavailable.len().min(3)..).count();
+        let more = if more > 0 { format!("; {more} more are unavailable") } else { String::new() };
+        let limit =
+            if canaries.is_some() { "the canary goes first".into() } else { format!("the batch of {batch} is full") };
+        self.steps[step].gate.waits_for =
+            if unavailable.is_empty() { String::new() } else { format!("{limit}: {}{more}", unavailable.join("; ")) };
+    }
+
+    /// How many more canaries may start, or `None` once enough have come through healthy.
+    fn canaries_allowed(
+        &self,
+        step: usize,
+        size: usize,
+        answers: &HashMap<usize, Standing>,
+        world: &World,
+    ) -> Option<usize> {
+        let wanted = self.layout.stages[step].rollout.canary?.of(size).max(1);
+        let tried: Vec<_> = self
+            .tasks_of(step)
+            .filter(|id| self.task(*id).record.admitted && !self.task(*id).record.state.failed())
+            .collect();
+        let proved = tried.iter().filter(|id| {
+            self.task(**id).record.state.succeeded() && self.trouble(**id, answers.get(&id.seat), true, world).is_none()
+        });
+        (proved.count() < wanted).then(|| wanted.saturating_sub(tried.len()))
+    }
+}

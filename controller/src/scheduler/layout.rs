@@ -1,0 +1,284 @@
+//! A plan laid over its nodes: which tasks there are, and the job of each. A run and a preview share it.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use stoker_proto::{Job, Shell, job};
+
+use super::World;
+use super::claims::{Claim, Owner, Register};
+use super::records::{Placement, Removal};
+use super::stack::Stack;
+use crate::names::{NodeName, StackName};
+use crate::plan::{Member, Members, OutputPlan, Outputs, Plan, Render, Rollout, Secret, StackOutput};
+use crate::problem::Problem;
+
+pub struct Layout {
+    stack: Option<StackName>,
+    incarnation: String,
+    /// The plan's steps, and then the removals.
+    pub stages: Vec<Stage>,
+    /// Each node's tasks, in order.
+    pub lanes: BTreeMap<NodeName, Vec<TaskId>>,
+    render: Box<dyn Render>,
+}
+
+pub struct Stage {
+    pub title: String,
+    /// What the nodes call the step.
+    pub id: String,
+    pub is_removal: bool,
+    pub waits_for: Vec<usize>,
+    pub outputs: Vec<OutputPlan>,
+    pub rollout: Rollout,
+    pub seats: Vec<Seat>,
+}
+
+pub struct Seat {
+    pub node: NodeName,
+    /// `None` in a removal.
+    member: Option<Member>,
+    /// As far as they are known without outputs, until the task has been rendered.
+    claims: Vec<Claim>,
+    /// The claims may still change.
+    provisional: bool,
+    /// The step's condition is false here.
+    pub absent: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TaskId {
+    pub step: usize,
+    pub seat: usize,
+}
+
+/// A task, rendered.
+pub struct Work {
+    pub job: Job,
+    pub retries: u32,
+    pub claims: Vec<Claim>,
+    /// What goes to later steps, by their position.
+    pub handed_over: Vec<(usize, Claim)>,
+    pub secrets: Vec<Secret>,
+}
+
+/// The steps that leave nodes, last first: the placements that `leaves` picks among those that the plan no longer has.
+pub fn removals(
+    plan: &Plan,
+    ids: &[String],
+    members: &Members,
+    stack: &Stack,
+    leaves: impl Fn(&Placement) -> bool,
+) -> Vec<Removal> {
+    let staying: HashSet<_> = plan
+        .steps
+        .iter()
+        .zip(ids)
+        .flat_map(|(step, id)| step.nodes(members).into_iter().map(move |member| (&member.name, id)))
+        .collect();
+    let mut removals: BTreeMap<&String, (usize, Removal)> = BTreeMap::new();
+    for (node, placements) in &stack.placements {
+        for (id, placement) in
+            placements.iter().filter(|(id, placement)| !staying.contains(&(node, id)) && leaves(placement))
+        {
+            let first =
+                || (placement.position, Removal { id: id.clone(), name: placement.name.clone(), nodes: Vec::new() });
+            removals.entry(id).or_insert_with(first).1.nodes.push(node.clone());
+        }
+    }
+    let mut removals: Vec<_> = removals.into_values().collect();
+    removals.sort_by_key(|(position, _)| std::cmp::Reverse(*position));
+    removals.into_iter().map(|(_, removal)| removal).collect()
+}
+
+impl Layout {
+    /// Renders every task as far as it can be without outputs, so that a mistake shows before any node is touched.
+    pub fn new(
+        stack: Option<(StackName, String)>,
+        plan: &Plan,
+        ids: &[String],
+        members: &Members,
+        removals: &[Removal],
+    ) -> Result<Self, Problem> {
+        let render = plan.recipe.clone().bind(members, ids);
+        let mut stages = Vec::new();
+        for (position, (step, id)) in plan.steps.iter().zip(ids).enumerate() {
+            let seat = |member: &Member| {
+                let on_node = |problem: Problem| {
+                    problem.at.problem(format!("{} (for the node {})", problem.message, member.name))
+                };
+                let rendered = render.step(position, member).map_err(on_node)?;
+                let (claims, absent) = (Claim::of(rendered.work.as_ref()), rendered.work.is_none());
+                Ok(Seat {
+                    node: member.name.clone(),
+                    member: Some(member.clone()),
+                    claims,
+                    provisional: rendered.uncertain,
+                    absent,
+                })
+            };
+            stages.push(Stage {
+                title: step.name.to_string(),
+                id: id.clone(),
+                is_removal: false,
+                waits_for: step.waits_for.clone(),
+                outputs: step.outputs.clone(),
+                rollout: step.rollout,
+                seats: step.nodes(members).into_iter().map(seat).collect::<Result<_, Problem>>()?,
+            });
+        }
+        render.outputs()?;
+        // Nothing is removed until all that stays is up, and then one step at a time across the fleet.
+        for (number, removal) in removals.iter().enumerate() {
+            let seat = |node: &NodeName| Seat {
+                node: node.clone(),
+                member: None,
+                claims: Vec::new(),
+                provisional: false,
+                absent: false,
+            };
+            stages.push(Stage {
+                title: format!("remove {}", removal.name),
+                id: removal.id.clone(),
+                is_removal: true,
+                waits_for: (if number == 0 { 0 } else { stages.len() - 1 }..stages.len()).collect(),
+                outputs: Vec::new(),
+                rollout: Rollout::default(),
+                seats: removal.nodes.iter().map(seat).collect(),
+            });
+        }
+        let mut lanes: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (step, stage) in stages.iter().enumerate() {
+            for (seat, Seat { node, .. }) in stage.seats.iter().enumerate() {
+                lanes.entry(node.clone()).or_default().push(TaskId { step, seat });
+            }
+        }
+        let (stack, incarnation) = stack.unzip();
+        Ok(Self { stack, incarnation: incarnation.unwrap_or_default(), stages, lanes, render })
+    }
+
+    /// That of a run whose groups are not full.
+    pub fn empty() -> Self {
+        let render = Plan::empty().recipe.bind(&Vec::new(), &[]);
+        Self { stack: None, incarnation: String::new(), stages: Vec::new(), lanes: BTreeMap::new(), render }
+    }
+
+    pub fn seat(&self, id: TaskId) -> &Seat {
+        &self.stages[id.step].seats[id.seat]
+    }
+
+    /// Refuses a path or a unit that has two owners on a node.
+    pub(super) fn check_claims(&self, world: &World) -> Result<(), String> {
+        self.lanes.keys().try_for_each(|node| self.check_claims_on(node, world))
+    }
+
+    fn check_claims_on(&self, node: &NodeName, world: &World) -> Result<(), String> {
+        let Some(name) = &self.stack else { return Ok(()) };
+        let mut register = Register::default();
+        for (stack, other) in world.stacks.iter().filter(|(other, _)| *other != name) {
+            let placed = other
+                .placements
+                .get(node)
+                .into_iter()
+                .flat_map(BTreeMap::values)
+                .map(|placement| (&placement.name, &placement.claims));
+            let intended = other.intents.get(node).into_iter().flatten().map(|(step, claims)| (step, claims));
+            placed.chain(intended).for_each(|(step, claims)| register.grant(Owner { stack, step }, claims));
+        }
+        let mut certain = self.lanes.get(node).into_iter().flatten().filter(|id| !self.seat(**id).provisional);
+        certain.try_for_each(|id| {
+            register.apply(Owner { stack: name, step: &self.stages[id.step].title }, &self.seat(*id).claims, node)
+        })
+    }
+
+    /// Takes in a rendered task's claims. Those that waited for outputs are checked now.
+    pub(super) fn settle_claims(&mut self, id: TaskId, work: Option<&Work>, world: &World) -> Result<(), String> {
+        let (seat, claims) = (&mut self.stages[id.step].seats[id.seat], work.map_or(&[][..], |work| &work.claims));
+        seat.absent =
+            seat.member.is_some() && !work.is_some_and(|work| !matches!(work.job.work, Some(job::Work::Remove(_))));
+        if !seat.provisional && seat.claims == claims {
+            return Ok(());
+        }
+        (seat.claims, seat.provisional) = (claims.into(), false);
+        self.check_claims_on(&self.seat(id).node, world)
+    }
+
+    /// By node and step, what is going to be claimed.
+    pub(super) fn intents(&self) -> BTreeMap<NodeName, Vec<(String, Vec<Claim>)>> {
+        let intent = |id: &TaskId| {
+            Some(self.seat(*id))
+                .filter(|seat| !seat.provisional && !seat.claims.is_empty())
+                .map(|seat| (self.stages[id.step].title.clone(), seat.claims.clone()))
+        };
+        self.lanes.iter().map(|(node, lane)| (node.clone(), lane.iter().filter_map(intent).collect())).collect()
+    }
+
+    /// Hands a step's results to the templates: for each seat, its outputs if the task succeeded.
+    pub fn learn<'a>(&mut self, step: usize, results: impl Iterator<Item = Option<&'a Outputs>>) {
+        let stage = &self.stages[step];
+        if !stage.is_removal {
+            let results = stage
+                .seats
+                .iter()
+                .zip(results)
+                .filter_map(|(seat, outputs)| Some((seat.member.as_ref()?, outputs.filter(|_| !seat.absent))));
+            self.render.learn(step, &results.collect::<Vec<_>>());
+        }
+    }
+
+    pub fn outputs(&self) -> Result<Vec<StackOutput>, Problem> {
+        self.render.outputs()
+    }
+
+    /// Renders a task. `placement` is what the node has of the step. Gives `None` if there is nothing to do.
+    pub fn work(&self, id: TaskId, placement: Option<&Placement>) -> Result<Option<Work>, String> {
+        let rendered = self.seat(id).member.as_ref().map(|member| self.render.step(id.step, member)).transpose();
+        let rendered = rendered.map_err(|problem| problem.to_string())?.unwrap_or_default();
+        if rendered.incomplete {
+            return Err("the step reads a step that it did not wait for".into());
+        }
+        let job = match (rendered.work, placement) {
+            (None, None) => return Ok(None),
+            (None, Some(placement)) => Job {
+                work: Some(job::Work::Remove(Shell { env: placement.env.clone(), user: placement.user.clone() })),
+                timeout_ms: placement.timeout_ms,
+                undo: placement.undo.clone(),
+                drain: placement.drain.clone(),
+                ..Job::default()
+            },
+            (work, _) => Job {
+                work,
+                timeout_ms: rendered.timeout.as_millis() as u64,
+                settle_ms: rendered.settle.as_millis() as u64,
+                confirm_ms: rendered.confirm.as_millis() as u64,
+                undo: rendered.undo,
+                drain: rendered.drain,
+                ..Job::default()
+            },
+        };
+        let claims = Claim::of(job.work.as_ref());
+        let handed_over =
+            placement.map(|placement| self.handed_over(id, &placement.claims, &claims)).unwrap_or_default();
+        let job = Job {
+            stack: self.stack.as_ref().map(ToString::to_string).unwrap_or_default(),
+            step: self.stages[id.step].id.clone(),
+            incarnation: self.incarnation.clone(),
+            handovers: handed_over.iter().map(|(to, claim)| claim.handover(&self.stages[*to].id)).collect(),
+            ..job
+        };
+        Ok(Some(Work { job, retries: rendered.retries, claims, handed_over, secrets: rendered.secrets }))
+    }
+
+    /// What a step had, no longer has, and a later step on the node will. Removing that in between would be an outage.
+    fn handed_over(&self, id: TaskId, had: &[Claim], has: &[Claim]) -> Vec<(usize, Claim)> {
+        let mut leaving: HashMap<_, _> = had.iter().map(|claim| (claim.place(), claim)).collect();
+        for claim in has {
+            leaving.remove(&claim.place());
+        }
+        if leaving.is_empty() {
+            return Vec::new();
+        }
+        let later = self.lanes.get(&self.seat(id).node).into_iter().flatten().filter(|later| later.step > id.step);
+        let claimed = later.flat_map(|later| self.seat(*later).claims.iter().map(|claim| (later.step, claim)));
+        claimed.filter_map(|(step, claim)| Some((step, leaving.remove(&claim.place())?.clone()))).collect()
+    }
+}

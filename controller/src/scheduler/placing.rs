@@ -1,0 +1,84 @@
+//! Keeps a stack's placements in step with a run's tasks. A placement is stored before the attempt that may
+//! make it, so whatever is on a node can always be removed.
+
+use stoker_proto::job;
+
+use super::World;
+use super::claims::Claim;
+use super::layout::{TaskId, Work};
+use super::records::{Placement, Subject};
+use super::run::Run;
+
+impl Run {
+    pub(super) fn placement<'a>(&self, id: TaskId, world: &'a World) -> Option<&'a Placement> {
+        self.stack(world)?.placement(self.node(id), &self.layout.stages[id.step].id)
+    }
+
+    /// When a task is started, and again when it has `succeeded`.
+    pub(super) fn place(&self, id: TaskId, work: &Work, succeeded: bool, world: &mut World) {
+        let Subject::Stack { name, revision, .. } = &self.record.subject else { return };
+        let Some(stack) = world.stacks.get_mut(name) else { return };
+        let (node, stages) = (self.node(id), &self.layout.stages);
+        let blank = |step: usize| Placement {
+            name: stages[step].title.clone(),
+            position: step,
+            revision: *revision,
+            succeeded: false,
+            added_by: self.record.id.clone(),
+            claims: Vec::new(),
+            once: false,
+            undo: String::new(),
+            drain: String::new(),
+            env: Default::default(),
+            user: String::new(),
+            timeout_ms: work.job.timeout_ms,
+            doomed: false,
+        };
+        for (step, claim) in &work.handed_over {
+            let mut taker = stack.placement(node, &stages[*step].id).cloned().unwrap_or_else(|| blank(*step));
+            taker.claims = union(taker.claims, std::slice::from_ref(claim));
+            stack.place(node, &stages[*step].id, Some(taker), &mut world.effects);
+        }
+
+        let (step_id, known) = (&stages[id.step].id, stack.placement(node, &stages[id.step].id).cloned());
+        let placement = match (&work.job.work, known) {
+            (Some(job::Work::Apply(step)), known) => {
+                let (shell, known) = (step.shell.clone().unwrap_or_default(), known.unwrap_or_else(|| blank(id.step)));
+                Some(Placement {
+                    succeeded,
+                    added_by: known.added_by,
+                    // Until the task has succeeded, the node may have the old ones too.
+                    claims: if succeeded { work.claims.clone() } else { union(known.claims, &work.claims) },
+                    once: step.once,
+                    undo: work.job.undo.clone(),
+                    drain: work.job.drain.clone(),
+                    env: shell.env,
+                    user: shell.user,
+                    ..blank(id.step)
+                })
+            }
+            (_, known) => known.filter(|_| !succeeded).map(|known| Placement { succeeded, ..known }),
+        };
+        stack.place(node, step_id, placement, &mut world.effects);
+        if succeeded {
+            stack.set_drift(node, |drift| drift.retain(|(step, _)| step != step_id));
+        }
+    }
+
+    /// Notes that a removal found its node offline, so that it happens when the node returns.
+    pub(super) fn doom(&self, id: TaskId, world: &mut World) {
+        let doomed = self.placement(id, world).map(|placement| Placement { doomed: true, ..placement.clone() });
+        let stage = &self.layout.stages[id.step];
+        if let Some(stack) =
+            self.record.subject.stack().and_then(|name| world.stacks.get_mut(name)).filter(|_| stage.is_removal)
+        {
+            stack.place(self.node(id), &stage.id, doomed, &mut world.effects);
+        }
+    }
+}
+
+fn union(mut claims: Vec<Claim>, more: &[Claim]) -> Vec<Claim> {
+    let known: std::collections::HashSet<_> = claims.iter().cloned().collect();
+    claims.extend(more.iter().filter(|claim| !known.contains(claim)).cloned());
+    claims
+}

@@ -1,0 +1,180 @@
+//! Model nodes on the bench. Each has steps that are up or down, and does what an agent would, a message at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use stoker_proto::to_agent::Message;
+use stoker_proto::{Attempt, Finding, Health, Job, Outcome, Step, from_agent, job};
+
+use super::bench::{self, Bench};
+use crate::names::RunId;
+use crate::scheduler::preview::Outlook;
+use crate::scheduler::records::Verdict;
+
+#[derive(Default)]
+pub struct Node {
+    /// By what the node calls the step.
+    pub steps: BTreeMap<String, Installed>,
+    pub running: Option<(Attempt, Job)>,
+    finished: BTreeSet<(String, u32, u32)>,
+}
+
+pub struct Installed {
+    /// `None` after a failure.
+    applied: Option<Step>,
+    established: bool,
+    pub up: bool,
+}
+
+impl Node {
+    fn inspect(&self, job: &Job) -> Finding {
+        let installed = self.steps.get(&job.step);
+        let (established, up) = installed.map_or((false, false), |step| (step.established, step.up));
+        match &job.work {
+            Some(job::Work::Apply(step)) => {
+                let same = installed.is_some_and(|installed| installed.applied.as_ref() == Some(step));
+                Finding {
+                    unchanged: same && up,
+                    only_drift: same,
+                    disrupts: up && !step.services.is_empty(),
+                    established,
+                    ..Finding::default()
+                }
+            }
+            _ => Finding { unchanged: installed.is_none(), disrupts: up, established, ..Finding::default() },
+        }
+    }
+
+    /// A step whose script says `bad` fails, and leaves its service down.
+    fn apply(&mut self, job: &Job) -> Outcome {
+        let Some(job::Work::Apply(step)) = &job.work else {
+            self.steps.remove(&job.step);
+            return Outcome::Changed;
+        };
+        let good = !step.run.contains("bad");
+        let established = good || self.steps.get(&job.step).is_some_and(|step| step.established);
+        self.steps.insert(job.step.clone(), Installed { applied: good.then(|| step.clone()), established, up: good });
+        if good { Outcome::Changed } else { Outcome::Failed }
+    }
+}
+
+pub struct Model {
+    pub bench: Bench,
+    pub nodes: BTreeMap<String, Node>,
+    /// Each job that a node has carried out, as "NODE STEP" or "NODE remove STEP".
+    pub done: Vec<String>,
+}
+
+impl Model {
+    /// With the nodes `n1` and so on, each labelled `is` with its name.
+    pub fn new(count: usize) -> Self {
+        let nodes: BTreeMap<_, _> = (1..=count).map(|number| (format!("n{number}"), Node::default())).collect();
+        let mut bench = Bench::new(&[]);
+        nodes.keys().for_each(|node| bench.enrol(node, &[("is", node)]));
+        Self { bench, nodes, done: Vec::new() }
+    }
+
+    pub fn node(&mut self, name: &str) -> &mut Node {
+        self.nodes.get_mut(name).unwrap()
+    }
+
+    pub fn reconnect(&mut self, name: &str) {
+        let held = self.node(name).running.iter().map(|(attempt, _)| attempt.clone()).collect();
+        self.bench.connect(name, held);
+    }
+
+    /// Has the node deal with its next message. Tells whether there was one.
+    pub fn deliver(&mut self, name: &str) -> bool {
+        let Some(message) = self.bench.take(name) else { return false };
+        let node = self.node(name);
+        let answer = match message {
+            Message::Inspect(inspect) => from_agent::Message::Finding(Finding {
+                attempt: inspect.attempt,
+                ..node.inspect(&inspect.job.unwrap())
+            }),
+            Message::Probe(probe) => {
+                let step = node.steps.get(&probe.step).filter(|step| step.established);
+                let trouble = if step.is_some_and(|step| !step.up) { "its service is down" } else { "" };
+                from_agent::Message::Health(Health {
+                    round: probe.round,
+                    established: step.is_some(),
+                    trouble: trouble.into(),
+                })
+            }
+            Message::Start(start) => {
+                let attempt = start.attempt.unwrap();
+                if !node.finished.contains(&(attempt.run.clone(), attempt.step, attempt.number)) {
+                    let other = node.running.replace((attempt.clone(), start.job.unwrap()));
+                    assert!(other.is_none_or(|(other, _)| other == attempt), "{name} has two attempts at once");
+                }
+                return true;
+            }
+            _ => return true,
+        };
+        self.bench.say(name, answer);
+        true
+    }
+
+    /// Ends the node's attempt, if it has one.
+    pub fn finish(&mut self, name: &str) -> bool {
+        let node = self.node(name);
+        let Some((attempt, job)) = node.running.take() else { return false };
+        node.finished.insert((attempt.run.clone(), attempt.step, attempt.number));
+        let outcome = node.apply(&job);
+        self.done.push(format!(
+            "{name} {}{}",
+            if let Some(job::Work::Remove(_)) = job.work { "remove " } else { "" },
+            job.step
+        ));
+        self.bench.finish(name, attempt, outcome);
+        true
+    }
+
+    /// Delivers messages until there are none, and gives the nodes that then have an attempt running.
+    pub fn running(&mut self) -> Vec<String> {
+        let names: Vec<_> = self.nodes.keys().cloned().collect();
+        while names.iter().filter(|name| self.deliver(name)).count() > 0 {}
+        names.into_iter().filter(|name| self.nodes[name].running.is_some()).collect()
+    }
+
+    /// Goes on until only time could bring more, and gives the jobs that were done in each wave.
+    pub fn waves(&mut self) -> Vec<String> {
+        let mut waves = Vec::new();
+        loop {
+            let (running, before) = (self.running(), self.done.len());
+            if running.iter().filter(|name| self.finish(name)).count() == 0 {
+                return waves;
+            }
+            waves.push(self.done[before..].join(", "));
+        }
+    }
+
+    /// As [`Self::waves`], after some time.
+    pub fn waves_after(&mut self, time: Duration) -> Vec<String> {
+        self.bench.pass(time);
+        self.waves()
+    }
+
+    /// Deploys, and expects that to succeed.
+    pub fn establish(&mut self, stack: &str) -> RunId {
+        let run = self.bench.deploy(stack);
+        self.waves();
+        assert_eq!(self.bench.verdict(&run), Some(Verdict::Succeeded));
+        run
+    }
+
+    /// Whether `controller plan` would find nothing to do.
+    pub fn plan_is_empty(&mut self, stack: &str) -> bool {
+        let (order, compiled) = (self.bench.order(), bench::compile(&bench::revision(stack)));
+        let mut preview = self.bench.scheduler.preview(order, compiled.name, compiled.plan).unwrap();
+        while let Some(questions) = preview.questions() {
+            preview.take_answers(
+                questions
+                    .into_iter()
+                    .map(|(node, question)| (node.clone(), self.nodes[&*node].inspect(&question.job.unwrap())))
+                    .collect(),
+            );
+        }
+        preview.entries.iter().all(|entry| matches!(entry.outlook, Outlook::Unchanged))
+    }
+}

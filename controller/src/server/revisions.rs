@@ -1,0 +1,134 @@
+//! Makes a revision from a request, in the light of the stack's current one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde_json::Value as Json;
+use stoker_proto::{DeployRequest, OmittedParams};
+use tonic::Status;
+
+use super::{Api, internal, invalid, plans};
+use crate::names::StackName;
+use crate::plan::Plan;
+use crate::scheduler::Order;
+use crate::scheduler::records::Revision;
+use crate::stack;
+
+/// A request to deploy, compiled.
+pub struct Submission {
+    pub order: Order,
+    pub name: StackName,
+    pub revision: Revision,
+    pub plan: Plan,
+}
+
+/// A revision, with its declared parameters and whether each is secret.
+pub struct Declared {
+    pub revision: Revision,
+    params: BTreeMap<String, bool>,
+}
+
+impl Declared {
+    /// If its declarations cannot be read, every parameter is taken for a secret.
+    fn new(revision: Revision) -> Self {
+        Self { params: stack::declared_params(&revision.bundle).unwrap_or_default(), revision }
+    }
+
+    pub fn is_secret(&self, name: &str) -> bool {
+        self.params.get(name) != Some(&false)
+    }
+}
+
+impl Api {
+    pub(super) async fn current_revision(&self, name: &StackName) -> Result<Option<Declared>, Status> {
+        let asked = name.clone();
+        match self.engine.call(move |scheduler| scheduler.stack(&asked).map_or(0, |stack| stack.record.current)).await?
+        {
+            0 => Ok(None),
+            current => Ok(Some(Declared::new(self.store.revision(name, current).await.map_err(internal)?))),
+        }
+    }
+
+    pub(super) async fn submission(&self, request: DeployRequest, operator: String) -> Result<Submission, Status> {
+        let (name, omitted): (StackName, _) = (request.name.parse().map_err(invalid)?, request.omitted_params());
+        let parse = |(name, json): (String, String)| {
+            Ok((name, serde_json::from_str(&json).map_err(|_| invalid("a parameter is not JSON"))?))
+        };
+        let params = request.params.into_iter().map(parse).collect::<Result<_, Status>>()?;
+        let mut new = Declared::new(Revision { bundle: request.bundle.unwrap_or_default(), params });
+        let current = self.current_revision(&name).await?;
+        if let Some(current) = &current {
+            carry_params(current, &mut new, omitted)?;
+        }
+        let order = Order {
+            timeout: request.timeout_ms.map(Duration::from_millis),
+            skip_offline: request.skip_offline,
+            allow_removal: request.allow_removal,
+            what: current.map_or("first deployment".into(), |current| differences(&current, &new)),
+            ..Order::new(request.run.parse().map_err(invalid)?, operator)
+        };
+        let compile = move || {
+            let plan = plans::compile(&new.revision, Some(name.clone())).map_err(invalid)?.plan;
+            Ok(Submission { order, name, revision: new.revision, plan })
+        };
+        tokio::task::spawn_blocking(compile).await.map_err(|error| internal(error.into()))?
+    }
+}
+
+/// A parameter that was given, is still declared and is now left out never goes back to its default unasked.
+fn carry_params(current: &Declared, new: &mut Declared, omitted: OmittedParams) -> Result<(), Status> {
+    let left_out = current
+        .revision
+        .params
+        .iter()
+        .filter(|(name, _)| new.params.contains_key(*name) && !new.revision.params.contains_key(*name));
+    let left_out: Vec<_> = left_out.map(|(name, value)| (name.clone(), value.clone())).collect();
+    match omitted {
+        OmittedParams::Reuse => new.revision.params.extend(left_out),
+        OmittedParams::Refuse if !left_out.is_empty() => {
+            let names: Vec<_> = left_out.iter().map(|(name, _)| format!("`{name}`")).collect();
+            let advice = "pass --reuse-params to keep what was given, or --reset-params to go back to the default";
+            return Err(Status::failed_precondition(format!(
+                "the last deploy gave {}, and this one does not; {advice}",
+                names.join(", ")
+            )));
+        }
+        OmittedParams::Refuse | OmittedParams::Reset => {}
+    }
+    new.revision.params.sort_keys();
+    Ok(())
+}
+
+/// For the history: the parameters and files that differ.
+fn differences(old: &Declared, new: &Declared) -> String {
+    let (before, after) = (&old.revision, &new.revision);
+    let names: BTreeSet<_> = before
+        .params
+        .keys()
+        .chain(after.params.keys())
+        .filter(|name| before.params.get(*name) != after.params.get(*name))
+        .collect();
+    let params = names.into_iter().map(|name| match after.params.get(name) {
+        None => format!("{name} unset"),
+        Some(value) if new.is_secret(name) || value.to_string().len() > 60 => format!("{name} changed"),
+        Some(Json::String(text)) => format!("{name}={text}"),
+        Some(value) => format!("{name}={value}"),
+    });
+    let texts = after
+        .bundle
+        .texts
+        .iter()
+        .filter(|(path, text)| before.bundle.texts.get(*path) != Some(text))
+        .map(|(path, _)| path);
+    let sources = after
+        .bundle
+        .sources
+        .iter()
+        .filter(|(path, source)| before.bundle.sources.get(*path) != Some(source))
+        .map(|(path, _)| path);
+    let gone = before.bundle.sources.keys().filter(|path| !after.bundle.sources.contains_key(*path));
+    let mut all: Vec<_> = params.chain(texts.chain(sources).chain(gone).cloned()).collect();
+    let more = all.drain(all.len().min(5)..).count();
+    all.extend((more > 0).then(|| format!("and {more} more")));
+    if all.is_empty() { "no change".into() } else { all.join(", ") }
+}
