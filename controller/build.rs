@@ -1,4 +1,5 @@
 fn main() {
-    // The migrations are embedded, and a new file must rebuild the binary.
+    // These are embedded, and a new file must rebuild the binary.
     println!("cargo::rerun-if-changed=migrations");
+    println!("cargo::rerun-if-changed=modules");
 }

@@ -7,6 +7,8 @@ use etc_os_release::OsRelease;
 use nix::net::if_::InterfaceFlags;
 use stoker_proto::Facts;
 
+use crate::packages::Manager;
+
 /// Gathers the facts. Without a `chosen` address, the node's is the one that leads to `controller`.
 pub fn gather(chosen: Option<IpAddr>, controller: &str) -> anyhow::Result<Facts> {
     let addresses = addresses().context("cannot list the network interfaces")?;
@@ -23,6 +25,7 @@ pub fn gather(chosen: Option<IpAddr>, controller: &str) -> anyhow::Result<Facts>
         cpus: std::thread::available_parallelism()?.get().try_into()?,
         memory: nix::sys::sysinfo::sysinfo()?.ram_total(),
         boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into(),
+        package_manager: Manager::of_this_node().map(Manager::name).unwrap_or_default().into(),
         agent_version: env!("CARGO_PKG_VERSION").into(),
     })
 }

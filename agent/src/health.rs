@@ -14,21 +14,30 @@ use crate::survey::Surveyor;
 /// A node that is not healthy is disrupted without waiting its turn, so one failed try is not enough to say so.
 const SECOND_TRY: Duration = Duration::from_millis(200);
 
-pub async fn probe(surveyor: &Surveyor, Probe { round, stack, step }: Probe) -> Health {
+/// A service in a crash loop is up now and then. One that crashed after its update must stay up this long.
+const RECOVERY: Duration = Duration::from_secs(30);
+
+pub async fn probe(surveyor: &Surveyor, Probe { round, stack, step, updated }: Probe) -> Health {
     let trouble = match applied::load(&surveyor.state, &StepKey::new(&stack, &step)) {
         Ok(None) => return Health { round, established: false, trouble: String::new() },
-        Ok(Some(job)) => examine(surveyor, &job).await.err(),
+        Ok(Some(job)) => examine(surveyor, &job, updated).await.err(),
         Err(error) => Some(error.into()),
     };
     Health { round, established: true, trouble: trouble.map(|error| format!("{error:#}")).unwrap_or_default() }
 }
 
-async fn examine(surveyor: &Surveyor, job: &Job) -> anyhow::Result<()> {
+async fn examine(surveyor: &Surveyor, job: &Job, updated: bool) -> anyhow::Result<()> {
     let Some(job::Work::Apply(step)) = &job.work else { return Ok(()) };
     let units: Vec<_> =
         step.services.iter().filter(|service| !service.stopped).map(|service| service.unit.as_str()).collect();
     if let Some(unit) = surveyor.bus.down(&units).await?.first() {
         bail!("{unit} is down");
+    }
+    for unit in units.iter().filter(|_| updated) {
+        ensure!(
+            surveyor.bus.status(unit).await?.recovered.is_none_or(|ago| ago > RECOVERY),
+            "{unit} has crashed since its update"
+        );
     }
     let ledger = surveyor.ledger()?;
     if let Some(unit) = units.iter().find(|unit| ledger.units.get(**unit).is_some_and(|unit| unit.unproven)) {

@@ -10,7 +10,8 @@
 //! | `log` | apply | what it has printed so far |
 //! | `result` | either | it is over |
 //!
-//! `cancelled` tells `apply` why its unit is being stopped. Once the controller has acknowledged
+//! `cancelled` tells `apply` why its unit is being stopped, and `waiting` tells the agent what holds `apply` up.
+//! Once the controller has acknowledged
 //! the result, the folder goes and the result alone is kept, to answer a repeated attempt.
 
 use std::fmt;
@@ -168,6 +169,16 @@ impl Entry {
 
     pub fn started(&self) -> io::Result<bool> {
         self.folder.join("started").try_exists()
+    }
+
+    /// Says what holds the attempt up, or with an empty reason that nothing does. It need not survive a crash.
+    pub fn set_waiting(&self, reason: &str) -> io::Result<()> {
+        let draft = self.folder.join("waiting.new");
+        fs::write(&draft, reason).and_then(|()| fs::rename(draft, self.folder.join("waiting")))
+    }
+
+    pub fn waiting(&self) -> String {
+        fs::read_to_string(self.folder.join("waiting")).unwrap_or_default()
     }
 
     pub fn mark_cancelled(&self) -> io::Result<()> {

@@ -24,6 +24,7 @@ pub mod health;
 pub mod journal;
 pub mod ledger;
 pub mod link;
+mod packages;
 mod probe;
 pub mod state;
 pub mod survey;

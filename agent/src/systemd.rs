@@ -54,6 +54,8 @@ pub struct UnitStatus {
     pub enablement: Enablement,
     /// Changes with every start.
     pub invocation: String,
+    /// How long ago systemd last restarted it after a crash, if it has since it was started.
+    pub recovered: Option<Duration>,
     /// Its file changed since systemd read it.
     pub stale: bool,
     /// How its main process last ended.
@@ -246,6 +248,10 @@ impl Systemd {
         let number = |name| all.get(name).and_then(|value| i32::try_from(value).ok());
         let filled =
             |name| all.get(name).is_some_and(|value| matches!(&**value, Value::Array(items) if !items.is_empty()));
+        let crashed = all.get("NRestarts").is_some_and(|count| u32::try_from(count).is_ok_and(|count| count > 0));
+        let restarted_at =
+            all.get("ActiveEnterTimestampMonotonic").and_then(|time| u64::try_from(time).ok()).filter(|_| crashed);
+        let now = nix::time::ClockId::CLOCK_MONOTONIC.now().ok().map(Duration::from);
         let invocation = all.get("InvocationID").and_then(|id| Vec::<u8>::try_from(id.try_clone().ok()?).ok());
         Ok(UnitStatus {
             loaded: text(&all, "LoadState") == "loaded",
@@ -259,6 +265,7 @@ impl Systemd {
             },
             enablement: self.enablement(unit, ["WantedBy", "RequiredBy"].into_iter().any(filled)).await?,
             invocation: hex::encode(invocation.unwrap_or_default()),
+            recovered: restarted_at.zip(now).map(|(then, now)| now.saturating_sub(Duration::from_micros(then))),
             stale: all.get("NeedDaemonReload").is_some_and(|value| bool::try_from(value) == Ok(true)),
             exit: match (number("ExecMainCode"), number("ExecMainStatus")) {
                 (Some(nix::libc::CLD_EXITED), Some(status)) => Some(Exit::Status(status)),

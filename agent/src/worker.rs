@@ -104,7 +104,8 @@ impl Worker {
     }
 
     pub fn waiting(&self, id: &AttemptId) -> String {
-        self.attempts().get(id).map(|active| active.waiting.clone()).unwrap_or_default()
+        let own = self.attempts().get(id).map(|active| active.waiting.clone()).filter(|reason| !reason.is_empty());
+        own.unwrap_or_else(|| self.journal.entry(id).waiting())
     }
 
     pub fn result(&self, id: &AttemptId) -> Option<Report> {
@@ -231,7 +232,7 @@ impl Worker {
         let mut channels = self.channel.subscribe();
         for (path, blob) in blobs::of(job) {
             while !blobs::path(&self.state, blob)?.try_exists()? {
-                self.set_waiting(id, format!("the node is fetching {path}"));
+                self.set_waiting(id, "the node is fetching the step's files".into());
                 let channel = channels.wait_for(Option::is_some).await?.clone().context("no connection")?;
                 match blobs::fetch(&self.state, channel, blob).await {
                     Err(error) if error.downcast_ref::<Status>().is_some_and(is_passing) => {

@@ -40,6 +40,7 @@ pub struct StepPlan {
     pub waits_for: Vec<usize>,
     /// Those of them whose outputs it reads.
     pub reads_outputs_of: Vec<usize>,
+    /// Those that its script writes.
     pub outputs: Vec<OutputPlan>,
     /// The name that it had before.
     pub was: Option<StepName>,
@@ -105,6 +106,8 @@ pub const SHORTEST_SECRET: usize = 3;
 #[serde(rename_all = "snake_case")]
 pub enum Secret {
     Text(String),
+    /// A file that was rendered from a secret. Its lines are not secret one by one.
+    Rendered(String),
     /// The content of a `source` file, by its digest.
     Blob(String),
 }
@@ -144,6 +147,7 @@ pub struct Facts {
     pub memory: u64,
     pub boot_id: String,
     pub agent_version: String,
+    pub package_manager: String,
 }
 
 /// Each group's members in index order, by the group's position in the plan.
@@ -186,16 +190,15 @@ pub struct Rendered {
 }
 
 impl StepPlan {
-    /// The step's nodes in order, each as a member of the first of its groups that holds it.
     pub fn nodes<'a>(&self, members: &'a Members) -> Vec<&'a Member> {
-        let mut seen = std::collections::HashSet::new();
-        self.groups
-            .iter()
-            .filter_map(|group| members.get(*group))
-            .flatten()
-            .filter(|member| seen.insert(&member.name))
-            .collect()
+        nodes_of(&self.groups, members)
     }
+}
+
+/// The nodes of some groups in order, each as a member of the first of them that holds it.
+pub fn nodes_of<'a>(groups: &[usize], members: &'a Members) -> Vec<&'a Member> {
+    let mut seen = std::collections::HashSet::new();
+    groups.iter().filter_map(|group| members.get(*group)).flatten().filter(|member| seen.insert(&member.name)).collect()
 }
 
 impl Plan {

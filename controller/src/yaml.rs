@@ -98,6 +98,11 @@ impl Node {
         matches!(&self.value, Value::Scalar { text, style: Style::Plain } if matches!(&**text, "" | "~" | "null"))
     }
 
+    /// Whether it is an expression's null, as against text that somebody typed.
+    pub fn is_left_out(&self) -> bool {
+        self.origin != Origin::Source && self.is_null()
+    }
+
     /// An empty value counts as an empty map.
     pub fn entries(&self) -> Result<&[(Node, Node)], Problem> {
         match &self.value {
@@ -193,12 +198,8 @@ impl<'a, Events: Iterator<Item = Result<(Event<'a>, Span), granit_parser::ScanEr
         }
         let forced_text = match event.tag() {
             Some(tag) if tag.is_yaml_core_schema_tag("str") => true,
-            Some(tag) => {
-                return Err(at.problem(format!(
-                    "`{}` is read as a YAML tag; put text that starts with `!` in quotes",
-                    tag.original()
-                )));
-            }
+            // Not quoted in the message: it may be a password.
+            Some(_) => return Err(at.problem("text that starts with `!` is read as a YAML tag; put it in quotes")),
             None => false,
         };
         let (value, height) = match &event {

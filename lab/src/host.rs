@@ -23,7 +23,7 @@ pub fn is_root() -> bool {
     nix::unistd::geteuid().is_root()
 }
 
-fn has(program: &str) -> bool {
+pub(crate) fn has(program: &str) -> bool {
     std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).is_file())
 }
 

@@ -9,16 +9,42 @@ use anyhow::Context;
 
 use crate::{command, host};
 
-const CACHE: &str = "/var/cache/stoker-lab";
+pub(crate) const CACHE: &str = "/var/cache/stoker-lab";
 
-const PACKAGES: &[&str] =
-    &["systemd", "systemd-sysv", "dbus", "iproute2", "procps", "curl", "busybox", "nftables", "haproxy", "zookeeperd"];
+const PACKAGES: &[&str] = &[
+    "systemd",
+    "systemd-sysv",
+    "dbus",
+    "iproute2",
+    "procps",
+    "curl",
+    "busybox",
+    "nftables",
+    "haproxy",
+    "zookeeperd",
+    "nginx",
+    "podman",
+    "crun",
+    "docker-registry",
+    "cloud-init",
+    "dnf",
+    "rpm",
+    "createrepo-c",
+    "python3-yaml",
+];
 
 /// Runs in the new image. A machine boots with nothing started that a test did not ask for, and with no identity.
 const FINISH: &str = "
-    systemctl --quiet disable zookeeper haproxy nftables
+    systemctl --quiet disable zookeeper haproxy nftables nginx docker-registry
+    touch /etc/cloud/cloud-init.disabled
+    find /etc/systemd/system -name 'podman*' -delete
     systemctl --quiet mask console-getty.service apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer
     rm -f /var/lib/dbus/machine-id /etc/resolv.conf
+    # No mirror is in reach, and a test adds the repository that it wants.
+    : >/etc/apt/sources.list
+    # What podman needs inside a container.
+    printf '[storage]\\ndriver = \"vfs\"\\nrunroot = \"/run/containers/storage\"\\ngraphroot = \"/var/lib/containers/storage\"\\n' >/etc/containers/storage.conf
+    printf '[containers]\\ncgroups = \"disabled\"\\n' >/etc/containers/containers.conf
     : >/etc/machine-id
     : >/etc/resolv.conf
 ";

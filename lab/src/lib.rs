@@ -5,6 +5,7 @@
 
 pub mod cluster;
 pub mod command;
+pub mod conda;
 pub mod host;
 pub mod image;
 pub mod machine;

@@ -95,8 +95,10 @@ impl Machine {
             .arg(self.folder())
             .arg(&self.image)
             .arg(cgroups.join(" "));
+        // nftables and podman need these.
         boot.args([
-            "--capability=CAP_NET_ADMIN",
+            "--capability=all",
+            "--system-call-filter=@keyring",
             &format!("--network-namespace-path=/run/netns/{}", self.site.namespace(&self.name)),
         ]);
         for program in &self.programs {

@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use clap::Parser;
 use lab::machine::Machine;
 use lab::site::Site;
-use lab::{cluster, command, host, image};
+use lab::{cluster, command, conda, host, image};
 
 /// Throwaway systemd nodes for trying and testing Stoker.
 #[derive(Parser)]
@@ -46,7 +46,11 @@ enum Task {
     Down,
     /// Install the lab's packages and build its image
     #[command(hide = true)]
-    Prepare,
+    Prepare {
+        /// Also fetch what only the tests need
+        #[arg(long)]
+        tests: bool,
+    },
     /// Remove a lab when standard input closes
     #[command(hide = true)]
     Keep { name: String },
@@ -72,7 +76,9 @@ fn as_root(lab: &Path) -> Command {
         return Command::new(lab);
     }
     let mut sudo = Command::new("sudo");
-    sudo.args(["env", &format!("{BUILT}=1")]).arg(lab);
+    // With the user's PATH, where micromamba may be, and root's own, where the lab's other programs are.
+    let path = format!("PATH={}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default());
+    sudo.args(["env", &format!("{BUILT}=1"), &path]).arg(lab);
     sudo
 }
 
@@ -89,9 +95,11 @@ fn run(task: Task) -> anyhow::Result<()> {
     host::require_privileges()?;
     // Building is left to the user's own account; only what needs root gets it.
     if matches!(task, Task::Demo { .. } | Task::Test { .. }) && std::env::var_os(BUILT).is_none() {
-        command::show(as_root(&lab).arg("prepare"))?;
-        let targets: &[_] = if let Task::Test { .. } = task { &["--all-targets"] } else { &[] };
-        command::show(cargo(workspace).args(["build", "--locked", "--workspace"]).args(targets))?;
+        let testing = matches!(task, Task::Test { .. });
+        command::show(as_root(&lab).arg("prepare").args(testing.then_some("--tests")))?;
+        command::show(
+            cargo(workspace).args(["build", "--locked", "--workspace"]).args(testing.then_some("--all-targets")),
+        )?;
     }
     let replace_self = |command: &mut Command| Err(command.exec().into());
     match task {
@@ -113,9 +121,13 @@ fn run(task: Task) -> anyhow::Result<()> {
             replace_self(&mut Machine::standing(&standing_demo()?, &machine).command(&command)?)
         }
         Task::Down => Site::unowned().iter().try_for_each(Site::remove),
-        Task::Prepare => {
+        Task::Prepare { tests } => {
             host::install_packages()?;
             Site::unowned().iter().filter(|site| site.name() != demo::NAME).try_for_each(Site::remove)?;
+            // The tests that need these then fail with the same reason, and the others still run.
+            if let Some(Err(error)) = tests.then(conda::ensure) {
+                eprintln!("lab: {error:#}");
+            }
             image::ensure().map(drop)
         }
         Task::Keep { name } => Site::named(&name).keep(),

@@ -52,8 +52,11 @@ pub async fn pass(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
     }
 }
 
-/// One try at a `run` check, for a rollout that asks how the node is.
-pub async fn try_script(text: &str, step: &Step, scripts: &Scripts) -> Result<(), Failure> {
+/// One try at the step's check.
+pub async fn once(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
+    let Some(Probe::Run(text)) = step.check.as_ref().and_then(|check| check.probe.as_ref()) else {
+        return Ok(probe::network(step).await?);
+    };
     let overdue = async {
         sleep(probe::PATIENCE).await;
         Failure::failed("its script did not end in time".into())

@@ -33,8 +33,8 @@ pub fn prepare(job: &Job, state: &StateDir, entry: &Entry) -> anyhow::Result<()>
 }
 
 /// After the step, however it ended. Gives a failure if the node was cut off.
-pub async fn or_revert(job: &Job, entry: &Entry, bench: &mut Bench) -> Result<(), Failure> {
-    let Some(previous) = entry.previous().map_err(anyhow::Error::from)? else { return Ok(()) };
+pub async fn or_revert(job: &Job, bench: &mut Bench) -> Result<(), Failure> {
+    let Some(previous) = bench.entry.previous().map_err(anyhow::Error::from)? else { return Ok(()) };
     let window = Duration::from_millis(job.confirm_ms);
     if tokio::time::timeout(window, reach_controller(&bench.state)).await.is_ok() {
         bench.log.note("confirmed: a new connection to the controller works");

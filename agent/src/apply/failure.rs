@@ -45,6 +45,10 @@ impl Failure {
         self.exit.is_some()
     }
 
+    pub fn tail(&self) -> &str {
+        &self.tail
+    }
+
     pub fn has_tail(&self) -> bool {
         !self.tail.is_empty()
     }

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
-pub const TAIL_LINES: usize = 15;
+const TAIL_LINES: usize = 15;
 const TAIL_BYTES: usize = 8 << 10;
 
 pub struct Log {

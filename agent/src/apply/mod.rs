@@ -7,6 +7,8 @@ pub mod bookkeeping;
 mod check;
 mod confirm;
 mod failure;
+mod images;
+mod install;
 mod log;
 mod process;
 mod script;
@@ -20,7 +22,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use stoker_proto::check::Probe;
 use stoker_proto::{Job, Outcome, Report, Shell, job};
 
 use self::failure::Failure;
@@ -42,6 +43,7 @@ pub fn name(id: &AttemptId) -> String {
 
 /// What an attempt works with.
 struct Bench {
+    entry: Entry,
     state: StateDir,
     scripts: Scripts,
     log: Log,
@@ -59,16 +61,16 @@ pub async fn run(state: &StateDir, id: &AttemptId, confirm_only: bool) -> anyhow
         return Ok(());
     }
     let (scripts, log) = (Scripts::new(format!("/run/{}", name(id)).into()), Log::create(&entry.log())?);
-    let mut bench = Bench { state: state.clone(), scripts, log, stop, outputs: BTreeMap::new() };
+    let mut bench = Bench { entry: entry.clone(), state: state.clone(), scripts, log, stop, outputs: BTreeMap::new() };
 
     let done = if confirm_only {
         Err(Failure::new(Outcome::Interrupted, CUT_SHORT.into()))
     } else {
-        carry_out(&job, &entry, &mut bench).await
+        carry_out(&job, &mut bench).await
     };
     let outputs = std::mem::take(&mut bench.outputs);
     let is_command = matches!(job.work, Some(job::Work::Command(_)));
-    let report = match confirm::or_revert(&job, &entry, &mut bench).await.and(done) {
+    let report = match confirm::or_revert(&job, &mut bench).await.and(done) {
         Ok(()) => {
             Report { outcome: Outcome::Changed.into(), exit_status: is_command.then_some(0), ..Report::default() }
         }
@@ -84,13 +86,13 @@ pub async fn run(state: &StateDir, id: &AttemptId, confirm_only: bool) -> anyhow
     Ok(synced?)
 }
 
-async fn carry_out(job: &Job, entry: &Entry, bench: &mut Bench) -> Result<(), Failure> {
+async fn carry_out(job: &Job, bench: &mut Bench) -> Result<(), Failure> {
     if let Some(job::Work::Command(command)) = &job.work {
         let command = process::Command::new(command.arguments.clone(), &Shell::default())?;
         return command.run("the command", Some(&mut bench.log), bench.stop.arrived()).await;
     }
     if job.confirm_ms > 0 {
-        confirm::prepare(job, &bench.state, entry)?;
+        confirm::prepare(job, &bench.state, &bench.entry)?;
     }
     step::apply(job, bench).await
 }
@@ -99,12 +101,9 @@ async fn carry_out(job: &Job, entry: &Entry, bench: &mut Bench) -> Result<(), Fa
 pub async fn probe(state: &StateDir, stack: &str, step: &str) -> anyhow::Result<()> {
     let job = applied::load(state, &StepKey::new(stack, step))?.context("the step has not succeeded here")?;
     let Some(job::Work::Apply(step)) = &job.work else { return Ok(()) };
-    let Some(Probe::Run(text)) = step.check.as_ref().and_then(|check| check.probe.as_ref()) else { return Ok(()) };
     let scratch = tempfile::Builder::new()
         .prefix("stoker-probe-")
         .permissions(PermissionsExt::from_mode(0o711))
         .tempdir_in("/run")?;
-    check::try_script(text, step, &Scripts::new(scratch.path().into()))
-        .await
-        .map_err(|failure| anyhow!("{}", failure.message()))
+    check::once(step, &Scripts::new(scratch.path().into())).await.map_err(|failure| anyhow!("{}", failure.message()))
 }

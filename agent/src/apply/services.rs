@@ -6,7 +6,7 @@ use anyhow::Context;
 use stoker_proto::Service;
 
 use super::failure::{Failure, ending};
-use super::log::{Log, TAIL_LINES};
+use super::log::Log;
 use crate::survey::Action;
 use crate::systemd::{Activity, Bus, Enablement, UnitStatus, Verb};
 
@@ -166,7 +166,7 @@ impl<'a> Services<'a> {
             journalctl()
                 .args([
                     "--output=cat",
-                    &format!("--lines={TAIL_LINES}"),
+                    // With `--since`, `--lines` would give the first lines and not the last.
                     &format!("--since=@{}.{:06}", since.as_secs(), since.subsec_micros()),
                 ])
                 .args(units.into_iter().map(|unit| format!("--unit={unit}")))

@@ -1,20 +1,21 @@
-//! Applies one step: what has left it goes, then files, script, services and check, in that order.
+//! Applies one step: packages, what has left it, files, script, services and check, in that order.
 //! Removing a step is applying an empty one, with its `undo`.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Context;
 use stoker_proto::file::Form;
-use stoker_proto::{Job, Shell, Step};
+use stoker_proto::{Job, Shell, Step, job};
 
 use super::failure::Failure;
 use super::services::Services;
-use super::{Bench, bookkeeping, check};
-use crate::applied;
+use super::{Bench, bookkeeping, check, images, install};
 use crate::files::{self, Digests};
 use crate::ledger::{Ledger, StepKey, UnitRecord};
 use crate::survey::{self, Action, Leaving, Observed, Work};
 use crate::systemd::{Bus, Enablement, Verb};
+use crate::{applied, packages};
 
 pub async fn apply(job: &Job, bench: &mut Bench) -> Result<(), Failure> {
     let step = survey::declared(job).context("this agent does not know that kind of job; upgrade it")?;
@@ -22,6 +23,7 @@ pub async fn apply(job: &Job, bench: &mut Bench) -> Result<(), Failure> {
     let observed = Observed {
         files: survey::observe_files(&key, &step, &ledger, &mut Digests::default()),
         units: survey::observe_units(&step, &bus).await?,
+        missing: packages::missing(&step.packages).await?,
     };
     let work = survey::decide(&job.stack, &key, &step, &ledger, &observed);
     let shell = step.shell.clone().unwrap_or_default();
@@ -47,7 +49,7 @@ struct Applying<'a> {
 impl Applying<'_> {
     /// Records what is there and what is about to change.
     fn begin(&mut self, observed: &Observed) -> anyhow::Result<()> {
-        if self.work.release.is_empty() {
+        if !self.clears_the_way() {
             self.remember_originals()?;
         }
         for (service, status) in self.step.services.iter().zip(&observed.units) {
@@ -62,6 +64,12 @@ impl Applying<'_> {
         self.save()
     }
 
+    /// Whether what is at the step's paths changes before its files are written: by a package that brings its
+    /// own, or by the release of a link that they led through.
+    fn clears_the_way(&self) -> bool {
+        !self.work.release.is_empty() || !self.work.install.is_empty()
+    }
+
     fn remember_originals(&mut self) -> anyhow::Result<()> {
         for wanted in files::wanted(&self.key, self.step, &self.ledger) {
             files::remember_original(&wanted, &mut self.ledger, &self.bench.state)
@@ -71,18 +79,25 @@ impl Applying<'_> {
     }
 
     async fn run(&mut self) -> Result<(), Failure> {
+        self.install_packages().await?;
+        // A script may be what builds or loads the image. Otherwise nothing changes unless the image is there.
+        if !self.work.script {
+            images::pull_missing(self.step, self.bench).await?;
+        }
         self.stop_what_left().await?;
         self.undo().await?;
         self.release_files()?;
         self.revive_what_stays().await?;
         bookkeeping::retired(&mut self.ledger, &self.key, &self.work);
-        // Only now is it clear what was there before, at paths that led through something released.
-        if !self.work.release.is_empty() {
+        if self.clears_the_way() {
             self.remember_originals()?;
             self.save()?;
         }
         self.write_files()?;
         self.run_script().await?;
+        if self.work.script {
+            images::pull_missing(self.step, self.bench).await?;
+        }
         self.run_services().await
     }
 
@@ -114,13 +129,42 @@ impl Applying<'_> {
             return Ok(());
         }
         match self.run_hook("the drain script", &self.job.drain).await {
-            // A broken service may be past draining, and that must not keep its rollback out.
-            Err(failure) if failure.has_exit() && self.ledger.units.get(unit).is_some_and(|unit| unit.unproven) => {
+            // A broken service may be past draining, and that must not keep its fix or its rollback out.
+            Err(failure) if failure.has_exit() && self.is_broken(unit).await => {
                 self.bench.log.note(format_args!("{}; going on, since {unit} is not healthy", failure.message()));
                 Ok(())
             }
             drained => drained,
         }
+    }
+
+    /// Whether the unit never became healthy, or fails the check that it last passed.
+    async fn is_broken(&self, unit: &str) -> bool {
+        let unproven = self.ledger.units.get(unit).is_some_and(|unit| unit.unproven);
+        match applied::load(&self.bench.state, &self.key) {
+            Ok(Some(Job { work: Some(job::Work::Apply(last)), .. })) if !unproven => {
+                check::once(&last, &self.bench.scripts).await.is_err()
+            }
+            _ => unproven,
+        }
+    }
+
+    async fn install_packages(&mut self) -> Result<(), Failure> {
+        if self.work.install.is_empty() {
+            return Ok(());
+        }
+        // A package's own scripts may restart its service.
+        for service in &self.step.services {
+            if self.bus.status(&service.unit).await?.running() {
+                self.drain(&service.unit).await?;
+            }
+        }
+        install::packages(&self.work.install, self.bench).await?;
+        let same = survey::observe_files(&self.key, self.step, &self.ledger, &mut Digests::default());
+        let write: BTreeSet<_> =
+            (0..same.len()).filter(|at| !same[*at]).chain(self.work.write.iter().copied()).collect();
+        self.work.write = write.into_iter().collect();
+        Ok(())
     }
 
     async fn stop_what_left(&mut self) -> Result<(), Failure> {

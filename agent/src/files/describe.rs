@@ -67,6 +67,11 @@ pub fn describe_write(wanted: &Wanted, ledger: &Ledger) -> Change {
     }
     let verb = if found.metadata.is_some() { "change" } else { "create" };
     let summary = |what: String| [what].into_iter().chain(details.iter().cloned()).collect::<Vec<_>>().join(", ");
+    if found.metadata.as_ref().is_some_and(Metadata::is_dir)
+        && matches!(file.form, Some(Form::Content(_) | Form::Blob(_)))
+    {
+        return Change { summary: format!("replace the folder {} with a file", file.path), ..Change::default() };
+    }
     let after = match &file.form {
         Some(Form::Content(content)) => showable(content.as_slice()).map(After::Text),
         Some(Form::Blob(blob)) => (blob.size <= MAX_SHOWN).then(|| After::Blob(blob.clone())),

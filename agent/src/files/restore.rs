@@ -10,7 +10,7 @@ use anyhow::bail;
 use super::place::{Place, attributes};
 use super::write::{put_file, put_folder, put_link, remove};
 use super::{Wanted, block};
-use crate::ledger::{Ledger, Markers, Original, Slot};
+use crate::ledger::{Attributes, Ledger, Markers, Original, Sets, Slot};
 use crate::state::StateDir;
 use crate::{digest, durable};
 
@@ -47,10 +47,10 @@ pub fn release(slot: &Slot, ledger: &mut Ledger, state: &StateDir) -> anyhow::Re
     if ledger.slots().any(|other| other.same_place(slot)) {
         return Ok(());
     }
-    let last = !ledger.slots().any(|other| other.path == *path);
+
     let Some(original) = ledger.originals.get(path).cloned() else { return Ok(()) };
     match (&slot.block, original) {
-        (Some(markers), original) => release_block(path, markers, last.then_some(original), state)?,
+        (Some(markers), original) => release_block(slot, markers, &original, ledger, state)?,
         (None, Original::Missing) => match Place::find(path, false)?.as_ref().map_or(Ok(()), remove) {
             Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => drop(ledger.folders.insert(path.clone())),
             other => other?,
@@ -66,23 +66,36 @@ pub fn release(slot: &Slot, ledger: &mut Ledger, state: &StateDir) -> anyhow::Re
     prune_folders(path, ledger)
 }
 
-/// Takes a block out. With the file's last block, `original` says what else goes back.
-fn release_block(path: &Path, markers: &Markers, original: Option<Original>, state: &StateDir) -> anyhow::Result<()> {
-    let Some(place) = Place::find(path, true)? else { return Ok(()) };
+/// Takes a block out, and with it the attributes that no other block of the file sets.
+fn release_block(
+    slot: &Slot,
+    markers: &Markers,
+    original: &Original,
+    ledger: &Ledger,
+    state: &StateDir,
+) -> anyhow::Result<()> {
+    let Some(place) = Place::find(&slot.path, true)? else { return Ok(()) };
     let Some(metadata) = place.metadata()? else { return Ok(()) };
-    let mut rest = block::without(&place.read()?, markers)?;
-    match original {
-        Some(Original::Missing) if rest.is_empty() => remove(&place)?,
-        Some(Original::File(attributes)) => {
+    let others: Vec<_> = ledger.slots().filter(|other| other.path == slot.path).map(|other| other.sets).collect();
+    let (mut rest, now) = (block::without(&place.read()?, markers)?, attributes(&metadata));
+    let before = match original {
+        Original::Missing if others.is_empty() && rest.is_empty() => return Ok(remove(&place)?),
+        Original::File(before) => {
             // The first block ended the file's last line, if that was open.
-            if rest.strip_suffix(b"\n") == Some(&fs::read(copy_of(path, state))?) {
+            if others.is_empty() && rest.strip_suffix(b"\n") == Some(&fs::read(copy_of(&slot.path, state))?) {
                 rest.pop();
             }
-            put_file(&place, rest.as_slice(), attributes)?;
+            *before
         }
-        _ => put_file(&place, rest.as_slice(), attributes(&metadata))?,
-    }
-    Ok(())
+        _ => Attributes { mode: 0o644, uid: 0, gid: 0 },
+    };
+    let pick = |sets: fn(&Sets) -> bool| if sets(&slot.sets) && !others.iter().any(sets) { before } else { now };
+    let attributes = Attributes {
+        mode: pick(|sets| sets.mode).mode,
+        uid: pick(|sets| sets.owner).uid,
+        gid: pick(|sets| sets.group).gid,
+    };
+    Ok(put_file(&place, rest.as_slice(), attributes)?)
 }
 
 /// Removes the folders above `path` that Stoker made, as far as they are empty and no step declares them.

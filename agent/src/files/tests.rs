@@ -113,3 +113,17 @@ fn another_users_link_does_not_redirect_a_write() {
     assert!(error.to_string().contains("a link made by user 12345"), "{error}");
     assert!(!disk.path("protected/f").exists());
 }
+
+#[test]
+fn a_block_takes_its_mode_along_while_another_stays() {
+    let mut disk = Disk::new();
+    fs::write(disk.path("f"), "").unwrap();
+    fs::set_permissions(disk.path("f"), Permissions::from_mode(0o644)).unwrap();
+    let block = |marker: &str| Form::Block(Block { marker: marker.into(), comment: "#".into(), text: String::new() });
+    disk.put("f", block("public"), None).unwrap();
+    let public = disk.ledger.steps.remove(&StepKey::new("stack", "f")).unwrap();
+    disk.ledger.steps.insert(StepKey::new("other", "f"), public);
+    disk.put("f", block("private"), Some(0o600)).unwrap();
+    disk.release("f");
+    assert_eq!(disk.mode("f"), 0o644);
+}

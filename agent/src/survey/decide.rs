@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use prost::Message;
-use stoker_proto::Step;
 use stoker_proto::file::Form;
+use stoker_proto::{Package, Step};
 
 use super::restart::{Action, Inputs};
 use crate::ledger::{Input, Ledger, Slot, StepKey, StepRecord, Version, definition_input};
@@ -17,6 +17,8 @@ pub struct Observed {
     pub files: Vec<bool>,
     /// For each of its services.
     pub units: Vec<UnitStatus>,
+    /// The step's packages that are not installed as declared.
+    pub missing: Vec<Package>,
 }
 
 #[derive(Debug)]
@@ -24,6 +26,7 @@ pub struct Work {
     pub fingerprint: String,
     /// The step has not succeeded here as it now is, with what it needs as that now is.
     pub due: bool,
+    pub install: Vec<Package>,
     /// Positions among the wanted files.
     pub write: Vec<usize>,
     /// What has left the step.
@@ -63,7 +66,12 @@ impl Work {
 
     pub fn is_empty(&self) -> bool {
         let services = self.boot_differs || self.actions.iter().any(|action| *action != Action::Keep);
-        !self.due && !services && self.write.is_empty() && self.release.is_empty() && self.retire.is_empty()
+        !self.due
+            && !services
+            && self.install.is_empty()
+            && self.write.is_empty()
+            && self.release.is_empty()
+            && self.retire.is_empty()
     }
 }
 
@@ -92,7 +100,7 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
     let write: Vec<_> = same.iter().enumerate().filter(|(_, same)| !**same).map(|(at, _)| at).collect();
     let own_file_differs = write.iter().any(|at| wanted.get(*at).is_some_and(|wanted| wanted.slot.unit.is_none()));
     let spent = step.once && record.outputs.is_some();
-    let script = !step.run.is_empty() && !spent && (due || own_file_differs);
+    let script = !step.run.is_empty() && !spent && (due || own_file_differs || !observed.missing.is_empty());
 
     let mut own = Drafts { record, now: ledger.clock + 1, inputs: BTreeMap::new() };
     let held: BTreeSet<_> = record.slots.iter().map(Slot::place).collect();
@@ -115,6 +123,14 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
             own.add(definition_input(service), service.definition.clone(), *touch);
         }
     }
+    if !step.packages.is_empty() {
+        let digest = digest::of(Step { packages: step.packages.clone(), ..Step::default() }.encode_to_vec());
+        own.add(
+            format!("the packages of {key}"),
+            digest,
+            if observed.missing.is_empty() { Touch::None } else { Touch::Rewrite },
+        );
+    }
     let script_input = format!("the script of {key}");
     if spent {
         own.inputs.extend(record.inputs.get(&script_input).map(|input| (script_input, input.clone())));
@@ -130,6 +146,7 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
     Work {
         fingerprint,
         due,
+        install: observed.missing.clone(),
         write,
         release,
         retire: retirements(key, step, record, &inputs, ledger),

@@ -17,7 +17,7 @@ use crate::files::{self, Digests};
 use crate::ledger::{Ledger, StepKey, StepRecord};
 use crate::state::StateDir;
 use crate::systemd::{Bus, UnitStatus};
-use crate::{durable, probe};
+use crate::{durable, packages, probe};
 
 /// The step that a job declares. One that is being removed declares nothing.
 pub(crate) fn declared(job: &Job) -> Option<Cow<'_, Step>> {
@@ -124,8 +124,11 @@ impl Surveyor {
 
     async fn survey(self: &Arc<Self>, job: &Job, step: &Step, ledger: Arc<Ledger>) -> anyhow::Result<Survey> {
         let key = StepKey::of(job);
-        let observed =
-            Observed { files: self.files(&key, step, &ledger).await?, units: observe_units(step, &self.bus).await? };
+        let observed = Observed {
+            files: self.files(&key, step, &ledger).await?,
+            units: observe_units(step, &self.bus).await?,
+            missing: packages::missing(&step.packages).await?,
+        };
         let (work, record) = (decide(&job.stack, &key, step, &ledger, &observed), ledger.steps.get(&key));
         // A `run` check is a script, and an unchanged step runs none.
         let check = if work.is_empty() { probe::network(step).await.err() } else { None };
@@ -134,7 +137,7 @@ impl Surveyor {
         let finding = Finding {
             unchanged: if is_removal(job) { record.is_none() } else { work.is_empty() && check.is_none() },
             outputs: record.and_then(|record| record.outputs.clone()).unwrap_or_default(),
-            disrupts: work.disrupted(step).next().is_some(),
+            disrupts: work.disrupted(step).next().is_some() || !work.install.is_empty(),
             disrupts_steps: ledger
                 .steps
                 .iter()

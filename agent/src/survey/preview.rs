@@ -24,6 +24,9 @@ pub(super) fn rehearse(job: &Job, step: &Step, survey: &Survey, ledger: &mut Led
     if !job.drain.is_empty() && (halts || work.retire.iter().any(|(_, leaving)| *leaving != Leaving::Stay)) {
         changes.push(note("run the drain script".into()));
     }
+    if !work.install.is_empty() {
+        changes.push(note(format!("install {}", crate::packages::list(&work.install))));
+    }
     for (unit, leaving) in &work.retire {
         match leaving {
             Leaving::Stop => changes.push(note(format!("stop and disable {unit}"))),
@@ -48,7 +51,7 @@ pub(super) fn rehearse(job: &Job, step: &Step, survey: &Survey, ledger: &mut Led
             None => "its last attempt did not succeed",
             Some(applied) if *applied != work.fingerprint => "the step changed",
             Some(_) if work.due => "a step that it needs changes",
-            Some(_) => "a file of the step has drifted",
+            Some(_) => "a file or package of the step has drifted",
         };
         changes.push(note(format!("run the script: {reason}")));
     }

@@ -110,8 +110,10 @@ impl Inputs {
     /// What the service runs with once this step is through with it.
     pub fn started_with(&self, service: &Service, action: &Action, ledger: &Ledger) -> BTreeMap<String, Version> {
         let mut versions = BTreeMap::new();
-        // Other steps that manage the unit have entries there too.
-        if ledger.is_shared(&service.unit, &self.key) {
+        // Other steps that manage an installed unit have entries there too. One that Stoker writes has one owner: any
+        // other step is only yet to let go of it.
+        let installed = !service.files.iter().any(|file| file.path.ends_with(&format!("/{}", service.unit)));
+        if installed && ledger.is_shared(&service.unit, &self.key) {
             for (name, version) in ledger.units.get(&service.unit).into_iter().flat_map(|unit| &unit.started_with) {
                 let current = self.current(name, ledger);
                 versions.extend(current.map(|input| {

@@ -31,7 +31,13 @@ impl Node {
             .collect();
         let units =
             step.services.iter().map(|service| self.units.get(&service.unit).cloned().unwrap_or_default()).collect();
-        decide("stack", &StepKey::new("stack", name), step, &self.ledger, &Observed { files, units })
+        decide(
+            "stack",
+            &StepKey::new("stack", name),
+            step,
+            &self.ledger,
+            &Observed { files, units, missing: Vec::new() },
+        )
     }
 
     fn apply_until(&mut self, name: &str, step: &Step, gets: Gets) -> Work {

@@ -86,6 +86,11 @@ pub enum Command {
     },
     /// Stop a stack's run, with the scripts that it is running
     Cancel { stack: String },
+    /// List the built-in modules, or describe one's parameters
+    Modules {
+        /// A built-in module's name, or a folder such as ./my-module
+        name: Option<String>,
+    },
     /// Run one command on many nodes, each as a unit
     Exec(Exec),
 }

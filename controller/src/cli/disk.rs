@@ -11,7 +11,7 @@ use stoker_proto::source::Kind;
 use stoker_proto::{Blob, Bundle, Nothing, Source};
 
 use crate::digest::Hasher;
-use crate::stack::{Sources, clean_text};
+use crate::stack::{Sources, clean_text, library};
 
 /// The largest stack file, template, script or file of parameters, in bytes.
 const MAX_TEXT: u64 = 8 << 20;
@@ -61,7 +61,7 @@ impl Disk {
     /// Puts the stack's folder before a message that starts with one of its files, so that an editor finds it.
     pub fn locate(&self, message: &str) -> String {
         let gathered = self.gathered();
-        match message.split_once(':') {
+        match message.split_once(':').filter(|(file, _)| library::text(file).is_none()) {
             Some((file, rest)) if gathered.bundle.texts.contains_key(file) || gathered.bundle.main == file => {
                 format!("{}:{rest}", self.folder.join(file).display())
             }
@@ -113,7 +113,8 @@ impl Sources for Disk {
         if let Some(text) = self.gathered().bundle.texts.get(path) {
             return Ok(text.clone());
         }
-        let text = read_text(&self.folder.join(path))?;
+        // A built-in module goes into the bundle like any file, so a revision keeps the module that it had.
+        let text = library::text(path).unwrap_or_else(|| read_text(&self.folder.join(path)))?;
         self.gathered().bundle.texts.insert(path.into(), text.clone());
         Ok(text)
     }

@@ -48,6 +48,7 @@ fn node_json(node: &Node) -> Json {
             "memory": facts.memory,
             "boot_id": facts.boot_id,
             "agent_version": facts.agent_version,
+            "package_manager": facts.package_manager,
         },
     })
 }

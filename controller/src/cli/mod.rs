@@ -8,6 +8,7 @@ mod exec;
 mod fleet;
 mod follow;
 mod logs;
+mod modules;
 mod plan;
 mod progress;
 mod report;
@@ -113,6 +114,7 @@ async fn run(Arguments { config, json, command }: Arguments) -> Outcome {
         Command::Logs(options) => logs::logs(connect().await?, options, json).await,
         Command::Outputs { stack, reveal } => stacks::outputs(connect().await?, stack, reveal, json).await,
         Command::Cancel { stack } => stacks::cancel(connect().await?, stack, json).await,
+        Command::Modules { name } => modules::modules(name, json),
         Command::Exec(options) => exec::exec(connect().await?, options, json).await,
     }
 }

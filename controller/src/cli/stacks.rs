@@ -1,12 +1,14 @@
 //! `status`, `history`, `outputs` and `cancel`.
 
 use serde_json::{Map, Value as Json};
-use stoker_proto::{Nothing, OutputsRequest, RunState, RunSummary, StackRequest, stack_list, stack_node_list};
+use stoker_proto::{Cause, Nothing, OutputsRequest, RunState, RunSummary, StackRequest, stack_list, stack_node_list};
 
 use super::client::{self, Client};
 use super::follow::{self, Interrupt};
 use super::progress::Progress;
 use super::{Failure, Outcome, report, text};
+
+const PAUSED: &str = "Until a deploy or a rollback succeeds, no node catches up and no drift is repaired.";
 
 pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json: bool) -> Outcome {
     let stack = match stack {
@@ -33,11 +35,14 @@ pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json:
         return text::print_json(&report);
     }
     let states = (run.has_ended() && run.summary.state() != RunState::Succeeded).then(|| report::node_states(&nodes));
-    let parts = [report::steps(&run)]
-        .into_iter()
-        .chain(report::failures(&run, false))
-        .chain(states)
-        .chain([report::verdict(&run), report::node_troubles(&nodes)]);
+    let paused = run.has_ended()
+        && run.summary.state() != RunState::Succeeded
+        && !matches!(run.summary.cause(), Cause::CatchUp | Cause::Repair | Cause::Command);
+    let parts = [report::steps(&run)].into_iter().chain(report::failures(&run, false)).chain(states).chain([
+        report::verdict(&run),
+        report::node_troubles(&nodes),
+        if paused { PAUSED.into() } else { String::new() },
+    ]);
     parts.filter(|part| !part.is_empty()).try_for_each(text::print)
 }
 

@@ -165,6 +165,7 @@ fn read_facts(facts: stoker_proto::Facts) -> Result<(String, Facts), Refusal> {
         memory: facts.memory,
         boot_id: word(facts.boot_id),
         agent_version: word(facts.agent_version),
+        package_manager: word(facts.package_manager),
     };
     Ok((main, facts))
 }

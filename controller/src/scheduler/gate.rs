@@ -32,6 +32,7 @@ pub(super) struct Gate {
     next_round: Duration,
     /// The step is new to the nodes and restarts what another step has running, so it waits like an update.
     intrudes: bool,
+    past_canary: bool,
     stalled_since: Option<Duration>,
     /// Why the held tasks got no place in the last round.
     pub waits_for: String,
@@ -193,17 +194,24 @@ impl Run {
         gate.next_round = world.now.steady + BETWEEN_ROUNDS;
         let round = stoker_proto::Attempt { run: self.record.id.to_string(), step: step as u32, number: gate.rounds };
         let stack = self.record.subject.stack().map(ToString::to_string).unwrap_or_default();
-        for seat in self.layout.stages[step].seats.iter().filter(|seat| awaited.contains_key(&seat.node)) {
+        for (seat, task) in self.layout.stages[step]
+            .seats
+            .iter()
+            .zip(&self.steps[step].tasks)
+            .filter(|(seat, _)| awaited.contains_key(&seat.node))
+        {
+            let updated = task.record.state == TaskState::Changed;
             world.send(
                 &seat.node,
                 Message::Probe(Probe {
                     round: Some(round.clone()),
                     stack: stack.clone(),
                     step: self.layout.stages[step].id.clone(),
+                    updated,
                 }),
             );
         }
-        gate.round = Some(Round { began: world.now.steady, awaited, answers: HashMap::new() });
+        self.steps[step].gate.round = Some(Round { began: world.now.steady, awaited, answers: HashMap::new() });
     }
 
     /// Why a node is unavailable, if it is.
@@ -248,6 +256,7 @@ impl Run {
         let batch = rollout.batch.of(size).max(1);
         let mut allowed = batch.saturating_sub(unavailable.len());
         let canaries = self.canaries_allowed(step, size, answers, world);
+        self.steps[step].gate.past_canary |= canaries.is_none();
         allowed = allowed.min(canaries.unwrap_or(usize::MAX));
 
         let ready: Vec<_> = self
@@ -264,6 +273,13 @@ impl Run {
             if canaries.is_some() { "the canary goes first".into() } else { format!("the batch of {batch} is full") };
         self.steps[step].gate.waits_for =
             if unavailable.is_empty() { String::new() } else { format!("{limit}: {}{more}", unavailable.join("; ")) };
+    }
+
+    /// A canary's failure stops the run, whatever `max_failures` says.
+    pub(super) fn is_canary(&self, id: TaskId) -> bool {
+        self.layout.stages[id.step].rollout.canary.is_some()
+            && self.task(id).record.admitted
+            && !self.steps[id.step].gate.past_canary
     }
 
     /// How many more canaries may start, or `None` once enough have come through healthy.

@@ -1,6 +1,6 @@
 //! A plan laid over its nodes: which tasks there are, and the job of each. A run and a preview share it.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use stoker_proto::{Job, Shell, job};
 
@@ -61,35 +61,6 @@ pub struct Work {
     pub secrets: Vec<Secret>,
 }
 
-/// The steps that leave nodes, last first: the placements that `leaves` picks among those that the plan no longer has.
-pub fn removals(
-    plan: &Plan,
-    ids: &[String],
-    members: &Members,
-    stack: &Stack,
-    leaves: impl Fn(&Placement) -> bool,
-) -> Vec<Removal> {
-    let staying: HashSet<_> = plan
-        .steps
-        .iter()
-        .zip(ids)
-        .flat_map(|(step, id)| step.nodes(members).into_iter().map(move |member| (&member.name, id)))
-        .collect();
-    let mut removals: BTreeMap<&String, (usize, Removal)> = BTreeMap::new();
-    for (node, placements) in &stack.placements {
-        for (id, placement) in
-            placements.iter().filter(|(id, placement)| !staying.contains(&(node, id)) && leaves(placement))
-        {
-            let first =
-                || (placement.position, Removal { id: id.clone(), name: placement.name.clone(), nodes: Vec::new() });
-            removals.entry(id).or_insert_with(first).1.nodes.push(node.clone());
-        }
-    }
-    let mut removals: Vec<_> = removals.into_values().collect();
-    removals.sort_by_key(|(position, _)| std::cmp::Reverse(*position));
-    removals.into_iter().map(|(_, removal)| removal).collect()
-}
-
 impl Layout {
     /// Renders every task as far as it can be without outputs, so that a mistake shows before any node is touched.
     pub fn new(
@@ -97,7 +68,6 @@ impl Layout {
         plan: &Plan,
         ids: &[String],
         members: &Members,
-        removals: &[Removal],
     ) -> Result<Self, Problem> {
         let render = plan.recipe.clone().bind(members, ids);
         let mut stages = Vec::new();
@@ -127,7 +97,54 @@ impl Layout {
             });
         }
         render.outputs()?;
-        // Nothing is removed until all that stays is up, and then one step at a time across the fleet.
+        let (stack, incarnation) = stack.unzip();
+        let mut layout = Self {
+            stack,
+            incarnation: incarnation.unwrap_or_default(),
+            stages: Vec::new(),
+            lanes: BTreeMap::new(),
+            render,
+        };
+        stages.into_iter().for_each(|stage| layout.push(stage));
+        Ok(layout)
+    }
+
+    fn push(&mut self, stage: Stage) {
+        for (seat, Seat { node, .. }) in stage.seats.iter().enumerate() {
+            self.lanes.entry(node.clone()).or_default().push(TaskId { step: self.stages.len(), seat });
+        }
+        self.stages.push(stage);
+    }
+
+    /// The steps that leave nodes, last first: the placements that `leaves` picks among those that have no task.
+    pub fn removals(&self, stack: &Stack, leaves: impl Fn(&Placement) -> bool) -> Vec<Removal> {
+        let seats: HashMap<_, _> = self
+            .stages
+            .iter()
+            .flat_map(|stage| stage.seats.iter().map(move |seat| ((&seat.node, &stage.id), seat)))
+            .collect();
+        let mut removals: BTreeMap<&String, (usize, Removal)> = BTreeMap::new();
+        for (node, placements) in &stack.placements {
+            // A step whose condition has turned false is removed in its own turn, unless it has an `undo`. No rollback
+            // can take that back, so it waits until all else has succeeded.
+            let goes = |id, placement: &Placement| {
+                seats.get(&(node, id)).is_none_or(|seat| seat.absent && !placement.undo.is_empty())
+            };
+            for (id, placement) in placements.iter().filter(|(id, placement)| goes(*id, placement) && leaves(placement))
+            {
+                let first = || {
+                    (placement.position, Removal { id: id.clone(), name: placement.name.clone(), nodes: Vec::new() })
+                };
+                removals.entry(id).or_insert_with(first).1.nodes.push(node.clone());
+            }
+        }
+        let mut removals: Vec<_> = removals.into_values().collect();
+        removals.sort_by_key(|(position, _)| std::cmp::Reverse(*position));
+        removals.into_iter().map(|(_, removal)| removal).collect()
+    }
+
+    /// Nothing is removed until all that stays is up, and then one step at a time across the fleet.
+    pub fn with_removals(mut self, removals: &[Removal]) -> Self {
         for (number, removal) in removals.iter().enumerate() {
             let seat = |node: &NodeName| Seat {
                 node: node.clone(),
@@ -136,24 +153,17 @@ impl Layout {
                 provisional: false,
                 absent: false,
             };
-            stages.push(Stage {
+            self.push(Stage {
                 title: format!("remove {}", removal.name),
                 id: removal.id.clone(),
                 is_removal: true,
-                waits_for: (if number == 0 { 0 } else { stages.len() - 1 }..stages.len()).collect(),
+                waits_for: (if number == 0 { 0 } else { self.stages.len() - 1 }..self.stages.len()).collect(),
                 outputs: Vec::new(),
                 rollout: Rollout::default(),
                 seats: removal.nodes.iter().map(seat).collect(),
             });
         }
-        let mut lanes: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (step, stage) in stages.iter().enumerate() {
-            for (seat, Seat { node, .. }) in stage.seats.iter().enumerate() {
-                lanes.entry(node.clone()).or_default().push(TaskId { step, seat });
-            }
-        }
-        let (stack, incarnation) = stack.unzip();
-        Ok(Self { stack, incarnation: incarnation.unwrap_or_default(), stages, lanes, render })
+        self
     }
 
     /// That of a run whose groups are not full.
@@ -238,6 +248,9 @@ impl Layout {
         }
         let job = match (rendered.work, placement) {
             (None, None) => return Ok(None),
+            (None, Some(_)) if self.later(id).any(|later| self.stages[later.step].id == self.stages[id.step].id) => {
+                return Ok(None);
+            }
             (None, Some(placement)) => Job {
                 work: Some(job::Work::Remove(Shell { env: placement.env.clone(), user: placement.user.clone() })),
                 timeout_ms: placement.timeout_ms,
@@ -268,6 +281,11 @@ impl Layout {
         Ok(Some(Work { job, retries: rendered.retries, claims, handed_over, secrets: rendered.secrets }))
     }
 
+    /// The tasks that follow one on its node.
+    fn later(&self, id: TaskId) -> impl Iterator<Item = TaskId> {
+        self.lanes.get(&self.seat(id).node).into_iter().flatten().copied().filter(move |later| later.step > id.step)
+    }
+
     /// What a step had, no longer has, and a later step on the node will. Removing that in between would be an outage.
     fn handed_over(&self, id: TaskId, had: &[Claim], has: &[Claim]) -> Vec<(usize, Claim)> {
         let mut leaving: HashMap<_, _> = had.iter().map(|claim| (claim.place(), claim)).collect();
@@ -277,8 +295,8 @@ impl Layout {
         if leaving.is_empty() {
             return Vec::new();
         }
-        let later = self.lanes.get(&self.seat(id).node).into_iter().flatten().filter(|later| later.step > id.step);
-        let claimed = later.flat_map(|later| self.seat(*later).claims.iter().map(|claim| (later.step, claim)));
+        let claimed =
+            self.later(id).flat_map(|later| self.seat(later).claims.iter().map(move |claim| (later.step, claim)));
         claimed.filter_map(|(step, claim)| Some((step, leaving.remove(&claim.place())?.clone()))).collect()
     }
 }

@@ -324,7 +324,7 @@ impl Run {
         self.open -= 1;
         self.steps[id.step].open -= 1;
         self.steps[id.step].failures += usize::from(failed);
-        if failed && self.steps[id.step].failures > tolerated {
+        if failed && (self.steps[id.step].failures > tolerated || self.is_canary(id)) {
             self.halt(Verdict::Failed, format!("the step {} failed on {node}", self.record.steps[id.step]), world);
         }
         self.woken.push_back(node);

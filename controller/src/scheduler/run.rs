@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use super::gate::Gate;
-use super::layout::{self, Layout, TaskId, Work};
+use super::layout::{Layout, TaskId, Work};
 use super::records::{Cause, Placement, Record, RunRecord, TaskRecord, TaskState, Verdict};
 use super::seating::{self, Seating};
 use super::stack::Stack;
@@ -94,8 +94,9 @@ pub(super) fn arrange(
         Some(Cause::CatchUp | Cause::Repair) => placement.doomed,
         _ => true,
     };
-    let removals = stack.map(|stack| layout::removals(plan, &record.ids, &members, stack, leaves)).unwrap_or_default();
-    let layout = Layout::new(stack.map(identity), plan, &record.ids, &members, &removals)?;
+    let layout = Layout::new(stack.map(identity), plan, &record.ids, &members)?;
+    let removals = stack.map(|stack| layout.removals(stack, leaves)).unwrap_or_default();
+    let layout = layout.with_removals(&removals);
     layout.check_claims(world).map_err(Refusal::Invalid)?;
     record.steps = layout.stages.iter().map(|stage| stage.title.clone()).collect();
     (record.members, record.removals) = (Some(members), removals);
@@ -125,7 +126,8 @@ impl Run {
         let mut run = Self::new(record, plan.clone().unwrap_or_else(|_| Plan::empty()), world);
         let lay_out = |members| {
             let stack = run.stack(world).map(identity);
-            Layout::new(stack, &run.plan, &run.record.ids, members, &run.record.removals)
+            Layout::new(stack, &run.plan, &run.record.ids, members)
+                .map(|layout| layout.with_removals(&run.record.removals))
                 .map_err(|problem| problem.to_string())
         };
         match plan.and_then(|_| run.record.members.as_ref().map(lay_out).transpose()) {
@@ -307,6 +309,9 @@ impl Run {
         let failures: usize = self.steps.iter().map(|step| step.failures).sum();
         if self.record.subject.stack().is_none() && failures > 0 {
             return Err(format!("the command failed on {failures} of {} nodes", self.lanes.len()));
+        }
+        if failures > 0 {
+            self.record.message = format!("{failures} of its tasks failed, as `max_failures` allows");
         }
         let outputs = self.layout.outputs().map_err(|problem| problem.to_string())?;
         world.update_stack(self.record.subject.stack(), |stack| stack.record.outputs = Some(outputs));

@@ -58,10 +58,17 @@ fn spellings(secret: &str) -> impl Iterator<Item = String> {
 }
 
 impl Masker {
-    fn new(secrets: &[String]) -> anyhow::Result<Self> {
+    /// `wholes` are recognised only as they are.
+    fn new(secrets: &[String], wholes: &[String]) -> anyhow::Result<Self> {
         let patterns: Vec<_> = secrets
             .iter()
             .flat_map(|secret| spellings(secret))
+            .chain(
+                wholes
+                    .iter()
+                    .map(|whole| whole.trim().into())
+                    .filter(|whole: &String| (SHORTEST_SECRET..=LONGEST).contains(&whole.len())),
+            )
             .map(String::into_bytes)
             .collect::<BTreeSet<_>>()
             .into_iter()
@@ -173,14 +180,15 @@ impl Api {
     }
 
     pub(super) async fn masker_of(&self, secrets: impl IntoIterator<Item = Secret>) -> Result<Masker, Status> {
-        let mut texts = Vec::new();
+        let (mut texts, mut wholes) = (Vec::new(), Vec::new());
         for secret in secrets.into_iter().collect::<Vec<_>>() {
-            texts.extend(match secret {
-                Secret::Text(text) => Some(text),
-                Secret::Blob(digest) => self.store.blob_text(&digest, LONGEST).await.map_err(internal)?,
-            });
+            match secret {
+                Secret::Text(text) => texts.push(text),
+                Secret::Rendered(text) => wholes.push(text),
+                Secret::Blob(digest) => texts.extend(self.store.blob_text(&digest, LONGEST).await.map_err(internal)?),
+            }
         }
-        Masker::new(&texts).map_err(internal)
+        Masker::new(&texts, &wholes).map_err(internal)
     }
 }
 
@@ -196,7 +204,7 @@ mod tests {
 
         #[test]
         fn a_log_is_masked_alike_wherever_its_chunks_end(secrets in prop::collection::vec("[ab]{3,5}", 1..4), chunks in prop::collection::vec("[abc\n]{0,6}", 0..12)) {
-            let masker = Masker::new(&secrets).unwrap();
+            let masker = Masker::new(&secrets, &[]).unwrap();
             let (mut pending, mut streamed) = (Vec::new(), Vec::new());
             for chunk in &chunks {
                 pending.extend(chunk.as_bytes());
@@ -211,7 +219,8 @@ mod tests {
 
     #[test]
     fn a_secret_is_recognised_in_its_common_spellings_and_by_its_lines() {
-        let masker = Masker::new(&["p@$s\"w/d".into(), "{\nfirst-long-line\nsecond-long-line\n}\n".into()]).unwrap();
+        let masker =
+            Masker::new(&["p@$s\"w/d".into(), "{\nfirst-long-line\nsecond-long-line\n}\n".into()], &[]).unwrap();
         let mut text =
             r#"p@$s"w/d p@$s\"w/d p@\$s\"w/d p%40%24s%22w%2Fd p%40%24s%22w/d cEAkcyJ3L2Q= { second-long-line"#
                 .to_owned();
@@ -221,7 +230,7 @@ mod tests {
 
     #[test]
     fn what_cannot_start_a_secret_is_not_held_back() {
-        let (masker, mut pending) = (Masker::new(&["hunter2".into()]).unwrap(), b"progress\nhun".to_vec());
+        let (masker, mut pending) = (Masker::new(&["hunter2".into()], &[]).unwrap(), b"progress\nhun".to_vec());
         assert_eq!((masker.drain(&mut pending), pending), (b"progress\n".to_vec(), b"hun".to_vec()));
     }
 }

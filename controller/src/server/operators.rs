@@ -329,8 +329,18 @@ fn show_token(token: &TokenRecord) -> Token {
 
 fn show_node(node: &scheduler::Node) -> Node {
     let record = node.record.clone();
-    let crate::plan::Facts { addresses, hostname, os, os_version, architecture, cpus, memory, boot_id, agent_version } =
-        record.facts;
+    let crate::plan::Facts {
+        addresses,
+        hostname,
+        os,
+        os_version,
+        architecture,
+        cpus,
+        memory,
+        boot_id,
+        agent_version,
+        package_manager,
+    } = record.facts;
     let facts = Facts {
         address: record.address,
         addresses,
@@ -342,6 +352,7 @@ fn show_node(node: &scheduler::Node) -> Node {
         memory,
         boot_id,
         agent_version,
+        package_manager,
     };
     Node {
         name: record.name.to_string(),

@@ -84,7 +84,14 @@ fn carry_params(current: &Declared, new: &mut Declared, omitted: OmittedParams) 
         .filter(|(name, _)| new.params.contains_key(*name) && !new.revision.params.contains_key(*name));
     let left_out: Vec<_> = left_out.map(|(name, value)| (name.clone(), value.clone())).collect();
     match omitted {
-        OmittedParams::Reuse => new.revision.params.extend(left_out),
+        OmittedParams::Reuse => {
+            if let Some((name, _)) = left_out.iter().find(|(name, _)| current.is_secret(name) && !new.is_secret(name)) {
+                return Err(Status::failed_precondition(format!(
+                    "`{name}` is no longer declared secret, so its secret value is not reused; give it again"
+                )));
+            }
+            new.revision.params.extend(left_out);
+        }
         OmittedParams::Refuse if !left_out.is_empty() => {
             let names: Vec<_> = left_out.iter().map(|(name, _)| format!("`{name}`")).collect();
             let advice = "pass --reuse-params to keep what was given, or --reset-params to go back to the default";

@@ -15,14 +15,16 @@ impl Fields {
         let entries = node
             .entries()
             .map_err(|_| node.expected(format!("{what}, which is a map with keys such as `{}`", known[0])))?;
-        for (key, _) in entries {
+        for (key, value) in entries {
             let name = key.text().unwrap_or_default();
             if !known.contains(&name) {
-                return Err(key.at.problem(format!(
-                    "{} is not a key of {what}{}",
-                    key.describe(),
+                let cut_off = name.contains(' ') && value.is_null();
+                let advice = if cut_off {
+                    "; inside `{ }`, text with a comma must be in quotes".into()
+                } else {
                     suggestion(name, known)
-                )));
+                };
+                return Err(key.at.problem(format!("{} is not a key of {what}{}", key.describe(), advice)));
             }
         }
         Ok(Self { at: node.at.clone(), what, entries: entries.to_vec() })

@@ -7,7 +7,7 @@ use stoker_proto::source::Kind;
 use stoker_proto::{Block, File, Nothing};
 
 use super::fields::Fields;
-use super::reader::Reader;
+use super::reader::{Reader, SHORTEST_DERIVED};
 use super::{scalar, unit_file};
 use crate::plan::Secret;
 use crate::problem::Problem;
@@ -45,7 +45,7 @@ pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<File>, 
             }
         }
     }
-    for path in files.keys().filter(|_| !reader.uncertain) {
+    for path in files.keys().filter(|_| !reader.seen.uncertain) {
         let holds_nothing = |above: &&str| {
             files
                 .get(*above)
@@ -74,12 +74,24 @@ fn entry(reader: &mut Reader, fields: &Fields, owner: &str) -> Result<Vec<(Strin
     let marked = reader.field(fields, "secret", scalar::boolean)?.unwrap_or_default();
     let secret = tainted || marked;
     // All of a marked file is secret. A file that only holds a secret has lines that must stay readable in logs.
-    reader.secrets.extend(forms.iter().filter(|_| marked).filter_map(|(_, form, _)| match form.as_ref()? {
+    reader.seen.secrets.extend(forms.iter().filter(|_| marked).filter_map(|(_, form, _)| match form.as_ref()? {
         Form::Content(content) => Some(Secret::Text(String::from_utf8_lossy(content).into())),
         Form::Block(block) => Some(Secret::Text(block.text.clone())),
         Form::Blob(blob) => Some(Secret::Blob(blob.digest.clone())),
         _ => None,
     }));
+    // Such as a password in capitals, which masking would not know from the password alone.
+    let plain = reader.names.params.secrets();
+    let derived = forms.iter().filter(|_| tainted && form != "env").filter_map(|(_, form, _)| match form.as_ref()? {
+        Form::Content(content) => String::from_utf8(content.clone()).ok(),
+        Form::Block(block) => Some(block.text.clone()),
+        _ => None,
+    });
+    reader.seen.secrets.extend(
+        derived
+            .filter(|text| text.len() >= SHORTEST_DERIVED && !plain.iter().any(|secret| text.contains(secret)))
+            .map(Secret::Rendered),
+    );
     let mode = reader.field(fields, "mode", scalar::mode)?;
     let owner = reader.public_field(fields, "owner", scalar::account)?.unwrap_or_default();
     let group = reader.public_field(fields, "group", scalar::account)?.unwrap_or_default();

@@ -4,8 +4,12 @@
 //! validates the file, finds what each step waits for, and asks for every file that it refers to. With
 //! the real nodes and no outputs it rehearses a run. With outputs it renders a task.
 
+mod container;
+mod declaration;
 mod fields;
 mod files;
+pub mod library;
+pub mod module;
 mod outline;
 mod params;
 mod reader;
@@ -24,6 +28,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value as Json};
 
+use self::declaration::Declarations;
 use self::outline::Outline;
 use self::params::Params;
 pub use self::params::{Given, Missing};
@@ -32,7 +37,7 @@ use self::scope::Scope;
 pub use self::sources::{Sources, clean_text};
 use self::template::Templates;
 use crate::names::StackName;
-use crate::plan::{Member, Members, Outputs, Plan, Recipe, Render, Rendered, StackOutput, StepPlan};
+use crate::plan::{Member, Members, OutputPlan, Outputs, Plan, Recipe, Render, Rendered, StackOutput, StepPlan};
 use crate::problem::{Location, Problem};
 use crate::yaml::{self, Node};
 
@@ -54,8 +59,8 @@ fn top_level(main: &str, sources: &dyn Sources) -> Result<fields::Fields, Proble
 
 /// The parameters that a stack declares, and whether each is secret.
 pub fn declared_params(bundle: &stoker_proto::Bundle) -> Result<BTreeMap<String, bool>, Problem> {
-    let params = Params::resolve(top_level(&bundle.main, bundle)?.get("params"), &Given::default(), Missing::Allow)?;
-    Ok(params.iter().map(|(name, binding)| (name.clone(), binding.secret)).collect())
+    let params = Declarations::read(top_level(&bundle.main, bundle)?.get("params"), "", bundle)?;
+    Ok(params.iter().map(|(name, declaration)| (name.clone(), declaration.secret)).collect())
 }
 
 /// Reads the stack file `main`. `name` replaces the one in the file.
@@ -71,7 +76,7 @@ pub fn compile(
         Some(name) => name,
         None => scalar::name(top.required("name")?)?,
     };
-    let params = Params::resolve(top.get("params"), given, missing)?;
+    let params = Params::resolve(&Declarations::read(top.get("params"), "", &*sources)?, given, missing)?;
     let templates = Templates::new(sources);
     let outline = Outline::read(&top, name.clone(), &templates, &params)?;
     let stack = Stack { templates, params, outline, outputs: top.get("outputs").cloned() };
@@ -84,11 +89,24 @@ pub fn compile(
         steps.push(StepPlan {
             name: outline.name.clone(),
             groups: outline.groups.clone(),
-            waits_for: reader.waits_for().chain(read.needs).collect::<BTreeSet<_>>().into_iter().collect(),
-            reads_outputs_of: reader.reads_outputs_of().collect(),
-            outputs: outline.outputs.clone(),
+            waits_for: reader
+                .seen
+                .steps
+                .iter()
+                .copied()
+                .chain(read.needs)
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .collect(),
+            reads_outputs_of: reader.seen.outputs_of.iter().copied().collect(),
+            outputs: outline
+                .outputs
+                .iter()
+                .filter(|output| output.value.is_none())
+                .map(|output| OutputPlan { name: output.name.clone(), secret: output.secret })
+                .collect(),
             was: outline.was.clone(),
-            rollout: rollout::read(&mut stack.reader(&scope, 0, None), outline.fields.get("rollout"))?,
+            rollout: step::rollout(&mut stack.reader(&scope, position, Some(scope::stand_in_node())), outline)?,
         });
     }
     stack.outputs(&scope)?;
@@ -137,7 +155,17 @@ struct Bound {
 
 impl Render for Bound {
     fn learn(&mut self, step: usize, results: &[(&Member, Option<&Outputs>)]) {
-        self.scope.learn(step, &self.stack.outline.steps[step], results);
+        let outline = &self.stack.outline.steps[step];
+        // A step that cannot be rendered has failed its task, and has no outputs there.
+        let compute = |member| {
+            step::read(&mut self.stack.reader(&self.scope, step, Some(scope::node(member))), outline)
+                .map(|read| read.computed)
+                .unwrap_or_default()
+        };
+        let any = outline.outputs.iter().any(|output| output.value.is_some());
+        let computed: Vec<_> =
+            results.iter().map(|(member, _)| if any { compute(member) } else { Default::default() }).collect();
+        self.scope.learn(step, outline, results, &computed);
     }
 
     fn step(&self, step: usize, node: &Member) -> Result<Rendered, Problem> {

@@ -1,13 +1,14 @@
 //! The names that a stack declares, which must be known before any step can be read.
 
 use super::fields::Fields;
+use super::module::Module;
 use super::params::Params;
 use super::reader::Reader;
 use super::scope::Scope;
 use super::template::Templates;
 use super::{scalar, step};
 use crate::names::{self, Labels, StackName, StepName};
-use crate::plan::{GroupRule, OutputPlan};
+use crate::plan::GroupRule;
 use crate::problem::{Problem, suggestion};
 use crate::yaml::{Node, Value};
 
@@ -20,9 +21,17 @@ pub struct Outline {
 pub struct StepOutline {
     pub name: StepName,
     pub groups: Vec<usize>,
-    pub outputs: Vec<OutputPlan>,
+    pub outputs: Vec<Output>,
+    pub module: Option<Module>,
     pub was: Option<StepName>,
     pub fields: Fields,
+}
+
+pub struct Output {
+    pub name: String,
+    pub secret: bool,
+    /// The expression that gives it. `None` if the script writes it.
+    pub value: Option<Node>,
 }
 
 impl Outline {
@@ -35,7 +44,10 @@ impl Outline {
         outline.groups = groups.collect::<Result<_, _>>()?;
 
         for (key, node) in top.required("steps")?.entries()? {
-            let fields = Fields { at: key.at.clone(), ..Fields::of(node, "a step", step::KEYS)? };
+            let fields = Fields {
+                at: key.at.clone(),
+                ..Fields::of(node, "a step", &[step::OWN_KEYS, step::PARTS, step::LIMITS].concat())?
+            };
             let groups = one_or_many(fields.required("nodes")?)
                 .iter()
                 .map(|node| outline.group(node))
@@ -43,7 +55,14 @@ impl Outline {
             if groups.is_empty() {
                 return Err(fields.required("nodes")?.expected("a group's name, or a list of at least one"));
             }
-            let outputs = fields.get("outputs").map(outputs).transpose()?.unwrap_or_default();
+            let module = Module::used_by(&fields, &*templates.sources)?;
+            let outputs = module
+                .as_ref()
+                .map_or(&fields, |module| &module.fields)
+                .get("outputs")
+                .map(outputs)
+                .transpose()?
+                .unwrap_or_default();
             let was = fields.get("was").map(|node| scalar::name(node).map(|was| (was, node))).transpose()?;
             if let Some((was, node)) = &was
                 && let Some(other) = outline.steps.iter().find(|other| other.was.as_ref() == Some(was))
@@ -56,6 +75,7 @@ impl Outline {
                 name: scalar::name(key)?,
                 groups,
                 outputs,
+                module,
                 was: was.map(|(was, _)| was),
                 fields,
             });
@@ -102,18 +122,21 @@ pub fn one_or_many(node: &Node) -> &[Node] {
     }
 }
 
-/// A list of names, or a map from names to their options.
-fn outputs(node: &Node) -> Result<Vec<OutputPlan>, Problem> {
-    let output = |name: &Node, options: Option<&Node>| {
-        let options = options.map(|node| Fields::of(node, "an output", &["secret", "description"])).transpose()?;
-        let secret = options
-            .as_ref()
-            .and_then(|options| options.get("secret"))
-            .map(|node| scalar::literal(node, scalar::boolean));
-        Ok(OutputPlan { name: scalar::literal(name, scalar::key)?, secret: secret.transpose()?.unwrap_or_default() })
+/// A list of names, or a map from names to expressions or options.
+pub fn outputs(node: &Node) -> Result<Vec<Output>, Problem> {
+    let output = |name: &Node, given: Option<&Node>| {
+        let name = scalar::literal(name, scalar::key)?;
+        match given.filter(|given| !given.is_null()) {
+            Some(options @ Node { value: Value::Map(_), .. }) => {
+                let options = Fields::of(options, "an output", &["secret", "value", "description"])?;
+                let secret = options.get("secret").map(|node| scalar::literal(node, scalar::boolean)).transpose()?;
+                Ok(Output { name, secret: secret.unwrap_or_default(), value: options.get("value").cloned() })
+            }
+            value => Ok(Output { name, secret: false, value: value.cloned() }),
+        }
     };
     match &node.value {
-        Value::Map(entries) => entries.iter().map(|(name, options)| output(name, Some(options))).collect(),
+        Value::Map(entries) => entries.iter().map(|(name, given)| output(name, Some(given))).collect(),
         _ => one_or_many(node).iter().map(|name| output(name, None)).collect(),
     }
 }

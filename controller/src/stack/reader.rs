@@ -14,7 +14,7 @@ use super::params::Params;
 use super::reads::{Dependence, Names};
 use super::scalar::{self, Expected};
 use super::scope::Scope;
-use super::sources::{Sources, normalise};
+use super::sources::{Sources, within};
 use super::template::{INTERPOLATION, Template, Templates, holds_undefined};
 use crate::plan::Secret;
 use crate::problem::Problem;
@@ -24,15 +24,24 @@ use crate::yaml::{Node, Origin, Style, Value};
 const MAX_VARIABLE: usize = 128 << 10;
 
 /// A shorter value, such as `true`, is not worth hiding wherever it appears because a secret went into it.
-const SHORTEST_DERIVED: usize = 8;
+pub const SHORTEST_DERIVED: usize = 8;
 
 pub struct Reader<'a> {
     templates: &'a Templates,
     pub names: Names<'a>,
     scope: &'a Scope,
+    node: Option<Jinja>,
     context: Jinja,
+    /// What the paths of files are relative to. Empty for the stack file's own folder.
+    folder: &'a str,
     /// Under a condition that may be false. Values are then checked for their names only.
     doubting: bool,
+    pub seen: Seen,
+}
+
+/// What reading has come across.
+#[derive(Default)]
+pub struct Seen {
     blanks: usize,
     /// A condition was left blank.
     pub uncertain: bool,
@@ -40,9 +49,11 @@ pub struct Reader<'a> {
     taints: usize,
     /// The values that were rendered from secrets.
     pub secrets: Vec<Secret>,
-    steps: BTreeSet<usize>,
-    outputs_of: BTreeSet<usize>,
-    nodes: bool,
+    /// The steps whose results have been read, and those among them whose scripts' outputs have.
+    pub steps: BTreeSet<usize>,
+    pub outputs_of: BTreeSet<usize>,
+    /// Whether `node`, `peers` or `groups` has been read.
+    pub nodes: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -55,34 +66,28 @@ impl<'a> Reader<'a> {
         node: Option<Jinja>,
     ) -> Self {
         let names = Names { outline, params, scope, position, node: node.is_some() };
-        let context = context! { params => params.value.clone(), node => node.unwrap_or_default(), groups => scope.groups.clone(), steps => scope.steps.clone() };
-        Self {
-            templates,
-            names,
-            scope,
-            context,
-            doubting: false,
-            blanks: 0,
-            uncertain: false,
-            taints: 0,
-            secrets: Vec::new(),
-            steps: BTreeSet::new(),
-            outputs_of: BTreeSet::new(),
-            nodes: false,
-        }
+        let context = context! {
+            params => params.value.clone(),
+            node => node.clone().unwrap_or_default(),
+            peers => scope.peers.get(position).cloned().unwrap_or_default(),
+            groups => scope.groups.clone(),
+            steps => scope.steps.clone(),
+        };
+        Self { templates, names, scope, node, context, folder: "", doubting: false, seen: Seen::default() }
+    }
+
+    /// Runs `read` inside a module: with its parameters, and with paths relative to its folder.
+    pub fn inside<T>(&mut self, params: &Params, folder: &str, read: impl FnOnce(&mut Reader) -> T) -> T {
+        let inner =
+            Reader::new(self.templates, self.names.outline, params, self.scope, self.names.position, self.node.clone());
+        let mut inner = Reader { folder, doubting: self.doubting, seen: std::mem::take(&mut self.seen), ..inner };
+        let read = read(&mut inner);
+        self.seen = inner.seen;
+        read
     }
 
     pub fn sources(&self) -> &'a dyn Sources {
         &*self.templates.sources
-    }
-
-    /// The steps whose results have been read.
-    pub fn waits_for(&self) -> impl Iterator<Item = usize> {
-        self.steps.iter().copied()
-    }
-
-    pub fn reads_outputs_of(&self) -> impl Iterator<Item = usize> {
-        self.outputs_of.iter().copied()
     }
 
     /// What the nodes call the step at a position.
@@ -90,13 +95,8 @@ impl<'a> Reader<'a> {
         &self.scope.ids[position]
     }
 
-    /// Whether `node` or `groups` has been read.
-    pub fn read_nodes(&self) -> bool {
-        self.nodes
-    }
-
     pub fn left_blanks(&self) -> bool {
-        self.blanks > 0
+        self.seen.blanks > 0
     }
 
     /// Runs `read`, and tells too whether it read a secret.
@@ -104,8 +104,8 @@ impl<'a> Reader<'a> {
         &mut self,
         read: impl FnOnce(&mut Self) -> Result<T, Problem>,
     ) -> Result<(T, bool), Problem> {
-        let before = self.taints;
-        Ok((read(self)?, self.taints > before))
+        let before = self.seen.taints;
+        Ok((read(self)?, self.seen.taints > before))
     }
 
     /// Reads what every user of the node can see, such as a path or a line of a unit file.
@@ -134,7 +134,7 @@ impl<'a> Reader<'a> {
         name: &str,
         parse: impl Fn(&str) -> Result<T, Expected>,
     ) -> Result<Option<T>, Problem> {
-        fields.get(name).map_or(Ok(None), |node| self.public(node, parse))
+        fields.get(name).map_or(Ok(None), |node| self.in_public(node, |reader| reader.field(fields, name, parse)))
     }
 
     /// Runs `read` unless the `when` among the fields is false.
@@ -162,7 +162,7 @@ impl<'a> Reader<'a> {
         if holds == Some(false) && !self.scope.stand_in {
             return Ok(None);
         }
-        self.uncertain |= holds.is_none();
+        self.seen.uncertain |= holds.is_none();
         let outer = self.doubting;
         self.doubting |= holds != Some(true);
         let read = read(self);
@@ -177,10 +177,10 @@ impl<'a> Reader<'a> {
                 .follow(&read.path, &mut dependence)
                 .map_err(|message| template.locate_read(read).problem(message))?;
         }
-        self.steps.extend(&dependence.steps);
-        self.outputs_of.extend(&dependence.outputs_of);
-        self.nodes |= dependence.nodes;
-        self.taints += usize::from(dependence.secret);
+        self.seen.steps.extend(&dependence.steps);
+        self.seen.outputs_of.extend(&dependence.outputs_of);
+        self.seen.nodes |= dependence.nodes;
+        self.seen.taints += usize::from(dependence.secret);
         Ok(dependence)
     }
 
@@ -204,14 +204,14 @@ impl<'a> Reader<'a> {
                     .problem("the template fails; it reads a secret, so the cause is not shown"));
             }
             Some(Err(failure)) if !made_up || failure.unknown_name => return Err(failure.problem),
-            _ => self.blanks += 1,
+            _ => self.seen.blanks += 1,
         }
         Ok(None)
     }
 
     /// The node with its own text rendered. Gives `None` for a blank.
     pub fn resolve(&mut self, node: &Node) -> Result<Option<Node>, Problem> {
-        self.taints += usize::from(node.origin == Origin::Secret);
+        self.seen.taints += usize::from(node.origin == Origin::Secret);
         let template = match (&node.value, node.origin) {
             (Value::Scalar { text, style }, Origin::Source) => Template::inline(text, &node.at, *style == Style::Lines),
             _ => None,
@@ -231,14 +231,56 @@ impl<'a> Reader<'a> {
         self.resolve(node)?.map(|node| scalar::literal(&node, parse)).transpose()
     }
 
-    /// Gives `None` for a blank or an absent key.
+    /// Gives `None` for a blank, an absent key, or an expression that gives null.
     pub fn field<T>(
         &mut self,
         fields: &Fields,
         name: &str,
         parse: impl Fn(&str) -> Result<T, Expected>,
     ) -> Result<Option<T>, Problem> {
-        fields.get(name).map_or(Ok(None), |node| self.known(node, parse))
+        self.present(fields.get(name))?.map(|node| scalar::literal(&node, parse)).transpose()
+    }
+
+    /// As [`Self::resolve`], and an expression that gives null leaves the value out.
+    pub fn present(&mut self, node: Option<&Node>) -> Result<Option<Node>, Problem> {
+        Ok(node.map(|node| self.resolve(node)).transpose()?.flatten().filter(|node| !node.is_left_out()))
+    }
+
+    /// A list's values, with lists in it spliced in and what is left out dropped.
+    pub fn list<T>(
+        &mut self,
+        node: Option<&Node>,
+        parse: &impl Fn(&str) -> Result<T, Expected>,
+    ) -> Result<Vec<T>, Problem> {
+        let mut values = Vec::new();
+        match self.present(node)? {
+            Some(Node { value: Value::List(items), .. }) => {
+                items.iter().try_for_each(|item| self.list(Some(item), parse).map(|more| values.extend(more)))?
+            }
+            Some(node) => values.push(scalar::literal(&node, parse)?),
+            None => {}
+        }
+        Ok(values)
+    }
+
+    /// The node rendered all the way down, with every value at its line. Gives `None` if any of it is blank.
+    pub fn tree(&mut self, node: &Node) -> Result<Option<Node>, Problem> {
+        let Some(node) = self.resolve(node)? else { return Ok(None) };
+        let value = match &node.value {
+            Value::List(items) if node.origin == Origin::Source => {
+                let items = items.iter().map(|item| self.tree(item)).collect::<Result<Vec<_>, _>>()?;
+                items.into_iter().collect::<Option<_>>().map(Value::List)
+            }
+            Value::Map(entries) if node.origin == Origin::Source => {
+                let entries = entries
+                    .iter()
+                    .map(|(key, value)| Ok(self.tree(key)?.zip(self.tree(value)?)))
+                    .collect::<Result<Vec<_>, _>>()?;
+                entries.into_iter().collect::<Option<_>>().map(Value::Map)
+            }
+            value => Some(value.clone()),
+        };
+        Ok(value.map(|value| Node { value, ..node }))
     }
 
     pub fn text(&mut self, node: &Node) -> Result<String, Problem> {
@@ -254,18 +296,22 @@ impl<'a> Reader<'a> {
         self.resolve(node)?.map_or(Ok(Vec::new()), |node| node.entries().map(<[_]>::to_vec))
     }
 
-    /// Gives `None` for a blank.
+    /// Gives `None` for a blank, or what is left out.
     pub fn fields(&mut self, node: &Node, what: &'static str, known: &[&str]) -> Result<Option<Fields>, Problem> {
-        self.resolve(node)?.map(|node| Fields::of(&node, what, known)).transpose()
+        self.present(Some(node))?.map(|node| Fields::of(&node, what, known)).transpose()
     }
 
     /// Environment variables.
     pub fn variables(&mut self, node: &Node) -> Result<BTreeMap<String, String>, Problem> {
         let mut variables = BTreeMap::new();
         for (key, value) in self.entries(node)? {
-            let (text, secret) = self.tracking_secrets(|reader| reader.text(&value))?;
+            let (resolved, secret) = self.tracking_secrets(|reader| reader.resolve(&value))?;
+            if resolved.as_ref().is_some_and(Node::is_left_out) {
+                continue;
+            }
+            let text = resolved.map(|node| scalar::literal(&node, scalar::text)).transpose()?.unwrap_or_default();
             // Such as a URL with an encoded password, which masking would not know from the password alone.
-            self.secrets.extend((secret && text.len() >= SHORTEST_DERIVED).then(|| Secret::Text(text.clone())));
+            self.seen.secrets.extend((secret && text.len() >= SHORTEST_DERIVED).then(|| Secret::Text(text.clone())));
             let Some(name) = self.known(&key, scalar::variable)? else { continue };
             if name.len() + text.len() + 2 > MAX_VARIABLE {
                 return Err(value.at.problem(format!(
@@ -280,16 +326,9 @@ impl<'a> Reader<'a> {
         Ok(variables)
     }
 
-    /// A value of any shape, rendered all the way down.
+    /// A value of any shape. A blank is null.
     pub fn json(&mut self, node: &Node) -> Result<Json, Problem> {
-        let Some(node) = self.resolve(node)? else { return Ok(Json::Null) };
-        match &node.value {
-            Value::Scalar { .. } => Ok(node.to_json()),
-            Value::List(items) => items.iter().map(|item| self.json(item)).collect(),
-            Value::Map(entries) => {
-                entries.iter().map(|(key, value)| Ok((self.text(key)?, self.json(value)?))).collect()
-            }
-        }
+        Ok(self.tree(node)?.as_ref().map(Node::to_json).unwrap_or_default())
     }
 
     /// Renders a template file. `at` is where the stack names it.
@@ -312,8 +351,8 @@ impl<'a> Reader<'a> {
         let outer = self.doubting;
         if let Some(path) = self.known(node, scalar::line)? {
             // Under a condition, only a node for which that holds needs the file.
-            let read = read(self, &normalise(&path));
-            let absent = || self.sources().matching(&glob::Pattern::escape(&normalise(&path))).is_empty();
+            let read = read(self, &within(self.folder, &path));
+            let absent = || self.sources().matching(&glob::Pattern::escape(&within(self.folder, &path))).is_empty();
             return if outer && read.is_err() && absent() { Ok(None) } else { read.map(Some) };
         }
         if self.scope.stand_in {
@@ -348,7 +387,7 @@ impl<'a> Reader<'a> {
             done = found.end();
         }
         self.doubting = outer;
-        Ok(normalise(&(pattern + &glob::Pattern::escape(&text[done..]))))
+        Ok(within(&glob::Pattern::escape(self.folder), &(pattern + &glob::Pattern::escape(&text[done..]))))
     }
 }
 

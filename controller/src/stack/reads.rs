@@ -8,8 +8,18 @@ use super::scope::Scope;
 use crate::problem::suggestion;
 
 const NODE_KEYS: [&str; 5] = ["name", "address", "labels", "facts", "index"];
-const FACTS: [&str; 9] =
-    ["addresses", "hostname", "os", "os_version", "architecture", "cpus", "memory", "boot_id", "agent_version"];
+const FACTS: [&str; 10] = [
+    "addresses",
+    "hostname",
+    "os",
+    "os_version",
+    "architecture",
+    "cpus",
+    "memory",
+    "boot_id",
+    "agent_version",
+    "package_manager",
+];
 
 /// The names that are in scope at one place in a stack.
 pub struct Names<'a> {
@@ -70,7 +80,10 @@ impl Names<'_> {
                 }
                 dependence.nodes = true;
             }
-            "node" => return Err("`node` is undefined here; only a step has one".into()),
+            "peers" if self.node => dependence.nodes = true,
+            name @ ("node" | "peers") => {
+                return Err(format!("`{name}` is undefined here; only a step's own parts have it"));
+            }
             "groups" => {
                 among(1, self.outline.groups.iter().map(|group| &*group.name).collect())?;
                 dependence.nodes = true;
@@ -97,7 +110,7 @@ impl Names<'_> {
                     (0..self.position).for_each(|step| self.follow_outputs(step, None, dependence));
                 }
             },
-            _ => return unknown(0, vec!["params", "node", "groups", "steps"]),
+            _ => return unknown(0, vec!["params", "node", "peers", "groups", "steps"]),
         }
         Ok(())
     }
@@ -107,7 +120,7 @@ impl Names<'_> {
         for output in
             self.outline.steps[step].outputs.iter().filter(|output| only.is_none_or(|name| name == output.name))
         {
-            dependence.outputs_of.insert(step);
+            dependence.outputs_of.extend(output.value.is_none().then_some(step));
             dependence.secret |= output.secret || self.scope.holds_secret(step, &output.name);
         }
     }

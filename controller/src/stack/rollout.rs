@@ -1,4 +1,4 @@
-//! Reads a step's `rollout`. It is one for all of the step's nodes, so it cannot read `node`.
+//! Reads a step's `rollout`. It is one for all of the step's nodes, so it can read only `params`.
 
 use super::reader::Reader;
 use super::scalar::{self, Expected};
@@ -8,6 +8,7 @@ use crate::yaml::Node;
 
 pub fn read(reader: &mut Reader, node: Option<&Node>) -> Result<Rollout, Problem> {
     let default = Rollout::default();
+    reader.seen.nodes = false;
     let Some(node) = node else { return Ok(default) };
     let Some(fields) = reader.fields(node, "a rollout", &["batch", "canary", "pause", "max_failures", "first"])? else {
         return Ok(default);
@@ -20,7 +21,7 @@ pub fn read(reader: &mut Reader, node: Option<&Node>) -> Result<Rollout, Problem
         max_failures: reader.field(&fields, "max_failures", amount)?.unwrap_or(default.max_failures),
         first: reader.field(&fields, "first", scalar::boolean)?.unwrap_or(default.first),
     };
-    if reader.read_nodes() {
+    if reader.seen.nodes {
         return Err(node.at.problem("a rollout can read only `params`; for a share of the group, use a percentage"));
     }
     Ok(rollout)

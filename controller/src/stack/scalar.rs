@@ -115,6 +115,23 @@ pub fn unit(text: &str) -> Result<String, Expected> {
     }
 }
 
+/// `name` or `name=version`. apt would take a name that ends in `-` for one to remove.
+pub fn package(text: &str) -> Result<stoker_proto::Package, Expected> {
+    let (name, version) = text.split_once('=').unwrap_or((text, ""));
+    let is_word = |word: &str| {
+        word.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || "+-._:~^".contains(c))
+    };
+    let valid = is_word(name)
+        && !text.ends_with('-')
+        && (!text.contains('=') || is_word(version.strip_suffix('*').unwrap_or(version)));
+    if valid {
+        Ok(stoker_proto::Package { name: name.into(), version: version.into() })
+    } else {
+        Err("a package, as `name` or `name=version`")
+    }
+}
+
 /// `host:port`, or a port on the node itself.
 pub fn socket_address(text: &str) -> Result<String, Expected> {
     let (host, port) = text.rsplit_once(':').unwrap_or(("127.0.0.1", text));
@@ -129,5 +146,9 @@ pub fn url(text: &str) -> Result<String, Expected> {
     let valid = uri.is_some_and(|uri| {
         matches!(uri.scheme_str(), Some("http" | "https")) && uri.host().is_some_and(|host| !host.is_empty())
     });
-    if valid { Ok(text.into()) } else { Err("a URL that starts with http:// or https://") }
+    if valid {
+        Ok(text.into())
+    } else {
+        Err("a URL that starts with http:// or https://, with special characters percent-encoded")
+    }
 }

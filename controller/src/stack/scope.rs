@@ -6,14 +6,20 @@ use std::sync::Arc;
 use minijinja::Value;
 use minijinja::value::{Enumerator, Object, ObjectRepr, Serde};
 
+use serde_json::Value as Json;
+
 use super::outline::{Outline, StepOutline};
-use crate::plan::{Facts, Member, Members, OutputPlan, Outputs, SHORTEST_SECRET};
+use crate::plan::{self, Facts, Member, Members, Outputs, SHORTEST_SECRET};
+
+pub type Computed = BTreeMap<String, (Json, bool)>;
 
 pub struct Scope {
     /// The nodes are made up. A template that reads them is tried for its mistakes, and its result is not used.
     pub stand_in: bool,
     pub groups: Value,
     pub steps: Value,
+    /// Each step's nodes.
+    pub peers: Vec<Value>,
     /// What the nodes call each step.
     pub ids: Vec<String>,
     learnt: BTreeMap<String, Value>,
@@ -32,6 +38,7 @@ impl Scope {
             .map(|(group, members)| (group.name.to_string(), Value::from(Serde(members))));
         Self {
             stand_in: false,
+            peers: outline.steps.iter().map(|step| Value::from(Serde(plan::nodes_of(&step.groups, members)))).collect(),
             groups: Value::from_pairs(groups),
             ids: ids.into(),
             secrets: secrets.into_iter().collect(),
@@ -45,6 +52,7 @@ impl Scope {
             groups: Value::from_pairs(
                 outline.groups.iter().map(|group| (group.name.to_string(), Value::from_object(AnyGroup))),
             ),
+            peers: outline.steps.iter().map(|_| Value::from_object(AnyGroup)).collect(),
             steps: Value::from(BTreeMap::<String, Value>::new()),
             ids: outline.steps.iter().map(|step| step.name.to_string()).collect(),
             learnt: BTreeMap::new(),
@@ -54,17 +62,30 @@ impl Scope {
         }
     }
 
-    pub fn learn(&mut self, position: usize, step: &StepOutline, results: &[(&Member, Option<&Outputs>)]) {
+    /// `computed` has, for each node, the outputs that are expressions, and whether each is secret.
+    pub fn learn(
+        &mut self,
+        position: usize,
+        step: &StepOutline,
+        results: &[(&Member, Option<&Outputs>)],
+        computed: &[Computed],
+    ) {
         let mut columns = Vec::new();
-        for OutputPlan { name, secret } in &step.outputs {
-            let column: Vec<_> =
-                results.iter().map(|(_, outputs)| outputs.and_then(|outputs| outputs.get(name))).collect();
-            let mut values = column.iter().flatten();
-            if *secret {
-                self.secrets.extend(values.map(|value| (*value).clone()));
-            } else if values.any(|value| {
-                self.secrets.iter().any(|secret| secret.len() >= SHORTEST_SECRET && value.contains(secret))
-            }) {
+        for output in &step.outputs {
+            let name = &output.name;
+            let of_node = |((_, outputs), computed): (&(&Member, Option<&Outputs>), &Computed)| match output.value {
+                Some(_) => computed.get(name).map(|(value, _)| value.clone()),
+                None => outputs.and_then(|outputs| outputs.get(name)).map(|text| Json::from(text.as_str())),
+            };
+            let column: Vec<_> = results.iter().zip(computed).map(of_node).collect();
+            let mut texts = column.iter().flatten().filter_map(Json::as_str);
+            if output.secret {
+                self.secrets.extend(texts.map(Into::into));
+            } else if computed.iter().any(|computed| computed.get(name).is_some_and(|(_, secret)| *secret))
+                || texts.any(|text| {
+                    self.secrets.iter().any(|secret| secret.len() >= SHORTEST_SECRET && text.contains(secret))
+                })
+            {
                 self.tainted.insert((position, name.clone()));
             }
             columns.push((name.clone(), Value::from(Serde(column))));

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 
 use stoker_proto::Service;
 
+use super::container;
 use super::fields::Fields;
 use super::reader::Reader;
 use super::scalar::{self, Expected};
-use super::unit_file::{Definition, Directive, is_noncharacter};
+use super::unit_file::{Definition, Directive, Program, is_noncharacter};
 use crate::problem::Problem;
 use crate::yaml::{Node, Origin, Style, Value};
 
-const KEYS: [&str; 7] = ["exec", "env", "user", "unit", "state", "on_change", "when"];
+const KEYS: [&str; 8] = ["exec", "container", "env", "user", "unit", "state", "on_change", "when"];
 
 /// `owner` names the step.
 pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<Service>, Problem> {
@@ -21,7 +22,7 @@ pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<Service
         _ => reader
             .items(&node)?
             .into_iter()
-            .map(|name| (name.clone(), Node::scalar("", Style::Plain, &name.at, Origin::Data)))
+            .map(|name| (name.clone(), Node::scalar("", Style::Plain, &name.at, Origin::Source)))
             .collect(),
     };
     let mut services: Vec<Service> = Vec::new();
@@ -42,7 +43,7 @@ pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<Service
 fn service(reader: &mut Reader, key: &Node, fields: &Fields, owner: &str) -> Result<Option<Service>, Problem> {
     let unit = reader.public(key, scalar::unit)?;
     if unit.as_ref().is_some_and(|unit| !unit.ends_with(".service")) {
-        fields.refuse(&["exec", "env", "user"], "applies only to a unit whose name ends in .service")?;
+        fields.refuse(&["exec", "container", "env", "user"], "applies only to a unit whose name ends in .service")?;
     }
     let stopped =
         reader.field(fields, "state", scalar::either("stopped", "running", "running or stopped"))?.unwrap_or_default();
@@ -52,8 +53,26 @@ fn service(reader: &mut Reader, key: &Node, fields: &Fields, owner: &str) -> Res
     let (env, secret) = reader.tracking_secrets(|reader| {
         fields.get("env").map(|node| reader.variables(node).and_then(|env| for_systemd(env, node))).transpose()
     })?;
+    let exec =
+        fields.get("exec").map(|node| reader.in_public(node, |reader| command(reader, node))).transpose()?.flatten();
+    let container = fields
+        .get("container")
+        .map(|node| reader.in_public(node, |reader| container::read(reader, node)))
+        .transpose()?
+        .flatten();
+    let program = match (exec, container) {
+        (Some(_), Some(_)) if !reader.left_blanks() => {
+            return Err(key.at.problem("a service cannot have both `exec` and `container`"));
+        }
+        (_, Some(_)) if reload => {
+            return Err(key.at.problem("a container is restarted on a change; it cannot have `on_change: reload`"));
+        }
+        (_, Some(container)) => Program::Container(container),
+        (Some(exec), None) => Program::Exec(exec),
+        (None, None) => Program::Installed,
+    };
     let definition = Definition {
-        exec: fields.get("exec").map(|node| reader.in_public(node, |reader| command(reader, node))).transpose()?,
+        program,
         env: env.unwrap_or_default(),
         secret,
         user: reader.public_field(fields, "user", scalar::account)?,
@@ -67,6 +86,11 @@ fn service(reader: &mut Reader, key: &Node, fields: &Fields, owner: &str) -> Res
     Ok(unit.map(|unit| Service {
         files: definition.files(&unit, owner),
         definition: definition.digest(&unit),
+        image: if let Program::Container(container) = &definition.program {
+            container.image.clone()
+        } else {
+            String::new()
+        },
         has_directives: !definition.directives.is_empty(),
         unit,
         stopped,
@@ -84,8 +108,11 @@ fn for_systemd(env: BTreeMap<String, String>, node: &Node) -> Result<BTreeMap<St
     }
 }
 
-fn command(reader: &mut Reader, node: &Node) -> Result<Vec<String>, Problem> {
-    let Some(node) = reader.resolve(node)? else { return Ok(Vec::new()) };
+fn command(reader: &mut Reader, node: &Node) -> Result<Option<Vec<String>>, Problem> {
+    let Some(node) = reader.resolve(node)? else { return Ok(Some(Vec::new())) };
+    if node.is_left_out() {
+        return Ok(None);
+    }
     let Some((first, rest)) = (if let Value::List(words) = &node.value { words.split_first() } else { None }) else {
         return Err(node.expected("a list of the program and its arguments, such as [/usr/bin/app, --port, 80]"));
     };
@@ -95,7 +122,11 @@ fn command(reader: &mut Reader, node: &Node) -> Result<Vec<String>, Problem> {
             .at
             .problem("the program and each of its arguments are separate items, as in [/bin/sleep, 100]"));
     }
-    [Ok(program)].into_iter().chain(rest.iter().map(|argument| reader.text(argument))).collect()
+    [Ok(program)]
+        .into_iter()
+        .chain(rest.iter().map(|argument| reader.text(argument)))
+        .collect::<Result<_, _>>()
+        .map(Some)
 }
 
 /// systemd takes no other, and reads a first `-`, `@` or `+` as a flag.

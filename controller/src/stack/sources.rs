@@ -29,6 +29,17 @@ pub fn normalise(path: &str) -> String {
     }
 }
 
+/// A path as a file in `folder` names it.
+pub fn within(folder: &str, path: &str) -> String {
+    let (mut folder, mut path) = (folder, normalise(path));
+    while let (Some(rest), Some((above, last))) = (path.strip_prefix("../"), folder.rsplit_once('/'))
+        && last != ".."
+    {
+        (folder, path) = (above, rest.into());
+    }
+    if folder.is_empty() || path.starts_with('/') { path } else { normalise(&format!("{folder}/{path}")) }
+}
+
 const ABSENT: &str = "no such file came with the stack";
 
 impl Sources for Bundle {

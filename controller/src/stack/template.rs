@@ -8,7 +8,7 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, UndefinedBehavior, Value};
 use regex::Regex;
 
-use super::sources::{Sources, normalise};
+use super::sources::{Sources, normalise, within};
 use crate::problem::{Location, Problem};
 
 /// The most instructions that one rendering may execute.
@@ -135,10 +135,12 @@ impl Templates {
         // The built-in ones let an undefined item pass, as nothing or as null.
         environment.add_filter("string", |value: &Value| print(value));
         environment.add_filter("join", join);
+        environment
+            .add_function("fail", |message: String| Err::<Value, _>(Error::new(ErrorKind::InvalidOperation, message)));
         environment.add_filter("tojson", |value: &Value, indent: Option<Value>, options: Kwargs| {
             minijinja::filters::tojson(defined(value)?, indent, options)
         });
-        environment.set_path_join_callback(|name, _| normalise(name).into());
+        environment.set_path_join_callback(|name, including| included(name, including).into());
         let files = sources.clone();
         environment.set_loader(move |name| match name.strip_prefix(INLINE) {
             Some(text) => Ok(Some(text.to_owned())),
@@ -162,7 +164,7 @@ impl Templates {
             let compiled =
                 self.environment.get_template(&name).map_err(|error| self.failure(template, &error).problem)?;
             let source = compiled.source();
-            let included = INCLUDE.captures_iter(source).map(|include| normalise(&include[1]));
+            let included = INCLUDE.captures_iter(source).map(|include| self::included(&include[1], &name));
             // One that is missing fails when it is reached, at its line.
             next.extend(included.filter(|file| self.sources.text(file).is_ok() && seen.insert(file.clone())));
             bound.extend(BINDING.captures_iter(source).flat_map(|binding| words(&binding[1])));
@@ -173,7 +175,7 @@ impl Templates {
                 || matches!(name, "loop" | "caller" | "self" | "super")
         };
         // The analysis takes a name that is set in one branch, or by an including template, for one from outside.
-        let scoped = |name: &str| matches!(name, "params" | "node" | "groups" | "steps");
+        let scoped = |name: &str| matches!(name, "params" | "node" | "peers" | "groups" | "steps");
         reads.retain(|read| scoped(&read.path[0]) || !(global(&read.path[0]) || bound.contains(&read.path[0])));
         // In `steps.first-one`, what is wrong with `steps.first` explains more than that `one` is undefined.
         reads.sort_by_key(|read| !scoped(&read.path[0]));
@@ -239,6 +241,7 @@ impl Templates {
                     detail
                 )
             }
+            (ErrorKind::InvalidOperation, Some(detail), _) => detail.into(),
             (kind, Some(detail), _) => format!("{kind}: {detail}"),
             (kind, None, _) => kind.to_string(),
         };
@@ -255,6 +258,16 @@ impl Templates {
                 | ErrorKind::TemplateNotFound
         );
         Failure { problem: at.problem(message), unknown_name }
+    }
+}
+
+/// A path that starts with a dot is relative to the template that names it, as a module needs; any other, to the stack file.
+fn included(path: &str, including: &str) -> String {
+    match including.rsplit_once('/') {
+        Some((folder, _)) if (path.starts_with("./") || path.starts_with("../")) && !including.starts_with(INLINE) => {
+            within(folder, path)
+        }
+        _ => normalise(path),
     }
 }
 

@@ -122,6 +122,8 @@ fn each_mistake_is_reported_at_its_line_with_its_cause() {
         ("run: x\nrollout: {batch: '{{ groups.all | length }}'}", 9, "only `params`"),
         ("run: x\ndrain: x", 9, "this step has none"),
         ("services: [a]\nundo: x", 9, "belongs to a script"),
+        ("files:\n  /x: {content: one, and two}", 9, "a comma must be in quotes"),
+        ("packages: [nginx-]", 8, "a package"),
         ("timeout: 1s", 6, "at least one of"),
     ];
     for (keys, line, message) in cases {
@@ -283,5 +285,15 @@ fn a_template_that_never_ends_or_grows_without_bound_is_stopped() {
     ] {
         let stack = bundle(&format!("{HEAD}steps: {{a: {{nodes: all, files: {{/f: {{content: \"{template}\"}}}}}}}}"));
         assert!(compile_bundle(stack, &[]).err().unwrap().message.contains(message));
+    }
+}
+
+#[test]
+fn every_way_to_name_an_installed_unit_declares_it() {
+    for services in ["a", "[a]", "{a: }", "{a: {}}", "\"{{ params.units }}\"", "[\"{{ params.units[0] }}\"]"] {
+        let stack = format!("params: {{units: {{type: list}}}}\nsteps: {{x: {{nodes: all, services: {services}}}}}");
+        let units: Vec<_> =
+            first_step(&stack, &[("units", "a")]).services.into_iter().map(|service| service.unit).collect();
+        assert_eq!(units, ["a.service"], "from {services}");
     }
 }

@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use stoker_proto::File;
 use stoker_proto::file::Form;
 
+use super::container::{self, Container};
 use crate::digest;
 
 const UNITS: &str = "/etc/systemd/system";
 const ENVIRONMENTS: &str = "/etc/stoker/services";
 
-/// What a step says about a service. With `exec` it is a whole unit; without, a drop-in for an installed one.
+/// What a step says about a service.
 pub struct Definition {
-    pub exec: Option<Vec<String>>,
+    pub program: Program,
     pub env: BTreeMap<String, String>,
     /// `env` holds a secret.
     pub secret: bool,
@@ -28,16 +29,35 @@ pub struct Directive {
     pub value: String,
 }
 
+pub enum Program {
+    /// The unit is on the node, and the definition is a drop-in for it.
+    Installed,
+    Exec(Vec<String>),
+    Container(Container),
+}
+
 impl Definition {
     fn is_empty(&self) -> bool {
-        self.exec.is_none() && self.env.is_empty() && self.user.is_none() && self.directives.is_empty()
+        matches!(self.program, Program::Installed)
+            && self.env.is_empty()
+            && self.user.is_none()
+            && self.directives.is_empty()
+    }
+
+    /// The variables that systemd reads, and those that a container's engine reads from a file of its own.
+    fn variables(&self) -> (BTreeMap<String, String>, BTreeMap<String, String>) {
+        let for_engine =
+            |value: &String| matches!(self.program, Program::Container(_)) && container::fits_env_file(value);
+        self.env.clone().into_iter().partition(|(_, value)| !for_engine(value))
     }
 
     /// `owner` names the step, so that several can each have a drop-in for one unit.
     pub fn files(&self, unit: &str, owner: &str) -> Vec<File> {
-        let (unit_path, env_path) = match self.exec {
-            Some(_) => (format!("{UNITS}/{unit}"), format!("{ENVIRONMENTS}/{unit}.env")),
-            None => (format!("{UNITS}/{unit}.d/stoker.{owner}.conf"), format!("{ENVIRONMENTS}/{unit}.{owner}.env")),
+        let (unit_path, env_path) = match self.program {
+            Program::Installed => {
+                (format!("{UNITS}/{unit}.d/stoker.{owner}.conf"), format!("{ENVIRONMENTS}/{unit}.{owner}.env"))
+            }
+            _ => (format!("{UNITS}/{unit}"), format!("{ENVIRONMENTS}/{unit}.env")),
         };
         let file = |path, text: String, mode| File {
             path,
@@ -47,9 +67,13 @@ impl Definition {
         };
         let unit_file = (!self.is_empty()).then(|| file(unit_path, self.text(unit, &env_path), 0o644));
         // Not `Environment=`, which every user can read over D-Bus.
-        let env_file = (!self.env.is_empty())
-            .then(|| File { secret: self.secret, ..file(env_path, environment(&self.env), 0o600) });
-        env_file.into_iter().chain(unit_file).collect()
+        let (own, engines) = self.variables();
+        let env_files = [(engine_env_path(unit), container::env_file(&engines)), (env_path, environment(&own))];
+        let env_files = env_files
+            .into_iter()
+            .filter(|(_, text)| !text.is_empty())
+            .map(|(path, text)| File { secret: self.secret, ..file(path, text, 0o600) });
+        env_files.chain(unit_file).collect()
     }
 
     /// The same whichever step holds the definition.
@@ -58,34 +82,43 @@ impl Definition {
     }
 
     fn text(&self, unit: &str, env_path: &str) -> String {
-        let mut lines: Vec<(&str, &str, String)> = Vec::new();
-        if let Some(exec) = &self.exec {
-            lines.extend([
+        let (own, engines) = self.variables();
+        let mut lines: Vec<Line> = match &self.program {
+            Program::Installed => Vec::new(),
+            Program::Exec(exec) => vec![("Service", "ExecStart", command_line(exec))],
+            Program::Container(container) => {
+                let env_file = (!engines.is_empty()).then(|| engine_env_path(unit));
+                container.lines(unit, self.user.as_deref(), env_file, own.keys())
+            }
+        };
+        if !matches!(self.program, Program::Installed) {
+            // systemd refuses a one-shot that always restarts.
+            let one_shot =
+                self.directives.iter().any(|directive| directive.name == "Type" && directive.value == "oneshot");
+            let mut defaults = vec![
                 ("Unit", "Description", unit.trim_end_matches(".service").into()),
                 ("Unit", "Wants", "network-online.target".into()),
                 ("Unit", "After", "network-online.target".into()),
                 ("Unit", "StartLimitIntervalSec", "0".into()),
                 ("Service", "Type", "exec".into()),
-                ("Service", "ExecStart", command_line(exec)),
-                ("Service", "Restart", "always".into()),
-                ("Service", "RestartSec", "1".into()),
                 ("Install", "WantedBy", "multi-user.target".into()),
-            ]);
-            if self.reload {
-                lines.push(("Service", "ExecReload", "/bin/sh -c 'kill -HUP $MAINPID'".into()));
-            }
+            ];
+            defaults.extend(
+                (!one_shot)
+                    .then(|| [("Service", "Restart", "always".into()), ("Service", "RestartSec", "1".into())])
+                    .into_iter()
+                    .flatten(),
+            );
+            defaults.extend(self.reload.then(|| ("Service", "ExecReload", "/bin/sh -c 'kill -HUP $MAINPID'".into())));
             // The user's value replaces a default. Dependencies add up.
-            let replaced = |name: &str| {
-                !matches!(name, "Wants" | "After" | "ExecStart")
-                    && self.directives.iter().any(|directive| directive.name == name)
-            };
-            // systemd refuses a one-shot that always restarts.
-            let one_shot =
-                self.directives.iter().any(|directive| directive.name == "Type" && directive.value == "oneshot");
-            lines.retain(|(_, name, _)| !(replaced(name) || (one_shot && name.starts_with("Restart"))));
+            defaults.retain(|(_, name, _)| {
+                matches!(*name, "Wants" | "After") || self.directives.iter().all(|directive| directive.name != *name)
+            });
+            lines.splice(..0, defaults);
         }
-        lines.extend(self.user.iter().map(|user| ("Service", "User", user.clone())));
-        lines.extend((!self.env.is_empty()).then(|| ("Service", "EnvironmentFile", env_path.into())));
+        let user = self.user.iter().filter(|_| !matches!(self.program, Program::Container(_)));
+        lines.extend(user.map(|user| ("Service", "User", user.clone())));
+        lines.extend((!own.is_empty()).then(|| ("Service", "EnvironmentFile", env_path.into())));
         lines.extend(
             self.directives.iter().map(|directive| (&*directive.section, &*directive.name, directive.value.clone())),
         );
@@ -100,11 +133,18 @@ impl Definition {
     }
 }
 
+/// A section, a directive and its value.
+pub type Line<'a> = (&'a str, &'a str, String);
+
+fn engine_env_path(unit: &str) -> String {
+    format!("{ENVIRONMENTS}/{unit}.container-env")
+}
+
 pub fn is_noncharacter(character: char) -> bool {
     matches!(u32::from(character), 0xfdd0..=0xfdef) || u32::from(character) & 0xfffe == 0xfffe
 }
 
-fn command_line(words: &[String]) -> String {
+pub fn command_line(words: &[String]) -> String {
     let quote = |(position, word): (usize, &String)| {
         if !word.is_empty()
             && word.chars().all(|character| character.is_ascii_alphanumeric() || "/-_.=:,".contains(character))

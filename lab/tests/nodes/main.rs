@@ -3,12 +3,16 @@
 #![cfg(test)]
 
 mod confirming;
+mod containers;
 mod drift;
 mod faults;
 mod files;
 mod harness;
 mod lab_itself;
+mod library;
+mod modules;
 mod operating;
+mod packages;
 mod planning;
 mod removal;
 mod rollback;

@@ -4,7 +4,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::json;
 
-use crate::harness::Lab;
+use crate::harness::{Lab, programs};
 
 const GATED: &str = "steps: {gate: {nodes: all, run: 'until [ -e /go ]; do sleep 0.05; done'}, after: {nodes: all, needs: gate, run: 'true'}}";
 
@@ -98,17 +98,9 @@ fn exec_runs_on_the_selected_nodes_and_one_failure_stops_no_other() {
 }
 
 #[test]
-fn the_mesos_example_forms_a_quorum_and_follows_a_renamed_cluster() {
-    let lab = Lab::unenrolled(3);
-    lab.cluster.enrol(&lab.cluster.nodes, &["role=master"]).unwrap();
-    let deploy = format!("deploy {}/../examples/mesos -p services=zookeeper", env!("CARGO_MANIFEST_DIR"));
-    lab.run(&deploy).ok();
-    let mut modes = [1, 2, 3].map(|node| lab.sh(node, "echo srvr | busybox nc 127.0.0.1 2181 | grep Mode"));
-    modes.sort();
-    assert_eq!(modes, ["Mode: follower\n", "Mode: follower\n", "Mode: leader\n"]);
-    lab.run(&deploy).ok().says("9 unchanged");
-
-    lab.run(&format!("{deploy} -p cluster_name=renamed -p http_proxy=http://u:p%40ss@proxy.example:3128")).ok();
-    let settings = lab.sh(2, "cat /etc/mesos-master/cluster /etc/mesos-master/quorum; sh -lc 'printenv http_proxy'");
-    assert_eq!(settings, "renamed\n2\nhttp://u:p%40ss@proxy.example:3128\n");
+fn the_demo_ends_with_one_leader_and_two_followers() {
+    let name = format!("test-{}-whole-demo", std::process::id());
+    let mut demo = std::process::Command::new(programs().join("lab"));
+    let shown = lab::command::output(demo.args(["demo", "--name", &name]).env("STOKER_LAB_BUILT", "1")).unwrap();
+    assert_eq!([": leader\n", ": follower\n"].map(|mode| shown.matches(mode).count()), [1, 2], "{shown}");
 }

@@ -172,3 +172,29 @@ fn a_new_step_that_restarts_an_older_steps_service_is_batched() {
         .ok()
         .says("the batch of 1 is full");
 }
+
+#[test]
+fn a_canary_that_crashes_in_its_pause_keeps_the_others_from_the_update() {
+    let lab = Lab::new(2);
+    let stack = |life| {
+        format!(
+            "steps: {{a: {{nodes: all, settle: 0s, rollout: {{canary: 1, pause: 5s}}, services: {{a: {{exec: [sleep, {life}], unit: {{Service: {{RestartSec: 0}}}}}}}}}}}}"
+        )
+    };
+    lab.deploy(&stack("infinity")).ok();
+    let pid = lab.main_pid(2, "a");
+    lab.stack(&stack("3"));
+    lab.start("deploy .").await_text("n1 is not healthy: a.service has crashed since its update");
+    assert_eq!(lab.main_pid(2, "a"), pid);
+}
+
+#[test]
+fn a_failing_drain_stops_the_update_of_a_healthy_node_and_not_that_of_a_hung_one() {
+    let lab = Lab::new(1);
+    lab.stack(&web("    drain: 'false'"));
+    lab.run("deploy . -p version=v1").ok();
+    lab.run("deploy . -p version=v2").exits(1).says("the drain script exited with status 1");
+    lab.sh(1, "rm /run/www/index.html");
+    lab.run("deploy . -p version=v2").ok();
+    assert_eq!(starts(&lab, 1), "v1 v2");
+}

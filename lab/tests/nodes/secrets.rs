@@ -30,6 +30,7 @@ steps:
     files:
       /etc/app.conf: {content: "password={{ params.password }}\n"}
       /etc/app.key: {source: app.key, secret: true}
+      /etc/app.upper: {content: "{{ params.password | upper }}"}
       /etc/app.token: {content: "{{ steps.make.outputs.token[0] }}"}
       /etc/app.echoed: {content: "{{ steps.make.outputs.echoed[0] }}"}
     run: |
@@ -56,7 +57,7 @@ fn lab() -> Lab {
 
 #[track_caller]
 fn assert_clean(text: &str) {
-    for secret in [&PASSWORD[..5], &PASSWORD[7..], "p%40ssw0rd", NEXT_PASSWORD, KEY, TOKEN] {
+    for secret in [&PASSWORD[..5], &PASSWORD[7..], "p%40ssw0rd", "S3CRET", NEXT_PASSWORD, KEY, TOKEN] {
         assert!(!text.contains(secret), "{secret} shows in:\n{text}");
     }
 }
@@ -92,7 +93,7 @@ fn secrets_are_masked_in_all_that_an_operator_sees_and_sealed_in_the_database() 
         "status app",
         "history app",
         "outputs app",
-        "exec --all -- cat /etc/app.conf /etc/app.key /etc/app.token",
+        "exec --all -- cat /etc/app.conf /etc/app.key /etc/app.token /etc/app.upper",
     ] {
         seen.extend([lab.run(command).ok(), lab.run(&format!("--json {command}")).ok()]);
     }

@@ -12,7 +12,10 @@ fn a_service_that_does_not_stay_up_fails_its_step_and_the_fix_works_at_once() {
     lab.deploy(&service("{exec: [/opt/missing]}"))
         .exits(1)
         .says("its program /opt/missing is missing or cannot be executed");
-    lab.deploy(&service("{exec: [sh, -c, 'echo goodbye']}")).exits(1).says("exited with status 0").says("| goodbye");
+    lab.deploy(&service("{exec: [sh, -c, 'seq 100; echo goodbye']}"))
+        .exits(1)
+        .says("exited with status 0")
+        .says("| goodbye");
     lab.deploy(&service("{exec: [sh, -c, 'sleep 0.5; exit 3']}"))
         .exits(1)
         .says("serve failed on n1: app.service did not stay up");

@@ -141,3 +141,10 @@ fn tolerated_failures_let_the_run_go_on_and_one_more_stops_it() {
         assert_eq!(model.bench.verdict(&run), Some(verdict));
     }
 }
+
+#[test]
+fn a_canarys_failure_is_never_tolerated() {
+    let mut model = serving(3);
+    model.bench.deploy(&web("bad", "rollout: {batch: 3, canary: 1, max_failures: 2}"));
+    assert_eq!(model.waves(), ["n1 web", "n1 web"], "the update, and its rollback");
+}

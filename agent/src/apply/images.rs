@@ -1,0 +1,36 @@
+//! Has a step's container images on the node before any container is stopped.
+
+use anyhow::Context;
+use stoker_proto::{Shell, Step};
+
+use super::Bench;
+use super::failure::Failure;
+use super::process::Command;
+
+/// In the order in which a container's unit looks for them.
+const ENGINES: [&str; 2] = ["docker", "podman"];
+
+pub async fn pull_missing(step: &Step, bench: &mut Bench) -> Result<(), Failure> {
+    for service in step.services.iter().filter(|service| !service.image.is_empty() && !service.stopped) {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let engine =
+            ENGINES.into_iter().find(|engine| std::env::split_paths(&path).any(|folder| folder.join(engine).is_file()));
+        let engine = engine
+            .with_context(|| format!("{} is a container, and the node has neither Docker nor podman", service.unit))?;
+        let command = |verb: &[&str]| {
+            Command::new(
+                [&[engine], verb, &[&service.image]].concat().into_iter().map(Into::into).collect(),
+                &Shell::default(),
+            )
+        };
+        match command(&["image", "inspect"])?.run(engine, None, bench.stop.arrived()).await {
+            Err(failure) if failure.has_exit() => {
+                bench.log.note(format_args!("pulling {}", service.image));
+                let pulled = command(&["pull"])?.run(engine, Some(&mut bench.log), bench.stop.arrived()).await;
+                pulled.map_err(|failure| failure.context(&format!("cannot pull {}", service.image)))?;
+            }
+            inspected => inspected?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,130 @@
+//! Which of a step's packages are installed. Nothing here changes the node.
+
+use std::path::Path;
+use std::process::Stdio;
+
+use anyhow::{Context, ensure};
+use stoker_proto::Package;
+use tokio::process::Command;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Manager {
+    Apt,
+    Dnf,
+}
+
+impl Manager {
+    pub fn of_this_node() -> Option<Self> {
+        let has = |program: &str| Path::new("/usr/bin").join(program).exists();
+        [(Self::Apt, "apt-get"), (Self::Dnf, "dnf")]
+            .into_iter()
+            .find(|(_, program)| has(program))
+            .map(|(manager, _)| manager)
+    }
+
+    pub fn required() -> anyhow::Result<Self> {
+        Self::of_this_node().context("the node has neither apt nor dnf")
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Apt => "apt",
+            Self::Dnf => "dnf",
+        }
+    }
+
+    /// How the manager's command line names a package.
+    pub fn argument(self, Package { name, version }: &Package) -> String {
+        match self {
+            _ if version.is_empty() => name.clone(),
+            Self::Apt => format!("{name}={version}"),
+            Self::Dnf => format!("{name}-{version}"),
+        }
+    }
+}
+
+pub fn list(packages: &[Package]) -> String {
+    packages.iter().map(|package| Manager::Apt.argument(package)).collect::<Vec<_>>().join(", ")
+}
+
+pub async fn missing(packages: &[Package]) -> anyhow::Result<Vec<Package>> {
+    let mut missing = packages.to_vec();
+    if missing.is_empty() {
+        return Ok(missing);
+    }
+    match Manager::required()? {
+        Manager::Apt => {
+            let format = "${db:Status-Status}\t${Package}\t${Architecture}\t${Version}\t${Provides}\n";
+            let listed = Command::new("dpkg-query")
+                .args(["--show", "--showformat", format])
+                .output()
+                .await
+                .context("cannot run dpkg-query")?;
+            ensure!(listed.status.success(), "dpkg-query failed: {}", String::from_utf8_lossy(&listed.stderr).trim());
+            let listed = String::from_utf8_lossy(&listed.stdout);
+            missing.retain(|package| !listed.lines().any(|line| satisfies(line, package)));
+        }
+        Manager::Dnf => {
+            missing.clear();
+            for package in packages {
+                missing.extend((!rpm_has(package).await.context("cannot run rpm")?).then(|| package.clone()));
+            }
+        }
+    }
+    Ok(missing)
+}
+
+/// Whether a line of `dpkg-query` is the package, or provides it.
+fn satisfies(line: &str, package: &Package) -> bool {
+    let ["installed" | "triggers-pending" | "triggers-awaited", name, architecture, version, provides] =
+        line.split('\t').collect::<Vec<_>>()[..]
+    else {
+        return false;
+    };
+    let named = package.name == name || package.name.split_once(':') == Some((name, architecture));
+    match package.version.strip_suffix('*') {
+        _ if package.version.is_empty() => {
+            named || provides.split(", ").any(|provided| provided.split(' ').next() == Some(&package.name))
+        }
+        Some(start) => named && version.starts_with(start),
+        None => named && version == package.version,
+    }
+}
+
+async fn rpm_has(package: &Package) -> std::io::Result<bool> {
+    let rpm = async |arguments: &[&str]| Command::new("rpm").args(arguments).stdin(Stdio::null()).output().await;
+    if package.version.is_empty() {
+        return Ok(rpm(&["--query", &package.name]).await?.status.success()
+            || rpm(&["--query", "--whatprovides", &package.name]).await?.status.success());
+    }
+    // dnf takes a version with or without its release and its epoch.
+    let format = "%{VERSION}\n%{VERSION}-%{RELEASE}\n%{EPOCHNUM}:%{VERSION}\n%{EPOCHNUM}:%{VERSION}-%{RELEASE}\n";
+    let installed = rpm(&["--query", "--queryformat", format, &package.name]).await?;
+    let fits = |version: &str| {
+        package.version.strip_suffix('*').map_or(version == package.version, |start| version.starts_with(start))
+    };
+    Ok(installed.status.success() && String::from_utf8_lossy(&installed.stdout).lines().any(fits))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_package_counts_when_it_is_fully_installed_at_its_version_or_provided() {
+        let holds =
+            |line, name: &str, version: &str| satisfies(line, &Package { name: name.into(), version: version.into() });
+        let mawk = "installed\tmawk\tamd64\t1.3.4-1\tawk (= 1), other";
+        assert!(
+            holds(mawk, "mawk", "")
+                && holds(mawk, "mawk:amd64", "1.3.4-1")
+                && holds(mawk, "mawk", "1.3.*")
+                && holds(mawk, "awk", "")
+        );
+        assert!(!holds(mawk, "mawk", "1.3.4") && !holds(mawk, "mawk:i386", "") && !holds(mawk, "aw", ""));
+        assert!(
+            !holds("config-files\tmawk\tamd64\t1\t", "mawk", "")
+                && !holds("half-configured\tmawk\tamd64\t1\t", "mawk", "")
+        );
+    }
+}

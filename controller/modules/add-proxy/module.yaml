@@ -1,0 +1,61 @@
+description: |
+  An HTTP and HTTPS proxy for Docker or podman, the package manager and login shells.
+  With none set it does nothing. Docker is restarted only if it runs with other settings.
+
+params:
+  http_proxy: &proxy
+    default: ""
+    pattern: '|(https?|socks5h?)://[^\s"''\\`$]+'
+    description: The proxy's URL, with any password percent-encoded. Give it from a secret parameter if it has one
+  https_proxy: *proxy
+  no_proxy:
+    default: ""
+    pattern: '[\w.,:/*\[\] -]*'
+    description: Hosts and domains to reach directly, separated by commas. apt takes only the whole host names among them
+
+when: params.http_proxy or params.https_proxy or params.no_proxy
+
+files:
+  /etc/stoker/proxy.env:
+    env:
+      http_proxy: "{{ params.http_proxy or none }}"
+      HTTP_PROXY: "{{ params.http_proxy or none }}"
+      https_proxy: "{{ params.https_proxy or none }}"
+      HTTPS_PROXY: "{{ params.https_proxy or none }}"
+      no_proxy: "{{ params.no_proxy or none }}"
+      NO_PROXY: "{{ params.no_proxy or none }}"
+  /etc/profile.d/stoker-proxy.sh:
+    content: |
+      # Written by Stoker. Only root can read the settings if they hold a secret.
+      if [ -r /etc/stoker/proxy.env ]; then
+        set -a
+        . /etc/stoker/proxy.env
+        set +a
+      fi
+  /etc/systemd/system/docker.service.d/stoker-proxy.conf:
+    content: |
+      [Service]
+      EnvironmentFile=/etc/stoker/proxy.env
+  /etc/containers/containers.conf.d/stoker-proxy.conf: {template: podman.conf.j2}
+  /etc/apt/apt.conf.d/95stoker-proxy: {template: apt.conf.j2, when: node.facts.package_manager == 'apt'}
+  /etc/dnf/dnf.conf:
+    when: node.facts.package_manager == 'dnf' and (params.https_proxy or params.http_proxy)
+    marker: add-proxy
+    block: "proxy={{ params.https_proxy or params.http_proxy }}"
+
+env: {WANTED: "{{ params.http_proxy }} {{ params.https_proxy }} {{ params.no_proxy }}"}
+run: |
+  systemctl is-active --quiet docker.service || exit 0
+  running_with() { tr '\0' '\n' <"/proc/$(systemctl show --value --property MainPID docker.service)/environ" | sed -n "s/^$1=//p"; }
+  if [ "$(running_with HTTP_PROXY) $(running_with HTTPS_PROXY) $(running_with NO_PROXY)" != "$WANTED" ]; then
+    echo "restarting Docker with the new proxy settings"
+    systemctl restart docker.service
+  fi
+undo: |
+  systemctl is-active --quiet docker.service || exit 0
+  rm -f /etc/systemd/system/docker.service.d/stoker-proxy.conf
+  systemctl daemon-reload
+  systemctl restart docker.service
+
+# Restarting Docker restarts its containers, the first time too.
+rollout: {first: true}

@@ -1,0 +1,60 @@
+description: |
+  Security groups, in an nftables table of its own: what is not opened here is dropped.
+  It lasts through a reboot, and the node takes it back if it cuts the controller off.
+
+params:
+  allow:
+    type: list
+    default: []
+    description: What to open
+    items:
+      type: map
+      keys:
+        ports:
+          type: list
+          default: []
+          items: {pattern: '[0-9]{1,5}(-[0-9]{1,5})?'}
+          description: Ports, or ranges such as 31000-32000. Without any, every port
+        protocol: {default: tcp, choices: [tcp, udp], description: Of those ports}
+        from: &sources
+          type: hosts
+          default: [0.0.0.0/0, "::/0"]
+          pattern: '([0-9]{1,3}(\.[0-9]{1,3}){3}|[0-9a-fA-F]*:[0-9a-fA-F:]+)(/[0-9]{1,3})?'
+          description: "Nodes, such as \"{{ groups.web }}\", addresses, or ranges such as 10.0.0.0/8"
+  ssh_from: {<<: *sources, description: "Who may reach SSH. To close it, give []"}
+  ssh_port: {type: integer, default: 22, min: 1, max: 65535, description: Where SSH listens}
+  ping: {type: boolean, default: true, description: Whether the node answers ping}
+
+packages: [nftables]
+
+files:
+  /etc/stoker/firewall.nft: {template: firewall.nft.j2}
+  /etc/systemd/system/stoker-firewall.service:
+    content: |
+      # Written by Stoker, which overwrites changes.
+      [Unit]
+      Description=Stoker's firewall
+      DefaultDependencies=no
+      Wants=network-pre.target
+      Before=network-pre.target
+      # That unit flushes every table when it starts, reloads or stops.
+      After=nftables.service local-fs.target
+      ReloadPropagatedFrom=nftables.service
+      PartOf=nftables.service
+
+      [Service]
+      Type=oneshot
+      RemainAfterExit=yes
+      ExecStart=/usr/sbin/nft --file /etc/stoker/firewall.nft
+      ExecReload=/usr/sbin/nft --file /etc/stoker/firewall.nft
+      ExecStop=-/usr/sbin/nft delete table inet stoker
+
+      [Install]
+      WantedBy=sysinit.target
+
+services:
+  # A reload swaps the rules in one transaction, so the node is never open in between.
+  stoker-firewall: {on_change: reload}
+
+settle: 0s
+confirm: 30s

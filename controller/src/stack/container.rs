@@ -1,0 +1,110 @@
+//! A service that is a container: its keys, and the lines of its unit.
+
+use std::collections::BTreeMap;
+
+use super::reader::Reader;
+use super::scalar::{self, Expected};
+use super::unit_file::{Line, command_line};
+use crate::problem::Problem;
+use crate::yaml::Node;
+
+/// The engine is picked on the node, at each start: an earlier step may be what installs it.
+const ENGINE: &str = r#"/bin/sh -c 'exec "$$(command -v docker || command -v podman)" "$$@"' engine"#;
+
+/// The engines read a line of their environment file into a buffer of 64 KiB.
+const LONGEST_LINE: usize = 60 << 10;
+
+pub struct Container {
+    pub image: String,
+    /// For `run`, before the image.
+    options: Vec<String>,
+    args: Vec<String>,
+}
+
+/// Gives `None` if it is left out, or its condition is false.
+pub fn read(reader: &mut Reader, node: &Node) -> Result<Option<Container>, Problem> {
+    let keys = ["image", "args", "volumes", "ports", "network", "privileged", "options", "when"];
+    let Some(fields) = reader.fields(node, "a container", &keys)? else { return Ok(None) };
+    reader.when(&fields, |reader| {
+        let mut options = Vec::new();
+        options.extend(reader.field(&fields, "network", word)?.map(|network| format!("--network={network}")));
+        options.extend(
+            reader.field(&fields, "privileged", scalar::boolean)?.filter(|yes| *yes).map(|_| "--privileged".into()),
+        );
+        options.extend(reader.list(fields.get("ports"), &port)?.into_iter().map(|port| format!("--publish={port}")));
+        options.extend(
+            reader.list(fields.get("volumes"), &volume)?.into_iter().map(|volume| format!("--volume={volume}")),
+        );
+        options.extend(reader.list(fields.get("options"), &scalar::text)?);
+        let image = reader.known(fields.required("image")?, word)?.unwrap_or_default();
+        Ok(Container { image, options, args: reader.list(fields.get("args"), &scalar::text)? })
+    })
+}
+
+fn word(text: &str) -> Result<String, Expected> {
+    let valid = text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.chars().all(|character| character.is_ascii_graphic());
+    if valid { Ok(text.into()) } else { Err("a name without spaces") }
+}
+
+fn port(text: &str) -> Result<String, Expected> {
+    let numbers = text.split('/').next().unwrap_or_default();
+    let valid = numbers.contains(':')
+        && numbers.ends_with(|last: char| last.is_ascii_digit())
+        && numbers.chars().all(|c| c.is_ascii_hexdigit() || ":.-[]".contains(c));
+    if valid {
+        Ok(text.into())
+    } else {
+        Err("`NODE_PORT:CONTAINER_PORT`, with an address before it or /udp after it if need be")
+    }
+}
+
+fn volume(text: &str) -> Result<String, Expected> {
+    let valid = text
+        .split_once(":/")
+        .is_some_and(|(source, _)| source.starts_with('/') || (word(source).is_ok() && !source.contains('/')));
+    if valid {
+        scalar::line(text)
+    } else {
+        Err("`/PATH/ON/NODE:/PATH/IN/CONTAINER` or `VOLUME:/PATH`, with options such as :ro after it")
+    }
+}
+
+/// The engines' file has no quoting. Any other value goes through systemd's file and the engine's own environment.
+pub fn fits_env_file(value: &str) -> bool {
+    value.len() <= LONGEST_LINE && !value.contains(char::is_control)
+}
+
+pub fn env_file(variables: &BTreeMap<String, String>) -> String {
+    variables.iter().map(|(name, value)| format!("{name}={value}\n")).collect()
+}
+
+impl Container {
+    /// `inherited` names the variables that the engine passes on from its own environment.
+    pub fn lines<'a>(
+        &self,
+        unit: &str,
+        user: Option<&str>,
+        env_file: Option<String>,
+        inherited: impl Iterator<Item = &'a String>,
+    ) -> Vec<Line<'static>> {
+        let name =
+            unit.trim_end_matches(".service").replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "_");
+        let engine = |words: &[String]| format!("{ENGINE} {}", command_line(words));
+        let mut run = vec!["run".into(), "--rm".into(), format!("--name={name}")];
+        run.extend(user.map(|user| format!("--user={user}")));
+        run.extend(env_file.map(|path| format!("--env-file={path}")));
+        run.extend(inherited.map(|variable| format!("--env={variable}")));
+        run.extend(self.options.iter().chain([&self.image]).chain(&self.args).cloned());
+        // A crash can leave the container behind, holding its name.
+        let remove = format!("-{}", engine(&["rm".into(), "--force".into(), name.clone()]));
+        vec![
+            ("Unit", "Wants", "docker.service".into()),
+            ("Unit", "After", "docker.service".into()),
+            ("Service", "ExecStartPre", remove.clone()),
+            ("Service", "ExecStart", engine(&run)),
+            ("Service", "ExecStop", format!("-{}", engine(&["stop".into(), name]))),
+            ("Service", "ExecStopPost", remove),
+        ]
+    }
+}
