@@ -21,13 +21,18 @@ pub fn gather(chosen: Option<IpAddr>, controller: &str) -> anyhow::Result<Facts>
         hostname: hostname()?,
         os: release.as_ref().map_or("linux", OsRelease::id).into(),
         os_version: release.as_ref().and_then(OsRelease::version_id).unwrap_or_default().into(),
-        architecture: nix::sys::utsname::uname()?.machine().to_string_lossy().into(),
+        architecture: architecture()?,
         cpus: std::thread::available_parallelism()?.get().try_into()?,
         memory: nix::sys::sysinfo::sysinfo()?.ram_total(),
         boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into(),
         package_manager: Manager::of_this_node().map(Manager::name).unwrap_or_default().into(),
         agent_version: env!("CARGO_PKG_VERSION").into(),
+        abilities: stoker_proto::ABILITIES.map(Into::into).into(),
     })
+}
+
+pub fn architecture() -> anyhow::Result<String> {
+    Ok(nix::sys::utsname::uname()?.machine().to_string_lossy().into())
 }
 
 pub fn hostname() -> anyhow::Result<String> {

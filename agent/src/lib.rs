@@ -14,6 +14,7 @@
 mod applied;
 pub mod apply;
 mod blobs;
+mod cloud_init;
 mod digest;
 mod drift;
 mod durable;
@@ -26,7 +27,10 @@ pub mod ledger;
 pub mod link;
 mod packages;
 mod probe;
+mod service;
 pub mod state;
+pub mod status;
 pub mod survey;
 mod systemd;
+pub mod upgrade;
 pub mod worker;

@@ -1,19 +1,20 @@
 use std::ffi::OsString;
+use std::io::Write;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use stoker_agent::journal::AttemptId;
-use stoker_agent::state::StateDir;
-use stoker_agent::{apply, enrol, link};
+use stoker_agent::state::{self, StateDir};
+use stoker_agent::{apply, enrol, link, status, upgrade};
 
 /// Runs Stoker's deployment steps on this node.
 #[derive(Parser)]
 #[command(name = "stoker-agent", version)]
 struct Arguments {
     /// Where the node's identity and records are kept
-    #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/stoker-agent")]
+    #[arg(long, global = true, value_name = "DIR", default_value = state::DEFAULT)]
     state_dir: PathBuf,
     #[command(subcommand)]
     command: Command,
@@ -21,7 +22,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Enrol this machine with a controller
+    /// Enrol this machine with a controller, and start the service
     Join {
         /// What `controller token create` printed
         token: String,
@@ -34,6 +35,18 @@ enum Command {
     },
     /// Stay connected to the controller and run its steps; stoker-agent.service starts this
     Run,
+    /// Say whether this machine is enrolled and connected, and why not; exit with 1 unless it is
+    Status,
+    /// Stop the service and remove this node's identity. What was deployed keeps running
+    Leave,
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual's pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
+    /// Print the controller's package of that version of the agent; the module upgrade-agent runs this
+    #[command(hide = true)]
+    Download { version: String },
     /// Carry out one attempt from the journal; each step's unit starts this
     #[command(hide = true)]
     Apply {
@@ -54,12 +67,24 @@ enum Command {
     },
 }
 
-fn run(arguments: Arguments) -> anyhow::Result<()> {
+fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let state = StateDir::new(std::path::absolute(arguments.state_dir)?);
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
-    match arguments.command {
+    let done = match arguments.command {
         Command::Join { token, name, address } => runtime()?.block_on(enrol::join(&state, &token, name, address)),
         Command::Run => runtime()?.block_on(link::run(state)),
+        Command::Status => {
+            let connected = runtime()?.block_on(status::show(&state))?;
+            return Ok(if connected { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+        }
+        Command::Leave => runtime()?.block_on(enrol::leave(&state)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "stoker-agent", &mut script);
+            Ok(std::io::stdout().write_all(&script)?)
+        }
+        Command::Manual { folder } => Ok(clap_mangen::generate_to(Arguments::command(), folder)?),
+        Command::Download { version } => runtime()?.block_on(upgrade::download(&state, version)),
         Command::Probe { stack, step } => runtime()?.block_on(apply::probe(&state, &stack, &step)),
         Command::Apply { attempt, confirm_only } => {
             let runtime = runtime()?;
@@ -69,13 +94,14 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
             ended
         }
         Command::Become { user, command } => apply::become_user(&user, &command),
-    }
+    };
+    done.map(|()| ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {
     tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
     match run(Arguments::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(status) => status,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE

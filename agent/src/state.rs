@@ -1,12 +1,15 @@
 //! The layout of the agent's state folder. Only root can enter it.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Context;
 
 use crate::durable;
+
+pub const DEFAULT: &str = "/var/lib/stoker-agent";
 
 #[derive(Clone, Debug)]
 pub struct StateDir(PathBuf);
@@ -27,6 +30,10 @@ impl StateDir {
             durable::sync_parent(&self.0)
         };
         create().with_context(|| format!("cannot set up {}; the agent must run as root", self.0.display()))
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.0 == Path::new(DEFAULT)
     }
 
     pub fn root(&self) -> &Path {
@@ -70,8 +77,22 @@ impl StateDir {
         self.0.join("applied")
     }
 
-    /// Held by the running agent, so that two never share a journal.
-    pub fn lock(&self) -> PathBuf {
-        self.0.join("lock")
+    /// What the running agent last said of itself.
+    pub fn status(&self) -> PathBuf {
+        self.0.join("status")
+    }
+
+    /// Keeps any other agent off this folder for as long as the file is open. Gives `None` if one is running.
+    pub fn claim(&self) -> anyhow::Result<Option<File>> {
+        let lock = File::create(self.0.join("lock"))
+            .with_context(|| format!("cannot use {}; the agent must run as root", self.0.display()))?;
+        // `status` holds it for a moment, to learn whether an agent does.
+        for _ in 0..5 {
+            if lock.try_lock().is_ok() {
+                return Ok(Some(lock));
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(None)
     }
 }

@@ -182,9 +182,12 @@ impl Systemd {
     /// Whether the unit has a process or is about to.
     pub async fn alive(&self, unit: &str) -> anyhow::Result<bool> {
         let properties = self.properties(unit, "Unit").await?;
-        let queued =
-            properties.get("Job").and_then(|job| <(u32, OwnedObjectPath)>::try_from(job.try_clone().ok()?).ok());
-        Ok(!matches!(text(&properties, "ActiveState"), "inactive" | "failed") || queued.is_some_and(|(id, _)| id != 0))
+        Ok(!matches!(text(&properties, "ActiveState"), "inactive" | "failed") || has_job(&properties))
+    }
+
+    /// Whether the unit is yet to be started or stopped, or is in the middle of that.
+    pub async fn has_job(&self, unit: &str) -> anyhow::Result<bool> {
+        Ok(has_job(&self.properties(unit, "Unit").await?))
     }
 
     /// Runs a job to its end, and tells whether systemd called it done.
@@ -316,6 +319,11 @@ fn first_text<'a>(value: &'a Value) -> Option<&'a str> {
         Value::Structure(structure) => first_text(structure.fields().first()?),
         _ => None,
     }
+}
+
+fn has_job(properties: &HashMap<String, OwnedValue>) -> bool {
+    let job = properties.get("Job").and_then(|job| <(u32, OwnedObjectPath)>::try_from(job.try_clone().ok()?).ok());
+    job.is_some_and(|(id, _)| id != 0)
 }
 
 fn text<'a>(properties: &'a HashMap<String, OwnedValue>, name: &str) -> &'a str {

@@ -17,13 +17,16 @@ use crate::journal::{AttemptId, Entry, Journal};
 use crate::state::StateDir;
 use crate::survey::Surveyor;
 use crate::systemd::{Bus, Transient};
-use crate::{apply, blobs};
+use crate::{apply, blobs, cloud_init};
 
 /// How often a running attempt's unit is looked at. Results arrive by inotify; this finds a unit that died without one.
 const LOOK_IN: Duration = Duration::from_secs(1);
 
 /// How long after its timeout systemd stops a unit whose `apply` has not stopped by itself.
 const OVERTIME: Duration = Duration::from_secs(30);
+
+/// How long a step waits for cloud-init.
+const FIRST_BOOT: Duration = Duration::from_secs(30 * 60);
 
 pub struct Worker {
     pub journal: Journal,
@@ -144,6 +147,7 @@ impl Worker {
         let entry = self.journal.entry(&id);
         let mut turn = None;
         let launch = async {
+            self.await_cloud_init(&id, &job).await?;
             turn = Some(self.await_turn(&id).await);
             self.launch(&id, &job).await
         };
@@ -170,6 +174,23 @@ impl Worker {
         {
             tracing::warn!("cannot remove unused source files: {error:#}");
         }
+    }
+
+    /// A command does not wait, so that an operator can look into a first boot that hangs.
+    async fn await_cloud_init(&self, id: &AttemptId, job: &Job) -> anyhow::Result<()> {
+        let finished = async {
+            while !job.stack.is_empty()
+                && !self.journal.entry(id).started()?
+                && cloud_init::is_running(&self.bus).await?
+            {
+                self.set_waiting(id, "cloud-init has not finished".into());
+                tokio::time::sleep(LOOK_IN).await;
+            }
+            Ok(())
+        };
+        tokio::time::timeout(FIRST_BOOT, finished)
+            .await
+            .with_context(|| format!("cloud-init did not finish within {}", humantime::format_duration(FIRST_BOOT)))?
     }
 
     async fn await_turn(&self, id: &AttemptId) -> tokio::sync::MutexGuard<'_, ()> {

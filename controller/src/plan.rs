@@ -148,6 +148,7 @@ pub struct Facts {
     pub boot_id: String,
     pub agent_version: String,
     pub package_manager: String,
+    pub abilities: Vec<String>,
 }
 
 /// Each group's members in index order, by the group's position in the plan.

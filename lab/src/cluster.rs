@@ -43,6 +43,8 @@ impl Cluster {
         let controller = Machine::build(&site, "controller", 2, &image, vec![server])?;
         controller
             .preinstall_unit("stoker-controller.service", include_str!("../../systemd/stoker-controller.service"))?;
+        controller
+            .preinstall("/etc/sysusers.d/stoker.conf", include_str!("../../systemd/stoker-controller.sysusers"))?;
         controller.power_on()?;
         let node = |number: u8| {
             let node = Machine::build(&site, &format!("n{number}"), 10 + number, &image, vec![agent.clone()])?;
@@ -52,6 +54,14 @@ impl Cluster {
         let nodes = (1..=nodes).map(node).collect::<anyhow::Result<Vec<_>>>()?;
         nodes.iter().chain([&controller]).try_for_each(Machine::await_boot)?;
         Ok(Self { site, controller, nodes, programs: programs.into(), keeper })
+    }
+
+    /// Adds a machine that is off, and has no agent.
+    pub fn add_bare(&mut self) -> anyhow::Result<Machine> {
+        let number = u8::try_from(self.nodes.len() + 1)?;
+        let machine = Machine::build(&self.site, &format!("n{number}"), 10 + number, &image::ensure()?, Vec::new())?;
+        self.nodes.push(machine.clone());
+        Ok(machine)
     }
 
     pub fn operator(&self) -> Command {

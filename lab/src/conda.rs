@@ -1,4 +1,4 @@
-//! The programs that the tests need and Debian does not have: CoreDNS, and Kubernetes' API server with etcd.
+//! What the lab needs and Debian does not have, from conda-forge.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -8,31 +8,47 @@ use anyhow::Context;
 
 use crate::{command, host, image};
 
-const PACKAGES: [&str; 4] = ["coredns", "etcd", "kubernetes-server", "kubernetes-client"];
+/// Packages that are installed together, in a folder of the cache.
+pub struct Set {
+    folder: &'static str,
+    packages: &'static [&'static str],
+}
 
-/// The folder that holds them. Installs them from conda-forge if the cache has none.
-pub fn ensure() -> anyhow::Result<PathBuf> {
-    let prefix = Path::new(image::CACHE).join("conda-forge");
-    fs::create_dir_all(image::CACHE)?;
-    let lock = File::create(prefix.with_extension("lock"))?;
-    lock.lock()?;
-    let done = prefix.join("installed");
-    if fs::read_to_string(&done).ok() != Some(PACKAGES.join(" ")) {
-        let installer = ["micromamba", "mamba", "conda"].into_iter().find(|installer| host::has(installer));
-        let installer = installer.context(
-            "the tests of CoreDNS and of the Kubernetes manifests need micromamba, mamba or conda on the PATH",
-        )?;
-        eprintln!("lab: installing {} from conda-forge, once, in {}", PACKAGES.join(", "), prefix.display());
-        if prefix.exists() {
-            fs::remove_dir_all(&prefix)?;
-        }
-        let mut create = Command::new(installer);
-        create
-            .args(["create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"])
-            .arg(&prefix)
-            .args(PACKAGES);
-        command::output(create.stdin(Stdio::null()))?;
-        fs::write(done, PACKAGES.join(" "))?;
+/// For the tests of modules.
+pub const SERVERS: Set =
+    Set { folder: "conda-forge", packages: &["coredns", "etcd", "kubernetes-server", "kubernetes-client"] };
+
+/// For linking the packaged programs.
+pub const OLD_GLIBC: Set = Set {
+    folder: "glibc",
+    packages: &[if cfg!(target_arch = "aarch64") { "sysroot_linux-aarch64=2.28" } else { "sysroot_linux-64=2.28" }],
+};
+
+impl Set {
+    pub fn prefix(&self) -> PathBuf {
+        Path::new(image::CACHE).join(self.folder)
     }
-    Ok(prefix.join("bin"))
+
+    /// Gives the folder that holds them. Installs them if the cache has none.
+    pub fn ensure(&self) -> anyhow::Result<PathBuf> {
+        let (prefix, names) = (self.prefix(), self.packages.join(" "));
+        fs::create_dir_all(image::CACHE)?;
+        let lock = File::create(prefix.with_extension("lock"))?;
+        lock.lock()?;
+        let done = prefix.join("installed");
+        if fs::read_to_string(&done).ok().as_ref() != Some(&names) {
+            let installer = ["micromamba", "mamba", "conda"].into_iter().find(|installer| host::has(installer));
+            let installer =
+                installer.with_context(|| format!("getting {names} needs micromamba, mamba or conda on the PATH"))?;
+            eprintln!("lab: installing {names} from conda-forge, once, in {}", prefix.display());
+            if prefix.exists() {
+                fs::remove_dir_all(&prefix)?;
+            }
+            let mut create = Command::new(installer);
+            create.args(["create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"]);
+            command::output(create.arg(&prefix).args(self.packages).stdin(Stdio::null()))?;
+            fs::write(done, names)?;
+        }
+        Ok(prefix)
+    }
 }

@@ -8,7 +8,9 @@ use anyhow::{bail, ensure};
 use crate::command;
 
 /// Each program, with the Debian package that has it.
-const PROGRAMS: [(&str, &str); 6] = [
+pub type Programs = [(&'static str, &'static str)];
+
+pub const FOR_NODES: &Programs = &[
     ("systemd-nspawn", "systemd-container"),
     ("mmdebstrap", "mmdebstrap"),
     ("ip", "iproute2"),
@@ -16,6 +18,9 @@ const PROGRAMS: [(&str, &str); 6] = [
     ("pgrep", "procps"),
     ("script", "bsdutils"),
 ];
+
+pub const FOR_PACKAGING: &Programs = &[("dpkg-deb", "dpkg"), ("rpmbuild", "rpm"), ("objdump", "binutils")];
+pub const FOR_TESTS: &Programs = &[("lintian", "lintian"), ("rpmlint", "rpmlint")];
 
 const KEYRING: (&str, &str) = ("/usr/share/keyrings/debian-archive-keyring.gpg", "debian-archive-keyring");
 
@@ -35,9 +40,9 @@ pub fn require_privileges() -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn install_packages() -> anyhow::Result<()> {
+pub fn install_packages(programs: &Programs) -> anyhow::Result<()> {
     let mut missing: Vec<_> =
-        PROGRAMS.iter().filter(|(program, _)| !has(program)).map(|(_, package)| *package).collect();
+        programs.iter().filter(|(program, _)| !has(program)).map(|(_, package)| *package).collect();
     missing.extend((!Path::new(KEYRING.0).exists()).then_some(KEYRING.1));
     if missing.is_empty() {
         return Ok(());

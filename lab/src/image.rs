@@ -11,10 +11,9 @@ use crate::{command, host};
 
 pub(crate) const CACHE: &str = "/var/cache/stoker-lab";
 
+const BASE: &[&str] = &["systemd", "systemd-sysv", "dbus"];
+
 const PACKAGES: &[&str] = &[
-    "systemd",
-    "systemd-sysv",
-    "dbus",
     "iproute2",
     "procps",
     "curl",
@@ -30,30 +29,43 @@ const PACKAGES: &[&str] = &[
     "dnf",
     "rpm",
     "createrepo-c",
-    "python3-yaml",
+    "faketime",
 ];
 
-/// Runs in the new image. A machine boots with nothing started that a test did not ask for, and with no identity.
+/// Runs in every new image. A machine boots with no identity.
+const FINISH_BASE: &str = "
+    systemctl --quiet mask console-getty.service apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer
+    rm -f /var/lib/dbus/machine-id /etc/resolv.conf
+    : >/etc/machine-id
+    : >/etc/resolv.conf
+    # No mirror is in reach, and a test adds the repository that it wants.
+    : >/etc/apt/sources.list
+";
+
+/// Nothing starts that a test did not ask for.
 const FINISH: &str = "
     systemctl --quiet disable zookeeper haproxy nftables nginx docker-registry
     touch /etc/cloud/cloud-init.disabled
     find /etc/systemd/system -name 'podman*' -delete
-    systemctl --quiet mask console-getty.service apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer
-    rm -f /var/lib/dbus/machine-id /etc/resolv.conf
-    # No mirror is in reach, and a test adds the repository that it wants.
-    : >/etc/apt/sources.list
     # What podman needs inside a container.
     printf '[storage]\\ndriver = \"vfs\"\\nrunroot = \"/run/containers/storage\"\\ngraphroot = \"/var/lib/containers/storage\"\\n' >/etc/containers/storage.conf
     printf '[containers]\\ncgroups = \"disabled\"\\n' >/etc/containers/containers.conf
-    : >/etc/machine-id
-    : >/etc/resolv.conf
 ";
 
-/// The image's folder. Builds it if the cache has none.
+/// The image with all that the tests use.
 pub fn ensure() -> anyhow::Result<PathBuf> {
-    let suite = host::suite()?;
+    cached(host::suite()?, &[BASE, PACKAGES].concat(), &[FINISH_BASE, FINISH].concat())
+}
+
+/// An image of a Debian release, with only what a node must have.
+pub fn minimal(suite: &str) -> anyhow::Result<PathBuf> {
+    cached(suite, BASE, FINISH_BASE)
+}
+
+/// The image's folder. Builds it if the cache has none.
+fn cached(suite: &str, packages: &[&str], finish: &str) -> anyhow::Result<PathBuf> {
     let mut recipe = DefaultHasher::new();
-    (PACKAGES, FINISH).hash(&mut recipe);
+    (packages, finish).hash(&mut recipe);
     let image = Path::new(CACHE).join(format!("{suite}-{:016x}", recipe.finish()));
     if image.exists() {
         return Ok(image);
@@ -75,11 +87,11 @@ pub fn ensure() -> anyhow::Result<PathBuf> {
             "mmdebstrap",
             "--quiet",
             "--variant=minbase",
-            &format!("--include={}", PACKAGES.join(",")),
+            &format!("--include={}", packages.join(",")),
             suite,
         ]);
         command::output(build.arg(&draft).stdin(Stdio::null()))?;
-        command::output(Command::new("chroot").arg(&draft).args(["sh", "-ec", FINISH]))?;
+        command::output(Command::new("chroot").arg(&draft).args(["sh", "-ec", finish]))?;
         fs::rename(&draft, &image)?;
     }
     Ok(image)

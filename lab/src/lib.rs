@@ -9,4 +9,6 @@ pub mod conda;
 pub mod host;
 pub mod image;
 pub mod machine;
+pub mod package;
 pub mod site;
+pub mod trial;

@@ -167,9 +167,15 @@ impl Machine {
         command::output(&mut self.command(&["sh", "-ec", script])?).with_context(|| format!("on {}", self.name))
     }
 
+    /// Copies a file of the host into a folder of the machine, and gives its path there.
+    pub fn copy(&self, file: &Path, folder: &str) -> anyhow::Result<String> {
+        let path = format!("{folder}/{}", file.file_name().unwrap_or_default().display());
+        self.write(&path, &fs::read(file)?).map(|()| path)
+    }
+
     pub fn write(&self, path: &str, content: &[u8]) -> anyhow::Result<()> {
         let mut cat =
-            self.command(&["sh", "-ec", r#"mkdir -p "${0%/*}"; cat >"$0""#, path])?.stdin(Stdio::piped()).spawn()?;
+            self.command(&["sh", "-ec", r#"mkdir -p "${0%/*}/"; cat >"$0""#, path])?.stdin(Stdio::piped()).spawn()?;
         cat.stdin.take().context("no pipe")?.write_all(content)?;
         ensure!(cat.wait()?.success(), "cannot write {path} on {}", self.name);
         Ok(())

@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use clap::Parser;
 use lab::machine::Machine;
 use lab::site::Site;
-use lab::{cluster, command, conda, host, image};
+use lab::{cluster, command, conda, host, image, package, trial};
 
 /// Throwaway systemd nodes for trying and testing Stoker.
 #[derive(Parser)]
@@ -30,6 +30,14 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Build the .deb and .rpm packages into dist/
+    Package,
+    /// Follow the installation page with those packages, on fresh machines
+    Try {
+        /// Debian releases, such as bullseye, bookworm and trixie
+        #[arg(required = true)]
+        suites: Vec<String>,
+    },
     /// Run `controller` against the nodes that `demo --keep` left
     #[command(disable_help_flag = true)]
     Controller {
@@ -44,10 +52,13 @@ enum Task {
     },
     /// Remove the nodes that `demo --keep` left
     Down,
-    /// Install the lab's packages and build its image
+    /// Install and fetch what those jobs need
     #[command(hide = true)]
     Prepare {
-        /// Also fetch what only the tests need
+        #[arg(long)]
+        nodes: bool,
+        #[arg(long)]
+        packaging: bool,
         #[arg(long)]
         tests: bool,
     },
@@ -82,6 +93,16 @@ fn as_root(lab: &Path) -> Command {
     sudo
 }
 
+/// The tests of the packages have this in their names.
+const PACKAGED: &str = "packaged";
+
+/// The packages take minutes to build, so a run of some other tests does without them.
+fn takes_packages(arguments: &[OsString]) -> bool {
+    let names: Vec<_> =
+        arguments.iter().map(|argument| argument.to_string_lossy()).filter(|name| !name.starts_with('-')).collect();
+    names.is_empty() || names.iter().any(|name| name.contains(PACKAGED))
+}
+
 fn standing_demo() -> anyhow::Result<Site> {
     let site = Site::named(demo::NAME);
     ensure!(site.folder().exists(), "no nodes are up; start them with `cargo lab demo --keep`");
@@ -94,12 +115,22 @@ fn run(task: Task) -> anyhow::Result<()> {
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("the lab is in no workspace")?;
     host::require_privileges()?;
     // Building is left to the user's own account; only what needs root gets it.
-    if matches!(task, Task::Demo { .. } | Task::Test { .. }) && std::env::var_os(BUILT).is_none() {
-        let testing = matches!(task, Task::Test { .. });
-        command::show(as_root(&lab).arg("prepare").args(testing.then_some("--tests")))?;
-        command::show(
-            cargo(workspace).args(["build", "--locked", "--workspace"]).args(testing.then_some("--all-targets")),
-        )?;
+    let prepare = |needs: &[&str]| command::show(as_root(&lab).arg("prepare").args(needs));
+    let build =
+        |targets: &[&str]| command::show(cargo(workspace).args(["build", "--locked", "--workspace"]).args(targets));
+    let package = || prepare(&["--packaging"]).and_then(|()| package::build(cargo(workspace), workspace, programs));
+    match &task {
+        _ if std::env::var_os(BUILT).is_some() => {}
+        Task::Demo { .. } => prepare(&["--nodes"]).and_then(|()| build(&[]))?,
+        Task::Test { arguments } => {
+            prepare(&["--nodes", "--tests"])?;
+            build(&["--all-targets"])?;
+            if takes_packages(arguments) {
+                package()?;
+            }
+        }
+        Task::Package | Task::Try { .. } => package()?,
+        _ => {}
     }
     let replace_self = |command: &mut Command| Err(command.exec().into());
     match task {
@@ -111,24 +142,42 @@ fn run(task: Task) -> anyhow::Result<()> {
             }
             // The end-to-end tests mostly wait, so more of them fit than there are cores.
             test.env("RUST_TEST_THREADS", std::env::var_os("RUST_TEST_THREADS").unwrap_or("4".into()));
-            replace_self(test.arg("--").args(arguments))
+            test.arg("--").args(&arguments);
+            if !takes_packages(&arguments) {
+                test.args(["--skip", PACKAGED]);
+            }
+            replace_self(&mut test)
         }
+        Task::Package => command::show(Command::new("ls").args(["-l", "dist"]).current_dir(workspace)),
         _ if !host::is_root() => replace_self(as_root(&lab).args(std::env::args_os().skip(1))),
         Task::Demo { keep, name } => demo::run(&name, workspace, programs, keep),
+        Task::Try { suites } => suites.iter().try_for_each(|suite| {
+            host::install_packages(host::FOR_NODES)?;
+            let name = format!("try-{}-{suite}", std::process::id());
+            println!("Debian {suite}:\n{}", trial::run(&name, suite, workspace, &lab)?);
+            Ok(())
+        }),
         Task::Controller { arguments } => replace_self(cluster::operator(&standing_demo()?, programs).args(arguments)),
         Task::Shell { machine, command } => {
             let command = if command.is_empty() { vec!["bash".into()] } else { command };
             replace_self(&mut Machine::standing(&standing_demo()?, &machine).command(&command)?)
         }
         Task::Down => Site::unowned().iter().try_for_each(Site::remove),
-        Task::Prepare { tests } => {
-            host::install_packages()?;
-            Site::unowned().iter().filter(|site| site.name() != demo::NAME).try_for_each(Site::remove)?;
-            // The tests that need these then fail with the same reason, and the others still run.
-            if let Some(Err(error)) = tests.then(conda::ensure) {
-                eprintln!("lab: {error:#}");
+        Task::Prepare { nodes, packaging, tests } => {
+            if packaging {
+                host::install_packages(host::FOR_PACKAGING)?;
+                conda::OLD_GLIBC.ensure()?;
             }
-            image::ensure().map(drop)
+            if tests {
+                host::install_packages(host::FOR_TESTS)?;
+                conda::SERVERS.ensure()?;
+            }
+            if nodes {
+                host::install_packages(host::FOR_NODES)?;
+                Site::unowned().iter().filter(|site| site.name() != demo::NAME).try_for_each(Site::remove)?;
+                image::ensure()?;
+            }
+            Ok(())
         }
         Task::Keep { name } => Site::named(&name).keep(),
     }

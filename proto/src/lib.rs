@@ -13,6 +13,10 @@ pub const TOKEN_PREFIX: &str = "stoker1_";
 /// The largest message that either side accepts after authentication, in bytes.
 pub const MAX_MESSAGE: usize = 64 << 20;
 
+/// The [`Facts::abilities`] of an agent of this version. An older agent would pass over a field of a [`Job`] that it
+/// does not know, so each new one gets a name here.
+pub const ABILITIES: [&str; 4] = ["packages", "containers", "confirm", "drain"];
+
 macro_rules! opaque {
     ($($message:ident),*) => {$(
         impl std::fmt::Debug for $message {

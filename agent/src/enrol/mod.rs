@@ -1,32 +1,110 @@
-//! `stoker-agent join`: from a join token to the node's identity.
+//! From a join token to the node's identity, and back: `join`, a token that was left in a file, and `leave`.
 
 mod identity;
 mod pin;
 
+use std::fs;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use prost::Message;
 use rcgen::{CertificateParams, KeyPair};
+use stoker_proto::agent_client::AgentClient;
 use stoker_proto::enrolment_client::EnrolmentClient;
-use stoker_proto::{EnrolRequest, JoinToken, TOKEN_PREFIX};
+use stoker_proto::{EnrolRequest, JoinToken, Nothing, TOKEN_PREFIX};
 
 pub use self::identity::Identity;
 use self::pin::Pinned;
 use crate::link::dial;
 use crate::state::StateDir;
-use crate::{durable, facts};
+use crate::{durable, facts, service};
+
+const TOKEN_FILE: &str = "/etc/stoker/join-token";
+
+/// A clock that is further off than this is worth a warning.
+const SKEW: Duration = Duration::from_secs(30 * 60);
 
 pub async fn join(state: &StateDir, token: &str, name: Option<String>, address: Option<IpAddr>) -> anyhow::Result<()> {
-    let token =
-        read_token(token).context("this is not a whole join token; copy all that `controller token create` printed")?;
+    enrol(state, read_token(token)?, name, address).await?;
+    if !service::serves(state) {
+        eprintln!("No {} runs on this state folder, so start `stoker-agent run` yourself.", service::UNIT);
+        return Ok(());
+    }
+    service::start().with_context(|| format!("cannot start {}", service::UNIT))
+}
+
+/// The token is for the machine's own agent, and not for one that somebody runs on another folder.
+fn token_file(state: &StateDir) -> Option<PathBuf> {
+    state.is_default().then(|| TOKEN_FILE.into())
+}
+
+/// Enrols with the token in [`TOKEN_FILE`], if there is one, and deletes it.
+pub async fn use_left_token(state: &StateDir) -> anyhow::Result<()> {
+    let attempt = async {
+        let Some(path) = token_file(state) else { return Ok(()) };
+        let Some(text) = durable::found(fs::read_to_string(&path))? else { return Ok(()) };
+        let token = read_token(&text)?;
+        // A node needs no token from its own controller, and must not take new labels from one unasked.
+        if !Identity::load(state)?.is_some_and(|node| pin::matches_pem(&node.authority, &token.pin)) {
+            // A name is for good, and DHCP or cloud-init may be about to set one.
+            ensure!(
+                facts::hostname()?.split('.').next() != Some("localhost"),
+                "this machine has no host name of its own yet"
+            );
+            enrol(state, token, None, None).await?;
+        }
+        anyhow::Ok(fs::remove_file(path)?)
+    };
+    attempt.await.with_context(|| format!("cannot use {TOKEN_FILE}"))
+}
+
+/// What steps have put on the node stays, and so does the record of it.
+pub async fn leave(state: &StateDir) -> anyhow::Result<()> {
+    state.create()?;
+    if service::serves(state) {
+        service::stop().with_context(|| format!("cannot stop {}", service::UNIT))?;
+    }
+    let _claim = state.claim()?.context("an agent is running on this state folder; stop it first")?;
+    match Identity::load(state)? {
+        None => eprintln!("This machine is not enrolled."),
+        Some(node) => {
+            let tell = async {
+                let left = AgentClient::new(dial::as_node(state, &node).await?.0).leave(Nothing {}).await;
+                left.map_err(|status| anyhow!("{}", status.message()))
+            };
+            match tell.await {
+                Ok(_) => eprintln!("This machine is no longer the node {}, and that name is free.", node.name),
+                Err(error) => eprintln!(
+                    "This machine is no longer the node {}, but that name may stay taken: {error:#}",
+                    node.name
+                ),
+            }
+        }
+    }
+    for path in token_file(state).into_iter().chain([state.identity(), state.key()]) {
+        durable::found(fs::remove_file(&path)).with_context(|| format!("cannot remove {}", path.display()))?;
+    }
+    Ok(durable::sync_folder(state.root())?)
+}
+
+async fn enrol(
+    state: &StateDir,
+    token: JoinToken,
+    name: Option<String>,
+    address: Option<IpAddr>,
+) -> anyhow::Result<()> {
     state.create()?;
     let enrolled = Identity::load(state)?;
     if let Some(enrolled) = &enrolled {
         if !pin::matches_pem(&enrolled.authority, &token.pin) {
-            bail!("this machine is already the node {} of another controller", enrolled.name);
+            bail!(
+                "this machine is already the node {} of another controller; run `stoker-agent leave` first",
+                enrolled.name
+            );
         }
         if name.as_ref().is_some_and(|name| *name != enrolled.name) {
             bail!("this machine is already enrolled as {}", enrolled.name);
@@ -34,12 +112,13 @@ pub async fn join(state: &StateDir, token: &str, name: Option<String>, address: 
     }
     let address = address.or(enrolled.as_ref().and_then(|enrolled| enrolled.address));
     let name = name.or(enrolled.map(|enrolled| enrolled.name)).map_or_else(facts::hostname, Ok)?;
-    let key = key(state)?;
 
     let verifier = Arc::new(Pinned::new(token.pin));
     let (channel, reached) =
         dial::first(&token.addresses, |endpoint| endpoint.tls_config_with_verifier(dial::tls(), verifier.clone()))
             .await?;
+    // Only now, so that an image that was made while no controller was in reach holds no key for its copies to share.
+    let key = key(state)?;
     let request = EnrolRequest {
         secret: token.secret,
         name: name.clone(),
@@ -61,18 +140,30 @@ pub async fn join(state: &StateDir, token: &str, name: Option<String>, address: 
     };
     identity.save(state)?;
     eprintln!("Enrolled as {} with the controller at {reached}.", identity.name);
+    let here = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+    let skew = Duration::from_secs(here.abs_diff(reply.now.unsigned_abs() / 1000));
+    if skew > SKEW {
+        eprintln!("warning: this machine's clock is {} off the controller's; set it", humantime::format_duration(skew));
+    }
     Ok(())
 }
 
-fn read_token(text: &str) -> Option<JoinToken> {
-    let bytes = BASE64_URL_SAFE_NO_PAD.decode(text.trim().strip_prefix(TOKEN_PREFIX)?).ok()?;
-    let token = JoinToken::decode(bytes.as_slice()).ok()?;
-    (!token.addresses.is_empty() && !token.pin.is_empty() && !token.secret.is_empty()).then_some(token)
+/// A token that an editor has wrapped, or given a byte order mark, is still that token.
+fn read_token(text: &str) -> anyhow::Result<JoinToken> {
+    let text = text.replace(|character: char| character.is_whitespace() || character == '\u{feff}', "");
+    let decode =
+        || JoinToken::decode(BASE64_URL_SAFE_NO_PAD.decode(text.strip_prefix(TOKEN_PREFIX)?).ok()?.as_slice()).ok();
+    decode()
+        .filter(|token| !token.addresses.is_empty() && !token.pin.is_empty() && !token.secret.is_empty())
+        .context("this is not a whole join token; copy all that `controller token create` printed")
 }
 
 fn key(state: &StateDir) -> anyhow::Result<KeyPair> {
     let path = state.key();
-    let load = || match durable::found(std::fs::read_to_string(&path))? {
+    // `join` and the service may both be enrolling, and must agree on one key.
+    let folder = fs::File::open(state.root())?;
+    folder.lock()?;
+    let load = || match durable::found(fs::read_to_string(&path))? {
         Some(pem) => anyhow::Ok(KeyPair::from_pem(&pem)?),
         None => {
             let key = KeyPair::generate()?;
@@ -91,9 +182,9 @@ mod tests {
     fn a_token_is_read_through_white_space_and_refused_when_cut_short() {
         let token = JoinToken { addresses: vec!["controller:7470".into()], pin: vec![1; 32], secret: vec![2; 32] };
         let text = format!("{TOKEN_PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(token.encode_to_vec()));
-        assert_eq!(read_token(&format!(" {text}\r\n")), Some(token));
+        assert_eq!(read_token(&format!("\u{feff} {}\r\n{}\r\n", &text[..76], &text[76..])).unwrap(), token);
         for length in 0..text.len() {
-            assert_eq!(read_token(&text[..length]), None, "cut to {length}");
+            assert_eq!(read_token(&text[..length]).ok(), None, "cut to {length}");
         }
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use rustls::CertificateError;
 use stoker_proto::SERVER_NAME;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Error, Identity as Credentials};
 
@@ -57,8 +58,21 @@ pub async fn first(
     while let Some((address, connected)) = tries.next().await {
         match connected {
             Ok(channel) => return Ok((channel, address.clone())),
-            Err(error) => failures.push(format!("{address}: {}", error.root_cause())),
+            Err(error) => failures.push(format!("{address}: {}", cause(&error))),
         }
     }
     bail!("cannot reach the controller at {}", failures.join("; "))
+}
+
+fn cause(error: &anyhow::Error) -> String {
+    let root = error.root_cause();
+    let tls = root.downcast_ref::<std::io::Error>().and_then(|error| error.get_ref()?.downcast_ref());
+    let clock = |way| {
+        format!("this machine's clock is {way} the controller's, so its certificate does not look valid; set the clock")
+    };
+    match tls {
+        Some(rustls::Error::InvalidCertificate(CertificateError::NotValidYetContext { .. })) => clock("far behind"),
+        Some(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { .. })) => clock("years ahead of"),
+        _ => root.to_string(),
+    }
 }

@@ -5,17 +5,16 @@ pub(crate) mod dial;
 mod relay;
 mod session;
 
-use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use sd_notify::NotifyState;
 
-use crate::enrol::Identity;
-use crate::facts;
+use crate::enrol::{self, Identity};
 use crate::state::StateDir;
 use crate::worker::Worker;
+use crate::{facts, status};
 
 /// How often an agent that has not joined looks for its identity.
 const AWAIT_JOIN: Duration = Duration::from_millis(250);
@@ -25,24 +24,31 @@ const STEADY: Duration = Duration::from_secs(1);
 
 pub async fn run(state: StateDir) -> anyhow::Result<()> {
     state.create()?;
-    let lock = File::create(state.lock())?;
-    if lock.try_lock().is_err() {
-        bail!("another agent is already running on {}", state.root().display());
-    }
+    let _claim =
+        state.claim()?.with_context(|| format!("another agent is already running on {}", state.root().display()))?;
+    let (mut status, mut failures) = (status::Line::new(&state), 0);
     let worker = Worker::new(&state).context("cannot read the journal")?;
     sd_notify::notify(&[NotifyState::Ready])?;
 
-    let (mut status, mut failures) = (Status::default(), 0);
     loop {
+        let left_token = enrol::use_left_token(&state).await;
         let Some(identity) = Identity::load(&state)? else {
-            status.set("not enrolled; run `stoker-agent join TOKEN`".into());
-            tokio::time::sleep(AWAIT_JOIN).await;
+            let (line, pause) = match left_token {
+                Ok(()) => ("run `stoker-agent join TOKEN`".into(), AWAIT_JOIN),
+                Err(error) => {
+                    failures += 1;
+                    (format!("{error:#}"), backoff::pause(failures, fastrand::f64()))
+                }
+            };
+            status.set(format!("not enrolled: {line}"));
+            tokio::time::sleep(pause).await;
             continue;
         };
+        let ignored = left_token.err().map(|error| format!("; {error:#}")).unwrap_or_default();
         let mut attached = None;
-        let Err(error) = connect(&state, &identity, &worker, |address| {
+        let Err(error) = connect(&state, &identity, &worker, |address, version| {
             attached = Some(Instant::now());
-            status.set(format!("connected to {address} as {}", identity.name));
+            status.set(format!("{} {address} (controller {version}) as {}{ignored}", status::CONNECTED, identity.name));
         })
         .await;
         worker.channel.send_replace(None);
@@ -56,23 +62,9 @@ async fn connect(
     state: &StateDir,
     identity: &Identity,
     worker: &Arc<Worker>,
-    on_attach: impl FnOnce(&str),
+    on_attach: impl FnOnce(&str, &str),
 ) -> anyhow::Result<std::convert::Infallible> {
     let (channel, address) = dial::as_node(state, identity).await?;
-    session::run(channel, facts::gather(identity.address, &address)?, worker, || on_attach(&address)).await
-}
-
-/// The line that `systemctl status` shows. It is logged when it changes.
-#[derive(Default)]
-struct Status(String);
-
-impl Status {
-    fn set(&mut self, line: String) {
-        if line != self.0 {
-            tracing::info!("{line}");
-            // Only the display depends on it.
-            let _ = sd_notify::notify(&[NotifyState::Status(&line)]);
-            self.0 = line;
-        }
-    }
+    session::run(channel, facts::gather(identity.address, &address)?, worker, |version| on_attach(&address, version))
+        .await
 }

@@ -29,7 +29,7 @@ pub async fn run(
     channel: Channel,
     facts: Facts,
     worker: &Arc<Worker>,
-    on_welcome: impl FnOnce(),
+    on_welcome: impl FnOnce(&str),
 ) -> anyhow::Result<Infallible> {
     let (out, outgoing) = mpsc::channel(BACKLOG);
     let held = worker.journal.held()?.iter().map(Attempt::from).collect();
@@ -47,9 +47,11 @@ pub async fn run(
     while let Some(message) = incoming.message().await.map_err(refused)? {
         // A kind of message that this agent does not know is from a newer controller.
         let Some(message) = message.message else { continue };
-        if let Some(on_welcome) = on_welcome.take() {
+        if let to_agent::Message::Welcome(welcome) = &message
+            && let Some(on_welcome) = on_welcome.take()
+        {
             worker.channel.send_replace(Some(channel.clone()));
-            on_welcome();
+            on_welcome(&welcome.controller_version);
         }
         session.receive(message)?;
         while session.tasks.try_join_next().is_some() {}

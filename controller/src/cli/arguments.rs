@@ -32,6 +32,8 @@ pub enum Command {
     /// Manage the tokens with which nodes join
     #[command(subcommand)]
     Token(Token),
+    /// Print user data that installs the agent and enrols it, with a new join token
+    CloudInit(CloudInit),
     /// List the enrolled nodes
     Nodes,
     /// Validate a stack without a server. Parameters may be left unset
@@ -93,6 +95,11 @@ pub enum Command {
     },
     /// Run one command on many nodes, each as a unit
     Exec(Exec),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual's pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
 }
 
 #[derive(Args)]
@@ -106,22 +113,15 @@ pub struct Serve {
     /// An address for nodes to dial, as HOST or HOST:PORT; may be repeated [default: this machine's addresses]
     #[arg(long, value_name = "ADDR", value_parser = crate::server::advertised)]
     pub advertise: Vec<(String, Option<u16>)>,
+    /// The agent's packages, to serve to new machines and for upgrades
+    #[arg(long, value_name = "DIR", default_value = "/usr/share/stoker/packages")]
+    pub packages: PathBuf,
 }
 
 #[derive(Subcommand)]
 pub enum Token {
     /// Print a new join token
-    Create {
-        /// A label for every node that joins with it; may be repeated
-        #[arg(long = "label", value_name = "K=V", value_parser = label)]
-        labels: Vec<(String, String)>,
-        /// How many nodes may join with it [default: any number]
-        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-        uses: Option<u32>,
-        /// How long it is valid
-        #[arg(long, value_name = "T", default_value = "1h", value_parser = duration)]
-        ttl: Duration,
-    },
+    Create(NewToken),
     /// List the tokens, without their secrets
     List,
     /// Let no more nodes join with a token
@@ -129,6 +129,31 @@ pub enum Token {
         /// The id that `token list` shows, or the token itself
         token: String,
     },
+}
+
+#[derive(Args)]
+pub struct NewToken {
+    /// A label for every node that joins with it; may be repeated
+    #[arg(long = "label", value_name = "K=V", value_parser = label)]
+    pub labels: Vec<(String, String)>,
+    /// How many nodes may join with it [default: any number]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub uses: Option<u32>,
+    /// How long it is valid
+    #[arg(long, value_name = "T", default_value = "1h", value_parser = duration)]
+    pub ttl: Duration,
+}
+
+#[derive(Args)]
+pub struct CloudInit {
+    #[command(flatten)]
+    pub token: NewToken,
+    /// Where a .deb or .rpm of the agent is, as URL or URL#sha256=HEX; may be repeated [default: the controller's own]
+    #[arg(long = "package-url", value_name = "URL")]
+    pub package_urls: Vec<String>,
+    /// A proxy for those URLs [default: the one in the machine's /etc/environment]
+    #[arg(long, value_name = "URL", requires = "package_urls")]
+    pub proxy: Option<String>,
 }
 
 #[derive(Args)]

@@ -1,7 +1,7 @@
 //! `nodes` and `token`.
 
 use serde_json::{Value as Json, json};
-use stoker_proto::{CreateTokenRequest, Node, Nothing, RevokeTokenRequest, Token};
+use stoker_proto::{CreateTokenRequest, CreateTokenResponse, Node, Nothing, RevokeTokenRequest, Token};
 
 use super::client::Client;
 use super::{Failure, Outcome, arguments, text};
@@ -15,16 +15,19 @@ pub async fn nodes(mut client: Client, json: bool) -> Outcome {
     let row = |node: &Node| {
         let facts = node.facts.clone().unwrap_or_default();
         format!(
-            "{}\t{}\t{}\t{} {}\t{}",
+            "{}\t{}\t{}\t{} {}\t{}\t{}",
             node.name,
             facts.address,
             presence(node),
             facts.os,
             facts.os_version,
+            facts.agent_version,
             show_labels(&node.labels)
         )
     };
-    text::print(text::table(["NAME\tADDRESS\tSTATE\tOS\tLABELS".into()].into_iter().chain(nodes.iter().map(row))))
+    text::print(text::table(
+        ["NAME\tADDRESS\tSTATE\tOS\tAGENT\tLABELS".into()].into_iter().chain(nodes.iter().map(row)),
+    ))
 }
 
 fn presence(node: &Node) -> &'static str {
@@ -34,23 +37,24 @@ fn presence(node: &Node) -> &'static str {
 fn node_json(node: &Node) -> Json {
     let facts = node.facts.clone().unwrap_or_default();
     json!({
-        "name": node.name,
-        "address": facts.address,
-        "labels": node.labels,
-        "state": presence(node),
-        "facts": {
-            "addresses": facts.addresses,
-            "hostname": facts.hostname,
-            "os": facts.os,
-            "os_version": facts.os_version,
-            "architecture": facts.architecture,
-            "cpus": facts.cpus,
-            "memory": facts.memory,
-            "boot_id": facts.boot_id,
-            "agent_version": facts.agent_version,
-            "package_manager": facts.package_manager,
-        },
-    })
+           "name": node.name,
+           "address": facts.address,
+           "labels": node.labels,
+           "state": presence(node),
+           "facts": {
+               "addresses": facts.addresses,
+               "hostname": facts.hostname,
+               "os": facts.os,
+               "os_version": facts.os_version,
+               "architecture": facts.architecture,
+               "cpus": facts.cpus,
+               "memory": facts.memory,
+               "boot_id": facts.boot_id,
+               "agent_version": facts.agent_version,
+               "package_manager": facts.package_manager,
+    "abilities": facts.abilities,
+           },
+       })
 }
 
 /// Labels from the command line. A key that is given two values is a mistake, whichever would win.
@@ -64,11 +68,19 @@ pub fn labels(pairs: Vec<(String, String)>) -> Outcome<Labels> {
     Ok(labels)
 }
 
+pub async fn create_token(client: &mut Client, options: arguments::NewToken) -> Outcome<CreateTokenResponse> {
+    let request = CreateTokenRequest {
+        labels: labels(options.labels)?,
+        uses: options.uses,
+        ttl_ms: options.ttl.as_millis() as u64,
+    };
+    Ok(client.api.create_token(request).await?.into_inner())
+}
+
 pub async fn token(mut client: Client, command: arguments::Token, json: bool) -> Outcome {
     match command {
-        arguments::Token::Create { labels: pairs, uses, ttl } => {
-            let request = CreateTokenRequest { labels: labels(pairs)?, uses, ttl_ms: ttl.as_millis() as u64 };
-            let created = client.api.create_token(request).await?.into_inner();
+        arguments::Token::Create(options) => {
+            let created = create_token(&mut client, options).await?;
             let mut described = token_json(&created.token.unwrap_or_default());
             described["token"] = created.text.clone().into();
             if json { text::print_json(&described) } else { text::print(created.text) }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod client;
+mod cloud_init;
 mod deploy;
 mod disk;
 mod exec;
@@ -18,7 +19,8 @@ mod text;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use anyhow::Context;
+use clap::{CommandFactory, Parser};
 use tonic::{Code, Status};
 
 use self::arguments::{Arguments, Command};
@@ -90,9 +92,24 @@ async fn run(Arguments { config, json, command }: Arguments) -> Outcome {
             let state_dir = serve.state_dir.unwrap_or_else(config::default_state_dir);
             let listen = server::listening(&serve.listen)
                 .map_err(|cause| Failure::BadInput(format!("--listen {}: {cause}", serve.listen)))?;
-            Ok(server::serve(server::Options { state_dir, listen, advertise: serve.advertise }).await?)
+            Ok(server::serve(server::Options {
+                state_dir,
+                listen,
+                advertise: serve.advertise,
+                packages: serve.packages,
+            })
+            .await?)
         }
         Command::Token(command) => fleet::token(connect().await?, command, json).await,
+        Command::CloudInit(options) => cloud_init::print(connect().await?, options, json).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "controller", &mut script);
+            text::print(String::from_utf8_lossy(&script))
+        }
+        Command::Manual { folder } => {
+            Ok(clap_mangen::generate_to(Arguments::command(), folder).context("cannot write the manual")?)
+        }
         Command::Nodes => fleet::nodes(connect().await?, json).await,
         Command::Check(options) => deploy::check(&options, json),
         Command::Plan { options, exit_code } => {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::records::{NodeRecord, Record, TokenRecord};
 use super::{Effects, Now, Refusal};
-use crate::names::NodeName;
+use crate::names::{NodeName, show_labels};
 use crate::plan::Facts;
 
 /// An agent that can reach the controller dials again within this.
@@ -104,8 +104,17 @@ impl Fleet {
         if token.uses.is_some_and(|uses| token.used >= uses) {
             return Err(denied("is used up"));
         }
-        if known.is_some_and(|node| node.record.key != key) {
-            return Err(Refusal::Denied(format!("the name {name} is taken by another machine; pick one with --name")));
+        let taken = |how: String| Err(Refusal::Denied(format!("the name {name} is {how}; pick one with --name")));
+        match known.map(|node| &node.record).filter(|record| record.key != key) {
+            Some(record) if !record.has_left() => return taken("taken by another machine".into()),
+            // Stacks may still have steps, and their secrets, for that name.
+            Some(record) if record.labels != token.labels => {
+                return taken(format!(
+                    "kept for a token with the labels of the node that left ({})",
+                    show_labels(&record.labels)
+                ));
+            }
+            _ => {}
         }
         let (address, facts) = read_facts(facts)?;
         token.used += 1;
@@ -130,8 +139,7 @@ impl Fleet {
         facts: stoker_proto::Facts,
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
-        let node = self.nodes.get_mut(name).filter(|node| node.record.key == key);
-        let node = node.ok_or_else(|| Refusal::Denied(format!("{name} is not enrolled with this key")))?;
+        let node = self.proven(name, key)?;
         let (address, facts) = read_facts(facts)?;
         if (&address, &facts) != (&node.record.address, &node.record.facts) {
             (node.record.address, node.record.facts) = (address, facts);
@@ -139,6 +147,20 @@ impl Fleet {
         }
         node.offline_since = None;
         Ok(())
+    }
+
+    /// The node keeps its record, since stacks may have steps on it, but no key is its own any more.
+    pub(super) fn leave(&mut self, name: &NodeName, key: &str, now: Now, effects: &mut Effects) -> Result<(), Refusal> {
+        let node = self.proven(name, key)?;
+        node.record.key.clear();
+        node.offline_since.get_or_insert(now.steady);
+        effects.records.push(Record::Node(node.record.clone()));
+        Ok(())
+    }
+
+    fn proven(&mut self, name: &NodeName, key: &str) -> Result<&mut Node, Refusal> {
+        let node = self.nodes.get_mut(name).filter(|node| node.record.key == key);
+        node.ok_or_else(|| Refusal::Denied(format!("{name} is not enrolled with this key")))
     }
 
     pub(super) fn disconnect(&mut self, name: &NodeName, now: Now) {
@@ -166,6 +188,7 @@ fn read_facts(facts: stoker_proto::Facts) -> Result<(String, Facts), Refusal> {
         boot_id: word(facts.boot_id),
         agent_version: word(facts.agent_version),
         package_manager: word(facts.package_manager),
+        abilities: facts.abilities.into_iter().take(256).map(word).collect(),
     };
     Ok((main, facts))
 }

@@ -4,6 +4,7 @@
 //! Whoever drives it stores the records first and sends the messages after. If storing fails, it drops the
 //! scheduler and restores another, as after a crash.
 
+mod abilities;
 mod claims;
 mod fleet;
 mod gate;
@@ -267,13 +268,23 @@ impl Scheduler {
             let offset = key.and_then(|key| self.world.open.get(&key).map(|open| open.log_length)).unwrap_or(u64::MAX);
             resume.push(stoker_proto::welcome::Resume { attempt: Some(attempt), offset });
         }
-        self.world.send(node, to_agent::Message::Welcome(stoker_proto::Welcome { resume }));
+        self.world.send(
+            node,
+            to_agent::Message::Welcome(stoker_proto::Welcome {
+                resume,
+                controller_version: env!("CARGO_PKG_VERSION").into(),
+            }),
+        );
         // Given up while the node was away. One that has finished keeps its true result.
         for attempt in unwanted {
             self.world.send(node, to_agent::Message::Cancel(attempt));
         }
         self.each_run(|run, world| run.node_connected(node, world));
         Ok(())
+    }
+
+    pub fn leave(&mut self, node: &NodeName, key: &str) -> Result<(), Refusal> {
+        self.world.fleet.leave(node, key, self.world.now, &mut self.world.effects)
     }
 
     pub fn disconnect(&mut self, node: &NodeName) {

@@ -10,7 +10,7 @@ use super::fleet::REDIAL;
 use super::layout::{TaskId, Work};
 use super::records::{AttemptKey, Cause, Record, TaskRecord, TaskState, Verdict};
 use super::run::{Phase, Run};
-use super::{Now, World, bounded};
+use super::{Now, World, abilities, bounded};
 use crate::names::NodeName;
 use crate::plan::Secret;
 
@@ -170,7 +170,12 @@ impl Run {
         let Some(id) = self.task_of(key).filter(|id| matches!(self.task(*id).phase, Phase::Inspecting(_))) else {
             return;
         };
-        if finding.unchanged {
+        // Only now are the facts surely those of the agent that will run it: an earlier step may have upgraded it.
+        if let (Phase::Inspecting(work), Some(node)) = (&self.task(id).phase, world.fleet.node(&key.node))
+            && let Err(message) = abilities::check(&work.job, &node.record.facts)
+        {
+            self.end_task(id, ending(TaskState::Failed, message), world);
+        } else if finding.unchanged {
             // If an earlier attempt left the node so, the task did change it.
             let state = if self.task(id).record.attempts > 0 { TaskState::Changed } else { TaskState::Unchanged };
             self.end_task(id, TaskRecord { outputs: finding.outputs, ..ending(state, "") }, world);

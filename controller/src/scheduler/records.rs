@@ -75,12 +75,18 @@ impl TokenRecord {
 pub struct NodeRecord {
     pub name: NodeName,
     pub labels: Labels,
-    /// The digest of its public key.
+    /// The digest of its public key. Empty once it has left.
     pub key: String,
     /// The digest of the token that enrolled it.
     pub token: String,
     pub address: String,
     pub facts: Facts,
+}
+
+impl NodeRecord {
+    pub fn has_left(&self) -> bool {
+        self.key.is_empty()
+    }
 }
 
 /// For each group, its members and their indexes.

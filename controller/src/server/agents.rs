@@ -2,7 +2,7 @@
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use stoker_proto::agent_server::Agent;
-use stoker_proto::{Chunk, FetchRequest, FromAgent, Nothing, ToAgent, from_agent};
+use stoker_proto::{Chunk, FetchRequest, FromAgent, Nothing, PackageRequest, ToAgent, from_agent};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
@@ -18,6 +18,7 @@ fn node<T>(request: &Request<T>) -> Result<(NodeName, String), Status> {
 #[tonic::async_trait]
 impl Agent for Api {
     type AttachStream = UnboundedReceiverStream<Result<ToAgent, Status>>;
+    type FetchPackageStream = BoxStream<'static, Result<Chunk, Status>>;
     type FetchStream = BoxStream<'static, Result<Chunk, Status>>;
 
     async fn attach(&self, request: Request<Streaming<FromAgent>>) -> Result<Response<Self::AttachStream>, Status> {
@@ -51,6 +52,21 @@ impl Agent for Api {
 
     async fn ping(&self, _: Request<Nothing>) -> Result<Response<Nothing>, Status> {
         Ok(Response::new(Nothing {}))
+    }
+
+    async fn leave(&self, request: Request<Nothing>) -> Result<Response<Nothing>, Status> {
+        let (node, key) = node(&request)?;
+        self.engine.leave(node.clone(), key).await?;
+        tracing::info!("{node} has left");
+        Ok(Response::new(Nothing {}))
+    }
+
+    async fn fetch_package(
+        &self,
+        request: Request<PackageRequest>,
+    ) -> Result<Response<Self::FetchPackageStream>, Status> {
+        let content = self.shelf.matching(request.get_ref()).await?;
+        Ok(Response::new(content.map(|data| Ok(Chunk { data: data?.into() })).boxed()))
     }
 
     async fn fetch(&self, request: Request<FetchRequest>) -> Result<Response<Self::FetchStream>, Status> {

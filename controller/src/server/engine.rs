@@ -155,6 +155,19 @@ impl Engine {
         .await
     }
 
+    /// Cuts the node's stream too, whoever holds it.
+    pub async fn leave(&self, node: NodeName, key: String) -> Result<(), Status> {
+        self.submit(move |state| {
+            state.scheduler.leave(&node, &key)?;
+            state.previews.remove(&node);
+            if let Some(stream) = state.streams.remove(&node) {
+                let _ = stream.send(Err(Status::permission_denied("this node has left")));
+            }
+            Ok(())
+        })
+        .await?
+    }
+
     pub async fn detach(&self, node: NodeName, stream: Outbox) -> Result<(), Status> {
         self.submit(move |state| {
             if state.is_current(&node, &stream) {

@@ -24,9 +24,9 @@ impl Enrolment for Api {
             key: digest::of(key.der_bytes()),
             facts: request.facts.unwrap_or_default(),
         };
-        self.engine.call(|scheduler| scheduler.enrol(applicant)).await??;
+        let now = self.engine.call(|scheduler| scheduler.enrol(applicant).map(|()| scheduler.now().wall)).await??;
         tracing::info!("enrolled {name}");
         let certificate = self.authority.certify(Role::Node, &name, &key).map_err(internal)?;
-        Ok(Response::new(EnrolResponse { certificate, authority: self.authority.pem.clone() }))
+        Ok(Response::new(EnrolResponse { certificate, authority: self.authority.pem.clone(), now }))
     }
 }

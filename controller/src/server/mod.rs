@@ -11,6 +11,7 @@ mod operators;
 mod planning;
 mod plans;
 mod revisions;
+mod shelf;
 mod state;
 mod tls;
 
@@ -25,6 +26,7 @@ use stoker_proto::MAX_MESSAGE;
 use stoker_proto::agent_server::AgentServer;
 use stoker_proto::enrolment_server::EnrolmentServer;
 use stoker_proto::operator_server::OperatorServer;
+use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
 use tonic::{Code, Status};
 
@@ -32,6 +34,7 @@ pub use self::addresses::{advertised, listening};
 use self::authority::{Authority, Role};
 use self::engine::Engine;
 pub use self::planning::MAX_DIFFED;
+use self::shelf::Shelf;
 use self::state::StateDir;
 use crate::scheduler::Refusal;
 use crate::store::Store;
@@ -51,6 +54,8 @@ pub struct Options {
     pub listen: Vec<SocketAddr>,
     /// Each a host, with a port unless that is the one listened on.
     pub advertise: Vec<(String, Option<u16>)>,
+    /// The folder of the agent's packages.
+    pub packages: PathBuf,
 }
 
 /// What the services share.
@@ -63,6 +68,7 @@ struct Services {
     /// Held while a run is being started.
     starting: tokio::sync::Mutex<()>,
     masks: masking::Cache,
+    shelf: Shelf,
 }
 
 #[derive(Clone)]
@@ -97,10 +103,14 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
         addresses,
         starting: tokio::sync::Mutex::default(),
         masks: masking::Cache::default(),
+        shelf: Shelf(options.packages),
     }));
     let server = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(PING))
         .http2_keepalive_timeout(Some(PING))
+        // For the packages, which any curl must be able to fetch.
+        .accept_http1(true)
+        .add_routes(Routes::from(Routes::default().into_axum_router().merge(api.shelf.clone().routes())))
         .add_service(EnrolmentServer::new(api.clone()).max_decoding_message_size(MAX_FROM_STRANGER))
         .add_service(InterceptedService::new(
             AgentServer::new(api.clone()).max_decoding_message_size(MAX_FROM_NODE),

@@ -46,6 +46,15 @@ impl Operator for Api {
         }))
     }
 
+    async fn list_packages(&self, _: Request<Nothing>) -> Reply<PackageList> {
+        let packages = self.shelf.describe().await.map_err(internal)?;
+        Ok(Response::new(PackageList {
+            packages,
+            addresses: self.addresses.clone(),
+            authority: self.authority.pem.clone(),
+        }))
+    }
+
     async fn list_tokens(&self, _: Request<Nothing>) -> Reply<TokenList> {
         let mut tokens: Vec<_> =
             self.engine.call(|scheduler| scheduler.fleet().tokens().map(show_token).collect()).await?;
@@ -340,6 +349,7 @@ fn show_node(node: &scheduler::Node) -> Node {
         boot_id,
         agent_version,
         package_manager,
+        abilities,
     } = record.facts;
     let facts = Facts {
         address: record.address,
@@ -353,6 +363,7 @@ fn show_node(node: &scheduler::Node) -> Node {
         boot_id,
         agent_version,
         package_manager,
+        abilities,
     };
     Node {
         name: record.name.to_string(),

@@ -17,7 +17,7 @@ fn labelled(labels: &[&str]) -> Lab {
 }
 
 fn install(lab: &Lab, programs: &[&str]) {
-    let folder = lab::conda::ensure().unwrap();
+    let folder = lab::conda::SERVERS.ensure().unwrap().join("bin");
     programs.iter().for_each(|program| {
         lab.node(1).write(&format!("/opt/{program}"), &std::fs::read(folder.join(program)).unwrap()).unwrap()
     });
@@ -127,7 +127,7 @@ fn the_firewall_admits_its_group_refuses_another_node_and_lasts_through_a_boot()
 }
 
 /// Puts `/repo` of the second node behind a proxy there that wants a password. `repo.test` resolves nowhere.
-fn proxied_repository(lab: &Lab, repository: &str) {
+pub fn proxied_repository(lab: &Lab, repository: &str) {
     let expected = BASE64_STANDARD.encode("user:50%41@ff");
     let proxy = format!(
         "listen proxy\n mode http\n bind :3128\n timeout connect 5s\n timeout client 5s\n timeout server 5s\n \
@@ -139,7 +139,7 @@ fn proxied_repository(lab: &Lab, repository: &str) {
     lab.await_that(2, "curl -s 127.0.0.1:81");
 }
 
-const PROXY: &str = "http://user:50%2541%40ff@10.77.0.12:3128";
+pub const PROXY: &str = "http://user:50%2541%40ff@10.77.0.12:3128";
 
 const BEHIND_PROXY: &str = r#"
 name: app

@@ -30,7 +30,7 @@ pub const DNF_REPOSITORY: &str = r#"
     systemctl restart stoker-agent
 "#;
 
-const HOLD_LOCK: &str = "import fcntl, os, time
+pub const HOLD_LOCK: &str = "import fcntl, os, time
 lock = open('/var/lib/dpkg/lock-frontend', 'w'); fcntl.lockf(lock, fcntl.LOCK_EX); print('locked', flush=True)
 while os.path.exists('/hold'): time.sleep(0.05)";
 

@@ -26,7 +26,7 @@ pub fn name(text: &str) -> NodeName {
 }
 
 fn facts() -> Facts {
-    Facts { address: "192.0.2.1".into(), ..Facts::default() }
+    Facts { address: "192.0.2.1".into(), abilities: stoker_proto::ABILITIES.map(Into::into).into(), ..Facts::default() }
 }
 
 /// `rest` is a stack file without its name.

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use stoker_proto::to_agent::Message;
-use stoker_proto::{Log, Outcome, from_agent};
+use stoker_proto::{Facts, Finding, Hello, Log, Outcome, from_agent};
 
 use super::bench::{Bench, name};
 use crate::scheduler::progress::OFFLINE_LIMIT;
@@ -147,4 +147,29 @@ fn a_step_that_cannot_be_rendered_for_one_node_touches_none() {
     );
     assert!(refusal.unwrap_err().to_string().contains("for the node n2"));
     assert_eq!((bench.stored.len(), bench.take("n1")), (before, None));
+}
+
+#[test]
+fn a_step_that_the_agent_cannot_carry_out_is_never_started_unless_it_was_upgraded_meanwhile() {
+    for upgraded in [false, true] {
+        let mut bench = Bench::new(&["n1"]);
+        let facts = Facts { address: "192.0.2.1".into(), agent_version: "0.0.9".into(), ..Facts::default() };
+        bench
+            .event(|scheduler| scheduler.connect(&name("n1"), "n1", Hello { facts: Some(facts), held: Vec::new() }))
+            .unwrap();
+        let run = bench.deploy(&stack("a: {nodes: all, run: x}, b: {nodes: all, packages: [x], run: x}"));
+        bench.work("n1", Outcome::Changed);
+        if upgraded {
+            bench.connect("n1", Vec::new());
+            bench.work("n1", Outcome::Changed);
+            assert_eq!(bench.verdict(&run), Some(Verdict::Succeeded));
+            continue;
+        }
+        let Some(Message::Inspect(inspect)) = bench.take("n1") else { panic!("n1 was not asked to inspect") };
+        // It does not see the packages, and so finds all in order.
+        let finding = Finding { attempt: inspect.attempt, unchanged: true, ..Finding::default() };
+        bench.say("n1", from_agent::Message::Finding(finding));
+        assert_eq!((bench.take("n1"), bench.verdict(&run)), (None, Some(Verdict::Failed)));
+        assert!(bench.tasks(&run)[&(1, name("n1"))].message.contains("version 0.0.9, cannot do `packages`"));
+    }
 }

@@ -1,0 +1,29 @@
+//! The agent's own unit, as `join` and `leave` switch it on and off.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+
+use crate::state::StateDir;
+
+pub const UNIT: &str = "stoker-agent.service";
+
+/// Whether systemd is there, with a unit that runs an agent on this folder.
+pub fn serves(state: &StateDir) -> bool {
+    state.is_default() && Path::new("/run/systemd/system").exists() && systemctl(&["cat"]).is_ok()
+}
+
+pub fn start() -> anyhow::Result<()> {
+    systemctl(&["enable", "--now"])
+}
+
+pub fn stop() -> anyhow::Result<()> {
+    systemctl(&["disable", "--now"])
+}
+
+fn systemctl(arguments: &[&str]) -> anyhow::Result<()> {
+    let ended = Command::new("systemctl").args(arguments).arg(UNIT).output().context("cannot run systemctl")?;
+    ensure!(ended.status.success(), "{}", String::from_utf8_lossy(&ended.stderr).trim());
+    Ok(())
+}

@@ -1,0 +1,31 @@
+//! `stoker-agent download`: one of the agent's own packages, from the controller.
+
+use std::io::Write;
+
+use anyhow::{Context, anyhow};
+use stoker_proto::PackageRequest;
+use stoker_proto::agent_client::AgentClient;
+
+use crate::enrol::Identity;
+use crate::facts;
+use crate::link::dial;
+use crate::packages::Manager;
+use crate::state::StateDir;
+
+/// Writes the package that suits this node to standard output.
+pub async fn download(state: &StateDir, version: String) -> anyhow::Result<()> {
+    let identity = Identity::load(state)?.context("this machine is not enrolled")?;
+    let format = match Manager::required()? {
+        Manager::Apt => "deb",
+        Manager::Dnf => "rpm",
+    };
+    let request = PackageRequest { format: format.into(), architecture: facts::architecture()?, version };
+    let refused = |status: tonic::Status| anyhow!("{}", status.message());
+    let (channel, _) = dial::as_node(state, &identity).await?;
+    let mut chunks = AgentClient::new(channel).fetch_package(request).await.map_err(refused)?.into_inner();
+    let mut out = std::io::stdout();
+    while let Some(chunk) = chunks.message().await.map_err(refused)? {
+        out.write_all(&chunk.data)?;
+    }
+    Ok(out.flush()?)
+}

@@ -1,0 +1,41 @@
+//! `cargo lab try`: the installation page, on two fresh machines of one Debian release.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+
+use crate::machine::Machine;
+use crate::site::Site;
+use crate::{command, image, package};
+
+/// Runs the page's own blocks of code, so that it cannot go out of date. Gives what its last one printed.
+pub fn run(name: &str, suite: &str, workspace: &Path, lab: &Path) -> anyhow::Result<String> {
+    let page = fs::read_to_string(workspace.join("docs/install.md"))?;
+    let block = |heading: &str, language: &str| {
+        let after = |text: &'_ str, mark: String| text.split_once(&mark).map(|(_, rest)| rest.to_owned());
+        let rest =
+            after(&page, format!("## {heading}\n")).and_then(|section| after(&section, format!("```{language}\n")));
+        rest.and_then(|rest| Some(rest.split_once("```")?.0.to_owned()))
+            .with_context(|| format!("the page has no {language} under {heading}"))
+    };
+    let (site, image) = (Site::named(name), image::minimal(suite)?);
+    let _keeper = site.build(lab)?;
+    let boot = |name: &str, host, package| {
+        let machine = Machine::build(&site, name, host, &image, Vec::new())?;
+        machine.power_on()?;
+        machine.await_boot()?;
+        machine.copy(&package::find(&workspace.join("dist"), package, "deb")?, "/")?;
+        anyhow::Ok(machine)
+    };
+    let (controller, node) = (boot("controller", 2, "stoker-controller")?, boot("n1", 11, "stoker-agent")?);
+
+    let printed = controller.sh(&block("The controller", "sh")?)?;
+    let token = printed.lines().last().context("no token was printed")?;
+    node.sh(&block("Each node", "sh")?.replace("TOKEN", token))?;
+    command::until("the node to connect", || node.sh("stoker-agent status").ok())?;
+    controller.write("/stack.yaml", block("A first deployment", "yaml")?.as_bytes())?;
+    let printed = controller.sh(&block("A first deployment", "sh")?)?;
+    ensure!(node.sh("systemctl is-active hello").is_ok(), "the service is not running:\n{printed}");
+    Ok(printed)
+}

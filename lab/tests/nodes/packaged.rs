@@ -1,0 +1,223 @@
+//! The packages in `dist`, and real cloud-init, which has the NoCloud source alone.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use lab::machine::Machine;
+use lab::{command, host, package, trial};
+
+use crate::harness::{Lab, programs, until};
+use crate::library::{PROXY, proxied_repository};
+use crate::packages::{DNF_REPOSITORY, HOLD_LOCK};
+
+const SHELF: &str = "/usr/share/stoker/packages";
+const SERVICE: &str = "serve: {nodes: all, settle: 0s, services: {app: {exec: [sleep, infinity], env: {A: b}}}}";
+
+fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+fn agent(format: &str) -> PathBuf {
+    package::find(&workspace().join("dist"), "stoker-agent", format).unwrap()
+}
+
+/// The controller has the agent's packages, and the machines are off and have no agent.
+fn bare(machines: usize) -> Lab {
+    let mut lab = Lab::unenrolled(0);
+    (0..machines).for_each(|_| drop(lab.cluster.add_bare().unwrap()));
+    for format in ["deb", "rpm"] {
+        lab.cluster.controller.copy(&agent(format), SHELF).unwrap();
+    }
+    lab
+}
+
+fn boot(machine: &Machine) {
+    machine.power_on().and_then(|()| machine.await_boot()).unwrap();
+}
+
+/// Has cloud-init run at the machine's next boot. `modules` are those of its last stage, after the user's commands.
+fn seed(machine: &Machine, user_data: &str, modules: &str) {
+    let settings = format!(
+        "datasource_list: [NoCloud, None]\nnetwork: {{config: disabled}}\ncloud_init_modules: [write-files, set_hostname]\n\
+         cloud_config_modules: [runcmd]\ncloud_final_modules: [scripts-user, {modules}]\n"
+    );
+    machine.write("/etc/cloud/cloud.cfg.d/99-lab.cfg", settings.as_bytes()).unwrap();
+    machine.write("/var/lib/cloud/seed/nocloud/user-data", user_data.as_bytes()).unwrap();
+    let meta_data = format!("instance-id: {0}\nlocal-hostname: {0}\n", machine.name);
+    machine.write("/var/lib/cloud/seed/nocloud/meta-data", meta_data.as_bytes()).unwrap();
+    machine.sh("rm /etc/cloud/cloud-init.disabled").unwrap();
+}
+
+fn restart(machine: &Machine) {
+    machine.cut_power().and_then(|()| machine.power_on()).unwrap();
+}
+
+/// Makes a machine look like one of the RPM family, whose database has what the agent's package requires.
+fn as_rpm_family(lab: &Lab, node: usize) {
+    let rpm = lab.node(node).copy(&agent("rpm"), "/tmp").unwrap();
+    lab.sh(node, &DNF_REPOSITORY.replace("systemctl restart stoker-agent", ""));
+    lab.sh(
+        node,
+        &format!(
+            r"{{ printf 'Name: base\nVersion: 1\nRelease: 1\nSummary: a test\nLicense: none\nBuildArch: noarch\n'
+               rpm -qp --requires {rpm} | sed '/^rpmlib/d; s/>=/=/; s/^/Provides: /'; printf '%%description\n%%files\n'; }} >/tmp/base.spec
+              rpmbuild --quiet -bb --define '_rpmdir /tmp' /tmp/base.spec; rpm -i /tmp/noarch/base-*; rm {rpm}"
+        ),
+    );
+}
+
+#[test]
+fn the_programs_need_no_glibc_after_2_28_and_the_agent_is_small() {
+    for program in ["stoker-agent", "controller"] {
+        let headers =
+            command::output(Command::new("objdump").arg("-p").arg(package::programs(programs()).join(program)))
+                .unwrap();
+        let minors = headers.split_whitespace().filter_map(|word| word.strip_prefix("GLIBC_"));
+        let minors =
+            minors.map(|version| version.split('.').nth(1).and_then(|minor| minor.parse().ok()).unwrap_or(u32::MAX));
+        assert!(minors.max().unwrap() <= 28, "{headers}");
+    }
+    assert!(fs::metadata(agent("deb")).unwrap().len() < 3 << 20);
+}
+
+#[test]
+fn the_checksums_hold_and_lintian_and_rpmlint_find_no_error() {
+    let check = "sha256sum --check SHA256SUMS && lintian --allow-root --fail-on error *.deb && rpmlint --rpmlintrc ../packaging/rpmlintrc *.rpm";
+    let said = command::output(Command::new("sh").args(["-c", check]).current_dir(workspace().join("dist"))).unwrap();
+    assert!(said.contains("2 packages") && said.contains(" 0 errors"), "{said}");
+}
+
+#[test]
+fn the_installation_page_leads_to_a_deployment_with_the_controller_from_its_package() {
+    let name = format!("test-{}-page", std::process::id());
+    let printed = trial::run(&name, host::suite().unwrap(), workspace(), &programs().join("lab")).unwrap();
+    assert!(printed.contains("hello revision 1 succeeded"), "{printed}");
+}
+
+#[test]
+fn a_bare_machine_boots_into_a_deployment_that_waits_for_it_and_for_cloud_init() {
+    let lab = bare(1);
+    let machine = lab.node(1);
+    boot(machine);
+    seed(machine, &lab.run("cloud-init --label role=zookeeper --uses 1").ok().stdout, "scripts-per-once");
+    lab.sh(1, "cloud-init schema --config-file /var/lib/cloud/seed/nocloud/user-data");
+    // Another module is slow and then fails, and something holds the package manager's lock.
+    machine
+        .write("/var/lib/cloud/scripts/per-once/slow", b"#!/bin/sh\nuntil test -e /go; do sleep 0.1; done; exit 1")
+        .unwrap();
+    machine.write("/hold", HOLD_LOCK.as_bytes()).unwrap();
+    let holder = "[Unit]\nBefore=cloud-config.service\n[Service]\nExecStart=/usr/bin/python3 /hold\n[Install]\nWantedBy=multi-user.target";
+    machine.write("/etc/systemd/system/hold.service", holder.as_bytes()).unwrap();
+    lab.sh(1, "chmod +x /var/lib/cloud/scripts/per-once/slow; systemctl enable hold");
+
+    let deploy = lab.start(&format!("deploy {}/examples/terraform -p image= --timeout 5m", workspace().display()));
+    deploy.await_text("the group zookeeper lacks 1");
+    restart(machine);
+    lab.await_that(1, "journalctl -u stoker-bootstrap | grep -q 'Waiting for cache lock'");
+    lab.sh(1, "rm /hold");
+    deploy.await_text("cloud-init has not finished");
+    lab.run("exec --all -- stoker-agent status").ok().says("steps wait for it");
+    assert!(!lab.holds(1, "grep Stoker /etc/zookeeper/conf/zoo.cfg"));
+    lab.sh(1, "touch /go");
+    deploy.wait().ok().says("connect = 10.77.0.11:2181");
+    assert!(lab.holds(1, "systemctl is-failed cloud-final && dpkg -s stoker-agent"));
+    assert!(!lab.holds(1, "test -e /etc/stoker/join-token -o -e /var/lib/stoker-bootstrap"));
+}
+
+#[test]
+fn copies_of_a_baked_image_boot_while_the_controller_is_down_and_become_two_nodes() {
+    let lab = bare(2);
+    let user_data = lab.run("cloud-init --uses 2").ok().stdout;
+    let token = lab.cluster.token(&[]).unwrap();
+    lab.cluster.controller.sh("systemctl stop stoker-controller").unwrap();
+    let (original, copy) = (lab.node(1), lab.node(2));
+    boot(original);
+    lab.sh(1, &format!("apt-get install --yes {}", original.copy(&agent("deb"), "/tmp").unwrap()));
+    // Not even trying to enrol leaves an identity in the image.
+    original.write("/etc/stoker/join-token", token.as_bytes()).unwrap();
+    lab.await_that(1, "stoker-agent status | grep 'cannot reach'");
+    lab.sh(1, "rm /etc/stoker/join-token");
+    original.cut_power().unwrap();
+    command::output(
+        Command::new("cp")
+            .args(["--archive", "--no-target-directory"])
+            .args([original.on_disk("/"), copy.on_disk("/")]),
+    )
+    .unwrap();
+    for machine in [original, copy] {
+        boot(machine);
+        seed(machine, &user_data, "");
+        restart(machine);
+        machine.await_boot().unwrap();
+        machine.sh("cloud-init status --wait").unwrap();
+    }
+    lab.cluster.controller.sh("systemctl start stoker-controller").unwrap();
+    [original, copy].iter().for_each(|machine| lab.cluster.await_state(machine, "online").unwrap());
+    let key = |node| lab.sh(node, "cat /var/lib/stoker-agent/key.pem");
+    assert_ne!(key(1), key(2));
+}
+
+#[test]
+fn an_rpm_from_a_url_comes_through_a_proxy_and_is_installed_only_if_it_is_the_right_one() {
+    let lab = bare(2);
+    lab.cluster.nodes.iter().for_each(boot);
+    as_rpm_family(&lab, 1);
+    let rpm = lab.node(2).copy(&agent("rpm"), "/repo").unwrap();
+    lab.sh(2, &format!("mv {rpm} /right; cp /right {rpm}; echo >>{rpm}"));
+    proxied_repository(&lab, "");
+
+    let url = rpm.replace("/repo", "http://repo.test");
+    seed(lab.node(1), &lab.run(&format!("cloud-init --package-url {url} --proxy {PROXY}")).ok().stdout, "");
+    restart(lab.node(1));
+    lab.await_that(1, "journalctl -u stoker-bootstrap | grep -q 'does not have the SHA-256'");
+    assert!(!lab.holds(1, "rpm -q stoker-agent"));
+    lab.sh(2, &format!("mv /right {rpm}"));
+    lab.cluster.await_state(lab.node(1), "online").unwrap();
+}
+
+#[test]
+fn a_step_upgrades_the_agent_once_and_neither_that_nor_its_removal_stops_a_service() {
+    let lab = bare(2);
+    lab.cluster.nodes.iter().for_each(boot);
+    as_rpm_family(&lab, 2);
+    lab.sh(1, &format!("apt-get install --yes {}", lab.node(1).copy(&agent("deb"), "/tmp").unwrap()));
+    lab.sh(2, &format!("rpm --install {}", lab.node(2).copy(&agent("rpm"), "/tmp").unwrap()));
+    lab.cluster.enrol(&lab.cluster.nodes, &[]).unwrap();
+    lab.deploy(&format!("steps:\n  {SERVICE}")).ok();
+    let pids = |unit| [1, 2].map(|node| lab.main_pid(node, unit));
+    let (services, agents) = (pids("app"), pids("stoker-agent"));
+
+    let version = format!("{}-2", env!("CARGO_PKG_VERSION"));
+    lab.stack(&format!(
+        "steps:\n  {SERVICE}\n  upgrade: {{nodes: all, use: upgrade-agent, with: {{version: {version}}}}}\n  next: {{nodes: all, run: echo ran >>/next}}"
+    ));
+    lab.run("deploy .").exits(1).says(&format!("has no deb of the agent {version}"));
+    let newer = lab.folder().join("newer");
+    package::assemble(workspace(), programs(), &newer, 2).unwrap();
+    for format in ["deb", "rpm"] {
+        lab.cluster.controller.copy(&package::find(&newer, "stoker-agent", format).unwrap(), SHELF).unwrap();
+    }
+    lab.run("deploy .").ok();
+    assert_eq!(
+        lab.sh(
+            1,
+            "dpkg-query -W -f '${Version} ' stoker-agent; grep -c ' upgrade stoker-agent' /var/log/dpkg.log; cat /next"
+        ),
+        format!("{version} 1\nran\n")
+    );
+    assert_eq!(lab.sh(2, "rpm -q --qf '%{VERSION}-%{RELEASE} ' stoker-agent; cat /next"), format!("{version} ran\n"));
+    assert!(pids("stoker-agent").iter().zip(&agents).all(|(new, old)| new != old));
+    lab.run("deploy .").ok().says("6 unchanged");
+
+    lab.sh(1, "dpkg --remove stoker-agent");
+    lab.sh(2, "rpm --erase stoker-agent");
+    for node in [1, 2] {
+        assert!(lab.holds(node, "! pgrep stoker-agent && test -f /var/lib/stoker-agent/key.pem"));
+    }
+    lab.sh(1, "dpkg --purge stoker-agent");
+    assert!(!lab.holds(1, "test -e /var/lib/stoker-agent"));
+    assert_eq!(pids("app"), services);
+    lab.sh(1, "systemctl restart app");
+    until("both to be offline", || !lab.run("nodes").stdout.contains("online"));
+}

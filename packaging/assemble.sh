@@ -1,0 +1,55 @@
+#!/bin/bash
+# Makes the .deb and .rpm packages, and their checksums, from programs that have been built.
+# Usage: assemble.sh PROGRAMS OUT BUILD, where BUILD numbers the builds of one version.
+set -euo pipefail
+umask 022
+here=$(realpath "$(dirname "$0")") programs=$(realpath "$1") out=$(realpath -m "$2") build=$3
+version=$("$programs/controller" --version | cut -d' ' -f2)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+mkdir -p "$out"
+
+# Fills in a template for the package $name.
+fill() {
+  sed -e "s/@NAME@/$name/g; s/@VERSION@/$version/g; s/@BUILD@/$build/g; s/@SUMMARY@/$summary/g" \
+    -e "s/@PROGRAM@/$program/g; s/@DEB_ARCH@/$(dpkg --print-architecture)/g; s/@SIZE@/$(du -sk "$root" | cut -f1)/g" \
+    -e "s/@DATE@/$(date -R)/g; s/@DAY@/$(LC_ALL=C date '+%a %b %d %Y')/g" "$here/$1"
+}
+
+# Usage: put PATH <CONTENT
+put() { install -D -m 0644 /dev/stdin "$root/$1"; }
+
+package() {
+  local name=$1 program=$2 summary=$3 root=$work/$1
+  install -D -m 0755 "$programs/$program" "$root/usr/bin/$program"
+  put "usr/lib/systemd/system/$name.service" <"$here/../systemd/$name.service"
+  put "usr/share/doc/$name/copyright" <"$here/copyright"
+  "$programs/$program" completions bash | put "usr/share/bash-completion/completions/$program"
+  "$programs/$program" completions fish | put "usr/share/fish/vendor_completions.d/$program.fish"
+  mkdir -p "$root/usr/share/man/man1"
+  "$programs/$program" manual "$root/usr/share/man/man1"
+  gzip -9n "$root"/usr/share/man/man1/*
+
+  # The two families look for zsh's completions in different folders.
+  "$programs/$program" completions zsh | put "usr/share/zsh/site-functions/_$program"
+  fill rpm.spec >"$work/$name.spec"
+  rpmbuild --quiet -bb --define "_topdir $work/rpm" --define "_rpmdir $out" --define "staged $root" "$work/$name.spec"
+  mv "$root/usr/share/zsh/site-functions" "$root/usr/share/zsh/vendor-completions"
+
+  fill deb/changelog | gzip -9n | put "usr/share/doc/$name/changelog.Debian.gz"
+  (cd "$root" && find usr -type f -exec md5sum {} +) | put DEBIAN/md5sums
+  fill deb/control | put DEBIAN/control
+  for script in postinst prerm postrm; do
+    fill "deb/$script.sh" | install -m 0755 /dev/stdin "$root/DEBIAN/$script"
+  done
+  dpkg-deb --root-owner-group -Zxz --build "$root" "$out" >/dev/null
+}
+
+package stoker-agent stoker-agent "Agent that runs deployment steps as systemd units"
+
+install -D -m 0644 "$here/../systemd/stoker-controller.sysusers" "$work/stoker-controller/usr/lib/sysusers.d/stoker-controller.conf"
+install -D -m 0644 -t "$work/stoker-controller/usr/share/stoker/packages" "$out"/stoker-agent?"$version-$build"[_.]*
+package stoker-controller controller "Server and command line that deploy software to nodes"
+
+cd "$out"
+sha256sum -- *.deb *.rpm >SHA256SUMS
