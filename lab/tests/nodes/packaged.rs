@@ -107,7 +107,8 @@ fn a_bare_machine_boots_into_a_deployment_that_waits_for_it_and_for_cloud_init()
         .write("/var/lib/cloud/scripts/per-once/slow", b"#!/bin/sh\nuntil test -e /go; do sleep 0.1; done; exit 1")
         .unwrap();
     machine.write("/hold", HOLD_LOCK.as_bytes()).unwrap();
-    let holder = "[Unit]\nBefore=cloud-config.service\n[Service]\nExecStart=/usr/bin/python3 /hold\n[Install]\nWantedBy=multi-user.target";
+    let holder = "[Unit]\nBefore=cloud-config.service\n[Service]\nExecStart=/usr/bin/python3 /hold\n\
+                  ExecStartPost=/bin/sh -c 'until lslocks --notruncate | grep -q lock-frontend; do sleep 0.1; done'\n[Install]\nWantedBy=multi-user.target";
     machine.write("/etc/systemd/system/hold.service", holder.as_bytes()).unwrap();
     lab.sh(1, "chmod +x /var/lib/cloud/scripts/per-once/slow; systemctl enable hold");
 
