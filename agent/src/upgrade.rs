@@ -2,13 +2,13 @@
 
 use std::io::Write;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use stoker_proto::PackageRequest;
 use stoker_proto::agent_client::AgentClient;
 
 use crate::enrol::Identity;
 use crate::facts;
-use crate::link::dial;
+use crate::link::dial::{self, refused};
 use crate::packages::Manager;
 use crate::state::StateDir;
 
@@ -20,7 +20,6 @@ pub async fn download(state: &StateDir, version: String) -> anyhow::Result<()> {
         Manager::Dnf => "rpm",
     };
     let request = PackageRequest { format: format.into(), architecture: facts::architecture()?, version };
-    let refused = |status: tonic::Status| anyhow!("{}", status.message());
     let (channel, _) = dial::as_node(state, &identity).await?;
     let mut chunks = AgentClient::new(channel).fetch_package(request).await.map_err(refused)?.into_inner();
     let mut out = std::io::stdout();

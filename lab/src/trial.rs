@@ -13,11 +13,7 @@ use crate::{command, image, package};
 pub fn run(name: &str, suite: &str, workspace: &Path, lab: &Path) -> anyhow::Result<String> {
     let page = fs::read_to_string(workspace.join("docs/install.md"))?;
     let block = |heading: &str, language: &str| {
-        let after = |text: &'_ str, mark: String| text.split_once(&mark).map(|(_, rest)| rest.to_owned());
-        let rest =
-            after(&page, format!("## {heading}\n")).and_then(|section| after(&section, format!("```{language}\n")));
-        rest.and_then(|rest| Some(rest.split_once("```")?.0.to_owned()))
-            .with_context(|| format!("the page has no {language} under {heading}"))
+        first_block(&page, heading, language).with_context(|| format!("the page has no {language} under {heading}"))
     };
     let (site, image) = (Site::named(name), image::minimal(suite)?);
     let _keeper = site.build(lab)?;
@@ -30,12 +26,18 @@ pub fn run(name: &str, suite: &str, workspace: &Path, lab: &Path) -> anyhow::Res
     };
     let (controller, node) = (boot("controller", 2, "stoker-controller")?, boot("n1", 11, "stoker-agent")?);
 
-    let printed = controller.sh(&block("The controller", "sh")?)?;
+    let printed = controller.sh(block("The controller", "sh")?)?;
     let token = printed.lines().last().context("no token was printed")?;
     node.sh(&block("Each node", "sh")?.replace("TOKEN", token))?;
     command::until("the node to connect", || node.sh("stoker-agent status").ok())?;
     controller.write("/stack.yaml", block("A first deployment", "yaml")?.as_bytes())?;
-    let printed = controller.sh(&block("A first deployment", "sh")?)?;
+    let printed = controller.sh(block("A first deployment", "sh")?)?;
     ensure!(node.sh("systemctl is-active hello").is_ok(), "the service is not running:\n{printed}");
     Ok(printed)
+}
+
+fn first_block<'a>(page: &'a str, heading: &str, language: &str) -> Option<&'a str> {
+    let (_, section) = page.split_once(&format!("## {heading}\n"))?;
+    let (_, rest) = section.split_once(&format!("```{language}\n"))?;
+    Some(rest.split_once("```")?.0)
 }

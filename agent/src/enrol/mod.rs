@@ -73,8 +73,8 @@ pub async fn leave(state: &StateDir) -> anyhow::Result<()> {
         None => eprintln!("This machine is not enrolled."),
         Some(node) => {
             let tell = async {
-                let left = AgentClient::new(dial::as_node(state, &node).await?.0).leave(Nothing {}).await;
-                left.map_err(|status| anyhow!("{}", status.message()))
+                let (channel, _) = dial::as_node(state, &node).await?;
+                AgentClient::new(channel).leave(Nothing {}).await.map_err(dial::refused)
             };
             match tell.await {
                 Ok(_) => eprintln!("This machine is no longer the node {}, and that name is free.", node.name),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use rustls::CertificateError;
@@ -62,6 +62,11 @@ pub async fn first(
         }
     }
     bail!("cannot reach the controller at {}", failures.join("; "))
+}
+
+/// A failed call's own words, without the code and the metadata that a status would print.
+pub fn refused(status: tonic::Status) -> anyhow::Error {
+    anyhow!("{}", status.message())
 }
 
 fn cause(error: &anyhow::Error) -> String {

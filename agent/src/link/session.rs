@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, bail};
 use stoker_proto::agent_client::AgentClient;
 use stoker_proto::{Assignment, Attempt, Facts, Finding, FromAgent, Hello, MAX_MESSAGE, from_agent, to_agent};
 use tokio::sync::mpsc;
@@ -13,6 +13,7 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 
+use super::dial::refused;
 use super::relay::relay;
 use crate::journal::AttemptId;
 use crate::ledger::Ledger;
@@ -35,7 +36,6 @@ pub async fn run(
     let held = worker.journal.held()?.iter().map(Attempt::from).collect();
     out.send(from_agent::Message::Hello(Hello { facts: Some(facts), held })).await?;
     let outgoing = ReceiverStream::new(outgoing).map(|message| FromAgent { message: Some(message) });
-    let refused = |status: tonic::Status| anyhow!("{}", status.message());
     let mut client = AgentClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE);
     let mut incoming = client.attach(outgoing).await.map_err(refused)?.into_inner();
 
