@@ -1,10 +1,10 @@
 //! Generates the API's code with protox, so that building needs no `protoc`.
 
-const FILES: [&str; 4] =
-    ["stoker/v1/agent.proto", "stoker/v1/enrolment.proto", "stoker/v1/job.proto", "stoker/v1/operator.proto"];
+const FILES: [&str; 5] = ["agent", "backup", "enrolment", "job", "operator"];
 
 /// Messages that can hold a secret. `src/lib.rs` gives each a `Debug` that shows no field.
-const OPAQUE: [&str; 11] = [
+const OPAQUE: [&str; 12] = [
+    "BackupPart",
     "CreateTokenResponse",
     "DeployRequest",
     "EnrolRequest",
@@ -24,6 +24,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         // Ordered maps make a message's encoding, and so its fingerprint, repeatable.
         .btree_map(".")
         .skip_debug(OPAQUE.map(|name| format!(".stoker.v1.{name}")))
-        .compile_fds(protox::compile(FILES, ["."])?)?;
+        .compile_fds(protox::compile(FILES.map(|name| format!("stoker/v1/{name}.proto")), ["."])?)?;
     Ok(())
 }

@@ -4,25 +4,25 @@
 use std::io;
 use std::path::PathBuf;
 
-use prost::Message;
 use stoker_proto::Job;
 
 use crate::ledger::StepKey;
 use crate::state::StateDir;
-use crate::{digest, durable, journal};
+use crate::{digest, durable, record};
 
 fn path(state: &StateDir, key: &StepKey) -> PathBuf {
     state.applied().join(digest::of(key.to_string()))
 }
 
 pub fn load(state: &StateDir, key: &StepKey) -> io::Result<Option<Job>> {
-    journal::decode(&path(state, key))
+    let path = path(state, key);
+    durable::read(&path)?.map(|bytes| record::decode(&bytes, &path)).transpose()
 }
 
 pub fn save(state: &StateDir, job: &Job) -> io::Result<()> {
     // Its handovers have happened, and must not again.
     let job = Job { handovers: Vec::new(), ..job.clone() };
-    durable::write(&path(state, &StepKey::of(&job)), job.encode_to_vec().as_slice())
+    durable::write(&path(state, &StepKey::of(&job)), record::encode(&job).as_slice())
 }
 
 pub fn forget(state: &StateDir, key: &StepKey) -> io::Result<()> {

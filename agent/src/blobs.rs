@@ -34,23 +34,26 @@ pub fn of(job: &Job) -> impl Iterator<Item = (&str, &Blob)> {
     })
 }
 
-/// Fetches a blob, going on from where an earlier try stopped. A failure of the connection is a [`tonic::Status`].
+/// Fetches a blob, going on from where an earlier try stopped. If that part turns out wrong, as after a power
+/// cut, it is dropped, and the blob is still missing. A failure of the connection is a [`tonic::Status`].
 pub async fn fetch(state: &StateDir, channel: Channel, blob: &Blob) -> anyhow::Result<()> {
     let whole = path(state, blob)?;
     let partial = whole.with_extension("part");
     let mut file = File::options().create(true).append(true).open(&partial)?;
-    let request = FetchRequest { digest: blob.digest.clone(), offset: file.metadata()?.len() };
+    let offset = file.metadata()?.len();
+    let request = FetchRequest { digest: blob.digest.clone(), offset };
     let mut chunks = AgentClient::new(channel).fetch(request).await?.into_inner();
     while let Some(chunk) = chunks.message().await? {
-        file.write_all(&chunk.data)?;
+        // A part that fills the disk is not left there.
+        file.write_all(&chunk.data).inspect_err(|_| drop(fs::remove_file(&partial)))?;
     }
     let expected = blob.digest.clone();
     tokio::task::spawn_blocking(move || {
-        let sound = digest::of_reader(File::open(&partial)?)? == expected;
-        if !sound {
+        if digest::of_reader(File::open(&partial)?)? != expected {
             fs::remove_file(&partial)?;
+            ensure!(offset > 0, "what arrived does not have the expected digest");
+            return Ok(());
         }
-        ensure!(sound, "what arrived does not have the expected digest");
         file.sync_all()?;
         fs::rename(&partial, &whole)?;
         Ok(durable::sync_parent(&whole)?)

@@ -9,7 +9,7 @@ use stoker_proto::{Drift, job};
 use tokio::sync::mpsc;
 
 use crate::survey::Surveyor;
-use crate::worker::Worker;
+use crate::worker::{Node, Worker};
 use crate::{applied, files};
 
 const EVERY: Duration = Duration::from_secs(5);
@@ -21,11 +21,11 @@ const AFTER_ATTEMPT: Duration = Duration::from_secs(1);
 const NAMED: usize = 10;
 
 /// Runs for as long as the stream does.
-pub async fn report(worker: Arc<Worker>, out: mpsc::Sender<Message>) {
+pub async fn report(worker: Arc<Worker<Node>>, out: mpsc::Sender<Message>) {
     let (mut told, mut ended) = (None, worker.ended());
     loop {
         let scanned =
-            scan(&worker.surveyor).await.inspect_err(|error| tracing::debug!("cannot look for drift: {error:#}"));
+            scan(&worker.host.surveyor).await.inspect_err(|error| tracing::debug!("cannot look for drift: {error:#}"));
         // What was seen while an attempt ended may be what that attempt has just mended.
         if let Some(entries) =
             scanned.ok().filter(|entries| told.as_ref() != Some(entries) && !ended.has_changed().unwrap_or(false))

@@ -2,17 +2,22 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::path::Path;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
-
-/// Replaces `path` with a file that only its owner can read.
+/// Replaces `path` with a file that only its owner can read. A path has one writer at a time.
 pub fn write(path: &Path, mut content: impl Read) -> io::Result<()> {
-    let mut file = NamedTempFile::new_in(parent(path))?;
-    io::copy(&mut content, file.as_file_mut())?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
+    let draft = tempfile::TempPath::try_from_path(draft_of(path))?;
+    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    io::copy(&mut content, &mut file)?;
+    file.sync_all()?;
+    draft.persist(path)?;
     sync_parent(path)
+}
+
+/// Always the same name, so that what crashes leave does not pile up.
+pub fn draft_of(path: &Path) -> PathBuf {
+    path.with_added_extension("new")
 }
 
 /// Reads a file, or gives `None` if there is none. Any other failure is an error, never "empty".
@@ -36,6 +41,6 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
     sync_folder(parent(path))
 }
 
-fn parent(path: &Path) -> &Path {
+pub fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }

@@ -24,11 +24,26 @@ pub fn gather(chosen: Option<IpAddr>, controller: &str) -> anyhow::Result<Facts>
         architecture: architecture()?,
         cpus: std::thread::available_parallelism()?.get().try_into()?,
         memory: nix::sys::sysinfo::sysinfo()?.ram_total(),
-        boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into(),
+        boot_id: boot()?,
+        machine: machine(),
         package_manager: Manager::of_this_node().map(Manager::name).unwrap_or_default().into(),
         agent_version: env!("CARGO_PKG_VERSION").into(),
         abilities: stoker_proto::ABILITIES.map(Into::into).into(),
     })
+}
+
+pub fn boot() -> anyhow::Result<String> {
+    Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read the boot's id")?.trim().into())
+}
+
+/// A copy of the state folder meets another machine id, and a copy of a whole disk other hardware.
+pub fn machine() -> String {
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default().trim().to_lowercase();
+    // A container sees its host's hardware, and may move to another.
+    let hardware =
+        if read("/run/systemd/container").is_empty() { read("/sys/class/dmi/id/product_uuid") } else { String::new() };
+    // Kernels disagree on the byte order of the first three groups.
+    crate::digest::of(format!("{} {}", read("/etc/machine-id"), hardware.splitn(4, '-').last().unwrap_or_default()))
 }
 
 pub fn architecture() -> anyhow::Result<String> {

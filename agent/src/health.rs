@@ -18,12 +18,18 @@ const SECOND_TRY: Duration = Duration::from_millis(200);
 const RECOVERY: Duration = Duration::from_secs(30);
 
 pub async fn probe(surveyor: &Surveyor, Probe { round, stack, step, updated }: Probe) -> Health {
-    let trouble = match applied::load(&surveyor.state, &StepKey::new(&stack, &step)) {
-        Ok(None) => return Health { round, established: false, trouble: String::new() },
-        Ok(Some(job)) => examine(surveyor, &job, updated).await.err(),
-        Err(error) => Some(error.into()),
-    };
-    Health { round, established: true, trouble: trouble.map(|error| format!("{error:#}")).unwrap_or_default() }
+    let health = of(surveyor, &StepKey::new(&stack, &step), updated).await;
+    let established = health.is_some();
+    let trouble = health.and_then(Result::err).map(|error| format!("{error:#}")).unwrap_or_default();
+    Health { round, established, trouble }
+}
+
+/// Gives `None` if the step has never succeeded here.
+pub async fn of(surveyor: &Surveyor, key: &StepKey, updated: bool) -> Option<anyhow::Result<()>> {
+    Some(match applied::load(&surveyor.state, key).transpose()? {
+        Ok(job) => examine(surveyor, &job, updated).await,
+        Err(error) => Err(error.into()),
+    })
 }
 
 async fn examine(surveyor: &Surveyor, job: &Job, updated: bool) -> anyhow::Result<()> {

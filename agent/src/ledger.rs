@@ -30,6 +30,8 @@ pub struct Ledger {
     pub spent: BTreeMap<StepKey, Spent>,
     /// A unit file changed and systemd has not read it yet.
     pub reload_owed: bool,
+    /// For each stack, the latest generation of a job that has changed the node.
+    pub generations: BTreeMap<String, i64>,
 }
 
 /// A step's name on the node: `stack/step`.
@@ -43,6 +45,12 @@ impl StepKey {
 
     pub fn of(job: &Job) -> Self {
         Self::new(&job.stack, &job.step)
+    }
+}
+
+impl From<String> for StepKey {
+    fn from(shown: String) -> Self {
+        Self(shown)
     }
 }
 
@@ -64,6 +72,8 @@ pub struct StepRecord {
     /// Its script has been started here, so there may be something to undo.
     pub script_started: bool,
     pub once: bool,
+    /// The boot in which it made a change that asks for a reboot.
+    pub reboot_owed: Option<String>,
     /// What its script gave, once it has succeeded.
     pub outputs: Option<BTreeMap<String, String>>,
     pub slots: Vec<Slot>,
@@ -198,6 +208,7 @@ impl Default for Ledger {
             folders: BTreeSet::new(),
             spent: BTreeMap::new(),
             reload_owed: false,
+            generations: BTreeMap::new(),
         }
     }
 }
@@ -210,12 +221,19 @@ impl Ledger {
         }
         let path = state.ledger();
         let load = || {
-            let Some(json) = durable::read(&path)? else { return Ok(Self::default()) };
+            let Some(json) = durable::read(&path)? else {
+                let applied = durable::found(std::fs::read_dir(state.applied()))?;
+                ensure!(
+                    applied.is_none_or(|mut jobs| jobs.next().is_none()),
+                    "it is missing, though steps have been applied"
+                );
+                return Ok(Self::default());
+            };
             let Header { format } = serde_json::from_slice(&json)?;
             ensure!(format == FORMAT, "it has format {format}, from a newer agent");
             Ok(serde_json::from_slice(&json)?)
         };
-        load().with_context(|| format!("cannot read {}", path.display()))
+        load().with_context(|| format!("cannot read the node's ledger, {}", path.display()))
     }
 
     pub fn save(&self, state: &StateDir) -> anyhow::Result<()> {

@@ -27,6 +27,7 @@ pub mod ledger;
 pub mod link;
 mod packages;
 mod probe;
+mod record;
 mod service;
 pub mod state;
 pub mod status;

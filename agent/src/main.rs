@@ -51,9 +51,9 @@ enum Command {
     #[command(hide = true)]
     Apply {
         attempt: AttemptId,
-        /// The attempt was cut short: only see its `confirm` through
+        /// An earlier unit began it: go on after its reboot, or see its `confirm` through
         #[arg(long)]
-        confirm_only: bool,
+        resume: bool,
     },
     /// Try a step's `run` check once
     #[command(hide = true)]
@@ -86,9 +86,9 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         Command::Manual { folder } => Ok(clap_mangen::generate_to(Arguments::command(), folder)?),
         Command::Download { version } => runtime()?.block_on(upgrade::download(&state, version)),
         Command::Probe { stack, step } => runtime()?.block_on(apply::probe(&state, &stack, &step)),
-        Command::Apply { attempt, confirm_only } => {
+        Command::Apply { attempt, resume } => {
             let runtime = runtime()?;
-            let ended = runtime.block_on(apply::run(&state, &attempt, confirm_only));
+            let ended = runtime.block_on(apply::run(&state, &attempt, resume));
             // A check that is still dialling must not keep the unit alive.
             runtime.shutdown_background();
             ended

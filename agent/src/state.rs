@@ -32,6 +32,11 @@ impl StateDir {
         create().with_context(|| format!("cannot set up {}; the agent must run as root", self.0.display()))
     }
 
+    /// Stands in for this folder while its disk is full, until the next boot.
+    pub fn in_memory(&self) -> Self {
+        Self(Path::new("/run/stoker-agent").join(self.0.strip_prefix("/").unwrap_or(&self.0)))
+    }
+
     pub fn is_default(&self) -> bool {
         self.0 == Path::new(DEFAULT)
     }
@@ -80,6 +85,12 @@ impl StateDir {
     /// What the running agent last said of itself.
     pub fn status(&self) -> PathBuf {
         self.0.join("status")
+    }
+
+    /// `join` and the service may both be writing the key or the identity. Each holds this meanwhile.
+    pub fn lock_identity(&self) -> std::io::Result<File> {
+        let folder = File::open(&self.0)?;
+        folder.lock().map(|()| folder)
     }
 
     /// Keeps any other agent off this folder for as long as the file is open. Gives `None` if one is running.

@@ -2,6 +2,12 @@
 -- a record is JSON in `record`, with the form of the types in scheduler/records.rs.
 -- Every BYTEA is sealed with the controller's storage key, as store/seal.rs describes.
 
+-- Counts the commits. A file beside the database repeats the number, so that a database that has lost some is noticed.
+CREATE TABLE commits (
+    total BIGINT NOT NULL
+);
+INSERT INTO commits VALUES (0);
+
 CREATE TABLE tokens (
     digest TEXT PRIMARY KEY,
     record BYTEA NOT NULL
@@ -26,6 +32,14 @@ CREATE TABLE revisions (
     PRIMARY KEY (stack, number)
 );
 
+CREATE TABLE revision_blobs (
+    stack TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    blob TEXT NOT NULL,
+    PRIMARY KEY (stack, number, blob),
+    FOREIGN KEY (stack, number) REFERENCES revisions ON DELETE CASCADE
+);
+
 CREATE TABLE placements (
     stack TEXT NOT NULL,
     node TEXT NOT NULL,
@@ -37,7 +51,9 @@ CREATE TABLE placements (
 CREATE TABLE secrets (
     -- A keyed hash of the record.
     name TEXT PRIMARY KEY,
-    record BYTEA NOT NULL
+    record BYTEA NOT NULL,
+    -- If the secret is a blob's content, its name.
+    blob TEXT
 );
 
 CREATE TABLE runs (
@@ -52,7 +68,7 @@ CREATE INDEX runs_of_stack ON runs (stack, sequence);
 CREATE INDEX unfinished_runs ON runs (sequence) WHERE ended_at IS NULL;
 
 CREATE TABLE tasks (
-    run TEXT NOT NULL,
+    run TEXT NOT NULL REFERENCES runs ON DELETE CASCADE,
     step BIGINT NOT NULL,
     node TEXT NOT NULL,
     record BYTEA NOT NULL,
@@ -60,7 +76,7 @@ CREATE TABLE tasks (
 );
 
 CREATE TABLE attempts (
-    run TEXT NOT NULL,
+    run TEXT NOT NULL REFERENCES runs ON DELETE CASCADE,
     step BIGINT NOT NULL,
     node TEXT NOT NULL,
     number BIGINT NOT NULL,
@@ -70,9 +86,11 @@ CREATE TABLE attempts (
     withheld BIGINT NOT NULL,
     -- NULL until the node has said how it ended.
     result BYTEA,
+    -- 1 once its node has been removed.
+    former BIGINT NOT NULL,
     PRIMARY KEY (run, step, node, number)
 );
-CREATE INDEX open_attempts ON attempts (run) WHERE result IS NULL;
+CREATE INDEX open_attempts ON attempts (run) WHERE result IS NULL AND former = 0;
 
 CREATE TABLE log_chunks (
     run TEXT NOT NULL,
@@ -81,19 +99,23 @@ CREATE TABLE log_chunks (
     number BIGINT NOT NULL,
     start BIGINT NOT NULL,
     data BYTEA NOT NULL,
-    PRIMARY KEY (run, step, node, number, start)
+    PRIMARY KEY (run, step, node, number, start),
+    FOREIGN KEY (run, step, node, number) REFERENCES attempts ON DELETE CASCADE
 );
 
--- A blob's row is written after its last chunk, once the digest has been verified.
 CREATE TABLE blobs (
     -- A keyed hash of the digest, since the plain digest of a short secret gives it away.
     name TEXT PRIMARY KEY,
-    upload TEXT NOT NULL
+    size BIGINT NOT NULL,
+    -- 1 once its stored chunks have been found to have the digest.
+    whole BIGINT NOT NULL,
+    -- When a client last asked after it, to within an hour.
+    asked_at BIGINT NOT NULL
 );
 
 CREATE TABLE blob_chunks (
-    upload TEXT NOT NULL,
+    blob TEXT NOT NULL REFERENCES blobs ON DELETE CASCADE,
     start BIGINT NOT NULL,
     data BYTEA NOT NULL,
-    PRIMARY KEY (upload, start)
+    PRIMARY KEY (blob, start)
 );

@@ -1,5 +1,8 @@
 //! A client's configuration: where the controller is, and the certificate that says who calls.
 
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -9,7 +12,7 @@ pub const PORT: u16 = 7470;
 pub const ADMIN_FILE: &str = "admin.toml";
 const SYSTEM_STATE: &str = "/var/lib/stoker-controller";
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
 pub struct ClientConfig {
     /// Each as `host:port`, tried in order.
     pub addresses: Vec<String>,
@@ -32,6 +35,11 @@ impl ClientConfig {
             .with_context(|| format!("cannot read {}", path.display()))
     }
 
+    pub fn write(&self, path: &Path) -> anyhow::Result<()> {
+        let text = format!("# Whoever holds this file is root on every node.\n{}", toml::to_string_pretty(self)?);
+        write_private(path, &text).with_context(|| format!("cannot write {}", path.display()))
+    }
+
     /// Where a configuration is looked for when none is named, in order.
     pub fn default_paths() -> Vec<PathBuf> {
         let own = std::env::home_dir().map(|home| home.join(".config/stoker/config.toml"));
@@ -49,4 +57,20 @@ pub fn default_state_dir() -> PathBuf {
         Some(home) if !nix::unistd::geteuid().is_root() => home.join(".local/state/stoker-controller"),
         _ => SYSTEM_STATE.into(),
     }
+}
+
+/// Writes a file durably, whole or not at all. A new one is its owner's alone; one that is there keeps its owner and
+/// mode, and a link to it stays a link.
+pub fn write_private(path: &Path, text: &str) -> std::io::Result<()> {
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let folder = path.parent().unwrap_or(&path);
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    if let Ok(old) = fs::metadata(&path) {
+        fchown(&file, Some(old.uid()), Some(old.gid()))?;
+        file.as_file().set_permissions(old.permissions())?;
+    }
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(&path)?;
+    File::open(folder)?.sync_all()
 }

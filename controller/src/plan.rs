@@ -101,6 +101,9 @@ impl Amount {
 /// Text that is shorter than this turns up by chance, so it is not recognised as a secret.
 pub const SHORTEST_SECRET: usize = 3;
 
+/// A longer secret is recognised by its lines alone.
+pub const LONGEST_SECRET: usize = 64 << 10;
+
 /// Something to mask wherever text is shown.
 #[derive(Clone, Deserialize, Eq, Hash, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -186,6 +189,7 @@ pub struct Rendered {
     pub undo: String,
     pub drain: String,
     pub confirm: Duration,
+    pub reboot: bool,
     /// What was rendered from secrets.
     pub secrets: Vec<Secret>,
 }

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use granit_parser::{Event, Parser, ScalarStyle, Span};
+use granit_parser::{ErrorKind, Event, Parser, ScalarStyle, Span};
 use serde_json::Value as Json;
 
 use crate::problem::{Location, Problem};
@@ -182,6 +182,9 @@ impl<'a, Events: Iterator<Item = Result<(Event<'a>, Span), granit_parser::ScanEr
     fn next(&mut self) -> Result<(Event<'a>, Span), Problem> {
         match self.events.next() {
             Some(Ok(event)) => Ok(event),
+            Some(Err(error)) if matches!(error.kind(), ErrorKind::RecursionLimitExceeded) => {
+                Err(too_deep(&self.at(error.marker().line())))
+            }
             Some(Err(error)) => {
                 Err(self.at(error.marker().line()).problem(format!("this is not valid YAML: {}", error.info())))
             }
@@ -192,9 +195,8 @@ impl<'a, Events: Iterator<Item = Result<(Event<'a>, Span), granit_parser::ScanEr
     /// Builds the node that `event` starts, and gives its height too.
     fn node(&mut self, event: Event<'a>, span: Span, depth: usize) -> Result<(Node, usize), Problem> {
         let (at, weight_before) = (self.at(span.start.line()), self.weight);
-        let too_deep = || at.problem(format!("values are nested more than {MAX_DEPTH} deep"));
         if depth > MAX_DEPTH {
-            return Err(too_deep());
+            return Err(too_deep(&at));
         }
         let forced_text = match event.tag() {
             Some(tag) if tag.is_yaml_core_schema_tag("str") => true,
@@ -210,7 +212,7 @@ impl<'a, Events: Iterator<Item = Result<(Event<'a>, Span), granit_parser::ScanEr
                     .cloned()
                     .ok_or_else(|| at.problem("an alias cannot be inside its own anchor"))?;
                 self.weigh(weight, &at)?;
-                return if depth + height > MAX_DEPTH { Err(too_deep()) } else { Ok((node, height)) };
+                return if depth + height > MAX_DEPTH { Err(too_deep(&at)) } else { Ok((node, height)) };
             }
             Event::Scalar { value, style, .. } => {
                 self.weigh(value.len(), &at)?;
@@ -262,6 +264,10 @@ impl<'a, Events: Iterator<Item = Result<(Event<'a>, Span), granit_parser::ScanEr
             Ok(())
         }
     }
+}
+
+fn too_deep(at: &Location) -> Problem {
+    at.problem(format!("values are nested more than {MAX_DEPTH} deep"))
 }
 
 /// Makes a map's entries from its keys and values in turn, and carries out `<<` merges.

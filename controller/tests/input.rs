@@ -91,3 +91,32 @@ fn every_example_passes_check() {
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     }
 }
+
+#[test]
+fn a_stack_past_a_limit_is_refused_with_the_limit() {
+    let with_content = |content: &str| STACK.replace("{template: api.j2}", &format!("{{content: \"{content}\"}}"));
+    let aliases: String =
+        (1..30).map(|level| format!("l{level}: &l{level} [*l{0}, *l{0}, *l{0}]\n", level - 1)).collect();
+    let nest = "{% set n = namespace(v='x') %}{% for _ in range(70) %}{% set n.v = ";
+    let cases = [
+        (format!("{STACK}#{}", " ".repeat(8 << 20)), "it is over 8 MiB"),
+        (format!("name: {}", "[".repeat(100_000)), "nested more than 64 deep"),
+        (format!("l0: &l0 x\n{aliases}"), "with its aliases expanded, the file is over 64 MiB"),
+        (with_content("{% for a in range(9999) %}{{ 'x' * 9999 }}{% endfor %}"), "renders to more than 16 MiB"),
+        (with_content("{{ 'x' * 20000000 }}"), "renders to more than 16 MiB"),
+        (
+            with_content("{% for a in range(9999) %}{% if 'x' * 9999999 %}{% endif %}{% endfor %}"),
+            "takes more than 20000000 steps",
+        ),
+        (with_content(&format!("{nest}n.v ~ n.v %}}{{% endfor %}}")), "takes more than 20000000 steps"),
+        (with_content(&format!("{nest}[n.v] %}}{{% endfor %}}{{{{ n.v }}}}")), "is nested more than 64 deep"),
+        (with_content("{{ [[[0] * 999] * 999] * 999 }}"), "has more than 2000000 parts"),
+    ];
+    for (stack, expected) in cases {
+        let (status, stderr) = controller(&[("shop/stack.yaml", stack.as_bytes())], "check shop");
+        assert!(
+            status == 2 && stderr.contains(expected),
+            "expected {expected:?}, and it exited with {status}: {stderr}"
+        );
+    }
+}

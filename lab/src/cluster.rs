@@ -29,6 +29,13 @@ pub fn operator(site: &Site, programs: &Path) -> Command {
     command
 }
 
+fn controller(site: &Site, name: &str, programs: &Path) -> anyhow::Result<Machine> {
+    let machine = Machine::build(site, name, 2, &image::ensure()?, vec![programs.join("controller")])?;
+    machine.preinstall_unit("stoker-controller.service", include_str!("../../systemd/stoker-controller.service"))?;
+    machine.preinstall("/etc/sysusers.d/stoker.conf", include_str!("../../systemd/stoker-controller.sysusers"))?;
+    machine.power_on().map(|()| machine)
+}
+
 impl Cluster {
     /// Boots the machines; none is enrolled yet. `programs` is the folder that cargo built the workspace into.
     pub fn boot(name: &str, nodes: u8, programs: &Path) -> anyhow::Result<Self> {
@@ -40,12 +47,7 @@ impl Cluster {
         let (site, image) = (Site::named(name), image::ensure()?);
         let keeper = site.build(&programs.join("lab"))?;
 
-        let controller = Machine::build(&site, "controller", 2, &image, vec![server])?;
-        controller
-            .preinstall_unit("stoker-controller.service", include_str!("../../systemd/stoker-controller.service"))?;
-        controller
-            .preinstall("/etc/sysusers.d/stoker.conf", include_str!("../../systemd/stoker-controller.sysusers"))?;
-        controller.power_on()?;
+        let controller = controller(&site, "controller", programs)?;
         let node = |number: u8| {
             let node = Machine::build(&site, &format!("n{number}"), 10 + number, &image, vec![agent.clone()])?;
             node.preinstall_unit("stoker-agent.service", include_str!("../../systemd/stoker-agent.service"))?;
@@ -54,6 +56,20 @@ impl Cluster {
         let nodes = (1..=nodes).map(node).collect::<anyhow::Result<Vec<_>>>()?;
         nodes.iter().chain([&controller]).try_for_each(Machine::await_boot)?;
         Ok(Self { site, controller, nodes, programs: programs.into(), keeper })
+    }
+
+    /// Puts a new machine at the controller's address. Operators keep the configuration that they had.
+    pub fn replace_controller(&mut self) -> anyhow::Result<()> {
+        self.controller.cut_power()?;
+        self.controller.set_link(false)?;
+        let new = controller(&self.site, "successor", &self.programs)?;
+        new.await_boot()?;
+        self.controller = new;
+        // The old machine's hardware address would otherwise be tried for a while.
+        let namespaces = self.nodes.iter().map(|node| node.name.as_str()).chain(["hub"]);
+        namespaces
+            .map(|name| format!("-n {} neighbour flush all", self.site.namespace(name)))
+            .try_for_each(|flush| command::ip(&flush))
     }
 
     /// Adds a machine that is off, and has no agent.

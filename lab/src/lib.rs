@@ -3,9 +3,11 @@
 //! Each machine is Debian with systemd as PID 1, under systemd-nspawn, on its own overlay of one cached
 //! image. A lab's machines share a bridge that has no uplink.
 
+pub mod chaos;
 pub mod cluster;
 pub mod command;
 pub mod conda;
+pub mod fixture;
 pub mod host;
 pub mod image;
 pub mod machine;

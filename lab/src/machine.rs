@@ -135,6 +135,12 @@ impl Machine {
         ip(&format!("-n {} link set to-{} {}", self.site.namespace("hub"), self.name, if up { "up" } else { "down" }))
     }
 
+    /// While it is silenced, its link stays up and every packet is lost.
+    pub fn set_silenced(&self, silenced: bool) -> anyhow::Result<()> {
+        let bridge = if silenced { "nomaster" } else { "master bridge0" };
+        ip(&format!("-n {} link set to-{} {bridge}", self.site.namespace("hub"), self.name))
+    }
+
     /// The machine's PID 1, as the host numbers it.
     fn init(&self) -> anyhow::Result<Pid> {
         let nspawn = fs::read_to_string(self.folder().join("nspawn.pid"))

@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use clap::Parser;
 use lab::machine::Machine;
 use lab::site::Site;
-use lab::{cluster, command, conda, host, image, package, trial};
+use lab::{chaos, cluster, command, conda, fixture, host, image, package, trial};
 
 /// Throwaway systemd nodes for trying and testing Stoker.
 #[derive(Parser)]
@@ -29,6 +29,19 @@ enum Task {
         /// Passed to the test programs, such as parts of the names of the tests to run
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<OsString>,
+    },
+    /// Deploy to three nodes over and over while faults strike, and check that nothing is lost or run twice
+    Chaos {
+        /// Picks the faults and the deployments
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+        #[arg(long, default_value_t = 50)]
+        faults: usize,
+    },
+    /// Record the state of a controller and a node, for the tests that every later version must pass
+    Fixture {
+        /// The new folder's name in lab/tests/fixtures
+        name: String,
     },
     /// Build the .deb and .rpm packages into dist/
     Package,
@@ -121,7 +134,9 @@ fn run(task: Task) -> anyhow::Result<()> {
     let package = || prepare(&["--packaging"]).and_then(|()| package::build(cargo(workspace), workspace, programs));
     match &task {
         _ if std::env::var_os(BUILT).is_some() => {}
-        Task::Demo { .. } => prepare(&["--nodes"]).and_then(|()| build(&[]))?,
+        Task::Demo { .. } | Task::Chaos { .. } | Task::Fixture { .. } => {
+            prepare(&["--nodes"]).and_then(|()| build(&[]))?
+        }
         Task::Test { arguments } => {
             prepare(&["--nodes", "--tests"])?;
             build(&["--all-targets"])?;
@@ -151,6 +166,11 @@ fn run(task: Task) -> anyhow::Result<()> {
         Task::Package => command::show(Command::new("ls").args(["-l", "dist"]).current_dir(workspace)),
         _ if !host::is_root() => replace_self(as_root(&lab).args(std::env::args_os().skip(1))),
         Task::Demo { keep, name } => demo::run(&name, workspace, programs, keep),
+        Task::Chaos { seed, faults } => {
+            println!("{}", chaos::run(&format!("chaos-{}", std::process::id()), seed, faults, programs)?);
+            Ok(())
+        }
+        Task::Fixture { name } => fixture::record(&workspace.join("lab/tests/fixtures").join(name), programs),
         Task::Try { suites } => suites.iter().try_for_each(|suite| {
             host::install_packages(host::FOR_NODES)?;
             let name = format!("try-{}-{suite}", std::process::id());

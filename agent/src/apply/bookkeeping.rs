@@ -84,6 +84,12 @@ pub fn starting(ledger: &mut Ledger, inputs: &Inputs, service: &Service, action:
     unit.unproven |= *action != Action::Keep;
 }
 
+/// After a reboot, which has started the service with what is on the node.
+pub fn booted(ledger: &mut Ledger, inputs: &Inputs, service: &Service) {
+    starting(ledger, inputs, service, &Action::Start);
+    ledger.units.entry(service.unit.clone()).or_default().unproven = false;
+}
+
 pub fn started(ledger: &mut Ledger, service: &Service, invocation: &str) {
     ledger.units.entry(service.unit.clone()).or_default().invocation = invocation.into();
 }
@@ -96,5 +102,6 @@ pub fn succeed(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {
     let record = ledger.step(key);
     record.applied = Some(work.fingerprint.clone());
     record.succeeded_at = now;
+    record.reboot_owed = None;
     record.blobs = blobs(step).collect();
 }

@@ -29,7 +29,9 @@ pub fn prepare(job: &Job, state: &StateDir, entry: &Entry) -> anyhow::Result<()>
     };
     let previous = applied::load(state, &StepKey::of(job))?.unwrap_or_else(removal);
     // A drain may need the very network that is gone.
-    entry.record_previous(&Job { drain: String::new(), ..previous }).context("cannot record what to revert to")
+    entry
+        .record_previous(&Job { drain: String::new(), reboot: false, ..previous })
+        .context("cannot record what to revert to")
 }
 
 /// After the step, however it ended. Gives a failure if the node was cut off.
@@ -43,9 +45,9 @@ pub async fn or_revert(job: &Job, bench: &mut Bench) -> Result<(), Failure> {
     let cut_off =
         format!("no new connection to the controller could be opened within {}", humantime::format_duration(window));
     bench.log.note(format_args!("reverting the step: {cut_off}"));
-    bench.stop.restart();
+    bench.stop.allow(Duration::from_millis(job.timeout_ms));
     match step::apply(&previous, bench).await {
-        Ok(()) => Err(Failure::failed(format!("{cut_off}, so the node reverted the step"))),
+        Ok(_) => Err(Failure::failed(format!("{cut_off}, so the node reverted the step"))),
         Err(failure) => Err(failure.context(&format!("{cut_off}, and reverting the step failed"))),
     }
 }

@@ -40,6 +40,11 @@ impl Failure {
         &self.message
     }
 
+    /// As against interrupted or cancelled.
+    pub fn is_failed(&self) -> bool {
+        self.outcome == Outcome::Failed
+    }
+
     /// Whether a process ended by itself, and was not stopped.
     pub fn has_exit(&self) -> bool {
         self.exit.is_some()

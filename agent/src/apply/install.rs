@@ -104,15 +104,14 @@ async fn await_lock(bench: &mut Bench) -> Result<(), Failure> {
         let reason = format!("waiting for the package manager's lock, which process {pid} ({}) holds", name.trim());
         if told.replace(pid) != Some(pid) {
             bench.log.note(&reason);
-            bench.entry.set_waiting(&reason).map_err(anyhow::Error::from)?;
+            bench.entry.set_waiting(&reason);
         }
-        let pause = async {
-            tokio::time::sleep(LOOK_AGAIN).await;
-            Ok(())
-        };
-        bench.stop.or(pause).await.map_err(|failure| failure.context(&reason))?;
+        bench.stop.pause(LOOK_AGAIN).await.map_err(|failure| failure.context(&reason))?;
     }
-    Ok(told.map_or(Ok(()), |_| bench.entry.set_waiting("")).map_err(anyhow::Error::from)?)
+    if told.is_some() {
+        bench.entry.set_waiting("");
+    }
+    Ok(())
 }
 
 fn lock_holder() -> Option<i32> {

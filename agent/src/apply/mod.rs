@@ -9,12 +9,13 @@ mod confirm;
 mod failure;
 mod images;
 mod install;
-mod log;
 mod process;
+mod reboot;
 mod script;
 mod services;
 mod step;
 mod stop;
+mod tail;
 mod tree;
 
 use std::collections::BTreeMap;
@@ -25,12 +26,11 @@ use anyhow::{Context, anyhow};
 use stoker_proto::{Job, Outcome, Report, Shell, job};
 
 use self::failure::Failure;
-use self::log::Log;
 pub use self::process::become_user;
 use self::script::Scripts;
 use self::stop::Stop;
 use crate::applied;
-use crate::journal::{AttemptId, Entry, Journal};
+use crate::journal::{AttemptId, Ending, Entry, Journal, Log, Reboot};
 use crate::ledger::StepKey;
 use crate::state::StateDir;
 
@@ -52,26 +52,47 @@ struct Bench {
     outputs: BTreeMap<String, String>,
 }
 
-/// With `confirm_only`, the attempt has been started before and was cut short.
-pub async fn run(state: &StateDir, id: &AttemptId, confirm_only: bool) -> anyhow::Result<()> {
+/// With `resume`, an earlier unit has started the attempt.
+pub async fn run(state: &StateDir, id: &AttemptId, resume: bool) -> anyhow::Result<()> {
     let entry = Journal::new(state).entry(id);
-    let job = entry.job()?.context("the journal has no such attempt")?;
-    let stop = Stop::new(entry.clone(), Duration::from_millis(job.timeout_ms))?;
-    if !confirm_only && !entry.mark_started().context("cannot mark the attempt as started")? {
-        return Ok(());
-    }
-    let (scripts, log) = (Scripts::new(format!("/run/{}", name(id)).into()), Log::create(&entry.log())?);
-    let mut bench = Bench { entry: entry.clone(), state: state.clone(), scripts, log, stop, outputs: BTreeMap::new() };
-
-    let done = if confirm_only {
-        Err(Failure::new(Outcome::Interrupted, CUT_SHORT.into()))
-    } else {
-        carry_out(&job, &mut bench).await
+    // Before the attempt is claimed, so that from then on SIGTERM leaves a result.
+    let mut stop = Stop::new(entry.clone())?;
+    let work = async |job: Job, log| {
+        stop.allow(Duration::from_millis(job.timeout_ms));
+        let scripts = Scripts::new(format!("/run/{}", name(id)).into());
+        let mut bench =
+            Bench { entry: entry.clone(), state: state.clone(), scripts, log, stop, outputs: BTreeMap::new() };
+        let done = if resume { go_on(&job, &mut bench).await } else { begin(&job, &mut bench).await };
+        (conclude(&job, done, &mut bench).await, bench.log)
     };
+    entry.carry_out(resume, work).await
+}
+
+/// Gives the reboot that must come before the rest, if one must.
+async fn begin(job: &Job, bench: &mut Bench) -> Result<Option<Reboot>, Failure> {
+    if let Some(job::Work::Command(command)) = &job.work {
+        let command = process::Command::new(command.arguments.clone(), &Shell::default())?;
+        return command.run("the command", Some(&mut bench.log), bench.stop.arrived()).await.map(|()| None);
+    }
+    if job.confirm_ms > 0 {
+        confirm::prepare(job, &bench.state, &bench.entry)?;
+    }
+    step::apply(job, bench).await
+}
+
+async fn go_on(job: &Job, bench: &mut Bench) -> Result<Option<Reboot>, Failure> {
+    match bench.entry.reboot().map_err(anyhow::Error::from)? {
+        Some(reboot) => step::after_boot(job, &reboot, bench).await.map(|()| None),
+        None => Err(Failure::new(Outcome::Interrupted, CUT_SHORT.into())),
+    }
+}
+
+async fn conclude(job: &Job, done: Result<Option<Reboot>, Failure>, bench: &mut Bench) -> Ending {
     let outputs = std::mem::take(&mut bench.outputs);
     let is_command = matches!(job.work, Some(job::Work::Command(_)));
-    let report = match confirm::or_revert(&job, &mut bench).await.and(done) {
-        Ok(()) => {
+    let report = match confirm::or_revert(job, bench).await.and(done) {
+        Ok(Some(reboot)) => return Ending::Reboot(reboot),
+        Ok(None) => {
             Report { outcome: Outcome::Changed.into(), exit_status: is_command.then_some(0), ..Report::default() }
         }
         Err(failure) => failure.into_report(),
@@ -80,21 +101,7 @@ pub async fn run(state: &StateDir, id: &AttemptId, confirm_only: bool) -> anyhow
     if !report.message.is_empty() && !is_command {
         bench.log.note(&report.message);
     }
-    // A log that could not be synced is no reason to keep the result back.
-    let synced = bench.log.sync();
-    entry.finish(&Report { outputs, ..report }).context("cannot store the result")?;
-    Ok(synced?)
-}
-
-async fn carry_out(job: &Job, bench: &mut Bench) -> Result<(), Failure> {
-    if let Some(job::Work::Command(command)) = &job.work {
-        let command = process::Command::new(command.arguments.clone(), &Shell::default())?;
-        return command.run("the command", Some(&mut bench.log), bench.stop.arrived()).await;
-    }
-    if job.confirm_ms > 0 {
-        confirm::prepare(job, &bench.state, &bench.entry)?;
-    }
-    step::apply(job, bench).await
+    Ending::Result(Report { outputs, ..report })
 }
 
 /// `stoker-agent probe`: one try at the `run` check of a step as it last succeeded.

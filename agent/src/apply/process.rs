@@ -16,8 +16,9 @@ use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::failure::{Failure, ending};
-use super::log::{Log, Tail};
+use super::tail::Tail;
 use super::tree;
+use crate::journal::Log;
 use crate::systemd::Exit;
 
 /// How long a child may outlive its script. `tee` in a process substitution needs a moment to finish.

@@ -6,7 +6,8 @@ use anyhow::Context;
 use stoker_proto::Service;
 
 use super::failure::{Failure, ending};
-use super::log::Log;
+use super::tail::Tail;
+use crate::journal::Log;
 use crate::survey::Action;
 use crate::systemd::{Activity, Bus, Enablement, UnitStatus, Verb};
 
@@ -77,24 +78,28 @@ impl<'a> Services<'a> {
             "{unit} is masked; unmask it, or take it out of the step"
         );
         anyhow::ensure!(!should_start || status.loaded, "{}", unusable(unit, status));
-        let systemd = self.bus.connection().await?;
-        if should_start { systemd.enable(unit, status).await } else { systemd.disable(unit).await }
+        self.bus
+            .call(|systemd| async move {
+                if should_start { systemd.enable(unit, status).await } else { systemd.disable(unit).await }
+            })
+            .await
     }
 
     pub async fn run(&self, verb: Verb, unit: &str, before: &UnitStatus) -> anyhow::Result<bool> {
-        let systemd = self.bus.connection().await?;
+        let reset_failed = || self.bus.call(|systemd| async move { systemd.reset_failed(unit).await });
         // Otherwise an earlier crash loop could use up the start limit of the fix.
-        systemd.reset_failed(unit).await?;
+        reset_failed().await?;
         let stopping = matches!(verb, Verb::Stop);
         if stopping && before.activity == Activity::Down && !before.loaded {
             return Ok(true);
         }
-        let done = systemd
-            .run(verb, unit)
+        let done = self
+            .bus
+            .run(verb, unit, before)
             .await
             .with_context(|| format!("systemd refused to {} {unit}", if stopping { "stop" } else { "start" }))?;
         if stopping {
-            systemd.reset_failed(unit).await?;
+            reset_failed().await?;
         }
         Ok(done)
     }
@@ -174,7 +179,7 @@ impl<'a> Services<'a> {
         });
         match read {
             Ok(output) => {
-                let mut tail = super::log::Tail::default();
+                let mut tail = Tail::default();
                 tail.push(&output.stdout);
                 tail.into_text()
             }

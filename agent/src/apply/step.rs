@@ -1,23 +1,56 @@
-//! Applies one step: packages, what has left it, files, script, services and check, in that order.
-//! Removing a step is applying an empty one, with its `undo`.
+//! Applies one step: packages, what has left it, files, script, a reboot, services and check, in that
+//! order. Removing a step is applying an empty one, with its `undo`.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Context;
 use stoker_proto::file::Form;
-use stoker_proto::{Job, Shell, Step, job};
+use stoker_proto::{Job, Outcome, Shell, Step, job};
 
 use super::failure::Failure;
 use super::services::Services;
-use super::{Bench, bookkeeping, check, images, install};
+use super::{Bench, bookkeeping, check, images, install, reboot};
 use crate::files::{self, Digests};
+use crate::journal::Reboot;
 use crate::ledger::{Ledger, StepKey, UnitRecord};
 use crate::survey::{self, Action, Leaving, Observed, Work};
 use crate::systemd::{Bus, Enablement, Verb};
-use crate::{applied, packages};
+use crate::{applied, facts, packages};
 
-pub async fn apply(job: &Job, bench: &mut Bench) -> Result<(), Failure> {
+/// Gives the reboot that must come before the step's services, if one must. [`after_boot`] then does the rest.
+pub async fn apply(job: &Job, bench: &mut Bench) -> Result<Option<Reboot>, Failure> {
+    with_step(job, bench, async |applying| {
+        applying.run().await?;
+        if applying.reboots {
+            return applying.prepare_reboot().await.map(Some);
+        }
+        applying.run_services().await?;
+        Ok(applying.succeed().map(|()| None)?)
+    })
+    .await
+}
+
+/// It runs no script but the check, so it can be repeated.
+pub async fn after_boot(job: &Job, reboot: &Reboot, bench: &mut Bench) -> Result<(), Failure> {
+    bench.log.note("the node has booted");
+    with_step(job, bench, async |applying| {
+        // Those that do not outlast a boot.
+        applying.write_files()?;
+        applying.await_boot().await?;
+        applying.run_services().await?;
+        reboot::await_return(reboot, applying.bench).await?;
+        Ok(applying.succeed()?)
+    })
+    .await
+}
+
+/// Compares the step with the node, and keeps the ledger around `act`.
+async fn with_step<T>(
+    job: &Job,
+    bench: &mut Bench,
+    act: impl AsyncFnOnce(&mut Applying) -> Result<T, Failure>,
+) -> Result<T, Failure> {
     let step = survey::declared(job).context("this agent does not know that kind of job; upgrade it")?;
     let (key, ledger, bus) = (StepKey::of(job), Ledger::load(&bench.state)?.for_job(job).into_owned(), Bus::default());
     let observed = Observed {
@@ -26,12 +59,16 @@ pub async fn apply(job: &Job, bench: &mut Bench) -> Result<(), Failure> {
         missing: packages::missing(&step.packages).await?,
     };
     let work = survey::decide(&job.stack, &key, &step, &ledger, &observed);
+    // After its own reboot, an attempt's script is still due by the ledger, and asks for no second one.
+    let resumed = bench.entry.reboot().map_err(anyhow::Error::from)?.is_some();
+    let reboots = !resumed && work.reboots(job, &ledger, &facts::boot()?);
     let shell = step.shell.clone().unwrap_or_default();
-    let mut applying = Applying { job, key, step: &step, shell, work, ledger, bench, bus: &bus, drained: false };
+    let mut applying =
+        Applying { job, key, step: &step, shell, work, ledger, bench, bus: &bus, reboots, drained: resumed };
     applying.begin(&observed)?;
-    let applied = applying.run().await.and_then(|()| Ok(applying.succeed()?));
+    let done = act(&mut applying).await;
     let saved = files::forget_originals(&mut applying.ledger, &applying.bench.state);
-    applied.and(saved.map_err(Into::into))
+    done.and_then(|done| Ok(saved.map(|()| done)?))
 }
 
 struct Applying<'a> {
@@ -43,12 +80,16 @@ struct Applying<'a> {
     ledger: Ledger,
     bench: &'a mut Bench,
     bus: &'a Bus,
+    reboots: bool,
     drained: bool,
 }
 
 impl Applying<'_> {
     /// Records what is there and what is about to change.
     fn begin(&mut self, observed: &Observed) -> anyhow::Result<()> {
+        if self.ledger.steps.get(&self.key).is_some_and(|record| record.applied.is_none()) {
+            files::remove_drafts(&self.ledger.step(&self.key).slots);
+        }
         if !self.clears_the_way() {
             self.remember_originals()?;
         }
@@ -61,6 +102,11 @@ impl Applying<'_> {
             self.ledger.units.entry(service.unit.clone()).or_insert(found);
         }
         bookkeeping::begin(&mut self.ledger, &self.key, self.step, &self.work);
+        let latest = self.ledger.generations.entry(self.job.stack.clone()).or_default();
+        *latest = self.job.generation.max(*latest);
+        if self.reboots {
+            self.ledger.step(&self.key).reboot_owed = Some(facts::boot()?);
+        }
         self.save()
     }
 
@@ -98,7 +144,35 @@ impl Applying<'_> {
         if self.work.script {
             images::pull_missing(self.step, self.bench).await?;
         }
-        self.run_services().await
+        Ok(())
+    }
+
+    /// Leaves the services for the boot to start, with all that the step has written.
+    async fn prepare_reboot(&mut self) -> Result<Reboot, Failure> {
+        let reboot = reboot::prepare(&self.key, &self.ledger, self.bench).await?;
+        self.reload_if_stale().await?;
+        for service in &self.step.services {
+            let status = self.bus.status(&service.unit).await?;
+            if status.running() {
+                self.drain(&service.unit).await?;
+            }
+            Services::new(self.bus).set_boot(&service.unit, &status, !service.stopped).await?;
+        }
+        self.bench.log.note("rebooting");
+        Ok(reboot)
+    }
+
+    async fn await_boot(&mut self) -> Result<(), Failure> {
+        for service in &self.step.services {
+            while self.bus.call(|systemd| async move { systemd.has_job(&service.unit).await }).await? {
+                self.bench.stop.pause(Duration::from_millis(100)).await?;
+            }
+            // A service that has read a file which the boot lost is restarted like any other.
+            if self.work.write.is_empty() {
+                bookkeeping::booted(&mut self.ledger, &self.work.inputs, service);
+            }
+        }
+        Ok(())
     }
 
     fn succeed(&mut self) -> anyhow::Result<()> {
@@ -285,20 +359,36 @@ impl Applying<'_> {
 
     async fn reload_if_owed(&mut self) -> anyhow::Result<()> {
         if self.ledger.reload_owed {
-            self.bus.connection().await?.reload().await?;
+            self.bus.call(|systemd| async move { systemd.reload().await }).await?;
             self.ledger.reload_owed = false;
         }
         Ok(())
     }
 
-    async fn run_services(&mut self) -> Result<(), Failure> {
-        // The script may have installed or changed a unit.
+    /// The script may have installed or changed a unit.
+    async fn reload_if_stale(&mut self) -> anyhow::Result<()> {
         if !self.ledger.reload_owed {
             let units = survey::observe_units(self.step, self.bus).await?;
             self.ledger.reload_owed = units.iter().any(|unit| unit.stale || !unit.loaded);
         }
-        self.reload_if_owed().await?;
+        self.reload_if_owed().await
+    }
 
+    /// A shutdown may stop the services before it stops this unit, and that is no failure of theirs.
+    async fn run_services(&mut self) -> Result<(), Failure> {
+        let Err(failure) = self.start_services().await else { return Ok(()) };
+        let state = self.bus.call(|systemd| async move { systemd.is_shutting_down().await });
+        let shutting_down =
+            failure.is_failed() && matches!(tokio::time::timeout(Duration::from_secs(1), state).await, Ok(Ok(true)));
+        Err(if shutting_down {
+            Failure::new(Outcome::Interrupted, "the node was shut down before the step had finished".into())
+        } else {
+            failure
+        })
+    }
+
+    async fn start_services(&mut self) -> Result<(), Failure> {
+        self.reload_if_stale().await?;
         let (step, mut services, mut acted) = (self.step, Services::new(self.bus), false);
         for service in &step.services {
             let status = self.bus.status(&service.unit).await?;

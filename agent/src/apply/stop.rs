@@ -17,13 +17,18 @@ pub struct Stop {
 }
 
 impl Stop {
-    pub fn new(entry: Entry, timeout: Duration) -> std::io::Result<Self> {
-        Ok(Self { entry, started: Instant::now(), timeout, terminate: signal(SignalKind::terminate())? })
+    pub fn new(entry: Entry) -> std::io::Result<Self> {
+        Ok(Self {
+            entry,
+            started: Instant::now(),
+            timeout: Duration::ZERO,
+            terminate: signal(SignalKind::terminate())?,
+        })
     }
 
-    /// Gives what follows the whole timeout again.
-    pub fn restart(&mut self) {
-        self.started = Instant::now();
+    /// Gives what follows this much time.
+    pub fn allow(&mut self, timeout: Duration) {
+        (self.started, self.timeout) = (Instant::now(), timeout);
     }
 
     pub async fn arrived(&mut self) -> Failure {
@@ -36,6 +41,10 @@ impl Stop {
                 _ => Failure::new(Outcome::Interrupted, "its unit was stopped, as in a shutdown, before it had finished".into()),
             },
         }
+    }
+
+    pub async fn pause(&mut self, pause: Duration) -> Result<(), Failure> {
+        tokio::time::timeout(pause, self.arrived()).await.map_or(Ok(()), Err)
     }
 
     /// Runs `work` until it ends or the attempt must.

@@ -8,9 +8,11 @@ use serde::{Deserialize, Serialize};
 use crate::durable;
 use crate::state::StateDir;
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Identity {
     pub name: String,
+    /// As in the facts, of the machine that enrolled.
+    pub machine: String,
     /// The address given to `join`, if any.
     pub address: Option<IpAddr>,
     pub controllers: Vec<String>,
@@ -28,7 +30,37 @@ impl Identity {
         load().with_context(|| format!("cannot read {}", path.display()))
     }
 
+    /// As [`Self::load`], and a copy of another machine's identity counts as none.
+    pub fn own(state: &StateDir) -> anyhow::Result<Option<Self>> {
+        Ok(Self::load(state)?.filter(|identity| identity.machine == crate::facts::machine()))
+    }
+
     pub fn save(&self, state: &StateDir) -> anyhow::Result<()> {
+        let _lock = state.lock_identity()?;
+        self.write(state)
+    }
+
+    /// Stores what the controller has said. It says so again on the next stream, so a failure need not end this one.
+    pub fn amend(state: &StateDir, change: impl FnOnce(&mut Self)) {
+        let amend = || {
+            let _lock = state.lock_identity()?;
+            let before = Self::load(state)?.context("it is gone")?;
+            let mut after = before.clone();
+            change(&mut after);
+            if after == before { Ok(()) } else { after.write(state) }
+        };
+        if let Err(error) = amend() {
+            tracing::warn!("cannot update the node's identity: {error:#}");
+        }
+    }
+
+    /// The address that works stays, even if the controller no longer names it.
+    pub fn learn_addresses(&mut self, in_use: &String, advertised: &[String]) {
+        let unnamed = Some(in_use).filter(|address| !advertised.contains(address));
+        self.controllers = advertised.iter().chain(unnamed).cloned().collect();
+    }
+
+    fn write(&self, state: &StateDir) -> anyhow::Result<()> {
         let path = state.identity();
         durable::write(&path, serde_json::to_vec_pretty(self)?.as_slice())
             .with_context(|| format!("cannot write {}", path.display()))

@@ -15,11 +15,11 @@ use prost::Message;
 use rcgen::{CertificateParams, KeyPair};
 use stoker_proto::agent_client::AgentClient;
 use stoker_proto::enrolment_client::EnrolmentClient;
-use stoker_proto::{EnrolRequest, JoinToken, Nothing, TOKEN_PREFIX};
+use stoker_proto::{EnrolRequest, JoinToken, TOKEN_PREFIX};
 
 pub use self::identity::Identity;
 use self::pin::Pinned;
-use crate::link::dial;
+use crate::link::{backoff, dial};
 use crate::state::StateDir;
 use crate::{durable, facts, service};
 
@@ -27,6 +27,9 @@ const TOKEN_FILE: &str = "/etc/stoker/join-token";
 
 /// A clock that is further off than this is worth a warning.
 const SKEW: Duration = Duration::from_secs(30 * 60);
+
+/// How often a controller that is at its limit is asked again.
+const BUSY_TRIES: u32 = 10;
 
 pub async fn join(state: &StateDir, token: &str, name: Option<String>, address: Option<IpAddr>) -> anyhow::Result<()> {
     enrol(state, read_token(token)?, name, address).await?;
@@ -49,7 +52,7 @@ pub async fn use_left_token(state: &StateDir) -> anyhow::Result<()> {
         let Some(text) = durable::found(fs::read_to_string(&path))? else { return Ok(()) };
         let token = read_token(&text)?;
         // A node needs no token from its own controller, and must not take new labels from one unasked.
-        if !Identity::load(state)?.is_some_and(|node| pin::matches_pem(&node.authority, &token.pin)) {
+        if !Identity::own(state)?.is_some_and(|node| pin::matches_pem(&node.authority, &token.pin)) {
             // A name is for good, and DHCP or cloud-init may be about to set one.
             ensure!(
                 facts::hostname()?.split('.').next() != Some("localhost"),
@@ -69,23 +72,29 @@ pub async fn leave(state: &StateDir) -> anyhow::Result<()> {
         service::stop().with_context(|| format!("cannot stop {}", service::UNIT))?;
     }
     let _claim = state.claim()?.context("an agent is running on this state folder; stop it first")?;
-    match Identity::load(state)? {
+    match Identity::own(state)? {
         None => eprintln!("This machine is not enrolled."),
         Some(node) => {
             let tell = async {
-                let (channel, _) = dial::as_node(state, &node).await?;
-                AgentClient::new(channel).leave(Nothing {}).await.map_err(dial::refused)
+                let (channel, reached) = dial::as_node(state, &node).await?;
+                AgentClient::new(channel).leave(facts::gather(node.address, &reached)?).await.map_err(dial::refused)
             };
             match tell.await {
                 Ok(_) => eprintln!("This machine is no longer the node {}, and that name is free.", node.name),
                 Err(error) => eprintln!(
-                    "This machine is no longer the node {}, but that name may stay taken: {error:#}",
+                    "This machine is no longer the node {}, but the controller keeps that node until `controller node remove`: {error:#}",
                     node.name
                 ),
             }
         }
     }
-    for path in token_file(state).into_iter().chain([state.identity(), state.key()]) {
+    forget(state, token_file(state))
+}
+
+/// Removes the node's key and identity, and one more file. In that order, so that no crash leaves a copied key to be
+/// taken for this machine's own.
+fn forget(state: &StateDir, also: Option<PathBuf>) -> anyhow::Result<()> {
+    for path in also.into_iter().chain([state.key(), state.identity()]) {
         durable::found(fs::remove_file(&path)).with_context(|| format!("cannot remove {}", path.display()))?;
     }
     Ok(durable::sync_folder(state.root())?)
@@ -98,7 +107,7 @@ async fn enrol(
     address: Option<IpAddr>,
 ) -> anyhow::Result<()> {
     state.create()?;
-    let enrolled = Identity::load(state)?;
+    let enrolled = Identity::own(state)?;
     if let Some(enrolled) = &enrolled {
         if !pin::matches_pem(&enrolled.authority, &token.pin) {
             bail!(
@@ -117,6 +126,10 @@ async fn enrol(
     let (channel, reached) =
         dial::first(&token.addresses, |endpoint| endpoint.tls_config_with_verifier(dial::tls(), verifier.clone()))
             .await?;
+    if let Some(copied) = Identity::load(state)?.filter(|identity| identity.machine != facts::machine()) {
+        eprintln!("The identity here is a copy of {}'s, and is dropped.", copied.name);
+        forget(state, None)?;
+    }
     // Only now, so that an image that was made while no controller was in reach holds no key for its copies to share.
     let key = key(state)?;
     let request = EnrolRequest {
@@ -125,14 +138,21 @@ async fn enrol(
         signing_request: CertificateParams::default().serialize_request(&key)?.der().to_vec(),
         facts: Some(facts::gather(address, &reached)?),
     };
-    let reply = EnrolmentClient::new(channel)
-        .enrol(request)
-        .await
+    let ask = async || EnrolmentClient::new(channel.clone()).enrol(request.clone()).await;
+    let mut reply = ask().await;
+    for failures in 0..BUSY_TRIES {
+        if reply.as_ref().is_err_and(|status| status.code() == tonic::Code::ResourceExhausted) {
+            tokio::time::sleep(backoff::pause(failures, Duration::ZERO, fastrand::f64())).await;
+            reply = ask().await;
+        }
+    }
+    let reply = reply
         .map_err(|status| anyhow!("the controller at {reached} did not enrol {name}: {}", status.message()))?
         .into_inner();
 
     let identity = Identity {
         name,
+        machine: facts::machine(),
         address,
         controllers: token.addresses,
         authority: reply.authority,
@@ -160,9 +180,7 @@ fn read_token(text: &str) -> anyhow::Result<JoinToken> {
 
 fn key(state: &StateDir) -> anyhow::Result<KeyPair> {
     let path = state.key();
-    // `join` and the service may both be enrolling, and must agree on one key.
-    let folder = fs::File::open(state.root())?;
-    folder.lock()?;
+    let _lock = state.lock_identity()?;
     let load = || match durable::found(fs::read_to_string(&path))? {
         Some(pem) => anyhow::Ok(KeyPair::from_pem(&pem)?),
         None => {

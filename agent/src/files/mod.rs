@@ -15,7 +15,7 @@ use stoker_proto::{File, Step};
 pub use self::compare::{Digests, matches};
 pub use self::describe::{describe_release, describe_write};
 pub use self::restore::{forget_originals, release, remember_original};
-pub use self::write::write;
+pub use self::write::{remove_drafts, write};
 use crate::ledger::{Ledger, Markers, Sets, Slot, StepKey};
 
 /// A file as a step declares it, with what the ledger knows of it.

@@ -1,8 +1,7 @@
 //! Finds a path without being led astray.
 //!
 //! The agent is root, and some folders on a path belong to ordinary users. So each folder is opened
-//! from the one before it and held open, and a user's symbolic link is followed only to something
-//! that the same user owns.
+//! from the one before it and held open, and only root's symbolic links are followed.
 
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata, Permissions};
@@ -69,13 +68,13 @@ impl Place {
             return Err(nix::Error::ELOOP.into());
         }
         let target = fs::read_link(self.path())?;
-        let end = Self::walk(self.folder, &target, links + 1, None)?.follow(links + 1)?;
-        if link.uid() != 0 && end.metadata()?.is_none_or(|end| end.uid() != link.uid()) {
+        if link.uid() != 0 && link.uid() != nix::unistd::geteuid().as_raw() {
             let (name, uid, target) = (self.name.display(), link.uid(), target.display());
-            let refusal = format!("{name} is a link made by user {uid} to {target}, which that user does not own");
+            let refusal =
+                format!("{name} is a link made by user {uid} to {target}, and only root's links are followed");
             return Err(io::Error::new(ErrorKind::PermissionDenied, refusal));
         }
-        Ok(end)
+        Self::walk(self.folder, &target, links + 1, None)?.follow(links + 1)
     }
 
     /// A path that reaches the place through the open folder. Use it only in calls that do not follow a last link.

@@ -1,5 +1,6 @@
 //! Makes a path as declared. A reader sees the old file or the new one, with its mode and owner, never a part.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt, fchown, lchown, symlink};
@@ -12,8 +13,11 @@ use super::compare::due_attributes;
 use super::place::Place;
 use super::{Wanted, block};
 use crate::blobs;
-use crate::ledger::{Attributes, Ledger};
+use crate::ledger::{Attributes, Ledger, Slot};
 use crate::state::StateDir;
+
+/// Starts the name of a file that is being written. The dot hides it from programs that read all of a `.d` folder.
+const DRAFT: &str = ".stoker-draft-";
 
 pub fn write(wanted: &Wanted, ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
     let form = wanted.file.form.as_ref().context("this agent does not know the file's form; upgrade it")?;
@@ -85,10 +89,20 @@ fn make_room(place: &Place) -> io::Result<()> {
     if place.metadata()?.is_some_and(|metadata| metadata.is_dir()) { remove(place) } else { Ok(()) }
 }
 
-/// The dot hides it from programs that read every file of a `.d` folder.
+/// Removes what a power cut has left of files that were being written there. It is only about room, so it cannot fail.
+pub fn remove_drafts(slots: &[Slot]) {
+    let one_in_each_folder: BTreeMap<_, _> = slots.iter().map(|slot| (slot.path.parent(), slot)).collect();
+    for place in one_in_each_folder.values().flat_map(|slot| Place::find(&slot.path, slot.follows_link)).flatten() {
+        let entries = fs::read_dir(place.folder_path()).into_iter().flatten().flatten();
+        for draft in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(DRAFT)) {
+            let _ = fs::remove_file(draft.path());
+        }
+    }
+}
+
 fn temporary() -> tempfile::Builder<'static, 'static> {
     let mut builder = tempfile::Builder::new();
-    builder.prefix(".stoker-");
+    builder.prefix(DRAFT);
     builder
 }
 

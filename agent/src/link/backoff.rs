@@ -5,9 +5,11 @@ use std::time::Duration;
 const FIRST: Duration = Duration::from_millis(200);
 const LONGEST: Duration = Duration::from_secs(5);
 
-/// Doubles with each failure up to a cap. `chance`, from 0 to 1, spreads a fleet over the upper half of that.
-pub fn pause(failures: u32, chance: f64) -> Duration {
-    FIRST.saturating_mul(2_u32.saturating_pow(failures)).min(LONGEST).mul_f64(0.5 + chance / 2.0)
+/// Doubles with each failure up to a cap. `chance`, from 0 to 1, spreads a fleet over the upper half of that, and
+/// over the further time that the controller has asked for.
+pub fn pause(failures: u32, spread: Duration, chance: f64) -> Duration {
+    let half = FIRST.saturating_mul(2_u32.saturating_pow(failures)).min(LONGEST) / 2;
+    half + (half + spread).mul_f64(chance)
 }
 
 #[cfg(test)]
@@ -22,8 +24,15 @@ mod tests {
 
         #[test]
         fn pauses_grow_and_stay_within_bounds(failures in prop_oneof![0..10_u32, 0..u32::MAX], chance in 0.0..1.0) {
-            prop_assert!((FIRST / 2..=LONGEST).contains(&pause(failures, chance)));
-            prop_assert!(pause(failures, chance) <= pause(failures + 1, chance));
+            prop_assert!((FIRST / 2..=LONGEST).contains(&pause(failures, Duration::ZERO, chance)));
+            prop_assert!(pause(failures, Duration::ZERO, chance) <= pause(failures + 1, Duration::ZERO, chance));
         }
+    }
+
+    #[test]
+    fn ten_thousand_nodes_that_lose_the_controller_together_come_back_evenly() {
+        let (mut rng, mut each_second) = (fastrand::Rng::with_seed(1), [0; 11]);
+        (0..10_000).for_each(|_| each_second[pause(0, Duration::from_secs(10), rng.f64()).as_secs() as usize] += 1);
+        assert!(each_second.iter().all(|dialling| *dialling < 1100), "{each_second:?}");
     }
 }

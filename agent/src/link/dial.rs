@@ -66,7 +66,10 @@ pub async fn first(
 
 /// A failed call's own words, without the code and the metadata that a status would print.
 pub fn refused(status: tonic::Status) -> anyhow::Error {
-    anyhow!("{}", status.message())
+    match std::iter::successors(std::error::Error::source(&status), |error| error.source()).last() {
+        Some(root) => anyhow!("the connection failed: {root}"),
+        None => anyhow!("{}", status.message()),
+    }
 }
 
 fn cause(error: &anyhow::Error) -> String {
@@ -77,7 +80,7 @@ fn cause(error: &anyhow::Error) -> String {
     };
     match tls {
         Some(rustls::Error::InvalidCertificate(CertificateError::NotValidYetContext { .. })) => clock("far behind"),
-        Some(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { .. })) => clock("years ahead of"),
+        Some(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { .. })) => clock("far ahead of"),
         _ => root.to_string(),
     }
 }

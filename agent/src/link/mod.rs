@@ -1,20 +1,31 @@
 //! `stoker-agent run`: keeps one stream to the controller, dialling again whenever it ends.
 
-mod backoff;
+pub(crate) mod backoff;
 pub(crate) mod dial;
 mod relay;
 mod session;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use sd_notify::NotifyState;
+use stoker_proto::agent_client::AgentClient;
+use stoker_proto::{FromAgent, MAX_MESSAGE, Welcome, to_agent};
+use tokio::sync::mpsc;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
 
+pub use self::session::Session;
 use crate::enrol::{self, Identity};
+use crate::journal::Journal;
 use crate::state::StateDir;
-use crate::worker::Worker;
-use crate::{facts, status};
+use crate::worker::{Node, Worker};
+use crate::{drift, facts, status};
+
+/// How many messages may wait to be sent. With the size of a log chunk, it bounds the memory of a talkative step.
+const BACKLOG: usize = 8;
 
 /// How often an agent that has not joined looks for its identity.
 const AWAIT_JOIN: Duration = Duration::from_millis(250);
@@ -26,8 +37,8 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
     state.create()?;
     let _claim =
         state.claim()?.with_context(|| format!("another agent is already running on {}", state.root().display()))?;
-    let (mut status, mut failures) = (status::Line::new(&state), 0);
-    let worker = Worker::new(&state).context("cannot read the journal")?;
+    let (mut status, mut failures, mut spread) = (status::Line::new(&state), 0, Duration::ZERO);
+    let worker = Worker::new(Journal::new(&state), Node::new(&state)?).context("cannot read the journal")?;
     sd_notify::notify(&[NotifyState::Ready])?;
 
     loop {
@@ -37,7 +48,7 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
                 Ok(()) => ("run `stoker-agent join TOKEN`".into(), AWAIT_JOIN),
                 Err(error) => {
                     failures += 1;
-                    (format!("{error:#}"), backoff::pause(failures, fastrand::f64()))
+                    (format!("{error:#}"), backoff::pause(failures, spread, fastrand::f64()))
                 }
             };
             status.set(format!("not enrolled: {line}"));
@@ -46,25 +57,48 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
         };
         let ignored = left_token.err().map(|error| format!("; {error:#}")).unwrap_or_default();
         let mut attached = None;
-        let Err(error) = connect(&state, &identity, &worker, |address, version| {
-            attached = Some(Instant::now());
+        let Err(error) = connect(&state, &identity, &worker, |address, welcome| {
+            (attached, spread) = (Some(Instant::now()), Duration::from_millis(welcome.spread_ms));
+            let version = &welcome.controller_version;
             status.set(format!("{} {address} (controller {version}) as {}{ignored}", status::CONNECTED, identity.name));
         })
         .await;
-        worker.channel.send_replace(None);
+        worker.host.channel.send_replace(None);
         status.set(format!("not connected: {error:#}"));
         failures = if attached.is_some_and(|since| since.elapsed() > STEADY) { 0 } else { failures + 1 };
-        tokio::time::sleep(backoff::pause(failures, fastrand::f64())).await;
+        tokio::time::sleep(backoff::pause(failures, spread, fastrand::f64())).await;
     }
 }
 
 async fn connect(
     state: &StateDir,
     identity: &Identity,
-    worker: &Arc<Worker>,
-    on_attach: impl FnOnce(&str, &str),
-) -> anyhow::Result<std::convert::Infallible> {
+    worker: &Arc<Worker<Node>>,
+    mut on_welcome: impl FnMut(&str, &Welcome),
+) -> anyhow::Result<Infallible> {
     let (channel, address) = dial::as_node(state, identity).await?;
-    session::run(channel, facts::gather(identity.address, &address)?, worker, |version| on_attach(&address, version))
-        .await
+    let (out, outgoing) = mpsc::channel(BACKLOG);
+    let mut session = Session::open(worker.clone(), facts::gather(identity.address, &address)?, out.clone())?;
+    let outgoing = ReceiverStream::new(outgoing).map(|message| FromAgent { message: Some(message) });
+    let mut client = AgentClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE);
+    let mut incoming = client.attach(outgoing).await.map_err(dial::refused)?.into_inner();
+
+    session.spawn(drift::report(worker.clone(), out));
+    while let Some(message) = incoming.message().await.map_err(dial::refused)? {
+        // A kind of message that this agent does not know is from a newer controller.
+        let Some(message) = message.message else { continue };
+        match &message {
+            to_agent::Message::Welcome(welcome) => {
+                worker.host.channel.send_replace(Some(channel.clone()));
+                Identity::amend(state, |identity| identity.learn_addresses(&address, &welcome.addresses));
+                on_welcome(&address, welcome);
+            }
+            to_agent::Message::Certificate(pem) => {
+                Identity::amend(state, |identity| identity.certificate.clone_from(pem))
+            }
+            _ => {}
+        }
+        session.receive(message)?;
+    }
+    bail!("the controller closed the stream")
 }

@@ -1,27 +1,22 @@
 //! Sends one attempt's log as it grows, and then its result.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-use std::path::Path;
-
 use stoker_proto::from_agent::Message;
 use stoker_proto::{Finished, Log, Waiting};
 use tokio::sync::mpsc;
 
-use crate::durable;
-use crate::journal::AttemptId;
-use crate::worker::Worker;
+use crate::journal::{AttemptId, Entry};
+use crate::worker::{Host, Worker};
 
 const CHUNK: usize = 64 << 10;
 
 /// Fails only when the stream has ended.
 pub async fn relay(
-    worker: &Worker,
+    worker: &Worker<impl Host>,
     id: &AttemptId,
     mut offset: u64,
     out: &mpsc::Sender<Message>,
 ) -> anyhow::Result<()> {
-    let (log, mut progress, mut told) = (worker.journal.entry(id).log(), worker.progress(), String::new());
+    let (entry, mut progress, mut told) = (worker.journal.entry(id), worker.progress(), String::new());
     loop {
         // Read first: whatever was logged before the result is then sure to be sent before it.
         let result = worker.result(id);
@@ -30,7 +25,7 @@ pub async fn relay(
             told.clone_from(&reason);
             out.send(Message::Waiting(Waiting { attempt: Some(id.into()), reason })).await?;
         }
-        while let Some(data) = read_chunk(&log, offset) {
+        while let Some(data) = read_chunk(&entry, offset) {
             let next = offset + data.len() as u64;
             out.send(Message::Log(Log { attempt: Some(id.into()), offset, data })).await?;
             offset = next;
@@ -43,9 +38,7 @@ pub async fn relay(
 }
 
 /// A log that cannot be read does not keep the result back.
-fn read_chunk(log: &Path, offset: u64) -> Option<Vec<u8>> {
-    let mut data = vec![0; CHUNK];
-    let read = durable::found(File::open(log).and_then(|file| file.read_at(&mut data, offset)));
-    data.truncate(read.inspect_err(|error| tracing::error!("cannot read {}: {error}", log.display())).ok()??);
-    (!data.is_empty()).then_some(data)
+fn read_chunk(entry: &Entry, offset: u64) -> Option<Vec<u8>> {
+    let unreadable = |error: &_| tracing::error!("cannot read the log in {}: {error}", entry.folder().display());
+    entry.read_log(offset, CHUNK).inspect_err(unreadable).ok().filter(|data| !data.is_empty())
 }

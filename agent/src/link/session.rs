@@ -1,66 +1,24 @@
-//! One stream to the controller, from Hello until it breaks.
+//! What the agent says and does on one stream to the controller, from Hello until it breaks.
 
 use std::collections::{HashSet, VecDeque};
-use std::convert::Infallible;
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
-use stoker_proto::agent_client::AgentClient;
-use stoker_proto::{Assignment, Attempt, Facts, Finding, FromAgent, Hello, MAX_MESSAGE, from_agent, to_agent};
+use anyhow::Context;
+use stoker_proto::{Assignment, Attempt, Facts, Finding, Hello, from_agent, to_agent};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Channel;
 
-use super::dial::refused;
 use super::relay::relay;
 use crate::journal::AttemptId;
 use crate::ledger::Ledger;
-use crate::worker::Worker;
-use crate::{drift, health};
-
-/// How many messages may wait to be sent. With the size of a log chunk, it bounds the memory of a talkative step.
-const BACKLOG: usize = 8;
+use crate::worker::{Host, Worker};
 
 /// How many plans can be made at once.
 const REHEARSALS: usize = 16;
 
-pub async fn run(
-    channel: Channel,
-    facts: Facts,
-    worker: &Arc<Worker>,
-    on_welcome: impl FnOnce(&str),
-) -> anyhow::Result<Infallible> {
-    let (out, outgoing) = mpsc::channel(BACKLOG);
-    let held = worker.journal.held()?.iter().map(Attempt::from).collect();
-    out.send(from_agent::Message::Hello(Hello { facts: Some(facts), held })).await?;
-    let outgoing = ReceiverStream::new(outgoing).map(|message| FromAgent { message: Some(message) });
-    let mut client = AgentClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE);
-    let mut incoming = client.attach(outgoing).await.map_err(refused)?.into_inner();
-
-    // Dropping the session ends its tasks. The attempts themselves belong to the worker, and go on.
-    let mut session =
-        Session { worker, out, tasks: JoinSet::new(), relayed: HashSet::new(), rehearsals: VecDeque::new() };
-    session.tasks.spawn(drift::report(worker.clone(), session.out.clone()));
-    let mut on_welcome = Some(on_welcome);
-    while let Some(message) = incoming.message().await.map_err(refused)? {
-        // A kind of message that this agent does not know is from a newer controller.
-        let Some(message) = message.message else { continue };
-        if let to_agent::Message::Welcome(welcome) = &message
-            && let Some(on_welcome) = on_welcome.take()
-        {
-            worker.channel.send_replace(Some(channel.clone()));
-            on_welcome(&welcome.controller_version);
-        }
-        session.receive(message)?;
-        while session.tasks.try_join_next().is_some() {}
-    }
-    bail!("the controller closed the stream")
-}
-
-struct Session<'a> {
-    worker: &'a Arc<Worker>,
+/// Dropping it ends its tasks. The attempts themselves belong to the worker, and go on.
+pub struct Session<H> {
+    worker: Arc<Worker<H>>,
     out: mpsc::Sender<from_agent::Message>,
     tasks: JoinSet<()>,
     relayed: HashSet<AttemptId>,
@@ -71,8 +29,27 @@ struct Session<'a> {
 /// The ledger as a run's previews so far would leave it.
 type Rehearsal = Arc<tokio::sync::Mutex<Option<Ledger>>>;
 
-impl Session<'_> {
-    fn receive(&mut self, message: to_agent::Message) -> anyhow::Result<()> {
+impl<H: Host> Session<H> {
+    /// Says Hello on `out`, which must have room for it.
+    pub fn open(worker: Arc<Worker<H>>, facts: Facts, out: mpsc::Sender<from_agent::Message>) -> anyhow::Result<Self> {
+        let held = worker.journal.held().context("cannot read the journal")?;
+        let unstarted = held.iter().filter(|id| !worker.journal.entry(id).started().unwrap_or(true));
+        out.try_send(from_agent::Message::Hello(Hello {
+            facts: Some(facts),
+            unstarted: unstarted.map(Attempt::from).collect(),
+            held: held.iter().map(Attempt::from).collect(),
+            generations: worker.host.generations(),
+        }))?;
+        Ok(Self { worker, out, tasks: JoinSet::new(), relayed: HashSet::new(), rehearsals: VecDeque::new() })
+    }
+
+    pub fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
+        while self.tasks.try_join_next().is_some() {}
+        self.tasks.spawn(task);
+    }
+
+    pub fn receive(&mut self, message: to_agent::Message) -> anyhow::Result<()> {
+        let worker = self.worker.clone();
         let id = |attempt: Option<Attempt>| AttemptId::try_from(attempt.context("a message names no attempt")?);
         match message {
             to_agent::Message::Welcome(welcome) => {
@@ -81,36 +58,39 @@ impl Session<'_> {
                 }
             }
             to_agent::Message::Inspect(Assignment { attempt, job }) => {
-                let surveyor = self.worker.surveyor.clone();
-                self.answer(async {
-                    from_agent::Message::Finding(Finding { attempt, ..surveyor.inspect(job.unwrap_or_default()).await })
+                self.answer(async move {
+                    from_agent::Message::Finding(Finding {
+                        attempt,
+                        ..worker.host.inspect(job.unwrap_or_default()).await
+                    })
                 });
             }
             to_agent::Message::Preview(Assignment { attempt, job }) => {
-                let (surveyor, rehearsal) =
-                    (self.worker.surveyor.clone(), self.rehearsal(&attempt.clone().unwrap_or_default().run));
+                let rehearsal = self.rehearsal(&attempt.clone().unwrap_or_default().run);
                 self.answer(async move {
-                    let finding = surveyor.preview(job.unwrap_or_default(), &mut *rehearsal.lock().await).await;
+                    let finding = worker.host.preview(job.unwrap_or_default(), &mut *rehearsal.lock().await).await;
                     from_agent::Message::Finding(Finding { attempt, ..finding })
                 });
             }
             to_agent::Message::Probe(probe) => {
-                let surveyor = self.worker.surveyor.clone();
-                self.answer(async move { from_agent::Message::Health(health::probe(&surveyor, probe).await) });
+                self.answer(async move { from_agent::Message::Health(worker.host.probe(probe).await) });
             }
+            to_agent::Message::RollCall(boot) => self.answer(async { from_agent::Message::Present(boot) }),
+            // That is for whoever dials.
+            to_agent::Message::Certificate(_) => {}
             to_agent::Message::Start(assignment) => {
                 let id = id(assignment.attempt)?;
-                self.worker.start(id.clone(), assignment.job.unwrap_or_default());
+                worker.start(id.clone(), assignment.job.unwrap_or_default());
                 self.relay(id, 0);
             }
             to_agent::Message::Cancel(attempt) => {
                 let id = id(Some(attempt))?;
-                self.worker.cancel(id.clone());
+                worker.cancel(id.clone());
                 self.relay(id, 0);
             }
             to_agent::Message::Acknowledge(attempt) => {
                 let id = id(Some(attempt))?;
-                self.worker.acknowledge(&id);
+                worker.acknowledge(&id);
                 self.relayed.remove(&id);
             }
         }
@@ -120,7 +100,7 @@ impl Session<'_> {
     /// If the stream ends first, the controller asks again on the next.
     fn answer(&mut self, answer: impl Future<Output = from_agent::Message> + Send + 'static) {
         let out = self.out.clone();
-        self.tasks.spawn(async move { drop(out.send(answer.await).await) });
+        self.spawn(async move { drop(out.send(answer.await).await) });
     }
 
     fn rehearsal(&mut self, run: &str) -> Rehearsal {
@@ -136,7 +116,7 @@ impl Session<'_> {
     fn relay(&mut self, id: AttemptId, offset: u64) {
         if self.relayed.insert(id.clone()) {
             let (worker, out) = (self.worker.clone(), self.out.clone());
-            self.tasks.spawn(async move { drop(relay(&worker, &id, offset, &out).await) });
+            self.spawn(async move { drop(relay(&worker, &id, offset, &out).await) });
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use prost::Message;
 use stoker_proto::file::Form;
-use stoker_proto::{Package, Step};
+use stoker_proto::{Job, Package, Step};
 
 use super::restart::{Action, Inputs};
 use crate::ledger::{Input, Ledger, Slot, StepKey, StepRecord, Version, definition_input};
@@ -62,6 +62,18 @@ impl Work {
             .filter(|(_, action)| !matches!(action, Action::Keep | Action::Start));
         let leaving = self.retire.iter().filter(|(_, leaving)| *leaving != Leaving::Stay);
         changed.map(|(service, _)| &service.unit).chain(leaving.map(|(unit, _)| unit))
+    }
+
+    /// Whether the job reboots the node, which is in this `boot`. Starting a service that is down needs no reboot, nor
+    /// does a retry that changes nothing.
+    pub fn reboots(&self, job: &Job, ledger: &Ledger, boot: &str) -> bool {
+        let calls_for_it = |record: &StepRecord| {
+            let need_changed =
+                |need| ledger.steps.get(need).is_some_and(|needed| needed.changed_at > record.changed_at);
+            let alters = self.script || !self.install.is_empty() || !self.write.is_empty() || !self.release.is_empty();
+            alters || record.reboot_owed.as_deref() == Some(boot) || self.needs.iter().any(need_changed)
+        };
+        job.reboot && ledger.steps.get(&StepKey::of(job)).is_none_or(calls_for_it)
     }
 
     pub fn is_empty(&self) -> bool {

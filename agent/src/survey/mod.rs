@@ -90,7 +90,7 @@ impl Surveyor {
         };
         inspect.await.unwrap_or_else(|error| {
             tracing::warn!("cannot inspect {}: {error:#}", StepKey::of(&job));
-            Finding { disrupts: true, ..Finding::default() }
+            Finding { disrupts: true, reboots: job.reboot, ..Finding::default() }
         })
     }
 
@@ -134,10 +134,12 @@ impl Surveyor {
         let check = if work.is_empty() { probe::network(step).await.err() } else { None };
         let proved =
             |other: &StepRecord| other.succeeded_at > 0 && work.disrupted(step).any(|unit| other.units.contains(unit));
+        let reboots = !work.is_empty() && work.reboots(job, &ledger, &crate::facts::boot()?);
         let finding = Finding {
+            reboots,
             unchanged: if is_removal(job) { record.is_none() } else { work.is_empty() && check.is_none() },
             outputs: record.and_then(|record| record.outputs.clone()).unwrap_or_default(),
-            disrupts: work.disrupted(step).next().is_some() || !work.install.is_empty(),
+            disrupts: reboots || work.disrupted(step).next().is_some() || !work.install.is_empty(),
             disrupts_steps: ledger
                 .steps
                 .iter()

@@ -55,6 +55,7 @@ pub(super) fn rehearse(job: &Job, step: &Step, survey: &Survey, ledger: &mut Led
         };
         changes.push(note(format!("run the script: {reason}")));
     }
+    changes.extend(survey.finding.reboots.then(|| note("reboot the node".into())));
     for ((service, action), status) in step.services.iter().zip(&work.actions).zip(&survey.observed.units) {
         let unit = &service.unit;
         match action {

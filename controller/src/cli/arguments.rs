@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::names::{self, StackName};
+use crate::names::{self, NodeName, StackName};
 
 /// Deploys software to Linux nodes, step by step, as systemd units.
 #[derive(Parser)]
@@ -36,6 +36,9 @@ pub enum Command {
     CloudInit(CloudInit),
     /// List the enrolled nodes
     Nodes,
+    /// Manage one node
+    #[command(subcommand)]
+    Node(Node),
     /// Validate a stack without a server. Parameters may be left unset
     Check(Deploy),
     /// Show what `deploy` would change on the live nodes, touching nothing
@@ -95,6 +98,14 @@ pub enum Command {
     },
     /// Run one command on many nodes, each as a unit
     Exec(Exec),
+    /// Save the running controller's keys and database in one file
+    Backup { file: PathBuf },
+    /// Make this machine's state folder from a backup, while no controller runs on it
+    Restore {
+        file: PathBuf,
+        #[command(flatten)]
+        state: State,
+    },
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
     /// Write the manual's pages into a folder
@@ -103,10 +114,22 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Serve {
+pub struct State {
     /// Where the keys and the database are kept [default: /var/lib/stoker-controller for root, else ~/.local/state/stoker-controller]
     #[arg(long, value_name = "DIR")]
-    pub state_dir: Option<PathBuf>,
+    state_dir: Option<PathBuf>,
+}
+
+impl State {
+    pub fn folder(self) -> PathBuf {
+        self.state_dir.unwrap_or_else(crate::config::default_state_dir)
+    }
+}
+
+#[derive(Args)]
+pub struct Serve {
+    #[command(flatten)]
+    pub state: State,
     /// The address, the port, or both
     #[arg(long, value_name = "ADDR", default_value = ":7470")]
     pub listen: String,
@@ -116,6 +139,15 @@ pub struct Serve {
     /// The agent's packages, to serve to new machines and for upgrades
     #[arg(long, value_name = "DIR", default_value = "/usr/share/stoker/packages")]
     pub packages: PathBuf,
+    /// How long the certificates of nodes, operators and the server are valid. Each is renewed after half of that
+    #[arg(long, value_name = "T", default_value = "365d", value_parser = lifetime)]
+    pub certificate_lifetime: Duration,
+}
+
+#[derive(Subcommand)]
+pub enum Node {
+    /// Cut a node off for good, forget what stacks had on it, and free its name. Nothing on the machine is stopped
+    Remove { name: NodeName },
 }
 
 #[derive(Subcommand)]
@@ -252,4 +284,8 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
         .ok()
         .filter(within_reason)
         .ok_or("expected a duration above zero with its unit, such as 30s, 5m or 2h")
+}
+
+fn lifetime(text: &str) -> Result<Duration, &'static str> {
+    Some(duration(text)?).filter(|life| life.as_secs() >= 10).ok_or("a certificate must be valid for at least 10s")
 }

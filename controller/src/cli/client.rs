@@ -1,24 +1,25 @@
 //! The connection to the operator's API.
 
-use std::path::Path;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use stoker_proto::operator_client::OperatorClient;
 use stoker_proto::run_selector::Selector;
-use stoker_proto::{RunSelector, SERVER_NAME};
+use stoker_proto::{Nothing, RunSelector, SERVER_NAME};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Code, Status};
 
 use super::{Failure, Outcome, text};
 use crate::config::ClientConfig;
 use crate::names::RunId;
+use crate::server::Caller;
 
 const CONNECT: Duration = Duration::from_secs(5);
 const PING: Duration = Duration::from_secs(10);
 const REDIAL: Duration = Duration::from_millis(250);
 
-/// How often a request that starts a run is sent before giving up.
-const SENDS: u32 = 60;
+/// How long a request is sent again before giving up.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Client {
@@ -27,12 +28,28 @@ pub struct Client {
 
 impl Client {
     pub async fn connect(named: Option<&Path>) -> Outcome<Self> {
-        let config = find_config(named)?;
+        let path = find_config(named)?;
+        let config = ClientConfig::read(&path).map_err(|error| Failure::BadInput(format!("{error:#}")))?;
+        let client = Self::dial(&config).await?;
+        if let Some(own) = Caller::of_pem(&config.certificate).filter(Caller::is_past_half_life) {
+            let certificate =
+                client.insist(|mut api| async move { api.renew(Nothing {}).await }).await?.into_inner().certificate;
+            if let Err(error) = (ClientConfig { certificate, ..config }).write(&path) {
+                text::say(format!(
+                    "warning: the certificate expires on {}, and cannot be renewed: {error:#}",
+                    own.expires.date()
+                ));
+            }
+        }
+        Ok(client)
+    }
+
+    async fn dial(config: &ClientConfig) -> Outcome<Self> {
         let tls = ClientTlsConfig::new()
             .domain_name(SERVER_NAME)
             .timeout(CONNECT)
-            .ca_certificate(Certificate::from_pem(config.authority))
-            .identity(Identity::from_pem(config.certificate, config.key));
+            .ca_certificate(Certificate::from_pem(&config.authority))
+            .identity(Identity::from_pem(&config.certificate, &config.key));
         let mut failures = Vec::new();
         for address in &config.addresses {
             let connect = async {
@@ -57,23 +74,22 @@ impl Client {
         Err(Failure::Failed(format!("cannot reach the controller at {}", failures.join("; "))))
     }
 
-    /// Sends a request that starts a run until it is answered. Its id makes every copy the same run.
-    pub async fn start<T, F: Future<Output = Result<T, Status>>>(
+    /// Sends a request until it is answered. It must be safe to repeat, as one that starts a run is by the run's id.
+    pub async fn insist<T, F: Future<Output = Result<T, Status>>>(
         &self,
         send: impl Fn(OperatorClient<Channel>) -> F,
     ) -> Result<T, Status> {
         let mut outage = Outage::default();
-        for _ in 1..SENDS {
+        loop {
             match send(self.api.clone()).await {
-                Err(status) => outage.wait_out(status, text::say).await?,
+                Err(status) if !outage.is_long() => outage.wait_out(status, text::say).await?,
                 answer => return answer,
             }
         }
-        send(self.api.clone()).await
     }
 }
 
-fn find_config(named: Option<&Path>) -> Outcome<ClientConfig> {
+fn find_config(named: Option<&Path>) -> Outcome<PathBuf> {
     let defaults = ClientConfig::default_paths();
     let Some(path) = named.or_else(|| defaults.iter().map(AsRef::as_ref).find(|path: &&Path| path.exists())) else {
         let looked: Vec<_> = defaults.iter().map(|path| path.display().to_string()).collect();
@@ -83,13 +99,13 @@ fn find_config(named: Option<&Path>) -> Outcome<ClientConfig> {
             looked.join(" or ")
         )));
     };
-    ClientConfig::read(path).map_err(|error| Failure::BadInput(format!("{error:#}")))
+    Ok(path.into())
 }
 
 /// A time without the controller, which a command that follows a run sits out.
 #[derive(Default)]
 pub struct Outage {
-    announced: bool,
+    since: Option<Instant>,
 }
 
 impl Outage {
@@ -99,7 +115,8 @@ impl Outage {
         if !lost {
             return Err(status);
         }
-        if !std::mem::replace(&mut self.announced, true) {
+        if self.since.is_none() {
+            self.since = Some(Instant::now());
             say(format!("waiting for the controller: {}", cause(&status)));
         }
         tokio::time::sleep(REDIAL).await;
@@ -107,7 +124,11 @@ impl Outage {
     }
 
     pub fn over(&mut self) {
-        self.announced = false;
+        self.since = None;
+    }
+
+    fn is_long(&self) -> bool {
+        self.since.is_some_and(|since| since.elapsed() > PATIENCE)
     }
 }
 

@@ -1,23 +1,17 @@
 //! `check` and `deploy`, and what `plan` shares with them: from files on the operator's disk to a run.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use prost::Message;
 use serde_json::json;
-use stoker_proto::upload_part::Part;
-use stoker_proto::{Blob, DeployRequest, Digests, MAX_MESSAGE, OmittedParams, StackRequest, UploadPart};
-use tokio::io::AsyncReadExt;
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
+use stoker_proto::{DeployRequest, MAX_MESSAGE, OmittedParams, StackRequest};
 
 use super::arguments::{Deploy, Following};
 use super::client::{self, Client};
 use super::disk::{self, Disk};
-use super::{Failure, Outcome, follow, text};
+use super::{Failure, Outcome, follow, text, upload};
 use crate::stack::{self, Compiled, Given, Missing};
-
-const CHUNK: u64 = 256 << 10;
 
 /// A stack that has been read and found sound.
 pub struct Stack {
@@ -27,15 +21,10 @@ pub struct Stack {
 
 impl Stack {
     /// Uploads those of its `source` files that the controller lacks and that have at most `limit` bytes.
-    pub async fn upload(&self, client: &mut Client, limit: u64) -> Outcome {
+    pub async fn upload(&self, client: &Client, limit: u64) -> Outcome {
         let mut blobs = self.disk.gathered().blobs.clone();
         blobs.retain(|_, (blob, _)| blob.size <= limit);
-        if blobs.is_empty() {
-            return Ok(());
-        }
-        let missing =
-            client.api.missing_blobs(Digests { digests: blobs.keys().cloned().collect() }).await?.into_inner();
-        upload(client, missing.digests.iter().filter_map(|digest| blobs.remove(digest)).collect()).await
+        upload::upload(client, &blobs).await
     }
 
     /// The controller names files as the stack does, and the operator needs them from where they stand.
@@ -145,42 +134,14 @@ pub fn check(options: &Deploy, json: bool) -> Outcome {
     ))
 }
 
-pub async fn deploy(mut client: Client, stack: Stack, following: &Following, json: bool) -> Outcome {
-    stack.upload(&mut client, u64::MAX).await?;
+pub async fn deploy(client: Client, stack: Stack, following: &Following, json: bool) -> Outcome {
+    stack.upload(&client, u64::MAX).await?;
     let request = &stack.request;
     let start = async {
         client
-            .start(|mut api| async move { api.deploy(request.clone()).await })
+            .insist(|mut api| async move { api.deploy(request.clone()).await })
             .await
             .map_err(|status| stack.failure(status))
     };
     follow::start_and_follow(&client, &request.name, &request.run, start, following, json).await
-}
-
-async fn upload(client: &mut Client, blobs: Vec<(Blob, PathBuf)>) -> Outcome {
-    if blobs.is_empty() {
-        return Ok(());
-    }
-    let size = indicatif::HumanBytes(blobs.iter().map(|(blob, _)| blob.size).sum());
-    text::say(format!("sending {} ({size}) to the controller", text::count(blobs.len(), "file")));
-    let (parts, outgoing) = mpsc::channel(4);
-    let read = async move {
-        for (blob, path) in blobs {
-            let unreadable = |error| Failure::BadInput(format!("cannot read {}: {error}", path.display()));
-            let mut file = tokio::fs::File::open(&path).await.map_err(unreadable)?;
-            let mut part = Some(Part::Blob(blob));
-            while part.is_some() {
-                if parts.send(UploadPart { part }).await.is_err() {
-                    // The call has ended, and its status says why.
-                    return Ok(());
-                }
-                let mut data = Vec::new();
-                (&mut file).take(CHUNK).read_to_end(&mut data).await.map_err(unreadable)?;
-                part = (!data.is_empty()).then_some(Part::Data(data));
-            }
-        }
-        Ok(())
-    };
-    let send = async { client.api.upload(ReceiverStream::new(outgoing)).await.map_err(Failure::from) };
-    tokio::try_join!(read, send).map(drop)
 }

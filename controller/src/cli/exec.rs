@@ -21,7 +21,7 @@ pub async fn exec(client: Client, options: arguments::Exec, json: bool) -> Outco
 }
 
 async fn run(client: &Client, request: &ExecRequest, json: bool) -> Outcome {
-    client.start(|mut api| async move { api.exec(request.clone()).await }).await?;
+    client.insist(|mut api| async move { api.exec(request.clone()).await }).await?;
 
     let mut outputs = HashMap::<String, String>::new();
     let logs = LogsRequest { of: Some(client::of_run(&request.run)), follow: true, ..LogsRequest::default() };

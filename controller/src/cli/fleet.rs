@@ -1,7 +1,7 @@
-//! `nodes` and `token`.
+//! `nodes`, `node` and `token`.
 
 use serde_json::{Value as Json, json};
-use stoker_proto::{CreateTokenRequest, CreateTokenResponse, Node, Nothing, RevokeTokenRequest, Token};
+use stoker_proto::{CreateTokenRequest, CreateTokenResponse, Node, NodeRequest, Nothing, RevokeTokenRequest, Token};
 
 use super::client::Client;
 use super::{Failure, Outcome, arguments, text};
@@ -27,6 +27,22 @@ pub async fn nodes(mut client: Client, json: bool) -> Outcome {
     };
     text::print(text::table(
         ["NAME\tADDRESS\tSTATE\tOS\tAGENT\tLABELS".into()].into_iter().chain(nodes.iter().map(row)),
+    ))?;
+    let advice = "it gets no work; run `stoker-agent leave` there, and join it with a token";
+    let copies = nodes.iter().flat_map(|node| node.copies.iter().map(|address| (&node.name, address)));
+    copies
+        .map(|(name, address)| format!("{name}: a copy of its state dials from {address}; {advice}"))
+        .try_for_each(text::print)
+}
+
+pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> Outcome {
+    let arguments::Node::Remove { name } = command;
+    client.api.remove_node(NodeRequest { node: name.to_string() }).await?;
+    if json {
+        return text::print_json(&json!({"removed": name}));
+    }
+    text::print(format!(
+        "Removed {name}. What was deployed there keeps running; deploy again to update the nodes that list it."
     ))
 }
 
@@ -37,24 +53,25 @@ fn presence(node: &Node) -> &'static str {
 fn node_json(node: &Node) -> Json {
     let facts = node.facts.clone().unwrap_or_default();
     json!({
-           "name": node.name,
-           "address": facts.address,
-           "labels": node.labels,
-           "state": presence(node),
-           "facts": {
-               "addresses": facts.addresses,
-               "hostname": facts.hostname,
-               "os": facts.os,
-               "os_version": facts.os_version,
-               "architecture": facts.architecture,
-               "cpus": facts.cpus,
-               "memory": facts.memory,
-               "boot_id": facts.boot_id,
-               "agent_version": facts.agent_version,
-               "package_manager": facts.package_manager,
-    "abilities": facts.abilities,
-           },
-       })
+        "name": node.name,
+        "address": facts.address,
+        "labels": node.labels,
+        "state": presence(node),
+        "copies": node.copies,
+        "facts": {
+            "addresses": facts.addresses,
+            "hostname": facts.hostname,
+            "os": facts.os,
+            "os_version": facts.os_version,
+            "architecture": facts.architecture,
+            "cpus": facts.cpus,
+            "memory": facts.memory,
+            "boot_id": facts.boot_id,
+            "agent_version": facts.agent_version,
+            "package_manager": facts.package_manager,
+            "abilities": facts.abilities,
+        },
+    })
 }
 
 /// Labels from the command line. A key that is given two values is a mistake, whichever would win.

@@ -6,14 +6,21 @@ use serde_json::json;
 use stoker_proto::{LogPart, LogsRequest};
 
 use super::client::{self, Client, Outage};
-use super::{Outcome, arguments, text};
+use super::{Outcome, arguments, follow, text};
 
 /// A longer line is printed in pieces.
 const MAX_LINE: usize = 64 << 10;
 
 pub async fn logs(client: Client, options: arguments::Logs, json: bool) -> Outcome {
+    let mut of = client::of_stack(&options.stack);
+    if options.follow {
+        // After an outage the stack's latest run may be another one, or have ended.
+        let run = follow::snapshot(&client, of.clone()).await?;
+        of = if run.has_ended() { of } else { client::of_run(&run.summary.id) };
+    }
     let request = LogsRequest {
-        of: Some(client::of_stack(&options.stack)),
+        of: Some(of),
+        received: Vec::new(),
         step: options.step.unwrap_or_default(),
         node: options.node.unwrap_or_default(),
         follow: options.follow,
@@ -23,7 +30,12 @@ pub async fn logs(client: Client, options: arguments::Logs, json: bool) -> Outco
     each_line(&client, request, |part, line| {
         let again = if part.attempt > 1 { format!(" (attempt {})", part.attempt) } else { String::new() };
         text::print(match (json, bare) {
-            (true, _) => json!({"step": part.step, "node": part.node, "attempt": part.attempt, "line": line.strip_suffix('\n').unwrap_or(line)}).to_string(),
+            (true, _) => {
+                let line = line.strip_suffix('\n').unwrap_or(line);
+                text::escaped(
+                    &json!({"step": part.step, "node": part.node, "attempt": part.attempt, "line": line}).to_string(),
+                )
+            }
             (false, true) => printable(line),
             (false, false) => format!("{} {}{again} | {}", part.node, part.step, printable(line)),
         })
@@ -38,7 +50,7 @@ pub fn printable(line: &str) -> String {
 /// Calls `take` for each line, with its newline if it has one. After an outage it goes on where it was.
 pub async fn each_line(
     client: &Client,
-    request: LogsRequest,
+    mut request: LogsRequest,
     mut take: impl FnMut(&LogPart, &str) -> Outcome,
 ) -> Outcome {
     let (mut logs, mut outage) = (HashMap::<_, Log>::new(), Outage::default());
@@ -54,6 +66,7 @@ pub async fn each_line(
                     outage.over();
                     let log = logs.entry((part.step.clone(), part.node.clone(), part.attempt)).or_default();
                     log.lines(&part).iter().try_for_each(|line| take(&part, line))?;
+                    log.last = LogPart { data: Vec::new(), ..part };
                 }
                 Ok(None) => return Ok(()),
                 Err(status) => break status,
@@ -63,7 +76,7 @@ pub async fn each_line(
             return Err(status.into());
         }
         outage.wait_out(status, text::say).await?;
-        logs.values_mut().for_each(|log| log.repeated = log.received);
+        request.received = logs.values().map(|log| log.last.clone()).collect();
     }
 }
 
@@ -71,19 +84,15 @@ pub async fn each_line(
 struct Log {
     /// The start of a line.
     open: Vec<u8>,
-    received: usize,
-    /// How much of what comes next has been received before.
-    repeated: usize,
+    /// The part that came last, without its data.
+    last: LogPart,
 }
 
 impl Log {
     fn lines(&mut self, part: &LogPart) -> Vec<String> {
-        let known = self.repeated.min(part.data.len());
-        self.repeated -= known;
-        self.received += part.data.len() - known;
         let mut lines = Vec::new();
         let mut flush = |open: &mut Vec<u8>| lines.push(String::from_utf8_lossy(&std::mem::take(open)).into_owned());
-        for byte in &part.data[known..] {
+        for byte in &part.data {
             let starts_character = byte & 0xc0 != 0x80;
             if self.open.len() >= MAX_LINE + if starts_character { 0 } else { 4 } {
                 flush(&mut self.open);

@@ -1,6 +1,7 @@
 //! The command line. Results go to standard output; progress and errors go to standard error.
 
 mod arguments;
+mod backup;
 mod client;
 mod cloud_init;
 mod deploy;
@@ -16,6 +17,7 @@ mod report;
 mod revert;
 mod stacks;
 mod text;
+mod upload;
 
 use std::process::ExitCode;
 
@@ -25,7 +27,7 @@ use tonic::{Code, Status};
 
 use self::arguments::{Arguments, Command};
 use self::client::Client;
-use crate::{config, server};
+use crate::server;
 
 /// Why a command did not do its job.
 #[derive(Debug)]
@@ -89,11 +91,11 @@ async fn run(Arguments { config, json, command }: Arguments) -> Outcome {
                 .with_target(false)
                 .with_max_level(tracing::Level::INFO)
                 .init();
-            let state_dir = serve.state_dir.unwrap_or_else(config::default_state_dir);
             let listen = server::listening(&serve.listen)
                 .map_err(|cause| Failure::BadInput(format!("--listen {}: {cause}", serve.listen)))?;
             Ok(server::serve(server::Options {
-                state_dir,
+                state_dir: serve.state.folder(),
+                certificate_life: serve.certificate_lifetime,
                 listen,
                 advertise: serve.advertise,
                 packages: serve.packages,
@@ -111,6 +113,9 @@ async fn run(Arguments { config, json, command }: Arguments) -> Outcome {
             Ok(clap_mangen::generate_to(Arguments::command(), folder).context("cannot write the manual")?)
         }
         Command::Nodes => fleet::nodes(connect().await?, json).await,
+        Command::Node(command) => fleet::node(connect().await?, command, json).await,
+        Command::Backup { file } => backup::backup(connect().await?, file, json).await,
+        Command::Restore { file, state } => backup::restore(file, state.folder(), json).await,
         Command::Check(options) => deploy::check(&options, json),
         Command::Plan { options, exit_code } => {
             let (client, stack) = deploy::prepare(&options, connect()).await?;

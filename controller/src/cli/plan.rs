@@ -11,7 +11,7 @@ use super::{Failure, Outcome, text};
 use crate::server::MAX_DIFFED;
 
 pub async fn plan(mut client: Client, stack: Stack, exit_code: bool, json: bool) -> Outcome {
-    stack.upload(&mut client, MAX_DIFFED as u64).await?;
+    stack.upload(&client, MAX_DIFFED as u64).await?;
     let plan = client.api.plan(stack.request.clone()).await.map_err(|status| stack.failure(status))?.into_inner();
     let settled = plan.waits.is_empty() && plan.entries.iter().all(|entry| entry.kind() == Kind::Unchanged);
     plan.warnings.iter().for_each(|warning| text::say(format!("`deploy` would be refused: {warning}")));

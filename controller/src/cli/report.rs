@@ -111,12 +111,14 @@ pub fn node_states(nodes: &[Node]) -> String {
     node_lines(nodes.iter().map(|node| (node, state(node))))
 }
 
-/// The nodes that have drifted, or have yet to catch up.
+/// The nodes that have drifted, have yet to catch up, or are ahead.
 pub fn node_troubles(nodes: &[Node]) -> String {
     let troubles = nodes.iter().flat_map(|node| {
         let behind = node.behind.then(|| "missed the last run, and catches up when it is online".to_owned());
+        let ahead = node.ahead.then(|| "has had a later run, which the restored controller does not know".to_owned());
         behind
             .into_iter()
+            .chain(ahead)
             .chain(node.drift.iter().map(|drift| format!("drift in {}", text::harmless(drift))))
             .map(move |line| (node, line))
     });
@@ -135,7 +137,7 @@ pub fn nodes_json(nodes: &[Node]) -> Json {
             .iter()
             .map(|step| json!({"name": step.name, "revision": step.revision, "succeeded": step.succeeded}))
             .collect();
-        json!({"name": node.name, "state": if node.online { "online" } else { "offline" }, "behind": node.behind, "drift": node.drift, "steps": steps})
+        json!({"name": node.name, "state": if node.online { "online" } else { "offline" }, "behind": node.behind, "ahead": node.ahead, "drift": node.drift, "steps": steps})
     };
     nodes.iter().map(node).collect()
 }

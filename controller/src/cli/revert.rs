@@ -23,7 +23,7 @@ pub async fn rollback(
         timeout_ms: following.timeout_ms(),
         allow_removal,
     };
-    let start = async { Ok(client.start(|mut api| async move { api.rollback(request.clone()).await }).await?) };
+    let start = async { Ok(client.insist(|mut api| async move { api.rollback(request.clone()).await }).await?) };
     follow::start_and_follow(&client, &request.stack, &request.run, start, following, json).await
 }
 
@@ -32,7 +32,7 @@ pub async fn destroy(client: Client, stack: String, yes: bool, following: &Follo
         ask(&client, &stack).await?;
     }
     let request = &DestroyRequest { run: client::new_run_id()?, stack, timeout_ms: following.timeout_ms() };
-    let start = async { Ok(client.start(|mut api| async move { api.destroy(request.clone()).await }).await?) };
+    let start = async { Ok(client.insist(|mut api| async move { api.destroy(request.clone()).await }).await?) };
     follow::start_and_follow(&client, &request.stack, &request.run, start, following, json).await
 }
 

@@ -35,9 +35,10 @@ pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json:
         return text::print_json(&report);
     }
     let states = (run.has_ended() && run.summary.state() != RunState::Succeeded).then(|| report::node_states(&nodes));
-    let paused = run.has_ended()
+    let stands_failed = run.has_ended()
         && run.summary.state() != RunState::Succeeded
         && !matches!(run.summary.cause(), Cause::CatchUp | Cause::Repair | Cause::Command);
+    let paused = stands_failed || nodes.iter().any(|node| node.ahead);
     let parts = [report::steps(&run)].into_iter().chain(report::failures(&run, false)).chain(states).chain([
         report::verdict(&run),
         report::node_troubles(&nodes),
@@ -90,11 +91,18 @@ pub async fn history(mut client: Client, stack: String, json: bool) -> Outcome {
 }
 
 pub async fn fetch_nodes(client: &Client, stack: &str) -> Outcome<Vec<stack_node_list::Node>> {
-    Ok(client.api.clone().stack_nodes(StackRequest { stack: stack.into() }).await?.into_inner().nodes)
+    Ok(client
+        .insist(|mut api| async move { api.stack_nodes(StackRequest { stack: stack.into() }).await })
+        .await?
+        .into_inner()
+        .nodes)
 }
 
 pub async fn fetch_outputs(client: &Client, stack: &str, reveal: bool) -> Outcome<Map<String, Json>> {
-    let reply = client.api.clone().outputs(OutputsRequest { stack: stack.into(), reveal }).await?.into_inner();
+    let reply = client
+        .insist(|mut api| async move { api.outputs(OutputsRequest { stack: stack.into(), reveal }).await })
+        .await?
+        .into_inner();
     Ok(serde_json::from_str(&reply.json).map_err(anyhow::Error::from)?)
 }
 

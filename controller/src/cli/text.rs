@@ -1,9 +1,10 @@
 //! Getting text onto the operator's screen.
 
 use std::io::Write;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
 use super::{Failure, Outcome};
+pub use crate::server::wall_clock as now;
 
 /// Prints a result. A reader that has gone, as `head` does, ends the command quietly.
 pub fn print(text: impl AsRef<str>) -> Outcome {
@@ -14,7 +15,19 @@ pub fn print(text: impl AsRef<str>) -> Outcome {
 }
 
 pub fn print_json(json: &serde_json::Value) -> Outcome {
-    print(format!("{json:#}"))
+    print(escaped(&format!("{json:#}")))
+}
+
+/// JSON escapes only the control characters below the space, and a terminal also acts on those above `~`.
+pub fn escaped(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for character in json.chars() {
+        match character {
+            '\x7f'..='\u{9f}' => escaped += &format!("\\u{:04x}", u32::from(character)),
+            _ => escaped.push(character),
+        }
+    }
+    escaped
 }
 
 /// Prints progress or an error.
@@ -39,10 +52,6 @@ pub fn table(rows: impl IntoIterator<Item = String>) -> String {
     let lined_up =
         rows.into_iter().try_for_each(|row| writeln!(table, "{row}")).ok().and_then(|()| table.into_inner().ok());
     String::from_utf8_lossy(&lined_up.unwrap_or_default()).lines().map(str::trim_end).collect::<Vec<_>>().join("\n")
-}
-
-pub fn now() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }
 
 /// RFC 3339, in UTC.

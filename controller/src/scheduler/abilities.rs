@@ -12,6 +12,7 @@ pub fn check(job: &Job, facts: &Facts) -> Result<(), String> {
         ("containers", step.is_some_and(|step| step.services.iter().any(|service| !service.image.is_empty()))),
         ("confirm", job.confirm_ms > 0),
         ("drain", !job.drain.is_empty()),
+        ("reboot", job.reboot),
     ];
     match needs.iter().find(|(ability, needed)| *needed && !facts.abilities.iter().any(|has| has == ability)) {
         None => Ok(()),

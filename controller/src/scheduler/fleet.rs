@@ -1,16 +1,28 @@
 //! The enrolled nodes, which of them are connected, and the tokens that admit more.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::time::Duration;
 
+use stoker_proto::to_agent::Message;
+
 use super::records::{NodeRecord, Record, TokenRecord};
 use super::{Effects, Now, Refusal};
-use crate::names::{NodeName, show_labels};
+use crate::names::NodeName;
 use crate::plan::Facts;
 
-/// An agent that can reach the controller dials again within this.
-pub const REDIAL: Duration = Duration::from_secs(8);
+/// An agent that can reach the controller dials again within this, and the fleet's spread.
+const REDIAL: Duration = Duration::from_secs(8);
+
+/// The spread grows by the first for each node, up to the second.
+const SPREAD: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(20));
+
+/// How long a copy is shown after it last dialled, and how many of one node are remembered.
+const COPY_SHOWN: Duration = Duration::from_secs(60);
+const COPIES: usize = 16;
+
+/// How long an expired token is listed, in milliseconds.
+const TOKEN_KEPT: i64 = 30 * 86_400_000;
 
 pub struct Fleet {
     nodes: BTreeMap<NodeName, Node>,
@@ -24,6 +36,29 @@ pub struct Node {
     pub record: NodeRecord,
     /// On the steady clock. `None` while it is connected.
     pub offline_since: Option<Duration>,
+    /// The machines that have its key and were turned away, the latest last.
+    rivals: Vec<Rival>,
+}
+
+struct Rival {
+    boot: String,
+    address: String,
+    /// When it last dialled, on the steady clock.
+    seen: Duration,
+    other_machine: bool,
+}
+
+impl Node {
+    fn new(record: NodeRecord, offline_since: Option<Duration>) -> Self {
+        Self { record, offline_since, rivals: Vec::new() }
+    }
+
+    /// The addresses of the copies that have lately dialled.
+    pub fn copies(&self, now: Now) -> BTreeSet<&str> {
+        let is_copy = |rival: &&Rival| rival.other_machine || self.record.copies.contains(&rival.boot);
+        let lately = self.rivals.iter().filter(is_copy).filter(|rival| now.steady < rival.seen + COPY_SHOWN);
+        lately.map(|rival| rival.address.as_str()).collect()
+    }
 }
 
 /// A machine that asks to become a node.
@@ -40,10 +75,7 @@ impl Fleet {
     pub fn new(nodes: Vec<NodeRecord>, tokens: Vec<TokenRecord>, now: Now) -> Self {
         Self {
             started: now.steady,
-            nodes: nodes
-                .into_iter()
-                .map(|record| (record.name.clone(), Node { record, offline_since: Some(now.steady) }))
-                .collect(),
+            nodes: nodes.into_iter().map(|record| (record.name.clone(), Node::new(record, Some(now.steady)))).collect(),
             tokens: tokens.into_iter().map(|token| (token.digest.clone(), token)).collect(),
         }
     }
@@ -63,14 +95,26 @@ impl Fleet {
     /// Offline, and not only because the controller has just started and the node has yet to dial.
     pub fn is_away(&self, name: &str, now: Now) -> bool {
         let since = self.node(name).map_or(Some(Duration::MAX), |node| node.offline_since);
-        since.is_some_and(|since| since != self.started || now.steady >= self.started + REDIAL)
+        since.is_some_and(|since| since != self.started || now.steady >= self.started + self.redial())
+    }
+
+    /// Over how long the nodes spread their dialling.
+    pub fn spread(&self) -> Duration {
+        SPREAD.0.saturating_mul(self.nodes.len() as u32).min(SPREAD.1)
+    }
+
+    /// A node that can reach the controller is back within this.
+    pub fn redial(&self) -> Duration {
+        REDIAL + self.spread()
     }
 
     pub fn tokens(&self) -> impl Iterator<Item = &TokenRecord> {
         self.tokens.values()
     }
 
-    pub(super) fn add_token(&mut self, token: TokenRecord, effects: &mut Effects) {
+    pub(super) fn add_token(&mut self, token: TokenRecord, now: Now, effects: &mut Effects) {
+        let old = self.tokens.extract_if(|_, token| token.expires_at < now.wall.saturating_sub(TOKEN_KEPT));
+        effects.records.extend(old.map(|(digest, _)| Record::TokenDropped(digest)));
         effects.records.push(Record::Token(token.clone()));
         self.tokens.insert(token.digest.clone(), token);
     }
@@ -95,7 +139,8 @@ impl Fleet {
         if token.revoked {
             return Err(denied("has been revoked"));
         }
-        if known.is_some_and(|node| node.record.key == key && node.record.token == token.digest) {
+        let is_this = |node: &Node| node.record.key == key && node.record.machine == facts.machine;
+        if known.is_some_and(|node| is_this(node) && node.record.token == token.digest) {
             return Ok(());
         }
         if now.wall >= token.expires_at {
@@ -104,31 +149,26 @@ impl Fleet {
         if token.uses.is_some_and(|uses| token.used >= uses) {
             return Err(denied("is used up"));
         }
-        let taken = |how: String| Err(Refusal::Denied(format!("the name {name} is {how}; pick one with --name")));
-        match known.map(|node| &node.record).filter(|record| record.key != key) {
-            Some(record) if !record.has_left() => return taken("taken by another machine".into()),
-            // Stacks may still have steps, and their secrets, for that name.
-            Some(record) if record.labels != token.labels => {
-                return taken(format!(
-                    "kept for a token with the labels of the node that left ({})",
-                    show_labels(&record.labels)
-                ));
-            }
-            _ => {}
+        if known.is_some_and(|node| !is_this(node)) {
+            return Err(Refusal::Denied(format!(
+                "the name {name} is taken by another machine; pick one with --name, or free it with `controller node remove {name}`"
+            )));
         }
-        let (address, facts) = read_facts(facts)?;
+        let (machine, (address, facts)) = (facts.machine.clone(), read_facts(facts)?);
         token.used += 1;
         let record = NodeRecord {
             name: name.clone(),
             labels: token.labels.clone(),
             key,
+            machine,
+            copies: known.map(|node| node.record.copies.clone()).unwrap_or_default(),
             token: token.digest.clone(),
             address,
             facts,
         };
         effects.records.extend([Record::Token(token.clone()), Record::Node(record.clone())]);
         let offline_since = known.map_or(Some(now.steady), |node| node.offline_since);
-        self.nodes.insert(name, Node { record, offline_since });
+        self.nodes.insert(name, Node::new(record, offline_since));
         Ok(())
     }
 
@@ -137,10 +177,10 @@ impl Fleet {
         name: &NodeName,
         key: &str,
         facts: stoker_proto::Facts,
+        now: Now,
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
-        let node = self.proven(name, key)?;
-        let (address, facts) = read_facts(facts)?;
+        let (node, address, facts) = self.recognise(name, key, facts, now, effects)?;
         if (&address, &facts) != (&node.record.address, &node.record.facts) {
             (node.record.address, node.record.facts) = (address, facts);
             effects.records.push(Record::Node(node.record.clone()));
@@ -149,18 +189,61 @@ impl Fleet {
         Ok(())
     }
 
-    /// The node keeps its record, since stacks may have steps on it, but no key is its own any more.
-    pub(super) fn leave(&mut self, name: &NodeName, key: &str, now: Now, effects: &mut Effects) -> Result<(), Refusal> {
-        let node = self.proven(name, key)?;
-        node.record.key.clear();
-        node.offline_since.get_or_insert(now.steady);
-        effects.records.push(Record::Node(node.record.clone()));
+    /// Turns away a caller that is not the node, though it may have its key.
+    pub(super) fn recognise(
+        &mut self,
+        name: &NodeName,
+        key: &str,
+        facts: stoker_proto::Facts,
+        now: Now,
+        effects: &mut Effects,
+    ) -> Result<(&mut Node, String, Facts), Refusal> {
+        let node = self.nodes.get_mut(name).filter(|node| node.record.key == key).ok_or_else(|| not_enrolled(name))?;
+        let (other_machine, (address, facts)) = (facts.machine != node.record.machine, read_facts(facts)?);
+        let boot = facts.boot_id.clone();
+        let refusal = if other_machine || node.record.copies.contains(&boot) {
+            if node.rivals.iter().all(|rival| rival.boot != boot) {
+                effects.warnings.push(format!("a copy of {name} dials from {address}"));
+            }
+            Refusal::Denied(format!(
+                "this machine has a copy of the state of {name}, and gets no work; run `stoker-agent leave` here, and join with a token"
+            ))
+        } else if node.offline_since.is_none() && boot != node.record.facts.boot_id {
+            // After a power cut the old stream is dead, and writing to it is the quickest way to find that out.
+            effects.messages.push((name.clone(), Message::RollCall(boot.clone())));
+            Refusal::NotNow(format!("{name} is still connected from another boot"))
+        } else {
+            return Ok((node, address, facts));
+        };
+        node.rivals.retain(|rival| rival.boot != boot);
+        push_bounded(&mut node.rivals, Rival { boot, address, seen: now.steady, other_machine });
+        Err(refusal)
+    }
+
+    /// The node has answered a roll call, so that other boot is running at the same time.
+    pub(super) fn answered(&mut self, name: &NodeName, boot: String, effects: &mut Effects) {
+        if let Some(node) = self.nodes.get_mut(name).filter(|node| !node.record.copies.contains(&boot))
+            && let Some(rival) = node.rivals.iter().find(|rival| rival.boot == boot)
+        {
+            effects.warnings.push(format!("a copy of {name} dials from {}", rival.address));
+            push_bounded(&mut node.record.copies, boot);
+            effects.records.push(Record::Node(node.record.clone()));
+        }
+    }
+
+    pub fn verify(&self, name: &NodeName, key: &str) -> Result<(), Refusal> {
+        self.node(name).filter(|node| node.record.key == key).map(drop).ok_or_else(|| not_enrolled(name))
+    }
+
+    pub(super) fn remove(&mut self, name: &NodeName, effects: &mut Effects) -> Result<(), Refusal> {
+        let unknown = || Refusal::Unknown(format!("there is no node {name}; `controller nodes` lists them"));
+        self.nodes.remove(name).ok_or_else(unknown)?;
+        effects.records.push(Record::NodeRemoved(name.clone()));
         Ok(())
     }
 
-    fn proven(&mut self, name: &NodeName, key: &str) -> Result<&mut Node, Refusal> {
-        let node = self.nodes.get_mut(name).filter(|node| node.record.key == key);
-        node.ok_or_else(|| Refusal::Denied(format!("{name} is not enrolled with this key")))
+    pub(super) fn assume_online(&mut self, name: &NodeName) {
+        self.nodes.entry(name.clone()).and_modify(|node| node.offline_since = None);
     }
 
     pub(super) fn disconnect(&mut self, name: &NodeName, now: Now) {
@@ -168,6 +251,17 @@ impl Fleet {
             node.offline_since.get_or_insert(now.steady);
         }
     }
+}
+
+fn not_enrolled(name: &NodeName) -> Refusal {
+    Refusal::Denied(format!(
+        "{name} is not enrolled with this key, as after `controller node remove`; join again with a token"
+    ))
+}
+
+fn push_bounded<T>(copies: &mut Vec<T>, copy: T) {
+    copies.push(copy);
+    copies.drain(..copies.len().saturating_sub(COPIES));
 }
 
 /// One node's facts end up in other nodes' files, so each is held to its form.

@@ -30,7 +30,7 @@ pub(super) struct Gate {
     round: Option<Round>,
     /// On the steady clock.
     next_round: Duration,
-    /// The step is new to the nodes and restarts what another step has running, so it waits like an update.
+    /// The step is new to the nodes and reboots them or restarts what another step has running, so it waits like an update.
     intrudes: bool,
     past_canary: bool,
     stalled_since: Option<Duration>,
@@ -63,7 +63,7 @@ impl Run {
                 other.split_once('/').and_then(|(stack, step)| world.stacks.get(stack)?.placement(self.node(id), step));
             placement.is_some_and(|placement| placement.added_by != self.record.id)
         };
-        let intrudes = !finding.established && finding.disrupts_steps.iter().any(older);
+        let intrudes = !finding.established && (finding.reboots || finding.disrupts_steps.iter().any(older));
         let gate = &mut self.steps[id.step].gate;
         gate.intrudes |= intrudes;
 
@@ -172,7 +172,9 @@ impl Run {
         let leaving = self.layout.seat(id).absent || self.layout.stages[id.step].is_removal;
         let touched = self.lanes.get(node).is_some_and(|lane| lane.touched);
         let left_out = !touched && (record.missed || (self.spares_offline(id) && world.fleet.is_away(node, world.now)));
-        !left_out && (!leaving || (!record.state.is_over() && self.placement(id, world).is_some()))
+        !left_out
+            && !self.record.removed.contains(node)
+            && (!leaving || (!record.state.is_over() && self.placement(id, world).is_some()))
     }
 
     fn begin_round(&mut self, step: usize, world: &mut World) {

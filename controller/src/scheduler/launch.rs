@@ -70,14 +70,13 @@ impl Scheduler {
             .map(|(step, id)| (step.name.clone(), id.clone()))
             .collect();
         let revisions = &mut stack.record.revisions;
+        let latest = revisions.keys().next_back().copied().unwrap_or(0);
         let same = |number: &u32| {
-            revisions
-                .get((*number as usize).wrapping_sub(1))
-                .is_some_and(|known| known.digest == digest && known.renamed == renamed)
+            revisions.get(number).is_some_and(|known| known.digest == digest && known.renamed == renamed)
         };
-        let existing = [before.current, revisions.len() as u32].into_iter().find(same);
-        revisions.extend(existing.is_none().then_some(RevisionRecord { digest, renamed }));
-        let number = existing.unwrap_or(revisions.len() as u32);
+        let existing = [before.current, latest].into_iter().find(same);
+        let number = existing.unwrap_or(latest + 1);
+        revisions.insert(number, RevisionRecord { digest, renamed });
         if before.current == 0 {
             stack.record.incarnation = order.id.clone();
         }
@@ -101,7 +100,9 @@ impl Scheduler {
         if self.is_under_way(&order, name)? {
             return Ok(());
         }
-        let ids = self.stack(name)?.ids_of(revision, &plan);
+        let stack = self.stack(name)?;
+        stack.keeps(revision)?;
+        let ids = stack.ids_of(revision, &plan);
         self.launch(order, name, Target { revision, plan, ids, cause: Cause::Rollback })
     }
 
@@ -180,11 +181,12 @@ impl Scheduler {
         if !order.allow_removal {
             guard_removals(stack, &ids)?;
         }
-        let (id, unasked) = (order.id.clone(), cause.is_unasked());
+        let (id, unasked, operators) = (order.id.clone(), cause.is_unasked(), cause.is_an_operators());
         let record = self.run_record(order, Subject::Stack { name: name.clone(), revision, cause }, ids.clone());
         let run = Run::accept(record, plan.clone(), Some(stack), &self.world)?;
 
         plan.secrets.iter().for_each(|secret| self.world.keep_secret(secret.clone()));
+        let (now, mut dropped) = (self.world.now, Vec::new());
         self.world.update_stack(Some(name), |stack| {
             stack.record.ids.retain(|_, id| !ids.contains(id));
             stack.record.ids.extend(plan.steps.iter().map(|step| step.name.clone()).zip(ids));
@@ -195,7 +197,14 @@ impl Scheduler {
             }
             stack.plans.retain(|kept, _| stack.record.trail.last() == Some(kept));
             stack.plans.insert(revision, plan);
+            if operators {
+                stack.next_generation(now);
+                dropped = stack.drop_old_revisions();
+            }
         });
+        dropped
+            .into_iter()
+            .for_each(|number| self.world.store(Record::RevisionDropped { stack: name.clone(), number }));
         self.start(run);
         Ok(())
     }
@@ -213,12 +222,14 @@ impl Scheduler {
             operator,
             started_at: self.world.now.wall,
             timeout,
+            spent: Duration::ZERO,
             skip_offline,
             what,
             steps: Vec::new(),
             ids,
             removals: Vec::new(),
             members: None,
+            removed: Default::default(),
             verdict: None,
             message: String::new(),
             ended_at: None,
@@ -245,7 +256,12 @@ impl Scheduler {
 
     /// Stores a run that has ended. Its rollback, if it gets one, starts in the same commit, so none is lost.
     pub(super) fn wind_up(&mut self, run: Run) {
-        let missed = run.lanes.iter().filter(|(_, lane)| lane.missed).map(|(node, _)| node.clone()).collect();
+        let missed = run
+            .lanes
+            .iter()
+            .filter(|(node, lane)| lane.missed && !run.record.removed.contains(*node))
+            .map(|(node, _)| node.clone())
+            .collect();
         let (mut record, now) = (run.record, self.world.now);
         let Subject::Stack { name, revision, cause } = record.subject.clone() else {
             return self.world.store(Record::Run(record));

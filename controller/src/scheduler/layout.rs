@@ -263,6 +263,7 @@ impl Layout {
                 timeout_ms: rendered.timeout.as_millis() as u64,
                 settle_ms: rendered.settle.as_millis() as u64,
                 confirm_ms: rendered.confirm.as_millis() as u64,
+                reboot: rendered.reboot,
                 undo: rendered.undo,
                 drain: rendered.drain,
                 ..Job::default()

@@ -10,6 +10,7 @@ mod fleet;
 mod gate;
 mod launch;
 mod layout;
+mod nodes;
 mod placing;
 pub mod preview;
 mod progress;
@@ -22,7 +23,7 @@ pub mod status;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
-use stoker_proto::{Attempt, Drift, Finished, Hello, from_agent, to_agent};
+use stoker_proto::to_agent;
 
 pub use self::fleet::{Applicant, Fleet, Node};
 pub use self::launch::Order;
@@ -38,9 +39,6 @@ use crate::problem::Problem;
 /// A node's words are kept up to this many bytes.
 const MAX_TEXT: usize = 16 << 10;
 
-/// The most drift that is kept for one node.
-const MAX_DRIFT: usize = 1000;
-
 fn bounded(mut text: String) -> String {
     text.truncate(text.floor_char_boundary(MAX_TEXT));
     text
@@ -52,14 +50,6 @@ pub struct Now {
     pub wall: i64,
     /// Since any fixed moment, for every timer: a clock that jumps fires none.
     pub steady: Duration,
-}
-
-impl Now {
-    /// The moment on the steady clock that is `span` after a recorded time.
-    fn after(self, recorded: i64, span: Duration) -> Duration {
-        let elapsed = Duration::from_millis(u64::try_from(self.wall.saturating_sub(recorded)).unwrap_or(0));
-        self.steady.saturating_add(span.saturating_sub(elapsed))
-    }
 }
 
 #[derive(Debug, Default)]
@@ -243,7 +233,7 @@ impl Scheduler {
     }
 
     pub fn add_token(&mut self, token: TokenRecord) {
-        self.world.fleet.add_token(token, &mut self.world.effects);
+        self.world.fleet.add_token(token, self.world.now, &mut self.world.effects);
     }
 
     pub fn revoke_token(&mut self, id: &str) -> Result<(), Refusal> {
@@ -254,111 +244,6 @@ impl Scheduler {
         self.world.fleet.enrol(applicant, self.world.now, &mut self.world.effects)?;
         self.each_run(Run::form_groups);
         Ok(())
-    }
-
-    /// A node has opened a stream, which replaces any that it had. `key` is the digest of its public key.
-    pub fn connect(&mut self, node: &NodeName, key: &str, hello: Hello) -> Result<(), Refusal> {
-        self.world.fleet.connect(node, key, hello.facts.unwrap_or_default(), &mut self.world.effects)?;
-        let (mut resume, mut unwanted) = (Vec::new(), Vec::new());
-        for attempt in hello.held {
-            let key = AttemptKey::new(node, &attempt);
-            if !key.as_ref().is_some_and(|key| self.runs.get(&key.run).is_some_and(|run| run.is_running(key))) {
-                unwanted.push(attempt.clone());
-            }
-            let offset = key.and_then(|key| self.world.open.get(&key).map(|open| open.log_length)).unwrap_or(u64::MAX);
-            resume.push(stoker_proto::welcome::Resume { attempt: Some(attempt), offset });
-        }
-        self.world.send(
-            node,
-            to_agent::Message::Welcome(stoker_proto::Welcome {
-                resume,
-                controller_version: env!("CARGO_PKG_VERSION").into(),
-            }),
-        );
-        // Given up while the node was away. One that has finished keeps its true result.
-        for attempt in unwanted {
-            self.world.send(node, to_agent::Message::Cancel(attempt));
-        }
-        self.each_run(|run, world| run.node_connected(node, world));
-        Ok(())
-    }
-
-    pub fn leave(&mut self, node: &NodeName, key: &str) -> Result<(), Refusal> {
-        self.world.fleet.leave(node, key, self.world.now, &mut self.world.effects)
-    }
-
-    pub fn disconnect(&mut self, node: &NodeName) {
-        self.world.fleet.disconnect(node, self.world.now);
-    }
-
-    /// A message on a node's current stream.
-    pub fn receive(&mut self, node: &NodeName, message: from_agent::Message) {
-        let key = |attempt: Option<Attempt>| AttemptKey::new(node, &attempt?);
-        match message {
-            from_agent::Message::Hello(_) => {}
-            from_agent::Message::Finding(mut finding) => {
-                self.with_run(key(finding.attempt.take()), |run, key, world| run.found(key, finding, world));
-            }
-            from_agent::Message::Waiting(waiting) => {
-                self.with_run(key(waiting.attempt), |run, key, _| run.held_up(key, waiting.reason))
-            }
-            from_agent::Message::Log(log) => {
-                if let Some(key) = key(log.attempt) {
-                    self.append_log(key, log.offset, log.data);
-                }
-            }
-            from_agent::Message::Finished(finished) => self.take_result(node, finished),
-            from_agent::Message::Health(mut health) => {
-                self.with_run(key(health.round.take()), |run, key, _| run.health_reported(key, health))
-            }
-            from_agent::Message::Drift(drift) => self.take_drift(node, &drift),
-        }
-    }
-
-    fn take_result(&mut self, node: &NodeName, finished: Finished) {
-        let Some(attempt) = finished.attempt else { return };
-        if let Some(key) = AttemptKey::new(node, &attempt)
-            && let Some(open) = self.world.open.remove(&key)
-        {
-            let result = progress::result_of(finished.report.unwrap_or_default(), self.world.now);
-            // The run that knew which outputs are secret has given this attempt up.
-            if open.withheld && !self.runs.get(&key.run).is_some_and(|run| run.is_running(&key)) {
-                result.outputs.values().for_each(|value| self.world.keep_secret(Secret::Text(value.clone())));
-            }
-            self.world.store(Record::Ended { key: key.clone(), result: result.clone() });
-            self.with_run(Some(key), |run, key, world| run.attempt_ended(key, result, world));
-        }
-        self.world.send(node, to_agent::Message::Acknowledge(attempt));
-    }
-
-    /// A node can speak only of the steps that it has.
-    fn take_drift(&mut self, node: &NodeName, drift: &Drift) {
-        for (name, stack) in &mut self.world.stacks {
-            let own = drift
-                .entries
-                .iter()
-                .take(MAX_DRIFT)
-                .filter(|entry| entry.stack == **name && stack.placement(node, &entry.step).is_some());
-            let entries = own.map(|entry| (entry.step.clone(), bounded(entry.what.clone()))).collect();
-            stack.set_drift(node, |drift| *drift = entries);
-        }
-    }
-
-    /// Keeps only what continues the stored log, so a repeated chunk does no harm.
-    fn append_log(&mut self, key: AttemptKey, offset: u64, data: Vec<u8>) {
-        let Some(OpenAttempt { log_length: length, .. }) = self.world.open.get_mut(&key) else { return };
-        let known = length.checked_sub(offset).and_then(|known| usize::try_from(known).ok());
-        if let Some(new) = known.and_then(|known| data.get(known..)).filter(|new| !new.is_empty()) {
-            let record = Record::Log { key, offset: *length, data: new.to_vec() };
-            *length += new.len() as u64;
-            self.world.store(record);
-        }
-    }
-
-    /// Whether an attempt that is running on the node names the blob.
-    pub fn may_fetch(&self, node: &NodeName, key: &str, digest: &str) -> bool {
-        self.world.fleet.node(node).is_some_and(|node| node.record.key == key)
-            && self.runs.values().any(|run| run.has_sent(node, digest))
     }
 
     pub fn is_running(&self, run: &RunId) -> bool {

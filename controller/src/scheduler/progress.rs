@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use stoker_proto::file::Form;
 use stoker_proto::to_agent::Message;
-use stoker_proto::{Assignment, Finding, Outcome, Report, job};
+use stoker_proto::{Assignment, Finding, Job, Outcome, Report, job};
 
-use super::fleet::REDIAL;
 use super::layout::{TaskId, Work};
 use super::records::{AttemptKey, Cause, Record, TaskRecord, TaskState, Verdict};
 use super::run::{Phase, Run};
@@ -87,6 +86,9 @@ impl Run {
         if !matches!(self.task(id).phase, Phase::Idle) || self.blocker(id.step).is_some() {
             return;
         }
+        if self.record.removed.contains(node) {
+            return self.end_task(id, ending(TaskState::Skipped, "the node was removed"), world);
+        }
         if self.lanes.get(node).is_some_and(|lane| lane.missed)
             || (self.spares_offline(id) && world.fleet.is_away(node, world.now))
         {
@@ -132,7 +134,11 @@ impl Run {
         if !world.fleet.is_online(self.node(id)) {
             return;
         }
-        let assignment = |work: &Work| Assignment { attempt: Some(attempt.clone()), job: Some(work.job.clone()) };
+        let generation = self.stack(world).map_or(0, |stack| stack.record.generation);
+        let assignment = |work: &Work| Assignment {
+            attempt: Some(attempt.clone()),
+            job: Some(Job { generation, ..work.job.clone() }),
+        };
         let message = match &self.task(id).phase {
             Phase::Idle | Phase::Resting(_) | Phase::Held(_) => return,
             Phase::Inspecting(work) => Message::Inspect(assignment(work)),
@@ -146,6 +152,23 @@ impl Run {
         if let Some(id) = self.current(node) {
             self.held_up(&self.key(id), String::new());
             self.remind(id, world);
+        }
+    }
+
+    /// Its other tasks are skipped as their turns come, so that no step is through before those that it needs.
+    pub(super) fn node_removed(&mut self, node: &NodeName, world: &mut World) {
+        if !self.lanes.contains_key(node) {
+            return;
+        }
+        self.record.removed.insert(node.clone());
+        world.store(Record::Run(self.record.clone()));
+        let Some(id) = self.current(node) else { return };
+        if self.task(id).record.state == TaskState::Running {
+            let message = "the node was removed, and how its attempt ended is not known";
+            self.end_task(id, ending(TaskState::Interrupted, message), world);
+        } else {
+            self.task_mut(id).phase = Phase::Idle;
+            self.woken.push_back(node.clone());
         }
     }
 
@@ -249,7 +272,12 @@ impl Run {
         }
         if result.state.failed() && key.number <= work.retries && self.record.verdict.is_none() {
             let pause = RETRY_PAUSES.0.saturating_mul(2_u32.saturating_pow(key.number - 1)).min(RETRY_PAUSES.1);
-            self.record_result(id, TaskRecord { state: TaskState::Waiting, ended_at: None, ..result }, world);
+            let interrupted = result.state == TaskState::Interrupted;
+            self.record_result(
+                id,
+                TaskRecord { state: TaskState::Waiting, interrupted, ended_at: None, ..result },
+                world,
+            );
             self.task_mut(id).phase = Phase::Resting(world.now.steady + pause);
         } else {
             self.end_task(id, result, world);
@@ -263,7 +291,14 @@ impl Run {
             let offline_since = world.fleet.node(&node).map_or(Some(Duration::ZERO), |node| node.offline_since);
             let ready_since = self.lanes.get(&node).map_or(now, |lane| lane.ready_since);
             let away = offline_since.map(|since| now.saturating_sub(since.max(ready_since))).unwrap_or_default();
-            let gone = || format!("{node} has been offline for {}", humantime::format_duration(OFFLINE_LIMIT));
+            // A server can take longer than the usual limit to boot.
+            let rebooting = match &self.task(id).phase {
+                Phase::Running(work, _) if work.job.reboot => Some(Duration::from_millis(work.job.timeout_ms)),
+                _ => None,
+            };
+            let (limit, gone_for_now) =
+                (OFFLINE_LIMIT.max(rebooting.unwrap_or_default()), away >= world.fleet.redial());
+            let gone = || format!("{node} has been offline for {}", humantime::format_duration(limit));
             let unknown =
                 "how its attempt ended is not known; if that is still running when the node returns, it is stopped";
             match self.task(id).phase {
@@ -276,18 +311,20 @@ impl Run {
                 {
                     self.miss(id, world)
                 }
-                Phase::Inspecting(_) | Phase::Held(_) if away >= OFFLINE_LIMIT => {
+                Phase::Inspecting(_) | Phase::Held(_) if away >= limit => {
                     self.end_task(id, ending(TaskState::Failed, gone()), world)
                 }
-                Phase::Running(..) if self.is_stopping() && away >= REDIAL => {
+                Phase::Running(..) if self.is_stopping() && gone_for_now => {
                     self.end_task(
                         id,
                         ending(TaskState::Interrupted, format!("{node} is offline, and {unknown}")),
                         world,
                     );
                 }
-                Phase::Running(..) if self.never_waits(id) && away >= REDIAL => self.miss(id, world),
-                Phase::Running(..) if away >= OFFLINE_LIMIT => {
+                Phase::Running(..) if self.never_waits(id) && gone_for_now && rebooting.is_none() => {
+                    self.miss(id, world)
+                }
+                Phase::Running(..) if away >= limit => {
                     self.end_task(id, ending(TaskState::Interrupted, format!("{}, and {unknown}", gone())), world)
                 }
                 _ => {}
@@ -295,11 +332,11 @@ impl Run {
         }
     }
 
-    /// Ends a task that the run will not get to. One that waited for a retry has failed.
+    /// Ends a task that the run will not get to. One that waited for a retry ends as its last attempt did.
     pub(super) fn drop_waiting(&mut self, id: TaskId, world: &mut World) {
         let record = self.task(id).record.clone();
         let result = if record.attempts > 0 {
-            TaskRecord { state: TaskState::Failed, ..record }
+            TaskRecord { state: if record.interrupted { TaskState::Interrupted } else { TaskState::Failed }, ..record }
         } else {
             ending(TaskState::Cancelled, "not started")
         };

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use stoker_proto::source::Kind;
 use stoker_proto::{Attempt, Bundle};
 
 use super::claims::Claim;
@@ -13,12 +14,20 @@ use crate::plan::{Facts, Members, Outputs, Secret, StackOutput};
 #[derive(Clone, Debug)]
 pub enum Record {
     Token(TokenRecord),
+    /// By its digest.
+    TokenDropped(String),
     Node(NodeRecord),
+    /// Its attempts are from then on those of a former node, and none of them is open.
+    NodeRemoved(NodeName),
     Stack(StackRecord),
     Revision {
         stack: StackName,
         number: u32,
         revision: Revision,
+    },
+    RevisionDropped {
+        stack: StackName,
+        number: u32,
     },
     Run(RunRecord),
     Task {
@@ -75,18 +84,16 @@ impl TokenRecord {
 pub struct NodeRecord {
     pub name: NodeName,
     pub labels: Labels,
-    /// The digest of its public key. Empty once it has left.
+    /// The digest of its public key.
     pub key: String,
+    /// As in the facts that it enrolled with.
+    pub machine: String,
+    /// The ids of boots that dialled as this node while it was connected from another.
+    pub copies: Vec<String>,
     /// The digest of the token that enrolled it.
     pub token: String,
     pub address: String,
     pub facts: Facts,
-}
-
-impl NodeRecord {
-    pub fn has_left(&self) -> bool {
-        self.key.is_empty()
-    }
 }
 
 /// For each group, its members and their indexes.
@@ -97,8 +104,12 @@ pub struct StackRecord {
     pub name: StackName,
     /// The id of its first run since it was last destroyed.
     pub incarnation: RunId,
-    /// The first is revision 1.
-    pub revisions: Vec<RevisionRecord>,
+    /// Those that are kept, by number.
+    pub revisions: BTreeMap<u32, RevisionRecord>,
+    /// As in a job.
+    pub generation: i64,
+    /// The nodes that have had a later generation, with that. While there are any, nothing is done unasked.
+    pub ahead: BTreeMap<NodeName, i64>,
     /// The revision of the last run; 0 if that was `destroy`.
     pub current: u32,
     /// The good revisions that led to the last one, which is the last here.
@@ -165,6 +176,16 @@ impl std::fmt::Debug for Revision {
 }
 
 impl Revision {
+    /// The digests of its `source` files.
+    pub fn blobs(&self) -> BTreeSet<&str> {
+        let kinds = self.bundle.sources.values().filter_map(|source| source.kind.as_ref());
+        kinds
+            .filter_map(|kind| {
+                if let Kind::File(blob) | Kind::Program(blob) = kind { Some(blob.digest.as_str()) } else { None }
+            })
+            .collect()
+    }
+
     pub fn digest(&self) -> String {
         let mut hasher = crate::digest::Hasher::new();
         hasher.update(&prost::Message::encode_length_delimited_to_vec(&self.bundle));
@@ -182,6 +203,8 @@ pub struct RunRecord {
     pub operator: String,
     pub started_at: i64,
     pub timeout: Option<Duration>,
+    /// How much of the timeout is known to be used. It is measured on the steady clock, so the time of day is not trusted.
+    pub spent: Duration,
     pub skip_offline: bool,
     /// What was different from the revision before, or what the run is for.
     pub what: String,
@@ -192,6 +215,8 @@ pub struct RunRecord {
     pub removals: Vec<Removal>,
     /// `None` until the groups are full.
     pub members: Option<Members>,
+    /// The members that were removed from the fleet meanwhile. A machine that takes such a name gets none of the run.
+    pub removed: BTreeSet<NodeName>,
     /// Set as soon as it is known. The run ends when its running tasks have.
     pub verdict: Option<Verdict>,
     pub message: String,
@@ -221,6 +246,10 @@ pub enum Cause {
 impl Cause {
     pub fn is_unasked(&self) -> bool {
         matches!(self, Self::CatchUp | Self::Repair)
+    }
+
+    pub fn is_an_operators(&self) -> bool {
+        matches!(self, Self::Deploy { .. } | Self::Rollback | Self::Destroy)
     }
 }
 
@@ -303,6 +332,8 @@ pub struct TaskRecord {
     pub signal: Option<i32>,
     pub tail: String,
     pub outputs: Outputs,
+    /// It waits for a retry of an attempt that was interrupted.
+    pub interrupted: bool,
     /// The step's condition was false.
     pub absent: bool,
     /// It was skipped because its node was offline.

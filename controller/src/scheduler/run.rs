@@ -12,6 +12,9 @@ use super::{Refusal, UnfinishedRun, World};
 use crate::names::NodeName;
 use crate::plan::Plan;
 
+/// How often in its course the used part of a run's timeout is stored.
+const TIMEOUT_MARKS: u32 = 20;
+
 pub struct Run {
     pub(super) record: RunRecord,
     pub(super) plan: Plan,
@@ -149,7 +152,8 @@ impl Run {
     }
 
     fn new(record: RunRecord, plan: Plan, world: &World) -> Self {
-        let deadline = record.timeout.map(|timeout| world.now.after(record.started_at, timeout));
+        let deadline =
+            record.timeout.map(|timeout| world.now.steady.saturating_add(timeout.saturating_sub(record.spent)));
         let (short, steps, lanes, woken, gating) = Default::default();
         Self { record, plan, deadline, short, layout: Layout::empty(), steps, lanes, woken, gating, open: 0 }
     }
@@ -217,9 +221,9 @@ impl Run {
                     state.open += 1;
                     lane.tasks.push_back(TaskId { step, seat: position });
                 }
-                let paused = record.ended_at.filter(|_| record.admitted && record.state.succeeded());
-                let phase =
-                    paused.map_or(Phase::Idle, |ended| Phase::Resting(world.now.after(ended, stage.rollout.pause)));
+                // How much of a pause had passed before a restart is not known, so it begins again.
+                let paused = record.admitted && record.state.succeeded();
+                let phase = if paused { Phase::Resting(world.now.steady + stage.rollout.pause) } else { Phase::Idle };
                 state.tasks.push(Task { record, phase });
             }
             self.open += state.open;
@@ -242,22 +246,21 @@ impl Run {
     }
 
     pub(super) fn tick(&mut self, world: &mut World) {
-        if let Some(timeout) =
-            self.record.timeout.filter(|_| self.deadline.is_some_and(|deadline| deadline <= world.now.steady))
-        {
-            let gate = self.gating.first().map(|step| &self.steps[*step].gate.waits_for);
-            let cause = self
-                .short
-                .first()
-                .or(gate)
-                .filter(|cause| !cause.is_empty())
-                .map(|cause| format!(": {cause}"))
-                .unwrap_or_default();
-            self.halt(
-                Verdict::TimedOut,
-                format!("the run timed out after {}{cause}", humantime::format_duration(timeout)),
-                world,
-            );
+        if let Some((timeout, deadline)) = self.record.timeout.zip(self.deadline).filter(|_| !self.is_stopping()) {
+            let spent = timeout.saturating_sub(deadline.saturating_sub(world.now.steady));
+            if spent == timeout {
+                let gate = self.gating.first().map(|step| &self.steps[*step].gate.waits_for);
+                let cause = self.short.first().or(gate).filter(|cause| !cause.is_empty());
+                let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
+                self.halt(
+                    Verdict::TimedOut,
+                    format!("the run timed out after {}{cause}", humantime::format_duration(timeout)),
+                    world,
+                );
+            } else if spent >= self.record.spent + timeout / TIMEOUT_MARKS {
+                self.record.spent = spent;
+                world.store(Record::Run(self.record.clone()));
+            }
         }
         self.fire_task_timers(world);
         self.fire_gate_timers(world);

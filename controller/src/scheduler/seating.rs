@@ -16,7 +16,7 @@ pub enum Seating {
 
 /// Members stay, with their indexes, as long as they match and there is room. A newcomer takes the lowest free index.
 pub fn seat(rules: &[GroupRule], previous: &Seats, fleet: &Fleet) -> Result<Seating, Problem> {
-    let mut nodes: Vec<_> = fleet.nodes().filter(|node| !node.record.has_left()).collect();
+    let mut nodes: Vec<_> = fleet.nodes().collect();
     nodes.sort_by_key(|node| (node.offline_since.is_some(), node.record.name.natural()));
     let matches: Vec<Vec<_>> = rules
         .iter()

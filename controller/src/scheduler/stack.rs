@@ -5,13 +5,16 @@ use std::time::Duration;
 
 use super::claims::Claim;
 use super::records::{Cause, Placement, Record, StackRecord};
-use super::{Effects, Fleet, Now};
+use super::{Effects, Fleet, Now, Refusal};
 use crate::names::{NodeName, RunId, StackName, StepName};
 use crate::plan::Plan;
 
 /// The pause after an unasked run doubles from the first to the second, and starts over after the third without one.
 const UNASKED_PAUSES: (Duration, Duration, Duration) =
     (Duration::from_secs(5), Duration::from_secs(300), Duration::from_secs(900));
+
+/// A stack keeps this many of its latest revisions, and as many of the good ones that led to its present state.
+const REVISIONS_KEPT: usize = 20;
 
 pub struct Stack {
     pub record: StackRecord,
@@ -33,7 +36,9 @@ impl Stack {
         Self::restore(StackRecord {
             name,
             incarnation: first_run.clone(),
-            revisions: Vec::new(),
+            revisions: BTreeMap::new(),
+            generation: 0,
+            ahead: BTreeMap::new(),
             current: 0,
             trail: Vec::new(),
             seats: BTreeMap::new(),
@@ -84,6 +89,53 @@ impl Stack {
         });
     }
 
+    /// Whether the node is a member, or has something of the stack.
+    pub(super) fn has(&self, node: &NodeName) -> bool {
+        self.placements.contains_key(node) || self.record.seats.values().any(|seats| seats.contains_key(node))
+    }
+
+    pub(super) fn forget(&mut self, node: &NodeName, effects: &mut Effects) {
+        for step in self.placements.get(node).into_iter().flat_map(BTreeMap::keys).cloned().collect::<Vec<_>>() {
+            self.place(node, &step, None, effects);
+        }
+        self.intents.remove(node);
+        self.drift.remove(node);
+        let record = &mut self.record;
+        let seated =
+            record.seats.values_mut().chain(record.good_seats.values_mut()).filter_map(|seats| seats.remove(node));
+        if (seated.count() > 0) | record.behind.remove(node) | record.ahead.remove(node).is_some() {
+            effects.records.push(Record::Stack(record.clone()));
+        }
+    }
+
+    /// For an operator's run. The time of day makes it later than the generations that a restore has lost.
+    pub(super) fn next_generation(&mut self, now: Now) {
+        let latest = std::mem::take(&mut self.record.ahead).into_values().fold(self.record.generation, i64::max);
+        self.record.generation = latest.saturating_add(1).max(now.wall);
+    }
+
+    pub fn keeps(&self, revision: u32) -> Result<(), Refusal> {
+        let StackRecord { name, revisions, .. } = &self.record;
+        match revisions.range(revision..).next() {
+            Some((kept, _)) if *kept == revision => Ok(()),
+            Some(_) if revision > 0 => Err(Refusal::Unknown(format!(
+                "revision {revision} of {name} is no longer kept, as only the last {REVISIONS_KEPT} are; deploy its files again"
+            ))),
+            _ => Err(Refusal::Unknown(format!(
+                "{name} has no revision {revision}; `controller history {name}` lists them"
+            ))),
+        }
+    }
+
+    /// Gives the numbers of the revisions that are no longer kept.
+    pub(super) fn drop_old_revisions(&mut self) -> Vec<u32> {
+        let StackRecord { revisions, trail, current, .. } = &mut self.record;
+        trail.drain(..trail.len().saturating_sub(REVISIONS_KEPT));
+        let oldest = revisions.keys().nth_back(REVISIONS_KEPT - 1).copied().unwrap_or(0);
+        let old = revisions.extract_if(..oldest, |number, _| number != current && !trail.contains(number));
+        old.map(|(number, _)| number).collect()
+    }
+
     pub(super) fn set_drift(&mut self, node: &NodeName, update: impl FnOnce(&mut Vec<(String, String)>)) {
         let drift = self.drift.entry(node.clone()).or_default();
         update(drift);
@@ -119,7 +171,7 @@ impl Stack {
 
     /// What the nodes call the steps of a revision that the stack has had.
     pub(super) fn ids_of(&self, revision: u32, plan: &Plan) -> Vec<String> {
-        let renamed = self.record.revisions.get((revision as usize).wrapping_sub(1)).map(|revision| &revision.renamed);
+        let renamed = self.record.revisions.get(&revision).map(|revision| &revision.renamed);
         plan.steps
             .iter()
             .map(|step| {
@@ -149,7 +201,7 @@ impl Stack {
                 .find_map(|(node, drift)| Some((node, drift.first()?)))
         };
         match returned {
-            _ if !self.record.steady => None,
+            _ if !self.record.steady || !self.record.ahead.is_empty() => None,
             Some(node) => Some((Cause::CatchUp, format!("{node} returned"))),
             None => drifted().map(|(node, (_, what))| (Cause::Repair, format!("on {node}, {what}"))),
         }

@@ -1,5 +1,7 @@
 //! A run as the operator's API shows it, with what each task waits for.
 
+use std::collections::BTreeSet;
+
 use stoker_proto::{RunState, RunStatus, RunSummary, stack_node_list};
 
 use super::layout::TaskId;
@@ -39,6 +41,9 @@ impl Run {
         let message = match (earlier, self.blocker(id.step), &task.phase) {
             (Some(earlier), ..) => format!("comes after the step {}", steps[earlier.step]),
             (_, Some(needed), _) => format!("needs the step {} on all of its nodes", steps[needed]),
+            (.., Phase::Running(work, _)) if work.job.reboot && !fleet.is_online(node) => {
+                "the node is offline, as for its reboot".into()
+            }
             _ if !fleet.is_online(node) => "the node is offline".into(),
             (.., Phase::Resting(_)) => {
                 format!("will try again; attempt {} failed: {}", task.record.attempts, task.record.message)
@@ -53,11 +58,9 @@ impl Run {
 
 /// What a stack has on each node.
 pub fn nodes(stack: &Stack, fleet: &Fleet) -> Vec<stack_node_list::Node> {
-    let mut names: Vec<_> = stack
-        .placements
-        .keys()
-        .chain(stack.record.behind.iter().filter(|node| !stack.placements.contains_key(*node)))
-        .collect();
+    let names: BTreeSet<_> =
+        stack.placements.keys().chain(&stack.record.behind).chain(stack.record.ahead.keys()).collect();
+    let mut names = Vec::from_iter(names);
     names.sort_by_key(|name| name.natural());
     let node = |name: &NodeName| {
         let mut placements: Vec<_> =
@@ -78,6 +81,7 @@ pub fn nodes(stack: &Stack, fleet: &Fleet) -> Vec<stack_node_list::Node> {
             name: name.to_string(),
             online: fleet.is_online(name),
             behind: stack.record.behind.contains(name),
+            ahead: stack.record.ahead.contains_key(name),
             steps: placements.into_iter().map(step).collect(),
             drift: drift.collect(),
         }

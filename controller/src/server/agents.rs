@@ -1,62 +1,107 @@
 //! The service that nodes call. Who they are comes from the certificate alone.
 
-use futures_util::stream::{self, BoxStream, StreamExt};
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use stoker_proto::agent_server::Agent;
-use stoker_proto::{Chunk, FetchRequest, FromAgent, Nothing, PackageRequest, ToAgent, from_agent};
+use stoker_proto::{Chunk, Facts, FetchRequest, FromAgent, Nothing, PackageRequest, ToAgent, from_agent, to_agent};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::authority::Caller;
+use super::engine::Outbox;
 use super::{Api, internal, invalid, tls};
 use crate::names::NodeName;
+use crate::store::Trouble;
 
-fn node<T>(request: &Request<T>) -> Result<(NodeName, String), Status> {
+fn node<T>(request: &Request<T>) -> Result<(NodeName, Caller), Status> {
     let caller = tls::caller(request)?;
-    Ok((caller.name.parse().map_err(invalid)?, caller.key))
+    Ok((caller.name.parse().map_err(invalid)?, caller))
+}
+
+impl Api {
+    /// A removed node's certificate is as good as ever, so every call is held against the fleet.
+    async fn require_enrolled(&self, (node, Caller { key, .. }): (NodeName, Caller)) -> Result<(), Status> {
+        Ok(self.engine.look(move |scheduler| scheduler.fleet().verify(&node, &key)).await??)
+    }
+
+    /// Passes a node's messages to the engine, and sends it a new certificate whenever one is due.
+    async fn serve_stream(
+        &self,
+        node: &NodeName,
+        mut caller: Caller,
+        mut incoming: Streaming<FromAgent>,
+        outbox: &Outbox,
+    ) {
+        let mut looks = tokio::time::interval(self.authority.between_looks());
+        loop {
+            tokio::select! {
+                biased;
+                _ = looks.tick() => {
+                    if self.authority.is_due(caller.expires) && let Ok(pem) = self.authority.renew(&caller).map_err(internal) {
+                        caller = Caller::of_pem(&pem).unwrap_or(caller);
+                        drop(outbox.send(Ok(ToAgent { message: Some(to_agent::Message::Certificate(pem)) })));
+                    }
+                }
+                received = incoming.message() => {
+                    let Ok(Some(FromAgent { message })) = received else { return };
+                    // A kind of message that this controller does not know is from a newer agent.
+                    let Some(message) = message else { continue };
+                    // After a commit that failed, the engine ends the stream itself once it can store again.
+                    if matches!(self.engine.receive(node.clone(), outbox.clone(), message).await, Ok(false)) {
+                        return;
+                    }
+                }
+            }
+        }
+    }
 }
 
 #[tonic::async_trait]
 impl Agent for Api {
-    type AttachStream = UnboundedReceiverStream<Result<ToAgent, Status>>;
+    type AttachStream = BoxStream<'static, Result<ToAgent, Status>>;
     type FetchPackageStream = BoxStream<'static, Result<Chunk, Status>>;
     type FetchStream = BoxStream<'static, Result<Chunk, Status>>;
 
     async fn attach(&self, request: Request<Streaming<FromAgent>>) -> Result<Response<Self::AttachStream>, Status> {
-        let (node, key) = node(&request)?;
+        let (node, caller) = node(&request)?;
         let mut incoming = request.into_inner();
         let Some(from_agent::Message::Hello(hello)) = incoming.message().await?.and_then(|first| first.message) else {
             return Err(invalid("a stream must open with Hello"));
         };
         // Unbounded, so that a slow node never holds the engine up. It gets one message for each that it sends.
         let (outbox, outgoing) = mpsc::unbounded_channel();
-        let engine = self.engine.clone();
+        let api = self.clone();
         // A task of its own, so that a node that is attached is detached, whenever its call is dropped.
         tokio::spawn(async move {
-            if let Err(refusal) = engine.attach(node.clone(), key, hello, outbox.clone()).await {
-                return drop(outbox.send(Err(refusal)));
-            }
-            tracing::debug!("{node} is online");
-            while let Ok(Some(FromAgent { message })) = incoming.message().await {
-                // A kind of message that this controller does not know is from a newer agent.
-                let Some(message) = message else { continue };
-                if !engine.receive(node.clone(), outbox.clone(), message).await.unwrap_or(false) {
-                    break;
+            match api.engine.attach(node.clone(), caller.key.clone(), hello, outbox.clone()).await {
+                Err(refusal) => drop(outbox.send(Err(refusal))),
+                Ok(()) => {
+                    api.serve_stream(&node, caller, incoming, &outbox).await;
+                    tracing::info!("the stream of {node} has ended");
                 }
             }
-            tracing::info!("the stream of {node} has ended");
-            // It fails only if the engine has started over, and then no node is attached.
-            let _ = engine.detach(node, outbox).await;
+            // It has its effect even if its batch cannot be stored.
+            let _ = api.engine.detach(node, outbox).await;
         });
-        Ok(Response::new(UnboundedReceiverStream::new(outgoing)))
+        let api = self.clone();
+        let introduce = move |mut message: ToAgent| {
+            if let Some(to_agent::Message::Welcome(welcome)) = &mut message.message {
+                (welcome.controller_version, welcome.addresses) =
+                    (env!("CARGO_PKG_VERSION").into(), api.addresses.clone());
+            }
+            message
+        };
+        Ok(Response::new(UnboundedReceiverStream::new(outgoing).map_ok(introduce).boxed()))
     }
 
-    async fn ping(&self, _: Request<Nothing>) -> Result<Response<Nothing>, Status> {
+    async fn ping(&self, request: Request<Nothing>) -> Result<Response<Nothing>, Status> {
+        self.require_enrolled(node(&request)?).await?;
         Ok(Response::new(Nothing {}))
     }
 
-    async fn leave(&self, request: Request<Nothing>) -> Result<Response<Nothing>, Status> {
-        let (node, key) = node(&request)?;
-        self.engine.leave(node.clone(), key).await?;
+    async fn leave(&self, request: Request<Facts>) -> Result<Response<Nothing>, Status> {
+        let ((node, caller), facts) = (node(&request)?, request.into_inner());
+        self.engine.remove(node.clone(), move |scheduler, node| scheduler.leave(node, &caller.key, facts)).await?;
         tracing::info!("{node} has left");
         Ok(Response::new(Nothing {}))
     }
@@ -65,19 +110,24 @@ impl Agent for Api {
         &self,
         request: Request<PackageRequest>,
     ) -> Result<Response<Self::FetchPackageStream>, Status> {
+        self.require_enrolled(node(&request)?).await?;
         let content = self.shelf.matching(request.get_ref()).await?;
         Ok(Response::new(content.map(|data| Ok(Chunk { data: data?.into() })).boxed()))
     }
 
     async fn fetch(&self, request: Request<FetchRequest>) -> Result<Response<Self::FetchStream>, Status> {
-        let (node, key) = node(&request)?;
+        let (node, Caller { key, .. }) = node(&request)?;
         let FetchRequest { digest, offset } = request.into_inner();
         let wanted = digest.clone();
-        if !self.engine.call(move |scheduler| scheduler.may_fetch(&node, &key, &wanted)).await? {
+        if !self.engine.look(move |scheduler| scheduler.may_fetch(&node, &key, &wanted)).await? {
             return Err(Status::permission_denied("no running task of this node has that file"));
         }
         let chunks = stream::try_unfold((self.store.clone(), digest, offset), |(store, digest, offset)| async move {
-            let data = store.blob_chunk(&digest, offset).await.map_err(internal)?;
+            let data = store.blob_chunk(&digest, offset).await;
+            if data.as_ref().is_err_and(|error| Trouble::of(error) == Some(Trouble::Damaged)) {
+                store.drop_blob(&digest).await.map_err(internal)?;
+            }
+            let data = data.map_err(internal)?;
             let next = offset + data.len() as u64;
             Ok((next > offset).then_some((Chunk { data }, (store, digest, next))))
         });

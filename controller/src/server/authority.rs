@@ -3,7 +3,7 @@
 use anyhow::Context;
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
-    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
+    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SubjectPublicKeyInfo,
 };
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -14,7 +14,6 @@ use crate::digest;
 
 /// Certificates are dated back by this much, so that a clock that is some minutes behind does no harm.
 const SKEW: Duration = Duration::hours(1);
-const LEAF_LIFE: Duration = Duration::days(10 * 365);
 const AUTHORITY_LIFE: Duration = Duration::days(30 * 365);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,6 +39,9 @@ pub struct Caller {
     pub name: String,
     /// The digest of the public key.
     pub key: String,
+    pub issued: OffsetDateTime,
+    pub expires: OffsetDateTime,
+    public_key: Vec<u8>,
 }
 
 impl Caller {
@@ -50,7 +52,18 @@ impl Caller {
             role: [Role::Node, Role::Operator].into_iter().find(|role| role.word() == unit)?,
             name: certificate.subject().iter_common_name().next()?.as_str().ok()?.into(),
             key: digest::of(&certificate.public_key().subject_public_key.data),
+            issued: certificate.validity().not_before.to_datetime().checked_add(SKEW)?,
+            expires: certificate.validity().not_after.to_datetime(),
+            public_key: certificate.public_key().raw.into(),
         })
+    }
+
+    pub fn of_pem(certificate: &str) -> Option<Self> {
+        Self::of(&CertificateDer::from_pem_slice(certificate.as_bytes()).ok()?)
+    }
+
+    pub fn is_past_half_life(&self) -> bool {
+        OffsetDateTime::now_utc() - self.issued > (self.expires - self.issued) / 2
     }
 }
 
@@ -58,6 +71,8 @@ pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     pub certificate: CertificateDer<'static>,
     pub pem: String,
+    /// Of the certificates that it signs.
+    life: Duration,
 }
 
 impl Authority {
@@ -70,13 +85,14 @@ impl Authority {
         Ok(params.self_signed(&key)?.pem() + &key.serialize_pem())
     }
 
-    pub fn from_pem(text: &str) -> anyhow::Result<Self> {
+    pub fn from_pem(text: &str, life: std::time::Duration) -> anyhow::Result<Self> {
         let (pem, key) = text.split_at(text.find("-----BEGIN PRIVATE KEY").context("it holds no private key")?);
         let certificate = CertificateDer::from_pem_slice(pem.as_bytes())?;
         Ok(Self {
             issuer: Issuer::from_ca_cert_der(&certificate, KeyPair::from_pem(key)?)?,
             certificate,
             pem: pem.into(),
+            life: life.try_into()?,
         })
     }
 
@@ -86,14 +102,33 @@ impl Authority {
 
     /// A client's certificate. It cannot serve, so no node can pose as the controller.
     pub fn certify(&self, role: Role, name: &str, key: &impl PublicKeyData) -> anyhow::Result<String> {
-        let mut params = params(name, LEAF_LIFE, Vec::new())?;
+        let mut params = params(name, self.life, Vec::new())?;
         params.distinguished_name.push(DnType::OrganizationalUnitName, role.word());
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         Ok(params.signed_by(key, &self.issuer)?.pem())
     }
 
+    pub fn renew(&self, caller: &Caller) -> anyhow::Result<String> {
+        self.certify(caller.role, &caller.name, &SubjectPublicKeyInfo::from_der(&caller.public_key)?)
+    }
+
+    /// Whether half of a certificate's life is over, or it has more left than a new one, as after the clock was set back.
+    pub fn is_due(&self, expires: OffsetDateTime) -> bool {
+        !(self.life / 2..=self.life + SKEW).contains(&(expires - OffsetDateTime::now_utc()))
+    }
+
+    /// When a certificate that is signed now expires.
+    pub fn expiry(&self) -> OffsetDateTime {
+        OffsetDateTime::now_utc() + self.life
+    }
+
+    /// How often to ask [`Self::is_due`].
+    pub fn between_looks(&self) -> std::time::Duration {
+        (self.life / 8_u8).min(Duration::hours(1)).unsigned_abs()
+    }
+
     pub fn certify_server(&self, names: Vec<String>, key: &KeyPair) -> anyhow::Result<CertificateDer<'static>> {
-        let mut params = params("Stoker controller", LEAF_LIFE, names)?;
+        let mut params = params("Stoker controller", self.life, names)?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         Ok(params.signed_by(key, &self.issuer)?.into())
     }

@@ -1,17 +1,20 @@
 //! Drives the scheduler: takes a batch of events, stores what they caused in one commit, and only then
 //! sends messages and answers.
+//!
+//! While the store takes no writes, the engine is *stalled*. It answers questions from what was stored and keeps
+//! the nodes' streams, but refuses every change and passes over what nodes report. They report it again afterwards.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
-use stoker_proto::{Assignment, Finding, Hello, ToAgent, from_agent, to_agent};
+use stoker_proto::{Assignment, Finding, Hello, RunStatus, ToAgent, from_agent, to_agent};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tonic::Status;
 
 use super::plans;
-use crate::names::NodeName;
-use crate::scheduler::{Now, Scheduler};
+use crate::names::{NodeName, RunId};
+use crate::scheduler::{Now, Refusal, Scheduler};
 use crate::store::Store;
 
 /// The most events in one commit.
@@ -19,6 +22,9 @@ const BATCH: usize = 512;
 
 /// How often timers are looked at, while there are any.
 const TICK: Duration = Duration::from_millis(250);
+
+/// How often a stalled engine tries the store.
+const RETRY: Duration = Duration::from_secs(1);
 
 /// Runs on the engine's state, and gives what to do once its effects are stored, or have failed to be.
 type Event = Box<dyn FnOnce(&mut State) -> Answer + Send>;
@@ -43,6 +49,8 @@ struct State {
     previews: HashMap<NodeName, HashMap<String, oneshot::Sender<Finding>>>,
     /// Something that a watcher can see may have changed.
     changed: bool,
+    /// Why the last commit failed, until the store takes writes again.
+    stalled: Option<Status>,
 }
 
 impl State {
@@ -54,6 +62,7 @@ impl State {
             records: Vec::new(),
             previews: HashMap::new(),
             changed: true,
+            stalled: None,
         }
     }
 
@@ -62,7 +71,13 @@ impl State {
     }
 
     fn collect_effects(&mut self) {
-        let effects = self.scheduler.take_effects();
+        let mut effects = self.scheduler.take_effects();
+        if self.stalled.is_some() {
+            effects.records.clear();
+            effects.messages.retain(|(_, message)| {
+                matches!(message, to_agent::Message::Welcome(_) | to_agent::Message::RollCall(_))
+            });
+        }
         self.changed |= !effects.records.is_empty() || !effects.messages.is_empty();
         effects.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.records.extend(effects.records);
@@ -71,6 +86,24 @@ impl State {
             .into_iter()
             .filter_map(|(node, message)| Some((self.streams.get(&node)?.clone(), ToAgent { message: Some(message) })));
         self.outgoing.extend(bound);
+    }
+
+    /// For an event that may have to be stored.
+    fn changeable(&mut self) -> Result<&mut Scheduler, Status> {
+        self.stalled.clone().map_or(Ok(&mut self.scheduler), Err)
+    }
+
+    /// The scheduler knows things that the store does not, so one that was `restored` takes its place, as after a crash.
+    fn stall(&mut self, mut restored: Scheduler, cause: Status) {
+        self.streams.keys().for_each(|node| restored.assume_online(node));
+        *self = Self { streams: std::mem::take(&mut self.streams), stalled: Some(cause), ..Self::new(restored) };
+    }
+
+    fn recover(&mut self, restored: Scheduler) {
+        tracing::info!("the database takes writes again");
+        let again = Status::unavailable("the controller can store again, and asks for a new stream");
+        self.streams.values().for_each(|stream| drop(stream.send(Err(again.clone()))));
+        *self = Self::new(restored);
     }
 }
 
@@ -90,12 +123,43 @@ impl Engine {
         changes
     }
 
-    /// Gives the scheduler an event or a question. The answer comes once all that led to it is stored.
+    /// Gives the scheduler an event. The answer comes once all that led to it is stored.
     pub async fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&mut Scheduler) -> T + Send + 'static,
     ) -> Result<T, Status> {
-        self.submit(|state| call(&mut state.scheduler)).await
+        self.submit(|state| state.changeable().map(call)).await?
+    }
+
+    /// Asks the scheduler a question. The answer tells only of what is stored.
+    pub async fn look<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&Scheduler) -> T + Clone + Send + 'static,
+    ) -> Result<T, Status> {
+        self.look_at_state(|state| look(&state.scheduler)).await
+    }
+
+    /// With the moment at which the look began. Gives no status once the run has ended.
+    pub async fn status(&self, id: RunId) -> Result<(Instant, Option<RunStatus>), Status> {
+        self.look_at_state(move |state| {
+            let (began, mut status) = (Instant::now(), state.scheduler.status(&id));
+            let stalled = state.stalled.as_ref().map(|cause| cause.message().to_owned());
+            status.iter_mut().for_each(|status| status.waits.extend(stalled.clone()));
+            (began, status)
+        })
+        .await
+    }
+
+    async fn look_at_state<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&State) -> T + Clone + Send + 'static,
+    ) -> Result<T, Status> {
+        let first = look.clone();
+        match self.submit(|state| first(state)).await {
+            // It shared its batch with a commit that failed.
+            Err(_) => self.submit(|state| look(state)).await,
+            answer => answer,
+        }
     }
 
     /// Makes `stream` the node's current one.
@@ -128,6 +192,7 @@ impl Engine {
                         .and_then(|attempt| state.previews.get_mut(&node)?.remove(&attempt.run));
                     asker.map(|asker| asker.send(finding));
                 }
+                _ if state.stalled.is_some() => {}
                 message => {
                     state.scheduler.receive(&node, message);
                     state.changed = true;
@@ -155,13 +220,17 @@ impl Engine {
         .await
     }
 
-    /// Cuts the node's stream too, whoever holds it.
-    pub async fn leave(&self, node: NodeName, key: String) -> Result<(), Status> {
+    /// `remove` takes the node out of the scheduler. Its stream is cut too, whoever holds it.
+    pub async fn remove(
+        &self,
+        node: NodeName,
+        remove: impl FnOnce(&mut Scheduler, &NodeName) -> Result<(), Refusal> + Send + 'static,
+    ) -> Result<(), Status> {
         self.submit(move |state| {
-            state.scheduler.leave(&node, &key)?;
+            remove(state.changeable()?, &node)?;
             state.previews.remove(&node);
             if let Some(stream) = state.streams.remove(&node) {
-                let _ = stream.send(Err(Status::permission_denied("this node has left")));
+                let _ = stream.send(Err(Status::permission_denied("this node has been removed")));
             }
             Ok(())
         })
@@ -204,14 +273,20 @@ async fn drive(
 ) -> anyhow::Result<()> {
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let mut events = Vec::new();
+    let (mut events, mut tried) = (Vec::new(), Instant::now());
     loop {
         let ticked = tokio::select! {
-            _ = ticks.tick(), if state.scheduler.has_timers() => true,
+            _ = ticks.tick(), if state.scheduler.has_timers() || state.stalled.is_some() => true,
             count = inbox.recv_many(&mut events, BATCH) => if count == 0 { return Ok(()) } else { false },
         };
+        if state.stalled.is_some() && tried.elapsed() >= RETRY {
+            if store.try_writing().await.is_ok() {
+                state.recover(plans::restore(&store, now(epoch)).await?);
+            }
+            tried = Instant::now();
+        }
         state.scheduler.set_time(now(epoch));
-        if ticked {
+        if ticked && state.stalled.is_none() {
             state.scheduler.tick();
         }
         state.collect_effects();
@@ -224,10 +299,9 @@ async fn drive(
         let stored = store.commit(&std::mem::take(&mut state.records)).await.map_err(super::internal);
         match &stored {
             Ok(()) => state.outgoing.drain(..).for_each(|(stream, message)| drop(stream.send(Ok(message)))),
-            // The scheduler now knows things that the store does not. Start again from the store, as after a crash.
-            Err(status) => {
-                state.streams.values().for_each(|stream| drop(stream.send(Err(status.clone()))));
-                state = State::new(plans::restore(&store, now(epoch)).await?);
+            Err(cause) => {
+                state.stall(plans::restore(&store, now(epoch)).await?, cause.clone());
+                tried = Instant::now();
             }
         }
         answers.into_iter().for_each(|answer| answer(stored.clone()));
@@ -238,6 +312,5 @@ async fn drive(
 }
 
 fn now(epoch: Instant) -> Now {
-    let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    Now { wall: i64::try_from(wall.as_millis()).unwrap_or(i64::MAX), steady: epoch.elapsed() }
+    Now { wall: super::wall_clock(), steady: epoch.elapsed() }
 }

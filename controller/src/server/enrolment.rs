@@ -1,19 +1,36 @@
 //! The enrolment service.
 
+use std::net::IpAddr;
+use std::num::NonZeroU32;
+
+use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use rcgen::PublicKeyData;
 use stoker_proto::enrolment_server::Enrolment;
 use stoker_proto::{EnrolRequest, EnrolResponse};
 use tonic::{Request, Response, Status};
 
 use super::authority::{Role, requested_key};
-use super::{Api, internal, invalid};
+use super::{Api, internal, invalid, tls};
 use crate::digest;
 use crate::names::NodeName;
 use crate::scheduler::Applicant;
 
+/// How many calls one address may make in a second, and at once.
+const RATE: NonZeroU32 = NonZeroU32::new(100).unwrap();
+const BURST: NonZeroU32 = NonZeroU32::new(1000).unwrap();
+
+pub fn limiter() -> DefaultKeyedRateLimiter<IpAddr> {
+    RateLimiter::keyed(Quota::per_second(RATE).allow_burst(BURST))
+}
+
 #[tonic::async_trait]
 impl Enrolment for Api {
     async fn enrol(&self, request: Request<EnrolRequest>) -> Result<Response<EnrolResponse>, Status> {
+        if self.enrolments.check_key(&tls::peer(&request)?.origin).is_err() {
+            return Err(Status::resource_exhausted(format!(
+                "one address may enrol {RATE} times a second; try again shortly"
+            )));
+        }
         let request = request.into_inner();
         let name: NodeName = request.name.parse().map_err(|bad| invalid(format!("{bad}; pick one with --name")))?;
         let key = requested_key(&request.signing_request)

@@ -20,7 +20,7 @@ pub type Stream<T> = ReceiverStream<Result<T, Status>>;
 pub struct Out<T>(mpsc::Sender<Result<T, Status>>);
 
 impl<T> Out<T> {
-    async fn send(&self, item: T) -> Result<(), Status> {
+    pub async fn send(&self, item: T) -> Result<(), Status> {
         self.0.send(Ok(item)).await.map_err(|_| Status::cancelled("the client has gone"))
     }
 }
@@ -59,8 +59,7 @@ impl Api {
     pub(super) async fn watch_run(self, id: RunId, out: Out<RunStatus>) -> Result<(), Status> {
         let (mut changes, mut known) = (self.engine.changes(), None::<RunStatus>);
         loop {
-            let asked = id.clone();
-            let (looked, live) = self.engine.call(move |scheduler| (Instant::now(), scheduler.status(&asked))).await?;
+            let (looked, live) = self.engine.status(id.clone()).await?;
             let Some(status) = live else {
                 let ended = status::ended(&self.run_record(&id).await?, self.store.tasks(&id).await.map_err(internal)?);
                 return out.send(self.masker().await?.status(ended)).await;
@@ -95,9 +94,11 @@ impl Api {
         out: Out<LogPart>,
     ) -> Result<(), Status> {
         let (mut changes, mut sent) = (self.engine.changes(), HashMap::<AttemptKey, Option<Cursor>>::new());
+        let received: HashMap<_, _> =
+            request.received.iter().map(|part| ((&*part.step, &*part.node, part.attempt), part)).collect();
         loop {
             let asked = id.clone();
-            let more = request.follow && self.engine.call(move |scheduler| scheduler.is_running(&asked)).await?;
+            let more = request.follow && self.engine.look(move |scheduler| scheduler.is_running(&asked)).await?;
             let looked = Instant::now();
             stack = stack.filter(|_| !more);
             let attempts = match &stack {
@@ -111,7 +112,12 @@ impl Api {
                 .iter()
                 .filter(|attempt| wanted(&request.step, &attempt.step_name) && wanted(&request.node, &attempt.key.node))
             {
-                let cursor = sent.entry(attempt.key.clone()).or_insert_with(|| Some(Cursor::default()));
+                let cursor = sent.entry(attempt.key.clone()).or_insert_with(|| {
+                    match received.get(&(&*attempt.step_name, &*attempt.key.node, attempt.key.number)) {
+                        Some(part) => (!part.last).then(|| Cursor { offset: part.position, undecided: Vec::new() }),
+                        None => Some(Cursor::default()),
+                    }
+                });
                 if let Some(from) = cursor.take() {
                     *cursor = self.send_log(attempt, from, attempt.ended || !more, &masker, &out).await?;
                 }
@@ -133,7 +139,8 @@ impl Api {
         out: &Out<LogPart>,
     ) -> Result<Option<Cursor>, Status> {
         let key = &attempt.key;
-        let part = |data, last| LogPart {
+        let part = |data, cursor: &Cursor, last| LogPart {
+            position: cursor.offset - cursor.undecided.len() as u64,
             step: attempt.step_name.clone(),
             node: key.node.to_string(),
             attempt: key.number,
@@ -147,11 +154,12 @@ impl Api {
             }
             cursor.offset += data.len() as u64;
             cursor.undecided.extend(data);
-            out.send(part(masker.drain(&mut cursor.undecided), false)).await?;
+            out.send(part(masker.drain(&mut cursor.undecided), &cursor, false)).await?;
         }
         if last {
             // The end of a log that is still growing may be the start of a secret.
-            out.send(part(if attempt.ended { masker.bytes(&cursor.undecided) } else { Vec::new() }, true)).await?;
+            out.send(part(if attempt.ended { masker.bytes(&cursor.undecided) } else { Vec::new() }, &cursor, true))
+                .await?;
         }
         Ok((!last).then_some(cursor))
     }

@@ -15,12 +15,9 @@ use stoker_proto::{RunStatus, RunSummary};
 use tonic::Status;
 
 use super::{Api, internal};
-use crate::plan::{SHORTEST_SECRET, Secret, StackOutput};
+use crate::plan::{LONGEST_SECRET, SHORTEST_SECRET, Secret, StackOutput};
 
 const MASK: &str = "***";
-
-/// A longer secret is recognised by its lines alone.
-const LONGEST: usize = 64 << 10;
 
 /// A line of a secret that is shorter, such as a brace, is not recognised by itself.
 const SHORTEST_LINE: usize = 8;
@@ -51,10 +48,9 @@ fn spellings(secret: &str) -> impl Iterator<Item = String> {
         BASE64_STANDARD_NO_PAD.encode(secret),
     ];
     let lines = secret.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE).map(String::from);
-    whole
-        .into_iter()
-        .chain(lines)
-        .filter(|spelling| secret.len() >= SHORTEST_SECRET && (SHORTEST_SECRET..=LONGEST).contains(&spelling.len()))
+    whole.into_iter().chain(lines).filter(|spelling| {
+        secret.len() >= SHORTEST_SECRET && (SHORTEST_SECRET..=LONGEST_SECRET).contains(&spelling.len())
+    })
 }
 
 impl Masker {
@@ -67,7 +63,7 @@ impl Masker {
                 wholes
                     .iter()
                     .map(|whole| whole.trim().into())
-                    .filter(|whole: &String| (SHORTEST_SECRET..=LONGEST).contains(&whole.len())),
+                    .filter(|whole: &String| (SHORTEST_SECRET..=LONGEST_SECRET).contains(&whole.len())),
             )
             .map(String::into_bytes)
             .collect::<BTreeSet<_>>()
@@ -118,7 +114,7 @@ impl Masker {
         let across = self
             .ranges(pending)
             .into_iter()
-            .find(|range| range.start < open && open < range.end && range.len() <= 16 * LONGEST);
+            .find(|range| range.start < open && open < range.end && range.len() <= 16 * LONGEST_SECRET);
         let rest = pending.split_off(across.map_or(open, |range| range.start));
         self.bytes(&std::mem::replace(pending, rest))
     }
@@ -169,7 +165,7 @@ impl Api {
         let known = cache.as_ref().map(|(count, _)| *count);
         let newer = self
             .engine
-            .call(move |scheduler| Some(scheduler.secrets()).filter(|secrets| Some(secrets.len()) != known).cloned());
+            .look(move |scheduler| Some(scheduler.secrets()).filter(|secrets| Some(secrets.len()) != known).cloned());
         match (newer.await?, &*cache) {
             (None, Some((_, masker))) => Ok(masker.clone()),
             (secrets, _) => {
@@ -185,7 +181,9 @@ impl Api {
             match secret {
                 Secret::Text(text) => texts.push(text),
                 Secret::Rendered(text) => wholes.push(text),
-                Secret::Blob(digest) => texts.extend(self.store.blob_text(&digest, LONGEST).await.map_err(internal)?),
+                Secret::Blob(digest) => {
+                    texts.extend(self.store.blob_text(&digest, LONGEST_SECRET).await.map_err(internal)?)
+                }
             }
         }
         Masker::new(&texts, &wholes).map_err(internal)

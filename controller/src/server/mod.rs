@@ -3,9 +3,11 @@
 mod addresses;
 mod agents;
 mod authority;
+mod backup;
 mod engine;
 mod enrolment;
 mod following;
+mod listener;
 mod masking;
 mod operators;
 mod planning;
@@ -14,11 +16,12 @@ mod revisions;
 mod shelf;
 mod state;
 mod tls;
+mod upkeep;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Context;
 use sd_notify::NotifyState;
@@ -31,13 +34,15 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::{Code, Status};
 
 pub use self::addresses::{advertised, listening};
+pub use self::authority::Caller;
 use self::authority::{Authority, Role};
+pub use self::backup::restore;
 use self::engine::Engine;
 pub use self::planning::MAX_DIFFED;
 use self::shelf::Shelf;
 use self::state::StateDir;
 use crate::scheduler::Refusal;
-use crate::store::Store;
+use crate::store::{Store, Trouble};
 
 /// A silent connection is pinged this often, and given up if the answer takes as long again.
 const PING: Duration = Duration::from_secs(10);
@@ -56,13 +61,16 @@ pub struct Options {
     pub advertise: Vec<(String, Option<u16>)>,
     /// The folder of the agent's packages.
     pub packages: PathBuf,
+    pub certificate_life: Duration,
 }
 
 /// What the services share.
 struct Services {
     engine: Engine,
     store: Store,
-    authority: Authority,
+    state: StateDir,
+    authority: Arc<Authority>,
+    enrolments: governor::DefaultKeyedRateLimiter<IpAddr>,
     /// What join tokens carry.
     addresses: Vec<String>,
     /// Held while a run is being started.
@@ -84,27 +92,34 @@ impl std::ops::Deref for Api {
 
 pub async fn serve(options: Options) -> anyhow::Result<()> {
     let state = StateDir::claim(options.state_dir)?;
-    let listener = tls::bind(&options.listen)?;
+    backup::refuse_half_restored(&state)?;
+    let listener = listener::bind(&options.listen)?;
     let bound = listener.local_addr()?;
     let addresses = addresses::to_advertise(bound, &options.advertise)?;
 
-    let (authority, seal) = (state.authority()?, state.seal()?);
-    let store = Store::open(&state.database()?, seal).await?;
-    store.drop_broken_uploads().await?;
-    let admin_file = state.write_admin(&authority, addresses::for_local_client(bound, &addresses))?;
-    let incoming = tls::incoming(listener, &authority, &addresses)?;
+    let (authority, seal) = (Arc::new(state.authority(options.certificate_life)?), state.seal()?);
+    let store = Store::open(&state.database(), seal).await?;
+    let (admin_file, local) = (state.admin_file(), addresses::for_local_client(bound, &addresses));
+    // The nodes need no client configuration, so a full disk or a damaged one does not keep them out.
+    if let Err(error) = state.keep_admin(&authority, &local) {
+        tracing::error!("{error:#}");
+    }
+    let incoming = listener::incoming(listener, tls::config(&authority, &addresses)?);
     let (engine, driver) = Engine::start(store.clone()).await?;
 
     let ready = format!("listening on {bound}; nodes will dial {}", addresses.join(", "));
     let api = Api(Arc::new(Services {
         engine,
         store,
+        state,
         authority,
+        enrolments: enrolment::limiter(),
         addresses,
         starting: tokio::sync::Mutex::default(),
         masks: masking::Cache::default(),
         shelf: Shelf(options.packages),
     }));
+    tokio::spawn(api.clone().keep_up(local));
     let server = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(PING))
         .http2_keepalive_timeout(Some(PING))
@@ -148,8 +163,24 @@ fn invalid(cause: impl std::fmt::Display) -> Status {
 }
 
 fn internal(error: anyhow::Error) -> Status {
-    tracing::error!("{error:#}");
-    Status::aborted(format!("the controller failed: {error:#}"))
+    let trouble = Trouble::of(&error);
+    let message = match trouble {
+        Some(_) if error.is::<Trouble>() => format!("{error:#}"),
+        Some(trouble) => format!("{trouble}: {}", error.root_cause()),
+        None => format!("the controller failed: {error:#}"),
+    };
+    tracing::error!("{message}");
+    let code = match trouble {
+        Some(Trouble::Full) => Code::ResourceExhausted,
+        Some(Trouble::Damaged | Trouble::WrongContent) => Code::DataLoss,
+        None => Code::Aborted,
+    };
+    Status::new(code, message)
+}
+
+/// Milliseconds since the Unix epoch.
+pub fn wall_clock() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }
 
 pub(crate) fn random<const N: usize>() -> anyhow::Result<[u8; N]> {

@@ -6,18 +6,17 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use prost::Message;
 use stoker_proto::operator_server::Operator;
 use stoker_proto::run_selector::Selector;
-use stoker_proto::source::Kind;
 use stoker_proto::*;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::following::{self, Stream};
 use super::revisions::Submission;
-use super::{Api, internal, invalid, plans, random, tls};
+use super::{Api, internal, invalid, plans, random, tls, wall_clock};
 use crate::digest;
 use crate::names::{self, RunId, StackName};
 use crate::problem::suggestion;
 use crate::scheduler::records::{Subject, TokenRecord};
-use crate::scheduler::{self, Fleet, Order, Refusal, Scheduler, Stack, status};
+use crate::scheduler::{self, Fleet, Now, Order, Refusal, Scheduler, Stack, status};
 use crate::store::Upload;
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -26,6 +25,7 @@ type Reply<T> = Result<Response<T>, Status>;
 impl Operator for Api {
     type WatchStream = Stream<RunStatus>;
     type LogsStream = Stream<LogPart>;
+    type BackupStream = Stream<BackupPart>;
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
         let CreateTokenRequest { labels, uses, ttl_ms } = request.into_inner();
@@ -57,7 +57,7 @@ impl Operator for Api {
 
     async fn list_tokens(&self, _: Request<Nothing>) -> Reply<TokenList> {
         let mut tokens: Vec<_> =
-            self.engine.call(|scheduler| scheduler.fleet().tokens().map(show_token).collect()).await?;
+            self.engine.look(|scheduler| scheduler.fleet().tokens().map(show_token).collect()).await?;
         tokens.sort_by_key(|token| token.expires_at);
         Ok(Response::new(TokenList { tokens }))
     }
@@ -73,24 +73,43 @@ impl Operator for Api {
     }
 
     async fn list_nodes(&self, _: Request<Nothing>) -> Reply<NodeList> {
-        let nodes = self.engine.call(|scheduler| {
+        let nodes = self.engine.look(|scheduler| {
             let mut nodes: Vec<_> = scheduler.fleet().nodes().collect();
             nodes.sort_by_key(|node| node.record.name.natural());
-            nodes.into_iter().map(show_node).collect()
+            nodes.into_iter().map(|node| show_node(node, scheduler.now())).collect()
         });
         Ok(Response::new(NodeList { nodes: nodes.await? }))
     }
 
-    async fn missing_blobs(&self, request: Request<Digests>) -> Reply<Digests> {
-        Ok(Response::new(Digests { digests: self.missing(request.into_inner().digests).await? }))
+    async fn remove_node(&self, request: Request<NodeRequest>) -> Reply<Nothing> {
+        let (operator, node) = (tls::caller(&request)?.name, request.into_inner().node);
+        self.engine.remove(node.parse().map_err(invalid)?, Scheduler::remove).await?;
+        tracing::info!("{operator} has removed {node}");
+        Ok(Response::new(Nothing {}))
+    }
+
+    async fn renew(&self, request: Request<Nothing>) -> Reply<Renewal> {
+        Ok(Response::new(Renewal { certificate: self.authority.renew(&tls::caller(&request)?).map_err(internal)? }))
+    }
+
+    async fn backup(&self, _: Request<Nothing>) -> Reply<Self::BackupStream> {
+        Ok(Response::new(following::stream(|out| self.clone().send_backup(out))))
+    }
+
+    async fn missing_blobs(&self, request: Request<Digests>) -> Reply<Remainders> {
+        let mut remainders = Remainders::default();
+        for digest in request.into_inner().digests {
+            let offset = self.store.blob_remainder(&digest, wall_clock()).await.map_err(internal)?;
+            remainders.offsets.extend(offset.map(|offset| (digest, offset)));
+        }
+        Ok(Response::new(remainders))
     }
 
     async fn upload(&self, request: Request<Streaming<UploadPart>>) -> Reply<Nothing> {
-        let mut parts = request.into_inner();
-        let mut upload = Upload::new(&self.store, hex::encode(random::<8>().map_err(internal)?));
+        let (mut parts, mut upload) = (request.into_inner(), Upload::new(&self.store, wall_clock()));
         while let Some(UploadPart { part }) = parts.message().await? {
             match part.ok_or_else(|| invalid("a part is empty"))? {
-                upload_part::Part::Blob(blob) => upload.begin(blob),
+                upload_part::Part::Begin(begin) => upload.begin(begin.blob.unwrap_or_default(), begin.offset).await,
                 upload_part::Part::Data(data) => upload.append(&data).await,
             }
             .map_err(internal)?;
@@ -100,17 +119,13 @@ impl Operator for Api {
     }
 
     async fn deploy(&self, request: Request<DeployRequest>) -> Reply<Nothing> {
-        let operator = tls::caller(&request)?.name;
-        let (request, roll_back) = (request.get_ref().clone(), !request.get_ref().no_rollback);
-        let blobs =
-            request.bundle.iter().flat_map(|bundle| bundle.sources.values()).filter_map(|source| match &source.kind {
-                Some(Kind::File(blob) | Kind::Program(blob)) => Some(blob.digest.clone()),
-                _ => None,
-            });
-        if !self.missing(blobs.collect()).await?.is_empty() {
-            return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
+        let (operator, roll_back) = (tls::caller(&request)?.name, !request.get_ref().no_rollback);
+        let Submission { order, name, revision, plan } = self.submission(request.into_inner(), operator).await?;
+        for digest in revision.blobs() {
+            if !self.store.has_blob(digest).await.map_err(internal)? {
+                return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
+            }
         }
-        let Submission { order, name, revision, plan } = self.submission(request, operator).await?;
         self.start_once(order, move |scheduler, order| scheduler.deploy(order, name, revision, plan, roll_back)).await
     }
 
@@ -130,22 +145,14 @@ impl Operator for Api {
     async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<Nothing> {
         let operator = tls::caller(&request)?.name;
         let RollbackRequest { run, stack, revision, timeout_ms, allow_removal } = request.into_inner();
-        let (name, before, current, count) = self
-            .about(stack, |stack, _| {
-                (stack.record.name.clone(), stack.revision_before(), stack.record.current, stack.record.revisions.len())
-            })
-            .await?;
-        let none = || {
-            Status::failed_precondition(format!(
-                "{name} has no earlier good revision; name one of those in `controller history {name}`"
-            ))
-        };
-        let revision = revision.or(before).ok_or_else(none)?;
-        if !(1..=count).contains(&(revision as usize)) {
-            return Err(Status::not_found(format!(
-                "{name} has no revision {revision}; `controller history {name}` lists them"
-            )));
-        }
+        let chosen = self.about(stack, move |stack, _| {
+            let name = stack.record.name.clone();
+            let none =
+                || format!("{name} has no earlier good revision; name one of those in `controller history {name}`");
+            let revision = revision.or(stack.revision_before()).ok_or_else(|| Refusal::NotNow(none()))?;
+            stack.keeps(revision).map(|()| (name, revision, stack.record.current))
+        });
+        let (name, revision, current) = chosen.await??;
         let plan = plans::of_revision(&name, revision, &self.store).await.map_err(internal)?;
         let what = if current == 0 { "after destroy".into() } else { format!("from revision {current}") };
         let order = Order {
@@ -193,7 +200,7 @@ impl Operator for Api {
             |stack: &Stack| (stack.record.last_run.clone(), stack.drift.len() as u32, stack.record.behind.len() as u32);
         let listed = self
             .engine
-            .call(move |scheduler| scheduler.stacks().filter(|stack| !stack.is_gone()).map(counts).collect::<Vec<_>>())
+            .look(move |scheduler| scheduler.stacks().filter(|stack| !stack.is_gone()).map(counts).collect::<Vec<_>>())
             .await?;
         let (masker, mut stacks) = (self.masker().await?, Vec::new());
         for (id, drifted, behind) in listed {
@@ -248,7 +255,7 @@ impl Operator for Api {
             }
         }
         let node = request.node.clone();
-        if !node.is_empty() && self.engine.call(move |scheduler| scheduler.fleet().node(&node).is_none()).await? {
+        if !node.is_empty() && self.engine.look(move |scheduler| scheduler.fleet().node(&node).is_none()).await? {
             return Err(Status::not_found(format!("there is no node {}; `controller nodes` lists them", request.node)));
         }
         Ok(Response::new(following::stream(|out| self.clone().stream_logs(id, stack, request, out))))
@@ -270,11 +277,11 @@ impl Api {
     async fn about<T: Send + 'static>(
         &self,
         stack: String,
-        look: impl FnOnce(&Stack, &Fleet) -> T + Send + 'static,
+        look: impl FnOnce(&Stack, &Fleet) -> T + Clone + Send + 'static,
     ) -> Result<T, Status> {
         Ok(self
             .engine
-            .call(move |scheduler| scheduler.stack(&stack).map(|stack| look(stack, scheduler.fleet())))
+            .look(move |scheduler| scheduler.stack(&stack).map(|stack| look(stack, scheduler.fleet())))
             .await??)
     }
 
@@ -284,7 +291,7 @@ impl Api {
             Selector::Run(id) => Ok((id.parse().map_err(invalid)?, None)),
             Selector::Stack(name) => {
                 let as_run = name.parse().map(|id| (id, None));
-                let as_stack = self.engine.call(move |scheduler| {
+                let as_stack = self.engine.look(move |scheduler| {
                     scheduler.stack(&name).map(|stack| (stack.record.last_run.clone(), Some(stack.record.name.clone())))
                 });
                 Ok(as_stack.await?.or_else(|unknown| as_run.map_err(|_| unknown))?)
@@ -313,16 +320,6 @@ impl Api {
             changes.changed().await.map_err(|_| Status::unavailable("the controller is stopping"))?;
         }
     }
-
-    async fn missing(&self, digests: Vec<String>) -> Result<Vec<String>, Status> {
-        let mut missing = Vec::new();
-        for digest in digests {
-            if !self.store.has_blob(&digest).await.map_err(internal)? {
-                missing.push(digest);
-            }
-        }
-        Ok(missing)
-    }
 }
 
 fn show_token(token: &TokenRecord) -> Token {
@@ -336,7 +333,7 @@ fn show_token(token: &TokenRecord) -> Token {
     }
 }
 
-fn show_node(node: &scheduler::Node) -> Node {
+fn show_node(node: &scheduler::Node, now: Now) -> Node {
     let record = node.record.clone();
     let crate::plan::Facts {
         addresses,
@@ -353,6 +350,7 @@ fn show_node(node: &scheduler::Node) -> Node {
     } = record.facts;
     let facts = Facts {
         address: record.address,
+        machine: record.machine,
         addresses,
         hostname,
         os,
@@ -370,5 +368,6 @@ fn show_node(node: &scheduler::Node) -> Node {
         labels: record.labels,
         facts: Some(facts),
         online: node.offline_since.is_none(),
+        copies: node.copies(now).into_iter().map(Into::into).collect(),
     }
 }

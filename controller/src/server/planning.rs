@@ -27,7 +27,7 @@ impl Api {
     ) -> Result<PlanResponse, Status> {
         let (mut preview, known) = self
             .engine
-            .call(|scheduler| Ok::<_, Status>((scheduler.preview(order, name, plan)?, scheduler.secrets().clone())))
+            .look(|scheduler| Ok::<_, Status>((scheduler.preview(order, name, plan)?, scheduler.secrets().clone())))
             .await??;
         while let Some(questions) = preview.questions() {
             let (deadline, mut answers) = (tokio::time::Instant::now() + PATIENCE, BTreeMap::new());

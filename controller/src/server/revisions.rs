@@ -42,7 +42,7 @@ impl Declared {
 impl Api {
     pub(super) async fn current_revision(&self, name: &StackName) -> Result<Option<Declared>, Status> {
         let asked = name.clone();
-        match self.engine.call(move |scheduler| scheduler.stack(&asked).map_or(0, |stack| stack.record.current)).await?
+        match self.engine.look(move |scheduler| scheduler.stack(&asked).map_or(0, |stack| stack.record.current)).await?
         {
             0 => Ok(None),
             current => Ok(Some(Declared::new(self.store.revision(name, current).await.map_err(internal)?))),

@@ -1,16 +1,21 @@
 //! The controller's state folder: its keys, its database and the first client configuration.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use rcgen::KeyPair;
 
-use super::authority::{Authority, Role};
-use crate::config::{ADMIN_FILE, ClientConfig};
+use super::authority::{Authority, Caller, Role};
+use crate::config::{ADMIN_FILE, ClientConfig, write_private};
 use crate::store::Seal;
+
+const AUTHORITY: &str = "authority.pem";
+const STORAGE_KEY: &str = "storage.key";
+pub const KEYS: [&str; 2] = [AUTHORITY, STORAGE_KEY];
 
 pub struct StateDir {
     root: PathBuf,
@@ -27,31 +32,37 @@ impl StateDir {
         let lock = create().with_context(|| {
             format!("cannot use {} as the state folder; name another with --state-dir", root.display())
         })?;
-        ensure!(lock.try_lock().is_ok(), "another controller is already running on {}", root.display());
+        ensure!(lock.try_lock().is_ok(), "a controller is already running on {}; stop it first", root.display());
         Ok(Self { root, _lock: lock })
     }
 
-    fn database_path(&self) -> PathBuf {
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn database(&self) -> PathBuf {
         self.root.join("stoker.db")
     }
 
-    /// The database's path. A new one is made here, so that it and SQLite's side files are private in any folder.
-    pub fn database(&self) -> std::io::Result<PathBuf> {
-        File::options().create(true).append(true).mode(0o600).open(self.database_path())?;
-        Ok(self.database_path())
-    }
-
-    pub fn authority(&self) -> anyhow::Result<Authority> {
-        self.key("authority.pem", "every enrolled node would be locked out", Authority::generate, Authority::from_pem)
+    /// `life` is that of the certificates that it signs.
+    pub fn authority(&self, life: Duration) -> anyhow::Result<Authority> {
+        self.key(AUTHORITY, "every enrolled node would be locked out", Authority::generate, |pem| {
+            Authority::from_pem(pem, life)
+        })
     }
 
     pub fn seal(&self) -> anyhow::Result<Seal> {
         self.key(
-            "storage.key",
+            STORAGE_KEY,
             "the database could not be read",
             || Ok(hex::encode(super::random::<32>()?)),
             |text| Seal::new(&hex::decode(text.trim())?),
         )
+    }
+
+    /// The text of each, by the name of its file.
+    pub fn keys(&self) -> std::io::Result<BTreeMap<String, String>> {
+        KEYS.into_iter().map(|name| Ok((name.into(), fs::read_to_string(self.root.join(name))?))).collect()
     }
 
     /// Loads a key, or makes it at the first start. `loss` says what would follow from making it anew later.
@@ -60,12 +71,12 @@ impl StateDir {
         name: &str,
         loss: &str,
         generate: fn() -> anyhow::Result<String>,
-        parse: fn(&str) -> anyhow::Result<T>,
+        parse: impl Fn(&str) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
         let path = self.root.join(name);
         let load = || {
             if !path.try_exists()? {
-                ensure!(!self.database_path().try_exists()?, "it is missing, and with a new one {loss}; restore it");
+                ensure!(!self.database().try_exists()?, "it is missing, and with a new one {loss}; restore it");
                 write_private(&path, &generate()?)?;
             }
             parse(&fs::read_to_string(&path)?)
@@ -73,29 +84,23 @@ impl StateDir {
         load().with_context(|| format!("cannot read {}", path.display()))
     }
 
-    /// Makes `admin.toml`, or brings its addresses up to date.
-    pub fn write_admin(&self, authority: &Authority, addresses: Vec<String>) -> anyhow::Result<PathBuf> {
-        let path = self.root.join(ADMIN_FILE);
-        let config = match path.try_exists()?.then(|| ClientConfig::read(&path)).transpose()? {
-            Some(config) if config.addresses == addresses => return Ok(path),
-            Some(config) => ClientConfig { addresses, ..config },
-            None => {
-                let key = KeyPair::generate()?;
-                let certificate = authority.certify(Role::Operator, "admin", &key)?;
-                ClientConfig { addresses, authority: authority.pem.clone(), certificate, key: key.serialize_pem() }
-            }
-        };
-        let text = format!("# Whoever holds this file is root on every node.\n{}", toml::to_string_pretty(&config)?);
-        write_private(&path, &text).with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(path)
+    pub fn admin_file(&self) -> PathBuf {
+        self.root.join(ADMIN_FILE)
     }
-}
 
-fn write_private(path: &Path, text: &str) -> std::io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(text.as_bytes())?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    File::open(folder)?.sync_all()
+    /// Makes `admin.toml`, or brings its addresses and its certificate up to date.
+    pub fn keep_admin(&self, authority: &Authority, addresses: &[String]) -> anyhow::Result<()> {
+        let path = self.admin_file();
+        let Some(before) = path.try_exists()?.then(|| ClientConfig::read(&path)).transpose()? else {
+            let key = KeyPair::generate()?;
+            let (addresses, certificate) = (addresses.into(), authority.certify(Role::Operator, "admin", &key)?);
+            return ClientConfig { addresses, authority: authority.pem.clone(), certificate, key: key.serialize_pem() }
+                .write(&path);
+        };
+        let mut after = ClientConfig { addresses: addresses.into(), ..before.clone() };
+        if let Some(admin) = Caller::of_pem(&before.certificate).filter(|admin| authority.is_due(admin.expires)) {
+            after.certificate = authority.renew(&admin)?;
+        }
+        if after == before { Ok(()) } else { after.write(&path) }
+    }
 }

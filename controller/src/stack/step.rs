@@ -23,7 +23,7 @@ pub const OWN_KEYS: &[&str] = &["nodes", "description", "needs", "when", "was", 
 pub const PARTS: &[&str] =
     &["packages", "files", "run", "script", "services", "env", "user", "outputs", "once", "undo", "drain"];
 /// What a step can say in place of its module.
-pub const LIMITS: &[&str] = &["check", "timeout", "retries", "settle", "confirm", "rollout"];
+pub const LIMITS: &[&str] = &["check", "timeout", "retries", "settle", "confirm", "reboot", "rollout"];
 
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const SETTLE: Duration = Duration::from_secs(3);
@@ -159,23 +159,32 @@ fn work(reader: &mut Reader, keys: &Keys, needs: &[usize]) -> Result<Option<Rend
             humantime::format_duration(settle)
         )));
     }
+    let confirm = keys.scalar(reader, "confirm", scalar::duration)?.unwrap_or_default();
+    let reboot = keys.scalar(reader, "reboot", scalar::boolean)?.unwrap_or_default();
+    if reboot && !confirm.is_zero() {
+        return Err(own.at.problem("`confirm` cannot revert a reboot; put the two in steps of their own"));
+    }
     Ok(Some(Rendered {
         work: Some(job::Work::Apply(step)),
         timeout,
         settle,
         undo,
         drain,
-        confirm: keys.scalar(reader, "confirm", scalar::duration)?.unwrap_or_default(),
+        confirm,
+        reboot,
         retries: keys.scalar(reader, "retries", scalar::count)?.unwrap_or(0),
         ..Rendered::default()
     }))
 }
 
 fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, check: Option<Check>) -> Result<Step, Problem> {
-    if ["packages", "files", "run", "script", "services", "check"].iter().all(|part| fields.get(part).is_none()) {
+    if ["packages", "files", "run", "script", "services", "check", "reboot"]
+        .iter()
+        .all(|part| fields.get(part).is_none())
+    {
         return Err(fields
             .at
-            .problem("a step needs `use`, or at least one of: packages, files, run, script, services, check"));
+            .problem("a step needs `use`, or at least one of: packages, files, run, script, services, check, reboot"));
     }
     let outputs: Vec<_> =
         outline.outputs.iter().filter(|output| output.value.is_none()).map(|output| output.name.clone()).collect();

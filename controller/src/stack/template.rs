@@ -5,17 +5,22 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, UndefinedBehavior, Value};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehavior, Value};
 use regex::Regex;
 
 use super::sources::{Sources, normalise, within};
 use crate::problem::{Location, Problem};
 
-/// The most instructions that one rendering may execute.
+/// The most that one rendering may do. An instruction costs one, and so do 64 bytes that are made or read.
 const FUEL: u64 = 20_000_000;
 
 /// The most that one rendering may produce, in bytes.
 const MAX_OUTPUT: usize = 16 << 20;
+
+/// How many parts a value may have when it is printed or handed on, and how deep. A list can hold another many times
+/// over at no cost, until then.
+const MAX_PARTS: u64 = 2_000_000;
+const MAX_DEPTH: usize = 64;
 
 /// Starts the name of a template whose text is the rest of its name. The environment then compiles it once, like a file.
 const INLINE: char = '\0';
@@ -130,15 +135,15 @@ impl Templates {
         environment.set_formatter(|out, state, value| match value.kind() {
             // It gets here only from an `if` without an `else`, and prints nothing.
             ValueKind::Undefined => minijinja::escape_formatter(out, state, value),
-            _ => Ok(out.write_str(&print(value)?)?),
+            _ => Ok(out.write_str(&print(defined(state, value)?))?),
         });
         // The built-in ones let an undefined item pass, as nothing or as null.
-        environment.add_filter("string", |value: &Value| print(value));
+        environment.add_filter("string", |state: &State, value: &Value| defined(state, value).map(print));
         environment.add_filter("join", join);
         environment
             .add_function("fail", |message: String| Err::<Value, _>(Error::new(ErrorKind::InvalidOperation, message)));
-        environment.add_filter("tojson", |value: &Value, indent: Option<Value>, options: Kwargs| {
-            minijinja::filters::tojson(defined(value)?, indent, options)
+        environment.add_filter("tojson", |state: &State, value: &Value, indent: Option<Value>, options: Kwargs| {
+            minijinja::filters::tojson(defined(state, value)?, indent, options)
         });
         environment.set_path_join_callback(|name, including| included(name, including).into());
         let files = sources.clone();
@@ -214,7 +219,8 @@ impl Templates {
         let evaluate = || {
             let compiled = self.environment.get_template(&template.name)?;
             if template.expression {
-                return Ok(compiled.render_captured(context)?.state().lookup(RESULT).unwrap_or_default());
+                let value = compiled.render_captured(context)?.state().lookup(RESULT).unwrap_or_default();
+                return Extent::of(&value).map(|_| value);
             }
             let mut output = Bounded(Vec::new());
             compiled.render_captured_to(context, &mut output)?;
@@ -276,43 +282,73 @@ fn words(text: &str) -> Vec<String> {
 }
 
 /// Configuration files want `true`, nothing and JSON, where Python prints `True`, `None` and single quotes.
-fn print(value: &Value) -> Result<String, Error> {
-    Ok(match defined(value)?.kind() {
+fn print(value: &Value) -> String {
+    match value.kind() {
         ValueKind::Bool => value.is_true().to_string(),
         ValueKind::None => String::new(),
         ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
             serde_json::to_string(value).unwrap_or_else(|_| value.to_string())
         }
         _ => value.to_string(),
-    })
+    }
 }
 
-fn join(items: &Value, separator: Option<&str>, options: Kwargs) -> Result<String, Error> {
-    let attribute: Option<&str> = options.get("attribute")?;
+fn join(state: &State, items: &Value, separator: Option<&str>, options: Kwargs) -> Result<String, Error> {
+    let (attribute, separator): (Option<&str>, _) = (options.get("attribute")?, separator.unwrap_or_default());
     options.assert_all_used()?;
     let part = |item| {
-        print(
-            &attribute
-                .into_iter()
-                .flat_map(|path| path.split('.'))
-                .try_fold(item, |item: Value, key| item.get_attr(key))?,
-        )
+        let mut path = attribute.into_iter().flat_map(|path| path.split('.'));
+        state.consume_fuel(separator.len() as u64 / 64)?;
+        defined(state, &path.try_fold(item, |item: Value, key| item.get_attr(key))?).map(print)
     };
-    Ok(defined(items)?.try_iter()?.map(part).collect::<Result<Vec<_>, _>>()?.join(separator.unwrap_or_default()))
+    let items = if items.is_undefined() { Err(ErrorKind::UndefinedError.into()) } else { items.try_iter() };
+    Ok(items?.map(part).collect::<Result<Vec<_>, _>>()?.join(separator))
 }
 
-fn defined(value: &Value) -> Result<&Value, Error> {
-    if holds_undefined(value) { Err(ErrorKind::UndefinedError.into()) } else { Ok(value) }
+fn defined<'a>(state: &State, value: &'a Value) -> Result<&'a Value, Error> {
+    let extent = Extent::of(value)?;
+    state.consume_fuel(extent.parts + extent.bytes as u64 / 64)?;
+    if extent.undefined { Err(ErrorKind::UndefinedError.into()) } else { Ok(value) }
 }
 
 /// `map(attribute=…)` with a wrong name gives a list of undefined values, which must not pass as nulls.
 pub fn holds_undefined(value: &Value) -> bool {
-    let items = || value.try_iter().into_iter().flatten();
-    match value.kind() {
-        ValueKind::Undefined => true,
-        ValueKind::Seq | ValueKind::Iterable => items().any(|item| holds_undefined(&item)),
-        ValueKind::Map => items().any(|key| value.get_item(&key).is_ok_and(|item| holds_undefined(&item))),
-        _ => false,
+    Extent::of(value).is_ok_and(|extent| extent.undefined)
+}
+
+/// All that is in a value.
+#[derive(Default)]
+struct Extent {
+    parts: u64,
+    bytes: usize,
+    undefined: bool,
+}
+
+impl Extent {
+    /// Fails as soon as the value is past a limit.
+    fn of(value: &Value) -> Result<Self, Error> {
+        let mut extent = Self::default();
+        extent.add(value, 0).map(|()| extent)
+    }
+
+    fn add(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        self.parts += 1;
+        self.bytes += value.as_str().map_or(0, str::len);
+        self.undefined |= value.is_undefined();
+        let too =
+            |what: String| Err(Error::new(ErrorKind::InvalidOperation, format!("a value of the template {what}")));
+        let mut items = std::iter::once(value).flat_map(Value::try_iter).flatten();
+        match value.kind() {
+            _ if self.bytes > MAX_OUTPUT => Err(ErrorKind::WriteFailure.into()),
+            _ if self.parts > MAX_PARTS => too(format!("has more than {MAX_PARTS} parts")),
+            _ if depth > MAX_DEPTH => too(format!("is nested more than {MAX_DEPTH} deep")),
+            ValueKind::Seq | ValueKind::Iterable => items.try_for_each(|item| self.add(&item, depth + 1)),
+            ValueKind::Map => items.try_for_each(|key| {
+                self.add(&key, depth + 1)?;
+                self.add(&value.get_item(&key)?, depth + 1)
+            }),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use sqlx::{query_as, query_scalar};
+use sqlx::query_as;
 
 use super::read::attempt_key;
 use super::{Store, bind_key};
@@ -41,7 +41,7 @@ impl Store {
     pub async fn latest_attempts(&self, stack: &StackName) -> anyhow::Result<Vec<StoredAttempt>> {
         let select = "SELECT run, step, node, number, step_name, CASE WHEN withheld = 1 AND result IS NULL THEN 0 ELSE log_length END,
                              CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
-                      FROM attempts JOIN runs ON runs.id = run WHERE stack = $1 ORDER BY sequence, step, node, number";
+                      FROM attempts JOIN runs ON runs.id = run WHERE stack = $1 AND former = 0 ORDER BY sequence, step, node, number";
         let mut rows: Vec<Row> = query_as(select).bind(&**stack).fetch_all(&self.readers).await?;
         let last_run: HashMap<_, _> = rows
             .iter()
@@ -51,11 +51,14 @@ impl Store {
         rows.into_iter().map(attempt).collect()
     }
 
-    /// The next part of a log from `offset`, which is 0 or the end of an earlier part. Empty at the end.
+    /// The next part of a log from `offset`. Empty at the end.
     pub async fn log(&self, key: &AttemptKey, offset: u64) -> anyhow::Result<Vec<u8>> {
-        let select = "SELECT data FROM log_chunks WHERE run = $1 AND step = $2 AND node = $3 AND number = $4 AND start >= $5 ORDER BY start LIMIT 16";
-        let chunks: Vec<Vec<u8>> =
-            bind_key!(query_scalar(select), key).bind(i64::try_from(offset)?).fetch_all(&self.readers).await?;
-        Ok(chunks.into_iter().map(|chunk| self.seal.open(chunk)).collect::<anyhow::Result<Vec<_>>>()?.concat())
+        let select = "SELECT start, data FROM log_chunks WHERE run = $1 AND step = $2 AND node = $3 AND number = $4 AND start >= (
+                          SELECT MAX(start) FROM log_chunks WHERE run = $1 AND step = $2 AND node = $3 AND number = $4 AND start <= $5
+                      ) ORDER BY start LIMIT 16";
+        let offset = i64::try_from(offset)?;
+        let chunks: Vec<(i64, Vec<u8>)> =
+            bind_key!(query_as(select), key).bind(offset).fetch_all(&self.readers).await?;
+        Ok(chunks.into_iter().map(|chunk| self.open_from(chunk, offset)).collect::<anyhow::Result<Vec<_>>>()?.concat())
     }
 }

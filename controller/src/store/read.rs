@@ -23,10 +23,11 @@ pub(super) fn attempt_key(run: &str, step: i64, node: &str, number: i64) -> anyh
 impl Store {
     /// All but the plans and the unfinished runs, which need a front end.
     pub async fn snapshot(&self) -> anyhow::Result<Snapshot> {
-        let open: Vec<(String, i64, String, i64, i64, i64)> =
-            query_as("SELECT run, step, node, number, log_length, withheld FROM attempts WHERE result IS NULL")
-                .fetch_all(&self.readers)
-                .await?;
+        let open: Vec<(String, i64, String, i64, i64, i64)> = query_as(
+            "SELECT run, step, node, number, log_length, withheld FROM attempts WHERE result IS NULL AND former = 0",
+        )
+        .fetch_all(&self.readers)
+        .await?;
         let open = open.iter().map(|(run, step, node, number, length, withheld)| {
             Ok((
                 attempt_key(run, *step, node, *number)?,

@@ -1,10 +1,16 @@
 //! Stores the scheduler's records.
 
+use std::os::unix::fs::FileExt;
+
 use prost::Message;
-use sqlx::{SqliteConnection, query};
+use sqlx::{SqliteConnection, query, query_scalar};
 
 use super::{Store, bind_key};
+use crate::plan::Secret;
 use crate::scheduler::records::Record;
+
+/// More than a batch of events is likely to write, in bytes.
+const TRIAL: usize = 4 << 20;
 
 impl Store {
     /// Stores all of the records or none, with one sync.
@@ -16,6 +22,19 @@ impl Store {
         for record in records {
             self.write(record, &mut transaction).await?;
         }
+        let total: i64 =
+            query_scalar("UPDATE commits SET total = total + 1 RETURNING total").fetch_one(&mut *transaction).await?;
+        transaction.commit().await?;
+        // It needs no sync, and may fail: a number that lags raises no false alarm.
+        let _ = self.witness.write_all_at(format!("{total:20}\n").as_bytes(), 0);
+        Ok(())
+    }
+
+    /// Finds out whether commits would work again, with one that leaves nothing behind.
+    pub async fn try_writing(&self) -> anyhow::Result<()> {
+        let mut transaction = self.writer.begin().await?;
+        query("INSERT INTO secrets VALUES ('', $1, NULL)").bind(vec![0_u8; TRIAL]).execute(&mut *transaction).await?;
+        query("DELETE FROM secrets WHERE name = ''").execute(&mut *transaction).await?;
         Ok(transaction.commit().await?)
     }
 
@@ -24,11 +43,21 @@ impl Store {
             Record::Token(token) => query("INSERT INTO tokens VALUES ($1, $2) ON CONFLICT (digest) DO UPDATE SET record = $2").bind(&token.digest).bind(self.encode(token)?),
             Record::Node(node) => query("INSERT INTO nodes VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = $2").bind(&*node.name).bind(self.encode(node)?),
             Record::Stack(stack) => query("INSERT INTO stacks VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = $2").bind(&*stack.name).bind(self.encode(stack)?),
-            Record::Revision { stack, number, revision } => query("INSERT INTO revisions VALUES ($1, $2, $3, $4)")
-                .bind(&**stack)
-                .bind(i64::from(*number))
-                .bind(self.seal.close(revision.bundle.encode_to_vec())?)
-                .bind(self.encode(&revision.params)?),
+            Record::TokenDropped(digest) => query("DELETE FROM tokens WHERE digest = $1").bind(digest),
+            Record::NodeRemoved(name) => {
+                query("UPDATE attempts SET former = 1 WHERE node = $1").bind(&**name).execute(&mut *database).await?;
+                query("DELETE FROM nodes WHERE name = $1").bind(&**name)
+            }
+            Record::Revision { stack, number, revision } => {
+                let of_revision = |sql| query(sql).bind(&**stack).bind(i64::from(*number));
+                let (bundle, params) = (self.seal.close(revision.bundle.encode_to_vec())?, self.encode(&revision.params)?);
+                of_revision("INSERT INTO revisions VALUES ($1, $2, $3, $4)").bind(bundle).bind(params).execute(&mut *database).await?;
+                for digest in revision.blobs() {
+                    of_revision("INSERT INTO revision_blobs VALUES ($1, $2, $3)").bind(self.blob_name(digest)).execute(&mut *database).await?;
+                }
+                return Ok(());
+            }
+            Record::RevisionDropped { stack, number } => query("DELETE FROM revisions WHERE stack = $1 AND number = $2").bind(&**stack).bind(i64::from(*number)),
             Record::Run(run) => query("INSERT INTO runs VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET ended_at = $4, record = $5")
                 .bind(run.id.to_string())
                 .bind(run.sequence)
@@ -44,8 +73,11 @@ impl Store {
                 query("INSERT INTO placements VALUES ($1, $2, $3, $4) ON CONFLICT (stack, node, step) DO UPDATE SET record = $4").bind(&**stack).bind(&**node).bind(step).bind(self.encode(placement)?)
             }
             Record::Placement { stack, node, step, placement: None } => query("DELETE FROM placements WHERE stack = $1 AND node = $2 AND step = $3").bind(&**stack).bind(&**node).bind(step),
-            Record::Secret(secret) => query("INSERT INTO secrets VALUES ($1, $2) ON CONFLICT (name) DO NOTHING").bind(self.seal.name(&serde_json::to_vec(secret)?)).bind(self.encode(secret)?),
-            Record::Attempt { key, step_name, withheld } => bind_key!(query("INSERT INTO attempts VALUES ($1, $2, $3, $4, $5, 0, $6, NULL)"), key).bind(step_name).bind(i64::from(*withheld)),
+            Record::Secret(secret) => query("INSERT INTO secrets VALUES ($1, $2, $3) ON CONFLICT (name) DO NOTHING")
+                .bind(self.seal.name(&serde_json::to_vec(secret)?))
+                .bind(self.encode(secret)?)
+                .bind(if let Secret::Blob(digest) = secret { Some(self.blob_name(digest)) } else { None }),
+            Record::Attempt { key, step_name, withheld } => bind_key!(query("INSERT INTO attempts VALUES ($1, $2, $3, $4, $5, 0, $6, NULL, 0)"), key).bind(step_name).bind(i64::from(*withheld)),
             Record::Log { key, offset, data } => {
                 let start = i64::try_from(*offset)?;
                 bind_key!(query("INSERT INTO log_chunks VALUES ($1, $2, $3, $4, $5, $6)"), key).bind(start).bind(self.seal.close(data.clone())?).execute(&mut *database).await?;

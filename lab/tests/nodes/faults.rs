@@ -1,8 +1,6 @@
 //! Processes that are killed and nodes that are away.
 
-use lab::machine::Machine;
-
-use crate::harness::{Lab, until};
+use crate::harness::{Lab, kill, programs};
 
 /// Counts its runs, prints, waits for `/go`, prints more and fails.
 const GATED: &str = "
@@ -19,13 +17,6 @@ steps:
 ";
 
 const MARK: &str = "steps: {mark: {nodes: all, run: 'echo ran >>/runs'}}";
-
-fn kill(machine: &Machine, unit: &str) {
-    let pid = || machine.sh(&format!("systemctl show --value --property MainPID {unit}")).unwrap();
-    let before = pid();
-    machine.sh(&format!("kill -KILL {before}")).unwrap();
-    until("systemd to restart it", || ![before.as_str(), "0\n"].contains(&pid().as_str()));
-}
 
 /// Runs the gated script with `disturb` in its middle, and checks that nothing was repeated or lost.
 fn script_survives(disturb: impl Fn(&Lab)) {
@@ -116,4 +107,28 @@ fn a_task_that_was_cancelled_or_timed_out_does_not_reach_a_node_that_returns() {
     // The node takes its messages in order, so it has had the others by the time that this one is done.
     lab.run("exec --all -- true").ok();
     assert!(!lab.holds(1, "test -e /runs"));
+}
+
+#[test]
+fn a_step_goes_on_while_the_bus_restarts_and_systemd_executes_itself_again() {
+    let lab = Lab::new(1);
+    let slow_start =
+        "{Service: {ExecStartPre: \"/bin/sh -c 'echo start >>/starts; until [ -e /go ]; do sleep 0.05; done'\"}}";
+    lab.stack(&format!(
+        "steps: {{a: {{nodes: all, settle: 0s, services: {{app: {{exec: [sleep, infinity], unit: {slow_start}}}}}}}}}"
+    ));
+    let deploy = lab.start("deploy .");
+    lab.await_that(1, "test -e /starts");
+    // The start ends while nobody can hear of it.
+    lab.sh(1, "systemctl daemon-reexec; systemctl stop dbus.socket dbus.service; touch /go");
+    lab.await_that(1, "systemctl is-active app");
+    lab.sh(1, "systemctl start dbus");
+    deploy.wait().ok();
+    assert_eq!(lab.sh(1, "cat /starts"), "start\n");
+}
+
+#[test]
+fn the_promise_holds_in_a_short_run_of_chaos() {
+    let report = lab::chaos::run(&format!("test-{}-chaos", std::process::id()), 1, 18, programs()).unwrap();
+    assert!(report.contains("2 power cuts") && report.contains("deploy succeeded"), "{report}");
 }

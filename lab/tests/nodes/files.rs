@@ -106,3 +106,34 @@ fn a_path_can_turn_from_a_link_into_a_folder_and_back() {
     lab.run("destroy app --yes").ok();
     assert_eq!(lab.sh(1, "ls -A /opt"), "");
 }
+
+#[test]
+fn a_link_that_a_user_has_planted_redirects_neither_a_write_nor_the_read_of_an_output() {
+    let lab = Lab::new(1);
+    lab.sh(1, "useradd -m eve; mkdir /vault; echo hidden >/vault/key; chmod 700 /vault");
+    lab.sh(1, "runuser eve -c 'cd; mkdir own; ln -s /vault folder; ln -s own to-own; ln -s /vault/key file; ln -s /vault/key shared'");
+    let deploy = |files: &str| lab.deploy(&format!("steps: {{a: {{nodes: all, files: {{{files}}}}}}}"));
+    for files in [
+        "/home/eve/folder/key: {content: mine}",
+        "/home/eve/folder/new/deep: {content: mine}",
+        "/home/eve/folder/key: {absent: true}",
+        "/home/eve/folder: {directory: true, owner: eve}",
+        "/home/eve/to-own/key: {content: mine}",
+        "/home/eve/shared: {block: mine}",
+    ] {
+        deploy(files).exits(1).says("is a link made by user 1000");
+    }
+    deploy("/home/eve/file: {content: mine, owner: eve}").ok();
+    assert_eq!(
+        lab.sh(1, "stat -c %F /home/eve/file; ls /home/eve/own /vault; cat /vault/key; stat -c '%U %a' /vault"),
+        "regular file\n/home/eve/own:\n\n/vault:\nkey\nhidden\nroot 700\n"
+    );
+
+    for (script, cause) in [
+        ("ln -s /vault/key \"$STOKER_OUTPUTS/x\"", "it is a symbolic link"),
+        ("rmdir \"$STOKER_OUTPUTS\"", "Permission denied"),
+    ] {
+        let steps = format!("steps: {{b: {{nodes: all, user: eve, outputs: [x], run: '{script}'}}}}");
+        lab.deploy(&steps).exits(1).says(cause).never_says("hidden");
+    }
+}

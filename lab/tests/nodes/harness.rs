@@ -52,6 +52,27 @@ impl Lab {
         self.node(node).sh(script).unwrap()
     }
 
+    pub fn on_controller(&self, script: &str) -> String {
+        self.cluster.controller.sh(script).unwrap()
+    }
+
+    /// Runs a shell command on a machine, whatever it exits with.
+    pub fn try_on(&self, machine: &Machine, script: &str) -> Ended {
+        self.spawn(machine.command(&["sh", "-c", script]).unwrap()).wait()
+    }
+
+    /// Waits until `stoker-agent status` says so.
+    pub fn await_agent(&self, node: usize, text: &str) {
+        until(text, || self.try_on(self.node(node), "stoker-agent status").stdout.contains(text));
+    }
+
+    /// Restarts the controller with these lines in its unit's `[Service]` section.
+    pub fn reconfigure_controller(&self, lines: &str) {
+        let drop_in = "/etc/systemd/system/stoker-controller.service.d/test.conf";
+        self.cluster.controller.write(drop_in, format!("[Service]\n{lines}\n").as_bytes()).unwrap();
+        self.on_controller("systemctl daemon-reload; systemctl restart stoker-controller");
+    }
+
     pub fn holds(&self, node: usize, script: &str) -> bool {
         self.sh(node, &format!("if {script}; then echo yes; fi")).ends_with("yes\n")
     }
@@ -135,6 +156,18 @@ impl Lab {
         tasks.map(|task| task["state"].as_str().unwrap().into()).collect()
     }
 }
+
+/// Sends a unit's main process SIGKILL, and waits for the next.
+pub fn kill(machine: &Machine, unit: &str) {
+    let pid = || machine.sh(&format!("systemctl show --value --property MainPID {unit}")).unwrap();
+    let before = pid();
+    machine.sh(&format!("kill -KILL {before}")).unwrap();
+    until("systemd to restart it", || ![before.as_str(), "0\n"].contains(&pid().as_str()));
+}
+
+/// A step whose script counts its runs in `/runs`, and then waits for `/go`.
+pub const GATED: &str =
+    "work: {nodes: all, run: 'echo ran >>/runs; echo waiting; until [ -e /go ]; do sleep 0.05; done; echo through'}";
 
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     lab::command::until(what, || holds().then_some(())).unwrap();

@@ -3,11 +3,7 @@
 use crate::harness::{Ended, Lab, until};
 
 fn agent(lab: &Lab, node: usize, command: &str) -> Ended {
-    lab.spawn(lab.node(node).command(&["sh", "-c", command]).unwrap()).wait()
-}
-
-fn await_status(lab: &Lab, node: usize, text: &str) {
-    until(text, || agent(lab, node, "stoker-agent status").stdout.contains(text));
+    lab.try_on(lab.node(node), command)
 }
 
 #[test]
@@ -17,12 +13,12 @@ fn join_starts_the_service_status_says_how_it_is_and_leave_frees_the_name() {
     agent(&lab, 1, "stoker-agent status").exits(1).says("enrolled: no").says("not running");
     lab.cluster.enrol(&lab.cluster.nodes[..1], &[]).unwrap();
     assert!(lab.holds(1, "systemctl is-enabled stoker-agent"));
-    await_status(&lab, 1, "connected to 10.77.0.2:7470 (controller ");
+    lab.await_agent(1, "connected to 10.77.0.2:7470 (controller ");
     agent(&lab, 1, "stoker-agent status").ok().says("enrolled: as n1");
     lab.deploy("steps: {a: {nodes: all, settle: 0s, services: {app: {exec: [sleep, infinity]}}}}").ok();
 
     lab.cluster.controller.sh("systemctl stop stoker-controller").unwrap();
-    await_status(&lab, 1, "not connected: cannot reach the controller at 10.77.0.2:7470: Connection refused");
+    lab.await_agent(1, "not connected: cannot reach the controller at 10.77.0.2:7470: Connection refused");
     lab.cluster.controller.sh("systemctl start stoker-controller").unwrap();
 
     lab.sh(1, "cp -a /var/lib/stoker-agent /old");
@@ -38,10 +34,7 @@ fn join_starts_the_service_status_says_how_it_is_and_leave_frees_the_name() {
     });
 
     lab.run("plan .").exits(2).says("the group all is empty");
-    let take_name =
-        |labels| agent(&lab, 2, &format!("stoker-agent join {} --name n1", lab.cluster.token(labels).unwrap()));
-    take_name(&["role=other"]).exits(1).says("kept for a token with the labels of the node that left");
-    take_name(&[]).ok();
+    agent(&lab, 2, &format!("stoker-agent join {} --name n1", lab.cluster.token(&["role=other"]).unwrap())).ok();
     lab.run("deploy .").ok();
     assert!(lab.holds(2, "systemctl is-active app"));
 }
@@ -51,9 +44,7 @@ fn a_token_that_was_left_is_used_once_the_controller_is_there_and_then_deleted()
     let lab = Lab::unenrolled(1);
     let leave = |text: String| lab.node(1).write("/etc/stoker/join-token", text.as_bytes()).unwrap();
     leave(lab.run("token create --ttl 1ms").ok().stdout);
-    await_status(
-        &lab,
-        1,
+    lab.await_agent(1,
         "not enrolled: cannot use /etc/stoker/join-token: the controller at 10.77.0.2:7470 did not enrol n1: the token has expired",
     );
 
@@ -61,9 +52,9 @@ fn a_token_that_was_left_is_used_once_the_controller_is_there_and_then_deleted()
     lab.cluster.controller.sh("systemctl stop stoker-controller").unwrap();
     lab.sh(1, "hostname localhost.localdomain");
     leave(format!("\u{feff}{token}\r\n"));
-    await_status(&lab, 1, "has no host name of its own yet");
+    lab.await_agent(1, "has no host name of its own yet");
     lab.sh(1, "hostname n1");
-    await_status(&lab, 1, "cannot reach the controller at 10.77.0.2:7470");
+    lab.await_agent(1, "cannot reach the controller at 10.77.0.2:7470");
     lab.cluster.controller.sh("systemctl start stoker-controller").unwrap();
     lab.cluster.await_state(lab.node(1), "online").unwrap();
     assert!(!lab.holds(1, "test -e /etc/stoker/join-token"));

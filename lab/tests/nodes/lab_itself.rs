@@ -40,7 +40,9 @@ fn a_failed_test_leaves_nothing() {
 #[test]
 fn ctrl_c_in_the_demo_leaves_nothing() {
     let site = Site::named(&format!("test-{}-demo", std::process::id()));
-    let mut demo = Command::new(programs().join("lab"));
+    // A shell starts a job in the background with SIGINT ignored, and all below it inherit that.
+    let mut demo = Command::new("env");
+    demo.arg("--default-signal=INT").arg(programs().join("lab"));
     demo.args(["demo", "--name", site.name()]).env("STOKER_LAB_BUILT", "1").stdout(Stdio::null()).stderr(Stdio::null());
     let mut demo = demo.process_group(0).spawn().unwrap();
     until("a node to run", || Machine::standing(&site, "n3").sh("true").is_ok());

@@ -2,20 +2,27 @@
 
 #![cfg(test)]
 
+mod backups;
+mod certificates;
 mod confirming;
+mod connections;
 mod containers;
+mod disks;
 mod drift;
 mod faults;
 mod files;
+mod formats;
 mod harness;
 mod joining;
 mod lab_itself;
 mod library;
+mod limits;
 mod modules;
 mod operating;
 mod packaged;
 mod packages;
 mod planning;
+mod rebooting;
 mod removal;
 mod rollback;
 mod rollouts;

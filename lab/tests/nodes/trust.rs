@@ -15,7 +15,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity
 use crate::harness::Lab;
 
 /// Runs `calls` on a thread that is on the lab's network.
-fn on_network<T: Send>(lab: &Lab, calls: impl AsyncFnOnce() -> T + Send) -> T {
+pub fn on_network<T: Send>(lab: &Lab, calls: impl AsyncFnOnce() -> T + Send) -> T {
     let hub = File::open(format!("/run/netns/{}", lab.cluster.site.namespace("hub"))).unwrap();
     let enter = || {
         nix::sched::setns(hub, nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
@@ -24,7 +24,7 @@ fn on_network<T: Send>(lab: &Lab, calls: impl AsyncFnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| scope.spawn(enter).join().unwrap())
 }
 
-async fn connect(lab: &Lab, identity: Option<Identity>) -> Channel {
+pub async fn connect(lab: &Lab, identity: Option<Identity>) -> Channel {
     let admin: toml::Table = fs::read_to_string(lab.cluster.admin_file()).unwrap().parse().unwrap();
     let tls = ClientTlsConfig::new()
         .domain_name(SERVER_NAME)
@@ -37,10 +37,14 @@ async fn connect(lab: &Lab, identity: Option<Identity>) -> Channel {
         .connect_lazy()
 }
 
-fn identity_of(lab: &Lab, node: usize) -> Identity {
+fn enrolled_as(lab: &Lab, node: usize, field: &str) -> String {
     let identity: serde_json::Value =
         serde_json::from_str(&lab.sh(node, "cat /var/lib/stoker-agent/identity.json")).unwrap();
-    Identity::from_pem(identity["certificate"].as_str().unwrap(), lab.sh(node, "cat /var/lib/stoker-agent/key.pem"))
+    identity[field].as_str().unwrap().into()
+}
+
+fn identity_of(lab: &Lab, node: usize) -> Identity {
+    Identity::from_pem(enrolled_as(lab, node, "certificate"), lab.sh(node, "cat /var/lib/stoker-agent/key.pem"))
 }
 
 fn read_token(text: &str) -> JoinToken {
@@ -163,7 +167,8 @@ fn a_node_cannot_operate_report_for_another_or_fetch_its_files() {
     lab.stack("steps: {a: {nodes: all, when: node.name == 'n1', files: {/key: {source: n1.key}}, run: 'until [ -e /go ]; do sleep 0.05; done; exit 5'}}");
     let run = lab.run("deploy . --detach --json").json()["run"].as_str().unwrap().to_owned();
     lab.await_that(1, "test -e /key");
-    lab.sh(2, "systemctl stop stoker-agent");
+    lab.stop_agent(2);
+    let facts = facts().map(|facts| Facts { machine: enrolled_as(&lab, 2, "machine"), ..facts });
     let fetch = FetchRequest { digest: lab.sh(1, "sha256sum </key")[..64].into(), offset: 0 };
 
     on_network(&lab, async || {
@@ -192,7 +197,7 @@ fn a_node_cannot_operate_report_for_another_or_fetch_its_files() {
 
         let attempt = Some(Attempt { run, step: 0, number: 1 });
         let forged = [
-            from_agent::Message::Hello(Hello { facts: facts(), ..Hello::default() }),
+            from_agent::Message::Hello(Hello { facts, ..Hello::default() }),
             from_agent::Message::Log(Log { attempt: attempt.clone(), offset: 0, data: vec![b'!'; 1000] }),
             from_agent::Message::Finished(Finished {
                 attempt,

@@ -1,5 +1,6 @@
 //! The scheduler on a bench: a store that is a list of records, and messages that wait until a test delivers them.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +26,7 @@ pub fn name(text: &str) -> NodeName {
     text.parse().unwrap()
 }
 
-fn facts() -> Facts {
+pub fn facts() -> Facts {
     Facts { address: "192.0.2.1".into(), abilities: stoker_proto::ABILITIES.map(Into::into).into(), ..Facts::default() }
 }
 
@@ -36,6 +37,13 @@ pub fn revision(rest: &str) -> Revision {
 
 pub fn compile(revision: &Revision) -> Compiled {
     stack::compile("stack.yaml", Arc::new(revision.bundle.clone()), None, &Given::default(), Missing::Refuse).unwrap()
+}
+
+/// Compiles each text once.
+pub fn plan_of(revision: &Revision) -> Plan {
+    thread_local!(static PLANS: RefCell<BTreeMap<String, Plan>> = RefCell::default());
+    let text = revision.bundle.texts["stack.yaml"].clone();
+    PLANS.with_borrow_mut(|plans| plans.entry(text).or_insert_with(|| compile(revision).plan).clone())
 }
 
 impl Bench {
@@ -79,7 +87,10 @@ impl Bench {
 
     pub fn connect(&mut self, node: &str, held: Vec<Attempt>) {
         self.inboxes.remove(node);
-        self.event(|scheduler| scheduler.connect(&name(node), node, Hello { facts: Some(facts()), held })).unwrap();
+        self.event(|scheduler| {
+            scheduler.connect(&name(node), node, Hello { facts: Some(facts()), held, ..Hello::default() })
+        })
+        .unwrap();
     }
 
     pub fn disconnect(&mut self, node: &str) {
@@ -87,9 +98,14 @@ impl Bench {
         self.inboxes.remove(node);
     }
 
-    pub fn pass(&mut self, time: Duration) {
-        self.now = Now { wall: self.now.wall + time.as_millis() as i64, steady: self.now.steady + time };
+    /// The time of day moves by `wall` milliseconds, whatever time has passed.
+    pub fn move_clocks(&mut self, steady: Duration, wall: i64) {
+        self.now = Now { wall: self.now.wall + wall, steady: self.now.steady + steady };
         self.scheduler.set_time(self.now);
+    }
+
+    pub fn pass(&mut self, time: Duration) {
+        self.move_clocks(time, time.as_millis() as i64);
         self.event(Scheduler::tick);
     }
 
@@ -168,11 +184,17 @@ impl Bench {
                 Record::Attempt { key, .. } => {
                     BTreeMap::extend(&mut open, [(key, OpenAttempt { log_length: 0, withheld: false })])
                 }
+                Record::Log { key, data, .. } => open.get_mut(&key).unwrap().log_length += data.len() as u64,
                 Record::Ended { key, .. } => open.retain(|other, _| *other != key),
                 Record::Placement { stack, node, step, placement } => {
                     drop(BTreeMap::insert(&mut placed, (stack, node, step), placement))
                 }
-                Record::Secret(_) | Record::Token(_) | Record::Task { .. } | Record::Log { .. } => {}
+                Record::NodeRemoved(name) => {
+                    nodes.remove(&name);
+                    open.retain(|key, _| key.node != name);
+                }
+                Record::RevisionDropped { number, .. } => drop(revisions.remove(&number)),
+                Record::Secret(_) | Record::Token(_) | Record::TokenDropped(_) | Record::Task { .. } => {}
             }
         }
         let unfinished = runs.values().filter(|run| run.ended_at.is_none()).map(|run| {
@@ -180,7 +202,7 @@ impl Bench {
             let tasks = self.tasks(&run.id).into_iter().map(|((step, node), task)| (step, node, task)).collect();
             UnfinishedRun {
                 record: run.clone(),
-                plan: Ok(revisions.get(revision).map_or_else(Plan::empty, |revision| compile(revision).plan)),
+                plan: Ok(revisions.get(revision).map_or_else(Plan::empty, plan_of)),
                 tasks,
             }
         });
@@ -188,7 +210,7 @@ impl Bench {
             runs: unfinished.collect(),
             plans: revisions
                 .iter()
-                .map(|(number, revision)| ("s".parse().unwrap(), *number, compile(revision).plan))
+                .map(|(number, revision)| ("s".parse().unwrap(), *number, plan_of(revision)))
                 .collect(),
             placements: placed
                 .into_iter()

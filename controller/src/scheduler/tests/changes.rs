@@ -174,3 +174,20 @@ fn the_undo_of_a_step_whose_condition_turns_false_waits_until_all_else_has_succe
     model.bench.deploy(&stack(&[("db", "run: x, undo: y, when: false"), ("app", "run: v2")]));
     assert_eq!(model.waves(), ["n1 app", "n1 remove db"]);
 }
+
+#[test]
+fn only_the_latest_revisions_and_the_good_ones_before_them_are_kept() {
+    let mut model = Model::new(1);
+    let stack =
+        |script: String| format!("groups: {{all: {{select: {{}}}}}}\nsteps: {{a: {{nodes: all, run: {script}}}}}");
+    (1..=25).for_each(|version| drop(model.establish(&stack(format!("v{version}")))));
+    for version in 26..=60 {
+        model.bench.deploy(&stack(format!("bad{version}")));
+        model.waves();
+    }
+    model.bench.crash();
+    let stack = model.bench.scheduler.stack("s").unwrap();
+    assert_eq!(Vec::from_iter(stack.record.revisions.keys().copied()), Vec::from_iter((6..=25).chain(41..=60)));
+    assert!(stack.keeps(5).unwrap_err().to_string().contains("no longer kept"));
+    assert!(stack.keeps(61).unwrap_err().to_string().contains("has no revision 61"));
+}

@@ -5,3 +5,4 @@ mod model;
 mod random;
 mod rollouts;
 mod runs;
+mod simulation;

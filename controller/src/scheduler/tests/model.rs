@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use stoker_proto::to_agent::Message;
-use stoker_proto::{Attempt, Finding, Health, Job, Outcome, Step, from_agent, job};
+use stoker_proto::{Attempt, Finding, Health, Job, Outcome, Probe, Step, from_agent, job};
 
 use super::bench::{self, Bench};
 use crate::names::RunId;
@@ -21,13 +21,13 @@ pub struct Node {
 
 pub struct Installed {
     /// `None` after a failure.
-    applied: Option<Step>,
+    pub applied: Option<Step>,
     established: bool,
     pub up: bool,
 }
 
 impl Node {
-    fn inspect(&self, job: &Job) -> Finding {
+    pub fn inspect(&self, job: &Job) -> Finding {
         let installed = self.steps.get(&job.step);
         let (established, up) = installed.map_or((false, false), |step| (step.established, step.up));
         match &job.work {
@@ -38,6 +38,7 @@ impl Node {
                     only_drift: same,
                     disrupts: up && !step.services.is_empty(),
                     established,
+                    reboots: job.reboot,
                     ..Finding::default()
                 }
             }
@@ -45,8 +46,22 @@ impl Node {
         }
     }
 
+    pub fn health(&self, probe: Probe) -> Health {
+        let step = self.steps.get(&probe.step).filter(|step| step.established);
+        let trouble = if step.is_some_and(|step| !step.up) { "its service is down" } else { "" };
+        Health { round: probe.round, established: step.is_some(), trouble: trouble.into() }
+    }
+
+    /// Takes the step down, as an attempt does until it has succeeded. Tells whether it was up.
+    pub fn begin(&mut self, job: &Job) -> bool {
+        self.steps.get_mut(&job.step).is_some_and(|step| {
+            step.applied = None;
+            std::mem::take(&mut step.up)
+        })
+    }
+
     /// A step whose script says `bad` fails, and leaves its service down.
-    fn apply(&mut self, job: &Job) -> Outcome {
+    pub fn apply(&mut self, job: &Job) -> Outcome {
         let Some(job::Work::Apply(step)) = &job.work else {
             self.steps.remove(&job.step);
             return Outcome::Changed;
@@ -92,15 +107,7 @@ impl Model {
                 attempt: inspect.attempt,
                 ..node.inspect(&inspect.job.unwrap())
             }),
-            Message::Probe(probe) => {
-                let step = node.steps.get(&probe.step).filter(|step| step.established);
-                let trouble = if step.is_some_and(|step| !step.up) { "its service is down" } else { "" };
-                from_agent::Message::Health(Health {
-                    round: probe.round,
-                    established: step.is_some(),
-                    trouble: trouble.into(),
-                })
-            }
+            Message::Probe(probe) => from_agent::Message::Health(node.health(probe)),
             Message::Start(start) => {
                 let attempt = start.attempt.unwrap();
                 if !node.finished.contains(&(attempt.run.clone(), attempt.step, attempt.number)) {

@@ -61,7 +61,7 @@ fn the_canary_goes_alone_and_a_pause_holds_its_place_even_through_a_crash() {
     model.bench.pass(Duration::from_secs(30));
     model.bench.crash();
     (1..=5).for_each(|node| model.reconnect(&format!("n{node}")));
-    assert_eq!(model.waves_after(Duration::from_secs(20)), [""; 0]);
+    assert_eq!(model.waves_after(Duration::from_secs(50)), [""; 0]);
     assert_eq!(sizes(model.waves_after(Duration::from_secs(20))), [4]);
     assert_eq!(model.bench.verdict(&run), Some(Verdict::Succeeded));
 }

@@ -155,7 +155,7 @@ fn a_step_that_the_agent_cannot_carry_out_is_never_started_unless_it_was_upgrade
         let mut bench = Bench::new(&["n1"]);
         let facts = Facts { address: "192.0.2.1".into(), agent_version: "0.0.9".into(), ..Facts::default() };
         bench
-            .event(|scheduler| scheduler.connect(&name("n1"), "n1", Hello { facts: Some(facts), held: Vec::new() }))
+            .event(|scheduler| scheduler.connect(&name("n1"), "n1", Hello { facts: Some(facts), ..Hello::default() }))
             .unwrap();
         let run = bench.deploy(&stack("a: {nodes: all, run: x}, b: {nodes: all, packages: [x], run: x}"));
         bench.work("n1", Outcome::Changed);
@@ -172,4 +172,33 @@ fn a_step_that_the_agent_cannot_carry_out_is_never_started_unless_it_was_upgrade
         assert_eq!((bench.take("n1"), bench.verdict(&run)), (None, Some(Verdict::Failed)));
         assert!(bench.tasks(&run)[&(1, name("n1"))].message.contains("version 0.0.9, cannot do `packages`"));
     }
+}
+
+#[test]
+fn a_timeout_counts_the_time_that_the_controller_has_run_whatever_the_clock_says() {
+    let mut bench = Bench::new(&["n1"]);
+    let order = Order { timeout: Some(Duration::from_secs(100)), ..bench.order() };
+    let run = bench.try_deploy(order, &stack("a: {nodes: all, run: x}")).unwrap();
+    bench.pass(Duration::from_secs(60));
+    bench.move_clocks(Duration::ZERO, 86_400_000);
+    bench.crash();
+    bench.pass(Duration::from_secs(39));
+    assert_eq!(bench.verdict(&run), None);
+    bench.pass(Duration::from_secs(1));
+    assert_eq!(bench.verdict(&run), Some(Verdict::TimedOut));
+}
+
+#[test]
+fn a_machine_that_takes_a_removed_nodes_name_gets_nothing_of_its_run() {
+    let mut bench = Bench::new(&["n1", "n2"]);
+    let run = bench.deploy(&stack("a: {nodes: all, run: x}, b: {nodes: all, needs: a, run: x}"));
+    bench.work("n1", Outcome::Changed);
+    bench.event(|scheduler| scheduler.remove(&name("n1"))).unwrap();
+    bench.crash();
+    bench.enrol("n1", &[]);
+    bench.connect("n2", Vec::new());
+    (0..2).for_each(|_| bench.work("n2", Outcome::Changed));
+    bench.pass(Duration::from_secs(60));
+    assert_eq!((bench.take("n1"), bench.verdict(&run)), (None, Some(Verdict::Succeeded)));
+    assert!(!bench.scheduler.stack("s").unwrap().has(&name("n1")));
 }

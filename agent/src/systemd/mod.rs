@@ -1,13 +1,16 @@
 //! The one place that talks to systemd, over the system bus. It keeps to what systemd 239 has.
 
+mod bus;
+
 use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::Context;
-use futures_util::StreamExt;
 use systemd_zbus::{ManagerProxy, Mode};
 use zbus::proxy::CacheProperties;
 use zbus::zvariant::{OwnedObjectPath, OwnedValue, Value};
+
+pub use self::bus::Bus;
 
 /// How long a stopped step has to end by itself before systemd kills what is left.
 const STOP_GRACE: Duration = Duration::from_secs(10);
@@ -102,49 +105,6 @@ pub struct Transient<'a> {
     pub limit: Duration,
 }
 
-/// A connection that is made when it is first needed, and again after the bus has restarted.
-#[derive(Default)]
-pub struct Bus(tokio::sync::Mutex<Option<Systemd>>);
-
-impl Bus {
-    /// Runs calls that are safe to repeat.
-    pub async fn call<T, F>(&self, calls: impl Fn(Systemd) -> F) -> anyhow::Result<T>
-    where
-        F: Future<Output = anyhow::Result<T>>,
-    {
-        if let Ok(answer) = calls(self.connection().await?).await {
-            return Ok(answer);
-        }
-        *self.0.lock().await = None;
-        calls(self.connection().await?).await
-    }
-
-    pub async fn connection(&self) -> anyhow::Result<Systemd> {
-        let mut known = self.0.lock().await;
-        match &*known {
-            Some(systemd) => Ok(systemd.clone()),
-            None => Ok(known.insert(Systemd::connect().await?).clone()),
-        }
-    }
-
-    /// Those of the units that are not running. It is cheap while they all have a process.
-    pub async fn down<'a>(&self, units: &[&'a str]) -> anyhow::Result<Vec<&'a str>> {
-        let mut down = Vec::new();
-        if !units.is_empty() {
-            let busy = self.call(|systemd| async move { Ok(systemd.with_process(units).await?) }).await?;
-            for unit in units.iter().filter(|unit| !busy.iter().any(|busy| busy == *unit)) {
-                down.extend((!self.status(unit).await?.running()).then_some(*unit));
-            }
-        }
-        Ok(down)
-    }
-
-    pub async fn status(&self, unit: &str) -> anyhow::Result<UnitStatus> {
-        let status = self.call(|systemd| async move { Ok(systemd.status(unit).await?) }).await;
-        status.with_context(|| format!("cannot read the state of {unit}"))
-    }
-}
-
 impl Systemd {
     async fn connect() -> anyhow::Result<Self> {
         let bus =
@@ -190,22 +150,21 @@ impl Systemd {
         Ok(has_job(&self.properties(unit, "Unit").await?))
     }
 
-    /// Runs a job to its end, and tells whether systemd called it done.
-    pub async fn run(&self, verb: Verb, unit: &str) -> anyhow::Result<bool> {
-        tolerate(self.manager.subscribe().await, &["AlreadySubscribed"])?;
-        let mut removed = self.manager.receive_job_removed_with_args(&[(2, unit)]).await?;
-        let job = match verb {
+    pub async fn is_shutting_down(&self) -> anyhow::Result<bool> {
+        Ok(self.manager.inner().get_property::<String>("SystemState").await? == "stopping")
+    }
+
+    pub async fn reboot(&self) -> anyhow::Result<()> {
+        self.manager.inner().call_method("StartUnit", &("reboot.target", "replace-irreversibly")).await?;
+        Ok(())
+    }
+
+    async fn enqueue(&self, verb: Verb, unit: &str) -> zbus::Result<OwnedObjectPath> {
+        match verb {
             Verb::Restart => self.manager.restart_unit(unit, Mode::Replace).await,
             Verb::Reload => self.manager.reload_or_restart_unit(unit, Mode::Replace).await,
             Verb::Stop => self.manager.stop_unit(unit, Mode::Replace).await,
-        }?;
-        while let Some(signal) = removed.next().await {
-            let removal = signal.args()?;
-            if removal.job == *job {
-                return Ok(removal.result == "done");
-            }
         }
-        anyhow::bail!("the system bus went away")
     }
 
     /// Forgets a unit's failure, and with it the count towards its start limit.

@@ -1,0 +1,212 @@
+//! One attempt's files.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Context;
+use prost::Message;
+use stoker_proto::{Job, Report};
+
+use super::{AttemptId, Disk, Log};
+use crate::durable::{draft_of, found, parent};
+use crate::record;
+use crate::state::StateDir;
+
+/// One attempt's place in the journal, whether or not anything is there yet.
+#[derive(Clone)]
+pub struct Entry {
+    disk: Arc<dyn Disk>,
+    /// On the disk, and then in memory.
+    places: [Place; 2],
+}
+
+#[derive(Clone)]
+struct Place {
+    folder: PathBuf,
+    settled: PathBuf,
+}
+
+/// How a unit leaves its attempt.
+pub enum Ending {
+    Result(Report),
+    Reboot(Reboot),
+}
+
+#[derive(Clone, Message, PartialEq)]
+pub struct Reboot {
+    /// The id of the boot that must end.
+    #[prost(string, tag = 1)]
+    pub boot: String,
+    /// The node's other steps that were healthy then, each as `stack/step`.
+    #[prost(string, repeated, tag = 2)]
+    pub healthy: Vec<String>,
+}
+
+impl Entry {
+    pub(super) fn new(disk: Arc<dyn Disk>, shelves: &[StateDir; 2], id: &AttemptId) -> Self {
+        let name = id.to_string();
+        let place =
+            |shelf: &StateDir| Place { folder: shelf.attempts().join(&name), settled: shelf.settled().join(&name) };
+        Self { disk, places: shelves.each_ref().map(place) }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.places[0].folder
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.folder().join(name)
+    }
+
+    /// What a unit does with its attempt: claim it, do the work, and store how that ended. With `resume`, an
+    /// earlier unit has claimed it, and `work` does only what is safe to repeat.
+    pub async fn carry_out(
+        &self,
+        resume: bool,
+        work: impl AsyncFnOnce(Job, Log) -> (Ending, Log),
+    ) -> anyhow::Result<()> {
+        let job = self.job()?.context("the journal has no such attempt")?;
+        let ours = if resume {
+            self.result()?.is_none()
+        } else {
+            self.mark_started().context("cannot mark the attempt as started")?
+        };
+        if !ours {
+            return Ok(());
+        }
+        let (ending, log) = work(job, Log::open(self.disk.clone(), self.file("log"))).await;
+        log.close();
+        let report = match ending {
+            Ending::Result(report) => report,
+            Ending::Reboot(reboot) => match self.put(&self.file("reboot"), &reboot) {
+                Ok(()) => return Ok(()),
+                Err(error) => crate::worker::failed(format!("cannot record the reboot: {error}")),
+            },
+        };
+        self.finish(&report).context("cannot store the result")
+    }
+
+    pub fn record(&self, job: &Job) -> io::Result<()> {
+        self.put(&self.file("job"), job)
+    }
+
+    pub fn job(&self) -> io::Result<Option<Job>> {
+        self.get(&self.file("job"))
+    }
+
+    /// Keeps the job that a step with `confirm` goes back to.
+    pub fn record_previous(&self, job: &Job) -> io::Result<()> {
+        self.put(&self.file("previous"), job)
+    }
+
+    pub fn previous(&self) -> io::Result<Option<Job>> {
+        self.get(&self.file("previous"))
+    }
+
+    pub fn reboot(&self) -> io::Result<Option<Reboot>> {
+        self.get(&self.file("reboot"))
+    }
+
+    /// Claims the attempt. Of any number of callers, ever, at most one gets `true`.
+    pub fn mark_started(&self) -> io::Result<bool> {
+        let mark = self.file("started");
+        self.disk.make_folder(self.folder())?;
+        match self.disk.create(&mark) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(false),
+            created => created?,
+        }
+        self.disk.sync(&mark)?;
+        self.sync_names(self.folder())?;
+        // The first mark went with the folder if the attempt has been settled, and a full disk took none.
+        Ok(self.result()?.is_none())
+    }
+
+    pub fn started(&self) -> io::Result<bool> {
+        self.has(&self.file("started"))
+    }
+
+    /// Says what holds the attempt up, or with an empty reason that nothing does. It need not survive a crash, and
+    /// it is only for the display, so it cannot fail the attempt.
+    pub fn set_waiting(&self, reason: &str) {
+        let path = self.file("waiting");
+        if self.draft(&path, reason.as_bytes()).and_then(|draft| self.disk.rename(&draft, &path)).is_err() {
+            let _ = self.disk.remove(&path);
+        }
+    }
+
+    pub fn waiting(&self) -> String {
+        String::from_utf8_lossy(&self.disk.read(&self.file("waiting"), 0, usize::MAX).unwrap_or_default()).into()
+    }
+
+    /// In memory, so that a full disk does not keep it from being made.
+    pub fn mark_cancelled(&self) -> io::Result<()> {
+        self.put(&self.places[1].folder.join("cancelled"), &())
+    }
+
+    pub fn cancelled(&self) -> io::Result<bool> {
+        self.has(&self.places[1].folder.join("cancelled"))
+    }
+
+    /// The log's next bytes; empty at its end.
+    pub fn read_log(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        Ok(found(self.disk.read(&self.file("log"), offset, length))?.unwrap_or_default())
+    }
+
+    pub fn finish(&self, report: &Report) -> io::Result<()> {
+        let [on_disk, in_memory] = self.places.each_ref().map(|place| place.folder.join("result"));
+        self.put(&on_disk, report).or_else(|error| {
+            tracing::error!("cannot write {}, so it is kept in memory: {error}", on_disk.display());
+            self.put(&in_memory, report)
+        })
+    }
+
+    pub fn result(&self) -> io::Result<Option<Report>> {
+        let paths = self.places.iter().flat_map(|place| [place.folder.join("result"), place.settled.clone()]);
+        paths.map(|path| self.get(&path)).find_map(Result::transpose).transpose()
+    }
+
+    /// Does nothing to an attempt that has no result.
+    pub(super) fn settle(&self) -> io::Result<()> {
+        let mut over = false;
+        for Place { folder, settled } in &self.places {
+            if self.has(&folder.join("result"))? {
+                self.disk.make_folder(parent(settled))?;
+                self.disk.rename(&folder.join("result"), settled)?;
+            }
+            if self.has(settled)? {
+                self.disk.sync(parent(settled))?;
+                over = true;
+            }
+        }
+        self.places.iter().filter(|_| over).try_for_each(|place| found(self.disk.remove(&place.folder)).map(drop))
+    }
+
+    fn has(&self, path: &Path) -> io::Result<bool> {
+        Ok(found(self.disk.size(path))?.is_some())
+    }
+
+    fn get<M: Message + Default>(&self, path: &Path) -> io::Result<Option<M>> {
+        found(self.disk.read(path, 0, usize::MAX))?.map(|bytes| record::decode(&bytes, path)).transpose()
+    }
+
+    fn put(&self, path: &Path, message: &impl Message) -> io::Result<()> {
+        self.disk.make_folder(parent(path))?;
+        let draft = self.draft(path, &record::encode(message))?;
+        self.disk.sync(&draft)?;
+        self.disk.rename(&draft, path)?;
+        self.sync_names(parent(path))
+    }
+
+    fn draft(&self, path: &Path, content: &[u8]) -> io::Result<PathBuf> {
+        let draft = draft_of(path);
+        found(self.disk.remove(&draft))?;
+        self.disk.append(&draft, content).map(|()| draft)
+    }
+
+    /// The folder's own name too, every time: whoever made the folder may have been killed before it could.
+    fn sync_names(&self, folder: &Path) -> io::Result<()> {
+        self.disk.sync(folder)?;
+        self.disk.sync(parent(folder))
+    }
+}

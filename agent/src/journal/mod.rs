@@ -1,0 +1,85 @@
+//! The durable record of attempts, shared by the agent and the `apply` process.
+//!
+//! An attempt is a folder. Its files appear in this order, and each says how far it got:
+//!
+//! | file | written by | means |
+//! |---|---|---|
+//! | `job` | agent | its unit may be started |
+//! | `started` | either | it must never run again; whoever made this mark gives the result |
+//! | `previous` | apply | with `confirm`, the job to go back to |
+//! | `log` | apply | what it has printed so far |
+//! | `reboot` | apply | it goes on after the next boot |
+//! | `result` | either | it is over |
+//!
+//! `cancelled` tells `apply` why its unit is being stopped, and `waiting` tells the agent what holds `apply` up.
+//! Once the controller has acknowledged the result, the folder goes and the result alone is kept, to answer a
+//! repeated attempt. A result that a full disk will not take is kept in the same way under `/run`.
+
+mod disk;
+mod entry;
+mod id;
+mod log;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use self::disk::{Disk, Local};
+pub use self::entry::{Ending, Entry, Reboot};
+pub use self::id::AttemptId;
+pub use self::log::Log;
+use crate::durable::found;
+use crate::state::StateDir;
+
+/// How many acknowledged results are kept.
+const SETTLED_KEPT: usize = 1000;
+
+#[derive(Clone)]
+pub struct Journal {
+    disk: Arc<dyn Disk>,
+    /// The state folder, and then its stand-in in memory.
+    shelves: [StateDir; 2],
+}
+
+impl Journal {
+    pub fn new(state: &StateDir) -> Self {
+        Self::on(Arc::new(Local), [state.clone(), state.in_memory()])
+    }
+
+    pub fn on(disk: Arc<dyn Disk>, shelves: [StateDir; 2]) -> Self {
+        Self { disk, shelves }
+    }
+
+    pub fn entry(&self, id: &AttemptId) -> Entry {
+        Entry::new(self.disk.clone(), &self.shelves, id)
+    }
+
+    /// The attempts that have not been acknowledged.
+    pub fn held(&self) -> io::Result<BTreeSet<AttemptId>> {
+        let mut held = BTreeSet::new();
+        for shelf in &self.shelves {
+            held.extend(self.list(shelf.attempts())?.iter().flat_map(|name| name.parse()));
+        }
+        Ok(held)
+    }
+
+    /// Drops an acknowledged attempt's job and log, and the oldest results.
+    pub fn settle(&self, id: &AttemptId) -> io::Result<()> {
+        self.entry(id).settle()?;
+        for shelf in &self.shelves {
+            let results = self.list(shelf.settled())?;
+            for name in &results[..results.len().saturating_sub(SETTLED_KEPT)] {
+                self.disk.remove(&shelf.settled().join(name))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn list(&self, folder: PathBuf) -> io::Result<Vec<String>> {
+        Ok(found(self.disk.list(&folder))?.unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests;

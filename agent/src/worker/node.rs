@@ -1,0 +1,183 @@
+//! The real [`Host`]: systemd, the ledger, and files from the controller.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+use inotify::{Inotify, WatchMask};
+use stoker_proto::{Finding, Health, Job, Probe};
+use tokio::sync::watch;
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+use super::{Host, Waiting};
+use crate::journal::{AttemptId, Entry};
+use crate::ledger::Ledger;
+use crate::state::StateDir;
+use crate::survey::Surveyor;
+use crate::systemd::{Bus, Transient};
+use crate::{apply, blobs, cloud_init, facts, health};
+
+/// How long after its timeout systemd stops a unit whose `apply` has not stopped by itself.
+const OVERTIME: Duration = Duration::from_secs(30);
+
+/// How long a step waits for cloud-init.
+const FIRST_BOOT: Duration = Duration::from_secs(30 * 60);
+
+const BETWEEN_TRIES: Duration = Duration::from_secs(1);
+
+pub struct Node {
+    pub surveyor: Arc<Surveyor>,
+    /// The connection that blobs are fetched over, while there is one.
+    pub channel: watch::Sender<Option<Channel>>,
+    state: StateDir,
+    /// Taken at start, because the kernel's name for the file changes when an upgrade replaces it.
+    program: String,
+    boot: String,
+    bus: Arc<Bus>,
+}
+
+impl Node {
+    pub fn new(state: &StateDir) -> anyhow::Result<Self> {
+        let (bus, program) = (Arc::new(Bus::default()), std::env::current_exe()?.into_os_string());
+        Ok(Self {
+            surveyor: Arc::new(Surveyor::new(state.clone(), bus.clone())),
+            channel: watch::Sender::new(None),
+            state: state.clone(),
+            program: program.into_string().map_err(|_| anyhow!("the agent's path is not UTF-8"))?,
+            boot: facts::boot()?,
+            bus,
+        })
+    }
+
+    /// Keeps what steps use, and what this job had begun to fetch, for its next attempt.
+    fn prune_blobs(&self, job: &Job) -> anyhow::Result<()> {
+        let ledger = self.surveyor.ledger()?;
+        let used =
+            ledger.steps.values().flat_map(|record| &record.blobs).chain(blobs::of(job).map(|(_, blob)| &blob.digest));
+        Ok(blobs::prune(&self.state, &used.map(String::as_str).collect())?)
+    }
+}
+
+fn unit(id: &AttemptId) -> String {
+    format!("{}.service", apply::name(id))
+}
+
+fn is_passing(status: &Status) -> bool {
+    !matches!(status.code(), Code::PermissionDenied | Code::NotFound | Code::DataLoss)
+}
+
+#[tonic::async_trait]
+impl Host for Node {
+    fn boot(&self) -> &str {
+        &self.boot
+    }
+
+    /// A ledger that cannot be read fails each of the node's tasks with the reason, so it need not keep the node away.
+    fn generations(&self) -> BTreeMap<String, i64> {
+        self.surveyor.ledger().map(|ledger| ledger.generations.clone()).unwrap_or_default()
+    }
+
+    async fn inspect(&self, job: Job) -> Finding {
+        self.surveyor.clone().inspect(job).await
+    }
+
+    async fn preview(&self, job: Job, rehearsal: &mut Option<Ledger>) -> Finding {
+        self.surveyor.clone().preview(job, rehearsal).await
+    }
+
+    async fn probe(&self, probe: Probe) -> Health {
+        health::probe(&self.surveyor, probe).await
+    }
+
+    /// A command does not wait, so that an operator can look into a first boot that hangs.
+    async fn await_readiness(&self, job: &Job, waiting: Waiting<'_>) -> anyhow::Result<()> {
+        let finished = async {
+            while !job.stack.is_empty() && cloud_init::is_running(&self.bus).await? {
+                waiting("cloud-init has not finished");
+                tokio::time::sleep(BETWEEN_TRIES).await;
+            }
+            Ok(())
+        };
+        tokio::time::timeout(FIRST_BOOT, finished)
+            .await
+            .with_context(|| format!("cloud-init did not finish within {}", humantime::format_duration(FIRST_BOOT)))?
+    }
+
+    async fn fetch_files(&self, job: &Job, waiting: Waiting<'_>) -> anyhow::Result<()> {
+        let mut channels = self.channel.subscribe();
+        let fetch = async {
+            for (path, blob) in blobs::of(job) {
+                while !blobs::path(&self.state, blob)?.try_exists()? {
+                    waiting("the node is fetching the step's files");
+                    let channel = channels.wait_for(Option::is_some).await?.clone().context("no connection")?;
+                    match blobs::fetch(&self.state, channel, blob).await {
+                        Err(error) if error.downcast_ref::<Status>().is_some_and(is_passing) => {
+                            tokio::time::sleep(BETWEEN_TRIES).await
+                        }
+                        fetched => fetched.with_context(|| format!("cannot fetch {path}"))?,
+                    }
+                }
+            }
+            Ok(())
+        };
+        let timeout = Duration::from_millis(job.timeout_ms);
+        tokio::time::timeout(timeout, fetch).await.context("timed out while fetching the step's files")?
+    }
+
+    async fn start_unit(&self, id: &AttemptId, job: &Job, resume: bool) -> anyhow::Result<()> {
+        let description = if job.stack.is_empty() {
+            "Stoker command".into()
+        } else {
+            format!("Stoker step {}/{}", job.stack, job.step)
+        };
+        let state = self.state.root().display().to_string();
+        let mut command = vec![self.program.clone(), "--state-dir".into(), state, "apply".into(), id.to_string()];
+        command.extend(resume.then(|| "--resume".into()));
+        // Reverting a step may take as long as applying it.
+        let reverting = if job.confirm_ms > 0 { job.confirm_ms.saturating_add(job.timeout_ms) } else { 0 };
+        let transient = Transient {
+            unit: &unit(id),
+            description: &description,
+            command: &command,
+            scratch: &apply::name(id),
+            limit: Duration::from_millis(job.timeout_ms.saturating_add(reverting)) + OVERTIME,
+        };
+        tracing::info!("starting {}: {description}", transient.unit);
+        self.bus.call(|systemd| async move { systemd.start_transient(transient).await }).await
+    }
+
+    async fn stop_unit(&self, id: &AttemptId) -> anyhow::Result<()> {
+        self.bus.call(|systemd| async move { systemd.request_stop(&unit(id)).await }).await
+    }
+
+    async fn is_alive(&self, id: &AttemptId) -> anyhow::Result<bool> {
+        self.bus.call(|systemd| async move { systemd.alive(&unit(id)).await }).await
+    }
+
+    fn news(&self, entry: &Entry) -> BoxStream<'static, ()> {
+        let watch = || {
+            let inotify = Inotify::init()?;
+            inotify.watches().add(entry.folder(), WatchMask::MODIFY | WatchMask::MOVED_TO)?;
+            inotify.into_event_stream([0; 1024])
+        };
+        let events = watch().inspect_err(|error| {
+            tracing::warn!("cannot watch {}, so its news will be late: {error}", entry.folder().display())
+        });
+        stream::iter(events).flatten().take_while(|event| std::future::ready(event.is_ok())).map(drop).boxed()
+    }
+
+    async fn reboot(&self) -> anyhow::Result<()> {
+        self.bus.call(|systemd| async move { systemd.reboot().await }).await
+    }
+
+    fn tidy(&self, job: Option<&Job>) {
+        self.surveyor.forget_ledger();
+        if let Some(Err(error)) = job.map(|job| self.prune_blobs(job)) {
+            tracing::warn!("cannot remove unused source files: {error:#}");
+        }
+    }
+}

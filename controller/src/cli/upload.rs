@@ -1,0 +1,70 @@
+//! Sends `source` files to the controller: those that it lacks, from where it lacks them.
+
+use std::collections::BTreeMap;
+use std::io::SeekFrom;
+use std::path::PathBuf;
+
+use stoker_proto::upload_part::{Begin, Part};
+use stoker_proto::{Blob, Digests, UploadPart};
+use tokio::io::{AsyncReadExt, AsyncSeekExt};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Code;
+
+use super::client::{Client, Outage};
+use super::{Failure, Outcome, text};
+
+const CHUNK: u64 = 256 << 10;
+
+/// `blobs` are by digest, each with a file that holds it.
+pub async fn upload(client: &Client, blobs: &BTreeMap<String, (Blob, PathBuf)>) -> Outcome {
+    if blobs.is_empty() {
+        return Ok(());
+    }
+    // What an earlier try left may have come from a file that was changing. The controller has then dropped it.
+    let mut second_try = false;
+    loop {
+        let digests = &Digests { digests: blobs.keys().cloned().collect() };
+        let offsets = client
+            .insist(|mut api| async move { api.missing_blobs(digests.clone()).await })
+            .await?
+            .into_inner()
+            .offsets;
+        let missing: Vec<_> =
+            offsets.iter().filter_map(|(digest, offset)| Some((blobs.get(digest)?, *offset))).collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let size =
+            indicatif::HumanBytes(missing.iter().map(|((blob, _), offset)| blob.size.saturating_sub(*offset)).sum());
+        let rest = if missing.iter().any(|(_, offset)| *offset > 0) { "the rest of " } else { "" };
+        text::say(format!("sending {rest}{} ({size}) to the controller", text::count(missing.len(), "file")));
+
+        let (parts, outgoing) = mpsc::channel(4);
+        let send = async { Ok(client.api.clone().upload(ReceiverStream::new(outgoing)).await) };
+        match tokio::try_join!(read(missing, parts), send)?.1 {
+            Ok(_) => return Ok(()),
+            Err(status) if status.code() == Code::DataLoss && !std::mem::replace(&mut second_try, true) => {}
+            Err(status) => Outage::default().wait_out(status, text::say).await?,
+        }
+    }
+}
+
+async fn read(missing: Vec<(&(Blob, PathBuf), u64)>, parts: mpsc::Sender<UploadPart>) -> Outcome {
+    for ((blob, path), offset) in missing {
+        let unreadable = |error| Failure::BadInput(format!("cannot read {}: {error}", path.display()));
+        let mut file = tokio::fs::File::open(path).await.map_err(unreadable)?;
+        file.seek(SeekFrom::Start(offset)).await.map_err(unreadable)?;
+        let mut part = Some(Part::Begin(Begin { blob: Some(blob.clone()), offset }));
+        while part.is_some() {
+            if parts.send(UploadPart { part }).await.is_err() {
+                // The call has ended, and its status says why.
+                return Ok(());
+            }
+            let mut data = Vec::with_capacity(CHUNK as usize);
+            (&mut file).take(CHUNK).read_to_end(&mut data).await.map_err(unreadable)?;
+            part = (!data.is_empty()).then_some(Part::Data(data));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! What nodes do: connect, report, and leave the fleet.
+
+use stoker_proto::{Attempt, Drift, Facts, Finished, Hello, Welcome, from_agent, to_agent, welcome};
+
+use super::records::{AttemptKey, Record, Verdict};
+use super::{OpenAttempt, Refusal, Scheduler, bounded, progress};
+use crate::names::NodeName;
+use crate::plan::Secret;
+
+/// The most drift that is kept for one node.
+const MAX_DRIFT: usize = 1000;
+
+/// An agent cuts a log well short of this, in bytes. It is for one that does not.
+const MAX_LOG: u64 = 16 << 20;
+
+impl Scheduler {
+    /// A node has opened a stream, which replaces any that it had. `key` is the digest of its public key.
+    pub fn connect(&mut self, node: &NodeName, key: &str, hello: Hello) -> Result<(), Refusal> {
+        self.world.fleet.connect(
+            node,
+            key,
+            hello.facts.unwrap_or_default(),
+            self.world.now,
+            &mut self.world.effects,
+        )?;
+        let (mut resume, mut unwanted) = (Vec::new(), Vec::new());
+        for attempt in hello.held {
+            let key = AttemptKey::new(node, &attempt);
+            let open = key.as_ref().and_then(|key| self.world.open.get(key));
+            let wanted = key.is_some_and(|key| self.runs.get(&key.run).is_some_and(|run| run.is_running(&key)));
+            // One that the controller has no record of is from before a restore. Nobody gave that up, so it may finish.
+            if !wanted && (open.is_some() || hello.unstarted.contains(&attempt)) {
+                unwanted.push(attempt.clone());
+            }
+            resume.push(welcome::Resume {
+                attempt: Some(attempt),
+                offset: open.map_or(u64::MAX, |open| open.log_length),
+            });
+        }
+        let spread_ms = self.world.fleet.spread().as_millis() as u64;
+        self.world.send(node, to_agent::Message::Welcome(Welcome { resume, spread_ms, ..Welcome::default() }));
+        // Given up while the node was away. One that has finished keeps its true result.
+        for attempt in unwanted {
+            self.world.send(node, to_agent::Message::Cancel(attempt));
+        }
+        for (stack, generation) in hello.generations {
+            self.compare_generation(node, &stack, generation);
+        }
+        self.each_run(|run, world| run.node_connected(node, world));
+        Ok(())
+    }
+
+    /// A node that is ahead of a restored controller must not be taken back to an older revision unasked.
+    fn compare_generation(&mut self, node: &NodeName, stack: &str, generation: i64) {
+        let behind =
+            self.world.stacks.get(stack).filter(|stack| stack.record.generation < generation && stack.has(node));
+        let Some((name, last_run)) = behind.map(|stack| (stack.record.name.clone(), stack.record.last_run.clone()))
+        else {
+            return;
+        };
+        self.world.update_stack(Some(&name), |stack| stack.record.ahead.extend([(node.clone(), generation)]));
+        if let Some(run) = self.runs.get_mut(&last_run) {
+            let message = format!("{node} has had a later run, which the restored controller does not know");
+            run.halt(Verdict::Cancelled, message, &mut self.world);
+        }
+    }
+
+    /// For a stream that outlives the scheduler which welcomed it. The node is shown as online, and is told nothing.
+    pub fn assume_online(&mut self, node: &NodeName) {
+        self.world.fleet.assume_online(node);
+    }
+
+    pub fn leave(&mut self, node: &NodeName, key: &str, facts: Facts) -> Result<(), Refusal> {
+        self.world.fleet.recognise(node, key, facts, self.world.now, &mut self.world.effects)?;
+        self.remove(node)
+    }
+
+    /// Forgets the node everywhere, so that a machine that takes its name inherits nothing.
+    pub fn remove(&mut self, node: &NodeName) -> Result<(), Refusal> {
+        self.world.fleet.remove(node, &mut self.world.effects)?;
+        self.world.open.retain(|key, _| key.node != *node);
+        self.world.stacks.values_mut().for_each(|stack| stack.forget(node, &mut self.world.effects));
+        self.each_run(|run, world| run.node_removed(node, world));
+        Ok(())
+    }
+
+    pub fn disconnect(&mut self, node: &NodeName) {
+        self.world.fleet.disconnect(node, self.world.now);
+    }
+
+    /// A message on a node's current stream.
+    pub fn receive(&mut self, node: &NodeName, message: from_agent::Message) {
+        let key = |attempt: Option<Attempt>| AttemptKey::new(node, &attempt?);
+        match message {
+            from_agent::Message::Hello(_) => {}
+            from_agent::Message::Finding(mut finding) => {
+                self.with_run(key(finding.attempt.take()), |run, key, world| run.found(key, finding, world));
+            }
+            from_agent::Message::Waiting(waiting) => {
+                self.with_run(key(waiting.attempt), |run, key, _| run.held_up(key, waiting.reason))
+            }
+            from_agent::Message::Log(log) => {
+                if let Some(key) = key(log.attempt) {
+                    self.append_log(key, log.offset, log.data);
+                }
+            }
+            from_agent::Message::Finished(finished) => self.take_result(node, finished),
+            from_agent::Message::Health(mut health) => {
+                self.with_run(key(health.round.take()), |run, key, _| run.health_reported(key, health))
+            }
+            from_agent::Message::Drift(drift) => self.take_drift(node, &drift),
+            from_agent::Message::Present(boot) => self.world.fleet.answered(node, boot, &mut self.world.effects),
+        }
+    }
+
+    fn take_result(&mut self, node: &NodeName, finished: Finished) {
+        let Some(attempt) = finished.attempt else { return };
+        if let Some(key) = AttemptKey::new(node, &attempt)
+            && let Some(open) = self.world.open.remove(&key)
+        {
+            let result = progress::result_of(finished.report.unwrap_or_default(), self.world.now);
+            // The run that knew which outputs are secret has given this attempt up.
+            if open.withheld && !self.runs.get(&key.run).is_some_and(|run| run.is_running(&key)) {
+                result.outputs.values().for_each(|value| self.world.keep_secret(Secret::Text(value.clone())));
+            }
+            self.world.store(Record::Ended { key: key.clone(), result: result.clone() });
+            self.with_run(Some(key), |run, key, world| run.attempt_ended(key, result, world));
+        }
+        self.world.send(node, to_agent::Message::Acknowledge(attempt));
+    }
+
+    /// A node can speak only of the steps that it has.
+    fn take_drift(&mut self, node: &NodeName, drift: &Drift) {
+        for (name, stack) in &mut self.world.stacks {
+            let own = drift
+                .entries
+                .iter()
+                .take(MAX_DRIFT)
+                .filter(|entry| entry.stack == **name && stack.placement(node, &entry.step).is_some());
+            let entries = own.map(|entry| (entry.step.clone(), bounded(entry.what.clone()))).collect();
+            stack.set_drift(node, |drift| *drift = entries);
+        }
+    }
+
+    /// Keeps only what continues the stored log, so a repeated chunk does no harm.
+    fn append_log(&mut self, key: AttemptKey, offset: u64, data: Vec<u8>) {
+        let Some(OpenAttempt { log_length: length, .. }) = self.world.open.get_mut(&key) else { return };
+        let known = length.checked_sub(offset).and_then(|known| usize::try_from(known).ok());
+        if let Some(new) = known.and_then(|known| data.get(known..)).filter(|new| !new.is_empty() && *length < MAX_LOG)
+        {
+            let record = Record::Log { key, offset: *length, data: new.to_vec() };
+            *length += new.len() as u64;
+            self.world.store(record);
+        }
+    }
+
+    /// Whether an attempt that is running on the node names the blob.
+    pub fn may_fetch(&self, node: &NodeName, key: &str, digest: &str) -> bool {
+        self.world.fleet.verify(node, key).is_ok() && self.runs.values().any(|run| run.has_sent(node, digest))
+    }
+}

@@ -1,0 +1,97 @@
+//! A backup's two ends: its parts leave a running server, and become a state folder again.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{MetadataExt, chown};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use stoker_proto::BackupPart;
+use stoker_proto::backup_part::{Header, Part};
+use tonic::Status;
+
+use super::following::Out;
+use super::state::{KEYS, StateDir};
+use super::{Api, internal, wall_clock};
+use crate::config::{ADMIN_FILE, write_private};
+use crate::store::Store;
+
+/// The folder that a restore is put together in has the first name, and the second once it is whole. The files are
+/// then moved one by one, so a server must not start while that is there.
+const DRAFT: &str = "restore.draft";
+const READY: &str = "restore.ready";
+
+impl Api {
+    pub(super) async fn send_backup(self, out: Out<BackupPart>) -> Result<(), Status> {
+        let out = &out;
+        let send = |part| async move { Ok(out.send(BackupPart { part: Some(part) }).await?) };
+        let whole = async {
+            send(Part::Header(Header { schema: Store::schema(), keys: self.state.keys()? })).await?;
+            self.store.dump(|row| send(Part::Row(row))).await
+        };
+        whole.await.map_err(internal)
+    }
+}
+
+pub(super) fn refuse_half_restored(state: &StateDir) -> anyhow::Result<()> {
+    ensure!(
+        !state.root().join(READY).try_exists()?,
+        "a restore into {} was cut short; run it again",
+        state.root().display()
+    );
+    Ok(())
+}
+
+/// Gives the folder that the state from before was moved to, if there was any. Until the parts have all been read,
+/// nothing of that is touched.
+pub async fn restore(
+    root: PathBuf,
+    mut parts: impl Iterator<Item = anyhow::Result<Part>>,
+) -> anyhow::Result<Option<PathBuf>> {
+    let Some(Part::Header(header)) = parts.next().transpose()? else { bail!("it is not a backup") };
+    let state = StateDir::claim(root)?;
+    let (draft, ready) = (state.root().join(DRAFT), state.root().join(READY));
+    remove(&draft)?;
+    if let Err(error) = build(&draft, header, parts).await {
+        return remove(&draft).and(Err(error));
+    }
+    remove(&ready)?;
+    fs::rename(&draft, &ready)?;
+    sync(state.root())?;
+
+    let replaced = state.root().join(format!("replaced-{}", wall_clock()));
+    let is_state = |name: &str| KEYS.contains(&name) || name == ADMIN_FILE || name.starts_with("stoker.");
+    for entry in fs::read_dir(state.root())?.collect::<Result<Vec<_>, _>>()? {
+        if entry.file_name().to_str().is_some_and(is_state) {
+            fs::create_dir_all(&replaced)?;
+            fs::rename(entry.path(), replaced.join(entry.file_name()))?;
+        }
+    }
+    // Root restores, and the folder's owner serves.
+    let owner = fs::metadata(state.root())?;
+    for entry in fs::read_dir(&ready)?.collect::<Result<Vec<_>, _>>()? {
+        chown(entry.path(), Some(owner.uid()), Some(owner.gid()))?;
+        fs::rename(entry.path(), state.root().join(entry.file_name()))?;
+    }
+    sync(state.root())?;
+    remove(&ready)?;
+    sync(state.root())?;
+    Ok(replaced.exists().then_some(replaced))
+}
+
+async fn build(folder: &Path, header: Header, parts: impl Iterator<Item = anyhow::Result<Part>>) -> anyhow::Result<()> {
+    let state = StateDir::claim(folder.into())?;
+    for name in KEYS {
+        write_private(&folder.join(name), header.keys.get(name).with_context(|| format!("it has no {name}"))?)?;
+    }
+    let rows = parts.map(|part| if let Part::Row(row) = part? { Ok(row) } else { bail!("it is damaged") });
+    Store::load(&state.database(), state.seal()?, header.schema, rows).await?;
+    sync(folder)
+}
+
+fn remove(folder: &Path) -> anyhow::Result<()> {
+    if folder.try_exists()? { Ok(fs::remove_dir_all(folder)?) } else { Ok(()) }
+}
+
+fn sync(folder: &Path) -> anyhow::Result<()> {
+    Ok(File::open(folder)?.sync_all()?)
+}

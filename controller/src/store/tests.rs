@@ -1,0 +1,176 @@
+use std::collections::BTreeSet;
+
+use sqlx::AssertSqlSafe;
+use stoker_proto::source::Kind;
+use stoker_proto::{Blob, Bundle, Source};
+
+use super::*;
+use crate::digest;
+use crate::names::RunId;
+use crate::plan::Secret;
+use crate::scheduler::records::{AttemptKey, Cause, Record, Revision, RunRecord, Subject, TaskRecord};
+
+fn seal() -> Seal {
+    Seal::new(&[7; 32]).unwrap()
+}
+
+async fn store() -> (tempfile::TempDir, Store) {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(&folder.path().join("stoker.db"), seal()).await.unwrap();
+    (folder, store)
+}
+
+async fn rows(store: &Store, table: &str) -> i64 {
+    query_scalar(AssertSqlSafe(format!("SELECT COUNT(*) FROM {table}"))).fetch_one(&store.readers).await.unwrap()
+}
+
+/// A run that has ended, with one attempt at one step.
+fn run(sequence: i64, stack: &str, step_name: &str, reported: bool) -> Vec<Record> {
+    let (id, node): (RunId, _) = (format!("{sequence:012x}").parse().unwrap(), "n1".parse().unwrap());
+    let (operator, what, message, steps, ids, removals, removed, spent) = Default::default();
+    let subject = Subject::Stack { name: stack.parse().unwrap(), revision: 1, cause: Cause::Repair };
+    let key = AttemptKey { node, run: id.clone(), step: 0, number: 1 };
+    let run = RunRecord {
+        id: id.clone(),
+        sequence,
+        subject,
+        operator,
+        started_at: 0,
+        timeout: None,
+        spent,
+        skip_offline: false,
+        what,
+        steps,
+        ids,
+        removals,
+        members: None,
+        removed,
+        verdict: None,
+        message,
+        ended_at: Some(0),
+        rolled_back_by: None,
+    };
+    let mut records = vec![
+        Record::Run(run),
+        Record::Task { run: id, step: 0, node: key.node.clone(), task: TaskRecord::default() },
+        Record::Attempt { key: key.clone(), step_name: step_name.into(), withheld: false },
+        Record::Log { key: key.clone(), offset: 0, data: vec![b'x'; 5000] },
+    ];
+    records.extend(reported.then(|| Record::Ended { key, result: TaskRecord::default() }));
+    records
+}
+
+fn blob(content: &[u8]) -> Blob {
+    Blob { digest: digest::of(content), size: content.len() as u64 }
+}
+
+async fn upload(store: &Store, blob: Blob, offset: u64, content: &[u8]) -> anyhow::Result<()> {
+    let mut upload = Upload::new(store, 0);
+    upload.begin(blob, offset).await?;
+    for piece in content[offset as usize..].chunks(100_000) {
+        upload.append(piece).await?;
+    }
+    upload.finish().await
+}
+
+#[tokio::test]
+async fn old_runs_tasks_and_logs_go_and_give_their_room_back() {
+    let (_folder, store) = store().await;
+    let first = [run(1, "quiet", "a", true), run(2, "busy", "a", false), run(500, "busy", "seldom", true)];
+    let others = (3..1200).filter(|sequence| *sequence != 500).map(|sequence| run(sequence, "busy", "a", true));
+    store.commit(&first.into_iter().chain(others).flatten().collect::<Vec<_>>()).await.unwrap();
+    let pages = async || query_scalar::<_, i64>("PRAGMA page_count").fetch_one(&store.writer).await.unwrap();
+    let before = pages().await;
+    store.prune_runs().await.unwrap();
+
+    // The other stack's run stays, and so does the one that a node has yet to report on.
+    assert_eq!(rows(&store, "runs").await, retention::RUNS + 2);
+    assert_eq!(rows(&store, "tasks").await, retention::RUNS_WITH_TASKS + 2);
+    assert_eq!([rows(&store, "attempts").await, rows(&store, "log_chunks").await], [retention::LOGS + 3; 2]);
+    let latest = store.latest_attempts(&"busy".parse().unwrap()).await.unwrap();
+    assert_eq!(latest.iter().map(|attempt| &attempt.step_name).collect::<Vec<_>>(), ["seldom", "a"]);
+    assert!(pages().await < before / 4);
+}
+
+#[tokio::test]
+async fn a_blob_stays_while_a_revision_names_it_a_client_has_asked_after_it_or_it_is_a_secret() {
+    let (_folder, store) = store().await;
+    let contents = ["named", "asked", "secret", "unused"];
+    let [named, asked, secret, _] = contents.map(|content| blob(content.as_bytes()));
+    for content in contents.map(str::as_bytes) {
+        upload(&store, blob(content), 0, content).await.unwrap();
+    }
+    let bundle =
+        Bundle { sources: [("f".into(), Source { kind: Some(Kind::File(named)) })].into(), ..Bundle::default() };
+    let (stack, revision) =
+        ("s".parse::<crate::names::StackName>().unwrap(), Revision { bundle, params: Default::default() });
+    store
+        .commit(&[
+            Record::Revision { stack: stack.clone(), number: 1, revision },
+            Record::Secret(Secret::Blob(secret.digest)),
+        ])
+        .await
+        .unwrap();
+    let kept_at = async |now| {
+        store.prune_blobs(now).await.unwrap();
+        let mut kept = Vec::new();
+        for content in contents {
+            kept.extend(store.blob_text(&digest::of(content), 100).await.unwrap());
+        }
+        kept
+    };
+    let day = retention::UNUSED_BLOB;
+    assert_eq!(kept_at(day).await, contents);
+    assert_eq!(store.blob_remainder(&asked.digest, day).await.unwrap(), None);
+    assert_eq!(kept_at(day + 1).await, ["named", "asked", "secret"]);
+    store.commit(&[Record::RevisionDropped { stack, number: 1 }]).await.unwrap();
+    assert_eq!(kept_at(3 * day).await, ["secret"]);
+    assert_eq!(rows(&store, "blob_chunks").await, 1);
+}
+
+#[tokio::test]
+async fn an_upload_that_goes_on_from_a_wrong_part_is_dropped_and_can_be_made_again() {
+    let (_folder, store) = store().await;
+    let content = vec![1; 10 << 20];
+    let mut broken_off = Upload::new(&store, 0);
+    broken_off.begin(blob(&content), 0).await.unwrap();
+    broken_off.append(&vec![2; 9 << 20]).await.unwrap();
+    let digest = &blob(&content).digest;
+    let offset = store.blob_remainder(digest, 0).await.unwrap().unwrap();
+    assert!(offset > 8 << 20 && !store.has_blob(digest).await.unwrap());
+    let refusal = upload(&store, blob(&content), offset, &content).await.unwrap_err();
+    assert_eq!(
+        (Trouble::of(&refusal), store.blob_remainder(digest, 0).await.unwrap()),
+        (Some(Trouble::WrongContent), Some(0))
+    );
+    upload(&store, blob(&content), 0, &content).await.unwrap();
+    assert!(store.has_blob(digest).await.unwrap());
+}
+
+#[tokio::test]
+async fn a_dump_has_every_table_as_it_was_at_one_moment_while_commits_go_on() {
+    let (folder, store) = store().await;
+    let tables: Vec<String> =
+        query_scalar("SELECT name FROM sqlite_master WHERE type = 'table'").fetch_all(&store.readers).await.unwrap();
+    let dumped_or_not = archive::TABLES.into_iter().chain(["commits", "_sqlx_migrations"]).map(String::from);
+    assert_eq!(BTreeSet::from_iter(tables), dumped_or_not.collect());
+
+    store.commit(&[run(1, "s", "a", true), run(2, "s", "a", false)].concat()).await.unwrap();
+    let dumped = std::sync::Mutex::new(Vec::new());
+    let take = async |row| {
+        let count = {
+            let mut dumped = dumped.lock().unwrap();
+            dumped.push(Ok(row));
+            dumped.len()
+        };
+        store.commit(&run(10 + count as i64, "s", "a", true)).await
+    };
+    store.dump(&take).await.unwrap();
+    let path = folder.path().join("copy.db");
+    Store::load(&path, seal(), Store::schema(), dumped.into_inner().unwrap().into_iter()).await.unwrap();
+    let copy = Store::open(&path, seal()).await.unwrap();
+    for table in ["runs", "tasks", "attempts", "log_chunks"] {
+        assert_eq!((rows(&copy, table).await, rows(&store, table).await), (2, 10), "{table}");
+    }
+    assert_eq!(copy.snapshot().await.unwrap().open.len(), 1);
+}

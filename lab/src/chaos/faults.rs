@@ -1,0 +1,106 @@
+//! The faults.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use fastrand::Rng;
+
+use super::{Arena, Counts, lock};
+use crate::command::until;
+use crate::machine::Machine;
+
+#[derive(Clone, Copy)]
+enum Fault {
+    KillAgent,
+    KillController,
+    KillClient,
+    CutLink,
+    DropPackets,
+    Reexec,
+    RestartBus,
+    Reboot,
+    PowerCut,
+}
+
+const FAULTS: [(Fault, &str); 9] = [
+    (Fault::KillAgent, "agent kills"),
+    (Fault::KillController, "controller kills"),
+    (Fault::KillClient, "client kills"),
+    (Fault::CutLink, "cut links"),
+    (Fault::DropPackets, "packet losses"),
+    (Fault::Reexec, "daemon-reexecs"),
+    (Fault::RestartBus, "D-Bus restarts"),
+    (Fault::Reboot, "reboots"),
+    (Fault::PowerCut, "power cuts"),
+];
+
+/// The time between faults, and how long the network stays broken, in milliseconds. Now and then that is long enough
+/// for both ends to give the connection up.
+const BETWEEN: std::ops::Range<u64> = 200..2500;
+const OUTAGE: std::ops::Range<u64> = 500..4000;
+const LONG_OUTAGE: u64 = 25_000;
+
+/// Each kind comes once in every nine faults. It leaves the network whole, however it ends.
+pub fn strike(arena: &Arena, mut rng: Rng, count: usize, give_up: impl Fn() -> bool) -> anyhow::Result<Counts> {
+    let machines: Vec<_> = arena.cluster.nodes.iter().chain([&arena.cluster.controller]).collect();
+    let (mut counts, mut deck, mut mend_at) = (Counts::new(), FAULTS, vec![None; machines.len()]);
+    let mend = |machine: &Machine| machine.set_link(true).and(machine.set_silenced(false));
+    let struck = (0..count).take_while(|_| !give_up()).try_for_each(|number| {
+        let next = Instant::now() + Duration::from_millis(rng.u64(BETWEEN));
+        while Instant::now() < next {
+            std::thread::sleep(Duration::from_millis(50));
+            for (machine, due) in machines.iter().zip(&mut mend_at) {
+                due.take_if(|due: &mut Instant| *due <= Instant::now()).map_or(Ok(()), |_| mend(machine))?;
+            }
+        }
+        if number % deck.len() == 0 {
+            rng.shuffle(&mut deck);
+        }
+        let (fault, name) = deck[number % deck.len()];
+        let target = match fault {
+            Fault::KillController => machines.len() - 1,
+            Fault::KillAgent | Fault::Reexec | Fault::RestartBus => rng.usize(..machines.len() - 1),
+            _ => rng.usize(..machines.len()),
+        };
+        if matches!(fault, Fault::CutLink | Fault::DropPackets) {
+            let outage = if rng.u8(..12) == 0 { LONG_OUTAGE } else { rng.u64(OUTAGE) };
+            mend_at[target] = mend_at[target].max(Some(Instant::now() + Duration::from_millis(outage)));
+        }
+        // A machine may be on its way down for a step's reboot. The operator may be between two commands, and then
+        // wait for the very network that is broken.
+        until(&format!("one of the {name}"), || {
+            let done = inflict(arena, fault, machines[target]);
+            if done.is_err() && matches!(fault, Fault::KillClient) {
+                machines.iter().try_for_each(|machine| mend(machine)).ok()?;
+            }
+            (done.is_ok() || give_up()).then_some(())
+        })?;
+        *counts.entry(name.into()).or_default() += 1;
+        anyhow::Ok(())
+    });
+    machines.into_iter().try_for_each(mend).and(struck).map(|()| counts)
+}
+
+fn inflict(arena: &Arena, fault: Fault, machine: &Machine) -> anyhow::Result<()> {
+    let on_machine = |script: &str| machine.await_boot().and_then(|()| machine.sh(script).map(drop));
+    let kill = |unit: &str| {
+        on_machine(&format!("pid=$(systemctl show --value --property MainPID {unit}); [ $pid != 0 ]; kill -KILL $pid"))
+    };
+    let going_down =
+        || machine.await_boot().map(|()| lock(&arena.downs).push((machine.name.clone(), SystemTime::now())));
+    match fault {
+        Fault::KillAgent => kill("stoker-agent"),
+        Fault::KillController => kill("stoker-controller"),
+        Fault::KillClient => {
+            Ok(lock(&arena.client).as_mut().ok_or_else(|| anyhow::anyhow!("no command runs"))?.kill()?)
+        }
+        Fault::CutLink => machine.set_link(false),
+        Fault::DropPackets => machine.set_silenced(true),
+        Fault::Reexec => on_machine("systemctl daemon-reexec"),
+        Fault::RestartBus => on_machine("systemctl reset-failed; systemctl restart dbus"),
+        // The shell may be ended before it can say that it has succeeded.
+        Fault::Reboot => {
+            going_down().and_then(|()| Ok(machine.command(&["systemctl", "reboot"])?.output().map(drop)?))
+        }
+        Fault::PowerCut => going_down().and_then(|()| machine.cut_power()).and_then(|()| machine.power_on()),
+    }
+}

@@ -1,0 +1,95 @@
+//! `backup` and `restore`.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use crate::harness::{GATED, Lab};
+
+/// As the docs say, on a new machine whose controller has already started once.
+fn restore_elsewhere(lab: &mut Lab) {
+    lab.cluster.replace_controller().unwrap();
+    let file = lab.cluster.controller.copy(&lab.folder().join("saved"), "/root").unwrap();
+    lab.try_on(&lab.cluster.controller, &format!("controller restore {file}")).exits(1).says("stop it first");
+    lab.on_controller(&format!(
+        "systemctl stop stoker-controller; controller restore {file}; systemctl start stoker-controller"
+    ));
+}
+
+#[test]
+fn a_run_that_was_saved_halfway_goes_on_from_another_machine_and_repeats_nothing() {
+    let mut lab = Lab::new(2);
+    lab.file("data", "from a source file");
+    let second = "second: {nodes: all, run: 'echo second >>/runs'}";
+    let third = "third: {nodes: all, needs: second, files: {/data: {source: data}}}";
+    lab.stack(&format!("steps: {{{GATED}, {second}, {third}}}"));
+    lab.run("deploy . --detach").ok();
+    [1, 2].into_iter().for_each(|node| lab.await_that(node, "test -e /runs"));
+    lab.run("backup saved").ok().says("root on every node");
+    assert_eq!(fs::metadata(lab.folder().join("saved")).unwrap().permissions().mode() & 0o777, 0o600);
+    lab.sh(1, "touch /go");
+    lab.start("status app --wait").await_text("second on n1: changed");
+
+    restore_elsewhere(&mut lab);
+    lab.sh(2, "touch /go");
+    lab.run("status app --wait").ok();
+    assert_eq!([1, 2].map(|node| lab.sh(node, "cat /runs /data")), ["ran\nsecond\nfrom a source file"; 2]);
+    lab.on_controller("controller exec --all -- true");
+}
+
+#[test]
+fn a_node_that_has_had_a_later_revision_is_not_taken_back_unasked() {
+    let mut lab = Lab::new(1);
+    lab.stack(
+        r#"
+drift: repair
+params: {version: {}}
+steps:
+  gate: {nodes: all, run: 'touch /waiting; until [ -e /go ]; do sleep 0.05; done'}
+  app: {nodes: all, env: {V: "{{ params.version }}"}, run: 'echo $V >>/runs', files: {/version: {content: "{{ params.version }}"}}}
+"#,
+    );
+    lab.run("deploy . -p version=1 --detach").ok();
+    lab.await_that(1, "test -e /waiting");
+    lab.run("backup saved").ok();
+    lab.run("cancel app").ok();
+    lab.sh(1, "touch /go");
+    lab.run("deploy . -p version=2").ok();
+
+    restore_elsewhere(&mut lab);
+    lab.run("status app --wait").exits(1).says("n1 has had a later run");
+    lab.run("status app").ok().says("n1: has had a later run").says("no drift is repaired");
+    lab.run("deploy . -p version=2").ok().says("2 unchanged");
+    lab.sh(1, "systemctl restart stoker-agent; echo changed >/version");
+    lab.await_that(1, "test $(cat /version) = 2");
+    lab.run("status app").ok().never_says("later run");
+    assert!(!lab.sh(1, "cat /runs").contains('1'));
+}
+
+#[test]
+fn a_backup_that_is_not_whole_is_refused_and_touches_nothing() {
+    let lab = Lab::new(1);
+    lab.run("backup saved").ok();
+    lab.run("backup nowhere/saved").exits(2).says("cannot write nowhere/saved");
+    let whole = fs::read(lab.folder().join("saved")).unwrap();
+    let mut changed = whole.clone();
+    changed[whole.len() - 100] ^= 1;
+    for (content, cause) in [
+        (&whole[..whole.len() - 70], "it is cut short"),
+        (&changed, "it is damaged"),
+        (b"name: app\n", "it is not a file that"),
+    ] {
+        lab.file("bad", content);
+        lab.run("restore bad --state-dir state").exits(2).says(cause);
+        assert!(!lab.folder().join("state").exists());
+    }
+}
+
+#[test]
+fn nodes_find_a_controller_at_an_address_that_was_advertised_beforehand() {
+    let lab = Lab::new(1);
+    let serve = "/usr/bin/controller serve --state-dir /var/lib/stoker-controller";
+    lab.reconfigure_controller(&format!("ExecStart=\nExecStart={serve} --advertise 10.77.0.2 --advertise 10.77.0.3"));
+    lab.await_that(1, "grep 10.77.0.3:7470 /var/lib/stoker-agent/identity.json");
+    lab.on_controller("systemctl stop stoker-controller; ip address flush eth0; ip address add 10.77.0.3/24 dev eth0; systemctl start stoker-controller");
+    lab.await_agent(1, "connected to 10.77.0.3:7470");
+}

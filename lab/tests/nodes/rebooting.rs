@@ -1,0 +1,73 @@
+//! `reboot: true`.
+
+use crate::harness::{Lab, kill};
+
+const BOOT: &str = "cat /proc/sys/kernel/random/boot_id";
+
+#[test]
+fn each_node_reboots_once_in_its_turn_and_the_run_goes_on() {
+    let lab = Lab::new(3);
+    // The machines share one clock. The check passes only after a boot has emptied /run.
+    lab.stack(
+        r#"
+params: {version: {default: "1"}}
+steps:
+  patch:
+    nodes: all
+    reboot: true
+    env: {VERSION: "{{ params.version }}"}
+    run: date +%s%N >>/times; touch /run/unbooted; echo "$VERSION" >"$STOKER_OUTPUTS/version"
+    outputs: [version]
+    services: {app: {exec: [sh, -c, "echo start >>/starts; exec sleep infinity"]}}
+    check: {run: 'test ! -e /run/unbooted; [ -e /back ] || date +%s%N >/back'}
+    settle: 0s
+  after: {nodes: all, files: {/after: {content: "{{ steps.patch.outputs.version | join }}"}}}
+"#,
+    );
+    let boots = || [1, 2, 3].map(|node| lab.sh(node, BOOT));
+    let before = boots();
+    lab.run("plan .").ok().says("reboot the node");
+    lab.run("deploy .").ok().says("6 changed");
+    let after = boots();
+    assert!(before.iter().zip(&after).all(|(before, after)| before != after));
+    let mut spans = [1, 2, 3].map(|node| lab.sh(node, "cat /times /back"));
+    spans.sort();
+    assert!(spans.concat().lines().is_sorted() && spans.concat().lines().count() == 6, "{spans:?}");
+    assert_eq!(lab.sh(3, "cat /starts /after"), "start\n111");
+    lab.run("logs app --step patch --node n1").ok().says("stoker: rebooting\nstoker: the node has booted\n");
+
+    lab.sh(1, "systemctl stop app");
+    lab.run("deploy .").ok().says("1 changed, 5 unchanged");
+    assert_eq!(boots(), after);
+}
+
+#[test]
+fn a_node_keeps_its_place_until_its_other_steps_are_back_and_a_rollback_waits_for_its_boot() {
+    let lab = Lab::new(2);
+    let stack = |script: &str| {
+        lab.stack(&format!(
+            "
+steps:
+  database: {{nodes: all, check: {{run: test -e /run/ready}}}}
+  patch: {{nodes: all, reboot: true, run: 'echo {script} >>/runs', check: {{run: 'test {script} = good', timeout: 0s}}}}"
+        ))
+    };
+    stack("good");
+    [1, 2].iter().for_each(|node| drop(lab.sh(*node, "touch /run/ready")));
+    let deploy = lab.start("deploy .");
+    deploy.await_text("the step app/database is not back after the reboot");
+    let first = if lab.holds(1, "test -e /runs") { 1 } else { 2 };
+    kill(&lab.cluster.controller, "stoker-controller");
+    lab.cluster.await_state(lab.node(3 - first), "online").unwrap();
+    assert!(!lab.holds(3 - first, "test -e /runs"));
+    for node in [3 - first, first] {
+        lab.sh(node, "echo 'f /run/ready' >/etc/tmpfiles.d/ready.conf; touch /run/ready");
+    }
+    deploy.wait().ok();
+
+    stack("bad");
+    lab.run("deploy .").exits(1).says("the rollback of app to revision 1 succeeded").never_says("skipped");
+    let mut runs = [1, 2].map(|node| lab.sh(node, "cat /runs"));
+    runs.sort();
+    assert_eq!(runs, ["good\n", "good\nbad\ngood\n"]);
+}
