@@ -65,6 +65,8 @@ pub struct StepRecord {
     /// The fingerprint of the last attempt, if that succeeded.
     pub applied: Option<String>,
     pub changed_at: u64,
+    /// When it last made a change of the kind that calls for a reboot.
+    pub altered_at: u64,
     /// 0 if it never has.
     pub succeeded_at: u64,
     /// The steps that it needs and that were on this node when it last applied.

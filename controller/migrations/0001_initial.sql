@@ -82,7 +82,7 @@ CREATE TABLE attempts (
     number BIGINT NOT NULL,
     step_name TEXT NOT NULL,
     log_length BIGINT NOT NULL,
-    -- 1 if the log is not shown before the result is there.
+    -- 1 while the log may hold a secret output that is not known.
     withheld BIGINT NOT NULL,
     -- NULL until the node has said how it ended.
     result BYTEA,

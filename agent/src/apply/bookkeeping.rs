@@ -25,6 +25,9 @@ pub fn begin(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {
     let record = ledger.step(key);
     record.applied = None;
     record.changed_at = now;
+    if work.alters {
+        record.altered_at = now;
+    }
     record.needs = work.needs.clone();
     record.inputs = work.inputs.own.clone();
     let held: BTreeSet<_> = record.slots.iter().map(Slot::place).collect();

@@ -91,7 +91,7 @@ async fn conclude(job: &Job, done: Result<Option<Reboot>, Failure>, bench: &mut 
     let outputs = std::mem::take(&mut bench.outputs);
     let is_command = matches!(job.work, Some(job::Work::Command(_)));
     let report = match confirm::or_revert(job, bench).await.and(done) {
-        Ok(Some(reboot)) => return Ending::Reboot(reboot),
+        Ok(Some(reboot)) => return Ending::Reboot(Reboot { outputs, ..reboot }),
         Ok(None) => {
             Report { outcome: Outcome::Changed.into(), exit_status: is_command.then_some(0), ..Report::default() }
         }

@@ -23,7 +23,7 @@ pub async fn prepare(own: &StepKey, ledger: &Ledger, bench: &Bench) -> anyhow::R
             healthy.push(key.to_string());
         }
     }
-    Ok(Reboot { boot: facts::boot()?, healthy })
+    Ok(Reboot { boot: facts::boot()?, healthy, ..Reboot::default() })
 }
 
 pub async fn await_return(reboot: &Reboot, bench: &mut Bench) -> Result<(), Failure> {

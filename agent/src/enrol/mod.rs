@@ -120,13 +120,19 @@ async fn enrol(
         }
     }
     let address = address.or(enrolled.as_ref().and_then(|enrolled| enrolled.address));
+    let named = name.is_some();
     let name = name.or(enrolled.map(|enrolled| enrolled.name)).map_or_else(facts::hostname, Ok)?;
+    let copied = Identity::load(state)?.filter(|identity| identity.machine != facts::machine());
+    ensure!(
+        named || copied.as_ref().is_none_or(|copied| copied.name != name),
+        "this machine has a copy of the state of {name}, and its host name too; pick another with --name, or pass `--name {name}` if it takes that machine's place"
+    );
 
     let verifier = Arc::new(Pinned::new(token.pin));
     let (channel, reached) =
         dial::first(&token.addresses, |endpoint| endpoint.tls_config_with_verifier(dial::tls(), verifier.clone()))
             .await?;
-    if let Some(copied) = Identity::load(state)?.filter(|identity| identity.machine != facts::machine()) {
+    if let Some(copied) = copied.filter(|copied| copied.name != name) {
         eprintln!("The identity here is a copy of {}'s, and is dropped.", copied.name);
         forget(state, None)?;
     }

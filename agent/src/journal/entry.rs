@@ -1,12 +1,13 @@
 //! One attempt's files.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
 use prost::Message;
-use stoker_proto::{Job, Report};
+use stoker_proto::{Job, Outcome, Report};
 
 use super::{AttemptId, Disk, Log};
 use crate::durable::{draft_of, found, parent};
@@ -41,6 +42,9 @@ pub struct Reboot {
     /// The node's other steps that were healthy then, each as `stack/step`.
     #[prost(string, repeated, tag = 2)]
     pub healthy: Vec<String>,
+    /// What the script gave. However the attempt ends, they are reported, so that a secret one is masked.
+    #[prost(btree_map = "string, string", tag = 3)]
+    pub outputs: BTreeMap<String, String>,
 }
 
 impl Entry {
@@ -81,7 +85,12 @@ impl Entry {
             Ending::Result(report) => report,
             Ending::Reboot(reboot) => match self.put(&self.file("reboot"), &reboot) {
                 Ok(()) => return Ok(()),
-                Err(error) => crate::worker::failed(format!("cannot record the reboot: {error}")),
+                Err(error) => Report {
+                    outcome: Outcome::Failed.into(),
+                    message: format!("cannot record the reboot: {error}"),
+                    outputs: reboot.outputs,
+                    ..Report::default()
+                },
             },
         };
         self.finish(&report).context("cannot store the result")
@@ -154,6 +163,9 @@ impl Entry {
     }
 
     pub fn finish(&self, report: &Report) -> io::Result<()> {
+        let mut outputs = self.reboot().ok().flatten().map(|reboot| reboot.outputs).unwrap_or_default();
+        outputs.extend(report.outputs.clone());
+        let report = &Report { outputs, ..report.clone() };
         let [on_disk, in_memory] = self.places.each_ref().map(|place| place.folder.join("result"));
         self.put(&on_disk, report).or_else(|error| {
             tracing::error!("cannot write {}, so it is kept in memory: {error}", on_disk.display());

@@ -41,6 +41,10 @@ impl Log {
         self.tail.extend(&head[stored..]);
         self.tail.extend(rest);
         let excess = self.tail.len().saturating_sub(TAIL);
+        if self.cut == 0 && excess > 0 {
+            // At once, for whoever follows the log, and in case the end is never written.
+            self.append(format!("{}stoker: the output is too long to keep whole\n", self.new_line()).as_bytes());
+        }
         self.cut += self.tail.drain(..excess).len() as u64;
     }
 
@@ -53,7 +57,7 @@ impl Log {
         let mut tail = Vec::from(std::mem::take(&mut self.tail));
         if self.cut > 0 {
             let torn = tail.iter().take(LONG_LINE).position(|byte| *byte == b'\n').map_or(0, |end| end + 1);
-            let (start, cut) = (if self.head_open { "\n" } else { "" }, self.cut + torn as u64);
+            let (start, cut) = (self.new_line(), self.cut + torn as u64);
             tail.splice(..torn, format!("{start}stoker: {cut} bytes of output were cut here\n").into_bytes());
         }
         self.append(&tail);
@@ -62,6 +66,11 @@ impl Log {
         {
             tracing::error!("cannot sync {}: {error}", self.path.display());
         }
+    }
+
+    /// What it takes to begin a line in the file.
+    fn new_line(&self) -> &'static str {
+        if self.head_open { "\n" } else { "" }
     }
 
     /// How many of these bytes belong to the head.

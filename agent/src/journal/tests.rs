@@ -90,7 +90,7 @@ fn a_long_log_keeps_whole_lines_of_its_head_and_tail_and_counts_the_rest() {
     let printed: String = (0..120_000).map(|line| format!("{line:099}\n")).collect();
     for piece in [777, 4096, 1 << 20] {
         let log = log_of(printed.as_bytes().chunks(piece));
-        let (head, rest) = log.split_once("stoker: ").unwrap();
+        let (head, rest) = log.split_once("stoker: the output is too long to keep whole\nstoker: ").unwrap();
         let (cut, tail) = rest.split_once(" bytes of output were cut here\n").unwrap();
         assert!(printed.starts_with(head) && printed.ends_with(tail));
         assert_eq!((head.len(), tail.len(), cut), (7_340_100, 1_048_500, "3611400"));
@@ -103,7 +103,10 @@ fn a_long_log_keeps_whole_lines_of_its_head_and_tail_and_counts_the_rest() {
 fn a_line_without_an_end_is_cut_too() {
     let line = format!("<{}>", "x".repeat(10_000_000));
     let log = log_of(line.as_bytes().chunks(65536));
-    assert_eq!(log.replace('x', ""), "<\nstoker: 1545858 bytes of output were cut here\n>");
+    assert_eq!(
+        log.replace('x', ""),
+        "<\nstoker: the output is too long to keep whole\nstoker: 1545858 bytes of output were cut here\n>"
+    );
 }
 
 #[test]

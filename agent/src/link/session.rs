@@ -32,7 +32,7 @@ type Rehearsal = Arc<tokio::sync::Mutex<Option<Ledger>>>;
 impl<H: Host> Session<H> {
     /// Says Hello on `out`, which must have room for it.
     pub fn open(worker: Arc<Worker<H>>, facts: Facts, out: mpsc::Sender<from_agent::Message>) -> anyhow::Result<Self> {
-        let held = worker.journal.held().context("cannot read the journal")?;
+        let held = worker.held().context("cannot read the journal")?;
         let unstarted = held.iter().filter(|id| !worker.journal.entry(id).started().unwrap_or(true));
         out.try_send(from_agent::Message::Hello(Hello {
             facts: Some(facts),

@@ -11,6 +11,8 @@ use crate::ledger::{Input, Ledger, Slot, StepKey, StepRecord, Version, definitio
 use crate::systemd::UnitStatus;
 use crate::{digest, files};
 
+const VOLATILE: [&str; 4] = ["/run", "/var/run", "/tmp", "/dev/shm"];
+
 /// What was found on the node.
 pub struct Observed {
     /// For each of the step's wanted files, whether it is as declared.
@@ -33,6 +35,9 @@ pub struct Work {
     pub release: Vec<Slot>,
     pub retire: Vec<(String, Leaving)>,
     pub script: bool,
+    /// It changes what a boot would find, or a step that it needs has. Starting a service does not, nor does putting
+    /// back a file that every boot loses, with all that follows from that: a reboot for it would call for the next.
+    pub alters: bool,
     /// For each service, as things stand before the script has run.
     pub actions: Vec<Action>,
     /// A service would not be as declared after a boot.
@@ -64,16 +69,10 @@ impl Work {
         changed.map(|(service, _)| &service.unit).chain(leaving.map(|(unit, _)| unit))
     }
 
-    /// Whether the job reboots the node, which is in this `boot`. Starting a service that is down needs no reboot, nor
-    /// does a retry that changes nothing.
+    /// Whether the job reboots the node, which is in this `boot`.
     pub fn reboots(&self, job: &Job, ledger: &Ledger, boot: &str) -> bool {
-        let calls_for_it = |record: &StepRecord| {
-            let need_changed =
-                |need| ledger.steps.get(need).is_some_and(|needed| needed.changed_at > record.changed_at);
-            let alters = self.script || !self.install.is_empty() || !self.write.is_empty() || !self.release.is_empty();
-            alters || record.reboot_owed.as_deref() == Some(boot) || self.needs.iter().any(need_changed)
-        };
-        job.reboot && ledger.steps.get(&StepKey::of(job)).is_none_or(calls_for_it)
+        let owed = |record: &StepRecord| record.reboot_owed.as_deref() == Some(boot);
+        job.reboot && (self.alters || ledger.steps.get(&StepKey::of(job)).is_none_or(owed))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -113,6 +112,13 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
     let own_file_differs = write.iter().any(|at| wanted.get(*at).is_some_and(|wanted| wanted.slot.unit.is_none()));
     let spent = step.once && record.outputs.is_some();
     let script = !step.run.is_empty() && !spent && (due || own_file_differs || !observed.missing.is_empty());
+
+    let lasts = |wanted: &files::Wanted| !VOLATILE.iter().any(|folder| wanted.slot.path.starts_with(folder));
+    let alters = (script && record.applied.as_ref() != Some(&fingerprint))
+        || !observed.missing.is_empty()
+        || !release.is_empty()
+        || write.iter().filter_map(|at| wanted.get(*at)).any(lasts)
+        || needs.iter().filter_map(|need| ledger.steps.get(need)).any(|needed| needed.altered_at > record.changed_at);
 
     let mut own = Drafts { record, now: ledger.clock + 1, inputs: BTreeMap::new() };
     let held: BTreeSet<_> = record.slots.iter().map(Slot::place).collect();
@@ -163,6 +169,7 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
         release,
         retire: retirements(key, step, record, &inputs, ledger),
         script,
+        alters,
         actions: services().map(|(service, status)| inputs.action(service, status, ledger)).collect(),
         boot_differs: services().any(|(service, status)| status.boot_differs(!service.stopped)),
         inputs,

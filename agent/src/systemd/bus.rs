@@ -48,14 +48,17 @@ impl Bus {
     where
         F: Future<Output = anyhow::Result<T>>,
     {
-        let mut deadline = None;
+        let mut failing_since = None;
         loop {
+            let began = Instant::now();
             let answer = match self.connection().await {
                 Ok(systemd) => calls(systemd).await,
                 Err(error) => Err(error),
             };
+            // The bus gives a call up after 25 s, so a try that lasted longer was waiting for a job, and all was well.
+            failing_since = failing_since.filter(|_| began.elapsed() < PATIENCE / 2);
             if !answer.as_ref().is_err_and(is_passing)
-                || *deadline.get_or_insert(Instant::now() + PATIENCE) < Instant::now()
+                || failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE
             {
                 return answer;
             }
@@ -82,7 +85,7 @@ impl Bus {
                 while systemd.has_job(unit).await? {
                     sleep(BETWEEN_TRIES).await;
                 }
-                if matches!(verb, Verb::Restart) && systemd.status(unit).await?.invocation != before.invocation {
+                if !matches!(verb, Verb::Stop) && systemd.status(unit).await?.invocation != before.invocation {
                     return Ok(true);
                 }
             }

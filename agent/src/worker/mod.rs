@@ -4,7 +4,7 @@
 mod host;
 mod node;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -92,6 +92,11 @@ impl<H: Host> Worker<H> {
         self.ended.send_replace(());
     }
 
+    /// The attempts that have not been acknowledged. One that waits to begin is not in the journal yet.
+    pub fn held(&self) -> std::io::Result<BTreeSet<AttemptId>> {
+        Ok(self.journal.held()?.into_iter().chain(self.attempts().keys().cloned()).collect())
+    }
+
     /// Wakes when an attempt's log, wait or result has changed.
     pub fn progress(&self) -> watch::Receiver<()> {
         self.progress.subscribe()
@@ -142,12 +147,16 @@ impl<H: Host> Worker<H> {
         let (entry, waiting) = (self.journal.entry(&id), |reason: &str| self.set_waiting(&id, reason));
         let mut turn = None;
         let launch = async {
-            if !entry.started()? {
+            // A unit that the last agent started may begin, and even be settled, during any of these waits.
+            let unbegun = || anyhow::Ok(!entry.started()? && self.result(&id).is_none());
+            if unbegun()? {
                 self.host.await_readiness(&job, &waiting).await?;
             }
             turn = Some(self.await_turn(&id).await);
-            if !entry.started()? {
+            if unbegun()? {
                 self.host.fetch_files(&job, &waiting).await?;
+            }
+            if unbegun()? {
                 entry.record(&job).context("cannot record the attempt in the journal")?;
                 self.host.start_unit(&id, &job, false).await?;
             }
@@ -160,7 +169,7 @@ impl<H: Host> Worker<H> {
         };
         waiting("");
         // Whoever makes the start mark writes the result. Without the mark, a unit may be running after all.
-        let own_result = match unlaunched {
+        let own_result = match unlaunched.filter(|_| self.result(&id).is_none()) {
             Some(report) if entry.mark_started().unwrap_or_else(|_| matches!(entry.job(), Ok(None))) => Some(report),
             _ => self.follow(&id, &entry, cancelled).await,
         };
@@ -252,6 +261,6 @@ fn report(outcome: Outcome, message: String) -> Report {
     Report { outcome: outcome.into(), message, ..Report::default() }
 }
 
-pub(crate) fn failed(message: String) -> Report {
+fn failed(message: String) -> Report {
     report(Outcome::Failed, message)
 }

@@ -127,7 +127,7 @@ impl Outage {
         self.since = None;
     }
 
-    fn is_long(&self) -> bool {
+    pub fn is_long(&self) -> bool {
         self.since.is_some_and(|since| since.elapsed() > PATIENCE)
     }
 }

@@ -22,7 +22,7 @@ pub async fn upload(client: &Client, blobs: &BTreeMap<String, (Blob, PathBuf)>) 
         return Ok(());
     }
     // What an earlier try left may have come from a file that was changing. The controller has then dropped it.
-    let mut second_try = false;
+    let (mut second_try, mut outage, mut least) = (false, Outage::default(), u64::MAX);
     loop {
         let digests = &Digests { digests: blobs.keys().cloned().collect() };
         let offsets = client
@@ -35,8 +35,11 @@ pub async fn upload(client: &Client, blobs: &BTreeMap<String, (Blob, PathBuf)>) 
         if missing.is_empty() {
             return Ok(());
         }
-        let size =
-            indicatif::HumanBytes(missing.iter().map(|((blob, _), offset)| blob.size.saturating_sub(*offset)).sum());
+        let left = missing.iter().map(|((blob, _), offset)| blob.size.saturating_sub(*offset)).sum();
+        if left < least {
+            (outage, least) = (Outage::default(), left);
+        }
+        let size = indicatif::HumanBytes(left);
         let rest = if missing.iter().any(|(_, offset)| *offset > 0) { "the rest of " } else { "" };
         text::say(format!("sending {rest}{} ({size}) to the controller", text::count(missing.len(), "file")));
 
@@ -45,7 +48,8 @@ pub async fn upload(client: &Client, blobs: &BTreeMap<String, (Blob, PathBuf)>) 
         match tokio::try_join!(read(missing, parts), send)?.1 {
             Ok(_) => return Ok(()),
             Err(status) if status.code() == Code::DataLoss && !std::mem::replace(&mut second_try, true) => {}
-            Err(status) => Outage::default().wait_out(status, text::say).await?,
+            Err(status) if outage.is_long() => return Err(status.into()),
+            Err(status) => outage.wait_out(status, text::say).await?,
         }
     }
 }

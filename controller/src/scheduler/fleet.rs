@@ -46,6 +46,8 @@ struct Rival {
     /// When it last dialled, on the steady clock.
     seen: Duration,
     other_machine: bool,
+    /// It was the node before the boot that is now connected, and both are running.
+    is_original: bool,
 }
 
 impl Node {
@@ -140,7 +142,9 @@ impl Fleet {
             return Err(denied("has been revoked"));
         }
         let is_this = |node: &Node| node.record.key == key && node.record.machine == facts.machine;
-        if known.is_some_and(|node| is_this(node) && node.record.token == token.digest) {
+        if known.is_some_and(|node| {
+            is_this(node) && node.record.token == token.digest && !node.record.copies.contains(&facts.boot_id)
+        }) {
             return Ok(());
         }
         if now.wall >= token.expires_at {
@@ -149,19 +153,29 @@ impl Fleet {
         if token.uses.is_some_and(|uses| token.used >= uses) {
             return Err(denied("is used up"));
         }
-        if known.is_some_and(|node| !is_this(node)) {
+        // With the key and a token, another machine may take the place of one that is gone, as when a disk has moved.
+        let succeeds = |node: &Node| node.record.key == key && node.offline_since.is_some();
+        if known.is_some_and(|node| !is_this(node) && !succeeds(node)) {
             return Err(Refusal::Denied(format!(
                 "the name {name} is taken by another machine; pick one with --name, or free it with `controller node remove {name}`"
             )));
         }
         let (machine, (address, facts)) = (facts.machine.clone(), read_facts(facts)?);
+        // The stream that is open says which boot is the node, and a copy's joining must not change that.
+        let facts = known.filter(|node| node.offline_since.is_none()).map_or(facts, |node| node.record.facts.clone());
         token.used += 1;
         let record = NodeRecord {
             name: name.clone(),
             labels: token.labels.clone(),
             key,
             machine,
-            copies: known.map(|node| node.record.copies.clone()).unwrap_or_default(),
+            copies: known
+                .iter()
+                .flat_map(|node| &node.record.copies)
+                .filter(|boot| **boot != facts.boot_id)
+                .cloned()
+                .collect(),
+            previous_boot: String::new(),
             token: token.digest.clone(),
             address,
             facts,
@@ -182,6 +196,9 @@ impl Fleet {
     ) -> Result<(), Refusal> {
         let (node, address, facts) = self.recognise(name, key, facts, now, effects)?;
         if (&address, &facts) != (&node.record.address, &node.record.facts) {
+            if facts.boot_id != node.record.facts.boot_id {
+                node.record.previous_boot.clone_from(&node.record.facts.boot_id);
+            }
             (node.record.address, node.record.facts) = (address, facts);
             effects.records.push(Record::Node(node.record.clone()));
         }
@@ -206,8 +223,13 @@ impl Fleet {
                 effects.warnings.push(format!("a copy of {name} dials from {address}"));
             }
             Refusal::Denied(format!(
-                "this machine has a copy of the state of {name}, and gets no work; run `stoker-agent leave` here, and join with a token"
+                "this machine has a copy of the state of {name}, and gets no work; run `stoker-agent leave` here and join with a token or, if it takes that machine's place, `stoker-agent join TOKEN --name {name}`"
             ))
+        } else if node.rivals.iter().any(|rival| rival.boot == boot && rival.is_original) {
+            effects.warnings.push(format!("the machine at {} is a copy of {name}", node.record.address));
+            push_bounded(&mut node.record.copies, node.record.facts.boot_id.clone());
+            node.rivals.retain(|rival| rival.boot != boot);
+            return Ok((node, address, facts));
         } else if node.offline_since.is_none() && boot != node.record.facts.boot_id {
             // After a power cut the old stream is dead, and writing to it is the quickest way to find that out.
             effects.messages.push((name.clone(), Message::RollCall(boot.clone())));
@@ -216,18 +238,22 @@ impl Fleet {
             return Ok((node, address, facts));
         };
         node.rivals.retain(|rival| rival.boot != boot);
-        push_bounded(&mut node.rivals, Rival { boot, address, seen: now.steady, other_machine });
+        push_bounded(&mut node.rivals, Rival { boot, address, seen: now.steady, other_machine, is_original: false });
         Err(refusal)
     }
 
-    /// The node has answered a roll call, so that other boot is running at the same time.
+    /// The node has answered a roll call, so that other boot is running at the same time. The later of the two is the
+    /// copy. If that is the one that is connected, the other takes over when it next dials.
     pub(super) fn answered(&mut self, name: &NodeName, boot: String, effects: &mut Effects) {
         if let Some(node) = self.nodes.get_mut(name).filter(|node| !node.record.copies.contains(&boot))
-            && let Some(rival) = node.rivals.iter().find(|rival| rival.boot == boot)
+            && let Some(rival) = node.rivals.iter_mut().find(|rival| rival.boot == boot)
         {
-            effects.warnings.push(format!("a copy of {name} dials from {}", rival.address));
-            push_bounded(&mut node.record.copies, boot);
-            effects.records.push(Record::Node(node.record.clone()));
+            rival.is_original = boot == node.record.previous_boot;
+            if !rival.is_original {
+                effects.warnings.push(format!("a copy of {name} dials from {}", rival.address));
+                push_bounded(&mut node.record.copies, boot);
+                effects.records.push(Record::Node(node.record.clone()));
+            }
         }
     }
 

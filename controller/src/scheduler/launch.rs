@@ -181,7 +181,8 @@ impl Scheduler {
         if !order.allow_removal {
             guard_removals(stack, &ids)?;
         }
-        let (id, unasked, operators) = (order.id.clone(), cause.is_unasked(), cause.is_an_operators());
+        let (id, unasked, own_rollback) =
+            (order.id.clone(), cause.is_unasked(), matches!(cause, Cause::AutomaticRollback { .. }));
         let record = self.run_record(order, Subject::Stack { name: name.clone(), revision, cause }, ids.clone());
         let run = Run::accept(record, plan.clone(), Some(stack), &self.world)?;
 
@@ -197,7 +198,10 @@ impl Scheduler {
             }
             stack.plans.retain(|kept, _| stack.record.trail.last() == Some(kept));
             stack.plans.insert(revision, plan);
-            if operators {
+            if own_rollback {
+                // No more than one: a restored controller's rollback must stay behind the runs that it has lost.
+                stack.record.generation = stack.record.generation.saturating_add(1);
+            } else if !unasked {
                 stack.next_generation(now);
                 dropped = stack.drop_old_revisions();
             }

@@ -125,7 +125,7 @@ struct World {
     now: Now,
     fleet: Fleet,
     stacks: BTreeMap<StackName, Stack>,
-    open: HashMap<AttemptKey, OpenAttempt>,
+    open: BTreeMap<AttemptKey, OpenAttempt>,
     /// The nodes that a running attempt makes unavailable, with its run and step.
     disrupted: HashMap<NodeName, HashSet<(RunId, usize)>>,
     /// Every secret that there has been: an old one may be in an old log, or still on a node.

@@ -23,20 +23,17 @@ impl Scheduler {
             self.world.now,
             &mut self.world.effects,
         )?;
-        let (mut resume, mut unwanted) = (Vec::new(), Vec::new());
-        for attempt in hello.held {
-            let key = AttemptKey::new(node, &attempt);
-            let open = key.as_ref().and_then(|key| self.world.open.get(key));
-            let wanted = key.is_some_and(|key| self.runs.get(&key.run).is_some_and(|run| run.is_running(&key)));
-            // One that the controller has no record of is from before a restore. Nobody gave that up, so it may finish.
-            if !wanted && (open.is_some() || hello.unstarted.contains(&attempt)) {
-                unwanted.push(attempt.clone());
-            }
-            resume.push(welcome::Resume {
-                attempt: Some(attempt),
-                offset: open.map_or(u64::MAX, |open| open.log_length),
-            });
-        }
+        let is_running = |key: &AttemptKey| self.runs.get(&key.run).is_some_and(|run| run.is_running(key));
+        let open = |attempt: &Attempt| self.world.open.get(&AttemptKey::new(node, attempt)?);
+        // One that has begun and that the controller has no record of is from before a restore, and may finish.
+        let unknown = hello.unstarted.into_iter().filter(|attempt| open(attempt).is_none());
+        let given_up = self.open_on(node).filter(|key| !is_running(key)).map(AttemptKey::attempt);
+        let unwanted: Vec<_> = given_up.chain(unknown).collect();
+        let resume = |attempt| welcome::Resume {
+            offset: open(&attempt).map_or(u64::MAX, |open| open.log_length),
+            attempt: Some(attempt),
+        };
+        let resume = hello.held.into_iter().map(resume).collect();
         let spread_ms = self.world.fleet.spread().as_millis() as u64;
         self.world.send(node, to_agent::Message::Welcome(Welcome { resume, spread_ms, ..Welcome::default() }));
         // Given up while the node was away. One that has finished keeps its true result.
@@ -48,6 +45,11 @@ impl Scheduler {
         }
         self.each_run(|run, world| run.node_connected(node, world));
         Ok(())
+    }
+
+    fn open_on(&self, node: &NodeName) -> impl Iterator<Item = &AttemptKey> {
+        let first = AttemptKey { node: node.clone(), run: [0; 6].into(), step: 0, number: 0 };
+        self.world.open.range(first..).map(|(key, _)| key).take_while(move |key| key.node == *node)
     }
 
     /// A node that is ahead of a restored controller must not be taken back to an older revision unasked.

@@ -90,6 +90,8 @@ pub struct NodeRecord {
     pub machine: String,
     /// The ids of boots that dialled as this node while it was connected from another.
     pub copies: Vec<String>,
+    /// The id of the boot before the one in its facts.
+    pub previous_boot: String,
     /// The digest of the token that enrolled it.
     pub token: String,
     pub address: String,
@@ -247,10 +249,6 @@ impl Cause {
     pub fn is_unasked(&self) -> bool {
         matches!(self, Self::CatchUp | Self::Repair)
     }
-
-    pub fn is_an_operators(&self) -> bool {
-        matches!(self, Self::Deploy { .. } | Self::Rollback | Self::Destroy)
-    }
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -344,6 +342,15 @@ pub struct TaskRecord {
     pub admitted: bool,
     pub started_at: Option<i64>,
     pub ended_at: Option<i64>,
+}
+
+impl TaskRecord {
+    /// Of an attempt whose unit did not live to report. Its log may hold a secret output that nothing would mask.
+    pub fn may_have_lost_outputs(&self) -> bool {
+        matches!(self.state, TaskState::Interrupted | TaskState::Cancelled)
+            && self.outputs.is_empty()
+            && self.tail.is_empty()
+    }
 }
 
 /// Names an attempt in the whole fleet. The node always comes from a certificate.

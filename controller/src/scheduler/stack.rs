@@ -108,10 +108,11 @@ impl Stack {
         }
     }
 
-    /// For an operator's run. The time of day makes it later than the generations that a restore has lost.
+    /// For an operator's run. It leaves room for a rollback of the last, and the time of day makes it later than the
+    /// generations that a restore has lost.
     pub(super) fn next_generation(&mut self, now: Now) {
         let latest = std::mem::take(&mut self.record.ahead).into_values().fold(self.record.generation, i64::max);
-        self.record.generation = latest.saturating_add(1).max(now.wall);
+        self.record.generation = latest.saturating_add(2).max(now.wall);
     }
 
     pub fn keeps(&self, revision: u32) -> Result<(), Refusal> {

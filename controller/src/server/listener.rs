@@ -1,4 +1,4 @@
-//! Accepts connections, and bounds those of strangers: callers who have shown no certificate, or not yet.
+//! Accepts connections, and bounds those of strangers: callers who have not, or not yet, shown a valid certificate.
 
 use std::collections::HashMap;
 use std::io;
@@ -147,7 +147,11 @@ impl Connection {
         let stream = tokio::time::timeout(HANDSHAKE, acceptor.accept(stream)).await??;
         let caller = stream.get_ref().1.peer_certificates().and_then(|chain| Caller::of(chain.first()?));
         let peer = Arc::new(Peer { origin: seat.1, caller, since: OffsetDateTime::now_utc() });
-        let stranger = peer.caller.is_none().then(|| (seat, Box::pin(tokio::time::sleep(STRANGERS_STAY))));
+        let stranger = peer
+            .caller
+            .as_ref()
+            .is_none_or(|caller| caller.expires < peer.since)
+            .then(|| (seat, Box::pin(tokio::time::sleep(STRANGERS_STAY))));
         Ok(Self { stream, peer, stranger })
     }
 

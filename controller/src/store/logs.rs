@@ -30,7 +30,7 @@ fn attempt((run, step, node, number, step_name, log_length, ended): Row) -> anyh
 
 impl Store {
     pub async fn attempts_of_run(&self, run: &RunId) -> anyhow::Result<Vec<StoredAttempt>> {
-        let select = "SELECT run, step, node, number, step_name, CASE WHEN withheld = 1 AND result IS NULL THEN 0 ELSE log_length END,
+        let select = "SELECT run, step, node, number, step_name, CASE WHEN withheld = 1 THEN 0 ELSE log_length END,
                              CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
                       FROM attempts WHERE run = $1 ORDER BY step, node, number";
         let rows: Vec<Row> = query_as(select).bind(run.to_string()).fetch_all(&self.readers).await?;
@@ -39,7 +39,7 @@ impl Store {
 
     /// For each step and node, the attempts of the last run that made any there. The oldest come first.
     pub async fn latest_attempts(&self, stack: &StackName) -> anyhow::Result<Vec<StoredAttempt>> {
-        let select = "SELECT run, step, node, number, step_name, CASE WHEN withheld = 1 AND result IS NULL THEN 0 ELSE log_length END,
+        let select = "SELECT run, step, node, number, step_name, CASE WHEN withheld = 1 THEN 0 ELSE log_length END,
                              CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
                       FROM attempts JOIN runs ON runs.id = run WHERE stack = $1 AND former = 0 ORDER BY sequence, step, node, number";
         let mut rows: Vec<Row> = query_as(select).bind(&**stack).fetch_all(&self.readers).await?;

@@ -85,7 +85,8 @@ impl Store {
                     .bind(start + i64::try_from(data.len())?)
             }
             Record::Ended { key, result } => {
-                bind_key!(query("UPDATE attempts SET result = $5 WHERE run = $1 AND step = $2 AND node = $3 AND number = $4"), key).bind(self.encode(result)?)
+                let update = "UPDATE attempts SET result = $5, withheld = withheld * $6 WHERE run = $1 AND step = $2 AND node = $3 AND number = $4";
+                bind_key!(query(update), key).bind(self.encode(result)?).bind(i64::from(result.may_have_lost_outputs()))
             }
         };
         statement.execute(database).await?;

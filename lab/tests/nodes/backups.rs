@@ -66,6 +66,25 @@ steps:
 }
 
 #[test]
+fn a_run_that_was_rolled_back_after_the_backup_does_not_succeed_on_its_old_results() {
+    let mut lab = Lab::new(1);
+    lab.deploy("steps: {app: {nodes: all, files: {/version: {content: one}}}}").ok();
+    lab.stop_agent(1);
+    lab.stack(&format!(
+        "steps: {{app: {{nodes: all, files: {{/version: {{content: two}}}}}}, {}}}",
+        GATED.replace("echo through", "false")
+    ));
+    lab.run("deploy . --detach").ok();
+    lab.run("backup saved").ok();
+    lab.sh(1, "touch /go; systemctl start stoker-agent");
+    lab.run("status app --wait").exits(1).says("the rollback of app to revision 1 succeeded");
+
+    restore_elsewhere(&mut lab);
+    lab.run("status app --wait").exits(1).says("n1 has had a later run").never_says("changed");
+    assert_eq!(lab.sh(1, "cat /version /runs"), "oneran\n");
+}
+
+#[test]
 fn a_backup_that_is_not_whole_is_refused_and_touches_nothing() {
     let lab = Lab::new(1);
     lab.run("backup saved").ok();

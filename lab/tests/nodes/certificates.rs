@@ -82,13 +82,11 @@ fn removing_a_node_cuts_it_off_and_a_machine_that_takes_its_name_inherits_nothin
     assert!(!lab.holds(1, "test -e /second"));
 }
 
-/// Gives node 2 the state of node 1, and waits until it has been flagged.
+/// Gives node 2 the state of node 1.
 fn copy_state(lab: &Lab, also: &str) {
-    lab.cluster.enrol(&lab.cluster.nodes[..1], &[]).unwrap();
     lab.sh(1, &format!("tar -C / -cf /copy.tar {STATE} {also}"));
     lab.node(2).copy(&lab.node(1).on_disk("/copy.tar"), "/tmp").unwrap();
     lab.sh(2, "systemctl stop stoker-agent; tar -C / -xf /tmp/copy.tar; systemctl start stoker-agent");
-    lab.await_agent(2, "this machine has a copy of the state of n1, and gets no work");
 }
 
 fn assert_copy_gets_no_work(lab: &Lab) {
@@ -105,6 +103,7 @@ fn assert_copy_gets_no_work(lab: &Lab) {
 #[test]
 fn a_copy_of_a_nodes_state_gets_no_work_and_becomes_a_node_of_its_own_by_joining() {
     let lab = Lab::unenrolled(2);
+    lab.cluster.enrol(&lab.cluster.nodes[..1], &[]).unwrap();
     copy_state(&lab, "");
     assert_copy_gets_no_work(&lab);
     lab.cluster.enrol(&lab.cluster.nodes[1..], &[]).unwrap();
@@ -115,9 +114,36 @@ fn a_copy_of_a_nodes_state_gets_no_work_and_becomes_a_node_of_its_own_by_joining
 #[test]
 fn a_copy_with_the_machines_id_too_is_known_by_running_beside_it_and_cannot_make_it_leave() {
     let lab = Lab::unenrolled(2);
+    lab.cluster.enrol(&lab.cluster.nodes[..1], &[]).unwrap();
     copy_state(&lab, "/etc/machine-id");
+    lab.await_agent(2, "this machine has a copy of the state of n1, and gets no work");
     lab.on_controller("systemctl restart stoker-controller");
     assert_copy_gets_no_work(&lab);
     lab.sh(2, "stoker-agent leave");
     lab.run("exec --all -- true").ok();
+}
+
+#[test]
+fn a_copy_that_has_slipped_in_while_the_node_was_away_gives_way_when_it_returns() {
+    let lab = Lab::unenrolled(2);
+    lab.cluster.enrol(&lab.cluster.nodes[..1], &[]).unwrap();
+    lab.stop_agent(1);
+    copy_state(&lab, "/etc/machine-id");
+    lab.await_agent(2, "connected to");
+    lab.sh(1, "systemctl start stoker-agent");
+    lab.await_agent(2, "gets no work");
+    assert_copy_gets_no_work(&lab);
+}
+
+#[test]
+fn a_node_whose_disk_has_moved_to_other_hardware_takes_its_own_place_with_a_token() {
+    let lab = Lab::new(1);
+    lab.deploy("steps: {a: {nodes: all, once: true, run: 'echo ran >>/runs'}}").ok();
+    lab.sh(1, "systemd-id128 new >/etc/machine-id; systemctl restart stoker-agent");
+    lab.await_agent(1, "gets no work");
+    let join = format!("stoker-agent join {}", lab.cluster.token(&[]).unwrap());
+    lab.try_on(lab.node(1), &join).exits(1).says("pass `--name n1` if it takes that machine's place");
+    lab.sh(1, &format!("{join} --name n1"));
+    assert_eq!(lab.run("status app --json").json()["nodes"][0]["steps"][0]["name"], "a");
+    lab.run("deploy .").ok().says("1 unchanged");
 }

@@ -49,7 +49,7 @@ fn a_step_that_prints_a_gigabyte_keeps_its_status_and_the_ends_of_its_log() {
     let log = lab.run("logs app --step a --node n1").ok().stdout;
     let telling: Vec<_> = log.lines().filter(|line| !line.starts_with('x')).collect();
     assert!(
-        matches!(telling[..], ["first", cut, "last", _] if cut.ends_with(" bytes of output were cut here")),
+        matches!(telling[..], ["first", _, cut, "last", _] if cut.ends_with(" bytes of output were cut here")),
         "{telling:?}"
     );
     assert!((7 << 20..9 << 20).contains(&log.len()));
@@ -86,7 +86,10 @@ fn an_endless_line_and_bytes_that_are_no_text_keep_the_status_and_cannot_act_on_
         assert_eq!(printed.chars().find(|character| character.is_control() && *character != '\n'), None);
     }
     let log = lab.run("logs app --step a --node n1").ok().stdout.replace(['x', '\n'], "");
-    assert!(log.starts_with("<stoker: 15") && log.contains(" bytes of output were cut here>caf"), "{log}");
+    assert!(
+        log.starts_with("<stoker: the output is too long") && log.contains(" bytes of output were cut here>caf"),
+        "{log}"
+    );
 
     let outputs = "steps: {b: {nodes: all, outputs: [x], run: 'head -c 2M /dev/zero >\"$STOKER_OUTPUTS/x\"'}}";
     lab.deploy(outputs).exits(1).says("outputs may hold 1024 KiB together");

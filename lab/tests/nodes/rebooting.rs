@@ -71,3 +71,23 @@ steps:
     runs.sort();
     assert_eq!(runs, ["good\n", "good\nbad\ngood\n"]);
 }
+
+#[test]
+fn a_file_that_every_boot_loses_asks_for_no_further_reboot_and_a_secret_output_stays_masked_over_one() {
+    let lab = Lab::new(1);
+    let stack = |setting: &str| {
+        let files = format!("{{/run/lost: {{content: x}}, /etc/setting: {{content: {setting}}}}}");
+        format!("steps: {{a: {{nodes: all, files: {files}, run: 'true'}}, b: {{nodes: all, needs: a, reboot: true}}}}")
+    };
+    lab.deploy(&stack("one")).ok();
+    let boot = lab.sh(1, BOOT);
+    lab.run("deploy .").ok();
+    assert_eq!(lab.sh(1, BOOT), boot);
+    lab.deploy(&stack("two")).ok();
+    assert_ne!(lab.sh(1, BOOT), boot);
+
+    let script = "echo tok$((6*7))en | tee $STOKER_OUTPUTS/t";
+    lab.stack(&format!("steps: {{c: {{nodes: all, reboot: true, run: '{script}', outputs: {{t: {{secret: true}}}}, check: {{run: 'false', timeout: 0s}}}}}}"));
+    lab.run("deploy . --no-rollback").exits(1).says("the check did not pass");
+    lab.run("logs app --step c").ok().says("***").never_says("tok42en");
+}

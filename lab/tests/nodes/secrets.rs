@@ -136,3 +136,15 @@ fn an_ordinary_user_of_a_node_finds_no_secret() {
     lab.stack(&STACK.replace("exec: [sleep, infinity]", "exec: [sleep, '{{ steps.make.outputs.token[0] }}']"));
     lab.run("deploy . -p password=@password").exits(2).says("pass it in `env`");
 }
+
+#[test]
+fn a_log_stays_hidden_if_its_secret_output_was_lost_in_a_power_cut() {
+    let lab = Lab::new(1);
+    let script = "echo tok$((6*7))en | tee $STOKER_OUTPUTS/t; sleep infinity";
+    lab.stack(&format!("steps: {{a: {{nodes: all, run: '{script}', outputs: {{t: {{secret: true}}}}}}}}"));
+    let deploy = lab.start("deploy .");
+    lab.await_that(1, "grep tok42en /var/lib/stoker-agent/attempts/*/log");
+    lab.node(1).cut_power().and_then(|()| lab.node(1).power_on()).unwrap();
+    deploy.wait().exits(1).says("a was interrupted on n1").never_says("tok42en");
+    lab.run("logs app").ok().never_says("tok42en");
+}

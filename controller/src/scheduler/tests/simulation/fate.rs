@@ -42,7 +42,7 @@ impl Fate {
             Crashes::At(point, blow) if point == state.points => Some(blow),
             _ => None,
         };
-        state.points += 1;
+        state.points += usize::from(!matches!(state.crashes, Crashes::Never));
         state.blows += usize::from(blow.is_some());
         blow
     }
@@ -51,7 +51,7 @@ impl Fate {
         self.0.lock().unwrap().crashes = Crashes::Never;
     }
 
-    /// How many points there have been, and how many crashes.
+    /// How many points there have been at which a crash could come, and how many crashes.
     pub fn counts(&self) -> (usize, usize) {
         let state = self.0.lock().unwrap();
         (state.points, state.blows)

@@ -65,14 +65,14 @@ pub fn promise(schedule: &Schedule) {
         let (truths, never) = (schedule.nodes[&key.node].machine.truths.borrow(), Truth::default());
         let truth = truths.get(&attempt_id(&Some(key.attempt())).unwrap()).unwrap_or(&never);
         assert!(truth.runs <= 1, "{key:?} ran twice");
-        // One that was given up before it reached its node has nothing to report.
-        let Some(result) = result else {
-            assert_eq!(truth.runs, 0, "the result of {key:?} never arrived");
-            continue;
-        };
+        let result = result.unwrap_or_else(|| panic!("the result of {key:?} never arrived"));
         assert!(is_true(result, truth), "{key:?} has an untrue result: {result:?}, for {truth:?}");
         let log = logs.get(key).map_or(&[][..], Vec::as_slice);
-        assert!(!truth.stored || truth.log_torn || log == truth.log.as_bytes(), "the log of {key:?} is not whole");
+        assert!(
+            !truth.stored || truth.log_torn || log == truth.log.as_bytes(),
+            "the log of {key:?} is {:?}, for {truth:?}",
+            String::from_utf8_lossy(log)
+        );
     }
     for run in
         schedule.bench.stored.iter().filter_map(|record| if let Record::Run(run) = record { Some(run) } else { None })

@@ -10,7 +10,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use stoker_agent::journal::{AttemptId, Ending, Log, Reboot};
+use stoker_agent::journal::{AttemptId, Disk, Ending, Log, Reboot};
 use stoker_agent::link::Session;
 use stoker_agent::worker::{Host, Worker};
 use stoker_proto::{Attempt, Facts, Job, Outcome, Report, from_agent, job, to_agent};
@@ -81,8 +81,11 @@ impl Machine {
         !system.units.is_empty() || system.reboot_asked
     }
 
-    pub fn holds_nothing(&self) -> bool {
-        self.process().journal().held().unwrap().is_empty()
+    /// The attempts that the agent holds, each with its files.
+    pub fn held(&self) -> Vec<String> {
+        let held = self.agent.iter().flat_map(|agent| agent.worker.held().unwrap());
+        held.map(|id| format!("{id}: {:?}", self.process().list(self.process().journal().entry(&id).folder())))
+            .collect()
     }
 
     /// Starts the agent if it is not running, and has it open a stream.
@@ -139,6 +142,7 @@ impl Machine {
         let units = self.system().units.clone();
         let Some((id, unit)) = self.rng.choice(units) else { return self.boot_again(true) };
         let (process, truths) = (self.process(), self.truths.clone());
+        truths.borrow_mut().entry(id.clone()).or_default();
         let begin = || (process.clone(), apply(process, id.clone(), unit.resume, truths).boxed_local());
         let (process, applying) = self.running.entry(id.clone()).or_insert_with(begin);
         let (ended, dead) = (applying.now_or_never(), process.system().is_err());
@@ -175,7 +179,16 @@ pub fn attempt_id(attempt: &Option<Attempt>) -> Option<AttemptId> {
 /// A unit's whole life. Tells whether it ended well.
 async fn apply(process: Process, id: AttemptId, resume: bool, truths: Truths) -> bool {
     let entry = process.journal().entry(&id);
-    let note = |change: &dyn Fn(&mut Truth)| change(truths.borrow_mut().entry(id.clone()).or_default());
+    // This disk can lose both names of a result that is being settled. What follows a reboot may then be done again,
+    // as it safely can, when the controller already has the result.
+    let is_repeat = resume && truths.borrow().get(&id).is_some_and(|truth| truth.stored);
+    let note = |change: &dyn Fn(&mut Truth)| {
+        truths.borrow_mut().entry(id.clone()).and_modify(|truth| {
+            if !is_repeat {
+                change(truth)
+            }
+        });
+    };
     let work = async |job: Job, mut log: Log| {
         let script = if let Some(job::Work::Apply(step)) = &job.work { step.run.as_str() } else { "" };
         if !resume {
@@ -191,7 +204,7 @@ async fn apply(process: Process, id: AttemptId, resume: bool, truths: Truths) ->
         let outcome = match script {
             _ if system.units[&id].stopping => Outcome::Cancelled,
             _ if job.reboot && !resume => {
-                return (Ending::Reboot(Reboot { boot: process.boot().into(), healthy: Vec::new() }), log);
+                return (Ending::Reboot(Reboot { boot: process.boot().into(), ..Reboot::default() }), log);
             }
             "flaky" if Attempt::from(&id).number == 1 => Outcome::Failed,
             _ => system.node.apply(&job),

@@ -111,7 +111,7 @@ fn the_promise_holds_and_every_run_ends_under_random_faults() {
 fn the_promise_holds_with_a_crash_at_each_point_in_turn() {
     let rolls_back = |schedule: &Schedule| schedule.bench.scheduler.stack("s").unwrap().record.current == 1;
     let reboots = |schedule: &Schedule| schedule.nodes.values().any(|node| node.machine.boots > 0);
-    let mut calm = (0..).map(|seed| (seed, play(seed, Crashes::Never, None)));
+    let mut calm = (0..).map(|seed| (seed, play(seed, Crashes::At(usize::MAX, Blow::Kill), None)));
     let (seed, calm) = calm.find(|(_, schedule)| rolls_back(schedule) && reboots(schedule)).unwrap();
     for (point, blow) in (0..calm.fate.counts().0).flat_map(|point| [(point, Blow::Kill), (point, Blow::PowerCut)]) {
         let schedule = try_play(seed, Crashes::At(point, blow), None).unwrap_or_else(|failure| panic!("{failure}"));

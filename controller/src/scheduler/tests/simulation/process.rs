@@ -135,7 +135,11 @@ impl Host for Process {
         Ok(())
     }
 
-    async fn fetch_files(&self, _: &Job, _: Waiting<'_>) -> anyhow::Result<()> {
+    /// One step takes a while over it, and is not in the journal meanwhile.
+    async fn fetch_files(&self, job: &Job, _: Waiting<'_>) -> anyhow::Result<()> {
+        if job.step == "b" {
+            tokio::time::sleep(std::time::Duration::from_millis(1500)).await;
+        }
         Ok(())
     }
 

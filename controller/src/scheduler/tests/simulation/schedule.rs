@@ -91,13 +91,13 @@ impl Schedule {
         self.hostile = false;
         self.nodes.values().for_each(|node| node.machine.system().files.full = false);
         for _ in 0..TURNS {
-            let settled = |node: &Node| !node.machine.is_busy() && node.machine.holds_nothing();
+            let settled = |node: &Node| !node.machine.is_busy() && node.machine.held().is_empty();
             if self.choices().is_empty() && self.is_idle() && self.nodes.values().all(settled) {
                 return;
             }
             self.turn();
         }
-        panic!("a node never let go of an attempt");
+        panic!("a node never let go of {:?}", Vec::from_iter(self.nodes.values().flat_map(|node| node.machine.held())));
     }
 
     fn is_idle(&self) -> bool {
