@@ -110,6 +110,7 @@ fn a_stack_past_a_limit_is_refused_with_the_limit() {
         ),
         (with_content(&format!("{nest}n.v ~ n.v %}}{{% endfor %}}")), "takes more than 20000000 steps"),
         (with_content(&format!("{nest}[n.v] %}}{{% endfor %}}{{{{ n.v }}}}")), "is nested more than 64 deep"),
+        (with_content("{{ [1] | tojson(indent=2000000000) }}"), "indents by at most 16"),
         (with_content("{{ [[[0] * 999] * 999] * 999 }}"), "has more than 2000000 parts"),
     ];
     for (stack, expected) in cases {

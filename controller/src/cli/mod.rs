@@ -29,6 +29,9 @@ use self::arguments::{Arguments, Command};
 use self::client::Client;
 use crate::server;
 
+/// Twice the usual stack of a main thread, so that a template which a client could render cannot overflow the server's.
+const STACK: usize = 16 << 20;
+
 /// Why a command did not do its job.
 #[derive(Debug)]
 enum Failure {
@@ -65,8 +68,12 @@ pub fn main() -> ExitCode {
         Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
-    let outcome =
-        runtime.enable_all().build().map_err(|error| Failure::Failed(error.to_string())).and_then(|runtime| {
+    let outcome = runtime
+        .enable_all()
+        .thread_stack_size(STACK)
+        .build()
+        .map_err(|error| Failure::Failed(error.to_string()))
+        .and_then(|runtime| {
             let outcome = runtime.block_on(run(arguments));
             runtime.shutdown_background();
             outcome

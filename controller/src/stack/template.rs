@@ -22,6 +22,8 @@ const MAX_OUTPUT: usize = 16 << 20;
 const MAX_PARTS: u64 = 2_000_000;
 const MAX_DEPTH: usize = 64;
 
+const MAX_INDENT: i64 = 16;
+
 /// Starts the name of a template whose text is the rest of its name. The environment then compiles it once, like a file.
 const INLINE: char = '\0';
 
@@ -142,9 +144,7 @@ impl Templates {
         environment.add_filter("join", join);
         environment
             .add_function("fail", |message: String| Err::<Value, _>(Error::new(ErrorKind::InvalidOperation, message)));
-        environment.add_filter("tojson", |state: &State, value: &Value, indent: Option<Value>, options: Kwargs| {
-            minijinja::filters::tojson(defined(state, value)?, indent, options)
-        });
+        environment.add_filter("tojson", to_json);
         environment.set_path_join_callback(|name, including| included(name, including).into());
         let files = sources.clone();
         environment.set_loader(move |name| match name.strip_prefix(INLINE) {
@@ -303,6 +303,15 @@ fn join(state: &State, items: &Value, separator: Option<&str>, options: Kwargs) 
     };
     let items = if items.is_undefined() { Err(ErrorKind::UndefinedError.into()) } else { items.try_iter() };
     Ok(items?.map(part).collect::<Result<Vec<_>, _>>()?.join(separator))
+}
+
+fn to_json(state: &State, value: &Value, indent: Option<Value>, options: Kwargs) -> Result<Value, Error> {
+    // The engine charges for an indentation only after it has made it.
+    let width = indent.clone().or(options.peek("indent")?).and_then(|width| width.as_i64());
+    if width.is_some_and(|width| width > MAX_INDENT) {
+        return Err(Error::new(ErrorKind::InvalidOperation, format!("tojson indents by at most {MAX_INDENT}")));
+    }
+    minijinja::filters::tojson(defined(state, value)?, indent, options)
 }
 
 fn defined<'a>(state: &State, value: &'a Value) -> Result<&'a Value, Error> {

@@ -71,6 +71,7 @@ fn removing_a_node_cuts_it_off_and_a_machine_that_takes_its_name_inherits_nothin
     deploy.wait().ok().says("n1: the node was removed");
     lab.sh(1, "kill -CONT $(systemctl show --value --property MainPID stoker-agent)");
     lab.await_agent(1, "n1 is not enrolled with this key");
+    assert!(lab.holds(1, "journalctl -u stoker-agent | grep -q 'not connected: this node has been removed'"));
     lab.run("node remove n1").exits(2).says("there is no node n1");
     lab.try_on(lab.node(1), "stoker-agent download 1.0.0").exits(1).says("not enrolled with this key");
 

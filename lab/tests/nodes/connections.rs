@@ -2,7 +2,16 @@
 
 use std::time::Instant;
 
+use rcgen::{CertificateParams, KeyPair};
+use stoker_proto::agent_client::AgentClient;
+use stoker_proto::enrolment_client::EnrolmentClient;
+use stoker_proto::{EnrolRequest, FromAgent, Hello, from_agent, to_agent};
+use tokio::task::JoinSet;
+use tokio_stream::StreamExt;
+use tonic::transport::Identity;
+
 use crate::harness::{GATED, Lab};
+use crate::trust::{connect, facts, on_network, read_token};
 
 #[test]
 fn both_ends_notice_a_dead_connection_and_the_run_goes_on_when_there_is_another() {
@@ -75,4 +84,47 @@ fn a_clock_that_jumps_fires_no_timeout_even_over_a_restart() {
     timers_have_fired();
     lab.sh(1, "touch /go; systemctl start stoker-agent");
     assert_eq!(deploy.wait().ok().json()["state"], "succeeded");
+}
+
+#[test]
+fn the_command_line_is_served_while_a_fleet_dials_and_each_node_is_told_to_spread_out() {
+    const FLEET: u64 = 200;
+    let lab = Lab::unenrolled(0);
+    let token = read_token(&lab.cluster.token(&[]).unwrap());
+    on_network(&lab, async || {
+        let (mut enrolment, mut fleet) = (EnrolmentClient::new(connect(&lab, None).await), JoinSet::new());
+        let mut agents = Vec::new();
+        for number in 0..FLEET {
+            let key = KeyPair::generate().unwrap();
+            let signing_request = CertificateParams::default().serialize_request(&key).unwrap().der().to_vec();
+            let request = EnrolRequest {
+                secret: token.secret.clone(),
+                name: format!("m{number}"),
+                signing_request,
+                facts: facts(),
+            };
+            let certificate = enrolment.enrol(request).await.unwrap().into_inner().certificate;
+            agents.push(AgentClient::new(
+                connect(&lab, Some(Identity::from_pem(certificate, key.serialize_pem()))).await,
+            ));
+        }
+        let listing: Vec<_> = (0..5).map(|_| lab.start("nodes --json")).collect();
+        for mut agent in agents {
+            let hello =
+                FromAgent { message: Some(from_agent::Message::Hello(Hello { facts: facts(), ..Hello::default() })) };
+            fleet.spawn(async move {
+                let mut stream =
+                    agent.attach(tokio_stream::once(hello).chain(tokio_stream::pending())).await.unwrap().into_inner();
+                (stream.message().await.unwrap().unwrap().message, stream)
+            });
+        }
+        let streams = fleet.join_all().await;
+        assert!(streams.iter().all(
+            |(first, _)| matches!(first, Some(to_agent::Message::Welcome(welcome)) if welcome.spread_ms == FLEET)
+        ));
+        listing
+            .into_iter()
+            .for_each(|listed| assert_eq!(listed.wait().ok().json().as_array().unwrap().len() as u64, FLEET));
+        assert_eq!(lab.run("nodes").ok().stdout.matches("online").count() as u64, FLEET);
+    });
 }

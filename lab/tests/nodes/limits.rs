@@ -186,3 +186,18 @@ fn one_address_cannot_enrol_without_end_and_keeps_no_other_out() {
     assert!(refused_after.is_some_and(|calls| calls >= 1000), "{refused_after:?}");
     lab.cluster.enrol(&lab.cluster.nodes, &[]).unwrap();
 }
+
+#[test]
+fn the_server_deletes_old_logs_by_itself() {
+    let lab = Lab::new(1);
+    let deploy = |version| lab.deploy(&format!("steps: {{a: {{nodes: all, run: 'echo version {version}'}}}}")).ok();
+    (1..=21).for_each(|version| drop(deploy(version)));
+    let history = lab.run("history app --json").json();
+    let log = |run: usize| lab.run(&format!("logs {}", history[run]["run"].as_str().unwrap())).ok().stdout;
+    // It looks when it starts, and then every minute.
+    lab.on_controller("systemctl restart stoker-controller");
+    until("the oldest log to go", || log(0).is_empty());
+    assert_eq!(log(1), "n1 a | version 2\n");
+    deploy(22);
+    lab.run("rollback app 1").exits(2).says("revision 1 of app is no longer kept");
+}

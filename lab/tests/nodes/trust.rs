@@ -47,7 +47,7 @@ fn identity_of(lab: &Lab, node: usize) -> Identity {
     Identity::from_pem(enrolled_as(lab, node, "certificate"), lab.sh(node, "cat /var/lib/stoker-agent/key.pem"))
 }
 
-fn read_token(text: &str) -> JoinToken {
+pub fn read_token(text: &str) -> JoinToken {
     JoinToken::decode(BASE64_URL_SAFE_NO_PAD.decode(text.strip_prefix(TOKEN_PREFIX).unwrap()).unwrap().as_slice())
         .unwrap()
 }
@@ -56,7 +56,7 @@ fn write_token(token: &JoinToken) -> String {
     format!("{TOKEN_PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(token.encode_to_vec()))
 }
 
-fn facts() -> Option<Facts> {
+pub fn facts() -> Option<Facts> {
     Some(Facts { address: "10.77.0.99".into(), ..Facts::default() })
 }
 

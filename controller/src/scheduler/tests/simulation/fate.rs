@@ -47,6 +47,12 @@ impl Fate {
         blow
     }
 
+    /// Whether the answer to a call is lost, though the call has had its effect.
+    pub fn loses_answer(&self) -> bool {
+        let state = &mut *self.0.lock().unwrap();
+        matches!(state.crashes, Crashes::Random(_)) && state.rng.u8(..40) == 0
+    }
+
     pub fn relent(&self) {
         self.0.lock().unwrap().crashes = Crashes::Never;
     }

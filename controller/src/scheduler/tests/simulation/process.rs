@@ -145,6 +145,7 @@ impl Host for Process {
 
     async fn start_unit(&self, id: &AttemptId, _: &Job, resume: bool) -> anyhow::Result<()> {
         self.point()?.units.entry(id.clone()).or_insert(Unit { resume, stopping: false });
+        anyhow::ensure!(!self.fate.loses_answer(), "systemd did not answer");
         Ok(self.point().map(drop)?)
     }
 
