@@ -306,7 +306,7 @@ fn join(state: &State, items: &Value, separator: Option<&str>, options: Kwargs) 
 }
 
 fn to_json(state: &State, value: &Value, indent: Option<Value>, options: Kwargs) -> Result<Value, Error> {
-    // The engine charges for an indentation only after it has made it.
+    // An indentation takes no fuel, so only this bounds it.
     let width = indent.clone().or(options.peek("indent")?).and_then(|width| width.as_i64());
     if width.is_some_and(|width| width > MAX_INDENT) {
         return Err(Error::new(ErrorKind::InvalidOperation, format!("tojson indents by at most {MAX_INDENT}")));
