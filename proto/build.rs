@@ -1,10 +1,12 @@
 //! Generates the API's code with protox, so that building needs no `protoc`.
 
-const FILES: [&str; 5] = ["agent", "backup", "enrolment", "job", "operator"];
+const FILES: [&str; 7] = ["agent", "backup", "enrolment", "event", "feed", "job", "operator"];
 
 /// Messages that can hold a secret. `src/lib.rs` gives each a `Debug` that shows no field.
-const OPAQUE: [&str; 12] = [
+const OPAQUE: [&str; 14] = [
     "BackupPart",
+    "Feed",
+    "Webhook",
     "CreateTokenResponse",
     "DeployRequest",
     "EnrolRequest",

@@ -46,6 +46,11 @@ impl StepKey {
     pub fn of(job: &Job) -> Self {
         Self::new(&job.stack, &job.step)
     }
+
+    /// The stack and the step.
+    pub fn parts(&self) -> (&str, &str) {
+        self.0.split_once('/').unwrap_or_default()
+    }
 }
 
 impl From<String> for StepKey {
@@ -246,6 +251,11 @@ impl Ledger {
 
     pub fn step(&mut self, key: &StepKey) -> &mut StepRecord {
         self.steps.entry(key.clone()).or_default()
+    }
+
+    pub fn note_generation(&mut self, job: &Job) {
+        let latest = self.generations.entry(job.stack.clone()).or_default();
+        *latest = job.generation.max(*latest);
     }
 
     /// Whether any step but one has the unit.

@@ -9,14 +9,13 @@
 //! 4. That unit runs [`apply`], which writes the log and the result into the journal.
 //! 5. [`link`] sends both until the controller acknowledges them.
 //!
-//! Afterwards `drift` watches what the step left, and [`health`] answers for it during a rollout.
+//! Afterwards `watch` reports on what the step left, and [`health`] answers for it during a rollout.
 
 mod applied;
 pub mod apply;
 mod blobs;
 mod cloud_init;
 mod digest;
-mod drift;
 mod durable;
 pub mod enrol;
 mod facts;
@@ -34,4 +33,5 @@ pub mod status;
 pub mod survey;
 mod systemd;
 pub mod upgrade;
+mod watch;
 pub mod worker;

@@ -11,6 +11,7 @@
 pub mod cli;
 mod config;
 mod digest;
+pub mod feed;
 pub mod names;
 pub mod plan;
 pub mod problem;

@@ -63,6 +63,8 @@ name!(NodeName, "a node's name", "-_.", 253);
 name!(StackName, "a stack's name", "-_", 63);
 name!(StepName, "a step's name", "-_", 63);
 name!(GroupName, "a group's name", "-_", 63);
+name!(FeedName, "a feed's name", "-_", 63);
+name!(WebhookName, "a webhook's name", "-_", 63);
 
 impl NodeName {
     /// Orders `n2` before `n10`.

@@ -1,13 +1,14 @@
 //! What a front end makes of its sources. Past this point nothing knows which front end it was.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use stoker_proto::job;
 
-use crate::names::{GroupName, Labels, NodeName, StepName};
+use crate::feed::Documents;
+use crate::names::{FeedName, GroupName, Labels, NodeName, StepName};
 use crate::problem::{Location, Problem};
 
 #[derive(Clone)]
@@ -15,6 +16,8 @@ pub struct Plan {
     pub groups: Vec<GroupRule>,
     /// Each node takes its steps in this order.
     pub steps: Vec<StepPlan>,
+    /// Those that its steps and outputs read.
+    pub feeds: BTreeSet<FeedName>,
     /// Drift is mended unasked.
     pub repairs_drift: bool,
     /// The values of its secret parameters.
@@ -29,6 +32,10 @@ pub struct GroupRule {
     pub select: Labels,
     pub count: Option<usize>,
     pub optional: bool,
+    /// It is a quorum: once it exists, a run adds or removes at most so many members.
+    pub grow: Option<usize>,
+    /// How long a member may be offline or unhealthy before a spare takes its place.
+    pub replace_after: Option<Duration>,
 }
 
 #[derive(Clone, Debug)]
@@ -40,6 +47,7 @@ pub struct StepPlan {
     pub waits_for: Vec<usize>,
     /// Those of them whose outputs it reads.
     pub reads_outputs_of: Vec<usize>,
+    pub reads_feeds: bool,
     /// Those that its script writes.
     pub outputs: Vec<OutputPlan>,
     /// The name that it had before.
@@ -162,7 +170,7 @@ pub type Outputs = BTreeMap<String, String>;
 /// A plan's steps, ready to be rendered for some choice of nodes.
 pub trait Recipe: Send + Sync {
     /// `ids` has, for each step, what the nodes call it. That stays the same when the step is renamed.
-    fn bind(self: Arc<Self>, members: &Members, ids: &[String]) -> Box<dyn Render>;
+    fn bind(self: Arc<Self>, members: &Members, ids: &[String], feeds: &Documents) -> Box<dyn Render>;
 }
 
 pub trait Render: Send {
@@ -212,6 +220,7 @@ impl Plan {
         Self {
             groups: Vec::new(),
             steps: Vec::new(),
+            feeds: BTreeSet::new(),
             repairs_drift: false,
             secrets: Vec::new(),
             recipe: Arc::new(Fixed(Rendered::default())),
@@ -228,16 +237,20 @@ impl Plan {
                 select,
                 count: None,
                 optional: false,
+                grow: None,
+                replace_after: None,
             }],
             steps: vec![StepPlan {
                 name: "exec".parse()?,
                 groups: vec![0],
                 waits_for: Vec::new(),
                 reads_outputs_of: Vec::new(),
+                reads_feeds: false,
                 outputs: Vec::new(),
                 was: None,
                 rollout: Rollout { max_failures: Amount::Percent(100), ..Rollout::default() },
             }],
+            feeds: BTreeSet::new(),
             repairs_drift: false,
             secrets: Vec::new(),
             recipe: Arc::new(Fixed(Rendered { work: Some(work), timeout, ..Rendered::default() })),
@@ -250,7 +263,7 @@ impl Plan {
 struct Fixed(Rendered);
 
 impl Recipe for Fixed {
-    fn bind(self: Arc<Self>, _: &Members, _: &[String]) -> Box<dyn Render> {
+    fn bind(self: Arc<Self>, _: &Members, _: &[String], _: &Documents) -> Box<dyn Render> {
         Box::new(Arc::unwrap_or_clone(self))
     }
 }

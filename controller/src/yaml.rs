@@ -133,6 +133,11 @@ impl Node {
     }
 }
 
+/// Undoes what an editor on Windows adds.
+pub fn clean_text(text: &str) -> String {
+    text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n")
+}
+
 /// Parses one document. A repeated key is an error.
 pub fn parse(file: &str, text: &str) -> Result<Node, Problem> {
     parse_document(file, text).map_err(|problem| {

@@ -44,7 +44,7 @@ fn render(module: &str, with: &str) -> Result<Vec<stoker_proto::File>, Problem> 
         index,
     };
     let members = vec![(0..4).map(member).collect()];
-    match plan.recipe.bind(&members, &["a".into()]).step(0, &member(1))?.work {
+    match plan.recipe.bind(&members, &["a".into()], &Default::default()).step(0, &member(1))?.work {
         Some(job::Work::Apply(step)) => {
             Ok(step.files.into_iter().chain(step.services.into_iter().flat_map(|service| service.files)).collect())
         }

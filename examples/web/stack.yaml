@@ -4,9 +4,10 @@ description: nginx on several nodes, behind haproxy
 params:
   version: {default: v1.0.0, description: What each server says that it is}
   servers: {type: integer, default: 2, min: 1}
+  replace_after: {default: 1m, description: How long a server may be lost or unhealthy before a spare takes its place}
 
 groups:
-  web: {select: {role: web}, count: "{{ params.servers }}"}
+  web: {select: {role: web}, count: "{{ params.servers }}", replace_after: "{{ params.replace_after }}"}
   balancer: {select: {role: balancer}, count: 1}
 
 steps:

@@ -6,9 +6,14 @@ params:
   servers: {type: integer, default: 3, min: 1}
   image: {default: null, description: "Such as docker.io/library/zookeeper:3.9. Without one, the package is used"}
   max_client_connections: {type: integer, default: 60, description: From one address}
+  replace_after: {default: 5m, description: How long a server may be lost or unhealthy before a spare takes its place}
 
 groups:
-  servers: {select: {role: zookeeper}, count: "{{ 0 if params.connect else params.servers }}"}
+  servers:
+    select: {role: zookeeper}
+    count: "{{ 0 if params.connect else params.servers }}"
+    grow: 1
+    replace_after: "{{ params.replace_after }}"
   clients: {select: {zookeeper: client}, optional: true}
 
 steps:

@@ -15,7 +15,7 @@ pub const MAX_MESSAGE: usize = 64 << 20;
 
 /// The [`Facts::abilities`] of an agent of this version. An older agent would pass over a field of a [`Job`] that it
 /// does not know, so each new one gets a name here.
-pub const ABILITIES: [&str; 5] = ["packages", "containers", "confirm", "drain", "reboot"];
+pub const ABILITIES: [&str; 6] = ["packages", "containers", "confirm", "drain", "reboot", "retire"];
 
 macro_rules! opaque {
     ($($message:ident),*) => {$(
@@ -29,6 +29,8 @@ macro_rules! opaque {
 
 opaque!(
     BackupPart,
+    Feed,
+    Webhook,
     CreateTokenResponse,
     DeployRequest,
     EnrolRequest,

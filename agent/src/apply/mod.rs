@@ -11,6 +11,7 @@ mod images;
 mod install;
 mod process;
 mod reboot;
+pub(crate) mod retire;
 mod script;
 mod services;
 mod step;
@@ -73,6 +74,9 @@ async fn begin(job: &Job, bench: &mut Bench) -> Result<Option<Reboot>, Failure> 
     if let Some(job::Work::Command(command)) = &job.work {
         let command = process::Command::new(command.arguments.clone(), &Shell::default())?;
         return command.run("the command", Some(&mut bench.log), bench.stop.arrived()).await.map(|()| None);
+    }
+    if let Some(job::Work::Retire(_)) = job.work {
+        return retire::retire(job, bench).await.map(|()| None);
     }
     if job.confirm_ms > 0 {
         confirm::prepare(job, &bench.state, &bench.entry)?;

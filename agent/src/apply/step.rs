@@ -102,8 +102,7 @@ impl Applying<'_> {
             self.ledger.units.entry(service.unit.clone()).or_insert(found);
         }
         bookkeeping::begin(&mut self.ledger, &self.key, self.step, &self.work);
-        let latest = self.ledger.generations.entry(self.job.stack.clone()).or_default();
-        *latest = self.job.generation.max(*latest);
+        self.ledger.note_generation(self.job);
         if self.reboots {
             self.ledger.step(&self.key).reboot_owed = Some(facts::boot()?);
         }

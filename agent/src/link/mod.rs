@@ -22,7 +22,7 @@ use crate::enrol::{self, Identity};
 use crate::journal::Journal;
 use crate::state::StateDir;
 use crate::worker::{Node, Worker};
-use crate::{drift, facts, status};
+use crate::{facts, status, watch};
 
 /// How many messages may wait to be sent. With the size of a log chunk, it bounds the memory of a talkative step.
 const BACKLOG: usize = 8;
@@ -83,7 +83,8 @@ async fn connect(
     let mut client = AgentClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE);
     let mut incoming = client.attach(outgoing).await.map_err(dial::refused)?.into_inner();
 
-    session.spawn(drift::report(worker.clone(), out));
+    session.spawn(watch::drift(worker.clone(), out.clone()));
+    session.spawn(watch::health(worker.clone(), out));
     while let Some(message) = incoming.message().await.map_err(dial::refused)? {
         // A kind of message that this agent does not know is from a newer controller.
         let Some(message) = message.message else { continue };

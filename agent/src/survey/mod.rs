@@ -24,7 +24,7 @@ pub(crate) fn declared(job: &Job) -> Option<Cow<'_, Step>> {
     match &job.work {
         Some(job::Work::Apply(step)) => Some(Cow::Borrowed(step)),
         Some(job::Work::Remove(shell)) => Some(Cow::Owned(Step { shell: Some(shell.clone()), ..Step::default() })),
-        Some(job::Work::Command(_)) | None => None,
+        Some(job::Work::Command(_) | job::Work::Retire(_)) | None => None,
     }
 }
 
@@ -80,6 +80,10 @@ impl Surveyor {
     /// that follows then fails with the reason.
     pub async fn inspect(self: Arc<Self>, job: Job) -> Finding {
         let inspect = async {
+            if let Some(job::Work::Retire(_)) = job.work {
+                let live = crate::apply::retire::live_units(&job, &*self.ledger()?, &self.bus).await?;
+                return Ok(Finding { unchanged: live.is_empty(), ..Finding::default() });
+            }
             let Some(step) = declared(&job) else { return Ok(Finding::default()) };
             let ledger = self.ledger()?;
             let ledger = match ledger.for_job(&job) {

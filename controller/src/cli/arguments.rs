@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::names::{self, NodeName, StackName};
+use crate::names::{self, FeedName, NodeName, StackName, WebhookName};
 
 /// Deploys software to Linux nodes, step by step, as systemd units.
 #[derive(Parser)]
@@ -98,6 +98,18 @@ pub enum Command {
     },
     /// Run one command on many nodes, each as a unit
     Exec(Exec),
+    /// Print what has happened to the fleet
+    Events {
+        /// Go on printing
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Manage the URLs that are told of events
+    #[command(subcommand)]
+    Webhook(Webhook),
+    /// Manage the documents that templates read as feeds.NAME
+    #[command(subcommand)]
+    Feed(Feed),
     /// Save the running controller's keys and database in one file
     Backup { file: PathBuf },
     /// Make this machine's state folder from a backup, while no controller runs on it
@@ -146,8 +158,83 @@ pub struct Serve {
 
 #[derive(Subcommand)]
 pub enum Node {
+    /// Show a node, and its place and health in each stack
+    Show { name: NodeName },
+    /// Change a node's labels, after showing which groups it would join and leave
+    Label {
+        name: NodeName,
+        /// The labels to set
+        #[arg(value_name = "K=V", value_parser = label, required_unless_present = "unset")]
+        labels: Vec<(String, String)>,
+        /// A label to take away; may be repeated
+        #[arg(long, value_name = "K")]
+        unset: Vec<String>,
+        /// Do not ask first
+        #[arg(short, long)]
+        yes: bool,
+        /// Only show the effect
+        #[arg(long, conflicts_with = "yes")]
+        dry_run: bool,
+    },
+    /// Have a spare take a node's place in its counted groups
+    Replace { name: NodeName },
     /// Cut a node off for good, forget what stacks had on it, and free its name. Nothing on the machine is stopped
     Remove { name: NodeName },
+}
+
+#[derive(Subcommand)]
+pub enum Webhook {
+    /// Send events to a URL from now on, and print the secret that they are signed with
+    Add {
+        name: WebhookName,
+        url: String,
+        /// Only this kind, such as group.needs_spare, or these, such as member; may be repeated
+        #[arg(long = "event", value_name = "KIND")]
+        kinds: Vec<String>,
+    },
+    /// List the webhooks, and why any is failing
+    List,
+    /// Send no more events to one
+    Remove { name: WebhookName },
+}
+
+#[derive(Subcommand)]
+pub enum Feed {
+    /// Add a feed, and fetch it
+    Add {
+        name: FeedName,
+        /// http://…, https://…, or an absolute path on the controller
+        uri: String,
+        /// The time between fetches [default: it is read once]
+        #[arg(long, value_name = "T", value_parser = duration, allow_hyphen_values = true)]
+        poll: Option<Duration>,
+        /// Each node takes a new document after a random part of this
+        #[arg(long, value_name = "T", default_value = "0s", value_parser = duration_or_zero)]
+        max_random_wait: Duration,
+        #[arg(long, value_enum, default_value_t = FeedFormat::Data)]
+        format: FeedFormat,
+    },
+    /// List the feeds
+    List,
+    /// Show a feed's last good document, and why the last fetch failed
+    Show {
+        name: FeedName,
+        /// As this node sees it
+        #[arg(long, value_name = "N")]
+        node: Option<NodeName>,
+    },
+    /// Fetch a feed now; exit with 1 unless that gives a good document
+    Refresh { name: FeedName },
+    /// Remove a feed. The stacks that read it keep the document that they have
+    Remove { name: FeedName },
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum FeedFormat {
+    /// JSON or YAML
+    Data,
+    /// Mesos's profile_matrix
+    DiskProfiles,
 }
 
 #[derive(Subcommand)]
@@ -219,6 +306,9 @@ pub struct Deploy {
     /// Remove steps that have `undo` or `once`, if the stack no longer has them
     #[arg(long)]
     pub allow_removal: bool,
+    /// A member, by name or address, to take out of its counted group; may be repeated
+    #[arg(long, value_name = "NODE")]
+    pub remove: Vec<String>,
     #[command(flatten)]
     pub following: Following,
 }
@@ -288,4 +378,8 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 
 fn lifetime(text: &str) -> Result<Duration, &'static str> {
     Some(duration(text)?).filter(|life| life.as_secs() >= 10).ok_or("a certificate must be valid for at least 10s")
+}
+
+fn duration_or_zero(text: &str) -> Result<Duration, &'static str> {
+    if humantime::parse_duration(text) == Ok(Duration::ZERO) { Ok(Duration::ZERO) } else { duration(text) }
 }

@@ -85,6 +85,7 @@ pub async fn prepare(options: &Deploy, connect: impl Future<Output = Outcome<Cli
         skip_offline: options.skip_offline,
         allow_removal: options.allow_removal,
         omitted_params: omitted.into(),
+        remove: options.remove.clone(),
     };
     Ok((client, Stack { request, disk }))
 }

@@ -1,7 +1,7 @@
-//! `nodes`, `node` and `token`.
+//! `nodes` and `token`.
 
 use serde_json::{Value as Json, json};
-use stoker_proto::{CreateTokenRequest, CreateTokenResponse, Node, NodeRequest, Nothing, RevokeTokenRequest, Token};
+use stoker_proto::{CreateTokenRequest, CreateTokenResponse, Node, Nothing, RevokeTokenRequest, Token};
 
 use super::client::Client;
 use super::{Failure, Outcome, arguments, text};
@@ -35,22 +35,11 @@ pub async fn nodes(mut client: Client, json: bool) -> Outcome {
         .try_for_each(text::print)
 }
 
-pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> Outcome {
-    let arguments::Node::Remove { name } = command;
-    client.api.remove_node(NodeRequest { node: name.to_string() }).await?;
-    if json {
-        return text::print_json(&json!({"removed": name}));
-    }
-    text::print(format!(
-        "Removed {name}. What was deployed there keeps running; deploy again to update the nodes that list it."
-    ))
-}
-
-fn presence(node: &Node) -> &'static str {
+pub fn presence(node: &Node) -> &'static str {
     if node.online { "online" } else { "offline" }
 }
 
-fn node_json(node: &Node) -> Json {
+pub fn node_json(node: &Node) -> Json {
     let facts = node.facts.clone().unwrap_or_default();
     json!({
         "name": node.name,

@@ -120,9 +120,13 @@ pub async fn start_and_follow<T>(
     }
 }
 
-/// Shows the run's progress and result, then those of its rollback, and exits as `deploy` does.
+/// Shows the run's progress and result, then those of the runs that go on with it or roll it back, and
+/// exits as `deploy` does.
 pub async fn to_the_end(client: &Client, selector: RunSelector, json: bool) -> Outcome {
-    let (run, mut report) = one_run(client, selector, json).await?;
+    let (mut run, mut report) = one_run(client, selector, json).await?;
+    while !run.summary.continued_by.is_empty() {
+        (run, report) = one_run(client, client::of_run(&run.summary.continued_by), json).await?;
+    }
     if !run.summary.rolled_back_by.is_empty() {
         report["rollback"] = one_run(client, client::of_run(&run.summary.rolled_back_by), json).await?.1;
     }
@@ -137,14 +141,14 @@ async fn one_run(client: &Client, selector: RunSelector, json: bool) -> Outcome<
     let run = watch(client, selector, Progress::for_stderr()).await?;
     report::failures(&run, true).into_iter().for_each(text::say);
     let (summary, mut report, mut parts) = (&run.summary, report::json(&run), vec![report::steps(&run)]);
-    if run.outcome().is_ok() && !summary.stack.is_empty() {
+    if run.outcome().is_ok() && !summary.stack.is_empty() && summary.continued_by.is_empty() {
         let outputs = stacks::fetch_outputs(client, &summary.stack, false).await?;
         parts.push(stacks::show_outputs(&outputs));
         report["outputs"] = outputs.into();
     }
     // Nothing follows that would bring the nodes to one revision.
     if summary.state() != RunState::Succeeded && summary.rolled_back_by.is_empty() && !summary.stack.is_empty() {
-        let nodes = stacks::fetch_nodes(client, &summary.stack).await?;
+        let nodes = stacks::fetch_nodes(client, &summary.stack).await?.nodes;
         parts.push(report::node_states(&nodes));
         report["nodes"] = report::nodes_json(&nodes);
     }

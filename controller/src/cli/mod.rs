@@ -6,11 +6,14 @@ mod client;
 mod cloud_init;
 mod deploy;
 mod disk;
+mod events;
 mod exec;
+mod feeds;
 mod fleet;
 mod follow;
 mod logs;
 mod modules;
+mod node;
 mod plan;
 mod progress;
 mod report;
@@ -120,7 +123,10 @@ async fn run(Arguments { config, json, command }: Arguments) -> Outcome {
             Ok(clap_mangen::generate_to(Arguments::command(), folder).context("cannot write the manual")?)
         }
         Command::Nodes => fleet::nodes(connect().await?, json).await,
-        Command::Node(command) => fleet::node(connect().await?, command, json).await,
+        Command::Node(command) => node::node(connect().await?, command, json).await,
+        Command::Events { follow } => events::events(connect().await?, follow, json).await,
+        Command::Webhook(command) => events::webhook(connect().await?, command, json).await,
+        Command::Feed(command) => feeds::feed(connect().await?, command, json).await,
         Command::Backup { file } => backup::backup(connect().await?, file, json).await,
         Command::Restore { file, state } => backup::restore(file, state.folder(), json).await,
         Command::Check(options) => deploy::check(&options, json),

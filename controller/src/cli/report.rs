@@ -14,6 +14,8 @@ use super::text;
 /// How many different failures are shown in full.
 const FAILURES_SHOWN: usize = 10;
 
+const MEMBERS_SHOWN: usize = 30;
+
 pub fn word(state: TaskState) -> String {
     state.as_str_name().trim_start_matches("TASK_STATE_").to_lowercase()
 }
@@ -81,11 +83,17 @@ fn subject(summary: &RunSummary) -> String {
         Cause::Destroy => format!("the removal of {stack}"),
         Cause::CatchUp => format!("the catch-up of {stack}"),
         Cause::Repair => format!("the repair of {stack}"),
+        Cause::Scale => format!("the scaling of {stack}"),
+        Cause::Replace => format!("the replacement in {stack}"),
+        Cause::Feed => format!("the update of {stack} from its feeds"),
     }
 }
 
 pub fn title(run: &Run) -> String {
-    format!("{} (run {})", subject(&run.summary), run.summary.id)
+    let unasked =
+        matches!(run.summary.cause(), Cause::CatchUp | Cause::Repair | Cause::Scale | Cause::Replace | Cause::Feed);
+    let why = if unasked { format!(": {}", text::harmless(&run.summary.what)) } else { String::new() };
+    format!("{} (run {}){why}", subject(&run.summary), run.summary.id)
 }
 
 /// Which revision each node has each step from. Nodes that are alike share a line.
@@ -114,7 +122,8 @@ pub fn node_states(nodes: &[Node]) -> String {
 /// The nodes that have drifted, have yet to catch up, or are ahead.
 pub fn node_troubles(nodes: &[Node]) -> String {
     let troubles = nodes.iter().flat_map(|node| {
-        let behind = node.behind.then(|| "missed the last run, and catches up when it is online".to_owned());
+        let behind =
+            (node.behind && !node.replaced).then(|| "missed the last run, and catches up when it is online".to_owned());
         let ahead = node.ahead.then(|| "has had a later run, which the restored controller does not know".to_owned());
         behind
             .into_iter()
@@ -130,16 +139,52 @@ fn node_lines<'a>(lines: impl Iterator<Item = (&'a Node, String)>) -> String {
     kinds.iter().map(|(line, nodes)| format!("{}: {line}", text::some_of(nodes))).collect::<Vec<_>>().join("\n")
 }
 
-pub fn nodes_json(nodes: &[Node]) -> Json {
-    let node = |node: &Node| {
-        let steps: Json = node
-            .steps
-            .iter()
-            .map(|step| json!({"name": step.name, "revision": step.revision, "succeeded": step.succeeded}))
-            .collect();
-        json!({"name": node.name, "state": if node.online { "online" } else { "offline" }, "behind": node.behind, "ahead": node.ahead, "drift": node.drift, "steps": steps})
+/// A node's groups, its health and since when, separated by tabs.
+pub fn member_cells(node: &Node) -> String {
+    let groups: Vec<_> = node.groups.iter().map(|(group, index)| format!("{group}[{index}]")).collect();
+    let health = match node.health.as_str() {
+        _ if node.replaced => "replaced\t\tthe next deploy takes the stack off it".into(),
+        "" => String::new(),
+        health => format!(
+            "{health}\tsince {}\t{}",
+            text::time(node.since),
+            text::harmless(&node.trouble).replace(['\n', '\t'], " ")
+        ),
     };
-    nodes.iter().map(node).collect()
+    format!("{}\t{health}", groups.join(","))
+}
+
+/// Of a large stack, only the members that are not healthy have a line.
+pub fn members(nodes: &[Node]) -> String {
+    let members = nodes.iter().filter(|node| node.replaced || !node.health.is_empty());
+    let (shown, healthy): (Vec<_>, Vec<_>) =
+        members.partition(|node| nodes.len() <= MEMBERS_SHOWN || node.health != "healthy");
+    let rest =
+        (!healthy.is_empty()).then(|| format!("{} healthy; --json lists them", text::count(healthy.len(), "member")));
+    let table = text::table(shown.iter().map(|node| format!("{}\t{}", node.name, member_cells(node))));
+    [table].into_iter().chain(rest).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+pub fn node_json(node: &Node) -> Json {
+    let step = |step: &stack_node_list::Step| json!({"name": step.name, "revision": step.revision, "succeeded": step.succeeded});
+    let health = Some(&node.health).filter(|health| !health.is_empty());
+    json!({
+        "name": node.name,
+        "state": if node.online { "online" } else { "offline" },
+        "groups": node.groups,
+        "health": health,
+        "since": health.map(|_| text::time(node.since)),
+        "trouble": node.trouble,
+        "replaced": node.replaced,
+        "behind": node.behind,
+        "ahead": node.ahead,
+        "drift": node.drift,
+        "steps": node.steps.iter().map(step).collect::<Json>(),
+    })
+}
+
+pub fn nodes_json(nodes: &[Node]) -> Json {
+    nodes.iter().map(node_json).collect()
 }
 
 /// Each step with its counts, and what its tasks wait for.
@@ -230,6 +275,7 @@ pub fn summary_json(summary: &RunSummary) -> Json {
         "cause": cause_word(summary.cause()),
         "what": summary.what,
         "rolled_back_by": Some(&summary.rolled_back_by).filter(|run| !run.is_empty()),
+        "continued_by": Some(&summary.continued_by).filter(|run| !run.is_empty()),
         "message": summary.message,
         "operator": summary.operator,
         "started_at": text::time(summary.started_at),

@@ -1,12 +1,10 @@
 //! `rollback` and `destroy`.
 
-use std::io::{IsTerminal, Write};
-
 use stoker_proto::{DestroyRequest, RollbackRequest};
 
 use super::arguments::Following;
 use super::client::{self, Client};
-use super::{Failure, Outcome, follow, stacks, text};
+use super::{Outcome, follow, stacks, text};
 
 pub async fn rollback(
     client: Client,
@@ -37,20 +35,11 @@ pub async fn destroy(client: Client, stack: String, yes: bool, following: &Follo
 }
 
 async fn ask(client: &Client, stack: &str) -> Outcome {
-    let nodes = stacks::fetch_nodes(client, stack).await?;
-    if !std::io::stdin().is_terminal() {
-        return Err(Failure::BadInput(format!("there is no terminal to ask on; to destroy {stack}, pass --yes")));
-    }
+    let nodes = stacks::fetch_nodes(client, stack).await?.nodes;
     let names: Vec<_> = nodes.iter().map(|node| node.name.as_str()).collect();
-    let (mut answer, on) = (String::new(), format!("{} ({})", text::count(names.len(), "node"), text::some_of(&names)));
-    write!(
-        std::io::stderr(),
-        "This stops the services of {stack}, runs its undo scripts and removes its files on {on}.\nDestroy it? [y/N] "
-    )
-    .and_then(|()| std::io::stdin().read_line(&mut answer))
-    .map_err(anyhow::Error::from)?;
-    match answer.trim().to_lowercase().as_str() {
-        "y" | "yes" => Ok(()),
-        _ => Err(Failure::Failed(format!("{stack} was not destroyed"))),
-    }
+    let on = format!("{} ({})", text::count(names.len(), "node"), text::some_of(&names));
+    let question = format!(
+        "This stops the services of {stack}, runs its undo scripts and removes its files on {on}.\nDestroy it?"
+    );
+    text::confirm(&question, &format!("to destroy {stack}"), format!("{stack} was not destroyed"))
 }

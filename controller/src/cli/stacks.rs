@@ -1,14 +1,14 @@
 //! `status`, `history`, `outputs` and `cancel`.
 
 use serde_json::{Map, Value as Json};
-use stoker_proto::{Cause, Nothing, OutputsRequest, RunState, RunSummary, StackRequest, stack_list, stack_node_list};
+use stoker_proto::{Nothing, OutputsRequest, RunState, RunSummary, StackNodeList, StackRequest, stack_list};
 
 use super::client::{self, Client};
 use super::follow::{self, Interrupt};
 use super::progress::Progress;
 use super::{Failure, Outcome, report, text};
 
-const PAUSED: &str = "Until a deploy or a rollback succeeds, no node catches up and no drift is repaired.";
+const PAUSED: &str = "Until a deploy or a rollback succeeds, nothing is done unasked: no node joins, is replaced or catches up, no feed is taken in, and no drift is repaired.";
 
 pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json: bool) -> Outcome {
     let stack = match stack {
@@ -27,43 +27,48 @@ pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json:
             .await;
     }
     let run = follow::snapshot(&client, client::of_stack(&stack)).await?;
-    let nodes =
-        if run.summary.stack.is_empty() { Vec::new() } else { fetch_nodes(&client, &run.summary.stack).await? };
+    let StackNodeList { nodes, paused, notices } = if run.summary.stack.is_empty() {
+        StackNodeList::default()
+    } else {
+        fetch_nodes(&client, &run.summary.stack).await?
+    };
     if json {
         let mut report = report::json(&run);
-        report["nodes"] = report::nodes_json(&nodes);
+        (report["nodes"], report["paused"], report["notices"]) =
+            (report::nodes_json(&nodes), paused.into(), notices.into());
         return text::print_json(&report);
     }
     let states = (run.has_ended() && run.summary.state() != RunState::Succeeded).then(|| report::node_states(&nodes));
-    let stands_failed = run.has_ended()
-        && run.summary.state() != RunState::Succeeded
-        && !matches!(run.summary.cause(), Cause::CatchUp | Cause::Repair | Cause::Command);
-    let paused = stands_failed || nodes.iter().any(|node| node.ahead);
     let parts = [report::steps(&run)].into_iter().chain(report::failures(&run, false)).chain(states).chain([
         report::verdict(&run),
+        report::members(&nodes),
         report::node_troubles(&nodes),
-        if paused { PAUSED.into() } else { String::new() },
+        if paused { PAUSED.into() } else { notices.join("\n") },
     ]);
     parts.filter(|part| !part.is_empty()).try_for_each(text::print)
 }
 
 fn list(stacks: &[stack_list::Stack], json: bool) -> Outcome {
-    let stacks = stacks.iter().map(|stack| (stack.last_run.clone().unwrap_or_default(), stack.drifted, stack.behind));
+    let run = |stack: &stack_list::Stack| stack.last_run.clone().unwrap_or_default();
     if json {
-        let describe = |(run, drifted, behind): (RunSummary, u32, u32)| {
-            let mut described = report::summary_json(&run);
-            (described["drifted"], described["behind"]) = (drifted.into(), behind.into());
+        let describe = |stack: &stack_list::Stack| {
+            let mut described = report::summary_json(&run(stack));
+            (described["drifted"], described["behind"]) = (stack.drifted.into(), stack.behind.into());
+            (described["failing"], described["paused"]) = (stack.failing.into(), stack.paused.into());
             described
         };
-        return text::print_json(&stacks.map(describe).collect());
+        return text::print_json(&stacks.iter().map(describe).collect());
     }
-    let row = |(run, drifted, behind): (RunSummary, u32, u32)| {
-        let notes = [(drifted, "with drift"), (behind, "behind")].into_iter().filter(|(count, _)| *count > 0);
-        let notes: Vec<_> =
-            notes.map(|(count, what)| format!("{} {what}", text::count(count as usize, "node"))).collect();
-        format!("{}\t{}\t{}", run.stack, run_cells(&run), notes.join(", "))
+    let row = |stack: &stack_list::Stack| {
+        let counts = [(stack.failing, "not healthy"), (stack.drifted, "with drift"), (stack.behind, "behind")];
+        let counts = counts
+            .into_iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, what)| format!("{} {what}", text::count(count as usize, "node")));
+        let notes: Vec<_> = stack.paused.then(|| "paused".into()).into_iter().chain(counts).collect();
+        format!("{}\t{}\t{}", run(stack).stack, run_cells(&run(stack)), notes.join(", "))
     };
-    text::print(text::table([format!("STACK\t{RUN_COLUMNS}\tNOTES")].into_iter().chain(stacks.map(row))))
+    text::print(text::table([format!("STACK\t{RUN_COLUMNS}\tNOTES")].into_iter().chain(stacks.iter().map(row))))
 }
 
 const RUN_COLUMNS: &str = "REVISION\tACTION\tOUTCOME\tSTARTED\tBY";
@@ -90,12 +95,11 @@ pub async fn history(mut client: Client, stack: String, json: bool) -> Outcome {
     text::print(text::table([format!("RUN\t{RUN_COLUMNS}\tWHAT")].into_iter().chain(runs.iter().map(row))))
 }
 
-pub async fn fetch_nodes(client: &Client, stack: &str) -> Outcome<Vec<stack_node_list::Node>> {
+pub async fn fetch_nodes(client: &Client, stack: &str) -> Outcome<StackNodeList> {
     Ok(client
         .insist(|mut api| async move { api.stack_nodes(StackRequest { stack: stack.into() }).await })
         .await?
-        .into_inner()
-        .nodes)
+        .into_inner())
 }
 
 pub async fn fetch_outputs(client: &Client, stack: &str, reveal: bool) -> Outcome<Map<String, Json>> {

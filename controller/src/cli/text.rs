@@ -1,6 +1,6 @@
 //! Getting text onto the operator's screen.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::{Failure, Outcome};
@@ -34,6 +34,18 @@ pub fn escaped(json: &str) -> String {
 pub fn say(text: String) {
     // There is nowhere left to report a failure of standard error.
     let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+/// Fails with `declined` unless the operator says yes. `purpose` is as in "to destroy it".
+pub fn confirm(question: &str, purpose: &str, declined: String) -> Outcome {
+    if !std::io::stdin().is_terminal() {
+        return Err(Failure::BadInput(format!("there is no terminal to ask on; {purpose}, pass --yes")));
+    }
+    let mut answer = String::new();
+    write!(std::io::stderr(), "{question} [y/N] ")
+        .and_then(|()| std::io::stdin().read_line(&mut answer))
+        .map_err(anyhow::Error::from)?;
+    if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") { Ok(()) } else { Err(Failure::Failed(declined)) }
 }
 
 /// Text from a node, without anything that could act on a terminal.

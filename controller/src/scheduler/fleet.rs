@@ -8,7 +8,7 @@ use stoker_proto::to_agent::Message;
 
 use super::records::{NodeRecord, Record, TokenRecord};
 use super::{Effects, Now, Refusal};
-use crate::names::NodeName;
+use crate::names::{Labels, NodeName};
 use crate::plan::Facts;
 
 /// An agent that can reach the controller dials again within this, and the fleet's spread.
@@ -36,6 +36,8 @@ pub struct Node {
     pub record: NodeRecord,
     /// On the steady clock. `None` while it is connected.
     pub offline_since: Option<Duration>,
+    /// When it last connected, on the steady clock.
+    pub(super) online_since: Duration,
     /// The machines that have its key and were turned away, the latest last.
     rivals: Vec<Rival>,
 }
@@ -52,7 +54,7 @@ struct Rival {
 
 impl Node {
     fn new(record: NodeRecord, offline_since: Option<Duration>) -> Self {
-        Self { record, offline_since, rivals: Vec::new() }
+        Self { record, offline_since, online_since: Duration::ZERO, rivals: Vec::new() }
     }
 
     /// The addresses of the copies that have lately dialled.
@@ -97,7 +99,20 @@ impl Fleet {
     /// Offline, and not only because the controller has just started and the node has yet to dial.
     pub fn is_away(&self, name: &str, now: Now) -> bool {
         let since = self.node(name).map_or(Some(Duration::MAX), |node| node.offline_since);
-        since.is_some_and(|since| since != self.started || now.steady >= self.started + self.redial())
+        since.is_some_and(|since| since != self.started || self.has_had_time_to_dial(now))
+    }
+
+    pub fn has_had_time_to_dial(&self, now: Now) -> bool {
+        now.steady >= self.started + self.redial()
+    }
+
+    pub fn enrolled(&self, name: &str) -> Result<&Node, Refusal> {
+        self.node(name)
+            .ok_or_else(|| Refusal::Unknown(format!("there is no node {name}; `controller nodes` lists them")))
+    }
+
+    pub(super) fn set_labels(&mut self, name: &NodeName, labels: Labels) {
+        self.nodes.entry(name.clone()).and_modify(|node| node.record.labels = labels);
     }
 
     /// Over how long the nodes spread their dialling.
@@ -202,7 +217,9 @@ impl Fleet {
             (node.record.address, node.record.facts) = (address, facts);
             effects.records.push(Record::Node(node.record.clone()));
         }
-        node.offline_since = None;
+        if node.offline_since.take().is_some() {
+            node.online_since = now.steady;
+        }
         Ok(())
     }
 
@@ -262,8 +279,8 @@ impl Fleet {
     }
 
     pub(super) fn remove(&mut self, name: &NodeName, effects: &mut Effects) -> Result<(), Refusal> {
-        let unknown = || Refusal::Unknown(format!("there is no node {name}; `controller nodes` lists them"));
-        self.nodes.remove(name).ok_or_else(unknown)?;
+        self.enrolled(name)?;
+        self.nodes.remove(name);
         effects.records.push(Record::NodeRemoved(name.clone()));
         Ok(())
     }
@@ -272,9 +289,9 @@ impl Fleet {
         self.nodes.entry(name.clone()).and_modify(|node| node.offline_since = None);
     }
 
-    pub(super) fn disconnect(&mut self, name: &NodeName, now: Now) {
+    pub(super) fn disconnect(&mut self, name: &NodeName, silent: Duration, now: Now) {
         if let Some(node) = self.nodes.get_mut(name) {
-            node.offline_since.get_or_insert(now.steady);
+            node.offline_since.get_or_insert(now.steady.saturating_sub(silent).max(node.online_since));
         }
     }
 }

@@ -24,6 +24,9 @@ const ROUND_LIMIT: Duration = Duration::from_secs(15);
 /// How long a run waits for a place while none of its tasks is running.
 pub const STALL_LIMIT: Duration = Duration::from_secs(5 * 60);
 
+/// An unasked run gives up sooner. It is tried again, and a replacement may be waiting for its end.
+const UNASKED_STALL_LIMIT: Duration = Duration::from_secs(45);
+
 #[derive(Default)]
 pub(super) struct Gate {
     rounds: u32,
@@ -136,7 +139,7 @@ impl Run {
     }
 
     pub(super) fn fire_gate_timers(&mut self, world: &mut World) {
-        let now = world.now.steady;
+        let (now, limit) = (world.now.steady, if self.is_unasked() { UNASKED_STALL_LIMIT } else { STALL_LIMIT });
         for step in self.gating.clone() {
             let resting = |phase: &Phase| matches!(phase, Phase::Resting(until) if *until > now);
             let busy = self
@@ -149,8 +152,8 @@ impl Run {
                 round.awaited.retain(|node, _| world.fleet.is_online(node) && now < round.began + ROUND_LIMIT);
             }
             gate.stalled_since = gate.stalled_since.or(Some(now)).filter(|_| !busy);
-            if gate.stalled_since.is_some_and(|since| now >= since + STALL_LIMIT) {
-                let waited = humantime::format_duration(STALL_LIMIT);
+            if gate.stalled_since.is_some_and(|since| now >= since + limit) {
+                let waited = humantime::format_duration(limit);
                 let message =
                     format!("the step {} waited {waited} in vain: {}", self.record.steps[step], gate.waits_for);
                 self.halt(Verdict::Failed, message, world);
@@ -169,9 +172,15 @@ impl Run {
     /// Whether the node is one of those that the step must keep available.
     fn counts(&self, id: TaskId, world: &World) -> bool {
         let (record, node) = (&self.task(id).record, self.node(id));
-        let leaving = self.layout.seat(id).absent || self.layout.stages[id.step].is_removal;
-        let touched = self.lanes.get(node).is_some_and(|lane| lane.touched);
-        let left_out = !touched && (record.missed || (self.spares_offline(id) && world.fleet.is_away(node, world.now)));
+        let (stage, lane) = (&self.layout.stages[id.step], self.lanes.get(node));
+        let leaving = self.layout.seat(id).absent || stage.is_removal;
+        let left_out = match lane {
+            Some(lane) if lane.failed => stage.is_elastic,
+            // Unasked, a quorum is not put at risk, except to replace a member.
+            _ if stage.is_quorum && self.is_unasked() && self.record.subject.cause() != Some(&Cause::Replace) => false,
+            Some(lane) if lane.touched => false,
+            _ => record.missed || (self.spares_offline(id) && world.fleet.is_away(node, world.now)),
+        };
         !left_out
             && !self.record.removed.contains(node)
             && (!leaving || (!record.state.is_over() && self.placement(id, world).is_some()))

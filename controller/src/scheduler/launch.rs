@@ -1,14 +1,16 @@
-//! How runs start, and what follows when one ends: a rollback, or later a run that nobody asked for.
+//! How runs start, and what follows at once when one ends: a rollback, or a quorum's next step.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::preview::Preview;
-use super::records::{Cause, Record, Revision, RevisionRecord, RunRecord, Subject, Verdict};
+use super::records::{Cause, Record, Revision, RevisionRecord, RunRecord, Seats, Shift, Subject, Verdict};
 use super::run::{self, Run};
 use super::stack::Stack;
-use super::{Refusal, Scheduler};
+use super::unasked::Wish;
+use super::{Refusal, Scheduler, seating, status};
 use crate::digest;
-use crate::names::{RunId, StackName};
+use crate::names::{NodeName, RunId, StackName};
 use crate::plan::Plan;
 
 /// How long an unasked run keeps out of the way of an operator who has had to wait for one.
@@ -23,17 +25,27 @@ pub struct Order {
     pub skip_offline: bool,
     /// Steps that have `undo` or `once` may be dropped.
     pub allow_removal: bool,
+    /// Members, by name or address, that leave their counted groups.
+    pub remove: Vec<String>,
     /// For the history.
     pub what: String,
 }
 
 impl Order {
     pub fn new(id: RunId, operator: String) -> Self {
-        Self { id, operator, timeout: None, skip_offline: false, allow_removal: false, what: String::new() }
+        Self {
+            id,
+            operator,
+            timeout: None,
+            skip_offline: false,
+            allow_removal: false,
+            remove: Vec::new(),
+            what: String::new(),
+        }
     }
 
     /// One that the controller gives itself. Its id follows from the run before, so it takes no randomness.
-    fn following(before: &RunId, what: String) -> Self {
+    pub(super) fn following(before: &RunId, what: String) -> Self {
         let id = digest::of(before.to_string())[..12].parse().unwrap_or_else(|_| before.clone());
         Self { what, allow_removal: true, ..Self::new(id, "stoker".into()) }
     }
@@ -45,6 +57,8 @@ struct Target {
     plan: Plan,
     ids: Vec<String>,
     cause: Cause,
+    /// For a run that the controller gives itself. An operator's seats the fleet anew, and reads the latest feeds.
+    given: Option<(Seats, Shift)>,
 }
 
 impl Scheduler {
@@ -81,8 +95,11 @@ impl Scheduler {
             stack.record.incarnation = order.id.clone();
         }
 
-        let launched =
-            self.launch(order, &name, Target { revision: number, plan, ids, cause: Cause::Deploy { roll_back } });
+        let launched = self.launch(
+            order,
+            &name,
+            Target { revision: number, plan, ids, cause: Cause::Deploy { roll_back }, given: None },
+        );
         match (&launched, self.world.stacks.get_mut(&name)) {
             (Ok(()), _) => self.world.effects.records.extend(existing.is_none().then_some(Record::Revision {
                 stack: name,
@@ -103,14 +120,14 @@ impl Scheduler {
         let stack = self.stack(name)?;
         stack.keeps(revision)?;
         let ids = stack.ids_of(revision, &plan);
-        self.launch(order, name, Target { revision, plan, ids, cause: Cause::Rollback })
+        self.launch(order, name, Target { revision, plan, ids, cause: Cause::Rollback, given: None })
     }
 
     pub fn destroy(&mut self, order: Order, name: &StackName) -> Result<(), Refusal> {
         if self.is_under_way(&order, name)? {
             return Ok(());
         }
-        let target = Target { revision: 0, plan: Plan::empty(), ids: Vec::new(), cause: Cause::Destroy };
+        let target = Target { revision: 0, plan: Plan::empty(), ids: Vec::new(), cause: Cause::Destroy, given: None };
         self.launch(Order { allow_removal: true, ..order }, name, target)
     }
 
@@ -133,11 +150,13 @@ impl Scheduler {
         let stack = self.world.stacks.get(&name).filter(|stack| !stack.is_gone()).unwrap_or(&fresh);
         let (ids, allow_removal) = (stack.name_steps(&plan), order.allow_removal);
         let warning = guard_removals(stack, &ids).err().filter(|_| !allow_removal);
+        let shift = self.shift(&order, &plan, stack)?;
         let mut record = self.run_record(
             order,
             Subject::Stack { name, revision: 0, cause: Cause::Deploy { roll_back: false } },
             ids,
         );
+        record.shift = shift;
         let arranged = run::arrange(&mut record, &plan, Some(stack), &self.world)?;
         Ok(Preview::new(
             record.id,
@@ -161,7 +180,7 @@ impl Scheduler {
                 format!("follow it with `controller status {name} --wait`, or stop it with `controller cancel {name}`");
             return Err(Refusal::NotNow(format!("{name} already has a run, {id}, which {operator} started; {advice}")));
         }
-        stack.quiet_until = stack.quiet_until.max(self.world.now.steady + RIGHT_OF_WAY);
+        stack.pacing.yields_until = self.world.now.steady + RIGHT_OF_WAY;
         run.halt(Verdict::Failed, format!("it gave way to {}", order.operator), &mut self.world);
         self.proceed(&id);
         if self.runs.contains_key(&id) {
@@ -171,11 +190,37 @@ impl Scheduler {
         }
     }
 
+    /// That of an operator's run.
+    fn shift(&self, order: &Order, plan: &Plan, stack: &Stack) -> Result<Shift, Refusal> {
+        let member = |given: &String| {
+            let counted = plan.groups.iter().filter(|rule| rule.count.is_some());
+            let members = counted.flat_map(|rule| stack.record.seats.get(&rule.name)).flat_map(BTreeMap::keys);
+            let address = given.parse::<std::net::IpAddr>().map(|address| address.to_string());
+            let is_meant = |name: &&NodeName| {
+                ***name == **given
+                    || self.world.fleet.node(name).is_some_and(|node| Ok(&node.record.address) == address.as_ref())
+            };
+            // The same command may be given again, after it has had its effect.
+            match Vec::from_iter(
+                members.chain(&stack.record.standing.dismissed).filter(is_meant).collect::<BTreeSet<_>>(),
+            )[..]
+            {
+                [member] => Ok(member.clone()),
+                [] => Err(format!(
+                    "--remove {given}: no group with a `count` has that member; a group without one is left by `controller node label`"
+                )),
+                _ => Err(format!("--remove {given}: several members have that address; name one")),
+            }
+        };
+        let dismissed = order.remove.iter().map(member).collect::<Result<_, _>>().map_err(Refusal::Invalid)?;
+        Ok(Shift { dismissed, feeds: self.world.pin_feeds(plan, &BTreeMap::new())?, ..Shift::default() })
+    }
+
     fn launch(
         &mut self,
         order: Order,
         name: &StackName,
-        Target { revision, plan, ids, cause }: Target,
+        Target { revision, plan, ids, cause, given }: Target,
     ) -> Result<(), Refusal> {
         let stack = self.stack(name)?;
         if !order.allow_removal {
@@ -183,7 +228,15 @@ impl Scheduler {
         }
         let (id, unasked, own_rollback) =
             (order.id.clone(), cause.is_unasked(), matches!(cause, Cause::AutomaticRollback { .. }));
-        let record = self.run_record(order, Subject::Stack { name: name.clone(), revision, cause }, ids.clone());
+        let (members, shift) = match given {
+            Some((seats, shift)) => {
+                let feeds = self.world.pin_feeds(&plan, &shift.feeds)?;
+                (Some(seating::members(&plan.groups, &seats, &self.world.fleet)), Shift { feeds, ..shift })
+            }
+            None => (None, self.shift(&order, &plan, stack)?),
+        };
+        let subject = Subject::Stack { name: name.clone(), revision, cause };
+        let record = RunRecord { members, shift: shift.clone(), ..self.run_record(order, subject, ids.clone()) };
         let run = Run::accept(record, plan.clone(), Some(stack), &self.world)?;
 
         plan.secrets.iter().for_each(|secret| self.world.keep_secret(secret.clone()));
@@ -192,9 +245,11 @@ impl Scheduler {
             stack.record.ids.retain(|_, id| !ids.contains(id));
             stack.record.ids.extend(plan.steps.iter().map(|step| step.name.clone()).zip(ids));
             stack.record.steady &= unasked;
+            (stack.record.standing.dismissed, stack.record.standing.feeds) = (shift.dismissed, shift.feeds);
             (stack.record.current, stack.record.last_run) = (revision, id);
             if revision == 0 {
                 stack.record.trail.clear();
+                stack.record.standing.notices.clear();
             }
             stack.plans.retain(|kept, _| stack.record.trail.last() == Some(kept));
             stack.plans.insert(revision, plan);
@@ -209,6 +264,12 @@ impl Scheduler {
         dropped
             .into_iter()
             .for_each(|number| self.world.store(Record::RevisionDropped { stack: name.clone(), number }));
+        self.world.drop_unused_documents();
+        if let Some((member, spare)) = &shift.replacement {
+            let about = [("stack", &**name), ("node", member), ("spare", spare)];
+            self.world.emit("member.replaced", &about, format!("{name}: {}", run.record().what));
+        }
+        self.tell("run.started", run.record());
         self.start(run);
         Ok(())
     }
@@ -238,6 +299,8 @@ impl Scheduler {
             message: String::new(),
             ended_at: None,
             rolled_back_by: None,
+            continued_by: None,
+            shift: Shift::default(),
         }
     }
 
@@ -250,82 +313,96 @@ impl Scheduler {
     }
 
     /// Runs a revision that the stack has had, on the controller's own account.
-    fn launch_again(&mut self, order: Order, name: &StackName, revision: u32, cause: Cause) -> Result<(), Refusal> {
+    pub(super) fn launch_again(
+        &mut self,
+        order: Order,
+        name: &StackName,
+        revision: u32,
+        wish: Wish,
+    ) -> Result<(), Refusal> {
         let stack = self.stack(name)?;
         let plan =
             stack.plan(revision).ok_or_else(|| Refusal::Invalid(format!("revision {revision} no longer compiles")))?;
         let ids = stack.ids_of(revision, &plan);
-        self.launch(order, name, Target { revision, plan, ids, cause })
+        self.launch(
+            order,
+            name,
+            Target { revision, plan, ids, cause: wish.cause, given: Some((wish.seats, wish.shift)) },
+        )
     }
 
-    /// Stores a run that has ended. Its rollback, if it gets one, starts in the same commit, so none is lost.
+    fn tell(&mut self, kind: &'static str, record: &RunRecord) {
+        let run = status::summary(record);
+        let word = |name: &str| name.trim_start_matches("CAUSE_").trim_start_matches("RUN_STATE_").to_lowercase();
+        let (cause, state) = (word(run.cause().as_str_name()), word(run.state().as_str_name()));
+        let detail = if record.ended_at.is_some() { &run.message } else { &run.what };
+        let message =
+            format!("{}: {cause} {}, {state}{}{detail}", run.stack, run.id, if detail.is_empty() { "" } else { ": " });
+        self.world.emit(
+            kind,
+            &[("stack", &run.stack), ("run", &run.id), ("cause", &cause), ("state", &state)],
+            message,
+        );
+    }
+
+    /// Stores a run that has ended. What follows it starts in the same commit, so that is not lost.
     pub(super) fn wind_up(&mut self, run: Run) {
-        let missed = run
-            .lanes
-            .iter()
-            .filter(|(node, lane)| lane.missed && !run.record.removed.contains(*node))
-            .map(|(node, _)| node.clone())
-            .collect();
-        let (mut record, now) = (run.record, self.world.now);
+        let (missed, left_out) = (run.missed(), run.left_out());
+        let (mut record, plan, now) = (run.record, run.plan, self.world.now);
         let Subject::Stack { name, revision, cause } = record.subject.clone() else {
             return self.world.store(Record::Run(record));
         };
-        let mut good = None;
+        let succeeded = record.verdict == Some(Verdict::Succeeded);
+        self.tell("run.ended", &record);
         self.world.update_stack(Some(&name), |stack| {
             stack.intents.clear();
-            if cause.is_unasked() {
-                stack.back_off(now);
+            if matches!(cause, Cause::CatchUp | Cause::Repair) || (cause.is_unasked() && !succeeded) {
+                stack.pacing.back_off(now);
             }
+            stack.take_stock(&plan, &left_out, succeeded, cause.is_unasked());
             let stack = &mut stack.record;
-            match record.verdict {
-                Some(Verdict::Succeeded) => {
-                    (stack.steady, stack.behind, stack.good_seats) = (true, missed, stack.seats.clone());
-                    let retraced = stack
-                        .trail
-                        .iter()
-                        .rposition(|good| *good == revision)
-                        .filter(|at| cause == Cause::Rollback || at + 1 == stack.trail.len());
-                    stack.trail.truncate(retraced.unwrap_or(usize::MAX));
-                    stack.trail.extend((revision > 0).then_some(revision));
-                }
-                Some(Verdict::Cancelled) => stack.steady = false,
-                _ => {
-                    good = stack
-                        .trail
-                        .last()
-                        .copied()
-                        .filter(|good| *good != revision && cause == Cause::Deploy { roll_back: true })
-                }
+            stack.steady &= record.verdict != Some(Verdict::Cancelled);
+            if succeeded {
+                (stack.steady, stack.behind, stack.good_seats) = (true, missed, stack.seats.clone());
+                let retraced = stack.trail.iter().rposition(|good| *good == revision);
+                stack.trail.truncate(
+                    retraced.filter(|at| cause == Cause::Rollback || at + 1 == stack.trail.len()).unwrap_or(usize::MAX),
+                );
+                stack.trail.extend((revision > 0).then_some(revision));
             }
         });
-        if let Some(good) = good {
-            let order = Order::following(&record.id, format!("revision {revision} failed"));
-            let id = order.id.clone();
-            match self.launch_again(order, &name, good, Cause::AutomaticRollback { of: record.id.clone() }) {
-                Ok(()) => record.rolled_back_by = Some(id),
-                Err(refusal) => record.message += &format!("; it cannot be rolled back: {refusal}"),
+        match record.verdict {
+            Some(Verdict::Succeeded) if record.shift.partial => self.continue_after(&mut record, &name, &plan),
+            Some(Verdict::Failed | Verdict::TimedOut) if cause == (Cause::Deploy { roll_back: true }) => {
+                self.roll_back(&mut record, &name, revision)
             }
+            _ => {}
         }
         self.world.store(Record::Run(record));
     }
 
-    /// Lets nodes that missed a run catch up, and repairs drift where a stack asks for that.
-    pub(super) fn start_unasked_runs(&mut self) {
-        let (world, runs) = (&self.world, &self.runs);
-        let idle = world
-            .stacks
-            .values()
-            .filter(|stack| stack.quiet_until <= world.now.steady && !runs.contains_key(&stack.record.last_run));
-        let due: Vec<_> =
-            idle.filter_map(|stack| Some((stack.wants_run(&world.fleet)?, stack.record.clone()))).collect();
-        for ((cause, what), stack) in due {
-            if let Err(refusal) =
-                self.launch_again(Order::following(&stack.last_run, what), &stack.name, stack.current, cause)
-            {
-                self.world.effects.warnings.push(format!("cannot bring {} up to date: {refusal}", stack.name));
-                let now = self.world.now;
-                self.world.stacks.entry(stack.name).and_modify(|stack| stack.back_off(now));
-            }
+    fn continue_after(&mut self, record: &mut RunRecord, name: &StackName, plan: &Plan) {
+        let stack = self.world.stacks.get(name).filter(|stack| {
+            stack.pacing.yields_until <= self.world.now.steady || !record.subject.cause().is_some_and(Cause::is_unasked)
+        });
+        let wish = stack.and_then(|stack| stack.wish_to_scale(plan, &self.world, &mut Vec::new()));
+        record.continued_by = wish.and_then(|wish| self.grant(name, wish));
+        if record.continued_by.is_none() {
+            record.message =
+                "a group with `grow` has yet to reach its size, and goes on when its nodes are online".into();
+        }
+    }
+
+    fn roll_back(&mut self, record: &mut RunRecord, name: &StackName, failed: u32) {
+        let Some(stack) = self.world.stacks.get(name).map(|stack| &stack.record) else { return };
+        let Some(good) = stack.trail.last().copied().filter(|good| *good != failed) else { return };
+        let order = Order::following(&record.id, format!("revision {failed} failed"));
+        let (id, shift) = (order.id.clone(), Shift { feeds: stack.standing.feeds.clone(), ..Shift::default() });
+        let cause = Cause::AutomaticRollback { of: record.id.clone() };
+        let wish = Wish { cause, what: order.what.clone(), seats: stack.good_seats.clone(), shift };
+        match self.launch_again(order, name, good, wish) {
+            Ok(()) => record.rolled_back_by = Some(id),
+            Err(refusal) => record.message += &format!("; it cannot be rolled back: {refusal}"),
         }
     }
 }

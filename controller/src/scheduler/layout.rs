@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use stoker_proto::{Job, Shell, job};
+use stoker_proto::{Job, Nothing, Shell, job};
 
 use super::World;
 use super::claims::{Claim, Owner, Register};
 use super::records::{Placement, Removal};
 use super::stack::Stack;
+use crate::feed::Documents;
 use crate::names::{NodeName, StackName};
 use crate::plan::{Member, Members, OutputPlan, Outputs, Plan, Render, Rollout, Secret, StackOutput};
 use crate::problem::Problem;
@@ -27,6 +28,13 @@ pub struct Stage {
     /// What the nodes call the step.
     pub id: String,
     pub is_removal: bool,
+    /// It is a removal that only stops the step's services.
+    pub only_stops: bool,
+    /// One of its groups has `grow`.
+    pub is_quorum: bool,
+    /// None of its groups has a `count` or `grow`, so no member is one that the others cannot do without.
+    pub is_elastic: bool,
+    pub reads_feeds: bool,
     pub waits_for: Vec<usize>,
     pub outputs: Vec<OutputPlan>,
     pub rollout: Rollout,
@@ -51,6 +59,13 @@ pub struct TaskId {
     pub seat: usize,
 }
 
+/// What a run does about a step on a node that is no longer to have it.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Fate {
+    Stop,
+    Remove,
+}
+
 /// A task, rendered.
 pub struct Work {
     pub job: Job,
@@ -68,8 +83,9 @@ impl Layout {
         plan: &Plan,
         ids: &[String],
         members: &Members,
+        feeds: &Documents,
     ) -> Result<Self, Problem> {
-        let render = plan.recipe.clone().bind(members, ids);
+        let render = plan.recipe.clone().bind(members, ids, feeds);
         let mut stages = Vec::new();
         for (position, (step, id)) in plan.steps.iter().zip(ids).enumerate() {
             let seat = |member: &Member| {
@@ -86,7 +102,12 @@ impl Layout {
                     absent,
                 })
             };
+            let rules = || step.groups.iter().map(|group| &plan.groups[*group]);
             stages.push(Stage {
+                only_stops: false,
+                is_quorum: rules().any(|rule| rule.grow.is_some()),
+                is_elastic: rules().all(|rule| rule.grow.is_none() && rule.count.is_none()),
+                reads_feeds: step.reads_feeds,
                 title: step.name.to_string(),
                 id: id.clone(),
                 is_removal: false,
@@ -116,35 +137,38 @@ impl Layout {
         self.stages.push(stage);
     }
 
-    /// The steps that leave nodes, last first: the placements that `leaves` picks among those that have no task.
-    pub fn removals(&self, stack: &Stack, leaves: impl Fn(&Placement) -> bool) -> Vec<Removal> {
+    /// The steps that leave nodes, last first: the placements that have no task, each by its `fate`.
+    pub fn removals(&self, stack: &Stack, fate: impl Fn(&NodeName, &Placement) -> Option<Fate>) -> Vec<Removal> {
         let seats: HashMap<_, _> = self
             .stages
             .iter()
             .flat_map(|stage| stage.seats.iter().map(move |seat| ((&seat.node, &stage.id), seat)))
             .collect();
-        let mut removals: BTreeMap<&String, (usize, Removal)> = BTreeMap::new();
+        let mut removals: BTreeMap<(Fate, &String), (usize, Removal)> = BTreeMap::new();
         for (node, placements) in &stack.placements {
             // A step whose condition has turned false is removed in its own turn, unless it has an `undo`. No rollback
             // can take that back, so it waits until all else has succeeded.
             let goes = |id, placement: &Placement| {
                 seats.get(&(node, id)).is_none_or(|seat| seat.absent && !placement.undo.is_empty())
             };
-            for (id, placement) in placements.iter().filter(|(id, placement)| goes(*id, placement) && leaves(placement))
-            {
-                let first = || {
-                    (placement.position, Removal { id: id.clone(), name: placement.name.clone(), nodes: Vec::new() })
-                };
-                removals.entry(id).or_insert_with(first).1.nodes.push(node.clone());
+            for (id, placement) in placements.iter().filter(|(id, placement)| goes(*id, placement)) {
+                let Some(fate) = fate(node, placement) else { continue };
+                let (name, only_stops) = (placement.name.clone(), fate == Fate::Stop);
+                let first = (placement.position, Removal { id: id.clone(), name, nodes: Vec::new(), only_stops });
+                removals.entry((fate, id)).or_insert(first).1.nodes.push(node.clone());
             }
         }
         let mut removals: Vec<_> = removals.into_values().collect();
-        removals.sort_by_key(|(position, _)| std::cmp::Reverse(*position));
+        removals.sort_by_key(|(position, removal)| (!removal.only_stops, std::cmp::Reverse(*position)));
         removals.into_iter().map(|(_, removal)| removal).collect()
     }
 
-    /// Nothing is removed until all that stays is up, and then one step at a time across the fleet.
+    /// Nothing is removed until all that stays is up, and then one step at a time across the fleet. But a quorum's
+    /// replaced member is stopped at once, since its spare has the same index.
     pub fn with_removals(mut self, removals: &[Removal]) -> Self {
+        let (steps, is_quorum) =
+            (self.stages.len(), |id: &String| self.stages.iter().any(|stage| stage.is_quorum && stage.id == *id));
+        let stops_at_once = removals.iter().any(|removal| removal.only_stops && is_quorum(&removal.id));
         for (number, removal) in removals.iter().enumerate() {
             let seat = |node: &NodeName| Seat {
                 node: node.clone(),
@@ -154,10 +178,17 @@ impl Layout {
                 absent: false,
             };
             self.push(Stage {
-                title: format!("remove {}", removal.name),
+                title: format!("{} {}", if removal.only_stops { "stop" } else { "remove" }, removal.name),
+                only_stops: removal.only_stops,
+                is_quorum: false,
+                is_elastic: false,
+                reads_feeds: false,
                 id: removal.id.clone(),
                 is_removal: true,
-                waits_for: (if number == 0 { 0 } else { self.stages.len() - 1 }..self.stages.len()).collect(),
+                waits_for: (0..steps)
+                    .filter(|_| !(removal.only_stops && stops_at_once))
+                    .chain(number.checked_sub(1).map(|before| steps + before))
+                    .collect(),
                 outputs: Vec::new(),
                 rollout: Rollout::default(),
                 seats: removal.nodes.iter().map(seat).collect(),
@@ -168,7 +199,7 @@ impl Layout {
 
     /// That of a run whose groups are not full.
     pub fn empty() -> Self {
-        let render = Plan::empty().recipe.bind(&Vec::new(), &[]);
+        let render = Plan::empty().recipe.bind(&Vec::new(), &[], &Documents::new());
         Self { stack: None, incarnation: String::new(), stages: Vec::new(), lanes: BTreeMap::new(), render }
     }
 
@@ -250,6 +281,9 @@ impl Layout {
             (None, None) => return Ok(None),
             (None, Some(_)) if self.later(id).any(|later| self.stages[later.step].id == self.stages[id.step].id) => {
                 return Ok(None);
+            }
+            (None, Some(placement)) if self.stages[id.step].only_stops => {
+                Job { work: Some(job::Work::Retire(Nothing {})), timeout_ms: placement.timeout_ms, ..Job::default() }
             }
             (None, Some(placement)) => Job {
                 work: Some(job::Work::Remove(Shell { env: placement.env.clone(), user: placement.user.clone() })),

@@ -6,10 +6,15 @@
 
 mod abilities;
 mod claims;
+pub mod events;
+pub mod feeds;
 mod fleet;
 mod gate;
+mod healing;
+pub mod health;
 mod launch;
 mod layout;
+mod moves;
 mod nodes;
 mod placing;
 pub mod preview;
@@ -19,20 +24,26 @@ mod run;
 mod seating;
 mod stack;
 pub mod status;
+mod unasked;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use stoker_proto::to_agent;
 
+use self::events::Webhook;
+use self::feeds::Feed;
 pub use self::fleet::{Applicant, Fleet, Node};
+use self::health::Condition;
 pub use self::launch::Order;
 use self::records::{
     AttemptKey, NodeRecord, Placement, Record, RunRecord, StackRecord, TaskRecord, TokenRecord, Verdict,
 };
 use self::run::Run;
 pub use self::stack::Stack;
-use crate::names::{NodeName, RunId, StackName};
+use crate::feed::Document;
+use crate::names::{FeedName, NodeName, RunId, StackName, WebhookName, show_labels};
 use crate::plan::{Plan, SHORTEST_SECRET, Secret};
 use crate::problem::Problem;
 
@@ -96,6 +107,11 @@ pub struct Snapshot {
     pub plans: Vec<(StackName, u32, Plan)>,
     pub open: Vec<(AttemptKey, OpenAttempt)>,
     pub secrets: Vec<Secret>,
+    pub conditions: Vec<(StackName, NodeName, Condition)>,
+    pub webhooks: Vec<Webhook>,
+    pub feeds: Vec<Feed>,
+    pub documents: Vec<Document>,
+    pub last_event: i64,
     pub last_sequence: i64,
 }
 
@@ -118,6 +134,8 @@ pub struct Scheduler {
     /// Those that have not ended.
     runs: BTreeMap<RunId, Run>,
     last_sequence: i64,
+    /// When the stacks were last held against the fleet, on the steady clock.
+    reviewed: Duration,
 }
 
 /// All that runs share.
@@ -130,6 +148,11 @@ struct World {
     disrupted: HashMap<NodeName, HashSet<(RunId, usize)>>,
     /// Every secret that there has been: an old one may be in an old log, or still on a node.
     secrets: HashSet<Secret>,
+    webhooks: BTreeMap<WebhookName, Webhook>,
+    feeds: BTreeMap<FeedName, Feed>,
+    /// By digest: the feeds' last good ones, and those that stacks are at.
+    documents: BTreeMap<String, Arc<Document>>,
+    last_event: i64,
     effects: Effects,
 }
 
@@ -169,6 +192,9 @@ impl Scheduler {
         for (name, revision, plan) in snapshot.plans {
             stacks.entry(name).and_modify(|stack| drop(stack.plans.insert(revision, plan)));
         }
+        for (name, node, condition) in snapshot.conditions {
+            stacks.entry(name).and_modify(|stack| drop(stack.conditions.insert(node, condition)));
+        }
         let mut world = World {
             now,
             fleet: Fleet::new(snapshot.nodes, snapshot.tokens, now),
@@ -176,11 +202,15 @@ impl Scheduler {
             open: snapshot.open.into_iter().collect(),
             disrupted: HashMap::new(),
             secrets: snapshot.secrets.into_iter().collect(),
+            webhooks: snapshot.webhooks.into_iter().map(|webhook| (webhook.name.clone(), webhook)).collect(),
+            feeds: snapshot.feeds.into_iter().map(|feed| (feed.name.clone(), feed)).collect(),
+            documents: snapshot.documents.into_iter().map(|document| (document.digest(), Arc::new(document))).collect(),
+            last_event: snapshot.last_event,
             effects: Effects::default(),
         };
         let runs =
             snapshot.runs.into_iter().map(|run| (run.record.id.clone(), Run::restore(run, &mut world))).collect();
-        let mut scheduler = Self { world, runs, last_sequence: snapshot.last_sequence };
+        let mut scheduler = Self { world, runs, last_sequence: snapshot.last_sequence, reviewed: now.steady };
         scheduler.each_run(Run::form_groups);
         scheduler
     }
@@ -223,13 +253,13 @@ impl Scheduler {
 
     /// Whether [`Self::tick`] has anything to look at.
     pub fn has_timers(&self) -> bool {
-        !self.runs.is_empty() || self.stacks().any(|stack| stack.wants_run(&self.world.fleet).is_some())
+        !self.runs.is_empty() || self.stacks().any(|stack| !stack.is_gone() || !stack.conditions.is_empty())
     }
 
     /// Fires the timers that are due.
     pub fn tick(&mut self) {
         self.each_run(Run::tick);
-        self.start_unasked_runs();
+        self.review();
     }
 
     pub fn add_token(&mut self, token: TokenRecord) {
@@ -241,7 +271,19 @@ impl Scheduler {
     }
 
     pub fn enrol(&mut self, applicant: Applicant) -> Result<(), Refusal> {
+        let (node, labels) =
+            (applicant.name.clone(), |fleet: &Fleet, node| fleet.node(node).map(|node| node.record.labels.clone()));
+        let before = labels(&self.world.fleet, &node);
         self.world.fleet.enrol(applicant, self.world.now, &mut self.world.effects)?;
+        match (before, labels(&self.world.fleet, &node).unwrap_or_default()) {
+            (None, labels) => self.world.emit(
+                "node.enrolled",
+                &[("node", &node)],
+                format!("{node} has enrolled, with the labels {}", show_labels(&labels)),
+            ),
+            (Some(before), labels) if before != labels => self.world.relabelled(&node),
+            _ => {}
+        }
         self.each_run(Run::form_groups);
         Ok(())
     }

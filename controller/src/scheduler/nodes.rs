@@ -1,9 +1,11 @@
 //! What nodes do: connect, report, and leave the fleet.
 
+use std::time::Duration;
+
 use stoker_proto::{Attempt, Drift, Facts, Finished, Hello, Welcome, from_agent, to_agent, welcome};
 
 use super::records::{AttemptKey, Record, Verdict};
-use super::{OpenAttempt, Refusal, Scheduler, bounded, progress};
+use super::{OpenAttempt, Refusal, Scheduler, Stack, bounded, progress};
 use crate::names::NodeName;
 use crate::plan::Secret;
 
@@ -82,12 +84,14 @@ impl Scheduler {
         self.world.fleet.remove(node, &mut self.world.effects)?;
         self.world.open.retain(|key, _| key.node != *node);
         self.world.stacks.values_mut().for_each(|stack| stack.forget(node, &mut self.world.effects));
+        self.world.emit("node.removed", &[("node", node)], format!("{node} was removed"));
         self.each_run(|run, world| run.node_removed(node, world));
         Ok(())
     }
 
-    pub fn disconnect(&mut self, node: &NodeName) {
-        self.world.fleet.disconnect(node, self.world.now);
+    /// The node is known to have been gone for `silent` already.
+    pub fn disconnect(&mut self, node: &NodeName, silent: Duration) {
+        self.world.fleet.disconnect(node, silent, self.world.now);
     }
 
     /// A message on a node's current stream.
@@ -110,7 +114,12 @@ impl Scheduler {
             from_agent::Message::Health(mut health) => {
                 self.with_run(key(health.round.take()), |run, key, _| run.health_reported(key, health))
             }
-            from_agent::Message::Drift(drift) => self.take_drift(node, &drift),
+            from_agent::Message::Drift(drift) => {
+                self.take_entries(node, &drift, |stack, entries| stack.set_drift(node, |drift| *drift = entries))
+            }
+            from_agent::Message::Troubles(troubles) => {
+                self.take_entries(node, &troubles, |stack, entries| drop(stack.troubles.insert(node.clone(), entries)))
+            }
             from_agent::Message::Present(boot) => self.world.fleet.answered(node, boot, &mut self.world.effects),
         }
     }
@@ -132,7 +141,7 @@ impl Scheduler {
     }
 
     /// A node can speak only of the steps that it has.
-    fn take_drift(&mut self, node: &NodeName, drift: &Drift) {
+    fn take_entries(&mut self, node: &NodeName, drift: &Drift, keep: impl Fn(&mut Stack, Vec<(String, String)>)) {
         for (name, stack) in &mut self.world.stacks {
             let own = drift
                 .entries
@@ -140,7 +149,7 @@ impl Scheduler {
                 .take(MAX_DRIFT)
                 .filter(|entry| entry.stack == **name && stack.placement(node, &entry.step).is_some());
             let entries = own.map(|entry| (entry.step.clone(), bounded(entry.what.clone()))).collect();
-            stack.set_drift(node, |drift| *drift = entries);
+            keep(stack, entries);
         }
     }
 

@@ -8,14 +8,16 @@ use super::claims::Claim;
 use super::layout::{TaskId, Work};
 use super::records::{Placement, Subject};
 use super::run::Run;
+use crate::plan::Outputs;
 
 impl Run {
     pub(super) fn placement<'a>(&self, id: TaskId, world: &'a World) -> Option<&'a Placement> {
         self.stack(world)?.placement(self.node(id), &self.layout.stages[id.step].id)
     }
 
-    /// When a task is started, and again when it has `succeeded`.
-    pub(super) fn place(&self, id: TaskId, work: &Work, succeeded: bool, world: &mut World) {
+    /// When a task is started, and again with its `outputs` when it has succeeded.
+    pub(super) fn place(&self, id: TaskId, work: &Work, outputs: Option<&Outputs>, world: &mut World) {
+        let succeeded = outputs.is_some();
         let Subject::Stack { name, revision, .. } = &self.record.subject else { return };
         let Some(stack) = world.stacks.get_mut(name) else { return };
         let (node, stages) = (self.node(id), &self.layout.stages);
@@ -33,6 +35,8 @@ impl Run {
             user: String::new(),
             timeout_ms: work.job.timeout_ms,
             doomed: false,
+            stopped: false,
+            outputs: Outputs::new(),
         };
         for (step, claim) in &work.handed_over {
             let mut taker = stack.placement(node, &stages[*step].id).cloned().unwrap_or_else(|| blank(*step));
@@ -50,6 +54,7 @@ impl Run {
                     // Until the task has succeeded, the node may have the old ones too.
                     claims: if succeeded { work.claims.clone() } else { union(known.claims, &work.claims) },
                     once: step.once,
+                    outputs: outputs.cloned().unwrap_or_default(),
                     undo: work.job.undo.clone(),
                     drain: work.job.drain.clone(),
                     env: shell.env,
@@ -57,20 +62,22 @@ impl Run {
                     ..blank(id.step)
                 })
             }
+            (Some(job::Work::Retire(_)), known) => known.map(|known| Placement { stopped: succeeded, ..known }),
             (_, known) => known.filter(|_| !succeeded).map(|known| Placement { succeeded, ..known }),
         };
         stack.place(node, step_id, placement, &mut world.effects);
         if succeeded {
             stack.set_drift(node, |drift| drift.retain(|(step, _)| step != step_id));
+            stack.troubles.entry(node.clone()).or_default().retain(|(step, _)| step != step_id);
         }
     }
 
-    /// Notes that a removal found its node offline, so that it happens when the node returns.
+    /// Notes that a removal is due, so that a later run carries it out if this one does not.
     pub(super) fn doom(&self, id: TaskId, world: &mut World) {
-        let doomed = self.placement(id, world).map(|placement| Placement { doomed: true, ..placement.clone() });
         let stage = &self.layout.stages[id.step];
-        if let Some(stack) =
-            self.record.subject.stack().and_then(|name| world.stacks.get_mut(name)).filter(|_| stage.is_removal)
+        let placement = self.placement(id, world).filter(|_| stage.is_removal && !stage.only_stops);
+        if let Some(doomed) = placement.map(|placement| Some(Placement { doomed: true, ..placement.clone() }))
+            && let Some(stack) = self.record.subject.stack().and_then(|name| world.stacks.get_mut(name))
         {
             stack.place(self.node(id), &stage.id, doomed, &mut world.effects);
         }

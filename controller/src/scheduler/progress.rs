@@ -118,14 +118,31 @@ impl Run {
     }
 
     fn miss(&mut self, id: TaskId, world: &mut World) {
-        self.lanes.entry(self.node(id).clone()).or_default().missed = true;
+        let lane = self.lanes.entry(self.node(id).clone()).or_default();
+        lane.missed = true;
+        let message = match self.record.subject.stack() {
+            _ if lane.failed => "an earlier step has failed on the node",
+            Some(_) => "the node is offline, and catches up when it returns",
+            None => "the node is offline",
+        };
         self.doom(id, world);
-        let later = if self.record.subject.stack().is_some() { ", and catches up when it returns" } else { "" };
-        self.end_task(
-            id,
-            TaskRecord { missed: true, ..ending(TaskState::Skipped, format!("the node is offline{later}")) },
-            world,
-        );
+        // Otherwise a database that is out of reach for a moment would be taken out of its clients' settings, unasked.
+        let declared = &self.layout.stages[id.step].outputs;
+        let last = self.placement(id, world).filter(|placement| {
+            self.is_unasked()
+                && placement.succeeded
+                && declared.iter().all(|output| placement.outputs.contains_key(&output.name))
+        });
+        let (stands, outputs) = (last.is_some(), last.map(|placement| placement.outputs.clone()).unwrap_or_default());
+        self.end_task(id, TaskRecord { missed: true, stands, outputs, ..ending(TaskState::Skipped, message) }, world);
+    }
+
+    /// In an unasked run, a newcomer fails by itself, unless the others may be counting on its outputs.
+    fn fails_alone(&self, id: TaskId, world: &World) -> bool {
+        let stage = &self.layout.stages[id.step];
+        self.is_unasked()
+            && (stage.is_elastic || stage.outputs.is_empty())
+            && self.stack(world).is_some_and(|stack| stack.record.standing.newcomers.contains(self.node(id)))
     }
 
     /// Tells the node what the task's phase asks of it. Saying it twice does no harm.
@@ -217,10 +234,9 @@ impl Run {
         }
     }
 
-    /// One node's catching up does not repair the others, unless the stack asks for repairs.
+    /// A run for another purpose that nobody asked for does not repair drift, unless the stack asks for repairs.
     fn leaves_drift(&self, node: &NodeName, world: &World) -> bool {
-        let catching_up = self.record.subject.cause() == Some(&Cause::CatchUp);
-        catching_up
+        self.is_unasked()
             && !self.plan.repairs_drift
             && !self.stack(world).is_some_and(|stack| stack.record.behind.contains(node))
     }
@@ -233,7 +249,7 @@ impl Run {
         else {
             return;
         };
-        self.place(id, &work, false, world);
+        self.place(id, &work, None, world);
         self.mark_disruption(id, disrupts, world);
         self.lanes.entry(key.node.clone()).or_default().touched = true;
         let task = self.task_mut(id);
@@ -346,7 +362,11 @@ impl Run {
     fn end_task(&mut self, id: TaskId, mut result: TaskRecord, world: &mut World) {
         let (node, phase) = (self.node(id).clone(), std::mem::replace(&mut self.task_mut(id).phase, Phase::Idle));
         if let (Phase::Inspecting(work) | Phase::Running(work, _), true) = (&phase, result.state.succeeded()) {
-            self.place(id, work, true, world);
+            self.place(id, work, Some(&result.outputs), world);
+        }
+        if result.state.failed() && self.fails_alone(id, world) {
+            let lane = self.lanes.entry(node.clone()).or_default();
+            (result.missed, lane.missed, lane.failed) = (true, true, true);
         }
         result.absent = self.layout.seat(id).absent;
         if result.absent && result.state == TaskState::Unchanged {
@@ -354,7 +374,8 @@ impl Run {
         }
         self.record_result(id, TaskRecord { ended_at: Some(world.now.wall), ..result }, world);
         let (stage, record) = (&self.layout.stages[id.step], &self.task(id).record);
-        let (failed, tolerated) = (record.state.failed(), stage.rollout.max_failures.of(stage.seats.len()));
+        let (failed, tolerated) =
+            (record.state.failed() && !record.missed, stage.rollout.max_failures.of(stage.seats.len()));
         if record.admitted && record.state.succeeded() {
             self.task_mut(id).phase = Phase::Resting(world.now.steady + stage.rollout.pause);
         }

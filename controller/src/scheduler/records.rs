@@ -1,6 +1,7 @@
 //! What the scheduler asks to have stored. The JSON form of these types is the database's format.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +9,11 @@ use stoker_proto::source::Kind;
 use stoker_proto::{Attempt, Bundle};
 
 use super::claims::Claim;
-use crate::names::{GroupName, Labels, NodeName, RunId, StackName, StepName};
+use super::events::{Event, Webhook};
+use super::feeds::Feed;
+use super::health::Condition;
+use crate::feed::Document;
+use crate::names::{FeedName, GroupName, Labels, NodeName, RunId, StackName, StepName, WebhookName};
 use crate::plan::{Facts, Members, Outputs, Secret, StackOutput};
 
 #[derive(Clone, Debug)]
@@ -44,6 +49,13 @@ pub enum Record {
         placement: Option<Placement>,
     },
     Secret(Secret),
+    Event(Event),
+    /// In each of these, `None` deletes.
+    Condition(StackName, NodeName, Option<Condition>),
+    Webhook(WebhookName, Option<Webhook>),
+    Feed(FeedName, Option<Feed>),
+    /// By its digest.
+    Document(String, Option<Arc<Document>>),
     /// Stored before the attempt is started. A `withheld` log may hold a secret output, so it is not shown until
     /// that is known.
     Attempt {
@@ -128,6 +140,33 @@ pub struct StackRecord {
     pub last_run: RunId,
     /// Of the last run that succeeded.
     pub outputs: Option<Vec<StackOutput>>,
+    #[serde(default)]
+    pub standing: Standing,
+}
+
+/// What a stack's unasked runs go by.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Standing {
+    /// For each group, the seats that all of its members have last been given.
+    pub agreed: Seats,
+    /// They were seated unasked, and have yet to come through a run.
+    pub newcomers: BTreeSet<NodeName>,
+    /// Spares that have taken a place, and have not been healthy for long yet.
+    pub on_trial: BTreeSet<NodeName>,
+    /// Members that an operator wants replaced.
+    pub condemned: BTreeSet<NodeName>,
+    /// Replaced members. They get no seat until an operator's run has taken the stack off them.
+    pub retired: BTreeSet<NodeName>,
+    /// The last deploy has told these to leave their counted groups.
+    pub dismissed: BTreeSet<NodeName>,
+    /// The digests of the documents that the last run rendered with.
+    pub feeds: BTreeMap<FeedName, String>,
+    /// What has changed about the members since the last run began.
+    pub stale: Option<String>,
+    /// The last run was unasked and did not succeed.
+    pub unfinished: bool,
+    /// Why a member is not replaced, or a place not filled.
+    pub notices: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -154,8 +193,14 @@ pub struct Placement {
     pub env: BTreeMap<String, String>,
     pub user: String,
     pub timeout_ms: u64,
-    /// Its removal is due, and found the node offline.
+    /// Its removal is due, and an unasked run may carry it out.
     pub doomed: bool,
+    /// Its node has been replaced, and its services are stopped.
+    #[serde(default)]
+    pub stopped: bool,
+    /// What its script gave when it last succeeded.
+    #[serde(default)]
+    pub outputs: Outputs,
 }
 
 impl std::fmt::Debug for Placement {
@@ -224,6 +269,24 @@ pub struct RunRecord {
     pub message: String,
     pub ended_at: Option<i64>,
     pub rolled_back_by: Option<RunId>,
+    #[serde(default)]
+    pub continued_by: Option<RunId>,
+    #[serde(default)]
+    pub shift: Shift,
+}
+
+/// What a run changes apart from the revision.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Shift {
+    /// As in [`Standing`].
+    pub dismissed: BTreeSet<NodeName>,
+    pub feeds: BTreeMap<FeedName, String>,
+    /// A member, and the spare that takes its place.
+    pub replacement: Option<(NodeName, NodeName)>,
+    /// A group with `grow` needs a further run to reach its size.
+    pub partial: bool,
+    /// Each node takes the steps that read feeds after a random part of this.
+    pub spread: Duration,
 }
 
 /// A step that leaves some nodes.
@@ -232,6 +295,9 @@ pub struct Removal {
     pub id: String,
     pub name: String,
     pub nodes: Vec<NodeName>,
+    /// The nodes have been replaced, and only the step's services are stopped.
+    #[serde(default)]
+    pub only_stops: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -243,11 +309,14 @@ pub enum Cause {
     Destroy,
     CatchUp,
     Repair,
+    Scale,
+    Replace,
+    Feed,
 }
 
 impl Cause {
     pub fn is_unasked(&self) -> bool {
-        matches!(self, Self::CatchUp | Self::Repair)
+        matches!(self, Self::CatchUp | Self::Repair | Self::Scale | Self::Replace | Self::Feed)
     }
 }
 
@@ -334,8 +403,11 @@ pub struct TaskRecord {
     pub interrupted: bool,
     /// The step's condition was false.
     pub absent: bool,
-    /// It was skipped because its node was offline.
+    /// The run goes on without its node, which was offline, or is a newcomer and has failed.
     pub missed: bool,
+    /// It was missed, and the step's last success there counts in its place, with its outputs.
+    #[serde(default)]
+    pub stands: bool,
     /// Its latest attempt makes the node unavailable while it runs.
     pub disrupts: bool,
     /// It has had a place in the batch.

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use super::gate::Gate;
-use super::layout::{Layout, TaskId, Work};
-use super::records::{Cause, Placement, Record, RunRecord, TaskRecord, TaskState, Verdict};
-use super::seating::{self, Seating};
+use super::layout::{Fate, Layout, TaskId, Work};
+use super::records::{Cause, Placement, Record, RunRecord, Seats, Standing, TaskRecord, TaskState, Verdict};
+use super::seating;
 use super::stack::Stack;
-use super::{Refusal, UnfinishedRun, World};
-use crate::names::NodeName;
+use super::{Node, Refusal, UnfinishedRun, World};
+use crate::names::{NodeName, RunId};
 use crate::plan::Plan;
 
 /// How often in its course the used part of a run's timeout is stored.
@@ -51,6 +51,8 @@ pub(super) struct Lane {
     pub ready_since: Duration,
     /// It has missed a task, so it must not get the later ones.
     pub missed: bool,
+    /// That task failed.
+    pub failed: bool,
     /// An attempt has been started on it.
     pub touched: bool,
 }
@@ -78,32 +80,49 @@ pub(super) fn arrange(
     stack: Option<&Stack>,
     world: &World,
 ) -> Result<Result<Layout, Vec<String>>, Refusal> {
-    let (cause, nobody) = (record.subject.cause(), BTreeMap::new());
-    let members = match (cause, stack) {
-        (Some(Cause::AutomaticRollback { .. }), Some(stack)) => {
-            seating::reseat(&plan.groups, &stack.record.good_seats, &world.fleet)
+    let (cause, none) = (record.subject.cause(), <(Seats, Standing)>::default());
+    let (previous, standing) = stack.map_or((&none.0, &none.1), |stack| (&stack.record.seats, &stack.record.standing));
+    let members = match record.members.take() {
+        Some(given) => given,
+        None => {
+            let admits = |rule: &_, node: &Node| standing.admits(rule, &node.record.name, &record.shift.dismissed);
+            let mut seating = seating::seat(&plan.groups, previous, &world.fleet, admits);
+            let short = seating.short(&plan.groups)?;
+            if !short.is_empty() {
+                return Ok(Err(short));
+            }
+            record.shift.partial =
+                seating::pace(&plan.groups, &standing.agreed, previous, &mut seating.seats, &world.fleet);
+            seating::members(&plan.groups, &seating.seats, &world.fleet)
         }
-        (Some(Cause::CatchUp | Cause::Repair), Some(stack)) => {
-            seating::reseat(&plan.groups, &stack.record.seats, &world.fleet)
-        }
-        _ => match seating::seat(&plan.groups, stack.map_or(&nobody, |stack| &stack.record.seats), &world.fleet)? {
-            Seating::Full(members) => members,
-            Seating::Short(short) => return Ok(Err(short)),
+    };
+    let seats = seating::seats(&plan.groups, &members);
+    let leavers: BTreeSet<_> = seating::beyond(previous, &seats).map(|(_, node)| node).collect();
+    let is_replaced = |node: &NodeName| {
+        standing.retired.contains(node) || record.shift.replacement.as_ref().is_some_and(|(member, _)| member == node)
+    };
+    // Only an operator's own command removes what an earlier run left, or what a replaced node has.
+    let fate = |node: &NodeName, placement: &Placement| match cause {
+        Some(Cause::AutomaticRollback { of }) => (placement.added_by == *of).then_some(Fate::Remove),
+        Some(cause) if cause.is_unasked() && !placement.doomed => match is_replaced(node) {
+            true => (!placement.stopped).then_some(Fate::Stop),
+            false => leavers.contains(node).then_some(Fate::Remove),
         },
+        _ => Some(Fate::Remove),
     };
-    // Only an operator's own command removes what an earlier run left.
-    let leaves = |placement: &Placement| match cause {
-        Some(Cause::AutomaticRollback { of }) => placement.added_by == *of,
-        Some(Cause::CatchUp | Cause::Repair) => placement.doomed,
-        _ => true,
-    };
-    let layout = Layout::new(stack.map(identity), plan, &record.ids, &members)?;
-    let removals = stack.map(|stack| layout.removals(stack, leaves)).unwrap_or_default();
+    let layout = Layout::new(stack.map(identity), plan, &record.ids, &members, &world.documents(&record.shift.feeds))?;
+    let removals = stack.map(|stack| layout.removals(stack, fate)).unwrap_or_default();
     let layout = layout.with_removals(&removals);
     layout.check_claims(world).map_err(Refusal::Invalid)?;
     record.steps = layout.stages.iter().map(|stage| stage.title.clone()).collect();
     (record.members, record.removals) = (Some(members), removals);
     Ok(Ok(layout))
+}
+
+/// A part of `whole` that is as good as random, and the same for all of a node's tasks in a run.
+fn own_part(whole: Duration, run: &RunId, node: &NodeName) -> Duration {
+    let chance = || u32::from_str_radix(&crate::digest::of(format!("{run} {node}"))[..8], 16).unwrap_or(0);
+    if whole.is_zero() { whole } else { whole.mul_f64(f64::from(chance()) / f64::from(u32::MAX)) }
 }
 
 fn identity(stack: &Stack) -> (crate::names::StackName, String) {
@@ -129,7 +148,7 @@ impl Run {
         let mut run = Self::new(record, plan.clone().unwrap_or_else(|_| Plan::empty()), world);
         let lay_out = |members| {
             let stack = run.stack(world).map(identity);
-            Layout::new(stack, &run.plan, &run.record.ids, members)
+            Layout::new(stack, &run.plan, &run.record.ids, members, &world.documents(&run.record.shift.feeds))
                 .map(|layout| layout.with_removals(&run.record.removals))
                 .map_err(|problem| problem.to_string())
         };
@@ -166,12 +185,35 @@ impl Run {
         world.stacks.get(self.record.subject.stack()?)
     }
 
+    pub(super) fn is_unasked(&self) -> bool {
+        self.record.subject.cause().is_some_and(Cause::is_unasked)
+    }
+
+    /// The nodes that have to catch up.
+    pub(super) fn missed(&self) -> BTreeSet<NodeName> {
+        let missed = self.lanes.iter().filter(|(node, lane)| lane.missed && !self.record.removed.contains(*node));
+        missed.map(|(node, _)| node.clone()).collect()
+    }
+
+    /// The nodes that have not come through all of their tasks.
+    pub(super) fn left_out(&self) -> BTreeSet<NodeName> {
+        let is_through =
+            |record: &TaskRecord| !record.missed && (record.state.succeeded() || record.state == TaskState::Skipped);
+        let lanes =
+            self.layout.lanes.iter().filter(|(_, lane)| !lane.iter().all(|id| is_through(&self.task(*id).record)));
+        lanes.map(|(node, _)| node.clone()).collect()
+    }
+
     /// Stores the run, and the seats if its groups are full.
     pub(super) fn begin(&mut self, world: &mut World) {
         if let Some(members) = &self.record.members {
             world.update_stack(self.record.subject.stack(), |stack| {
-                stack.record.seats = seating::seats(&self.plan.groups, members)
+                stack.reseat(seating::seats(&self.plan.groups, members), &self.record.shift, self.is_unasked())
             });
+        }
+        // The seats no longer say who has left, so a later run must be told, should this one not get that far.
+        for id in self.layout.lanes.values().flatten().filter(|_| self.is_unasked()) {
+            self.doom(*id, world);
         }
         self.declare_intents(world);
         world.store(Record::Run(self.record.clone()));
@@ -214,16 +256,24 @@ impl Run {
                 let record = stored.remove(&(step, seat.node.clone())).unwrap_or_default();
                 let lane = self.lanes.entry(seat.node.clone()).or_default();
                 lane.missed |= record.missed;
+                lane.failed |= record.missed && record.state.failed();
                 lane.touched |= record.attempts > 0;
                 seat.absent |= record.absent;
-                state.failures += usize::from(record.state.failed());
+                state.failures += usize::from(record.state.failed() && !record.missed);
                 if !record.state.is_over() {
                     state.open += 1;
                     lane.tasks.push_back(TaskId { step, seat: position });
                 }
                 // How much of a pause had passed before a restart is not known, so it begins again.
                 let paused = record.admitted && record.state.succeeded();
-                let phase = if paused { Phase::Resting(world.now.steady + stage.rollout.pause) } else { Phase::Idle };
+                let rest = match record.state {
+                    TaskState::Waiting if stage.reads_feeds => {
+                        own_part(self.record.shift.spread, &self.record.id, &seat.node)
+                    }
+                    _ if paused => stage.rollout.pause,
+                    _ => Duration::ZERO,
+                };
+                let phase = if rest.is_zero() { Phase::Idle } else { Phase::Resting(world.now.steady + rest) };
                 state.tasks.push(Task { record, phase });
             }
             self.open += state.open;
@@ -239,7 +289,10 @@ impl Run {
         if state.open == 0 {
             self.layout.learn(
                 step,
-                state.tasks.iter().map(|task| task.record.state.succeeded().then_some(&task.record.outputs)),
+                state
+                    .tasks
+                    .iter()
+                    .map(|task| (task.record.state.succeeded() || task.record.stands).then_some(&task.record.outputs)),
             );
         }
         state.open == 0
@@ -318,7 +371,13 @@ impl Run {
         }
         let outputs = self.layout.outputs().map_err(|problem| problem.to_string())?;
         world.update_stack(self.record.subject.stack(), |stack| stack.record.outputs = Some(outputs));
-        Ok(())
+        let failed: Vec<_> =
+            self.lanes.iter().filter(|(_, lane)| lane.failed).map(|(node, _)| &**node).take(5).collect();
+        if failed.is_empty() {
+            Ok(())
+        } else {
+            Err(format!("it failed only on what is new to the stack: {}", failed.join(", ")))
+        }
     }
 
     pub(super) fn task(&self, id: TaskId) -> &Task {

@@ -4,23 +4,65 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::fleet::{Fleet, Node};
 use super::records::Seats;
-use crate::names::{NodeName, selects, show_labels};
+use crate::names::{GroupName, NodeName, selects, show_labels};
 use crate::plan::{GroupRule, Member, Members};
 use crate::problem::Problem;
 
-pub enum Seating {
-    Full(Members),
-    /// A line for each counted group that waits for nodes to enrol.
-    Short(Vec<String>),
+/// One group's members and their indexes.
+type Group = BTreeMap<NodeName, u32>;
+
+pub struct Seating {
+    pub seats: Seats,
+    /// For each group, how many nodes it lacks of its count.
+    pub lacking: Vec<usize>,
+}
+
+impl Seating {
+    /// A line for each counted group that waits for nodes to enrol. An empty group without a count is an error.
+    pub fn short(&self, rules: &[GroupRule]) -> Result<Vec<String>, Problem> {
+        let mut short = Vec::new();
+        for (rule, lacking) in rules.iter().zip(&self.lacking) {
+            let wanted =
+                if rule.select.is_empty() { String::new() } else { format!(" with {}", show_labels(&rule.select)) };
+            match rule.count {
+                Some(count) if *lacking > 0 => {
+                    short.push(format!(
+                        "the group {} lacks {lacking} of its {count} nodes; enrol more{wanted}",
+                        rule.name
+                    ));
+                }
+                None if self.seats.get(&rule.name).is_none_or(Group::is_empty) && !rule.optional => {
+                    return Err(rule.at.problem(format!(
+                        "the group {} is empty: no node{wanted} is enrolled; enrol one, or say `optional: true`",
+                        rule.name
+                    )));
+                }
+                _ => {}
+            }
+        }
+        Ok(short)
+    }
 }
 
 /// Members stay, with their indexes, as long as they match and there is room. A newcomer takes the lowest free index.
-pub fn seat(rules: &[GroupRule], previous: &Seats, fleet: &Fleet) -> Result<Seating, Problem> {
+/// Only the nodes that a group `admits` are thought of for it.
+pub fn seat(
+    rules: &[GroupRule],
+    previous: &Seats,
+    fleet: &Fleet,
+    admits: impl Fn(&GroupRule, &Node) -> bool,
+) -> Seating {
     let mut nodes: Vec<_> = fleet.nodes().collect();
     nodes.sort_by_key(|node| (node.offline_since.is_some(), node.record.name.natural()));
     let matches: Vec<Vec<_>> = rules
         .iter()
-        .map(|rule| nodes.iter().copied().filter(|node| selects(&rule.select, &node.record.labels)).collect())
+        .map(|rule| {
+            nodes
+                .iter()
+                .copied()
+                .filter(|node| selects(&rule.select, &node.record.labels) && admits(rule, node))
+                .collect()
+        })
         .collect();
     let nobody = BTreeMap::new();
     let before = |rule: &GroupRule| previous.get(&rule.name).unwrap_or(&nobody);
@@ -39,51 +81,81 @@ pub fn seat(rules: &[GroupRule], previous: &Seats, fleet: &Fleet) -> Result<Seat
         lacking[group] = count.saturating_sub(staying.len());
         counted.taken.extend(staying.into_iter().take(count).map(|(.., name)| (name, Taken { group, movable: false })));
     }
-    let mut short = Vec::new();
-    for (group, rule) in rules.iter().enumerate() {
-        while lacking[group] > 0 && counted.take_one(group, &mut BTreeSet::new()) {
-            lacking[group] -= 1;
-        }
-        let wanted =
-            if rule.select.is_empty() { String::new() } else { format!(" with {}", show_labels(&rule.select)) };
-        match rule.count {
-            Some(count) if lacking[group] > 0 => {
-                short.push(format!(
-                    "the group {} lacks {} of its {count} nodes; enrol more{wanted}",
-                    rule.name, lacking[group]
-                ));
-            }
-            None if matches[group].is_empty() && !rule.optional => {
-                return Err(rule.at.problem(format!(
-                    "the group {} is empty: no node{wanted} is enrolled; enrol one, or say `optional: true`",
-                    rule.name
-                )));
-            }
-            _ => {}
+    for (group, lacking) in lacking.iter_mut().enumerate() {
+        while *lacking > 0 && counted.take_one(group, &mut BTreeSet::new()) {
+            *lacking -= 1;
         }
     }
-    if !short.is_empty() {
-        return Ok(Seating::Short(short));
-    }
-    let members = rules.iter().enumerate().map(|(group, rule)| {
-        let seated = |node: &&&Node| {
-            rule.count.is_none() || counted.taken.get(&node.record.name).is_some_and(|taken| taken.group == group)
+    let seats = rules.iter().enumerate().map(|(group, rule)| {
+        let seated = |name: &&NodeName| {
+            rule.count.is_none() || counted.taken.get(name).is_some_and(|taken| taken.group == group)
         };
-        number(matches[group].iter().filter(seated).copied().collect(), before(rule))
+        let names = matches[group].iter().map(|node| &node.record.name).filter(seated);
+        (rule.name.clone(), number(names.collect(), before(rule)))
     });
-    Ok(Seating::Full(members.collect()))
+    Seating { seats: seats.collect(), lacking }
 }
 
-/// The members that had these seats, with no newcomers.
-pub fn reseat(rules: &[GroupRule], seats: &Seats, fleet: &Fleet) -> Members {
-    let members =
-        |seats: &BTreeMap<NodeName, u32>| number(seats.keys().filter_map(|name| fleet.node(name)).collect(), seats);
-    rules.iter().map(|rule| seats.get(&rule.name).map(members).unwrap_or_default()).collect()
+/// Holds each group with `grow` to one step from the seats that its members have `agreed` on, since two quorums can
+/// form across any longer one. After a step that not all have taken, it can only finish that step or take it back.
+/// Tells whether any group falls short of what was `wanted`.
+pub fn pace(rules: &[GroupRule], agreed: &Seats, current: &Seats, wanted: &mut Seats, fleet: &Fleet) -> bool {
+    let mut partial = false;
+    for rule in rules {
+        let (Some(grow), Some(base), Some(wanted)) =
+            (rule.grow, agreed.get(&rule.name).filter(|base| !base.is_empty()), wanted.get_mut(&rule.name))
+        else {
+            continue;
+        };
+        let mut leavers: Vec<_> = base.iter().filter(|(name, _)| !wanted.contains_key(*name)).collect();
+        leavers.sort_by_key(|(name, index)| (fleet.is_online(name), std::cmp::Reverse(**index)));
+        let mut joiners: Vec<_> = wanted.iter().filter(|(name, _)| !base.contains_key(*name)).collect();
+        joiners.sort_by_key(|(_, index)| **index);
+
+        let mut next = base.clone();
+        if leavers.is_empty() {
+            next.extend(joiners.into_iter().take(grow).map(|(name, index)| (name.clone(), *index)));
+        } else {
+            next.retain(|name, _| leavers.iter().take(grow).all(|(leaver, _)| *leaver != name));
+        }
+        if current.get(&rule.name).is_some_and(|current| current != base && *current != next) {
+            next = base.clone();
+        }
+        partial |= next != *wanted;
+        *wanted = next;
+    }
+    partial
+}
+
+/// Who has these seats, as templates see them.
+pub fn members(rules: &[GroupRule], seats: &Seats, fleet: &Fleet) -> Members {
+    let member = |(name, index): (&NodeName, &u32)| {
+        let record = fleet.node(name)?.record.clone();
+        Some(Member {
+            name: record.name,
+            address: record.address,
+            labels: record.labels,
+            facts: record.facts,
+            index: *index,
+        })
+    };
+    let in_order = |seats: &Group| {
+        let mut members: Vec<_> = seats.iter().filter_map(member).collect();
+        members.sort_by_key(|member| member.index);
+        members
+    };
+    rules.iter().map(|rule| seats.get(&rule.name).map(in_order).unwrap_or_default()).collect()
 }
 
 pub fn seats(rules: &[GroupRule], members: &Members) -> Seats {
     let indexes = |members: &Vec<Member>| members.iter().map(|member| (member.name.clone(), member.index)).collect();
     rules.iter().zip(members).map(|(rule, members)| (rule.name.clone(), indexes(members))).collect()
+}
+
+/// Each group with the nodes that it has in `seats` and not in `other`.
+pub fn beyond<'a>(seats: &'a Seats, other: &'a Seats) -> impl Iterator<Item = (&'a GroupName, &'a NodeName)> {
+    let pairs = seats.iter().flat_map(|(group, members)| members.keys().map(move |node| (group, node)));
+    pairs.filter(|(group, node)| !other.get(*group).is_some_and(|members| members.contains_key(*node)))
 }
 
 struct Taken {
@@ -120,16 +192,12 @@ impl Counted<'_> {
     }
 }
 
-fn number(mut nodes: Vec<&Node>, before: &BTreeMap<NodeName, u32>) -> Vec<Member> {
-    nodes.sort_by_key(|node| node.record.name.natural());
-    let kept: BTreeSet<_> = nodes.iter().filter_map(|node| before.get(&node.record.name)).collect();
+fn number(mut names: Vec<&NodeName>, before: &Group) -> Group {
+    names.sort_by_key(|name| name.natural());
+    let kept: BTreeSet<_> = names.iter().filter_map(|name| before.get(*name)).collect();
     let mut free = (0..).filter(|index| !kept.contains(index));
-    let member = |node: &Node| {
-        let record = node.record.clone();
-        let index = before.get(&record.name).copied().or_else(|| free.next()).unwrap_or_default();
-        Member { name: record.name, address: record.address, labels: record.labels, facts: record.facts, index }
-    };
-    let mut members: Vec<_> = nodes.into_iter().map(member).collect();
-    members.sort_by_key(|member| member.index);
-    members
+    names
+        .into_iter()
+        .map(|name| (name.clone(), before.get(name).copied().or_else(|| free.next()).unwrap_or_default()))
+        .collect()
 }

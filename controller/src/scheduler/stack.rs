@@ -1,17 +1,14 @@
 //! What the scheduler knows of one stack between its runs.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use super::claims::Claim;
-use super::records::{Cause, Placement, Record, StackRecord};
-use super::{Effects, Fleet, Now, Refusal};
+use super::health::Condition;
+use super::records::{Placement, Record, Seats, Shift, StackRecord, Standing};
+use super::unasked::Pacing;
+use super::{Effects, Now, Refusal, seating};
 use crate::names::{NodeName, RunId, StackName, StepName};
-use crate::plan::Plan;
-
-/// The pause after an unasked run doubles from the first to the second, and starts over after the third without one.
-const UNASKED_PAUSES: (Duration, Duration, Duration) =
-    (Duration::from_secs(5), Duration::from_secs(300), Duration::from_secs(900));
+use crate::plan::{GroupRule, Plan};
 
 /// A stack keeps this many of its latest revisions, and as many of the good ones that led to its present state.
 const REVISIONS_KEPT: usize = 20;
@@ -26,9 +23,24 @@ pub struct Stack {
     pub(super) intents: BTreeMap<NodeName, Vec<(String, Vec<Claim>)>>,
     /// As each node last reported it: the step's id, and what differs.
     pub drift: BTreeMap<NodeName, Vec<(String, String)>>,
-    /// No unasked run starts before then, on the steady clock.
-    pub(super) quiet_until: Duration,
-    unasked_runs: u32,
+    /// Likewise, what is not up. A node has no entry until it has reported.
+    pub(super) troubles: BTreeMap<NodeName, Vec<(String, String)>>,
+    pub conditions: BTreeMap<NodeName, Condition>,
+    pub(super) pacing: Pacing,
+}
+
+impl Standing {
+    /// Whether the node may have a seat in the group at all.
+    pub(super) fn admits(&self, rule: &GroupRule, node: &NodeName, dismissed: &BTreeSet<NodeName>) -> bool {
+        !self.retired.contains(node) && (rule.count.is_none() || !dismissed.contains(node))
+    }
+
+    /// Keeps only what is about these nodes.
+    fn retain_members(&mut self, is_member: impl Fn(&NodeName) -> bool) {
+        [&mut self.newcomers, &mut self.on_trial, &mut self.condemned]
+            .into_iter()
+            .for_each(|nodes| nodes.retain(&is_member));
+    }
 }
 
 impl Stack {
@@ -48,12 +60,13 @@ impl Stack {
             behind: BTreeSet::new(),
             last_run: first_run,
             outputs: None,
+            standing: Standing::default(),
         })
     }
 
     pub(super) fn restore(record: StackRecord) -> Self {
-        let (plans, placements, intents, drift) = Default::default();
-        Self { record, plans, placements, intents, drift, quiet_until: Duration::ZERO, unasked_runs: 0 }
+        let (plans, placements, intents, drift, troubles, conditions, pacing) = Default::default();
+        Self { record, plans, placements, intents, drift, troubles, conditions, pacing }
     }
 
     /// Destroyed, with nothing left on any node.
@@ -89,23 +102,75 @@ impl Stack {
         });
     }
 
+    pub(super) fn is_member(&self, node: &NodeName) -> bool {
+        self.record.seats.values().any(|seats| seats.contains_key(node))
+    }
+
     /// Whether the node is a member, or has something of the stack.
     pub(super) fn has(&self, node: &NodeName) -> bool {
-        self.placements.contains_key(node) || self.record.seats.values().any(|seats| seats.contains_key(node))
+        self.placements.contains_key(node) || self.is_member(node)
     }
 
     pub(super) fn forget(&mut self, node: &NodeName, effects: &mut Effects) {
+        let (was_member, before) = (self.is_member(node), self.record.standing.clone());
         for step in self.placements.get(node).into_iter().flat_map(BTreeMap::keys).cloned().collect::<Vec<_>>() {
             self.place(node, &step, None, effects);
         }
         self.intents.remove(node);
         self.drift.remove(node);
-        let record = &mut self.record;
-        let seated =
-            record.seats.values_mut().chain(record.good_seats.values_mut()).filter_map(|seats| seats.remove(node));
-        if (seated.count() > 0) | record.behind.remove(node) | record.ahead.remove(node).is_some() {
-            effects.records.push(Record::Stack(record.clone()));
+        self.troubles.remove(node);
+        effects.records.extend(
+            self.conditions.remove(node).map(|_| Record::Condition(self.record.name.clone(), node.clone(), None)),
+        );
+        let StackRecord { seats, good_seats, standing, behind, ahead, .. } = &mut self.record;
+        standing.retain_members(|other| other != node);
+        standing.retired.remove(node);
+        standing.dismissed.remove(node);
+        standing.stale = was_member.then(|| format!("{node} was removed")).or(standing.stale.take());
+        let seated = [seats, good_seats, &mut standing.agreed]
+            .into_iter()
+            .flat_map(|seats| seats.values_mut())
+            .filter_map(|seats| seats.remove(node));
+        if (seated.count() > 0) | behind.remove(node) | ahead.remove(node).is_some() | (*standing != before) {
+            effects.records.push(Record::Stack(self.record.clone()));
         }
+    }
+
+    /// When a run begins. A rollback goes back to the seats that an unasked run has left, so those are good at once.
+    pub(super) fn reseat(&mut self, seats: Seats, shift: &Shift, unasked: bool) {
+        let StackRecord { seats: current, good_seats, standing, .. } = &mut self.record;
+        if unasked {
+            standing.newcomers.extend(seating::beyond(&seats, current).map(|(_, node)| node.clone()));
+            good_seats.clone_from(&seats);
+        }
+        if let Some((member, spare)) = &shift.replacement {
+            standing.retired.insert(member.clone());
+            standing.on_trial.insert(spare.clone());
+            for (group, agreed) in &mut standing.agreed {
+                let index =
+                    agreed.remove(member).filter(|_| seats.get(group).is_some_and(|seats| seats.contains_key(spare)));
+                agreed.extend(index.map(|index| (spare.clone(), index)));
+            }
+        }
+        standing.retain_members(|node| seats.values().any(|seats| seats.contains_key(node)));
+        (standing.stale, *current) = (None, seats);
+    }
+
+    /// When a run has ended. `left_out` has the nodes that did not come through all of their tasks.
+    pub(super) fn take_stock(&mut self, plan: &Plan, left_out: &BTreeSet<NodeName>, succeeded: bool, unasked: bool) {
+        let StackRecord { seats, standing, .. } = &mut self.record;
+        standing.unfinished = unasked && !succeeded;
+        standing.newcomers.retain(|node| left_out.contains(node));
+        standing.retired.retain(|node| self.placements.contains_key(node));
+        if succeeded && !unasked {
+            standing.on_trial.clear();
+        }
+        let quorums = plan.groups.iter().filter(|_| succeeded).filter_map(|rule| seats.get_key_value(&rule.name));
+        let agreed = quorums.filter(|(group, seats)| {
+            !standing.agreed.contains_key(*group) || seats.keys().all(|node| !left_out.contains(node))
+        });
+        standing.agreed.extend(agreed.map(|(group, seats)| (group.clone(), seats.clone())).collect::<Vec<_>>());
+        standing.agreed.retain(|group, _| !succeeded || seats.contains_key(group));
     }
 
     /// For an operator's run. It leaves room for a rollback of the last, and the time of day makes it later than the
@@ -189,30 +254,5 @@ impl Stack {
             [.., before, _] => Some(*before),
             _ => None,
         }
-    }
-
-    /// Why a run should start unasked, if one should.
-    pub(super) fn wants_run(&self, fleet: &Fleet) -> Option<(Cause, String)> {
-        let repairs = self.plans.get(&self.record.current).is_some_and(|plan| plan.repairs_drift);
-        let returned = self.record.behind.iter().find(|node| fleet.is_online(node));
-        let drifted = || {
-            self.drift
-                .iter()
-                .filter(|(node, _)| repairs && fleet.is_online(node))
-                .find_map(|(node, drift)| Some((node, drift.first()?)))
-        };
-        match returned {
-            _ if !self.record.steady || !self.record.ahead.is_empty() => None,
-            Some(node) => Some((Cause::CatchUp, format!("{node} returned"))),
-            None => drifted().map(|(node, (_, what))| (Cause::Repair, format!("on {node}, {what}"))),
-        }
-    }
-
-    /// After an unasked run, so that something that keeps undoing it is not fought without rest.
-    pub(super) fn back_off(&mut self, now: Now) {
-        let (first, longest, forget) = UNASKED_PAUSES;
-        self.unasked_runs = if now.steady > self.quiet_until + forget { 0 } else { self.unasked_runs };
-        self.quiet_until = now.steady + first.saturating_mul(2_u32.saturating_pow(self.unasked_runs)).min(longest);
-        self.unasked_runs += 1;
     }
 }

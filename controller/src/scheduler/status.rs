@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use stoker_proto::{RunState, RunStatus, RunSummary, stack_node_list};
+use stoker_proto::{RunState, RunStatus, RunSummary, StackNodeList, stack_node_list};
 
 use super::layout::TaskId;
 use super::records::{Cause, Placement, RunRecord, Subject, TaskRecord, TaskState, Verdict};
 use super::run::{Phase, Run};
-use super::{Fleet, Scheduler, Stack};
+use super::{Fleet, Refusal, Scheduler, Stack};
 use crate::names::{NodeName, RunId};
 
 impl Scheduler {
@@ -25,6 +25,16 @@ impl Scheduler {
             waits: run.short.clone(),
             steps: run.record.steps.clone(),
             tasks,
+        })
+    }
+
+    pub fn stack_nodes(&self, name: &str) -> Result<StackNodeList, Refusal> {
+        let stack = self.stack(name)?;
+        let paused = stack.is_paused() && !self.is_running(&stack.record.last_run);
+        Ok(StackNodeList {
+            nodes: nodes(stack, self.fleet()),
+            paused,
+            notices: stack.record.standing.notices.iter().cloned().collect(),
         })
     }
 }
@@ -45,6 +55,9 @@ impl Run {
                 "the node is offline, as for its reboot".into()
             }
             _ if !fleet.is_online(node) => "the node is offline".into(),
+            (.., Phase::Resting(_)) if task.record.attempts == 0 => {
+                "the node waits for its random turn at the feed".into()
+            }
             (.., Phase::Resting(_)) => {
                 format!("will try again; attempt {} failed: {}", task.record.attempts, task.record.message)
             }
@@ -57,9 +70,14 @@ impl Run {
 }
 
 /// What a stack has on each node.
-pub fn nodes(stack: &Stack, fleet: &Fleet) -> Vec<stack_node_list::Node> {
-    let names: BTreeSet<_> =
-        stack.placements.keys().chain(&stack.record.behind).chain(stack.record.ahead.keys()).collect();
+fn nodes(stack: &Stack, fleet: &Fleet) -> Vec<stack_node_list::Node> {
+    let names: BTreeSet<_> = stack
+        .placements
+        .keys()
+        .chain(stack.conditions.keys())
+        .chain(&stack.record.behind)
+        .chain(stack.record.ahead.keys())
+        .collect();
     let mut names = Vec::from_iter(names);
     names.sort_by_key(|name| name.natural());
     let node = |name: &NodeName| {
@@ -77,7 +95,15 @@ pub fn nodes(stack: &Stack, fleet: &Fleet) -> Vec<stack_node_list::Node> {
             .into_iter()
             .flatten()
             .filter_map(|(step, what)| Some(format!("{}: {what}", stack.placement(name, step)?.name)));
+        let groups =
+            stack.record.seats.iter().filter_map(|(group, seats)| Some((group.to_string(), *seats.get(name)?)));
+        let condition = stack.conditions.get(name);
         stack_node_list::Node {
+            groups: groups.collect(),
+            health: condition.map(|condition| condition.health.word().into()).unwrap_or_default(),
+            since: condition.map_or(0, |condition| condition.since),
+            trouble: condition.map(|condition| condition.trouble.clone()).unwrap_or_default(),
+            replaced: stack.record.standing.retired.contains(name),
             name: name.to_string(),
             online: fleet.is_online(name),
             behind: stack.record.behind.contains(name),
@@ -124,10 +150,14 @@ pub fn summary(record: &RunRecord) -> RunSummary {
             Some(Cause::Destroy) => stoker_proto::Cause::Destroy,
             Some(Cause::CatchUp) => stoker_proto::Cause::CatchUp,
             Some(Cause::Repair) => stoker_proto::Cause::Repair,
+            Some(Cause::Scale) => stoker_proto::Cause::Scale,
+            Some(Cause::Replace) => stoker_proto::Cause::Replace,
+            Some(Cause::Feed) => stoker_proto::Cause::Feed,
             None => stoker_proto::Cause::Command,
         }
         .into(),
         what: record.what.clone(),
+        continued_by: record.continued_by.as_ref().map(ToString::to_string).unwrap_or_default(),
         rolled_back_by: record.rolled_back_by.as_ref().map(ToString::to_string).unwrap_or_default(),
     }
 }

@@ -63,7 +63,7 @@ impl Agent for Api {
     type FetchStream = BoxStream<'static, Result<Chunk, Status>>;
 
     async fn attach(&self, request: Request<Streaming<FromAgent>>) -> Result<Response<Self::AttachStream>, Status> {
-        let (node, caller) = node(&request)?;
+        let ((node, caller), peer) = (node(&request)?, tls::peer(&request)?.clone());
         let mut incoming = request.into_inner();
         let Some(from_agent::Message::Hello(hello)) = incoming.message().await?.and_then(|first| first.message) else {
             return Err(invalid("a stream must open with Hello"));
@@ -80,8 +80,8 @@ impl Agent for Api {
                     tracing::info!("the stream of {node} has ended");
                 }
             }
-            // It has its effect even if its batch cannot be stored.
-            let _ = api.engine.detach(node, outbox).await;
+            // A node that is well may be silent until it is pinged. This has its effect even if its batch cannot be stored.
+            let _ = api.engine.detach(node, outbox, peer.silence().saturating_sub(super::PING)).await;
         });
         let api = self.clone();
         let introduce = move |mut message: ToAgent| {

@@ -237,12 +237,12 @@ impl Engine {
         .await?
     }
 
-    pub async fn detach(&self, node: NodeName, stream: Outbox) -> Result<(), Status> {
+    pub async fn detach(&self, node: NodeName, stream: Outbox, silent: Duration) -> Result<(), Status> {
         self.submit(move |state| {
             if state.is_current(&node, &stream) {
                 state.streams.remove(&node);
                 state.previews.remove(&node);
-                state.scheduler.disconnect(&node);
+                state.scheduler.disconnect(&node, silent);
                 state.changed = true;
             }
         })

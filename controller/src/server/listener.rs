@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
 use rustls::ServerConfig;
@@ -132,6 +132,14 @@ pub struct Peer {
     pub origin: IpAddr,
     pub caller: Option<Caller>,
     pub since: OffsetDateTime,
+    /// When bytes last came.
+    heard: Mutex<Instant>,
+}
+
+impl Peer {
+    pub fn silence(&self) -> Duration {
+        self.heard.lock().unwrap_or_else(PoisonError::into_inner).elapsed()
+    }
 }
 
 pub struct Connection {
@@ -146,7 +154,12 @@ impl Connection {
         stream.set_nodelay(true)?;
         let stream = tokio::time::timeout(HANDSHAKE, acceptor.accept(stream)).await??;
         let caller = stream.get_ref().1.peer_certificates().and_then(|chain| Caller::of(chain.first()?));
-        let peer = Arc::new(Peer { origin: seat.1, caller, since: OffsetDateTime::now_utc() });
+        let peer = Arc::new(Peer {
+            origin: seat.1,
+            caller,
+            since: OffsetDateTime::now_utc(),
+            heard: Mutex::new(Instant::now()),
+        });
         let stranger = peer
             .caller
             .as_ref()
@@ -172,7 +185,12 @@ impl Connected for Connection {
 
 impl AsyncRead for Connection {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        self.stream(context)?.poll_read(context, buffer)
+        let before = buffer.filled().len();
+        let read = self.stream(context)?.poll_read(context, buffer);
+        if buffer.filled().len() > before {
+            *self.peer.heard.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+        }
+        read
     }
 }
 

@@ -140,7 +140,7 @@ impl Masker {
         if output.secret { MASK.into() } else { self.json(output.value) }
     }
 
-    fn json(&self, json: Json) -> Json {
+    pub fn json(&self, json: Json) -> Json {
         let masked = |mut text| {
             self.mask(&mut text);
             text

@@ -6,7 +6,10 @@ mod authority;
 mod backup;
 mod engine;
 mod enrolment;
+mod events;
+mod feeds;
 mod following;
+mod http;
 mod listener;
 mod masking;
 mod operators;
@@ -38,14 +41,18 @@ pub use self::authority::Caller;
 use self::authority::{Authority, Role};
 pub use self::backup::restore;
 use self::engine::Engine;
+pub use self::events::event_json;
 pub use self::planning::MAX_DIFFED;
 use self::shelf::Shelf;
 use self::state::StateDir;
 use crate::scheduler::Refusal;
 use crate::store::{Store, Trouble};
 
-/// A silent connection is pinged this often, and given up if the answer takes as long again.
-const PING: Duration = Duration::from_secs(10);
+/// A silent connection is pinged this often, so this is how closely the time of a node's loss is known.
+const PING: Duration = Duration::from_secs(5);
+
+/// It is given up if the answer takes longer.
+const PING_ANSWER: Duration = Duration::from_secs(15);
 
 /// The largest message from a node: a step's outputs, with room to spare.
 const MAX_FROM_NODE: usize = 4 << 20;
@@ -120,9 +127,11 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
         shelf: Shelf(options.packages),
     }));
     tokio::spawn(api.clone().keep_up(local));
+    api.resume_feeds().await?;
+    api.resume_webhooks().await?;
     let server = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(PING))
-        .http2_keepalive_timeout(Some(PING))
+        .http2_keepalive_timeout(Some(PING_ANSWER))
         // For the packages, which any curl must be able to fetch.
         .accept_http1(true)
         .add_routes(Routes::from(Routes::default().into_axum_router().merge(api.shelf.clone().routes())))

@@ -11,12 +11,13 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::following::{self, Stream};
 use super::revisions::Submission;
-use super::{Api, internal, invalid, plans, random, tls, wall_clock};
+use super::{Api, events, feeds, internal, invalid, plans, random, tls, wall_clock};
 use crate::digest;
 use crate::names::{self, RunId, StackName};
 use crate::problem::suggestion;
+use crate::scheduler::health::Health;
 use crate::scheduler::records::{Subject, TokenRecord};
-use crate::scheduler::{self, Fleet, Now, Order, Refusal, Scheduler, Stack, status};
+use crate::scheduler::{self, Now, Order, Refusal, Scheduler, Stack, status};
 use crate::store::Upload;
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -26,6 +27,7 @@ impl Operator for Api {
     type WatchStream = Stream<RunStatus>;
     type LogsStream = Stream<LogPart>;
     type BackupStream = Stream<BackupPart>;
+    type EventsStream = Stream<Event>;
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
         let CreateTokenRequest { labels, uses, ttl_ms } = request.into_inner();
@@ -88,6 +90,70 @@ impl Operator for Api {
         Ok(Response::new(Nothing {}))
     }
 
+    async fn label_node(&self, request: Request<LabelRequest>) -> Reply<Consequences> {
+        let LabelRequest { node, set, unset, dry_run } = request.into_inner();
+        set.iter().try_for_each(|(key, value)| names::check_label(key, value)).map_err(invalid)?;
+        let node = node.parse().map_err(invalid)?;
+        Ok(Response::new(Consequences {
+            lines: self.engine.call(move |scheduler| scheduler.label(&node, set, &unset, dry_run)).await??,
+        }))
+    }
+
+    async fn replace_node(&self, request: Request<NodeRequest>) -> Reply<Consequences> {
+        let node = request.into_inner().node.parse().map_err(invalid)?;
+        Ok(Response::new(Consequences { lines: self.engine.call(move |scheduler| scheduler.replace(&node)).await?? }))
+    }
+
+    async fn events(&self, request: Request<EventsRequest>) -> Reply<Self::EventsStream> {
+        Ok(Response::new(following::stream(|out| self.clone().stream_events(request.into_inner(), out))))
+    }
+
+    async fn add_webhook(&self, request: Request<Webhook>) -> Reply<Webhook> {
+        self.new_webhook(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn list_webhooks(&self, _: Request<Nothing>) -> Reply<WebhookList> {
+        let webhooks = self.engine.look(|scheduler| {
+            scheduler.webhooks().map(|webhook| events::show_webhook(webhook, scheduler.last_event())).collect()
+        });
+        Ok(Response::new(WebhookList { webhooks: webhooks.await? }))
+    }
+
+    async fn remove_webhook(&self, request: Request<Webhook>) -> Reply<Nothing> {
+        self.engine.call(|scheduler| scheduler.remove_webhook(&request.into_inner().name)).await??;
+        Ok(Response::new(Nothing {}))
+    }
+
+    async fn add_feed(&self, request: Request<Feed>) -> Reply<Feed> {
+        self.new_feed(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn list_feeds(&self, _: Request<Nothing>) -> Reply<FeedList> {
+        let feeds = self.engine.look(|scheduler| scheduler.feeds().map(|feed| feeds::show(feed, scheduler)).collect());
+        Ok(Response::new(FeedList { feeds: feeds.await? }))
+    }
+
+    async fn show_feed(&self, request: Request<FeedRequest>) -> Reply<Feed> {
+        self.feed_with_document(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn refresh_feed(&self, request: Request<FeedRequest>) -> Reply<Feed> {
+        self.refresh(request.into_inner().feed).await.map(Response::new)
+    }
+
+    async fn remove_feed(&self, request: Request<FeedRequest>) -> Reply<Nothing> {
+        self.engine.call(|scheduler| scheduler.remove_feed(&request.into_inner().feed)).await??;
+        Ok(Response::new(Nothing {}))
+    }
+
+    async fn translate_profile(&self, request: Request<TranslateRequest>) -> Reply<DiskProfile> {
+        self.translate(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn watch_profiles(&self, request: Request<WatchProfilesRequest>) -> Reply<ProfileNames> {
+        Ok(Response::new(ProfileNames { profiles: self.await_profiles(request.into_inner()).await? }))
+    }
+
     async fn renew(&self, request: Request<Nothing>) -> Reply<Renewal> {
         Ok(Response::new(Renewal { certificate: self.authority.renew(&tls::caller(&request)?).map_err(internal)? }))
     }
@@ -145,7 +211,7 @@ impl Operator for Api {
     async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<Nothing> {
         let operator = tls::caller(&request)?.name;
         let RollbackRequest { run, stack, revision, timeout_ms, allow_removal } = request.into_inner();
-        let chosen = self.about(stack, move |stack, _| {
+        let chosen = self.about(stack, move |stack| {
             let name = stack.record.name.clone();
             let none =
                 || format!("{name} has no earlier good revision; name one of those in `controller history {name}`");
@@ -167,7 +233,7 @@ impl Operator for Api {
     async fn destroy(&self, request: Request<DestroyRequest>) -> Reply<Nothing> {
         let operator = tls::caller(&request)?.name;
         let DestroyRequest { run, stack, timeout_ms } = request.into_inner();
-        let name = self.about(stack, |stack, _| stack.record.name.clone()).await?;
+        let name = self.about(stack, |stack| stack.record.name.clone()).await?;
         let order = Order {
             timeout: timeout_ms.map(Duration::from_millis),
             ..Order::new(run.parse().map_err(invalid)?, operator)
@@ -196,31 +262,41 @@ impl Operator for Api {
     }
 
     async fn list_stacks(&self, _: Request<Nothing>) -> Reply<StackList> {
-        let counts =
-            |stack: &Stack| (stack.record.last_run.clone(), stack.drift.len() as u32, stack.record.behind.len() as u32);
+        let counts = |stack: &Stack| {
+            let failing =
+                stack.conditions.values().filter(|condition| condition.health != Health::Healthy).count() as u32;
+            let (drifted, behind) = (stack.drift.len() as u32, stack.record.behind.len() as u32);
+            (
+                stack.record.last_run.clone(),
+                stack_list::Stack { last_run: None, drifted, behind, failing, paused: stack.is_paused() },
+            )
+        };
         let listed = self
             .engine
             .look(move |scheduler| scheduler.stacks().filter(|stack| !stack.is_gone()).map(counts).collect::<Vec<_>>())
             .await?;
         let (masker, mut stacks) = (self.masker().await?, Vec::new());
-        for (id, drifted, behind) in listed {
-            stacks.push(stack_list::Stack {
-                last_run: Some(masker.summary(status::summary(&self.run_record(&id).await?))),
-                drifted,
-                behind,
-            });
+        for (id, stack) in listed {
+            let run = self.run_record(&id).await?;
+            let paused = stack.paused && run.ended_at.is_some();
+            stacks.push(stack_list::Stack { last_run: Some(masker.summary(status::summary(&run))), paused, ..stack });
         }
         Ok(Response::new(StackList { stacks }))
     }
 
     async fn stack_nodes(&self, request: Request<StackRequest>) -> Reply<StackNodeList> {
-        let (mut nodes, masker) = (self.about(request.into_inner().stack, status::nodes).await?, self.masker().await?);
-        nodes.iter_mut().flat_map(|node| &mut node.drift).for_each(|drift| masker.mask(drift));
-        Ok(Response::new(StackNodeList { nodes }))
+        let stack = request.into_inner().stack;
+        let (mut list, masker) =
+            (self.engine.look(move |scheduler| scheduler.stack_nodes(&stack)).await??, self.masker().await?);
+        list.nodes
+            .iter_mut()
+            .flat_map(|node| node.drift.iter_mut().chain([&mut node.trouble]))
+            .for_each(|text| masker.mask(text));
+        Ok(Response::new(list))
     }
 
     async fn history(&self, request: Request<StackRequest>) -> Reply<RunList> {
-        let name = self.about(request.into_inner().stack, |stack, _| stack.record.name.clone()).await?;
+        let name = self.about(request.into_inner().stack, |stack| stack.record.name.clone()).await?;
         let (runs, masker) = (self.store.runs_of(&name).await.map_err(internal)?, self.masker().await?);
         Ok(Response::new(RunList { runs: runs.iter().map(|run| masker.summary(status::summary(run))).collect() }))
     }
@@ -265,7 +341,7 @@ impl Operator for Api {
         let OutputsRequest { stack, reveal } = request.into_inner();
         let none = Status::failed_precondition(format!("{stack} has no outputs yet: none of its runs has succeeded"));
         let (outputs, masker) =
-            (self.about(stack, |stack, _| stack.record.outputs.clone()).await?.ok_or(none)?, self.masker().await?);
+            (self.about(stack, |stack| stack.record.outputs.clone()).await?.ok_or(none)?, self.masker().await?);
         let shown = outputs
             .into_iter()
             .map(|output| (output.name.clone(), if reveal { output.value } else { masker.output(output) }));
@@ -277,12 +353,9 @@ impl Api {
     async fn about<T: Send + 'static>(
         &self,
         stack: String,
-        look: impl FnOnce(&Stack, &Fleet) -> T + Clone + Send + 'static,
+        look: impl FnOnce(&Stack) -> T + Clone + Send + 'static,
     ) -> Result<T, Status> {
-        Ok(self
-            .engine
-            .look(move |scheduler| scheduler.stack(&stack).map(|stack| look(stack, scheduler.fleet())))
-            .await??)
+        Ok(self.engine.look(move |scheduler| scheduler.stack(&stack).map(look)).await??)
     }
 
     /// The run that a selector means, and the stack if it named one.

@@ -64,6 +64,7 @@ impl Api {
             timeout: request.timeout_ms.map(Duration::from_millis),
             skip_offline: request.skip_offline,
             allow_removal: request.allow_removal,
+            remove: request.remove,
             what: current.map_or("first deployment".into(), |current| differences(&current, &new)),
             ..Order::new(request.run.parse().map_err(invalid)?, operator)
         };

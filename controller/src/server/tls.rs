@@ -140,12 +140,8 @@ pub fn only(role: Role) -> impl FnMut(Request<()>) -> Result<Request<()>, Status
     }
 }
 
-pub fn peer<T>(request: &Request<T>) -> Result<&Peer, Status> {
-    request
-        .extensions()
-        .get::<Arc<Peer>>()
-        .map(AsRef::as_ref)
-        .ok_or_else(|| Status::unauthenticated("the caller is not known"))
+pub fn peer<T>(request: &Request<T>) -> Result<&Arc<Peer>, Status> {
+    request.extensions().get::<Arc<Peer>>().ok_or_else(|| Status::unauthenticated("the caller is not known"))
 }
 
 pub fn caller<T>(request: &Request<T>) -> Result<Caller, Status> {

@@ -17,6 +17,7 @@ impl Api {
                     self.store.prune_runs().await?;
                 }
                 pruned_after = ended;
+                self.store.prune_events().await?;
                 self.store.prune_blobs(wall_clock()).await
             };
             if let Err(error) = prune.await {

@@ -36,6 +36,7 @@ use self::reader::Reader;
 use self::scope::Scope;
 pub use self::sources::{Sources, clean_text};
 use self::template::Templates;
+use crate::feed::Documents;
 use crate::names::StackName;
 use crate::plan::{Member, Members, OutputPlan, Outputs, Plan, Recipe, Render, Rendered, StackOutput, StepPlan};
 use crate::problem::{Location, Problem};
@@ -82,7 +83,7 @@ pub fn compile(
     let stack = Stack { templates, params, outline, outputs: top.get("outputs").cloned() };
 
     let scope = Scope::stand_in(&stack.outline);
-    let mut steps = Vec::new();
+    let (mut steps, mut feeds) = (Vec::new(), BTreeSet::new());
     for (position, outline) in stack.outline.steps.iter().enumerate() {
         let mut reader = stack.reader(&scope, position, Some(scope::stand_in_node()));
         let read = step::read(&mut reader, outline)?;
@@ -99,6 +100,7 @@ pub fn compile(
                 .into_iter()
                 .collect(),
             reads_outputs_of: reader.seen.outputs_of.iter().copied().collect(),
+            reads_feeds: !reader.seen.feeds.is_empty(),
             outputs: outline
                 .outputs
                 .iter()
@@ -108,15 +110,18 @@ pub fn compile(
             was: outline.was.clone(),
             rollout: step::rollout(&mut stack.reader(&scope, position, Some(scope::stand_in_node())), outline)?,
         });
+        feeds.append(&mut reader.seen.feeds);
     }
-    stack.outputs(&scope)?;
+    let mut reader = stack.reader(&scope, steps.len(), None);
+    stack.outputs(&mut reader)?;
+    feeds.append(&mut reader.seen.feeds);
     let repairs = scalar::either("repair", "report", "report or repair");
     let repairs_drift = stack.reader(&scope, 0, None).field(&top, "drift", repairs)?.unwrap_or_default();
 
     let (given, groups, secrets) = (stack.params.given(), stack.outline.groups.clone(), stack.params.secrets());
 
     let secrets = secrets.into_iter().map(crate::plan::Secret::Text).collect();
-    Ok(Compiled { name, given, plan: Plan { groups, steps, repairs_drift, secrets, recipe: Arc::new(stack) } })
+    Ok(Compiled { name, given, plan: Plan { groups, steps, feeds, repairs_drift, secrets, recipe: Arc::new(stack) } })
 }
 
 struct Stack {
@@ -131,8 +136,7 @@ impl Stack {
         Reader::new(&self.templates, &self.outline, &self.params, scope, position, node)
     }
 
-    fn outputs(&self, scope: &Scope) -> Result<Vec<StackOutput>, Problem> {
-        let mut reader = self.reader(scope, self.outline.steps.len(), None);
+    fn outputs(&self, reader: &mut Reader) -> Result<Vec<StackOutput>, Problem> {
         let declared = self.outputs.as_ref().map(Node::entries).transpose()?.unwrap_or_default();
         let output = |(key, value): &(Node, Node)| {
             let (value, secret) = reader.tracking_secrets(|reader| reader.json(value))?;
@@ -143,8 +147,8 @@ impl Stack {
 }
 
 impl Recipe for Stack {
-    fn bind(self: Arc<Self>, members: &Members, ids: &[String]) -> Box<dyn Render> {
-        Box::new(Bound { scope: Scope::new(&self.outline, members, ids, self.params.secrets()), stack: self })
+    fn bind(self: Arc<Self>, members: &Members, ids: &[String], feeds: &Documents) -> Box<dyn Render> {
+        Box::new(Bound { scope: Scope::new(&self.outline, members, ids, feeds, self.params.secrets()), stack: self })
     }
 }
 
@@ -174,7 +178,7 @@ impl Render for Bound {
     }
 
     fn outputs(&self) -> Result<Vec<StackOutput>, Problem> {
-        self.stack.outputs(&self.scope)
+        self.stack.outputs(&mut self.stack.reader(&self.scope, self.stack.outline.steps.len(), None))
     }
 }
 

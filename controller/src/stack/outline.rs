@@ -142,7 +142,10 @@ pub fn outputs(node: &Node) -> Result<Vec<Output>, Problem> {
 }
 
 fn group(reader: &mut Reader, key: &Node, node: &Node) -> Result<GroupRule, Problem> {
-    let fields = Fields { at: key.at.clone(), ..Fields::of(node, "a group", &["select", "count", "optional"])? };
+    let fields = Fields {
+        at: key.at.clone(),
+        ..Fields::of(node, "a group", &["select", "count", "optional", "grow", "replace_after"])?
+    };
     // Said outright, because forgetting the labels would deploy to every node.
     let selector = fields.required("select")?;
     if selector.is_null() {
@@ -155,11 +158,18 @@ fn group(reader: &mut Reader, key: &Node, node: &Node) -> Result<GroupRule, Prob
             select.insert(label, value);
         }
     }
-    Ok(GroupRule {
+    if fields.get("count").is_none() {
+        fields.refuse(&["replace_after"], "needs a `count`, since a group without one has no spares")?;
+    }
+    let at_least_one = |text: &str| scalar::count(text).ok().filter(|count| *count > 0).ok_or("a number above zero");
+    let rule = GroupRule {
+        grow: reader.field(&fields, "grow", at_least_one)?.map(|grow| grow as usize),
+        replace_after: reader.field(&fields, "replace_after", scalar::positive_duration)?,
         name: scalar::name(key)?,
         at: key.at.clone(),
         select,
         count: reader.field(&fields, "count", scalar::count)?.map(|count| count as usize),
         optional: reader.field(&fields, "optional", scalar::boolean)?.unwrap_or_default(),
-    })
+    };
+    if reader.seen.feeds.is_empty() { Ok(rule) } else { Err(key.at.problem("a group can read only `params`")) }
 }

@@ -16,6 +16,7 @@ use super::scalar::{self, Expected};
 use super::scope::Scope;
 use super::sources::{Sources, within};
 use super::template::{INTERPOLATION, Template, Templates, holds_undefined};
+use crate::names::FeedName;
 use crate::plan::Secret;
 use crate::problem::Problem;
 use crate::yaml::{Node, Origin, Style, Value};
@@ -52,7 +53,8 @@ pub struct Seen {
     /// The steps whose results have been read, and those among them whose scripts' outputs have.
     pub steps: BTreeSet<usize>,
     pub outputs_of: BTreeSet<usize>,
-    /// Whether `node`, `peers` or `groups` has been read.
+    pub feeds: BTreeSet<FeedName>,
+    /// Whether `node`, `peers`, `groups` or a feed has been read.
     pub nodes: bool,
 }
 
@@ -72,6 +74,7 @@ impl<'a> Reader<'a> {
             peers => scope.peers.get(position).cloned().unwrap_or_default(),
             groups => scope.groups.clone(),
             steps => scope.steps.clone(),
+            feeds => scope.feeds(node.as_ref()),
         };
         Self { templates, names, scope, node, context, folder: "", doubting: false, seen: Seen::default() }
     }
@@ -179,6 +182,7 @@ impl<'a> Reader<'a> {
         }
         self.seen.steps.extend(&dependence.steps);
         self.seen.outputs_of.extend(&dependence.outputs_of);
+        self.seen.feeds.extend(dependence.feeds.iter().cloned());
         self.seen.nodes |= dependence.nodes;
         self.seen.taints += usize::from(dependence.secret);
         Ok(dependence)

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::outline::Outline;
 use super::params::Params;
 use super::scope::Scope;
+use crate::names::FeedName;
 use crate::problem::suggestion;
 
 const NODE_KEYS: [&str; 5] = ["name", "address", "labels", "facts", "index"];
@@ -36,6 +37,7 @@ pub struct Names<'a> {
 pub struct Dependence {
     pub steps: BTreeSet<usize>,
     pub outputs_of: BTreeSet<usize>,
+    pub feeds: BTreeSet<FeedName>,
     pub nodes: bool,
     pub unset_param: bool,
     pub secret: bool,
@@ -88,6 +90,14 @@ impl Names<'_> {
                 among(1, self.outline.groups.iter().map(|group| &*group.name).collect())?;
                 dependence.nodes = true;
             }
+            "feeds" => {
+                let named =
+                    key(1).filter(|name| !is_method(name)).ok_or("name the feed that is read, as in `feeds.NAME`")?;
+                dependence.feeds.insert(named.parse::<FeedName>().map_err(|bad| bad.to_string())?);
+                // What a node sees of it may depend on the node, and only a server has it.
+                dependence.nodes = true;
+                dependence.unset_param |= self.scope.stand_in;
+            }
             "steps" => match key(1).filter(|name| self.outline.steps.iter().any(|step| *step.name == **name)) {
                 Some(name) => {
                     let step = self.outline.step_above(name, self.position)?;
@@ -110,7 +120,7 @@ impl Names<'_> {
                     (0..self.position).for_each(|step| self.follow_outputs(step, None, dependence));
                 }
             },
-            _ => return unknown(0, vec!["params", "node", "peers", "groups", "steps"]),
+            _ => return unknown(0, vec!["params", "node", "peers", "groups", "steps", "feeds"]),
         }
         Ok(())
     }

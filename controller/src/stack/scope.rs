@@ -1,4 +1,4 @@
-//! The values of `node`, `groups` and `steps` in templates. Each list is built once and shared by all nodes.
+//! The values of `node`, `groups`, `steps` and `feeds` in templates. Each list is built once and shared by all nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,6 +9,8 @@ use minijinja::value::{Enumerator, Object, ObjectRepr, Serde};
 use serde_json::Value as Json;
 
 use super::outline::{Outline, StepOutline};
+use crate::feed::{Document, Documents};
+use crate::names::{FeedName, Labels};
 use crate::plan::{self, Facts, Member, Members, Outputs, SHORTEST_SECRET};
 
 pub type Computed = BTreeMap<String, (Json, bool)>;
@@ -22,6 +24,8 @@ pub struct Scope {
     pub peers: Vec<Value>,
     /// What the nodes call each step.
     pub ids: Vec<String>,
+    /// Each with all that it holds.
+    feeds: Vec<(FeedName, Arc<Document>, Value)>,
     learnt: BTreeMap<String, Value>,
     positions: BTreeSet<usize>,
     /// Secret parameters and outputs, and the unmarked outputs that turned out to hold one.
@@ -30,7 +34,7 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub fn new(outline: &Outline, members: &Members, ids: &[String], secrets: Vec<String>) -> Self {
+    pub fn new(outline: &Outline, members: &Members, ids: &[String], feeds: &Documents, secrets: Vec<String>) -> Self {
         let groups = outline
             .groups
             .iter()
@@ -41,6 +45,10 @@ impl Scope {
             peers: outline.steps.iter().map(|step| Value::from(Serde(plan::nodes_of(&step.groups, members)))).collect(),
             groups: Value::from_pairs(groups),
             ids: ids.into(),
+            feeds: feeds
+                .iter()
+                .map(|(name, document)| (name.clone(), document.clone(), Value::from(Serde(document.view(None)))))
+                .collect(),
             secrets: secrets.into_iter().collect(),
             ..Self::stand_in(outline)
         }
@@ -55,6 +63,7 @@ impl Scope {
             peers: outline.steps.iter().map(|_| Value::from_object(AnyGroup)).collect(),
             steps: Value::from(BTreeMap::<String, Value>::new()),
             ids: outline.steps.iter().map(|step| step.name.to_string()).collect(),
+            feeds: Vec::new(),
             learnt: BTreeMap::new(),
             positions: BTreeSet::new(),
             secrets: BTreeSet::new(),
@@ -98,6 +107,16 @@ impl Scope {
         );
         self.steps = Value::from(self.learnt.clone());
         self.positions.insert(position);
+    }
+
+    /// As that node sees them.
+    pub fn feeds(&self, node: Option<&Value>) -> Value {
+        let labels =
+            || serde_json::from_value::<Labels>(serde_json::to_value(node?.get_attr("labels").ok()?).ok()?).ok();
+        let view = |document: &Document| Value::from(Serde(document.view(Some(&labels().unwrap_or_default()))));
+        Value::from_pairs(self.feeds.iter().map(|(name, document, whole)| {
+            (name.to_string(), if document.varies() && node.is_some() { view(document) } else { whole.clone() })
+        }))
     }
 
     pub fn holds_secret(&self, step: usize, output: &str) -> bool {

@@ -2,6 +2,8 @@
 
 use stoker_proto::{Bundle, source};
 
+pub use crate::yaml::clean_text;
+
 /// Paths are relative to the stack file's folder. An error is a cause, such as "no such file".
 pub trait Sources: Send + Sync {
     /// A stack file, template or script, as [`clean_text`] leaves it.
@@ -12,11 +14,6 @@ pub trait Sources: Send + Sync {
 
     /// The paths that fit a glob pattern.
     fn matching(&self, pattern: &str) -> Vec<String>;
-}
-
-/// Undoes what an editor on Windows adds.
-pub fn clean_text(text: &str) -> String {
-    text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n")
 }
 
 /// One spelling for each path, so that the bundle holds it once.

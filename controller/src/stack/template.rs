@@ -180,7 +180,7 @@ impl Templates {
                 || matches!(name, "loop" | "caller" | "self" | "super")
         };
         // The analysis takes a name that is set in one branch, or by an including template, for one from outside.
-        let scoped = |name: &str| matches!(name, "params" | "node" | "peers" | "groups" | "steps");
+        let scoped = |name: &str| matches!(name, "params" | "node" | "peers" | "groups" | "steps" | "feeds");
         reads.retain(|read| scoped(&read.path[0]) || !(global(&read.path[0]) || bound.contains(&read.path[0])));
         // In `steps.first-one`, what is wrong with `steps.first` explains more than that `one` is undefined.
         reads.sort_by_key(|read| !scoped(&read.path[0]));

@@ -33,6 +33,7 @@ fn bind(compiled: &Compiled) -> Box<dyn Render> {
     compiled.plan.recipe.clone().bind(
         &vec![vec![member(0), member(1)]],
         &compiled.plan.steps.iter().map(|step| step.name.to_string()).collect::<Vec<_>>(),
+        &Default::default(),
     )
 }
 

@@ -12,7 +12,7 @@ use stoker_proto::backup_part::{Cell, Row};
 use super::{MIGRATIONS, Seal, Store};
 
 /// Each comes after those that it refers to.
-pub(super) const TABLES: [&str; 13] = [
+pub(super) const TABLES: [&str; 18] = [
     "tokens",
     "nodes",
     "stacks",
@@ -26,6 +26,11 @@ pub(super) const TABLES: [&str; 13] = [
     "log_chunks",
     "blobs",
     "blob_chunks",
+    "events",
+    "webhooks",
+    "conditions",
+    "feeds",
+    "documents",
 ];
 
 impl Store {

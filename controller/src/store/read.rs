@@ -8,6 +8,7 @@ use stoker_proto::Bundle;
 
 use super::Store;
 use crate::names::{NodeName, RunId, StackName};
+use crate::scheduler::events::Event;
 use crate::scheduler::records::{AttemptKey, Revision, RunRecord, TaskRecord};
 use crate::scheduler::{OpenAttempt, Snapshot};
 
@@ -39,7 +40,17 @@ impl Store {
         let placements = placements
             .into_iter()
             .map(|(stack, node, step, record)| Ok((stack.parse()?, node.parse()?, step, self.decode(&record)?)));
+        let conditions: Vec<(String, String, Vec<u8>)> =
+            query_as("SELECT stack, node, record FROM conditions").fetch_all(&self.readers).await?;
+        let conditions = conditions
+            .into_iter()
+            .map(|(stack, node, record)| Ok((stack.parse()?, node.parse()?, self.decode(&record)?)));
         Ok(Snapshot {
+            conditions: conditions.collect::<anyhow::Result<_>>()?,
+            webhooks: self.records("SELECT record FROM webhooks").await?,
+            feeds: self.records("SELECT record FROM feeds").await?,
+            documents: self.records("SELECT record FROM documents").await?,
+            last_event: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM events").fetch_one(&self.readers).await?,
             tokens: self.records("SELECT record FROM tokens").await?,
             nodes: self.records("SELECT record FROM nodes").await?,
             stacks: self.records("SELECT record FROM stacks").await?,
@@ -71,6 +82,13 @@ impl Store {
             .fetch_all(&self.readers)
             .await?;
         rows.iter().map(|row| Ok(RunRecord { members: None, ..self.decode(row)? })).collect()
+    }
+
+    /// The next few, the oldest first.
+    pub async fn events_after(&self, sequence: i64) -> anyhow::Result<Vec<Event>> {
+        let select = query_scalar("SELECT record FROM events WHERE sequence > $1 ORDER BY sequence LIMIT 256");
+        let rows: Vec<Vec<u8>> = select.bind(sequence).fetch_all(&self.readers).await?;
+        rows.iter().map(|row| self.decode(row)).collect()
     }
 
     pub async fn tasks(&self, run: &RunId) -> anyhow::Result<Vec<(u32, NodeName, TaskRecord)>> {

@@ -13,6 +13,8 @@ pub(super) const RUNS_WITH_TASKS: i64 = 100;
 /// Of each step on each node, the attempts and logs of so many runs are kept.
 pub(super) const LOGS: i64 = 20;
 
+const EVENTS: i64 = 100_000;
+
 /// A blob that no kept revision names goes this long after it was last asked after, in milliseconds.
 pub(super) const UNUSED_BLOB: i64 = 86_400_000;
 
@@ -51,6 +53,14 @@ impl Store {
         let select =
             query_scalar("SELECT sequence FROM runs WHERE ended_at IS NOT NULL ORDER BY sequence DESC LIMIT 1");
         Ok(select.fetch_optional(&self.readers).await?)
+    }
+
+    pub async fn prune_events(&self) -> anyhow::Result<()> {
+        query("DELETE FROM events WHERE sequence <= (SELECT MAX(sequence) FROM events) - $1")
+            .bind(EVENTS)
+            .execute(&self.writer)
+            .await?;
+        Ok(())
     }
 
     pub async fn prune_blobs(&self, now: i64) -> anyhow::Result<()> {

@@ -49,6 +49,8 @@ fn run(sequence: i64, stack: &str, step_name: &str, reported: bool) -> Vec<Recor
         message,
         ended_at: Some(0),
         rolled_back_by: None,
+        continued_by: None,
+        shift: Default::default(),
     };
     let mut records = vec![
         Record::Run(run),

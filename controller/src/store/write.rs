@@ -3,7 +3,10 @@
 use std::os::unix::fs::FileExt;
 
 use prost::Message;
-use sqlx::{SqliteConnection, query, query_scalar};
+use serde::Serialize;
+use sqlx::query::Query;
+use sqlx::sqlite::SqliteArguments;
+use sqlx::{AssertSqlSafe, Sqlite, SqliteConnection, query, query_scalar};
 
 use super::{Store, bind_key};
 use crate::plan::Secret;
@@ -36,6 +39,23 @@ impl Store {
         query("INSERT INTO secrets VALUES ('', $1, NULL)").bind(vec![0_u8; TRIAL]).execute(&mut *transaction).await?;
         query("DELETE FROM secrets WHERE name = ''").execute(&mut *transaction).await?;
         Ok(transaction.commit().await?)
+    }
+
+    /// Puts a record into a table of names and records, or with `None` takes it out.
+    fn by_name(
+        &self,
+        table: &'static str,
+        name: String,
+        record: &Option<impl Serialize>,
+    ) -> anyhow::Result<Query<'static, Sqlite, SqliteArguments>> {
+        Ok(match record {
+            Some(record) => {
+                let upsert =
+                    format!("INSERT INTO {table} VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = $2");
+                query(AssertSqlSafe(upsert)).bind(name).bind(self.encode(record)?)
+            }
+            None => query(AssertSqlSafe(format!("DELETE FROM {table} WHERE name = $1"))).bind(name),
+        })
     }
 
     async fn write(&self, record: &Record, database: &mut SqliteConnection) -> anyhow::Result<()> {
@@ -77,6 +97,14 @@ impl Store {
                 .bind(self.seal.name(&serde_json::to_vec(secret)?))
                 .bind(self.encode(secret)?)
                 .bind(if let Secret::Blob(digest) = secret { Some(self.blob_name(digest)) } else { None }),
+            Record::Event(event) => query("INSERT INTO events VALUES ($1, $2)").bind(event.sequence).bind(self.encode(event)?),
+            Record::Condition(stack, node, Some(condition)) => {
+                query("INSERT INTO conditions VALUES ($1, $2, $3) ON CONFLICT (stack, node) DO UPDATE SET record = $3").bind(&**stack).bind(&**node).bind(self.encode(condition)?)
+            }
+            Record::Condition(stack, node, None) => query("DELETE FROM conditions WHERE stack = $1 AND node = $2").bind(&**stack).bind(&**node),
+            Record::Webhook(name, webhook) => self.by_name("webhooks", name.to_string(), webhook)?,
+            Record::Feed(name, feed) => self.by_name("feeds", name.to_string(), feed)?,
+            Record::Document(digest, document) => self.by_name("documents", self.blob_name(digest), document)?,
             Record::Attempt { key, step_name, withheld } => bind_key!(query("INSERT INTO attempts VALUES ($1, $2, $3, $4, $5, 0, $6, NULL, 0)"), key).bind(step_name).bind(i64::from(*withheld)),
             Record::Log { key, offset, data } => {
                 let start = i64::try_from(*offset)?;

@@ -13,6 +13,10 @@ pub fn programs() -> &'static Path {
     Path::new(env!("CARGO_BIN_EXE_lab")).parent().unwrap()
 }
 
+pub fn example(name: &str) -> String {
+    format!("{}/../examples/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
 fn serial() -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     NEXT.fetch_add(1, Ordering::Relaxed)
@@ -28,6 +32,36 @@ impl Lab {
         let lab = Self::unenrolled(nodes);
         lab.cluster.enrol(&lab.cluster.nodes, &["role=test"]).unwrap();
         lab
+    }
+
+    /// Enrols each node with the label at its position, unless that is empty.
+    pub fn labelled(labels: &[&str]) -> Self {
+        let lab = Self::unenrolled(labels.len() as u8);
+        (1..).zip(labels).filter(|(_, label)| !label.is_empty()).for_each(|(node, label)| lab.enrol(node, label));
+        lab
+    }
+
+    pub fn enrol(&self, node: usize, label: &str) {
+        self.cluster.enrol(std::slice::from_ref(self.node(node)), &[label]).unwrap();
+    }
+
+    /// Waits for an event whose line has this text.
+    #[track_caller]
+    pub fn await_event(&self, text: &str) {
+        self.start("events -f").await_text(text);
+    }
+
+    /// The runs of a stack that have ended, the first first, each as its cause and its state.
+    pub fn history(&self, stack: &str) -> Vec<String> {
+        let mut runs = self.run(&format!("history {stack} --json")).json().as_array().unwrap().clone();
+        runs.retain(|run| run["state"] != "running");
+        runs.iter().map(|run| format!("{} {}", run["cause"], run["state"]).replace('"', "")).collect()
+    }
+
+    #[track_caller]
+    pub fn await_runs(&self, stack: &str, runs: &[&str]) {
+        let _ = lab::command::until("the runs", || (self.history(stack).len() >= runs.len()).then_some(()));
+        assert_eq!(self.history(stack), runs, "{}", self.run("events").stdout);
     }
 
     pub fn unenrolled(nodes: u8) -> Self {

@@ -2,19 +2,8 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use crate::harness::{Lab, until};
+use crate::harness::{Lab, example, until};
 use crate::packages::{APT_REPOSITORY, DNF_REPOSITORY};
-
-fn example(name: &str) -> String {
-    format!("{}/../examples/{name}", env!("CARGO_MANIFEST_DIR"))
-}
-
-/// Enrols each node with the label at its position.
-fn labelled(labels: &[&str]) -> Lab {
-    let lab = Lab::unenrolled(labels.len() as u8);
-    lab.cluster.nodes.chunks(1).zip(labels).for_each(|(node, label)| lab.cluster.enrol(node, &[label]).unwrap());
-    lab
-}
 
 fn install(lab: &Lab, programs: &[&str]) {
     let folder = lab::conda::SERVERS.ensure().unwrap().join("bin");
@@ -39,7 +28,7 @@ const WATCH_QUORUM: &str = r#"
 
 #[test]
 fn zookeeper_keeps_a_znode_and_its_quorum_through_a_rolling_restart() {
-    let lab = labelled(&["role=zookeeper"; 3]);
+    let lab = Lab::labelled(&["role=zookeeper"; 3]);
     let deploy = format!("deploy {}", example("zookeeper"));
     lab.run(&deploy).ok().says("connect = 10.77.0.11:2181,10.77.0.12:2181,10.77.0.13:2181");
     let client = |node, command: &str| {
@@ -77,7 +66,7 @@ fn zookeeper_is_skipped_for_an_ensemble_that_exists_and_still_gives_its_address(
 
 #[test]
 fn haproxy_takes_turns_drops_a_dead_member_and_is_reloaded_for_a_new_one() {
-    let lab = labelled(&["role=web", "role=web", "role=web", "role=balancer"]);
+    let lab = Lab::labelled(&["role=web", "role=web", "role=web", "role=balancer"]);
     let deploy = format!("deploy {}", example("web"));
     lab.run(&deploy).ok().says("url = http://10.77.0.14:80/");
     let answers = || lab.sh(4, "for _ in 1 2 3 4 5 6; do curl -s 127.0.0.1; done | sort | uniq -c | xargs");
@@ -95,7 +84,7 @@ fn haproxy_takes_turns_drops_a_dead_member_and_is_reloaded_for_a_new_one() {
 
 #[test]
 fn the_firewall_admits_its_group_refuses_another_node_and_lasts_through_a_boot() {
-    let lab = labelled(&["role=db", "role=app", "role=other"]);
+    let lab = Lab::labelled(&["role=db", "role=app", "role=other"]);
     let stack = |with: &str| {
         let groups = "groups: {db: {select: {role: db}}, app: {select: {role: app}}, nobody: {select: {role: none}, optional: true}}";
         let listen = |port| format!("p{port}: {{exec: [busybox, httpd, -f, -p, {port}]}}");
@@ -152,7 +141,7 @@ steps:
 
 #[test]
 fn apt_and_login_shells_go_through_a_proxy_whose_password_has_a_percent_sign() {
-    let lab = labelled(&["role=one", "role=proxy"]);
+    let lab = Lab::labelled(&["role=one", "role=proxy"]);
     proxied_repository(&lab, APT_REPOSITORY);
     lab.sh(1, "echo 'deb [trusted=yes] http://repo.test/ ./' >/etc/apt/sources.list");
     // Docker does not run in the lab. This stands in for its unit, to show when that is restarted.
@@ -177,7 +166,7 @@ fn apt_and_login_shells_go_through_a_proxy_whose_password_has_a_percent_sign() {
 
 #[test]
 fn dnf_goes_through_that_proxy_too() {
-    let lab = labelled(&["role=one", "role=proxy"]);
+    let lab = Lab::labelled(&["role=one", "role=proxy"]);
     proxied_repository(&lab, DNF_REPOSITORY);
     lab.sh(
         1,
@@ -264,7 +253,7 @@ fn a_real_api_server_accepts_the_manifests_without_a_warning() {
 
 #[test]
 fn the_mesos_example_configures_every_role_follows_a_renamed_cluster_and_leaves_nothing() {
-    let lab = labelled(&["role=master", "role=worker", "role=balancer"]);
+    let lab = Lab::labelled(&["role=master", "role=worker", "role=balancer"]);
     let etc =
         || [1, 2, 3].map(|node| lab.sh(node, "cd /etc; find . -type f -exec cksum {} + | sort -k3; find . | sort"));
     let before = etc();

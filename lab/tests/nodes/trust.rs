@@ -37,6 +37,11 @@ pub async fn connect(lab: &Lab, identity: Option<Identity>) -> Channel {
         .connect_lazy()
 }
 
+pub fn admin(lab: &Lab) -> Identity {
+    let admin: toml::Table = fs::read_to_string(lab.cluster.admin_file()).unwrap().parse().unwrap();
+    Identity::from_pem(admin["certificate"].as_str().unwrap(), admin["key"].as_str().unwrap())
+}
+
 fn enrolled_as(lab: &Lab, node: usize, field: &str) -> String {
     let identity: serde_json::Value =
         serde_json::from_str(&lab.sh(node, "cat /var/lib/stoker-agent/identity.json")).unwrap();
@@ -216,8 +221,7 @@ fn a_node_cannot_operate_report_for_another_or_fetch_its_files() {
 #[test]
 fn a_deploy_that_is_sent_again_is_the_same_run() {
     let lab = Lab::new(1);
-    let admin: toml::Table = fs::read_to_string(lab.cluster.admin_file()).unwrap().parse().unwrap();
-    let admin = Identity::from_pem(admin["certificate"].as_str().unwrap(), admin["key"].as_str().unwrap());
+    let admin = admin(&lab);
     let stack = "name: app\ngroups: {all: {select: {}}}\nsteps: {a: {nodes: all, run: 'echo ran >>/ran; false'}}";
     let bundle =
         Bundle { main: "stack.yaml".into(), texts: [("stack.yaml".into(), stack.into())].into(), ..Bundle::default() };

@@ -46,6 +46,11 @@ pub fn plan_of(revision: &Revision) -> Plan {
     PLANS.with_borrow_mut(|plans| plans.entry(text).or_insert_with(|| compile(revision).plan).clone())
 }
 
+/// Without the fields that are not stored.
+fn stored<T: serde::Serialize + serde::de::DeserializeOwned>(record: &T) -> T {
+    serde_json::from_value(serde_json::to_value(record).unwrap()).unwrap()
+}
+
 impl Bench {
     /// With nodes that are online and have no labels.
     pub fn new(nodes: &[&str]) -> Self {
@@ -94,7 +99,7 @@ impl Bench {
     }
 
     pub fn disconnect(&mut self, node: &str) {
-        self.event(|scheduler| scheduler.disconnect(&name(node)));
+        self.event(|scheduler| scheduler.disconnect(&name(node), Duration::ZERO));
         self.inboxes.remove(node);
     }
 
@@ -159,6 +164,24 @@ impl Bench {
         runs.find(|run| run.id == *id).unwrap()
     }
 
+    /// The messages of the events of a kind.
+    pub fn events(&self, kind: &str) -> Vec<&str> {
+        let events =
+            self.stored.iter().filter_map(|record| if let Record::Event(event) = record { Some(event) } else { None });
+        events.filter(|event| event.kind == kind).map(|event| event.message.as_str()).collect()
+    }
+
+    /// Each run that has ended, as its cause and its verdict.
+    pub fn history(&self) -> Vec<String> {
+        let ended = |record: &Record| match record {
+            Record::Event(event) if event.kind == "run.ended" => {
+                Some(format!("{} {}", event.about["cause"], event.about["state"]))
+            }
+            _ => None,
+        };
+        self.stored.iter().filter_map(ended).collect()
+    }
+
     /// `None` until the run has ended.
     pub fn verdict(&self, id: &RunId) -> Option<Verdict> {
         self.run(id).verdict.filter(|_| self.run(id).ended_at.is_some())
@@ -175,8 +198,16 @@ impl Bench {
     /// Starts again from the records alone. Every node is then offline.
     pub fn crash(&mut self) {
         let (mut nodes, mut stacks, mut runs, mut open, mut revisions, mut placed) = Default::default();
+        let (mut conditions, mut feeds, mut documents, mut last_event) = Default::default();
         for record in self.stored.clone() {
             match record {
+                Record::Condition(stack, node, condition) => {
+                    drop(BTreeMap::insert(&mut conditions, (stack, node), condition))
+                }
+                Record::Feed(name, feed) => drop(BTreeMap::insert(&mut feeds, name, feed)),
+                Record::Document(digest, document) => drop(BTreeMap::insert(&mut documents, digest, document)),
+                Record::Event(event) => last_event = event.sequence,
+                Record::Webhook(..) => {}
                 Record::Node(node) => drop(BTreeMap::insert(&mut nodes, node.name.clone(), node)),
                 Record::Stack(stack) => drop(BTreeMap::insert(&mut stacks, stack.name.clone(), stack)),
                 Record::Run(run) => drop(BTreeMap::insert(&mut runs, run.sequence, run)),
@@ -216,6 +247,13 @@ impl Bench {
                 .into_iter()
                 .filter_map(|((stack, node, step), placement)| Some((stack, node, step, placement?)))
                 .collect(),
+            conditions: conditions
+                .into_iter()
+                .filter_map(|((stack, node), condition)| Some((stack, node, stored(&condition?))))
+                .collect(),
+            feeds: feeds.into_values().flatten().collect(),
+            documents: documents.into_values().flatten().map(|document| stored(&*document)).collect(),
+            last_event,
             nodes: nodes.into_values().collect(),
             stacks: stacks.into_values().collect(),
             open: open.into_iter().collect(),

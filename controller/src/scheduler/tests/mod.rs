@@ -1,8 +1,12 @@
 mod bench;
 mod changes;
+mod feeds;
 mod groups;
+mod healing;
 mod model;
 mod random;
 mod rollouts;
 mod runs;
+mod scaling;
 mod simulation;
+mod turnover;

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use stoker_proto::drift::Entry;
 use stoker_proto::to_agent::Message;
-use stoker_proto::{Attempt, Finding, Health, Job, Outcome, Probe, Step, from_agent, job};
+use stoker_proto::{Attempt, Drift, Finding, Health, Job, Outcome, Probe, Step, from_agent, job};
 
 use super::bench::{self, Bench};
 use crate::names::RunId;
@@ -17,6 +18,8 @@ pub struct Node {
     pub steps: BTreeMap<String, Installed>,
     pub running: Option<(Attempt, Job)>,
     finished: BTreeSet<(String, u32, u32)>,
+    /// Every step fails on it.
+    pub broken: bool,
 }
 
 pub struct Installed {
@@ -42,6 +45,7 @@ impl Node {
                     ..Finding::default()
                 }
             }
+            Some(job::Work::Retire(_)) => Finding { unchanged: !up, ..Finding::default() },
             _ => Finding { unchanged: installed.is_none(), disrupts: up, established, ..Finding::default() },
         }
     }
@@ -63,10 +67,11 @@ impl Node {
     /// A step whose script says `bad` fails, and leaves its service down.
     pub fn apply(&mut self, job: &Job) -> Outcome {
         let Some(job::Work::Apply(step)) = &job.work else {
-            self.steps.remove(&job.step);
+            self.begin(job);
+            self.steps.retain(|step, _| *step != job.step || matches!(job.work, Some(job::Work::Retire(_))));
             return Outcome::Changed;
         };
-        let good = !step.run.contains("bad");
+        let good = !step.run.contains("bad") && !self.broken;
         let established = good || self.steps.get(&job.step).is_some_and(|step| step.established);
         self.steps.insert(job.step.clone(), Installed { applied: good.then(|| step.clone()), established, up: good });
         if good { Outcome::Changed } else { Outcome::Failed }
@@ -76,7 +81,7 @@ impl Node {
 pub struct Model {
     pub bench: Bench,
     pub nodes: BTreeMap<String, Node>,
-    /// Each job that a node has carried out, as "NODE STEP" or "NODE remove STEP".
+    /// Each job that a node has carried out, as "NODE STEP", "NODE remove STEP" or "NODE stop STEP".
     pub done: Vec<String>,
 }
 
@@ -87,6 +92,11 @@ impl Model {
         let mut bench = Bench::new(&[]);
         nodes.keys().for_each(|node| bench.enrol(node, &[("is", node)]));
         Self { bench, nodes, done: Vec::new() }
+    }
+
+    pub fn enrol(&mut self, name: &str, labels: &[(&str, &str)]) -> &mut Node {
+        self.bench.enrol(name, labels);
+        self.nodes.entry(name.into()).or_default()
     }
 
     pub fn node(&mut self, name: &str) -> &mut Node {
@@ -128,11 +138,12 @@ impl Model {
         let Some((attempt, job)) = node.running.take() else { return false };
         node.finished.insert((attempt.run.clone(), attempt.step, attempt.number));
         let outcome = node.apply(&job);
-        self.done.push(format!(
-            "{name} {}{}",
-            if let Some(job::Work::Remove(_)) = job.work { "remove " } else { "" },
-            job.step
-        ));
+        let verb = match job.work {
+            Some(job::Work::Remove(_)) => "remove ",
+            Some(job::Work::Retire(_)) => "stop ",
+            _ => "",
+        };
+        self.done.push(format!("{name} {verb}{}", job.step));
         self.bench.finish(name, attempt, outcome);
         true
     }
@@ -160,6 +171,38 @@ impl Model {
     pub fn waves_after(&mut self, time: Duration) -> Vec<String> {
         self.bench.pass(time);
         self.waves()
+    }
+
+    /// Has the node say which of its steps are down, if it is online.
+    pub fn report(&mut self, name: &str) {
+        let down = self.nodes[name].steps.iter().filter(|(_, step)| step.established && !step.up);
+        let entries = down.map(|(step, _)| Entry { stack: "s".into(), step: step.clone(), what: "it is down".into() });
+        let troubles = from_agent::Message::Troubles(Drift { entries: entries.collect() });
+        if self.bench.scheduler.fleet().is_online(name) {
+            self.bench.say(name, troubles);
+        }
+    }
+
+    /// Lets the seconds pass one by one, while the nodes work and report. Gives the waves.
+    pub fn live(&mut self, seconds: u32) -> Vec<String> {
+        let names: Vec<_> = self.nodes.keys().cloned().collect();
+        let second = |_| {
+            names.iter().for_each(|name| self.report(name));
+            self.waves_after(Duration::from_secs(1))
+        };
+        (0..seconds).flat_map(second).collect()
+    }
+
+    /// A group's members, as `name=index`.
+    pub fn seats(&self, group: &str) -> String {
+        let mut seats = Vec::from_iter(&self.bench.scheduler.stack("s").unwrap().record.seats[group]);
+        seats.sort_by_key(|(_, index)| **index);
+        seats.iter().map(|(node, index)| format!("{node}={index}")).collect::<Vec<_>>().join(" ")
+    }
+
+    /// The variable `V` of a step, as it was last applied on the node.
+    pub fn value(&self, node: &str, step: &str) -> Option<&str> {
+        Some(self.nodes[node].steps.get(step)?.applied.as_ref()?.shell.as_ref()?.env.get("V")?)
     }
 
     /// Deploys, and expects that to succeed.

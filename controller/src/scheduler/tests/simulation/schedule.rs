@@ -166,7 +166,7 @@ impl Schedule {
             Turn::ControllerNotices(at) => {
                 node.streams[at].at_controller = false;
                 node.streams[at].up.clear();
-                return self.event(|scheduler| scheduler.disconnect(name));
+                return self.event(|scheduler| scheduler.disconnect(name, Duration::ZERO));
             }
         }
         node.run_agent(INSTANT);

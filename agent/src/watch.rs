@@ -1,4 +1,4 @@
-//! Notices that a managed file was changed or a managed service is down, and tells the controller.
+//! Tells the controller what becomes of the steps between runs: their drift, and their health.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use crate::survey::Surveyor;
 use crate::worker::{Node, Worker};
-use crate::{applied, files};
+use crate::{applied, files, health};
 
 const EVERY: Duration = Duration::from_secs(5);
 
@@ -20,28 +20,63 @@ const AFTER_ATTEMPT: Duration = Duration::from_secs(1);
 /// A step reports this many differences by name.
 const NAMED: usize = 10;
 
-/// Runs for as long as the stream does.
-pub async fn report(worker: Arc<Worker<Node>>, out: mpsc::Sender<Message>) {
+/// A managed file was changed, or a managed service is down.
+pub async fn drift(worker: Arc<Worker<Node>>, out: mpsc::Sender<Message>) {
+    report(&worker, &out, Message::Drift, |_| scan(&worker.host.surveyor)).await
+}
+
+/// A service is down, or a check fails. A service in a crash loop is up now and then, so it takes two good looks in
+/// a row to be healthy again.
+pub async fn health(worker: Arc<Worker<Node>>, out: mpsc::Sender<Message>) {
+    let last = &tokio::sync::Mutex::new(Vec::<Entry>::new());
+    let look = async |afresh: bool| {
+        let (mut last, found) = (last.lock().await, troubles(&worker.host.surveyor).await?);
+        let is_found = |old: &Entry| found.iter().any(|new| (&new.stack, &new.step) == (&old.stack, &old.step));
+        let lingering: Vec<_> =
+            std::mem::replace(&mut *last, found.clone()).into_iter().filter(|old| !afresh && !is_found(old)).collect();
+        Ok([found, lingering].concat())
+    };
+    report(&worker, &out, Message::Troubles, look).await
+}
+
+/// Runs for as long as the stream does. `look` is told whether an attempt has ended since its last.
+async fn report<F: Future<Output = anyhow::Result<Vec<Entry>>>>(
+    worker: &Worker<Node>,
+    out: &mpsc::Sender<Message>,
+    message: fn(Drift) -> Message,
+    look: impl Fn(bool) -> F,
+) {
     let (mut told, mut ended) = (None, worker.ended());
     loop {
         let scanned =
-            scan(&worker.host.surveyor).await.inspect_err(|error| tracing::debug!("cannot look for drift: {error:#}"));
+            look(told.is_none()).await.inspect_err(|error| tracing::debug!("cannot look at the steps: {error:#}"));
         // What was seen while an attempt ended may be what that attempt has just mended.
         if let Some(entries) =
             scanned.ok().filter(|entries| told.as_ref() != Some(entries) && !ended.has_changed().unwrap_or(false))
         {
             told = Some(entries.clone());
-            if out.send(Message::Drift(Drift { entries })).await.is_err() {
+            if out.send(message(Drift { entries })).await.is_err() {
                 return;
             }
         }
         if tokio::time::timeout(EVERY, ended.changed()).await.is_ok() {
-            // The controller takes a task's success to mean that its step has no drift, so it must be told anew.
+            // The controller takes a task's success to mean that all is well with its step, so it must be told anew.
             told = None;
             tokio::time::sleep(AFTER_ATTEMPT).await;
             ended.mark_unchanged();
         }
     }
+}
+
+async fn troubles(surveyor: &Surveyor) -> anyhow::Result<Vec<Entry>> {
+    let mut entries = Vec::new();
+    for key in surveyor.ledger()?.steps.keys() {
+        if let Some(Err(trouble)) = health::of(surveyor, key, false).await {
+            let (stack, step) = key.parts();
+            entries.push(Entry { stack: stack.into(), step: step.into(), what: format!("{trouble:#}") });
+        }
+    }
+    Ok(entries)
 }
 
 async fn scan(surveyor: &Arc<Surveyor>) -> anyhow::Result<Vec<Entry>> {

@@ -1,0 +1,43 @@
+//! Stops and disables a step's services on a node that has been replaced. Its files and its record stay, for an
+//! operator's run to remove.
+
+use stoker_proto::Job;
+
+use super::Bench;
+use super::failure::Failure;
+use super::services::Services;
+use crate::ledger::{Ledger, StepKey};
+use crate::systemd::{Activity, Bus, Enablement, UnitStatus, Verb};
+use crate::{applied, service};
+
+/// The step's units that are running or would start at boot, last first. One that another stack has too stays.
+pub async fn live_units(job: &Job, ledger: &Ledger, bus: &Bus) -> anyhow::Result<Vec<(String, UnitStatus)>> {
+    let elsewhere =
+        |unit| ledger.steps.iter().any(|(key, other)| key.parts().0 != job.stack && other.units.contains(unit));
+    let (units, mut live) = (ledger.steps.get(&StepKey::of(job)).map(|record| record.units.as_slice()), Vec::new());
+    for unit in units.unwrap_or_default().iter().rev().filter(|unit| *unit != service::UNIT && !elsewhere(unit)) {
+        let status = bus.status(unit).await?;
+        if status.activity != Activity::Down || status.enablement == Enablement::Enabled {
+            live.push((unit.clone(), status));
+        }
+    }
+    Ok(live)
+}
+
+pub(super) async fn retire(job: &Job, bench: &mut Bench) -> Result<(), Failure> {
+    let (key, mut ledger, bus) = (StepKey::of(job), Ledger::load(&bench.state)?, Bus::default());
+    let (live, services) = (live_units(job, &ledger, &bus).await?, Services::new(&bus));
+    // The step is no longer as declared on purpose, so it has neither drift nor health.
+    ledger.steps.entry(key.clone()).and_modify(|record| record.applied = None);
+    ledger.note_generation(job);
+    ledger.save(&bench.state)?;
+    applied::forget(&bench.state, &key).map_err(anyhow::Error::from)?;
+    for (unit, status) in live {
+        bench.log.note(format_args!("stopping {unit}, since the node has been replaced"));
+        if status.enablement != Enablement::Masked {
+            services.set_boot(&unit, &status, false).await?;
+        }
+        bench.stop.or(async { Ok(services.run(Verb::Stop, &unit, &status).await?) }).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,189 @@
+//! Fetches feeds, and answers for them.
+
+use std::collections::BTreeSet;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::time::{Duration, Instant};
+
+use stoker_proto::{DiskProfile, FeedFormat, FeedRequest, TranslateRequest, WatchProfilesRequest};
+use tonic::Status;
+
+use super::{Api, http, internal, invalid, random};
+use crate::feed::{Document, Format, MAX_DOCUMENT, Profiles};
+use crate::scheduler::feeds::Feed;
+use crate::scheduler::{Refusal, Scheduler};
+
+const REDIRECTS: u32 = 5;
+
+fn file_path(uri: &str) -> Option<&str> {
+    Some(uri.strip_prefix("file://").unwrap_or(uri)).filter(|path| path.starts_with('/'))
+}
+
+/// It blocks. An error is a cause.
+fn fetch(feed: &Feed) -> Result<Document, String> {
+    let source: Box<dyn Read> = match file_path(&feed.uri) {
+        Some(path) => {
+            // So that a pipe does not hold the feed up for good.
+            let file = std::fs::File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path);
+            Box::new(file.map_err(|error| format!("cannot read it: {error}"))?)
+        }
+        None => Box::new(http::succeeded(http::client(&feed.uri, REDIRECTS).get(&feed.uri).call())?.into_reader()),
+    };
+    let mut bytes = Vec::new();
+    source.take(MAX_DOCUMENT + 1).read_to_end(&mut bytes).map_err(|error| format!("cannot read it: {error}"))?;
+    if bytes.len() as u64 > MAX_DOCUMENT {
+        return Err(format!("it is over {} MiB", MAX_DOCUMENT >> 20));
+    }
+    Document::parse(&bytes, feed.format)
+}
+
+pub(super) fn show(feed: &Feed, scheduler: &Scheduler) -> stoker_proto::Feed {
+    let active: BTreeSet<_> = scheduler
+        .document(feed)
+        .into_iter()
+        .flat_map(|document| document.profiles(None))
+        .map(|(name, _)| name)
+        .collect();
+    stoker_proto::Feed {
+        name: feed.name.to_string(),
+        uri: http::shown(&feed.uri),
+        poll_ms: feed.poll.map(|poll| poll.as_millis() as u64),
+        max_random_wait_ms: feed.max_random_wait.as_millis() as u64,
+        format: if feed.format == Format::Data { FeedFormat::Data } else { FeedFormat::DiskProfiles }.into(),
+        error: feed.error.clone(),
+        changed_at: feed.good.as_ref().map(|(_, at)| *at),
+        fetched_at: feed.fetched.map(|(_, at)| at),
+        document: String::new(),
+        inactive: feed.seen.keys().filter(|name| !active.contains(name)).cloned().collect(),
+        stacks: scheduler.readers(&feed.name).map(ToString::to_string).collect(),
+    }
+}
+
+/// The active profiles that select the node, and the feed's longest random wait.
+fn profiles_of(scheduler: &Scheduler, feed: &str, node: &str) -> Result<(Profiles, Duration), Refusal> {
+    let (feed, labels) = (scheduler.feed(feed)?, &scheduler.fleet().enrolled(node)?.record.labels);
+    if feed.format != Format::DiskProfiles {
+        return Err(Refusal::Invalid(format!("the feed {} does not have the format disk-profiles", feed.name)));
+    }
+    let profiles = scheduler.document(feed).into_iter().flat_map(|document| document.profiles(Some(labels)));
+    Ok((profiles.map(|(name, profile)| (name.clone(), profile.clone())).collect(), feed.max_random_wait))
+}
+
+impl Api {
+    /// One that is read once has been, unless the controller stopped just then.
+    pub(super) async fn resume_feeds(&self) -> Result<(), Status> {
+        let feeds = self.engine.look(|scheduler| Vec::from_iter(scheduler.feeds().cloned())).await?;
+        for feed in
+            feeds.into_iter().filter(|feed| feed.poll.is_some() || (feed.good.is_none() && feed.error.is_empty()))
+        {
+            tokio::spawn(self.clone().poll_feed(feed, Duration::ZERO));
+        }
+        Ok(())
+    }
+
+    /// Until the feed is removed.
+    async fn poll_feed(self, feed: Feed, first_pause: Duration) {
+        let mut pause = Some(first_pause);
+        while let Some(due) = pause {
+            tokio::time::sleep(due).await;
+            let (name, id) = (feed.name.clone(), feed.id);
+            if let Ok(false) =
+                self.engine.look(move |scheduler| scheduler.feed(&name).is_ok_and(|feed| feed.id == id)).await
+            {
+                return;
+            }
+            // It fails only while nothing can be stored, and the next poll makes up for that.
+            let _ = self.fetch_feed(feed.clone()).await;
+            pause = feed.poll;
+        }
+    }
+
+    async fn fetch_feed(&self, feed: Feed) -> Result<(), Status> {
+        let (name, id, began) = (feed.name.clone(), feed.id, Instant::now());
+        let fetched =
+            tokio::task::spawn_blocking(move || fetch(&feed)).await.map_err(|error| internal(error.into()))?;
+        self.engine.call(move |scheduler| scheduler.feed_fetched((&name, id), began, fetched)).await
+    }
+
+    pub(super) async fn new_feed(&self, given: stoker_proto::Feed) -> Result<stoker_proto::Feed, Status> {
+        if file_path(&given.uri).is_none() && !http::is_url(&given.uri) {
+            return Err(invalid("a feed's URI is http://…, https://… or an absolute path"));
+        }
+        if given.poll_ms == Some(0) {
+            return Err(invalid("the time between polls must be above zero"));
+        }
+        let feed = Feed {
+            name: given.name.parse().map_err(invalid)?,
+            id: u64::from_le_bytes(random().map_err(internal)?),
+            poll: given.poll_ms.map(Duration::from_millis),
+            max_random_wait: Duration::from_millis(given.max_random_wait_ms),
+            format: if given.format() == FeedFormat::Data { Format::Data } else { Format::DiskProfiles },
+            uri: given.uri,
+            good: None,
+            error: String::new(),
+            seen: Profiles::new(),
+            fetched: None,
+        };
+        // A task of its own, so that a feed that was added is polled though its caller has gone.
+        let (api, stored) = (self.clone(), feed.clone());
+        let added = tokio::spawn(async move {
+            api.engine.call(|scheduler| scheduler.add_feed(stored)).await??;
+            feed.poll.map(|poll| tokio::spawn(api.clone().poll_feed(feed.clone(), poll)));
+            api.refresh(given.name).await
+        });
+        added.await.map_err(|error| internal(error.into()))?
+    }
+
+    pub(super) async fn refresh(&self, feed: String) -> Result<stoker_proto::Feed, Status> {
+        let name = feed.clone();
+        self.fetch_feed(self.engine.look(move |scheduler| scheduler.feed(&name).cloned()).await??).await?;
+        Ok(self.engine.look(move |scheduler| scheduler.feed(&feed).map(|feed| show(feed, scheduler))).await??)
+    }
+
+    pub(super) async fn feed_with_document(
+        &self,
+        FeedRequest { feed, node }: FeedRequest,
+    ) -> Result<stoker_proto::Feed, Status> {
+        let found = self.engine.look(move |scheduler| {
+            let (feed, node) =
+                (scheduler.feed(&feed)?, (!node.is_empty()).then(|| scheduler.fleet().enrolled(&node)).transpose()?);
+            let view = scheduler.document(feed).map(|document| document.view(node.map(|node| &node.record.labels)));
+            Ok::<_, Refusal>((show(feed, scheduler), view))
+        });
+        let ((shown, view), masker) = (found.await??, self.masker().await?);
+        Ok(stoker_proto::Feed { document: view.map(|view| masker.json(view).to_string()).unwrap_or_default(), ..shown })
+    }
+
+    pub(super) async fn translate(
+        &self,
+        TranslateRequest { feed, node, profile }: TranslateRequest,
+    ) -> Result<DiskProfile, Status> {
+        let unknown =
+            Status::not_found(format!("the feed {feed} has no active profile {profile:?} that selects {node}"));
+        let (mut profiles, _) = self.engine.look(move |scheduler| profiles_of(scheduler, &feed, &node)).await??;
+        let profile = profiles.remove(&profile).ok_or(unknown)?;
+        let volume_capabilities =
+            serde_json::to_string(&profile.volume_capabilities).map_err(|error| internal(error.into()))?;
+        Ok(DiskProfile { volume_capabilities, create_parameters: profile.create_parameters })
+    }
+
+    pub(super) async fn await_profiles(
+        &self,
+        WatchProfilesRequest { feed, node, known }: WatchProfilesRequest,
+    ) -> Result<Vec<String>, Status> {
+        let (mut changes, known, mut has_waited) = (self.engine.changes(), BTreeSet::from_iter(known), false);
+        loop {
+            let (feed, node) = (feed.clone(), node.clone());
+            let (profiles, longest) = self.engine.look(move |scheduler| profiles_of(scheduler, &feed, &node)).await??;
+            if profiles.keys().eq(&known) {
+                changes.changed().await.map_err(|_| Status::unavailable("the controller is stopping"))?;
+                has_waited = true;
+            } else if std::mem::take(&mut has_waited) {
+                let chance = f64::from(u32::from_le_bytes(random().map_err(internal)?)) / f64::from(u32::MAX);
+                tokio::time::sleep(longest.mul_f64(chance)).await;
+            } else {
+                return Ok(profiles.into_keys().collect());
+            }
+        }
+    }
+}
