@@ -10,12 +10,19 @@ use crate::ledger::{Ledger, StepKey};
 use crate::systemd::{Activity, Bus, Enablement, UnitStatus, Verb};
 use crate::{applied, service};
 
-/// The step's units that are running or would start at boot, last first. One that another stack has too stays.
+/// How the names begin of the units that an operator needs, to get to the node and mend it.
+const LIFELINES: [&str; 6] = [service::UNIT, "ssh", "systemd-", "dbus", "network", "NetworkManager"];
+
+/// The step's units that are running or would start at boot, last first. A lifeline that ran before Stoker stays, and
+/// so does a unit that another stack has too.
 pub async fn live_units(job: &Job, ledger: &Ledger, bus: &Bus) -> anyhow::Result<Vec<(String, UnitStatus)>> {
     let elsewhere =
         |unit| ledger.steps.iter().any(|(key, other)| key.parts().0 != job.stack && other.units.contains(unit));
+    let was_running =
+        |unit: &String| unit == service::UNIT || ledger.units.get(unit).is_some_and(|unit| unit.was_running);
+    let is_lifeline = |unit: &String| was_running(unit) && LIFELINES.iter().any(|start| unit.starts_with(start));
     let (units, mut live) = (ledger.steps.get(&StepKey::of(job)).map(|record| record.units.as_slice()), Vec::new());
-    for unit in units.unwrap_or_default().iter().rev().filter(|unit| *unit != service::UNIT && !elsewhere(unit)) {
+    for unit in units.unwrap_or_default().iter().rev().filter(|unit| !is_lifeline(unit) && !elsewhere(unit)) {
         let status = bus.status(unit).await?;
         if status.activity != Activity::Down || status.enablement == Enablement::Enabled {
             live.push((unit.clone(), status));

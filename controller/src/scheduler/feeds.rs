@@ -77,8 +77,9 @@ impl World {
 
     pub(super) fn drop_unused_documents(&mut self) {
         let latest = self.feeds.values().filter_map(|feed| feed.good.as_ref().map(|(digest, _)| digest));
-        let used: BTreeSet<_> =
-            self.stacks.values().flat_map(|stack| stack.record.standing.feeds.values()).chain(latest).collect();
+        let pins =
+            self.stacks.values().flat_map(|stack| [&stack.record.standing.feeds, &stack.record.standing.good_feeds]);
+        let used: BTreeSet<_> = pins.flat_map(BTreeMap::values).chain(latest).collect();
         let unused = self.documents.extract_if(.., |digest, _| !used.contains(digest));
         self.effects.records.extend(unused.map(|(digest, _)| Record::Document(digest, None)));
     }

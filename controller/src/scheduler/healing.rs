@@ -53,10 +53,11 @@ impl Stack {
     }
 
     /// Members come back one by one, so those of a group that has mostly failed get their whole time afterwards. So
-    /// do all, if the controller has not been looking.
-    pub(super) fn hold_timers(&mut self, plan: &Plan, looked_away: bool, now: Now) {
-        let held = plan.groups.iter().filter(|rule| looked_away || self.mostly_fails(rule));
-        for node in held.flat_map(|rule| self.conditions_in(rule)).map(|(node, _)| node.clone()).collect::<Vec<_>>() {
+    /// do those that are `excused`.
+    pub(super) fn hold_timers(&mut self, plan: &Plan, excused: impl Fn(&NodeName) -> bool, now: Now) {
+        let failed = plan.groups.iter().filter(|rule| self.mostly_fails(rule));
+        let held = failed.flat_map(|rule| self.conditions_in(rule)).map(|(node, _)| node);
+        for node in held.chain(self.conditions.keys().filter(|node| excused(node))).cloned().collect::<Vec<_>>() {
             if let Some(condition) =
                 self.conditions.get_mut(&node).filter(|condition| condition.health != Health::Healthy)
             {
@@ -122,7 +123,8 @@ impl Stack {
             }
         }
         let spares = if due.is_empty() { Vec::new() } else { self.spares(rule, plan, fleet) };
-        for (node, ..) in due.iter().skip(spares.len()) {
+        let sure = spares.iter().filter(|spare| !self.pacing.doubtful.contains(&spare.record.name));
+        for (node, ..) in due.iter().skip(sure.count()) {
             let message = format!("{node} waits for a spare to take its place in the group {group}");
             notices.push(Notice::needs_spare(rule, Some(node), message));
         }

@@ -397,9 +397,12 @@ impl Scheduler {
         let Some(stack) = self.world.stacks.get(name).map(|stack| &stack.record) else { return };
         let Some(good) = stack.trail.last().copied().filter(|good| *good != failed) else { return };
         let order = Order::following(&record.id, format!("revision {failed} failed"));
-        let (id, shift) = (order.id.clone(), Shift { feeds: stack.standing.feeds.clone(), ..Shift::default() });
+        let (id, shift) = (order.id.clone(), Shift { feeds: stack.standing.good_feeds.clone(), ..Shift::default() });
         let cause = Cause::AutomaticRollback { of: record.id.clone() };
-        let wish = Wish { cause, what: order.what.clone(), seats: stack.good_seats.clone(), shift };
+        // A newcomer that has never come through would stop the rollback too. It is seated again afterwards.
+        let mut seats = stack.good_seats.clone();
+        seats.values_mut().for_each(|seats| seats.retain(|node, _| !stack.standing.newcomers.contains(node)));
+        let wish = Wish { cause, what: order.what.clone(), seats, shift };
         match self.launch_again(order, name, good, wish) {
             Ok(()) => record.rolled_back_by = Some(id),
             Err(refusal) => record.message += &format!("; it cannot be rolled back: {refusal}"),

@@ -81,9 +81,10 @@ impl Scheduler {
 
     /// Forgets the node everywhere, so that a machine that takes its name inherits nothing.
     pub fn remove(&mut self, node: &NodeName) -> Result<(), Refusal> {
+        let runs_on = self.world.fleet.is_online(node);
         self.world.fleet.remove(node, &mut self.world.effects)?;
         self.world.open.retain(|key, _| key.node != *node);
-        self.world.stacks.values_mut().for_each(|stack| stack.forget(node, &mut self.world.effects));
+        self.world.stacks.values_mut().for_each(|stack| stack.forget(node, runs_on, &mut self.world.effects));
         self.world.emit("node.removed", &[("node", node)], format!("{node} was removed"));
         self.each_run(|run, world| run.node_removed(node, world));
         Ok(())

@@ -6,7 +6,7 @@ use stoker_proto::job;
 use super::World;
 use super::claims::Claim;
 use super::layout::{TaskId, Work};
-use super::records::{Placement, Subject};
+use super::records::{Placement, Subject, TaskState};
 use super::run::Run;
 use crate::plan::Outputs;
 
@@ -68,7 +68,9 @@ impl Run {
         stack.place(node, step_id, placement, &mut world.effects);
         if succeeded {
             stack.set_drift(node, |drift| drift.retain(|(step, _)| step != step_id));
-            stack.troubles.entry(node.clone()).or_default().retain(|(step, _)| step != step_id);
+            // Only an attempt tries a `run` check, and only after one does the node report anew.
+            let checked = self.task(id).record.state == TaskState::Running;
+            stack.troubles.entry(node.clone()).or_default().retain(|(step, _)| step != step_id || !checked);
         }
     }
 

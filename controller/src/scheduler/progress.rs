@@ -118,10 +118,12 @@ impl Run {
     }
 
     fn miss(&mut self, id: TaskId, world: &mut World) {
-        let lane = self.lanes.entry(self.node(id).clone()).or_default();
+        let node = self.node(id).clone();
+        let lane = self.lanes.entry(node.clone()).or_default();
         lane.missed = true;
         let message = match self.record.subject.stack() {
             _ if lane.failed => "an earlier step has failed on the node",
+            _ if world.fleet.is_online(&node) => "the node has missed an earlier step, and catches up later",
             Some(_) => "the node is offline, and catches up when it returns",
             None => "the node is offline",
         };
@@ -137,12 +139,12 @@ impl Run {
         self.end_task(id, TaskRecord { missed: true, stands, outputs, ..ending(TaskState::Skipped, message) }, world);
     }
 
-    /// In an unasked run, a newcomer fails by itself, unless the others may be counting on its outputs.
+    /// In an unasked run, a newcomer fails by itself, unless the others may be counting on its outputs. So does a
+    /// replaced node, which is likely to be broken.
     fn fails_alone(&self, id: TaskId, world: &World) -> bool {
         let stage = &self.layout.stages[id.step];
-        self.is_unasked()
-            && (stage.is_elastic || stage.outputs.is_empty())
-            && self.stack(world).is_some_and(|stack| stack.record.standing.newcomers.contains(self.node(id)))
+        let is_new = self.stack(world).is_some_and(|stack| stack.record.standing.newcomers.contains(self.node(id)));
+        stage.only_stops || (self.is_unasked() && is_new && (stage.is_elastic || stage.outputs.is_empty()))
     }
 
     /// Tells the node what the task's phase asks of it. Saying it twice does no harm.
@@ -366,7 +368,7 @@ impl Run {
         }
         if result.state.failed() && self.fails_alone(id, world) {
             let lane = self.lanes.entry(node.clone()).or_default();
-            (result.missed, lane.missed, lane.failed) = (true, true, true);
+            (result.missed, lane.missed, lane.failed) = (true, true, !self.layout.stages[id.step].only_stops);
         }
         result.absent = self.layout.seat(id).absent;
         if result.absent && result.state == TaskState::Unchanged {

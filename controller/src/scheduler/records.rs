@@ -149,6 +149,8 @@ pub struct StackRecord {
 pub struct Standing {
     /// For each group, the seats that all of its members have last been given.
     pub agreed: Seats,
+    /// For each group, the step away from those seats that some of its members may have been given.
+    pub proposed: Seats,
     /// They were seated unasked, and have yet to come through a run.
     pub newcomers: BTreeSet<NodeName>,
     /// Spares that have taken a place, and have not been healthy for long yet.
@@ -161,6 +163,10 @@ pub struct Standing {
     pub dismissed: BTreeSet<NodeName>,
     /// The digests of the documents that the last run rendered with.
     pub feeds: BTreeMap<FeedName, String>,
+    /// Those of the last run that succeeded.
+    pub good_feeds: BTreeMap<FeedName, String>,
+    /// As in [`Shift`], until the nodes have those documents.
+    pub spread: Duration,
     /// What has changed about the members since the last run began.
     pub stale: Option<String>,
     /// The last run was unasked and did not succeed.
@@ -403,7 +409,7 @@ pub struct TaskRecord {
     pub interrupted: bool,
     /// The step's condition was false.
     pub absent: bool,
-    /// The run goes on without its node, which was offline, or is a newcomer and has failed.
+    /// The run goes on without its node, which was offline, or has failed by itself.
     pub missed: bool,
     /// It was missed, and the step's last success there counts in its place, with its outputs.
     #[serde(default)]

@@ -85,14 +85,20 @@ pub(super) fn arrange(
     let members = match record.members.take() {
         Some(given) => given,
         None => {
-            let admits = |rule: &_, node: &Node| standing.admits(rule, &node.record.name, &record.shift.dismissed);
-            let mut seating = seating::seat(&plan.groups, previous, &world.fleet, admits);
+            let seat = |standing: &Standing| {
+                let admits = |rule: &_, node: &Node| standing.admits(rule, &node.record.name, &record.shift.dismissed);
+                seating::seat(&plan.groups, previous, &world.fleet, admits)
+            };
+            let mut seating = seat(standing);
+            // A replaced node is a last resort. Otherwise the run that would clean it could not start without it.
+            if !seating.short(&plan.groups).is_ok_and(|short| short.is_empty()) {
+                seating = seat(&Standing::default());
+            }
             let short = seating.short(&plan.groups)?;
             if !short.is_empty() {
                 return Ok(Err(short));
             }
-            record.shift.partial =
-                seating::pace(&plan.groups, &standing.agreed, previous, &mut seating.seats, &world.fleet);
+            record.shift.partial = seating::pace(&plan.groups, standing, &mut seating.seats, &world.fleet);
             seating::members(&plan.groups, &seating.seats, &world.fleet)
         }
     };
@@ -256,7 +262,7 @@ impl Run {
                 let record = stored.remove(&(step, seat.node.clone())).unwrap_or_default();
                 let lane = self.lanes.entry(seat.node.clone()).or_default();
                 lane.missed |= record.missed;
-                lane.failed |= record.missed && record.state.failed();
+                lane.failed |= record.missed && record.state.failed() && !stage.only_stops;
                 lane.touched |= record.attempts > 0;
                 seat.absent |= record.absent;
                 state.failures += usize::from(record.state.failed() && !record.missed);

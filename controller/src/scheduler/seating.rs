@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::fleet::{Fleet, Node};
-use super::records::Seats;
+use super::records::{Seats, Standing};
 use crate::names::{GroupName, NodeName, selects, show_labels};
 use crate::plan::{GroupRule, Member, Members};
 use crate::problem::Problem;
@@ -99,7 +99,12 @@ pub fn seat(
 /// Holds each group with `grow` to one step from the seats that its members have `agreed` on, since two quorums can
 /// form across any longer one. After a step that not all have taken, it can only finish that step or take it back.
 /// Tells whether any group falls short of what was `wanted`.
-pub fn pace(rules: &[GroupRule], agreed: &Seats, current: &Seats, wanted: &mut Seats, fleet: &Fleet) -> bool {
+pub fn pace(
+    rules: &[GroupRule],
+    Standing { agreed, proposed, .. }: &Standing,
+    wanted: &mut Seats,
+    fleet: &Fleet,
+) -> bool {
     let mut partial = false;
     for rule in rules {
         let (Some(grow), Some(base), Some(wanted)) =
@@ -118,8 +123,11 @@ pub fn pace(rules: &[GroupRule], agreed: &Seats, current: &Seats, wanted: &mut S
         } else {
             next.retain(|name, _| leavers.iter().take(grow).all(|(leaver, _)| *leaver != name));
         }
-        if current.get(&rule.name).is_some_and(|current| current != base && *current != next) {
+        // A member that was removed from the fleet cannot be given any list, so its leaving is a step by itself.
+        let is_enrolled = |name: &NodeName| fleet.node(name).is_some();
+        if proposed.get(&rule.name).is_some_and(|proposed| *proposed != next) || !base.keys().all(is_enrolled) {
             next = base.clone();
+            next.retain(|name, _| is_enrolled(name));
         }
         partial |= next != *wanted;
         *wanted = next;

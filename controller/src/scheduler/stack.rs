@@ -1,6 +1,7 @@
 //! What the scheduler knows of one stack between its runs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::claims::Claim;
 use super::health::Condition;
@@ -111,11 +112,13 @@ impl Stack {
         self.placements.contains_key(node) || self.is_member(node)
     }
 
-    pub(super) fn forget(&mut self, node: &NodeName, effects: &mut Effects) {
+    /// A node that `runs_on` may still vote, so a quorum must agree on its leaving before another takes its index.
+    pub(super) fn forget(&mut self, node: &NodeName, runs_on: bool, effects: &mut Effects) {
         let (was_member, before) = (self.is_member(node), self.record.standing.clone());
         for step in self.placements.get(node).into_iter().flat_map(BTreeMap::keys).cloned().collect::<Vec<_>>() {
             self.place(node, &step, None, effects);
         }
+        self.pacing.doubtful.remove(node);
         self.intents.remove(node);
         self.drift.remove(node);
         self.troubles.remove(node);
@@ -127,8 +130,9 @@ impl Stack {
         standing.retired.remove(node);
         standing.dismissed.remove(node);
         standing.stale = was_member.then(|| format!("{node} was removed")).or(standing.stale.take());
-        let seated = [seats, good_seats, &mut standing.agreed]
+        let seated = [seats, good_seats, &mut standing.proposed]
             .into_iter()
+            .chain((!runs_on).then_some(&mut standing.agreed))
             .flat_map(|seats| seats.values_mut())
             .filter_map(|seats| seats.remove(node));
         if (seated.count() > 0) | behind.remove(node) | ahead.remove(node).is_some() | (*standing != before) {
@@ -153,6 +157,13 @@ impl Stack {
             }
         }
         standing.retain_members(|node| seats.values().any(|seats| seats.contains_key(node)));
+        let is_seated = |node: &NodeName| seats.values().any(|seats| seats.contains_key(node));
+        standing.retired.retain(|node| !is_seated(node));
+        self.pacing.doubtful.retain(|node| !is_seated(node));
+        let steps =
+            seats.iter().filter(|(group, seats)| standing.agreed.get(*group).is_some_and(|agreed| agreed != *seats));
+        standing.proposed.extend(steps.map(|(group, seats)| (group.clone(), seats.clone())));
+        standing.spread = if unasked { standing.spread.max(shift.spread) } else { Duration::ZERO };
         (standing.stale, *current) = (None, seats);
     }
 
@@ -162,6 +173,12 @@ impl Stack {
         standing.unfinished = unasked && !succeeded;
         standing.newcomers.retain(|node| left_out.contains(node));
         standing.retired.retain(|node| self.placements.contains_key(node));
+        if left_out.is_subset(&standing.newcomers) || succeeded {
+            standing.spread = Duration::ZERO;
+        }
+        if succeeded {
+            standing.good_feeds.clone_from(&standing.feeds);
+        }
         if succeeded && !unasked {
             standing.on_trial.clear();
         }
@@ -169,7 +186,9 @@ impl Stack {
         let agreed = quorums.filter(|(group, seats)| {
             !standing.agreed.contains_key(*group) || seats.keys().all(|node| !left_out.contains(node))
         });
-        standing.agreed.extend(agreed.map(|(group, seats)| (group.clone(), seats.clone())).collect::<Vec<_>>());
+        let agreed: Seats = agreed.map(|(group, seats)| (group.clone(), seats.clone())).collect();
+        standing.proposed.retain(|group, _| !agreed.contains_key(group) && (!succeeded || seats.contains_key(group)));
+        standing.agreed.extend(agreed);
         standing.agreed.retain(|group, _| !succeeded || seats.contains_key(group));
     }
 

@@ -35,12 +35,15 @@ pub(super) struct Pacing {
     pub yields_until: Duration,
     /// For a run that only does again what an earlier one did.
     quiet_until: Duration,
+    quiet_since: Duration,
     repeats: u32,
     /// When the first newcomer and the latest were seen, and how many there are.
     gathering: Option<(Duration, Duration, usize)>,
     /// While the one that cannot be laid out is looked for, so many newcomers are taken at once.
     admitted: Option<usize>,
     unfit: BTreeMap<NodeName, Duration>,
+    /// Those that have been unfit. A group that has only these still needs a spare, though they are tried again.
+    pub doubtful: BTreeSet<NodeName>,
     /// By what the run was for.
     refused: BTreeMap<String, Duration>,
     last_refusal: String,
@@ -52,7 +55,7 @@ impl Pacing {
         let (first, longest, forget) = PAUSES;
         self.repeats = if now.steady > self.quiet_until + forget { 0 } else { self.repeats };
         self.quiet_until = now.steady + first.saturating_mul(2_u32.saturating_pow(self.repeats)).min(longest);
-        self.repeats += 1;
+        (self.quiet_since, self.repeats) = (now.steady, self.repeats + 1);
     }
 
     fn has_gathered(&mut self, newcomers: usize, now: Duration) -> bool {
@@ -121,12 +124,11 @@ impl Stack {
 
     pub(super) fn wish_to_scale(&self, plan: &Plan, world: &World, notices: &mut Vec<Notice>) -> Option<Wish> {
         let (current, mut wanted) = (&self.record.seats, self.wanted_seats(plan, world, |_| true));
-        for (rule, lacking) in plan.groups.iter().zip(&wanted.lacking).filter(|(_, lacking)| **lacking > 0) {
-            notices.push(Notice::needs_spare(
-                rule,
-                None,
-                format!("the group {} lacks {lacking} of its nodes", rule.name),
-            ));
+        for (rule, lacking) in plan.groups.iter().zip(&wanted.lacking).filter(|(rule, _)| rule.count.is_some()) {
+            let seated = wanted.seats.get(&rule.name).into_iter().flat_map(BTreeMap::keys);
+            let lacking = lacking + seated.filter(|node| self.pacing.doubtful.contains(*node)).count();
+            let message = || format!("the group {} lacks {lacking} of its nodes", rule.name);
+            notices.extend((lacking > 0).then(|| Notice::needs_spare(rule, None, message())));
         }
         if let Some(count) = self.pacing.admitted {
             let first: BTreeSet<_> =
@@ -134,7 +136,7 @@ impl Stack {
             wanted = self.wanted_seats(plan, world, |node| first.contains(node));
         }
         let mut seats = wanted.seats;
-        let partial = seating::pace(&plan.groups, &self.record.standing.agreed, current, &mut seats, &world.fleet);
+        let partial = seating::pace(&plan.groups, &self.record.standing, &mut seats, &world.fleet);
         // A quorum does not change while a member that stays could not be told.
         for (group, present) in
             plan.groups.iter().filter(|rule| rule.grow.is_some()).filter_map(|rule| current.get_key_value(&rule.name))
@@ -174,10 +176,20 @@ impl Stack {
         let mut drift = drifted
             .filter(|(node, _)| self.is_member(node))
             .flat_map(|(node, drift)| drift.iter().map(move |(_, what)| (node, what)));
-        match self.record.behind.iter().find(|node| world.fleet.is_online(node)) {
-            _ if world.now.steady < self.pacing.quiet_until => None,
+        let runs_on = |node: &&NodeName| {
+            let mut placements = self.placements.get(*node).into_iter().flat_map(BTreeMap::values);
+            world.fleet.is_online(node) && placements.any(|placement| !placement.stopped)
+        };
+        let replaced = self.record.standing.retired.iter().find(runs_on);
+        let is_urgent = replaced
+            .and_then(|node| world.fleet.node(node))
+            .is_some_and(|node| node.online_since > self.pacing.quiet_since);
+        match replaced.or_else(|| self.record.behind.iter().find(|node| world.fleet.is_online(node))) {
+            _ if world.now.steady < self.pacing.quiet_until && !is_urgent => None,
             _ if self.record.standing.unfinished => {
-                Some(self.wish(Cause::CatchUp, format!("another try after the run {}", self.record.last_run)))
+                let mut wish = self.wish(Cause::CatchUp, format!("another try after the run {}", self.record.last_run));
+                wish.shift.spread = self.record.standing.spread;
+                Some(wish)
             }
             Some(node) => Some(self.wish(Cause::CatchUp, format!("{node} returned"))),
             None => drift.next().map(|(node, what)| self.wish(Cause::Repair, format!("on {node}, {what}"))),
@@ -218,7 +230,7 @@ impl Scheduler {
             self.world.update_health(&name, running);
             let Some(stack) = self.world.stacks.get_mut(&name) else { continue };
             let Some(plan) = stack.plan(stack.record.current) else { continue };
-            stack.hold_timers(&plan, since > LOOKED_AWAY, now);
+            stack.hold_timers(&plan, |node| since > LOOKED_AWAY || self.world.disrupted.contains_key(node), now);
             stack.pacing.unfit.retain(|_, until| *until > now.steady);
             stack.pacing.refused.retain(|_, until| *until > now.steady);
             if !running && !stack.is_paused() && stack.pacing.yields_until <= now.steady {
@@ -259,6 +271,7 @@ impl Scheduler {
         pacing.gathering.take_if(|_| refusal.is_none());
         let Some(refusal) = refusal else { return Some(id) };
         if pacing.admitted.is_none() {
+            pacing.doubtful.extend(newcomers.iter().cloned());
             pacing.unfit.extend(newcomers.into_iter().map(|node| (node, until)));
             pacing.refused.insert(what.clone(), until);
             let message = format!("{name}: no run can start for this: {what}; {refusal}");

@@ -57,7 +57,7 @@ fn an_operator_picks_who_leaves_by_address_or_by_label_and_is_shown_the_effect_f
 /// On each line, how many of five servers say that they lead.
 const WATCH_LEADERS: &str = r#"
     until [ -e /stop ]; do
-      for host in 11 12 13 14 15; do echo srvr | busybox timeout 1 nc 10.77.0.$host 2181 2>/dev/null; done | grep -c '^Mode: leader'
+      for host in 11 12 13 14 15; do echo srvr | timeout 1 busybox nc 10.77.0.$host 2181 2>/dev/null; done | grep -c '^Mode: leader'
       sleep 0.2
     done; true
 "#;

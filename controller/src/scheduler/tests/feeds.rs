@@ -80,3 +80,17 @@ fn a_profile_never_changes_even_after_it_has_gone_and_the_controller_has_restart
     assert!(fetch(&mut model, &matrix("lvm", 4)).starts_with(r#"it changes the profile "p""#));
     assert_eq!(fetch(&mut model, &matrix("other", 3)), "");
 }
+
+#[test]
+fn a_rollback_has_the_document_that_its_revision_last_ran_with() {
+    let mut model = with_feed(1, Format::Data, Duration::ZERO);
+    fetch(&mut model, "v: a");
+    model.establish(READER);
+    fetch(&mut model, "w: b");
+    model.bench.deploy(&READER.replace("x, env", "bad, env").replace("f.v", "f.w"));
+    model.waves();
+    assert_eq!(
+        (model.bench.history().pop().unwrap(), model.value("n1", "reads")),
+        ("automatic_rollback succeeded".into(), Some("a"))
+    );
+}

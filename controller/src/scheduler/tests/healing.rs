@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::bench::{compile, revision};
 use super::model::Model;
 use super::scaling::{WEB, quorum, site, web};
 
@@ -149,4 +150,65 @@ fn a_quorums_spare_is_up_before_the_others_restart_one_at_a_time() {
     model.bench.disconnect("n1");
     assert_eq!(model.live(60), ["n4 q", "n2 q", "n3 q"]);
     assert_eq!(model.value("n2", "q"), Some("n4 n2 n3"));
+}
+
+#[test]
+fn a_run_that_finds_a_step_unchanged_does_not_make_its_failing_check_pass() {
+    let mut model = web(4, THREE);
+    set_up(&mut model, "w1", false);
+    model.live(1);
+    // As with a `run` check, an inspection finds nothing wrong.
+    set_up(&mut model, "w1", true);
+    model.establish(&site(THREE));
+    model.bench.pass(Duration::from_secs(1));
+    assert_eq!(health(&model, "w1").0, "unhealthy");
+}
+
+#[test]
+fn a_replaced_member_that_cannot_even_be_stopped_holds_up_nothing_and_is_tried_again() {
+    let mut model = Model::new(4);
+    model.establish(&quorum(3));
+    model.node("n1").broken = true;
+    model.bench.event(|scheduler| scheduler.replace(&"n1".parse().unwrap())).unwrap();
+    assert_eq!(model.live(1), ["n1 stop q, n4 q", "n2 q", "n3 q"]);
+    assert_eq!(model.live(30), ["n1 stop q"; 3]);
+    assert!(model.bench.history().iter().all(|run| run.ends_with("succeeded")));
+}
+
+#[test]
+fn a_spare_that_does_not_fit_is_no_reason_to_ask_for_another_again_and_again() {
+    let mut model = Model::new(1);
+    model.establish("groups: {g: {select: {}, count: 1, replace_after: 9s}}\nsteps: {a: {nodes: g, run: x, env: {V: '{{ node.labels.is }}'}}}");
+    model.bench.disconnect("n1");
+    model.enrol("n2", &[]);
+    model.live(600);
+    assert_eq!(model.bench.events("group.needs_spare").len(), 1);
+}
+
+#[test]
+fn a_replaced_member_is_stopped_after_a_rollback_too_and_a_deploy_that_needs_it_takes_it() {
+    let mut model = web(4, THREE);
+    model.bench.disconnect("w1");
+    model.live(40);
+    model.bench.deploy(&site(THREE).replace("run: x, services: [balance]", "run: bad, services: [balance]"));
+    model.live(10);
+    model.reconnect("w1");
+    assert_eq!(model.live(1), ["w1 stop serve"]);
+    model.establish(&site("count: 4"));
+    assert_eq!((model.live(60).len(), model.seats("web")), (0, "w4=0 w2=1 w3=2 w1=3".into()));
+}
+
+#[test]
+fn a_member_that_another_stack_reboots_is_not_replaced_however_long_that_takes() {
+    let mut model = web(4, THREE);
+    let (order, revision) = (
+        model.bench.order(),
+        revision("groups: {g: {select: {role: web}, count: 1}}\nsteps: {k: {nodes: g, reboot: true, run: x}}"),
+    );
+    let plan = compile(&revision).plan;
+    model.bench.event(|scheduler| scheduler.deploy(order, "other".parse().unwrap(), revision, plan, true)).unwrap();
+    assert_eq!(model.running(), ["w1"]);
+    model.bench.disconnect("w1");
+    (0..200).for_each(|_| model.bench.pass(Duration::from_secs(1)));
+    assert_eq!((health(&model, "w1").0, model.seats("web")), ("offline".into(), "w1=0 w2=1 w3=2".into()));
 }

@@ -39,7 +39,7 @@ impl Node {
                 Finding {
                     unchanged: same && up,
                     only_drift: same,
-                    disrupts: up && !step.services.is_empty(),
+                    disrupts: job.reboot || (up && !step.services.is_empty()),
                     established,
                     reboots: job.reboot,
                     ..Finding::default()
@@ -67,6 +67,9 @@ impl Node {
     /// A step whose script says `bad` fails, and leaves its service down.
     pub fn apply(&mut self, job: &Job) -> Outcome {
         let Some(job::Work::Apply(step)) = &job.work else {
+            if self.broken {
+                return Outcome::Failed;
+            }
             self.begin(job);
             self.steps.retain(|step, _| *step != job.step || matches!(job.work, Some(job::Work::Retire(_))));
             return Outcome::Changed;
@@ -124,6 +127,10 @@ impl Model {
                     let other = node.running.replace((attempt.clone(), start.job.unwrap()));
                     assert!(other.is_none_or(|(other, _)| other == attempt), "{name} has two attempts at once");
                 }
+                return true;
+            }
+            Message::Cancel(attempt) if node.running.as_ref().is_none_or(|(running, _)| *running != attempt) => {
+                self.bench.finish(name, attempt, Outcome::Cancelled);
                 return true;
             }
             _ => return true,

@@ -183,3 +183,21 @@ fn a_removed_node_is_taken_out_of_the_balancer_and_a_spare_fills_its_place() {
     assert_eq!(model.live(10), ["w3 serve", "n1 balance"]);
     assert_eq!(model.seats("web"), "w3=0 w2=1");
 }
+
+#[test]
+fn a_newcomer_that_keeps_failing_does_not_fail_a_rollback() {
+    let mut model = web(1, "");
+    model.enrol("w2", WEB).broken = true;
+    model.live(4);
+    model.bench.deploy(&site("").replace("run: x", "run: y"));
+    model.waves();
+    assert_eq!(model.bench.history()[1..], ["scale failed", "deploy failed", "automatic_rollback succeeded"]);
+}
+
+#[test]
+fn a_quorum_agrees_that_a_removed_member_has_left_before_its_index_is_given_out() {
+    let mut model = Model::new(4);
+    model.establish(&quorum(3));
+    model.bench.event(|scheduler| scheduler.remove(&"n1".parse().unwrap())).unwrap();
+    assert_eq!(model.live(20), ["n2 q", "n3 q", "n4 q", "n2 q", "n3 q"]);
+}

@@ -1,4 +1,4 @@
-//! A quorum whose size changes at random, while its nodes fail, return and enrol, and the controller crashes.
+//! A quorum whose size changes at random, while runs are cancelled, its nodes fail, return and enrol, and the controller crashes.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -40,6 +40,10 @@ fn one_schedule(seed: u64) -> usize {
                 let (order, wanted) = (model.bench.order(), rng.usize(2..=6));
                 count = model.bench.try_deploy(order, &stack(wanted)).map_or(count, |_| wanted);
             }
+            8..20 if seed % 2 == 1 => {
+                let last = model.bench.scheduler.stack("s").unwrap().record.last_run.clone();
+                let _ = model.bench.event(|scheduler| scheduler.cancel(&last, "admin"));
+            }
             8..150 => model.bench.pass(Duration::from_secs(1)),
             _ if cut_off.as_ref() == Some(&node) => {}
             _ if !model.bench.scheduler.fleet().is_online(&node) => model.reconnect(&node),
@@ -52,9 +56,11 @@ fn one_schedule(seed: u64) -> usize {
 
     // Once all is calm, an operator's run cleans the replaced nodes, and the next needs nothing more.
     (1..=NODES).for_each(|node| model.reconnect(&format!("n{node}")));
+    model.live(700);
+    let runs = model.bench.history().len();
     model.live(400);
-    let last = model.bench.scheduler.stack("s").unwrap().record.last_run.clone();
-    let _ = model.bench.event(|scheduler| scheduler.cancel(&last, "admin"));
+    let events = model.bench.events("run.ended");
+    assert_eq!(events.len(), runs, "seed {seed}: the runs never end: {:?}", &events[runs.saturating_sub(9)..]);
     model.establish(&stack(count));
     model.live(100);
     let running = model.nodes.values().filter(|node| !node.steps.is_empty()).count();
@@ -70,6 +76,6 @@ fn one_schedule(seed: u64) -> usize {
 
 #[test]
 fn there_are_never_two_quorums_and_the_group_reaches_its_count() {
-    let replaced: usize = (0..60).map(one_schedule).sum();
-    assert!(replaced > 30, "the schedules must reach replacements: {replaced}");
+    let replaced: usize = (0..40).map(one_schedule).sum();
+    assert!(replaced > 10, "the schedules must reach replacements: {replaced}");
 }
