@@ -177,7 +177,12 @@ pub enum Node {
         dry_run: bool,
     },
     /// Have a spare take a node's place in its counted groups
-    Replace { name: NodeName },
+    Replace {
+        name: NodeName,
+        /// Take back a request that still waits for a spare
+        #[arg(long)]
+        cancel: bool,
+    },
     /// Cut a node off for good, forget what stacks had on it, and free its name. Nothing on the machine is stopped
     Remove { name: NodeName },
 }

@@ -1,7 +1,7 @@
 //! `node show`, `label`, `replace` and `remove`.
 
 use serde_json::json;
-use stoker_proto::{LabelRequest, NodeRequest, Nothing};
+use stoker_proto::{LabelRequest, NodeRequest, Nothing, ReplaceRequest};
 
 use super::client::Client;
 use super::{Failure, Outcome, arguments, fleet, report, stacks, text};
@@ -36,8 +36,9 @@ pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> O
                 Ok(())
             }
         }
-        arguments::Node::Replace { name } => {
-            let effects = client.api.replace_node(NodeRequest { node: name.to_string() }).await?.into_inner().lines;
+        arguments::Node::Replace { name, cancel } => {
+            let effects =
+                client.api.replace_node(ReplaceRequest { node: name.to_string(), cancel }).await?.into_inner().lines;
             if json {
                 text::print_json(&json!({"node": name, "effects": effects}))
             } else {

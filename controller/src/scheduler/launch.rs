@@ -371,6 +371,7 @@ impl Scheduler {
                 stack.trail.extend((revision > 0).then_some(revision));
             }
         });
+        self.world.update_health(&name, false);
         match record.verdict {
             Some(Verdict::Succeeded) if record.shift.partial => self.continue_after(&mut record, &name, &plan),
             Some(Verdict::Failed | Verdict::TimedOut) if cause == (Cause::Deploy { roll_back: true }) => {

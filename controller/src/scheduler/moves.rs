@@ -89,6 +89,18 @@ impl Scheduler {
         Ok(lines)
     }
 
+    pub fn cancel_replacement(&mut self, node: &NodeName) -> Result<Vec<String>, Refusal> {
+        let waiting = self.stacks().filter(|stack| stack.record.standing.condemned.contains(node));
+        let stacks: Vec<_> = waiting.map(|stack| stack.record.name.clone()).collect();
+        for name in &stacks {
+            self.world.update_stack(Some(name), |stack| stack.record.standing.condemned.retain(|other| other != node));
+        }
+        let lines: Vec<_> = stacks.iter().map(|stack| format!("{stack}: {node} keeps its place")).collect();
+        Some(lines)
+            .filter(|lines| !lines.is_empty())
+            .ok_or_else(|| Refusal::NotNow(format!("no replacement of {node} is waiting")))
+    }
+
     /// Says what each stack will do.
     pub fn replace(&mut self, node: &NodeName) -> Result<Vec<String>, Refusal> {
         self.world.fleet.enrolled(node)?;

@@ -99,9 +99,11 @@ impl Operator for Api {
         }))
     }
 
-    async fn replace_node(&self, request: Request<NodeRequest>) -> Reply<Consequences> {
-        let node = request.into_inner().node.parse().map_err(invalid)?;
-        Ok(Response::new(Consequences { lines: self.engine.call(move |scheduler| scheduler.replace(&node)).await?? }))
+    async fn replace_node(&self, request: Request<ReplaceRequest>) -> Reply<Consequences> {
+        let ReplaceRequest { node, cancel } = request.into_inner();
+        let (node, act) =
+            (node.parse().map_err(invalid)?, if cancel { Scheduler::cancel_replacement } else { Scheduler::replace });
+        Ok(Response::new(Consequences { lines: self.engine.call(move |scheduler| act(scheduler, &node)).await?? }))
     }
 
     async fn events(&self, request: Request<EventsRequest>) -> Reply<Self::EventsStream> {

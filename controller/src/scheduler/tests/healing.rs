@@ -66,6 +66,11 @@ fn without_replace_after_a_member_is_replaced_only_on_demand() {
     assert!(replace("w3").is_err());
     assert_eq!(replace("w1").unwrap(), ["s: w3 takes the place of w1 in the group web"]);
     assert_eq!(model.live(5), ["w3 serve", "n1 balance", "w1 stop serve"]);
+
+    model.bench.event(|scheduler| scheduler.replace(&"w3".parse().unwrap())).unwrap();
+    model.bench.event(|scheduler| scheduler.cancel_replacement(&"w3".parse().unwrap())).unwrap();
+    model.enrol("w4", WEB);
+    assert_eq!(model.live(60), [""; 0]);
 }
 
 #[test]
