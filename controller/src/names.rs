@@ -66,6 +66,30 @@ name!(GroupName, "a group's name", "-_", 63);
 name!(FeedName, "a feed's name", "-_", 63);
 name!(WebhookName, "a webhook's name", "-_", 63);
 
+/// A name that a front end makes of any text. It may have dots, and ends in a digest if the text had to be changed.
+fn derive(text: &str) -> Arc<str> {
+    let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
+    if text.len() <= 200 && text.starts_with(|first: char| first.is_ascii_alphanumeric()) && text.chars().all(is_plain)
+    {
+        return text.into();
+    }
+    let plain: String =
+        text.chars().take(180).map(|character| if is_plain(character) { character } else { '_' }).collect();
+    format!("{}-{}", plain.trim_start_matches(['-', '.']), &crate::digest::of(text)[..12]).into()
+}
+
+impl StepName {
+    pub fn derive(text: &str) -> Self {
+        Self(derive(text))
+    }
+}
+
+impl GroupName {
+    pub fn derive(text: &str) -> Self {
+        Self(derive(text))
+    }
+}
+
 impl NodeName {
     /// Orders `n2` before `n10`.
     pub fn natural(&self) -> (&str, usize, &str) {

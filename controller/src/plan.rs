@@ -36,6 +36,18 @@ pub struct GroupRule {
     pub grow: Option<usize>,
     /// How long a member may be offline or unhealthy before a spare takes its place.
     pub replace_after: Option<Duration>,
+    pub machine: Option<Machine>,
+}
+
+/// A group of one that stands for a whole machine. It takes the node of its name, or else a *free* one, which no
+/// stack has in a counted group.
+#[derive(Clone, Debug, Default)]
+pub struct Machine {
+    pub name: Option<NodeName>,
+    /// No other node will do.
+    pub only_by_name: bool,
+    /// A free node may lack these labels, but must not have other values for them.
+    pub likes: Labels,
 }
 
 #[derive(Clone, Debug)]
@@ -53,6 +65,21 @@ pub struct StepPlan {
     /// The name that it had before.
     pub was: Option<StepName>,
     pub rollout: Rollout,
+    /// It holds in place of the other while the step is on no node yet.
+    pub first_rollout: Option<Rollout>,
+    /// It has no nodes, and is a [`Pause`].
+    pub is_pause: bool,
+}
+
+/// Time that the controller lets pass, unless it already has for the same fingerprint.
+#[derive(Clone, Debug, Default)]
+pub struct Pause {
+    pub fingerprint: String,
+    /// When the step is new, and when its fingerprint has changed.
+    pub first: Duration,
+    pub again: Duration,
+    /// The run fails afterwards.
+    pub fails: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -75,6 +102,8 @@ pub struct Rollout {
     pub max_failures: Amount,
     /// First installs wait for a place too.
     pub first: bool,
+    /// Places go to the last node first.
+    pub backwards: bool,
 }
 
 impl Default for Rollout {
@@ -86,6 +115,7 @@ impl Default for Rollout {
             pause: Duration::ZERO,
             max_failures: Amount::Count(0),
             first: false,
+            backwards: false,
         }
     }
 }
@@ -180,6 +210,10 @@ pub trait Render: Send {
     /// Renders a step for a node. What reads a step that has not been learnt is left blank.
     fn step(&self, step: usize, node: &Member) -> Result<Rendered, Problem>;
 
+    fn pause(&self, _step: usize) -> Result<Pause, Problem> {
+        Ok(Pause::default())
+    }
+
     fn outputs(&self) -> Result<Vec<StackOutput>, Problem>;
 }
 
@@ -198,6 +232,8 @@ pub struct Rendered {
     pub drain: String,
     pub confirm: Duration,
     pub reboot: bool,
+    /// It may be dropped without `--allow-removal`, though it has `undo` or `once`.
+    pub expendable: bool,
     /// What was rendered from secrets.
     pub secrets: Vec<Secret>,
 }
@@ -239,6 +275,7 @@ impl Plan {
                 optional: false,
                 grow: None,
                 replace_after: None,
+                machine: None,
             }],
             steps: vec![StepPlan {
                 name: "exec".parse()?,
@@ -248,6 +285,8 @@ impl Plan {
                 reads_feeds: false,
                 outputs: Vec::new(),
                 was: None,
+                first_rollout: None,
+                is_pause: false,
                 rollout: Rollout { max_failures: Amount::Percent(100), ..Rollout::default() },
             }],
             feeds: BTreeSet::new(),

@@ -103,6 +103,10 @@ impl Node {
         self.origin != Origin::Source && self.is_null()
     }
 
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        self.entries().ok()?.iter().find(|(other, _)| other.text() == Some(key)).map(|(_, value)| value)
+    }
+
     /// An empty value counts as an empty map.
     pub fn entries(&self) -> Result<&[(Node, Node)], Problem> {
         match &self.value {
@@ -140,7 +144,18 @@ pub fn clean_text(text: &str) -> String {
 
 /// Parses one document. A repeated key is an error.
 pub fn parse(file: &str, text: &str) -> Result<Node, Problem> {
-    parse_document(file, text).map_err(|problem| {
+    parse_with(file, text, Repeats::Refused)
+}
+
+/// What becomes of a key that a map has twice.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Repeats {
+    Refused,
+    LastWins,
+}
+
+pub fn parse_with(file: &str, text: &str, repeats: Repeats) -> Result<Node, Problem> {
+    parse_document(file, text, repeats).map_err(|problem| {
         // Text copied from a web page has them, and they look like spaces.
         let near = text.lines().zip(1..).take(problem.at.line).skip(problem.at.line.saturating_sub(2));
         match near.filter(|(line, _)| line.contains('\u{a0}')).last() {
@@ -150,9 +165,9 @@ pub fn parse(file: &str, text: &str) -> Result<Node, Problem> {
     })
 }
 
-fn parse_document(file: &str, text: &str) -> Result<Node, Problem> {
+fn parse_document(file: &str, text: &str, repeats: Repeats) -> Result<Node, Problem> {
     let mut builder =
-        Builder { events: Parser::new_from_str(text), file: file.into(), anchors: HashMap::new(), weight: 0 };
+        Builder { events: Parser::new_from_str(text), file: file.into(), anchors: HashMap::new(), weight: 0, repeats };
     let mut document = None;
     loop {
         match builder.next()? {
@@ -177,6 +192,7 @@ struct Builder<'a, Events: Iterator<Item = Result<(Event<'a>, Span), granit_pars
     /// Each with its weight and height.
     anchors: HashMap<usize, (Node, usize, usize)>,
     weight: usize,
+    repeats: Repeats,
 }
 
 impl<'a, Events: Iterator<Item = Result<(Event<'a>, Span), granit_parser::ScanError>>> Builder<'a, Events> {
@@ -234,7 +250,7 @@ impl<'a, Events: Iterator<Item = Result<(Event<'a>, Span), granit_parser::ScanEr
             }
             Event::MappingStart { .. } => {
                 let (children, height) = self.children(depth)?;
-                (Value::Map(pair_up(children)?.into()), height)
+                (Value::Map(pair_up(children, self.repeats)?.into()), height)
             }
             _ => self.children(depth).map(|(children, height)| (Value::List(children.into()), height))?,
         };
@@ -276,13 +292,14 @@ fn too_deep(at: &Location) -> Problem {
 }
 
 /// Makes a map's entries from its keys and values in turn, and carries out `<<` merges.
-fn pair_up(children: Vec<Node>) -> Result<Vec<(Node, Node)>, Problem> {
-    let (mut entries, mut merged, mut lines) = (Vec::new(), Vec::new(), HashMap::new());
+fn pair_up(children: Vec<Node>, repeats: Repeats) -> Result<Vec<(Node, Node)>, Problem> {
+    let (mut entries, mut merged, mut places) = (Vec::<(Node, Node)>::new(), Vec::new(), HashMap::new());
     let mut children = children.into_iter();
     while let (Some(key), Some(mut value)) = (children.next(), children.next()) {
         if value.is_null() {
             value.at = key.at.clone();
         }
+        let next = entries.len();
         match &key.value {
             Value::Scalar { text, style: Style::Plain } if &**text == "<<" => match &value.value {
                 Value::List(maps) => {
@@ -290,12 +307,13 @@ fn pair_up(children: Vec<Node>) -> Result<Vec<(Node, Node)>, Problem> {
                 }
                 _ => merged.extend_from_slice(value.entries()?),
             },
-            Value::Scalar { text, .. } => match lines.insert(text.clone(), key.at.line) {
-                Some(first) => {
-                    return Err(key
-                        .at
-                        .problem(format!("the key {} is repeated; it is also on line {first}", key.describe())));
+            Value::Scalar { text, .. } => match entries.get_mut(*places.entry(text.clone()).or_insert(next)) {
+                Some((first, _)) if repeats == Repeats::Refused => {
+                    let message =
+                        format!("the key {} is repeated; it is also on line {}", key.describe(), first.at.line);
+                    return Err(key.at.problem(message));
                 }
+                Some(entry) => *entry = (key, value),
                 None => entries.push((key, value)),
             },
             Value::Map(_) => {
@@ -306,7 +324,7 @@ fn pair_up(children: Vec<Node>) -> Result<Vec<(Node, Node)>, Problem> {
             Value::List(_) => return Err(key.expected("text as a key")),
         }
     }
-    merged.retain(|(key, _)| lines.insert(key.text().unwrap_or_default().into(), 0).is_none());
+    merged.retain(|(key, _)| places.insert(key.text().unwrap_or_default().into(), 0).is_none());
     merged.extend(entries);
     Ok(merged)
 }

@@ -5,9 +5,10 @@
 
 use std::sync::Arc;
 
+use stoker_controller::input::{Given, Missing, Sources};
 use stoker_controller::plan::{Facts, Member};
 use stoker_controller::problem::Problem;
-use stoker_controller::stack::{self, Given, Missing, Sources, library};
+use stoker_controller::stack::{self, library};
 use stoker_proto::file::Form;
 use stoker_proto::{job, source};
 

@@ -12,11 +12,11 @@ pub const NAME: &str = "demo";
 /// Asks a ZooKeeper server what it is.
 const MODE: &str = "echo srvr | busybox nc 127.0.0.1 2181 | sed -n 's/^Mode: //p'";
 
-pub fn run(name: &str, workspace: &Path, programs: &Path, keep: bool) -> anyhow::Result<()> {
+pub fn run(name: &str, workspace: &Path, programs: &Path, keep: bool, spares: u8) -> anyhow::Result<()> {
     Site::unowned().iter().filter(|site| site.name() == name).try_for_each(Site::remove)?;
     ensure!(!Site::named(name).folder().exists(), "another demo is running");
-    println!("Booting three nodes and a machine for the controller, and enrolling the nodes.");
-    let cluster = Cluster::boot(name, 3, programs)?;
+    println!("Booting {} nodes and a machine for the controller, and enrolling the nodes.", 3 + spares);
+    let cluster = Cluster::boot(name, 3 + spares, programs)?;
     let deployed = deploy(&cluster, workspace);
     if keep {
         cluster.leave_standing()?;
@@ -29,7 +29,9 @@ pub fn run(name: &str, workspace: &Path, programs: &Path, keep: bool) -> anyhow:
 }
 
 fn deploy(cluster: &Cluster, workspace: &Path) -> anyhow::Result<()> {
-    cluster.enrol(&cluster.nodes, &["role=master"])?;
+    let (masters, spares) = cluster.nodes.split_at(3);
+    cluster.enrol(masters, &["role=master"])?;
+    cluster.enrol(spares, &["role=spare"])?;
     let controller = |arguments: &str| {
         println!("\n$ controller {arguments}");
         command::show(cluster.operator().args(arguments.split(' ')).current_dir(workspace)).context("the demo failed")
@@ -41,7 +43,7 @@ fn deploy(cluster: &Cluster, workspace: &Path) -> anyhow::Result<()> {
 
     println!("\nAsking each ZooKeeper server for its role:");
     let mut modes = Vec::new();
-    for node in &cluster.nodes {
+    for node in masters {
         let mode = node.sh(MODE)?.trim().to_owned();
         println!("{} ({}): {mode}", node.name, node.address);
         modes.push(mode);

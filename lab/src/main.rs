@@ -20,6 +20,9 @@ enum Task {
         /// Leave the nodes up afterwards
         #[arg(long)]
         keep: bool,
+        /// Further nodes to enrol, labelled role=spare
+        #[arg(long, default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=100))]
+        spares: u8,
         /// The lab's name, for running several at once
         #[arg(long, hide = true, default_value = demo::NAME)]
         name: String,
@@ -165,7 +168,7 @@ fn run(task: Task) -> anyhow::Result<()> {
         }
         Task::Package => command::show(Command::new("ls").args(["-l", "dist"]).current_dir(workspace)),
         _ if !host::is_root() => replace_self(as_root(&lab).args(std::env::args_os().skip(1))),
-        Task::Demo { keep, name } => demo::run(&name, workspace, programs, keep),
+        Task::Demo { keep, spares, name } => demo::run(&name, workspace, programs, keep, spares),
         Task::Chaos { seed, faults } => {
             println!("{}", chaos::run(&format!("chaos-{}", std::process::id()), seed, faults, programs)?);
             Ok(())

@@ -15,7 +15,7 @@ pub const MAX_MESSAGE: usize = 64 << 20;
 
 /// The [`Facts::abilities`] of an agent of this version. An older agent would pass over a field of a [`Job`] that it
 /// does not know, so each new one gets a name here.
-pub const ABILITIES: [&str; 6] = ["packages", "containers", "confirm", "drain", "reboot", "retire"];
+pub const ABILITIES: [&str; 7] = ["packages", "containers", "confirm", "drain", "reboot", "retire", "linger"];
 
 macro_rules! opaque {
     ($($message:ident),*) => {$(
@@ -43,3 +43,13 @@ opaque!(
     RevokeTokenRequest,
     Step
 );
+
+impl Job {
+    /// Whether what its scripts leave running lives on.
+    pub fn lingers(&self) -> bool {
+        match &self.work {
+            Some(job::Work::Apply(Step { shell: Some(shell), .. }) | job::Work::Remove(shell)) => shell.lingers,
+            _ => false,
+        }
+    }
+}

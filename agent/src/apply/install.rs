@@ -75,7 +75,7 @@ pub async fn packages(wanted: &[Package], bench: &mut Bench) -> Result<(), Failu
 async fn run(words: &str, packages: &[String], bench: &mut Bench) -> Result<(), Failure> {
     let shell = Shell {
         env: ENVIRONMENT.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
-        user: String::new(),
+        ..Shell::default()
     };
     let command =
         Command::new(words.split_whitespace().map(Into::into).chain(packages.iter().cloned()).collect(), &shell)?;

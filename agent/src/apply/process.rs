@@ -1,4 +1,4 @@
-//! Runs one command to its end, and leaves none of its processes behind.
+//! Runs one command to its end, and leaves none of its processes behind unless it is told to.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsString};
@@ -31,6 +31,7 @@ pub struct Command {
     pub arguments: Vec<String>,
     pub env: BTreeMap<String, OsString>,
     pub user: User,
+    lingers: bool,
 }
 
 fn user(name: &str) -> anyhow::Result<User> {
@@ -51,7 +52,7 @@ impl Command {
         ];
         let login = login.into_iter().map(|(name, value)| (name.to_owned(), value));
         let env = login.chain(shell.env.iter().map(|(name, value)| (name.clone(), value.into()))).collect();
-        Ok(Self { arguments, env, user })
+        Ok(Self { arguments, env, user, lingers: shell.lingers })
     }
 
     /// Runs it until it ends or `until` does. Any end but status 0 is a failure of `subject`.
@@ -69,6 +70,8 @@ impl Command {
         };
         if stopped.is_some() {
             running.end_all(STOP_GRACE).await;
+        } else if self.lingers {
+            running.let_go().await?;
         } else if !running.empties_within(LINGER).await {
             for (pid, name) in running.end_all(LEFTOVER_GRACE).await {
                 if let Some(log) = &mut running.log {
@@ -181,6 +184,18 @@ impl Running<'_> {
             self.keep(&buffer[..length]);
         }
         emptied
+    }
+
+    /// What lives on may still write to the pipe, and would die of that once nothing reads it.
+    async fn let_go(&mut self) -> anyhow::Result<()> {
+        if !self.empties_within(Duration::ZERO).await
+            && let Some(output) = self.output.take()
+        {
+            let mut drain = std::process::Command::new("cat");
+            drain.stdin(output.into_blocking_fd()?).stdout(Stdio::null()).stderr(Stdio::null());
+            drain.spawn().context("cannot execute cat")?;
+        }
+        Ok(())
     }
 
     async fn end_all(&mut self, grace: Duration) -> Vec<(Pid, String)> {

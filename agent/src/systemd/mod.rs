@@ -103,6 +103,8 @@ pub struct Transient<'a> {
     pub scratch: &'a str,
     /// When systemd stops it, should it not end by itself.
     pub limit: Duration,
+    /// Its other processes outlive it.
+    pub lingers: bool,
 }
 
 impl Systemd {
@@ -121,7 +123,7 @@ impl Systemd {
             ("Description", Value::from(transient.description)),
             ("ExecStart", Value::from(vec![(program, arguments, false)])),
             // Only `apply` gets the SIGTERM, so that it can tell a stop from a script's own death.
-            ("KillMode", Value::from("mixed")),
+            ("KillMode", Value::from(if transient.lingers { "process" } else { "mixed" })),
             ("TimeoutStopUSec", Value::from(microseconds(STOP_GRACE))),
             ("RuntimeMaxUSec", Value::from(microseconds(transient.limit))),
             ("RuntimeDirectory", Value::from(vec![transient.scratch])),

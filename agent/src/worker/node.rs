@@ -145,6 +145,7 @@ impl Host for Node {
             command: &command,
             scratch: &apply::name(id),
             limit: Duration::from_millis(job.timeout_ms.saturating_add(reverting)) + OVERTIME,
+            lingers: job.lingers(),
         };
         tracing::info!("starting {}: {description}", transient.unit);
         self.bus.call(|systemd| async move { systemd.start_transient(transient).await }).await

@@ -282,7 +282,7 @@ pub struct CloudInit {
 
 #[derive(Args)]
 pub struct Deploy {
-    /// The stack file, or a folder that holds stack.yaml
+    /// The stack file or Heat template, or a folder that holds stack.yaml
     pub file: PathBuf,
     /// A parameter's value, or for a secret one `@FILE`; may be repeated, and wins over -f
     #[arg(short = 'p', long = "param", value_name = "K=V")]
@@ -290,7 +290,16 @@ pub struct Deploy {
     /// A YAML map of parameters; may be repeated, and later files win
     #[arg(short = 'f', long = "params-file", value_name = "PARAMS.yaml")]
     pub files: Vec<PathBuf>,
-    /// The stack's name, in place of the one in the file
+    /// A Heat environment file; may be repeated, and later files win
+    #[arg(short = 'e', long = "environment", value_name = "HEAT-ENV.yaml")]
+    pub environments: Vec<PathBuf>,
+    /// A label that a node must have to be a Heat template's server; may be repeated
+    #[arg(long, value_name = "K=V", value_parser = label, conflicts_with = "all")]
+    pub select: Vec<(String, String)>,
+    /// Let a Heat template's servers take any node
+    #[arg(long)]
+    pub all: bool,
+    /// The stack's name, in place of the one in the file, or of a Heat template's file name
     #[arg(long)]
     pub name: Option<StackName>,
     /// Take a secret parameter from the environment variable VAR, or else from the one of its name, as is or in capitals

@@ -1,22 +1,46 @@
 //! `check` and `deploy`, and what `plan` shares with them: from files on the operator's disk to a run.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use prost::Message;
 use serde_json::json;
-use stoker_proto::{DeployRequest, MAX_MESSAGE, OmittedParams, StackRequest};
+use stoker_proto::{DeployRequest, MAX_MESSAGE, OmittedParams, Selection, StackRequest};
 
 use super::arguments::{Deploy, Following};
 use super::client::{self, Client};
 use super::disk::{self, Disk};
-use super::{Failure, Outcome, follow, text, upload};
-use crate::stack::{self, Compiled, Given, Missing};
+use super::{Failure, Outcome, fleet, follow, text, upload};
+use crate::front;
+use crate::input::{Compiled, Given, Input, Missing};
 
 /// A stack that has been read and found sound.
 pub struct Stack {
     pub request: DeployRequest,
+    pub unmanaged: Unmanaged,
     disk: Arc<Disk>,
+}
+
+/// What the sources declare and Stoker leaves to others, each with its kind.
+pub struct Unmanaged(Vec<(String, String)>);
+
+impl Unmanaged {
+    pub fn json(&self) -> serde_json::Value {
+        self.0.iter().map(|(name, kind)| json!({"name": name, "type": kind})).collect()
+    }
+
+    /// A line for each kind, or nothing.
+    pub fn text(&self) -> Option<String> {
+        let mut kinds = BTreeMap::<_, Vec<_>>::new();
+        self.0.iter().for_each(|(name, kind)| kinds.entry(kind).or_default().push(name.as_str()));
+        let table = text::table(
+            kinds
+                .iter()
+                .map(|(kind, names)| format!("  {}\t{}", text::harmless(kind), text::harmless(&text::some_of(names)))),
+        );
+        (!kinds.is_empty()).then(|| format!("Not managed, since these belong to the cloud:\n{table}"))
+    }
 }
 
 impl Stack {
@@ -40,7 +64,23 @@ fn compile(options: &Deploy, given: &Given, missing: Missing) -> Outcome<(Compil
     let file = if options.file.is_dir() { options.file.join("stack.yaml") } else { options.file.clone() };
     let main = file.file_name().unwrap_or_default().to_string_lossy();
     let disk = Arc::new(Disk::new(file.parent().unwrap_or(Path::new("")).into(), &main));
-    let compiled = stack::compile(&main, disk.clone(), options.name.clone(), given, missing);
+    let name = |path: &std::path::PathBuf| {
+        disk.name_of(path).map_err(|error| Failure::BadInput(format!("{}: {error}", path.display())))
+    };
+    let environments: Vec<_> = options.environments.iter().map(name).collect::<Outcome<_>>()?;
+    let select = Some(fleet::labels(options.select.clone())?).filter(|labels| options.all || !labels.is_empty());
+    let compiled = front::compile(Input {
+        main: &main,
+        sources: disk.clone(),
+        name: options.name.clone(),
+        given,
+        missing,
+        environments: &environments,
+        select: select.as_ref(),
+        memory: "",
+    });
+    disk.gathered().bundle.environments = environments;
+    disk.gathered().bundle.select = select.map(|labels| Selection { labels });
     let compiled = compiled.map_err(|problem| Failure::BadInput(disk.locate(&problem.to_string())))?;
     if disk.gathered().bundle.encoded_len() > MAX_MESSAGE / 2 {
         return Err(Failure::BadInput(format!(
@@ -60,7 +100,7 @@ pub async fn prepare(options: &Deploy, connect: impl Future<Output = Outcome<Cli
     let mut client = connect.await?;
     if options.reuse_params {
         // A reused value may name a file that has to go along.
-        let declared = stack::declared_params(&disk.gathered().bundle).map_err(anyhow::Error::from)?;
+        let declared = front::declared_params(&disk.gathered().bundle).map_err(anyhow::Error::from)?;
         let earlier =
             client.api.given_params(StackRequest { stack: compiled.name.to_string() }).await?.into_inner().params;
         for (name, json) in
@@ -87,7 +127,7 @@ pub async fn prepare(options: &Deploy, connect: impl Future<Output = Outcome<Cli
         omitted_params: omitted.into(),
         remove: options.remove.clone(),
     };
-    Ok((client, Stack { request, disk }))
+    Ok((client, Stack { request, unmanaged: Unmanaged(compiled.unmanaged), disk }))
 }
 
 fn given(options: &Deploy) -> Outcome<Given> {
@@ -122,12 +162,16 @@ fn given(options: &Deploy) -> Outcome<Given> {
 }
 
 pub fn check(options: &Deploy, json: bool) -> Outcome {
-    let Compiled { name, plan, .. } = compile(options, &given(options)?, Missing::Allow)?.0;
+    let Compiled { name, plan, unmanaged, .. } = compile(options, &given(options)?, Missing::Allow)?.0;
+    let unmanaged = Unmanaged(unmanaged);
     if json {
         let groups: Vec<_> = plan.groups.iter().map(|group| &group.name).collect();
         let steps: Vec<_> = plan.steps.iter().map(|step| &step.name).collect();
-        return text::print_json(&json!({"stack": name, "valid": true, "groups": groups, "steps": steps}));
+        return text::print_json(
+            &json!({"stack": name, "valid": true, "groups": groups, "steps": steps, "unmanaged": unmanaged.json()}),
+        );
     }
+    unmanaged.text().map_or(Ok(()), text::print)?;
     text::print(format!(
         "{name} is valid: {}, {}",
         text::count(plan.groups.len(), "group"),
@@ -136,6 +180,7 @@ pub fn check(options: &Deploy, json: bool) -> Outcome {
 }
 
 pub async fn deploy(client: Client, stack: Stack, following: &Following, json: bool) -> Outcome {
+    stack.unmanaged.text().into_iter().for_each(text::say);
     stack.upload(&client, u64::MAX).await?;
     let request = &stack.request;
     let start = async {

@@ -11,7 +11,9 @@ use stoker_proto::source::Kind;
 use stoker_proto::{Blob, Bundle, Nothing, Source};
 
 use crate::digest::Hasher;
-use crate::stack::{Sources, clean_text, library};
+use crate::input::Sources;
+use crate::stack::library;
+use crate::yaml::clean_text;
 
 /// The largest stack file, template, script or file of parameters, in bytes.
 const MAX_TEXT: u64 = 8 << 20;
@@ -56,6 +58,13 @@ impl Disk {
 
     pub fn gathered(&self) -> MutexGuard<'_, Gathered> {
         self.read.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// What the bundle calls a file that the operator has named from where they stand.
+    pub fn name_of(&self, path: &Path) -> io::Result<String> {
+        let above = |path: &Path| fs::canonicalize(Path::new(".").join(path));
+        let path = above(path.parent().unwrap_or(path))?.join(path.file_name().unwrap_or_default());
+        Ok(pathdiff::diff_paths(&path, above(&self.folder)?).unwrap_or(path).to_string_lossy().into())
     }
 
     /// Puts the stack's folder before a message that starts with one of its files, so that an editor finds it.

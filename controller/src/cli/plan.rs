@@ -18,10 +18,11 @@ pub async fn plan(mut client: Client, stack: Stack, exit_code: bool, json: bool)
     if json {
         let entries: Json = plan.entries.iter().map(entry_json).collect();
         text::print_json(
-            &json!({"stack": stack.request.name, "changes": !settled, "waits": plan.waits, "warnings": plan.warnings, "entries": entries}),
+            &json!({"stack": stack.request.name, "changes": !settled, "waits": plan.waits, "warnings": plan.warnings, "entries": entries, "unmanaged": stack.unmanaged.json()}),
         )?;
     } else {
         plan.entries.iter().filter(|entry| entry.kind() != Kind::Unchanged).map(show).try_for_each(text::print)?;
+        stack.unmanaged.text().map_or(Ok(()), text::print)?;
         text::print(format!("{}: {}", stack.request.name, if settled { "no changes".into() } else { totals(&plan) }))?;
     }
     if exit_code && !settled { Err(Failure::Exit(3)) } else { Ok(()) }

@@ -13,6 +13,7 @@ pub fn check(job: &Job, facts: &Facts) -> Result<(), String> {
         ("confirm", job.confirm_ms > 0),
         ("drain", !job.drain.is_empty()),
         ("reboot", job.reboot),
+        ("linger", job.lingers()),
         ("retire", matches!(job.work, Some(job::Work::Retire(_)))),
     ];
     match needs.iter().find(|(ability, needed)| *needed && !facts.abilities.iter().any(|has| has == ability)) {

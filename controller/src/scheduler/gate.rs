@@ -270,10 +270,13 @@ impl Run {
         self.steps[step].gate.past_canary |= canaries.is_none();
         allowed = allowed.min(canaries.unwrap_or(usize::MAX));
 
-        let ready: Vec<_> = self
+        let mut ready: Vec<_> = self
             .tasks_of(step)
             .filter(|id| can_start(self, *id, world) && !world.disrupted.contains_key(self.node(*id)))
             .collect();
+        if rollout.backwards {
+            ready.reverse();
+        }
         for id in ready.into_iter().take(allowed) {
             self.start_attempt(id, true, true, world);
             unavailable.push(format!("{} is being updated", self.node(id)));

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::health::{Condition, Health};
+use super::machines::Machines;
 use super::stack::Stack;
-use super::{Fleet, Node, Now};
+use super::{Node, Now, World};
 use crate::names::{NodeName, selects, show_labels};
 use crate::plan::{GroupRule, Plan};
 
@@ -67,7 +68,7 @@ impl Stack {
     }
 
     /// The nodes that could take a place in the group, the first choice first.
-    pub(super) fn spares<'a>(&self, rule: &GroupRule, plan: &Plan, fleet: &'a Fleet) -> Vec<&'a Node> {
+    pub(super) fn spares<'a>(&self, rule: &GroupRule, plan: &Plan, world: &'a World) -> Vec<&'a Node> {
         let is_taken = |node: &Node| {
             let mut counted = plan.groups.iter().filter(|rule| rule.count.is_some());
             counted.any(|rule| {
@@ -76,9 +77,9 @@ impl Stack {
         };
         let fits =
             |node: &&Node| selects(&rule.select, &node.record.labels) && self.welcomes(rule, node) && !is_taken(node);
-        let mut spares: Vec<_> = fleet.nodes().filter(fits).collect();
+        let mut spares: Vec<_> = world.fleet.nodes().filter(fits).collect();
         spares.sort_by_key(|node| node.record.name.natural());
-        spares
+        Machines::new(&plan.groups, &self.record.seats, world).narrow(rule, spares)
     }
 
     /// The next replacement in the group, if one is due and nothing holds it back.
@@ -86,11 +87,10 @@ impl Stack {
         &self,
         rule: &GroupRule,
         plan: &Plan,
-        fleet: &Fleet,
-        now: Now,
+        world: &World,
         notices: &mut Vec<Notice>,
     ) -> Option<Replacement> {
-        let (standing, group) = (&self.record.standing, &rule.name);
+        let (standing, group, now) = (&self.record.standing, &rule.name, world.now);
         let condemned =
             self.conditions_in(rule).filter(|(node, _)| rule.count.is_some() && standing.condemned.contains(*node));
         let mut due: Vec<_> =
@@ -118,11 +118,11 @@ impl Stack {
                         format!("{node} is not replaced, since {spare} is new to the group {group} and has failed; mend it, or run `controller node replace {spare}`"),
                     )),
                     // When the controller's own network returns, a spare may dial a moment before the member does.
-                    None => due.push((node, format!("it was {} for {}", health.word(), humantime::format_duration(limit)), fleet.redial())),
+                    None => due.push((node, format!("it was {} for {}", health.word(), humantime::format_duration(limit)), world.fleet.redial())),
                 }
             }
         }
-        let spares = if due.is_empty() { Vec::new() } else { self.spares(rule, plan, fleet) };
+        let spares = if due.is_empty() { Vec::new() } else { self.spares(rule, plan, world) };
         let sure = spares.iter().filter(|spare| !self.pacing.doubtful.contains(&spare.record.name));
         for (node, ..) in due.iter().skip(sure.count()) {
             let message = format!("{node} waits for a spare to take its place in the group {group}");

@@ -242,6 +242,7 @@ impl Scheduler {
         plan.secrets.iter().for_each(|secret| self.world.keep_secret(secret.clone()));
         let (now, mut dropped) = (self.world.now, Vec::new());
         self.world.update_stack(Some(name), |stack| {
+            stack.record.standing.pauses.retain(|id, _| ids.contains(id));
             stack.record.ids.retain(|_, id| !ids.contains(id));
             stack.record.ids.extend(plan.steps.iter().map(|step| step.name.clone()).zip(ids));
             stack.record.steady &= unasked;
@@ -416,7 +417,10 @@ fn guard_removals(stack: &Stack, ids: &[String]) -> Result<(), Refusal> {
     let ids: std::collections::HashSet<_> = ids.iter().collect();
     let mut placements = stack.placements.values().flatten();
     match placements.find(|(id, placement)| {
-        !ids.contains(id) && !placement.doomed && (placement.once || !placement.undo.is_empty())
+        !ids.contains(id)
+            && !placement.doomed
+            && !placement.expendable
+            && (placement.once || !placement.undo.is_empty())
     }) {
         Some((_, dropped)) => {
             let (name, key) = (&dropped.name, if dropped.undo.is_empty() { "once" } else { "undo" });

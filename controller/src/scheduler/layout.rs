@@ -10,7 +10,7 @@ use super::records::{Placement, Removal};
 use super::stack::Stack;
 use crate::feed::Documents;
 use crate::names::{NodeName, StackName};
-use crate::plan::{Member, Members, OutputPlan, Outputs, Plan, Render, Rollout, Secret, StackOutput};
+use crate::plan::{Member, Members, OutputPlan, Outputs, Pause, Plan, Render, Rollout, Secret, StackOutput};
 use crate::problem::Problem;
 
 pub struct Layout {
@@ -70,6 +70,7 @@ pub enum Fate {
 pub struct Work {
     pub job: Job,
     pub retries: u32,
+    pub expendable: bool,
     pub claims: Vec<Claim>,
     /// What goes to later steps, by their position.
     pub handed_over: Vec<(usize, Claim)>,
@@ -266,6 +267,10 @@ impl Layout {
         }
     }
 
+    pub fn pause(&self, step: usize) -> Result<Pause, Problem> {
+        self.render.pause(step)
+    }
+
     pub fn outputs(&self) -> Result<Vec<StackOutput>, Problem> {
         self.render.outputs()
     }
@@ -286,7 +291,11 @@ impl Layout {
                 Job { work: Some(job::Work::Retire(Nothing {})), timeout_ms: placement.timeout_ms, ..Job::default() }
             }
             (None, Some(placement)) => Job {
-                work: Some(job::Work::Remove(Shell { env: placement.env.clone(), user: placement.user.clone() })),
+                work: Some(job::Work::Remove(Shell {
+                    env: placement.env.clone(),
+                    user: placement.user.clone(),
+                    lingers: placement.lingers,
+                })),
                 timeout_ms: placement.timeout_ms,
                 undo: placement.undo.clone(),
                 drain: placement.drain.clone(),
@@ -313,7 +322,14 @@ impl Layout {
             handovers: handed_over.iter().map(|(to, claim)| claim.handover(&self.stages[*to].id)).collect(),
             ..job
         };
-        Ok(Some(Work { job, retries: rendered.retries, claims, handed_over, secrets: rendered.secrets }))
+        Ok(Some(Work {
+            job,
+            retries: rendered.retries,
+            expendable: rendered.expendable,
+            claims,
+            handed_over,
+            secrets: rendered.secrets,
+        }))
     }
 
     /// The tasks that follow one on its node.

@@ -14,8 +14,10 @@ mod healing;
 pub mod health;
 mod launch;
 mod layout;
+mod machines;
 mod moves;
 mod nodes;
+mod pauses;
 mod placing;
 pub mod preview;
 mod progress;
@@ -43,8 +45,8 @@ use self::records::{
 use self::run::Run;
 pub use self::stack::Stack;
 use crate::feed::Document;
-use crate::names::{FeedName, NodeName, RunId, StackName, WebhookName, show_labels};
-use crate::plan::{Plan, SHORTEST_SECRET, Secret};
+use crate::names::{FeedName, GroupName, NodeName, RunId, StackName, WebhookName, show_labels};
+use crate::plan::{Member, Plan, SHORTEST_SECRET, Secret};
 use crate::problem::Problem;
 
 /// A node's words are kept up to this many bytes.
@@ -249,6 +251,14 @@ impl Scheduler {
             )
         };
         self.world.stacks.get(name).ok_or_else(|| Refusal::Unknown(unknown()))
+    }
+
+    /// One member of each of a stack's groups.
+    pub fn first_members(&self, stack: &str) -> BTreeMap<GroupName, Member> {
+        let seats = self.world.stacks.get(stack).into_iter().flat_map(|stack| &stack.record.seats);
+        seats
+            .filter_map(|(group, seats)| Some((group.clone(), seating::member(seats.iter().next()?, self.fleet())?)))
+            .collect()
     }
 
     /// Whether [`Self::tick`] has anything to look at.

@@ -108,8 +108,7 @@ impl Scheduler {
         for (stack, plan) in self.world.deployed() {
             let is_in = |name| stack.record.seats.get(name).is_some_and(|seats| seats.contains_key(node));
             if let Some(rule) = plan.groups.iter().find(|rule| rule.count.is_some() && is_in(&rule.name)) {
-                let spare =
-                    stack.spares(rule, &plan, &self.world.fleet).first().map(|spare| spare.record.name.to_string());
+                let spare = stack.spares(rule, &plan, &self.world).first().map(|spare| spare.record.name.to_string());
                 let spare = spare.unwrap_or("there is no spare, so the next matching node to enrol".into());
                 lines.push(of_stack(stack, format!("{spare} takes the place of {node} in the group {}", rule.name)));
                 stacks.insert(stack.record.name.clone());

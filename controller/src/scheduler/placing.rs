@@ -34,6 +34,8 @@ impl Run {
             env: Default::default(),
             user: String::new(),
             timeout_ms: work.job.timeout_ms,
+            lingers: false,
+            expendable: work.expendable,
             doomed: false,
             stopped: false,
             outputs: Outputs::new(),
@@ -59,6 +61,7 @@ impl Run {
                     drain: work.job.drain.clone(),
                     env: shell.env,
                     user: shell.user,
+                    lingers: shell.lingers,
                     ..blank(id.step)
                 })
             }

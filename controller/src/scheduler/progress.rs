@@ -386,16 +386,11 @@ impl Run {
         if let Some(position) = lane.tasks.iter().position(|task| *task == id) {
             lane.tasks.remove(position);
         }
-        self.open -= 1;
-        self.steps[id.step].open -= 1;
+        self.woken.push_back(node.clone());
+        self.close_one(id.step);
         self.steps[id.step].failures += usize::from(failed);
         if failed && (self.steps[id.step].failures > tolerated || self.is_canary(id)) {
             self.halt(Verdict::Failed, format!("the step {} failed on {node}", self.record.steps[id.step]), world);
-        }
-        self.woken.push_back(node);
-        if self.learn_if_through(id.step) {
-            let waiting = self.layout.stages.iter().filter(|stage| stage.waits_for.contains(&id.step));
-            self.woken.extend(waiting.flat_map(|stage| &stage.seats).map(|seat| seat.node.clone()));
         }
     }
 

@@ -167,6 +167,8 @@ pub struct Standing {
     pub good_feeds: BTreeMap<FeedName, String>,
     /// As in [`Shift`], until the nodes have those documents.
     pub spread: Duration,
+    /// The fingerprints of the pauses that have passed, by step.
+    pub pauses: BTreeMap<String, String>,
     /// What has changed about the members since the last run began.
     pub stale: Option<String>,
     /// The last run was unasked and did not succeed.
@@ -199,6 +201,11 @@ pub struct Placement {
     pub env: BTreeMap<String, String>,
     pub user: String,
     pub timeout_ms: u64,
+    #[serde(default)]
+    pub lingers: bool,
+    /// As in [`crate::plan::Rendered`].
+    #[serde(default)]
+    pub expendable: bool,
     /// Its removal is due, and an unasked run may carry it out.
     pub doomed: bool,
     /// Its node has been replaced, and its services are stopped.

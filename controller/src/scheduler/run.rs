@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::gate::Gate;
 use super::layout::{Fate, Layout, TaskId, Work};
+use super::pauses::Passing;
 use super::records::{Cause, Placement, Record, RunRecord, Seats, Standing, TaskRecord, TaskState, Verdict};
 use super::seating;
 use super::stack::Stack;
@@ -30,7 +31,9 @@ pub struct Run {
     pub(super) woken: VecDeque<NodeName>,
     /// The steps that may have a task waiting for a place in the batch.
     pub(super) gating: BTreeSet<usize>,
-    /// Tasks that are not over.
+    /// The pauses that are not over, by step.
+    pub(super) pauses: BTreeMap<usize, Option<Passing>>,
+    /// Those, and the tasks that are not over.
     pub(super) open: usize,
 }
 
@@ -87,7 +90,7 @@ pub(super) fn arrange(
         None => {
             let seat = |standing: &Standing| {
                 let admits = |rule: &_, node: &Node| standing.admits(rule, &node.record.name, &record.shift.dismissed);
-                seating::seat(&plan.groups, previous, &world.fleet, admits)
+                seating::seat(&plan.groups, previous, world, admits)
             };
             let mut seating = seat(standing);
             // A replaced node is a last resort. Otherwise the run that would clean it could not start without it.
@@ -179,8 +182,8 @@ impl Run {
     fn new(record: RunRecord, plan: Plan, world: &World) -> Self {
         let deadline =
             record.timeout.map(|timeout| world.now.steady.saturating_add(timeout.saturating_sub(record.spent)));
-        let (short, steps, lanes, woken, gating) = Default::default();
-        Self { record, plan, deadline, short, layout: Layout::empty(), steps, lanes, woken, gating, open: 0 }
+        let (short, steps, lanes, woken, gating, pauses) = Default::default();
+        Self { record, plan, deadline, short, layout: Layout::empty(), steps, lanes, woken, gating, pauses, open: 0 }
     }
 
     pub fn record(&self) -> &RunRecord {
@@ -255,9 +258,18 @@ impl Run {
 
     fn lay_out(&mut self, layout: Layout, mut stored: BTreeMap<(usize, NodeName), TaskRecord>, world: &World) {
         (self.layout, self.short) = (layout, Vec::new());
+        let placements = self.stack(world).into_iter().flat_map(|stack| stack.placements.values().flatten());
+        let older: BTreeSet<_> =
+            placements.filter(|(_, placement)| placement.added_by != self.record.id).map(|(id, _)| id).collect();
         for step in 0..self.layout.stages.len() {
-            let stage = &mut self.layout.stages[step];
-            let mut state = StepState { tasks: Vec::new(), open: 0, failures: 0, gate: Gate::default() };
+            let (stage, planned) = (&mut self.layout.stages[step], self.plan.steps.get(step));
+            let first_rollout =
+                planned.and_then(|planned| planned.first_rollout).filter(|_| !older.contains(&stage.id));
+            stage.rollout = first_rollout.unwrap_or(stage.rollout);
+            let pauses = planned.is_some_and(|planned| planned.is_pause) && self.record.verdict.is_none();
+            self.pauses.extend(pauses.then_some((step, None)));
+            let mut state =
+                StepState { tasks: Vec::new(), open: usize::from(pauses), failures: 0, gate: Gate::default() };
             for (position, seat) in stage.seats.iter_mut().enumerate() {
                 let record = stored.remove(&(step, seat.node.clone())).unwrap_or_default();
                 let lane = self.lanes.entry(seat.node.clone()).or_default();
@@ -289,8 +301,18 @@ impl Run {
         self.woken = self.lanes.keys().cloned().collect();
     }
 
+    /// Counts a task or a pause as over, and wakes what has waited for its step.
+    pub(super) fn close_one(&mut self, step: usize) {
+        self.open -= 1;
+        self.steps[step].open -= 1;
+        if self.learn_if_through(step) {
+            let waiting = self.layout.stages.iter().filter(|stage| stage.waits_for.contains(&step));
+            self.woken.extend(waiting.flat_map(|stage| &stage.seats).map(|seat| seat.node.clone()));
+        }
+    }
+
     /// Hands a step's results to the templates once none of its tasks is open.
-    pub(super) fn learn_if_through(&mut self, step: usize) -> bool {
+    fn learn_if_through(&mut self, step: usize) -> bool {
         let state = &self.steps[step];
         if state.open == 0 {
             self.layout.learn(
@@ -332,6 +354,7 @@ impl Run {
         }
         (self.record.verdict, self.record.message) = (Some(verdict), message);
         world.store(Record::Run(self.record.clone()));
+        self.open -= std::mem::take(&mut self.pauses).len();
         for id in self.lanes.values().flat_map(|lane| lane.tasks.iter().copied()).collect::<Vec<_>>() {
             match self.task(id).record.state {
                 TaskState::Running if self.is_stopping() => self.remind(id, world),
@@ -347,8 +370,10 @@ impl Run {
 
     /// Starts what can start, and ends the run if nothing is left.
     pub(super) fn proceed(&mut self, world: &mut World) {
-        while let Some(node) = self.woken.pop_front() {
-            self.advance(&node, world);
+        while self.work_pauses(world) || !self.woken.is_empty() {
+            while let Some(node) = self.woken.pop_front() {
+                self.advance(&node, world);
+            }
         }
         self.work_gates(world);
         if self.open > 0 || (self.record.members.is_none() && self.record.verdict.is_none()) {

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::World;
 use super::fleet::{Fleet, Node};
+use super::machines::Machines;
 use super::records::{Seats, Standing};
 use crate::names::{GroupName, NodeName, selects, show_labels};
-use crate::plan::{GroupRule, Member, Members};
+use crate::plan::{GroupRule, Machine, Member, Members};
 use crate::problem::Problem;
 
 /// One group's members and their indexes.
@@ -25,12 +27,20 @@ impl Seating {
             let wanted =
                 if rule.select.is_empty() { String::new() } else { format!(" with {}", show_labels(&rule.select)) };
             match rule.count {
-                Some(count) if *lacking > 0 => {
-                    short.push(format!(
-                        "the group {} lacks {lacking} of its {count} nodes; enrol more{wanted}",
-                        rule.name
-                    ));
-                }
+                Some(count) if *lacking > 0 => short.push(match &rule.machine {
+                    Some(Machine { name: Some(name), only_by_name: true, .. }) => {
+                        format!("there is no node {name}{wanted}; enrol it")
+                    }
+                    Some(Machine { likes, .. }) => {
+                        let likes = if likes.is_empty() {
+                            String::new()
+                        } else {
+                            format!(", whose labels do not contradict {}", show_labels(likes))
+                        };
+                        format!("{} lacks a node; enrol one{wanted} that no stack has taken{likes}", rule.name)
+                    }
+                    None => format!("the group {} lacks {lacking} of its {count} nodes; enrol more{wanted}", rule.name),
+                }),
                 None if self.seats.get(&rule.name).is_none_or(Group::is_empty) && !rule.optional => {
                     return Err(rule.at.problem(format!(
                         "the group {} is empty: no node{wanted} is enrolled; enrol one, or say `optional: true`",
@@ -49,23 +59,19 @@ impl Seating {
 pub fn seat(
     rules: &[GroupRule],
     previous: &Seats,
-    fleet: &Fleet,
+    world: &World,
     admits: impl Fn(&GroupRule, &Node) -> bool,
 ) -> Seating {
-    let mut nodes: Vec<_> = fleet.nodes().collect();
+    let (mut nodes, machines) = (Vec::from_iter(world.fleet.nodes()), Machines::new(rules, previous, world));
     nodes.sort_by_key(|node| (node.offline_since.is_some(), node.record.name.natural()));
-    let matches: Vec<Vec<_>> = rules
-        .iter()
-        .map(|rule| {
-            nodes
-                .iter()
-                .copied()
-                .filter(|node| selects(&rule.select, &node.record.labels) && admits(rule, node))
-                .collect()
-        })
-        .collect();
     let nobody = BTreeMap::new();
     let before = |rule: &GroupRule| previous.get(&rule.name).unwrap_or(&nobody);
+    let matching = |rule: &GroupRule| {
+        let fits = |node: &&Node| selects(&rule.select, &node.record.labels) && admits(rule, node);
+        let kept = rule.machine.as_ref().and_then(|_| world.fleet.node(before(rule).keys().next()?)).filter(fits);
+        kept.map_or_else(|| machines.narrow(rule, nodes.iter().copied().filter(fits).collect()), |kept| vec![kept])
+    };
+    let matches: Vec<Vec<_>> = rules.iter().map(matching).collect();
 
     let mut counted = Counted { matches: &matches, taken: HashMap::new(), looked: vec![0; rules.len()] };
     let mut lacking = vec![0; rules.len()];
@@ -135,20 +141,21 @@ pub fn pace(
     partial
 }
 
+pub fn member((name, index): (&NodeName, &u32), fleet: &Fleet) -> Option<Member> {
+    let record = fleet.node(name)?.record.clone();
+    Some(Member {
+        name: record.name,
+        address: record.address,
+        labels: record.labels,
+        facts: record.facts,
+        index: *index,
+    })
+}
+
 /// Who has these seats, as templates see them.
 pub fn members(rules: &[GroupRule], seats: &Seats, fleet: &Fleet) -> Members {
-    let member = |(name, index): (&NodeName, &u32)| {
-        let record = fleet.node(name)?.record.clone();
-        Some(Member {
-            name: record.name,
-            address: record.address,
-            labels: record.labels,
-            facts: record.facts,
-            index: *index,
-        })
-    };
     let in_order = |seats: &Group| {
-        let mut members: Vec<_> = seats.iter().filter_map(member).collect();
+        let mut members: Vec<_> = seats.iter().filter_map(|seat| member(seat, fleet)).collect();
         members.sort_by_key(|member| member.index);
         members
     };

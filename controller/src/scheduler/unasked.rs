@@ -97,7 +97,7 @@ impl Stack {
         may_come: impl Fn(&NodeName) -> bool,
     ) -> seating::Seating {
         let (seats, standing) = (&self.record.seats, &self.record.standing);
-        seating::seat(&plan.groups, seats, &world.fleet, |rule, node| {
+        seating::seat(&plan.groups, seats, world, |rule, node| {
             let name = &node.record.name;
             match seats.get(&rule.name).is_some_and(|seats| seats.contains_key(name)) {
                 true => standing.admits(rule, name, &standing.dismissed),
@@ -200,7 +200,7 @@ impl Stack {
     fn wishes(&self, plan: &Plan, world: &World, notices: &mut Vec<Notice>) -> Vec<Wish> {
         let mut wishes = Vec::new();
         for rule in &plan.groups {
-            let replacement = self.replacement(rule, plan, &world.fleet, world.now, notices);
+            let replacement = self.replacement(rule, plan, world, notices);
             wishes.extend(replacement.map(|replacement| self.wish_to_replace(rule, replacement)));
         }
         wishes.extend(

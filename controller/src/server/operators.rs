@@ -187,8 +187,9 @@ impl Operator for Api {
     }
 
     async fn deploy(&self, request: Request<DeployRequest>) -> Reply<Nothing> {
-        let (operator, roll_back) = (tls::caller(&request)?.name, !request.get_ref().no_rollback);
-        let Submission { order, name, revision, plan } = self.submission(request.into_inner(), operator).await?;
+        let operator = tls::caller(&request)?.name;
+        let Submission { order, name, revision, plan, roll_back } =
+            self.submission(request.into_inner(), operator).await?;
         for digest in revision.blobs() {
             if !self.store.has_blob(digest).await.map_err(internal)? {
                 return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));

@@ -1,22 +1,20 @@
 //! Makes plans from what the store keeps.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use anyhow::Context;
 
+use crate::front;
+use crate::input::{Compiled, Given, Input};
 use crate::names::StackName;
 use crate::plan::Plan;
 use crate::problem::Problem;
 use crate::scheduler::records::{Revision, Subject};
 use crate::scheduler::{Now, Scheduler, UnfinishedRun};
-use crate::stack::{self, Compiled, Given, Missing};
 use crate::store::Store;
 
 pub fn compile(revision: &Revision, name: Option<StackName>) -> Result<Compiled, Problem> {
-    let mut given = Given::default();
-    revision.params.iter().for_each(|(name, value)| given.add_json(name, value));
-    stack::compile(&revision.bundle.main, Arc::new(revision.bundle.clone()), name, &given, Missing::Refuse)
+    front::compile(Input::stored(&revision.bundle, name, &Given::from_json(&revision.params)))
 }
 
 pub async fn of(subject: &Subject, store: &Store) -> anyhow::Result<Plan> {

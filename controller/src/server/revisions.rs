@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde_json::Value as Json;
-use stoker_proto::{DeployRequest, OmittedParams};
+use stoker_proto::{Bundle, DeployRequest, OmittedParams};
 use tonic::Status;
 
-use super::{Api, internal, invalid, plans};
-use crate::names::StackName;
-use crate::plan::Plan;
+use super::{Api, internal, invalid, plans, random};
+use crate::front;
+use crate::input::{Given, Input};
+use crate::names::{GroupName, StackName};
+use crate::plan::{Member, Plan};
+use crate::problem::Problem;
 use crate::scheduler::Order;
 use crate::scheduler::records::Revision;
-use crate::stack;
 
 /// A request to deploy, compiled.
 pub struct Submission {
@@ -20,6 +22,7 @@ pub struct Submission {
     pub name: StackName,
     pub revision: Revision,
     pub plan: Plan,
+    pub roll_back: bool,
 }
 
 /// A revision, with its declared parameters and whether each is secret.
@@ -31,7 +34,7 @@ pub struct Declared {
 impl Declared {
     /// If its declarations cannot be read, every parameter is taken for a secret.
     fn new(revision: Revision) -> Self {
-        Self { params: stack::declared_params(&revision.bundle).unwrap_or_default(), revision }
+        Self { params: front::declared_params(&revision.bundle).unwrap_or_default(), revision }
     }
 
     pub fn is_secret(&self, name: &str) -> bool {
@@ -65,15 +68,46 @@ impl Api {
             skip_offline: request.skip_offline,
             allow_removal: request.allow_removal,
             remove: request.remove,
-            what: current.map_or("first deployment".into(), |current| differences(&current, &new)),
+            what: current.as_ref().map_or("first deployment".into(), |current| differences(current, &new)),
             ..Order::new(request.run.parse().map_err(invalid)?, operator)
         };
+        let (asked, seed) = (name.clone(), random().map_err(internal)?);
+        let members = self.engine.look(move |scheduler| scheduler.first_members(&asked)).await?;
         let compile = move || {
-            let plan = plans::compile(&new.revision, Some(name.clone())).map_err(invalid)?.plan;
-            Ok(Submission { order, name, revision: new.revision, plan })
+            let (mut revision, current) = (new.revision, current.map(|current| current.revision));
+            revision.bundle.memory = remember(&name, &revision, current.as_ref(), &members, seed).map_err(invalid)?;
+            let compiled = plans::compile(&revision, Some(name.clone())).map_err(invalid)?;
+            let order = Order { timeout: order.timeout.or(compiled.timeout), ..order };
+            Ok(Submission {
+                order,
+                name,
+                revision,
+                plan: compiled.plan,
+                roll_back: compiled.rolls_back && !request.no_rollback,
+            })
         };
         tokio::task::spawn_blocking(compile).await.map_err(|error| internal(error.into()))?
     }
+}
+
+/// The same sources keep the same memory, and so stay the same revision.
+fn remember(
+    name: &StackName,
+    new: &Revision,
+    current: Option<&Revision>,
+    members: &BTreeMap<GroupName, Member>,
+    seed: [u8; 32],
+) -> Result<String, Problem> {
+    let sources =
+        |revision: &Revision| (Bundle { memory: String::new(), ..revision.bundle.clone() }, revision.params.clone());
+    if let Some(same) = current.filter(|current| sources(current) == sources(new)) {
+        return Ok(same.bundle.memory.clone());
+    }
+    let given = [Some(new), current]
+        .map(|revision| revision.map(|revision| Given::from_json(&revision.params)).unwrap_or_default());
+    let current = current.map(|current| Input::stored(&current.bundle, Some(name.clone()), &given[1]));
+    let new = Input::stored(&new.bundle, Some(name.clone()), &given[0]);
+    front::remember(&new, current.as_ref().map(|current| (current, members)), seed)
 }
 
 /// A parameter that was given, is still declared and is now left out never goes back to its default unasked.
@@ -136,6 +170,7 @@ fn differences(old: &Declared, new: &Declared) -> String {
         .map(|(path, _)| path);
     let gone = before.bundle.sources.keys().filter(|path| !after.bundle.sources.contains_key(*path));
     let mut all: Vec<_> = params.chain(texts.chain(sources).chain(gone).cloned()).collect();
+    all.extend((before.bundle.select != after.bundle.select).then(|| "other nodes are selected".into()));
     let more = all.drain(all.len().min(5)..).count();
     all.extend((more > 0).then(|| format!("and {more} more")));
     if all.is_empty() { "no change".into() } else { all.join(", ") }

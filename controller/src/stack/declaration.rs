@@ -6,7 +6,7 @@ use serde_json::{Value as Json, json};
 
 use super::fields::Fields;
 use super::scalar::{self, Expected};
-use super::sources::{Sources, within};
+use crate::input::sources::{Sources, within};
 use crate::problem::{Location, Problem, suggestion};
 use crate::yaml::{self, Node, Origin, Value};
 

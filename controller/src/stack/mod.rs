@@ -18,7 +18,6 @@ mod rollout;
 mod scalar;
 mod scope;
 mod services;
-mod sources;
 mod step;
 mod template;
 mod unit_file;
@@ -26,28 +25,18 @@ mod unit_file;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use serde_json::{Map, Value as Json};
-
 use self::declaration::Declarations;
 use self::outline::Outline;
 use self::params::Params;
-pub use self::params::{Given, Missing};
 use self::reader::Reader;
 use self::scope::Scope;
-pub use self::sources::{Sources, clean_text};
 use self::template::Templates;
 use crate::feed::Documents;
+use crate::input::{Compiled, Given, Missing, Sources};
 use crate::names::StackName;
 use crate::plan::{Member, Members, OutputPlan, Outputs, Plan, Recipe, Render, Rendered, StackOutput, StepPlan};
 use crate::problem::{Location, Problem};
 use crate::yaml::{self, Node};
-
-pub struct Compiled {
-    pub name: StackName,
-    pub plan: Plan,
-    /// The parameters that were given, with their declared types.
-    pub given: Map<String, Json>,
-}
 
 fn top_level(main: &str, sources: &dyn Sources) -> Result<fields::Fields, Problem> {
     let text = sources.text(main).map_err(|cause| Location::new(main, 0).problem(cause))?;
@@ -108,6 +97,8 @@ pub fn compile(
                 .map(|output| OutputPlan { name: output.name.clone(), secret: output.secret })
                 .collect(),
             was: outline.was.clone(),
+            first_rollout: None,
+            is_pause: false,
             rollout: step::rollout(&mut stack.reader(&scope, position, Some(scope::stand_in_node())), outline)?,
         });
         feeds.append(&mut reader.seen.feeds);
@@ -121,7 +112,8 @@ pub fn compile(
     let (given, groups, secrets) = (stack.params.given(), stack.outline.groups.clone(), stack.params.secrets());
 
     let secrets = secrets.into_iter().map(crate::plan::Secret::Text).collect();
-    Ok(Compiled { name, given, plan: Plan { groups, steps, feeds, repairs_drift, secrets, recipe: Arc::new(stack) } })
+    let plan = Plan { groups, steps, feeds, repairs_drift, secrets, recipe: Arc::new(stack) };
+    Ok(Compiled { name, given, plan, rolls_back: true, timeout: None, unmanaged: Vec::new() })
 }
 
 struct Stack {

@@ -8,8 +8,8 @@ use super::declaration::{Declaration, Declarations};
 use super::fields::Fields;
 use super::params::{self, Binding, Params};
 use super::reader::Reader;
-use super::sources::{Sources, normalise};
 use super::{library, step};
+use crate::input::sources::{Sources, normalise};
 use crate::plan::Secret;
 use crate::problem::{Location, Problem, suggestion};
 use crate::yaml::{self, Node};
@@ -92,7 +92,7 @@ impl Module {
                 .transpose()
                 .map_err(|problem| self.blame_user(params::about(name, problem)))?;
             let declared_secret =
-                value.iter().filter(|_| declaration.secret).flat_map(params::leaves).map(Secret::Text);
+                value.iter().filter(|_| declaration.secret).flat_map(crate::input::leaves).map(Secret::Text);
             reader.seen.secrets.extend(declared_secret);
             // A password that was not given need not make its files private.
             let secret = tainted || (declaration.secret && value.as_ref().is_none_or(|value| !value.is_null()));

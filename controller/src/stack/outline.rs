@@ -165,6 +165,7 @@ fn group(reader: &mut Reader, key: &Node, node: &Node) -> Result<GroupRule, Prob
     let rule = GroupRule {
         grow: reader.field(&fields, "grow", at_least_one)?.map(|grow| grow as usize),
         replace_after: reader.field(&fields, "replace_after", scalar::positive_duration)?,
+        machine: None,
         name: scalar::name(key)?,
         at: key.at.clone(),
         select,

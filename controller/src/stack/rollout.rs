@@ -14,6 +14,7 @@ pub fn read(reader: &mut Reader, node: Option<&Node>) -> Result<Rollout, Problem
         return Ok(default);
     };
     let rollout = Rollout {
+        backwards: false,
         every_change: true,
         batch: reader.field(&fields, "batch", at_least_one)?.unwrap_or(default.batch),
         canary: reader.field(&fields, "canary", amount)?.filter(|canary| !is_zero(*canary)),

@@ -8,7 +8,7 @@ use stoker_proto::{Check, Shell, Step, job};
 
 use super::fields::Fields;
 use super::outline::{StepOutline, one_or_many};
-use super::params::{self, Params};
+use super::params::Params;
 use super::reader::Reader;
 use super::scalar::Expected;
 use super::scope::Computed;
@@ -210,6 +210,7 @@ fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, check: Opt
         fields.refuse(&["drain"], "runs before a step's services stop, and this step has none")?;
     }
     let shell = Shell {
+        lingers: false,
         env: fields.get("env").map(|node| reader.variables(node)).transpose()?.unwrap_or_default(),
         user: reader.public_field(fields, "user", scalar::account)?.unwrap_or_default(),
     };
@@ -238,7 +239,10 @@ fn computed(reader: &mut Reader, outline: &StepOutline) -> Result<Computed, Prob
     let mut computed = Computed::new();
     for (output, node) in outline.outputs.iter().filter_map(|output| Some((output, output.value.as_ref()?))) {
         let (value, tainted) = reader.tracking_secrets(|reader| reader.json(node))?;
-        reader.seen.secrets.extend(params::leaves(&value).into_iter().filter(|_| output.secret).map(Secret::Text));
+        reader
+            .seen
+            .secrets
+            .extend(crate::input::leaves(&value).into_iter().filter(|_| output.secret).map(Secret::Text));
         computed.insert(output.name.clone(), (value, tainted));
     }
     Ok(computed)

@@ -8,7 +8,7 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehavior, Value};
 use regex::Regex;
 
-use super::sources::{Sources, normalise, within};
+use crate::input::sources::{Sources, normalise, within};
 use crate::problem::{Location, Problem};
 
 /// The most that one rendering may do. An instruction costs one, and so do 64 bytes that are made or read.

@@ -16,6 +16,7 @@ mod files;
 mod formats;
 mod harness;
 mod healing;
+mod heat;
 mod joining;
 mod lab_itself;
 mod library;

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use stoker_proto::{Attempt, Facts, Finding, Finished, Hello, Outcome, Report, from_agent, to_agent};
 
+use crate::input::{Compiled, Given, Missing};
 use crate::names::{NodeName, RunId};
 use crate::plan::Plan;
 use crate::scheduler::records::{Record, Revision, RunRecord, Subject, TaskRecord, TokenRecord, Verdict};
 use crate::scheduler::{Applicant, Now, OpenAttempt, Order, Refusal, Scheduler, Snapshot, UnfinishedRun};
-use crate::stack::{self, Compiled, Given, Missing};
+use crate::stack;
 
 pub struct Bench {
     pub scheduler: Scheduler,

@@ -2,7 +2,7 @@
 
 use stoker_proto::{Bundle, source};
 
-pub use crate::yaml::clean_text;
+use crate::yaml::clean_text;
 
 /// Paths are relative to the stack file's folder. An error is a cause, such as "no such file".
 pub trait Sources: Send + Sync {

@@ -1,0 +1,40 @@
+//! Picks the front end for a stack's sources.
+
+use std::collections::BTreeMap;
+
+use stoker_proto::Bundle;
+
+use crate::input::{Compiled, Input};
+use crate::names::GroupName;
+use crate::plan::Member;
+use crate::problem::{Location, Problem};
+use crate::{heat, stack};
+
+pub fn compile(input: Input) -> Result<Compiled, Problem> {
+    if heat::is_template(input.main, &*input.sources) {
+        return heat::compile(&input);
+    }
+    if !input.environments.is_empty() || input.select.is_some() {
+        let message = "-e, --select and --all are for Heat templates, and this file has no `heat_template_version`";
+        return Err(Location::new(input.main, 0).problem(message));
+    }
+    stack::compile(input.main, input.sources, input.name, input.given, input.missing)
+}
+
+/// The parameters that a stack declares, and whether each is secret.
+pub fn declared_params(bundle: &Bundle) -> Result<BTreeMap<String, bool>, Problem> {
+    if heat::is_template(&bundle.main, bundle) { heat::declared_params(bundle) } else { stack::declared_params(bundle) }
+}
+
+/// The memory of a new revision. It follows from the `current` one, with the first member of each of its groups, or
+/// else from a random `seed`.
+pub fn remember(
+    new: &Input,
+    current: Option<(&Input, &BTreeMap<GroupName, Member>)>,
+    seed: [u8; 32],
+) -> Result<String, Problem> {
+    if !heat::is_template(new.main, &*new.sources) {
+        return Ok(String::new());
+    }
+    heat::remember(new, current.filter(|(current, _)| !current.memory.is_empty()), seed)
+}

@@ -1,0 +1,36 @@
+//! What a revision carries over from those before it, and the ids and secrets that follow from that.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use aws_lc_rs::hmac;
+use serde::{Deserialize, Serialize};
+
+use super::value::Path;
+
+/// Its JSON form is stored.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Memory {
+    /// Random, and the same until the stack is destroyed. Empty where no controller has been asked.
+    pub seed: String,
+    pub groups: BTreeMap<Path, GroupMemory>,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub struct GroupMemory {
+    /// The names that no member gets.
+    pub removed: BTreeSet<String>,
+    /// The revision before did not have the group.
+    pub is_new: bool,
+}
+
+impl Memory {
+    /// As good as random to whoever lacks the seed, and the same for the same purpose.
+    pub fn draw(&self, purpose: &str) -> u128 {
+        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, self.seed.as_bytes()), purpose.as_bytes());
+        tag.as_ref().iter().fold(0, |number, byte| number << 8 | u128::from(*byte))
+    }
+
+    pub fn id(&self, path: &str) -> String {
+        uuid::Builder::from_random_bytes(self.draw(&format!("id {path}")).to_be_bytes()).into_uuid().to_string()
+    }
+}
