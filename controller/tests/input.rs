@@ -86,8 +86,14 @@ fn every_example_passes_check() {
         std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples")).unwrap().collect();
     assert!(!examples.is_empty());
     for example in examples {
-        let output =
-            Command::new(env!("CARGO_BIN_EXE_controller")).arg("check").arg(example.unwrap().path()).output().unwrap();
+        let folder = example.unwrap().path();
+        let files: &[_] = if folder.ends_with("heat") { &["cluster.yaml", "-e", "env.yaml"] } else { &["."] };
+        let output = Command::new(env!("CARGO_BIN_EXE_controller"))
+            .arg("check")
+            .args(files)
+            .current_dir(folder)
+            .output()
+            .unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     }
 }

@@ -19,8 +19,21 @@ pub struct Memory {
 pub struct GroupMemory {
     /// The names that no member gets.
     pub removed: BTreeSet<String>,
-    /// The revision before did not have the group.
-    pub is_new: bool,
+    /// The members that the removal policies name by their references. A later member may have the same.
+    pub referred: BTreeMap<String, String>,
+    /// A digest of its `resource_def`.
+    pub definition: String,
+    pub change: Change,
+}
+
+/// Of a group's `resource_def`, from the revision before.
+#[derive(Clone, Copy, Default, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    #[default]
+    New,
+    Same,
+    Other,
 }
 
 impl Memory {

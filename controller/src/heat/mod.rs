@@ -120,6 +120,11 @@ impl Program {
         Ok(Self { name, files, main, environment, parameters, given, memory })
     }
 
+    /// Of a step's folder on the nodes, or a handle's. It does not depend on the seed, so any revision finds it.
+    fn folder(&self, path: &str) -> String {
+        crate::digest::of(format!("{} {path}", self.name))[..32].into()
+    }
+
     /// Twice, since a port is made before the server that it leads to.
     fn build(&self, mut knowledge: Knowledge) -> Result<Built, Problem> {
         knowledge.attached = Some(build::build(self, &knowledge)?.attachments());
@@ -147,7 +152,7 @@ pub fn compile(input: &Input) -> Result<Compiled, Problem> {
         name: GroupName::derive(path),
         at: server.at.clone(),
         select: input.select.cloned().unwrap_or_default(),
-        count: Some(1),
+        count: (!server.is_borrowed).then_some(1),
         optional: false,
         grow: None,
         replace_after: None,

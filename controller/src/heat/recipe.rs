@@ -24,7 +24,7 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 /// What the templates come to without nodes.
 pub struct Outline {
     pub program: Program,
-    pub attached: std::collections::BTreeMap<String, Path>,
+    pub attached: build::Attached,
     /// In the order of the plan's groups and steps.
     pub servers: Vec<Path>,
     pub slots: IndexMap<Path, Slot>,
@@ -87,14 +87,15 @@ impl Bound {
         then(&built, step).map_err(|cause| step.at.problem(cause))
     }
 
-    /// How many signals the server must have. `None` if it need not wait.
-    fn share(&self, slot: &Slot, server: &Path, count: usize) -> Option<usize> {
-        let Some(early) = self.knowledge.results.get(&steps::early(&slot.step)) else { return Some(count) };
+    /// How many signals the server must have given.
+    fn share(&self, slot: &Slot, server: &Path, count: usize) -> usize {
+        let Some(early) = self.knowledge.results.get(&steps::early(&slot.step)) else { return count };
         let given = |server: &Path| early.get(server).map_or(0, script::signals::count);
-        let missing = count.checked_sub(slot.servers.iter().map(given).sum()).filter(|missing| *missing > 0)?;
-        match slot.servers.iter().filter(|server| given(server) == 0).count() {
-            0 => Some(given(server) + missing.div_ceil(slot.servers.len())),
-            silent => (given(server) == 0).then(|| missing.div_ceil(silent)),
+        let missing = count.saturating_sub(slot.servers.iter().map(given).sum());
+        match (slot.servers.iter().filter(|server| given(server) == 0).count(), given(server)) {
+            (0, own) => own + missing.div_ceil(slot.servers.len()),
+            (silent, 0) => missing.div_ceil(silent),
+            (_, own) => own,
         }
     }
 }
@@ -112,15 +113,13 @@ impl Render for Bound {
     }
 
     fn step(&self, position: usize, node: &Member) -> Result<Rendered, Problem> {
-        let (slot, memory) = (&self.outline.slots[position], &self.outline.program.memory);
+        let (slot, program) = (&self.outline.slots[position], &self.outline.program);
         let is_early = self.outline.slots.get_index_of(&slot.step) != Some(position);
         self.with_step(position, |built, step| {
-            let (server, state) = (
-                self.server_of(slot, node).ok_or("the node is none of its servers")?,
-                memory.id(&format!("{} state", slot.step)),
-            );
+            let (server, state) =
+                (self.server_of(slot, node).ok_or("the node is none of its servers")?, program.folder(&slot.step));
             let (handles, incomplete) =
-                (Vec::from_iter(slot.handles.iter().map(|handle| memory.id(handle))), step.gap().is_some());
+                (Vec::from_iter(slot.handles.iter().map(|handle| program.folder(handle))), step.gap().is_some());
             let scripts = match &step.work {
                 Work::Boot { user_data, .. } if incomplete => {
                     script::boot::check(user_data).map(|()| Some(Scripts::default()))?
@@ -132,10 +131,14 @@ impl Render for Bound {
                     .find(|member| member.server == *server)
                     .map(|member| script::deployment::scripts(member, &state, &handles))
                     .transpose()?,
-                Work::Wait { handle, count, timeout } => {
-                    let wanted = if is_early { Some(0) } else { self.share(slot, server, *count) };
-                    wanted.map(|wanted| script::signals::wait(&memory.id(handle), wanted, *timeout))
-                }
+                Work::Wait { handle, .. } if is_early => Some(script::signals::gather(&program.folder(handle))),
+                Work::Wait { handle, count, timeout } => Some(script::signals::wait(
+                    &program.folder(handle),
+                    &state,
+                    *count,
+                    self.share(slot, server, *count),
+                    *timeout,
+                )),
                 Work::Pause { .. } => None,
             };
             let work = |Scripts { run, .. }: &Scripts| {

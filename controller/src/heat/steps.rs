@@ -159,8 +159,18 @@ pub fn arrange(built: &Built) -> Result<IndexMap<Path, Slot>, Problem> {
                 "nothing can signal {path}: no user data or deployment before it has the `curl_cli` of its handle"
             )));
         }
+        // It holds its nodes, and any of their steps may be the one that uses a command which another has saved.
+        let is_beside = |slot: &Slot| {
+            !matches!(built.steps[&slot.step].work, Work::Wait { .. }) && !slot.servers.is_disjoint(&servers)
+        };
+        let beside = Vec::from_iter(
+            slots
+                .iter()
+                .filter(|(other, slot)| is_beside(slot) && !comes_after(other, path, &slots))
+                .map(|(other, _)| other.clone()),
+        );
         let slot = &mut slots[path];
-        slot.after.follows.extend(signallers);
+        slot.after.follows.extend(beside);
         slot.servers = servers.clone();
         if servers.len() > 1 {
             let first = Slot { step: path.clone(), servers, after: slot.after.clone(), ..Slot::default() };

@@ -23,7 +23,9 @@ impl<'a> Machines<'a> {
                 let counted = stack.record.seats.iter().filter(|(group, _)| !uncounted.contains(group));
                 taken.extend(counted.flat_map(|(_, seats)| seats.keys()));
             }
-            let unseated = rules.iter().filter(|rule| seats.get(&rule.name).is_none_or(BTreeMap::is_empty));
+            let unseated = rules
+                .iter()
+                .filter(|rule| rule.count.is_some() && seats.get(&rule.name).is_none_or(BTreeMap::is_empty));
             taken.extend(unseated.filter_map(|rule| rule.machine.as_ref()?.name.as_ref()));
         }
         Self { taken }

@@ -144,7 +144,16 @@ impl Run {
     fn fails_alone(&self, id: TaskId, world: &World) -> bool {
         let stage = &self.layout.stages[id.step];
         let is_new = self.stack(world).is_some_and(|stack| stack.record.standing.newcomers.contains(self.node(id)));
-        stage.only_stops || (self.is_unasked() && is_new && (stage.is_elastic || stage.outputs.is_empty()))
+        let mut rest = self
+            .layout
+            .lanes
+            .get(self.node(id))
+            .into_iter()
+            .flatten()
+            .filter(|task| task.step >= id.step)
+            .map(|task| &self.layout.stages[task.step]);
+        stage.only_stops
+            || (self.is_unasked() && is_new && rest.all(|stage| stage.is_elastic || stage.outputs.is_empty()))
     }
 
     /// Tells the node what the task's phase asks of it. Saying it twice does no harm.

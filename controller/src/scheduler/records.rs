@@ -146,6 +146,7 @@ pub struct StackRecord {
 
 /// What a stack's unasked runs go by.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
 pub struct Standing {
     /// For each group, the seats that all of its members have last been given.
     pub agreed: Seats,
@@ -290,6 +291,7 @@ pub struct RunRecord {
 
 /// What a run changes apart from the revision.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 pub struct Shift {
     /// As in [`Standing`].
     pub dismissed: BTreeSet<NodeName>,

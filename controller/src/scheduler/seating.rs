@@ -29,7 +29,7 @@ impl Seating {
             match rule.count {
                 Some(count) if *lacking > 0 => short.push(match &rule.machine {
                     Some(Machine { name: Some(name), only_by_name: true, .. }) => {
-                        format!("there is no node {name}{wanted}; enrol it")
+                        format!("{} waits for the node {name}{wanted}", rule.name)
                     }
                     Some(Machine { likes, .. }) => {
                         let likes = if likes.is_empty() {
@@ -42,6 +42,9 @@ impl Seating {
                     None => format!("the group {} lacks {lacking} of its {count} nodes; enrol more{wanted}", rule.name),
                 }),
                 None if self.seats.get(&rule.name).is_none_or(Group::is_empty) && !rule.optional => {
+                    if let Some(Machine { name: Some(name), .. }) = &rule.machine {
+                        return Err(rule.at.problem(format!("no node {name}{wanted} is enrolled")));
+                    }
                     return Err(rule.at.problem(format!(
                         "the group {} is empty: no node{wanted} is enrolled; enrol one, or say `optional: true`",
                         rule.name

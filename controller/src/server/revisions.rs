@@ -13,8 +13,8 @@ use crate::input::{Given, Input};
 use crate::names::{GroupName, StackName};
 use crate::plan::{Member, Plan};
 use crate::problem::Problem;
-use crate::scheduler::Order;
 use crate::scheduler::records::Revision;
+use crate::scheduler::{Order, Scheduler};
 
 /// A request to deploy, compiled.
 pub struct Submission {
@@ -72,9 +72,17 @@ impl Api {
             ..Order::new(request.run.parse().map_err(invalid)?, operator)
         };
         let (asked, seed) = (name.clone(), random().map_err(internal)?);
-        let members = self.engine.look(move |scheduler| scheduler.first_members(&asked)).await?;
+        let look = move |scheduler: &Scheduler| {
+            let left = scheduler.stack(&asked).ok().filter(|stack| stack.record.current == 0 && !stack.is_gone());
+            (scheduler.first_members(&asked), left.and_then(|stack| stack.record.revisions.keys().next_back().copied()))
+        };
+        // What a `destroy` has failed to remove is still of the last revision.
+        let current = match self.engine.look(look).await? {
+            (members, Some(last)) => (members, Some(self.store.revision(&name, last).await.map_err(internal)?)),
+            (members, None) => (members, current.map(|current| current.revision)),
+        };
         let compile = move || {
-            let (mut revision, current) = (new.revision, current.map(|current| current.revision));
+            let (mut revision, (members, current)) = (new.revision, current);
             revision.bundle.memory = remember(&name, &revision, current.as_ref(), &members, seed).map_err(invalid)?;
             let compiled = plans::compile(&revision, Some(name.clone())).map_err(invalid)?;
             let order = Order { timeout: order.timeout.or(compiled.timeout), ..order };

@@ -66,7 +66,7 @@ impl Builder<'_> {
             };
             return Err(at.problem(format!("Stoker does not know the type {kind} of {name}{hint}")).into());
         }
-        let address = match self.knowledge.attached.as_ref().map(|attached| attached.get(&id)) {
+        let address = match self.knowledge.attached.as_ref().map(|attached| attached.ids.get(&id)) {
             None => Gap::word().into(),
             Some(Some(server)) => self.address(server),
             Some(None) => Gap {

@@ -17,6 +17,7 @@ const TYPES: [&str; 5] = ["String", "Number", "CommaDelimitedList", "Json", "Boo
 
 #[derive(Default)]
 pub struct Config {
+    pub path: Value,
     pub name: String,
     /// What each action runs: its group, and its config. Only a component tells actions apart.
     pub entries: Entries,
@@ -100,6 +101,7 @@ impl Builder<'_> {
         };
         properties.typed("options", Type::Json)?;
         let config = Config {
+            path: Value::Text(definition.path.clone()),
             name: self.physical_name(definition, place),
             entries,
             inputs: properties.each("inputs")?.iter().map(input).collect::<Result<_, _>>()?,

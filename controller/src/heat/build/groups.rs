@@ -1,17 +1,19 @@
 //! ResourceGroup.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use indexmap::IndexMap;
 
 use super::properties::Properties;
 use super::{Builder, Definition, MAX_RESOURCES, Place, Stop};
-use crate::heat::memory::GroupMemory;
+use crate::digest;
+use crate::heat::memory::{Change, GroupMemory};
 use crate::heat::parameter::Type;
-use crate::heat::python;
+use crate::heat::python::{self, Keys};
 use crate::heat::resources::{Attributes, Resource};
 use crate::heat::steps::{Frontier, Step, Work};
-use crate::heat::value::{Gap, Map, Value};
+use crate::heat::value::{Map, Value};
 
 /// One part of an `update_policy`.
 pub struct Batching {
@@ -63,17 +65,19 @@ impl Builder<'_> {
         let mut given = member.inner("properties")?;
         let given_values = Value::from(Map::from_iter(given.values.drain(..).filter(|(_, value)| !value.is_null())));
 
-        let memory = self.group_memory(definition)?;
+        let memory =
+            self.group_memory(definition, digest::of(python::json(&properties.raw("resource_def"), Keys::Sorted)))?;
         let names = Vec::from_iter(
             (0..).map(|index: usize| index.to_string()).filter(|name| !memory.removed.contains(name)).take(count),
         );
         let creating = Batching::read(&definition.update_policy, "batch_create", "max_batch_size pause_time")?;
         let updating =
             Batching::read(&definition.update_policy, "rolling_update", "max_batch_size pause_time min_in_service")?;
-        let (batching, mut order) = (if memory.is_new { creating } else { updating }, names.clone());
-        if !memory.is_new {
-            order.reverse();
-        }
+        let (batching, order) = match memory.change {
+            Change::New => (creating, names),
+            Change::Same => (None, names),
+            Change::Other => (updating, names.into_iter().rev().collect()),
+        };
         let size = batching
             .as_ref()
             .map_or(count, |batching| batching.size.min(count.saturating_sub(batching.min_in_service)))
@@ -115,7 +119,7 @@ impl Builder<'_> {
     }
 
     /// A removed member's name is never used again, unless the mode is `update`.
-    fn group_memory(&self, definition: &Definition) -> Result<GroupMemory, Stop> {
+    fn group_memory(&self, definition: &Definition, digest: String) -> Result<GroupMemory, Stop> {
         let (properties, known) = (&definition.properties, self.program.memory.groups.get(&definition.path));
         let appends = properties.choice("removal_policies_mode", &["append", "update"])? == "append";
         let mut named = Vec::new();
@@ -131,18 +135,28 @@ impl Builder<'_> {
             );
         }
         let (known, members) = match (known, &self.knowledge.before) {
-            (None, _) => return Ok(GroupMemory { removed: named.into_iter().collect(), is_new: true }),
+            (None, _) => {
+                return Ok(GroupMemory {
+                    removed: named.into_iter().collect(),
+                    definition: digest,
+                    ..GroupMemory::default()
+                });
+            }
             (Some(known), None) => return Ok(known.clone()),
             (Some(known), Some(before)) => (known, before.get(&definition.path).cloned().unwrap_or_default()),
         };
-        let member = |given: String| match known.removed.contains(&given) || members.contains_key(&given) {
-            true => Some(given),
-            false => members
-                .iter()
-                .find(|(_, reference)| Gap::of([*reference]).is_none() && python::text(reference) == given)
-                .map(|(name, _)| name.clone()),
+        let (names, references): (Vec<_>, Vec<_>) =
+            named.into_iter().partition(|given| known.removed.contains(given) || members.contains_key(given));
+        let member = |given: String| {
+            let found = || members.iter().find(|(_, reference)| reference.text() == Some(&given)).map(|(name, _)| name);
+            known.referred.get(&given).or_else(found).cloned().map(|name| (given, name))
         };
-        let removed = named.into_iter().filter_map(member).chain(known.removed.iter().filter(|_| appends).cloned());
-        Ok(GroupMemory { removed: removed.collect(), is_new: false })
+        let referred = BTreeMap::from_iter(references.into_iter().filter_map(member));
+        let removed = names
+            .into_iter()
+            .chain(referred.values().chain(known.removed.iter().filter(|_| appends)).cloned())
+            .collect();
+        let change = if known.definition == digest { Change::Same } else { Change::Other };
+        Ok(GroupMemory { removed, referred, definition: digest, change })
     }
 }

@@ -29,6 +29,7 @@ use super::resources::{Attributes, Resource};
 use super::steps::{Frontier, Step};
 use super::template;
 use super::value::{Gap, Path, Value};
+use crate::names::NodeName;
 use crate::plan::{Member, Outputs};
 use crate::problem::{Location, Problem};
 
@@ -40,14 +41,22 @@ const MAX_NESTING: usize = 10;
 /// What is known apart from the templates.
 #[derive(Default)]
 pub struct Knowledge {
-    /// By their ids, the server that each port and floating address leads to. `None` on the first pass.
-    pub attached: Option<BTreeMap<String, Path>>,
+    /// `None` on the first pass.
+    pub attached: Option<Attached>,
     /// By server. `None` until a run has its nodes.
     pub nodes: Option<BTreeMap<Path, Member>>,
     /// Of the steps that are through, by step and then by server.
     pub results: BTreeMap<Path, IndexMap<Path, Outputs>>,
     /// While a revision's memory is made: each group's members in the revision before, with their references.
     pub before: Option<BTreeMap<Path, IndexMap<String, Value>>>,
+}
+
+/// The server that each of these leads to, which may be made after what reads it.
+#[derive(Clone)]
+pub struct Attached {
+    /// Of ports and floating addresses.
+    ids: BTreeMap<String, Path>,
+    names: BTreeMap<NodeName, Path>,
 }
 
 #[derive(Default)]
@@ -143,12 +152,15 @@ pub fn build(program: &Program, knowledge: &Knowledge) -> Result<Built, Problem>
 }
 
 impl Built {
-    /// As in [`Knowledge::attached`].
-    pub fn attachments(&self) -> BTreeMap<String, Path> {
+    pub fn attachments(&self) -> Attached {
         let server = |id| {
             std::iter::successors(Some(id), |id| self.links.get(*id)).take(4).find_map(|id| self.server_paths.get(id))
         };
-        self.links.keys().filter_map(|id| Some((id.clone(), server(id)?.clone()))).collect()
+        let named = self.servers.iter().rev().filter(|(_, server)| !server.is_borrowed);
+        Attached {
+            ids: self.links.keys().filter_map(|id| Some((id.clone(), server(id)?.clone()))).collect(),
+            names: named.filter_map(|(path, server)| Some((server.machine.name.clone()?, path.clone()))).collect(),
+        }
     }
 }
 

@@ -18,6 +18,8 @@ pub struct Server {
     pub machine: Machine,
     /// Heat would let no deployment in its own template run on it.
     pub is_raw: bool,
+    /// It is a node that a deployment names, which the stack does not take.
+    pub is_borrowed: bool,
 }
 
 impl Builder<'_> {
@@ -44,7 +46,7 @@ impl Builder<'_> {
         }
         let format = properties.choice("user_data_format", &["HEAT_CFNTOOLS", "RAW", "SOFTWARE_CONFIG"])?;
         let is_raw = is_nova && format != "SOFTWARE_CONFIG" && !machine.only_by_name;
-        self.built.servers.insert(path.clone(), Server { at: at.clone(), machine, is_raw });
+        self.built.servers.insert(path.clone(), Server { at: at.clone(), machine, is_raw, is_borrowed: false });
         self.built.server_paths.insert(id.clone(), path.clone());
 
         let (own_port, mut ports, mut networks) =
@@ -96,15 +98,15 @@ impl Builder<'_> {
         let name = given
             .parse()
             .map_err(|_| at.problem("a deployment's server must be a server of the stack, or a node's name"))?;
+        let own = self.knowledge.attached.as_ref().and_then(|attached| attached.names.get(&name)).cloned();
         let machine = Machine { name: Some(name), only_by_name: true, ..Machine::default() };
-        let own = self
-            .built
-            .servers
-            .iter()
-            .find(|(_, server)| server.machine.name == machine.name)
-            .map(|(path, _)| path.clone());
         let path = own.unwrap_or_else(|| format!("node..{given}").into());
-        self.built.servers.entry(path.clone()).or_insert(Server { at: at.clone(), machine, is_raw: false });
+        self.built.servers.entry(path.clone()).or_insert(Server {
+            at: at.clone(),
+            machine,
+            is_raw: false,
+            is_borrowed: true,
+        });
         Ok(path)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Builder, Definition, Stop, known};
 use crate::heat::resources::{Attributes, Resource};
 use crate::heat::script::signals;
-use crate::heat::steps::{self, Step, Work};
+use crate::heat::steps::{Step, Work};
 use crate::heat::value::{Gap, Value};
 
 impl Builder<'_> {
@@ -15,7 +15,7 @@ impl Builder<'_> {
         self.built.handles.insert(id.clone(), path.clone());
         // A gap at first, which shows where it goes.
         let command = match self.knowledge.nodes {
-            Some(_) => signals::command(&id).into(),
+            Some(_) => signals::command(&self.program.folder(path)).into(),
             None => Value::from(Gap { handles: [path.clone()].into(), ..Gap::word() }),
         };
         Ok(definition.resource(id, Attributes::Partial(known([("curl_cli", command)]))))
@@ -32,15 +32,7 @@ impl Builder<'_> {
             count: properties.count("count", 1, 1..=u32::MAX)?,
             timeout: Duration::from_secs_f64(properties.number("timeout", 1.0, 1.0..=43_200.0)?),
         };
-        let results = &self.knowledge.results;
-        let data = results.get(path).and_then(|late| {
-            let early = results
-                .get(&steps::early(path))
-                .into_iter()
-                .flatten()
-                .filter(|(server, _)| !late.contains_key(*server));
-            signals::data(early.chain(late).map(|(_, outputs)| outputs))
-        });
+        let data = self.knowledge.results.get(path).and_then(|results| signals::data(results.values()));
         let data = data.map_or_else(|| Gap::reading(path).into(), Value::from);
         let done = self.add_step(path, Step::new(&definition.at, definition.after.clone(), work));
         Ok(Resource {

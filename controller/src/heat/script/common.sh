@@ -34,6 +34,15 @@ open_handles() {
   done
 }
 
+# Runs the DELETE of what the step's deployment has replaced.
+delete_replaced() {
+  for replaced in "$state"/replaced.*; do
+    [ -e "$replaced" ] || continue
+    sh "$replaced"
+    rm "$replaced"
+  done
+}
+
 forget() {
   for handle in $handles; do rm -rf "$home/signals/$handle"; done
   rm -rf "$state"

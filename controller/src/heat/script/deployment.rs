@@ -32,7 +32,7 @@ pub fn scripts(deployment: &Deployment, state: &str, handles: &[String]) -> Resu
     let identity = fingerprint(identity.into_iter().chain([replacing.collect()]).collect());
     let (actions, marker) =
         (actions.join(" ").into(), marker.as_ref().map(|(key, _)| key.as_str().into()).unwrap_or_default());
-    let definition = fingerprint(deployment.values().cloned().chain([actions, marker]).collect());
+    let definition = fingerprint(deployment.values().cloned().chain([actions, marker, config.path.clone()]).collect());
 
     let common = |state: &str| {
         Ok::<_, String>(
@@ -64,7 +64,7 @@ pub fn scripts(deployment: &Deployment, state: &str, handles: &[String]) -> Resu
         include_str!("deployment.sh").into(),
     ];
     let undo = format!(
-        "{}private \"$state\"\nprintf %s {} >\"$state/last\"\nsh \"$state/last\"\nforget\n",
+        "{}private \"$state\"\nprintf %s {} >\"$state/last\"\nsh \"$state/last\"\ndelete_replaced\nforget\n",
         start(state, handles),
         quote(&deletion)?
     );

@@ -8,17 +8,16 @@ if [ "$last" != "$identity $definition" ]; then
     *)
       action=CREATE
       rm -rf "$results"
-      if [ -n "$last" ] && [ -s "$state/delete" ]; then mv -f "$state/delete" "$state/replaced"; fi
+      if [ -n "$last" ] && [ -s "$state/delete" ]; then mv -f "$state/delete" "$state/replaced.${last% *}"; fi
+      # This is going back to what a failed one was to replace.
+      rm -f "$state/replaced.$identity"
       ;;
   esac
   store "$state/done" </dev/null
   act "$action"
-  printf %s "$deletion" | store "$state/delete"
   if [ -d "$results" ]; then sync "$results" "$results"/* 2>/dev/null || true; fi
   printf '%s %s' "$identity" "$definition" | store "$state/done"
 fi
+printf %s "$deletion" | store "$state/delete"
 report "$results"
-if [ -e "$state/replaced" ]; then
-  sh "$state/replaced"
-  rm "$state/replaced"
-fi
+delete_replaced

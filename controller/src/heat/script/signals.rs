@@ -17,14 +17,18 @@ pub(super) fn definitions(handles: &[String]) -> Result<String, String> {
     Ok(if handles.is_empty() { String::new() } else { format!("signaller={}\n", quote(include_str!("signal.sh"))?) })
 }
 
-pub fn wait(handle: &str, wanted: usize, timeout: Duration) -> Scripts {
-    let run = format!(
-        "{}handle={handle} wanted={wanted} seconds={}\n{}",
-        start("none", &[]),
-        timeout.as_secs(),
-        include_str!("wait.sh")
-    );
-    Scripts { run, undo: String::new() }
+/// Gives the signals that are there.
+pub fn gather(handle: &str) -> Scripts {
+    Scripts { run: format!("{}report \"$home/signals/{handle}\"\n", start("none", &[])), undo: String::new() }
+}
+
+/// Waits for `wanted` signals from this node, unless the condition has been met before with this `count` or more.
+pub fn wait(handle: &str, state: &str, count: usize, wanted: usize, timeout: Duration) -> Scripts {
+    let variables = format!("handle={handle} total={count} wanted={wanted} seconds={}\n", timeout.as_secs());
+    Scripts {
+        run: [start(state, &[]), variables, include_str!("wait.sh").into()].concat(),
+        undo: start(state, &[]) + "forget\n",
+    }
 }
 
 pub fn count(outputs: &Outputs) -> usize {

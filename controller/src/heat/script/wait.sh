@@ -3,7 +3,9 @@ folder=$home/signals/$handle
 now() { cut -d. -f1 /proc/uptime; }
 deadline=$(($(now) + seconds))
 told=
-while :; do
+private "$state"
+met=$(cat "$state/$handle" 2>/dev/null || echo 0)
+while [ "$met" -lt "$total" ]; do
   count=0
   for signal in "$folder"/*; do
     [ -f "$signal" ] || continue
@@ -16,4 +18,5 @@ while :; do
   told=$count
   sleep 0.2
 done
+[ "$met" -ge "$total" ] || echo "$total" | store "$state/$handle"
 report "$folder"

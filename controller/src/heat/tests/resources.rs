@@ -52,6 +52,7 @@ fn a_member_is_removed_by_name_or_reference_and_its_name_is_not_used_again() {
     let updates = [
         ("count: 3", ["m0", "m1", "m2"].as_slice()),
         ("count: 3, removal_policies: [{resource_list: [192.0.2.2, '7']}]", &["m0", "m2", "m3"]),
+        ("count: 3, index_var: '%index%', removal_policies: [{resource_list: [192.0.2.2]}]", &["m0", "m2", "m3"]),
         ("count: 2, removal_policies: [{resource_list: ['0']}]", &["m2", "m3"]),
         ("count: 1", &["m2"]),
         ("count: 2, removal_policies_mode: update", &["m0", "m1"]),
@@ -171,4 +172,33 @@ fn a_cloud_config_and_a_message_of_parts_read_back_as_they_were() {
     });
     let read = crate::heat::mime::parts(&crate::heat::mime::message(&parts)).unwrap();
     assert_eq!(Vec::from_iter(read.iter().map(|part| &part.text)), texts);
+}
+
+#[test]
+fn a_groups_members_go_in_batches_only_when_it_is_new_or_its_definition_has_changed() {
+    let mut stack = None;
+    let mut pauses = |count: u8, value: &str| {
+        let policy = "{batch_create: {max_batch_size: 2, pause_time: 1}, rolling_update: {pause_time: 1}}";
+        let properties =
+            format!("{{count: {count}, resource_def: {{type: OS::Heat::Value, properties: {{value: {value}}}}}}}");
+        let template = format!(
+            "resources: {{g: {{type: OS::Heat::ResourceGroup, update_policy: {policy}, properties: {properties}}}}}"
+        );
+        let next = Stack::new(&[("t.yaml", &template)], &[]).after(stack.as_ref(), 1).unwrap();
+        stack.insert(next).compile().unwrap().plan.steps.len()
+    };
+    assert_eq!([pauses(4, "a"), pauses(5, "a"), pauses(5, "b")], [1, 0, 4]);
+}
+
+#[test]
+fn a_wait_goes_after_the_other_steps_of_its_node_and_a_node_that_is_named_is_the_server_of_that_name() {
+    let more = "  wait: {type: OS::Heat::WaitCondition, depends_on: a, properties: {handle: {get_resource: handle}, timeout: 9}}
+  named: {type: OS::Heat::SoftwareDeployment, properties: {server: late}}
+  late: {type: OS::Heat::DeployedServer, depends_on: [a, named]}\n";
+    let plan = Stack::new(&[("t.yaml", &format!("{SERVERS}{more}{}", deployment("d", "a", "1")))], &[])
+        .compile()
+        .unwrap()
+        .plan;
+    assert_eq!(Vec::from_iter(plan.steps.iter().map(|step| &*step.name)), ["a", "named", "d", "wait"]);
+    assert!(plan.groups.len() == 3 && plan.groups.iter().all(|rule| rule.count == Some(1)));
 }

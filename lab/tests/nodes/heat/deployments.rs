@@ -74,6 +74,9 @@ fn what_runs_again_follows_heats_rules_and_a_failed_update_stays() {
     assert_eq!(update(all, "plain: b, key: 2", 0), "CREATE:b2 DELETE:b1");
     assert_eq!(update(all, "plain: bad, key: 2", 1), "UPDATE:bad2");
     assert_eq!(update(all, "plain: c, key: 2", 0), "CREATE:c2");
+    assert_eq!(update(all, "plain: bad, key: 3", 1), "CREATE:bad3");
+    lab.run("rollback app").ok();
+    assert_eq!(noted(&lab, 1), "CREATE:c2");
     assert_eq!(update("CREATE, DELETE", "plain: d, key: 2", 0), "");
     deploy(&lab, "", "").ok();
     assert_eq!(noted(&lab, 1), "DELETE:d2");
@@ -123,6 +126,7 @@ outputs: {o: {value: {get_attr: [d, got, k]}}}";
 #[test]
 fn another_group_goes_to_its_hook_and_fails_at_once_without_one() {
     let lab = Lab::new(1);
+    deploy(&lab, &STRUCTURED.replace("n1", "n9"), "-p port=1").exits(2).says("no node n9 is enrolled");
     deploy(&lab, STRUCTURED, "-p port=1").exits(1).says("no hook for the group mytool");
     lab.node(1).write("/var/lib/heat-config/hooks/mytool", HOOK.as_bytes()).unwrap();
     lab.sh(1, r#"chmod +x /var/lib/heat-config/hooks/*; echo '{"got": {"k": [5]}, "deploy_status_code": 0}' >/answer"#);

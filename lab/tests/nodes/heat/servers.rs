@@ -102,6 +102,7 @@ fn a_wait_condition_counts_early_and_late_signals_from_several_servers() {
     kill(&lab.cluster.controller, "stoker-controller");
     lab.sh(2, "touch /go");
     lab.run("status app --wait").ok().says(r#"o = {"x": "new", "2": 2}"#);
+    deploy(&lab, &waiting(1, &late, "count: 2, timeout: 1"), "").ok();
 
     lab.run("destroy app --yes").ok();
     deploy(&lab, &waiting(2, script, "timeout: 100"), "").ok().says(r#"o = {"x": "new"}"#);
