@@ -191,12 +191,15 @@ impl Lab {
     }
 }
 
-/// Sends a unit's main process SIGKILL, and waits for the next.
+/// Sends a unit's main process SIGKILL, and waits until the next is ready.
 pub fn kill(machine: &Machine, unit: &str) {
-    let pid = || machine.sh(&format!("systemctl show --value --property MainPID {unit}")).unwrap();
-    let before = pid();
+    let show = || machine.sh(&format!("systemctl show --property MainPID,SubState {unit}")).unwrap();
+    let before = machine.sh(&format!("systemctl show --value --property MainPID {unit}")).unwrap();
     machine.sh(&format!("kill -KILL {before}")).unwrap();
-    until("systemd to restart it", || ![before.as_str(), "0\n"].contains(&pid().as_str()));
+    until("systemd to restart it", || {
+        let now = show();
+        now.contains("SubState=running") && !now.contains(&format!("MainPID={before}"))
+    });
 }
 
 /// A step whose script counts its runs in `/runs`, and then waits for `/go`.
