@@ -16,7 +16,7 @@ use crate::survey::{Action, Inputs, Leaving, Work};
 pub fn begin(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {
     let wanted = files::wanted(key, step, ledger);
     let written = work.write.iter().filter_map(|at| wanted.get(*at)).map(|wanted| &wanted.slot);
-    ledger.reload_owed |= written.chain(&work.release).any(|slot| files::is_unit_path(&slot.path));
+    ledger.reload_owed |= written.chain(&work.release).any(|slot| work.calls_for_reload(&slot.path));
     let secret: BTreeSet<_> =
         wanted.iter().filter(|wanted| wanted.slot.secret).map(|wanted| wanted.slot.path.clone()).collect();
     ledger.clock += 1;

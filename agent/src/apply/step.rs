@@ -318,7 +318,7 @@ impl Applying<'_> {
         for wanted in self.work.write.iter().filter_map(|at| wanted.get(*at)) {
             let (verb, done) =
                 if let Some(Form::Absent(_)) = wanted.file.form { ("remove", "removed") } else { ("write", "wrote") };
-            self.ledger.reload_owed |= files::is_unit_path(&wanted.slot.path);
+            self.ledger.reload_owed |= self.work.calls_for_reload(&wanted.slot.path);
             files::write(wanted, &mut self.ledger, &self.bench.state)
                 .with_context(|| format!("cannot {verb} {}", wanted.file.path))?;
             self.bench.log.note(format_args!("{done} {}", wanted.slot.input()));

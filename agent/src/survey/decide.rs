@@ -1,6 +1,7 @@
 //! What applying a step would have to do. Pure.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
 use prost::Message;
 use stoker_proto::file::Form;
@@ -8,7 +9,7 @@ use stoker_proto::{Job, Package, Step};
 
 use super::restart::{Action, Inputs};
 use crate::ledger::{Input, Ledger, Slot, StepKey, StepRecord, Version, definition_input};
-use crate::systemd::UnitStatus;
+use crate::systemd::{Activity, UnitStatus};
 use crate::{digest, files};
 
 const VOLATILE: [&str; 4] = ["/run", "/var/run", "/tmp", "/dev/shm"];
@@ -35,6 +36,9 @@ pub struct Work {
     pub release: Vec<Slot>,
     pub retire: Vec<(String, Leaving)>,
     pub script: bool,
+    /// The files of units that systemd has never read. It finds those by itself, and a reload is the costliest thing
+    /// in most steps. Should it not, that shows before the service is started, so nothing else may run in between.
+    unread: BTreeSet<PathBuf>,
     /// It changes what a boot would find, or a step that it needs has. Starting a service does not, nor does putting
     /// back a file that every boot loses, with all that follows from that: a reboot for it would call for the next.
     pub alters: bool,
@@ -67,6 +71,11 @@ impl Work {
             .filter(|(_, action)| !matches!(action, Action::Keep | Action::Start));
         let leaving = self.retire.iter().filter(|(_, leaving)| *leaving != Leaving::Stay);
         changed.map(|(service, _)| &service.unit).chain(leaving.map(|(unit, _)| unit))
+    }
+
+    /// Whether systemd must reload its unit files after a change at the path.
+    pub fn calls_for_reload(&self, path: &Path) -> bool {
+        files::is_unit_path(path) && !self.unread.contains(path)
     }
 
     /// Whether the job reboots the node, which is in this `boot`.
@@ -105,7 +114,7 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
     let release: Vec<_> = record.slots.iter().filter(|slot| !places.contains(&slot.place())).cloned().collect();
     // What was seen at or through a path that is released first, such as a link, says nothing.
     let released: BTreeSet<_> = release.iter().map(|slot| slot.path.as_path()).collect();
-    let stays = |path: &std::path::Path| released.is_empty() || !path.ancestors().any(|above| released.contains(above));
+    let stays = |path: &Path| released.is_empty() || !path.ancestors().any(|above| released.contains(above));
     let same: Vec<_> =
         wanted.iter().zip(&observed.files).map(|(wanted, same)| *same && stays(&wanted.slot.path)).collect();
     let write: Vec<_> = same.iter().enumerate().filter(|(_, same)| !**same).map(|(at, _)| at).collect();
@@ -161,7 +170,13 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
     let inputs = Inputs::new(key, own.inputs, &needs, ledger);
 
     let services = || step.services.iter().zip(&observed.units);
+    let is_unknown =
+        |status: &UnitStatus| !status.loaded && status.file.is_empty() && status.activity == Activity::Down;
+    let unread = services()
+        .filter(|(_, status)| is_unknown(status) && !script && observed.missing.is_empty())
+        .map(|(service, _)| Path::new("/etc/systemd/system").join(&service.unit));
     Work {
+        unread: unread.collect(),
         fingerprint,
         due,
         install: observed.missing.clone(),

@@ -97,6 +97,23 @@ fn a_second_deploy_starts_no_unit_reloads_nothing_and_writes_nothing() {
 }
 
 #[test]
+fn systemd_reloads_once_for_a_changed_unit_and_not_for_a_new_one() {
+    let lab = Lab::new(1);
+    let reloads = || {
+        lab.sh(1, "journalctl --sync; journalctl -q _PID=1 | grep -E ': Reloading(\\.|$)' | wc -l")
+            .trim()
+            .parse::<usize>()
+            .unwrap()
+    };
+    let runs = |seconds: &str| lab.holds(1, &format!("grep -qa {seconds} /proc/{}/cmdline", lab.main_pid(1, "app")));
+    let before = reloads();
+    lab.deploy(&service("{exec: [sleep, '1111']}")).ok();
+    assert_eq!((reloads() - before, runs("1111")), (0, true));
+    lab.deploy(&service("{exec: [sleep, '2222']}")).ok();
+    assert_eq!((reloads() - before, runs("2222")), (1, true));
+}
+
+#[test]
 fn a_changed_file_restarts_the_service_and_a_stopped_one_is_started() {
     let lab = web_lab();
     let pid = lab.main_pid(1, "web");
