@@ -1,5 +1,4 @@
 fn main() {
-    // These are embedded, and a new file must rebuild the binary.
-    println!("cargo::rerun-if-changed=migrations");
+    // They are embedded, and a new file must rebuild the binary.
     println!("cargo::rerun-if-changed=modules");
 }

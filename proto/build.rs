@@ -25,6 +25,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     tonic_prost_build::configure()
         // Ordered maps make a message's encoding, and so its fingerprint, repeatable.
         .btree_map(".")
+        .codec_path("crate::codec::Codec")
         .skip_debug(OPAQUE.map(|name| format!(".stoker.v1.{name}")))
         .compile_fds(protox::compile(FILES.map(|name| format!("stoker/v1/{name}.proto")), ["."])?)?;
     Ok(())

@@ -39,17 +39,22 @@ fn controller(site: &Site, name: &str, programs: &Path) -> anyhow::Result<Machin
 impl Cluster {
     /// Boots the machines; none is enrolled yet. `programs` is the folder that cargo built the workspace into.
     pub fn boot(name: &str, nodes: u8, programs: &Path) -> anyhow::Result<Self> {
+        Self::boot_from(&image::ensure()?, name, nodes, programs)
+    }
+
+    /// With another image for the nodes.
+    pub fn boot_from(image: &Path, name: &str, nodes: u8, programs: &Path) -> anyhow::Result<Self> {
         let (agent, server) = (programs.join("stoker-agent"), programs.join("controller"));
         ensure!(
             agent.exists() && server.exists(),
             "the agent and the controller are not built; `cargo lab test` builds them first"
         );
-        let (site, image) = (Site::named(name), image::ensure()?);
+        let site = Site::named(name);
         let keeper = site.build(&programs.join("lab"))?;
 
         let controller = controller(&site, "controller", programs)?;
         let node = |number: u8| {
-            let node = Machine::build(&site, &format!("n{number}"), 10 + number, &image, vec![agent.clone()])?;
+            let node = Machine::build(&site, &format!("n{number}"), 10 + number, image, vec![agent.clone()])?;
             node.preinstall_unit("stoker-agent.service", include_str!("../../systemd/stoker-agent.service"))?;
             node.power_on().map(|()| node)
         };

@@ -20,6 +20,8 @@ pub const FOR_NODES: &Programs = &[
 ];
 
 pub const FOR_PACKAGING: &Programs = &[("dpkg-deb", "dpkg"), ("rpmbuild", "rpm"), ("objdump", "binutils")];
+/// A package that has no program is known by a file's absolute path.
+pub const FOR_PEERS: &Programs = &[("ssh", "openssh-client"), ("/usr/share/doc/python3-venv", "python3-venv")];
 pub const FOR_TESTS: &Programs = &[("lintian", "lintian"), ("rpmlint", "rpmlint")];
 
 const KEYRING: (&str, &str) = ("/usr/share/keyrings/debian-archive-keyring.gpg", "debian-archive-keyring");
@@ -29,7 +31,7 @@ pub fn is_root() -> bool {
 }
 
 pub(crate) fn has(program: &str) -> bool {
-    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).is_file())
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).exists())
 }
 
 /// Fails, in one line, where the lab cannot work.

@@ -57,6 +57,23 @@ pub fn ensure() -> anyhow::Result<PathBuf> {
     cached(host::suite()?, &[BASE, PACKAGES].concat(), &[FINISH_BASE, FINISH].concat())
 }
 
+/// With what Salt, Ansible and pyinfra need on a node. Each is in `/opt/peers`, from PyPI.
+pub fn with_peers() -> anyhow::Result<PathBuf> {
+    let image =
+        cached(host::suite()?, &[BASE, &["openssh-server", "python3", "procps", "iproute2"]].concat(), FINISH_BASE)?;
+    for (name, packages) in [("salt", &["salt"][..]), ("ssh", &["ansible-core", "mitogen", "pyinfra"])] {
+        let folder = image.join("opt/peers").join(name);
+        if !folder.join("whole").exists() {
+            eprintln!("lab: installing {} from PyPI, once, in {}", packages.join(", "), folder.display());
+            // Debian's Python, which is the same on the host and on the nodes.
+            command::output(Command::new("/usr/bin/python3").args(["-m", "venv", "--clear"]).arg(&folder))?;
+            command::output(Command::new(folder.join("bin/pip")).args(["install", "--quiet"]).args(packages))?;
+            File::create(folder.join("whole"))?;
+        }
+    }
+    Ok(image)
+}
+
 /// An image of a Debian release, with only what a node must have.
 pub fn minimal(suite: &str) -> anyhow::Result<PathBuf> {
     cached(suite, BASE, FINISH_BASE)

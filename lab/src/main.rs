@@ -1,4 +1,6 @@
 mod demo;
+mod launch;
+mod testing;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -9,7 +11,9 @@ use anyhow::{Context, ensure};
 use clap::Parser;
 use lab::machine::Machine;
 use lab::site::Site;
-use lab::{chaos, cluster, command, conda, fixture, host, image, package, trial};
+use lab::{chaos, cluster, command, conda, fixture, host, image, trial};
+
+use crate::launch::{BUILT, Launcher, as_root};
 
 /// Throwaway systemd nodes for trying and testing Stoker.
 #[derive(Parser)]
@@ -40,6 +44,12 @@ enum Task {
         seed: u64,
         #[arg(long, default_value_t = 50)]
         faults: usize,
+    },
+    /// Measure the release build: on ten nodes, and with thousands of simulated agents
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        arguments: Vec<OsString>,
     },
     /// Record the state of a controller and a node, for the tests that every later version must pass
     Fixture {
@@ -83,42 +93,6 @@ enum Task {
     Keep { name: String },
 }
 
-/// Set for this program when it runs itself again under sudo.
-const BUILT: &str = "STOKER_LAB_BUILT";
-
-fn cargo(workspace: &Path) -> Command {
-    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.current_dir(workspace);
-    // `cargo run` describes this package in the environment, and build scripts that watch it would run again.
-    for (name, _) in std::env::vars_os().filter(|(name, _)| {
-        name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-    }) {
-        cargo.env_remove(name);
-    }
-    cargo
-}
-
-fn as_root(lab: &Path) -> Command {
-    if host::is_root() {
-        return Command::new(lab);
-    }
-    let mut sudo = Command::new("sudo");
-    // With the user's PATH, where micromamba may be, and root's own, where the lab's other programs are.
-    let path = format!("PATH={}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default());
-    sudo.args(["env", &format!("{BUILT}=1"), &path]).arg(lab);
-    sudo
-}
-
-/// The tests of the packages have this in their names.
-const PACKAGED: &str = "packaged";
-
-/// The packages take minutes to build, so a run of some other tests does without them.
-fn takes_packages(arguments: &[OsString]) -> bool {
-    let names: Vec<_> =
-        arguments.iter().map(|argument| argument.to_string_lossy()).filter(|name| !name.starts_with('-')).collect();
-    names.is_empty() || names.iter().any(|name| name.contains(PACKAGED))
-}
-
 fn standing_demo() -> anyhow::Result<Site> {
     let site = Site::named(demo::NAME);
     ensure!(site.folder().exists(), "no nodes are up; start them with `cargo lab demo --keep`");
@@ -130,41 +104,19 @@ fn run(task: Task) -> anyhow::Result<()> {
     let programs = lab.parent().context("the lab's binary is in no folder")?;
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("the lab is in no workspace")?;
     host::require_privileges()?;
-    // Building is left to the user's own account; only what needs root gets it.
-    let prepare = |needs: &[&str]| command::show(as_root(&lab).arg("prepare").args(needs));
-    let build =
-        |targets: &[&str]| command::show(cargo(workspace).args(["build", "--locked", "--workspace"]).args(targets));
-    let package = || prepare(&["--packaging"]).and_then(|()| package::build(cargo(workspace), workspace, programs));
+    let launcher = Launcher { lab: &lab, programs, workspace };
     match &task {
         _ if std::env::var_os(BUILT).is_some() => {}
-        Task::Demo { .. } | Task::Chaos { .. } | Task::Fixture { .. } => {
-            prepare(&["--nodes"]).and_then(|()| build(&[]))?
-        }
-        Task::Test { arguments } => {
-            prepare(&["--nodes", "--tests"])?;
-            build(&["--all-targets"])?;
-            if takes_packages(arguments) {
-                package()?;
-            }
-        }
-        Task::Package | Task::Try { .. } => package()?,
+        Task::Demo { .. } | Task::Chaos { .. } | Task::Fixture { .. } => launcher.build(&["--nodes"], &[])?,
+        Task::Bench { .. } => launcher.build(&["--nodes"], &["--release"])?,
+        Task::Package | Task::Try { .. } => launcher.package(launcher.cargo())?,
         _ => {}
     }
     let replace_self = |command: &mut Command| Err(command.exec().into());
     match task {
-        Task::Test { arguments } => {
-            let mut test = cargo(workspace);
-            test.args(["test", "--locked", "--workspace", "--no-fail-fast"]);
-            if !host::is_root() {
-                test.args(["--config", r#"target."cfg(unix)".runner = ["sudo", "--preserve-env=RUST_TEST_THREADS"]"#]);
-            }
-            // The end-to-end tests mostly wait, so more of them fit than there are cores.
-            test.env("RUST_TEST_THREADS", std::env::var_os("RUST_TEST_THREADS").unwrap_or("4".into()));
-            test.arg("--").args(&arguments);
-            if !takes_packages(&arguments) {
-                test.args(["--skip", PACKAGED]);
-            }
-            replace_self(&mut test)
+        Task::Test { arguments } => testing::run(&launcher, &arguments),
+        Task::Bench { arguments } => {
+            replace_self(as_root(&programs.with_file_name("release").join("lab-bench")).args(arguments))
         }
         Task::Package => command::show(Command::new("ls").args(["-l", "dist"]).current_dir(workspace)),
         _ if !host::is_root() => replace_self(as_root(&lab).args(std::env::args_os().skip(1))),

@@ -1,7 +1,7 @@
 //! `cargo lab package`: the programs, linked against an old glibc, as .deb and .rpm files in `dist`.
 
 use std::env::consts::ARCH;
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -17,6 +17,17 @@ fn target() -> String {
 /// Where the packaged programs are, given the folder of the lab's own.
 pub fn programs(debug: &Path) -> PathBuf {
     debug.with_file_name(target()).join("release")
+}
+
+/// Makes [`await_build`] wait until the file is closed.
+pub fn announce(debug: &Path) -> std::io::Result<File> {
+    let file = File::create(debug.join("packaging.lock"))?;
+    file.lock().map(|()| file)
+}
+
+pub fn await_build(debug: &Path) -> anyhow::Result<()> {
+    let file = File::open(debug.join("packaging.lock")).context("`cargo lab test` has not built the packages")?;
+    Ok(file.lock_shared()?)
 }
 
 pub fn build(mut cargo: Command, workspace: &Path, debug: &Path) -> anyhow::Result<()> {

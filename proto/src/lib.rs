@@ -2,6 +2,8 @@
 
 #![allow(clippy::large_enum_variant, reason = "generated code")]
 
+mod codec;
+
 tonic::include_proto!("stoker.v1");
 
 /// The name in every controller's certificate. Clients expect it, whatever address they dial.

@@ -1,6 +1,6 @@
 //! `stoker-agent run`: keeps one stream to the controller, dialling again whenever it ends.
 
-pub(crate) mod backoff;
+pub mod backoff;
 pub(crate) mod dial;
 mod relay;
 mod session;

@@ -1,6 +1,7 @@
 //! A plan laid over its nodes: which tasks there are, and the job of each. A run and a preview share it.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use stoker_proto::{Job, Nothing, Shell, job};
 
@@ -44,7 +45,7 @@ pub struct Stage {
 pub struct Seat {
     pub node: NodeName,
     /// `None` in a removal.
-    member: Option<Member>,
+    member: Option<Arc<Member>>,
     /// As far as they are known without outputs, until the task has been rendered.
     claims: Vec<Claim>,
     /// The claims may still change.
@@ -87,7 +88,7 @@ impl Layout {
         feeds: &Documents,
     ) -> Result<Self, Problem> {
         let render = plan.recipe.clone().bind(members, ids, feeds);
-        let mut stages = Vec::new();
+        let (mut stages, mut shared) = (Vec::new(), HashMap::new());
         for (position, (step, id)) in plan.steps.iter().zip(ids).enumerate() {
             let seat = |member: &Member| {
                 let on_node = |problem: Problem| {
@@ -97,7 +98,12 @@ impl Layout {
                 let (claims, absent) = (Claim::of(rendered.work.as_ref()), rendered.work.is_none());
                 Ok(Seat {
                     node: member.name.clone(),
-                    member: Some(member.clone()),
+                    member: Some(
+                        shared
+                            .entry((member.name.clone(), member.index))
+                            .or_insert_with(|| Arc::new(member.clone()))
+                            .clone(),
+                    ),
                     claims,
                     provisional: rendered.uncertain,
                     absent,
@@ -262,7 +268,7 @@ impl Layout {
                 .seats
                 .iter()
                 .zip(results)
-                .filter_map(|(seat, outputs)| Some((seat.member.as_ref()?, outputs.filter(|_| !seat.absent))));
+                .filter_map(|(seat, outputs)| Some((seat.member.as_deref()?, outputs.filter(|_| !seat.absent))));
             self.render.learn(step, &results.collect::<Vec<_>>());
         }
     }

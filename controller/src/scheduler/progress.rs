@@ -8,7 +8,7 @@ use stoker_proto::{Assignment, Finding, Job, Outcome, Report, job};
 
 use super::layout::{TaskId, Work};
 use super::records::{AttemptKey, Cause, Record, TaskRecord, TaskState, Verdict};
-use super::run::{Phase, Run};
+use super::run::{Lane, Phase, Run};
 use super::{Now, World, abilities, bounded};
 use crate::names::NodeName;
 use crate::plan::Secret;
@@ -313,7 +313,14 @@ impl Run {
 
     pub(super) fn fire_task_timers(&mut self, world: &mut World) {
         let now = world.now.steady;
-        for node in self.lanes.keys().cloned().collect::<Vec<_>>() {
+        let has_timer = |(node, lane): &(&NodeName, &Lane)| {
+            lane.tasks.front().is_some_and(|id| match self.task(*id).phase {
+                Phase::Idle => false,
+                Phase::Resting(_) => true,
+                _ => !world.fleet.is_online(node),
+            })
+        };
+        for node in self.lanes.iter().filter(has_timer).map(|(node, _)| node.clone()).collect::<Vec<_>>() {
             let Some(id) = self.current(&node) else { continue };
             let offline_since = world.fleet.node(&node).map_or(Some(Duration::ZERO), |node| node.offline_since);
             let ready_since = self.lanes.get(&node).map_or(now, |lane| lane.ready_since);

@@ -13,9 +13,10 @@ use super::{Node, Now, Scheduler, World};
 use crate::names::{NodeName, RunId, StackName};
 use crate::plan::{GroupRule, Plan};
 
-const BETWEEN_REVIEWS: Duration = Duration::from_millis(500);
+/// The first at least, and the second for each node, since a review looks at every node.
+const BETWEEN_REVIEWS: (Duration, Duration) = (Duration::from_millis(500), Duration::from_micros(500));
 
-/// After a longer time without a review, the controller was as good as down.
+/// If a review is later than this, the controller was as good as down.
 const LOOKED_AWAY: Duration = Duration::from_secs(10);
 
 /// Newcomers are gathered until none has come for the first, or for the second at most.
@@ -219,10 +220,8 @@ impl Stack {
 impl Scheduler {
     pub(super) fn review(&mut self) {
         let now = self.world.now;
-        let since = now.steady.saturating_sub(self.reviewed);
-        if since < BETWEEN_REVIEWS {
-            return;
-        }
+        let pause = BETWEEN_REVIEWS.0.max(BETWEEN_REVIEWS.1 * self.world.fleet.nodes().len() as u32);
+        let Some(late) = now.steady.checked_sub(self.reviewed + pause) else { return };
         self.reviewed = now.steady;
         for name in self.world.stacks.keys().cloned().collect::<Vec<_>>() {
             let running =
@@ -230,7 +229,7 @@ impl Scheduler {
             self.world.update_health(&name, running);
             let Some(stack) = self.world.stacks.get_mut(&name) else { continue };
             let Some(plan) = stack.plan(stack.record.current) else { continue };
-            stack.hold_timers(&plan, |node| since > LOOKED_AWAY || self.world.disrupted.contains_key(node), now);
+            stack.hold_timers(&plan, |node| late > LOOKED_AWAY || self.world.disrupted.contains_key(node), now);
             stack.pacing.unfit.retain(|_, until| *until > now.steady);
             stack.pacing.refused.retain(|_, until| *until > now.steady);
             if !running && !stack.is_paused() && stack.pacing.yields_until <= now.steady {

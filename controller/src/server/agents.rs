@@ -39,7 +39,7 @@ impl Api {
                 _ = looks.tick() => {
                     if self.authority.is_due(caller.expires) && let Ok(pem) = self.authority.renew(&caller).map_err(internal) {
                         caller = Caller::of_pem(&pem).unwrap_or(caller);
-                        drop(outbox.send(Ok(ToAgent { message: Some(to_agent::Message::Certificate(pem)) })));
+                        drop(outbox.send(Ok(to_agent::Message::Certificate(pem).into())));
                     }
                 }
                 received = incoming.message() => {
@@ -84,12 +84,12 @@ impl Agent for Api {
             let _ = api.engine.detach(node, outbox, peer.silence().saturating_sub(super::PING)).await;
         });
         let api = self.clone();
-        let introduce = move |mut message: ToAgent| {
-            if let Some(to_agent::Message::Welcome(welcome)) = &mut message.message {
+        let introduce = move |mut message: Box<to_agent::Message>| {
+            if let to_agent::Message::Welcome(welcome) = &mut *message {
                 (welcome.controller_version, welcome.addresses) =
                     (env!("CARGO_PKG_VERSION").into(), api.addresses.clone());
             }
-            message
+            ToAgent { message: Some(*message) }
         };
         Ok(Response::new(UnboundedReceiverStream::new(outgoing).map_ok(introduce).boxed()))
     }

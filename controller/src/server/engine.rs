@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use stoker_proto::{Assignment, Finding, Hello, RunStatus, ToAgent, from_agent, to_agent};
+use stoker_proto::{Assignment, Finding, Hello, RunStatus, from_agent, to_agent};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tonic::Status;
@@ -30,7 +30,8 @@ const RETRY: Duration = Duration::from_secs(1);
 type Event = Box<dyn FnOnce(&mut State) -> Answer + Send>;
 type Answer = Box<dyn FnOnce(Result<(), Status>) + Send>;
 
-pub type Outbox = mpsc::UnboundedSender<Result<ToAgent, Status>>;
+/// Boxed, since a channel holds room for dozens of messages, and there is one for each node.
+pub type Outbox = mpsc::UnboundedSender<Result<Box<to_agent::Message>, Status>>;
 
 #[derive(Clone)]
 pub struct Engine {
@@ -43,7 +44,7 @@ struct State {
     /// Each connected node's current stream.
     streams: HashMap<NodeName, Outbox>,
     /// What the scheduler said, bound to the stream that it was meant for.
-    outgoing: Vec<(Outbox, ToAgent)>,
+    outgoing: Vec<(Outbox, Box<to_agent::Message>)>,
     records: Vec<crate::scheduler::records::Record>,
     /// Who waits for each node's answer to a preview, by the preview's id. These pass the scheduler by.
     previews: HashMap<NodeName, HashMap<String, oneshot::Sender<Finding>>>,
@@ -84,7 +85,7 @@ impl State {
         let bound = effects
             .messages
             .into_iter()
-            .filter_map(|(node, message)| Some((self.streams.get(&node)?.clone(), ToAgent { message: Some(message) })));
+            .filter_map(|(node, message)| Some((self.streams.get(&node)?.clone(), message.into())));
         self.outgoing.extend(bound);
     }
 
@@ -212,7 +213,7 @@ impl Engine {
             let ask = |(node, assignment): (NodeName, Assignment)| {
                 let (stream, (asker, answer)) = (state.streams.get(&node)?.clone(), oneshot::channel());
                 state.previews.entry(node.clone()).or_default().insert(assignment.attempt.clone()?.run, asker);
-                state.outgoing.push((stream, ToAgent { message: Some(to_agent::Message::Preview(assignment)) }));
+                state.outgoing.push((stream, to_agent::Message::Preview(assignment).into()));
                 Some((node, answer))
             };
             questions.into_iter().filter_map(ask).collect()

@@ -154,7 +154,7 @@ impl Render for Bound {
         let outline = &self.stack.outline.steps[step];
         // A step that cannot be rendered has failed its task, and has no outputs there.
         let compute = |member| {
-            step::read(&mut self.stack.reader(&self.scope, step, Some(scope::node(member))), outline)
+            step::read(&mut self.stack.reader(&self.scope, step, Some(self.scope.node(member))), outline)
                 .map(|read| read.computed)
                 .unwrap_or_default()
         };
@@ -165,7 +165,7 @@ impl Render for Bound {
     }
 
     fn step(&self, step: usize, node: &Member) -> Result<Rendered, Problem> {
-        let mut reader = self.stack.reader(&self.scope, step, Some(scope::node(node)));
+        let mut reader = self.stack.reader(&self.scope, step, Some(self.scope.node(node)));
         Ok(step::read(&mut reader, &self.stack.outline.steps[step])?.rendered)
     }
 

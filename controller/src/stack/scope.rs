@@ -1,6 +1,6 @@
 //! The values of `node`, `groups`, `steps` and `feeds` in templates. Each list is built once and shared by all nodes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use minijinja::Value;
@@ -10,7 +10,7 @@ use serde_json::Value as Json;
 
 use super::outline::{Outline, StepOutline};
 use crate::feed::{Document, Documents};
-use crate::names::{FeedName, Labels};
+use crate::names::{FeedName, Labels, NodeName};
 use crate::plan::{self, Facts, Member, Members, Outputs, SHORTEST_SECRET};
 
 pub type Computed = BTreeMap<String, (Json, bool)>;
@@ -26,6 +26,8 @@ pub struct Scope {
     pub ids: Vec<String>,
     /// Each with all that it holds.
     feeds: Vec<(FeedName, Arc<Document>, Value)>,
+    /// By [`seat`].
+    nodes: HashMap<(NodeName, u32), Value>,
     learnt: BTreeMap<String, Value>,
     positions: BTreeSet<usize>,
     /// Secret parameters and outputs, and the unmarked outputs that turned out to hold one.
@@ -35,14 +37,20 @@ pub struct Scope {
 
 impl Scope {
     pub fn new(outline: &Outline, members: &Members, ids: &[String], feeds: &Documents, secrets: Vec<String>) -> Self {
-        let groups = outline
-            .groups
-            .iter()
-            .zip(members)
-            .map(|(group, members)| (group.name.to_string(), Value::from(Serde(members))));
+        let nodes: HashMap<_, _> =
+            members.iter().flatten().map(|member| (seat(member), Value::from(Serde(member)))).collect();
+        let list =
+            |members: Vec<&Member>| Value::from_iter(members.into_iter().map(|member| nodes[&seat(member)].clone()));
+        let groups = outline.groups.iter().zip(members);
+        let groups = groups.map(|(group, members)| (group.name.to_string(), list(members.iter().collect())));
+        // Most steps have the groups of an earlier one.
+        let mut lists = HashMap::new();
+        let peers = outline.steps.iter().map(|step| {
+            lists.entry(&step.groups).or_insert_with(|| list(plan::nodes_of(&step.groups, members))).clone()
+        });
         Self {
             stand_in: false,
-            peers: outline.steps.iter().map(|step| Value::from(Serde(plan::nodes_of(&step.groups, members)))).collect(),
+            peers: peers.collect(),
             groups: Value::from_pairs(groups),
             ids: ids.into(),
             feeds: feeds
@@ -50,6 +58,7 @@ impl Scope {
                 .map(|(name, document)| (name.clone(), document.clone(), Value::from(Serde(document.view(None)))))
                 .collect(),
             secrets: secrets.into_iter().collect(),
+            nodes,
             ..Self::stand_in(outline)
         }
     }
@@ -64,6 +73,7 @@ impl Scope {
             steps: Value::from(BTreeMap::<String, Value>::new()),
             ids: outline.steps.iter().map(|step| step.name.to_string()).collect(),
             feeds: Vec::new(),
+            nodes: HashMap::new(),
             learnt: BTreeMap::new(),
             positions: BTreeSet::new(),
             secrets: BTreeSet::new(),
@@ -100,13 +110,17 @@ impl Scope {
             columns.push((name.clone(), Value::from(Serde(column))));
         }
         let nodes: Vec<_> =
-            results.iter().filter(|(_, outputs)| outputs.is_some()).map(|(member, _)| node(member)).collect();
+            results.iter().filter(|(_, outputs)| outputs.is_some()).map(|(member, _)| self.node(member)).collect();
         self.learnt.insert(
             step.name.to_string(),
             Value::from_pairs([("outputs", Value::from_pairs(columns)), ("nodes", Value::from(nodes))]),
         );
         self.steps = Value::from(self.learnt.clone());
         self.positions.insert(position);
+    }
+
+    pub fn node(&self, member: &Member) -> Value {
+        self.nodes.get(&seat(member)).cloned().unwrap_or_else(|| Value::from(Serde(member)))
     }
 
     /// As that node sees them.
@@ -128,8 +142,9 @@ impl Scope {
     }
 }
 
-pub fn node(member: &Member) -> Value {
-    Value::from(Serde(member))
+/// A node differs from one group to another only by its index.
+fn seat(member: &Member) -> (NodeName, u32) {
+    (member.name.clone(), member.index)
 }
 
 /// Has every key that a real node has, and every label.

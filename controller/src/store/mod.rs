@@ -5,6 +5,7 @@ mod blobs;
 mod logs;
 mod read;
 mod retention;
+mod rows;
 mod seal;
 mod upload;
 mod write;
@@ -12,21 +13,31 @@ mod write;
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sqlx::migrate::Migrator;
+use sqlx::migrate::{Migration, MigrationType, Migrator};
 use sqlx::sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{SqlitePool, query_scalar};
+use sqlx::{SqlSafeStr, SqlitePool, query_scalar};
 
 pub use self::logs::StoredAttempt;
 pub use self::seal::Seal;
 pub use self::upload::Upload;
 
-static MIGRATIONS: Migrator = sqlx::migrate!();
+/// Listed by hand: `sqlx::migrate!` would have every build compile sqlx and SQLite twice.
+static MIGRATIONS: LazyLock<Migrator> = LazyLock::new(|| {
+    let files = [
+        ("initial", include_str!("../../migrations/0001_initial.sql")),
+        ("fleet", include_str!("../../migrations/0002_fleet.sql")),
+    ];
+    let migration = |(version, (name, sql)): (i64, (&'static str, &'static str))| {
+        Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
+    };
+    Migrator::with_migrations((1..).zip(files).map(migration).collect())
+});
 
 /// The size that SQLite's write-ahead log goes back to, in bytes.
 const LOG_LIMIT: u64 = 32 << 20;

@@ -8,7 +8,8 @@ use sqlx::query::Query;
 use sqlx::sqlite::SqliteArguments;
 use sqlx::{AssertSqlSafe, Sqlite, SqliteConnection, query, query_scalar};
 
-use super::{Store, bind_key};
+use super::Store;
+use super::rows::Rows;
 use crate::plan::Secret;
 use crate::scheduler::records::Record;
 
@@ -22,9 +23,14 @@ impl Store {
             return Ok(());
         }
         let mut transaction = self.writer.begin().await?;
+        let mut rows = Rows::default();
         for record in records {
-            self.write(record, &mut transaction).await?;
+            if !rows.gather(record, self)? {
+                rows.write(&mut transaction).await?;
+                self.write(record, &mut transaction).await?;
+            }
         }
+        rows.write(&mut transaction).await?;
         let total: i64 =
             query_scalar("UPDATE commits SET total = total + 1 RETURNING total").fetch_one(&mut *transaction).await?;
         transaction.commit().await?;
@@ -60,8 +66,6 @@ impl Store {
 
     async fn write(&self, record: &Record, database: &mut SqliteConnection) -> anyhow::Result<()> {
         let statement = match record {
-            Record::Token(token) => query("INSERT INTO tokens VALUES ($1, $2) ON CONFLICT (digest) DO UPDATE SET record = $2").bind(&token.digest).bind(self.encode(token)?),
-            Record::Node(node) => query("INSERT INTO nodes VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = $2").bind(&*node.name).bind(self.encode(node)?),
             Record::Stack(stack) => query("INSERT INTO stacks VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = $2").bind(&*stack.name).bind(self.encode(stack)?),
             Record::TokenDropped(digest) => query("DELETE FROM tokens WHERE digest = $1").bind(digest),
             Record::NodeRemoved(name) => {
@@ -84,38 +88,16 @@ impl Store {
                 .bind(run.subject.stack().map(|name| &**name))
                 .bind(run.ended_at)
                 .bind(self.encode(run)?),
-            Record::Task { run, step, node, task } => query("INSERT INTO tasks VALUES ($1, $2, $3, $4) ON CONFLICT (run, step, node) DO UPDATE SET record = $4")
-                .bind(run.to_string())
-                .bind(i64::from(*step))
-                .bind(&**node)
-                .bind(self.encode(task)?),
-            Record::Placement { stack, node, step, placement: Some(placement) } => {
-                query("INSERT INTO placements VALUES ($1, $2, $3, $4) ON CONFLICT (stack, node, step) DO UPDATE SET record = $4").bind(&**stack).bind(&**node).bind(step).bind(self.encode(placement)?)
-            }
             Record::Placement { stack, node, step, placement: None } => query("DELETE FROM placements WHERE stack = $1 AND node = $2 AND step = $3").bind(&**stack).bind(&**node).bind(step),
             Record::Secret(secret) => query("INSERT INTO secrets VALUES ($1, $2, $3) ON CONFLICT (name) DO NOTHING")
                 .bind(self.seal.name(&serde_json::to_vec(secret)?))
                 .bind(self.encode(secret)?)
                 .bind(if let Secret::Blob(digest) = secret { Some(self.blob_name(digest)) } else { None }),
-            Record::Event(event) => query("INSERT INTO events VALUES ($1, $2)").bind(event.sequence).bind(self.encode(event)?),
-            Record::Condition(stack, node, Some(condition)) => {
-                query("INSERT INTO conditions VALUES ($1, $2, $3) ON CONFLICT (stack, node) DO UPDATE SET record = $3").bind(&**stack).bind(&**node).bind(self.encode(condition)?)
-            }
             Record::Condition(stack, node, None) => query("DELETE FROM conditions WHERE stack = $1 AND node = $2").bind(&**stack).bind(&**node),
             Record::Webhook(name, webhook) => self.by_name("webhooks", name.to_string(), webhook)?,
             Record::Feed(name, feed) => self.by_name("feeds", name.to_string(), feed)?,
             Record::Document(digest, document) => self.by_name("documents", self.blob_name(digest), document)?,
-            Record::Attempt { key, step_name, withheld } => bind_key!(query("INSERT INTO attempts VALUES ($1, $2, $3, $4, $5, 0, $6, NULL, 0)"), key).bind(step_name).bind(i64::from(*withheld)),
-            Record::Log { key, offset, data } => {
-                let start = i64::try_from(*offset)?;
-                bind_key!(query("INSERT INTO log_chunks VALUES ($1, $2, $3, $4, $5, $6)"), key).bind(start).bind(self.seal.close(data.clone())?).execute(&mut *database).await?;
-                bind_key!(query("UPDATE attempts SET log_length = $5 WHERE run = $1 AND step = $2 AND node = $3 AND number = $4"), key)
-                    .bind(start + i64::try_from(data.len())?)
-            }
-            Record::Ended { key, result } => {
-                let update = "UPDATE attempts SET result = $5, withheld = withheld * $6 WHERE run = $1 AND step = $2 AND node = $3 AND number = $4";
-                bind_key!(query(update), key).bind(self.encode(result)?).bind(i64::from(result.may_have_lost_outputs()))
-            }
+            Record::Token(_) | Record::Node(_) | Record::Event(_) | Record::Condition(..) | Record::Placement { .. } | Record::Task { .. } | Record::Attempt { .. } | Record::Log { .. } | Record::Ended { .. } => anyhow::bail!("a record that goes in rows was written alone"),
         };
         statement.execute(database).await?;
         Ok(())

@@ -14,7 +14,9 @@ use crate::packages::{DNF_REPOSITORY, HOLD_LOCK};
 const SHELF: &str = "/usr/share/stoker/packages";
 const SERVICE: &str = "serve: {nodes: all, settle: 0s, services: {app: {exec: [sleep, infinity], env: {A: b}}}}";
 
+/// Once the packages are in it.
 fn workspace() -> &'static Path {
+    package::await_build(programs()).unwrap();
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
@@ -24,10 +26,11 @@ fn agent(format: &str) -> PathBuf {
 
 /// The controller has the agent's packages, and the machines are off and have no agent.
 fn bare(machines: usize) -> Lab {
+    let packages = ["deb", "rpm"].map(agent);
     let mut lab = Lab::unenrolled(0);
     (0..machines).for_each(|_| drop(lab.cluster.add_bare().unwrap()));
-    for format in ["deb", "rpm"] {
-        lab.cluster.controller.copy(&agent(format), SHELF).unwrap();
+    for package in packages {
+        lab.cluster.controller.copy(&package, SHELF).unwrap();
     }
     lab
 }
@@ -69,6 +72,7 @@ fn as_rpm_family(lab: &Lab, node: usize) {
 
 #[test]
 fn the_programs_need_no_glibc_after_2_28_and_the_agent_is_small() {
+    assert!(fs::metadata(agent("deb")).unwrap().len() < 3 << 20);
     for program in ["stoker-agent", "controller"] {
         let headers =
             command::output(Command::new("objdump").arg("-p").arg(package::programs(programs()).join(program)))
@@ -78,7 +82,6 @@ fn the_programs_need_no_glibc_after_2_28_and_the_agent_is_small() {
             minors.map(|version| version.split('.').nth(1).and_then(|minor| minor.parse().ok()).unwrap_or(u32::MAX));
         assert!(minors.max().unwrap() <= 28, "{headers}");
     }
-    assert!(fs::metadata(agent("deb")).unwrap().len() < 3 << 20);
 }
 
 #[test]

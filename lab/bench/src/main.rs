@@ -1,0 +1,70 @@
+//! `cargo lab bench`. Each part checks that the work was done, and prints its figures.
+
+mod fleet;
+mod idle;
+mod job;
+mod measure;
+mod peers;
+mod simulated;
+mod size;
+mod transfer;
+
+use std::path::Path;
+
+use anyhow::Context;
+use clap::Parser;
+use lab::cluster::Cluster;
+use lab::{host, image};
+
+/// Measure the release build: on ten nodes, and with thousands of simulated agents.
+#[derive(Parser)]
+#[command(name = "cargo lab bench", bin_name = "cargo lab bench")]
+struct Arguments {
+    /// The parts to run [default: all]
+    parts: Vec<Part>,
+    /// Also time Salt, Ansible and pyinfra, which come from PyPI
+    #[arg(long)]
+    peers: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    /// Four steps on ten nodes, beside a shell that does the same
+    Job,
+    /// An agent's memory and processor time
+    Idle,
+    /// 1,000 and 10,000 simulated agents
+    Fleet,
+    /// Large stacks and a long history
+    Size,
+    /// 500 MB to ten nodes, beside curl
+    Transfer,
+}
+
+fn main() -> anyhow::Result<()> {
+    let (Arguments { parts, peers }, own) = (Arguments::parse(), std::env::current_exe()?);
+    let programs = own.parent().context("this program is in no folder")?;
+    let all = <Part as clap::ValueEnum>::value_variants();
+    for part in if parts.is_empty() { all } else { &parts } {
+        match part {
+            Part::Job if peers => {
+                host::install_packages(host::FOR_PEERS)?;
+                let image = image::with_peers()?;
+                let cluster = enrolled(&image, 10, programs)?;
+                job::run(&cluster).and_then(|()| peers::run(&cluster, &image.join("opt/peers")))?
+            }
+            Part::Job => job::run(&enrolled(&image::ensure()?, 10, programs)?)?,
+            Part::Idle => idle::run(&enrolled(&image::ensure()?, 1, programs)?)?,
+            Part::Fleet => fleet::run(programs)?,
+            Part::Size => size::run(|| enrolled(&image::ensure()?, 1, programs))?,
+            Part::Transfer => transfer::run(&enrolled(&image::ensure()?, 10, programs)?)?,
+        }
+    }
+    Ok(())
+}
+
+fn enrolled(image: &Path, nodes: u8, programs: &Path) -> anyhow::Result<Cluster> {
+    let cluster =
+        Cluster::boot_from(image, &format!("bench-{}-{:x}", std::process::id(), fastrand::u16(..)), nodes, programs)?;
+    cluster.enrol(&cluster.nodes, &[]).map(|()| cluster)
+}

@@ -1,0 +1,156 @@
+//! Agents that enrol, dial with their own certificates and speak the protocol, but only note a step and do not apply it.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use anyhow::Context;
+use rcgen::{CertificateParams, KeyPair};
+use stoker_agent::link::backoff;
+use stoker_proto::agent_client::AgentClient;
+use stoker_proto::enrolment_client::EnrolmentClient;
+use stoker_proto::*;
+use tokio::sync::mpsc;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
+
+/// As the real agent's.
+const PING: Duration = Duration::from_secs(10);
+
+/// What the agents share.
+#[derive(Default)]
+pub struct Fleet {
+    pub address: String,
+    pub authority: String,
+    pub secret: Vec<u8>,
+    pub connected: AtomicUsize,
+    /// How many jobs have been carried out, and how many of those for the second time.
+    pub applied: AtomicUsize,
+    pub repeated: AtomicUsize,
+}
+
+pub struct Agent {
+    fleet: Arc<Fleet>,
+    endpoint: Endpoint,
+    facts: Facts,
+    /// By stack and step.
+    applied: HashMap<(String, String), Option<job::Work>>,
+    /// The attempts that it has carried out, each with whether that has been acknowledged.
+    done: Vec<(Attempt, bool)>,
+    spread: Duration,
+}
+
+impl Agent {
+    pub async fn enrol(fleet: Arc<Fleet>, number: u32) -> anyhow::Result<Self> {
+        // The controller's limits are for each address.
+        let (name, address) =
+            (format!("simulated-{number}"), Ipv4Addr::from(u32::from(Ipv4Addr::new(127, 1, 0, 1)) + number));
+        let facts = Facts {
+            address: address.to_string(),
+            addresses: vec![address.to_string()],
+            hostname: name.clone(),
+            os: "debian".into(),
+            os_version: "12".into(),
+            architecture: "x86_64".into(),
+            boot_id: format!("{:036x}", fastrand::u128(..)),
+            abilities: ABILITIES.map(Into::into).into(),
+            ..Facts::default()
+        };
+        let tls =
+            ClientTlsConfig::new().domain_name(SERVER_NAME).ca_certificate(Certificate::from_pem(&fleet.authority));
+        let endpoint = Endpoint::from_shared(format!("https://{}", fleet.address))?.local_address(Some(address.into()));
+        let key = KeyPair::generate()?;
+        let signing_request = CertificateParams::default().serialize_request(&key)?.der().to_vec();
+        let request = EnrolRequest { secret: fleet.secret.clone(), name, signing_request, facts: Some(facts.clone()) };
+        let enrolled = EnrolmentClient::new(endpoint.clone().tls_config(tls.clone())?.connect().await?)
+            .enrol(request)
+            .await?
+            .into_inner();
+        let endpoint =
+            endpoint.tls_config(tls.identity(Identity::from_pem(enrolled.certificate, key.serialize_pem())))?;
+        let endpoint = endpoint.http2_keep_alive_interval(PING).keep_alive_timeout(PING).keep_alive_while_idle(true);
+        Ok(Self { fleet, endpoint, facts, applied: HashMap::new(), done: Vec::new(), spread: Duration::ZERO })
+    }
+
+    pub async fn run(mut self) {
+        let mut failures = 0;
+        loop {
+            let mut welcomed = false;
+            let _ = self.session(&mut welcomed).await;
+            self.fleet.connected.fetch_sub(welcomed.into(), Ordering::Relaxed);
+            failures = if welcomed { 0 } else { failures + 1 };
+            tokio::time::sleep(backoff::pause(failures, self.spread, fastrand::f64())).await;
+        }
+    }
+
+    async fn session(&mut self, welcomed: &mut bool) -> anyhow::Result<()> {
+        let (out, outgoing) = mpsc::unbounded_channel();
+        let held = self.done.iter().filter(|(_, acknowledged)| !acknowledged).map(|(attempt, _)| attempt.clone());
+        out.send(from_agent::Message::Hello(Hello {
+            facts: Some(self.facts.clone()),
+            held: held.collect(),
+            ..Hello::default()
+        }))?;
+        let outgoing = UnboundedReceiverStream::new(outgoing).map(|message| FromAgent { message: Some(message) });
+        let mut incoming = AgentClient::new(self.endpoint.connect().await?).attach(outgoing).await?.into_inner();
+        loop {
+            let message =
+                incoming.message().await?.and_then(|message| message.message).context("the stream has ended")?;
+            if matches!(message, to_agent::Message::Welcome(_)) && !std::mem::replace(welcomed, true) {
+                self.fleet.connected.fetch_add(1, Ordering::Relaxed);
+            }
+            for answer in self.answer(message) {
+                out.send(answer)?;
+            }
+        }
+    }
+
+    fn answer(&mut self, message: to_agent::Message) -> Vec<from_agent::Message> {
+        use from_agent::Message as Says;
+        let finished = |attempt| {
+            Says::Finished(Finished {
+                attempt,
+                report: Some(Report { outcome: Outcome::Changed.into(), ..Report::default() }),
+            })
+        };
+        match message {
+            to_agent::Message::Welcome(welcome) => {
+                self.spread = Duration::from_millis(welcome.spread_ms);
+                let reports = [Says::Drift(Drift::default()), Says::Troubles(Drift::default())];
+                welcome.resume.into_iter().map(|resume| finished(resume.attempt)).chain(reports).collect()
+            }
+            to_agent::Message::Inspect(Assignment { attempt, job: Some(job) }) => {
+                let known = self.applied.get(&(job.stack, job.step));
+                vec![Says::Finding(Finding {
+                    attempt,
+                    unchanged: known == Some(&job.work),
+                    established: known.is_some(),
+                    ..Finding::default()
+                })]
+            }
+            to_agent::Message::Start(Assignment { attempt: Some(attempt), job: Some(job) }) => {
+                if self.done.iter().all(|(known, _)| *known != attempt) {
+                    let before = self.applied.insert((job.stack, job.step), job.work.clone());
+                    self.fleet.repeated.fetch_add((before == Some(job.work)).into(), Ordering::Relaxed);
+                    self.fleet.applied.fetch_add(1, Ordering::Relaxed);
+                    self.done.push((attempt.clone(), false));
+                }
+                vec![finished(Some(attempt))]
+            }
+            to_agent::Message::Acknowledge(attempt) => {
+                self.done
+                    .iter_mut()
+                    .filter(|(known, _)| *known == attempt)
+                    .for_each(|(_, acknowledged)| *acknowledged = true);
+                Vec::new()
+            }
+            to_agent::Message::Probe(probe) => {
+                vec![Says::Health(Health { round: probe.round, established: true, ..Health::default() })]
+            }
+            _ => Vec::new(),
+        }
+    }
+}

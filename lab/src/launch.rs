@@ -1,0 +1,77 @@
+//! Builds what a task needs. Building is left to the user's own account; only what needs root gets it.
+
+use std::path::Path;
+use std::process::Command;
+use std::sync::Mutex;
+use std::thread;
+
+use anyhow::anyhow;
+use lab::{command, host, package};
+
+/// Set for this program when it runs itself again.
+pub const BUILT: &str = "STOKER_LAB_BUILT";
+
+pub struct Launcher<'a> {
+    /// This program.
+    pub lab: &'a Path,
+    pub programs: &'a Path,
+    pub workspace: &'a Path,
+}
+
+impl Launcher<'_> {
+    pub fn cargo(&self) -> Command {
+        self.cargo_under(&[])
+    }
+
+    /// With a program such as `nice` before it.
+    pub fn cargo_under(&self, wrapper: &[&str]) -> Command {
+        let mut cargo = Command::new("env");
+        cargo.args(wrapper).arg(std::env::var_os("CARGO").unwrap_or("cargo".into())).current_dir(self.workspace);
+        // `cargo run` describes this package in the environment, and build scripts that watch it would run again.
+        for (name, _) in std::env::vars_os().filter(|(name, _)| {
+            name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+        }) {
+            cargo.env_remove(name);
+        }
+        cargo
+    }
+
+    fn prepare(&self, needs: &[&str]) -> anyhow::Result<()> {
+        // apt does one thing at a time.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock();
+        command::show(as_root(self.lab).arg("prepare").args(needs))
+    }
+
+    /// Fetches what `needs` names while cargo builds.
+    pub fn build(&self, needs: &[&str], targets: &[&str]) -> anyhow::Result<()> {
+        let build = || command::show(self.cargo().args(["build", "--locked", "--workspace"]).args(targets));
+        beside(|| self.prepare(needs), build)
+    }
+
+    pub fn package(&self, cargo: Command) -> anyhow::Result<()> {
+        self.prepare(&["--packaging"]).and_then(|()| package::build(cargo, self.workspace, self.programs))
+    }
+}
+
+/// Does both at once. Of two errors it gives the first's.
+pub fn beside(
+    first: impl FnOnce() -> anyhow::Result<()> + Send,
+    second: impl FnOnce() -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    thread::scope(|scope| {
+        let (first, second) = (scope.spawn(first), second());
+        first.join().map_err(|_| anyhow!("a thread has panicked"))?.and(second)
+    })
+}
+
+pub fn as_root(program: &Path) -> Command {
+    if host::is_root() {
+        return Command::new(program);
+    }
+    let mut sudo = Command::new("sudo");
+    // With the user's PATH, where micromamba may be, and root's own, where the lab's other programs are.
+    let path = format!("PATH={}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default());
+    sudo.args(["env", &format!("{BUILT}=1"), &path]).arg(program);
+    sudo
+}

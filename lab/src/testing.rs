@@ -1,0 +1,41 @@
+//! `cargo lab test`.
+
+use std::ffi::OsString;
+
+use lab::{command, host, package};
+
+use crate::launch::{Launcher, beside};
+
+/// The tests of the packages have this in their names.
+const PACKAGED: &str = "packaged";
+
+/// The packages take minutes to build, so a run of some other tests does without them.
+fn takes_packages(arguments: &[OsString]) -> bool {
+    let names: Vec<_> =
+        arguments.iter().map(|argument| argument.to_string_lossy()).filter(|name| !name.starts_with('-')).collect();
+    names.is_empty() || names.iter().any(|name| name.contains(PACKAGED))
+}
+
+pub fn run(launcher: &Launcher, arguments: &[OsString]) -> anyhow::Result<()> {
+    let mut test = launcher.cargo();
+    test.args(["test", "--locked", "--workspace", "--no-fail-fast"]);
+    if !host::is_root() {
+        test.args(["--config", r#"target."cfg(unix)".runner = ["sudo", "--preserve-env=RUST_TEST_THREADS"]"#]);
+    }
+    // The end-to-end tests mostly wait, so more of them fit than there are cores.
+    test.env("RUST_TEST_THREADS", std::env::var_os("RUST_TEST_THREADS").unwrap_or("4".into()));
+    test.arg("--").args(arguments);
+    let build = || launcher.build(&["--nodes", "--tests"], &["--all-targets"]);
+    if !takes_packages(arguments) {
+        return build().and_then(|()| command::show(test.args(["--skip", PACKAGED])));
+    }
+    // The packages are built in the time that the rest leaves over, and their tests wait for them.
+    let awaited = package::announce(launcher.programs)?;
+    let package = move || {
+        let _awaited = awaited;
+        let mut cargo = launcher.cargo_under(&["nice", "-n19"]);
+        cargo.arg("--quiet");
+        launcher.package(cargo)
+    };
+    beside(package, || build().and_then(|()| command::show(&mut test)))
+}
