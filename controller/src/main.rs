@@ -1,3 +1,7 @@
+/// With 10,000 nodes, glibc's allocator takes a quarter of the server's time, and keeps what a run has freed.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> std::process::ExitCode {
     stoker_controller::cli::main()
 }

@@ -86,11 +86,11 @@ pub fn run(programs: &Path) -> anyhow::Result<()> {
     ensure!(most > 11_000, "10,000 agents need more than the {most} files that a process may open here");
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     let (small, large) = (with_agents(1_000, programs)?, with_agents(10_000, programs)?);
-    row("10,000 against 1,000", format_args!("{:.1} times as long", large.div_duration_f64(small)));
+    row("an update of 10,000 against one of 1,000", format_args!("{:.1} times as long", large.div_duration_f64(small)));
     Ok(())
 }
 
-/// Gives the time of a deployment.
+/// Gives the time of an update.
 fn with_agents(count: usize, programs: &Path) -> anyhow::Result<Duration> {
     let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
     let mut server =
@@ -152,7 +152,7 @@ fn with_agents(count: usize, programs: &Path) -> anyhow::Result<Duration> {
     let (done, repeated) = (applied() - before, fleet.repeated.load(Relaxed));
     ensure!(done == count * 4 && repeated == 0, "{done} tasks were carried out, {repeated} of them twice");
     row("  after a kill in mid-run", format_args!("all back in {}; no task lost or repeated", seconds(back)));
-    Ok(first)
+    Ok(changed)
 }
 
 fn await_count(count: impl Fn() -> usize, wanted: usize) -> anyhow::Result<()> {

@@ -105,7 +105,8 @@ fn systemd_reloads_once_for_a_changed_unit_and_not_for_a_new_one() {
             .parse::<usize>()
             .unwrap()
     };
-    let runs = |seconds: &str| lab.holds(1, &format!("grep -qa {seconds} /proc/{}/cmdline", lab.main_pid(1, "app")));
+    let runs =
+        |seconds: &str| lab.holds(1, &format!("grep -qa {seconds} /proc/{}/cmdline", lab.main_pid(1, "app").trim()));
     let before = reloads();
     lab.deploy(&service("{exec: [sleep, '1111']}")).ok();
     assert_eq!((reloads() - before, runs("1111")), (0, true));
