@@ -1,9 +1,11 @@
 //! Generates the API's code with protox, so that building needs no `protoc`.
 
-const FILES: [&str; 7] = ["agent", "backup", "enrolment", "event", "feed", "job", "operator"];
+use protox::prost_reflect::prost::Message;
+
+const FILES: [&str; 8] = ["agent", "backup", "enrolment", "event", "feed", "job", "operator", "team"];
 
 /// Messages that can hold a secret. `src/lib.rs` gives each a `Debug` that shows no field.
-const OPAQUE: [&str; 14] = [
+const OPAQUE: [&str; 15] = [
     "BackupPart",
     "Feed",
     "Webhook",
@@ -17,16 +19,19 @@ const OPAQUE: [&str; 14] = [
     "Report",
     "RevokeTokenRequest",
     "Shell",
+    "SignInLink",
     "Step",
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=stoker");
+    let descriptor = protox::compile(FILES.map(|name| format!("stoker/v1/{name}.proto")), ["."])?;
+    std::fs::write(std::env::var("OUT_DIR")? + "/descriptor.bin", descriptor.encode_to_vec())?;
     tonic_prost_build::configure()
         // Ordered maps make a message's encoding, and so its fingerprint, repeatable.
         .btree_map(".")
         .codec_path("crate::codec::Codec")
         .skip_debug(OPAQUE.map(|name| format!(".stoker.v1.{name}")))
-        .compile_fds(protox::compile(FILES.map(|name| format!("stoker/v1/{name}.proto")), ["."])?)?;
+        .compile_fds(descriptor)?;
     Ok(())
 }

@@ -99,7 +99,7 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
+    stoker_logging::init();
     match run(Arguments::parse()) {
         Ok(status) => status,
         Err(error) => {

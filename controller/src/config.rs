@@ -9,6 +9,7 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 pub const PORT: u16 = 7470;
+pub const WEB_PORT: u16 = 7471;
 pub const ADMIN_FILE: &str = "admin.toml";
 const SYSTEM_STATE: &str = "/var/lib/stoker-controller";
 
@@ -16,9 +17,9 @@ const SYSTEM_STATE: &str = "/var/lib/stoker-controller";
 pub struct ClientConfig {
     /// Each as `host:port`, tried in order.
     pub addresses: Vec<String>,
-    /// These three are PEM.
-    pub authority: String,
+    /// These three are PEM. In this order, the file itself serves curl and others as certificate, key and authority.
     pub certificate: String,
+    pub authority: String,
     pub key: String,
 }
 
@@ -35,9 +36,15 @@ impl ClientConfig {
             .with_context(|| format!("cannot read {}", path.display()))
     }
 
+    pub fn text(&self) -> anyhow::Result<String> {
+        Ok(format!(
+            "# Keep this file private: whoever holds it acts as its operator.\n{}",
+            toml::to_string_pretty(self)?
+        ))
+    }
+
     pub fn write(&self, path: &Path) -> anyhow::Result<()> {
-        let text = format!("# Whoever holds this file is root on every node.\n{}", toml::to_string_pretty(self)?);
-        write_private(path, &text).with_context(|| format!("cannot write {}", path.display()))
+        write_private(path, &self.text()?).with_context(|| format!("cannot write {}", path.display()))
     }
 
     /// Where a configuration is looked for when none is named, in order.

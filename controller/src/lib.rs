@@ -20,6 +20,7 @@ pub mod plan;
 pub mod problem;
 pub mod scheduler;
 pub mod server;
+mod shown;
 pub mod stack;
 pub mod store;
 mod yaml;

@@ -64,6 +64,7 @@ name!(StackName, "a stack's name", "-_", 63);
 name!(StepName, "a step's name", "-_", 63);
 name!(GroupName, "a group's name", "-_", 63);
 name!(FeedName, "a feed's name", "-_", 63);
+name!(OperatorName, "an operator's name", "-_.@", 63);
 name!(WebhookName, "a webhook's name", "-_", 63);
 
 /// A name that a front end makes of any text. It may have dots, and ends in a digest if the text had to be changed.

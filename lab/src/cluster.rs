@@ -89,6 +89,20 @@ impl Cluster {
         operator(&self.site, &self.programs)
     }
 
+    /// Restarts the controller with these lines in its unit's `[Service]` section.
+    pub fn reconfigure(&self, lines: &str) -> anyhow::Result<()> {
+        let drop_in = "/etc/systemd/system/stoker-controller.service.d/lab.conf";
+        self.controller.write(drop_in, format!("[Service]\n{lines}\n").as_bytes())?;
+        self.controller.sh("systemctl daemon-reload; systemctl restart stoker-controller").map(drop)
+    }
+
+    /// Restarts the controller with further options of `serve`.
+    pub fn serve_with(&self, options: &str) -> anyhow::Result<()> {
+        self.reconfigure(&format!(
+            "ExecStart=\nExecStart=/usr/bin/controller serve --state-dir /var/lib/stoker-controller {options}"
+        ))
+    }
+
     pub fn admin_file(&self) -> PathBuf {
         self.controller.on_disk(ADMIN)
     }

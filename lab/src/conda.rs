@@ -18,6 +18,9 @@ pub struct Set {
 pub const SERVERS: Set =
     Set { folder: "conda-forge", packages: &["coredns", "etcd", "kubernetes-server", "kubernetes-client"] };
 
+/// Other people's clients, for the tests of the API and the schema.
+pub const CLIENTS: Set = Set { folder: "clients", packages: &["grpcurl", "check-jsonschema"] };
+
 /// For linking the packaged programs.
 pub const OLD_GLIBC: Set = Set {
     folder: "glibc",

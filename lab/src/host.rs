@@ -1,11 +1,13 @@
 //! What the lab needs from the machine that it runs on.
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{bail, ensure};
 
 use crate::command;
+use crate::image::CACHE;
 
 /// Each program, with the Debian package that has it.
 pub type Programs = [(&'static str, &'static str)];
@@ -22,7 +24,8 @@ pub const FOR_NODES: &Programs = &[
 pub const FOR_PACKAGING: &Programs = &[("dpkg-deb", "dpkg"), ("rpmbuild", "rpm"), ("objdump", "binutils")];
 /// A package that has no program is known by a file's absolute path.
 pub const FOR_PEERS: &Programs = &[("ssh", "openssh-client"), ("/usr/share/doc/python3-venv", "python3-venv")];
-pub const FOR_TESTS: &Programs = &[("lintian", "lintian"), ("rpmlint", "rpmlint")];
+pub const FOR_TESTS: &Programs =
+    &[("lintian", "lintian"), ("rpmlint", "rpmlint"), ("chromium-headless-shell", "chromium-headless-shell")];
 
 const KEYRING: (&str, &str) = ("/usr/share/keyrings/debian-archive-keyring.gpg", "debian-archive-keyring");
 
@@ -42,6 +45,33 @@ pub fn require_privileges() -> anyhow::Result<()> {
     Ok(())
 }
 
+fn apt() -> Command {
+    let mut apt = Command::new("apt-get");
+    apt.env("DEBIAN_FRONTEND", "noninteractive")
+        .args(["--quiet", "--yes", "-o", "DPkg::Lock::Timeout=300"])
+        .stdin(Stdio::null());
+    apt
+}
+
+/// Where [`unpack_packages`] puts a package's files.
+pub fn unpacked(package: &str) -> PathBuf {
+    Path::new(CACHE).join(package)
+}
+
+/// For packages that would start a service on this machine if they were installed.
+pub fn unpack_packages(packages: &[&str]) -> anyhow::Result<()> {
+    for package in packages.iter().filter(|package| !unpacked(package).exists()) {
+        eprintln!("lab: unpacking the Debian package {package}, once, in {CACHE}");
+        fs::create_dir_all(CACHE)?;
+        let draft = tempfile::tempdir_in(CACHE)?;
+        let download = || command::output(apt().args(["download", package]).current_dir(&draft));
+        download().or_else(|_| command::output(apt().arg("update")).and_then(|_| download()))?;
+        command::output(Command::new("sh").args(["-ec", "dpkg-deb --extract *.deb files"]).current_dir(&draft))?;
+        fs::rename(draft.path().join("files"), unpacked(package))?;
+    }
+    Ok(())
+}
+
 pub fn install_packages(programs: &Programs) -> anyhow::Result<()> {
     let mut missing: Vec<_> =
         programs.iter().filter(|(program, _)| !has(program)).map(|(_, package)| *package).collect();
@@ -53,13 +83,6 @@ pub fn install_packages(programs: &Programs) -> anyhow::Result<()> {
         bail!("the lab needs what Debian's {} provide, and there is no apt-get to install them", missing.join(", "));
     }
     eprintln!("lab: installing the Debian packages {}", missing.join(", "));
-    let apt = || {
-        let mut apt = Command::new("apt-get");
-        apt.env("DEBIAN_FRONTEND", "noninteractive")
-            .args(["--quiet", "--yes", "-o", "DPkg::Lock::Timeout=300"])
-            .stdin(Stdio::null());
-        apt
-    };
     // One broken source fails the update, and need not keep the packages away.
     let updated = command::output(apt().arg("update"));
     command::output(apt().args(["install", "--no-install-recommends"]).args(&missing))

@@ -12,5 +12,6 @@ pub mod host;
 pub mod image;
 pub mod machine;
 pub mod package;
+pub mod relay;
 pub mod site;
 pub mod trial;

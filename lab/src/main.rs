@@ -3,6 +3,7 @@ mod launch;
 mod testing;
 
 use std::ffi::OsString;
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
@@ -11,7 +12,7 @@ use anyhow::{Context, ensure};
 use clap::Parser;
 use lab::machine::Machine;
 use lab::site::Site;
-use lab::{chaos, cluster, command, conda, fixture, host, image, trial};
+use lab::{chaos, cluster, command, conda, fixture, host, image, relay, trial};
 
 use crate::launch::{BUILT, Launcher, as_root};
 
@@ -91,6 +92,9 @@ enum Task {
     /// Remove a lab when standard input closes
     #[command(hide = true)]
     Keep { name: String },
+    /// Pass what comes to the socket on standard input on to a lab's web page
+    #[command(hide = true)]
+    Relay { name: String },
 }
 
 fn standing_demo() -> anyhow::Result<Site> {
@@ -146,6 +150,8 @@ fn run(task: Task) -> anyhow::Result<()> {
             if tests {
                 host::install_packages(host::FOR_TESTS)?;
                 conda::SERVERS.ensure()?;
+                conda::CLIENTS.ensure()?;
+                host::unpack_packages(&["prometheus"])?;
             }
             if nodes {
                 host::install_packages(host::FOR_NODES)?;
@@ -154,6 +160,7 @@ fn run(task: Task) -> anyhow::Result<()> {
             }
             Ok(())
         }
+        Task::Relay { name } => relay::run(std::io::stdin().as_fd().try_clone_to_owned()?.into(), &Site::named(&name)),
         Task::Keep { name } => Site::named(&name).keep(),
     }
 }

@@ -6,6 +6,9 @@ mod codec;
 
 tonic::include_proto!("stoker.v1");
 
+/// The `.proto` files, as an encoded `FileDescriptorSet`.
+pub const DESCRIPTOR: &[u8] = tonic::include_file_descriptor_set!("descriptor");
+
 /// The name in every controller's certificate. Clients expect it, whatever address they dial.
 pub const SERVER_NAME: &str = "controller.stoker.internal";
 
@@ -43,6 +46,7 @@ opaque!(
     OutputsResponse,
     Report,
     RevokeTokenRequest,
+    SignInLink,
     Step
 );
 

@@ -147,7 +147,13 @@ impl Host for Node {
             limit: Duration::from_millis(job.timeout_ms.saturating_add(reverting)) + OVERTIME,
             lingers: job.lingers(),
         };
-        tracing::info!("starting {}: {description}", transient.unit);
+        tracing::info!(
+            stack = job.stack,
+            step = job.step,
+            unit = transient.unit,
+            "starting {}: {description}",
+            transient.unit
+        );
         self.bus.call(|systemd| async move { systemd.start_transient(transient).await }).await
     }
 

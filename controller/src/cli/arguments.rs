@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::names::{self, FeedName, NodeName, StackName, WebhookName};
+use crate::names::{self, FeedName, NodeName, OperatorName, StackName, WebhookName};
 
 /// Deploys software to Linux nodes, step by step, as systemd units.
 #[derive(Parser)]
@@ -32,6 +32,11 @@ pub enum Command {
     /// Manage the tokens with which nodes join
     #[command(subcommand)]
     Token(Token),
+    /// Manage who may use the controller, and for what
+    #[command(subcommand)]
+    Operator(Operator),
+    /// Print a link that signs a browser in to the web page, once and within 5 minutes
+    Web,
     /// Print user data that installs the agent and enrols it, with a new join token
     CloudInit(CloudInit),
     /// List the enrolled nodes
@@ -39,6 +44,17 @@ pub enum Command {
     /// Manage one node
     #[command(subcommand)]
     Node(Node),
+    /// Write a small stack to start from, and its JSON Schema for editors
+    Init {
+        #[arg(default_value = ".")]
+        folder: PathBuf,
+    },
+    /// Print the JSON Schema of the stack file
+    Schema {
+        /// That of a module.yaml
+        #[arg(long)]
+        module: bool,
+    },
     /// Validate a stack without a server. Parameters may be left unset
     Check(Deploy),
     /// Show what `deploy` would change on the live nodes, touching nothing
@@ -103,6 +119,9 @@ pub enum Command {
         /// Go on printing
         #[arg(short, long)]
         follow: bool,
+        /// Print who changed what, and who was refused
+        #[arg(long)]
+        audit: bool,
     },
     /// Manage the URLs that are told of events
     #[command(subcommand)]
@@ -154,6 +173,42 @@ pub struct Serve {
     /// How long the certificates of nodes, operators and the server are valid. Each is renewed after half of that
     #[arg(long, value_name = "T", default_value = "365d", value_parser = lifetime)]
     pub certificate_lifetime: Duration,
+    /// Serve the web page at this address, port, or both: over TLS, unless it is a loopback address [default port: 7471]
+    #[arg(long, value_name = "ADDR")]
+    pub web: Option<String>,
+    /// A PEM file with the page's certificates and key [default: one that the controller signs]
+    #[arg(long, value_name = "FILE", requires = "web")]
+    pub web_certificate: Option<PathBuf>,
+    /// Where browsers reach the page, for sign-in links [default: where it listens]
+    #[arg(long, value_name = "URL", requires = "web", value_parser = crate::server::web::url)]
+    pub web_url: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Operator {
+    /// Print a new operator's client configuration
+    Add {
+        name: OperatorName,
+        #[arg(long, value_enum)]
+        role: Role,
+        /// Confine it to the nodes with this label, and their stacks; may be repeated
+        #[arg(long, value_name = "K=V", value_parser = label)]
+        select: Vec<(String, String)>,
+    },
+    /// List the operators
+    List,
+    /// Refuse an operator from now on, and cut its open calls. For admin, the server writes a new admin.toml
+    Revoke { name: OperatorName },
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Role {
+    /// Reads, and never a secret
+    Viewer,
+    /// Also deploys and runs commands, so it is root on its nodes
+    Deployer,
+    /// Also manages tokens, operators, feeds, webhooks, labels and backups
+    Admin,
 }
 
 #[derive(Subcommand)]

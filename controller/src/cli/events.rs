@@ -5,14 +5,14 @@ use stoker_proto::{EventsRequest, Nothing, Webhook};
 
 use super::client::{Client, Outage};
 use super::{Outcome, arguments, text};
-use crate::server::event_json;
+use crate::shown::{self, event_json};
 
 /// After an outage it goes on where it was.
-pub async fn events(client: Client, follow: bool, json: bool) -> Outcome {
+pub async fn events(client: Client, follow: bool, audit: bool, json: bool) -> Outcome {
     let (mut after, mut outage) = (0, Outage::default());
     loop {
         let stream = async {
-            let mut events = client.api.clone().events(EventsRequest { after, follow }).await?.into_inner();
+            let mut events = client.api.clone().events(EventsRequest { after, follow, audit }).await?.into_inner();
             outage.over();
             while let Some(event) = events.message().await? {
                 after = event.sequence;
@@ -20,7 +20,7 @@ pub async fn events(client: Client, follow: bool, json: bool) -> Outcome {
                     true => text::escaped(&event_json(&event).to_string()),
                     false => format!(
                         "{}  {:17}  {}",
-                        text::time(event.at),
+                        shown::time(event.at),
                         event.kind,
                         text::harmless(&event.message).replace('\n', " ")
                     ),

@@ -7,7 +7,8 @@ use stoker_proto::{ExecRequest, LogsRequest};
 use super::client::{self, Client};
 use super::follow::{self, Interrupt};
 use super::progress::Progress;
-use super::{Outcome, arguments, fleet, logs, report, text};
+use super::{Outcome, arguments, fleet, logs, text};
+use crate::shown;
 
 pub async fn exec(client: Client, options: arguments::Exec, json: bool) -> Outcome {
     let request = ExecRequest {
@@ -36,14 +37,14 @@ async fn run(client: &Client, request: &ExecRequest, json: bool) -> Outcome {
 
     if json {
         let results = run.tasks.iter().map(|task| {
-            let mut result = report::task_json(task);
+            let mut result = shown::task_json(task);
             result["output"] = outputs.remove(&task.node).unwrap_or_default().into();
             result
         });
         text::print_json(&results.collect())?;
     }
     for (task, nodes) in
-        report::alike(run.tasks.iter().filter(|task| task.exit_status != Some(0)), |task| task.message.clone())
+        shown::alike(run.tasks.iter().filter(|task| task.exit_status != Some(0)), |task| task.message.clone())
     {
         text::say(format!("{}: {}", text::some_of(&nodes), text::harmless(&task.message)));
     }

@@ -8,6 +8,7 @@ use stoker_proto::{Feed, FeedFormat, FeedRequest, Nothing};
 use super::client::Client;
 use super::{Failure, Outcome, arguments, text};
 use crate::names::FeedName;
+use crate::shown;
 
 pub async fn feed(mut client: Client, command: arguments::Feed, json: bool) -> Outcome {
     let named = |name: &FeedName| FeedRequest { feed: name.to_string(), node: String::new() };
@@ -102,8 +103,8 @@ fn show(feed: &Feed, json: bool) -> Outcome {
         ("format", format_word(feed).into()),
         ("poll", poll(feed)),
         ("max random wait", span(feed.max_random_wait_ms)),
-        ("fetched", feed.fetched_at.map(text::time).unwrap_or_default()),
-        ("changed", feed.changed_at.map(text::time).unwrap_or_default()),
+        ("fetched", feed.fetched_at.map(shown::time).unwrap_or_default()),
+        ("changed", feed.changed_at.map(shown::time).unwrap_or_default()),
         ("read by", feed.stacks.join(", ")),
         ("inactive", text::harmless(&feed.inactive.join(", "))),
         ("state", state(feed)),
@@ -122,8 +123,8 @@ fn feed_json(feed: &Feed) -> Json {
         "poll": feed.poll_ms.map(span),
         "max_random_wait": span(feed.max_random_wait_ms),
         "error": Some(&feed.error).filter(|error| !error.is_empty()),
-        "fetched_at": feed.fetched_at.map(text::time),
-        "changed_at": feed.changed_at.map(text::time),
+        "fetched_at": feed.fetched_at.map(shown::time),
+        "changed_at": feed.changed_at.map(shown::time),
         "inactive": feed.inactive,
         "stacks": feed.stacks,
     })

@@ -6,6 +6,7 @@ use stoker_proto::{CreateTokenRequest, CreateTokenResponse, Node, Nothing, Revok
 use super::client::Client;
 use super::{Failure, Outcome, arguments, text};
 use crate::names::{Labels, show_labels};
+use crate::shown::{self, node_json, presence};
 
 pub async fn nodes(mut client: Client, json: bool) -> Outcome {
     let nodes = client.api.list_nodes(Nothing {}).await?.into_inner().nodes;
@@ -33,34 +34,6 @@ pub async fn nodes(mut client: Client, json: bool) -> Outcome {
     copies
         .map(|(name, address)| format!("{name}: a copy of its state dials from {address}; {advice}"))
         .try_for_each(text::print)
-}
-
-pub fn presence(node: &Node) -> &'static str {
-    if node.online { "online" } else { "offline" }
-}
-
-pub fn node_json(node: &Node) -> Json {
-    let facts = node.facts.clone().unwrap_or_default();
-    json!({
-        "name": node.name,
-        "address": facts.address,
-        "labels": node.labels,
-        "state": presence(node),
-        "copies": node.copies,
-        "facts": {
-            "addresses": facts.addresses,
-            "hostname": facts.hostname,
-            "os": facts.os,
-            "os_version": facts.os_version,
-            "architecture": facts.architecture,
-            "cpus": facts.cpus,
-            "memory": facts.memory,
-            "boot_id": facts.boot_id,
-            "agent_version": facts.agent_version,
-            "package_manager": facts.package_manager,
-            "abilities": facts.abilities,
-        },
-    })
 }
 
 /// Labels from the command line. A key that is given two values is a mistake, whichever would win.
@@ -103,7 +76,7 @@ pub async fn token(mut client: Client, command: arguments::Token, json: bool) ->
                     token.id,
                     validity(token),
                     token.used,
-                    text::time(token.expires_at),
+                    shown::time(token.expires_at),
                     show_labels(&token.labels)
                 )
             };
@@ -132,5 +105,5 @@ fn validity(token: &Token) -> &'static str {
 }
 
 fn token_json(token: &Token) -> Json {
-    json!({"id": token.id, "state": validity(token), "labels": token.labels, "uses": token.uses, "used": token.used, "expires_at": text::time(token.expires_at)})
+    json!({"id": token.id, "state": validity(token), "labels": token.labels, "uses": token.uses, "used": token.used, "expires_at": shown::time(token.expires_at)})
 }

@@ -11,6 +11,7 @@ mod exec;
 mod feeds;
 mod fleet;
 mod follow;
+mod init;
 mod logs;
 mod modules;
 mod node;
@@ -18,7 +19,9 @@ mod plan;
 mod progress;
 mod report;
 mod revert;
+mod serve;
 mod stacks;
+mod team;
 mod text;
 mod upload;
 
@@ -30,7 +33,7 @@ use tonic::{Code, Status};
 
 use self::arguments::{Arguments, Command};
 use self::client::Client;
-use crate::server;
+use crate::stack::schema;
 
 /// Twice the usual stack of a main thread, so that a template which a client could render cannot overflow the server's.
 const STACK: usize = 16 << 20;
@@ -94,24 +97,11 @@ pub fn main() -> ExitCode {
 async fn run(Arguments { config, json, command }: Arguments) -> Outcome {
     let connect = || Client::connect(config.as_deref());
     match command {
-        Command::Serve(serve) => {
-            tracing_subscriber::fmt()
-                .with_writer(std::io::stderr)
-                .without_time()
-                .with_target(false)
-                .with_max_level(tracing::Level::INFO)
-                .init();
-            let listen = server::listening(&serve.listen)
-                .map_err(|cause| Failure::BadInput(format!("--listen {}: {cause}", serve.listen)))?;
-            Ok(server::serve(server::Options {
-                state_dir: serve.state.folder(),
-                certificate_life: serve.certificate_lifetime,
-                listen,
-                advertise: serve.advertise,
-                packages: serve.packages,
-            })
-            .await?)
-        }
+        Command::Serve(options) => serve::serve(options).await,
+        Command::Operator(command) => team::operator(connect().await?, command, json).await,
+        Command::Web => team::web(connect().await?, json).await,
+        Command::Init { folder } => init::init(&folder, json),
+        Command::Schema { module } => text::print_json(&if module { schema::of_module() } else { schema::of_stack() }),
         Command::Token(command) => fleet::token(connect().await?, command, json).await,
         Command::CloudInit(options) => cloud_init::print(connect().await?, options, json).await,
         Command::Completions { shell } => {
@@ -124,7 +114,7 @@ async fn run(Arguments { config, json, command }: Arguments) -> Outcome {
         }
         Command::Nodes => fleet::nodes(connect().await?, json).await,
         Command::Node(command) => node::node(connect().await?, command, json).await,
-        Command::Events { follow } => events::events(connect().await?, follow, json).await,
+        Command::Events { follow, audit } => events::events(connect().await?, follow, audit, json).await,
         Command::Webhook(command) => events::webhook(connect().await?, command, json).await,
         Command::Feed(command) => feeds::feed(connect().await?, command, json).await,
         Command::Backup { file } => backup::backup(connect().await?, file, json).await,

@@ -6,6 +6,7 @@ use stoker_proto::{LabelRequest, NodeRequest, Nothing, ReplaceRequest};
 use super::client::Client;
 use super::{Failure, Outcome, arguments, fleet, report, stacks, text};
 use crate::names::{NodeName, show_labels};
+use crate::shown;
 
 pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> Outcome {
     match command {
@@ -74,14 +75,14 @@ async fn show(mut client: Client, name: &NodeName, json: bool) -> Outcome {
         places.extend(own.map(|own| (stack.stack, own)));
     }
     if json {
-        let mut described = fleet::node_json(&node);
-        described["stacks"] = places.iter().map(|(stack, own)| (stack.clone(), report::node_json(own))).collect();
+        let mut described = shown::node_json(&node);
+        described["stacks"] = places.iter().map(|(stack, own)| (stack.clone(), shown::member_json(own))).collect();
         return text::print_json(&described);
     }
     let facts = node.facts.clone().unwrap_or_default();
     let rows = [
         format!("name\t{name}"),
-        format!("state\t{}", fleet::presence(&node)),
+        format!("state\t{}", shown::presence(&node)),
         format!("address\t{}", facts.address),
         format!("labels\t{}", show_labels(&node.labels)),
         format!(

@@ -8,6 +8,7 @@ use stoker_proto::{Task, TaskState};
 
 use super::follow::Run;
 use super::{report, text};
+use crate::shown;
 
 const BAR: usize = 20;
 
@@ -62,24 +63,24 @@ impl Progress {
                 news(
                     run,
                     changed.iter().filter(|task| {
-                        report::is_held_up(task) || !matches!(task.state(), TaskState::Waiting | TaskState::Cancelled)
+                        shown::is_held_up(task) || !matches!(task.state(), TaskState::Waiting | TaskState::Cancelled)
                     }),
                 );
             }
-            Self::Waits => news(run, changed.iter().filter(|task| report::is_held_up(task))),
+            Self::Waits => news(run, changed.iter().filter(|task| shown::is_held_up(task))),
         }
     }
 }
 
 fn news<'a>(run: &Run, tasks: impl Iterator<Item = &'a Task>) {
-    for (task, nodes) in report::alike(tasks, |task| (task.step, task.state, task.message.clone())) {
+    for (task, nodes) in shown::alike(tasks, |task| (task.step, task.state, task.message.clone())) {
         let message =
             if task.message.is_empty() { String::new() } else { format!(": {}", text::harmless(&task.message)) };
         text::say(format!(
             "{} on {}: {}{message}",
             run.step_name(task),
             text::some_of(&nodes),
-            report::word(task.state())
+            shown::word(task.state())
         ));
     }
 }
@@ -91,7 +92,7 @@ fn picture(run: &Run, height: usize) -> Vec<String> {
         run.waits.iter().map(|wait| (false, format!("  {} {wait}", style("waiting:").for_stderr().yellow()))).collect();
     for (name, tasks) in run.by_step() {
         let over = tasks.iter().filter(|task| !matches!(task.state(), TaskState::Waiting | TaskState::Running)).count();
-        let failed = tasks.iter().any(|task| report::is_failure(task));
+        let failed = tasks.iter().any(|task| shown::is_failure(task));
         let through = over == tasks.len() && run.waits.is_empty();
         let filled = if through { BAR } else { over * BAR / tasks.len().max(1) };
         let bar = style("━".repeat(filled)).for_stderr();
@@ -101,8 +102,8 @@ fn picture(run: &Run, height: usize) -> Vec<String> {
             through && !failed,
             format!("  {name:width$}  {bar}{rest}  {over}/{}  {}", tasks.len(), report::counts(&tasks)),
         ));
-        let noteworthy = tasks.iter().copied().filter(|task| report::is_held_up(task) || report::is_failure(task));
-        for (task, nodes) in report::alike(noteworthy, |task| task.message.clone()).into_iter().take(3) {
+        let noteworthy = tasks.iter().copied().filter(|task| shown::is_held_up(task) || shown::is_failure(task));
+        for (task, nodes) in shown::alike(noteworthy, |task| task.message.clone()).into_iter().take(3) {
             let message = text::harmless(&task.message).replace('\n', " ");
             lines.push((false, format!("    {}: {message}", style(text::some_of(&nodes)).for_stderr().yellow())));
         }

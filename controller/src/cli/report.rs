@@ -1,8 +1,5 @@
 //! Puts a run into words, or into JSON.
 
-use std::collections::HashMap;
-use std::hash::Hash;
-
 use console::style;
 use serde_json::{Value as Json, json};
 use stoker_proto::stack_node_list::Node;
@@ -10,49 +7,12 @@ use stoker_proto::{Cause, RunState, RunSummary, Task, TaskState, stack_node_list
 
 use super::follow::Run;
 use super::text;
+use crate::shown::{self, alike, gather, is_failure, is_held_up, member_json, summary_json, task_json, word};
 
 /// How many different failures are shown in full.
 const FAILURES_SHOWN: usize = 10;
 
 const MEMBERS_SHOWN: usize = 30;
-
-pub fn word(state: TaskState) -> String {
-    state.as_str_name().trim_start_matches("TASK_STATE_").to_lowercase()
-}
-
-pub fn run_word(state: RunState) -> String {
-    state.as_str_name().trim_start_matches("RUN_STATE_").to_lowercase()
-}
-
-pub fn is_failure(task: &Task) -> bool {
-    matches!(task.state(), TaskState::Failed | TaskState::Interrupted)
-}
-
-/// It waits for something other than its own node's earlier steps.
-pub fn is_held_up(task: &Task) -> bool {
-    matches!(task.state(), TaskState::Waiting | TaskState::Running) && !task.queued && !task.message.is_empty()
-}
-
-/// Gathers the tasks that have the same key: the first of each kind, with the nodes of them all.
-pub fn alike<'a, K: Eq + Hash>(
-    tasks: impl Iterator<Item = &'a Task>,
-    key: impl Fn(&Task) -> K,
-) -> Vec<(&'a Task, Vec<&'a str>)> {
-    gather(tasks.map(|task| (key(task), task, task.node.as_str())))
-}
-
-/// Takes keys, items and nodes.
-fn gather<'a, K: Eq + Hash, T>(items: impl Iterator<Item = (K, T, &'a str)>) -> Vec<(T, Vec<&'a str>)> {
-    let (mut kinds, mut positions) = (Vec::<(T, Vec<&str>)>::new(), HashMap::new());
-    for (key, item, node) in items {
-        let position = *positions.entry(key).or_insert(kinds.len());
-        match kinds.get_mut(position) {
-            Some((_, nodes)) => nodes.push(node),
-            None => kinds.push((item, vec![node])),
-        }
-    }
-    kinds
-}
 
 /// Such as "2 changed, 1 running".
 pub fn counts(tasks: &[&Task]) -> String {
@@ -67,10 +27,6 @@ pub fn counts(tasks: &[&Task]) -> String {
         .filter_map(count)
         .collect::<Vec<_>>()
         .join(", ")
-}
-
-pub fn cause_word(cause: Cause) -> String {
-    cause.as_str_name().trim_start_matches("CAUSE_").to_lowercase()
 }
 
 /// Names the run as the subject of a sentence.
@@ -147,7 +103,7 @@ pub fn member_cells(node: &Node) -> String {
         "" => String::new(),
         health => format!(
             "{health}\tsince {}\t{}",
-            text::time(node.since),
+            shown::time(node.since),
             text::harmless(&node.trouble).replace(['\n', '\t'], " ")
         ),
     };
@@ -165,26 +121,8 @@ pub fn members(nodes: &[Node]) -> String {
     [table].into_iter().chain(rest).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
-pub fn node_json(node: &Node) -> Json {
-    let step = |step: &stack_node_list::Step| json!({"name": step.name, "revision": step.revision, "succeeded": step.succeeded});
-    let health = Some(&node.health).filter(|health| !health.is_empty());
-    json!({
-        "name": node.name,
-        "state": if node.online { "online" } else { "offline" },
-        "groups": node.groups,
-        "health": health,
-        "since": health.map(|_| text::time(node.since)),
-        "trouble": node.trouble,
-        "replaced": node.replaced,
-        "behind": node.behind,
-        "ahead": node.ahead,
-        "drift": node.drift,
-        "steps": node.steps.iter().map(step).collect::<Json>(),
-    })
-}
-
 pub fn nodes_json(nodes: &[Node]) -> Json {
-    nodes.iter().map(node_json).collect()
+    nodes.iter().map(member_json).collect()
 }
 
 /// Each step with its counts, and what its tasks wait for.
@@ -264,37 +202,6 @@ pub fn verdict(run: &Run) -> String {
         text::harmless(&summary.message)
     };
     format!("{name} {}{}{detail}", state.bold(), if detail.is_empty() { "" } else { ": " })
-}
-
-pub fn summary_json(summary: &RunSummary) -> Json {
-    json!({
-        "stack": summary.stack,
-        "revision": summary.revision,
-        "run": summary.id,
-        "state": run_word(summary.state()),
-        "cause": cause_word(summary.cause()),
-        "what": summary.what,
-        "rolled_back_by": Some(&summary.rolled_back_by).filter(|run| !run.is_empty()),
-        "continued_by": Some(&summary.continued_by).filter(|run| !run.is_empty()),
-        "message": summary.message,
-        "operator": summary.operator,
-        "started_at": text::time(summary.started_at),
-        "ended_at": summary.ended_at.map(text::time),
-    })
-}
-
-pub fn task_json(task: &Task) -> Json {
-    json!({
-        "node": task.node,
-        "state": word(task.state()),
-        "message": task.message,
-        "attempts": task.attempt,
-        "exit_status": task.exit_status,
-        "signal": task.signal,
-        "tail": task.tail,
-        "started_at": task.started_at.map(text::time),
-        "ended_at": task.ended_at.map(text::time),
-    })
 }
 
 pub fn json(run: &Run) -> Json {

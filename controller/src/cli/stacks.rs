@@ -7,6 +7,7 @@ use super::client::{self, Client};
 use super::follow::{self, Interrupt};
 use super::progress::Progress;
 use super::{Failure, Outcome, report, text};
+use crate::shown;
 
 const PAUSED: &str = "Until a deploy or a rollback succeeds, nothing is done unasked: no node joins, is replaced or catches up, no feed is taken in, and no drift is repaired.";
 
@@ -52,7 +53,7 @@ fn list(stacks: &[stack_list::Stack], json: bool) -> Outcome {
     let run = |stack: &stack_list::Stack| stack.last_run.clone().unwrap_or_default();
     if json {
         let describe = |stack: &stack_list::Stack| {
-            let mut described = report::summary_json(&run(stack));
+            let mut described = shown::summary_json(&run(stack));
             (described["drifted"], described["behind"]) = (stack.drifted.into(), stack.behind.into());
             (described["failing"], described["paused"]) = (stack.failing.into(), stack.paused.into());
             described
@@ -75,14 +76,14 @@ const RUN_COLUMNS: &str = "REVISION\tACTION\tOUTCOME\tSTARTED\tBY";
 
 fn run_cells(run: &RunSummary) -> String {
     let revision = if run.revision == 0 { "-".into() } else { run.revision.to_string() };
-    let words = format!("{}\t{}", report::cause_word(run.cause()), report::run_word(run.state())).replace('_', " ");
-    format!("{revision}\t{words}\t{}\t{}", text::time(run.started_at), run.operator)
+    let words = format!("{}\t{}", shown::cause_word(run.cause()), shown::run_word(run.state())).replace('_', " ");
+    format!("{revision}\t{words}\t{}\t{}", shown::time(run.started_at), run.operator)
 }
 
 pub async fn history(mut client: Client, stack: String, json: bool) -> Outcome {
     let runs = client.api.history(StackRequest { stack }).await?.into_inner().runs;
     if json {
-        return text::print_json(&runs.iter().map(report::summary_json).collect());
+        return text::print_json(&runs.iter().map(shown::summary_json).collect());
     }
     let row = |run: &RunSummary| {
         let what: Vec<_> = [&run.what, &run.message]

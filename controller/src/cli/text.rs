@@ -1,7 +1,7 @@
 //! Getting text onto the operator's screen.
 
 use std::io::{IsTerminal, Write};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use super::{Failure, Outcome};
 pub use crate::server::wall_clock as now;
@@ -64,13 +64,6 @@ pub fn table(rows: impl IntoIterator<Item = String>) -> String {
     let lined_up =
         rows.into_iter().try_for_each(|row| writeln!(table, "{row}")).ok().and_then(|()| table.into_inner().ok());
     String::from_utf8_lossy(&lined_up.unwrap_or_default()).lines().map(str::trim_end).collect::<Vec<_>>().join("\n")
-}
-
-/// RFC 3339, in UTC.
-pub fn time(milliseconds: i64) -> String {
-    let latest = 253_402_300_799_000;
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(milliseconds.clamp(0, latest).unsigned_abs()))
-        .to_string()
 }
 
 pub fn span(milliseconds: i64) -> String {

@@ -1,4 +1,4 @@
-//! What has happened to the fleet, and the webhooks that are told.
+//! What has happened to the fleet, the audit of who asked for what, and the webhooks that are told.
 
 use std::collections::BTreeMap;
 
@@ -6,10 +6,18 @@ use serde::{Deserialize, Serialize};
 
 use super::records::Record;
 use super::{Refusal, Scheduler, World};
-use crate::names::WebhookName;
+use crate::names::{Labels, WebhookName};
 use crate::problem::suggestion;
 
-pub const KINDS: [&str; 14] = [
+/// The audit's kinds: a change that was made, an operator's call that was refused, and anybody else's.
+pub const DONE: &str = "audit.done";
+pub const REFUSED: &str = "audit.refused";
+pub const TURNED_AWAY: &str = "audit.turned_away";
+
+pub const KINDS: [&str; 17] = [
+    DONE,
+    REFUSED,
+    TURNED_AWAY,
     "node.enrolled",
     "node.labelled",
     "node.removed",
@@ -33,16 +41,25 @@ pub struct Event {
     pub kind: String,
     pub message: String,
     pub about: BTreeMap<String, String>,
+    /// That of its stack, or else its node's labels.
+    #[serde(default)]
+    pub scope: Labels,
+}
+
+impl Event {
+    pub fn is_audit(&self) -> bool {
+        covers("audit", &self.kind)
+    }
 }
 
 /// What an event is about, such as its `node`.
-pub(super) type About<'a> = &'a [(&'static str, &'a str)];
+pub type About<'a> = &'a [(&'static str, &'a str)];
 
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Webhook {
     pub name: WebhookName,
     pub url: String,
-    /// Each a kind, or the part of one before its dot. Empty for all.
+    /// Each a kind, or the part of one before its dot. Empty for all but the audit.
     pub kinds: Vec<String>,
     /// Random, so it also tells this webhook from an earlier one of its name.
     pub key: Vec<u8>,
@@ -64,7 +81,7 @@ fn covers(wanted: &str, kind: &str) -> bool {
 
 impl Webhook {
     pub fn wants(&self, event: &Event) -> bool {
-        self.kinds.is_empty() || self.kinds.iter().any(|wanted| covers(wanted, &event.kind))
+        (self.kinds.is_empty() && !event.is_audit()) || self.kinds.iter().any(|wanted| covers(wanted, &event.kind))
     }
 }
 
@@ -72,18 +89,27 @@ impl World {
     pub(super) fn emit(&mut self, kind: &'static str, about: About, message: String) {
         debug_assert!(KINDS.contains(&kind));
         self.last_event += 1;
-        let about = about.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+        let about: BTreeMap<_, _> = about.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+        let scope = match (about.get("stack"), about.get("node")) {
+            (Some(stack), _) => self.stacks.get(&**stack).map(|stack| stack.record.scope.clone()),
+            (None, node) => node.and_then(|node| self.fleet.node(node)).map(|node| node.record.labels.clone()),
+        };
         self.store(Record::Event(Event {
             sequence: self.last_event,
             at: self.now.wall,
             kind: kind.into(),
             message,
             about,
+            scope: scope.unwrap_or_default(),
         }));
     }
 }
 
 impl Scheduler {
+    pub fn audit(&mut self, kind: &'static str, about: About, message: String) {
+        self.world.emit(kind, about, message);
+    }
+
     pub fn last_event(&self) -> i64 {
         self.world.last_event
     }

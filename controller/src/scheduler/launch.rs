@@ -8,7 +8,7 @@ use super::records::{Cause, Record, Revision, RevisionRecord, RunRecord, Seats, 
 use super::run::{self, Run};
 use super::stack::Stack;
 use super::unasked::Wish;
-use super::{Refusal, Scheduler, seating, status};
+use super::{Reach, Refusal, Scheduler, reach, seating, status, team};
 use crate::digest;
 use crate::names::{NodeName, RunId, StackName};
 use crate::plan::Plan;
@@ -21,6 +21,7 @@ const RIGHT_OF_WAY: Duration = Duration::from_secs(10);
 pub struct Order {
     pub id: RunId,
     pub operator: String,
+    pub reach: Reach,
     pub timeout: Option<Duration>,
     pub skip_offline: bool,
     /// Steps that have `undo` or `once` may be dropped.
@@ -36,6 +37,7 @@ impl Order {
         Self {
             id,
             operator,
+            reach: Reach::default(),
             timeout: None,
             skip_offline: false,
             allow_removal: false,
@@ -47,7 +49,7 @@ impl Order {
     /// One that the controller gives itself. Its id follows from the run before, so it takes no randomness.
     pub(super) fn following(before: &RunId, what: String) -> Self {
         let id = digest::of(before.to_string())[..12].parse().unwrap_or_else(|_| before.clone());
-        Self { what, allow_removal: true, ..Self::new(id, "stoker".into()) }
+        Self { what, allow_removal: true, ..Self::new(id, team::UNASKED.into()) }
     }
 }
 
@@ -70,6 +72,7 @@ impl Scheduler {
         plan: Plan,
         roll_back: bool,
     ) -> Result<(), Refusal> {
+        order.reach.may_deploy(&plan)?;
         if self.is_under_way(&order, &name)? {
             return Ok(());
         }
@@ -114,6 +117,7 @@ impl Scheduler {
 
     /// A deployment of an earlier revision, whose plan this is.
     pub fn rollback(&mut self, order: Order, name: &StackName, revision: u32, plan: Plan) -> Result<(), Refusal> {
+        order.reach.may_deploy(&plan)?;
         if self.is_under_way(&order, name)? {
             return Ok(());
         }
@@ -133,8 +137,11 @@ impl Scheduler {
 
     pub fn exec(&mut self, order: Order, subject: Subject, plan: Plan) -> Result<(), Refusal> {
         if !self.runs.contains_key(&order.id) {
+            order.reach.may_deploy(&plan)?;
             let ids = plan.steps.iter().map(|step| step.name.to_string()).collect();
-            let run = Run::accept(self.run_record(order, subject, ids), plan, None, &self.world);
+            let record =
+                RunRecord { scope: reach::scope(&plan).unwrap_or_default(), ..self.run_record(order, subject, ids) };
+            let run = Run::accept(record, plan, None, &self.world);
             self.start(
                 run.map_err(|_| {
                     Refusal::Invalid("no enrolled node is selected; `controller nodes` lists them".into())
@@ -146,6 +153,8 @@ impl Scheduler {
 
     /// Lays out what [`Self::deploy`] would run, and changes nothing.
     pub fn preview(&self, order: Order, name: StackName, plan: Plan) -> Result<Preview, Refusal> {
+        order.reach.may_deploy(&plan)?;
+        self.may_change(&order.reach, &name)?;
         let fresh = Stack::new(name.clone(), order.id.clone());
         let stack = self.world.stacks.get(&name).filter(|stack| !stack.is_gone()).unwrap_or(&fresh);
         let (ids, allow_removal) = (stack.name_steps(&plan), order.allow_removal);
@@ -167,8 +176,9 @@ impl Scheduler {
         ))
     }
 
-    /// A stack has one run at a time. Tells whether this very order is that run.
+    /// A stack has one run at a time. Tells whether this very order is that run, if the order may be given at all.
     fn is_under_way(&mut self, order: &Order, name: &StackName) -> Result<bool, Refusal> {
+        self.may_change(&order.reach, name)?;
         let Some(stack) = self.world.stacks.get_mut(name) else { return Ok(false) };
         let Some(run) = self.runs.get_mut(&stack.record.last_run) else { return Ok(false) };
         let RunRecord { id, operator, subject, .. } = run.record().clone();
@@ -236,7 +246,14 @@ impl Scheduler {
             None => (None, self.shift(&order, &plan, stack)?),
         };
         let subject = Subject::Stack { name: name.clone(), revision, cause };
-        let record = RunRecord { members, shift: shift.clone(), ..self.run_record(order, subject, ids.clone()) };
+        let inherited = if self.is_free(stack) { &order.reach.0 } else { &stack.record.scope };
+        let scope = reach::scope(&plan).unwrap_or_else(|| inherited.clone());
+        let record = RunRecord {
+            members,
+            shift: shift.clone(),
+            scope: scope.clone(),
+            ..self.run_record(order, subject, ids.clone())
+        };
         let run = Run::accept(record, plan.clone(), Some(stack), &self.world)?;
 
         plan.secrets.iter().for_each(|secret| self.world.keep_secret(secret.clone()));
@@ -247,7 +264,7 @@ impl Scheduler {
             stack.record.ids.extend(plan.steps.iter().map(|step| step.name.clone()).zip(ids));
             stack.record.steady &= unasked;
             (stack.record.standing.dismissed, stack.record.standing.feeds) = (shift.dismissed, shift.feeds);
-            (stack.record.current, stack.record.last_run) = (revision, id);
+            (stack.record.current, stack.record.last_run, stack.record.scope) = (revision, id, scope);
             if revision == 0 {
                 stack.record.trail.clear();
                 stack.record.standing.notices.clear();
@@ -302,6 +319,7 @@ impl Scheduler {
             rolled_back_by: None,
             continued_by: None,
             shift: Shift::default(),
+            scope: Default::default(),
         }
     }
 

@@ -21,11 +21,13 @@ mod pauses;
 mod placing;
 pub mod preview;
 mod progress;
+mod reach;
 pub mod records;
 mod run;
 mod seating;
 mod stack;
 pub mod status;
+pub mod team;
 mod unasked;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -39,11 +41,13 @@ use self::feeds::Feed;
 pub use self::fleet::{Applicant, Fleet, Node};
 use self::health::Condition;
 pub use self::launch::Order;
+pub use self::reach::Reach;
 use self::records::{
     AttemptKey, NodeRecord, Placement, Record, RunRecord, StackRecord, TaskRecord, TokenRecord, Verdict,
 };
 use self::run::Run;
 pub use self::stack::Stack;
+use self::team::{Operator, Team};
 use crate::feed::Document;
 use crate::names::{FeedName, GroupName, NodeName, RunId, StackName, WebhookName, show_labels};
 use crate::plan::{Member, Plan, SHORTEST_SECRET, Secret};
@@ -110,6 +114,7 @@ pub struct Snapshot {
     pub open: Vec<(AttemptKey, OpenAttempt)>,
     pub secrets: Vec<Secret>,
     pub conditions: Vec<(StackName, NodeName, Condition)>,
+    pub operators: Vec<Operator>,
     pub webhooks: Vec<Webhook>,
     pub feeds: Vec<Feed>,
     pub documents: Vec<Document>,
@@ -150,6 +155,7 @@ struct World {
     disrupted: HashMap<NodeName, HashSet<(RunId, usize)>>,
     /// Every secret that there has been: an old one may be in an old log, or still on a node.
     secrets: HashSet<Secret>,
+    team: Arc<Team>,
     webhooks: BTreeMap<WebhookName, Webhook>,
     feeds: BTreeMap<FeedName, Feed>,
     /// By digest: the feeds' last good ones, and those that stacks are at.
@@ -204,6 +210,7 @@ impl Scheduler {
             open: snapshot.open.into_iter().collect(),
             disrupted: HashMap::new(),
             secrets: snapshot.secrets.into_iter().collect(),
+            team: Arc::new(Team::new(snapshot.operators)),
             webhooks: snapshot.webhooks.into_iter().map(|webhook| (webhook.name.clone(), webhook)).collect(),
             feeds: snapshot.feeds.into_iter().map(|feed| (feed.name.clone(), feed)).collect(),
             documents: snapshot.documents.into_iter().map(|document| (document.digest(), Arc::new(document))).collect(),
@@ -244,13 +251,14 @@ impl Scheduler {
     }
 
     pub fn stack(&self, name: &str) -> Result<&Stack, Refusal> {
-        let unknown = || {
-            format!(
-                "there is no stack {name}{}",
-                crate::problem::suggestion(name, self.world.stacks.keys().map(|name| &**name))
-            )
-        };
-        self.world.stacks.get(name).ok_or_else(|| Refusal::Unknown(unknown()))
+        self.stack_in(&Reach::default(), name)
+    }
+
+    pub fn stack_in(&self, reach: &Reach, name: &str) -> Result<&Stack, Refusal> {
+        let seen = self.stacks().filter(|stack| reach.covers(&stack.record.scope)).map(|stack| &*stack.record.name);
+        let unknown =
+            || Refusal::Unknown(format!("there is no stack {name}{}", crate::problem::suggestion(name, seen)));
+        reach.sees_stack(self.world.stacks.get(name).ok_or_else(unknown)?)
     }
 
     /// One member of each of a stack's groups.
@@ -296,6 +304,10 @@ impl Scheduler {
         }
         self.each_run(Run::form_groups);
         Ok(())
+    }
+
+    pub fn running(&self) -> usize {
+        self.runs.len()
     }
 
     pub fn is_running(&self, run: &RunId) -> bool {

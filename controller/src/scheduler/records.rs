@@ -12,6 +12,7 @@ use super::claims::Claim;
 use super::events::{Event, Webhook};
 use super::feeds::Feed;
 use super::health::Condition;
+use super::team::Operator;
 use crate::feed::Document;
 use crate::names::{FeedName, GroupName, Labels, NodeName, RunId, StackName, StepName, WebhookName};
 use crate::plan::{Facts, Members, Outputs, Secret, StackOutput};
@@ -52,6 +53,7 @@ pub enum Record {
     Event(Event),
     /// In each of these, `None` deletes.
     Condition(StackName, NodeName, Option<Condition>),
+    Operator(String, Option<Operator>),
     Webhook(WebhookName, Option<Webhook>),
     Feed(FeedName, Option<Feed>),
     /// By its digest.
@@ -142,6 +144,9 @@ pub struct StackRecord {
     pub outputs: Option<Vec<StackOutput>>,
     #[serde(default)]
     pub standing: Standing,
+    /// That of its last run.
+    #[serde(default)]
+    pub scope: Labels,
 }
 
 /// What a stack's unasked runs go by.
@@ -287,6 +292,9 @@ pub struct RunRecord {
     pub continued_by: Option<RunId>,
     #[serde(default)]
     pub shift: Shift,
+    /// The labels that all of its groups select. It decides which confined operators see the run.
+    #[serde(default)]
+    pub scope: Labels,
 }
 
 /// What a run changes apart from the revision.

@@ -62,6 +62,7 @@ impl Stack {
             last_run: first_run,
             outputs: None,
             standing: Standing::default(),
+            scope: Default::default(),
         })
     }
 

@@ -7,7 +7,7 @@ use stoker_proto::{RunState, RunStatus, RunSummary, StackNodeList, stack_node_li
 use super::layout::TaskId;
 use super::records::{Cause, Placement, RunRecord, Subject, TaskRecord, TaskState, Verdict};
 use super::run::{Phase, Run};
-use super::{Fleet, Refusal, Scheduler, Stack};
+use super::{Fleet, Reach, Refusal, Scheduler, Stack};
 use crate::names::{NodeName, RunId};
 
 impl Scheduler {
@@ -28,8 +28,8 @@ impl Scheduler {
         })
     }
 
-    pub fn stack_nodes(&self, name: &str) -> Result<StackNodeList, Refusal> {
-        let stack = self.stack(name)?;
+    pub fn stack_nodes(&self, reach: &Reach, name: &str) -> Result<StackNodeList, Refusal> {
+        let stack = self.stack_in(reach, name)?;
         let paused = stack.is_paused() && !self.is_running(&stack.record.last_run);
         Ok(StackNodeList {
             nodes: nodes(stack, self.fleet()),
@@ -163,20 +163,10 @@ pub fn summary(record: &RunRecord) -> RunSummary {
 }
 
 fn show(step: u32, node: &NodeName, task: &TaskRecord) -> stoker_proto::Task {
-    let state = match task.state {
-        TaskState::Waiting => stoker_proto::TaskState::Waiting,
-        TaskState::Running => stoker_proto::TaskState::Running,
-        TaskState::Changed => stoker_proto::TaskState::Changed,
-        TaskState::Unchanged => stoker_proto::TaskState::Unchanged,
-        TaskState::Skipped => stoker_proto::TaskState::Skipped,
-        TaskState::Failed => stoker_proto::TaskState::Failed,
-        TaskState::Interrupted => stoker_proto::TaskState::Interrupted,
-        TaskState::Cancelled => stoker_proto::TaskState::Cancelled,
-    };
     stoker_proto::Task {
         step,
         node: node.to_string(),
-        state: state.into(),
+        state: stoker_proto::TaskState::from(task.state).into(),
         message: task.message.clone(),
         attempt: task.attempts,
         exit_status: task.exit_status,
@@ -185,5 +175,20 @@ fn show(step: u32, node: &NodeName, task: &TaskRecord) -> stoker_proto::Task {
         started_at: task.started_at,
         ended_at: task.ended_at,
         queued: false,
+    }
+}
+
+impl From<TaskState> for stoker_proto::TaskState {
+    fn from(state: TaskState) -> Self {
+        match state {
+            TaskState::Waiting => Self::Waiting,
+            TaskState::Running => Self::Running,
+            TaskState::Changed => Self::Changed,
+            TaskState::Unchanged => Self::Unchanged,
+            TaskState::Skipped => Self::Skipped,
+            TaskState::Failed => Self::Failed,
+            TaskState::Interrupted => Self::Interrupted,
+            TaskState::Cancelled => Self::Cancelled,
+        }
     }
 }

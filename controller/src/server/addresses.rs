@@ -4,10 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use nix::net::if_::InterfaceFlags;
 
-use crate::config::PORT;
-
-/// Reads `--listen`: an address, a port, or both. Without an address, IPv6 and IPv4 if there is IPv6.
-pub fn listening(text: &str) -> Result<Vec<SocketAddr>, String> {
+/// Reads `--listen` or `--web`: an address, a port, or both. Without an address, IPv6 and IPv4 if there is IPv6.
+pub fn listening(text: &str, usual_port: u16) -> Result<Vec<SocketAddr>, String> {
     if let Ok(port) = text
         .trim_start_matches(':')
         .parse::<u16>()
@@ -17,7 +15,7 @@ pub fn listening(text: &str) -> Result<Vec<SocketAddr>, String> {
         return Ok(vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]);
     }
     let (host, port) = advertised(text)?;
-    let found = (host.trim_matches(['[', ']']), port.unwrap_or(PORT)).to_socket_addrs();
+    let found = (host.trim_matches(['[', ']']), port.unwrap_or(usual_port)).to_socket_addrs();
     found.map(Iterator::collect).map_err(|error| error.to_string())
 }
 
@@ -79,7 +77,7 @@ mod tests {
 
     #[test]
     fn addresses_are_read_as_people_type_them() {
-        let first = |text| listening(text).unwrap()[0].to_string();
+        let first = |text| listening(text, 7470).unwrap()[0].to_string();
         assert_eq!(
             ["9000", ":9000", "127.0.0.1", "127.0.0.1:9000", "::1", "[::1]:9000"].map(first),
             ["[::]:9000", "[::]:9000", "127.0.0.1:7470", "127.0.0.1:9000", "[::1]:7470", "[::1]:9000"]

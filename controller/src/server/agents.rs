@@ -33,12 +33,14 @@ impl Api {
         outbox: &Outbox,
     ) {
         let mut looks = tokio::time::interval(self.authority.between_looks());
+        let mut _counted = self.tally.count_certificate(caller.expires);
         loop {
             tokio::select! {
                 biased;
                 _ = looks.tick() => {
                     if self.authority.is_due(caller.expires) && let Ok(pem) = self.authority.renew(&caller).map_err(internal) {
                         caller = Caller::of_pem(&pem).unwrap_or(caller);
+                        _counted = self.tally.count_certificate(caller.expires);
                         drop(outbox.send(Ok(to_agent::Message::Certificate(pem).into())));
                     }
                 }
@@ -77,7 +79,7 @@ impl Agent for Api {
                 Err(refusal) => drop(outbox.send(Err(refusal))),
                 Ok(()) => {
                     api.serve_stream(&node, caller, incoming, &outbox).await;
-                    tracing::info!("the stream of {node} has ended");
+                    tracing::info!(node = &*node, "the stream of {node} has ended");
                 }
             }
             // A node that is well may be silent until it is pinged. This has its effect even if its batch cannot be stored.
@@ -102,7 +104,7 @@ impl Agent for Api {
     async fn leave(&self, request: Request<Facts>) -> Result<Response<Nothing>, Status> {
         let ((node, caller), facts) = (node(&request)?, request.into_inner());
         self.engine.remove(node.clone(), move |scheduler, node| scheduler.leave(node, &caller.key, facts)).await?;
-        tracing::info!("{node} has left");
+        tracing::info!(node = &*node, "{node} has left");
         Ok(Response::new(Nothing {}))
     }
 

@@ -17,12 +17,12 @@ const SKEW: Duration = Duration::hours(1);
 const AUTHORITY_LIFE: Duration = Duration::days(30 * 365);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
+pub enum Party {
     Node,
     Operator,
 }
 
-impl Role {
+impl Party {
     /// The subject's organisational unit.
     pub fn word(self) -> &'static str {
         match self {
@@ -35,8 +35,10 @@ impl Role {
 /// Who is calling, by a certificate that the handshake has verified.
 #[derive(Clone, Debug)]
 pub struct Caller {
-    pub role: Role,
+    pub party: Party,
     pub name: String,
+    /// As in an operator's record. It is the subject's organisation.
+    pub id: String,
     /// The digest of the public key.
     pub key: String,
     pub issued: OffsetDateTime,
@@ -49,8 +51,9 @@ impl Caller {
         let (_, certificate) = X509Certificate::from_der(certificate).ok()?;
         let unit = certificate.subject().iter_organizational_unit().next()?.as_str().ok()?;
         Some(Self {
-            role: [Role::Node, Role::Operator].into_iter().find(|role| role.word() == unit)?,
+            party: [Party::Node, Party::Operator].into_iter().find(|party| party.word() == unit)?,
             name: certificate.subject().iter_common_name().next()?.as_str().ok()?.into(),
+            id: certificate.subject().iter_organization().filter_map(|id| id.as_str().ok()).collect(),
             key: digest::of(&certificate.public_key().subject_public_key.data),
             issued: certificate.validity().not_before.to_datetime().checked_add(SKEW)?,
             expires: certificate.validity().not_after.to_datetime(),
@@ -71,6 +74,7 @@ pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     pub certificate: CertificateDer<'static>,
     pub pem: String,
+    pub expires: OffsetDateTime,
     /// Of the certificates that it signs.
     life: Duration,
 }
@@ -90,6 +94,7 @@ impl Authority {
         let certificate = CertificateDer::from_pem_slice(pem.as_bytes())?;
         Ok(Self {
             issuer: Issuer::from_ca_cert_der(&certificate, KeyPair::from_pem(key)?)?,
+            expires: X509Certificate::from_der(&certificate)?.1.validity().not_after.to_datetime(),
             certificate,
             pem: pem.into(),
             life: life.try_into()?,
@@ -101,15 +106,18 @@ impl Authority {
     }
 
     /// A client's certificate. It cannot serve, so no node can pose as the controller.
-    pub fn certify(&self, role: Role, name: &str, key: &impl PublicKeyData) -> anyhow::Result<String> {
+    pub fn certify(&self, party: Party, name: &str, id: &str, key: &impl PublicKeyData) -> anyhow::Result<String> {
         let mut params = params(name, self.life, Vec::new())?;
-        params.distinguished_name.push(DnType::OrganizationalUnitName, role.word());
+        params.distinguished_name.push(DnType::OrganizationalUnitName, party.word());
+        if !id.is_empty() {
+            params.distinguished_name.push(DnType::OrganizationName, id);
+        }
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         Ok(params.signed_by(key, &self.issuer)?.pem())
     }
 
     pub fn renew(&self, caller: &Caller) -> anyhow::Result<String> {
-        self.certify(caller.role, &caller.name, &SubjectPublicKeyInfo::from_der(&caller.public_key)?)
+        self.certify(caller.party, &caller.name, &caller.id, &SubjectPublicKeyInfo::from_der(&caller.public_key)?)
     }
 
     /// Whether half of a certificate's life is over, or it has more left than a new one, as after the clock was set back.

@@ -12,6 +12,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tonic::Status;
 
+use super::bulletin::Bulletin;
+use super::metrics::Tally;
 use super::plans;
 use crate::names::{NodeName, RunId};
 use crate::scheduler::{Now, Refusal, Scheduler};
@@ -37,6 +39,7 @@ pub type Outbox = mpsc::UnboundedSender<Result<Box<to_agent::Message>, Status>>;
 pub struct Engine {
     events: mpsc::Sender<Event>,
     changes: watch::Receiver<()>,
+    bulletin: Bulletin,
 }
 
 struct State {
@@ -109,12 +112,21 @@ impl State {
 }
 
 impl Engine {
-    pub async fn start(store: Store) -> anyhow::Result<(Self, JoinHandle<anyhow::Result<()>>)> {
+    pub async fn start(store: Store, tally: Tally) -> anyhow::Result<(Self, JoinHandle<anyhow::Result<()>>)> {
         let epoch = Instant::now();
         let scheduler = plans::restore(&store, now(epoch)).await?;
         let (events, inbox) = mpsc::channel(BATCH * 2);
         let (changed, changes) = watch::channel(());
-        Ok((Self { events, changes }, tokio::spawn(drive(State::new(scheduler), inbox, changed, store, epoch))))
+        let bulletin = Bulletin::new(&scheduler);
+        let audience = Audience { changed, bulletin: bulletin.clone(), tally };
+        Ok((
+            Self { events, changes, bulletin },
+            tokio::spawn(drive(State::new(scheduler), inbox, audience, store, epoch)),
+        ))
+    }
+
+    pub fn bulletin(&self) -> &Bulletin {
+        &self.bulletin
     }
 
     /// Wakes when a run's state or logs may have changed.
@@ -265,10 +277,17 @@ impl Engine {
     }
 }
 
+/// Who hears of commits.
+struct Audience {
+    changed: watch::Sender<()>,
+    bulletin: Bulletin,
+    tally: Tally,
+}
+
 async fn drive(
     mut state: State,
     mut inbox: mpsc::Receiver<Event>,
-    changed: watch::Sender<()>,
+    Audience { changed, bulletin, tally }: Audience,
     store: Store,
     epoch: Instant,
 ) -> anyhow::Result<()> {
@@ -297,14 +316,19 @@ async fn drive(
             state.collect_effects();
         }
 
-        let stored = store.commit(&std::mem::take(&mut state.records)).await.map_err(super::internal);
+        let records = std::mem::take(&mut state.records);
+        let stored = store.commit(&records).await.map_err(super::internal);
         match &stored {
-            Ok(()) => state.outgoing.drain(..).for_each(|(stream, message)| drop(stream.send(Ok(message)))),
+            Ok(()) => {
+                state.outgoing.drain(..).for_each(|(stream, message)| drop(stream.send(Ok(message))));
+                tally.count(&records);
+            }
             Err(cause) => {
                 state.stall(plans::restore(&store, now(epoch)).await?, cause.clone());
                 tried = Instant::now();
             }
         }
+        bulletin.post(&state.scheduler, state.stalled.is_none());
         answers.into_iter().for_each(|answer| answer(stored.clone()));
         if std::mem::take(&mut state.changed) {
             changed.send_replace(());

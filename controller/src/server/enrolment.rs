@@ -9,8 +9,8 @@ use stoker_proto::enrolment_server::Enrolment;
 use stoker_proto::{EnrolRequest, EnrolResponse};
 use tonic::{Request, Response, Status};
 
-use super::authority::{Role, requested_key};
-use super::{Api, internal, invalid, tls};
+use super::authority::{Party, requested_key};
+use super::{Api, internal, invalid, listener, tls};
 use crate::digest;
 use crate::names::NodeName;
 use crate::scheduler::Applicant;
@@ -26,7 +26,7 @@ pub fn limiter() -> DefaultKeyedRateLimiter<IpAddr> {
 #[tonic::async_trait]
 impl Enrolment for Api {
     async fn enrol(&self, request: Request<EnrolRequest>) -> Result<Response<EnrolResponse>, Status> {
-        if self.enrolments.check_key(&tls::peer(&request)?.origin).is_err() {
+        if self.enrolments.check_key(&listener::origin(tls::peer(&request)?.address)).is_err() {
             return Err(Status::resource_exhausted(format!(
                 "one address may enrol {RATE} times a second; try again shortly"
             )));
@@ -42,8 +42,7 @@ impl Enrolment for Api {
             facts: request.facts.unwrap_or_default(),
         };
         let now = self.engine.call(|scheduler| scheduler.enrol(applicant).map(|()| scheduler.now().wall)).await??;
-        tracing::info!("enrolled {name}");
-        let certificate = self.authority.certify(Role::Node, &name, &key).map_err(internal)?;
+        let certificate = self.authority.certify(Party::Node, &name, "", &key).map_err(internal)?;
         Ok(Response::new(EnrolResponse { certificate, authority: self.authority.pem.clone(), now }))
     }
 }

@@ -1,4 +1,4 @@
-//! Events on their way out: to a caller, and to webhooks, which are signed as Standard Webhooks has it.
+//! Events on their way out: to a caller, to the log, and to webhooks, which are signed as Standard Webhooks has it.
 
 use std::time::{Duration, Instant};
 
@@ -7,9 +7,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use stoker_proto::EventsRequest;
 use tonic::Status;
 
+use super::access::Call;
 use super::following::Out;
 use super::{Api, http, internal, invalid, random, wall_clock};
-use crate::scheduler::events::{Event, Webhook};
+use crate::scheduler::events::{Event, TURNED_AWAY, Webhook};
+use crate::shown::event_json;
 
 /// The pause before another try doubles from the first to the second. After the third, the event is given up.
 const RETRIES: (Duration, Duration, Duration) =
@@ -24,16 +26,6 @@ pub(super) fn show_webhook(webhook: &Webhook, last_event: i64) -> stoker_proto::
         behind: if webhook.error.is_empty() { 0 } else { last_event - webhook.cursor },
         error: webhook.error.clone(),
     }
-}
-
-/// As `controller events --json` prints it, and as a webhook gets it.
-pub fn event_json(event: &stoker_proto::Event) -> serde_json::Value {
-    let at = humantime::format_rfc3339_seconds(
-        std::time::UNIX_EPOCH + Duration::from_millis(event.at.clamp(0, 253_402_300_799_000).unsigned_abs()),
-    );
-    let mut json = serde_json::json!({"sequence": event.sequence, "time": at.to_string(), "kind": event.kind, "message": event.message});
-    event.about.iter().for_each(|(key, value)| json[key] = value.as_str().into());
-    json
 }
 
 /// It blocks.
@@ -53,33 +45,59 @@ fn post(webhook: &Webhook, event: &stoker_proto::Event) -> Result<(), String> {
 }
 
 impl Api {
-    async fn masked(
-        &self,
-        Event { sequence, at, kind, mut message, about }: Event,
-    ) -> Result<stoker_proto::Event, Status> {
-        self.masker().await?.mask(&mut message);
-        Ok(stoker_proto::Event { sequence, at, kind, message, about })
-    }
-
+    /// A confined operator is told of its own nodes, stacks and calls.
     pub(super) async fn stream_events(
         self,
-        EventsRequest { mut after, follow }: EventsRequest,
+        call: Call,
+        EventsRequest { after, follow, audit }: EventsRequest,
         out: Out<stoker_proto::Event>,
     ) -> Result<(), Status> {
-        let mut changes = self.engine.changes();
+        let reach = call.reach();
+        let is_own = |event: &Event| event.about.get("operator") == Some(&call.operator.name);
+        let wanted = |event: &Event| event.is_audit() == audit && (reach.covers(&event.scope) || is_own(event));
+        self.each_event(after, follow, wanted, |event| out.send(event)).await
+    }
+
+    /// Those of strangers are left out, since the journal drops a unit's lines when there are too many.
+    pub(super) fn log_events(&self) {
+        let (api, after) = (self.clone(), *self.engine.bulletin().last_event.borrow());
+        let log = |event: stoker_proto::Event| {
+            let field = |name: &str| event.about.get(name).filter(|value| !value.is_empty());
+            let [stack, node, run, operator, address, action, target] =
+                ["stack", "node", "run", "operator", "address", "action", "target"].map(field);
+            tracing::info!(kind = event.kind, stack, node, run, operator, address, action, target, "{}", event.message);
+            std::future::ready(Ok(()))
+        };
+        tokio::spawn(async move { api.each_event(after, true, |event| event.kind != TURNED_AWAY, log).await });
+    }
+
+    async fn each_event<F: Future<Output = Result<(), Status>>>(
+        &self,
+        mut after: i64,
+        follow: bool,
+        wanted: impl Fn(&Event) -> bool,
+        take: impl Fn(stoker_proto::Event) -> F,
+    ) -> Result<(), Status> {
+        let mut news = self.engine.bulletin().last_event.subscribe();
         loop {
             let events = self.store.events_after(after).await.map_err(internal)?;
-            if events.is_empty() && (!follow || changes.changed().await.is_err()) {
-                return Ok(());
+            match events.last() {
+                Some(last) => after = last.sequence,
+                None if !follow || news.changed().await.is_err() => return Ok(()),
+                None => continue,
             }
-            for event in events {
-                after = event.sequence;
-                out.send(self.masked(event).await?).await?;
+            let masker = self.masker().await?;
+            for event in events.into_iter().filter(&wanted) {
+                take(masker.event(event)).await?;
             }
         }
     }
 
-    pub(super) async fn new_webhook(&self, given: stoker_proto::Webhook) -> Result<stoker_proto::Webhook, Status> {
+    pub(super) async fn new_webhook(
+        &self,
+        call: Call,
+        given: stoker_proto::Webhook,
+    ) -> Result<stoker_proto::Webhook, Status> {
         if !http::is_url(&given.url) {
             return Err(invalid("a webhook's URL is http://… or https://…"));
         }
@@ -88,7 +106,7 @@ impl Api {
             (self.clone(), Webhook { name, url: given.url, kinds: given.kinds, key, cursor: 0, error: String::new() });
         // A task of its own, so that a webhook that was added is served though its caller has gone.
         let added = tokio::spawn(async move {
-            let webhook = api.engine.call(|scheduler| scheduler.add_webhook(webhook)).await??;
+            let webhook = api.change(call, "", |scheduler| scheduler.add_webhook(webhook)).await?;
             tokio::spawn(api.serve_webhook(webhook.clone()));
             let secret = format!("whsec_{}", BASE64_STANDARD.encode(&webhook.key));
             Ok(stoker_proto::Webhook { secret, ..show_webhook(&webhook, 0) })
@@ -147,7 +165,7 @@ impl Api {
         for event in self.store.events_after(webhook.cursor).await.map_err(internal)? {
             let sequence = event.sequence;
             if webhook.wants(&event) {
-                let (target, event) = (webhook.clone(), self.masked(event).await?);
+                let (target, event) = (webhook.clone(), self.masker().await?.event(event));
                 let delivered = tokio::task::spawn_blocking(move || post(&target, &event))
                     .await
                     .map_err(|error| internal(error.into()))?;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use stoker_proto::{DiskProfile, FeedFormat, FeedRequest, TranslateRequest, WatchProfilesRequest};
 use tonic::Status;
 
+use super::access::Call;
 use super::{Api, http, internal, invalid, random};
 use crate::feed::{Document, Format, MAX_DOCUMENT, Profiles};
 use crate::scheduler::feeds::Feed;
@@ -105,7 +106,7 @@ impl Api {
         self.engine.call(move |scheduler| scheduler.feed_fetched((&name, id), began, fetched)).await
     }
 
-    pub(super) async fn new_feed(&self, given: stoker_proto::Feed) -> Result<stoker_proto::Feed, Status> {
+    pub(super) async fn new_feed(&self, call: Call, given: stoker_proto::Feed) -> Result<stoker_proto::Feed, Status> {
         if file_path(&given.uri).is_none() && !http::is_url(&given.uri) {
             return Err(invalid("a feed's URI is http://…, https://… or an absolute path"));
         }
@@ -127,7 +128,7 @@ impl Api {
         // A task of its own, so that a feed that was added is polled though its caller has gone.
         let (api, stored) = (self.clone(), feed.clone());
         let added = tokio::spawn(async move {
-            api.engine.call(|scheduler| scheduler.add_feed(stored)).await??;
+            api.change(call, "", |scheduler| scheduler.add_feed(stored)).await?;
             feed.poll.map(|poll| tokio::spawn(api.clone().poll_feed(feed.clone(), poll)));
             api.refresh(given.name).await
         });

@@ -1,6 +1,6 @@
 //! Streams a run's state and its logs as they change.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
 use stoker_proto::{LogPart, LogsRequest, RunStatus};
@@ -12,7 +12,7 @@ use super::masking::Masker;
 use super::{Api, internal};
 use crate::names::{RunId, StackName};
 use crate::scheduler::records::{AttemptKey, RunRecord};
-use crate::scheduler::status;
+use crate::scheduler::{Reach, Scheduler, status};
 use crate::store::StoredAttempt;
 
 pub type Stream<T> = ReceiverStream<Result<T, Status>>;
@@ -90,6 +90,7 @@ impl Api {
         self,
         id: RunId,
         mut stack: Option<StackName>,
+        reach: Reach,
         request: LogsRequest,
         out: Out<LogPart>,
     ) -> Result<(), Status> {
@@ -103,11 +104,20 @@ impl Api {
             stack = stack.filter(|_| !more);
             let attempts = match &stack {
                 Some(stack) => self.store.latest_attempts(stack).await,
-                None => self.store.attempts_of_run(&id).await,
+                None => self.store.attempts_of_run(&id, &request.node).await,
             };
             let wanted = |filter: &str, value: &str| filter.is_empty() || filter == value;
             // After the list, so that it knows the secret outputs of every attempt that has ended there.
-            let (attempts, masker) = (attempts.map_err(internal)?, self.masker().await?);
+            let (mut attempts, masker) = (attempts.map_err(internal)?, self.masker().await?);
+            // Earlier runs of the stack may have had other nodes.
+            if stack.is_some() && !reach.is_whole() {
+                let reach = reach.clone();
+                let own = move |scheduler: &Scheduler| {
+                    HashSet::<_>::from_iter(scheduler.nodes_in(&reach).map(|node| node.record.name.clone()))
+                };
+                let own = self.engine.look(own).await?;
+                attempts.retain(|attempt| own.contains(&attempt.key.node));
+            }
             for attempt in attempts
                 .iter()
                 .filter(|attempt| wanted(&request.step, &attempt.step_name) && wanted(&request.node, &attempt.key.node))

@@ -74,7 +74,7 @@ pub fn incoming(listener: TcpListener, config: ServerConfig) -> ReceiverStream<i
 }
 
 /// What limits count by. One machine may have a whole /64.
-fn origin(address: IpAddr) -> IpAddr {
+pub fn origin(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
         v4 => v4,
@@ -129,7 +129,7 @@ impl Drop for Seat {
 
 /// Who is at the other end of a connection.
 pub struct Peer {
-    pub origin: IpAddr,
+    pub address: IpAddr,
     pub caller: Option<Caller>,
     pub since: OffsetDateTime,
     /// When bytes last came.
@@ -152,14 +152,11 @@ pub struct Connection {
 impl Connection {
     async fn open(stream: TcpStream, acceptor: &TlsAcceptor, seat: Seat) -> io::Result<Self> {
         stream.set_nodelay(true)?;
+        let address = stream.peer_addr()?.ip().to_canonical();
         let stream = tokio::time::timeout(HANDSHAKE, acceptor.accept(stream)).await??;
         let caller = stream.get_ref().1.peer_certificates().and_then(|chain| Caller::of(chain.first()?));
-        let peer = Arc::new(Peer {
-            origin: seat.1,
-            caller,
-            since: OffsetDateTime::now_utc(),
-            heard: Mutex::new(Instant::now()),
-        });
+        let peer =
+            Arc::new(Peer { address, caller, since: OffsetDateTime::now_utc(), heard: Mutex::new(Instant::now()) });
         let stranger = peer
             .caller
             .as_ref()

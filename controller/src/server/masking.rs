@@ -16,6 +16,7 @@ use tonic::Status;
 
 use super::{Api, internal};
 use crate::plan::{LONGEST_SECRET, SHORTEST_SECRET, Secret, StackOutput};
+use crate::scheduler::events::Event;
 
 const MASK: &str = "***";
 
@@ -134,6 +135,11 @@ impl Masker {
         let of_tasks = status.tasks.iter_mut().flat_map(|task| [&mut task.message, &mut task.tail]);
         of_tasks.chain(&mut status.waits).for_each(|text| self.mask(text));
         RunStatus { summary: status.summary.map(|summary| self.summary(summary)), ..status }
+    }
+
+    pub fn event(&self, Event { sequence, at, kind, mut message, mut about, .. }: Event) -> stoker_proto::Event {
+        about.get_mut("target").into_iter().chain([&mut message]).for_each(|text| self.mask(text));
+        stoker_proto::Event { sequence, at, kind, message, about }
     }
 
     pub fn output(&self, output: StackOutput) -> Json {

@@ -1,9 +1,11 @@
 //! `controller serve`: the state folder, the listener, and the three gRPC services around the engine.
 
+mod access;
 mod addresses;
 mod agents;
 mod authority;
 mod backup;
+mod bulletin;
 mod engine;
 mod enrolment;
 mod events;
@@ -12,14 +14,19 @@ mod following;
 mod http;
 mod listener;
 mod masking;
+mod metrics;
+mod nodes;
 mod operators;
 mod planning;
 mod plans;
 mod revisions;
 mod shelf;
 mod state;
+mod team;
 mod tls;
+mod tokens;
 mod upkeep;
+pub mod web;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -33,15 +40,13 @@ use stoker_proto::agent_server::AgentServer;
 use stoker_proto::enrolment_server::EnrolmentServer;
 use stoker_proto::operator_server::OperatorServer;
 use tonic::service::Routes;
-use tonic::service::interceptor::InterceptedService;
 use tonic::{Code, Status};
 
 pub use self::addresses::{advertised, listening};
+use self::authority::Authority;
 pub use self::authority::Caller;
-use self::authority::{Authority, Role};
 pub use self::backup::restore;
 use self::engine::Engine;
-pub use self::events::event_json;
 pub use self::planning::MAX_DIFFED;
 use self::shelf::Shelf;
 use self::state::StateDir;
@@ -69,6 +74,7 @@ pub struct Options {
     /// The folder of the agent's packages.
     pub packages: PathBuf,
     pub certificate_life: Duration,
+    pub web: Option<web::Options>,
 }
 
 /// What the services share.
@@ -77,9 +83,15 @@ struct Services {
     store: Store,
     state: StateDir,
     authority: Arc<Authority>,
+    certificate: Arc<tls::OwnCertificate>,
     enrolments: governor::DefaultKeyedRateLimiter<IpAddr>,
+    refusals: governor::DefaultKeyedRateLimiter<IpAddr>,
+    tally: metrics::Tally,
+    web: Option<web::Sessions>,
     /// What join tokens carry.
     addresses: Vec<String>,
+    /// What `admin.toml` does.
+    local_addresses: Vec<String>,
     /// Held while a run is being started.
     starting: tokio::sync::Mutex<()>,
     masks: masking::Cache,
@@ -106,53 +118,80 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
 
     let (authority, seal) = (Arc::new(state.authority(options.certificate_life)?), state.seal()?);
     let store = Store::open(&state.database(), seal).await?;
-    let (admin_file, local) = (state.admin_file(), addresses::for_local_client(bound, &addresses));
-    // The nodes need no client configuration, so a full disk or a damaged one does not keep them out.
-    if let Err(error) = state.keep_admin(&authority, &local) {
-        tracing::error!("{error:#}");
-    }
-    let incoming = listener::incoming(listener, tls::config(&authority, &addresses)?);
-    let (engine, driver) = Engine::start(store.clone()).await?;
+    let certificate = tls::OwnCertificate::new(&authority, addresses.iter().map(|address| tls::host(address)))?;
+    let incoming = listener::incoming(listener, tls::config(certificate.clone())?);
+    let (site, web) = options.web.map(|web| web::bind(web, &authority, &addresses, &state)).transpose()?.unzip();
+    let tally = metrics::Tally::new()?;
+    let (engine, driver) = Engine::start(store.clone(), tally.clone()).await?;
 
-    let ready = format!("listening on {bound}; nodes will dial {}", addresses.join(", "));
+    let mut ready = format!("listening on {bound}; nodes will dial {}", addresses.join(", "));
+    ready.extend(web.iter().map(|web| format!("; the web page is at {}", web.url)));
     let api = Api(Arc::new(Services {
         engine,
         store,
         state,
         authority,
+        certificate,
         enrolments: enrolment::limiter(),
+        refusals: access::limiter(),
+        tally,
+        web,
+        local_addresses: addresses::for_local_client(bound, &addresses),
         addresses,
         starting: tokio::sync::Mutex::default(),
         masks: masking::Cache::default(),
         shelf: Shelf(options.packages),
     }));
-    tokio::spawn(api.clone().keep_up(local));
+    // The nodes need no client configuration, so a full disk or a damaged one does not keep them out.
+    if let Err(error) = api.keep_admin() {
+        tracing::error!("{error:#}");
+    }
+    tokio::spawn(api.clone().keep_up());
+    api.log_events();
     api.resume_feeds().await?;
     api.resume_webhooks().await?;
     let server = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(PING))
         .http2_keepalive_timeout(Some(PING_ANSWER))
-        // For the packages, which any curl must be able to fetch.
+        // For the packages and the metrics, which any curl must be able to fetch.
         .accept_http1(true)
-        .add_routes(Routes::from(Routes::default().into_axum_router().merge(api.shelf.clone().routes())))
-        .add_service(EnrolmentServer::new(api.clone()).max_decoding_message_size(MAX_FROM_STRANGER))
-        .add_service(InterceptedService::new(
-            AgentServer::new(api.clone()).max_decoding_message_size(MAX_FROM_NODE),
-            tls::only(Role::Node),
-        ))
-        .add_service(InterceptedService::new(
-            OperatorServer::new(api).max_decoding_message_size(MAX_MESSAGE),
-            tls::only(Role::Operator),
-        ))
+        .add_routes(routes(&api)?)
         .serve_with_incoming(incoming);
+    let page = async {
+        match site {
+            Some(site) => site.serve(api.clone()).await,
+            None => std::future::pending().await,
+        }
+    };
 
-    tracing::info!("{ready}; the client configuration is {}", admin_file.display());
+    tracing::info!("{ready}; the client configuration is {}", api.state.admin_file().display());
     sd_notify::notify(&[NotifyState::Ready, NotifyState::Status(&ready)])?;
     // There is no orderly shutdown: all that was acknowledged is stored, so being killed is safe.
     tokio::select! {
         served = server => served.context("the server stopped"),
+        served = page => served.context("the web page stopped"),
         driven = driver => driven.context("the scheduler stopped")?,
     }
+}
+
+/// All that the port serves, behind the guard.
+fn routes(api: &Api) -> anyhow::Result<Routes> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    tokio::spawn(api.clone().report_health(reporter));
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(stoker_proto::DESCRIPTOR)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let services = Routes::new(EnrolmentServer::new(api.clone()).max_decoding_message_size(MAX_FROM_STRANGER))
+        .add_service(AgentServer::new(api.clone()).max_decoding_message_size(MAX_FROM_NODE))
+        .add_service(OperatorServer::new(api.clone()).max_decoding_message_size(MAX_MESSAGE))
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?);
+    let router = services.into_axum_router().merge(api.shelf.clone().routes());
+    let router = router.route("/metrics", axum::routing::get(metrics::serve).with_state(api.clone()));
+    Ok(router.layer(axum::middleware::from_fn_with_state(api.clone(), access::guard)).into())
 }
 
 impl From<Refusal> for Status {

@@ -1,26 +1,33 @@
-//! The service that operators call.
+//! The service that operators call. The guard has held each call to its role, and here it is held to its reach.
 
 use std::time::Duration;
 
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
-use prost::Message;
 use stoker_proto::operator_server::Operator;
 use stoker_proto::run_selector::Selector;
 use stoker_proto::*;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::access::Call;
 use super::following::{self, Stream};
 use super::revisions::Submission;
-use super::{Api, events, feeds, internal, invalid, plans, random, tls, wall_clock};
-use crate::digest;
-use crate::names::{self, RunId, StackName};
+use super::{Api, events, feeds, internal, invalid, nodes, plans, tls, tokens, wall_clock};
+use crate::names::{self, RunId, StackName, show_labels};
 use crate::problem::suggestion;
 use crate::scheduler::health::Health;
-use crate::scheduler::records::{Subject, TokenRecord};
-use crate::scheduler::{self, Now, Order, Refusal, Scheduler, Stack, status};
+use crate::scheduler::records::Subject;
+use crate::scheduler::team::Role;
+use crate::scheduler::{Order, Refusal, Scheduler, Stack, status};
 use crate::store::Upload;
 
 type Reply<T> = Result<Response<T>, Status>;
+
+fn open<T>(request: Request<T>) -> Result<(Call, T), Status> {
+    Ok((Call::of(&request)?, request.into_inner()))
+}
+
+fn nothing((): ()) -> Response<Nothing> {
+    Response::new(Nothing {})
+}
 
 #[tonic::async_trait]
 impl Operator for Api {
@@ -30,22 +37,8 @@ impl Operator for Api {
     type EventsStream = Stream<Event>;
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
-        let CreateTokenRequest { labels, uses, ttl_ms } = request.into_inner();
-        labels.iter().try_for_each(|(key, value)| names::check_label(key, value)).map_err(invalid)?;
-        let secret = random::<24>().map_err(internal)?.to_vec();
-        let digest = digest::of(&secret);
-        let token = self.engine.call(move |scheduler| {
-            let expires_at = scheduler.now().wall.saturating_add_unsigned(ttl_ms);
-            let token = TokenRecord { digest, labels, uses, used: 0, expires_at, revoked: false };
-            scheduler.add_token(token.clone());
-            token
-        });
-        let token = Some(show_token(&token.await?));
-        let join = JoinToken { addresses: self.addresses.clone(), pin: self.authority.pin(), secret };
-        Ok(Response::new(CreateTokenResponse {
-            text: format!("{TOKEN_PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(join.encode_to_vec())),
-            token,
-        }))
+        let (call, request) = open(request)?;
+        self.new_token(call, request).await.map(Response::new)
     }
 
     async fn list_packages(&self, _: Request<Nothing>) -> Reply<PackageList> {
@@ -59,59 +52,85 @@ impl Operator for Api {
 
     async fn list_tokens(&self, _: Request<Nothing>) -> Reply<TokenList> {
         let mut tokens: Vec<_> =
-            self.engine.look(|scheduler| scheduler.fleet().tokens().map(show_token).collect()).await?;
+            self.engine.look(|scheduler| scheduler.fleet().tokens().map(tokens::show).collect()).await?;
         tokens.sort_by_key(|token| token.expires_at);
         Ok(Response::new(TokenList { tokens }))
     }
 
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<Nothing> {
-        let text = request.into_inner().token;
-        let whole = text
-            .strip_prefix(TOKEN_PREFIX)
-            .and_then(|text| JoinToken::decode(BASE64_URL_SAFE_NO_PAD.decode(text).ok()?.as_slice()).ok());
-        let id = whole.map_or(text, |token| digest::of(token.secret));
-        self.engine.call(move |scheduler| scheduler.revoke_token(&id)).await??;
-        Ok(Response::new(Nothing {}))
+        let (call, request) = open(request)?;
+        let id = tokens::id(&request.token)
+            .ok_or_else(|| invalid("give a whole token, or the id that `controller token list` shows"))?;
+        self.change(call, "", move |scheduler| scheduler.revoke_token(&id)).await.map(nothing)
     }
 
-    async fn list_nodes(&self, _: Request<Nothing>) -> Reply<NodeList> {
-        let nodes = self.engine.look(|scheduler| {
-            let mut nodes: Vec<_> = scheduler.fleet().nodes().collect();
+    async fn add_operator(&self, request: Request<AddOperatorRequest>) -> Reply<AddOperatorResponse> {
+        let (call, request) = open(request)?;
+        self.new_operator(call, request).await.map(Response::new)
+    }
+
+    async fn list_operators(&self, _: Request<Nothing>) -> Reply<OperatorList> {
+        Ok(Response::new(self.operators()))
+    }
+
+    async fn revoke_operator(&self, request: Request<OperatorRequest>) -> Reply<Nothing> {
+        let (call, request) = open(request)?;
+        self.revoke(call, request.name).await.map(nothing)
+    }
+
+    async fn sign_in(&self, request: Request<Nothing>) -> Reply<SignInLink> {
+        self.sign_in_link(Call::of(&request)?, &tls::caller(&request)?).await.map(Response::new)
+    }
+
+    async fn list_nodes(&self, request: Request<Nothing>) -> Reply<NodeList> {
+        let reach = Call::of(&request)?.reach();
+        let nodes = self.engine.look(move |scheduler| {
+            let mut nodes: Vec<_> = scheduler.nodes_in(&reach).collect();
             nodes.sort_by_key(|node| node.record.name.natural());
-            nodes.into_iter().map(|node| show_node(node, scheduler.now())).collect()
+            nodes.into_iter().map(|node| nodes::show(node, scheduler.now())).collect()
         });
         Ok(Response::new(NodeList { nodes: nodes.await? }))
     }
 
     async fn remove_node(&self, request: Request<NodeRequest>) -> Reply<Nothing> {
-        let (operator, node) = (tls::caller(&request)?.name, request.into_inner().node);
-        self.engine.remove(node.parse().map_err(invalid)?, Scheduler::remove).await?;
-        tracing::info!("{operator} has removed {node}");
-        Ok(Response::new(Nothing {}))
+        let (call, request) = open(request)?;
+        let remove =
+            move |scheduler: &mut Scheduler, node: &_| call.make(scheduler, "", |scheduler| scheduler.remove(node));
+        self.engine.remove(request.node.parse().map_err(invalid)?, remove).await.map(nothing)
     }
 
     async fn label_node(&self, request: Request<LabelRequest>) -> Reply<Consequences> {
-        let LabelRequest { node, set, unset, dry_run } = request.into_inner();
+        let (call, LabelRequest { node, set, unset, dry_run }) = open(request)?;
         set.iter().try_for_each(|(key, value)| names::check_label(key, value)).map_err(invalid)?;
-        let node = node.parse().map_err(invalid)?;
-        Ok(Response::new(Consequences {
-            lines: self.engine.call(move |scheduler| scheduler.label(&node, set, &unset, dry_run)).await??,
-        }))
+        let (node, detail) = (
+            node.parse().map_err(invalid)?,
+            show_labels(&set) + &String::from_iter(unset.iter().map(|key| format!(" without {key}"))),
+        );
+        let label = move |scheduler: &mut Scheduler| scheduler.label(&node, set, &unset, dry_run);
+        let lines =
+            if dry_run { self.engine.call(label).await?? } else { self.change(call, detail.trim(), label).await? };
+        Ok(Response::new(Consequences { lines }))
     }
 
     async fn replace_node(&self, request: Request<ReplaceRequest>) -> Reply<Consequences> {
-        let ReplaceRequest { node, cancel } = request.into_inner();
-        let (node, act) =
-            (node.parse().map_err(invalid)?, if cancel { Scheduler::cancel_replacement } else { Scheduler::replace });
-        Ok(Response::new(Consequences { lines: self.engine.call(move |scheduler| act(scheduler, &node)).await?? }))
+        let (call, ReplaceRequest { node, cancel }) = open(request)?;
+        let (node, reach): (names::NodeName, _) = (node.parse().map_err(invalid)?, call.reach());
+        let act = if cancel { Scheduler::cancel_replacement } else { Scheduler::replace };
+        let replace =
+            move |scheduler: &mut Scheduler| scheduler.may_replace(&reach, &node).and_then(|()| act(scheduler, &node));
+        Ok(Response::new(Consequences {
+            lines: self.change(call, if cancel { "taken back" } else { "" }, replace).await?,
+        }))
     }
 
     async fn events(&self, request: Request<EventsRequest>) -> Reply<Self::EventsStream> {
-        Ok(Response::new(following::stream(|out| self.clone().stream_events(request.into_inner(), out))))
+        let (call, request) = open(request)?;
+        Ok(Response::new(following::stream(|out| self.clone().stream_events(call, request, out))))
     }
 
     async fn add_webhook(&self, request: Request<Webhook>) -> Reply<Webhook> {
-        self.new_webhook(request.into_inner()).await.map(Response::new)
+        let (call, request) = open(request)?;
+        self.new_webhook(call, request).await.map(Response::new)
     }
 
     async fn list_webhooks(&self, _: Request<Nothing>) -> Reply<WebhookList> {
@@ -122,12 +141,13 @@ impl Operator for Api {
     }
 
     async fn remove_webhook(&self, request: Request<Webhook>) -> Reply<Nothing> {
-        self.engine.call(|scheduler| scheduler.remove_webhook(&request.into_inner().name)).await??;
-        Ok(Response::new(Nothing {}))
+        let (call, request) = open(request)?;
+        self.change(call, "", move |scheduler| scheduler.remove_webhook(&request.name)).await.map(nothing)
     }
 
     async fn add_feed(&self, request: Request<Feed>) -> Reply<Feed> {
-        self.new_feed(request.into_inner()).await.map(Response::new)
+        let (call, request) = open(request)?;
+        self.new_feed(call, request).await.map(Response::new)
     }
 
     async fn list_feeds(&self, _: Request<Nothing>) -> Reply<FeedList> {
@@ -140,12 +160,15 @@ impl Operator for Api {
     }
 
     async fn refresh_feed(&self, request: Request<FeedRequest>) -> Reply<Feed> {
-        self.refresh(request.into_inner().feed).await.map(Response::new)
+        let (call, request) = open(request)?;
+        let name = request.feed.clone();
+        self.change(call, "", move |scheduler| scheduler.feed(&name).map(drop)).await?;
+        self.refresh(request.feed).await.map(Response::new)
     }
 
     async fn remove_feed(&self, request: Request<FeedRequest>) -> Reply<Nothing> {
-        self.engine.call(|scheduler| scheduler.remove_feed(&request.into_inner().feed)).await??;
-        Ok(Response::new(Nothing {}))
+        let (call, request) = open(request)?;
+        self.change(call, "", move |scheduler| scheduler.remove_feed(&request.feed)).await.map(nothing)
     }
 
     async fn translate_profile(&self, request: Request<TranslateRequest>) -> Reply<DiskProfile> {
@@ -157,10 +180,11 @@ impl Operator for Api {
     }
 
     async fn renew(&self, request: Request<Nothing>) -> Reply<Renewal> {
-        Ok(Response::new(Renewal { certificate: self.authority.renew(&tls::caller(&request)?).map_err(internal)? }))
+        Ok(Response::new(Renewal { certificate: self.renewal(Call::of(&request)?, &tls::caller(&request)?).await? }))
     }
 
-    async fn backup(&self, _: Request<Nothing>) -> Reply<Self::BackupStream> {
+    async fn backup(&self, request: Request<Nothing>) -> Reply<Self::BackupStream> {
+        self.note(Call::of(&request)?, "").await;
         Ok(Response::new(following::stream(|out| self.clone().send_backup(out))))
     }
 
@@ -187,24 +211,27 @@ impl Operator for Api {
     }
 
     async fn deploy(&self, request: Request<DeployRequest>) -> Reply<Nothing> {
-        let operator = tls::caller(&request)?.name;
-        let Submission { order, name, revision, plan, roll_back } =
-            self.submission(request.into_inner(), operator).await?;
+        let (call, request) = open(request)?;
+        let Submission { order, name, revision, plan, roll_back } = self.submission(&call, request).await?;
         for digest in revision.blobs() {
             if !self.store.has_blob(digest).await.map_err(internal)? {
                 return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
             }
         }
-        self.start_once(order, move |scheduler, order| scheduler.deploy(order, name, revision, plan, roll_back)).await
+        self.start_once((call, ""), order, move |scheduler, order| {
+            scheduler.deploy(order, name, revision, plan, roll_back)
+        })
+        .await
     }
 
     async fn plan(&self, request: Request<DeployRequest>) -> Reply<PlanResponse> {
-        let operator = tls::caller(&request)?.name;
-        Ok(Response::new(self.preview(self.submission(request.into_inner(), operator).await?).await?))
+        let (call, request) = open(request)?;
+        Ok(Response::new(self.preview(self.submission(&call, request).await?).await?))
     }
 
     async fn given_params(&self, request: Request<StackRequest>) -> Reply<Params> {
-        let current = self.current_revision(&request.into_inner().stack.parse().map_err(invalid)?).await?;
+        let (call, request) = open(request)?;
+        let current = self.current_revision(&call, &request.stack.parse().map_err(invalid)?).await?;
         let public = current
             .iter()
             .flat_map(|current| current.revision.params.iter().filter(|(name, _)| !current.is_secret(name)));
@@ -212,9 +239,8 @@ impl Operator for Api {
     }
 
     async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<Nothing> {
-        let operator = tls::caller(&request)?.name;
-        let RollbackRequest { run, stack, revision, timeout_ms, allow_removal } = request.into_inner();
-        let chosen = self.about(stack, move |stack| {
+        let (call, RollbackRequest { run, stack, revision, timeout_ms, allow_removal }) = open(request)?;
+        let chosen = self.about(&call, stack, move |stack| {
             let name = stack.record.name.clone();
             let none =
                 || format!("{name} has no earlier good revision; name one of those in `controller history {name}`");
@@ -224,59 +250,76 @@ impl Operator for Api {
         let (name, revision, current) = chosen.await??;
         let plan = plans::of_revision(&name, revision, &self.store).await.map_err(internal)?;
         let what = if current == 0 { "after destroy".into() } else { format!("from revision {current}") };
-        let order = Order {
-            timeout: timeout_ms.map(Duration::from_millis),
-            allow_removal,
-            what,
-            ..Order::new(run.parse().map_err(invalid)?, operator)
-        };
-        self.start_once(order, move |scheduler, order| scheduler.rollback(order, &name, revision, plan)).await
+        let order = Order { timeout: timeout_ms.map(Duration::from_millis), allow_removal, what, ..call.order(&run)? };
+        self.start_once((call, ""), order, move |scheduler, order| scheduler.rollback(order, &name, revision, plan))
+            .await
     }
 
     async fn destroy(&self, request: Request<DestroyRequest>) -> Reply<Nothing> {
-        let operator = tls::caller(&request)?.name;
-        let DestroyRequest { run, stack, timeout_ms } = request.into_inner();
-        let name = self.about(stack, |stack| stack.record.name.clone()).await?;
-        let order = Order {
-            timeout: timeout_ms.map(Duration::from_millis),
-            ..Order::new(run.parse().map_err(invalid)?, operator)
-        };
-        self.start_once(order, move |scheduler, order| scheduler.destroy(order, &name)).await
+        let (call, DestroyRequest { run, stack, timeout_ms }) = open(request)?;
+        let name = self.about(&call, stack, |stack| stack.record.name.clone()).await?;
+        let order = Order { timeout: timeout_ms.map(Duration::from_millis), ..call.order(&run)? };
+        self.start_once((call, ""), order, move |scheduler, order| scheduler.destroy(order, &name)).await
     }
 
     async fn exec(&self, request: Request<ExecRequest>) -> Reply<Nothing> {
-        let operator = tls::caller(&request)?.name;
-        let ExecRequest { run, select, arguments, timeout_ms, skip_offline } = request.into_inner();
-        if arguments.is_empty() || timeout_ms == 0 {
+        let (call, ExecRequest { run, select, arguments, timeout_ms, skip_offline }) = open(request)?;
+        let Some(program) = arguments.first().filter(|_| timeout_ms > 0) else {
             return Err(invalid("a command and a timeout above zero are needed"));
-        }
-        let subject = Subject::Command { select, arguments, timeout: Duration::from_millis(timeout_ms) };
+        };
+        // Its arguments may hold a password.
+        let more = format!(", of {}", program.split([' ', '=']).next().unwrap_or_default());
+        let order = Order { skip_offline, ..call.order(&run)? };
+        let subject = Subject::Command {
+            select: call.reach().narrow(select)?,
+            arguments,
+            timeout: Duration::from_millis(timeout_ms),
+        };
         let plan = plans::of(&subject, &self.store).await.map_err(internal)?;
-        let order = Order { skip_offline, ..Order::new(run.parse().map_err(invalid)?, operator) };
-        self.start_once(order, move |scheduler, order| scheduler.exec(order, subject, plan)).await
+        self.start_once((call, &more), order, move |scheduler, order| scheduler.exec(order, subject, plan)).await
     }
 
     async fn cancel(&self, request: Request<RunSelector>) -> Reply<RunSummary> {
-        let operator = tls::caller(&request)?.name;
-        let (id, _) = self.select(request.into_inner()).await?;
-        let record = self.run_record(&id).await?;
-        self.engine.call(move |scheduler| scheduler.cancel(&id, &operator)).await??;
+        let (call, request) = open(request)?;
+        let (id, _) = self.select(&call, request).await?;
+        let (record, reach, operator) = (self.run_record(&id).await?, call.reach(), call.operator.name.clone());
+        let stack = record.subject.stack().cloned();
+        let detail = format!("the run {id}");
+        let cancel = move |scheduler: &mut Scheduler| {
+            stack.iter().try_for_each(|stack| scheduler.may_change(&reach, stack))?;
+            scheduler.cancel(&id, &operator)
+        };
+        self.change(call, detail, cancel).await?;
         Ok(Response::new(self.masker().await?.summary(status::summary(&record))))
     }
 
-    async fn list_stacks(&self, _: Request<Nothing>) -> Reply<StackList> {
+    async fn list_stacks(&self, request: Request<Nothing>) -> Reply<StackList> {
+        let reach = Call::of(&request)?.reach();
         let counts = |stack: &Stack| {
             let failing =
                 stack.conditions.values().filter(|condition| condition.health != Health::Healthy).count() as u32;
             let (drifted, behind) = (stack.drift.len() as u32, stack.record.behind.len() as u32);
             (
                 stack.record.last_run.clone(),
-                stack_list::Stack { last_run: None, drifted, behind, failing, paused: stack.is_paused() },
+                stack_list::Stack {
+                    last_run: None,
+                    drifted,
+                    behind,
+                    failing,
+                    paused: stack.is_paused(),
+                    members: stack.conditions.len() as u32,
+                },
             )
         };
         let listed = self
             .engine
-            .look(move |scheduler| scheduler.stacks().filter(|stack| !stack.is_gone()).map(counts).collect::<Vec<_>>())
+            .look(move |scheduler| {
+                scheduler
+                    .stacks()
+                    .filter(|stack| !stack.is_gone() && reach.covers(&stack.record.scope))
+                    .map(counts)
+                    .collect::<Vec<_>>()
+            })
             .await?;
         let (masker, mut stacks) = (self.masker().await?, Vec::new());
         for (id, stack) in listed {
@@ -288,9 +331,12 @@ impl Operator for Api {
     }
 
     async fn stack_nodes(&self, request: Request<StackRequest>) -> Reply<StackNodeList> {
-        let stack = request.into_inner().stack;
-        let (mut list, masker) =
-            (self.engine.look(move |scheduler| scheduler.stack_nodes(&stack)).await??, self.masker().await?);
+        let (call, request) = open(request)?;
+        let reach = call.reach();
+        let (mut list, masker) = (
+            self.engine.look(move |scheduler| scheduler.stack_nodes(&reach, &request.stack)).await??,
+            self.masker().await?,
+        );
         list.nodes
             .iter_mut()
             .flat_map(|node| node.drift.iter_mut().chain([&mut node.trouble]))
@@ -299,19 +345,22 @@ impl Operator for Api {
     }
 
     async fn history(&self, request: Request<StackRequest>) -> Reply<RunList> {
-        let name = self.about(request.into_inner().stack, |stack| stack.record.name.clone()).await?;
+        let (call, request) = open(request)?;
+        let (name, reach) = (self.about(&call, request.stack, |stack| stack.record.name.clone()).await?, call.reach());
         let (runs, masker) = (self.store.runs_of(&name).await.map_err(internal)?, self.masker().await?);
-        Ok(Response::new(RunList { runs: runs.iter().map(|run| masker.summary(status::summary(run))).collect() }))
+        let seen = runs.iter().filter(|run| reach.covers(&run.scope));
+        Ok(Response::new(RunList { runs: seen.map(|run| masker.summary(status::summary(run))).collect() }))
     }
 
     async fn watch(&self, request: Request<RunSelector>) -> Reply<Self::WatchStream> {
-        let (id, _) = self.select(request.into_inner()).await?;
+        let (call, request) = open(request)?;
+        let (id, _) = self.select(&call, request).await?;
         Ok(Response::new(following::stream(|out| self.clone().watch_run(id, out))))
     }
 
     async fn logs(&self, request: Request<LogsRequest>) -> Reply<Self::LogsStream> {
-        let mut request = request.into_inner();
-        let (id, stack) = self.select(request.of.take().unwrap_or_default()).await?;
+        let (call, mut request) = open(request)?;
+        let (id, stack) = self.select(&call, request.of.take().unwrap_or_default()).await?;
         if !request.step.is_empty() {
             let mut steps = self.run_record(&id).await?.steps;
             if let Some(stack) = stack.as_ref().filter(|_| !steps.contains(&request.step)) {
@@ -337,14 +386,22 @@ impl Operator for Api {
         if !node.is_empty() && self.engine.look(move |scheduler| scheduler.fleet().node(&node).is_none()).await? {
             return Err(Status::not_found(format!("there is no node {}; `controller nodes` lists them", request.node)));
         }
-        Ok(Response::new(following::stream(|out| self.clone().stream_logs(id, stack, request, out))))
+        Ok(Response::new(following::stream(|out| self.clone().stream_logs(id, stack, call.reach(), request, out))))
     }
 
     async fn outputs(&self, request: Request<OutputsRequest>) -> Reply<OutputsResponse> {
-        let OutputsRequest { stack, reveal } = request.into_inner();
+        let (call, OutputsRequest { stack, reveal }) = open(request)?;
+        if reveal {
+            call.require(Role::Deployer, "outputs --reveal")?;
+            let (reach, stack) = (call.reach(), stack.clone());
+            self.engine.look(move |scheduler| scheduler.may_change(&reach, &stack)).await??;
+        }
         let none = Status::failed_precondition(format!("{stack} has no outputs yet: none of its runs has succeeded"));
         let (outputs, masker) =
-            (self.about(stack, |stack| stack.record.outputs.clone()).await?.ok_or(none)?, self.masker().await?);
+            (self.about(&call, stack, |stack| stack.record.outputs.clone()).await?.ok_or(none)?, self.masker().await?);
+        if reveal {
+            self.note(call, "with their secrets").await;
+        }
         let shown = outputs
             .into_iter()
             .map(|output| (output.name.clone(), if reveal { output.value } else { masker.output(output) }));
@@ -355,95 +412,57 @@ impl Operator for Api {
 impl Api {
     async fn about<T: Send + 'static>(
         &self,
+        call: &Call,
         stack: String,
         look: impl FnOnce(&Stack) -> T + Clone + Send + 'static,
     ) -> Result<T, Status> {
-        Ok(self.engine.look(move |scheduler| scheduler.stack(&stack).map(look)).await??)
+        let reach = call.reach();
+        Ok(self.engine.look(move |scheduler| scheduler.stack_in(&reach, &stack).map(look)).await??)
     }
 
     /// The run that a selector means, and the stack if it named one.
-    async fn select(&self, selector: RunSelector) -> Result<(RunId, Option<StackName>), Status> {
-        match selector.selector.ok_or_else(|| invalid("name a stack or a run"))? {
-            Selector::Run(id) => Ok((id.parse().map_err(invalid)?, None)),
+    async fn select(&self, call: &Call, selector: RunSelector) -> Result<(RunId, Option<StackName>), Status> {
+        let (id, stack) = match selector.selector.ok_or_else(|| invalid("name a stack or a run"))? {
+            Selector::Run(id) => (id.parse().map_err(invalid)?, None),
             Selector::Stack(name) => {
                 let as_run = name.parse().map(|id| (id, None));
-                let as_stack = self.engine.look(move |scheduler| {
-                    scheduler.stack(&name).map(|stack| (stack.record.last_run.clone(), Some(stack.record.name.clone())))
-                });
-                Ok(as_stack.await?.or_else(|unknown| as_run.map_err(|_| unknown))?)
+                let as_stack =
+                    self.about(call, name, |stack| (stack.record.last_run.clone(), Some(stack.record.name.clone())));
+                as_stack.await.or_else(|unknown| as_run.map_err(|_| unknown))?
             }
+        };
+        // The record of a large run takes time to read.
+        if !call.reach().is_whole() {
+            call.reach().sees_run(&self.run_record(&id).await?)?;
         }
+        Ok((id, stack))
     }
 
-    /// Starts a run, unless an earlier copy of the same request did. It waits for an unasked run to give way.
+    /// Starts a run, unless an earlier copy of the same request did. It waits for an unasked run to give way. The audit gets the run's id, and `more`.
     async fn start_once(
         &self,
+        (call, more): (Call, &str),
         order: Order,
         start: impl FnOnce(&mut Scheduler, Order) -> Result<(), Refusal> + Clone + Send + 'static,
     ) -> Reply<Nothing> {
-        let mut changes = self.engine.changes();
+        let (mut changes, detail) = (self.engine.changes(), format!("the run {}{more}", order.id));
         loop {
             // Held from the look to the commit, so that two copies cannot both find no run.
             let starting = self.starting.lock().await;
             if self.store.run(&order.id).await.map_err(internal)?.is_some() {
                 return Ok(Response::new(Nothing {}));
             }
-            let (start, order) = (start.clone(), order.clone());
-            match self.engine.call(|scheduler| start(scheduler, order)).await? {
+            let (call, start, order) = (call.clone(), start.clone(), order.clone());
+            let detail = detail.clone();
+            match self
+                .engine
+                .call(move |scheduler| call.make(scheduler, &detail, |scheduler| start(scheduler, order)))
+                .await?
+            {
                 Err(Refusal::Soon(_)) => drop(starting),
                 started => return started.map(|()| Response::new(Nothing {})).map_err(Into::into),
             }
             changes.changed().await.map_err(|_| Status::unavailable("the controller is stopping"))?;
         }
-    }
-}
-
-fn show_token(token: &TokenRecord) -> Token {
-    Token {
-        id: token.id().into(),
-        labels: token.labels.clone(),
-        uses: token.uses,
-        used: token.used,
-        expires_at: token.expires_at,
-        revoked: token.revoked,
-    }
-}
-
-fn show_node(node: &scheduler::Node, now: Now) -> Node {
-    let record = node.record.clone();
-    let crate::plan::Facts {
-        addresses,
-        hostname,
-        os,
-        os_version,
-        architecture,
-        cpus,
-        memory,
-        boot_id,
-        agent_version,
-        package_manager,
-        abilities,
-    } = record.facts;
-    let facts = Facts {
-        address: record.address,
-        machine: record.machine,
-        addresses,
-        hostname,
-        os,
-        os_version,
-        architecture,
-        cpus,
-        memory,
-        boot_id,
-        agent_version,
-        package_manager,
-        abilities,
-    };
-    Node {
-        name: record.name.to_string(),
-        labels: record.labels,
-        facts: Some(facts),
-        online: node.offline_since.is_none(),
-        copies: node.copies(now).into_iter().map(Into::into).collect(),
     }
 }

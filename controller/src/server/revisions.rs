@@ -7,6 +7,7 @@ use serde_json::Value as Json;
 use stoker_proto::{Bundle, DeployRequest, OmittedParams};
 use tonic::Status;
 
+use super::access::Call;
 use super::{Api, internal, invalid, plans, random};
 use crate::front;
 use crate::input::{Given, Input};
@@ -43,23 +44,27 @@ impl Declared {
 }
 
 impl Api {
-    pub(super) async fn current_revision(&self, name: &StackName) -> Result<Option<Declared>, Status> {
-        let asked = name.clone();
-        match self.engine.look(move |scheduler| scheduler.stack(&asked).map_or(0, |stack| stack.record.current)).await?
-        {
+    pub(super) async fn current_revision(&self, call: &Call, name: &StackName) -> Result<Option<Declared>, Status> {
+        let (asked, reach) = (name.clone(), call.reach());
+        let current = move |scheduler: &Scheduler| {
+            scheduler
+                .may_change(&reach, &asked)
+                .map(|()| scheduler.stack(&asked).map_or(0, |stack| stack.record.current))
+        };
+        match self.engine.look(current).await?? {
             0 => Ok(None),
             current => Ok(Some(Declared::new(self.store.revision(name, current).await.map_err(internal)?))),
         }
     }
 
-    pub(super) async fn submission(&self, request: DeployRequest, operator: String) -> Result<Submission, Status> {
+    pub(super) async fn submission(&self, call: &Call, request: DeployRequest) -> Result<Submission, Status> {
         let (name, omitted): (StackName, _) = (request.name.parse().map_err(invalid)?, request.omitted_params());
         let parse = |(name, json): (String, String)| {
             Ok((name, serde_json::from_str(&json).map_err(|_| invalid("a parameter is not JSON"))?))
         };
         let params = request.params.into_iter().map(parse).collect::<Result<_, Status>>()?;
         let mut new = Declared::new(Revision { bundle: request.bundle.unwrap_or_default(), params });
-        let current = self.current_revision(&name).await?;
+        let current = self.current_revision(call, &name).await?;
         if let Some(current) = &current {
             carry_params(current, &mut new, omitted)?;
         }
@@ -69,7 +74,7 @@ impl Api {
             allow_removal: request.allow_removal,
             remove: request.remove,
             what: current.as_ref().map_or("first deployment".into(), |current| differences(current, &new)),
-            ..Order::new(request.run.parse().map_err(invalid)?, operator)
+            ..call.order(&request.run)?
         };
         let (asked, seed) = (name.clone(), random().map_err(internal)?);
         let look = move |scheduler: &Scheduler| {

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use rcgen::KeyPair;
 
-use super::authority::{Authority, Caller, Role};
+use super::authority::{Authority, Caller, Party};
 use crate::config::{ADMIN_FILE, ClientConfig, write_private};
+use crate::scheduler::team::ADMIN;
 use crate::store::Seal;
 
 const AUTHORITY: &str = "authority.pem";
@@ -21,6 +23,7 @@ pub struct StateDir {
     root: PathBuf,
     /// Held while the server runs.
     _lock: File,
+    admin_turn: Mutex<()>,
 }
 
 impl StateDir {
@@ -33,7 +36,7 @@ impl StateDir {
             format!("cannot use {} as the state folder; name another with --state-dir", root.display())
         })?;
         ensure!(lock.try_lock().is_ok(), "a controller is already running on {}; stop it first", root.display());
-        Ok(Self { root, _lock: lock })
+        Ok(Self { root, _lock: lock, admin_turn: Mutex::default() })
     }
 
     pub fn root(&self) -> &Path {
@@ -88,19 +91,28 @@ impl StateDir {
         self.root.join(ADMIN_FILE)
     }
 
-    /// Makes `admin.toml`, or brings its addresses and its certificate up to date.
-    pub fn keep_admin(&self, authority: &Authority, addresses: &[String]) -> anyhow::Result<()> {
+    /// Makes `admin.toml`, or brings it up to date. `id` is that of the operator `admin`.
+    pub fn keep_admin(&self, authority: &Authority, id: &str, addresses: &[String]) -> anyhow::Result<()> {
+        let _turn = self.admin_turn.lock();
         let path = self.admin_file();
-        let Some(before) = path.try_exists()?.then(|| ClientConfig::read(&path)).transpose()? else {
-            let key = KeyPair::generate()?;
-            let (addresses, certificate) = (addresses.into(), authority.certify(Role::Operator, "admin", &key)?);
-            return ClientConfig { addresses, authority: authority.pem.clone(), certificate, key: key.serialize_pem() }
-                .write(&path);
+        let before = path.try_exists()?.then(|| ClientConfig::read(&path)).transpose()?;
+        let mut after = match before.and_then(|before| Some((Caller::of_pem(&before.certificate)?, before))) {
+            Some((admin, before)) if admin.id == id && authority.is_due(admin.expires) => {
+                ClientConfig { certificate: authority.renew(&admin)?, ..before }
+            }
+            Some((admin, before)) if admin.id == id => before,
+            _ => {
+                let key = KeyPair::generate()?;
+                let certificate = authority.certify(Party::Operator, ADMIN, id, &key)?;
+                ClientConfig {
+                    addresses: Vec::new(),
+                    authority: authority.pem.clone(),
+                    certificate,
+                    key: key.serialize_pem(),
+                }
+            }
         };
-        let mut after = ClientConfig { addresses: addresses.into(), ..before.clone() };
-        if let Some(admin) = Caller::of_pem(&before.certificate).filter(|admin| authority.is_due(admin.expires)) {
-            after.certificate = authority.renew(&admin)?;
-        }
-        if after == before { Ok(()) } else { after.write(&path) }
+        after.addresses = addresses.into();
+        if fs::read_to_string(&path).ok() == Some(after.text()?) { Ok(()) } else { after.write(&path) }
     }
 }

@@ -1,46 +1,87 @@
-//! TLS 1.3: the server's own certificate, the clients', and who may call a service.
+//! TLS 1.3: the server's own certificate, and the clients'.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use anyhow::Context;
 use rcgen::KeyPair;
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::aws_lc_rs::default_provider;
-use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
-use rustls::sign::CertifiedKey;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, RootCertStore, ServerConfig, SignatureScheme};
 use stoker_proto::SERVER_NAME;
 use time::OffsetDateTime;
 use tonic::{Request, Status};
 
-use super::authority::{Authority, Caller, Role};
+use super::authority::{Authority, Caller};
 use super::listener::Peer;
 
-pub fn config(authority: &Arc<Authority>, addresses: &[String]) -> anyhow::Result<ServerConfig> {
-    // Stoker's own clients expect the fixed name. The others are for any other gRPC client.
-    let hosts = addresses.iter().filter_map(|address| Some(address.rsplit_once(':')?.0.trim_matches(['[', ']'])));
-    let names: Vec<_> = [SERVER_NAME, "localhost", "127.0.0.1"].into_iter().chain(hosts).map(Into::into).collect();
-    let own = OwnCertificate { current: Mutex::new(issue(authority, &names)?), authority: authority.clone(), names };
+pub fn host(address: &str) -> &str {
+    address.rsplit_once(':').map_or(address, |(host, _)| host)
+}
 
+pub fn config(own: Arc<OwnCertificate>) -> anyhow::Result<ServerConfig> {
     let provider = Arc::new(default_provider());
     let mut roots = RootCertStore::empty();
-    roots.add(authority.certificate.clone())?;
+    roots.add(own.authority.certificate.clone())?;
     let clients = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider.clone()).build()?;
-    let mut config = ServerConfig::builder_with_provider(provider)
+    let config = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_client_cert_verifier(Arc::new(Undated(clients)))
-        .with_cert_resolver(Arc::new(own));
+        .with_cert_resolver(own);
+    Ok(with_protocols(config))
+}
+
+/// A browser is asked for no certificate.
+pub fn for_browsers(certificate: Arc<dyn ResolvesServerCert>) -> anyhow::Result<ServerConfig> {
+    let builder = ServerConfig::builder_with_provider(Arc::new(default_provider()))
+        .with_protocol_versions(&[&rustls::version::TLS13])?;
+    Ok(with_protocols(builder.with_no_client_auth().with_cert_resolver(certificate)))
+}
+
+fn with_protocols(mut config: ServerConfig) -> ServerConfig {
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Ok(config)
+    config
+}
+
+/// A PEM file with a chain of certificates and a key.
+pub fn from_file(path: &Path) -> anyhow::Result<Arc<dyn ResolvesServerCert>> {
+    let read = || {
+        let chain = CertificateDer::pem_file_iter(path)?.collect::<Result<_, _>>()?;
+        anyhow::Ok(CertifiedKey::from_der(
+            chain,
+            PrivateKeyDer::from_pem_file(path).context("it needs a private key")?,
+            &default_provider(),
+        )?)
+    };
+    Ok(Arc::new(SingleCertAndKey::from(
+        read().with_context(|| format!("cannot use the certificate in {}", path.display()))?,
+    )))
 }
 
 /// Made anew, with a new key, by the first handshake that finds it due.
-struct OwnCertificate {
+pub struct OwnCertificate {
     authority: Arc<Authority>,
     names: Vec<String>,
     /// With its expiry.
     current: Mutex<(Arc<CertifiedKey>, OffsetDateTime)>,
+}
+
+impl OwnCertificate {
+    pub fn new<'a>(authority: &Arc<Authority>, hosts: impl Iterator<Item = &'a str>) -> anyhow::Result<Arc<Self>> {
+        // Stoker's own clients expect the fixed name. The others are for any other client.
+        let hosts = [SERVER_NAME, "localhost", "127.0.0.1"].into_iter().chain(hosts);
+        let names: Vec<_> = hosts.map(|host| host.trim_matches(['[', ']']).into()).collect();
+        Ok(Arc::new(Self { current: Mutex::new(issue(authority, &names)?), authority: authority.clone(), names }))
+    }
+
+    pub fn expires(&self) -> OffsetDateTime {
+        self.current.lock().unwrap_or_else(PoisonError::into_inner).1
+    }
 }
 
 fn issue(authority: &Authority, names: &[String]) -> anyhow::Result<(Arc<CertifiedKey>, OffsetDateTime)> {
@@ -69,12 +110,12 @@ impl ResolvesServerCert for OwnCertificate {
     }
 }
 
-/// Verifies all of a client's certificate but its dates, which [`only`] judges by the role.
+/// Verifies all of a client's certificate but its dates, which the guard judges.
 #[derive(Debug)]
 struct Undated(Arc<dyn ClientCertVerifier>);
 
 impl ClientCertVerifier for Undated {
-    /// Enrolment takes a caller without a certificate. The other services turn one away, in [`only`].
+    /// Enrolment takes a caller without a certificate. The guard turns one away from all else.
     fn client_auth_mandatory(&self) -> bool {
         false
     }
@@ -114,29 +155,6 @@ impl ClientCertVerifier for Undated {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.0.supported_verify_schemes()
-    }
-}
-
-/// Guards a whole service, so that a new method is closed from the start.
-///
-/// A node's certificate may have expired: the handshake has proved its key, and the fleet says whether that is
-/// still the node's. An operator has nothing but the certificate.
-pub fn only(role: Role) -> impl FnMut(Request<()>) -> Result<Request<()>, Status> + Clone {
-    move |request| match (caller(&request)?, peer(&request)?.since) {
-        (caller, _) if caller.role != role => Err(Status::permission_denied(format!(
-            "this call is for {}s, and the certificate is the {} {}'s",
-            role.word(),
-            caller.role.word(),
-            caller.name
-        ))),
-        (caller, connected) if role == Role::Operator && caller.expires < connected => {
-            Err(Status::unauthenticated(format!(
-                "the certificate of {} expired on {}; copy the server's admin.toml again",
-                caller.name,
-                caller.expires.date()
-            )))
-        }
-        _ => Ok(request),
     }
 }
 

@@ -2,13 +2,32 @@
 
 use std::time::Duration;
 
+use tonic_health::ServingStatus;
+use tonic_health::server::HealthReporter;
+
 use super::{Api, wall_clock};
 
 const EVERY: Duration = Duration::from_secs(60);
 
 impl Api {
-    /// `local` has the addresses for `admin.toml`.
-    pub(super) async fn keep_up(self, local: Vec<String>) {
+    pub(super) fn keep_admin(&self) -> anyhow::Result<()> {
+        let team = self.engine.bulletin().team.borrow().clone();
+        self.state.keep_admin(&self.authority, team.admin_id(), &self.local_addresses)
+    }
+
+    /// gRPC's health service says whether changes can be stored.
+    pub(super) async fn report_health(self, reporter: HealthReporter) {
+        let mut storing = self.engine.bulletin().storing.subscribe();
+        loop {
+            let status = if *storing.borrow_and_update() { ServingStatus::Serving } else { ServingStatus::NotServing };
+            for service in ["", stoker_proto::operator_server::SERVICE_NAME] {
+                reporter.set_service_status(service, status).await;
+            }
+            drop(storing.changed().await);
+        }
+    }
+
+    pub(super) async fn keep_up(self) {
         let mut pruned_after = None;
         loop {
             let prune = async {
@@ -24,10 +43,11 @@ impl Api {
                 tracing::warn!("cannot delete old runs and files: {error:#}");
             }
             self.enrolments.retain_recent();
+            self.refusals.retain_recent();
             tokio::time::sleep(EVERY.min(self.authority.between_looks())).await;
             // One that has been taken away is made again only at the next start.
             if self.state.admin_file().exists()
-                && let Err(error) = self.state.keep_admin(&self.authority, &local)
+                && let Err(error) = self.keep_admin()
             {
                 tracing::warn!("{error:#}");
             }

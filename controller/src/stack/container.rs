@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::keys;
 use super::reader::Reader;
 use super::scalar::{self, Expected};
 use super::unit_file::{Line, command_line};
@@ -23,8 +24,7 @@ pub struct Container {
 
 /// Gives `None` if it is left out, or its condition is false.
 pub fn read(reader: &mut Reader, node: &Node) -> Result<Option<Container>, Problem> {
-    let keys = ["image", "args", "volumes", "ports", "network", "privileged", "options", "when"];
-    let Some(fields) = reader.fields(node, "a container", &keys)? else { return Ok(None) };
+    let Some(fields) = reader.fields(node, &keys::CONTAINER)? else { return Ok(None) };
     reader.when(&fields, |reader| {
         let mut options = Vec::new();
         options.extend(reader.field(&fields, "network", word)?.map(|network| format!("--network={network}")));

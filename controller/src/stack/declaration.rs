@@ -5,6 +5,7 @@ use std::net::Ipv6Addr;
 use serde_json::{Value as Json, json};
 
 use super::fields::Fields;
+use super::keys;
 use super::scalar::{self, Expected};
 use crate::input::sources::{Sources, within};
 use crate::problem::{Location, Problem, suggestion};
@@ -134,11 +135,7 @@ fn number(text: &str) -> Result<serde_json::Number, Expected> {
 
 impl Declaration {
     fn read(at: &Location, node: &Node, context: Context) -> Result<Self, Problem> {
-        let fields = Fields::of(
-            node,
-            "a parameter",
-            &["default", "type", "description", "secret", "choices", "min", "max", "pattern", "items", "keys"],
-        )?;
+        let fields = Fields::of(node, &keys::PARAMETER)?;
         let kind = fields.get("type").map(|node| scalar::literal(node, Type::parse)).transpose()?.unwrap_or_default();
         let only_for = |names: &[&str], kinds: &[Type]| match kinds.contains(&kind) {
             true => Ok(()),

@@ -1,5 +1,6 @@
 //! A map with a fixed set of keys.
 
+use super::keys::Shape;
 use crate::problem::{Location, Problem, suggestion};
 use crate::yaml::Node;
 
@@ -10,14 +11,14 @@ pub struct Fields {
 }
 
 impl Fields {
-    /// `what` names the map in messages, as in "a step".
-    pub fn of(node: &Node, what: &'static str, known: &[&str]) -> Result<Self, Problem> {
+    pub fn of(node: &Node, shape: &Shape) -> Result<Self, Problem> {
+        let (what, known) = (shape.what, shape.keys().map(|key| key.0));
         let entries = node
             .entries()
-            .map_err(|_| node.expected(format!("{what}, which is a map with keys such as `{}`", known[0])))?;
+            .map_err(|_| node.expected(format!("{what}, which is a map with keys such as `{}`", shape.keys[0][0].0)))?;
         for (key, value) in entries {
             let name = key.text().unwrap_or_default();
-            if !known.contains(&name) {
+            if known.clone().all(|known| known != name) {
                 let cut_off = name.contains(' ') && value.is_null();
                 let advice = if cut_off {
                     "; inside `{ }`, text with a comma must be in quotes".into()

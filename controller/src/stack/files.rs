@@ -7,20 +7,18 @@ use stoker_proto::source::Kind;
 use stoker_proto::{Block, File, Nothing};
 
 use super::fields::Fields;
+use super::keys;
 use super::reader::{Reader, SHORTEST_DERIVED};
 use super::{scalar, unit_file};
 use crate::plan::Secret;
 use crate::problem::Problem;
 use crate::yaml::Node;
 
-const FORMS: [&str; 8] = ["content", "template", "source", "env", "block", "link", "directory", "absent"];
-const OPTIONS: [&str; 7] = ["mode", "owner", "group", "when", "secret", "marker", "comment"];
-
 /// The files come in the order of their paths, so a folder comes before what is in it. `owner` names the step.
 pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<File>, Problem> {
     let mut files: BTreeMap<String, (File, bool)> = BTreeMap::new();
     for (key, node) in reader.entries(node)? {
-        let Some(fields) = reader.fields(&node, "a file", &[&FORMS[..], &OPTIONS[..]].concat())? else { continue };
+        let Some(fields) = reader.fields(&node, &keys::FILE)? else { continue };
         let fields = Fields { at: key.at.clone(), ..fields };
         let read = reader.when(&fields, |reader| {
             Ok((reader.public(&key, scalar::absolute_path)?, entry(reader, &fields, owner)?))
@@ -60,7 +58,7 @@ pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<File>, 
 
 /// One entry's files, each with its path below the entry's. Only a `source` folder gives more than one.
 fn entry(reader: &mut Reader, fields: &Fields, owner: &str) -> Result<Vec<(String, File)>, Problem> {
-    let (form, node) = fields.one(&FORMS)?;
+    let (form, node) = fields.one(&keys::names(&keys::FILE_FORMS))?;
     match form {
         "absent" => fields.refuse(&["mode", "owner", "group", "secret"], "has no effect on a path that is absent")?,
         "link" => fields.refuse(&["mode", "secret"], "has no effect on a link")?,

@@ -8,6 +8,7 @@ mod container;
 mod declaration;
 mod fields;
 mod files;
+mod keys;
 pub mod library;
 pub mod module;
 mod outline;
@@ -16,6 +17,7 @@ mod reader;
 mod reads;
 mod rollout;
 mod scalar;
+pub mod schema;
 mod scope;
 mod services;
 mod step;
@@ -40,11 +42,7 @@ use crate::yaml::{self, Node};
 
 fn top_level(main: &str, sources: &dyn Sources) -> Result<fields::Fields, Problem> {
     let text = sources.text(main).map_err(|cause| Location::new(main, 0).problem(cause))?;
-    fields::Fields::of(
-        &yaml::parse(main, &text)?,
-        "a stack",
-        &["name", "description", "params", "groups", "steps", "outputs", "drift"],
-    )
+    fields::Fields::of(&yaml::parse(main, &text)?, &keys::STACK)
 }
 
 /// The parameters that a stack declares, and whether each is secret.

@@ -6,9 +6,10 @@ use serde_json::{Value as Json, json};
 
 use super::declaration::{Declaration, Declarations};
 use super::fields::Fields;
+use super::keys;
+use super::library;
 use super::params::{self, Binding, Params};
 use super::reader::Reader;
-use super::{library, step};
 use crate::input::sources::{Sources, normalise};
 use crate::plan::Secret;
 use crate::problem::{Location, Problem, suggestion};
@@ -29,7 +30,7 @@ impl Module {
         let Some(node) = step.get("use") else {
             return step.refuse(&["with"], "gives a module its parameters, and this step has no `use`").map(|()| None);
         };
-        step.refuse(step::PARTS, "comes from the module; put your own in a step of its own")?;
+        step.refuse(&keys::names(&keys::PARTS), "comes from the module; put your own in a step of its own")?;
         Self::load(
             node.text().ok_or_else(|| node.expected("a module's name, or a folder such as ./my-module"))?,
             &node.at,
@@ -49,11 +50,7 @@ impl Module {
                 suggestion(name, library::names())
             )),
         })?;
-        let fields = Fields::of(
-            &yaml::parse(&path, &text)?,
-            "a module",
-            &[&["params", "description", "when"], step::PARTS, step::LIMITS].concat(),
-        )?;
+        let fields = Fields::of(&yaml::parse(&path, &text)?, &keys::MODULE)?;
         let params = Declarations::read(fields.get("params"), &folder, sources)?;
         Ok(Self { name: name.into(), folder, fields, params, used_at: used_at.clone() })
     }

@@ -1,12 +1,13 @@
 //! The names that a stack declares, which must be known before any step can be read.
 
 use super::fields::Fields;
+use super::keys;
 use super::module::Module;
 use super::params::Params;
 use super::reader::Reader;
+use super::scalar;
 use super::scope::Scope;
 use super::template::Templates;
-use super::{scalar, step};
 use crate::names::{self, Labels, StackName, StepName};
 use crate::plan::GroupRule;
 use crate::problem::{Problem, suggestion};
@@ -44,10 +45,7 @@ impl Outline {
         outline.groups = groups.collect::<Result<_, _>>()?;
 
         for (key, node) in top.required("steps")?.entries()? {
-            let fields = Fields {
-                at: key.at.clone(),
-                ..Fields::of(node, "a step", &[step::OWN_KEYS, step::PARTS, step::LIMITS].concat())?
-            };
+            let fields = Fields { at: key.at.clone(), ..Fields::of(node, &keys::STEP)? };
             let groups = one_or_many(fields.required("nodes")?)
                 .iter()
                 .map(|node| outline.group(node))
@@ -128,7 +126,7 @@ pub fn outputs(node: &Node) -> Result<Vec<Output>, Problem> {
         let name = scalar::literal(name, scalar::key)?;
         match given.filter(|given| !given.is_null()) {
             Some(options @ Node { value: Value::Map(_), .. }) => {
-                let options = Fields::of(options, "an output", &["secret", "value", "description"])?;
+                let options = Fields::of(options, &keys::OUTPUT)?;
                 let secret = options.get("secret").map(|node| scalar::literal(node, scalar::boolean)).transpose()?;
                 Ok(Output { name, secret: secret.unwrap_or_default(), value: options.get("value").cloned() })
             }
@@ -142,10 +140,7 @@ pub fn outputs(node: &Node) -> Result<Vec<Output>, Problem> {
 }
 
 fn group(reader: &mut Reader, key: &Node, node: &Node) -> Result<GroupRule, Problem> {
-    let fields = Fields {
-        at: key.at.clone(),
-        ..Fields::of(node, "a group", &["select", "count", "optional", "grow", "replace_after"])?
-    };
+    let fields = Fields { at: key.at.clone(), ..Fields::of(node, &keys::GROUP)? };
     // Said outright, because forgetting the labels would deploy to every node.
     let selector = fields.required("select")?;
     if selector.is_null() {

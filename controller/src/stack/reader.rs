@@ -9,6 +9,7 @@ use minijinja::{Value as Jinja, context};
 use serde_json::Value as Json;
 
 use super::fields::Fields;
+use super::keys::Shape;
 use super::outline::{Outline, one_or_many};
 use super::params::Params;
 use super::reads::{Dependence, Names};
@@ -301,8 +302,8 @@ impl<'a> Reader<'a> {
     }
 
     /// Gives `None` for a blank, or what is left out.
-    pub fn fields(&mut self, node: &Node, what: &'static str, known: &[&str]) -> Result<Option<Fields>, Problem> {
-        self.present(Some(node))?.map(|node| Fields::of(&node, what, known)).transpose()
+    pub fn fields(&mut self, node: &Node, shape: &Shape) -> Result<Option<Fields>, Problem> {
+        self.present(Some(node))?.map(|node| Fields::of(&node, shape)).transpose()
     }
 
     /// Environment variables.

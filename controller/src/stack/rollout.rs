@@ -1,5 +1,6 @@
 //! Reads a step's `rollout`. It is one for all of the step's nodes, so it can read only `params`.
 
+use super::keys;
 use super::reader::Reader;
 use super::scalar::{self, Expected};
 use crate::plan::{Amount, Rollout};
@@ -10,7 +11,7 @@ pub fn read(reader: &mut Reader, node: Option<&Node>) -> Result<Rollout, Problem
     let default = Rollout::default();
     reader.seen.nodes = false;
     let Some(node) = node else { return Ok(default) };
-    let Some(fields) = reader.fields(node, "a rollout", &["batch", "canary", "pause", "max_failures", "first"])? else {
+    let Some(fields) = reader.fields(node, &keys::ROLLOUT)? else {
         return Ok(default);
     };
     let rollout = Rollout {

@@ -6,13 +6,12 @@ use stoker_proto::Service;
 
 use super::container;
 use super::fields::Fields;
+use super::keys;
 use super::reader::Reader;
 use super::scalar::{self, Expected};
 use super::unit_file::{Definition, Directive, Program, is_noncharacter};
 use crate::problem::Problem;
 use crate::yaml::{Node, Origin, Style, Value};
-
-const KEYS: [&str; 8] = ["exec", "container", "env", "user", "unit", "state", "on_change", "when"];
 
 /// `owner` names the step.
 pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<Service>, Problem> {
@@ -27,7 +26,7 @@ pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<Service
     };
     let mut services: Vec<Service> = Vec::new();
     for (key, node) in entries {
-        let Some(fields) = reader.fields(&node, "a service", &KEYS)? else { continue };
+        let Some(fields) = reader.fields(&node, &keys::SERVICE)? else { continue };
         let Some(Some(service)) = reader.when(&fields, |reader| service(reader, &key, &fields, owner))? else {
             continue;
         };
@@ -141,7 +140,6 @@ fn program(text: &str) -> Result<String, Expected> {
 }
 
 fn directives(reader: &mut Reader, node: &Node) -> Result<Vec<Directive>, Problem> {
-    const SECTIONS: [&str; 9] = ["Service", "Unit", "Install", "Socket", "Timer", "Path", "Mount", "Automount", "Swap"];
     let name = |text: &str| {
         let valid = text.starts_with(|first: char| first.is_ascii_uppercase())
             && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
@@ -153,7 +151,7 @@ fn directives(reader: &mut Reader, node: &Node) -> Result<Vec<Directive>, Proble
         if valid { Ok(text.to_owned()) } else { Err("one line that does not end in a backslash") }
     };
     let mut directives = Vec::new();
-    for (section, node) in reader.fields(node, "`unit`", &SECTIONS)?.map(|fields| fields.entries).unwrap_or_default() {
+    for (section, node) in reader.fields(node, &keys::UNIT)?.map(|fields| fields.entries).unwrap_or_default() {
         for (key, node) in reader.entries(&node)? {
             let name = reader.known(&key, name)?.unwrap_or_default();
             // An empty value resets a directive, so it is one item and not none.

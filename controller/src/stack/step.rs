@@ -7,6 +7,7 @@ use stoker_proto::check::Probe;
 use stoker_proto::{Check, Shell, Step, job};
 
 use super::fields::Fields;
+use super::keys;
 use super::outline::{StepOutline, one_or_many};
 use super::params::Params;
 use super::reader::Reader;
@@ -16,14 +17,6 @@ use super::{files, scalar, services};
 use crate::plan::{Rendered, Rollout, Secret};
 use crate::problem::Problem;
 use crate::yaml::Node;
-
-/// What only a step says.
-pub const OWN_KEYS: &[&str] = &["nodes", "description", "needs", "when", "was", "use", "with"];
-/// What a step says, or else its module.
-pub const PARTS: &[&str] =
-    &["packages", "files", "run", "script", "services", "env", "user", "outputs", "once", "undo", "drain"];
-/// What a step can say in place of its module.
-pub const LIMITS: &[&str] = &["check", "timeout", "retries", "settle", "confirm", "reboot", "rollout"];
 
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const SETTLE: Duration = Duration::from_secs(3);
@@ -72,7 +65,7 @@ impl<'a> Keys<'a> {
         }
     }
 
-    /// Reads where one of the [`LIMITS`] is.
+    /// Reads where a key is that a step can say in place of its module.
     fn limit<T>(
         &self,
         reader: &mut Reader,
@@ -255,11 +248,7 @@ fn script(node: &Node) -> Result<String, Problem> {
 
 /// `check: null` switches a module's check off.
 fn check(reader: &mut Reader, node: &Node) -> Result<Option<Check>, Problem> {
-    let fields = if node.is_null() {
-        None
-    } else {
-        reader.fields(node, "a check", &["tcp", "http", "run", "timeout", "when"])?
-    };
+    let fields = if node.is_null() { None } else { reader.fields(node, &keys::CHECK)? };
     let Some(fields) = fields else { return Ok(None) };
     reader.when(&fields, |reader| {
         let probe = match fields.one(&["tcp", "http", "run"])? {

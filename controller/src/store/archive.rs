@@ -12,7 +12,7 @@ use stoker_proto::backup_part::{Cell, Row};
 use super::{MIGRATIONS, Seal, Store};
 
 /// Each comes after those that it refers to.
-pub(super) const TABLES: [&str; 18] = [
+pub(super) const TABLES: [&str; 19] = [
     "tokens",
     "nodes",
     "stacks",
@@ -31,6 +31,7 @@ pub(super) const TABLES: [&str; 18] = [
     "conditions",
     "feeds",
     "documents",
+    "operators",
 ];
 
 impl Store {

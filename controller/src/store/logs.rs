@@ -29,11 +29,12 @@ fn attempt((run, step, node, number, step_name, log_length, ended): Row) -> anyh
 }
 
 impl Store {
-    pub async fn attempts_of_run(&self, run: &RunId) -> anyhow::Result<Vec<StoredAttempt>> {
+    /// On one node, unless that is empty.
+    pub async fn attempts_of_run(&self, run: &RunId, node: &str) -> anyhow::Result<Vec<StoredAttempt>> {
         let select = "SELECT run, step, node, number, step_name, CASE WHEN withheld = 1 THEN 0 ELSE log_length END,
                              CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
-                      FROM attempts WHERE run = $1 ORDER BY step, node, number";
-        let rows: Vec<Row> = query_as(select).bind(run.to_string()).fetch_all(&self.readers).await?;
+                      FROM attempts WHERE run = $1 AND $2 IN ('', node) ORDER BY step, node, number";
+        let rows: Vec<Row> = query_as(select).bind(run.to_string()).bind(node).fetch_all(&self.readers).await?;
         rows.into_iter().map(attempt).collect()
     }
 

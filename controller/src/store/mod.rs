@@ -32,6 +32,7 @@ static MIGRATIONS: LazyLock<Migrator> = LazyLock::new(|| {
     let files = [
         ("initial", include_str!("../../migrations/0001_initial.sql")),
         ("fleet", include_str!("../../migrations/0002_fleet.sql")),
+        ("team", include_str!("../../migrations/0003_team.sql")),
     ];
     let migration = |(version, (name, sql)): (i64, (&'static str, &'static str))| {
         Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)

@@ -47,6 +47,7 @@ impl Store {
             .map(|(stack, node, record)| Ok((stack.parse()?, node.parse()?, self.decode(&record)?)));
         Ok(Snapshot {
             conditions: conditions.collect::<anyhow::Result<_>>()?,
+            operators: self.records("SELECT record FROM operators").await?,
             webhooks: self.records("SELECT record FROM webhooks").await?,
             feeds: self.records("SELECT record FROM feeds").await?,
             documents: self.records("SELECT record FROM documents").await?,

@@ -5,6 +5,7 @@ use sqlx::{query, query_scalar};
 
 use super::Store;
 use crate::plan::LONGEST_SECRET;
+use crate::scheduler::events::{DONE, REFUSED, TURNED_AWAY};
 
 /// Of each stack's runs, and of all commands, so many are kept, and so many with their tasks.
 pub(super) const RUNS: i64 = 1000;
@@ -13,7 +14,8 @@ pub(super) const RUNS_WITH_TASKS: i64 = 100;
 /// Of each step on each node, the attempts and logs of so many runs are kept.
 pub(super) const LOGS: i64 = 20;
 
-const EVENTS: i64 = 100_000;
+/// Of each series.
+pub(super) const EVENTS: i64 = 100_000;
 
 /// A blob that no kept revision names goes this long after it was last asked after, in milliseconds.
 pub(super) const UNUSED_BLOB: i64 = 86_400_000;
@@ -34,6 +36,10 @@ const OLD_ATTEMPTS: &str = "
             SELECT run, step, node, number, DENSE_RANK() OVER (PARTITION BY stack, step_name, node ORDER BY sequence DESC) AS age
             FROM attempts JOIN runs ON id = run
         ) AS aged WHERE age > $1)";
+
+const OLD_EVENTS: &str = "
+    DELETE FROM events WHERE series = $1 AND sequence <= (
+        SELECT sequence FROM events WHERE series = $1 ORDER BY sequence DESC LIMIT 1 OFFSET $2)";
 
 /// A secret one stays as long as masking can use it.
 const UNUSED_BLOBS: &str = "
@@ -56,10 +62,9 @@ impl Store {
     }
 
     pub async fn prune_events(&self) -> anyhow::Result<()> {
-        query("DELETE FROM events WHERE sequence <= (SELECT MAX(sequence) FROM events) - $1")
-            .bind(EVENTS)
-            .execute(&self.writer)
-            .await?;
+        for series in ["", DONE, REFUSED, TURNED_AWAY] {
+            query(OLD_EVENTS).bind(series).bind(EVENTS).execute(&self.writer).await?;
+        }
         Ok(())
     }
 

@@ -85,7 +85,8 @@ impl Rows {
             Record::Token(token) => (Statement::Token, vec![text(&token.digest)], vec![Sealed(store.encode(token)?)]),
             Record::Node(node) => (Statement::Node, vec![text(&node.name)], vec![Sealed(store.encode(node)?)]),
             Record::Event(event) => {
-                (Statement::Event, vec![Number(event.sequence)], vec![Sealed(store.encode(event)?)])
+                let series = Cell::Text(if event.is_audit() { event.kind.clone() } else { String::new() });
+                (Statement::Event, vec![Number(event.sequence)], vec![Sealed(store.encode(event)?), series])
             }
             Record::Condition(stack, node, Some(condition)) => {
                 (Statement::Condition, vec![text(stack), text(node)], vec![Sealed(store.encode(condition)?)])

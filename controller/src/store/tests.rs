@@ -8,6 +8,7 @@ use super::*;
 use crate::digest;
 use crate::names::RunId;
 use crate::plan::Secret;
+use crate::scheduler::events;
 use crate::scheduler::records::{AttemptKey, Cause, Record, Revision, RunRecord, Subject, TaskRecord};
 
 fn seal() -> Seal {
@@ -51,6 +52,7 @@ fn run(sequence: i64, stack: &str, step_name: &str, reported: bool) -> Vec<Recor
         rolled_back_by: None,
         continued_by: None,
         shift: Default::default(),
+        scope: Default::default(),
     };
     let mut records = vec![
         Record::Run(run),
@@ -175,4 +177,19 @@ async fn a_dump_has_every_table_as_it_was_at_one_moment_while_commits_go_on() {
         assert_eq!((rows(&copy, table).await, rows(&store, table).await), (2, 10), "{table}");
     }
     assert_eq!(copy.snapshot().await.unwrap().open.len(), 1);
+}
+
+#[tokio::test]
+async fn a_flood_of_strangers_pushes_no_other_event_out() {
+    let (_folder, store) = store().await;
+    let event = |(sequence, kind): (i64, &str)| {
+        let (at, message, about, scope) = Default::default();
+        Record::Event(events::Event { sequence, kind: kind.into(), at, message, about, scope })
+    };
+    let flood = std::iter::repeat_n(events::TURNED_AWAY, retention::EVENTS as usize + 5);
+    let kinds = ["node.enrolled", events::DONE, events::REFUSED].into_iter().chain(flood);
+    store.commit(&Vec::from_iter((1..).zip(kinds).map(event))).await.unwrap();
+    store.prune_events().await.unwrap();
+    let kept = store.events_after(0).await.unwrap();
+    assert_eq!(Vec::from_iter(kept[..4].iter().map(|event| event.sequence)), [1, 2, 3, 9]);
 }

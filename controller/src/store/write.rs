@@ -94,6 +94,7 @@ impl Store {
                 .bind(self.encode(secret)?)
                 .bind(if let Secret::Blob(digest) = secret { Some(self.blob_name(digest)) } else { None }),
             Record::Condition(stack, node, None) => query("DELETE FROM conditions WHERE stack = $1 AND node = $2").bind(&**stack).bind(&**node),
+            Record::Operator(name, operator) => self.by_name("operators", name.clone(), operator)?,
             Record::Webhook(name, webhook) => self.by_name("webhooks", name.to_string(), webhook)?,
             Record::Feed(name, feed) => self.by_name("feeds", name.to_string(), feed)?,
             Record::Document(digest, document) => self.by_name("documents", self.blob_name(digest), document)?,

@@ -107,7 +107,9 @@ fn a_backup_that_is_not_whole_is_refused_and_touches_nothing() {
 fn nodes_find_a_controller_at_an_address_that_was_advertised_beforehand() {
     let lab = Lab::new(1);
     let serve = "/usr/bin/controller serve --state-dir /var/lib/stoker-controller";
-    lab.reconfigure_controller(&format!("ExecStart=\nExecStart={serve} --advertise 10.77.0.2 --advertise 10.77.0.3"));
+    lab.cluster
+        .reconfigure(&format!("ExecStart=\nExecStart={serve} --advertise 10.77.0.2 --advertise 10.77.0.3"))
+        .unwrap();
     lab.await_that(1, "grep 10.77.0.3:7470 /var/lib/stoker-agent/identity.json");
     lab.on_controller("systemctl stop stoker-controller; ip address flush eth0; ip address add 10.77.0.3/24 dev eth0; systemctl start stoker-controller");
     lab.await_agent(1, "connected to 10.77.0.3:7470");

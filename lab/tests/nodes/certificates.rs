@@ -23,10 +23,9 @@ fn outlive_certificates(mut meanwhile: impl FnMut()) {
 fn certificates_are_renewed_during_a_run_and_a_node_that_was_off_too_long_returns_unless_it_was_removed() {
     let lab = Lab::unenrolled(3);
     let serve = "/usr/bin/controller serve --state-dir /var/lib/stoker-controller";
-    lab.reconfigure_controller(&format!(
-        "ExecStart=\nExecStart={serve} --certificate-lifetime {}s",
-        LIFETIME.as_secs()
-    ));
+    lab.cluster
+        .reconfigure(&format!("ExecStart=\nExecStart={serve} --certificate-lifetime {}s", LIFETIME.as_secs()))
+        .unwrap();
     lab.cluster.enrol(&lab.cluster.nodes[..1], &["role=busy"]).unwrap();
     lab.cluster.enrol(&lab.cluster.nodes[1..], &[]).unwrap();
     [2, 3].into_iter().for_each(|node| lab.stop_agent(node));

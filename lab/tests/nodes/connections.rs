@@ -58,10 +58,9 @@ fn a_followed_log_goes_on_where_it_was_though_a_rollback_has_followed_its_run() 
 fn a_clock_that_jumps_fires_no_timeout_even_over_a_restart() {
     let lab = Lab::new(1);
     let library = lab.on_controller("echo +0 >/etc/faketimerc; ls /usr/lib/*/faketime/libfaketimeMT.so.1");
-    lab.reconfigure_controller(&format!(
-        "Environment=LD_PRELOAD={} FAKETIME_NO_CACHE=1 DONT_FAKE_MONOTONIC=1",
-        library.trim()
-    ));
+    lab.cluster
+        .reconfigure(&format!("Environment=LD_PRELOAD={} FAKETIME_NO_CACHE=1 DONT_FAKE_MONOTONIC=1", library.trim()))
+        .unwrap();
     lab.stack(&format!("steps: {{{GATED}}}"));
     let deploy = lab.start("deploy . --timeout 20m --json");
     lab.await_that(1, "test -e /runs");

@@ -100,13 +100,6 @@ impl Lab {
         until(text, || self.try_on(self.node(node), "stoker-agent status").stdout.contains(text));
     }
 
-    /// Restarts the controller with these lines in its unit's `[Service]` section.
-    pub fn reconfigure_controller(&self, lines: &str) {
-        let drop_in = "/etc/systemd/system/stoker-controller.service.d/test.conf";
-        self.cluster.controller.write(drop_in, format!("[Service]\n{lines}\n").as_bytes()).unwrap();
-        self.on_controller("systemctl daemon-reload; systemctl restart stoker-controller");
-    }
-
     pub fn holds(&self, node: usize, script: &str) -> bool {
         self.sh(node, &format!("if {script}; then echo yes; fi")).ends_with("yes\n")
     }
@@ -172,6 +165,26 @@ impl Lab {
 
     pub fn run(&self, arguments: &str) -> Ended {
         self.start(arguments).wait()
+    }
+
+    /// Keeps its configuration in `NAME.toml`.
+    pub fn add_operator(&self, name: &str, options: &str) {
+        self.file(&format!("{name}.toml"), self.run(&format!("operator add {name} {options}")).ok().stdout);
+    }
+
+    pub fn run_as(&self, operator: &str, arguments: &str) -> Ended {
+        self.run(&format!("--config {operator}.toml {arguments}"))
+    }
+
+    /// Runs a script in the operator's folder and on the lab's network, with `controller` and other people's clients.
+    pub fn shell(&self, script: &str) -> Ended {
+        let mut shell = self.cluster.site.in_hub("sh".as_ref());
+        let path = format!("PATH={}:$PATH:{}/bin", programs().display(), lab::conda::CLIENTS.prefix().display());
+        shell
+            .args(["-ec", &format!("{path}; {script}")])
+            .current_dir(self.folder())
+            .env("STOKER_CONFIG", self.cluster.admin_file());
+        self.spawn(shell).wait()
     }
 
     pub fn run_with(&self, arguments: &[&str]) -> Ended {

@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod backups;
+mod browser;
 mod certificates;
 mod confirming;
 mod connections;
@@ -22,6 +23,7 @@ mod lab_itself;
 mod library;
 mod limits;
 mod modules;
+mod monitoring;
 mod operating;
 mod packaged;
 mod packages;
@@ -34,5 +36,8 @@ mod scaling;
 mod scripts;
 mod secrets;
 mod services;
+mod starting;
+mod team;
 mod text;
 mod trust;
+mod web;

@@ -48,7 +48,7 @@ fn enrolled_as(lab: &Lab, node: usize, field: &str) -> String {
     identity[field].as_str().unwrap().into()
 }
 
-fn identity_of(lab: &Lab, node: usize) -> Identity {
+pub fn identity_of(lab: &Lab, node: usize) -> Identity {
     Identity::from_pem(enrolled_as(lab, node, "certificate"), lab.sh(node, "cat /var/lib/stoker-agent/key.pem"))
 }
 

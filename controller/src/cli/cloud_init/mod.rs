@@ -5,6 +5,7 @@ use stoker_proto::{Nothing, PackageList};
 
 use super::client::Client;
 use super::{Failure, Outcome, arguments, fleet, text};
+use crate::shown;
 
 /// Where the script works, and finds what it needs.
 const FOLDER: &str = "/var/lib/stoker-bootstrap";
@@ -16,7 +17,7 @@ pub async fn print(mut client: Client, options: arguments::CloudInit, json: bool
         return Err(Failure::BadInput("--proxy takes a URL, with any password percent-encoded".into()));
     }
     let created = fleet::create_token(&mut client, options.token).await?;
-    let expires_at = text::time(created.token.unwrap_or_default().expires_at);
+    let expires_at = shown::time(created.token.unwrap_or_default().expires_at);
     let mut files = vec![
         ("/etc/systemd/system/stoker-bootstrap.service".to_owned(), "0644", include_str!("bootstrap.service")),
         (format!("{FOLDER}/bootstrap.sh"), "0600", include_str!("bootstrap.sh")),

@@ -208,7 +208,7 @@ impl Bench {
                 Record::Feed(name, feed) => drop(BTreeMap::insert(&mut feeds, name, feed)),
                 Record::Document(digest, document) => drop(BTreeMap::insert(&mut documents, digest, document)),
                 Record::Event(event) => last_event = event.sequence,
-                Record::Webhook(..) => {}
+                Record::Webhook(..) | Record::Operator(..) => {}
                 Record::Node(node) => drop(BTreeMap::insert(&mut nodes, node.name.clone(), node)),
                 Record::Stack(stack) => drop(BTreeMap::insert(&mut stacks, stack.name.clone(), stack)),
                 Record::Run(run) => drop(BTreeMap::insert(&mut runs, run.sequence, run)),

@@ -9,12 +9,12 @@ use super::scaling::{WEB, quorum, site, web};
 const THREE: &str = "count: 3, replace_after: 30s";
 
 fn health(model: &Model, node: &str) -> (String, i64) {
-    let nodes = model.bench.scheduler.stack_nodes("s").unwrap().nodes;
+    let nodes = model.bench.scheduler.stack_nodes(&Default::default(), "s").unwrap().nodes;
     nodes.into_iter().find(|listed| listed.name == node).map(|node| (node.health, node.since)).unwrap()
 }
 
 fn notices(model: &Model) -> String {
-    model.bench.scheduler.stack_nodes("s").unwrap().notices.join("\n")
+    model.bench.scheduler.stack_nodes(&Default::default(), "s").unwrap().notices.join("\n")
 }
 
 fn set_up(model: &mut Model, node: &str, up: bool) {

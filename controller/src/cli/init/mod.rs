@@ -1,0 +1,32 @@
+//! `init`.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use anyhow::Context;
+use serde_json::json;
+
+use super::{Failure, Outcome, text};
+use crate::stack::schema;
+
+pub fn init(folder: &Path, json: bool) -> Outcome {
+    let (stack, schema) = (folder.join("stack.yaml"), folder.join("stack.schema.json"));
+    fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    match File::create_new(&stack).and_then(|mut file| file.write_all(include_bytes!("stack.yaml"))) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            return Err(Failure::BadInput(format!("{} is there already; name another folder", stack.display())));
+        }
+        written => written.with_context(|| format!("cannot write {}", stack.display()))?,
+    }
+    fs::write(&schema, format!("{:#}\n", schema::of_stack()))
+        .with_context(|| format!("cannot write {}", schema.display()))?;
+    if json {
+        return text::print_json(&json!({"stack": stack.to_string_lossy(), "schema": schema.to_string_lossy()}));
+    }
+    text::print(format!(
+        "Wrote {}, and {} for your editor. The first lines say what to run next.",
+        stack.display(),
+        schema.display()
+    ))
+}

@@ -1,0 +1,171 @@
+//! The guard that every request passes: it knows the caller, holds the call to its rule, records a refusal, and
+//! cuts the call if its operator is revoked.
+
+mod audit;
+mod rules;
+
+use std::sync::Arc;
+
+use axum::body::{Body, Bytes};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use futures_util::future::{BoxFuture, Either, select};
+use futures_util::{FutureExt, StreamExt, stream};
+use http_body::Frame;
+use http_body_util::{BodyStream, StreamBody};
+use stoker_proto::MAX_MESSAGE;
+use tonic::{Code, Status};
+
+pub use self::audit::{Call, Entry, Refused, limiter};
+use self::rules::{Rule, Who};
+use super::authority::Party;
+use super::listener::Peer;
+use super::{Api, MAX_FROM_STRANGER};
+use crate::scheduler::team::Operator;
+
+/// What gRPC puts before each message: a flag, and its length.
+const PREFIX: usize = 5;
+
+pub async fn guard(State(api): State<Api>, request: Request, next: Next) -> Response {
+    let is_grpc = request
+        .headers()
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+    let answer = |status: Status| if is_grpc { status.into_http() } else { plain_answer(&status) };
+    let (Some(rule), Some(peer)) = (rules::of(request.uri().path()), request.extensions().get::<Arc<Peer>>().cloned())
+    else {
+        return answer(Status::unimplemented("this controller has no such call"));
+    };
+    let mut entry = Entry { address: peer.address, action: rule.action, target: String::new() };
+    let operator = api.operator(&peer);
+    let known = operator.as_ref().ok().map(|operator| Refused::Operator(operator.name.clone()));
+    let response = api.admit(rule, &peer, operator, &mut entry, request, next).await;
+
+    let status = match &response {
+        Ok(response) => Status::from_header_map(response.headers()),
+        Err(status) => Some(status.clone()),
+    };
+    let is_refusal = |status: &Status| match status.code() {
+        Code::PermissionDenied | Code::Unauthenticated => true,
+        Code::InvalidArgument | Code::NotFound | Code::FailedPrecondition => rule.changes,
+        _ => false,
+    };
+    if let Some(status) = status.filter(is_refusal) {
+        let named = peer.caller.iter().filter(|caller| caller.party == Party::Operator).map(|caller| &*caller.name);
+        api.note_refusal(known.unwrap_or(Refused::Other(named.collect())), entry, &status).await;
+    }
+    response.unwrap_or_else(answer)
+}
+
+/// For a caller that does not speak gRPC.
+pub fn plain_answer(status: &Status) -> Response {
+    let code = match status.code() {
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::PermissionDenied => StatusCode::FORBIDDEN,
+        Code::NotFound | Code::Unimplemented => StatusCode::NOT_FOUND,
+        Code::InvalidArgument | Code::FailedPrecondition => StatusCode::BAD_REQUEST,
+        _ => StatusCode::SERVICE_UNAVAILABLE,
+    };
+    (code, format!("{}\n", status.message())).into_response()
+}
+
+/// A node's certificate may have expired: the handshake has proved its key, and the fleet says whether that is still
+/// the node's.
+fn require(party: Party, peer: &Peer) -> Result<&super::Caller, Status> {
+    match peer
+        .caller
+        .as_ref()
+        .ok_or_else(|| Status::unauthenticated("this call needs a certificate from this controller"))?
+    {
+        caller if caller.party == party => Ok(caller),
+        caller => Err(Status::permission_denied(format!(
+            "this call is for {}s, and the certificate is the {} {}'s",
+            party.word(),
+            caller.party.word(),
+            caller.name
+        ))),
+    }
+}
+
+impl Api {
+    fn operator(&self, peer: &Peer) -> Result<Operator, Status> {
+        let caller = require(Party::Operator, peer)?;
+        if caller.expires < peer.since {
+            let advice = match &*caller.name {
+                crate::scheduler::team::ADMIN => "copy the server's admin.toml again",
+                _ => "ask an admin for a new one",
+            };
+            return Err(Status::unauthenticated(format!(
+                "the certificate of {} expired on {}; {advice}",
+                caller.name,
+                caller.expires.date()
+            )));
+        }
+        self.engine.bulletin().recognise(&caller.name, &caller.id)
+    }
+
+    async fn admit(
+        &self,
+        rule: Rule,
+        peer: &Peer,
+        operator: Result<Operator, Status>,
+        entry: &mut Entry,
+        request: Request,
+        next: Next,
+    ) -> Result<Response, Status> {
+        let role = match rule.who {
+            Who::Anyone => return Ok(next.run(read_target(rule, request, MAX_FROM_STRANGER, entry).await?).await),
+            Who::Node => return Ok(require(Party::Node, peer).map(|_| next.run(request))?.await),
+            Who::Operator(role) => role,
+        };
+        let operator = operator?;
+        let mut request = read_target(rule, request, MAX_MESSAGE, entry).await?;
+        let (revoked, call) =
+            (self.engine.bulletin().revocation(&operator).boxed(), Call { operator, entry: entry.clone() });
+        call.require(role, rule.action)?;
+        if rule.of_whole_fleet && !call.reach().is_whole() {
+            return Err(call.reach().refuse("this is about the whole fleet").into());
+        }
+        request.extensions_mut().insert(call);
+        // A change is short, and is held against the team as it is made. So one who revokes itself gets the answer.
+        if rule.changes && rule.target.is_some() {
+            return Ok(next.run(request).await);
+        }
+        match select(next.run(request).boxed(), revoked).await {
+            // An error has no body.
+            Either::Left((response, _)) if response.headers().contains_key(Status::GRPC_STATUS) => Ok(response),
+            Either::Left((response, revoked)) => Ok(response.map(|body| cut(body, revoked))),
+            Either::Right((revoked, _)) => Err(revoked),
+        }
+    }
+}
+
+async fn read_target(rule: Rule, request: Request, limit: usize, entry: &mut Entry) -> Result<Request, Status> {
+    let Some(target) = rule.target else { return Ok(request) };
+    let (head, body) = request.into_parts();
+    let too_large = |_| Status::out_of_range(format!("the request is cut short, or has more than {} KiB", limit >> 10));
+    let bytes = axum::body::to_bytes(body, PREFIX + limit).await.map_err(too_large)?;
+    let message = bytes
+        .split_first_chunk::<PREFIX>()
+        .and_then(|([_, length @ ..], rest)| rest.get(..u32::from_be_bytes(*length) as usize));
+    entry.target = message.map(target).unwrap_or_default();
+    Ok(Request::from_parts(head, bytes.into()))
+}
+
+/// Ends the body, with gRPC's trailers, once there is a status to end it with.
+pub fn cut(body: Body, revoked: BoxFuture<'static, Status>) -> Body {
+    let frames = stream::unfold(Some((BodyStream::new(body), revoked)), |state| async {
+        let (mut frames, revoked) = state?;
+        match select(revoked, frames.next()).await {
+            Either::Left((status, _)) => {
+                let mut trailers = HeaderMap::new();
+                status.add_header(&mut trailers).ok()?;
+                Some((Ok(Frame::<Bytes>::trailers(trailers)), None))
+            }
+            Either::Right((frame, revoked)) => Some((frame?, Some((frames, revoked)))),
+        }
+    });
+    Body::new(StreamBody::new(frames))
+}

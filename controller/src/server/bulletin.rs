@@ -1,0 +1,51 @@
+//! What the engine tells after each commit without being asked, so that reading it waits for no other commit.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+use tonic::Status;
+
+use crate::scheduler::Scheduler;
+use crate::scheduler::team::{Operator, Team};
+
+#[derive(Clone)]
+pub struct Bulletin {
+    pub team: watch::Sender<Arc<Team>>,
+    pub last_event: watch::Sender<i64>,
+    /// The store takes writes.
+    pub storing: watch::Sender<bool>,
+}
+
+impl Bulletin {
+    pub fn new(scheduler: &Scheduler) -> Self {
+        Self {
+            team: watch::Sender::new(scheduler.team().clone()),
+            last_event: watch::Sender::new(scheduler.last_event()),
+            storing: watch::Sender::new(true),
+        }
+    }
+
+    pub fn post(&self, scheduler: &Scheduler, storing: bool) {
+        self.team.send_if_modified(|team| !Arc::ptr_eq(&std::mem::replace(team, scheduler.team().clone()), team));
+        self.last_event.send_if_modified(|last| std::mem::replace(last, scheduler.last_event()) != *last);
+        self.storing.send_if_modified(|known| std::mem::replace(known, storing) != storing);
+    }
+
+    pub fn recognise(&self, name: &str, id: &str) -> Result<Operator, Status> {
+        self.team.borrow().recognise(name, id).cloned().map_err(|revoked| Status::unauthenticated(revoked.to_string()))
+    }
+
+    /// Is ready once the operator has been revoked.
+    pub fn revocation(&self, operator: &Operator) -> impl Future<Output = Status> + use<> {
+        let (bulletin, Operator { name, id, .. }) = (self.clone(), operator.clone());
+        async move {
+            let mut changes = bulletin.team.subscribe();
+            loop {
+                match bulletin.recognise(&name, &id) {
+                    Ok(_) => drop(changes.changed().await),
+                    Err(revoked) => return revoked,
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Operators, as admins add, list and revoke them.
+
+use stoker_proto::{AddOperatorRequest, AddOperatorResponse, OperatorList, operator_list};
+use tonic::Status;
+
+use super::access::Call;
+use super::authority::{Party, requested_key};
+use super::{Api, Caller, internal, invalid, random};
+use crate::names::{self, OperatorName, show_labels};
+use crate::scheduler::team::{ADMIN, Operator, Role};
+use crate::shown;
+
+const ROLES: [(stoker_proto::Role, Role); 3] = [
+    (stoker_proto::Role::Viewer, Role::Viewer),
+    (stoker_proto::Role::Deployer, Role::Deployer),
+    (stoker_proto::Role::Admin, Role::Admin),
+];
+
+fn fresh_id() -> Result<String, Status> {
+    random::<16>().map(hex::encode).map_err(internal)
+}
+
+pub(super) fn show(operator: &Operator) -> operator_list::Operator {
+    let Operator { name, role, select, added_by, expires_at, .. } = operator.clone();
+    let role = ROLES.iter().find(|(_, known)| *known == role).map_or(0, |(shown, _)| (*shown).into());
+    operator_list::Operator { name, role, select, added_by, expires_at }
+}
+
+impl Api {
+    pub(super) async fn new_operator(
+        &self,
+        call: Call,
+        request: AddOperatorRequest,
+    ) -> Result<AddOperatorResponse, Status> {
+        let name: OperatorName = request.name.parse().map_err(invalid)?;
+        let (_, role) =
+            ROLES.into_iter().find(|(role, _)| *role == request.role()).ok_or_else(|| invalid("name a role"))?;
+        request.select.iter().try_for_each(|(key, value)| names::check_label(key, value)).map_err(invalid)?;
+        let key = requested_key(&request.signing_request)
+            .map_err(|error| invalid(format!("the signing request is not valid: {error}")))?;
+        let id = fresh_id()?;
+        let certificate = self.authority.certify(Party::Operator, &name, &id, &key).map_err(internal)?;
+        let detail = format!("{} {}", shown::role_word(request.role()), show_labels(&request.select));
+        let (added_by, expires_at) =
+            (call.operator.name.clone(), Some(self.authority.expiry().unix_timestamp() * 1000));
+        let operator = Operator { name: name.to_string(), id, role, select: request.select, added_by, expires_at };
+        self.change(call, detail.trim_end(), |scheduler| scheduler.add_operator(operator)).await?;
+        Ok(AddOperatorResponse {
+            certificate,
+            authority: self.authority.pem.clone(),
+            addresses: self.addresses.clone(),
+        })
+    }
+
+    pub(super) fn operators(&self) -> OperatorList {
+        OperatorList { operators: self.engine.bulletin().team.borrow().operators().map(show).collect() }
+    }
+
+    pub(super) async fn revoke(&self, call: Call, name: String) -> Result<(), Status> {
+        let (is_admin, fresh) = (name == ADMIN, fresh_id()?);
+        self.change(call, "", move |scheduler| scheduler.revoke_operator(&name, fresh)).await?;
+        if is_admin { self.keep_admin().map_err(internal) } else { Ok(()) }
+    }
+
+    pub(super) async fn renewal(&self, call: Call, caller: &Caller) -> Result<String, Status> {
+        let (operator, expires_at) = (call.operator.clone(), self.authority.expiry().unix_timestamp() * 1000);
+        let renewed = self.change(call, "", move |scheduler| {
+            scheduler.operator_renewed(operator, expires_at);
+            Ok(())
+        });
+        // Every command renews first, and those that only read must work on a full disk.
+        match renewed.await {
+            Err(denied) if denied.code() == tonic::Code::PermissionDenied => Err(denied),
+            _ => self.authority.renew(caller).map_err(internal),
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! `serve --web`: a page that only reads. It is the folder `web`, embedded, and a client of the operator's service.
+
+mod routes;
+mod sessions;
+mod views;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::ensure;
+use rustls::ServerConfig;
+use tokio::net::TcpListener;
+use tonic::service::Routes;
+use tonic::transport::server::TcpIncoming;
+
+pub use self::sessions::Sessions;
+use super::authority::Authority;
+use super::state::StateDir;
+use super::{Api, listener, tls};
+
+pub struct Options {
+    /// The first that can be bound is used.
+    pub listen: Vec<SocketAddr>,
+    /// In place of one that the controller signs itself.
+    pub certificate: Option<PathBuf>,
+    /// Where browsers reach the page, if not where it listens.
+    pub url: Option<String>,
+}
+
+pub(super) struct Site {
+    listener: TcpListener,
+    tls: Option<ServerConfig>,
+}
+
+/// Reads `--web-url`. A sign-in must not cross a network in the clear.
+pub fn url(text: &str) -> Result<String, &'static str> {
+    let uri = text.parse::<axum::http::Uri>().ok().filter(|uri| uri.query().is_none() && !text.contains(['#', '@']));
+    let is_local = |host: &str| {
+        host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
+    };
+    match uri.as_ref().and_then(|uri| uri.scheme_str().zip(uri.host())) {
+        Some((scheme, host)) if scheme == "https" || (scheme == "http" && is_local(host)) => {
+            Ok(format!("{}/", text.trim_end_matches('/')))
+        }
+        _ => Err("expected https://HOST[:PORT][/PATH], or http:// for localhost"),
+    }
+}
+
+/// `advertised` has the controller's addresses.
+pub(super) fn bind(
+    options: Options,
+    authority: &Arc<Authority>,
+    advertised: &[String],
+    state: &StateDir,
+) -> anyhow::Result<(Site, Sessions)> {
+    let listener = listener::bind(&options.listen)?;
+    let bound = listener.local_addr()?;
+    let secure = options.certificate.is_some() || !bound.ip().to_canonical().is_loopback();
+    let address = match advertised.first().filter(|_| bound.ip().is_unspecified()) {
+        Some(address) => format!("{}:{}", tls::host(address), bound.port()),
+        None => bound.to_string(),
+    };
+    let url = options.url.unwrap_or_else(|| format!("{}://{address}/", if secure { "https" } else { "http" }));
+    ensure!(
+        !secure || url.starts_with("https:"),
+        "the page is served over TLS at {bound}, so --web-url must start with https://"
+    );
+    let uri: axum::http::Uri = url.parse()?;
+    let hosts = advertised.iter().chain([&address]).map(|address| tls::host(address)).chain(uri.host());
+    let certificate = match options.certificate {
+        Some(file) => Some(tls::from_file(&file)?),
+        None if secure => Some(tls::OwnCertificate::new(authority, hosts)? as _),
+        None => None,
+    };
+    Ok((Site { listener, tls: certificate.map(tls::for_browsers).transpose()? }, Sessions::new(url, &state.keys()?)))
+}
+
+impl Site {
+    pub async fn serve(self, api: Api) -> Result<(), tonic::transport::Error> {
+        let server = tonic::transport::Server::builder().accept_http1(true).add_routes(Routes::from(routes::all(api)));
+        match self.tls {
+            Some(tls) => server.serve_with_incoming(listener::incoming(self.listener, tls)).await,
+            None => server.serve_with_incoming(TcpIncoming::from(self.listener).with_nodelay(Some(true))).await,
+        }
+    }
+}

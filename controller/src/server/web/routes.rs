@@ -1,0 +1,247 @@
+//! The page's files, and the JSON that it asks for. Only the files are served without a pass, and they hold no data.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::body::Body;
+use axum::extract::{DefaultBodyLimit, Path, Query, Request, State};
+use axum::http::{Extensions, HeaderName, HeaderValue, StatusCode, Uri, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Json, Router};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::{StreamExt, TryStreamExt};
+use include_dir::{Dir, include_dir};
+use serde_json::{Value, json};
+use stoker_proto::operator_server::Operator;
+use stoker_proto::run_selector::Selector;
+use stoker_proto::{LogPart, LogsRequest, Nothing, RunSelector, RunStatus, StackNodeList, StackRequest};
+use tonic::transport::server::TcpConnectInfo;
+use tonic::{Code, Status};
+
+use super::sessions::Holder;
+use super::views::{self, Filter};
+use crate::server::access::{self, Call, Entry, Refused};
+use crate::server::listener::Peer;
+use crate::server::{Api, team, wall_clock};
+use crate::shown;
+
+static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/web");
+
+const HEADERS: [(HeaderName, &str); 4] = [
+    (
+        header::CONTENT_SECURITY_POLICY,
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; \
+         form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'",
+    ),
+    (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    (header::REFERRER_POLICY, "no-referrer"),
+    (header::CACHE_CONTROL, "no-store"),
+];
+
+pub fn all(api: Api) -> Router {
+    let with_headers = async |mut response: Response| {
+        response.headers_mut().extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    };
+    Router::new()
+        .route("/api/session", get(session))
+        .route("/api/stacks", get(stacks))
+        .route("/api/stacks/{name}", get(stack))
+        .route("/api/runs/{id}", get(run))
+        .route("/api/runs/{id}/{step}/{node}", get(task))
+        .route("/api/runs/{id}/{step}/{node}/log", get(log))
+        .route("/api/nodes", get(nodes))
+        .route("/api/nodes/{name}", get(node))
+        .route_layer(middleware::from_fn_with_state(api.clone(), require_pass))
+        .route("/sign-in", post(sign_in).layer(DefaultBodyLimit::max(1024)))
+        .fallback(get(file))
+        .layer(middleware::map_response(with_headers))
+        .with_state(api)
+}
+
+struct Failure(Status);
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        Self(status)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let mut response = access::plain_answer(&self.0);
+        response.extensions_mut().insert(self.0);
+        response
+    }
+}
+
+type Reply = Result<Json<Value>, Failure>;
+
+async fn file(uri: Uri) -> Response {
+    let name = Some(uri.path().trim_start_matches('/')).filter(|name| !name.is_empty()).unwrap_or("index.html");
+    let kind = match name.rsplit('.').next() {
+        Some("js") => "text/javascript; charset=utf-8",
+        Some("css") => "text/css; charset=utf-8",
+        Some("svg") => "image/svg+xml",
+        _ => "text/html; charset=utf-8",
+    };
+    FILES.get_file(name).map_or(StatusCode::NOT_FOUND.into_response(), |file| {
+        ([(header::CONTENT_TYPE, kind)], file.contents()).into_response()
+    })
+}
+
+fn entry(connection: &Extensions, action: &'static str, target: &str) -> Entry {
+    let plain = || Some(connection.get::<TcpConnectInfo>()?.remote_addr()?.ip());
+    let address = connection.get::<Arc<Peer>>().map(|peer| peer.address).or_else(plain);
+    Entry { address: address.unwrap_or(IpAddr::V4(Ipv4Addr::UNSPECIFIED)), action, target: target.into() }
+}
+
+async fn sign_in(State(api): State<Api>, connection: Extensions, code: String) -> Reply {
+    let (entry, sessions) = (entry(&connection, "web sign-in", ""), api.sessions()?);
+    let holder = sessions
+        .redeem(&code, Instant::now())
+        .ok_or_else(|| Status::unauthenticated("the link has been used, or has expired"));
+    match holder.and_then(|holder| Ok((api.engine.bulletin().recognise(&holder.name, &holder.id)?, holder))) {
+        Ok((operator, holder)) => {
+            api.note(Call { operator, entry }, "").await;
+            Ok(Json(json!({"pass": sessions.pass(&holder, wall_clock())})))
+        }
+        Err(status) => {
+            api.note_refusal(Refused::Other(String::new()), entry, &status).await;
+            Err(status.into())
+        }
+    }
+}
+
+async fn require_pass(State(api): State<Api>, mut request: Request, next: Next) -> Response {
+    let entry = entry(request.extensions(), "web", request.uri().path());
+    let pass =
+        request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+    let holder = pass.zip(api.web.as_ref()).and_then(|(pass, sessions)| sessions.verify(pass, wall_clock()));
+    let name = holder.as_ref().map(|holder| holder.name.clone()).unwrap_or_default();
+    let holder = holder.ok_or_else(|| Status::unauthenticated("the page is not signed in"));
+    let (who, response) =
+        match holder.and_then(|holder| Ok((api.engine.bulletin().recognise(&holder.name, &holder.id)?, holder))) {
+            Ok((operator, holder)) => {
+                request.extensions_mut().insert(Call { operator, entry: entry.clone() });
+                request.extensions_mut().insert(holder);
+                (Refused::Operator(name), next.run(request).await)
+            }
+            Err(status) => (Refused::Other(name), Failure(status).into_response()),
+        };
+    let status = response.extensions().get::<Status>();
+    if let Some(status) =
+        status.filter(|status| matches!(status.code(), Code::PermissionDenied | Code::Unauthenticated)).cloned()
+    {
+        api.note_refusal(who, entry, &status).await;
+    }
+    response
+}
+
+fn ask<T>(call: &Call, message: T) -> tonic::Request<T> {
+    let mut request = tonic::Request::new(message);
+    request.extensions_mut().insert(call.clone());
+    request
+}
+
+fn of_run(id: String) -> RunSelector {
+    RunSelector { selector: Some(Selector::Run(id)) }
+}
+
+async fn session(
+    State(api): State<Api>,
+    Extension(call): Extension<Call>,
+    Extension(holder): Extension<Holder>,
+) -> Reply {
+    let (operator, pass) = (team::show(&call.operator), api.sessions()?.pass(&holder, wall_clock()));
+    Ok(Json(json!({"pass": pass, "name": operator.name, "select": operator.select})))
+}
+
+async fn stacks(State(api): State<Api>, Extension(call): Extension<Call>) -> Reply {
+    let (stacks, reach) = (api.list_stacks(ask(&call, Nothing {})).await?.into_inner().stacks, call.reach());
+    let count = move |scheduler: &crate::scheduler::Scheduler| {
+        let offline = scheduler.nodes_in(&reach).filter(|node| node.offline_since.is_some()).count();
+        json!({"all": scheduler.nodes_in(&reach).count(), "offline": offline})
+    };
+    Ok(Json(json!({"stacks": views::stacks(stacks), "nodes": api.engine.look(count).await?})))
+}
+
+async fn stack(
+    State(api): State<Api>,
+    Extension(call): Extension<Call>,
+    Path(stack): Path<String>,
+    Query(filter): Query<Filter>,
+) -> Reply {
+    let request = || ask(&call, StackRequest { stack: stack.clone() });
+    let (members, history) = tokio::try_join!(api.stack_nodes(request()), api.history(request()))?;
+    Ok(Json(views::stack(members.get_ref(), &history.get_ref().runs, &filter)))
+}
+
+async fn status(api: &Api, call: &Call, id: String) -> Result<RunStatus, Status> {
+    api.watch(ask(call, of_run(id)))
+        .await?
+        .into_inner()
+        .next()
+        .await
+        .unwrap_or_else(|| Err(Status::unavailable("the controller is stopping")))
+}
+
+async fn run(
+    State(api): State<Api>,
+    Extension(call): Extension<Call>,
+    Path(id): Path<String>,
+    Query(filter): Query<Filter>,
+) -> Reply {
+    Ok(Json(views::run(&status(&api, &call, id).await?, &filter, wall_clock())))
+}
+
+async fn task(
+    State(api): State<Api>,
+    Extension(call): Extension<Call>,
+    Path((id, step, node)): Path<(String, String, String)>,
+) -> Reply {
+    let run = status(&api, &call, id).await?;
+    let task = run.tasks.iter().find(|task| task.node == node && run.steps.get(task.step as usize) == Some(&step));
+    let task = task.ok_or_else(|| Status::not_found("the run has no such task, or no longer keeps its tasks"))?;
+    Ok(Json(json!({"run": shown::summary_json(&run.summary.clone().unwrap_or_default()), "task": views::task(task)})))
+}
+
+/// A line of JSON for each part, until the run ends.
+async fn log(
+    State(api): State<Api>,
+    Extension(call): Extension<Call>,
+    Path((id, step, node)): Path<(String, String, String)>,
+) -> Result<Body, Failure> {
+    let parts = api
+        .logs(ask(&call, LogsRequest { of: Some(of_run(id)), step, node, follow: true, received: Vec::new() }))
+        .await?;
+    let line =
+        |part: LogPart| format!("{}\n", json!({"attempt": part.attempt, "data": BASE64_STANDARD.encode(part.data)}));
+    Ok(Body::from_stream(parts.into_inner().map_ok(line).take_until(api.engine.bulletin().revocation(&call.operator))))
+}
+
+/// What each stack has on the nodes.
+async fn places(api: &Api, call: &Call) -> Result<Vec<(String, StackNodeList)>, Status> {
+    let mut places = Vec::new();
+    for stack in api.list_stacks(ask(call, Nothing {})).await?.into_inner().stacks {
+        let stack = stack.last_run.unwrap_or_default().stack;
+        places.push((stack.clone(), api.stack_nodes(ask(call, StackRequest { stack })).await?.into_inner()));
+    }
+    Ok(places)
+}
+
+async fn nodes(State(api): State<Api>, Extension(call): Extension<Call>, Query(filter): Query<Filter>) -> Reply {
+    let nodes = api.list_nodes(ask(&call, Nothing {})).await?.into_inner().nodes;
+    Ok(Json(views::nodes(&nodes, &places(&api, &call).await?, &filter)))
+}
+
+async fn node(State(api): State<Api>, Extension(call): Extension<Call>, Path(name): Path<String>) -> Reply {
+    let mut nodes = api.list_nodes(ask(&call, Nothing {})).await?.into_inner().nodes;
+    nodes.retain(|node| node.name == name);
+    let found =
+        views::nodes(&nodes, &places(&api, &call).await?, &Filter::default()).pointer("/nodes/shown/0").cloned();
+    Ok(Json(found.ok_or_else(|| Status::not_found("there is no such node"))?))
+}

@@ -1,0 +1,205 @@
+//! Every map of a stack file that has fixed keys. The reader knows no other key, and the schema is made from these.
+
+use Form::*;
+
+pub struct Shape {
+    /// Names the map in messages, as in "a step".
+    pub what: &'static str,
+    pub keys: &'static [&'static [Key]],
+    pub required: &'static [&'static str],
+}
+
+/// Its name, its value's form, and what it is for.
+pub struct Key(pub &'static str, pub Form, pub &'static str);
+
+/// Wherever the reader takes a template, any of these may be one.
+pub enum Form {
+    Any,
+    Text,
+    Boolean,
+    Number,
+    Duration,
+    Words(&'static [&'static str]),
+    /// The name of a built-in module, or a folder.
+    Module,
+    /// A list of values, or a single one.
+    List,
+    Fixed(&'static Shape),
+    /// A map from names of the user's choosing.
+    Named(&'static Form),
+    Either(&'static [Form]),
+}
+
+impl Shape {
+    pub fn keys(&self) -> impl Iterator<Item = &'static Key> + Clone {
+        self.keys.iter().copied().flatten()
+    }
+}
+
+pub fn names(keys: &[Key]) -> Vec<&'static str> {
+    keys.iter().map(|key| key.0).collect()
+}
+
+const DESCRIPTION: Key = Key("description", Text, "What it is for.");
+const WHEN: Key = Key("when", Text, "An expression, such as `node.index == 0`. Where it is false, this is left out.");
+const PARAMS: Key =
+    Key("params", Named(&Fixed(&PARAMETER)), "The values that it can be given, which templates read as `params.NAME`.");
+
+#[rustfmt::skip]
+pub static STACK: Shape = Shape { what: "a stack", required: &["groups", "steps"], keys: &[&[
+    Key("name", Text, "Up to 63 letters, digits, `-` and `_`. `--name` takes its place."),
+    DESCRIPTION,
+    PARAMS,
+    Key("groups", Named(&Fixed(&GROUP)), "The sets of nodes that steps go to."),
+    Key("steps", Named(&Fixed(&STEP)), "Each node takes its steps from top to bottom."),
+    Key("outputs", Named(&Any), "What `controller outputs` prints."),
+    Key("drift", Words(&["report", "repair"]), "What to do when a node no longer has what was deployed. The default is `report`."),
+]] };
+
+#[rustfmt::skip]
+pub static PARAMETER: Shape = Shape { what: "a parameter", required: &[], keys: &[&[
+    Key("default", Any, "Without one, the parameter is required. `null` makes it optional."),
+    Key("type", Words(&["string", "integer", "number", "boolean", "list", "map", "hosts"]), "The default is `string`."),
+    DESCRIPTION,
+    Key("secret", Boolean, "Mask its value wherever text is shown."),
+    Key("choices", List, "The allowed values; for a list, the allowed items."),
+    Key("min", Number, "The least value, or length."),
+    Key("max", Number, "The greatest value, or length."),
+    Key("pattern", Text, "A regular expression that the whole string must fit."),
+    Key("items", Fixed(&PARAMETER), "A declaration for each item of a list, or value of a map."),
+    Key("keys", Either(&[Named(&Fixed(&PARAMETER)), Text]), "For a map with fixed keys: a declaration of each, or the path of a file of them."),
+]] };
+
+#[rustfmt::skip]
+pub static GROUP: Shape = Shape { what: "a group", required: &["select"], keys: &[&[
+    Key("select", Named(&Text), "The labels that a node must have; `{}` is every node."),
+    Key("count", Number, "Take so many nodes, and keep them."),
+    Key("optional", Boolean, "Let a group without `count` be empty."),
+    Key("grow", Number, "A run adds or removes at most so many members, as a quorum needs."),
+    Key("replace_after", Duration, "How long a member may be offline or unhealthy before a spare takes its place."),
+]] };
+
+/// What only a step says.
+static OWN: [Key; 7] = [
+    Key("nodes", List, "A group, or a list of groups."),
+    DESCRIPTION,
+    Key("needs", List, "Earlier steps that must be through on all of their nodes first."),
+    WHEN,
+    Key("was", Text, "The step's name before it was renamed."),
+    Key("use", Module, "A built-in module's name, or a folder such as `./my-module`."),
+    Key("with", Named(&Any), "The module's parameters."),
+];
+
+/// What a step says, or else its module.
+#[rustfmt::skip]
+pub static PARTS: [Key; 11] = [
+    Key("packages", List, "What apt or dnf must have installed, as `name` or `name=version`."),
+    Key("files", Named(&Fixed(&FILE)), "By their absolute paths."),
+    Key("run", Text, "A script. It is never templated: pass values in `env`."),
+    Key("script", Text, "The path of a script's file."),
+    Key("services", Either(&[Named(&Fixed(&SERVICE)), List]), "systemd units to run, by their names."),
+    Key("env", Named(&Text), "Variables for the step's scripts."),
+    Key("user", Text, "Who runs the step's scripts. The default is root."),
+    Key("outputs", Either(&[Named(&Either(&[Fixed(&OUTPUT), List])), List]), "The files that the script writes in `$STOKER_OUTPUTS`, or expressions."),
+    Key("once", Boolean, "Never run the script again on a node where it has succeeded."),
+    Key("undo", Text, "A script that runs when the step leaves a node."),
+    Key("drain", Text, "A script that runs before the step's services stop or restart."),
+];
+
+/// What a step can say in place of its module.
+static LIMITS: [Key; 7] = [
+    Key("check", Fixed(&CHECK), "What must pass for the step to succeed. It keeps running afterwards."),
+    Key("timeout", Duration, "For each attempt. The default is 30m."),
+    Key("retries", Number, "Further attempts after one that failed or was interrupted."),
+    Key("settle", Duration, "How long the services must stay up. The default is 3s."),
+    Key("confirm", Duration, "Revert the step unless the node reaches the controller again within this."),
+    Key("reboot", Boolean, "Reboot the node when the step has changed it."),
+    Key("rollout", Fixed(&ROLLOUT), "How an update goes over the nodes."),
+];
+
+pub static STEP: Shape = Shape { what: "a step", required: &["nodes"], keys: &[&OWN, &PARTS, &LIMITS] };
+
+pub static MODULE: Shape =
+    Shape { what: "a module", required: &[], keys: &[&[PARAMS, DESCRIPTION, WHEN], &PARTS, &LIMITS] };
+
+#[rustfmt::skip]
+pub static OUTPUT: Shape = Shape { what: "an output", required: &[], keys: &[&[
+    Key("secret", Boolean, "Mask its value wherever text is shown."),
+    Key("value", Any, "An expression that gives it, in place of the script."),
+    DESCRIPTION,
+]] };
+
+/// A file has exactly one of these.
+pub static FILE_FORMS: [Key; 8] = [
+    Key("content", Text, "That text."),
+    Key("template", Text, "That Jinja file, rendered."),
+    Key("source", Text, "That file or folder, byte for byte."),
+    Key("env", Named(&Text), "Assignments that both sh and systemd read."),
+    Key("block", Text, "A marked section of a file that others write too."),
+    Key("link", Text, "A symbolic link to this target."),
+    Key("directory", Boolean, "A folder."),
+    Key("absent", Boolean, "Nothing at this path."),
+];
+
+#[rustfmt::skip]
+pub static FILE: Shape = Shape { what: "a file", required: &[], keys: &[&FILE_FORMS, &[
+    Key("mode", Text, "Octal, such as 0644."),
+    Key("owner", Text, "A user's name or number."),
+    Key("group", Text, "A group's name or number."),
+    WHEN,
+    Key("secret", Boolean, "Mask its content, and make the file private."),
+    Key("marker", Text, "Names a `block`. The default is STACK.STEP."),
+    Key("comment", Text, "What starts a `block`'s marker lines. The default is `#`."),
+]] };
+
+#[rustfmt::skip]
+pub static SERVICE: Shape = Shape { what: "a service", required: &[], keys: &[&[
+    Key("exec", List, "The program and its arguments. Without it or `container`, the unit must be installed."),
+    Key("container", Fixed(&CONTAINER), "A container, run by Docker or podman."),
+    Key("env", Named(&Text), "Its variables, which only root can read."),
+    Key("user", Text, "Who runs it."),
+    Key("unit", Fixed(&UNIT), "Further directives, by section."),
+    Key("state", Words(&["running", "stopped"]), "`stopped` also disables it."),
+    Key("on_change", Words(&["restart", "reload"]), "What a change of the step's files does to it."),
+    WHEN,
+]] };
+
+const fn section(name: &'static str) -> Key {
+    Key(name, Named(&List), "Directives in systemd's own syntax. A list repeats one.")
+}
+
+#[rustfmt::skip]
+pub static UNIT: Shape = Shape { what: "`unit`", required: &[], keys: &[&[
+    section("Service"), section("Unit"), section("Install"), section("Socket"), section("Timer"),
+    section("Path"), section("Mount"), section("Automount"), section("Swap"),
+]] };
+
+#[rustfmt::skip]
+pub static CONTAINER: Shape = Shape { what: "a container", required: &["image"], keys: &[&[
+    Key("image", Text, "Its name, with a tag or a digest."),
+    Key("args", List, "The arguments after the image."),
+    Key("volumes", List, "Each `/PATH/ON/NODE:/PATH/IN/CONTAINER` or `VOLUME:/PATH`."),
+    Key("ports", List, "Each `NODE_PORT:CONTAINER_PORT`."),
+    Key("network", Text, "Such as `host`."),
+    Key("privileged", Boolean, "Give it all of root's powers on the node."),
+    Key("options", List, "Further options of the engine's `run`."),
+    WHEN,
+]] };
+
+#[rustfmt::skip]
+pub static CHECK: Shape = Shape { what: "a check", required: &[], keys: &[&[
+    Key("tcp", Text, "A port, or `host:port`, that must accept a connection."),
+    Key("http", Text, "A URL that must answer with success."),
+    Key("run", Text, "A script that must exit with 0."),
+    Key("timeout", Duration, "How long it is tried. The default is 60s."),
+    WHEN,
+]] };
+
+#[rustfmt::skip]
+pub static ROLLOUT: Shape = Shape { what: "a rollout", required: &[], keys: &[&[
+    Key("batch", Text, "How many nodes may be unavailable, or a percentage. The default is 25%."),
+    Key("canary", Text, "How many nodes must come through before the rest start."),
+    Key("pause", Duration, "How long a node keeps its place in the batch after it is healthy again."),
+    Key("max_failures", Text, "How many tasks may fail before the run stops."),
+    Key("first", Boolean, "First installs wait for a place in the batch too."),
+]] };

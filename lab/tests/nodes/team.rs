@@ -1,0 +1,262 @@
+//! Roles, confinement, revocation and the audit.
+
+use std::fs;
+
+use prost::Message;
+use serde_json::Value as Json;
+use tonic::Code;
+use tonic::transport::{Channel, Identity};
+
+use crate::harness::{GATED, Lab, kill};
+use crate::trust::{admin, connect, identity_of, on_network};
+
+/// Each call, after the callers that may make it.
+const RULES: [(&str, &str); 5] = [
+    ("nobody node viewer deployer admin", "Enrol"),
+    ("node", "Attach Ping Fetch FetchPackage Leave"),
+    (
+        "viewer deployer admin",
+        "ListNodes ListStacks ListPackages StackNodes History Watch Logs Outputs Events Renew SignIn Check ServerReflectionInfo",
+    ),
+    ("deployer admin", "MissingBlobs Upload Plan GivenParams Deploy Rollback Destroy Exec Cancel ReplaceNode"),
+    (
+        "admin",
+        "CreateToken ListTokens RevokeToken AddOperator ListOperators RevokeOperator RemoveNode LabelNode Backup AddWebhook \
+         ListWebhooks RemoveWebhook AddFeed ListFeeds ShowFeed RefreshFeed RemoveFeed TranslateProfile WatchProfiles",
+    ),
+];
+
+/// The paths of the API's own descriptor, and those of the standard services.
+fn every_call() -> Vec<String> {
+    let files = prost_types::FileDescriptorSet::decode(stoker_proto::DESCRIPTOR).unwrap().file;
+    let services = files.iter().flat_map(|file| &file.service);
+    let own = services.flat_map(|service| {
+        service.method.iter().map(|method| format!("/stoker.v1.{}/{}", service.name(), method.name()))
+    });
+    let reflection =
+        ["v1", "v1alpha"].map(|version| format!("/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"));
+    own.chain(["Check", "Watch"].map(|method| format!("/grpc.health.v1.Health/{method}"))).chain(reflection).collect()
+}
+
+/// Whether an empty request gets past the guard, whatever the call then makes of it.
+async fn is_admitted(channel: Channel, path: &str) -> bool {
+    let mut client = tonic::client::Grpc::new(channel);
+    client.ready().await.unwrap();
+    let codec = tonic_prost::ProstCodec::<(), ()>::default();
+    let Err(status) = client.streaming(tonic::Request::new(tokio_stream::once(())), path.parse().unwrap(), codec).await
+    else {
+        return true;
+    };
+    assert!(!matches!(status.code(), Code::Unimplemented | Code::Unavailable | Code::Unknown), "{path}: {status}");
+    status.code() != Code::Unauthenticated
+        && !(status.code() == Code::PermissionDenied && status.message().contains(" is for "))
+}
+
+#[test]
+fn every_call_in_the_descriptor_is_open_to_just_those_whom_its_rule_names() {
+    let lab = Lab::new(1);
+    let of_role = |role: &str| {
+        lab.add_operator(role, &format!("--role {role}"));
+        let file = fs::read(lab.folder().join(format!("{role}.toml"))).unwrap();
+        let config: toml::Table = toml::from_slice(&file).unwrap();
+        Some(Identity::from_pem(config["certificate"].as_str().unwrap(), config["key"].as_str().unwrap()))
+    };
+    let callers = [
+        ("nobody", None),
+        ("node", Some(identity_of(&lab, 1))),
+        ("viewer", of_role("viewer")),
+        ("deployer", of_role("deployer")),
+        ("admin", Some(admin(&lab))),
+    ];
+    on_network(&lab, async || {
+        for (caller, identity) in callers {
+            let channel = connect(&lab, identity).await;
+            for path in every_call() {
+                let rule = RULES
+                    .iter()
+                    .find(|(_, methods)| methods.split(' ').any(|method| path.ends_with(&format!("/{method}"))));
+                let (allowed, _) = rule.unwrap_or_else(|| panic!("{path} has no rule"));
+                assert_eq!(is_admitted(channel.clone(), &path).await, allowed.contains(caller), "{caller}: {path}");
+            }
+        }
+    });
+}
+
+fn audit(lab: &Lab) -> Vec<String> {
+    let line = |line: &str| {
+        let event: Json = serde_json::from_str(line).unwrap();
+        assert!(event["address"].as_str().unwrap().starts_with("10.77.0.") && event["time"].is_string(), "{event}");
+        ["kind", "operator", "action", "target"]
+            .map(|field| event[field].as_str().unwrap())
+            .join(" ")
+            .trim()
+            .replace("audit.", "")
+    };
+    lab.run("events --audit --json").ok().stdout.lines().map(line).collect()
+}
+
+#[test]
+fn a_viewer_reads_all_but_secrets_and_the_audit_has_each_change_and_refusal_without_them() {
+    let lab = Lab::new(1);
+    lab.add_operator("vera", "--role viewer");
+    lab.add_operator("dan", "--role deployer");
+    lab.stack("params: {word: {secret: true}}\nsteps: {a: {nodes: all, env: {W: '{{ params.word }}'}, run: echo it is $W}}\noutputs: {word: '{{ params.word }}'}");
+    lab.run_as("dan", "deploy . -p word=sesame").ok();
+    for reading in [
+        "nodes",
+        "node show n1",
+        "status",
+        "status app",
+        "history app",
+        "logs app",
+        "outputs app",
+        "events",
+        "events --audit",
+    ] {
+        lab.run_as("vera", reading).ok().never_says("sesame");
+    }
+    lab.run_as("vera", "outputs app --reveal")
+        .exits(1)
+        .says("is for deployers and admins, and vera is a viewer")
+        .never_says("sesame");
+    lab.run_as("vera", "destroy app --yes").exits(1);
+    lab.run_as("dan", "outputs app --reveal").ok().says("sesame");
+    lab.run_as("dan", "exec --all -- echo --password=swordfish").ok();
+    lab.run_as("dan", "rollback app 7").exits(2);
+    lab.run_as("dan", "node label n1 a=b --yes").exits(1).says("is for admins");
+    lab.run("node label n1 a=b --yes").ok();
+    lab.run("webhook add hook http://me:swordfish@10.77.0.11:1/").ok();
+    lab.run("feed add f http://me:swordfish@10.77.0.11:1/");
+    lab.run("backup saved").ok();
+    let token = lab.run("token create").ok().stdout.trim().to_owned();
+    lab.run(&format!("token revoke {}", &token[..token.len() - 3])).exits(2);
+    lab.shell("curl -sk https://10.77.0.2:7470/metrics").says("needs a certificate");
+
+    kill(&lab.cluster.controller, "stoker-controller");
+    let expected = "done admin token create role=test, done admin operator add vera, done admin operator add dan, done dan deploy app, \
+        refused vera outputs app, refused vera destroy app, done dan outputs app, done dan exec all, refused dan rollback app, \
+        refused dan node label n1, done admin node label n1, done admin webhook add hook, done admin feed add f, done admin backup, \
+        done admin token create, refused admin token revoke, turned_away  metrics";
+    assert_eq!(audit(&lab).join(", "), expected);
+    lab.run("events").never_says("audit");
+    for kept in [
+        lab.run("events --audit --json").stdout,
+        lab.on_controller("journalctl --output export --unit stoker-controller"),
+    ] {
+        assert!(
+            !["sesame", "swordfish", &token[token.len() - 20..token.len() - 3]]
+                .iter()
+                .any(|secret| kept.contains(secret)),
+            "{kept}"
+        );
+    }
+    let logged =
+        lab.on_controller("journalctl --output cat STOKER_OPERATOR=vera STOKER_ACTION=destroy STOKER_TARGET=app");
+    assert_eq!(
+        logged,
+        "vera from 10.77.0.1: destroy app: `destroy` is for deployers and admins, and vera is a viewer\n"
+    );
+    assert!(lab.sh(1, "journalctl --output cat STOKER_STACK=app STOKER_STEP=a").contains("starting"));
+}
+
+#[test]
+fn revoking_cuts_an_operators_streams_for_good_and_replaces_admins_file() {
+    let lab = Lab::new(1);
+    lab.add_operator("dan", "--role deployer");
+    lab.run("operator add dan --role viewer").exits(2).says("revoke it first");
+    lab.run("operator add root --role admin --select a=b").exits(2).says("cannot be confined");
+    lab.stack(&format!("steps: {{{GATED}}}"));
+    let deploy = lab.start("--config dan.toml deploy .");
+    lab.await_that(1, "test -e /runs");
+    let (logs, events) = (lab.start("--config dan.toml logs app -f"), lab.start("--config dan.toml events -f"));
+    logs.await_text("waiting");
+    events.await_text("run.started");
+    lab.run("operator revoke dan").ok();
+    for command in [deploy, logs, events] {
+        command.wait().exits(1).says("the certificate of dan has been revoked");
+    }
+    lab.sh(1, "touch /go");
+    lab.run("status app --wait").ok();
+
+    fs::rename(lab.folder().join("dan.toml"), lab.folder().join("old.toml")).unwrap();
+    fs::copy(lab.cluster.admin_file(), lab.folder().join("copy.toml")).unwrap();
+    lab.add_operator("dan", "--role viewer");
+    lab.run_as("copy", "operator revoke admin").ok();
+    kill(&lab.cluster.controller, "stoker-controller");
+    for revoked in ["old", "copy"] {
+        lab.run_as(revoked, "nodes").exits(1).says("has been revoked");
+    }
+    lab.run_as("dan", "nodes").ok();
+    lab.run("operator list").ok().says("dan    viewer  all    admin");
+}
+
+#[test]
+fn a_confined_deployer_reaches_no_other_node_or_stack_by_any_route() {
+    let lab = Lab::labelled(&["team=a", "team=b", ""]);
+    lab.add_operator("ann", "--role deployer --select team=a");
+    let write = |name: &str, select: &str| {
+        let step = format!("{{nodes: g, run: 'echo $(hostname) says {name}; touch /{name}'}}");
+        lab.file(
+            "stack.yaml",
+            format!("name: {name}\ngroups: {{g: {select}}}\nsteps: {{s: {step}}}\noutputs: {{o: of {name}}}"),
+        );
+    };
+    let refused = |arguments: &str| {
+        lab.run_as("ann", arguments).exits(1).says("you are confined to the nodes with team=a").never_says("says")
+    };
+    write("theirs", "{select: {team: b}, count: 1}");
+    let run = lab.run("deploy . --json").ok().json()["run"].as_str().unwrap().to_owned();
+    for command in ["status", "logs", "history", "outputs", "outputs --reveal", "rollback", "cancel", "destroy --yes"] {
+        refused(&format!("{command} theirs"));
+    }
+    for command in ["status", "logs", "cancel"] {
+        refused(&format!("{command} {run}"));
+    }
+    for command in
+        ["node replace n2", "exec --select team=b -- touch /mine", "deploy . --name mine", "plan . --name mine"]
+    {
+        refused(command);
+    }
+    write("mine", "{select: {}}");
+    refused("deploy .").says("add those labels to its `select`");
+    lab.file(
+        "heat.yaml",
+        "heat_template_version: 2016-10-14\nresources: {s: {type: OS::Nova::Server, properties: {name: n2}}}",
+    );
+    refused("deploy heat.yaml --all");
+    write("mine", "{select: {team: a}}");
+    for command in ["deploy . --name theirs", "plan . --name theirs"] {
+        refused(command);
+    }
+
+    lab.run_as("ann", "deploy .").ok();
+    lab.run_as("ann", "exec --all -- hostname").ok().says("n1").never_says("n2");
+    for listing in ["nodes", "status", "events", "events --audit"] {
+        lab.run_as("ann", listing)
+            .ok()
+            .never_says("10.77.0.12")
+            .never_says("n2 has")
+            .never_says(&format!("deploy {run}"))
+            .never_says("admin");
+    }
+    lab.shell("curl -s --cacert ann.toml --cert ann.toml https://10.77.0.2:7470/metrics").says("you are confined");
+
+    // An admin has widened it, and narrowed it again: the wide revision stays out of reach.
+    write("mine", "{select: {}}");
+    lab.run("deploy .").ok();
+    refused("destroy mine --yes");
+    write("mine", "{select: {team: a}}");
+    lab.run("deploy .").ok();
+    refused("rollback mine 2");
+    lab.run_as("ann", "logs mine").ok().says("n1 says mine").never_says("n2");
+    assert_eq!(lab.run_as("ann", "history mine --json").json().as_array().unwrap().len(), 2);
+
+    // A node that has gone to another team still has its step, which a run would remove.
+    lab.enrol(3, "team=a");
+    lab.await_that(3, "test -e /mine");
+    lab.run("status mine --wait").ok();
+    lab.stop_agent(3);
+    lab.run("node label n3 team=b --yes").ok();
+    refused("destroy mine --yes").says("mine is still on n3");
+    assert!(!lab.holds(1, "test -e /theirs"));
+}
