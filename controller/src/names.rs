@@ -92,11 +92,14 @@ impl GroupName {
 }
 
 impl NodeName {
-    /// Orders `n2` before `n10`.
     pub fn natural(&self) -> (&str, usize, &str) {
-        let stem = self.trim_end_matches(|character: char| character.is_ascii_digit());
-        (stem, self.len(), self)
+        natural(self)
     }
+}
+
+/// Orders `n2` before `n10`.
+pub fn natural(name: &str) -> (&str, usize, &str) {
+    (name.trim_end_matches(|character: char| character.is_ascii_digit()), name.len(), name)
 }
 
 /// Twelve hexadecimal digits, which the client picks at random so that it can safely ask twice.

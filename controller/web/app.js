@@ -67,7 +67,7 @@ async function show(make, names, signal) {
   const ask = {
     older: 0,
     search: (placeholder) => Object.assign(h("input"), {
-      type: "search", placeholder, ariaLabel: `Search: ${placeholder}`, oninput: ({ target }) => { find = target.value; again?.(); },
+      type: "search", placeholder, ariaLabel: placeholder, size: placeholder.length, oninput: ({ target }) => { find = target.value; again?.(); },
     }),
     button: (text, older) => Object.assign(h("button", text), { value: older, onclick: () => { ask.older = older; again?.(); } }),
     lines: (from, restart, take) => lines(from, signal, restart, take),

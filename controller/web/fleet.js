@@ -27,7 +27,7 @@ export const stacks = () => ({
     table(stacks, {
       Stack: ({ run }) => link(["stacks", run.stack], h("strong", run.stack)),
       Members: health,
-      "Last run": ({ run }) => [outcome(run), " ", action(run), h("small", run.message || run.what)],
+      "Last run": ({ run }) => [outcome(run), ": ", action(run), h("small", run.message || run.what)],
       Started: ({ run }) => [time(run.started_at), h("small", `by ${run.operator}`)],
     }, "No stack is deployed. `controller init` writes one to start from."),
   ]],
@@ -40,11 +40,11 @@ export const stack = (ask, name) => ({
     ({ run, health, drifted, paused, notices }) => [
       h("h1", name),
       h("p", counts({ ...health, drifted })),
-      run && h("p", "Last run: ", outcome(run), ` ${action(run)}`),
+      run && h("p", "Last run: ", outcome(run), `: ${action(run)}`),
       paused && h("p.notice", state("paused"), " ", PAUSED),
       notices.map((notice) => h("p.notice", notice)),
     ],
-    heading("Members", ask.search("Node")),
+    heading("Members", ask.search("Find a node")),
     ({ members }) => [
       table(members.shown, {
         Node: (member) => link(["nodes", member.name], member.name),
@@ -75,7 +75,7 @@ const memory = (facts) => `${(facts.memory / 2 ** 30).toFixed(1)} GiB`;
 
 const presence = (node) => [state(node.state), node.copies.map((address) => h("small", `a copy of its state dials from ${address}`))];
 
-const place = ({ name, member }) => h("div", link(["stacks", name], name), " ", member.health && state(member.health), troubles(member));
+const place = ({ name, member }) => h("div", link(["stacks", name], name), " ", member.health && state(member.health), h("div.below", troubles(member)));
 
 export const nodes = (ask) => ({
   title: "Nodes",
@@ -83,7 +83,7 @@ export const nodes = (ask) => ({
   parts: [
     h("h1", "Nodes"),
     ({ states, drifted }) => h("p", counts({ ...states, drifted })),
-    heading("", ask.search("Name, address or label")),
+    heading("", ask.search("Find by name, address or label")),
     ({ nodes }) => [
       table(nodes.shown, {
         Node: (node) => [link(["nodes", node.name], h("strong", node.name)), h("small", node.address)],

@@ -36,10 +36,10 @@ export function counts(byState) {
 
 export function span(milliseconds) {
   const seconds = Math.round(milliseconds / 1000);
-  if (milliseconds < 1000) return `${Math.max(milliseconds, 0)} ms`;
-  if (seconds < 60) return `${(milliseconds / 1000).toFixed(1)} s`;
-  if (seconds < 3600) return `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
-  return `${Math.floor(seconds / 3600)} h ${Math.floor(seconds / 60) % 60} min`;
+  if (milliseconds < 1000) return `${Math.max(milliseconds, 0)}\u00a0ms`;
+  if (seconds < 60) return `${(milliseconds / 1000).toFixed(1)}\u00a0s`;
+  if (seconds < 3600) return `${Math.floor(seconds / 60)}\u00a0min ${seconds % 60}\u00a0s`;
+  return `${Math.floor(seconds / 3600)}\u00a0h ${Math.floor(seconds / 60) % 60}\u00a0min`;
 }
 
 const TIME = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
@@ -72,7 +72,7 @@ export const action = (run) => words(run.cause) + (run.revision ? `, revision ${
 /** What is wrong with a stack's member, apart from its health. */
 export const troubles = (member) => [
   member.trouble && h("small", member.trouble),
-  member.drift.map((drift) => h("div", state("drifted", "drift"), " ", drift)),
+  member.drift.map((drift) => h("div", state("drifted", "drift"), " in ", drift)),
   member.replaced && h("div", state("replaced"), " the next deploy takes the stack off it"),
   member.behind && !member.replaced && h("div", state("behind"), " it missed the last run"),
   member.ahead && h("div", state("ahead"), " it has had a run that the restored controller does not know"),

@@ -46,12 +46,12 @@ function timeline(id, { steps, elapsed }) {
   const task = (step, bar) => [
     h("span.task", taskLink(id, step.name, bar.node, bar.node)),
     track(tone(bar.state), bar),
-    h("small", state(bar.state), ` waited ${span(bar.start - bar.turn)}`, bar.end > bar.start && `, ran ${span(bar.end - bar.start)}`),
+    h("small", state(bar.state), `${bar.state === "waiting" ? " for" : ": waited"} ${span(bar.start - bar.turn)}`, bar.end > bar.start && `, ran ${span(bar.end - bar.start)}`),
   ];
   const rows = (step) => [
     h("strong", step.name),
     track("whole", step),
-    h("small", step.start === null ? "nothing ran" : `${span(step.end - step.start)}; the median task ${span(step.median)}`),
+    h("small", step.start === null ? "no task started" : `${span(step.end - step.start)}; the median task ${span(step.median)}`),
     step.slowest.map((bar) => task(step, bar)),
   ];
   const begun = steps.filter((step) => step.turn !== null);
@@ -68,7 +68,7 @@ export const run = (ask, id) => ({
     about,
     heading("Steps"),
     ({ steps }) => table(steps, { Step: (step) => h("strong", step.name), Tasks: (step) => counts(step.counts), Notes: (step) => notes(id, step) }, "No step."),
-    heading("Tasks", ask.search("Node")),
+    heading("Tasks", ask.search("Find a node")),
     (answer) => grid(id, answer),
     heading("Timeline, with each step's slowest tasks", h("span.row.key.dim", h("span", h("i.wait"), "waiting or inspected"), h("span", h("i.work"), "running"))),
     (answer) => timeline(id, answer),

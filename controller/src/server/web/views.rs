@@ -9,7 +9,7 @@ use serde_json::{Value as Json, json};
 use stoker_proto::stack_node_list::Node as Member;
 use stoker_proto::{Node, RunState, RunStatus, RunSummary, StackNodeList, Task, TaskState, stack_list};
 
-use crate::names::show_labels;
+use crate::names::{natural, show_labels};
 use crate::shown::{self, is_failure, is_held_up};
 
 const ROWS: usize = 100;
@@ -214,6 +214,7 @@ pub fn run(run: &RunStatus, filter: &Filter, now: i64) -> Json {
             spans.push(span);
         }
     }
+    lanes.sort_by_key(|lane| natural(&lane[0].node));
     let rows = (CELLS / run.steps.len().max(1)).clamp(1, ROWS);
     // While all fit, rows that jump about would only be harder to follow.
     let rank = |lane: &&Vec<&Task>| {
