@@ -8,7 +8,7 @@ use super::records::{Cause, Record, Revision, RevisionRecord, RunRecord, Seats, 
 use super::run::{self, Run};
 use super::stack::Stack;
 use super::unasked::Wish;
-use super::{Reach, Refusal, Scheduler, reach, seating, status, team};
+use super::{Reach, Refusal, Scheduler, World, reach, seating, status, team};
 use crate::digest;
 use crate::names::{NodeName, RunId, StackName};
 use crate::plan::Plan;
@@ -45,11 +45,13 @@ impl Order {
             what: String::new(),
         }
     }
+}
 
-    /// One that the controller gives itself. Its id follows from the run before, so it takes no randomness.
-    pub(super) fn following(before: &RunId, what: String) -> Self {
-        let id = digest::of(before.to_string())[..12].parse().unwrap_or_else(|_| before.clone());
-        Self { what, allow_removal: true, ..Self::new(id, team::UNASKED.into()) }
+impl World {
+    /// An order that the controller gives itself. Its id follows from the run before, so it takes no randomness.
+    pub(super) fn order_after(&self, before: &RunId, what: String) -> Order {
+        let id = digest::of(format!("{}{before}", self.salt))[..12].parse().unwrap_or_else(|_| before.clone());
+        Order { what, allow_removal: true, ..Order::new(id, team::UNASKED.into()) }
     }
 }
 
@@ -93,7 +95,7 @@ impl Scheduler {
         };
         let existing = [before.current, latest].into_iter().find(same);
         let number = existing.unwrap_or(latest + 1);
-        revisions.insert(number, RevisionRecord { digest, renamed });
+        revisions.insert(number, RevisionRecord { digest, renamed, scope: Default::default() });
         if before.current == 0 {
             stack.record.incarnation = order.id.clone();
         }
@@ -117,7 +119,7 @@ impl Scheduler {
 
     /// A deployment of an earlier revision, whose plan this is.
     pub fn rollback(&mut self, order: Order, name: &StackName, revision: u32, plan: Plan) -> Result<(), Refusal> {
-        order.reach.may_deploy(&plan)?;
+        order.reach.may_return_to(self.stack(name)?, revision)?;
         if self.is_under_way(&order, name)? {
             return Ok(());
         }
@@ -246,7 +248,8 @@ impl Scheduler {
             None => (None, self.shift(&order, &plan, stack)?),
         };
         let subject = Subject::Stack { name: name.clone(), revision, cause };
-        let inherited = if self.is_free(stack) { &order.reach.0 } else { &stack.record.scope };
+        let (is_fresh, is_deploy) = (self.is_free(stack), matches!(subject.cause(), Some(Cause::Deploy { .. })));
+        let inherited = if is_fresh { &order.reach.0 } else { &stack.record.scope };
         let scope = reach::scope(&plan).unwrap_or_else(|| inherited.clone());
         let record = RunRecord {
             members,
@@ -263,6 +266,10 @@ impl Scheduler {
             stack.record.ids.retain(|_, id| !ids.contains(id));
             stack.record.ids.extend(plan.steps.iter().map(|step| step.name.clone()).zip(ids));
             stack.record.steady &= unasked;
+            stack.record.outputs.take_if(|_| is_fresh);
+            if let Some(deployed) = stack.record.revisions.get_mut(&revision).filter(|_| is_deploy) {
+                deployed.scope.clone_from(&scope);
+            }
             (stack.record.standing.dismissed, stack.record.standing.feeds) = (shift.dismissed, shift.feeds);
             (stack.record.current, stack.record.last_run, stack.record.scope) = (revision, id, scope);
             if revision == 0 {
@@ -416,7 +423,7 @@ impl Scheduler {
     fn roll_back(&mut self, record: &mut RunRecord, name: &StackName, failed: u32) {
         let Some(stack) = self.world.stacks.get(name).map(|stack| &stack.record) else { return };
         let Some(good) = stack.trail.last().copied().filter(|good| *good != failed) else { return };
-        let order = Order::following(&record.id, format!("revision {failed} failed"));
+        let order = self.world.order_after(&record.id, format!("revision {failed} failed"));
         let (id, shift) = (order.id.clone(), Shift { feeds: stack.standing.good_feeds.clone(), ..Shift::default() });
         let cause = Cause::AutomaticRollback { of: record.id.clone() };
         // A newcomer that has never come through would stop the rollback too. It is seated again afterwards.

@@ -120,6 +120,8 @@ pub struct Snapshot {
     pub documents: Vec<Document>,
     pub last_event: i64,
     pub last_sequence: i64,
+    /// A secret of the controller's, so that no operator can take the id of a run that is yet to come.
+    pub salt: String,
 }
 
 /// An attempt that has been started and has no result yet.
@@ -161,6 +163,7 @@ struct World {
     /// By digest: the feeds' last good ones, and those that stacks are at.
     documents: BTreeMap<String, Arc<Document>>,
     last_event: i64,
+    salt: String,
     effects: Effects,
 }
 
@@ -215,6 +218,7 @@ impl Scheduler {
             feeds: snapshot.feeds.into_iter().map(|feed| (feed.name.clone(), feed)).collect(),
             documents: snapshot.documents.into_iter().map(|document| (document.digest(), Arc::new(document))).collect(),
             last_event: snapshot.last_event,
+            salt: snapshot.salt,
             effects: Effects::default(),
         };
         let runs =

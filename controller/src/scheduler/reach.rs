@@ -50,6 +50,13 @@ impl Reach {
         self.require(&select, || "the selection names others".into()).map(|()| select)
     }
 
+    pub(super) fn may_return_to(&self, stack: &Stack, revision: u32) -> Result<(), Refusal> {
+        let kept = stack.record.revisions.get(&revision);
+        kept.iter().try_for_each(|kept| {
+            self.require(&kept.scope, || format!("revision {revision} of {} is not", stack.record.name))
+        })
+    }
+
     pub(super) fn may_deploy(&self, plan: &Plan) -> Result<(), Refusal> {
         let advice = "add those labels to its `select`, or for a Heat template to --select";
         plan.groups

@@ -188,6 +188,9 @@ pub struct RevisionRecord {
     pub digest: String,
     /// The steps that the nodes know by another name.
     pub renamed: BTreeMap<StepName, String>,
+    /// That of the run that last deployed it.
+    #[serde(default)]
+    pub scope: Labels,
 }
 
 /// A step that is, or may be, on a node. It has all that it takes to remove the step.

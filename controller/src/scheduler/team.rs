@@ -33,7 +33,9 @@ pub struct Operator {
     /// It is confined to the nodes with these labels.
     pub select: Labels,
     pub added_by: String,
-    /// Of its latest certificate.
+    /// The last event from before it was added.
+    pub since: i64,
+    /// Of the latest certificate that it has been given at first, or has shown.
     pub expires_at: Option<i64>,
 }
 
@@ -45,6 +47,7 @@ impl Operator {
             role: Role::Admin,
             select: Labels::new(),
             added_by: String::new(),
+            since: 0,
             expires_at: None,
         }
     }
@@ -95,7 +98,7 @@ impl Scheduler {
                 "an admin cannot be confined, since it can change labels and operators".into(),
             ));
         }
-        self.keep_operator(operator);
+        self.keep_operator(Operator { since: self.last_event(), ..operator });
         Ok(())
     }
 
@@ -117,7 +120,7 @@ impl Scheduler {
     }
 
     pub fn operator_renewed(&mut self, operator: Operator, expires_at: i64) {
-        if operator.name != ADMIN {
+        if self.team().recognise(&operator.name, &operator.id).is_ok() {
             self.keep_operator(Operator { expires_at: Some(expires_at), ..operator });
         }
     }

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::healing::{Notice, Replacement};
-use super::launch::Order;
 use super::records::{Cause, Seats, Shift};
 use super::seating;
 use super::stack::Stack;
@@ -262,7 +261,7 @@ impl Scheduler {
         let newcomers: BTreeSet<_> =
             seating::beyond(&wish.seats, &record.seats).map(|(_, node)| node.clone()).collect();
         let (order, revision, what) =
-            (Order::following(&record.last_run, wish.what.clone()), record.current, wish.what.clone());
+            (self.world.order_after(&record.last_run, wish.what.clone()), record.current, wish.what.clone());
         let (id, until) = (order.id.clone(), self.world.now.steady + AFTER_REFUSAL);
         let refusal = self.launch_again(order, name, revision, wish).err();
         let pacing = &mut self.world.stacks.get_mut(name)?.pacing;

@@ -5,8 +5,9 @@ use stoker_proto::agent_server::Agent;
 use stoker_proto::{Chunk, Facts, FetchRequest, FromAgent, Nothing, PackageRequest, ToAgent, from_agent, to_agent};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 
+use super::access::{Entry, Refused};
 use super::authority::Caller;
 use super::engine::Outbox;
 use super::{Api, internal, invalid, tls};
@@ -76,7 +77,13 @@ impl Agent for Api {
         // A task of its own, so that a node that is attached is detached, whenever its call is dropped.
         tokio::spawn(async move {
             match api.engine.attach(node.clone(), caller.key.clone(), hello, outbox.clone()).await {
-                Err(refusal) => drop(outbox.send(Err(refusal))),
+                Err(refusal) => {
+                    if refusal.code() == Code::PermissionDenied {
+                        let entry = Entry { address: peer.address, action: "agent", target: node.to_string() };
+                        api.note_refusal(Refused::Other(String::new()), entry, &refusal).await;
+                    }
+                    drop(outbox.send(Err(refusal)))
+                }
                 Ok(()) => {
                     api.serve_stream(&node, caller, incoming, &outbox).await;
                     tracing::info!(node = &*node, "the stream of {node} has ended");

@@ -53,7 +53,9 @@ impl Api {
         out: Out<stoker_proto::Event>,
     ) -> Result<(), Status> {
         let reach = call.reach();
-        let is_own = |event: &Event| event.about.get("operator") == Some(&call.operator.name);
+        let is_own = |event: &Event| {
+            event.about.get("operator") == Some(&call.operator.name) && event.sequence > call.operator.since
+        };
         let wanted = |event: &Event| event.is_audit() == audit && (reach.covers(&event.scope) || is_own(event));
         self.each_event(after, follow, wanted, |event| out.send(event)).await
     }

@@ -10,7 +10,8 @@ use tonic::Status;
 
 use super::masking::Masker;
 use super::{Api, internal};
-use crate::names::{RunId, StackName};
+use crate::names::{NodeName, RunId, StackName};
+use crate::plan::LONGEST_SECRET;
 use crate::scheduler::records::{AttemptKey, RunRecord};
 use crate::scheduler::{Reach, Scheduler, status};
 use crate::store::StoredAttempt;
@@ -56,14 +57,27 @@ impl Api {
         self.store.run(id).await.map_err(internal)?.ok_or_else(|| Status::not_found(format!("there is no run {id}")))
     }
 
-    pub(super) async fn watch_run(self, id: RunId, out: Out<RunStatus>) -> Result<(), Status> {
+    /// Tells the operator's nodes. A stack that is its own may have had others, and its run then cleans those too.
+    pub(super) async fn reached(&self, reach: &Reach) -> Result<impl Fn(&str) -> bool + use<>, Status> {
+        let asked = reach.clone();
+        let names =
+            move |scheduler: &Scheduler| scheduler.nodes_in(&asked).map(|node| node.record.name.clone()).collect();
+        let own: Option<HashSet<NodeName>> = if reach.is_whole() { None } else { Some(self.engine.look(names).await?) };
+        Ok(move |node: &str| own.as_ref().is_none_or(|own| own.contains(node)))
+    }
+
+    pub(super) async fn watch_run(self, id: RunId, reach: Reach, out: Out<RunStatus>) -> Result<(), Status> {
         let (mut changes, mut known) = (self.engine.changes(), None::<RunStatus>);
         loop {
             let (looked, live) = self.engine.status(id.clone()).await?;
-            let Some(status) = live else {
-                let ended = status::ended(&self.run_record(&id).await?, self.store.tasks(&id).await.map_err(internal)?);
+            let reached = self.reached(&reach).await?;
+            let Some(mut status) = live else {
+                let mut ended =
+                    status::ended(&self.run_record(&id).await?, self.store.tasks(&id).await.map_err(internal)?);
+                ended.tasks.retain(|task| reached(&task.node));
                 return out.send(self.masker().await?.status(ended)).await;
             };
+            status.tasks.retain(|task| reached(&task.node));
             if known.as_ref() != Some(&status) {
                 let before = known.map(|known| known.tasks).unwrap_or_default();
                 let changed = status
@@ -109,22 +123,15 @@ impl Api {
             let wanted = |filter: &str, value: &str| filter.is_empty() || filter == value;
             // After the list, so that it knows the secret outputs of every attempt that has ended there.
             let (mut attempts, masker) = (attempts.map_err(internal)?, self.masker().await?);
-            // Earlier runs of the stack may have had other nodes.
-            if stack.is_some() && !reach.is_whole() {
-                let reach = reach.clone();
-                let own = move |scheduler: &Scheduler| {
-                    HashSet::<_>::from_iter(scheduler.nodes_in(&reach).map(|node| node.record.name.clone()))
-                };
-                let own = self.engine.look(own).await?;
-                attempts.retain(|attempt| own.contains(&attempt.key.node));
-            }
+            let reached = self.reached(&reach).await?;
+            attempts.retain(|attempt| reached(&attempt.key.node));
             for attempt in attempts
                 .iter()
                 .filter(|attempt| wanted(&request.step, &attempt.step_name) && wanted(&request.node, &attempt.key.node))
             {
                 let cursor = sent.entry(attempt.key.clone()).or_insert_with(|| {
                     match received.get(&(&*attempt.step_name, &*attempt.key.node, attempt.key.number)) {
-                        Some(part) => (!part.last).then(|| Cursor { offset: part.position, undecided: Vec::new() }),
+                        Some(part) => (!part.last).then(|| Cursor::from(part.position)),
                         None => Some(Cursor::default()),
                     }
                 });
@@ -150,7 +157,7 @@ impl Api {
     ) -> Result<Option<Cursor>, Status> {
         let key = &attempt.key;
         let part = |data, cursor: &Cursor, last| LogPart {
-            position: cursor.offset - cursor.undecided.len() as u64,
+            position: cursor.decided().max(cursor.from),
             step: attempt.step_name.clone(),
             node: key.node.to_string(),
             attempt: key.number,
@@ -164,12 +171,17 @@ impl Api {
             }
             cursor.offset += data.len() as u64;
             cursor.undecided.extend(data);
-            out.send(part(masker.drain(&mut cursor.undecided), &cursor, false)).await?;
+            let skip = cursor.skip();
+            out.send(part(masker.drain(&mut cursor.undecided, skip), &cursor, false)).await?;
         }
         if last {
             // The end of a log that is still growing may be the start of a secret.
-            out.send(part(if attempt.ended { masker.bytes(&cursor.undecided) } else { Vec::new() }, &cursor, true))
-                .await?;
+            out.send(part(
+                if attempt.ended { masker.bytes(&cursor.undecided, cursor.skip()) } else { Vec::new() },
+                &cursor,
+                true,
+            ))
+            .await?;
         }
         Ok((!last).then_some(cursor))
     }
@@ -180,4 +192,21 @@ struct Cursor {
     offset: u64,
     /// What has been read and may be the start of a secret.
     undecided: Vec<u8>,
+    /// Where the caller wants the log from.
+    from: u64,
+}
+
+impl Cursor {
+    /// Reading starts earlier, since the caller may name a place in the middle of a secret.
+    fn from(from: u64) -> Self {
+        Self { offset: from.saturating_sub(LONGEST_SECRET as u64), undecided: Vec::new(), from }
+    }
+
+    fn decided(&self) -> u64 {
+        self.offset - self.undecided.len() as u64
+    }
+
+    fn skip(&self) -> usize {
+        self.from.saturating_sub(self.decided()) as usize
+    }
 }

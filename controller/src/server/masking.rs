@@ -90,10 +90,11 @@ impl Masker {
         ranges
     }
 
-    pub fn bytes(&self, bytes: &[u8]) -> Vec<u8> {
-        let (mut masked, mut done) = (Vec::with_capacity(bytes.len()), 0);
-        for range in self.ranges(bytes) {
-            masked.extend(&bytes[done..range.start]);
+    /// The first `skip` bytes are left out. They are there to show a secret that starts among them.
+    pub fn bytes(&self, bytes: &[u8], skip: usize) -> Vec<u8> {
+        let (mut masked, mut done) = (Vec::with_capacity(bytes.len()), skip.min(bytes.len()));
+        for range in self.ranges(bytes).into_iter().filter(|range| range.end > skip) {
+            masked.extend(&bytes[done..range.start.max(done)]);
             masked.extend(MASK.as_bytes());
             done = range.end;
         }
@@ -102,7 +103,7 @@ impl Masker {
     }
 
     /// Masks and takes what no later bytes can change the meaning of. What may be the start of a secret stays.
-    pub fn drain(&self, pending: &mut Vec<u8>) -> Vec<u8> {
+    pub fn drain(&self, pending: &mut Vec<u8>, skip: usize) -> Vec<u8> {
         let may_continue = |start: &usize| {
             let suffix = &pending[*start..];
             self.patterns
@@ -117,12 +118,12 @@ impl Masker {
             .into_iter()
             .find(|range| range.start < open && open < range.end && range.len() <= 16 * LONGEST_SECRET);
         let rest = pending.split_off(across.map_or(open, |range| range.start));
-        self.bytes(&std::mem::replace(pending, rest))
+        self.bytes(&std::mem::replace(pending, rest), skip)
     }
 
     pub fn mask(&self, text: &mut String) {
         if self.finder.is_match(text.as_str()) {
-            *text = String::from_utf8_lossy(&self.bytes(text.as_bytes())).into();
+            *text = String::from_utf8_lossy(&self.bytes(text.as_bytes(), 0)).into();
         }
     }
 
@@ -137,8 +138,12 @@ impl Masker {
         RunStatus { summary: status.summary.map(|summary| self.summary(summary)), ..status }
     }
 
-    pub fn event(&self, Event { sequence, at, kind, mut message, mut about, .. }: Event) -> stoker_proto::Event {
-        about.get_mut("target").into_iter().chain([&mut message]).for_each(|text| self.mask(text));
+    /// The audit has only names. If those were masked, a deployer could blank it by declaring them secret.
+    pub fn event(&self, event: Event) -> stoker_proto::Event {
+        let (is_audit, Event { sequence, at, kind, mut message, about, .. }) = (event.is_audit(), event);
+        if !is_audit {
+            self.mask(&mut message);
+        }
         stoker_proto::Event { sequence, at, kind, message, about }
     }
 
@@ -212,12 +217,12 @@ mod tests {
             let (mut pending, mut streamed) = (Vec::new(), Vec::new());
             for chunk in &chunks {
                 pending.extend(chunk.as_bytes());
-                streamed.extend(masker.drain(&mut pending));
+                streamed.extend(masker.drain(&mut pending, 0));
             }
-            streamed.extend(masker.bytes(&pending));
+            streamed.extend(masker.bytes(&pending, 0));
             let streamed = String::from_utf8(streamed).unwrap();
             prop_assert!(!secrets.iter().any(|secret| streamed.contains(secret)));
-            prop_assert_eq!(streamed.into_bytes(), masker.bytes(chunks.concat().as_bytes()));
+            prop_assert_eq!(streamed.into_bytes(), masker.bytes(chunks.concat().as_bytes(), 0));
         }
     }
 
@@ -235,6 +240,6 @@ mod tests {
     #[test]
     fn what_cannot_start_a_secret_is_not_held_back() {
         let (masker, mut pending) = (Masker::new(&["hunter2".into()], &[]).unwrap(), b"progress\nhun".to_vec());
-        assert_eq!((masker.drain(&mut pending), pending), (b"progress\n".to_vec(), b"hun".to_vec()));
+        assert_eq!((masker.drain(&mut pending, 0), pending), (b"progress\n".to_vec(), b"hun".to_vec()));
     }
 }

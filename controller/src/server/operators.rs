@@ -180,7 +180,8 @@ impl Operator for Api {
     }
 
     async fn renew(&self, request: Request<Nothing>) -> Reply<Renewal> {
-        Ok(Response::new(Renewal { certificate: self.renewal(Call::of(&request)?, &tls::caller(&request)?).await? }))
+        self.note(Call::of(&request)?, "").await;
+        Ok(Response::new(Renewal { certificate: self.authority.renew(&tls::caller(&request)?).map_err(internal)? }))
     }
 
     async fn backup(&self, request: Request<Nothing>) -> Reply<Self::BackupStream> {
@@ -337,6 +338,8 @@ impl Operator for Api {
             self.engine.look(move |scheduler| scheduler.stack_nodes(&reach, &request.stack)).await??,
             self.masker().await?,
         );
+        let reached = self.reached(&call.reach()).await?;
+        list.nodes.retain(|node| reached(&node.name));
         list.nodes
             .iter_mut()
             .flat_map(|node| node.drift.iter_mut().chain([&mut node.trouble]))
@@ -355,7 +358,7 @@ impl Operator for Api {
     async fn watch(&self, request: Request<RunSelector>) -> Reply<Self::WatchStream> {
         let (call, request) = open(request)?;
         let (id, _) = self.select(&call, request).await?;
-        Ok(Response::new(following::stream(|out| self.clone().watch_run(id, out))))
+        Ok(Response::new(following::stream(|out| self.clone().watch_run(id, call.reach(), out))))
     }
 
     async fn logs(&self, request: Request<LogsRequest>) -> Reply<Self::LogsStream> {

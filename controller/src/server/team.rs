@@ -43,7 +43,8 @@ impl Api {
         let detail = format!("{} {}", shown::role_word(request.role()), show_labels(&request.select));
         let (added_by, expires_at) =
             (call.operator.name.clone(), Some(self.authority.expiry().unix_timestamp() * 1000));
-        let operator = Operator { name: name.to_string(), id, role, select: request.select, added_by, expires_at };
+        let operator =
+            Operator { name: name.to_string(), id, role, select: request.select, added_by, since: 0, expires_at };
         self.change(call, detail.trim_end(), |scheduler| scheduler.add_operator(operator)).await?;
         Ok(AddOperatorResponse {
             certificate,
@@ -62,16 +63,12 @@ impl Api {
         if is_admin { self.keep_admin().map_err(internal) } else { Ok(()) }
     }
 
-    pub(super) async fn renewal(&self, call: Call, caller: &Caller) -> Result<String, Status> {
-        let (operator, expires_at) = (call.operator.clone(), self.authority.expiry().unix_timestamp() * 1000);
-        let renewed = self.change(call, "", move |scheduler| {
-            scheduler.operator_renewed(operator, expires_at);
-            Ok(())
-        });
-        // Every command renews first, and those that only read must work on a full disk.
-        match renewed.await {
-            Err(denied) if denied.code() == tonic::Code::PermissionDenied => Err(denied),
-            _ => self.authority.renew(caller).map_err(internal),
+    /// Only now is it known that the client has kept a renewed certificate.
+    pub(super) async fn note_expiry(&self, operator: &Operator, shown: &Caller) {
+        let (operator, expires_at) = (operator.clone(), shown.expires.unix_timestamp() * 1000);
+        if operator.expires_at.is_some_and(|known| known < expires_at) {
+            // If it cannot be stored, the next call tries again.
+            let _ = self.engine.call(move |scheduler| scheduler.operator_renewed(operator, expires_at)).await;
         }
     }
 }

@@ -56,6 +56,7 @@ impl Store {
             nodes: self.records("SELECT record FROM nodes").await?,
             stacks: self.records("SELECT record FROM stacks").await?,
             runs: Vec::new(),
+            salt: self.seal.name(b"run ids"),
             plans: Vec::new(),
             placements: placements.collect::<anyhow::Result<_>>()?,
             secrets: self.records("SELECT record FROM secrets").await?,

@@ -115,6 +115,11 @@ fn a_viewer_reads_all_but_secrets_and_the_audit_has_each_change_and_refusal_with
     ] {
         lab.run_as("vera", reading).ok().never_says("sesame");
     }
+    let from_each_byte = r#"for at in $(seq 0 13); do grpcurl -cacert vera.toml -cert vera.toml -key vera.toml -d '{"of": {"stack": "app"},
+        "received": [{"step": "a", "node": "n1", "attempt": 1, "position": '$at'}]}' 10.77.0.2:7470 stoker.v1.Operator/Logs; done"#;
+    let logs =
+        lab.shell(&format!(r#"{from_each_byte} | sed -n 's/.*"data": "\(.*\)".*/\1/p' | base64 -d"#)).ok().stdout;
+    assert_eq!(logs, format!("it is ***\nt is ***\n is ***\nis ***\ns ***\n ***\n{}\n", "***\n".repeat(6)));
     lab.run_as("vera", "outputs app --reveal")
         .exits(1)
         .says("is for deployers and admins, and vera is a viewer")
@@ -122,6 +127,7 @@ fn a_viewer_reads_all_but_secrets_and_the_audit_has_each_change_and_refusal_with
     lab.run_as("vera", "destroy app --yes").exits(1);
     lab.run_as("dan", "outputs app --reveal").ok().says("sesame");
     lab.run_as("dan", "exec --all -- echo --password=swordfish").ok();
+    lab.run_as("dan", "deploy . -p word=app").ok();
     lab.run_as("dan", "rollback app 7").exits(2);
     lab.run_as("dan", "node label n1 a=b --yes").exits(1).says("is for admins");
     lab.run("node label n1 a=b --yes").ok();
@@ -134,7 +140,7 @@ fn a_viewer_reads_all_but_secrets_and_the_audit_has_each_change_and_refusal_with
 
     kill(&lab.cluster.controller, "stoker-controller");
     let expected = "done admin token create role=test, done admin operator add vera, done admin operator add dan, done dan deploy app, \
-        refused vera outputs app, refused vera destroy app, done dan outputs app, done dan exec all, refused dan rollback app, \
+        refused vera outputs app, refused vera destroy app, done dan outputs app, done dan exec all, done dan deploy app, refused dan rollback app, \
         refused dan node label n1, done admin node label n1, done admin webhook add hook, done admin feed add f, done admin backup, \
         done admin token create, refused admin token revoke, turned_away  metrics";
     assert_eq!(audit(&lab).join(", "), expected);
@@ -248,8 +254,18 @@ fn a_confined_deployer_reaches_no_other_node_or_stack_by_any_route() {
     write("mine", "{select: {team: a}}");
     lab.run("deploy .").ok();
     refused("rollback mine 2");
+    let narrowing = lab.run("status mine --json").says("n2").json()["run"].as_str().unwrap().to_owned();
+    lab.run_as("ann", &format!("status {narrowing} --json")).ok().says("n1").never_says("n2");
     lab.run_as("ann", "logs mine").ok().says("n1 says mine").never_says("n2");
     assert_eq!(lab.run_as("ann", "history mine --json").json().as_array().unwrap().len(), 2);
+
+    // A stack without groups is its deployer's, and stays so when its name has passed on.
+    lab.file("keys.yaml", "heat_template_version: 2016-10-14\nparameters: {p: {type: string, hidden: true}}\noutputs: {o: {value: {get_param: p}}}");
+    lab.run("deploy keys.yaml -p p=sesame").ok();
+    refused("outputs keys --reveal");
+    lab.run("destroy keys --yes").ok();
+    lab.run_as("ann", "deploy keys.yaml -p p=hers").ok();
+    refused("rollback keys 1");
 
     // A node that has gone to another team still has its step, which a run would remove.
     lab.enrol(3, "team=a");

@@ -12,7 +12,7 @@ use crate::scheduler::{Order, Reach, Refusal, Scheduler};
 use crate::server::listener::origin;
 use crate::server::{Api, invalid};
 
-/// How many refusals one address gets in a second, and at once. Further ones wait, so that each can be recorded.
+/// How many refusals one address gets in a second, and at once. Further answers wait, which slows a client that loops.
 const RATE: NonZeroU32 = NonZeroU32::new(100).unwrap();
 const BURST: NonZeroU32 = NonZeroU32::new(1000).unwrap();
 
@@ -129,11 +129,11 @@ impl Api {
             Refused::Operator(name) => (REFUSED, name),
             Refused::Other(name) => (TURNED_AWAY, name),
         };
-        self.refusals.until_key_ready(&origin(entry.address)).await;
         let (written, caller, cause) = (entry.clone(), name.clone(), cause.to_owned());
         if let Err(status) = self.engine.call(move |scheduler| written.write(scheduler, kind, &caller, &cause)).await {
             entry.log_lost(&name, &status);
         }
+        self.refusals.until_key_ready(&origin(entry.address)).await;
     }
 }
 

@@ -121,6 +121,7 @@ impl Api {
             Who::Operator(role) => role,
         };
         let operator = operator?;
+        self.note_expiry(&operator, require(Party::Operator, peer)?).await;
         let mut request = read_target(rule, request, MAX_MESSAGE, entry).await?;
         let (revoked, call) =
             (self.engine.bulletin().revocation(&operator).boxed(), Call { operator, entry: entry.clone() });
