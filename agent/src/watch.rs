@@ -14,7 +14,7 @@ use crate::{applied, files, health};
 
 const EVERY: Duration = Duration::from_secs(5);
 
-/// The look after an attempt waits this long, to stay out of the way of the run's next step.
+/// The look after an attempt waits until none has ended for this long, to stay out of the way of the run's next steps.
 const AFTER_ATTEMPT: Duration = Duration::from_secs(1);
 
 /// A step reports this many differences by name.
@@ -62,7 +62,8 @@ async fn report<F: Future<Output = anyhow::Result<Vec<Entry>>>>(
         if tokio::time::timeout(EVERY, ended.changed()).await.is_ok() {
             // The controller takes a task's success to mean that all is well with its step, so it must be told anew.
             told = None;
-            tokio::time::sleep(AFTER_ATTEMPT).await;
+            let lull = async { while tokio::time::timeout(AFTER_ATTEMPT, ended.changed()).await.is_ok() {} };
+            drop(tokio::time::timeout(EVERY, lull).await);
             ended.mark_unchanged();
         }
     }

@@ -10,6 +10,7 @@
 
 pub mod cli;
 mod config;
+mod dial;
 mod digest;
 pub mod feed;
 pub mod front;

@@ -52,13 +52,15 @@ async function lines(from, signal, restart, take) {
       for (let rest = "", read; !(read = await reader.read()).done;) {
         const whole = (rest + read.value).split("\n");
         rest = whole.pop();
-        whole.forEach((line) => take(JSON.parse(line)));
+        for (const part of whole.map((line) => JSON.parse(line))) {
+          if (part === null) return;
+          take(part);
+        }
       }
-      return;
     } catch (error) {
       if (error instanceof Refusal) return;
-      await sleep(1000);
     }
+    await sleep(1000);
   }
 }
 

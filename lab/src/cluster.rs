@@ -7,15 +7,21 @@ use std::process::Command;
 use anyhow::{Context, ensure};
 
 use crate::command::{self, until};
+use crate::database::{self, Database};
 use crate::image;
 use crate::machine::Machine;
 use crate::site::{Keeper, Site};
 
+const STATE: &str = "/var/lib/stoker-controller";
+const PASSWORD_FILE: &str = "/etc/database.password";
 const ADMIN: &str = "/var/lib/stoker-controller/admin.toml";
 
 pub struct Cluster {
     pub site: Site,
     pub controller: Machine,
+    /// Further controllers, and the database that they share.
+    pub others: Vec<Machine>,
+    pub database: Option<Database>,
     /// `n1`, `n2` and so on.
     pub nodes: Vec<Machine>,
     programs: PathBuf,
@@ -29,8 +35,8 @@ pub fn operator(site: &Site, programs: &Path) -> Command {
     command
 }
 
-fn controller(site: &Site, name: &str, programs: &Path) -> anyhow::Result<Machine> {
-    let machine = Machine::build(site, name, 2, &image::ensure()?, vec![programs.join("controller")])?;
+fn controller(site: &Site, name: &str, host: u8, programs: &Path) -> anyhow::Result<Machine> {
+    let machine = Machine::build(site, name, host, &image::ensure()?, vec![programs.join("controller")])?;
     machine.preinstall_unit("stoker-controller.service", include_str!("../../systemd/stoker-controller.service"))?;
     machine.preinstall("/etc/sysusers.d/stoker.conf", include_str!("../../systemd/stoker-controller.sysusers"))?;
     machine.power_on().map(|()| machine)
@@ -52,7 +58,7 @@ impl Cluster {
         let site = Site::named(name);
         let keeper = site.build(&programs.join("lab"))?;
 
-        let controller = controller(&site, "controller", programs)?;
+        let controller = controller(&site, "controller", 2, programs)?;
         let node = |number: u8| {
             let node = Machine::build(&site, &format!("n{number}"), 10 + number, image, vec![agent.clone()])?;
             node.preinstall_unit("stoker-agent.service", include_str!("../../systemd/stoker-agent.service"))?;
@@ -60,14 +66,14 @@ impl Cluster {
         };
         let nodes = (1..=nodes).map(node).collect::<anyhow::Result<Vec<_>>>()?;
         nodes.iter().chain([&controller]).try_for_each(Machine::await_boot)?;
-        Ok(Self { site, controller, nodes, programs: programs.into(), keeper })
+        Ok(Self { site, controller, others: Vec::new(), database: None, nodes, programs: programs.into(), keeper })
     }
 
     /// Puts a new machine at the controller's address. Operators keep the configuration that they had.
     pub fn replace_controller(&mut self) -> anyhow::Result<()> {
         self.controller.cut_power()?;
         self.controller.set_link(false)?;
-        let new = controller(&self.site, "successor", &self.programs)?;
+        let new = controller(&self.site, "successor", 2, &self.programs)?;
         new.await_boot()?;
         self.controller = new;
         // The old machine's hardware address would otherwise be tried for a while.
@@ -75,6 +81,56 @@ impl Cluster {
         namespaces
             .map(|name| format!("-n {} neighbour flush all", self.site.namespace(name)))
             .try_for_each(|flush| command::ip(&flush))
+    }
+
+    /// Boots a database, and stops the controller, whose next start takes that. Gives the options that name it.
+    pub fn add_database(&mut self) -> anyhow::Result<String> {
+        self.database = Some(Database::boot(&self.site)?);
+        self.point_at_database(&self.controller)
+    }
+
+    fn point_at_database(&self, machine: &Machine) -> anyhow::Result<String> {
+        let database = self.database.as_ref().context("the lab has no database")?;
+        let url = database.url("stoker", database::CERTIFICATE.as_ref());
+        let drop_in =
+            format!("[Service]\nEnvironment=STOKER_DATABASE={url} STOKER_DATABASE_PASSWORD_FILE={PASSWORD_FILE}\n");
+        machine.write("/etc/systemd/system/stoker-controller.service.d/database.conf", drop_in.as_bytes())?;
+        machine.write(PASSWORD_FILE, format!("{}\n", database::PASSWORD).as_bytes())?;
+        machine.copy(&database.machine.on_disk(database::CERTIFICATE), "/etc")?;
+        machine.sh("systemctl stop stoker-controller; systemctl daemon-reload; sync")?;
+        Ok(format!("--database {url} --database-password-file {PASSWORD_FILE}"))
+    }
+
+    /// Starts the controller afresh on PostgreSQL, and a second beside it. The first drives.
+    pub fn share(&mut self) -> anyhow::Result<()> {
+        self.add_database()?;
+        self.controller.sh(&format!("rm -r {STATE}/*; systemctl start stoker-controller"))?;
+        self.add_controller()
+    }
+
+    /// With a copy of the first one's state folder.
+    pub fn add_controller(&mut self) -> anyhow::Result<()> {
+        let number = u8::try_from(self.others.len() + 2)?;
+        let machine = controller(&self.site, &format!("controller{number}"), 2 + number, &self.programs)?;
+        machine.await_boot()?;
+        self.point_at_database(&machine)?;
+        machine.sh(&format!("rm -r {STATE}/*"))?;
+        command::output(self.operator().arg("controllers"))?;
+        for file in std::fs::read_dir(self.controller.on_disk(STATE))?.flatten().filter(|entry| entry.path().is_file())
+        {
+            machine.copy(&file.path(), STATE)?;
+        }
+        machine.sh(&format!("chown stoker: {STATE}/*; chmod 600 {STATE}/*; systemctl start stoker-controller"))?;
+        let is_listed = || {
+            std::fs::read_to_string(self.admin_file()).is_ok_and(|file| file.contains(&format!("{}:", machine.address)))
+        };
+        until("admin.toml to have the new controller", || is_listed().then_some(()))?;
+        self.others.push(machine);
+        Ok(())
+    }
+
+    pub fn controllers(&self) -> impl Iterator<Item = &Machine> {
+        [&self.controller].into_iter().chain(&self.others)
     }
 
     /// Adds a machine that is off, and has no agent.

@@ -30,6 +30,7 @@ const PACKAGES: &[&str] = &[
     "rpm",
     "createrepo-c",
     "faketime",
+    "postgresql",
 ];
 
 /// Runs in every new image. A machine boots with no identity.
@@ -44,7 +45,7 @@ const FINISH_BASE: &str = "
 
 /// Nothing starts that a test did not ask for.
 const FINISH: &str = "
-    systemctl --quiet disable zookeeper haproxy nftables nginx docker-registry
+    systemctl --quiet disable zookeeper haproxy nftables nginx docker-registry postgresql
     touch /etc/cloud/cloud-init.disabled
     find /etc/systemd/system -name 'podman*' -delete
     # What podman needs inside a container.

@@ -7,6 +7,7 @@ pub mod chaos;
 pub mod cluster;
 pub mod command;
 pub mod conda;
+pub mod database;
 pub mod fixture;
 pub mod host;
 pub mod image;

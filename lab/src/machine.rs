@@ -114,11 +114,14 @@ impl Machine {
         Ok(())
     }
 
+    pub fn is_up(&self) -> bool {
+        let state =
+            self.command(&["systemctl", "is-system-running"]).ok().and_then(|mut command| command.output().ok());
+        state.is_some_and(|state| matches!(state.stdout.trim_ascii(), b"running" | b"degraded"))
+    }
+
     pub fn await_boot(&self) -> anyhow::Result<()> {
-        let booted = until(&format!("{} to boot", self.name), || {
-            let state = self.command(&["systemctl", "is-system-running"]).ok()?.output().ok()?.stdout;
-            matches!(state.trim_ascii(), b"running" | b"degraded").then_some(())
-        });
+        let booted = until(&format!("{} to boot", self.name), || self.is_up().then_some(()));
         booted.with_context(|| {
             format!("its console says: {}", fs::read_to_string(self.folder().join("console.log")).unwrap_or_default())
         })

@@ -45,6 +45,9 @@ enum Task {
         seed: u64,
         #[arg(long, default_value_t = 50)]
         faults: usize,
+        /// With two controllers on PostgreSQL, and their faults too
+        #[arg(long)]
+        postgres: bool,
     },
     /// Measure the release build: on ten nodes, and with thousands of simulated agents
     #[command(disable_help_flag = true)]
@@ -125,8 +128,8 @@ fn run(task: Task) -> anyhow::Result<()> {
         Task::Package => command::show(Command::new("ls").args(["-l", "dist"]).current_dir(workspace)),
         _ if !host::is_root() => replace_self(as_root(&lab).args(std::env::args_os().skip(1))),
         Task::Demo { keep, spares, name } => demo::run(&name, workspace, programs, keep, spares),
-        Task::Chaos { seed, faults } => {
-            println!("{}", chaos::run(&format!("chaos-{}", std::process::id()), seed, faults, programs)?);
+        Task::Chaos { seed, faults, postgres } => {
+            println!("{}", chaos::run(&format!("chaos-{}", std::process::id()), seed, faults, postgres, programs)?);
             Ok(())
         }
         Task::Fixture { name } => fixture::record(&workspace.join("lab/tests/fixtures").join(name), programs),

@@ -1,11 +1,8 @@
 //! Brings the demo's web page to the host's loopback address. The lab's network has no route to anywhere.
 
-use std::fs::File;
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::time::Duration;
 use std::{io, thread};
-
-use nix::sched::{CloneFlags, setns};
 
 use crate::site::Site;
 
@@ -14,7 +11,7 @@ pub const WEB_PORT: u16 = 7471;
 
 /// Passes connections on until the lab is removed.
 pub fn run(listener: TcpListener, site: &Site) -> anyhow::Result<()> {
-    setns(File::open(format!("/run/netns/{}", site.namespace("controller")))?, CloneFlags::CLONE_NEWNET)?;
+    site.enter_machine("controller")?;
     thread::spawn(move || listener.incoming().flatten().for_each(|outer| drop(thread::spawn(|| join(outer)))));
     while site.folder().exists() {
         thread::sleep(Duration::from_millis(200));

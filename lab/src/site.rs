@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::Context;
+use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -61,6 +62,15 @@ impl Site {
         let mut command = Command::new("nsenter");
         command.arg(format!("--net=/run/netns/{}", self.namespace("hub"))).arg(program);
         command
+    }
+
+    /// Puts this thread, and those that it starts, on the lab's network.
+    pub fn enter(&self) -> anyhow::Result<()> {
+        self.enter_machine("hub")
+    }
+
+    pub fn enter_machine(&self, name: &str) -> anyhow::Result<()> {
+        Ok(setns(File::open(format!("/run/netns/{}", self.namespace(name)))?, CloneFlags::CLONE_NEWNET)?)
     }
 
     /// One in each hierarchy that systemd uses.

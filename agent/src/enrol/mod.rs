@@ -156,14 +156,15 @@ async fn enrol(
         .map_err(|status| anyhow!("the controller at {reached} did not enrol {name}: {}", status.message()))?
         .into_inner();
 
-    let identity = Identity {
+    let mut identity = Identity {
         name,
         machine: facts::machine(),
         address,
-        controllers: token.addresses,
+        controllers: Vec::new(),
         authority: reply.authority,
         certificate: reply.certificate,
     };
+    identity.learn_addresses(&reached, &reply.addresses);
     identity.save(state)?;
     eprintln!("Enrolled as {} with the controller at {reached}.", identity.name);
     let here = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();

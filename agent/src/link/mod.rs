@@ -5,17 +5,17 @@ pub(crate) mod dial;
 mod relay;
 mod session;
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use sd_notify::NotifyState;
 use stoker_proto::agent_client::AgentClient;
-use stoker_proto::{FromAgent, MAX_MESSAGE, Welcome, to_agent};
+use stoker_proto::{FromAgent, MAX_MESSAGE, ToAgent, Welcome, to_agent};
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
 
 pub use self::session::Session;
 use crate::enrol::{self, Identity};
@@ -33,6 +33,10 @@ const AWAIT_JOIN: Duration = Duration::from_millis(250);
 /// A stream that lasted this long was a good one: after it, the backoff starts over.
 const STEADY: Duration = Duration::from_secs(1);
 
+/// A stream that the node is leaving for another controller. It stays open until the next has taken its place, so the
+/// node is never offline.
+type Left = (Session<Node>, Streaming<ToAgent>);
+
 pub async fn run(state: StateDir) -> anyhow::Result<()> {
     state.create()?;
     let _claim =
@@ -41,6 +45,7 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
     let worker = Worker::new(Journal::new(&state), Node::new(&state)?).context("cannot read the journal")?;
     sd_notify::notify(&[NotifyState::Ready])?;
 
+    let mut left = None;
     loop {
         let left_token = enrol::use_left_token(&state).await;
         let Some(identity) = Identity::load(&state)? else {
@@ -57,12 +62,19 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
         };
         let ignored = left_token.err().map(|error| format!("; {error:#}")).unwrap_or_default();
         let mut attached = None;
-        let Err(error) = connect(&state, &identity, &worker, |address, welcome| {
+        let connected = connect(&state, &identity, &worker, left.take(), |address, welcome| {
             (attached, spread) = (Some(Instant::now()), Duration::from_millis(welcome.spread_ms));
             let version = &welcome.controller_version;
             status.set(format!("{} {address} (controller {version}) as {}{ignored}", status::CONNECTED, identity.name));
         })
         .await;
+        let error = match connected {
+            Ok(stream) => {
+                left = Some(stream);
+                continue;
+            }
+            Err(error) => error,
+        };
         worker.host.channel.send_replace(None);
         status.set(format!("not connected: {error:#}"));
         failures = if attached.is_some_and(|since| since.elapsed() > STEADY) { 0 } else { failures + 1 };
@@ -74,8 +86,9 @@ async fn connect(
     state: &StateDir,
     identity: &Identity,
     worker: &Arc<Worker<Node>>,
+    mut left: Option<Left>,
     mut on_welcome: impl FnMut(&str, &Welcome),
-) -> anyhow::Result<Infallible> {
+) -> anyhow::Result<Left> {
     let (channel, address) = dial::as_node(state, identity).await?;
     let (out, outgoing) = mpsc::channel(BACKLOG);
     let mut session = Session::open(worker.clone(), facts::gather(identity.address, &address)?, out.clone())?;
@@ -85,14 +98,29 @@ async fn connect(
 
     session.spawn(watch::drift(worker.clone(), out.clone()));
     session.spawn(watch::health(worker.clone(), out));
-    while let Some(message) = incoming.message().await.map_err(dial::refused)? {
+    let (mut first, mut spread, mut moves_at) = (None, Duration::ZERO, None);
+    loop {
+        let message = tokio::select! {
+            message = incoming.message() => message.map_err(dial::refused)?.context("the controller closed the stream")?,
+            () = tokio::time::sleep_until(moves_at.unwrap_or_else(tokio::time::Instant::now)), if moves_at.is_some() => return Ok((session, incoming)),
+        };
         // A kind of message that this agent does not know is from a newer controller.
         let Some(message) = message.message else { continue };
         match &message {
             to_agent::Message::Welcome(welcome) => {
                 worker.host.channel.send_replace(Some(channel.clone()));
                 Identity::amend(state, |identity| identity.learn_addresses(&address, &welcome.addresses));
+                (first, spread) = (welcome.addresses.first().cloned(), Duration::from_millis(welcome.spread_ms));
+                drop(left.take());
                 on_welcome(&address, welcome);
+            }
+            to_agent::Message::Addresses(given) => {
+                Identity::amend(state, |identity| identity.learn_addresses(&address, &given.addresses));
+                // Only when the first changes, so that a node which cannot reach it does not try without end.
+                if std::mem::replace(&mut first, given.addresses.first().cloned()) != first {
+                    let when = tokio::time::Instant::now() + spread.mul_f64(fastrand::f64());
+                    moves_at = (first.as_ref() != Some(&address)).then_some(when);
+                }
             }
             to_agent::Message::Certificate(pem) => {
                 Identity::amend(state, |identity| identity.certificate.clone_from(pem))
@@ -101,5 +129,4 @@ async fn connect(
         }
         session.receive(message)?;
     }
-    bail!("the controller closed the stream")
 }

@@ -77,7 +77,7 @@ impl<H: Host> Session<H> {
             }
             to_agent::Message::RollCall(boot) => self.answer(async { from_agent::Message::Present(boot) }),
             // That is for whoever dials.
-            to_agent::Message::Certificate(_) => {}
+            to_agent::Message::Certificate(_) | to_agent::Message::Addresses(_) => {}
             to_agent::Message::Start(assignment) => {
                 let id = id(assignment.attempt)?;
                 worker.start(id.clone(), assignment.job.unwrap_or_default());

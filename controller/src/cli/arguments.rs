@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use crate::names::{self, FeedName, NodeName, OperatorName, StackName, WebhookName};
+use crate::store::Server;
 
 /// Deploys software to Linux nodes, step by step, as systemd units.
 #[derive(Parser)]
@@ -39,6 +40,8 @@ pub enum Command {
     Web,
     /// Print user data that installs the agent and enrols it, with a new join token
     CloudInit(CloudInit),
+    /// List the controllers, and which of them drives
+    Controllers,
     /// List the enrolled nodes
     Nodes,
     /// Manage one node
@@ -149,9 +152,25 @@ pub struct State {
     /// Where the keys and the database are kept [default: /var/lib/stoker-controller for root, else ~/.local/state/stoker-controller]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// A PostgreSQL database, which several controllers can share, as postgres://USER@HOST/NAME [default: SQLite, in the state folder]
+    #[arg(long, value_name = "URL", env = "STOKER_DATABASE", hide_env_values = true)]
+    database: Option<String>,
+    /// A file that holds its password [default: $PGPASSWORD]
+    #[arg(long, value_name = "FILE", env = "STOKER_DATABASE_PASSWORD_FILE", requires = "database")]
+    database_password_file: Option<PathBuf>,
 }
 
 impl State {
+    pub fn database(&self) -> Result<Option<Server>, String> {
+        let read = |file: &PathBuf| {
+            std::fs::read_to_string(file).map_err(|error| format!("cannot read {}: {error}", file.display()))
+        };
+        let password =
+            self.database_password_file.as_ref().map(read).transpose()?.map(|text| crate::yaml::clean_text(&text));
+        let server = |url: &String| Server::new(url, password.as_deref().map(|text| text.trim_end_matches('\n')));
+        self.database.as_ref().map(server).transpose().map_err(|cause| format!("--database: {cause}"))
+    }
+
     pub fn folder(self) -> PathBuf {
         self.state_dir.unwrap_or_else(crate::config::default_state_dir)
     }

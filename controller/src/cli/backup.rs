@@ -11,7 +11,7 @@ use stoker_proto::backup_part::Part;
 use stoker_proto::{BackupPart, Nothing};
 
 use super::client::Client;
-use super::{Failure, Outcome, text};
+use super::{Failure, Outcome, arguments, text};
 use crate::digest::Hasher;
 use crate::server;
 
@@ -59,11 +59,13 @@ fn frame(part: &BackupPart) -> anyhow::Result<Vec<u8>> {
     Ok([&u32::try_from(part.encoded_len())?.to_be_bytes()[..], &part.encode_to_vec()].concat())
 }
 
-pub async fn restore(file: PathBuf, state_dir: PathBuf, json: bool) -> Outcome {
+pub async fn restore(file: PathBuf, state: arguments::State, json: bool) -> Outcome {
+    let (database, state_dir) = (state.database().map_err(Failure::BadInput)?, state.folder());
+    let how = if database.is_some() { ", with the same --database" } else { "" };
     let bad = |error| Failure::BadInput(format!("cannot restore {}: {error:#}", file.display()));
     // Read through once first, so that a file that is not whole is called that, and nothing is made of it.
     parts(&file).and_then(|mut parts| parts.try_for_each(|part| part.map(drop))).map_err(bad)?;
-    let restored = server::restore(state_dir.clone(), parts(&file)?).await;
+    let restored = server::restore(state_dir.clone(), database, parts(&file)?).await;
     let replaced = restored
         .with_context(|| format!("cannot restore {}", file.display()))?
         .map(|folder| folder.display().to_string());
@@ -71,7 +73,7 @@ pub async fn restore(file: PathBuf, state_dir: PathBuf, json: bool) -> Outcome {
         return text::print_json(&json!({"state_dir": state_dir.to_string_lossy(), "replaced": replaced}));
     }
     let before = replaced.map(|folder| format!(" What was there before is in {folder}.")).unwrap_or_default();
-    text::print(format!("Restored into {}.{before} Start the controller.", state_dir.display()))
+    text::print(format!("Restored into {}.{before} Start the controller{how}.", state_dir.display()))
 }
 
 /// All but the digest, which must be there and be right.

@@ -5,17 +5,16 @@ use std::time::{Duration, Instant};
 
 use stoker_proto::operator_client::OperatorClient;
 use stoker_proto::run_selector::Selector;
-use stoker_proto::{Nothing, RunSelector, SERVER_NAME};
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use stoker_proto::{Nothing, RunSelector};
+use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use super::{Failure, Outcome, text};
 use crate::config::ClientConfig;
+use crate::dial;
 use crate::names::RunId;
 use crate::server::Caller;
 
-const CONNECT: Duration = Duration::from_secs(5);
-const PING: Duration = Duration::from_secs(10);
 const REDIAL: Duration = Duration::from_millis(250);
 
 /// How long a request is sent again before giving up.
@@ -30,7 +29,9 @@ impl Client {
     pub async fn connect(named: Option<&Path>) -> Outcome<Self> {
         let path = find_config(named)?;
         let config = ClientConfig::read(&path).map_err(|error| Failure::BadInput(format!("{error:#}")))?;
-        let client = Self::dial(&config).await?;
+        // What the controller says is as long as the fleet is large.
+        let client =
+            Self { api: OperatorClient::new(dial::channel(&config).await?).max_decoding_message_size(usize::MAX) };
         if let Some(own) = Caller::of_pem(&config.certificate).filter(Caller::is_past_half_life) {
             let certificate =
                 client.insist(|mut api| async move { api.renew(Nothing {}).await }).await?.into_inner().certificate;
@@ -42,36 +43,6 @@ impl Client {
             }
         }
         Ok(client)
-    }
-
-    async fn dial(config: &ClientConfig) -> Outcome<Self> {
-        let tls = ClientTlsConfig::new()
-            .domain_name(SERVER_NAME)
-            .timeout(CONNECT)
-            .ca_certificate(Certificate::from_pem(&config.authority))
-            .identity(Identity::from_pem(&config.certificate, &config.key));
-        let mut failures = Vec::new();
-        for address in &config.addresses {
-            let connect = async {
-                let endpoint = Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls.clone())?;
-                anyhow::Ok(
-                    endpoint
-                        .connect_timeout(CONNECT)
-                        .http2_keep_alive_interval(PING)
-                        .keep_alive_timeout(PING)
-                        .connect()
-                        .await?,
-                )
-            };
-            match connect.await {
-                // What the controller says is as long as the fleet is large.
-                Ok(channel) => {
-                    return Ok(Self { api: OperatorClient::new(channel).max_decoding_message_size(usize::MAX) });
-                }
-                Err(error) => failures.push(format!("{address}: {}", error.root_cause())),
-            }
-        }
-        Err(Failure::Failed(format!("cannot reach the controller at {}", failures.join("; "))))
     }
 
     /// Sends a request until it is answered. It must be safe to repeat, as one that starts a run is by the run's id.

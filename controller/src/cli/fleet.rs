@@ -1,6 +1,7 @@
-//! `nodes` and `token`.
+//! `nodes`, `controllers` and `token`.
 
 use serde_json::{Value as Json, json};
+use stoker_proto::controller_list::Controller;
 use stoker_proto::{CreateTokenRequest, CreateTokenResponse, Node, Nothing, RevokeTokenRequest, Token};
 
 use super::client::Client;
@@ -34,6 +35,23 @@ pub async fn nodes(mut client: Client, json: bool) -> Outcome {
     copies
         .map(|(name, address)| format!("{name}: a copy of its state dials from {address}; {advice}"))
         .try_for_each(text::print)
+}
+
+pub async fn controllers(mut client: Client, json: bool) -> Outcome {
+    let controllers = client.api.list_controllers(Nothing {}).await?.into_inner().controllers;
+    let state = |controller: &Controller| match controller {
+        Controller { drives: true, .. } => "driving",
+        Controller { alive: true, .. } => "relaying",
+        _ => "silent",
+    };
+    if json {
+        let describe = |controller: &Controller| json!({"addresses": controller.addresses, "state": state(controller), "version": controller.version});
+        return text::print_json(&controllers.iter().map(describe).collect());
+    }
+    let row = |controller: &Controller| {
+        format!("{}\t{}\t{}", controller.addresses.join(","), state(controller), controller.version)
+    };
+    text::print(text::table(["ADDRESSES\tSTATE\tVERSION".into()].into_iter().chain(controllers.iter().map(row))))
 }
 
 /// Labels from the command line. A key that is given two values is a mistake, whichever would win.

@@ -112,13 +112,14 @@ async fn run(Arguments { config, json, command }: Arguments) -> Outcome {
         Command::Manual { folder } => {
             Ok(clap_mangen::generate_to(Arguments::command(), folder).context("cannot write the manual")?)
         }
+        Command::Controllers => fleet::controllers(connect().await?, json).await,
         Command::Nodes => fleet::nodes(connect().await?, json).await,
         Command::Node(command) => node::node(connect().await?, command, json).await,
         Command::Events { follow, audit } => events::events(connect().await?, follow, audit, json).await,
         Command::Webhook(command) => events::webhook(connect().await?, command, json).await,
         Command::Feed(command) => feeds::feed(connect().await?, command, json).await,
         Command::Backup { file } => backup::backup(connect().await?, file, json).await,
-        Command::Restore { file, state } => backup::restore(file, state.folder(), json).await,
+        Command::Restore { file, state } => backup::restore(file, state, json).await,
         Command::Check(options) => deploy::check(&options, json),
         Command::Plan { options, exit_code } => {
             let (client, stack) = deploy::prepare(&options, connect()).await?;

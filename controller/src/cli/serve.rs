@@ -13,6 +13,7 @@ pub async fn serve(options: arguments::Serve) -> Outcome {
     Ok(server::serve(server::Options {
         listen: listening("--listen", &options.listen, PORT)?,
         web: web.map(|listen| web::Options { listen, certificate: options.web_certificate, url: options.web_url }),
+        database: options.state.database().map_err(Failure::BadInput)?,
         state_dir: options.state.folder(),
         certificate_life: options.certificate_lifetime,
         advertise: options.advertise,

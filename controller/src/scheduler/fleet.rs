@@ -28,7 +28,7 @@ pub struct Fleet {
     nodes: BTreeMap<NodeName, Node>,
     /// By the digest of their secret.
     tokens: HashMap<String, TokenRecord>,
-    /// When the controller started, on the steady clock.
+    /// From when a node that has not dialled counts as offline, on the steady clock.
     started: Duration,
 }
 
@@ -76,10 +76,10 @@ pub struct Applicant {
 
 impl Fleet {
     /// Every node starts offline: the time that the controller was down is not held against it.
-    pub fn new(nodes: Vec<NodeRecord>, tokens: Vec<TokenRecord>, now: Now) -> Self {
+    pub fn new(nodes: Vec<NodeRecord>, tokens: Vec<TokenRecord>, started: Duration) -> Self {
         Self {
-            started: now.steady,
-            nodes: nodes.into_iter().map(|record| (record.name.clone(), Node::new(record, Some(now.steady)))).collect(),
+            started,
+            nodes: nodes.into_iter().map(|record| (record.name.clone(), Node::new(record, Some(started)))).collect(),
             tokens: tokens.into_iter().map(|token| (token.digest.clone(), token)).collect(),
         }
     }

@@ -122,6 +122,8 @@ pub struct Snapshot {
     pub last_sequence: i64,
     /// A secret of the controller's, so that no operator can take the id of a run that is yet to come.
     pub salt: String,
+    /// How much longer than usual the nodes may take to dial, as they may still be waiting on another controller.
+    pub grace: Duration,
 }
 
 /// An attempt that has been started and has no result yet.
@@ -208,7 +210,7 @@ impl Scheduler {
         }
         let mut world = World {
             now,
-            fleet: Fleet::new(snapshot.nodes, snapshot.tokens, now),
+            fleet: Fleet::new(snapshot.nodes, snapshot.tokens, now.steady + snapshot.grace),
             stacks,
             open: snapshot.open.into_iter().collect(),
             disrupted: HashMap::new(),

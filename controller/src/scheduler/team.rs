@@ -53,7 +53,8 @@ impl Operator {
     }
 }
 
-#[derive(Clone)]
+/// The default has nobody, not even `admin`.
+#[derive(Clone, Default)]
 pub struct Team(BTreeMap<String, Operator>);
 
 impl Team {
@@ -65,10 +66,6 @@ impl Team {
 
     pub fn operators(&self) -> impl Iterator<Item = &Operator> {
         self.0.values()
-    }
-
-    pub fn admin_id(&self) -> &str {
-        self.0.get(ADMIN).map_or("", |admin| &admin.id)
     }
 
     pub fn recognise(&self, name: &str, id: &str) -> Result<&Operator, Refusal> {

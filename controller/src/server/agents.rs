@@ -1,14 +1,19 @@
 //! The service that nodes call. Who they are comes from the certificate alone.
 
+use std::time::Duration;
+
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use stoker_proto::agent_server::Agent;
-use stoker_proto::{Chunk, Facts, FetchRequest, FromAgent, Nothing, PackageRequest, ToAgent, from_agent, to_agent};
-use tokio::sync::mpsc;
+use stoker_proto::{
+    Addresses, Chunk, Facts, FetchRequest, FromAgent, Nothing, PackageRequest, ToAgent, from_agent, to_agent,
+};
+use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::access::{Entry, Refused};
 use super::authority::Caller;
+use super::cluster::{self, Roster};
 use super::engine::Outbox;
 use super::{Api, internal, invalid, tls};
 use crate::names::NodeName;
@@ -25,14 +30,16 @@ impl Api {
         Ok(self.engine.look(move |scheduler| scheduler.fleet().verify(&node, &key)).await??)
     }
 
-    /// Passes a node's messages to the engine, and sends it a new certificate whenever one is due.
+    /// Passes a node's messages to the engine, and sends it a new certificate or new addresses whenever those are
+    /// due. If the stream was relayed, it gives how long the node had been silent at the end.
     async fn serve_stream(
         &self,
         node: &NodeName,
         mut caller: Caller,
         mut incoming: Streaming<FromAgent>,
         outbox: &Outbox,
-    ) {
+        mut roster: watch::Receiver<Roster>,
+    ) -> Option<Duration> {
         let mut looks = tokio::time::interval(self.authority.between_looks());
         let mut _counted = self.tally.count_certificate(caller.expires);
         loop {
@@ -45,13 +52,17 @@ impl Api {
                         drop(outbox.send(Ok(to_agent::Message::Certificate(pem).into())));
                     }
                 }
+                Ok(()) = roster.changed(), if self.store.is_shared() => {
+                    let addresses = roster.borrow_and_update().addresses_for(node);
+                    drop(outbox.send(Ok(to_agent::Message::Addresses(Addresses { addresses }).into())));
+                }
                 received = incoming.message() => {
-                    let Ok(Some(FromAgent { message })) = received else { return };
+                    let Some(FromAgent { message }) = received.ok()? else { return cluster::silence(&incoming.trailers().await.ok()??) };
                     // A kind of message that this controller does not know is from a newer agent.
                     let Some(message) = message else { continue };
                     // After a commit that failed, the engine ends the stream itself once it can store again.
                     if matches!(self.engine.receive(node.clone(), outbox.clone(), message).await, Ok(false)) {
-                        return;
+                        return None;
                     }
                 }
             }
@@ -75,7 +86,9 @@ impl Agent for Api {
         let (outbox, outgoing) = mpsc::unbounded_channel();
         let api = self.clone();
         // A task of its own, so that a node that is attached is detached, whenever its call is dropped.
+        let (roster, name) = (self.roster.subscribe(), node.clone());
         tokio::spawn(async move {
+            let mut silence = None;
             match api.engine.attach(node.clone(), caller.key.clone(), hello, outbox.clone()).await {
                 Err(refusal) => {
                     if refusal.code() == Code::PermissionDenied {
@@ -85,18 +98,19 @@ impl Agent for Api {
                     drop(outbox.send(Err(refusal)))
                 }
                 Ok(()) => {
-                    api.serve_stream(&node, caller, incoming, &outbox).await;
+                    silence = api.serve_stream(&node, caller, incoming, &outbox, roster).await;
                     tracing::info!(node = &*node, "the stream of {node} has ended");
                 }
             }
             // A node that is well may be silent until it is pinged. This has its effect even if its batch cannot be stored.
-            let _ = api.engine.detach(node, outbox, peer.silence().saturating_sub(super::PING)).await;
+            let _ =
+                api.engine.detach(node, outbox, silence.unwrap_or(peer.silence()).saturating_sub(super::PING)).await;
         });
         let api = self.clone();
         let introduce = move |mut message: Box<to_agent::Message>| {
             if let to_agent::Message::Welcome(welcome) = &mut *message {
                 (welcome.controller_version, welcome.addresses) =
-                    (env!("CARGO_PKG_VERSION").into(), api.addresses.clone());
+                    (env!("CARGO_PKG_VERSION").into(), api.roster.borrow().addresses_for(&name));
             }
             ToAgent { message: Some(*message) }
         };

@@ -1,5 +1,7 @@
 //! The certificate authority, and what its certificates say.
 
+use std::sync::Arc;
+
 use anyhow::Context;
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
@@ -20,6 +22,8 @@ const AUTHORITY_LIFE: Duration = Duration::days(30 * 365);
 pub enum Party {
     Node,
     Operator,
+    /// One that relays.
+    Controller,
 }
 
 impl Party {
@@ -28,6 +32,7 @@ impl Party {
         match self {
             Self::Node => "node",
             Self::Operator => "operator",
+            Self::Controller => "controller",
         }
     }
 }
@@ -43,21 +48,22 @@ pub struct Caller {
     pub key: String,
     pub issued: OffsetDateTime,
     pub expires: OffsetDateTime,
-    public_key: Vec<u8>,
+    /// DER.
+    pub certificate: Arc<[u8]>,
 }
 
 impl Caller {
-    pub fn of(certificate: &[u8]) -> Option<Self> {
-        let (_, certificate) = X509Certificate::from_der(certificate).ok()?;
+    pub fn of(der: &[u8]) -> Option<Self> {
+        let (_, certificate) = X509Certificate::from_der(der).ok()?;
         let unit = certificate.subject().iter_organizational_unit().next()?.as_str().ok()?;
         Some(Self {
-            party: [Party::Node, Party::Operator].into_iter().find(|party| party.word() == unit)?,
+            party: [Party::Node, Party::Operator, Party::Controller].into_iter().find(|party| party.word() == unit)?,
             name: certificate.subject().iter_common_name().next()?.as_str().ok()?.into(),
             id: certificate.subject().iter_organization().filter_map(|id| id.as_str().ok()).collect(),
             key: digest::of(&certificate.public_key().subject_public_key.data),
             issued: certificate.validity().not_before.to_datetime().checked_add(SKEW)?,
             expires: certificate.validity().not_after.to_datetime(),
-            public_key: certificate.public_key().raw.into(),
+            certificate: der.into(),
         })
     }
 
@@ -117,7 +123,12 @@ impl Authority {
     }
 
     pub fn renew(&self, caller: &Caller) -> anyhow::Result<String> {
-        self.certify(caller.party, &caller.name, &caller.id, &SubjectPublicKeyInfo::from_der(&caller.public_key)?)
+        self.certify(
+            caller.party,
+            &caller.name,
+            &caller.id,
+            &SubjectPublicKeyInfo::from_der(X509Certificate::from_der(&caller.certificate)?.1.public_key().raw)?,
+        )
     }
 
     /// Whether half of a certificate's life is over, or it has more left than a new one, as after the clock was set back.

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use stoker_proto::BackupPart;
@@ -13,7 +14,7 @@ use super::following::Out;
 use super::state::{KEYS, StateDir};
 use super::{Api, internal, wall_clock};
 use crate::config::{ADMIN_FILE, write_private};
-use crate::store::Store;
+use crate::store::{Server, Store};
 
 /// The folder that a restore is put together in has the first name, and the second once it is whole. The files are
 /// then moved one by one, so a server must not start while that is there.
@@ -45,13 +46,14 @@ pub(super) fn refuse_half_restored(state: &StateDir) -> anyhow::Result<()> {
 /// nothing of that is touched.
 pub async fn restore(
     root: PathBuf,
+    server: Option<Server>,
     mut parts: impl Iterator<Item = anyhow::Result<Part>>,
 ) -> anyhow::Result<Option<PathBuf>> {
     let Some(Part::Header(header)) = parts.next().transpose()? else { bail!("it is not a backup") };
     let state = StateDir::claim(root)?;
     let (draft, ready) = (state.root().join(DRAFT), state.root().join(READY));
     remove(&draft)?;
-    if let Err(error) = build(&draft, header, parts).await {
+    if let Err(error) = build(&draft, server, header, parts).await {
         return remove(&draft).and(Err(error));
     }
     remove(&ready)?;
@@ -78,13 +80,21 @@ pub async fn restore(
     Ok(replaced.exists().then_some(replaced))
 }
 
-async fn build(folder: &Path, header: Header, parts: impl Iterator<Item = anyhow::Result<Part>>) -> anyhow::Result<()> {
+async fn build(
+    folder: &Path,
+    server: Option<Server>,
+    header: Header,
+    parts: impl Iterator<Item = anyhow::Result<Part>>,
+) -> anyhow::Result<()> {
     let state = StateDir::claim(folder.into())?;
     for name in KEYS {
         write_private(&folder.join(name), header.keys.get(name).with_context(|| format!("it has no {name}"))?)?;
     }
     let rows = parts.map(|part| if let Part::Row(row) = part? { Ok(row) } else { bail!("it is damaged") });
-    Store::load(&state.database(), state.seal()?, header.schema, rows).await?;
+    let database = state.database(server)?;
+    Store::load(&database, state.seal()?, header.schema, rows).await?;
+    // From now on, a controller with other keys is refused.
+    Store::open(&database, state.seal()?, &state.authority(Duration::ZERO)?.pin()).await?.close().await;
     sync(folder)
 }
 

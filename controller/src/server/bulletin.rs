@@ -17,12 +17,8 @@ pub struct Bulletin {
 }
 
 impl Bulletin {
-    pub fn new(scheduler: &Scheduler) -> Self {
-        Self {
-            team: watch::Sender::new(scheduler.team().clone()),
-            last_event: watch::Sender::new(scheduler.last_event()),
-            storing: watch::Sender::new(true),
-        }
+    pub fn new() -> Self {
+        Self { team: watch::Sender::default(), last_event: watch::Sender::new(0), storing: watch::Sender::new(true) }
     }
 
     pub fn post(&self, scheduler: &Scheduler, storing: bool) {

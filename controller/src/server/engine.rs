@@ -3,13 +3,13 @@
 //!
 //! While the store takes no writes, the engine is *stalled*. It answers questions from what was stored and keeps
 //! the nodes' streams, but refuses every change and passes over what nodes report. They report it again afterwards.
+//! With a shared database it stops instead, since another controller may be able to write.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use stoker_proto::{Assignment, Finding, Hello, RunStatus, from_agent, to_agent};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::task::JoinHandle;
 use tonic::Status;
 
 use super::bulletin::Bulletin;
@@ -35,10 +35,10 @@ type Answer = Box<dyn FnOnce(Result<(), Status>) + Send>;
 /// Boxed, since a channel holds room for dozens of messages, and there is one for each node.
 pub type Outbox = mpsc::UnboundedSender<Result<Box<to_agent::Message>, Status>>;
 
-#[derive(Clone)]
 pub struct Engine {
-    events: mpsc::Sender<Event>,
-    changes: watch::Receiver<()>,
+    /// Each start has an inbox of its own, so what was refused at the end of one is not done in the next.
+    events: watch::Sender<mpsc::Sender<Event>>,
+    changed: watch::Sender<()>,
     bulletin: Bulletin,
 }
 
@@ -112,17 +112,28 @@ impl State {
 }
 
 impl Engine {
-    pub async fn start(store: Store, tally: Tally) -> anyhow::Result<(Self, JoinHandle<anyhow::Result<()>>)> {
+    pub fn stopped() -> Self {
+        Self {
+            events: watch::Sender::new(mpsc::channel(1).0),
+            changed: watch::Sender::new(()),
+            bulletin: Bulletin::new(),
+        }
+    }
+
+    /// It runs while the future that this gives is polled. `grace` is as in the scheduler's snapshot.
+    pub async fn start(
+        &self,
+        store: Store,
+        tally: Tally,
+        grace: Duration,
+    ) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
         let epoch = Instant::now();
-        let scheduler = plans::restore(&store, now(epoch)).await?;
+        let scheduler = plans::restore(&store, || now(epoch), grace).await?;
         let (events, inbox) = mpsc::channel(BATCH * 2);
-        let (changed, changes) = watch::channel(());
-        let bulletin = Bulletin::new(&scheduler);
-        let audience = Audience { changed, bulletin: bulletin.clone(), tally };
-        Ok((
-            Self { events, changes, bulletin },
-            tokio::spawn(drive(State::new(scheduler), inbox, audience, store, epoch)),
-        ))
+        self.events.send_replace(events);
+        self.bulletin.post(&scheduler, true);
+        let audience = Audience { changed: self.changed.clone(), bulletin: self.bulletin.clone(), tally };
+        Ok(drive(State::new(scheduler), inbox, audience, store, epoch))
     }
 
     pub fn bulletin(&self) -> &Bulletin {
@@ -131,9 +142,7 @@ impl Engine {
 
     /// Wakes when a run's state or logs may have changed.
     pub fn changes(&self) -> watch::Receiver<()> {
-        let mut changes = self.changes.clone();
-        changes.mark_unchanged();
-        changes
+        self.changed.subscribe()
     }
 
     /// Gives the scheduler an event. The answer comes once all that led to it is stored.
@@ -271,8 +280,9 @@ impl Engine {
             let value = event(state);
             Box::new(|stored| drop(answer.send(stored.map(|()| value))))
         });
-        let stopped = || Status::unavailable("the controller is stopping");
-        self.events.send(event).await.map_err(|_| stopped())?;
+        let stopped = || Status::unavailable("this controller no longer drives");
+        let events = self.events.borrow().clone();
+        events.send(event).await.map_err(|_| stopped())?;
         answered.await.map_err(|_| stopped())?
     }
 }
@@ -301,7 +311,7 @@ async fn drive(
         };
         if state.stalled.is_some() && tried.elapsed() >= RETRY {
             if store.try_writing().await.is_ok() {
-                state.recover(plans::restore(&store, now(epoch)).await?);
+                state.recover(plans::restore(&store, || now(epoch), Duration::ZERO).await?);
             }
             tried = Instant::now();
         }
@@ -317,14 +327,22 @@ async fn drive(
         }
 
         let records = std::mem::take(&mut state.records);
-        let stored = store.commit(&records).await.map_err(super::internal);
+        let stored = match store.commit(&records).await {
+            Err(error) if store.is_shared() => {
+                // It may have been stored all the same, so the callers are told to ask again.
+                let unknown = Status::unavailable(super::describe(&error));
+                answers.into_iter().for_each(|answer| answer(Err(unknown.clone())));
+                return Err(error);
+            }
+            stored => stored.map_err(super::internal),
+        };
         match &stored {
             Ok(()) => {
                 state.outgoing.drain(..).for_each(|(stream, message)| drop(stream.send(Ok(message))));
                 tally.count(&records);
             }
             Err(cause) => {
-                state.stall(plans::restore(&store, now(epoch)).await?, cause.clone());
+                state.stall(plans::restore(&store, || now(epoch), Duration::ZERO).await?, cause.clone());
                 tried = Instant::now();
             }
         }

@@ -43,6 +43,11 @@ impl Enrolment for Api {
         };
         let now = self.engine.call(|scheduler| scheduler.enrol(applicant).map(|()| scheduler.now().wall)).await??;
         let certificate = self.authority.certify(Party::Node, &name, "", &key).map_err(internal)?;
-        Ok(Response::new(EnrolResponse { certificate, authority: self.authority.pem.clone(), now }))
+        Ok(Response::new(EnrolResponse {
+            certificate,
+            authority: self.authority.pem.clone(),
+            now,
+            addresses: self.roster.borrow().addresses_for(&name),
+        }))
     }
 }

@@ -70,7 +70,7 @@ impl Api {
             tracing::info!(kind = event.kind, stack, node, run, operator, address, action, target, "{}", event.message);
             std::future::ready(Ok(()))
         };
-        tokio::spawn(async move { api.each_event(after, true, |event| event.kind != TURNED_AWAY, log).await });
+        self.spawn_in_term(async move { api.each_event(after, true, |event| event.kind != TURNED_AWAY, log).await });
     }
 
     async fn each_event<F: Future<Output = Result<(), Status>>>(
@@ -109,7 +109,7 @@ impl Api {
         // A task of its own, so that a webhook that was added is served though its caller has gone.
         let added = tokio::spawn(async move {
             let webhook = api.change(call, "", |scheduler| scheduler.add_webhook(webhook)).await?;
-            tokio::spawn(api.serve_webhook(webhook.clone()));
+            api.spawn_in_term(api.clone().serve_webhook(webhook.clone()));
             let secret = format!("whsec_{}", BASE64_STANDARD.encode(&webhook.key));
             Ok(stoker_proto::Webhook { secret, ..show_webhook(&webhook, 0) })
         });
@@ -118,7 +118,7 @@ impl Api {
 
     pub(super) async fn resume_webhooks(&self) -> Result<(), Status> {
         for webhook in self.engine.look(|scheduler| Vec::from_iter(scheduler.webhooks().cloned())).await? {
-            tokio::spawn(self.clone().serve_webhook(webhook));
+            self.spawn_in_term(self.clone().serve_webhook(webhook));
         }
         Ok(())
     }

@@ -77,7 +77,7 @@ impl Api {
         for feed in
             feeds.into_iter().filter(|feed| feed.poll.is_some() || (feed.good.is_none() && feed.error.is_empty()))
         {
-            tokio::spawn(self.clone().poll_feed(feed, Duration::ZERO));
+            self.spawn_in_term(self.clone().poll_feed(feed, Duration::ZERO));
         }
         Ok(())
     }
@@ -129,7 +129,7 @@ impl Api {
         let (api, stored) = (self.clone(), feed.clone());
         let added = tokio::spawn(async move {
             api.change(call, "", |scheduler| scheduler.add_feed(stored)).await?;
-            feed.poll.map(|poll| tokio::spawn(api.clone().poll_feed(feed.clone(), poll)));
+            feed.poll.into_iter().for_each(|poll| api.spawn_in_term(api.clone().poll_feed(feed.clone(), poll)));
             api.refresh(given.name).await
         });
         added.await.map_err(|error| internal(error.into()))?

@@ -137,6 +137,10 @@ pub struct Peer {
 }
 
 impl Peer {
+    pub fn new(address: IpAddr, caller: Option<Caller>, since: OffsetDateTime) -> Self {
+        Self { address, caller, since, heard: Mutex::new(Instant::now()) }
+    }
+
     pub fn silence(&self) -> Duration {
         self.heard.lock().unwrap_or_else(PoisonError::into_inner).elapsed()
     }
@@ -155,8 +159,7 @@ impl Connection {
         let address = stream.peer_addr()?.ip().to_canonical();
         let stream = tokio::time::timeout(HANDSHAKE, acceptor.accept(stream)).await??;
         let caller = stream.get_ref().1.peer_certificates().and_then(|chain| Caller::of(chain.first()?));
-        let peer =
-            Arc::new(Peer { address, caller, since: OffsetDateTime::now_utc(), heard: Mutex::new(Instant::now()) });
+        let peer = Arc::new(Peer::new(address, caller, OffsetDateTime::now_utc()));
         let stranger = peer
             .caller
             .as_ref()

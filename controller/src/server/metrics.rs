@@ -134,7 +134,7 @@ fn of_fleet(scheduler: &Scheduler) -> Vec<Gauge> {
 }
 
 impl Api {
-    fn of_controller(&self) -> [Gauge; 2] {
+    fn of_controller(&self) -> [Gauge; 3] {
         let node = self.tally.expiries.lock().unwrap_or_else(PoisonError::into_inner).keys().next().copied();
         let operator =
             self.engine.bulletin().team.borrow().operators().filter_map(|operator| operator.expires_at).min();
@@ -146,7 +146,14 @@ impl Api {
             .chain([("operator", operator.map(|at| at / 1000))]);
         let expiries = expiries.filter_map(|(of, at)| Some((vec![of.into()], at?))).collect();
         let storing = i64::from(*self.engine.bulletin().storing.borrow());
+        let controllers = [("alive", true), ("silent", false)].map(|(state, alive)| {
+            (
+                vec![state.into()],
+                self.roster.borrow().controllers.iter().filter(|listed| listed.alive == alive).count() as i64,
+            )
+        });
         [
+            ("stoker_controllers", "Controllers that have been heard of within a day.", &["state"], controllers.into()),
             (
                 "stoker_certificate_expiry_timestamp_seconds",
                 "When the first certificate of a kind expires.",

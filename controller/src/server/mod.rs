@@ -6,6 +6,7 @@ mod agents;
 mod authority;
 mod backup;
 mod bulletin;
+mod cluster;
 mod engine;
 mod enrolment;
 mod events;
@@ -39,6 +40,7 @@ use stoker_proto::MAX_MESSAGE;
 use stoker_proto::agent_server::AgentServer;
 use stoker_proto::enrolment_server::EnrolmentServer;
 use stoker_proto::operator_server::OperatorServer;
+use tokio::sync::watch;
 use tonic::service::Routes;
 use tonic::{Code, Status};
 
@@ -46,18 +48,22 @@ pub use self::addresses::{advertised, listening};
 use self::authority::Authority;
 pub use self::authority::Caller;
 pub use self::backup::restore;
+use self::cluster::{Post, Roster};
 use self::engine::Engine;
 pub use self::planning::MAX_DIFFED;
 use self::shelf::Shelf;
 use self::state::StateDir;
 use crate::scheduler::Refusal;
-use crate::store::{Store, Trouble};
+use crate::store::{Controller, Database, Server, Store, Trouble};
 
 /// A silent connection is pinged this often, so this is how closely the time of a node's loss is known.
 const PING: Duration = Duration::from_secs(5);
 
 /// It is given up if the answer takes longer.
 const PING_ANSWER: Duration = Duration::from_secs(15);
+
+/// How long one try at opening the database may take, with its migrations.
+const OPENING: Duration = Duration::from_secs(10 * 60);
 
 /// The largest message from a node: a step's outputs, with room to spare.
 const MAX_FROM_NODE: usize = 4 << 20;
@@ -67,6 +73,8 @@ const MAX_FROM_STRANGER: usize = 64 << 10;
 
 pub struct Options {
     pub state_dir: PathBuf,
+    /// In place of the file in the state folder.
+    pub database: Option<Server>,
     /// The first that can be bound is used.
     pub listen: Vec<SocketAddr>,
     /// Each a host, with a port unless that is the one listened on.
@@ -87,11 +95,12 @@ struct Services {
     enrolments: governor::DefaultKeyedRateLimiter<IpAddr>,
     refusals: governor::DefaultKeyedRateLimiter<IpAddr>,
     tally: metrics::Tally,
-    web: Option<web::Sessions>,
-    /// What join tokens carry.
-    addresses: Vec<String>,
-    /// What `admin.toml` does.
-    local_addresses: Vec<String>,
+    sessions: web::Sessions,
+    /// Where this controller serves the web page.
+    web_url: Option<String>,
+    bound: SocketAddr,
+    post: Post,
+    roster: watch::Sender<Roster>,
     /// Held while a run is being started.
     starting: tokio::sync::Mutex<()>,
     masks: masking::Cache,
@@ -109,50 +118,80 @@ impl std::ops::Deref for Api {
     }
 }
 
+/// Waits for a database that is away, as at a boot. Any other failure needs an operator.
+async fn open(database: &Database, state: &StateDir, authority: &Authority) -> anyhow::Result<Store> {
+    let (mut said, pin) = (String::new(), authority.pin());
+    loop {
+        let cause = match tokio::time::timeout(OPENING, Store::open(database, state.seal()?, &pin)).await {
+            Ok(Err(error)) if Trouble::of(&error) == Some(Trouble::Away) => error.root_cause().to_string(),
+            Ok(opened) => return opened,
+            Err(_) => "it does not answer".into(),
+        };
+        let waiting = format!("waiting for the database {database}: {cause}");
+        sd_notify::notify(&[NotifyState::Status(&waiting)])?;
+        if waiting != std::mem::replace(&mut said, waiting.clone()) {
+            tracing::warn!("{waiting}");
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
 pub async fn serve(options: Options) -> anyhow::Result<()> {
     let state = StateDir::claim(options.state_dir)?;
     backup::refuse_half_restored(&state)?;
+    let database = state.database(options.database)?;
+    let authority = Arc::new(state.authority(options.certificate_life)?);
+    let store = open(&database, &state, &authority).await?;
+
     let listener = listener::bind(&options.listen)?;
     let bound = listener.local_addr()?;
     let addresses = addresses::to_advertise(bound, &options.advertise)?;
-
-    let (authority, seal) = (Arc::new(state.authority(options.certificate_life)?), state.seal()?);
-    let store = Store::open(&state.database(), seal).await?;
     let certificate = tls::OwnCertificate::new(&authority, addresses.iter().map(|address| tls::host(address)))?;
     let incoming = listener::incoming(listener, tls::config(certificate.clone())?);
-    let (site, web) = options.web.map(|web| web::bind(web, &authority, &addresses, &state)).transpose()?.unzip();
-    let tally = metrics::Tally::new()?;
-    let (engine, driver) = Engine::start(store.clone(), tally.clone()).await?;
+    let (site, web_url) = options.web.map(|web| web::bind(web, &authority, &addresses)).transpose()?.unzip();
 
     let mut ready = format!("listening on {bound}; nodes will dial {}", addresses.join(", "));
-    ready.extend(web.iter().map(|web| format!("; the web page is at {}", web.url)));
+    ready.extend(web_url.iter().map(|url| format!("; the web page is at {url}")));
+    let own = Controller {
+        addresses,
+        direct: addresses::to_advertise(bound, &[])?,
+        version: env!("CARGO_PKG_VERSION").into(),
+    };
     let api = Api(Arc::new(Services {
-        engine,
+        engine: Engine::stopped(),
         store,
+        sessions: web::Sessions::new(&state.keys()?),
         state,
         authority,
         certificate,
         enrolments: enrolment::limiter(),
         refusals: access::limiter(),
-        tally,
-        web,
-        local_addresses: addresses::for_local_client(bound, &addresses),
-        addresses,
+        tally: metrics::Tally::new()?,
+        web_url,
+        bound,
+        post: Post::default(),
+        roster: watch::Sender::new(Roster::alone(own.clone())),
         starting: tokio::sync::Mutex::default(),
         masks: masking::Cache::default(),
         shelf: Shelf(options.packages),
     }));
     // The nodes need no client configuration, so a full disk or a damaged one does not keep them out.
-    if let Err(error) = api.keep_admin() {
+    if let Err(error) = api.store.admin_id().await.and_then(|id| api.keep_admin(&id)) {
         tracing::error!("{error:#}");
     }
-    tokio::spawn(api.clone().keep_up());
-    api.log_events();
-    api.resume_feeds().await?;
-    api.resume_webhooks().await?;
+    tokio::spawn(api.clone().keep_admin_file());
+    let mut part = tokio::spawn(api.clone().take_part(api.store.candidate(own)));
+    // With SQLite, a database that cannot be read fails the start.
+    tokio::select! {
+        _ = api.post.route(), if !api.store.is_shared() => {}
+        () = std::future::ready(()), if api.store.is_shared() => {}
+        ended = &mut part => return ended?,
+    }
     let server = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(PING))
         .http2_keepalive_timeout(Some(PING_ANSWER))
+        // A controller that relays has thousands of streams on one connection, and they may end together.
+        .http2_max_pending_accept_reset_streams(Some(1024))
         // For the packages and the metrics, which any curl must be able to fetch.
         .accept_http1(true)
         .add_routes(routes(&api)?)
@@ -170,7 +209,7 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
     tokio::select! {
         served = server => served.context("the server stopped"),
         served = page => served.context("the web page stopped"),
-        driven = driver => driven.context("the scheduler stopped")?,
+        driven = part => driven.context("the scheduler stopped")?,
     }
 }
 
@@ -191,7 +230,11 @@ fn routes(api: &Api) -> anyhow::Result<Routes> {
         .add_service(reflection().build_v1alpha()?);
     let router = services.into_axum_router().merge(api.shelf.clone().routes());
     let router = router.route("/metrics", axum::routing::get(metrics::serve).with_state(api.clone()));
-    Ok(router.layer(axum::middleware::from_fn_with_state(api.clone(), access::guard)).into())
+    let router = router
+        .route(cluster::PRESENCE, axum::routing::get(cluster::presence).with_state(api.clone()))
+        .nest(cluster::WEB, web::data(api.clone()));
+    let guarded = router.layer(axum::middleware::from_fn_with_state(api.clone(), access::guard));
+    Ok(guarded.layer(axum::middleware::from_fn_with_state(api.clone(), cluster::calls)).into())
 }
 
 impl From<Refusal> for Status {
@@ -210,17 +253,21 @@ fn invalid(cause: impl std::fmt::Display) -> Status {
     Status::invalid_argument(cause.to_string())
 }
 
-fn internal(error: anyhow::Error) -> Status {
-    let trouble = Trouble::of(&error);
-    let message = match trouble {
+fn describe(error: &anyhow::Error) -> String {
+    match Trouble::of(error) {
         Some(_) if error.is::<Trouble>() => format!("{error:#}"),
         Some(trouble) => format!("{trouble}: {}", error.root_cause()),
         None => format!("the controller failed: {error:#}"),
-    };
+    }
+}
+
+fn internal(error: anyhow::Error) -> Status {
+    let (trouble, message) = (Trouble::of(&error), describe(&error));
     tracing::error!("{message}");
     let code = match trouble {
         Some(Trouble::Full) => Code::ResourceExhausted,
         Some(Trouble::Damaged | Trouble::WrongContent) => Code::DataLoss,
+        Some(Trouble::Away | Trouble::Deposed | Trouble::Newer) => Code::Unavailable,
         None => Code::Aborted,
     };
     Status::new(code, message)

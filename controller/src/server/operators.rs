@@ -8,6 +8,7 @@ use stoker_proto::*;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::access::Call;
+use super::cluster::Relayed;
 use super::following::{self, Stream};
 use super::revisions::Submission;
 use super::{Api, events, feeds, internal, invalid, nodes, plans, tls, tokens, wall_clock};
@@ -17,7 +18,7 @@ use crate::scheduler::health::Health;
 use crate::scheduler::records::Subject;
 use crate::scheduler::team::Role;
 use crate::scheduler::{Order, Refusal, Scheduler, Stack, status};
-use crate::store::Upload;
+use crate::store::{Controller, Listed, Upload};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -41,11 +42,21 @@ impl Operator for Api {
         self.new_token(call, request).await.map(Response::new)
     }
 
+    async fn list_controllers(&self, _: Request<Nothing>) -> Reply<ControllerList> {
+        let show = |listed: Listed| {
+            let Listed { controller: Controller { addresses, version, .. }, alive, drives } = listed;
+            controller_list::Controller { addresses, version, alive, drives }
+        };
+        Ok(Response::new(ControllerList {
+            controllers: self.roster.borrow().controllers.iter().cloned().map(show).collect(),
+        }))
+    }
+
     async fn list_packages(&self, _: Request<Nothing>) -> Reply<PackageList> {
         let packages = self.shelf.describe().await.map_err(internal)?;
         Ok(Response::new(PackageList {
             packages,
-            addresses: self.addresses.clone(),
+            addresses: self.roster.borrow().addresses_for(""),
             authority: self.authority.pem.clone(),
         }))
     }
@@ -79,7 +90,16 @@ impl Operator for Api {
     }
 
     async fn sign_in(&self, request: Request<Nothing>) -> Reply<SignInLink> {
-        self.sign_in_link(Call::of(&request)?, &tls::caller(&request)?).await.map(Response::new)
+        let relays = request.extensions().get::<Relayed>().and_then(|relayed| relayed.web_url.clone());
+        let none =
+            || Status::failed_precondition("the controller serves no web page; start it with `serve --web ADDR`");
+        self.sign_in_link(
+            relays.or(self.web_url.clone()).ok_or_else(none)?,
+            Call::of(&request)?,
+            &tls::caller(&request)?,
+        )
+        .await
+        .map(Response::new)
     }
 
     async fn list_nodes(&self, request: Request<Nothing>) -> Reply<NodeList> {

@@ -1,6 +1,7 @@
 //! Makes plans from what the store keeps.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::Context;
 
@@ -10,7 +11,7 @@ use crate::names::StackName;
 use crate::plan::Plan;
 use crate::problem::Problem;
 use crate::scheduler::records::{Revision, Subject};
-use crate::scheduler::{Now, Scheduler, UnfinishedRun};
+use crate::scheduler::{Now, Scheduler, Snapshot, UnfinishedRun};
 use crate::store::Store;
 
 pub fn compile(revision: &Revision, name: Option<StackName>) -> Result<Compiled, Problem> {
@@ -35,8 +36,8 @@ pub async fn of_revision(name: &StackName, revision: u32, store: &Store) -> anyh
 }
 
 /// The scheduler as it was at the last commit. One stack that no longer compiles does not keep the others from running.
-pub async fn restore(store: &Store, now: Now) -> anyhow::Result<Scheduler> {
-    let mut snapshot = store.snapshot().await?;
+pub async fn restore(store: &Store, now: impl FnOnce() -> Now, grace: Duration) -> anyhow::Result<Scheduler> {
+    let mut snapshot = Snapshot { grace, ..store.snapshot().await? };
     for stack in &snapshot.stacks {
         for revision in stack.trail.last().into_iter().chain([&stack.current]).collect::<BTreeSet<_>>() {
             match of_revision(&stack.name, *revision, store).await {
@@ -50,5 +51,5 @@ pub async fn restore(store: &Store, now: Now) -> anyhow::Result<Scheduler> {
         let plan = of(&record.subject, store).await.map_err(|error| format!("{error:#}"));
         snapshot.runs.push(UnfinishedRun { tasks: store.tasks(&record.id).await?, record, plan });
     }
-    Ok(Scheduler::restore(snapshot, now))
+    Ok(Scheduler::restore(snapshot, now()))
 }

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use rcgen::KeyPair;
 
 use super::authority::{Authority, Caller, Party};
 use crate::config::{ADMIN_FILE, ClientConfig, write_private};
 use crate::scheduler::team::ADMIN;
-use crate::store::Seal;
+use crate::store::{Database, Seal, Server};
 
 const AUTHORITY: &str = "authority.pem";
 const STORAGE_KEY: &str = "storage.key";
@@ -43,8 +43,24 @@ impl StateDir {
         &self.root
     }
 
-    pub fn database(&self) -> PathBuf {
+    fn file(&self) -> PathBuf {
         self.root.join("stoker.db")
+    }
+
+    /// An empty database with a fleet's keys would turn every node away, so a folder is not taken from one kind to the other.
+    pub fn database(&self, server: Option<Server>) -> anyhow::Result<Database> {
+        let (has_file, root) =
+            (self.file().with_extension("commits").try_exists()? || self.file().try_exists()?, self.root.display());
+        match server {
+            Some(_) if has_file => bail!(
+                "{root} has an SQLite database; to move its fleet, make a backup, and `restore` that with --database"
+            ),
+            Some(server) => Ok(Database::Server(server)),
+            None if !has_file && self.admin_file().try_exists()? => {
+                bail!("{root} has a controller's keys and no database; give its --database, or restore a backup")
+            }
+            None => Ok(Database::File(self.file())),
+        }
     }
 
     /// `life` is that of the certificates that it signs.
@@ -79,7 +95,10 @@ impl StateDir {
         let path = self.root.join(name);
         let load = || {
             if !path.try_exists()? {
-                ensure!(!self.database().try_exists()?, "it is missing, and with a new one {loss}; restore it");
+                ensure!(
+                    !self.file().try_exists()? && !self.admin_file().try_exists()?,
+                    "it is missing, and with a new one {loss}; restore it"
+                );
                 write_private(&path, &generate()?)?;
             }
             parse(&fs::read_to_string(&path)?)

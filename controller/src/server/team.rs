@@ -49,7 +49,7 @@ impl Api {
         Ok(AddOperatorResponse {
             certificate,
             authority: self.authority.pem.clone(),
-            addresses: self.addresses.clone(),
+            addresses: self.roster.borrow().addresses_for(&name),
         })
     }
 
@@ -59,8 +59,9 @@ impl Api {
 
     pub(super) async fn revoke(&self, call: Call, name: String) -> Result<(), Status> {
         let (is_admin, fresh) = (name == ADMIN, fresh_id()?);
-        self.change(call, "", move |scheduler| scheduler.revoke_operator(&name, fresh)).await?;
-        if is_admin { self.keep_admin().map_err(internal) } else { Ok(()) }
+        let id = fresh.clone();
+        self.change(call, "", move |scheduler| scheduler.revoke_operator(&name, id)).await?;
+        if is_admin { self.keep_admin(&fresh).map_err(internal) } else { Ok(()) }
     }
 
     /// Only now is it known that the client has kept a renewed certificate.

@@ -48,7 +48,8 @@ impl Api {
             Ok(())
         })
         .await?;
-        let join = JoinToken { addresses: self.addresses.clone(), pin: self.authority.pin(), secret };
+        let join =
+            JoinToken { addresses: self.roster.borrow().addresses_for(&shown.id), pin: self.authority.pin(), secret };
         Ok(CreateTokenResponse {
             text: format!("{TOKEN_PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(join.encode_to_vec())),
             token: Some(shown),

@@ -5,14 +5,32 @@ use std::time::Duration;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
-use super::{Api, wall_clock};
+use super::{Api, addresses, wall_clock};
 
 const EVERY: Duration = Duration::from_secs(60);
 
 impl Api {
-    pub(super) fn keep_admin(&self) -> anyhow::Result<()> {
-        let team = self.engine.bulletin().team.borrow().clone();
-        self.state.keep_admin(&self.authority, team.admin_id(), &self.local_addresses)
+    pub(super) fn keep_admin(&self, id: &str) -> anyhow::Result<()> {
+        self.state.keep_admin(
+            &self.authority,
+            id,
+            &addresses::for_local_client(self.bound, &self.roster.borrow().addresses()),
+        )
+    }
+
+    /// Every controller has an `admin.toml` of its own. One that has been taken away is made again only at the next start.
+    pub(super) async fn keep_admin_file(self) {
+        let mut roster = self.roster.subscribe();
+        loop {
+            drop(tokio::time::timeout(EVERY.min(self.authority.between_looks()), roster.changed()).await);
+            // Read anew, since an id that is out of date would undo a revocation in the file.
+            if self.state.admin_file().exists()
+                && let Ok(Ok(id)) = tokio::time::timeout(EVERY, self.store.admin_id()).await
+                && let Err(error) = self.keep_admin(&id)
+            {
+                tracing::warn!("{error:#}");
+            }
+        }
     }
 
     /// gRPC's health service says whether changes can be stored.
@@ -45,12 +63,6 @@ impl Api {
             self.enrolments.retain_recent();
             self.refusals.retain_recent();
             tokio::time::sleep(EVERY.min(self.authority.between_looks())).await;
-            // One that has been taken away is made again only at the next start.
-            if self.state.admin_file().exists()
-                && let Err(error) = self.keep_admin()
-            {
-                tracing::warn!("{error:#}");
-            }
         }
     }
 }

@@ -1,15 +1,13 @@
 //! The database as rows, for a backup. They stay sealed, and say nothing of the kind of database.
 
-use std::path::Path;
-
 use anyhow::{Context, bail, ensure};
 use futures_util::TryStreamExt;
-use sqlx::sqlite::SqliteRow;
-use sqlx::{AssertSqlSafe, QueryBuilder, Row as _, TypeInfo, ValueRef, query};
+use sqlx::any::AnyRow;
+use sqlx::{AssertSqlSafe, Row as _, TypeInfo, ValueRef, query, query_scalar};
 use stoker_proto::backup_part::cell::Value;
 use stoker_proto::backup_part::{Cell, Row};
 
-use super::{MIGRATIONS, Seal, Store};
+use super::{Database, MIGRATIONS, Seal, Store};
 
 /// Each comes after those that it refers to.
 pub(super) const TABLES: [&str; 19] = [
@@ -42,7 +40,10 @@ impl Store {
 
     /// Gives every row to `take`, all as they were at one moment. Writing goes on meanwhile.
     pub async fn dump<F: Future<Output = anyhow::Result<()>>>(&self, take: impl Fn(Row) -> F) -> anyhow::Result<()> {
-        let mut transaction = self.readers.begin().await?;
+        let mut transaction = self.readers().begin().await?;
+        if self.is_shared() {
+            query("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ").execute(&mut *transaction).await?;
+        }
         for table in TABLES {
             let mut rows = query(AssertSqlSafe(format!("SELECT * FROM {table}"))).fetch(&mut *transaction);
             while let Some(row) = rows.try_next().await? {
@@ -53,7 +54,7 @@ impl Store {
         Ok(())
     }
 
-    fn cell(&self, row: &SqliteRow, column: usize) -> anyhow::Result<Cell> {
+    fn cell(&self, row: &AnyRow, column: usize) -> anyhow::Result<Cell> {
         let raw = row.try_get_raw(column)?;
         let value = match raw.type_info().name() {
             _ if raw.is_null() => None,
@@ -71,7 +72,7 @@ impl Store {
 
     /// Makes a database of rows that were dumped at that schema. [`Self::open`] then migrates it.
     pub async fn load(
-        path: &Path,
+        database: &Database,
         seal: Seal,
         schema: i64,
         rows: impl Iterator<Item = anyhow::Result<Row>>,
@@ -79,27 +80,50 @@ impl Store {
         if !MIGRATIONS.version_exists(schema) {
             bail!("it was made by a newer controller");
         }
-        let store = Self::at_schema(path, seal, schema).await?;
-        let mut transaction = store.writer.begin().await?;
+        let used = "the database has been in use; make a new one for the backup";
+        let store = Self::at_schema(database, seal, schema).await;
+        let store = store
+            .map_err(|error| if error.is::<sqlx::migrate::MigrateError>() { error.context(used) } else { error })?;
+        let mut transaction = store.writer().begin().await?;
+        if store.is_shared() {
+            // What an earlier try at this has left is taken away, and nothing else.
+            let has_lease: i64 =
+                query_scalar("SELECT COUNT(to_regclass('lease'))").fetch_one(&mut *transaction).await?;
+            if has_lease > 0 {
+                ensure!(
+                    query("UPDATE lease SET keys = '' WHERE term = 0")
+                        .execute(&mut *transaction)
+                        .await?
+                        .rows_affected()
+                        == 1,
+                    used
+                );
+            }
+            for table in TABLES.iter().rev() {
+                let exists: i64 =
+                    query_scalar("SELECT COUNT(to_regclass($1))").bind(*table).fetch_one(&mut *transaction).await?;
+                if exists > 0 {
+                    query(AssertSqlSafe(format!("DELETE FROM {table}"))).execute(&mut *transaction).await?;
+                }
+            }
+        }
         for row in rows {
             let Row { table, cells } = row?;
             ensure!(TABLES.contains(&table.as_str()), "it has a table that no controller has");
-            let mut insert = QueryBuilder::new(format!("INSERT INTO {table} VALUES ("));
-            let mut values = insert.separated(", ");
-            for Cell { value } in cells {
-                match value {
-                    Some(Value::Text(text)) => values.push_bind(text),
-                    Some(Value::Number(number)) => values.push_bind(number),
-                    Some(Value::Sealed(bytes)) => values.push_bind(bytes),
-                    None => values.push("NULL"),
+            // A parameter that is NULL has a type in PostgreSQL, and the backup does not say which.
+            let mut parameters = (1..).map(|number| format!("${number}"));
+            let places = Vec::from_iter(
+                cells.iter().map(|cell| cell.value.as_ref().and_then(|_| parameters.next()).unwrap_or("NULL".into())),
+            );
+            let mut insert = query(AssertSqlSafe(format!("INSERT INTO {table} VALUES ({})", places.join(", "))));
+            for value in cells.into_iter().filter_map(|cell| cell.value) {
+                insert = match value {
+                    Value::Text(text) => insert.bind(text),
+                    Value::Number(number) => insert.bind(number),
+                    Value::Sealed(bytes) => insert.bind(bytes),
                 };
             }
-            insert
-                .push(")")
-                .build()
-                .execute(&mut *transaction)
-                .await
-                .with_context(|| format!("cannot fill {table}"))?;
+            insert.execute(&mut *transaction).await.with_context(|| format!("cannot fill {table}"))?;
         }
         transaction.commit().await?;
         store.close().await;

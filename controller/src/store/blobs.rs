@@ -14,7 +14,7 @@ impl Store {
 
     pub async fn has_blob(&self, digest: &str) -> anyhow::Result<bool> {
         let whole = query_scalar("SELECT whole FROM blobs WHERE name = $1").bind(self.blob_name(digest));
-        Ok(whole.fetch_optional(&self.readers).await? == Some(1_i64))
+        Ok(whole.fetch_optional(&self.readers()).await? == Some(1_i64))
     }
 
     /// The offset from which a client must send the blob, or `None` if it is whole. Having been asked after keeps a
@@ -22,10 +22,10 @@ impl Store {
     pub async fn blob_remainder(&self, digest: &str, now: i64) -> anyhow::Result<Option<u64>> {
         let select = "SELECT whole, asked_at, (SELECT COALESCE(MAX(start), 0) FROM blob_chunks WHERE blob = $1) FROM blobs WHERE name = $1";
         let name = self.blob_name(digest);
-        let row: Option<(i64, i64, i64)> = query_as(select).bind(&name).fetch_optional(&self.readers).await?;
+        let row: Option<(i64, i64, i64)> = query_as(select).bind(&name).fetch_optional(&self.readers()).await?;
         let Some((whole, asked_at, last_chunk)) = row else { return Ok(Some(0)) };
         if now > asked_at.saturating_add(HOUR) {
-            query("UPDATE blobs SET asked_at = $2 WHERE name = $1").bind(&name).bind(now).execute(&self.writer).await?;
+            self.execute(query("UPDATE blobs SET asked_at = $2 WHERE name = $1").bind(&name).bind(now)).await?;
         }
         Ok((whole == 0).then_some(last_chunk.try_into()?))
     }
@@ -35,7 +35,7 @@ impl Store {
         let select = "SELECT start, data FROM blob_chunks WHERE blob = $1 AND start <= $2 ORDER BY start DESC LIMIT 1";
         let offset = i64::try_from(offset)?;
         let row: Option<(i64, Vec<u8>)> =
-            query_as(select).bind(self.blob_name(digest)).bind(offset).fetch_optional(&self.readers).await?;
+            query_as(select).bind(self.blob_name(digest)).bind(offset).fetch_optional(&self.readers()).await?;
         row.map_or(Ok(Vec::new()), |chunk| self.open_from(chunk, offset))
     }
 
@@ -55,7 +55,6 @@ impl Store {
 
     /// For one that is wrong or damaged, so that the next deploy sends it again.
     pub async fn drop_blob(&self, digest: &str) -> anyhow::Result<()> {
-        query("DELETE FROM blobs WHERE name = $1").bind(self.blob_name(digest)).execute(&self.writer).await?;
-        Ok(())
+        self.execute(query("DELETE FROM blobs WHERE name = $1").bind(self.blob_name(digest))).await
     }
 }

@@ -34,7 +34,7 @@ impl Store {
         let select = "SELECT run, step, node, number, step_name, CASE WHEN withheld = 1 THEN 0 ELSE log_length END,
                              CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
                       FROM attempts WHERE run = $1 AND $2 IN ('', node) ORDER BY step, node, number";
-        let rows: Vec<Row> = query_as(select).bind(run.to_string()).bind(node).fetch_all(&self.readers).await?;
+        let rows: Vec<Row> = query_as(select).bind(run.to_string()).bind(node).fetch_all(&self.readers()).await?;
         rows.into_iter().map(attempt).collect()
     }
 
@@ -43,7 +43,7 @@ impl Store {
         let select = "SELECT run, step, node, number, step_name, CASE WHEN withheld = 1 THEN 0 ELSE log_length END,
                              CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
                       FROM attempts JOIN runs ON runs.id = run WHERE stack = $1 AND former = 0 ORDER BY sequence, step, node, number";
-        let mut rows: Vec<Row> = query_as(select).bind(&**stack).fetch_all(&self.readers).await?;
+        let mut rows: Vec<Row> = query_as(select).bind(&**stack).fetch_all(&self.readers()).await?;
         let last_run: HashMap<_, _> = rows
             .iter()
             .map(|(run, _, node, _, step_name, ..)| ((step_name.clone(), node.clone()), run.clone()))
@@ -59,7 +59,7 @@ impl Store {
                       ) ORDER BY start LIMIT 16";
         let offset = i64::try_from(offset)?;
         let chunks: Vec<(i64, Vec<u8>)> =
-            bind_key!(query_as(select), key).bind(offset).fetch_all(&self.readers).await?;
+            bind_key!(query_as(select), key).bind(offset).fetch_all(&self.readers()).await?;
         Ok(chunks.into_iter().map(|chunk| self.open_from(chunk, offset)).collect::<anyhow::Result<Vec<_>>>()?.concat())
     }
 }

@@ -1,30 +1,36 @@
-//! The controller's database: the scheduler's records, logs and blobs.
+//! The controller's database: the scheduler's records, logs and blobs. It is one text of SQL for SQLite and PostgreSQL.
 
 mod archive;
 mod blobs;
+mod database;
+mod lease;
 mod logs;
 mod read;
 mod retention;
 mod rows;
 mod seal;
+mod trouble;
 mod upload;
 mod write;
 
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::{Arc, LazyLock};
-use std::time::Duration;
+use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use sqlx::any::AnyConnectOptions;
 use sqlx::migrate::{Migration, MigrationType, Migrator};
-use sqlx::sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{SqlSafeStr, SqlitePool, query_scalar};
+use sqlx::{Any, AnyPool, ConnectOptions, Connection, SqlSafeStr, Transaction, query, query_scalar};
 
+use self::database::Pools;
+pub use self::database::{Database, Server};
+pub use self::lease::{Candidate, Controller, LEASE, Listed, Roll};
 pub use self::logs::StoredAttempt;
 pub use self::seal::Seal;
+pub use self::trouble::Trouble;
 pub use self::upload::Upload;
 
 /// Listed by hand: `sqlx::migrate!` would have every build compile sqlx and SQLite twice.
@@ -33,6 +39,7 @@ static MIGRATIONS: LazyLock<Migrator> = LazyLock::new(|| {
         ("initial", include_str!("../../migrations/0001_initial.sql")),
         ("fleet", include_str!("../../migrations/0002_fleet.sql")),
         ("team", include_str!("../../migrations/0003_team.sql")),
+        ("controllers", include_str!("../../migrations/0004_controllers.sql")),
     ];
     let migration = |(version, (name, sql)): (i64, (&'static str, &'static str))| {
         Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
@@ -40,66 +47,57 @@ static MIGRATIONS: LazyLock<Migrator> = LazyLock::new(|| {
     Migrator::with_migrations((1..).zip(files).map(migration).collect())
 });
 
-/// The size that SQLite's write-ahead log goes back to, in bytes.
-const LOG_LIMIT: u64 = 32 << 20;
-
 #[derive(Clone)]
 pub struct Store {
-    /// One connection, as SQLite has one writer. Waiting for it here is fair, where waiting on its lock is not.
-    writer: SqlitePool,
-    readers: SqlitePool,
+    kind: Arc<Kind>,
+    /// With the term of the lease that they write under. Each term has new ones, as the last one's may hang.
+    pools: Arc<RwLock<(i64, Pools)>>,
     seal: Arc<Seal>,
-    /// Repeats the number of commits after each. SQLite takes an empty file for a new database, and a damaged
-    /// write-ahead log for a short one.
-    witness: Arc<File>,
 }
 
-/// What callers tell apart among the store's failures.
-#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub enum Trouble {
-    #[error("no space is left on the controller's disk")]
-    Full,
-    #[error("the controller's database is damaged")]
-    Damaged,
-    #[error("a source file changed while it was being sent; try again")]
-    WrongContent,
-}
-
-impl Trouble {
-    pub fn of(error: &anyhow::Error) -> Option<Self> {
-        let code = || {
-            error
-                .chain()
-                .find_map(|cause| cause.downcast_ref::<sqlx::Error>())?
-                .as_database_error()?
-                .code()?
-                .parse::<i32>()
-                .ok()
-        };
-        // SQLITE_FULL and SQLITE_IOERR_SHMSIZE; SQLITE_CORRUPT and SQLITE_NOTADB.
-        match code() {
-            Some(13 | 4874) => Some(Self::Full),
-            Some(code) if matches!(code & 0xff, 11 | 26) => Some(Self::Damaged),
-            _ => error.downcast_ref().copied(),
-        }
-    }
+enum Kind {
+    /// The witness repeats the number of commits after each. SQLite takes an empty file for a new database, and a
+    /// damaged write-ahead log for a short one.
+    File { witness: File },
+    /// `holder` is what this process is called in the lease.
+    Server { options: AnyConnectOptions, holder: String },
 }
 
 impl Store {
-    /// Opens the database, making or migrating it as needed.
-    pub async fn open(path: &Path, seal: Seal) -> anyhow::Result<Self> {
-        let store = Self::at_schema(path, seal, i64::MAX).await;
-        let named = |error: anyhow::Error| match Trouble::of(&error) {
-            Some(trouble) => error.context(trouble),
-            None => error,
+    /// Opens the database, making or migrating it as needed. `authority` is the pin of the keys that go with the seal.
+    pub async fn open(database: &Database, seal: Seal, authority: &[u8]) -> anyhow::Result<Self> {
+        let open = async {
+            let store = Self::at_schema(database, seal, i64::MAX).await?;
+            store.claim(authority).await.map(|()| store)
         };
-        store.map_err(named).with_context(|| format!("cannot open the database {}", path.display()))
+        let named = |error: anyhow::Error| match Trouble::of(&error) {
+            Some(trouble) if !error.is::<Trouble>() => error.context(trouble),
+            _ => error,
+        };
+        open.await.map_err(named).with_context(|| format!("cannot open the database {database}"))
     }
 
-    async fn at_schema(path: &Path, seal: Seal, schema: i64) -> anyhow::Result<Self> {
+    async fn at_schema(database: &Database, seal: Seal, schema: i64) -> anyhow::Result<Self> {
+        let (kind, pools) = match database {
+            Database::File(path) => Self::open_file(path, schema).await?,
+            Database::Server(server) => {
+                let holder = format!("stoker {}", hex::encode(crate::server::random::<8>()?));
+                let options = server.options(&holder)?;
+                // The migrator holds a lock of PostgreSQL's, so controllers that start together take turns.
+                let mut connection = options.connect().await?;
+                MIGRATIONS.run_to(schema, &mut connection).await?;
+                connection.close().await?;
+                let pools = Pools::of_server(&options);
+                (Kind::Server { options, holder }, pools)
+            }
+        };
+        Ok(Self { kind: Arc::new(kind), pools: Arc::new(RwLock::new((-1, pools))), seal: Arc::new(seal) })
+    }
+
+    async fn open_file(path: &Path, schema: i64) -> anyhow::Result<(Kind, Pools)> {
         let witness_path = path.with_extension("commits");
         let private = |path| File::options().create(true).truncate(false).write(true).mode(0o600).open(path);
-        let witness = Arc::new(private(witness_path.as_path())?);
+        let witness = private(witness_path.as_path())?;
         let witnessed: i64 = String::from_utf8_lossy(&fs::read(&witness_path)?).trim().parse().unwrap_or(0);
         let lost = |total| {
             format!(
@@ -113,38 +111,63 @@ impl Store {
             // Made here, so that it and SQLite's side files are private in any folder.
             private(path)?;
         }
-
-        let options = SqliteConnectOptions::new()
-            .filename(path)
-            .journal_mode(SqliteJournalMode::Wal)
-            .synchronous(SqliteSynchronous::Full)
-            .pragma("journal_size_limit", LOG_LIMIT.to_string())
-            .busy_timeout(Duration::from_secs(10));
-        let pool = |connections| {
-            SqlitePoolOptions::new()
-                .max_connections(connections)
-                .test_before_acquire(false)
-                .idle_timeout(None)
-                .max_lifetime(None)
-        };
-        // Setting it again would be a write, which a full disk refuses.
-        let writing = if is_new { options.clone().auto_vacuum(SqliteAutoVacuum::Incremental) } else { options.clone() };
-        let writer = pool(1).connect_with(writing).await?;
-        MIGRATIONS.run_to(schema, &writer).await?;
-        let total: i64 = query_scalar("SELECT total FROM commits").fetch_one(&writer).await?;
+        let pools = Pools::of_file(path, is_new).await?;
+        MIGRATIONS.run_to(schema, &pools.writer).await?;
+        let total: i64 = query_scalar("SELECT total FROM commits").fetch_one(&pools.writer).await?;
         ensure!(total >= witnessed, lost(total));
-        Ok(Self {
-            seal: Arc::new(seal),
-            writer,
-            readers: pool(4).connect_with(options.read_only(true)).await?,
-            witness,
-        })
+        Ok((Kind::File { witness }, pools))
     }
 
-    /// Leaves all of the database in its one file.
+    /// A shared database belongs to the keys that first open it. A file is beside its own.
+    async fn claim(&self, authority: &[u8]) -> anyhow::Result<()> {
+        if self.is_shared() {
+            let claim = query("UPDATE lease SET keys = $1 WHERE keys IN ('', $1)").bind(self.seal.name(authority));
+            ensure!(
+                claim.execute(&self.writer()).await?.rows_affected() == 1,
+                "it goes with other keys than this state folder's; copy the state folder of a controller that uses it"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn is_shared(&self) -> bool {
+        matches!(*self.kind, Kind::Server { .. })
+    }
+
+    fn enter(&self, term: i64, pools: Pools) {
+        *self.pools.write().unwrap_or_else(PoisonError::into_inner) = (term, pools);
+    }
+
+    fn readers(&self) -> AnyPool {
+        self.pools.read().unwrap_or_else(PoisonError::into_inner).1.readers.clone()
+    }
+
+    /// It has no fence. All that the controllers share is written through [`Self::begin`].
+    fn writer(&self) -> AnyPool {
+        self.pools.read().unwrap_or_else(PoisonError::into_inner).1.writer.clone()
+    }
+
+    /// A transaction that writes. On a shared database it can only commit while this controller has the lease.
+    async fn begin(&self) -> anyhow::Result<Transaction<'static, Any>> {
+        let term = self.pools.read().unwrap_or_else(PoisonError::into_inner).0;
+        let mut transaction = self.writer().begin().await?;
+        if let Kind::Server { holder, .. } = &*self.kind {
+            let fence = query(lease::FENCE).bind(term).bind(holder).bind(Self::schema());
+            ensure!(fence.fetch_optional(&mut *transaction).await?.is_some(), Trouble::Deposed);
+        }
+        Ok(transaction)
+    }
+
+    async fn execute(&self, statement: sqlx::query::Query<'_, Any, sqlx::any::AnyArguments>) -> anyhow::Result<()> {
+        let mut transaction = self.begin().await?;
+        statement.execute(&mut *transaction).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    /// Leaves all of a file's database in that one file.
     pub async fn close(self) {
-        self.readers.close().await;
-        self.writer.close().await;
+        self.readers().close().await;
+        self.writer().close().await;
     }
 
     fn encode(&self, record: &impl Serialize) -> anyhow::Result<Vec<u8>> {

@@ -3,13 +3,14 @@
 use anyhow::Context;
 use prost::Message;
 use serde::de::DeserializeOwned;
-use sqlx::{query_as, query_scalar};
+use sqlx::{AnyConnection, query_as, query_scalar};
 use stoker_proto::Bundle;
 
 use super::Store;
 use crate::names::{NodeName, RunId, StackName};
 use crate::scheduler::events::Event;
 use crate::scheduler::records::{AttemptKey, Revision, RunRecord, TaskRecord};
+use crate::scheduler::team::{ADMIN, Operator};
 use crate::scheduler::{OpenAttempt, Snapshot};
 
 pub(super) fn attempt_key(run: &str, step: i64, node: &str, number: i64) -> anyhow::Result<AttemptKey> {
@@ -27,7 +28,7 @@ impl Store {
         let open: Vec<(String, i64, String, i64, i64, i64)> = query_as(
             "SELECT run, step, node, number, log_length, withheld FROM attempts WHERE result IS NULL AND former = 0",
         )
-        .fetch_all(&self.readers)
+        .fetch_all(&self.readers())
         .await?;
         let open = open.iter().map(|(run, step, node, number, length, withheld)| {
             Ok((
@@ -36,12 +37,12 @@ impl Store {
             ))
         });
         let placements: Vec<(String, String, String, Vec<u8>)> =
-            query_as("SELECT stack, node, step, record FROM placements").fetch_all(&self.readers).await?;
+            query_as("SELECT stack, node, step, record FROM placements").fetch_all(&self.readers()).await?;
         let placements = placements
             .into_iter()
             .map(|(stack, node, step, record)| Ok((stack.parse()?, node.parse()?, step, self.decode(&record)?)));
         let conditions: Vec<(String, String, Vec<u8>)> =
-            query_as("SELECT stack, node, record FROM conditions").fetch_all(&self.readers).await?;
+            query_as("SELECT stack, node, record FROM conditions").fetch_all(&self.readers()).await?;
         let conditions = conditions
             .into_iter()
             .map(|(stack, node, record)| Ok((stack.parse()?, node.parse()?, self.decode(&record)?)));
@@ -51,18 +52,33 @@ impl Store {
             webhooks: self.records("SELECT record FROM webhooks").await?,
             feeds: self.records("SELECT record FROM feeds").await?,
             documents: self.records("SELECT record FROM documents").await?,
-            last_event: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM events").fetch_one(&self.readers).await?,
+            last_event: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM events")
+                .fetch_one(&self.readers())
+                .await?,
             tokens: self.records("SELECT record FROM tokens").await?,
             nodes: self.records("SELECT record FROM nodes").await?,
             stacks: self.records("SELECT record FROM stacks").await?,
             runs: Vec::new(),
+            grace: Default::default(),
             salt: self.seal.name(b"run ids"),
             plans: Vec::new(),
             placements: placements.collect::<anyhow::Result<_>>()?,
             secrets: self.records("SELECT record FROM secrets").await?,
             open: open.collect::<anyhow::Result<_>>()?,
-            last_sequence: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM runs").fetch_one(&self.readers).await?,
+            last_sequence: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM runs")
+                .fetch_one(&self.readers())
+                .await?,
         })
+    }
+
+    pub async fn admin_id(&self) -> anyhow::Result<String> {
+        self.admin_id_on(&mut *self.readers().acquire().await?).await
+    }
+
+    pub(super) async fn admin_id_on(&self, database: &mut AnyConnection) -> anyhow::Result<String> {
+        let record: Option<Vec<u8>> =
+            query_scalar("SELECT record FROM operators WHERE name = $1").bind(ADMIN).fetch_optional(database).await?;
+        Ok(record.map(|record| self.decode::<Operator>(&record)).transpose()?.map(|admin| admin.id).unwrap_or_default())
     }
 
     pub async fn unfinished_runs(&self) -> anyhow::Result<Vec<RunRecord>> {
@@ -72,7 +88,7 @@ impl Store {
     pub async fn run(&self, id: &RunId) -> anyhow::Result<Option<RunRecord>> {
         let record: Option<Vec<u8>> = query_scalar("SELECT record FROM runs WHERE id = $1")
             .bind(id.to_string())
-            .fetch_optional(&self.readers)
+            .fetch_optional(&self.readers())
             .await?;
         record.map(|record| self.decode(&record)).transpose()
     }
@@ -81,7 +97,7 @@ impl Store {
     pub async fn runs_of(&self, stack: &StackName) -> anyhow::Result<Vec<RunRecord>> {
         let rows: Vec<Vec<u8>> = query_scalar("SELECT record FROM runs WHERE stack = $1 ORDER BY sequence")
             .bind(&**stack)
-            .fetch_all(&self.readers)
+            .fetch_all(&self.readers())
             .await?;
         rows.iter().map(|row| Ok(RunRecord { members: None, ..self.decode(row)? })).collect()
     }
@@ -89,14 +105,14 @@ impl Store {
     /// The next few, the oldest first.
     pub async fn events_after(&self, sequence: i64) -> anyhow::Result<Vec<Event>> {
         let select = query_scalar("SELECT record FROM events WHERE sequence > $1 ORDER BY sequence LIMIT 256");
-        let rows: Vec<Vec<u8>> = select.bind(sequence).fetch_all(&self.readers).await?;
+        let rows: Vec<Vec<u8>> = select.bind(sequence).fetch_all(&self.readers()).await?;
         rows.iter().map(|row| self.decode(row)).collect()
     }
 
     pub async fn tasks(&self, run: &RunId) -> anyhow::Result<Vec<(u32, NodeName, TaskRecord)>> {
         let rows: Vec<(i64, String, Vec<u8>)> = query_as("SELECT step, node, record FROM tasks WHERE run = $1")
             .bind(run.to_string())
-            .fetch_all(&self.readers)
+            .fetch_all(&self.readers())
             .await?;
         rows.into_iter()
             .map(|(step, node, record)| Ok((step.try_into()?, node.parse()?, self.decode(&record)?)))
@@ -108,14 +124,14 @@ impl Store {
             .bind(&**stack)
             .bind(i64::from(number));
         let (bundle, params): (Vec<u8>, Vec<u8>) = query
-            .fetch_one(&self.readers)
+            .fetch_one(&self.readers())
             .await
             .with_context(|| format!("cannot read revision {number} of {stack}"))?;
         Ok(Revision { bundle: Bundle::decode(self.seal.open(bundle)?.as_slice())?, params: self.decode(&params)? })
     }
 
     async fn records<T: DeserializeOwned>(&self, select: &'static str) -> anyhow::Result<Vec<T>> {
-        let rows: Vec<Vec<u8>> = query_scalar(select).fetch_all(&self.readers).await?;
+        let rows: Vec<Vec<u8>> = query_scalar(select).fetch_all(&self.readers()).await?;
         rows.iter().map(|row| self.decode(row)).collect()
     }
 }

@@ -50,7 +50,7 @@ impl Store {
     /// Only a run that has ended makes others old.
     pub async fn prune_runs(&self) -> anyhow::Result<()> {
         for (delete, kept) in [(OLD_RUNS, RUNS), (OLD_TASKS, RUNS_WITH_TASKS), (OLD_ATTEMPTS, LOGS)] {
-            query(delete).bind(kept).execute(&self.writer).await?;
+            self.execute(query(delete).bind(kept)).await?;
         }
         self.shrink().await
     }
@@ -58,30 +58,29 @@ impl Store {
     pub async fn last_ended_run(&self) -> anyhow::Result<Option<i64>> {
         let select =
             query_scalar("SELECT sequence FROM runs WHERE ended_at IS NOT NULL ORDER BY sequence DESC LIMIT 1");
-        Ok(select.fetch_optional(&self.readers).await?)
+        Ok(select.fetch_optional(&self.readers()).await?)
     }
 
     pub async fn prune_events(&self) -> anyhow::Result<()> {
         for series in ["", DONE, REFUSED, TURNED_AWAY] {
-            query(OLD_EVENTS).bind(series).bind(EVENTS).execute(&self.writer).await?;
+            self.execute(query(OLD_EVENTS).bind(series).bind(EVENTS)).await?;
         }
         Ok(())
     }
 
     pub async fn prune_blobs(&self, now: i64) -> anyhow::Result<()> {
-        query(UNUSED_BLOBS)
-            .bind(now.saturating_sub(UNUSED_BLOB))
-            .bind(LONGEST_SECRET as i64)
-            .execute(&self.writer)
-            .await?;
+        self.execute(query(UNUSED_BLOBS).bind(now.saturating_sub(UNUSED_BLOB)).bind(LONGEST_SECRET as i64)).await?;
         self.shrink().await
     }
 
-    /// A little at a time, so that other writes get their turn.
+    /// A little at a time, so that other writes get their turn. PostgreSQL sees to this itself.
     async fn shrink(&self) -> anyhow::Result<()> {
-        let free_pages: i64 = query_scalar("PRAGMA freelist_count").fetch_one(&self.writer).await?;
+        if self.is_shared() {
+            return Ok(());
+        }
+        let free_pages: i64 = query_scalar("PRAGMA freelist_count").fetch_one(&self.writer()).await?;
         for _ in (0..free_pages).step_by(1000) {
-            query("PRAGMA incremental_vacuum(1000)").execute(&self.writer).await?;
+            query("PRAGMA incremental_vacuum(1000)").execute(&self.writer()).await?;
         }
         Ok(())
     }

@@ -1,9 +1,9 @@
-//! The records that come in thousands, written many to a statement. Each statement is a trip to the database's
-//! thread and back, which costs more than a row does.
+//! The records that come in thousands, written many to a statement. Each statement is a trip to the database
+//! and back, which costs more than a row does.
 
 use std::collections::BTreeMap;
 
-use sqlx::{QueryBuilder, SqliteConnection};
+use sqlx::{AnyConnection, AssertSqlSafe, query};
 
 use super::Store;
 use crate::scheduler::records::{AttemptKey, Record};
@@ -73,6 +73,14 @@ fn attempt(key: &AttemptKey) -> Vec<Cell> {
     vec![text(&key.run), Cell::Number(key.step.into()), text(&key.node), Cell::Number(key.number.into())]
 }
 
+/// Such as `VALUES ($1, $2), ($3, $4)`.
+fn values(rows: usize, columns: usize) -> String {
+    let row = |row: usize| {
+        format!("({})", Vec::from_iter((1..=columns).map(|column| format!("${}", row * columns + column))).join(", "))
+    };
+    format!("VALUES {}", Vec::from_iter((0..rows).map(row)).join(", "))
+}
+
 /// For each statement, its rows by their key. A later row takes the place of an earlier one.
 #[derive(Default)]
 pub(super) struct Rows(BTreeMap<Statement, BTreeMap<Vec<Cell>, Vec<Cell>>>);
@@ -125,23 +133,26 @@ impl Rows {
         Ok(true)
     }
 
-    pub async fn write(&mut self, database: &mut SqliteConnection) -> sqlx::Result<()> {
+    pub async fn write(&mut self, database: &mut AnyConnection) -> sqlx::Result<()> {
         for (statement, mut rows) in std::mem::take(&mut self.0) {
             while !rows.is_empty() {
-                let ((before, after), count) = (statement.text(), rows.len().min(ROWS_IN_A_STATEMENT));
-                let mut query = QueryBuilder::new(before);
-                query.push_values(std::iter::from_fn(|| rows.pop_first()).take(count), |mut row, (key, rest)| {
-                    for cell in key.into_iter().chain(rest) {
-                        match cell {
-                            Cell::Text(text) => row.push_bind(text),
-                            Cell::Number(number) => row.push_bind(number),
-                            Cell::Sealed(bytes) => row.push_bind(bytes),
-                        };
-                    }
-                });
-                // Each number of rows makes another statement, and the connection keeps only a hundred.
-                let is_usual = count <= 4 || count == ROWS_IN_A_STATEMENT;
-                query.push(after).build().persistent(is_usual).execute(&mut *database).await?;
+                // Each number of rows makes another prepared statement, and the connection keeps only a hundred.
+                let ((before, after), count) =
+                    (statement.text(), 1_usize << rows.len().min(ROWS_IN_A_STATEMENT).ilog2());
+                let cells = Vec::from_iter(
+                    std::iter::from_fn(|| rows.pop_first())
+                        .take(count)
+                        .flat_map(|(key, rest)| key.into_iter().chain(rest)),
+                );
+                let mut query = query(AssertSqlSafe(format!("{before}{}{after}", values(count, cells.len() / count))));
+                for cell in cells {
+                    query = match cell {
+                        Cell::Text(text) => query.bind(text),
+                        Cell::Number(number) => query.bind(number),
+                        Cell::Sealed(bytes) => query.bind(bytes),
+                    };
+                }
+                query.execute(&mut *database).await?;
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use anyhow::{Context, ensure};
 use sqlx::query;
 use stoker_proto::Blob;
 
-use super::{Store, Trouble};
+use super::{Kind, Store, Trouble};
 use crate::digest::Hasher;
 
 const CHUNK: usize = 256 << 10;
@@ -38,15 +38,7 @@ impl<'a> Upload<'a> {
     pub async fn begin(&mut self, blob: Blob, offset: u64) -> anyhow::Result<()> {
         self.end();
         ensure!(offset.is_multiple_of(CHUNK as u64) && offset <= blob.size, "an upload cannot start at that offset");
-        let disk = nix::sys::statvfs::fstatvfs(&*self.store.witness)?;
-        let (free, needed) = (
-            disk.blocks_available().saturating_mul(disk.fragment_size()),
-            (blob.size - offset).saturating_add(RESERVE),
-        );
-        if free < needed {
-            let sizes = anyhow::anyhow!("a source file needs {} MiB, and {} MiB are free", needed >> 20, free >> 20);
-            return Err(sizes.context(Trouble::Full));
-        }
+        require_room(self.store, blob.size - offset)?;
         self.begun.push(blob.clone());
         self.current = Some((blob, offset));
         self.flush_if_due().await
@@ -84,7 +76,7 @@ impl<'a> Upload<'a> {
 
     async fn flush(&mut self) -> anyhow::Result<()> {
         let store = self.store;
-        let mut transaction = store.writer.begin().await?;
+        let mut transaction = store.begin().await?;
         for blob in self.begun.drain(..) {
             let insert = query("INSERT INTO blobs VALUES ($1, $2, 0, $3) ON CONFLICT (name) DO NOTHING");
             insert
@@ -108,7 +100,7 @@ impl<'a> Upload<'a> {
         for blob in &self.ended {
             verify(store, blob).await?;
         }
-        let mut transaction = store.writer.begin().await?;
+        let mut transaction = store.begin().await?;
         for blob in self.ended.drain(..) {
             query("UPDATE blobs SET whole = 1 WHERE name = $1")
                 .bind(store.blob_name(&blob.digest))
@@ -117,6 +109,18 @@ impl<'a> Upload<'a> {
         }
         Ok(transaction.commit().await?)
     }
+}
+
+/// Only a file's disk can be looked at.
+fn require_room(store: &Store, size: u64) -> anyhow::Result<()> {
+    let Kind::File { witness } = &*store.kind else { return Ok(()) };
+    let disk = nix::sys::statvfs::fstatvfs(witness)?;
+    let (free, needed) = (disk.blocks_available().saturating_mul(disk.fragment_size()), size.saturating_add(RESERVE));
+    if free < needed {
+        let sizes = anyhow::anyhow!("a source file needs {} MiB, and {} MiB are free", needed >> 20, free >> 20);
+        return Err(sizes.context(Trouble::Full));
+    }
+    Ok(())
 }
 
 /// Reads back what is stored, since that may have come from several uploads.

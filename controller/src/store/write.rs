@@ -4,12 +4,12 @@ use std::os::unix::fs::FileExt;
 
 use prost::Message;
 use serde::Serialize;
+use sqlx::any::AnyArguments;
 use sqlx::query::Query;
-use sqlx::sqlite::SqliteArguments;
-use sqlx::{AssertSqlSafe, Sqlite, SqliteConnection, query, query_scalar};
+use sqlx::{Any, AnyConnection, AssertSqlSafe, query, query_scalar};
 
-use super::Store;
 use super::rows::Rows;
+use super::{Kind, Store};
 use crate::plan::Secret;
 use crate::scheduler::records::Record;
 
@@ -22,7 +22,7 @@ impl Store {
         if records.is_empty() {
             return Ok(());
         }
-        let mut transaction = self.writer.begin().await?;
+        let mut transaction = self.begin().await?;
         let mut rows = Rows::default();
         for record in records {
             if !rows.gather(record, self)? {
@@ -31,17 +31,18 @@ impl Store {
             }
         }
         rows.write(&mut transaction).await?;
+        let Kind::File { witness } = &*self.kind else { return Ok(transaction.commit().await?) };
         let total: i64 =
             query_scalar("UPDATE commits SET total = total + 1 RETURNING total").fetch_one(&mut *transaction).await?;
         transaction.commit().await?;
         // It needs no sync, and may fail: a number that lags raises no false alarm.
-        let _ = self.witness.write_all_at(format!("{total:20}\n").as_bytes(), 0);
+        let _ = witness.write_all_at(format!("{total:20}\n").as_bytes(), 0);
         Ok(())
     }
 
     /// Finds out whether commits would work again, with one that leaves nothing behind.
     pub async fn try_writing(&self) -> anyhow::Result<()> {
-        let mut transaction = self.writer.begin().await?;
+        let mut transaction = self.begin().await?;
         query("INSERT INTO secrets VALUES ('', $1, NULL)").bind(vec![0_u8; TRIAL]).execute(&mut *transaction).await?;
         query("DELETE FROM secrets WHERE name = ''").execute(&mut *transaction).await?;
         Ok(transaction.commit().await?)
@@ -53,7 +54,7 @@ impl Store {
         table: &'static str,
         name: String,
         record: &Option<impl Serialize>,
-    ) -> anyhow::Result<Query<'static, Sqlite, SqliteArguments>> {
+    ) -> anyhow::Result<Query<'static, Any, AnyArguments>> {
         Ok(match record {
             Some(record) => {
                 let upsert =
@@ -64,7 +65,7 @@ impl Store {
         })
     }
 
-    async fn write(&self, record: &Record, database: &mut SqliteConnection) -> anyhow::Result<()> {
+    async fn write(&self, record: &Record, database: &mut AnyConnection) -> anyhow::Result<()> {
         let statement = match record {
             Record::Stack(stack) => query("INSERT INTO stacks VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = $2").bind(&*stack.name).bind(self.encode(stack)?),
             Record::TokenDropped(digest) => query("DELETE FROM tokens WHERE digest = $1").bind(digest),

@@ -1,9 +1,8 @@
-//! One controller on the loopback address, with simulated agents. They all run on one thread of this process.
+//! Simulated agents, which all run on one thread of this process.
 
-use std::fs::{self, File};
-use std::net::TcpListener;
+use std::fs;
 use std::path::Path;
-use std::process::{Child, Command};
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -15,9 +14,12 @@ use prost::Message;
 use stoker_proto::{JoinToken, TOKEN_PREFIX};
 use tokio::task::JoinSet;
 
-use crate::measure::{median, memory, row, seconds, time, timed};
+use crate::measure::{median, row, seconds, time, timed};
+use crate::servers::Servers;
 use crate::simulated::{Agent, Fleet};
 use lab::command::{self, until};
+use lab::database::Database;
+use lab::site::Site;
 
 /// How many enrol at once.
 const ENROLLING: usize = 64;
@@ -36,73 +38,38 @@ fn stack() -> String {
     )
 }
 
-struct Server<'a> {
-    programs: &'a Path,
-    folder: tempfile::TempDir,
-    address: String,
-    process: Option<Child>,
-}
-
-impl Server<'_> {
-    fn controller(&self, arguments: &str) -> Command {
-        let mut command = Command::new(self.programs.join("controller"));
-        command.args(arguments.split(' ')).current_dir(&self.folder).env("STOKER_CONFIG", "state/admin.toml");
-        command
-    }
-
-    fn start(&mut self) -> anyhow::Result<()> {
-        let mut serve = self.controller(&format!("serve --state-dir state --listen {}", self.address));
-        self.process = Some(serve.stderr(File::create(self.folder.path().join("log"))?).spawn()?);
-        until("the controller", || command::output(&mut self.controller("token list")).ok()).map(drop)
-    }
-
-    fn kill(&mut self) -> std::io::Result<()> {
-        self.process.take().map_or(Ok(()), |mut process| process.kill().and_then(|()| process.wait()).map(drop))
-    }
-
-    fn read(&self, file: &str) -> anyhow::Result<String> {
-        Ok(fs::read_to_string(format!("/proc/{}/{file}", self.process.as_ref().context("it is not running")?.id()))?)
-    }
-
-    /// In KiB.
-    fn memory(&self, field: &str) -> anyhow::Result<f64> {
-        memory(&self.read("status")?, field)
-    }
-
-    /// In hundredths of a second.
-    fn processor_time(&self) -> anyhow::Result<f64> {
-        self.read("stat")?.split(' ').skip(13).take(2).map(|ticks| Ok(ticks.parse::<f64>()?)).sum()
-    }
-}
-
-impl Drop for Server<'_> {
-    fn drop(&mut self) {
-        let _ = self.kill();
-    }
-}
-
-pub fn run(programs: &Path) -> anyhow::Result<()> {
+pub fn run(postgres: bool, programs: &Path) -> anyhow::Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     ensure!(most > 11_000, "10,000 agents need more than the {most} files that a process may open here");
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-    let (small, large) = (with_agents(1_000, programs)?, with_agents(10_000, programs)?);
+    let site = Site::named(&format!("bench-{}-fleet", std::process::id()));
+    let (_keeper, database) =
+        (site.build(&programs.join("lab"))?, postgres.then(|| Database::boot(&site)).transpose()?);
+    let measure = |count: usize| {
+        let name = format!("fleet{count}");
+        let url = database
+            .as_ref()
+            .map(|database| database.create(&name).map(|()| database.url_for_host(&name)))
+            .transpose()?;
+        // On a thread of its own, since later parts need the host's network.
+        let on_network = || site.enter().and_then(|()| with_agents(count, postgres, Servers::start(url, programs)?));
+        std::thread::scope(|scope| scope.spawn(on_network).join())
+            .map_err(|_| anyhow::anyhow!("the benchmark has panicked"))?
+    };
+    let (small, large) = (measure(1_000)?, measure(10_000)?);
     row("an update of 10,000 against one of 1,000", format_args!("{:.1} times as long", large.div_duration_f64(small)));
     Ok(())
 }
 
 /// Gives the time of an update.
-fn with_agents(count: usize, programs: &Path) -> anyhow::Result<Duration> {
-    let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
-    let mut server =
-        Server { programs, folder: tempfile::tempdir_in("/var/tmp")?, address: address.clone(), process: None };
+fn with_agents(count: usize, postgres: bool, mut server: Servers) -> anyhow::Result<Duration> {
     fs::write(server.folder.path().join("stack.yaml"), stack())?;
-    server.start()?;
     let (token, alone) = (command::output(&mut server.controller("token create"))?, server.memory("VmRSS")?);
     let token =
         JoinToken::decode(BASE64_URL_SAFE_NO_PAD.decode(token.trim().trim_start_matches(TOKEN_PREFIX))?.as_slice())?;
-    let admin: toml::Table = fs::read_to_string(server.folder.path().join("state/admin.toml"))?.parse()?;
+    let admin: toml::Table = fs::read_to_string(server.folder.path().join("state0/admin.toml"))?.parse()?;
     let authority = admin.get("authority").and_then(toml::Value::as_str).context("admin.toml has no authority")?.into();
-    let fleet = Arc::new(Fleet { address, authority, secret: token.secret, ..Fleet::default() });
+    let fleet = Arc::new(Fleet { addresses: token.addresses, authority, secret: token.secret, ..Fleet::default() });
 
     let (_running, stopped) = tokio::sync::oneshot::channel::<()>();
     let (runtime, agents) = (tokio::runtime::Builder::new_current_thread().enable_all().build()?, fleet.clone());
@@ -130,6 +97,13 @@ fn with_agents(count: usize, programs: &Path) -> anyhow::Result<Duration> {
     let [status, nodes] = [("status fleet", "healthy"), ("nodes", "online")]
         .map(|(arguments, says)| median(3, || time(&mut server.controller(arguments), says)));
     row("  `status` and `nodes`", format_args!("{} and {}", seconds(status?), seconds(nodes?)));
+    let run = command::output(&mut server.controller("history fleet"))?;
+    let run = run.lines().last().and_then(|line| line.split(' ').next()).unwrap_or_default().to_owned();
+    let [of_run, of_nodes] = pages(&server, [&format!("runs/{run}"), "nodes"])?;
+    row(
+        "  the web page's answers for a run and for the nodes",
+        format_args!("{} and {}", seconds(of_run), seconds(of_nodes)),
+    );
     let before = server.processor_time()?;
     std::thread::sleep(Duration::from_secs(10));
     row(
@@ -142,10 +116,15 @@ fn with_agents(count: usize, programs: &Path) -> anyhow::Result<Duration> {
     let before = applied();
     command::output(&mut server.controller("deploy . -p version=last --detach"))?;
     await_count(applied, before + count * 3 / 2)?;
-    server.kill()?;
+    server.kill(0)?;
     let killed = Instant::now();
     until("the agents to notice", || (fleet.connected.load(Relaxed) == 0).then_some(()))?;
-    server.start()?;
+    if postgres {
+        until("the takeover", || command::output(&mut server.controller("controllers")).ok())?;
+        row("  the other controller takes over from a killed one", seconds(killed.elapsed()));
+    } else {
+        server.serve(0)?;
+    }
     all_connect()?;
     let back = killed.elapsed();
     time(&mut server.controller("status fleet --wait"), &format!("{} changed", count * 4))?;
@@ -153,6 +132,27 @@ fn with_agents(count: usize, programs: &Path) -> anyhow::Result<Duration> {
     ensure!(done == count * 4 && repeated == 0, "{done} tasks were carried out, {repeated} of them twice");
     row("  after a kill in mid-run", format_args!("all back in {}; no task lost or repeated", seconds(back)));
     Ok(changed)
+}
+
+fn pages(server: &Servers, paths: [&str; 2]) -> anyhow::Result<[Duration; 2]> {
+    let link = command::output(&mut server.controller("web"))?;
+    let (site, code) = link.trim().split_once("#/sign-in/").context("that is no link")?;
+    let pass = command::output(Command::new("curl").args([
+        "-fsS",
+        "--noproxy",
+        "*",
+        "--data-raw",
+        code,
+        &format!("{site}sign-in"),
+    ]))?;
+    let header = format!("authorization: Bearer {}", pass.split('"').nth(3).unwrap_or_default());
+    let ask = |path| {
+        time(
+            Command::new("curl").args(["-fsS", "--noproxy", "*", "-H", &header, &format!("{site}api/{path}")]),
+            "simulated-",
+        )
+    };
+    Ok([median(3, || ask(paths[0]))?, median(3, || ask(paths[1]))?])
 }
 
 fn await_count(count: impl Fn() -> usize, wanted: usize) -> anyhow::Result<()> {

@@ -5,6 +5,7 @@ mod idle;
 mod job;
 mod measure;
 mod peers;
+mod servers;
 mod simulated;
 mod size;
 mod transfer;
@@ -25,6 +26,9 @@ struct Arguments {
     /// Also time Salt, Ansible and pyinfra, which come from PyPI
     #[arg(long)]
     peers: bool,
+    /// Give the simulated agents two controllers on PostgreSQL
+    #[arg(long)]
+    postgres: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -42,7 +46,7 @@ enum Part {
 }
 
 fn main() -> anyhow::Result<()> {
-    let (Arguments { parts, peers }, own) = (Arguments::parse(), std::env::current_exe()?);
+    let (Arguments { parts, peers, postgres }, own) = (Arguments::parse(), std::env::current_exe()?);
     let programs = own.parent().context("this program is in no folder")?;
     let all = <Part as clap::ValueEnum>::value_variants();
     for part in if parts.is_empty() { all } else { &parts } {
@@ -55,7 +59,7 @@ fn main() -> anyhow::Result<()> {
             }
             Part::Job => job::run(&enrolled(&image::ensure()?, 10, programs)?)?,
             Part::Idle => idle::run(&enrolled(&image::ensure()?, 1, programs)?)?,
-            Part::Fleet => fleet::run(programs)?,
+            Part::Fleet => fleet::run(postgres, programs)?,
             Part::Size => size::run(|| enrolled(&image::ensure()?, 1, programs))?,
             Part::Transfer => transfer::run(&enrolled(&image::ensure()?, 10, programs)?)?,
         }

@@ -23,7 +23,7 @@ const PING: Duration = Duration::from_secs(10);
 /// What the agents share.
 #[derive(Default)]
 pub struct Fleet {
-    pub address: String,
+    pub addresses: Vec<String>,
     pub authority: String,
     pub secret: Vec<u8>,
     pub connected: AtomicUsize,
@@ -34,7 +34,8 @@ pub struct Fleet {
 
 pub struct Agent {
     fleet: Arc<Fleet>,
-    endpoint: Endpoint,
+    /// In the order that the controller has given.
+    endpoints: Vec<Endpoint>,
     facts: Facts,
     /// By stack and step.
     applied: HashMap<(String, String), Option<job::Work>>,
@@ -61,18 +62,22 @@ impl Agent {
         };
         let tls =
             ClientTlsConfig::new().domain_name(SERVER_NAME).ca_certificate(Certificate::from_pem(&fleet.authority));
-        let endpoint = Endpoint::from_shared(format!("https://{}", fleet.address))?.local_address(Some(address.into()));
+        let endpoint = |at: &String, tls: &ClientTlsConfig| {
+            let endpoint = Endpoint::from_shared(format!("https://{at}"))?
+                .local_address(Some(address.into()))
+                .tls_config(tls.clone())?;
+            anyhow::Ok(endpoint.http2_keep_alive_interval(PING).keep_alive_timeout(PING).keep_alive_while_idle(true))
+        };
         let key = KeyPair::generate()?;
         let signing_request = CertificateParams::default().serialize_request(&key)?.der().to_vec();
         let request = EnrolRequest { secret: fleet.secret.clone(), name, signing_request, facts: Some(facts.clone()) };
-        let enrolled = EnrolmentClient::new(endpoint.clone().tls_config(tls.clone())?.connect().await?)
+        let enrolled = EnrolmentClient::new(endpoint(&fleet.addresses[0], &tls)?.connect().await?)
             .enrol(request)
             .await?
             .into_inner();
-        let endpoint =
-            endpoint.tls_config(tls.identity(Identity::from_pem(enrolled.certificate, key.serialize_pem())))?;
-        let endpoint = endpoint.http2_keep_alive_interval(PING).keep_alive_timeout(PING).keep_alive_while_idle(true);
-        Ok(Self { fleet, endpoint, facts, applied: HashMap::new(), done: Vec::new(), spread: Duration::ZERO })
+        let tls = tls.identity(Identity::from_pem(enrolled.certificate, key.serialize_pem()));
+        let endpoints = enrolled.addresses.iter().map(|at| endpoint(at, &tls)).collect::<anyhow::Result<_>>()?;
+        Ok(Self { fleet, endpoints, facts, applied: HashMap::new(), done: Vec::new(), spread: Duration::ZERO })
     }
 
     pub async fn run(mut self) {
@@ -95,7 +100,12 @@ impl Agent {
             ..Hello::default()
         }))?;
         let outgoing = UnboundedReceiverStream::new(outgoing).map(|message| FromAgent { message: Some(message) });
-        let mut incoming = AgentClient::new(self.endpoint.connect().await?).attach(outgoing).await?.into_inner();
+        let mut channel = None;
+        for endpoint in &self.endpoints {
+            channel = if channel.is_some() { break } else { endpoint.connect().await.ok() };
+        }
+        let mut incoming =
+            AgentClient::new(channel.context("no controller answers")?).attach(outgoing).await?.into_inner();
         loop {
             let message =
                 incoming.message().await?.and_then(|message| message.message).context("the stream has ended")?;

@@ -19,6 +19,9 @@ enum Fault {
     RestartBus,
     Reboot,
     PowerCut,
+    Freeze,
+    RestartDatabase,
+    CrashDatabase,
 }
 
 const FAULTS: [(Fault, &str); 9] = [
@@ -33,17 +36,36 @@ const FAULTS: [(Fault, &str); 9] = [
     (Fault::PowerCut, "power cuts"),
 ];
 
+const WITH_DATABASE: [(Fault, &str); 3] = [
+    (Fault::Freeze, "frozen controllers"),
+    (Fault::RestartDatabase, "database restarts"),
+    (Fault::CrashDatabase, "database crashes"),
+];
+
+/// How long a controller stays frozen, in milliseconds: within its lease, or past it.
+const FREEZE: std::ops::Range<u64> = 2000..20_000;
+
 /// The time between faults, and how long the network stays broken, in milliseconds. Now and then that is long enough
 /// for both ends to give the connection up.
 const BETWEEN: std::ops::Range<u64> = 200..2500;
 const OUTAGE: std::ops::Range<u64> = 500..4000;
 const LONG_OUTAGE: u64 = 25_000;
 
-/// Each kind comes once in every nine faults. It leaves the network whole, however it ends.
+/// Each kind comes once in every round. It leaves the network whole and nothing frozen, however it ends.
 pub fn strike(arena: &Arena, mut rng: Rng, count: usize, give_up: impl Fn() -> bool) -> anyhow::Result<Counts> {
-    let machines: Vec<_> = arena.cluster.nodes.iter().chain([&arena.cluster.controller]).collect();
-    let (mut counts, mut deck, mut mend_at) = (Counts::new(), FAULTS, vec![None; machines.len()]);
-    let mend = |machine: &Machine| machine.set_link(true).and(machine.set_silenced(false));
+    let cluster = &arena.cluster;
+    let database = cluster.database.iter().map(|database| &database.machine);
+    let machines: Vec<_> = cluster.nodes.iter().chain(cluster.controllers()).chain(database).collect();
+    let (nodes, controllers) =
+        (0..cluster.nodes.len(), cluster.nodes.len()..cluster.nodes.len() + cluster.controllers().count());
+    let mut deck =
+        Vec::from_iter(FAULTS.into_iter().chain(WITH_DATABASE.into_iter().filter(|_| cluster.database.is_some())));
+    let (mut counts, mut mend_at) = (Counts::new(), vec![None; machines.len()]);
+    let mend = |machine: &Machine| {
+        // Most machines have no controller, and this one may be off.
+        drop(machine.sh("pkill -CONT -x controller"));
+        machine.set_link(true).and(machine.set_silenced(false))
+    };
     let struck = (0..count).take_while(|_| !give_up()).try_for_each(|number| {
         let next = Instant::now() + Duration::from_millis(rng.u64(BETWEEN));
         while Instant::now() < next {
@@ -57,13 +79,20 @@ pub fn strike(arena: &Arena, mut rng: Rng, count: usize, give_up: impl Fn() -> b
         }
         let (fault, name) = deck[number % deck.len()];
         let target = match fault {
-            Fault::KillController => machines.len() - 1,
-            Fault::KillAgent | Fault::Reexec | Fault::RestartBus => rng.usize(..machines.len() - 1),
+            Fault::KillController | Fault::Freeze => rng.usize(controllers.clone()),
+            Fault::RestartDatabase | Fault::CrashDatabase => machines.len() - 1,
+            Fault::KillAgent | Fault::Reexec | Fault::RestartBus => rng.usize(nodes.clone()),
             _ => rng.usize(..machines.len()),
         };
-        if matches!(fault, Fault::CutLink | Fault::DropPackets) {
-            let outage = if rng.u8(..12) == 0 { LONG_OUTAGE } else { rng.u64(OUTAGE) };
-            mend_at[target] = mend_at[target].max(Some(Instant::now() + Duration::from_millis(outage)));
+        let outage = match fault {
+            Fault::CutLink | Fault::DropPackets => Some(if rng.u8(..12) == 0 { LONG_OUTAGE } else { rng.u64(OUTAGE) }),
+            Fault::Freeze => Some(rng.u64(FREEZE)),
+            _ => None,
+        };
+        mend_at[target] = mend_at[target].max(outage.map(|outage| Instant::now() + Duration::from_millis(outage)));
+        // A controller's machine does not finish booting until it can reach the database.
+        if cluster.database.is_some() && controllers.contains(&target) && !machines[target].is_up() {
+            machines.iter().try_for_each(|machine| mend(machine))?;
         }
         // A machine may be on its way down for a step's reboot. The operator may be between two commands, and then
         // wait for the very network that is broken.
@@ -82,14 +111,25 @@ pub fn strike(arena: &Arena, mut rng: Rng, count: usize, give_up: impl Fn() -> b
 
 fn inflict(arena: &Arena, fault: Fault, machine: &Machine) -> anyhow::Result<()> {
     let on_machine = |script: &str| machine.await_boot().and_then(|()| machine.sh(script).map(drop));
-    let kill = |unit: &str| {
-        on_machine(&format!("pid=$(systemctl show --value --property MainPID {unit}); [ $pid != 0 ]; kill -KILL $pid"))
+    let signal = |signal: &str, unit: &str| {
+        on_machine(&format!(
+            "pid=$(systemctl show --value --property MainPID {unit}); [ $pid != 0 ]; kill -{signal} $pid"
+        ))
+    };
+    let database = |verb| {
+        machine
+            .await_boot()
+            .and_then(|()| arena.cluster.database.iter().try_for_each(|database| database.systemctl(verb)))
     };
     let going_down =
         || machine.await_boot().map(|()| lock(&arena.downs).push((machine.name.clone(), SystemTime::now())));
     match fault {
-        Fault::KillAgent => kill("stoker-agent"),
-        Fault::KillController => kill("stoker-controller"),
+        Fault::KillAgent => signal("KILL", "stoker-agent"),
+        Fault::KillController => signal("KILL", "stoker-controller"),
+        Fault::Freeze => signal("STOP", "stoker-controller"),
+        Fault::RestartDatabase => database("restart"),
+        // PostgreSQL then ends all of its sessions, and recovers from its log.
+        Fault::CrashDatabase => on_machine("pkill -KILL -f '^postgres: .*checkpointer'"),
         Fault::KillClient => {
             Ok(lock(&arena.client).as_mut().ok_or_else(|| anyhow::anyhow!("no command runs"))?.kill()?)
         }

@@ -38,8 +38,11 @@ fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Gives what happened, or the first breach of the promise.
-pub fn run(name: &str, seed: u64, faults: usize, programs: &Path) -> anyhow::Result<String> {
-    let (cluster, started) = (Cluster::boot(name, NODES, programs)?, Instant::now());
+pub fn run(name: &str, seed: u64, faults: usize, postgres: bool, programs: &Path) -> anyhow::Result<String> {
+    let (mut cluster, started) = (Cluster::boot(name, NODES, programs)?, Instant::now());
+    if postgres {
+        cluster.share()?;
+    }
     cluster.enrol(&cluster.nodes, &[])?;
     let (client, downs, calm) = Default::default();
     let (arena, mut rng) = (Arena { cluster, client, downs, calm }, Rng::with_seed(seed));

@@ -129,6 +129,6 @@ fn a_step_goes_on_while_the_bus_restarts_and_systemd_executes_itself_again() {
 
 #[test]
 fn the_promise_holds_in_a_short_run_of_chaos() {
-    let report = lab::chaos::run(&format!("test-{}-chaos", std::process::id()), 1, 18, programs()).unwrap();
+    let report = lab::chaos::run(&format!("test-{}-chaos", std::process::id()), 1, 18, false, programs()).unwrap();
     assert!(report.contains("2 power cuts") && report.contains("deploy succeeded"), "{report}");
 }

@@ -8,6 +8,7 @@ mod certificates;
 mod confirming;
 mod connections;
 mod containers;
+mod controllers;
 mod disks;
 mod drift;
 mod events;

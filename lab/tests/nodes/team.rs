@@ -16,7 +16,7 @@ const RULES: [(&str, &str); 5] = [
     ("node", "Attach Ping Fetch FetchPackage Leave"),
     (
         "viewer deployer admin",
-        "ListNodes ListStacks ListPackages StackNodes History Watch Logs Outputs Events Renew SignIn Check ServerReflectionInfo",
+        "ListNodes ListControllers ListStacks ListPackages StackNodes History Watch Logs Outputs Events Renew SignIn Check ServerReflectionInfo",
     ),
     ("deployer admin", "MissingBlobs Upload Plan GivenParams Deploy Rollback Destroy Exec Cancel ReplaceNode"),
     (

@@ -1,6 +1,6 @@
 //! Who may do what. The tests that speak gRPC themselves do so with real nodes' keys, from the lab's network.
 
-use std::fs::{self, File};
+use std::fs;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use prost::Message;
@@ -16,9 +16,8 @@ use crate::harness::Lab;
 
 /// Runs `calls` on a thread that is on the lab's network.
 pub fn on_network<T: Send>(lab: &Lab, calls: impl AsyncFnOnce() -> T + Send) -> T {
-    let hub = File::open(format!("/run/netns/{}", lab.cluster.site.namespace("hub"))).unwrap();
     let enter = || {
-        nix::sched::setns(hub, nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
+        lab.cluster.site.enter().unwrap();
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(calls())
     };
     std::thread::scope(|scope| scope.spawn(enter).join().unwrap())

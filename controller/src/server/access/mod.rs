@@ -4,6 +4,7 @@
 mod audit;
 mod rules;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::body::{Body, Bytes};
@@ -21,6 +22,7 @@ use tonic::{Code, Status};
 pub use self::audit::{Call, Entry, Refused, limiter};
 use self::rules::{Rule, Who};
 use super::authority::Party;
+use super::cluster::Relayed;
 use super::listener::Peer;
 use super::{Api, MAX_FROM_STRANGER};
 use crate::scheduler::team::Operator;
@@ -29,11 +31,7 @@ use crate::scheduler::team::Operator;
 const PREFIX: usize = 5;
 
 pub async fn guard(State(api): State<Api>, request: Request, next: Next) -> Response {
-    let is_grpc = request
-        .headers()
-        .get(header::CONTENT_TYPE)
-        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
-    let answer = |status: Status| if is_grpc { status.into_http() } else { plain_answer(&status) };
+    let answer = answerer(&request);
     let (Some(rule), Some(peer)) = (rules::of(request.uri().path()), request.extensions().get::<Arc<Peer>>().cloned())
     else {
         return answer(Status::unimplemented("this controller has no such call"));
@@ -57,6 +55,14 @@ pub async fn guard(State(api): State<Api>, request: Request, next: Next) -> Resp
         api.note_refusal(known.unwrap_or(Refused::Other(named.collect())), entry, &status).await;
     }
     response.unwrap_or_else(answer)
+}
+
+/// Puts a refusal into the request's own protocol.
+pub fn answerer(request: &Request) -> fn(Status) -> Response {
+    match request.headers().get(header::CONTENT_TYPE) {
+        Some(kind) if kind.as_bytes().starts_with(b"application/grpc") => Status::into_http,
+        _ => |status| plain_answer(&status),
+    }
 }
 
 /// For a caller that does not speak gRPC.
@@ -118,6 +124,8 @@ impl Api {
         let role = match rule.who {
             Who::Anyone => return Ok(next.run(read_target(rule, request, MAX_FROM_STRANGER, entry).await?).await),
             Who::Node => return Ok(require(Party::Node, peer).map(|_| next.run(request))?.await),
+            Who::Controller if request.extensions().get::<Relayed>().is_some() => return Ok(next.run(request).await),
+            Who::Controller => return Err(Status::permission_denied("this call is for controllers")),
             Who::Operator(role) => role,
         };
         let operator = operator?;
@@ -134,12 +142,7 @@ impl Api {
         if rule.changes && rule.target.is_some() {
             return Ok(next.run(request).await);
         }
-        match select(next.run(request).boxed(), revoked).await {
-            // An error has no body.
-            Either::Left((response, _)) if response.headers().contains_key(Status::GRPC_STATUS) => Ok(response),
-            Either::Left((response, revoked)) => Ok(response.map(|body| cut(body, revoked))),
-            Either::Right((revoked, _)) => Err(revoked),
-        }
+        until(revoked, next.run(request).map(Ok).boxed()).await
     }
 }
 
@@ -155,18 +158,33 @@ async fn read_target(rule: Rule, request: Request, limit: usize, entry: &mut Ent
     Ok(Request::from_parts(head, bytes.into()))
 }
 
-/// Ends the body, with gRPC's trailers, once there is a status to end it with.
-pub fn cut(body: Body, revoked: BoxFuture<'static, Status>) -> Body {
-    let frames = stream::unfold(Some((BodyStream::new(body), revoked)), |state| async {
-        let (mut frames, revoked) = state?;
-        match select(revoked, frames.next()).await {
-            Either::Left((status, _)) => {
-                let mut trailers = HeaderMap::new();
-                status.add_header(&mut trailers).ok()?;
-                Some((Ok(Frame::<Bytes>::trailers(trailers)), None))
-            }
-            Either::Right((frame, revoked)) => Some((frame?, Some((frames, revoked)))),
-        }
+/// Gives the response, or as much of it as has come when `end` does. That is always polled first.
+pub async fn until(
+    end: BoxFuture<'static, Status>,
+    response: BoxFuture<'_, Result<Response, Status>>,
+) -> Result<Response, Status> {
+    match select(end, response).await {
+        Either::Left((status, _)) | Either::Right((Err(status), _)) => Err(status),
+        // An error has no body.
+        Either::Right((Ok(response), _)) if response.headers().contains_key(Status::GRPC_STATUS) => Ok(response),
+        Either::Right((Ok(response), end)) => Ok(response.map(|body| cut(body, end))),
+    }
+}
+
+/// Ends the body with gRPC's trailers.
+fn cut(body: Body, end: BoxFuture<'static, Status>) -> Body {
+    let frames = stream::unfold(Some((BodyStream::new(body), end)), |state| async {
+        let (mut frames, end) = state?;
+        let status = match select(end, frames.next()).await {
+            Either::Left((status, _)) => status,
+            Either::Right((frame, end)) => match frame? {
+                Ok(frame) => return Some((Ok::<_, Infallible>(frame), Some((frames, end)))),
+                Err(error) => Status::unavailable(format!("the answer broke off: {error}")),
+            },
+        };
+        let mut trailers = HeaderMap::new();
+        status.add_header(&mut trailers).ok()?;
+        Some((Ok(Frame::<Bytes>::trailers(trailers)), None))
     });
     Body::new(StreamBody::new(frames))
 }

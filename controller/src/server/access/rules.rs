@@ -12,6 +12,8 @@ use crate::server::tokens;
 pub enum Who {
     Anyone,
     Node,
+    /// Another controller, for itself or for a browser.
+    Controller,
     /// With this role, or a higher one.
     Operator(Role),
 }
@@ -52,6 +54,7 @@ pub fn of(path: &str) -> Option<Rule> {
         ("stoker.v1.Operator", method) => of_operator(method)?,
         ("stoker.v1.Agent", "Attach" | "Ping" | "Leave" | "Fetch" | "FetchPackage") => open_to(Who::Node, "agent"),
         ("stoker.v1.Enrolment", "Enrol") => on!(open_to(Who::Anyone, "join"), |request: EnrolRequest| request.name),
+        ("relay", _) => open_to(Who::Controller, "relay"),
         ("packages", _) => open_to(Who::Anyone, "download"),
         ("grpc.health.v1.Health", "Check" | "Watch") => reads(Viewer, "health"),
         (
@@ -68,6 +71,7 @@ fn of_operator(method: &str) -> Option<Rule> {
     Some(match method {
         "ListNodes" => reads(Viewer, "nodes"),
         "ListStacks" => reads(Viewer, "status"),
+        "ListControllers" => reads(Viewer, "controllers"),
         "ListPackages" => reads(Viewer, "packages"),
         "Events" => reads(Viewer, "events"),
         "StackNodes" => on!(reads(Viewer, "status"), |request: StackRequest| request.stack),

@@ -14,9 +14,9 @@ use tokio::net::TcpListener;
 use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 
+pub(super) use self::routes::data;
 pub use self::sessions::Sessions;
 use super::authority::Authority;
-use super::state::StateDir;
 use super::{Api, listener, tls};
 
 pub struct Options {
@@ -47,13 +47,12 @@ pub fn url(text: &str) -> Result<String, &'static str> {
     }
 }
 
-/// `advertised` has the controller's addresses.
+/// `advertised` has the controller's addresses. It also gives the page's URL.
 pub(super) fn bind(
     options: Options,
     authority: &Arc<Authority>,
     advertised: &[String],
-    state: &StateDir,
-) -> anyhow::Result<(Site, Sessions)> {
+) -> anyhow::Result<(Site, String)> {
     let listener = listener::bind(&options.listen)?;
     let bound = listener.local_addr()?;
     let secure = options.certificate.is_some() || !bound.ip().to_canonical().is_loopback();
@@ -73,7 +72,7 @@ pub(super) fn bind(
         None if secure => Some(tls::OwnCertificate::new(authority, hosts)? as _),
         None => None,
     };
-    Ok((Site { listener, tls: certificate.map(tls::for_browsers).transpose()? }, Sessions::new(url, &state.keys()?)))
+    Ok((Site { listener, tls: certificate.map(tls::for_browsers).transpose()? }, url))
 }
 
 impl Site {

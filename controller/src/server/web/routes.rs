@@ -25,7 +25,7 @@ use super::sessions::Holder;
 use super::views::{self, Filter};
 use crate::server::access::{self, Call, Entry, Refused};
 use crate::server::listener::Peer;
-use crate::server::{Api, team, wall_clock};
+use crate::server::{Api, cluster, team, wall_clock};
 use crate::shown;
 
 static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/web");
@@ -46,6 +46,12 @@ pub fn all(api: Api) -> Router {
         response.headers_mut().extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
         response
     };
+    let data = data(api.clone()).route_layer(middleware::from_fn_with_state(api, cluster::pages));
+    data.fallback(get(file)).layer(middleware::map_response(with_headers))
+}
+
+/// What the controller that drives answers.
+pub fn data(api: Api) -> Router {
     Router::new()
         .route("/api/session", get(session))
         .route("/api/stacks", get(stacks))
@@ -57,8 +63,6 @@ pub fn all(api: Api) -> Router {
         .route("/api/nodes/{name}", get(node))
         .route_layer(middleware::from_fn_with_state(api.clone(), require_pass))
         .route("/sign-in", post(sign_in).layer(DefaultBodyLimit::max(1024)))
-        .fallback(get(file))
-        .layer(middleware::map_response(with_headers))
         .with_state(api)
 }
 
@@ -100,7 +104,7 @@ fn entry(connection: &Extensions, action: &'static str, target: &str) -> Entry {
 }
 
 async fn sign_in(State(api): State<Api>, connection: Extensions, code: String) -> Reply {
-    let (entry, sessions) = (entry(&connection, "web sign-in", ""), api.sessions()?);
+    let (entry, sessions) = (entry(&connection, "web sign-in", ""), &api.sessions);
     let holder = sessions
         .redeem(&code, Instant::now())
         .ok_or_else(|| Status::unauthenticated("the link has been used, or has expired"));
@@ -120,7 +124,7 @@ async fn require_pass(State(api): State<Api>, mut request: Request, next: Next) 
     let entry = entry(request.extensions(), "web", request.uri().path());
     let pass =
         request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
-    let holder = pass.zip(api.web.as_ref()).and_then(|(pass, sessions)| sessions.verify(pass, wall_clock()));
+    let holder = pass.and_then(|pass| api.sessions.verify(pass, wall_clock()));
     let name = holder.as_ref().map(|holder| holder.name.clone()).unwrap_or_default();
     let holder = holder.ok_or_else(|| Status::unauthenticated("the page is not signed in"));
     let (who, response) =
@@ -156,7 +160,7 @@ async fn session(
     Extension(call): Extension<Call>,
     Extension(holder): Extension<Holder>,
 ) -> Reply {
-    let (operator, pass) = (team::show(&call.operator), api.sessions()?.pass(&holder, wall_clock()));
+    let (operator, pass) = (team::show(&call.operator), api.sessions.pass(&holder, wall_clock()));
     Ok(Json(json!({"pass": pass, "name": operator.name, "select": operator.select})))
 }
 
@@ -209,7 +213,7 @@ async fn task(
     Ok(Json(json!({"run": shown::summary_json(&run.summary.clone().unwrap_or_default()), "task": views::task(task)})))
 }
 
-/// A line of JSON for each part, until the run ends.
+/// A line of JSON for each part, until the run ends, and then `null`.
 async fn log(
     State(api): State<Api>,
     Extension(call): Extension<Call>,
@@ -220,7 +224,13 @@ async fn log(
         .await?;
     let line =
         |part: LogPart| format!("{}\n", json!({"attempt": part.attempt, "data": BASE64_STANDARD.encode(part.data)}));
-    Ok(Body::from_stream(parts.into_inner().map_ok(line).take_until(api.engine.bulletin().revocation(&call.operator))))
+    Ok(Body::from_stream(
+        parts
+            .into_inner()
+            .map_ok(line)
+            .chain(futures_util::stream::iter([Ok("null\n".into())]))
+            .take_until(api.engine.bulletin().revocation(&call.operator)),
+    ))
 }
 
 /// What each stack has on the nodes.

@@ -21,7 +21,6 @@ const LINK_LIFE: Duration = Duration::from_secs(5 * 60);
 const PASS_LIFE: i64 = 12 * 3_600_000;
 
 pub struct Sessions {
-    pub url: String,
     key: hmac::Key,
     /// By the digest of their code.
     links: Mutex<HashMap<String, (Holder, Instant)>>,
@@ -38,9 +37,9 @@ pub struct Holder {
 
 impl Sessions {
     /// `keys` are the controller's own.
-    pub fn new(url: String, keys: &BTreeMap<String, String>) -> Self {
+    pub fn new(keys: &BTreeMap<String, String>) -> Self {
         let key = digest::of(keys.values().fold("web passes".to_owned(), |all, key| all + key));
-        Self { url, key: hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes()), links: Mutex::default() }
+        Self { key: hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes()), links: Mutex::default() }
     }
 
     fn offer(&self, code: &str, holder: Holder, now: Instant) {
@@ -71,21 +70,21 @@ impl Sessions {
 }
 
 impl Api {
-    pub(super) fn sessions(&self) -> Result<&Sessions, Status> {
-        self.web.as_ref().ok_or_else(|| {
-            Status::failed_precondition("the controller serves no web page; start it with `serve --web ADDR`")
-        })
-    }
-
-    pub(in crate::server) async fn sign_in_link(&self, call: Call, caller: &Caller) -> Result<SignInLink, Status> {
-        let (sessions, code) = (self.sessions()?, BASE64_URL_SAFE_NO_PAD.encode(random::<24>().map_err(internal)?));
+    /// `page` is the address of the web page.
+    pub(in crate::server) async fn sign_in_link(
+        &self,
+        page: String,
+        call: Call,
+        caller: &Caller,
+    ) -> Result<SignInLink, Status> {
+        let (sessions, code) = (&self.sessions, BASE64_URL_SAFE_NO_PAD.encode(random::<24>().map_err(internal)?));
         let holder =
             Holder { name: caller.name.clone(), id: caller.id.clone(), until: caller.expires.unix_timestamp() * 1000 };
         sessions.offer(&code, holder, Instant::now());
         self.note(call, "a sign-in link").await;
         // A browser sends what follows `#` to no server, so it is in no proxy's log and no preview uses it up.
         Ok(SignInLink {
-            url: format!("{}#/sign-in/{code}", sessions.url),
+            url: format!("{page}#/sign-in/{code}"),
             expires_at: wall_clock() + LINK_LIFE.as_millis() as i64,
         })
     }
@@ -97,7 +96,7 @@ mod tests {
 
     fn sessions(key: &str) -> (Sessions, Holder) {
         let holder = Holder { name: "vera".into(), id: "1".into(), until: 2 * PASS_LIFE };
-        (Sessions::new(String::new(), &[("key".into(), key.into())].into()), holder)
+        (Sessions::new(&[("key".into(), key.into())].into()), holder)
     }
 
     #[test]

@@ -1,3 +1,7 @@
+//! One suite, for both databases.
+
+mod sharing;
+
 use std::collections::BTreeSet;
 
 use sqlx::AssertSqlSafe;
@@ -15,14 +19,78 @@ fn seal() -> Seal {
     Seal::new(&[7; 32]).unwrap()
 }
 
-async fn store() -> (tempfile::TempDir, Store) {
-    let folder = tempfile::tempdir().unwrap();
-    let store = Store::open(&folder.path().join("stoker.db"), seal()).await.unwrap();
-    (folder, store)
+/// Where a test makes its databases.
+enum Place {
+    Folder(tempfile::TempDir),
+    Lab(lab::database::Database, #[allow(dead_code, reason = "dropping it removes the lab")] lab::site::Keeper),
 }
 
+impl Place {
+    /// It moves the thread to the lab's network.
+    fn lab(name: &str) -> Self {
+        let site = lab::site::Site::named(&format!("test-{}-{}", std::process::id(), &digest::of(name)[..8]));
+        let keeper = site.build(&std::env::current_exe().unwrap().parent().unwrap().with_file_name("lab"));
+        let keeper = keeper.expect("PostgreSQL runs in a lab; run this test with `cargo lab test`");
+        let database = lab::database::Database::boot(&site).unwrap();
+        site.enter().unwrap();
+        Self::Lab(database, keeper)
+    }
+
+    fn empty(&self, name: &str) -> Database {
+        match self {
+            Self::Folder(folder) => Database::File(folder.path().join(name)),
+            Self::Lab(database, _) => {
+                database.create(name).unwrap();
+                Database::Server(Server::new(&database.url_for_host(name), Some(lab::database::PASSWORD)).unwrap())
+            }
+        }
+    }
+
+    async fn store(&self) -> Store {
+        let store = open(&self.empty("first")).await;
+        if let Some(mut candidate) = store.candidate(controller("a")) {
+            assert!(candidate.call_in(None).await.unwrap().is_own);
+        }
+        store
+    }
+}
+
+async fn open(database: &Database) -> Store {
+    Store::open(database, seal(), b"pin").await.unwrap()
+}
+
+fn controller(address: &str) -> Controller {
+    Controller { addresses: vec![address.into()], direct: Vec::new(), version: String::new() }
+}
+
+macro_rules! on_both {
+    ($($test:ident),* $(,)?) => {
+        mod sqlite {$(
+            #[tokio::test]
+            async fn $test() {
+                super::$test(super::Place::Folder(tempfile::tempdir().unwrap())).await
+            }
+        )*}
+        mod postgres {$(
+            #[tokio::test]
+            async fn $test() {
+                super::$test(super::Place::lab(stringify!($test))).await
+            }
+        )*}
+    };
+}
+
+on_both!(
+    old_runs_tasks_and_logs_go_and_give_their_room_back,
+    a_blob_stays_while_a_revision_names_it_a_client_has_asked_after_it_or_it_is_a_secret,
+    an_upload_that_goes_on_from_a_wrong_part_is_dropped_and_can_be_made_again,
+    a_dump_has_every_table_as_it_was_at_one_moment_while_commits_go_on,
+    a_flood_of_strangers_pushes_no_other_event_out,
+    a_schema_from_a_newer_controller_is_refused
+);
+
 async fn rows(store: &Store, table: &str) -> i64 {
-    query_scalar(AssertSqlSafe(format!("SELECT COUNT(*) FROM {table}"))).fetch_one(&store.readers).await.unwrap()
+    query_scalar(AssertSqlSafe(format!("SELECT COUNT(*) FROM {table}"))).fetch_one(&store.readers()).await.unwrap()
 }
 
 /// A run that has ended, with one attempt at one step.
@@ -77,13 +145,12 @@ async fn upload(store: &Store, blob: Blob, offset: u64, content: &[u8]) -> anyho
     upload.finish().await
 }
 
-#[tokio::test]
-async fn old_runs_tasks_and_logs_go_and_give_their_room_back() {
-    let (_folder, store) = store().await;
+async fn old_runs_tasks_and_logs_go_and_give_their_room_back(place: Place) {
+    let store = place.store().await;
     let first = [run(1, "quiet", "a", true), run(2, "busy", "a", false), run(500, "busy", "seldom", true)];
     let others = (3..1200).filter(|sequence| *sequence != 500).map(|sequence| run(sequence, "busy", "a", true));
     store.commit(&first.into_iter().chain(others).flatten().collect::<Vec<_>>()).await.unwrap();
-    let pages = async || query_scalar::<_, i64>("PRAGMA page_count").fetch_one(&store.writer).await.unwrap();
+    let pages = async || query_scalar::<_, i64>("PRAGMA page_count").fetch_one(&store.writer()).await.ok();
     let before = pages().await;
     store.prune_runs().await.unwrap();
 
@@ -93,12 +160,11 @@ async fn old_runs_tasks_and_logs_go_and_give_their_room_back() {
     assert_eq!([rows(&store, "attempts").await, rows(&store, "log_chunks").await], [retention::LOGS + 3; 2]);
     let latest = store.latest_attempts(&"busy".parse().unwrap()).await.unwrap();
     assert_eq!(latest.iter().map(|attempt| &attempt.step_name).collect::<Vec<_>>(), ["seldom", "a"]);
-    assert!(pages().await < before / 4);
+    assert!(store.is_shared() || pages().await.unwrap() < before.unwrap() / 4);
 }
 
-#[tokio::test]
-async fn a_blob_stays_while_a_revision_names_it_a_client_has_asked_after_it_or_it_is_a_secret() {
-    let (_folder, store) = store().await;
+async fn a_blob_stays_while_a_revision_names_it_a_client_has_asked_after_it_or_it_is_a_secret(place: Place) {
+    let store = place.store().await;
     let contents = ["named", "asked", "secret", "unused"];
     let [named, asked, secret, _] = contents.map(|content| blob(content.as_bytes()));
     for content in contents.map(str::as_bytes) {
@@ -132,9 +198,8 @@ async fn a_blob_stays_while_a_revision_names_it_a_client_has_asked_after_it_or_i
     assert_eq!(rows(&store, "blob_chunks").await, 1);
 }
 
-#[tokio::test]
-async fn an_upload_that_goes_on_from_a_wrong_part_is_dropped_and_can_be_made_again() {
-    let (_folder, store) = store().await;
+async fn an_upload_that_goes_on_from_a_wrong_part_is_dropped_and_can_be_made_again(place: Place) {
+    let store = place.store().await;
     let content = vec![1; 10 << 20];
     let mut broken_off = Upload::new(&store, 0);
     broken_off.begin(blob(&content), 0).await.unwrap();
@@ -151,12 +216,15 @@ async fn an_upload_that_goes_on_from_a_wrong_part_is_dropped_and_can_be_made_aga
     assert!(store.has_blob(digest).await.unwrap());
 }
 
-#[tokio::test]
-async fn a_dump_has_every_table_as_it_was_at_one_moment_while_commits_go_on() {
-    let (folder, store) = store().await;
-    let tables: Vec<String> =
-        query_scalar("SELECT name FROM sqlite_master WHERE type = 'table'").fetch_all(&store.readers).await.unwrap();
-    let dumped_or_not = archive::TABLES.into_iter().chain(["commits", "_sqlx_migrations"]).map(String::from);
+async fn a_dump_has_every_table_as_it_was_at_one_moment_while_commits_go_on(place: Place) {
+    let store = place.store().await;
+    let list = match store.is_shared() {
+        true => "SELECT CAST(tablename AS TEXT) FROM pg_tables WHERE schemaname = 'public'",
+        false => "SELECT name FROM sqlite_master WHERE type = 'table'",
+    };
+    let tables: Vec<String> = query_scalar(list).fetch_all(&store.readers()).await.unwrap();
+    let dumped_or_not =
+        archive::TABLES.into_iter().chain(["commits", "lease", "controllers", "_sqlx_migrations"]).map(String::from);
     assert_eq!(BTreeSet::from_iter(tables), dumped_or_not.collect());
 
     store.commit(&[run(1, "s", "a", true), run(2, "s", "a", false)].concat()).await.unwrap();
@@ -170,18 +238,17 @@ async fn a_dump_has_every_table_as_it_was_at_one_moment_while_commits_go_on() {
         store.commit(&run(10 + count as i64, "s", "a", true)).await
     };
     store.dump(&take).await.unwrap();
-    let path = folder.path().join("copy.db");
+    let path = place.empty("copy");
     Store::load(&path, seal(), Store::schema(), dumped.into_inner().unwrap().into_iter()).await.unwrap();
-    let copy = Store::open(&path, seal()).await.unwrap();
+    let copy = open(&path).await;
     for table in ["runs", "tasks", "attempts", "log_chunks"] {
         assert_eq!((rows(&copy, table).await, rows(&store, table).await), (2, 10), "{table}");
     }
     assert_eq!(copy.snapshot().await.unwrap().open.len(), 1);
 }
 
-#[tokio::test]
-async fn a_flood_of_strangers_pushes_no_other_event_out() {
-    let (_folder, store) = store().await;
+async fn a_flood_of_strangers_pushes_no_other_event_out(place: Place) {
+    let store = place.store().await;
     let event = |(sequence, kind): (i64, &str)| {
         let (at, message, about, scope) = Default::default();
         Record::Event(events::Event { sequence, kind: kind.into(), at, message, about, scope })
@@ -192,4 +259,12 @@ async fn a_flood_of_strangers_pushes_no_other_event_out() {
     store.prune_events().await.unwrap();
     let kept = store.events_after(0).await.unwrap();
     assert_eq!(Vec::from_iter(kept[..4].iter().map(|event| event.sequence)), [1, 2, 3, 9]);
+}
+
+async fn a_schema_from_a_newer_controller_is_refused(place: Place) {
+    let database = place.empty("newer");
+    let newer = "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time) VALUES (99, '', TRUE, $1, 0)";
+    query(newer).bind(vec![0_u8]).execute(&open(&database).await.writer()).await.unwrap();
+    let refusal = Store::open(&database, seal(), b"pin").await.err().unwrap();
+    assert!(format!("{refusal:#}").contains("a newer controller has changed the database's schema"), "{refusal:#}");
 }

@@ -1,0 +1,154 @@
+//! Where this controller stands: driving, relaying, or neither.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+use tonic::Status;
+use tonic::transport::Channel;
+
+use crate::store::LEASE;
+
+/// A call waits this long for a controller to take over.
+const HELD: Duration = LEASE.saturating_add(Duration::from_secs(5));
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Term {
+    pub number: i64,
+    /// By this machine's clock, and a little before the database would let another take over. `None` is for ever.
+    pub until: Option<Instant>,
+}
+
+/// The way to the controller that drives.
+#[derive(Clone)]
+pub struct Link {
+    pub term: i64,
+    /// The nodes' streams have a connection of their own, so that no file's transfer holds them up.
+    pub streams: Channel,
+    pub calls: Channel,
+}
+
+pub enum Route {
+    Here(i64),
+    Elsewhere(Link),
+}
+
+#[derive(Default)]
+struct State {
+    term: Option<Term>,
+    /// The term has been prepared for, and calls may come.
+    open: bool,
+    link: Option<Link>,
+    /// Why the database could not be reached at the last try.
+    away: Option<Status>,
+}
+
+impl State {
+    /// It looks at the clock, so it is right at once in a process that has been frozen.
+    fn held(&self) -> Option<i64> {
+        self.term.filter(|term| term.until.is_none_or(|until| Instant::now() < until)).map(|term| term.number)
+    }
+
+    fn route(&self) -> Option<Route> {
+        self.held().filter(|_| self.open).map(Route::Here).or_else(|| self.link.clone().map(Route::Elsewhere))
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Post(watch::Sender<State>);
+
+impl Post {
+    pub fn term(&self) -> Option<Term> {
+        let state = self.0.borrow();
+        state.term.filter(|_| state.held().is_some())
+    }
+
+    /// A renewal wakes nobody.
+    pub fn hold(&self, term: Option<Term>) {
+        self.0.send_if_modified(|state| {
+            let is_new =
+                std::mem::replace(&mut state.term, term).map(|term| term.number) != term.map(|term| term.number);
+            state.open &= !is_new;
+            is_new
+        });
+    }
+
+    /// A term that has ended meanwhile stays ended.
+    pub fn extend(&self, renewed: Term) {
+        self.0.send_if_modified(|state| {
+            if state.held() == Some(renewed.number) {
+                state.term = Some(renewed);
+            }
+            false
+        });
+    }
+
+    pub fn resign(&self, term: i64) {
+        self.0.send_if_modified(|state| state.term.take_if(|held| held.number == term).is_some());
+    }
+
+    pub fn open(&self, term: i64) {
+        self.0.send_modify(|state| state.open = state.held() == Some(term));
+    }
+
+    pub fn set_link(&self, link: Option<Link>) {
+        self.0.send_modify(|state| state.link = link);
+    }
+
+    /// Tells whether that is news.
+    pub fn set_away(&self, away: Option<Status>) -> bool {
+        self.0.send_if_modified(|state| std::mem::replace(&mut state.away, away).is_some() != state.away.is_some())
+    }
+
+    pub async fn await_term(&self) -> i64 {
+        let mut changes = self.0.subscribe();
+        loop {
+            if let Some(term) = changes.borrow_and_update().held() {
+                return term;
+            }
+            drop(changes.changed().await);
+        }
+    }
+
+    pub fn route_now(&self) -> Option<Route> {
+        self.0.borrow().route()
+    }
+
+    /// Waits out a takeover, but not the database's absence.
+    pub async fn route(&self) -> Result<Route, Status> {
+        let known = |state: &State| state.away.is_some() || state.route().is_some();
+        drop(tokio::time::timeout(HELD, self.0.subscribe().wait_for(known)).await);
+        let state = self.0.borrow();
+        let unreached = || Status::unavailable("this controller cannot reach the one that drives");
+        state.route().ok_or_else(|| state.away.clone().unwrap_or_else(unreached))
+    }
+
+    /// Is ready once this controller no longer holds the term. It looks each time that it is polled, so whatever is
+    /// polled after it goes no further than the lease.
+    pub fn ended(&self, term: i64) -> impl Future<Output = Status> + use<> {
+        let post = self.clone();
+        async move {
+            let mut changes = post.0.subscribe();
+            let mut resigned = pin!(changes.wait_for(|state| state.held() != Some(term)));
+            poll_fn(|context| {
+                if post.0.borrow().held() == Some(term) {
+                    resigned.as_mut().poll(context).map(drop)
+                } else {
+                    Poll::Ready(())
+                }
+            })
+            .await;
+            post.0.borrow().away.clone().unwrap_or_else(|| Status::unavailable("this controller no longer drives"))
+        }
+    }
+
+    pub fn unlinked(&self, term: i64) -> impl Future<Output = Status> + use<> {
+        let mut changes = self.0.subscribe();
+        async move {
+            drop(changes.wait_for(|state| state.link.as_ref().is_none_or(|link| link.term != term)).await);
+            Status::unavailable("the controller that drove has gone")
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Which of several controllers drives, and which there are. PostgreSQL does the locking, and keeps the time.
+
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use serde::{Deserialize, Serialize};
+use sqlx::any::AnyConnectOptions;
+use sqlx::{AnyConnection, ConnectOptions, query, query_as, query_scalar, raw_sql};
+
+use super::database::Pools;
+use super::{Kind, Store, Trouble};
+
+/// How long a lease lasts from its last renewal.
+pub const LEASE: Duration = Duration::from_secs(10);
+
+/// A controller that has not been heard of for so long is no longer listed, in milliseconds.
+const FORGOTTEN: i64 = 86_400_000;
+
+macro_rules! now {
+    () => {
+        "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000 AS BIGINT)"
+    };
+}
+
+/// In every transaction that writes. It finds no row once the lease has passed on, or a newer controller has migrated.
+pub(super) const FENCE: &str = "SELECT term FROM lease WHERE term = $1 AND holder = $2 AND (SELECT MAX(version) FROM _sqlx_migrations) = $3 FOR KEY SHARE";
+
+/// What a controller says of itself.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Controller {
+    /// Those that it advertises.
+    pub addresses: Vec<String>,
+    /// Those of its own machine, since the others may lead through a balancer.
+    pub direct: Vec<String>,
+    pub version: String,
+}
+
+impl Controller {
+    /// It stays the same through a restart.
+    pub fn name(&self) -> String {
+        [&self.addresses, &self.direct].map(|addresses| addresses.join(",")).join(" ")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Listed {
+    pub controller: Controller,
+    /// It has been heard of within the time of a lease.
+    pub alive: bool,
+    pub drives: bool,
+}
+
+/// How things stand after a controller has called in.
+pub struct Roll {
+    pub term: i64,
+    pub is_own: bool,
+    /// Until the lease ends, unless it is renewed.
+    pub left: Duration,
+    /// By their names.
+    pub controllers: Vec<Listed>,
+    /// That of the operator `admin`.
+    pub admin_id: String,
+}
+
+/// One controller's part in the lease. It has a connection of its own, so that no other work holds a renewal up.
+pub struct Candidate {
+    store: Store,
+    own: Controller,
+    holder: String,
+    options: AnyConnectOptions,
+    connection: Option<AnyConnection>,
+}
+
+impl Store {
+    /// Gives `None` for a file, which only one controller can have.
+    pub fn candidate(&self, own: Controller) -> Option<Candidate> {
+        let Kind::Server { options, holder } = &*self.kind else { return None };
+        Some(Candidate { store: self.clone(), own, holder: holder.clone(), options: options.clone(), connection: None })
+    }
+}
+
+impl Candidate {
+    /// Renews the term that is `held`, or else takes the lease if it is free.
+    pub async fn call_in(&mut self, held: Option<i64>) -> anyhow::Result<Roll> {
+        // It is put back only after a success, so a failure or a timeout leaves none in an unknown state.
+        let mut connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => {
+                let mut connection = self.options.connect().await?;
+                raw_sql("SET statement_timeout = '10s'").execute(&mut connection).await?;
+                connection
+            }
+        };
+        let roll = self.call_in_on(&mut connection, held).await?;
+        self.connection = Some(connection);
+        Ok(roll)
+    }
+
+    async fn call_in_on(&mut self, database: &mut AnyConnection, held: Option<i64>) -> anyhow::Result<Roll> {
+        let (length, own) = (LEASE.as_millis() as i64, &self.holder.clone());
+        let look = concat!(
+            "SELECT term, holder, expires_at - ",
+            now!(),
+            ", (SELECT MAX(version) FROM _sqlx_migrations) FROM lease"
+        );
+        let (mut term, mut holder, mut left, schema): (i64, String, i64, i64) =
+            query_as(look).fetch_one(&mut *database).await?;
+        if schema != Store::schema() {
+            bail!(Trouble::Newer);
+        }
+        let is_free = left <= 0 || holder == *own;
+        let taken = match held {
+            Some(held) => {
+                let renew = concat!(
+                    "UPDATE lease SET expires_at = ",
+                    now!(),
+                    " + $1 WHERE holder = $2 AND term = $3 RETURNING term"
+                );
+                query_scalar(renew).bind(length).bind(own).bind(held).fetch_optional(&mut *database).await?
+            }
+            None if is_free => self.take(database, term, &holder).await?,
+            None => None,
+        };
+        if let Some(taken) = taken {
+            (term, holder, left) = (taken, own.clone(), length);
+        }
+
+        let sign = concat!(
+            "INSERT INTO controllers VALUES ($1, $2, ",
+            now!(),
+            ", $3) ON CONFLICT (name) DO UPDATE SET holder = $2, seen_at = excluded.seen_at, record = $3"
+        );
+        query(sign).bind(self.own.name()).bind(own).bind(self.store.encode(&self.own)?).execute(&mut *database).await?;
+        let list =
+            concat!("SELECT holder, ", now!(), r#" - seen_at, record FROM controllers ORDER BY name COLLATE "C""#);
+        let rows: Vec<(String, i64, Vec<u8>)> = query_as(list).fetch_all(&mut *database).await?;
+        let listed = rows.into_iter().filter(|(_, silence, _)| *silence < FORGOTTEN).map(|(name, silence, record)| {
+            Ok(Listed { controller: self.store.decode(&record)?, alive: silence < length, drives: name == holder })
+        });
+        Ok(Roll {
+            term,
+            is_own: taken.is_some(),
+            left: Duration::from_millis(left.max(0).unsigned_abs()),
+            controllers: listed.collect::<anyhow::Result<_>>()?,
+            admin_id: self.store.admin_id_on(database).await?,
+        })
+    }
+
+    /// Gives the new term, unless another controller was quicker.
+    async fn take(&mut self, database: &mut AnyConnection, term: i64, holder: &str) -> anyhow::Result<Option<i64>> {
+        // One that is frozen or cut off in the middle of a transaction would keep its locks for hours.
+        let end = "SELECT COUNT(pg_terminate_backend(pid)) FROM pg_stat_activity
+                   WHERE application_name = $1 AND $1 <> '' AND datname = current_database() AND pid <> pg_backend_pid()";
+        query(end)
+            .bind(holder)
+            .execute(&mut *database)
+            .await
+            .context("cannot end the last holder's sessions; all controllers must be one database user")?;
+        let take = concat!(
+            "UPDATE lease SET term = term + 1, holder = $2, expires_at = ",
+            now!(),
+            " + $1 WHERE term = $3 AND (holder = $2 OR expires_at <= ",
+            now!(),
+            ") RETURNING term"
+        );
+        let taken = query_scalar(take)
+            .bind(LEASE.as_millis() as i64)
+            .bind(&self.holder)
+            .bind(term)
+            .fetch_optional(&mut *database)
+            .await?;
+        if let Some(term) = taken {
+            query(concat!("DELETE FROM controllers WHERE seen_at < ", now!(), " - $1"))
+                .bind(FORGOTTEN)
+                .execute(&mut *database)
+                .await?;
+            self.store.enter(term, Pools::of_server(&self.options));
+        }
+        Ok(taken)
+    }
+}
