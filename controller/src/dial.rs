@@ -1,11 +1,13 @@
 //! A channel to whichever of some addresses answers first. It picks anew whenever its connection breaks.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
+use axum::http::{Request, Response};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -13,7 +15,10 @@ use stoker_proto::SERVER_NAME;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
+use tonic::body::Body;
 use tonic::transport::{Channel, Endpoint};
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, ServiceExt};
 
 use crate::config::ClientConfig;
 
@@ -28,7 +33,61 @@ const PING: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(
 /// Streams have this much on their way each, in bytes. Together they have no bound, so a slow one holds up no other.
 const WINDOW: u32 = 2 << 20;
 
+/// Marks the refusal of a controller that has done nothing about the call, where another may.
+pub const UNTRIED: &str = "stoker-untried";
+
+/// The one call whose request may not fit in memory.
+const UPLOAD: &str = "/stoker.v1.Operator/Upload";
+
+pub type Failover = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>;
+
+/// With the one that was last reached first.
+type Addresses = Arc<Mutex<Vec<String>>>;
+
+fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 pub async fn channel(config: &ClientConfig) -> anyhow::Result<Channel> {
+    open(tls(config)?, Arc::new(config.addresses.clone().into())).await
+}
+
+/// It also moves on from a controller that answers and cannot serve, and takes the call to the next.
+pub async fn failover(config: &ClientConfig) -> anyhow::Result<Failover> {
+    let (tls, addresses): (_, Addresses) = (tls(config)?, Arc::new(config.addresses.clone().into()));
+    let current = Arc::new(Mutex::new(open(tls.clone(), addresses.clone()).await?));
+    let call = move |request: Request<Body>| {
+        let (tls, addresses, current) = (tls.clone(), addresses.clone(), current.clone());
+        async move {
+            let (head, body) = request.into_parts();
+            let (mut stream, whole) = if head.uri.path() == UPLOAD {
+                (Some(body), None)
+            } else {
+                (None, Some(body.collect().await?.to_bytes()))
+            };
+            let mut tries = if whole.is_some() { lock(&addresses).len() } else { 1 };
+            loop {
+                let (channel, body) = (
+                    lock(&current).clone(),
+                    stream.take().unwrap_or_else(|| Body::new(Full::new(whole.clone().unwrap_or_default()))),
+                );
+                let response = channel.oneshot(Request::from_parts(head.clone(), body)).await?;
+                if !response.headers().contains_key(UNTRIED) {
+                    return Ok(response);
+                }
+                lock(&addresses).rotate_left(1);
+                let Ok(next) = open(tls.clone(), addresses.clone()).await else { return Ok(response) };
+                (*lock(&current), tries) = (next, tries - 1);
+                if tries == 0 {
+                    return Ok(response);
+                }
+            }
+        }
+    };
+    Ok(Failover::new(tower::service_fn(call)))
+}
+
+fn tls(config: &ClientConfig) -> anyhow::Result<TlsConnector> {
     let mut roots = rustls::RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(config.authority.as_bytes())?)?;
     let (certificate, key) = (
@@ -40,10 +99,19 @@ pub async fn channel(config: &ClientConfig) -> anyhow::Result<Channel> {
         .with_root_certificates(roots)
         .with_client_auth_cert(vec![certificate], key)?;
     tls.alpn_protocols = vec![b"h2".to_vec()];
-    let (tls, addresses) = (TlsConnector::from(Arc::new(tls)), config.addresses.clone());
+    Ok(Arc::new(tls).into())
+}
+
+async fn open(tls: TlsConnector, addresses: Addresses) -> anyhow::Result<Channel> {
     let connector = tower::service_fn(move |_| {
         let (tls, addresses) = (tls.clone(), addresses.clone());
-        async move { first(&addresses, &tls).await.map(TokioIo::new) }
+        async move {
+            let mut order = lock(&addresses).clone();
+            let (reached, stream) = first(&order, &tls).await?;
+            order.rotate_left(reached);
+            *lock(&addresses) = order;
+            anyhow::Ok(TokioIo::new(stream))
+        }
     });
     // `http`, since the connector has done the TLS.
     let endpoint = Endpoint::from_shared(format!("http://{SERVER_NAME}"))?
@@ -57,20 +125,21 @@ pub async fn channel(config: &ClientConfig) -> anyhow::Result<Channel> {
         .map_err(|error| anyhow!("{}", anyhow::Error::from(error).root_cause()))
 }
 
-async fn first(addresses: &[String], tls: &TlsConnector) -> anyhow::Result<TlsStream<TcpStream>> {
-    let (mut untried, mut tries, mut failures) = (addresses.iter(), FuturesUnordered::new(), Vec::new());
+/// With the position of the address.
+async fn first(addresses: &[String], tls: &TlsConnector) -> anyhow::Result<(usize, TlsStream<TcpStream>)> {
+    let (mut untried, mut tries, mut failures) = (0..addresses.len(), FuturesUnordered::new(), Vec::new());
     loop {
         tries.extend(
             untried
                 .next()
-                .map(|address| async move { (address, tokio::time::timeout(CONNECT, connect(address, tls)).await) }),
+                .map(|at| async move { (at, tokio::time::timeout(CONNECT, connect(&addresses[at], tls)).await) }),
         );
         match tokio::time::timeout(STAGGER, tries.next()).await {
             Err(_) => {}
             Ok(None) => bail!("cannot reach the controller at {}", failures.join("; ")),
-            Ok(Some((_, Ok(Ok(stream))))) => return Ok(stream),
-            Ok(Some((address, Ok(Err(error))))) => failures.push(format!("{address}: {error}")),
-            Ok(Some((address, Err(_)))) => failures.push(format!("{address}: it does not answer")),
+            Ok(Some((at, Ok(Ok(stream))))) => return Ok((at, stream)),
+            Ok(Some((at, Ok(Err(error))))) => failures.push(format!("{}: {error}", addresses[at])),
+            Ok(Some((at, Err(_)))) => failures.push(format!("{}: it does not answer", addresses[at])),
         }
     }
 }

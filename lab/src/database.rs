@@ -74,10 +74,9 @@ impl Database {
         crate::command::output(&mut self.machine.command(&arguments)?)
     }
 
-    /// Such as `restart`.
+    /// Such as `restart`. PostgreSQL 15 can hang if it is stopped while it recovers from a crash, so that is waited out.
     pub fn systemctl(&self, verb: &str) -> anyhow::Result<()> {
-        self.machine
-            .sh(&format!("systemctl reset-failed; systemctl {verb} postgresql@$(ls /etc/postgresql)-main"))
+        self.machine.sh(&format!("while pg_isready | grep -q rejecting; do sleep 0.1; done; systemctl reset-failed; systemctl {verb} postgresql@$(ls /etc/postgresql)-main"))
             .map(drop)
     }
 }

@@ -156,18 +156,17 @@ impl Machine {
     /// A command inside the machine, as root.
     pub fn command(&self, arguments: &[impl AsRef<std::ffi::OsStr>]) -> anyhow::Result<Command> {
         let mut command = Command::new("nsenter");
-        command
-            .args([
-                "--all",
-                "--target",
-                &self.init()?.to_string(),
-                "env",
-                "-i",
-                &format!("PATH={PATH}"),
-                "HOME=/root",
-                "TERM=xterm",
-            ])
-            .args(arguments);
+        // `timeout` does the fork. nsenter would stop itself for good if a shutdown stopped its child for a moment.
+        command.args([
+            "--all",
+            "--no-fork",
+            "--target",
+            &self.init()?.to_string(),
+            "/usr/bin/timeout",
+            "--foreground",
+            "0",
+        ]);
+        command.args(["env", "-i", &format!("PATH={PATH}"), "HOME=/root", "TERM=xterm"]).args(arguments);
         Ok(command)
     }
 

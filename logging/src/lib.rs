@@ -2,7 +2,7 @@
 
 use std::io::stderr;
 
-use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
@@ -18,5 +18,7 @@ pub fn init() {
     let plain = journal
         .is_none()
         .then(|| tracing_subscriber::fmt::layer().with_writer(stderr).without_time().with_target(false));
-    tracing_subscriber::registry().with(LevelFilter::INFO).with(journal).with(plain).init();
+    // What sqlx has to say comes back as errors too, which are logged with what they mean.
+    let filter = Targets::new().with_default(LevelFilter::INFO).with_target("sqlx", LevelFilter::ERROR);
+    tracing_subscriber::registry().with(filter).with(journal).with(plain).init();
 }

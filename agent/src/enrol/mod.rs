@@ -16,6 +16,7 @@ use rcgen::{CertificateParams, KeyPair};
 use stoker_proto::agent_client::AgentClient;
 use stoker_proto::enrolment_client::EnrolmentClient;
 use stoker_proto::{EnrolRequest, JoinToken, TOKEN_PREFIX};
+use tonic::transport::Channel;
 
 pub use self::identity::Identity;
 use self::pin::Pinned;
@@ -129,9 +130,11 @@ async fn enrol(
     );
 
     let verifier = Arc::new(Pinned::new(token.pin));
-    let (channel, reached) =
-        dial::first(&token.addresses, |endpoint| endpoint.tls_config_with_verifier(dial::tls(), verifier.clone()))
-            .await?;
+    let dial = async |addresses: &[String]| {
+        dial::first(addresses, |endpoint| endpoint.tls_config_with_verifier(dial::tls(), verifier.clone())).await
+    };
+    let mut addresses = token.addresses;
+    let (mut channel, mut reached) = dial(&addresses).await?;
     if let Some(copied) = copied.filter(|copied| copied.name != name) {
         eprintln!("The identity here is a copy of {}'s, and is dropped.", copied.name);
         forget(state, None)?;
@@ -144,13 +147,20 @@ async fn enrol(
         signing_request: CertificateParams::default().serialize_request(&key)?.der().to_vec(),
         facts: Some(facts::gather(address, &reached)?),
     };
-    let ask = async || EnrolmentClient::new(channel.clone()).enrol(request.clone()).await;
-    let mut reply = ask().await;
+    let ask = async |channel: &Channel| EnrolmentClient::new(channel.clone()).enrol(request.clone()).await;
+    let mut reply = ask(&channel).await;
     for failures in 0..BUSY_TRIES {
-        if reply.as_ref().is_err_and(|status| status.code() == tonic::Code::ResourceExhausted) {
-            tokio::time::sleep(backoff::pause(failures, Duration::ZERO, fastrand::f64())).await;
-            reply = ask().await;
+        match reply.as_ref().map_err(tonic::Status::code) {
+            Err(tonic::Code::ResourceExhausted) => {}
+            // Another controller may be able to serve, or be about to take over.
+            Err(tonic::Code::Unavailable) => {
+                addresses.sort_by_key(|address| *address == reached);
+                (channel, reached) = dial(&addresses).await?;
+            }
+            _ => break,
         }
+        tokio::time::sleep(backoff::pause(failures, Duration::ZERO, fastrand::f64())).await;
+        reply = ask(&channel).await;
     }
     let reply = reply
         .map_err(|status| anyhow!("the controller at {reached} did not enrol {name}: {}", status.message()))?

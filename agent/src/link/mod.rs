@@ -15,7 +15,7 @@ use stoker_proto::{FromAgent, MAX_MESSAGE, ToAgent, Welcome, to_agent};
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Streaming;
+use tonic::{Code, Streaming};
 
 pub use self::session::Session;
 use crate::enrol::{self, Identity};
@@ -45,10 +45,10 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
     let worker = Worker::new(Journal::new(&state), Node::new(&state)?).context("cannot read the journal")?;
     sd_notify::notify(&[NotifyState::Ready])?;
 
-    let mut left = None;
+    let (mut left, mut refusing) = (None, Vec::new());
     loop {
         let left_token = enrol::use_left_token(&state).await;
-        let Some(identity) = Identity::load(&state)? else {
+        let Some(mut identity) = Identity::load(&state)? else {
             let (line, pause) = match left_token {
                 Ok(()) => ("run `stoker-agent join TOKEN`".into(), AWAIT_JOIN),
                 Err(error) => {
@@ -61,8 +61,10 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
             continue;
         };
         let ignored = left_token.err().map(|error| format!("; {error:#}")).unwrap_or_default();
+        // A controller may answer and be unable to serve. Those that were go last, and the latest last of all.
+        identity.controllers.sort_by_key(|address| refusing.iter().position(|refused| refused == address));
         let mut attached = None;
-        let connected = connect(&state, &identity, &worker, left.take(), |address, welcome| {
+        let connected = connect(&state, &identity, &worker, left.take(), &mut refusing, |address, welcome| {
             (attached, spread) = (Some(Instant::now()), Duration::from_millis(welcome.spread_ms));
             let version = &welcome.controller_version;
             status.set(format!("{} {address} (controller {version}) as {}{ignored}", status::CONNECTED, identity.name));
@@ -87,6 +89,7 @@ async fn connect(
     identity: &Identity,
     worker: &Arc<Worker<Node>>,
     mut left: Option<Left>,
+    refusing: &mut Vec<String>,
     mut on_welcome: impl FnMut(&str, &Welcome),
 ) -> anyhow::Result<Left> {
     let (channel, address) = dial::as_node(state, identity).await?;
@@ -94,7 +97,12 @@ async fn connect(
     let mut session = Session::open(worker.clone(), facts::gather(identity.address, &address)?, out.clone())?;
     let outgoing = ReceiverStream::new(outgoing).map(|message| FromAgent { message: Some(message) });
     let mut client = AgentClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE);
-    let mut incoming = client.attach(outgoing).await.map_err(dial::refused)?.into_inner();
+    let attached = client.attach(outgoing).await;
+    if attached.as_ref().is_err_and(|status| status.code() == Code::Unavailable) {
+        refusing.retain(|refused| *refused != address);
+        refusing.push(address.clone());
+    }
+    let mut incoming = attached.map_err(dial::refused)?.into_inner();
 
     session.spawn(watch::drift(worker.clone(), out.clone()));
     session.spawn(watch::health(worker.clone(), out));
@@ -112,6 +120,7 @@ async fn connect(
                 Identity::amend(state, |identity| identity.learn_addresses(&address, &welcome.addresses));
                 (first, spread) = (welcome.addresses.first().cloned(), Duration::from_millis(welcome.spread_ms));
                 drop(left.take());
+                refusing.clear();
                 on_welcome(&address, welcome);
             }
             to_agent::Message::Addresses(given) => {

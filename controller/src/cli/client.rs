@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 use stoker_proto::operator_client::OperatorClient;
 use stoker_proto::run_selector::Selector;
 use stoker_proto::{Nothing, RunSelector};
-use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use super::{Failure, Outcome, text};
 use crate::config::ClientConfig;
-use crate::dial;
+use crate::dial::{self, Failover};
 use crate::names::RunId;
 use crate::server::Caller;
 
@@ -22,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Client {
-    pub api: OperatorClient<Channel>,
+    pub api: OperatorClient<Failover>,
 }
 
 impl Client {
@@ -31,7 +30,7 @@ impl Client {
         let config = ClientConfig::read(&path).map_err(|error| Failure::BadInput(format!("{error:#}")))?;
         // What the controller says is as long as the fleet is large.
         let client =
-            Self { api: OperatorClient::new(dial::channel(&config).await?).max_decoding_message_size(usize::MAX) };
+            Self { api: OperatorClient::new(dial::failover(&config).await?).max_decoding_message_size(usize::MAX) };
         if let Some(own) = Caller::of_pem(&config.certificate).filter(Caller::is_past_half_life) {
             let certificate =
                 client.insist(|mut api| async move { api.renew(Nothing {}).await }).await?.into_inner().certificate;
@@ -48,7 +47,7 @@ impl Client {
     /// Sends a request until it is answered. It must be safe to repeat, as one that starts a run is by the run's id.
     pub async fn insist<T, F: Future<Output = Result<T, Status>>>(
         &self,
-        send: impl Fn(OperatorClient<Channel>) -> F,
+        send: impl Fn(OperatorClient<Failover>) -> F,
     ) -> Result<T, Status> {
         let mut outage = Outage::default();
         loop {

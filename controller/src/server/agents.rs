@@ -13,7 +13,7 @@ use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::access::{Entry, Refused};
 use super::authority::Caller;
-use super::cluster::{self, Roster};
+use super::cluster::{self, Relayed, Roster};
 use super::engine::Outbox;
 use super::{Api, internal, invalid, tls};
 use crate::names::NodeName;
@@ -78,6 +78,7 @@ impl Agent for Api {
 
     async fn attach(&self, request: Request<Streaming<FromAgent>>) -> Result<Response<Self::AttachStream>, Status> {
         let ((node, caller), peer) = (node(&request)?, tls::peer(&request)?.clone());
+        let is_relayed = request.extensions().get::<Relayed>().is_some();
         let mut incoming = request.into_inner();
         let Some(from_agent::Message::Hello(hello)) = incoming.message().await?.and_then(|first| first.message) else {
             return Err(invalid("a stream must open with Hello"));
@@ -102,9 +103,10 @@ impl Agent for Api {
                     tracing::info!(node = &*node, "the stream of {node} has ended");
                 }
             }
+            // If the controller that relayed has gone, nothing is known against the node.
+            let silence = if is_relayed { silence.unwrap_or_default() } else { peer.silence() };
             // A node that is well may be silent until it is pinged. This has its effect even if its batch cannot be stored.
-            let _ =
-                api.engine.detach(node, outbox, silence.unwrap_or(peer.silence()).saturating_sub(super::PING)).await;
+            let _ = api.engine.detach(node, outbox, silence.saturating_sub(super::PING)).await;
         });
         let api = self.clone();
         let introduce = move |mut message: Box<to_agent::Message>| {

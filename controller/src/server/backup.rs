@@ -94,7 +94,13 @@ async fn build(
     let database = state.database(server)?;
     Store::load(&database, state.seal()?, header.schema, rows).await?;
     // From now on, a controller with other keys is refused.
-    Store::open(&database, state.seal()?, &state.authority(Duration::ZERO)?.pin()).await?.close().await;
+    let authority = state.authority(Duration::ZERO)?;
+    let store = Store::open(&database, state.seal()?, &authority.pin()).await?;
+    if store.is_shared() {
+        // The server renews it and gives it addresses. Until then it shows that the folder has a database elsewhere.
+        state.keep_admin(&authority, &store.admin_id().await?, &[])?;
+    }
+    store.close().await;
     sync(folder)
 }
 

@@ -128,7 +128,7 @@ impl Engine {
         grace: Duration,
     ) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
         let epoch = Instant::now();
-        let scheduler = plans::restore(&store, || now(epoch), grace).await?;
+        let scheduler = store.in_time(plans::restore(&store, || now(epoch), grace)).await?;
         let (events, inbox) = mpsc::channel(BATCH * 2);
         self.events.send_replace(events);
         self.bulletin.post(&scheduler, true);

@@ -54,7 +54,7 @@ pub use self::planning::MAX_DIFFED;
 use self::shelf::Shelf;
 use self::state::StateDir;
 use crate::scheduler::Refusal;
-use crate::store::{Controller, Database, Server, Store, Trouble};
+use crate::store::{self, Controller, Database, Server, Store, Trouble};
 
 /// A silent connection is pinged this often, so this is how closely the time of a node's loss is known.
 const PING: Duration = Duration::from_secs(5);
@@ -123,7 +123,7 @@ async fn open(database: &Database, state: &StateDir, authority: &Authority) -> a
     let (mut said, pin) = (String::new(), authority.pin());
     loop {
         let cause = match tokio::time::timeout(OPENING, Store::open(database, state.seal()?, &pin)).await {
-            Ok(Err(error)) if Trouble::of(&error) == Some(Trouble::Away) => error.root_cause().to_string(),
+            Ok(Err(error)) if Trouble::of(&error) == Some(Trouble::Away) => store::cause(&error),
             Ok(opened) => return opened,
             Err(_) => "it does not answer".into(),
         };
@@ -256,7 +256,7 @@ fn invalid(cause: impl std::fmt::Display) -> Status {
 fn describe(error: &anyhow::Error) -> String {
     match Trouble::of(error) {
         Some(_) if error.is::<Trouble>() => format!("{error:#}"),
-        Some(trouble) => format!("{trouble}: {}", error.root_cause()),
+        Some(trouble) => format!("{trouble}: {}", store::cause(error)),
         None => format!("the controller failed: {error:#}"),
     }
 }

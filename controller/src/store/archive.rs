@@ -3,7 +3,10 @@
 use anyhow::{Context, bail, ensure};
 use futures_util::TryStreamExt;
 use sqlx::any::AnyRow;
-use sqlx::{AssertSqlSafe, Row as _, TypeInfo, ValueRef, query, query_scalar};
+use sqlx::{
+    AnyConnection, AssertSqlSafe, ConnectOptions, Connection, Row as _, TypeInfo, ValueRef, query, query_as,
+    query_scalar,
+};
 use stoker_proto::backup_part::cell::Value;
 use stoker_proto::backup_part::{Cell, Row};
 
@@ -31,6 +34,8 @@ pub(super) const TABLES: [&str; 19] = [
     "documents",
     "operators",
 ];
+
+pub(super) const NOT_DUMPED: [&str; 4] = ["commits", "lease", "controllers", "_sqlx_migrations"];
 
 impl Store {
     /// The last migration that this version knows.
@@ -80,33 +85,11 @@ impl Store {
         if !MIGRATIONS.version_exists(schema) {
             bail!("it was made by a newer controller");
         }
-        let used = "the database has been in use; make a new one for the backup";
-        let store = Self::at_schema(database, seal, schema).await;
-        let store = store
-            .map_err(|error| if error.is::<sqlx::migrate::MigrateError>() { error.context(used) } else { error })?;
-        let mut transaction = store.writer().begin().await?;
-        if store.is_shared() {
-            // What an earlier try at this has left is taken away, and nothing else.
-            let has_lease: i64 =
-                query_scalar("SELECT COUNT(to_regclass('lease'))").fetch_one(&mut *transaction).await?;
-            if has_lease > 0 {
-                ensure!(
-                    query("UPDATE lease SET keys = '' WHERE term = 0")
-                        .execute(&mut *transaction)
-                        .await?
-                        .rows_affected()
-                        == 1,
-                    used
-                );
-            }
-            for table in TABLES.iter().rev() {
-                let exists: i64 =
-                    query_scalar("SELECT COUNT(to_regclass($1))").bind(*table).fetch_one(&mut *transaction).await?;
-                if exists > 0 {
-                    query(AssertSqlSafe(format!("DELETE FROM {table}"))).execute(&mut *transaction).await?;
-                }
-            }
+        if let Database::Server(server) = database {
+            clear(&mut server.options("stoker restore")?.connect().await?).await?;
         }
+        let store = Self::at_schema(database, seal, schema).await?;
+        let mut transaction = store.writer().begin().await?;
         for row in rows {
             let Row { table, cells } = row?;
             ensure!(TABLES.contains(&table.as_str()), "it has a table that no controller has");
@@ -129,4 +112,25 @@ impl Store {
         store.close().await;
         Ok(())
     }
+}
+
+/// Takes away what an earlier try at a restore has left, and nothing else.
+async fn clear(database: &mut AnyConnection) -> anyhow::Result<()> {
+    let mut transaction = database.begin().await?;
+    let tables = query_as("SELECT COUNT(to_regclass('_sqlx_migrations')), COUNT(to_regclass('lease'))");
+    let (has_migrations, has_lease): (i64, i64) = tables.fetch_one(&mut *transaction).await?;
+    if has_migrations == 0 {
+        return Ok(());
+    }
+    let checksums: Vec<Vec<u8>> =
+        query_scalar("SELECT checksum FROM _sqlx_migrations").fetch_all(&mut *transaction).await?;
+    let is_own = checksums.iter().all(|checksum| MIGRATIONS.iter().any(|migration| *migration.checksum == **checksum));
+    let is_unused = has_lease == 0
+        || query("SELECT term FROM lease WHERE term = 0 FOR UPDATE").fetch_optional(&mut *transaction).await?.is_some();
+    ensure!(is_own && is_unused, "the database has been in use; make a new one for the backup");
+    if !checksums.is_empty() {
+        let all = [&TABLES[..], &NOT_DUMPED[..]].concat().join(", ");
+        query(AssertSqlSafe(format!("DROP TABLE IF EXISTS {all}"))).execute(&mut *transaction).await?;
+    }
+    Ok(transaction.commit().await?)
 }

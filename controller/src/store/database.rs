@@ -63,7 +63,7 @@ impl std::fmt::Display for Database {
 }
 
 pub(super) struct Pools {
-    /// One connection, as SQLite has one writer. Waiting for it here is fair, where waiting on its lock is not.
+    /// For SQLite it is one connection, as that has one writer. Waiting for it here is fair, where waiting on its lock is not.
     pub writer: AnyPool,
     pub readers: AnyPool,
 }
@@ -108,7 +108,7 @@ impl Pools {
         // Before a firewall forgets them.
         let pool = |connections| pool(connections, durable.into()).idle_timeout(Duration::from_secs(120));
         Self {
-            writer: pool(1).test_before_acquire(false).connect_lazy_with(options.clone()),
+            writer: pool(4).test_before_acquire(false).connect_lazy_with(options.clone()),
             readers: pool(4).connect_lazy_with(options.clone()),
         }
     }

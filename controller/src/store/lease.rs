@@ -1,6 +1,6 @@
 //! Which of several controllers drives, and which there are. PostgreSQL does the locking, and keeps the time.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,10 @@ use super::{Kind, Store, Trouble};
 
 /// How long a lease lasts from its last renewal.
 pub const LEASE: Duration = Duration::from_secs(10);
+
+/// A holder whose term has broken off takes the lease again at once. If that happens twice within the first, the fault
+/// may be its own, so the others get a head start of the second, in milliseconds, from the lease's end.
+const PROBATION: (Duration, i64) = (Duration::from_secs(120), 2000);
 
 /// A controller that has not been heard of for so long is no longer listed, in milliseconds.
 const FORGOTTEN: i64 = 86_400_000;
@@ -69,13 +73,22 @@ pub struct Candidate {
     holder: String,
     options: AnyConnectOptions,
     connection: Option<AnyConnection>,
+    /// When it last took its own lease again.
+    retaken: Option<Instant>,
 }
 
 impl Store {
     /// Gives `None` for a file, which only one controller can have.
     pub fn candidate(&self, own: Controller) -> Option<Candidate> {
         let Kind::Server { options, holder } = &*self.kind else { return None };
-        Some(Candidate { store: self.clone(), own, holder: holder.clone(), options: options.clone(), connection: None })
+        Some(Candidate {
+            store: self.clone(),
+            own,
+            holder: holder.clone(),
+            options: options.clone(),
+            connection: None,
+            retaken: None,
+        })
     }
 }
 
@@ -108,7 +121,8 @@ impl Candidate {
         if schema != Store::schema() {
             bail!(Trouble::Newer);
         }
-        let is_free = left <= 0 || holder == *own;
+        let keeps_failing = self.retaken.is_some_and(|when| when.elapsed() < PROBATION.0);
+        let is_free = if holder == *own { !keeps_failing || left <= -PROBATION.1 } else { left <= 0 };
         let taken = match held {
             Some(held) => {
                 let renew = concat!(
@@ -122,6 +136,7 @@ impl Candidate {
             None => None,
         };
         if let Some(taken) = taken {
+            self.retaken = (held.is_none() && holder == *own).then(Instant::now).or(self.retaken);
             (term, holder, left) = (taken, own.clone(), length);
         }
 
@@ -135,7 +150,11 @@ impl Candidate {
             concat!("SELECT holder, ", now!(), r#" - seen_at, record FROM controllers ORDER BY name COLLATE "C""#);
         let rows: Vec<(String, i64, Vec<u8>)> = query_as(list).fetch_all(&mut *database).await?;
         let listed = rows.into_iter().filter(|(_, silence, _)| *silence < FORGOTTEN).map(|(name, silence, record)| {
-            Ok(Listed { controller: self.store.decode(&record)?, alive: silence < length, drives: name == holder })
+            Ok(Listed {
+                controller: self.store.decode(&record)?,
+                alive: silence < length,
+                drives: name == holder && left > 0,
+            })
         });
         Ok(Roll {
             term,

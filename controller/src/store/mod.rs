@@ -17,6 +17,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Arc, LazyLock, PoisonError, RwLock};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
@@ -30,7 +31,7 @@ pub use self::database::{Database, Server};
 pub use self::lease::{Candidate, Controller, LEASE, Listed, Roll};
 pub use self::logs::StoredAttempt;
 pub use self::seal::Seal;
-pub use self::trouble::Trouble;
+pub use self::trouble::{Trouble, cause};
 pub use self::upload::Upload;
 
 /// Listed by hand: `sqlx::migrate!` would have every build compile sqlx and SQLite twice.
@@ -46,6 +47,9 @@ static MIGRATIONS: LazyLock<Migrator> = LazyLock::new(|| {
     };
     Migrator::with_migrations((1..).zip(files).map(migration).collect())
 });
+
+/// How long a commit to a server, or reading the scheduler's records from one, may take.
+const SILENT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Store {
@@ -132,6 +136,14 @@ impl Store {
 
     pub fn is_shared(&self) -> bool {
         matches!(*self.kind, Kind::Server { .. })
+    }
+
+    /// One connection to a server can fall silent while the lease's own goes on.
+    pub async fn in_time<T>(&self, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+        let limit = if self.is_shared() { SILENT } else { Duration::MAX };
+        tokio::time::timeout(limit, work)
+            .await
+            .unwrap_or_else(|_| Err(anyhow::anyhow!("it does not answer").context(Trouble::Away)))
     }
 
     fn enter(&self, term: i64, pools: Pools) {

@@ -18,6 +18,15 @@ pub enum Trouble {
     Newer,
 }
 
+/// The innermost cause, without what its library adds for programmers.
+pub fn cause(error: &anyhow::Error) -> String {
+    match error.chain().find_map(|cause| cause.downcast_ref::<sqlx::Error>()?.as_database_error()) {
+        Some(database) => database.message().into(),
+        None if error.root_cause().to_string().contains("close_notify") => "the connection was closed".into(),
+        None => error.root_cause().to_string(),
+    }
+}
+
 impl Trouble {
     pub fn of(error: &anyhow::Error) -> Option<Self> {
         let is_newer = |cause: &MigrateError| matches!(cause, MigrateError::VersionMissing(_));

@@ -22,6 +22,10 @@ impl Store {
         if records.is_empty() {
             return Ok(());
         }
+        self.in_time(self.commit_all(records)).await
+    }
+
+    async fn commit_all(&self, records: &[Record]) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
         let mut rows = Rows::default();
         for record in records {

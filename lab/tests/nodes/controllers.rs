@@ -165,6 +165,7 @@ fn a_fleet_moves_from_sqlite_spreads_over_a_second_controller_and_is_served_alik
     let on_first = |script: &str| lab.try_on(&lab.cluster.controller, script);
     on_first(&format!("controller serve {options}")).exits(1).says("has an SQLite database");
     on_first(&format!("controller restore /root/saved {options}")).ok();
+    on_first("controller serve").exits(1).says("give its --database");
     on_first("controller serve --state-dir /tmp/other --database postgres://stoker@10.77.0.3/stoker")
         .exits(1)
         .says("certificate");
@@ -232,6 +233,37 @@ fn a_fleet_moves_from_sqlite_spreads_over_a_second_controller_and_is_served_alik
     lab.run("restore saved --state-dir back").ok();
     lab.run_as("second", "operator revoke admin").ok();
     until("the second's admin.toml", || second.sh("controller nodes").is_ok());
+}
+
+#[test]
+fn nodes_and_the_command_line_move_on_from_a_controller_that_is_cut_off_or_killed() {
+    let mut lab = Lab::unenrolled(4);
+    lab.cluster.share().unwrap();
+    let (first, second) = (&lab.cluster.controller, &lab.cluster.others[0]);
+    lab.cluster.enrol(&lab.cluster.nodes[..3], &[]).unwrap();
+    lab.file("stack.yaml", "name: app\ngroups: {g: {select: {}}}\nsteps: {a: {nodes: g, run: 'true'}}");
+    lab.run("deploy .").ok();
+
+    // The second relays these nodes, and when it is killed they have not been offline since they came.
+    let relayed = (1..=3).find(|node| is_at(&lab, *node, second)).unwrap();
+    let attached = lab.sh(relayed, "sleep 8; pkill -STOP -x stoker-agent; date -u -d '1 second ago' +%FT%TZ");
+    crate::harness::kill(second, "stoker-controller");
+    let member = || lab.run("status app --json").json()["nodes"][relayed - 1].clone();
+    until("the node to be offline", || member()["health"] == "offline");
+    assert!(member()["since"].as_str().unwrap() >= attached.trim(), "{}", member());
+    lab.sh(relayed, "pkill -CONT -x stoker-agent");
+
+    // The first still answers, but reaches neither the database nor the second.
+    let mut token = crate::trust::read_token(&lab.cluster.token(&[]).unwrap());
+    token.addresses.sort();
+    let cut = "nft 'add table ip cut; add chain ip cut in { type filter hook input priority 0; }; add rule ip cut in ip saddr { 10.77.0.3, 10.77.0.4 } drop'";
+    first.sh(cut).unwrap();
+    only_at(&lab, "first", first);
+    until("the first to give up", || lab.run_as("first", "nodes").stderr.contains("the database is away"));
+    lab.sh(4, &format!("stoker-agent join {}", crate::trust::write_token(&token)));
+    (1..=4).for_each(|node| until("the node to move", || is_at(&lab, node, second)));
+    lab.run("token create").ok();
+    lab.run("exec --all -- hostname").ok().says("n4");
 }
 
 #[test]

@@ -56,7 +56,7 @@ pub fn read_token(text: &str) -> JoinToken {
         .unwrap()
 }
 
-fn write_token(token: &JoinToken) -> String {
+pub fn write_token(token: &JoinToken) -> String {
     format!("{TOKEN_PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(token.encode_to_vec()))
 }
 

@@ -7,7 +7,7 @@ use tonic::Status;
 
 use super::{Roster, Term};
 use crate::server::{Api, describe};
-use crate::store::{Candidate, LEASE, Roll, Trouble};
+use crate::store::{self, Candidate, LEASE, Roll, Trouble};
 
 /// How often a controller calls in at the database, and how often while that fails or no controller drives.
 const CALLS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_millis(250));
@@ -46,7 +46,7 @@ impl Api {
                         return Err(error);
                     }
                     Err(error) => {
-                        let message = format!("{}: {}", Trouble::Away, error.root_cause());
+                        let message = format!("{}: {}", Trouble::Away, store::cause(&error));
                         if self.post.set_away(Some(Status::unavailable(&message))) {
                             tracing::warn!("{message}");
                         }

@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use tonic::Status;
 use tonic::transport::Channel;
 
+use crate::dial::UNTRIED;
 use crate::store::LEASE;
 
 /// A call waits this long for a controller to take over.
@@ -122,7 +123,11 @@ impl Post {
         drop(tokio::time::timeout(HELD, self.0.subscribe().wait_for(known)).await);
         let state = self.0.borrow();
         let unreached = || Status::unavailable("this controller cannot reach the one that drives");
-        state.route().ok_or_else(|| state.away.clone().unwrap_or_else(unreached))
+        state.route().ok_or_else(|| {
+            let mut refusal = state.away.clone().unwrap_or_else(unreached);
+            refusal.metadata_mut().insert(UNTRIED, 1.into());
+            refusal
+        })
     }
 
     /// Is ready once this controller no longer holds the term. It looks each time that it is polled, so whatever is

@@ -54,10 +54,10 @@ pub async fn calls(State(api): State<Api>, mut request: Request, next: Next) -> 
         // They need no database.
         _ if request.uri().path().starts_with("/packages/") => return next.run(request).await,
         Some(peer) if is_controller(peer) => {
-            take_caller(&mut request);
             // Nothing is relayed twice.
             let here = api.post.route_now().filter(|route| matches!(route, Route::Here(_)));
-            here.ok_or_else(|| Status::unavailable("the controller that drove has stopped"))
+            take_caller(&mut request)
+                .and(here.ok_or_else(|| Status::unavailable("the controller that drove has stopped")))
         }
         // Passed on, it would look like this controller's own.
         _ if request.uri().path().starts_with("/relay/") => {
@@ -85,7 +85,7 @@ pub fn silence(trailers: &MetadataMap) -> Option<Duration> {
 }
 
 /// Puts the first caller in the place of the controller that has relayed the request.
-fn take_caller(request: &mut Request) {
+fn take_caller(request: &mut Request) -> Result<(), Status> {
     let text = |name| request.headers().get(name).and_then(|value: &HeaderValue| value.to_str().ok());
     let peer = text(CALLER).and_then(|text| {
         let mut words = text.split(' ');
@@ -96,7 +96,12 @@ fn take_caller(request: &mut Request) {
     });
     let relayed = Relayed { web_url: text(WEB_URL).map(Into::into) };
     request.extensions_mut().insert(relayed);
-    peer.map(|peer| request.extensions_mut().insert(peer));
+    match peer {
+        Some(peer) => drop(request.extensions_mut().insert(peer)),
+        None if request.uri().path() == PRESENCE => {}
+        None => return Err(Status::unauthenticated("the relayed call names no caller")),
+    }
+    Ok(())
 }
 
 impl Api {
@@ -134,8 +139,9 @@ impl Api {
         let peer = head.extensions.get().cloned().or_else(plain).ok_or_else(|| failed(&"the caller is not known"))?;
         let certificate = peer.caller.iter().map(|caller| format!(" {}", BASE64_STANDARD.encode(&caller.certificate)));
         let caller = format!("{} {}{}", peer.address, peer.since.unix_timestamp(), String::from_iter(certificate));
-        head.headers.remove(header::HOST);
-        head.headers.remove(WEB_URL);
+        for name in [header::HOST.as_str(), header::CONNECTION.as_str(), WEB_URL] {
+            head.headers.remove(name);
+        }
         for (name, value) in [(CALLER, &caller)].into_iter().chain(self.web_url.iter().map(|url| (WEB_URL, url))) {
             head.headers.insert(name, value.parse().map_err(|error| failed(&error))?);
         }

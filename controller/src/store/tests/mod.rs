@@ -223,8 +223,7 @@ async fn a_dump_has_every_table_as_it_was_at_one_moment_while_commits_go_on(plac
         false => "SELECT name FROM sqlite_master WHERE type = 'table'",
     };
     let tables: Vec<String> = query_scalar(list).fetch_all(&store.readers()).await.unwrap();
-    let dumped_or_not =
-        archive::TABLES.into_iter().chain(["commits", "lease", "controllers", "_sqlx_migrations"]).map(String::from);
+    let dumped_or_not = archive::TABLES.into_iter().chain(archive::NOT_DUMPED).map(String::from);
     assert_eq!(BTreeSet::from_iter(tables), dumped_or_not.collect());
 
     store.commit(&[run(1, "s", "a", true), run(2, "s", "a", false)].concat()).await.unwrap();

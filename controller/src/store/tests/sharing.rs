@@ -46,3 +46,36 @@ async fn every_write_is_fenced_and_a_transaction_that_was_left_open_holds_no_suc
     new.commit(&run(2, "s", "a", true)).await.unwrap();
     assert_eq!([rows(&new, "runs").await, rows(&new, "stacks").await], [1, 0]);
 }
+
+#[tokio::test]
+async fn a_holder_whose_terms_keep_breaking_off_lets_another_go_first() {
+    let place = Place::lab("probation");
+    let database = place.empty("shared");
+    let store = open(&database).await;
+    let (mut failing, mut other) =
+        (store.candidate(controller("a")).unwrap(), open(&database).await.candidate(controller("b")).unwrap());
+    for taken in [true, true, false] {
+        assert_eq!(failing.call_in(None).await.unwrap().is_own, taken);
+    }
+    let just_ended = "UPDATE lease SET expires_at = EXTRACT(EPOCH FROM clock_timestamp()) * 1000 - 1";
+    query(just_ended).execute(&store.writer()).await.unwrap();
+    assert!(other.call_in(None).await.unwrap().is_own);
+}
+
+#[tokio::test]
+async fn a_restore_can_be_tried_again_until_the_database_has_served_and_drops_no_other_programs_tables() {
+    let place = Place::lab("restore");
+    let (database, load) =
+        (place.empty("new"), async |database| Store::load(database, seal(), 1, std::iter::empty()).await);
+    for _ in 0..2 {
+        load(&database).await.unwrap();
+        open(&database).await;
+    }
+    open(&database).await.candidate(controller("a")).unwrap().call_in(None).await.unwrap();
+    assert!(load(&database).await.unwrap_err().to_string().contains("has been in use"));
+
+    let (other, Place::Lab(server, _)) = (place.empty("other"), &place) else { unreachable!() };
+    server.psql("other", "SET ROLE stoker; CREATE TABLE nodes AS SELECT 7").unwrap();
+    assert!(load(&other).await.is_err() && load(&other).await.is_err());
+    assert_eq!(server.psql("other", "TABLE nodes").unwrap(), "7\n");
+}
