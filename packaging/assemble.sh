@@ -1,6 +1,6 @@
 #!/bin/bash
 # Makes the .deb and .rpm packages, and their checksums, from programs that have been built.
-# Usage: assemble.sh PROGRAMS OUT BUILD, where BUILD numbers the builds of one version.
+# Usage: assemble.sh PROGRAMS OUT BUILD [agent], where BUILD numbers the builds of one version.
 set -euo pipefail
 umask 022
 here=$(realpath "$(dirname "$0")") programs=$(realpath "$1") out=$(realpath -m "$2") build=$3
@@ -46,6 +46,7 @@ package() {
 }
 
 package stoker-agent stoker-agent "Agent that runs deployment steps as systemd units"
+if [[ ${4-} == agent ]]; then exit; fi
 
 install -D -m 0644 "$here/../systemd/stoker-controller.sysusers" "$work/stoker-controller/usr/lib/sysusers.d/stoker-controller.conf"
 install -D -m 0644 -t "$work/stoker-controller/usr/share/stoker/packages" "$out"/stoker-agent?"$version-$build"[_.]*

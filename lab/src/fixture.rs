@@ -47,6 +47,19 @@ pub fn record(folder: &Path, programs: &Path) -> anyhow::Result<()> {
     let operate = |arguments: &str| command::output(cluster.operator().args(arguments.split(' ')).current_dir(folder));
     let await_that = |script| until(script, || node.sh(script).ok());
 
+    cluster.controller.write("/etc/feed.json", br#"{"colour": "teal"}"#)?;
+    let kept = [
+        ("operator add vera --role viewer --select role=web", "operator list", "vera"),
+        ("feed add colours /etc/feed.json", "feed show colours", "teal"),
+        ("webhook add hook http://127.0.0.1:1/ --event node.removed", "webhook list", "node.removed"),
+        ("node label n1 rack=7 --yes", "events --audit", "node label n1: rack=7"),
+    ];
+    kept.iter().try_for_each(|(making, ..)| operate(making).map(drop))?;
+    // Each line has a command, and what it must still say.
+    fs::write(
+        folder.join("answers"),
+        String::from_iter(kept.map(|(_, asking, answer)| format!("{asking}\t{answer}\n"))),
+    )?;
     node.sh("echo original >/srv/shared; touch /srv/go")?;
     operate("deploy . -p version=1 -p password=not-a-real-one")?;
     node.sh("rm /srv/go")?;

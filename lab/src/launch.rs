@@ -49,8 +49,8 @@ impl Launcher<'_> {
         beside(|| self.prepare(needs), build)
     }
 
-    pub fn package(&self, cargo: Command) -> anyhow::Result<()> {
-        self.prepare(&["--packaging"]).and_then(|()| package::build(cargo, self.workspace, self.programs))
+    pub fn package(&self, cargo: Command, dist: &Path) -> anyhow::Result<()> {
+        self.prepare(&["--packaging"]).and_then(|()| package::build(cargo, self.workspace, self.programs, dist))
     }
 }
 

@@ -116,7 +116,7 @@ fn run(task: Task) -> anyhow::Result<()> {
         _ if std::env::var_os(BUILT).is_some() => {}
         Task::Demo { .. } | Task::Chaos { .. } | Task::Fixture { .. } => launcher.build(&["--nodes"], &[])?,
         Task::Bench { .. } => launcher.build(&["--nodes"], &["--release"])?,
-        Task::Package | Task::Try { .. } => launcher.package(launcher.cargo())?,
+        Task::Package | Task::Try { .. } => launcher.package(launcher.cargo(), &workspace.join("dist"))?,
         _ => {}
     }
     let replace_self = |command: &mut Command| Err(command.exec().into());
@@ -136,7 +136,7 @@ fn run(task: Task) -> anyhow::Result<()> {
         Task::Try { suites } => suites.iter().try_for_each(|suite| {
             host::install_packages(host::FOR_NODES)?;
             let name = format!("try-{}-{suite}", std::process::id());
-            println!("Debian {suite}:\n{}", trial::run(&name, suite, workspace, &lab)?);
+            println!("Debian {suite}:\n{}", trial::run(&name, suite, workspace, &workspace.join("dist"), &lab)?);
             Ok(())
         }),
         Task::Controller { arguments } => replace_self(cluster::operator(&standing_demo()?, programs).args(arguments)),

@@ -1,4 +1,4 @@
-//! `cargo lab package`: the programs, linked against an old glibc, as .deb and .rpm files in `dist`.
+//! `cargo lab package`: the programs, linked against an old glibc, as .deb and .rpm files.
 
 use std::env::consts::ARCH;
 use std::fs::{self, File};
@@ -25,12 +25,17 @@ pub fn announce(debug: &Path) -> std::io::Result<File> {
     file.lock().map(|()| file)
 }
 
+/// Where the tests' packages go. They are kept from `dist`, as their controller is not optimised.
+pub fn for_tests(debug: &Path) -> PathBuf {
+    debug.join("dist")
+}
+
 pub fn await_build(debug: &Path) -> anyhow::Result<()> {
     let file = File::open(debug.join("packaging.lock")).context("`cargo lab test` has not built the packages")?;
     Ok(file.lock_shared()?)
 }
 
-pub fn build(mut cargo: Command, workspace: &Path, debug: &Path) -> anyhow::Result<()> {
+pub fn build(mut cargo: Command, workspace: &Path, debug: &Path, dist: &Path) -> anyhow::Result<()> {
     let sysroot = conda::OLD_GLIBC.prefix().join(format!("{ARCH}-conda-linux-gnu/sysroot"));
     let (sysroot, variable) = (sysroot.display(), target().replace('-', "_"));
     let flags = [
@@ -45,17 +50,16 @@ pub fn build(mut cargo: Command, workspace: &Path, debug: &Path) -> anyhow::Resu
         .env(format!("CFLAGS_{variable}"), format!("--sysroot={sysroot}"));
     command::show(&mut cargo)?;
 
-    let dist = workspace.join("dist");
     if dist.exists() {
-        fs::remove_dir_all(&dist)?;
+        fs::remove_dir_all(dist)?;
     }
-    assemble(workspace, debug, &dist, 1)
+    assemble(workspace, debug, dist, &["1"])
 }
 
-/// Packs the programs that [`build`] has made, as that build of their version.
-pub fn assemble(workspace: &Path, debug: &Path, out: &Path, build: u32) -> anyhow::Result<()> {
+/// Packs the programs that [`build`] has made, with the further arguments of `assemble.sh`.
+pub fn assemble(workspace: &Path, debug: &Path, out: &Path, arguments: &[&str]) -> anyhow::Result<()> {
     let mut assemble = Command::new(workspace.join("packaging/assemble.sh"));
-    command::output(assemble.arg(programs(debug)).arg(out).arg(build.to_string())).map(drop)
+    command::output(assemble.arg(programs(debug)).arg(out).args(arguments)).map(drop)
 }
 
 /// The file of a package such as `stoker-agent`, in a format such as `deb`.

@@ -35,7 +35,12 @@ pub fn run(launcher: &Launcher, arguments: &[OsString]) -> anyhow::Result<()> {
         let _awaited = awaited;
         let mut cargo = launcher.cargo_under(&["nice", "-n19"]);
         cargo.arg("--quiet");
-        launcher.package(cargo)
+        // That would take minutes, and only the agent's size is tested.
+        cargo.args(
+            ["stoker-controller", "libsqlite3-sys"]
+                .map(|name| format!("--config=profile.release.package.{name}.opt-level=0")),
+        );
+        launcher.package(cargo, &package::for_tests(launcher.programs))
     };
     beside(package, || build().and_then(|()| command::show(&mut test)))
 }

@@ -10,7 +10,7 @@ use crate::site::Site;
 use crate::{command, image, package};
 
 /// Runs the page's own blocks of code, so that it cannot go out of date. Gives what its last one printed.
-pub fn run(name: &str, suite: &str, workspace: &Path, lab: &Path) -> anyhow::Result<String> {
+pub fn run(name: &str, suite: &str, workspace: &Path, dist: &Path, lab: &Path) -> anyhow::Result<String> {
     let page = fs::read_to_string(workspace.join("docs/install.md"))?;
     let block = |heading: &str, language: &str| {
         first_block(&page, heading, language).with_context(|| format!("the page has no {language} under {heading}"))
@@ -21,7 +21,7 @@ pub fn run(name: &str, suite: &str, workspace: &Path, lab: &Path) -> anyhow::Res
         let machine = Machine::build(&site, name, host, &image, Vec::new())?;
         machine.power_on()?;
         machine.await_boot()?;
-        machine.copy(&package::find(&workspace.join("dist"), package, "deb")?, "/")?;
+        machine.copy(&package::find(dist, package, "deb")?, "/")?;
         anyhow::Ok(machine)
     };
     let (controller, node) = (boot("controller", 2, "stoker-controller")?, boot("n1", 11, "stoker-agent")?);

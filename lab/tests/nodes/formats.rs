@@ -28,12 +28,17 @@ fn unpack(machine: &Machine, archive: &Path) {
 }
 
 /// Every part of the two states is needed for this.
-fn carry_on(lab: &Lab) {
+fn carry_on(lab: &Lab, folder: &Path) {
     lab.on_controller("systemctl start stoker-controller");
     lab.run("status app --wait").ok().says("app revision 2 succeeded");
     lab.run("logs app").ok().says("n1 first | made with ***").says("n1 last | finished");
     assert_eq!(lab.run("outputs app --reveal --json").json(), json!({"answer": "42", "password": "not-a-real-one"}));
     assert_eq!(lab.run("token list --json").json()[0]["labels"], json!({"role": "web"}));
+    // The first format had none of these.
+    for line in fs::read_to_string(folder.join("answers")).unwrap_or_default().lines() {
+        let (asking, answer) = line.split_once('\t').unwrap();
+        lab.run(asking).ok().says(answer);
+    }
     lab.run("deploy . --reuse-params").ok().says("3 unchanged");
 
     lab.sh(1, "rm /srv/app/data /var/lib/stoker-agent/blobs/*");
@@ -50,7 +55,7 @@ fn carry_on(lab: &Lab) {
 fn a_stored_database_and_a_stored_node_carry_on() {
     for (lab, folder) in fixtures() {
         unpack(&lab.cluster.controller, &folder.join("controller.tar.gz"));
-        carry_on(&lab);
+        carry_on(&lab, &folder);
     }
 }
 
@@ -61,6 +66,16 @@ fn a_stored_backup_can_be_restored() {
             "controller restore {}",
             lab.cluster.controller.copy(&folder.join("backup"), "/tmp").unwrap()
         ));
-        carry_on(&lab);
+        carry_on(&lab, &folder);
+    }
+}
+
+#[test]
+fn a_stored_backup_can_be_restored_into_postgres() {
+    for (mut lab, folder) in fixtures() {
+        let (options, backup) =
+            (lab.cluster.add_database().unwrap(), lab.cluster.controller.copy(&folder.join("backup"), "/tmp").unwrap());
+        lab.on_controller(&format!("controller restore {backup} {options}"));
+        carry_on(&lab, &folder);
     }
 }

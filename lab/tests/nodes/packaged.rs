@@ -1,4 +1,4 @@
-//! The packages in `dist`, and real cloud-init, which has the NoCloud source alone.
+//! The packages, and real cloud-init, which has the NoCloud source alone.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,13 +15,17 @@ const SHELF: &str = "/usr/share/stoker/packages";
 const SERVICE: &str = "serve: {nodes: all, settle: 0s, services: {app: {exec: [sleep, infinity], env: {A: b}}}}";
 
 /// Once the packages are in it.
-fn workspace() -> &'static Path {
+fn dist() -> PathBuf {
     package::await_build(programs()).unwrap();
+    package::for_tests(programs())
+}
+
+fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
 fn agent(format: &str) -> PathBuf {
-    package::find(&workspace().join("dist"), "stoker-agent", format).unwrap()
+    package::find(&dist(), "stoker-agent", format).unwrap()
 }
 
 /// The controller has the agent's packages, and the machines are off and have no agent.
@@ -86,15 +90,15 @@ fn the_programs_need_no_glibc_after_2_28_and_the_agent_is_small() {
 
 #[test]
 fn the_checksums_hold_and_lintian_and_rpmlint_find_no_error() {
-    let check = "sha256sum --check SHA256SUMS && lintian --allow-root --fail-on error *.deb && rpmlint --rpmlintrc ../packaging/rpmlintrc *.rpm";
-    let said = command::output(Command::new("sh").args(["-c", check]).current_dir(workspace().join("dist"))).unwrap();
+    let check = "sha256sum --check SHA256SUMS && lintian --allow-root --fail-on error *.deb && rpmlint --rpmlintrc \"$0\"/packaging/rpmlintrc *.rpm";
+    let said = command::output(Command::new("sh").args(["-c", check]).arg(workspace()).current_dir(dist())).unwrap();
     assert!(said.contains("2 packages") && said.contains(" 0 errors"), "{said}");
 }
 
 #[test]
 fn the_installation_page_leads_to_a_deployment_with_the_controller_from_its_package() {
     let name = format!("test-{}-page", std::process::id());
-    let printed = trial::run(&name, host::suite().unwrap(), workspace(), &programs().join("lab")).unwrap();
+    let printed = trial::run(&name, host::suite().unwrap(), workspace(), &dist(), &programs().join("lab")).unwrap();
     assert!(printed.contains("hello revision 1 succeeded"), "{printed}");
 }
 
@@ -198,7 +202,7 @@ fn a_step_upgrades_the_agent_once_and_neither_that_nor_its_removal_stops_a_servi
     ));
     lab.run("deploy .").exits(1).says(&format!("has no deb of the agent {version}"));
     let newer = lab.folder().join("newer");
-    package::assemble(workspace(), programs(), &newer, 2).unwrap();
+    package::assemble(workspace(), programs(), &newer, &["2", "agent"]).unwrap();
     for format in ["deb", "rpm"] {
         lab.cluster.controller.copy(&package::find(&newer, "stoker-agent", format).unwrap(), SHELF).unwrap();
     }

@@ -157,3 +157,34 @@ impl Post {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use axum::body::{Body, Bytes};
+    use axum::response::Response;
+    use futures_util::FutureExt;
+    use http_body_util::BodyExt;
+
+    use super::*;
+
+    /// As in a process that was frozen between a commit and its messages: no timer has fired, and no task has run.
+    #[tokio::test]
+    async fn a_message_that_waits_to_be_sent_stays_behind_once_the_lease_is_past() {
+        let (post, (outbox, messages)) =
+            (Post::default(), tokio::sync::mpsc::unbounded_channel::<Result<Bytes, Status>>());
+        let term = |until| Term { number: 1, until: Some(until) };
+        post.hold(Some(term(Instant::now() + Duration::from_secs(3600))));
+        let response = Response::new(Body::from_stream(tokio_stream::wrappers::UnboundedReceiverStream::new(messages)));
+        let mut body = crate::server::access::until(post.ended(1).boxed(), async { Ok(response) }.boxed())
+            .await
+            .unwrap()
+            .into_body();
+        outbox.send(Ok("in time".into())).unwrap();
+        assert!(body.frame().await.unwrap().unwrap().is_data());
+
+        outbox.send(Ok("too late".into())).unwrap();
+        post.extend(term(Instant::now()));
+        post.extend(term(Instant::now() + Duration::from_secs(3600)));
+        assert!(body.frame().await.unwrap().unwrap().is_trailers() && body.frame().await.is_none());
+    }
+}
