@@ -2,11 +2,10 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::sync::Mutex;
 use std::thread;
 
 use anyhow::anyhow;
-use lab::{command, host, package};
+use lab::{command, host};
 
 /// Set for this program when it runs itself again.
 pub const BUILT: &str = "STOKER_LAB_BUILT";
@@ -20,13 +19,8 @@ pub struct Launcher<'a> {
 
 impl Launcher<'_> {
     pub fn cargo(&self) -> Command {
-        self.cargo_under(&[])
-    }
-
-    /// With a program such as `nice` before it.
-    pub fn cargo_under(&self, wrapper: &[&str]) -> Command {
-        let mut cargo = Command::new("env");
-        cargo.args(wrapper).arg(std::env::var_os("CARGO").unwrap_or("cargo".into())).current_dir(self.workspace);
+        let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+        cargo.current_dir(self.workspace);
         // `cargo run` describes this package in the environment, and build scripts that watch it would run again.
         for (name, _) in std::env::vars_os().filter(|(name, _)| {
             name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
@@ -36,10 +30,7 @@ impl Launcher<'_> {
         cargo
     }
 
-    fn prepare(&self, needs: &[&str]) -> anyhow::Result<()> {
-        // apt does one thing at a time.
-        static TURN: Mutex<()> = Mutex::new(());
-        let _turn = TURN.lock();
+    pub fn prepare(&self, needs: &[&str]) -> anyhow::Result<()> {
         command::show(as_root(self.lab).arg("prepare").args(needs))
     }
 
@@ -47,10 +38,6 @@ impl Launcher<'_> {
     pub fn build(&self, needs: &[&str], targets: &[&str]) -> anyhow::Result<()> {
         let build = || command::show(self.cargo().args(["build", "--locked", "--workspace"]).args(targets));
         beside(|| self.prepare(needs), build)
-    }
-
-    pub fn package(&self, cargo: Command, dist: &Path) -> anyhow::Result<()> {
-        self.prepare(&["--packaging"]).and_then(|()| package::build(cargo, self.workspace, self.programs, dist))
     }
 }
 

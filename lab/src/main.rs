@@ -12,7 +12,7 @@ use anyhow::{Context, ensure};
 use clap::Parser;
 use lab::machine::Machine;
 use lab::site::Site;
-use lab::{chaos, cluster, command, conda, fixture, host, image, relay, trial};
+use lab::{chaos, cluster, command, conda, fixture, host, image, package, relay, trial};
 
 use crate::launch::{BUILT, Launcher, as_root};
 
@@ -116,7 +116,10 @@ fn run(task: Task) -> anyhow::Result<()> {
         _ if std::env::var_os(BUILT).is_some() => {}
         Task::Demo { .. } | Task::Chaos { .. } | Task::Fixture { .. } => launcher.build(&["--nodes"], &[])?,
         Task::Bench { .. } => launcher.build(&["--nodes"], &["--release"])?,
-        Task::Package | Task::Try { .. } => launcher.package(launcher.cargo(), &workspace.join("dist"))?,
+        Task::Package | Task::Try { .. } => {
+            launcher.prepare(&["--packaging"])?;
+            package::build(launcher.cargo(), workspace, programs, &workspace.join("dist"))?
+        }
         _ => {}
     }
     let replace_self = |command: &mut Command| Err(command.exec().into());

@@ -29,18 +29,19 @@ pub fn run(launcher: &Launcher, arguments: &[OsString]) -> anyhow::Result<()> {
     if !takes_packages(arguments) {
         return build().and_then(|()| command::show(test.args(["--skip", PACKAGED])));
     }
-    // The packages are built in the time that the rest leaves over, and their tests wait for them.
+    launcher.prepare(&["--packaging"])?;
+    // Much of their build is on one core, so it runs beside all else, and only their own tests wait for it.
     let awaited = package::announce(launcher.programs)?;
     let package = move || {
         let _awaited = awaited;
-        let mut cargo = launcher.cargo_under(&["nice", "-n19"]);
+        let mut cargo = launcher.cargo();
         cargo.arg("--quiet");
         // That would take minutes, and only the agent's size is tested.
         cargo.args(
             ["stoker-controller", "libsqlite3-sys"]
                 .map(|name| format!("--config=profile.release.package.{name}.opt-level=0")),
         );
-        launcher.package(cargo, &package::for_tests(launcher.programs))
+        package::build(cargo, launcher.workspace, launcher.programs, &package::for_tests(launcher.programs))
     };
     beside(package, || build().and_then(|()| command::show(&mut test)))
 }
