@@ -99,7 +99,7 @@ impl Scheduler {
     pub fn receive(&mut self, node: &NodeName, message: from_agent::Message) {
         let key = |attempt: Option<Attempt>| AttemptKey::new(node, &attempt?);
         match message {
-            from_agent::Message::Hello(_) => {}
+            from_agent::Message::Hello(_) | from_agent::Message::Facts(_) => {}
             from_agent::Message::Finding(mut finding) => {
                 self.with_run(key(finding.attempt.take()), |run, key, world| run.found(key, finding, world));
             }

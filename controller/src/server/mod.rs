@@ -27,6 +27,7 @@ mod team;
 mod tls;
 mod tokens;
 mod upkeep;
+mod uploads;
 pub mod web;
 
 use std::net::{IpAddr, SocketAddr};

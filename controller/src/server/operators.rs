@@ -11,14 +11,14 @@ use super::access::Call;
 use super::cluster::Relayed;
 use super::following::{self, Stream};
 use super::revisions::Submission;
-use super::{Api, events, feeds, internal, invalid, nodes, plans, tls, tokens, wall_clock};
+use super::{Api, events, feeds, internal, invalid, nodes, plans, tls, tokens};
 use crate::names::{self, RunId, StackName, show_labels};
 use crate::problem::suggestion;
 use crate::scheduler::health::Health;
 use crate::scheduler::records::Subject;
 use crate::scheduler::team::Role;
 use crate::scheduler::{Order, Refusal, Scheduler, Stack, status};
-use crate::store::{Controller, Listed, Upload};
+use crate::store::{Controller, Listed};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -210,34 +210,20 @@ impl Operator for Api {
     }
 
     async fn missing_blobs(&self, request: Request<Digests>) -> Reply<Remainders> {
-        let mut remainders = Remainders::default();
-        for digest in request.into_inner().digests {
-            let offset = self.store.blob_remainder(&digest, wall_clock()).await.map_err(internal)?;
-            remainders.offsets.extend(offset.map(|offset| (digest, offset)));
-        }
-        Ok(Response::new(remainders))
+        let (call, request) = open(request)?;
+        self.remainders(&call, request.digests).await.map(Response::new)
     }
 
     async fn upload(&self, request: Request<Streaming<UploadPart>>) -> Reply<Nothing> {
-        let (mut parts, mut upload) = (request.into_inner(), Upload::new(&self.store, wall_clock()));
-        while let Some(UploadPart { part }) = parts.message().await? {
-            match part.ok_or_else(|| invalid("a part is empty"))? {
-                upload_part::Part::Begin(begin) => upload.begin(begin.blob.unwrap_or_default(), begin.offset).await,
-                upload_part::Part::Data(data) => upload.append(&data).await,
-            }
-            .map_err(internal)?;
-        }
-        upload.finish().await.map_err(internal)?;
-        Ok(Response::new(Nothing {}))
+        let (call, parts) = open(request)?;
+        self.receive_upload(&call, parts).await.map(nothing)
     }
 
     async fn deploy(&self, request: Request<DeployRequest>) -> Reply<Nothing> {
         let (call, request) = open(request)?;
         let Submission { order, name, revision, plan, roll_back } = self.submission(&call, request).await?;
-        for digest in revision.blobs() {
-            if !self.store.has_blob(digest).await.map_err(internal)? {
-                return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
-            }
+        if self.usable_blobs(&call, &revision).await?.len() < revision.blobs().len() {
+            return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
         }
         self.start_once((call, ""), order, move |scheduler, order| {
             scheduler.deploy(order, name, revision, plan, roll_back)
