@@ -4,6 +4,7 @@
 //! else is still checked.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use minijinja::{Value as Jinja, context};
 use serde_json::Value as Json;
@@ -15,7 +16,8 @@ use super::params::Params;
 use super::reads::{Dependence, Names};
 use super::scalar::{self, Expected};
 use super::scope::Scope;
-use super::template::{INTERPOLATION, Template, Templates, holds_undefined};
+use super::template::{self, Cause, Template, Templates, holds_undefined};
+use crate::input::leaves;
 use crate::input::sources::{Sources, within};
 use crate::names::FeedName;
 use crate::plan::Secret;
@@ -28,6 +30,8 @@ const MAX_VARIABLE: usize = 128 << 10;
 /// A shorter value, such as `true`, is not worth hiding wherever it appears because a secret went into it.
 pub const SHORTEST_DERIVED: usize = 8;
 
+const HIDDEN_CAUSE: &str = "the template fails; it reads a secret, so the cause is not shown";
+
 pub struct Reader<'a> {
     templates: &'a Templates,
     pub names: Names<'a>,
@@ -38,6 +42,8 @@ pub struct Reader<'a> {
     folder: &'a str,
     /// Under a condition that may be false. Values are then checked for their names only.
     doubting: bool,
+    /// `params` are a module's, and not the stack's own.
+    in_module: bool,
     pub seen: Seen,
 }
 
@@ -49,7 +55,7 @@ pub struct Seen {
     pub uncertain: bool,
     /// How often a secret has been read.
     taints: usize,
-    /// The values that were rendered from secrets.
+    /// The secret parameters that have been read, and the values that were rendered from secrets.
     pub secrets: Vec<Secret>,
     /// The steps whose results have been read, and those among them whose scripts' outputs have.
     pub steps: BTreeSet<usize>,
@@ -57,6 +63,8 @@ pub struct Seen {
     pub feeds: BTreeSet<FeedName>,
     /// Whether `node`, `peers`, `groups` or a feed has been read.
     pub nodes: bool,
+    /// The facts that have been read, as in [`Dependence::facts`].
+    pub facts: BTreeSet<String>,
 }
 
 impl<'a> Reader<'a> {
@@ -77,14 +85,25 @@ impl<'a> Reader<'a> {
             steps => scope.steps.clone(),
             feeds => scope.feeds(node.as_ref()),
         };
-        Self { templates, names, scope, node, context, folder: "", doubting: false, seen: Seen::default() }
+        Self {
+            templates,
+            names,
+            scope,
+            node,
+            context,
+            folder: "",
+            doubting: false,
+            in_module: false,
+            seen: Seen::default(),
+        }
     }
 
     /// Runs `read` inside a module: with its parameters, and with paths relative to its folder.
     pub fn inside<T>(&mut self, params: &Params, folder: &str, read: impl FnOnce(&mut Reader) -> T) -> T {
         let inner =
             Reader::new(self.templates, self.names.outline, params, self.scope, self.names.position, self.node.clone());
-        let mut inner = Reader { folder, doubting: self.doubting, seen: std::mem::take(&mut self.seen), ..inner };
+        let mut inner =
+            Reader { folder, doubting: self.doubting, in_module: true, seen: std::mem::take(&mut self.seen), ..inner };
         let read = read(&mut inner);
         self.seen = inner.seen;
         read
@@ -157,7 +176,7 @@ impl<'a> Reader<'a> {
                     Ok(literal) => Some(literal),
                     Err(_) => self
                         .evaluate(&Template::expression(text, &node.at))?
-                        .map(|(value, _)| truth(&value, node))
+                        .map(|(value, origin)| truth(&value, origin, node))
                         .transpose()?,
                 }
             }
@@ -176,7 +195,7 @@ impl<'a> Reader<'a> {
 
     fn dependence(&mut self, template: &Template) -> Result<Dependence, Problem> {
         let mut dependence = Dependence::default();
-        for read in self.templates.reads(template)?.iter() {
+        for read in self.templates.reads(template, &self.context)?.iter() {
             self.names
                 .follow(&read.path, &mut dependence)
                 .map_err(|message| template.locate_read(read).problem(message))?;
@@ -186,7 +205,21 @@ impl<'a> Reader<'a> {
         self.seen.feeds.extend(dependence.feeds.iter().cloned());
         self.seen.nodes |= dependence.nodes;
         self.seen.taints += usize::from(dependence.secret);
+        self.seen.facts.extend(dependence.facts.iter().cloned());
+        // A module's parameter counts as secret as a whole if a secret went into any part of it.
+        if !self.in_module {
+            dependence.secret_params.iter().for_each(|name| self.note_secret_param(name));
+        }
         Ok(dependence)
+    }
+
+    fn note_secret_param(&mut self, name: &str) {
+        let value = self.names.params.get(name).and_then(|binding| binding.value.as_ref());
+        for secret in value.into_iter().flat_map(leaves).map(Secret::Text) {
+            if !self.seen.secrets.contains(&secret) {
+                self.seen.secrets.push(secret);
+            }
+        }
     }
 
     /// Gives `None` for a blank.
@@ -201,14 +234,10 @@ impl<'a> Reader<'a> {
             Some(Ok(value)) if !value.is_undefined() && holds_undefined(&value) => {
                 return Ok(Some((Jinja::UNDEFINED, origin)));
             }
-            // The engine's own words may quote the value.
-            Some(Err(failure)) if dependence.secret && !failure.unknown_name && !made_up => {
-                return Err(failure
-                    .problem
-                    .at
-                    .problem("the template fails; it reads a secret, so the cause is not shown"));
+            Some(Err(failure)) if !made_up || failure.cause != Cause::Values => {
+                let may_quote_secret = dependence.secret && failure.cause != Cause::Mistake;
+                return Err(if may_quote_secret { failure.problem.at.problem(HIDDEN_CAUSE) } else { failure.problem });
             }
-            Some(Err(failure)) if !made_up || failure.unknown_name => return Err(failure.problem),
             _ => self.seen.blanks += 1,
         }
         Ok(None)
@@ -382,29 +411,30 @@ impl<'a> Reader<'a> {
         }
         let outer = std::mem::take(&mut self.doubting);
         let (mut pattern, mut done) = (String::new(), 0);
-        for found in INTERPOLATION.find_iter(text) {
-            pattern += &glob::Pattern::escape(&text[done..found.start()]);
-            match self.evaluate(&Template::expression(found.as_str(), &node.at)) {
-                Ok(Some((value, _))) => pattern += &glob::Pattern::escape(&value.to_string()),
+        while let Some(found) = next_interpolation(text, done) {
+            pattern += &glob::Pattern::escape(&text[done..found.start]);
+            match self.evaluate(&Template::expression(&text[found.clone()], &node.at)) {
+                Ok(Some((value, _))) => pattern += &glob::Pattern::escape(&template::print(&value)),
                 _ if pattern.ends_with('*') => {}
                 _ => pattern.push('*'),
             }
-            done = found.end();
+            done = found.end;
         }
         self.doubting = outer;
         Ok(within(&glob::Pattern::escape(self.folder), &(pattern + &glob::Pattern::escape(&text[done..]))))
     }
 }
 
-/// To Jinja any text but the empty one is true, which is never what somebody who wrote "false" meant.
-fn truth(value: &Jinja, condition: &Node) -> Result<bool, Problem> {
-    match value.as_str().filter(|text| scalar::boolean(text) == Ok(false)) {
-        Some(text) => {
-            let advice = "give the parameter `type: boolean`, or compare the text with ==";
-            Err(condition
-                .at
-                .problem(format!("the condition gives the text `{text}`, which is not a boolean; {advice}")))
-        }
-        None => Ok(value.is_true()),
-    }
+/// The first `{{ }}` at or after an offset.
+fn next_interpolation(text: &str, from: usize) -> Option<Range<usize>> {
+    let start = from + text[from..].find("{{")?;
+    Some(start..start + text[start..].find("}}")? + "}}".len())
+}
+
+/// Whether a `when` with this value holds.
+fn truth(value: &Jinja, origin: Origin, condition: &Node) -> Result<bool, Problem> {
+    template::truth(value).map_err(|error| match origin {
+        Origin::Secret => condition.at.problem(HIDDEN_CAUSE),
+        _ => condition.at.problem(error.detail().unwrap_or_default()),
+    })
 }

@@ -22,6 +22,9 @@ const FACTS: [&str; 10] = [
     "package_manager",
 ];
 
+/// Stands for every fact of every node.
+pub const ANY_FACT: &str = "*";
+
 /// The names that are in scope at one place in a stack.
 pub struct Names<'a> {
     pub outline: &'a Outline,
@@ -41,6 +44,10 @@ pub struct Dependence {
     pub nodes: bool,
     pub unset_param: bool,
     pub secret: bool,
+    /// The names of the secret parameters that it reads.
+    pub secret_params: BTreeSet<String>,
+    /// `address` for `node.address`, `NAME` for `node.facts.NAME`, and [`ANY_FACT`] where whole nodes are read.
+    pub facts: BTreeSet<String>,
 }
 
 impl Names<'_> {
@@ -64,15 +71,14 @@ impl Names<'_> {
         };
         match key(0).unwrap_or_default() {
             "params" => {
-                let named = key(1).and_then(|name| self.params.get(name));
+                let named = key(1).filter(|name| self.params.get(name).is_some());
                 if named.is_none() {
                     among(1, self.params.iter().map(|(name, _)| name.as_str()).collect())?;
                 }
-                for binding in
-                    named.map_or_else(|| self.params.iter().map(|(_, binding)| binding).collect(), |named| vec![named])
-                {
+                for (name, binding) in self.params.iter().filter(|(name, _)| named.is_none_or(|named| named == *name)) {
                     dependence.unset_param |= binding.value.is_none();
                     dependence.secret |= binding.secret;
+                    dependence.secret_params.extend(binding.secret.then(|| name.clone()));
                 }
             }
             "node" if self.node => {
@@ -81,13 +87,24 @@ impl Names<'_> {
                     among(2, FACTS.into())?;
                 }
                 dependence.nodes = true;
+                let fact = match (key(1), key(2)) {
+                    (Some("name" | "index" | "labels"), _) => None,
+                    (Some("address"), _) => Some("address"),
+                    (Some("facts"), Some(fact)) if !is_method(fact) => Some(fact),
+                    _ => Some(ANY_FACT),
+                };
+                dependence.facts.extend(fact.map(String::from));
             }
-            "peers" if self.node => dependence.nodes = true,
+            "peers" if self.node => {
+                dependence.nodes = true;
+                dependence.facts.insert(ANY_FACT.into());
+            }
             name @ ("node" | "peers") => {
                 return Err(format!("`{name}` is undefined here; only a step's own parts have it"));
             }
             "groups" => {
                 among(1, self.outline.groups.iter().map(|group| &*group.name).collect())?;
+                dependence.facts.insert(ANY_FACT.into());
                 dependence.nodes = true;
             }
             "feeds" => {
@@ -106,6 +123,9 @@ impl Names<'_> {
                         among(3, self.outline.steps[step].outputs.iter().map(|output| output.name.as_str()).collect())?;
                     }
                     dependence.steps.insert(step);
+                    if key(2) != Some("outputs") {
+                        dependence.facts.insert(ANY_FACT.into());
+                    }
                     if key(2) != Some("nodes") {
                         self.follow_outputs(
                             step,
@@ -117,6 +137,7 @@ impl Names<'_> {
                 None => {
                     among(1, self.outline.steps[..self.position].iter().map(|step| &*step.name).collect())?;
                     dependence.steps.extend(0..self.position);
+                    dependence.facts.insert(ANY_FACT.into());
                     (0..self.position).for_each(|step| self.follow_outputs(step, None, dependence));
                 }
             },

@@ -12,13 +12,13 @@ pub fn bundle(stack: &str) -> Bundle {
     Bundle { main: "stack.yaml".into(), texts: [("stack.yaml".into(), stack.into())].into(), ..Bundle::default() }
 }
 
-fn compile_bundle(bundle: Bundle, options: &[(&str, &str)]) -> Result<Compiled, Problem> {
+pub(super) fn compile_bundle(bundle: Bundle, options: &[(&str, &str)]) -> Result<Compiled, Problem> {
     let mut given = Given::default();
     options.iter().for_each(|(name, text)| given.add_option(name, text));
     compile("stack.yaml", Arc::new(bundle), None, &given, Missing::Refuse)
 }
 
-fn member(index: u32) -> Member {
+pub(super) fn member(index: u32) -> Member {
     let name = format!("n{}", index + 1).parse().unwrap();
     Member {
         name,
@@ -29,7 +29,7 @@ fn member(index: u32) -> Member {
     }
 }
 
-fn bind(compiled: &Compiled) -> Box<dyn Render> {
+pub(super) fn bind(compiled: &Compiled) -> Box<dyn Render> {
     compiled.plan.recipe.clone().bind(
         &vec![vec![member(0), member(1)]],
         &compiled.plan.steps.iter().map(|step| step.name.to_string()).collect::<Vec<_>>(),
@@ -37,7 +37,7 @@ fn bind(compiled: &Compiled) -> Box<dyn Render> {
     )
 }
 
-fn applied(rendered: Rendered) -> Step {
+pub(super) fn applied(rendered: Rendered) -> Step {
     match rendered.work {
         Some(job::Work::Apply(step)) => step,
         other => panic!("not a step to apply: {other:?}"),
@@ -49,7 +49,7 @@ fn first_step(rest: &str, options: &[(&str, &str)]) -> Step {
     applied(bind(&compile_bundle(bundle(&format!("{HEAD}{rest}")), options).unwrap()).step(0, &member(0)).unwrap())
 }
 
-fn content(file: &stoker_proto::File) -> &str {
+pub(super) fn content(file: &stoker_proto::File) -> &str {
     match &file.form {
         Some(Form::Content(content)) => std::str::from_utf8(content).unwrap(),
         other => panic!("no content: {other:?}"),
