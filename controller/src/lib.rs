@@ -19,6 +19,7 @@ pub mod input;
 pub mod names;
 pub mod plan;
 pub mod problem;
+pub mod redaction;
 pub mod scheduler;
 pub mod server;
 mod shown;
