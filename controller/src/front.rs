@@ -1,16 +1,18 @@
 //! Picks the front end for a stack's sources.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use stoker_proto::Bundle;
 
 use crate::input::{Compiled, Input};
 use crate::names::GroupName;
-use crate::plan::Member;
+use crate::plan::{Member, Recipe};
 use crate::problem::{Location, Problem};
 use crate::{heat, stack};
 
-pub fn compile(input: Input) -> Result<Compiled, Problem> {
+/// This runs the user's templates, so outside tests only a worker calls it.
+pub fn compile(input: Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
     if heat::is_template(input.main, &*input.sources) {
         return heat::compile(&input);
     }

@@ -2,7 +2,7 @@
 //!
 //! A deployment takes this way through the modules, and imports point back along it:
 //!
-//! 1. [`stack`] reads a stack file into a [`plan`].
+//! 1. [`stack`] reads a stack file into a [`plan`], inside a [`worker`] process.
 //! 2. [`scheduler`] turns the plan and what agents say into records and messages, with no I/O.
 //! 3. [`store`] keeps the records.
 //! 4. [`server`] stores, then sends, and serves the API.
@@ -16,6 +16,7 @@ pub mod feed;
 pub mod front;
 mod heat;
 pub mod input;
+mod limits;
 pub mod names;
 pub mod plan;
 pub mod problem;
@@ -25,4 +26,5 @@ pub mod server;
 mod shown;
 pub mod stack;
 pub mod store;
+pub mod worker;
 mod yaml;

@@ -3,5 +3,9 @@
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
-    stoker_controller::cli::main()
+    if std::env::args_os().skip(1).eq([stoker_controller::worker::ARGUMENT]) {
+        stoker_controller::worker::main()
+    } else {
+        stoker_controller::cli::main()
+    }
 }

@@ -3,8 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 /// A line of a file, or a source without lines such as an option of the command line.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Location {
     pub file: Arc<str>,
     /// From 1; 0 where there are no lines.
@@ -29,6 +31,7 @@ impl fmt::Display for Location {
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{at}: {message}")]
+#[derive(Deserialize, Serialize)]
 pub struct Problem {
     pub at: Location,
     pub message: String,

@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use granit_parser::{ErrorKind, Event, Parser, ScalarStyle, Span};
+use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use crate::problem::{Location, Problem};
@@ -16,21 +17,21 @@ const MAX_DEPTH: usize = 64;
 const MAX_WEIGHT: usize = 64 << 20;
 const NODE_WEIGHT: usize = 64;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Node {
     pub at: Location,
     pub value: Value,
     pub origin: Origin,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Value {
     Scalar { text: Arc<str>, style: Style },
     List(Arc<[Node]>),
     Map(Arc<[(Node, Node)]>),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Style {
     /// It may stand for null, a boolean or a number.
     Plain,
@@ -39,7 +40,7 @@ pub enum Style {
     Lines,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Origin {
     /// Written in a file, so its text may be a template.
     Source,

@@ -36,7 +36,7 @@ fn render(module: &str, with: &str) -> Result<Vec<stoker_proto::File>, Problem> 
     let text = format!(
         "name: s\nparams: {{password: {{secret: true, default: \"p'w\\\"d\"}}}}\ngroups: {{all: {{select: {{}}}}}}\nsteps:\n  a:\n    nodes: all\n    use: {module}\n    with:\n{with}"
     );
-    let plan = stack::compile("stack.yaml", Arc::new(Stack(text)), None, &Given::default(), Missing::Refuse)?.plan;
+    let (_, recipe) = stack::compile("stack.yaml", Arc::new(Stack(text)), None, &Given::default(), Missing::Refuse)?;
     let member = |index| Member {
         name: format!("n{index}").parse().unwrap(),
         address: format!("10.0.0.{}", index + 1),
@@ -45,7 +45,7 @@ fn render(module: &str, with: &str) -> Result<Vec<stoker_proto::File>, Problem> 
         index,
     };
     let members = vec![(0..4).map(member).collect()];
-    match plan.recipe.bind(&members, &["a".into()], &Default::default()).step(0, &member(1))?.work {
+    match recipe.bind(&members, &["a".into()], &Default::default()).step(0, &member(1))?.work {
         Some(job::Work::Apply(step)) => {
             Ok(step.files.into_iter().chain(step.services.into_iter().flat_map(|service| service.files)).collect())
         }

@@ -93,7 +93,7 @@ pub enum Command {
         stack: String,
         /// [default: the last good one or, if the stack is at that, the one before]
         revision: Option<u32>,
-        /// Remove steps that have `undo` or `once`, if that revision lacks them
+        /// Go ahead though an `undo` would run, a `once` step or a package would go, the stack would leave a whole group, or another would replace it
         #[arg(long)]
         allow_removal: bool,
         #[command(flatten)]
@@ -249,6 +249,9 @@ pub enum Node {
         /// Only show the effect
         #[arg(long, conflicts_with = "yes")]
         dry_run: bool,
+        /// Go ahead though an `undo` would run, a `once` step would go, or a stack would leave a whole group
+        #[arg(long)]
+        allow_removal: bool,
     },
     /// Have a spare take a node's place in its counted groups
     Replace {
@@ -292,6 +295,20 @@ pub enum Feed {
         max_random_wait: Duration,
         #[arg(long, value_enum, default_value_t = FeedFormat::Data)]
         format: FeedFormat,
+    },
+    /// Say which confined operators may deploy stacks that read a feed. At first none may
+    #[command(group = clap::ArgGroup::new("with").required(true))]
+    Share {
+        name: FeedName,
+        /// Those who are confined to nodes with these labels
+        #[arg(value_name = "K=V", value_parser = label, group = "with")]
+        labels: Vec<(String, String)>,
+        /// All of them
+        #[arg(long, group = "with")]
+        all: bool,
+        /// None of them
+        #[arg(long, group = "with")]
+        none: bool,
     },
     /// List the feeds
     List,
@@ -391,7 +408,7 @@ pub struct Deploy {
     /// Leave offline nodes out; they catch up when they return
     #[arg(long)]
     pub skip_offline: bool,
-    /// Remove steps that have `undo` or `once`, if the stack no longer has them
+    /// Go ahead though an `undo` would run, a `once` step or a package would go, the stack would leave a whole group, or another would replace it
     #[arg(long)]
     pub allow_removal: bool,
     /// A member, by name or address, to take out of its counted group; may be repeated

@@ -12,8 +12,8 @@ use super::arguments::{Deploy, Following};
 use super::client::{self, Client};
 use super::disk::{self, Disk};
 use super::{Failure, Outcome, fleet, follow, text, upload};
-use crate::front;
-use crate::input::{Compiled, Given, Input, Missing};
+use crate::input::{Compiled, Given, Missing};
+use crate::worker::{self, Draft, Worker};
 
 /// A stack that has been read and found sound.
 pub struct Stack {
@@ -60,7 +60,12 @@ impl Stack {
     }
 }
 
-fn compile(options: &Deploy, given: &Given, missing: Missing) -> Outcome<(Compiled, Arc<Disk>)> {
+async fn compile(
+    worker: &mut Worker,
+    options: &Deploy,
+    given: &Given,
+    missing: Missing,
+) -> Outcome<(Compiled, Arc<Disk>)> {
     let file = if options.file.is_dir() { options.file.join("stack.yaml") } else { options.file.clone() };
     let main = file.file_name().unwrap_or_default().to_string_lossy();
     let disk = Arc::new(Disk::new(file.parent().unwrap_or(Path::new("")).into(), &main));
@@ -69,19 +74,21 @@ fn compile(options: &Deploy, given: &Given, missing: Missing) -> Outcome<(Compil
     };
     let environments: Vec<_> = options.environments.iter().map(name).collect::<Outcome<_>>()?;
     let select = Some(fleet::labels(options.select.clone())?).filter(|labels| options.all || !labels.is_empty());
-    let compiled = front::compile(Input {
-        main: &main,
-        sources: disk.clone(),
+    let draft = Draft {
+        main: main.into(),
         name: options.name.clone(),
-        given,
+        given: given.clone(),
         missing,
-        environments: &environments,
-        select: select.as_ref(),
-        memory: "",
-    });
+        environments: environments.clone(),
+        select: select.clone(),
+    };
+    let compiled = worker.compile_draft(draft, &*disk).await;
     disk.gathered().bundle.environments = environments;
     disk.gathered().bundle.select = select.map(|labels| Selection { labels });
-    let compiled = compiled.map_err(|problem| Failure::BadInput(disk.locate(&problem.to_string())))?;
+    let compiled = compiled.map_err(|failure| match failure {
+        worker::Failure::Problem(problem) => Failure::BadInput(disk.locate(&problem.to_string())),
+        worker::Failure::System(_) => Failure::Failed(failure.to_string()),
+    })?;
     if disk.gathered().bundle.encoded_len() > MAX_MESSAGE / 2 {
         return Err(Failure::BadInput(format!(
             "the stack's templates, scripts and list of files are over {} MiB together",
@@ -95,12 +102,14 @@ fn compile(options: &Deploy, given: &Given, missing: Missing) -> Outcome<(Compil
 pub async fn prepare(options: &Deploy, connect: impl Future<Output = Outcome<Client>>) -> Outcome<(Client, Stack)> {
     // The secret parameters that are reused never leave the controller.
     let missing = if options.reuse_params { Missing::Allow } else { Missing::Refuse };
+    let mut worker = Worker::start().map_err(anyhow::Error::from)?;
     let mut given = given(options)?;
-    let (mut compiled, mut disk) = compile(options, &given, missing)?;
+    let (mut compiled, mut disk) = compile(&mut worker, options, &given, missing).await?;
     let mut client = connect.await?;
     if options.reuse_params {
         // A reused value may name a file that has to go along.
-        let declared = front::declared_params(&disk.gathered().bundle).map_err(anyhow::Error::from)?;
+        let bundle = disk.gathered().bundle.clone();
+        let declared = worker.declared_params(bundle).await.map_err(anyhow::Error::from)?;
         let earlier =
             client.api.given_params(StackRequest { stack: compiled.name.to_string() }).await?.into_inner().params;
         for (name, json) in
@@ -108,7 +117,7 @@ pub async fn prepare(options: &Deploy, connect: impl Future<Output = Outcome<Cli
         {
             given.add_json(name, &serde_json::from_str(json).map_err(anyhow::Error::from)?);
         }
-        (compiled, disk) = compile(options, &given, missing)?;
+        (compiled, disk) = compile(&mut worker, options, &given, missing).await?;
     }
     let omitted = match (options.reuse_params, options.reset_params) {
         (true, _) => OmittedParams::Reuse,
@@ -161,8 +170,10 @@ fn given(options: &Deploy) -> Outcome<Given> {
     Ok(given)
 }
 
-pub fn check(options: &Deploy, json: bool) -> Outcome {
-    let Compiled { name, plan, unmanaged, .. } = compile(options, &given(options)?, Missing::Allow)?.0;
+pub async fn check(options: &Deploy, json: bool) -> Outcome {
+    let mut worker = Worker::start().map_err(anyhow::Error::from)?;
+    let Compiled { name, plan, unmanaged, .. } =
+        compile(&mut worker, options, &given(options)?, Missing::Allow).await?.0;
     let unmanaged = Unmanaged(unmanaged);
     if json {
         let groups: Vec<_> = plan.groups.iter().map(|group| &group.name).collect();

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use serde_json::{Value as Json, json};
-use stoker_proto::{Feed, FeedFormat, FeedRequest, Nothing};
+use stoker_proto::{Feed, FeedFormat, FeedRequest, FeedShare, Nothing, ShareFeedRequest};
 
 use super::client::Client;
-use super::{Failure, Outcome, arguments, text};
-use crate::names::FeedName;
+use super::{Failure, Outcome, arguments, fleet, text};
+use crate::names::{FeedName, show_labels};
 use crate::shown;
 
 pub async fn feed(mut client: Client, command: arguments::Feed, json: bool) -> Outcome {
@@ -30,6 +30,11 @@ pub async fn feed(mut client: Client, command: arguments::Feed, json: bool) -> O
             show(&added, json)?;
             // One that is polled may well be added before its server is there.
             if poll.is_some() { Ok(()) } else { was_good(&added) }
+        }
+        arguments::Feed::Share { name, labels, none, all: _ } => {
+            let share = if none { None } else { Some(FeedShare { labels: fleet::labels(labels)? }) };
+            client.api.share_feed(ShareFeedRequest { feed: name.to_string(), share }).await?;
+            show(&Feed { document: String::new(), ..client.api.show_feed(named(&name)).await?.into_inner() }, json)
         }
         arguments::Feed::List => {
             let feeds = client.api.list_feeds(Nothing {}).await?.into_inner().feeds;
@@ -74,6 +79,10 @@ fn format_word(feed: &Feed) -> &'static str {
     if feed.format() == FeedFormat::Data { "data" } else { "disk-profiles" }
 }
 
+fn shared_with(share: &FeedShare) -> String {
+    if share.labels.is_empty() { "every confined operator".into() } else { show_labels(&share.labels) }
+}
+
 fn span(milliseconds: u64) -> String {
     humantime::format_duration(Duration::from_millis(milliseconds)).to_string()
 }
@@ -106,6 +115,7 @@ fn show(feed: &Feed, json: bool) -> Outcome {
         ("fetched", feed.fetched_at.map(shown::time).unwrap_or_default()),
         ("changed", feed.changed_at.map(shown::time).unwrap_or_default()),
         ("read by", feed.stacks.join(", ")),
+        ("shared with", feed.share.as_ref().map(shared_with).unwrap_or_default()),
         ("inactive", text::harmless(&feed.inactive.join(", "))),
         ("state", state(feed)),
     ];
@@ -127,5 +137,6 @@ fn feed_json(feed: &Feed) -> Json {
         "changed_at": feed.changed_at.map(shown::time),
         "inactive": feed.inactive,
         "stacks": feed.stacks,
+        "share": feed.share.as_ref().map(|share| &share.labels),
     })
 }

@@ -35,9 +35,6 @@ use self::arguments::{Arguments, Command};
 use self::client::Client;
 use crate::stack::schema;
 
-/// Twice the usual stack of a main thread, so that a template which a client could render cannot overflow the server's.
-const STACK: usize = 16 << 20;
-
 /// Why a command did not do its job.
 #[derive(Debug)]
 enum Failure {
@@ -74,12 +71,8 @@ pub fn main() -> ExitCode {
         Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
-    let outcome = runtime
-        .enable_all()
-        .thread_stack_size(STACK)
-        .build()
-        .map_err(|error| Failure::Failed(error.to_string()))
-        .and_then(|runtime| {
+    let outcome =
+        runtime.enable_all().build().map_err(|error| Failure::Failed(error.to_string())).and_then(|runtime| {
             let outcome = runtime.block_on(run(arguments));
             runtime.shutdown_background();
             outcome
@@ -120,7 +113,7 @@ async fn run(Arguments { config, json, command }: Arguments) -> Outcome {
         Command::Feed(command) => feeds::feed(connect().await?, command, json).await,
         Command::Backup { file } => backup::backup(connect().await?, file, json).await,
         Command::Restore { file, state } => backup::restore(file, state, json).await,
-        Command::Check(options) => deploy::check(&options, json),
+        Command::Check(options) => deploy::check(&options, json).await,
         Command::Plan { options, exit_code } => {
             let (client, stack) = deploy::prepare(&options, connect()).await?;
             plan::plan(client, stack, exit_code, json).await

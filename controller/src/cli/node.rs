@@ -1,7 +1,7 @@
 //! `node show`, `label`, `replace` and `remove`.
 
 use serde_json::json;
-use stoker_proto::{LabelRequest, NodeRequest, Nothing, ReplaceRequest};
+use stoker_proto::{Consequences, LabelRequest, NodeRequest, Nothing, ReplaceRequest};
 
 use super::client::Client;
 use super::{Failure, Outcome, arguments, fleet, report, stacks, text};
@@ -11,16 +11,25 @@ use crate::shown;
 pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> Outcome {
     match command {
         arguments::Node::Show { name } => show(client, &name, json).await,
-        arguments::Node::Label { name, labels, unset, yes, dry_run } => {
-            let request = LabelRequest { node: name.to_string(), set: fleet::labels(labels)?, unset, dry_run: true };
-            let effects = client.api.label_node(request.clone()).await?.into_inner().lines;
+        arguments::Node::Label { name, labels, unset, yes, dry_run, allow_removal } => {
+            let request = LabelRequest {
+                node: name.to_string(),
+                set: fleet::labels(labels)?,
+                unset,
+                dry_run: true,
+                allow_removal,
+            };
+            let Consequences { lines: effects, needs_allow_removal } =
+                client.api.label_node(request.clone()).await?.into_inner();
+            // The controller then refuses it, so there is nothing to ask.
+            let is_refused = needs_allow_removal && !allow_removal;
             let shown = if effects.is_empty() { "No stack is affected.".into() } else { effects.join("\n") };
             if json {
                 text::say(shown)
             } else {
                 text::print(shown)?
             }
-            if !dry_run && !yes && !effects.is_empty() {
+            if !dry_run && !yes && !is_refused && !effects.is_empty() {
                 text::confirm(
                     "Change the labels?",
                     "to change the labels",
@@ -32,7 +41,9 @@ pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> O
                 text::say(format!("Changed the labels of {name}."));
             }
             if json {
-                text::print_json(&json!({"node": name, "changed": !dry_run, "effects": effects}))
+                text::print_json(
+                    &json!({"node": name, "changed": !dry_run, "effects": effects, "needs_allow_removal": needs_allow_removal}),
+                )
             } else {
                 Ok(())
             }

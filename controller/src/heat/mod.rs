@@ -35,7 +35,7 @@ use self::template::{Files, Template};
 use self::value::{Gap, Value};
 use crate::input::{Compiled, Input, Missing, Sources};
 use crate::names::{GroupName, StackName};
-use crate::plan::{GroupRule, Member, Plan, Secret};
+use crate::plan::{GroupRule, Member, Plan, Recipe, Secret};
 use crate::problem::{Location, Problem, suggestion};
 
 /// Heat's, for a stack that is given none.
@@ -132,7 +132,7 @@ impl Program {
     }
 }
 
-pub fn compile(input: &Input) -> Result<Compiled, Problem> {
+pub fn compile(input: &Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
     let program = Program::read(input)?;
     let built = program.build(Knowledge::default())?;
     let slots = steps::arrange(&built)?;
@@ -172,8 +172,19 @@ pub fn compile(input: &Input) -> Result<Compiled, Problem> {
         slots,
         secrets: known,
     };
-    let plan = Plan { groups, steps, feeds: BTreeSet::new(), repairs_drift: false, secrets, recipe: Arc::new(outline) };
-    Ok(Compiled { name, plan, given, rolls_back: false, timeout: Some(TIMEOUT), unmanaged: built.unmanaged })
+    let plan = Plan {
+        groups,
+        steps,
+        feeds: BTreeSet::new(),
+        repairs_drift: false,
+        secrets,
+        has_outputs: true,
+        facts: ["address".into(), "addresses".into()].into(),
+        source: Default::default(),
+    };
+    let compiled =
+        Compiled { name, plan, given, rolls_back: false, timeout: Some(TIMEOUT), unmanaged: built.unmanaged };
+    Ok((compiled, Arc::new(outline)))
 }
 
 /// As [`crate::front::remember`].

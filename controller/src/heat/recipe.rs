@@ -152,10 +152,10 @@ impl Render for Bound {
             let new_secrets = built.secrets.iter().filter(|secret| !self.outline.secrets.contains(*secret));
             Ok(Rendered {
                 work: scripts.as_ref().map(work),
+                expendable: !scripts.as_ref().is_some_and(|scripts| scripts.deletes),
                 undo: scripts.map(|scripts| scripts.undo).unwrap_or_default(),
                 incomplete,
                 timeout: STEP_TIMEOUT,
-                expendable: true,
                 secrets: new_secrets.cloned().map(Secret::Text).collect(),
                 ..Rendered::default()
             })

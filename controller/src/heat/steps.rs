@@ -225,7 +225,9 @@ impl Slot {
             groups: self.servers.iter().filter_map(|server| built.servers.get_index_of(server)).collect(),
             waits_for: positions(&(&self.after.waits_for | &self.reads)),
             reads_outputs_of: positions(&self.reads),
+            reads_steps: !self.reads.is_empty() || !self.after.waits_for.is_empty(),
             reads_feeds: false,
+            picks_nodes: false,
             outputs: has_result
                 .then(|| OutputPlan { name: script::RESULT.into(), secret: false })
                 .into_iter()

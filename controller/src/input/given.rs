@@ -2,15 +2,17 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use crate::problem::{Location, Problem};
 use crate::yaml::{self, Node, Origin, Style};
 
 /// Values for parameters, before their types are known. A later one replaces an earlier one.
-#[derive(Default)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 pub struct Given(BTreeMap<String, Entry>);
 
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Entry {
     pub at: Location,
     pub value: Node,
@@ -19,6 +21,7 @@ pub struct Entry {
     secret: Secrecy,
 }
 
+#[derive(Clone, Deserialize, Serialize)]
 enum Secrecy {
     Either,
     /// For a secret parameter, the text names a file. This is what reading that file gave.

@@ -6,6 +6,7 @@ pub mod sources;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 use stoker_proto::Bundle;
 
@@ -15,7 +16,7 @@ use crate::names::{Labels, StackName};
 use crate::plan::Plan;
 
 /// What to make of a required parameter that has no value.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
 pub enum Missing {
     Refuse,
     /// Whatever reads it is left blank.
@@ -51,6 +52,7 @@ impl<'a> Input<'a> {
     }
 }
 
+#[derive(Deserialize, Serialize)]
 pub struct Compiled {
     pub name: StackName,
     pub plan: Plan,

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::records::Record;
-use super::{Refusal, Scheduler, World, bounded};
+use super::{Reach, Refusal, Scheduler, World, bounded};
 use crate::feed::{Document, Documents, Format, Profiles};
-use crate::names::{FeedName, StackName};
+use crate::names::{FeedName, Labels, StackName, selects};
 use crate::plan::Plan;
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -21,6 +21,9 @@ pub struct Feed {
     pub poll: Option<Duration>,
     pub max_random_wait: Duration,
     pub format: Format,
+    /// Operators who are confined to nodes with these labels may deploy stacks that read it. `None` is for none.
+    #[serde(default)]
+    pub share: Option<Labels>,
     /// The digest of the last good document, and when that first came.
     pub good: Option<(String, i64)>,
     /// Why the last fetch gave no good document.
@@ -115,6 +118,27 @@ impl Scheduler {
         self.world.store(Record::Feed(feed.name.clone(), Some(feed.clone())));
         self.world.feeds.insert(feed.name.clone(), feed);
         Ok(())
+    }
+
+    pub fn share_feed(&mut self, name: &str, share: Option<Labels>) -> Result<(), Refusal> {
+        let feed = Feed { share, ..self.feed(name)?.clone() };
+        self.world.store(Record::Feed(feed.name.clone(), Some(feed.clone())));
+        self.world.feeds.insert(feed.name.clone(), feed);
+        Ok(())
+    }
+
+    /// A template can print what it reads. The refusal is the same whether or not the feed exists.
+    pub(super) fn may_read_feeds(&self, reach: &Reach, plan: &Plan) -> Result<(), Refusal> {
+        let is_shared = |name: &FeedName| {
+            let share = self.world.feeds.get(name).and_then(|feed| feed.share.as_ref());
+            share.is_some_and(|share| selects(share, &reach.0))
+        };
+        match plan.feeds.iter().find(|name| !reach.is_whole() && !is_shared(name)) {
+            Some(name) => Err(reach.refuse(format!(
+                "no feed {name} is shared with you; an admin can share it with `controller feed share`"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// The stacks that read it keep the document that they have.

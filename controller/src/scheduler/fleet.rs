@@ -223,6 +223,18 @@ impl Fleet {
         Ok(())
     }
 
+    /// For facts that change while the node is connected. Only a new stream can show another boot.
+    pub(super) fn update_facts(&mut self, name: &NodeName, facts: stoker_proto::Facts, effects: &mut Effects) {
+        if let (Some(node), Ok((address, facts))) = (self.nodes.get_mut(name), read_facts(facts))
+            && facts.boot_id == node.record.facts.boot_id
+            && (&address, &facts) != (&node.record.address, &node.record.facts)
+        {
+            node.record.address = address;
+            node.record.facts = facts;
+            effects.records.push(Record::Node(node.record.clone()));
+        }
+    }
+
     /// Turns away a caller that is not the node, though it may have its key.
     pub(super) fn recognise(
         &mut self,

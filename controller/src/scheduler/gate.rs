@@ -64,7 +64,7 @@ impl Run {
         let older = |other: &String| {
             let placement =
                 other.split_once('/').and_then(|(stack, step)| world.stacks.get(stack)?.placement(self.node(id), step));
-            placement.is_some_and(|placement| placement.added_by != self.record.id)
+            placement.is_some_and(|placement| placement.added_by.as_ref() != Some(&self.record.id))
         };
         let intrudes = !finding.established && (finding.reboots || finding.disrupts_steps.iter().any(older));
         let gate = &mut self.steps[id.step].gate;

@@ -56,7 +56,7 @@ impl Stack {
             return world.fleet.is_away(node, world.now).then(|| (Health::Offline, String::new()));
         }
         let mut placements = self.placements.get(node).into_iter().flat_map(BTreeMap::values);
-        let unfinished = placements.find(|placement| !placement.succeeded && !placement.doomed);
+        let unfinished = placements.find(|placement| !placement.succeeded && !placement.doomed && !placement.kept);
         let is_new = !self.placements.contains_key(node) || self.record.standing.newcomers.contains(node);
         if world.disrupted.contains_key(node) || (running && (is_new || unfinished.is_some())) {
             return None;

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::arrange::arrange;
 use super::preview::Preview;
 use super::records::{Cause, Record, Revision, RevisionRecord, RunRecord, Seats, Shift, Subject, Verdict};
-use super::run::{self, Run};
+use super::run::Run;
 use super::stack::Stack;
 use super::unasked::Wish;
-use super::{Reach, Refusal, Scheduler, World, reach, seating, status, team};
+use super::{Reach, Refusal, Rehearsals, Scheduler, World, reach, status, team};
 use crate::digest;
 use crate::names::{NodeName, RunId, StackName};
 use crate::plan::Plan;
@@ -24,12 +25,13 @@ pub struct Order {
     pub reach: Reach,
     pub timeout: Option<Duration>,
     pub skip_offline: bool,
-    /// Steps that have `undo` or `once` may be dropped.
+    /// The run may do what [`super::guard`] forbids.
     pub allow_removal: bool,
     /// Members, by name or address, that leave their counted groups.
     pub remove: Vec<String>,
     /// For the history.
     pub what: String,
+    pub rehearsals: Rehearsals,
 }
 
 impl Order {
@@ -43,6 +45,7 @@ impl Order {
             allow_removal: false,
             remove: Vec::new(),
             what: String::new(),
+            rehearsals: Rehearsals::default(),
         }
     }
 }
@@ -51,7 +54,7 @@ impl World {
     /// An order that the controller gives itself. Its id follows from the run before, so it takes no randomness.
     pub(super) fn order_after(&self, before: &RunId, what: String) -> Order {
         let id = digest::of(format!("{}{before}", self.salt))[..12].parse().unwrap_or_else(|_| before.clone());
-        Order { what, allow_removal: true, ..Order::new(id, team::UNASKED.into()) }
+        Order { what, ..Order::new(id, team::UNASKED.into()) }
     }
 }
 
@@ -63,6 +66,15 @@ struct Target {
     cause: Cause,
     /// For a run that the controller gives itself. An operator's seats the fleet anew, and reads the latest feeds.
     given: Option<(Seats, Shift)>,
+    start: Start,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Start {
+    /// The run is refused unless its rehearsal has succeeded.
+    Rehearsed,
+    /// The run follows another in the same commit, so that it is not lost. It fails if its rehearsal does.
+    AtOnce,
 }
 
 impl Scheduler {
@@ -70,14 +82,25 @@ impl Scheduler {
         &mut self,
         order: Order,
         name: StackName,
-        revision: Revision,
+        revision: &Revision,
         plan: Plan,
         roll_back: bool,
     ) -> Result<(), Refusal> {
         order.reach.may_deploy(&plan)?;
-        if self.is_under_way(&order, &name)? {
-            return Ok(());
-        }
+        self.may_read_feeds(&order.reach, &plan)?;
+        self.take_turn(&order, &name, |scheduler| {
+            scheduler.launch_revision(order.clone(), name.clone(), revision, plan.clone(), roll_back)
+        })
+    }
+
+    fn launch_revision(
+        &mut self,
+        order: Order,
+        name: StackName,
+        revision: &Revision,
+        plan: Plan,
+        roll_back: bool,
+    ) -> Result<(), Refusal> {
         let known = self.world.stacks.contains_key(&name);
         let stack = self.world.stacks.entry(name.clone()).or_insert_with(|| Stack::new(name.clone(), order.id.clone()));
         let (ids, digest, before) = (stack.name_steps(&plan), revision.digest(), stack.record.clone());
@@ -103,13 +126,20 @@ impl Scheduler {
         let launched = self.launch(
             order,
             &name,
-            Target { revision: number, plan, ids, cause: Cause::Deploy { roll_back }, given: None },
+            Target {
+                revision: number,
+                plan,
+                ids,
+                cause: Cause::Deploy { roll_back },
+                given: None,
+                start: Start::Rehearsed,
+            },
         );
         match (&launched, self.world.stacks.get_mut(&name)) {
-            (Ok(()), _) => self.world.effects.records.extend(existing.is_none().then_some(Record::Revision {
+            (Ok(()), _) => self.world.effects.records.extend(existing.is_none().then(|| Record::Revision {
                 stack: name,
                 number,
-                revision,
+                revision: revision.clone(),
             })),
             (Err(_), Some(stack)) if known => stack.record = before,
             (Err(_), _) => drop(self.world.stacks.remove(&name)),
@@ -120,30 +150,32 @@ impl Scheduler {
     /// A deployment of an earlier revision, whose plan this is.
     pub fn rollback(&mut self, order: Order, name: &StackName, revision: u32, plan: Plan) -> Result<(), Refusal> {
         order.reach.may_return_to(self.stack(name)?, revision)?;
-        if self.is_under_way(&order, name)? {
-            return Ok(());
-        }
-        let stack = self.stack(name)?;
-        stack.keeps(revision)?;
-        let ids = stack.ids_of(revision, &plan);
-        self.launch(order, name, Target { revision, plan, ids, cause: Cause::Rollback, given: None })
+        self.take_turn(&order, name, |scheduler| {
+            let stack = scheduler.stack(name)?;
+            stack.keeps(revision)?;
+            let (ids, plan) = (stack.ids_of(revision, &plan), plan.clone());
+            let target = Target { revision, plan, ids, cause: Cause::Rollback, given: None, start: Start::Rehearsed };
+            scheduler.launch(order.clone(), name, target)
+        })
     }
 
     pub fn destroy(&mut self, order: Order, name: &StackName) -> Result<(), Refusal> {
-        if self.is_under_way(&order, name)? {
-            return Ok(());
-        }
-        let target = Target { revision: 0, plan: Plan::empty(), ids: Vec::new(), cause: Cause::Destroy, given: None };
-        self.launch(Order { allow_removal: true, ..order }, name, target)
+        self.take_turn(&order, name, |scheduler| {
+            let (plan, cause) = (Plan::empty(), Cause::Destroy);
+            let target = Target { revision: 0, plan, ids: Vec::new(), cause, given: None, start: Start::Rehearsed };
+            scheduler.launch(Order { allow_removal: true, ..order.clone() }, name, target)
+        })
     }
 
     pub fn exec(&mut self, order: Order, subject: Subject, plan: Plan) -> Result<(), Refusal> {
         if !self.runs.contains_key(&order.id) {
             order.reach.may_deploy(&plan)?;
             let ids = plan.steps.iter().map(|step| step.name.to_string()).collect();
-            let record =
-                RunRecord { scope: reach::scope(&plan).unwrap_or_default(), ..self.run_record(order, subject, ids) };
-            let run = Run::accept(record, plan, None, &self.world);
+            let record = RunRecord {
+                scope: reach::scope(&plan).unwrap_or_default(),
+                ..self.run_record(&order, subject, &plan, ids)
+            };
+            let run = Run::accept(record, plan, None, &self.world, &order.rehearsals);
             self.start(
                 run.map_err(|_| {
                     Refusal::Invalid("no enrolled node is selected; `controller nodes` lists them".into())
@@ -156,50 +188,50 @@ impl Scheduler {
     /// Lays out what [`Self::deploy`] would run, and changes nothing.
     pub fn preview(&self, order: Order, name: StackName, plan: Plan) -> Result<Preview, Refusal> {
         order.reach.may_deploy(&plan)?;
+        self.may_read_feeds(&order.reach, &plan)?;
         self.may_change(&order.reach, &name)?;
         let fresh = Stack::new(name.clone(), order.id.clone());
         let stack = self.world.stacks.get(&name).filter(|stack| !stack.is_gone()).unwrap_or(&fresh);
-        let (ids, allow_removal) = (stack.name_steps(&plan), order.allow_removal);
-        let warning = guard_removals(stack, &ids).err().filter(|_| !allow_removal);
-        let shift = self.shift(&order, &plan, stack)?;
-        let mut record = self.run_record(
-            order,
-            Subject::Stack { name, revision: 0, cause: Cause::Deploy { roll_back: false } },
-            ids,
-        );
-        record.shift = shift;
-        let arranged = run::arrange(&mut record, &plan, Some(stack), &self.world)?;
-        Ok(Preview::new(
-            record.id,
-            plan,
-            arranged,
-            stack.placements.clone(),
-            warning.map(|refusal| refusal.to_string()),
-        ))
+        let subject = Subject::Stack { name, revision: 0, cause: Cause::Deploy { roll_back: false } };
+        let mut record = self.run_record(&order, subject, &plan, stack.name_steps(&plan));
+        record.shift = self.shift(&order, &plan, stack)?;
+        let arranged = arrange(&mut record, &plan, Some(stack), &self.world, &order.rehearsals)?;
+        Ok(Preview::new(record.id, plan, arranged, stack.placements.clone(), order.allow_removal))
     }
 
-    /// A stack has one run at a time. Tells whether this very order is that run, if the order may be given at all.
-    fn is_under_way(&mut self, order: &Order, name: &StackName) -> Result<bool, Refusal> {
+    /// A stack has one run at a time. An automatic run gives way to an operator's, but only once `launch` has found
+    /// nothing else to refuse. So a command that is refused has stopped no healing.
+    fn take_turn(
+        &mut self,
+        order: &Order,
+        name: &StackName,
+        launch: impl Fn(&mut Self) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
         self.may_change(&order.reach, name)?;
-        let Some(stack) = self.world.stacks.get_mut(name) else { return Ok(false) };
-        let Some(run) = self.runs.get_mut(&stack.record.last_run) else { return Ok(false) };
-        let RunRecord { id, operator, subject, .. } = run.record().clone();
+        let Some(run) = self.run_of(name) else { return launch(self) };
+        let (id, operator) = (run.record().id.clone(), &run.record().operator);
         if id == order.id {
-            return Ok(true);
+            return Ok(());
         }
-        if !subject.cause().is_some_and(Cause::is_unasked) {
+        if !run.is_unasked() {
             let advice =
                 format!("follow it with `controller status {name} --wait`, or stop it with `controller cancel {name}`");
             return Err(Refusal::NotNow(format!("{name} already has a run, {id}, which {operator} started; {advice}")));
         }
-        stack.pacing.yields_until = self.world.now.steady + RIGHT_OF_WAY;
-        run.halt(Verdict::Failed, format!("it gave way to {}", order.operator), &mut self.world);
-        self.proceed(&id);
-        if self.runs.contains_key(&id) {
-            Err(Refusal::Soon(format!("the unasked run {id} is finishing its tasks")))
-        } else {
-            Ok(false)
+        let soon = match launch(self) {
+            Err(soon @ Refusal::Soon(_)) => soon,
+            other => return other,
+        };
+        if let (Some(stack), Some(run)) = (self.world.stacks.get_mut(name), self.runs.get_mut(&id)) {
+            stack.pacing.yields_until = self.world.now.steady + RIGHT_OF_WAY;
+            run.halt(Verdict::Failed, format!("it gave way to {}", order.operator), &mut self.world);
         }
+        self.proceed(&id);
+        if self.runs.contains_key(&id) { Err(soon) } else { launch(self) }
+    }
+
+    pub(super) fn run_of(&self, stack: &StackName) -> Option<&Run> {
+        self.runs.get(&self.world.stacks.get(stack)?.record.last_run)
     }
 
     /// That of an operator's run.
@@ -214,7 +246,11 @@ impl Scheduler {
             };
             // The same command may be given again, after it has had its effect.
             match Vec::from_iter(
-                members.chain(&stack.record.standing.dismissed).filter(is_meant).collect::<BTreeSet<_>>(),
+                members
+                    .chain(&stack.record.standing.dismissed)
+                    .chain(&stack.record.standing.retired)
+                    .filter(is_meant)
+                    .collect::<BTreeSet<_>>(),
             )[..]
             {
                 [member] => Ok(member.clone()),
@@ -232,18 +268,15 @@ impl Scheduler {
         &mut self,
         order: Order,
         name: &StackName,
-        Target { revision, plan, ids, cause, given }: Target,
+        Target { revision, plan, ids, cause, given, start }: Target,
     ) -> Result<(), Refusal> {
         let stack = self.stack(name)?;
-        if !order.allow_removal {
-            guard_removals(stack, &ids)?;
-        }
         let (id, unasked, own_rollback) =
             (order.id.clone(), cause.is_unasked(), matches!(cause, Cause::AutomaticRollback { .. }));
-        let (members, shift) = match given {
+        let (seats, shift) = match given {
             Some((seats, shift)) => {
                 let feeds = self.world.pin_feeds(&plan, &shift.feeds)?;
-                (Some(seating::members(&plan.groups, &seats, &self.world.fleet)), Shift { feeds, ..shift })
+                (Some(seats), Shift { feeds, ..shift })
             }
             None => (None, self.shift(&order, &plan, stack)?),
         };
@@ -252,12 +285,18 @@ impl Scheduler {
         let inherited = if is_fresh { &order.reach.0 } else { &stack.record.scope };
         let scope = reach::scope(&plan).unwrap_or_else(|| inherited.clone());
         let record = RunRecord {
-            members,
+            seats,
             shift: shift.clone(),
             scope: scope.clone(),
-            ..self.run_record(order, subject, ids.clone())
+            ..self.run_record(&order, subject, &plan, ids.clone())
         };
-        let run = Run::accept(record, plan.clone(), Some(stack), &self.world)?;
+        let run = match start {
+            Start::Rehearsed => Run::accept(record, plan.clone(), Some(stack), &self.world, &order.rehearsals)?,
+            Start::AtOnce => Run::unrehearsed(record, plan.clone(), &self.world),
+        };
+        if let Some(other) = self.run_of(name) {
+            return Err(Refusal::Soon(format!("the automatic run {} is finishing its tasks", other.record().id)));
+        }
 
         plan.secrets.iter().for_each(|secret| self.world.keep_secret(secret.clone()));
         let (now, mut dropped) = (self.world.now, Vec::new());
@@ -266,6 +305,7 @@ impl Scheduler {
             stack.record.ids.retain(|_, id| !ids.contains(id));
             stack.record.ids.extend(plan.steps.iter().map(|step| step.name.clone()).zip(ids));
             stack.record.steady &= unasked;
+            stack.pacing.forget_rehearsal();
             stack.record.outputs.take_if(|_| is_fresh);
             if let Some(deployed) = stack.record.revisions.get_mut(&revision).filter(|_| is_deploy) {
                 deployed.scope.clone_from(&scope);
@@ -299,25 +339,22 @@ impl Scheduler {
         Ok(())
     }
 
-    fn run_record(
-        &self,
-        Order { id, operator, timeout, skip_offline, what, .. }: Order,
-        subject: Subject,
-        ids: Vec<String>,
-    ) -> RunRecord {
+    fn run_record(&self, order: &Order, subject: Subject, plan: &Plan, ids: Vec<String>) -> RunRecord {
         RunRecord {
-            id,
+            id: order.id.clone(),
             sequence: self.last_sequence + 1,
             subject,
-            operator,
+            operator: order.operator.clone(),
             started_at: self.world.now.wall,
-            timeout,
+            timeout: order.timeout,
             spent: Duration::ZERO,
-            skip_offline,
-            what,
-            steps: Vec::new(),
+            skip_offline: order.skip_offline,
+            allow_removal: order.allow_removal,
+            what: order.what.clone(),
+            steps: plan.steps.iter().map(|step| step.name.to_string()).collect(),
             ids,
             removals: Vec::new(),
+            seats: None,
             members: None,
             removed: Default::default(),
             verdict: None,
@@ -334,6 +371,9 @@ impl Scheduler {
         let id = run.record().id.clone();
         self.last_sequence = run.record().sequence;
         run.begin(&mut self.world);
+        if run.record().seats.is_some() {
+            run.form_groups(&mut self.world);
+        }
         self.runs.insert(id.clone(), run);
         self.proceed(&id);
     }
@@ -345,6 +385,7 @@ impl Scheduler {
         name: &StackName,
         revision: u32,
         wish: Wish,
+        start: Start,
     ) -> Result<(), Refusal> {
         let stack = self.stack(name)?;
         let plan =
@@ -353,7 +394,7 @@ impl Scheduler {
         self.launch(
             order,
             name,
-            Target { revision, plan, ids, cause: wish.cause, given: Some((wish.seats, wish.shift)) },
+            Target { revision, plan, ids, cause: wish.cause, given: Some((wish.seats, wish.shift)), start },
         )
     }
 
@@ -413,7 +454,7 @@ impl Scheduler {
             stack.pacing.yields_until <= self.world.now.steady || !record.subject.cause().is_some_and(Cause::is_unasked)
         });
         let wish = stack.and_then(|stack| stack.wish_to_scale(plan, &self.world, &mut Vec::new()));
-        record.continued_by = wish.and_then(|wish| self.grant(name, wish));
+        record.continued_by = wish.and_then(|wish| self.grant(name, wish, Start::AtOnce, Rehearsals::default()));
         if record.continued_by.is_none() {
             record.message =
                 "a group with `grow` has yet to reach its size, and goes on when its nodes are online".into();
@@ -430,29 +471,9 @@ impl Scheduler {
         let mut seats = stack.good_seats.clone();
         seats.values_mut().for_each(|seats| seats.retain(|node, _| !stack.standing.newcomers.contains(node)));
         let wish = Wish { cause, what: order.what.clone(), seats, shift };
-        match self.launch_again(order, name, good, wish) {
+        match self.launch_again(order, name, good, wish, Start::AtOnce) {
             Ok(()) => record.rolled_back_by = Some(id),
             Err(refusal) => record.message += &format!("; it cannot be rolled back: {refusal}"),
         }
-    }
-}
-
-/// Refuses to drop a step whose removal runs a script or whose history matters: it may only have been renamed.
-fn guard_removals(stack: &Stack, ids: &[String]) -> Result<(), Refusal> {
-    let ids: std::collections::HashSet<_> = ids.iter().collect();
-    let mut placements = stack.placements.values().flatten();
-    match placements.find(|(id, placement)| {
-        !ids.contains(id)
-            && !placement.doomed
-            && !placement.expendable
-            && (placement.once || !placement.undo.is_empty())
-    }) {
-        Some((_, dropped)) => {
-            let (name, key) = (&dropped.name, if dropped.undo.is_empty() { "once" } else { "undo" });
-            let advice =
-                format!("if it was renamed, give the new step `was: {name}`; to remove it, pass --allow-removal");
-            Err(Refusal::NotNow(format!("this drops the step {name}, which has `{key}`; {advice}")))
-        }
-        None => Ok(()),
     }
 }

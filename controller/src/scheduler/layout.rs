@@ -9,10 +9,11 @@ use super::World;
 use super::claims::{Claim, Owner, Register};
 use super::records::{Placement, Removal};
 use super::stack::Stack;
-use crate::feed::Documents;
 use crate::names::{NodeName, StackName};
-use crate::plan::{Member, Members, OutputPlan, Outputs, Pause, Plan, Render, Rollout, Secret, StackOutput};
-use crate::problem::Problem;
+use crate::plan::{
+    OutputPlan, Outputs, Plan, Rehearsal, RenderContext, RenderRequest, RenderTarget, Rendered, Rollout, Secret,
+    StepResults,
+};
 
 pub struct Layout {
     stack: Option<StackName>,
@@ -21,7 +22,9 @@ pub struct Layout {
     pub stages: Vec<Stage>,
     /// Each node's tasks, in order.
     pub lanes: BTreeMap<NodeName, Vec<TaskId>>,
-    render: Box<dyn Render>,
+    context: Arc<RenderContext>,
+    /// Those of the steps that have finished. `None` if no template reads any.
+    results: Option<Vec<Arc<StepResults>>>,
 }
 
 pub struct Stage {
@@ -36,6 +39,10 @@ pub struct Stage {
     /// None of its groups has a `count` or `grow`, so no member is one that the others cannot do without.
     pub is_elastic: bool,
     pub reads_feeds: bool,
+    /// These two are as in a [`crate::plan::StepPlan`] and in a [`Rendered`].
+    pub picks_nodes: bool,
+    pub meant_for: Option<String>,
+    pub has_script: bool,
     pub waits_for: Vec<usize>,
     pub outputs: Vec<OutputPlan>,
     pub rollout: Rollout,
@@ -44,8 +51,8 @@ pub struct Stage {
 
 pub struct Seat {
     pub node: NodeName,
-    /// `None` in a removal.
-    member: Option<Arc<Member>>,
+    /// The task, if it need not be rendered again.
+    pub rendered: Option<Arc<Rendered>>,
     /// As far as they are known without outputs, until the task has been rendered.
     claims: Vec<Claim>,
     /// The claims may still change.
@@ -63,7 +70,10 @@ pub struct TaskId {
 /// What a run does about a step on a node that is no longer to have it.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Fate {
+    /// Its services are stopped, since the node has been replaced.
     Stop,
+    /// Its services are stopped, and the rest waits for an operator.
+    Keep,
     Remove,
 }
 
@@ -78,63 +88,73 @@ pub struct Work {
     pub secrets: Vec<Secret>,
 }
 
+impl Work {
+    /// Identifies what the job does. A node gives it back with the result, so that a result which it has kept cannot
+    /// answer another job, as one of a restored controller might be.
+    pub fn digest(&self) -> String {
+        let mut identity = format!("{}/{} ", self.job.stack, self.job.step).into_bytes();
+        if let Some(work) = &self.job.work {
+            work.encode(&mut identity);
+        }
+        crate::digest::of(identity)
+    }
+}
+
+impl Seat {
+    fn new(node: &NodeName, rendered: Option<Arc<Rendered>>) -> Self {
+        Self { node: node.clone(), rendered, claims: Vec::new(), provisional: false, absent: false }
+    }
+}
+
 impl Layout {
-    /// Renders every task as far as it can be without outputs, so that a mistake shows before any node is touched.
-    pub fn new(
-        stack: Option<(StackName, String)>,
-        plan: &Plan,
-        ids: &[String],
-        members: &Members,
-        feeds: &Documents,
-    ) -> Result<Self, Problem> {
-        let render = plan.recipe.clone().bind(members, ids, feeds);
-        let (mut stages, mut shared) = (Vec::new(), HashMap::new());
-        for (position, (step, id)) in plan.steps.iter().zip(ids).enumerate() {
-            let seat = |member: &Member| {
-                let on_node = |problem: Problem| {
-                    problem.at.problem(format!("{} (for the node {})", problem.message, member.name))
-                };
-                let rendered = render.step(position, member).map_err(on_node)?;
-                let (claims, absent) = (Claim::of(rendered.work.as_ref()), rendered.work.is_none());
-                Ok(Seat {
-                    node: member.name.clone(),
-                    member: Some(
-                        shared
-                            .entry((member.name.clone(), member.index))
-                            .or_insert_with(|| Arc::new(member.clone()))
-                            .clone(),
-                    ),
-                    claims,
-                    provisional: rendered.uncertain,
-                    absent,
-                })
-            };
+    /// What each task claims, and whether its condition holds, is not known before [`Self::take_rehearsal`].
+    pub fn new(stack: Option<&Stack>, plan: &Plan, context: Arc<RenderContext>) -> Self {
+        let is_read = plan.has_outputs || plan.steps.iter().any(|step| step.reads_steps);
+        let mut layout = Self {
+            stack: stack.map(|stack| stack.record.name.clone()),
+            incarnation: stack.map(|stack| stack.record.incarnation.to_string()).unwrap_or_default(),
+            stages: Vec::new(),
+            lanes: BTreeMap::new(),
+            context: context.clone(),
+            results: is_read.then(Vec::new),
+        };
+        for (step, id) in plan.steps.iter().zip(&context.ids) {
             let rules = || step.groups.iter().map(|group| &plan.groups[*group]);
-            stages.push(Stage {
+            layout.push(Stage {
                 only_stops: false,
                 is_quorum: rules().any(|rule| rule.grow.is_some()),
                 is_elastic: rules().all(|rule| rule.grow.is_none() && rule.count.is_none()),
                 reads_feeds: step.reads_feeds,
+                picks_nodes: step.picks_nodes,
+                meant_for: None,
+                has_script: false,
                 title: step.name.to_string(),
                 id: id.clone(),
                 is_removal: false,
                 waits_for: step.waits_for.clone(),
                 outputs: step.outputs.clone(),
                 rollout: step.rollout,
-                seats: step.nodes(members).into_iter().map(seat).collect::<Result<_, Problem>>()?,
+                seats: step.nodes(&context.members).into_iter().map(|member| Seat::new(&member.name, None)).collect(),
             });
         }
-        render.outputs()?;
-        let (stack, incarnation) = stack.unzip();
-        let mut layout = Self {
-            stack,
-            incarnation: incarnation.unwrap_or_default(),
-            stages: Vec::new(),
-            lanes: BTreeMap::new(),
-            render,
-        };
-        stages.into_iter().for_each(|stage| layout.push(stage));
-        Ok(layout)
+        layout
+    }
+
+    pub fn take_rehearsal(&mut self, rehearsal: &Rehearsal) {
+        for (stage, tasks) in self.stages.iter_mut().zip(&rehearsal.steps) {
+            for (seat, rendered) in stage.seats.iter_mut().zip(tasks.iter().flatten()) {
+                seat.claims = Claim::of(rendered.work.as_ref());
+                seat.provisional = rendered.uncertain;
+                seat.absent |= rendered.work.is_none();
+                seat.rendered = (!rendered.incomplete).then(|| rendered.clone());
+                stage.has_script |= matches!(&rendered.work, Some(job::Work::Apply(step)) if !step.run.is_empty());
+                stage.meant_for = stage.meant_for.take().or_else(|| rendered.meant_for.clone());
+            }
+        }
+    }
+
+    pub fn request(&self, target: RenderTarget) -> RenderRequest {
+        RenderRequest { context: self.context.clone(), results: self.results.clone().unwrap_or_default(), target }
     }
 
     fn push(&mut self, stage: Stage) {
@@ -144,8 +164,13 @@ impl Layout {
         self.stages.push(stage);
     }
 
-    /// The steps that leave nodes, last first: the placements that have no task, each by its `fate`.
-    pub fn removals(&self, stack: &Stack, fate: impl Fn(&NodeName, &Placement) -> Option<Fate>) -> Vec<Removal> {
+    /// The steps that leave nodes, last first: the placements that have no task, each by its `fate`. That is also told
+    /// whether the step leaves only because its condition is false.
+    pub fn removals(
+        &self,
+        stack: &Stack,
+        fate: impl Fn(&NodeName, &str, &Placement, bool) -> Option<Fate>,
+    ) -> Vec<Removal> {
         let seats: HashMap<_, _> = self
             .stages
             .iter()
@@ -153,15 +178,25 @@ impl Layout {
             .collect();
         let mut removals: BTreeMap<(Fate, &String), (usize, Removal)> = BTreeMap::new();
         for (node, placements) in &stack.placements {
-            // A step whose condition has turned false is removed in its own turn, unless it has an `undo`. No rollback
-            // can take that back, so it waits until all else has succeeded.
-            let goes = |id, placement: &Placement| {
-                seats.get(&(node, id)).is_none_or(|seat| seat.absent && !placement.undo.is_empty())
-            };
-            for (id, placement) in placements.iter().filter(|(id, placement)| goes(*id, placement)) {
-                let Some(fate) = fate(node, placement) else { continue };
-                let (name, only_stops) = (placement.name.clone(), fate == Fate::Stop);
-                let first = (placement.position, Removal { id: id.clone(), name, nodes: Vec::new(), only_stops });
+            for (id, placement) in placements {
+                let seat = seats.get(&(node, id));
+                if seat.is_some_and(|seat| !seat.absent) {
+                    continue;
+                }
+                let Some(fate) = fate(node, id, placement, seat.is_some()) else { continue };
+                // A step whose condition has turned false is removed in its own turn, unless it has an `undo`. No
+                // rollback can take that back, so it waits until all else has succeeded.
+                if seat.is_some() && fate == Fate::Remove && placement.undo.is_empty() && !placement.kept {
+                    continue;
+                }
+                let removal = Removal {
+                    id: id.clone(),
+                    name: placement.name.clone(),
+                    nodes: Vec::new(),
+                    only_stops: fate != Fate::Remove,
+                    keeps: fate == Fate::Keep,
+                };
+                let first = (placement.position, removal);
                 removals.entry((fate, id)).or_insert(first).1.nodes.push(node.clone());
             }
         }
@@ -175,21 +210,20 @@ impl Layout {
     pub fn with_removals(mut self, removals: &[Removal]) -> Self {
         let (steps, is_quorum) =
             (self.stages.len(), |id: &String| self.stages.iter().any(|stage| stage.is_quorum && stage.id == *id));
-        let stops_at_once = removals.iter().any(|removal| removal.only_stops && is_quorum(&removal.id));
+        let stops_at_once =
+            removals.iter().any(|removal| removal.only_stops && !removal.keeps && is_quorum(&removal.id));
         for (number, removal) in removals.iter().enumerate() {
-            let seat = |node: &NodeName| Seat {
-                node: node.clone(),
-                member: None,
-                claims: Vec::new(),
-                provisional: false,
-                absent: false,
-            };
+            let nothing = Arc::new(Rendered::default());
+            let seat = |node| Seat::new(node, Some(nothing.clone()));
             self.push(Stage {
                 title: format!("{} {}", if removal.only_stops { "stop" } else { "remove" }, removal.name),
                 only_stops: removal.only_stops,
                 is_quorum: false,
                 is_elastic: false,
                 reads_feeds: false,
+                picks_nodes: false,
+                meant_for: None,
+                has_script: false,
                 id: removal.id.clone(),
                 is_removal: true,
                 waits_for: (0..steps)
@@ -206,8 +240,14 @@ impl Layout {
 
     /// That of a run whose groups are not full.
     pub fn empty() -> Self {
-        let render = Plan::empty().recipe.bind(&Vec::new(), &[], &Documents::new());
-        Self { stack: None, incarnation: String::new(), stages: Vec::new(), lanes: BTreeMap::new(), render }
+        let context = RenderContext {
+            source: Default::default(),
+            members: Vec::new(),
+            former_members: Vec::new(),
+            ids: Vec::new(),
+            feeds: Default::default(),
+        };
+        Self::new(None, &Plan::empty(), Arc::new(context))
     }
 
     pub fn seat(&self, id: TaskId) -> &Seat {
@@ -240,9 +280,11 @@ impl Layout {
 
     /// Takes in a rendered task's claims. Those that waited for outputs are checked now.
     pub(super) fn settle_claims(&mut self, id: TaskId, work: Option<&Work>, world: &World) -> Result<(), String> {
-        let (seat, claims) = (&mut self.stages[id.step].seats[id.seat], work.map_or(&[][..], |work| &work.claims));
-        seat.absent =
-            seat.member.is_some() && !work.is_some_and(|work| !matches!(work.job.work, Some(job::Work::Remove(_))));
+        let stage = &mut self.stages[id.step];
+        let (seat, claims) = (&mut stage.seats[id.seat], work.map_or(&[][..], |work| &work.claims));
+        let applies =
+            work.is_some_and(|work| matches!(work.job.work, Some(job::Work::Apply(_) | job::Work::Command(_))));
+        seat.absent = !stage.is_removal && !applies;
         if !seat.provisional && seat.claims == claims {
             return Ok(());
         }
@@ -263,37 +305,32 @@ impl Layout {
     /// Hands a step's results to the templates: for each seat, its outputs if the task succeeded.
     pub fn learn<'a>(&mut self, step: usize, results: impl Iterator<Item = Option<&'a Outputs>>) {
         let stage = &self.stages[step];
-        if !stage.is_removal {
-            let results = stage
-                .seats
-                .iter()
-                .zip(results)
-                .filter_map(|(seat, outputs)| Some((seat.member.as_deref()?, outputs.filter(|_| !seat.absent))));
-            self.render.learn(step, &results.collect::<Vec<_>>());
+        if let Some(known) = self.results.as_mut().filter(|_| !stage.is_removal) {
+            let outputs =
+                stage.seats.iter().zip(results).map(|(seat, outputs)| outputs.filter(|_| !seat.absent).cloned());
+            known.push(Arc::new(StepResults { step, outputs: outputs.collect() }));
         }
     }
 
-    pub fn pause(&self, step: usize) -> Result<Pause, Problem> {
-        self.render.pause(step)
+    /// Whether the task's own turn would take the step off the node, as its condition is false there.
+    pub fn removes_in_turn(&self, id: TaskId, rendered: &Rendered) -> bool {
+        let stage = &self.stages[id.step];
+        rendered.work.is_none()
+            && !stage.is_removal
+            && self.later(id).all(|later| self.stages[later.step].id != stage.id)
     }
 
-    pub fn outputs(&self) -> Result<Vec<StackOutput>, Problem> {
-        self.render.outputs()
-    }
-
-    /// Renders a task. `placement` is what the node has of the step. Gives `None` if there is nothing to do.
-    pub fn work(&self, id: TaskId, placement: Option<&Placement>) -> Result<Option<Work>, String> {
-        let rendered = self.seat(id).member.as_ref().map(|member| self.render.step(id.step, member)).transpose();
-        let rendered = rendered.map_err(|problem| problem.to_string())?.unwrap_or_default();
+    /// Makes a task's job. `placement` is what the node has of the step. Gives `None` if there is nothing to do.
+    pub fn work(&self, id: TaskId, rendered: &Rendered, placement: Option<&Placement>) -> Result<Option<Work>, String> {
+        let stage = &self.stages[id.step];
         if rendered.incomplete {
             return Err("the step reads a step that it did not wait for".into());
         }
-        let job = match (rendered.work, placement) {
+        let job = match (rendered.work.clone(), placement) {
             (None, None) => return Ok(None),
-            (None, Some(_)) if self.later(id).any(|later| self.stages[later.step].id == self.stages[id.step].id) => {
-                return Ok(None);
-            }
-            (None, Some(placement)) if self.stages[id.step].only_stops => {
+            (None, Some(_)) if !stage.is_removal && !self.removes_in_turn(id, rendered) => return Ok(None),
+            (None, Some(placement)) if !stage.is_removal && placement.kept && placement.stopped => return Ok(None),
+            (None, Some(placement)) if stage.only_stops || (!stage.is_removal && placement.kept) => {
                 Job { work: Some(job::Work::Retire(Nothing {})), timeout_ms: placement.timeout_ms, ..Job::default() }
             }
             (None, Some(placement)) => Job {
@@ -313,14 +350,18 @@ impl Layout {
                 settle_ms: rendered.settle.as_millis() as u64,
                 confirm_ms: rendered.confirm.as_millis() as u64,
                 reboot: rendered.reboot,
-                undo: rendered.undo,
-                drain: rendered.drain,
+                undo: rendered.undo.clone(),
+                drain: rendered.drain.clone(),
                 ..Job::default()
             },
         };
         let claims = Claim::of(job.work.as_ref());
-        let handed_over =
-            placement.map(|placement| self.handed_over(id, &placement.claims, &claims)).unwrap_or_default();
+        let handed_over = match placement {
+            Some(placement) if !matches!(job.work, Some(job::Work::Retire(_))) => {
+                self.handed_over(id, &placement.claims, &claims)
+            }
+            _ => Vec::new(),
+        };
         let job = Job {
             stack: self.stack.as_ref().map(ToString::to_string).unwrap_or_default(),
             step: self.stages[id.step].id.clone(),
@@ -334,7 +375,7 @@ impl Layout {
             expendable: rendered.expendable,
             claims,
             handed_over,
-            secrets: rendered.secrets,
+            secrets: rendered.secrets.clone(),
         }))
     }
 

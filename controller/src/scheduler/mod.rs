@@ -5,11 +5,14 @@
 //! scheduler and restores another, as after a crash.
 
 mod abilities;
+mod arrange;
 mod claims;
+mod coverage;
 pub mod events;
 pub mod feeds;
 mod fleet;
 mod gate;
+mod guard;
 mod healing;
 pub mod health;
 mod launch;
@@ -23,6 +26,8 @@ pub mod preview;
 mod progress;
 mod reach;
 pub mod records;
+mod rehearsals;
+mod rendering;
 mod run;
 mod seating;
 mod stack;
@@ -41,16 +46,19 @@ use self::feeds::Feed;
 pub use self::fleet::{Applicant, Fleet, Node};
 use self::health::Condition;
 pub use self::launch::Order;
+pub use self::moves::{LabelEffects, Relabelling};
 pub use self::reach::Reach;
 use self::records::{
     AttemptKey, NodeRecord, Placement, Record, RunRecord, StackRecord, TaskRecord, TokenRecord, Verdict,
 };
+pub use self::rehearsals::Rehearsals;
+pub use self::rendering::Ticket;
 use self::run::Run;
 pub use self::stack::Stack;
 use self::team::{Operator, Team};
 use crate::feed::Document;
 use crate::names::{FeedName, GroupName, NodeName, RunId, StackName, WebhookName, show_labels};
-use crate::plan::{Member, Plan, SHORTEST_SECRET, Secret};
+use crate::plan::{Member, Plan, RenderContext, RenderRequest, SHORTEST_SECRET, Secret};
 use crate::problem::Problem;
 
 /// A node's words are kept up to this many bytes.
@@ -73,6 +81,8 @@ pub struct Now {
 pub struct Effects {
     pub records: Vec<Record>,
     pub messages: Vec<(NodeName, to_agent::Message)>,
+    /// Each reply goes to [`Scheduler::rendered`].
+    pub renders: Vec<(Ticket, RenderRequest)>,
     /// For the controller's own log.
     pub warnings: Vec<String>,
 }
@@ -92,6 +102,9 @@ pub enum Refusal {
     /// It will be possible once an unasked run has given way.
     #[error("{0}")]
     Soon(String),
+    /// It is to be asked again with a rehearsal in this context, as [`Rehearsals`] describes.
+    #[error("the stack's nodes keep changing while it is rendered; try again")]
+    Unrehearsed(Arc<RenderContext>),
 }
 
 impl From<Problem> for Refusal {
@@ -120,7 +133,8 @@ pub struct Snapshot {
     pub documents: Vec<Document>,
     pub last_event: i64,
     pub last_sequence: i64,
-    /// A secret of the controller's, so that no operator can take the id of a run that is yet to come.
+    /// The ids of automatic runs follow from it. It is random, and new at each start, so that a controller that was
+    /// restored from a backup repeats no id.
     pub salt: String,
     /// How much longer than usual the nodes may take to dial, as they may still be waiting on another controller.
     pub grace: Duration,
@@ -165,6 +179,7 @@ struct World {
     /// By digest: the feeds' last good ones, and those that stacks are at.
     documents: BTreeMap<String, Arc<Document>>,
     last_event: i64,
+    last_ticket: u64,
     salt: String,
     effects: Effects,
 }
@@ -220,6 +235,7 @@ impl Scheduler {
             feeds: snapshot.feeds.into_iter().map(|feed| (feed.name.clone(), feed)).collect(),
             documents: snapshot.documents.into_iter().map(|document| (document.digest(), Arc::new(document))).collect(),
             last_event: snapshot.last_event,
+            last_ticket: 0,
             salt: snapshot.salt,
             effects: Effects::default(),
         };
@@ -267,6 +283,14 @@ impl Scheduler {
         reach.sees_stack(self.world.stacks.get(name).ok_or_else(unknown)?)
     }
 
+    /// Those of each stack's current and last good revision, as in a [`Snapshot`].
+    pub fn plans(&self) -> Vec<(StackName, u32, Plan)> {
+        let of_stack = |stack: &Stack| {
+            Vec::from_iter(stack.plans.iter().map(|(number, plan)| (stack.record.name.clone(), *number, plan.clone())))
+        };
+        self.stacks().flat_map(of_stack).collect()
+    }
+
     /// One member of each of a stack's groups.
     pub fn first_members(&self, stack: &str) -> BTreeMap<GroupName, Member> {
         let seats = self.world.stacks.get(stack).into_iter().flat_map(|stack| &stack.record.seats);
@@ -298,7 +322,9 @@ impl Scheduler {
         let (node, labels) =
             (applicant.name.clone(), |fleet: &Fleet, node| fleet.node(node).map(|node| node.record.labels.clone()));
         let before = labels(&self.world.fleet, &node);
+        let record_before = self.world.fleet.node(&node).map(|node| node.record.clone());
         self.world.fleet.enrol(applicant, self.world.now, &mut self.world.effects)?;
+        self.world.compare_facts(record_before);
         match (before, labels(&self.world.fleet, &node).unwrap_or_default()) {
             (None, labels) => self.world.emit(
                 "node.enrolled",

@@ -1,22 +1,129 @@
-//! An operator moves a node: by its labels, or by having it replaced.
+//! A node changes its place: by its labels, by its facts, or because an operator has it replaced.
 
 use std::collections::BTreeSet;
 
-use super::records::{Record, Seats};
+use super::guard::{self, Destination, Loss, StepsByNode};
+use super::records::{NodeRecord, Record, Seats};
 use super::stack::Stack;
-use super::{Refusal, Scheduler, World, seating};
-use crate::names::{GroupName, Labels, NodeName, show_labels};
-use crate::plan::Plan;
+use super::{Refusal, Rehearsals, Scheduler, World, seating};
+use crate::names::{GroupName, Labels, NodeName, StackName, show_labels};
+use crate::plan::{Plan, RenderContext};
+
+#[derive(Clone)]
+pub struct Relabelling {
+    pub node: NodeName,
+    pub set: Labels,
+    pub unset: Vec<String>,
+    pub allow_removal: bool,
+}
+
+#[derive(Default)]
+pub struct LabelEffects {
+    /// What the stacks would do.
+    pub lines: Vec<String>,
+    /// By stack, what needs `--allow-removal`.
+    losses: Vec<(StackName, Vec<Loss>)>,
+}
+
+impl LabelEffects {
+    pub fn needs_allow_removal(&self) -> bool {
+        !self.losses.is_empty()
+    }
+}
 
 impl World {
     /// Templates read labels, so each stack that has the node is rendered again.
     pub(super) fn relabelled(&mut self, node: &NodeName) {
         for stack in self.stacks.values_mut().filter(|stack| stack.is_member(node)) {
             stack.record.standing.stale = Some(format!("{node} has other labels"));
+            // What was allowed for the node's earlier labels does not hold for these.
+            stack.record.standing.allowed_losses.remove(node);
             self.effects.records.push(Record::Stack(stack.record.clone()));
         }
         let labels = self.fleet.node(node).map(|node| show_labels(&node.record.labels)).unwrap_or_default();
         self.emit("node.labelled", &[("node", node)], format!("{node} has the labels {labels}"));
+    }
+
+    /// Has each stack rendered again that reads a fact which differs from the node's record `before`.
+    pub(super) fn compare_facts(&mut self, before: Option<NodeRecord>) {
+        let Some((before, node)) = before.and_then(|before| self.fleet.node(&before.name).map(|node| (before, node)))
+        else {
+            return;
+        };
+        let mut changed = before.facts.differences(&node.record.facts);
+        changed.extend((before.address != node.record.address).then_some("address"));
+        if changed.is_empty() {
+            return;
+        }
+        for stack in self.stacks.values_mut().filter(|stack| stack.is_member(&before.name)) {
+            let plan = stack.plans.get(&stack.record.current);
+            if let Some(fact) = changed.iter().rev().find(|fact| plan.is_some_and(|plan| plan.reads_fact(fact))) {
+                stack.record.standing.stale = Some(format!("the fact `{fact}` of {} has changed", before.name));
+                self.effects.records.push(Record::Stack(stack.record.clone()));
+            }
+        }
+    }
+
+    /// What moving to these seats would destroy. The error is that a rehearsal must show which conditions turn false.
+    fn losses(
+        &self,
+        stack: &Stack,
+        plan: &Plan,
+        seats: &Seats,
+        rehearsals: Option<&Rehearsals>,
+    ) -> Result<Vec<Loss>, Refusal> {
+        let standing = &stack.record.standing;
+        let ids = stack.ids_of(stack.record.current, plan);
+        let mut absent = StepsByNode::new();
+        if let Some(rehearsals) = rehearsals.filter(|_| plan.steps.iter().any(|step| step.picks_nodes)) {
+            let context = RenderContext {
+                source: plan.source.clone(),
+                members: seating::members(&plan.groups, seats, &self.fleet),
+                former_members: Vec::new(),
+                ids: ids.clone(),
+                feeds: self.documents(&standing.feeds),
+            };
+            let rehearsed = rehearsals.find(plan, context)?;
+            // A stack that cannot be rendered starts no run, and so loses nothing by its conditions.
+            if let Ok(rehearsal) = &rehearsed.result {
+                absent = guard::absent_steps(plan, &ids, &rehearsed.context.members, rehearsal);
+            }
+        }
+        Ok(guard::losses(stack, &Destination { plan, ids: &ids, seats, absent, dismissed: &standing.dismissed }))
+    }
+
+    fn wanted_seats(&self) -> Vec<Seats> {
+        self.deployed().map(|(stack, plan)| stack.wanted_seats(&plan, self, |_| true).seats).collect()
+    }
+
+    /// `before` has the seats that each stack wanted while the node had its earlier labels.
+    fn label_effects(
+        &self,
+        node: &NodeName,
+        before: Vec<Seats>,
+        rehearsals: &Rehearsals,
+    ) -> Result<LabelEffects, Refusal> {
+        let mut effects = LabelEffects::default();
+        for (((stack, plan), before), after) in self.deployed().zip(before).zip(self.wanted_seats()) {
+            let mut lines = moves(&plan, &before, &after);
+            if lines.is_empty() && stack.is_member(node) {
+                lines.push(format!("the steps that read the labels of {node} are updated"));
+            }
+            if lines.is_empty() {
+                continue;
+            }
+            // What is lost anyway, or has been kept already, is not this change's doing.
+            let anyway = BTreeSet::from_iter(self.losses(stack, &plan, &before, None)?);
+            let is_kept = |loss: &Loss| stack.placement(&loss.node, &loss.id).is_some_and(|placement| placement.kept);
+            let mut losses = self.losses(stack, &plan, &after, Some(rehearsals))?;
+            losses.retain(|loss| !anyway.contains(loss) && !is_kept(loss));
+            lines.extend(guard::describe(&losses).into_iter().map(|loss| format!("this would {loss}")));
+            effects.lines.extend(lines.into_iter().map(|line| of_stack(stack, line)));
+            if !losses.is_empty() {
+                effects.losses.push((stack.record.name.clone(), losses));
+            }
+        }
+        Ok(effects)
     }
 
     fn deployed(&self) -> impl Iterator<Item = (&Stack, Plan)> {
@@ -52,41 +159,50 @@ fn of_stack(stack: &Stack, line: String) -> String {
 }
 
 impl Scheduler {
-    /// Says what the stacks will do about it. With `dry_run`, nothing changes.
-    pub fn label(
-        &mut self,
-        node: &NodeName,
-        set: Labels,
-        unset: &[String],
-        dry_run: bool,
-    ) -> Result<Vec<String>, Refusal> {
+    /// The node's labels before and after.
+    fn labels(&self, Relabelling { node, set, unset, .. }: &Relabelling) -> Result<(Labels, Labels), Refusal> {
         let old = self.world.fleet.enrolled(node)?.record.labels.clone();
-        let new: Labels = old.clone().into_iter().filter(|(key, _)| !unset.contains(key)).chain(set).collect();
+        let new = old.clone().into_iter().filter(|(key, _)| !unset.contains(key)).chain(set.clone()).collect();
+        Ok((old, new))
+    }
+
+    /// Says what the stacks would do about the new labels, and changes nothing.
+    pub fn preview_labels(&mut self, change: &Relabelling, rehearsals: &Rehearsals) -> Result<LabelEffects, Refusal> {
+        let (old, new) = self.labels(change)?;
         if new == old {
-            return Ok(Vec::new());
+            return Ok(LabelEffects::default());
         }
-        let wanted = |world: &World| {
-            Vec::from_iter(world.deployed().map(|(stack, plan)| stack.wanted_seats(&plan, world, |_| true).seats))
-        };
-        let before = wanted(&self.world);
-        self.world.fleet.set_labels(node, new);
-        let mut lines = Vec::new();
-        for (((stack, plan), before), after) in self.world.deployed().zip(before).zip(wanted(&self.world)) {
-            let mut moves = moves(&plan, &before, &after);
-            moves.extend(
-                (moves.is_empty() && stack.is_member(node))
-                    .then(|| format!("the steps that read the labels of {node} are updated")),
-            );
-            lines.extend(moves.into_iter().map(|line| of_stack(stack, line)));
+        let before = self.world.wanted_seats();
+        self.world.fleet.set_labels(&change.node, new);
+        let effects = self.world.label_effects(&change.node, before, rehearsals);
+        self.world.fleet.set_labels(&change.node, old);
+        effects
+    }
+
+    pub fn label(&mut self, change: &Relabelling, rehearsals: &Rehearsals) -> Result<LabelEffects, Refusal> {
+        let effects = self.preview_labels(change, rehearsals)?;
+        if effects.needs_allow_removal() && !change.allow_removal {
+            let of_stack = |(name, losses): &(StackName, Vec<Loss>)| {
+                Vec::from_iter(guard::describe(losses).into_iter().map(|loss| format!("in {name}, {loss}")))
+            };
+            return Err(guard::refuse(&Vec::from_iter(effects.losses.iter().flat_map(of_stack)), ""));
         }
-        if dry_run {
-            self.world.fleet.set_labels(node, old);
-        } else {
-            self.world.store(Record::Node(self.world.fleet.enrolled(node)?.record.clone()));
-            self.world.relabelled(node);
-            self.each_run(super::run::Run::form_groups);
+        let (old, new) = self.labels(change)?;
+        if new == old {
+            return Ok(effects);
         }
-        Ok(lines)
+        self.world.fleet.set_labels(&change.node, new);
+        self.world.store(Record::Node(self.world.fleet.enrolled(&change.node)?.record.clone()));
+        self.world.relabelled(&change.node);
+        for (name, losses) in &effects.losses {
+            self.world.update_stack(Some(name), |stack| {
+                for (node, ids) in guard::by_node(losses) {
+                    stack.record.standing.allowed_losses.entry(node).or_default().extend(ids);
+                }
+            });
+        }
+        self.each_run(super::run::Run::form_groups);
+        Ok(effects)
     }
 
     pub fn cancel_replacement(&mut self, node: &NodeName) -> Result<Vec<String>, Refusal> {

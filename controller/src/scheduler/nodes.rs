@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use stoker_proto::{Attempt, Drift, Facts, Finished, Hello, Welcome, from_agent, to_agent, welcome};
+use stoker_proto::{Attempt, Drift, Facts, Finished, Hello, Outcome, Report, Welcome, from_agent, to_agent, welcome};
 
 use super::records::{AttemptKey, Record, Verdict};
 use super::{OpenAttempt, Refusal, Scheduler, Stack, bounded, progress};
@@ -18,6 +18,7 @@ const MAX_LOG: u64 = 16 << 20;
 impl Scheduler {
     /// A node has opened a stream, which replaces any that it had. `key` is the digest of its public key.
     pub fn connect(&mut self, node: &NodeName, key: &str, hello: Hello) -> Result<(), Refusal> {
+        let before = self.world.fleet.node(node).map(|node| node.record.clone());
         self.world.fleet.connect(
             node,
             key,
@@ -25,6 +26,7 @@ impl Scheduler {
             self.world.now,
             &mut self.world.effects,
         )?;
+        self.world.compare_facts(before);
         let is_running = |key: &AttemptKey| self.runs.get(&key.run).is_some_and(|run| run.is_running(key));
         let open = |attempt: &Attempt| self.world.open.get(&AttemptKey::new(node, attempt)?);
         // One that has begun and that the controller has no record of is from before a restore, and may finish.
@@ -99,7 +101,12 @@ impl Scheduler {
     pub fn receive(&mut self, node: &NodeName, message: from_agent::Message) {
         let key = |attempt: Option<Attempt>| AttemptKey::new(node, &attempt?);
         match message {
-            from_agent::Message::Hello(_) | from_agent::Message::Facts(_) => {}
+            from_agent::Message::Hello(_) => {}
+            from_agent::Message::Facts(facts) => {
+                let before = self.world.fleet.node(node).map(|node| node.record.clone());
+                self.world.fleet.update_facts(node, facts, &mut self.world.effects);
+                self.world.compare_facts(before);
+            }
             from_agent::Message::Finding(mut finding) => {
                 self.with_run(key(finding.attempt.take()), |run, key, world| run.found(key, finding, world));
             }
@@ -125,12 +132,24 @@ impl Scheduler {
         }
     }
 
-    fn take_result(&mut self, node: &NodeName, finished: Finished) {
-        let Some(attempt) = finished.attempt else { return };
-        if let Some(key) = AttemptKey::new(node, &attempt)
+    pub(super) fn take_result(&mut self, node: &NodeName, finished: Finished) {
+        let Some(attempt) = finished.attempt.clone() else { return };
+        let key = AttemptKey::new(node, &attempt);
+        if let Some(key) = &key
+            && let Some(run) = self.runs.get_mut(&key.run).filter(|run| run.is_running(key) && run.is_resuming(node))
+        {
+            run.held_results.insert(node.clone(), finished);
+            return;
+        }
+        if let Some(key) = key
             && let Some(open) = self.world.open.remove(&key)
         {
-            let result = progress::result_of(finished.report.unwrap_or_default(), self.world.now);
+            let mut report = finished.report.unwrap_or_default();
+            if self.runs.get(&key.run).is_some_and(|run| run.is_of_another_job(&key, &report.job_digest)) {
+                let message = "the node has the result of another job under this attempt's id, as after a restore; this job has not run";
+                report = Report { outcome: Outcome::Failed.into(), message: message.into(), ..Report::default() };
+            }
+            let result = progress::result_of(report, self.world.now);
             // The run that knew which outputs are secret has given this attempt up.
             if open.withheld && !self.runs.get(&key.run).is_some_and(|run| run.is_running(&key)) {
                 result.outputs.values().for_each(|value| self.world.keep_secret(Secret::Text(value.clone())));
@@ -144,11 +163,9 @@ impl Scheduler {
     /// A node can speak only of the steps that it has.
     fn take_entries(&mut self, node: &NodeName, drift: &Drift, keep: impl Fn(&mut Stack, Vec<(String, String)>)) {
         for (name, stack) in &mut self.world.stacks {
-            let own = drift
-                .entries
-                .iter()
-                .take(MAX_DRIFT)
-                .filter(|entry| entry.stack == **name && stack.placement(node, &entry.step).is_some());
+            let own = drift.entries.iter().take(MAX_DRIFT).filter(|entry| {
+                entry.stack == **name && stack.placement(node, &entry.step).is_some_and(|placement| !placement.kept)
+            });
             let entries = own.map(|entry| (entry.step.clone(), bounded(entry.what.clone()))).collect();
             keep(stack, entries);
         }
@@ -166,8 +183,15 @@ impl Scheduler {
         }
     }
 
-    /// Whether an attempt that is running on the node names the blob.
-    pub fn may_fetch(&self, node: &NodeName, key: &str, digest: &str) -> bool {
-        self.world.fleet.verify(node, key).is_ok() && self.runs.values().any(|run| run.has_sent(node, digest))
+    /// A node may fetch the blobs that its running attempts name.
+    pub fn may_fetch(&self, node: &NodeName, key: &str, digest: &str) -> Result<(), Refusal> {
+        self.world.fleet.verify(node, key)?;
+        if self.runs.values().any(|run| run.has_sent(node, digest)) {
+            Ok(())
+        } else if self.runs.values().any(|run| run.is_resuming(node)) {
+            Err(Refusal::Soon("the controller has restarted, and is rendering the node's task again".into()))
+        } else {
+            Err(Refusal::Denied("no running task of this node has that file".into()))
+        }
     }
 }

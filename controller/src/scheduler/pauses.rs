@@ -16,13 +16,10 @@ pub(super) struct Passing {
 }
 
 impl Run {
-    /// Begins and ends the pauses that are due. Tells whether any has ended.
+    /// Ends the pauses that are over. Tells whether any has ended.
     pub(super) fn work_pauses(&mut self, world: &mut World) -> bool {
         let (due, mut ended): (Vec<_>, _) = (self.pauses.keys().copied().collect(), false);
         for step in due {
-            if matches!(self.pauses.get(&step), Some(None)) && self.blocker(step).is_none() {
-                self.begin_pause(step, world);
-            }
             let passing = self
                 .pauses
                 .get_mut(&step)
@@ -41,7 +38,7 @@ impl Run {
                         });
                     }
                     self.pauses.remove(&step);
-                    self.close_one(step);
+                    self.close_one(step, world);
                     ended = true;
                 }
                 None => {}
@@ -54,11 +51,16 @@ impl Run {
         self.stack(world)?.record.standing.pauses.get(&self.layout.stages[step].id)
     }
 
-    fn begin_pause(&mut self, step: usize, world: &mut World) {
-        let mut pause = match self.layout.pause(step) {
-            Ok(pause) => pause,
-            Err(problem) => return self.halt(Verdict::Failed, problem.to_string(), world),
-        };
+    /// A pause that can begin as soon as it has been rendered.
+    pub(super) fn due_pause(&self) -> Option<usize> {
+        let mut waiting = self.pauses.iter().filter(|(_, passing)| passing.is_none()).map(|(step, _)| *step);
+        waiting.find(|step| self.blocker(*step).is_none())
+    }
+
+    pub(super) fn begin_pause(&mut self, step: usize, mut pause: Pause, world: &mut World) {
+        if !self.pauses.contains_key(&step) {
+            return;
+        }
         let last = self.last_pause(step, world);
         pause.fails &= last != Some(&pause.fingerprint);
         let length =

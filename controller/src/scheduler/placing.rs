@@ -5,9 +5,11 @@ use stoker_proto::job;
 
 use super::World;
 use super::claims::Claim;
+use super::guard::{self, Loss};
 use super::layout::{TaskId, Work};
-use super::records::{Placement, Subject, TaskState};
+use super::records::{Cause, Placement, Subject, TaskState};
 use super::run::Run;
+use crate::names::NodeName;
 use crate::plan::Outputs;
 
 impl Run {
@@ -26,7 +28,7 @@ impl Run {
             position: step,
             revision: *revision,
             succeeded: false,
-            added_by: self.record.id.clone(),
+            added_by: Some(self.record.id.clone()),
             claims: Vec::new(),
             once: false,
             undo: String::new(),
@@ -37,6 +39,7 @@ impl Run {
             lingers: false,
             expendable: work.expendable,
             doomed: false,
+            kept: false,
             stopped: false,
             outputs: Outputs::new(),
         };
@@ -52,7 +55,7 @@ impl Run {
                 let (shell, known) = (step.shell.clone().unwrap_or_default(), known.unwrap_or_else(|| blank(id.step)));
                 Some(Placement {
                     succeeded,
-                    added_by: known.added_by,
+                    added_by: known.added_by.filter(|run| !(self.task(id).was_there && *run == self.record.id)),
                     // Until the task has succeeded, the node may have the old ones too.
                     claims: if succeeded { work.claims.clone() } else { union(known.claims, &work.claims) },
                     once: step.once,
@@ -77,14 +80,54 @@ impl Run {
         }
     }
 
+    /// For a step that would be removed in its own turn. Its condition may have read outputs, and so be known only now.
+    /// If removing it is a loss that nobody has allowed, an operator's task fails, and any other keeps the step.
+    pub(super) fn guard_removal(&self, id: TaskId, world: &mut World) -> Result<(), String> {
+        let (node, stage) = (self.node(id), &self.layout.stages[id.step]);
+        let (Some(stack), Some(placement)) = (self.stack(world), self.placement(id, world)) else { return Ok(()) };
+        let Some(reason) = placement.loss() else { return Ok(()) };
+        let is_allowed = match self.record.subject.cause() {
+            Some(Cause::AutomaticRollback { of }) => placement.added_by.as_ref() == Some(of),
+            _ => self.record.allow_removal || guard::holds(&stack.record.standing.allowed_losses, node, &stage.id),
+        };
+        let placement = match self.record.subject.cause() {
+            _ if is_allowed || placement.doomed => Placement { kept: false, ..placement.clone() },
+            Some(Cause::Deploy { .. } | Cause::Rollback) => {
+                let loss = Loss { reason, step: stage.title.clone(), id: stage.id.clone(), node: node.clone() };
+                let loss = guard::describe(&[loss]).concat();
+                return Err(format!(
+                    "its `when` has turned false, which would {loss}; to go ahead, pass --allow-removal"
+                ));
+            }
+            _ => Placement { kept: true, ..placement.clone() },
+        };
+        self.replace_placement(node, &stage.id, placement, world);
+        Ok(())
+    }
+
+    /// When the run begins, so that a later run stops their services if this one does not get that far.
+    pub(super) fn keep_forbidden_removals(&self, world: &mut World) {
+        for removal in self.record.removals.iter().filter(|removal| removal.keeps) {
+            for node in &removal.nodes {
+                if let Some(placement) = self.stack(world).and_then(|stack| stack.placement(node, &removal.id)) {
+                    self.replace_placement(node, &removal.id, Placement { kept: true, ..placement.clone() }, world);
+                }
+            }
+        }
+    }
+
+    fn replace_placement(&self, node: &NodeName, step: &str, placement: Placement, world: &mut World) {
+        if let Some(stack) = self.record.subject.stack().and_then(|name| world.stacks.get_mut(name)) {
+            stack.place(node, step, Some(placement), &mut world.effects);
+        }
+    }
+
     /// Notes that a removal is due, so that a later run carries it out if this one does not.
     pub(super) fn doom(&self, id: TaskId, world: &mut World) {
         let stage = &self.layout.stages[id.step];
         let placement = self.placement(id, world).filter(|_| stage.is_removal && !stage.only_stops);
-        if let Some(doomed) = placement.map(|placement| Some(Placement { doomed: true, ..placement.clone() }))
-            && let Some(stack) = self.record.subject.stack().and_then(|name| world.stacks.get_mut(name))
-        {
-            stack.place(self.node(id), &stage.id, doomed, &mut world.effects);
+        if let Some(placement) = placement {
+            self.replace_placement(self.node(id), &stage.id, Placement { doomed: true, ..placement.clone() }, world);
         }
     }
 }

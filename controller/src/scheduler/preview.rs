@@ -1,13 +1,16 @@
 //! What a deployment would change. It goes through the steps one at a time, asks each node, and starts nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use stoker_proto::{Assignment, Attempt, Change, Finding};
+use stoker_proto::{Assignment, Attempt, Change, Finding, Job, job};
 
+use super::arrange::Arrangement;
 use super::layout::{Layout, TaskId};
 use super::records::Placement;
 use crate::names::{NodeName, RunId};
-use crate::plan::{Outputs, Plan, Secret};
+use crate::plan::{Outputs, Plan, RenderReply, RenderRequest, RenderTarget, Rendered, Secret};
+use crate::problem::Problem;
 
 pub struct Preview {
     id: RunId,
@@ -16,7 +19,10 @@ pub struct Preview {
     placements: BTreeMap<NodeName, BTreeMap<String, Placement>>,
     /// The next step to ask about.
     step: usize,
-    /// For each of that step's seats, once it has been rendered.
+    allow_removal: bool,
+    /// For the first few of that step's seats, as they are rendered.
+    rendered: Vec<Result<Arc<Rendered>, Problem>>,
+    /// For each of them, once the nodes have been asked.
     pending: Vec<Pending>,
     /// The steps with outputs that only a run would produce.
     unproduced: BTreeSet<usize>,
@@ -32,7 +38,8 @@ pub struct Preview {
 
 enum Pending {
     Nothing,
-    Asked,
+    /// With whether the job would run an `undo` script.
+    Asked(bool),
     Unrenderable(String),
 }
 
@@ -47,19 +54,19 @@ pub enum Outlook {
     Change(Vec<Change>),
     /// With the reason, and the changes as far as they can be told.
     Uncertain(String, Vec<Change>),
-    /// The node is offline, or did not answer.
-    Unknown,
+    /// The node is offline, or did not answer. With what is known all the same.
+    Unknown(Vec<Change>),
 }
 
 impl Preview {
     pub(super) fn new(
         id: RunId,
         plan: Plan,
-        arranged: Result<Layout, Vec<String>>,
+        Arrangement { layout, objection }: Arrangement,
         placements: BTreeMap<NodeName, BTreeMap<String, Placement>>,
-        warning: Option<String>,
+        allow_removal: bool,
     ) -> Self {
-        let (layout, waits) = arranged.map_or_else(|short| (Layout::empty(), short), |layout| (layout, Vec::new()));
+        let (layout, waits) = layout.map_or_else(|short| (Layout::empty(), short), |layout| (layout, Vec::new()));
         let (pending, unproduced, lost, entries) = Default::default();
         Self {
             id,
@@ -68,13 +75,32 @@ impl Preview {
             layout,
             placements,
             step: 0,
+            allow_removal,
+            rendered: Vec::new(),
             pending,
             unproduced,
             lost,
             entries,
             waits,
-            warning,
+            warning: objection.map(|refusal| refusal.to_string()),
         }
+    }
+
+    /// What must be rendered before [`Self::questions`], if anything. [`Self::take_rendered`] must follow.
+    pub fn render_request(&mut self) -> Option<RenderRequest> {
+        let seats = &self.layout.stages.get(self.step)?.seats;
+        self.rendered.extend(seats[self.rendered.len()..].iter().map_while(|seat| seat.rendered.clone()).map(Ok));
+        let nodes = Vec::from_iter(self.rendered.len()..seats.len());
+        (!nodes.is_empty()).then(|| self.layout.request(RenderTarget::Tasks { step: self.step, nodes }))
+    }
+
+    pub fn take_rendered(&mut self, reply: Result<RenderReply, Problem>) {
+        let problem = match reply {
+            Ok(RenderReply::Tasks(tasks)) => return self.rendered.extend(tasks.iter().cloned()),
+            Ok(_) => crate::problem::Location::default().problem("the reply has no tasks"),
+            Err(problem) => problem,
+        };
+        self.rendered.resize(self.layout.stages[self.step].seats.len(), Err(problem));
     }
 
     /// What to ask the nodes about the next step; `None` after the last. [`Self::take_answers`] must follow.
@@ -82,18 +108,22 @@ impl Preview {
         let (step, mut questions) = (self.step, Vec::new());
         let stage = self.layout.stages.get(step)?;
         self.pending.clear();
-        for (position, seat) in stage.seats.iter().enumerate() {
+        for (position, (seat, rendered)) in stage.seats.iter().zip(self.rendered.drain(..)).enumerate() {
             let placement = self.placements.get(&seat.node).and_then(|placements| placements.get(&stage.id));
-            self.pending.push(match self.layout.work(TaskId { step, seat: position }, placement) {
+            let rendered = rendered.map_err(|problem| problem.to_string());
+            let id = TaskId { step, seat: position };
+            self.pending.push(match rendered.and_then(|rendered| self.layout.work(id, &rendered, placement)) {
                 Ok(None) => Pending::Nothing,
                 Ok(Some(work)) => {
                     self.secrets.extend(work.secrets);
+                    let undoes = matches!(work.job.work, Some(job::Work::Remove(_))) && !work.job.undo.is_empty();
+                    let job = Job { allow_removal: self.allow_removal, ..work.job };
                     let attempt = Attempt { run: self.id.to_string(), step: step as u32, number: 0 };
                     questions.extend(
                         (!self.lost.contains(&seat.node))
-                            .then(|| (seat.node.clone(), Assignment { attempt: Some(attempt), job: Some(work.job) })),
+                            .then(|| (seat.node.clone(), Assignment { attempt: Some(attempt), job: Some(job) })),
                     );
-                    Pending::Asked
+                    Pending::Asked(undoes)
                 }
                 Err(message) => Pending::Unrenderable(message),
             });
@@ -134,16 +164,19 @@ impl Preview {
                 (Pending::Unrenderable(message), ..) => {
                     (Outlook::Change(vec![Change { summary: format!("fail: {message}"), ..Change::default() }]), None)
                 }
-                (Pending::Asked, None, _) => (Outlook::Unknown, None),
-                (Pending::Asked, Some(finding), Some(doubt)) => (Outlook::Uncertain(doubt, finding.changes), None),
-                (Pending::Asked, Some(finding), None) if finding.unchanged => {
+                (Pending::Asked(undoes), None, _) => {
+                    let undo = Change { summary: "run the undo script".into(), ..Change::default() };
+                    (Outlook::Unknown(Vec::from_iter(undoes.then_some(undo))), None)
+                }
+                (Pending::Asked(_), Some(finding), Some(doubt)) => (Outlook::Uncertain(doubt, finding.changes), None),
+                (Pending::Asked(_), Some(finding), None) if finding.unchanged => {
                     (Outlook::Unchanged, Some(finding.outputs))
                 }
-                (Pending::Asked, Some(finding), None) => {
+                (Pending::Asked(_), Some(finding), None) => {
                     (Outlook::Change(finding.changes), Some(finding.outputs).filter(|_| !finding.runs_script))
                 }
             };
-            self.lost.extend(matches!(outlook, Outlook::Unknown).then(|| seat.node.clone()));
+            self.lost.extend(matches!(outlook, Outlook::Unknown(_)).then(|| seat.node.clone()));
             self.unproduced.extend(outputs.is_none().then_some(self.step));
             let secret_outputs = stage.outputs.iter().filter(|output| output.secret);
             self.secrets.extend(

@@ -10,8 +10,8 @@ use super::layout::{TaskId, Work};
 use super::records::{AttemptKey, Cause, Record, TaskRecord, TaskState, Verdict};
 use super::run::{Lane, Phase, Run};
 use super::{Now, World, abilities, bounded};
-use crate::names::NodeName;
-use crate::plan::Secret;
+use crate::names::{GroupName, NodeName};
+use crate::plan::{Member, Rendered, Secret};
 
 /// How long a task waits for its node to come back.
 pub const OFFLINE_LIMIT: Duration = Duration::from_secs(5 * 60);
@@ -72,9 +72,46 @@ impl Run {
         step.files.iter().any(|file| matches!(&file.form, Some(Form::Blob(blob)) if blob.digest == digest))
     }
 
+    pub(super) fn is_resuming(&self, node: &NodeName) -> bool {
+        self.current(node).is_some_and(|id| matches!(self.task(id).phase, Phase::Resuming))
+    }
+
+    /// Goes on with [`Self::take_rendered`]: at once if the rehearsal has rendered the task, and otherwise later.
+    pub(super) fn render(&mut self, id: TaskId, world: &mut World) {
+        match self.layout.seat(id).rendered.clone() {
+            Some(rendered) => self.take_rendered(id, Ok(&rendered), world),
+            None => self.rendering.tasks.entry(id.step).or_default().push(id.seat),
+        }
+    }
+
+    pub(super) fn take_rendered(&mut self, id: TaskId, rendered: Result<&Rendered, String>, world: &mut World) {
+        let is_resuming = matches!(self.task(id).phase, Phase::Resuming);
+        match rendered.and_then(|rendered| self.make_work(id, rendered, world)) {
+            Ok(Some(work)) if is_resuming => {
+                self.task_mut(id).phase = Phase::Running(work, String::new());
+                self.remind(id, world);
+            }
+            _ if is_resuming => {
+                let message = "the restarted controller renders this step differently";
+                self.end_task(id, ending(TaskState::Interrupted, message), world);
+            }
+            Err(message) => self.end_task(id, ending(TaskState::Failed, message), world),
+            Ok(None) => self.end_task(id, ending(TaskState::Skipped, ""), world),
+            Ok(Some(work)) => {
+                self.task_mut(id).phase = Phase::Inspecting(work);
+                self.lanes.entry(self.node(id).clone()).or_default().ready_since = world.now.steady;
+                self.remind(id, world);
+            }
+        }
+    }
+
     /// Gives `None` for a task that is skipped.
-    fn render_task(&mut self, id: TaskId, world: &mut World) -> Result<Option<Box<Work>>, String> {
-        let mut work = self.layout.work(id, self.placement(id, world))?;
+    fn make_work(&mut self, id: TaskId, rendered: &Rendered, world: &mut World) -> Result<Option<Box<Work>>, String> {
+        if self.layout.removes_in_turn(id, rendered) {
+            self.layout.stages[id.step].meant_for.clone_from(&rendered.meant_for);
+            self.guard_removal(id, world)?;
+        }
+        let mut work = self.layout.work(id, rendered, self.placement(id, world))?;
         self.layout.settle_claims(id, work.as_ref(), world)?;
         work.iter_mut().flat_map(|work| work.secrets.drain(..)).for_each(|secret| world.keep_secret(secret));
         Ok(work.map(Box::new))
@@ -83,7 +120,8 @@ impl Run {
     /// Has the node's next task inspected, if nothing stands in its way.
     pub(super) fn advance(&mut self, node: &NodeName, world: &mut World) {
         let Some(id) = self.current(node) else { return };
-        if !matches!(self.task(id).phase, Phase::Idle) || self.blocker(id.step).is_some() {
+        let is_ready = self.rendering.rehearsal.is_none() && self.blocker(id.step).is_none();
+        if !is_ready || !matches!(self.task(id).phase, Phase::Idle) {
             return;
         }
         if self.record.removed.contains(node) {
@@ -94,15 +132,8 @@ impl Run {
         {
             return self.miss(id, world);
         }
-        match self.render_task(id, world) {
-            Err(message) => self.end_task(id, ending(TaskState::Failed, message), world),
-            Ok(None) => self.end_task(id, ending(TaskState::Skipped, ""), world),
-            Ok(Some(work)) => {
-                self.task_mut(id).phase = Phase::Inspecting(work);
-                self.lanes.entry(node.clone()).or_default().ready_since = world.now.steady;
-                self.remind(id, world);
-            }
-        }
+        self.task_mut(id).phase = Phase::Rendering;
+        self.render(id, world);
     }
 
     /// Whether the task does not wait for a node that is offline. A deployment still waits for one that it has
@@ -163,15 +194,15 @@ impl Run {
             return;
         }
         let generation = self.stack(world).map_or(0, |stack| stack.record.generation);
-        let assignment = |work: &Work| Assignment {
+        let assignment = |work: &Work, digest| Assignment {
             attempt: Some(attempt.clone()),
-            job: Some(Job { generation, ..work.job.clone() }),
+            job: Some(Job { generation, digest, allow_removal: self.record.allow_removal, ..work.job.clone() }),
         };
         let message = match &self.task(id).phase {
-            Phase::Idle | Phase::Resting(_) | Phase::Held(_) => return,
-            Phase::Inspecting(work) => Message::Inspect(assignment(work)),
-            Phase::Running(..) if self.is_stopping() => Message::Cancel(attempt),
-            Phase::Running(work, _) => Message::Start(assignment(work)),
+            Phase::Running(..) | Phase::Resuming if self.is_stopping() => Message::Cancel(attempt),
+            Phase::Idle | Phase::Resting(_) | Phase::Rendering | Phase::Resuming | Phase::Held(_) => return,
+            Phase::Inspecting(work) => Message::Inspect(assignment(work, String::new())),
+            Phase::Running(work, _) => Message::Start(assignment(work, work.digest())),
         };
         world.send(self.node(id), message);
     }
@@ -190,6 +221,10 @@ impl Run {
         }
         self.record.removed.insert(node.clone());
         world.store(Record::Run(self.record.clone()));
+        if let Some(group) = self.emptied_group(node) {
+            let message = format!("the group {group} has lost its last member: {node} was removed");
+            self.halt(Verdict::Failed, message, world);
+        }
         let Some(id) = self.current(node) else { return };
         if self.task(id).record.state == TaskState::Running {
             let message = "the node was removed, and how its attempt ended is not known";
@@ -200,19 +235,22 @@ impl Run {
         }
     }
 
+    /// A group that must have a member, and whose last one the removed node was.
+    fn emptied_group(&self, node: &NodeName) -> Option<&GroupName> {
+        let mut groups = self.plan.groups.iter().zip(self.record.members.iter().flatten());
+        let is_emptied = |members: &[Member]| {
+            members.iter().all(|member| self.record.removed.contains(&member.name))
+                && members.iter().any(|member| member.name == *node)
+        };
+        groups.find(|(rule, members)| !rule.optional && is_emptied(members)).map(|(rule, _)| &rule.name)
+    }
+
     /// After a restart: the attempts that were running are rendered again, to be sent again.
     pub(super) fn resume_tasks(&mut self, world: &mut World) {
-        for id in self.lanes.values().filter_map(|lane| lane.tasks.front().copied()).collect::<Vec<_>>() {
+        for id in self.current_tasks() {
             if self.task(id).record.state == TaskState::Running {
                 self.mark_disruption(id, self.task(id).record.disrupts, world);
-                match self.render_task(id, world) {
-                    Ok(Some(work)) => self.task_mut(id).phase = Phase::Running(work, String::new()),
-                    _ => self.end_task(
-                        id,
-                        ending(TaskState::Interrupted, "the restarted controller renders this step differently"),
-                        world,
-                    ),
-                }
+                self.task_mut(id).phase = Phase::Resuming;
             }
         }
     }
@@ -221,6 +259,8 @@ impl Run {
         let Some(id) = self.task_of(key).filter(|id| matches!(self.task(*id).phase, Phase::Inspecting(_))) else {
             return;
         };
+        let task = self.task_mut(id);
+        task.was_there = task.record.attempts == 0 && (finding.established || finding.script_started);
         // Only now are the facts surely those of the agent that will run it: an earlier step may have upgraded it.
         if let (Phase::Inspecting(work), Some(node)) = (&self.task(id).phase, world.fleet.node(&key.node))
             && let Err(message) = abilities::check(&work.job, &node.record.facts)
@@ -230,7 +270,7 @@ impl Run {
             // If an earlier attempt left the node so, the task did change it.
             let state = if self.task(id).record.attempts > 0 { TaskState::Changed } else { TaskState::Unchanged };
             self.end_task(id, TaskRecord { outputs: finding.outputs, ..ending(state, "") }, world);
-        } else if finding.only_drift && self.leaves_drift(&key.node, world) {
+        } else if finding.only_drift && self.leaves_drift(id, world) {
             self.task_mut(id).phase = Phase::Idle;
             self.end_task(
                 id,
@@ -246,8 +286,11 @@ impl Run {
     }
 
     /// A run for another purpose that nobody asked for does not repair drift, unless the stack asks for repairs.
-    fn leaves_drift(&self, node: &NodeName, world: &World) -> bool {
+    fn leaves_drift(&self, id: TaskId, world: &World) -> bool {
+        let node = self.node(id);
         self.is_unasked()
+            // Services that Stoker has stopped itself have not drifted.
+            && !self.placement(id, world).is_some_and(|placement| placement.stopped || placement.kept)
             && !self.plan.repairs_drift
             && !self.stack(world).is_some_and(|stack| stack.record.behind.contains(node))
     }
@@ -290,6 +333,12 @@ impl Run {
         }
     }
 
+    /// Whether a result that names this digest is of another job than the one that the attempt has.
+    pub(super) fn is_of_another_job(&self, key: &AttemptKey, digest: &str) -> bool {
+        let Some(Phase::Running(work, _)) = self.task_of(key).map(|id| &self.task(id).phase) else { return false };
+        !digest.is_empty() && digest != work.digest()
+    }
+
     pub(super) fn attempt_ended(&mut self, key: &AttemptKey, mut result: TaskRecord, world: &mut World) {
         let Some(id) = self.task_of(key) else { return };
         let Phase::Running(work, _) = &self.task(id).phase else { return };
@@ -315,7 +364,7 @@ impl Run {
         let now = world.now.steady;
         let has_timer = |(node, lane): &(&NodeName, &Lane)| {
             lane.tasks.front().is_some_and(|id| match self.task(*id).phase {
-                Phase::Idle => false,
+                Phase::Idle | Phase::Rendering | Phase::Resuming => false,
                 Phase::Resting(_) => true,
                 _ => !world.fleet.is_online(node),
             })
@@ -403,8 +452,8 @@ impl Run {
             lane.tasks.remove(position);
         }
         self.woken.push_back(node.clone());
-        self.close_one(id.step);
         self.steps[id.step].failures += usize::from(failed);
+        self.close_one(id.step, world);
         if failed && (self.steps[id.step].failures > tolerated || self.is_canary(id)) {
             self.halt(Verdict::Failed, format!("the step {} failed on {node}", self.record.steps[id.step]), world);
         }

@@ -11,6 +11,7 @@ use stoker_proto::{Attempt, Bundle};
 use super::claims::Claim;
 use super::events::{Event, Webhook};
 use super::feeds::Feed;
+use super::guard::StepsByNode;
 use super::health::Condition;
 use super::team::Operator;
 use crate::feed::Document;
@@ -181,6 +182,10 @@ pub struct Standing {
     pub unfinished: bool,
     /// Why a member is not replaced, or a place not filled.
     pub notices: BTreeSet<String>,
+    /// What an operator has allowed to be removed, and automatic runs have yet to remove.
+    pub allowed_losses: StepsByNode,
+    /// The latest nodes to have left a group, the oldest first. A step's condition may still name one.
+    pub former_members: Vec<NodeName>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -201,7 +206,8 @@ pub struct Placement {
     pub revision: u32,
     /// Its last task succeeded.
     pub succeeded: bool,
-    pub added_by: RunId,
+    /// The run that brought the step to the node. `None` if the step was found there, as after a restore.
+    pub added_by: Option<RunId>,
     pub claims: Vec<Claim>,
     pub once: bool,
     pub undo: String,
@@ -215,9 +221,12 @@ pub struct Placement {
     /// As in [`crate::plan::Rendered`].
     #[serde(default)]
     pub expendable: bool,
-    /// Its removal is due, and an unasked run may carry it out.
+    /// Its removal is due and has passed the guard, so an automatic run may carry it out.
     pub doomed: bool,
-    /// Its node has been replaced, and its services are stopped.
+    /// It no longer belongs on the node, and only an operator may remove it.
+    #[serde(default)]
+    pub kept: bool,
+    /// Its services are stopped, since its node has been replaced or since it is kept.
     #[serde(default)]
     pub stopped: bool,
     /// What its script gave when it last succeeded.
@@ -275,6 +284,8 @@ pub struct RunRecord {
     /// How much of the timeout is known to be used. It is measured on the steady clock, so the time of day is not trusted.
     pub spent: Duration,
     pub skip_offline: bool,
+    #[serde(default)]
+    pub allow_removal: bool,
     /// What was different from the revision before, or what the run is for.
     pub what: String,
     /// The plan's steps and then the removals, as they are shown.
@@ -282,7 +293,10 @@ pub struct RunRecord {
     /// What the nodes call each of the plan's steps.
     pub ids: Vec<String>,
     pub removals: Vec<Removal>,
-    /// `None` until the groups are full.
+    /// The members that the controller has chosen for a run of its own, until the run has been rehearsed.
+    #[serde(default)]
+    pub seats: Option<Seats>,
+    /// `None` until the groups are full and the run has been rehearsed.
     pub members: Option<Members>,
     /// The members that were removed from the fleet meanwhile. A machine that takes such a name gets none of the run.
     pub removed: BTreeSet<NodeName>,
@@ -313,6 +327,8 @@ pub struct Shift {
     pub partial: bool,
     /// Each node takes the steps that read feeds after a random part of this.
     pub spread: Duration,
+    /// As in [`Standing`].
+    pub allowed_losses: StepsByNode,
 }
 
 /// A step that leaves some nodes.
@@ -321,9 +337,12 @@ pub struct Removal {
     pub id: String,
     pub name: String,
     pub nodes: Vec<NodeName>,
-    /// The nodes have been replaced, and only the step's services are stopped.
+    /// Only the step's services are stopped.
     #[serde(default)]
     pub only_stops: bool,
+    /// That is because removing the step needs `--allow-removal`, and not because the nodes have been replaced.
+    #[serde(default)]
+    pub keeps: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]

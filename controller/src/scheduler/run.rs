@@ -1,17 +1,22 @@
 //! A run as a whole: its groups, its verdict and its end. [`super::progress`] moves its tasks.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
+use stoker_proto::Finished;
+
+use super::arrange::arrange;
 use super::gate::Gate;
-use super::layout::{Fate, Layout, TaskId, Work};
+use super::layout::{Layout, TaskId, Work};
 use super::pauses::Passing;
-use super::records::{Cause, Placement, Record, RunRecord, Seats, Standing, TaskRecord, TaskState, Verdict};
-use super::seating;
+use super::records::{Cause, Record, RunRecord, TaskRecord, TaskState, Verdict};
+use super::rehearsals::{Rehearsals, Rehearsed};
+use super::rendering::Rendering;
 use super::stack::Stack;
-use super::{Node, Refusal, UnfinishedRun, World};
+use super::{Refusal, UnfinishedRun, World, coverage, seating};
 use crate::names::{NodeName, RunId};
-use crate::plan::Plan;
+use crate::plan::{Plan, RenderContext};
 
 /// How often in its course the used part of a run's timeout is stored.
 const TIMEOUT_MARKS: u32 = 20;
@@ -35,6 +40,9 @@ pub struct Run {
     pub(super) pauses: BTreeMap<usize, Option<Passing>>,
     /// Those, and the tasks that are not over.
     pub(super) open: usize,
+    pub(super) rendering: Rendering,
+    /// Results for tasks that are [`Phase::Resuming`]. They are neither stored nor acknowledged yet.
+    pub(super) held_results: BTreeMap<NodeName, Finished>,
 }
 
 pub(super) struct StepState {
@@ -63,12 +71,18 @@ pub(super) struct Lane {
 pub(super) struct Task {
     pub record: TaskRecord,
     pub phase: Phase,
+    /// The node has said that it had the step before this run, as it may after a restore.
+    pub was_there: bool,
 }
 
 pub(super) enum Phase {
     Idle,
     /// Until this moment on the steady clock: before a retry, or in the rollout's pause after success.
     Resting(Duration),
+    /// A worker is rendering it.
+    Rendering,
+    /// Its attempt was running when the controller stopped, and it is being rendered again.
+    Resuming,
     Inspecting(Box<Work>),
     /// It would disrupt the node, and waits for a place in the batch.
     Held(Box<Work>),
@@ -76,66 +90,10 @@ pub(super) enum Phase {
     Running(Box<Work>, String),
 }
 
-/// Picks the members and the removals of a stack's run, and lays it out. The error is what the groups lack.
-pub(super) fn arrange(
-    record: &mut RunRecord,
-    plan: &Plan,
-    stack: Option<&Stack>,
-    world: &World,
-) -> Result<Result<Layout, Vec<String>>, Refusal> {
-    let (cause, none) = (record.subject.cause(), <(Seats, Standing)>::default());
-    let (previous, standing) = stack.map_or((&none.0, &none.1), |stack| (&stack.record.seats, &stack.record.standing));
-    let members = match record.members.take() {
-        Some(given) => given,
-        None => {
-            let seat = |standing: &Standing| {
-                let admits = |rule: &_, node: &Node| standing.admits(rule, &node.record.name, &record.shift.dismissed);
-                seating::seat(&plan.groups, previous, world, admits)
-            };
-            let mut seating = seat(standing);
-            // A replaced node is a last resort. Otherwise the run that would clean it could not start without it.
-            if !seating.short(&plan.groups).is_ok_and(|short| short.is_empty()) {
-                seating = seat(&Standing::default());
-            }
-            let short = seating.short(&plan.groups)?;
-            if !short.is_empty() {
-                return Ok(Err(short));
-            }
-            record.shift.partial = seating::pace(&plan.groups, standing, &mut seating.seats, &world.fleet);
-            seating::members(&plan.groups, &seating.seats, &world.fleet)
-        }
-    };
-    let seats = seating::seats(&plan.groups, &members);
-    let leavers: BTreeSet<_> = seating::beyond(previous, &seats).map(|(_, node)| node).collect();
-    let is_replaced = |node: &NodeName| {
-        standing.retired.contains(node) || record.shift.replacement.as_ref().is_some_and(|(member, _)| member == node)
-    };
-    // Only an operator's own command removes what an earlier run left, or what a replaced node has.
-    let fate = |node: &NodeName, placement: &Placement| match cause {
-        Some(Cause::AutomaticRollback { of }) => (placement.added_by == *of).then_some(Fate::Remove),
-        Some(cause) if cause.is_unasked() && !placement.doomed => match is_replaced(node) {
-            true => (!placement.stopped).then_some(Fate::Stop),
-            false => leavers.contains(node).then_some(Fate::Remove),
-        },
-        _ => Some(Fate::Remove),
-    };
-    let layout = Layout::new(stack.map(identity), plan, &record.ids, &members, &world.documents(&record.shift.feeds))?;
-    let removals = stack.map(|stack| layout.removals(stack, fate)).unwrap_or_default();
-    let layout = layout.with_removals(&removals);
-    layout.check_claims(world).map_err(Refusal::Invalid)?;
-    record.steps = layout.stages.iter().map(|stage| stage.title.clone()).collect();
-    (record.members, record.removals) = (Some(members), removals);
-    Ok(Ok(layout))
-}
-
 /// A part of `whole` that is as good as random, and the same for all of a node's tasks in a run.
 fn own_part(whole: Duration, run: &RunId, node: &NodeName) -> Duration {
     let chance = || u32::from_str_radix(&crate::digest::of(format!("{run} {node}"))[..8], 16).unwrap_or(0);
     if whole.is_zero() { whole } else { whole.mul_f64(f64::from(chance()) / f64::from(u32::MAX)) }
-}
-
-fn identity(stack: &Stack) -> (crate::names::StackName, String) {
-    (stack.record.name.clone(), stack.record.incarnation.to_string())
 }
 
 impl Run {
@@ -145,45 +103,89 @@ impl Run {
         plan: Plan,
         stack: Option<&Stack>,
         world: &World,
+        rehearsals: &Rehearsals,
     ) -> Result<Self, Refusal> {
-        record.steps = plan.steps.iter().map(|step| step.name.to_string()).collect();
-        let arranged = arrange(&mut record, &plan, stack, world)?;
+        let arranged = arrange(&mut record, &plan, stack, world, rehearsals)?.approved()?;
         let mut run = Self::new(record, plan, world);
         run.take(arranged, world);
         Ok(run)
     }
 
+    /// A run that must be stored before it can be rehearsed. [`Self::form_groups`] goes on with it.
+    pub(super) fn unrehearsed(record: RunRecord, plan: Plan, world: &World) -> Self {
+        Self::new(record, plan, world)
+    }
+
     pub(super) fn restore(UnfinishedRun { record, plan, tasks }: UnfinishedRun, world: &mut World) -> Self {
         let mut run = Self::new(record, plan.clone().unwrap_or_else(|_| Plan::empty()), world);
-        let lay_out = |members| {
-            let stack = run.stack(world).map(identity);
-            Layout::new(stack, &run.plan, &run.record.ids, members, &world.documents(&run.record.shift.feeds))
-                .map(|layout| layout.with_removals(&run.record.removals))
-                .map_err(|problem| problem.to_string())
-        };
-        match plan.and_then(|_| run.record.members.as_ref().map(lay_out).transpose()) {
-            Ok(None) => {}
-            Ok(Some(layout)) => {
-                run.lay_out(
-                    layout,
-                    tasks.into_iter().map(|(step, node, task)| ((step as usize, node), task)).collect(),
-                    world,
-                );
-                run.declare_intents(world);
-                run.resume_tasks(world);
-            }
-            Err(cause) => {
-                run.halt(Verdict::Failed, format!("the restarted controller cannot resume the run: {cause}"), world)
+        if let Err(cause) = plan {
+            run.cannot_resume(&cause, world);
+        } else if let Some(members) = run.record.members.clone() {
+            let stack = run.stack(world);
+            let context = Arc::new(RenderContext {
+                source: run.plan.source.clone(),
+                members,
+                former_members: stack.map(|stack| stack.record.standing.former_members.clone()).unwrap_or_default(),
+                ids: run.record.ids.clone(),
+                feeds: world.documents(&run.record.shift.feeds),
+            });
+            let layout = Layout::new(stack, &run.plan, context.clone()).with_removals(&run.record.removals);
+            let tasks = tasks.into_iter().map(|(step, node, task)| ((step as usize, node), task));
+            run.lay_out(layout, tasks.collect(), world);
+            run.resume_tasks(world);
+            match Rehearsed::of_fixed(&run.plan, &context) {
+                Some(rehearsed) => run.take_rehearsal(rehearsed, world),
+                None => run.rendering.rehearsal = Some(context),
             }
         }
         run
+    }
+
+    fn cannot_resume(&mut self, cause: &str, world: &mut World) {
+        self.halt(Verdict::Failed, format!("the restarted controller cannot resume the run: {cause}"), world);
+    }
+
+    /// The rehearsal is for picking the members or, after a restart, for the members that the run has.
+    pub(super) fn take_rehearsal(&mut self, rehearsed: Rehearsed, world: &mut World) {
+        if self.record.members.is_none() {
+            return self.arrange_with(&rehearsed.into(), world);
+        }
+        match &rehearsed.result {
+            Ok(rehearsal) => {
+                self.layout.take_rehearsal(rehearsal);
+                self.declare_intents(world);
+            }
+            Err(problem) => self.cannot_resume(&problem.to_string(), world),
+        }
+        for id in self.current_tasks() {
+            if matches!(self.task(id).phase, Phase::Resuming) {
+                self.render(id, world);
+            }
+        }
+        self.woken.extend(self.lanes.keys().cloned());
     }
 
     fn new(record: RunRecord, plan: Plan, world: &World) -> Self {
         let deadline =
             record.timeout.map(|timeout| world.now.steady.saturating_add(timeout.saturating_sub(record.spent)));
         let (short, steps, lanes, woken, gating, pauses) = Default::default();
-        Self { record, plan, deadline, short, layout: Layout::empty(), steps, lanes, woken, gating, pauses, open: 0 }
+        let layout = Layout::empty();
+        let (rendering, held_results) = Default::default();
+        Self {
+            record,
+            plan,
+            deadline,
+            short,
+            layout,
+            steps,
+            lanes,
+            woken,
+            gating,
+            pauses,
+            open: 0,
+            rendering,
+            held_results,
+        }
     }
 
     pub fn record(&self) -> &RunRecord {
@@ -224,6 +226,7 @@ impl Run {
         for id in self.layout.lanes.values().flatten().filter(|_| self.is_unasked()) {
             self.doom(*id, world);
         }
+        self.keep_forbidden_removals(world);
         self.declare_intents(world);
         world.store(Record::Run(self.record.clone()));
     }
@@ -236,12 +239,22 @@ impl Run {
 
     /// Tries again to fill the groups, if they are not full.
     pub(super) fn form_groups(&mut self, world: &mut World) {
+        if self.rendering.rehearsal.is_none() {
+            self.arrange_with(&Rehearsals::default(), world);
+        }
+    }
+
+    fn arrange_with(&mut self, rehearsals: &Rehearsals, world: &mut World) {
         if self.record.members.is_some() || self.record.verdict.is_some() {
             return;
         }
         let stack = self.stack(world);
-        match arrange(&mut self.record, &self.plan, stack, world) {
+        match arrange(&mut self.record, &self.plan, stack, world, rehearsals).and_then(|arranged| arranged.approved()) {
             Ok(arranged) => self.take(arranged, world),
+            Err(Refusal::Unrehearsed(context)) => {
+                self.short.clear();
+                self.rendering.rehearsal = Some(context);
+            }
             Err(refusal) => self.halt(Verdict::Failed, refusal.to_string(), world),
         }
         if self.record.members.is_some() {
@@ -259,8 +272,10 @@ impl Run {
     fn lay_out(&mut self, layout: Layout, mut stored: BTreeMap<(usize, NodeName), TaskRecord>, world: &World) {
         (self.layout, self.short) = (layout, Vec::new());
         let placements = self.stack(world).into_iter().flat_map(|stack| stack.placements.values().flatten());
-        let older: BTreeSet<_> =
-            placements.filter(|(_, placement)| placement.added_by != self.record.id).map(|(id, _)| id).collect();
+        let older: BTreeSet<_> = placements
+            .filter(|(_, placement)| placement.added_by.as_ref() != Some(&self.record.id))
+            .map(|(id, _)| id)
+            .collect();
         for step in 0..self.layout.stages.len() {
             let (stage, planned) = (&mut self.layout.stages[step], self.plan.steps.get(step));
             let first_rollout =
@@ -292,7 +307,7 @@ impl Run {
                     _ => Duration::ZERO,
                 };
                 let phase = if rest.is_zero() { Phase::Idle } else { Phase::Resting(world.now.steady + rest) };
-                state.tasks.push(Task { record, phase });
+                state.tasks.push(Task { record, phase, was_there: false });
             }
             self.open += state.open;
             self.steps.push(state);
@@ -302,13 +317,31 @@ impl Run {
     }
 
     /// Counts a task or a pause as over, and wakes what has waited for its step.
-    pub(super) fn close_one(&mut self, step: usize) {
+    pub(super) fn close_one(&mut self, step: usize, world: &mut World) {
         self.open -= 1;
         self.steps[step].open -= 1;
         if self.learn_if_through(step) {
+            if let Some(gap) = self.gap(step, world) {
+                return self.halt(Verdict::Failed, gap, world);
+            }
             let waiting = self.layout.stages.iter().filter(|stage| stage.waits_for.contains(&step));
             self.woken.extend(waiting.flat_map(|stage| &stage.seats).map(|seat| seat.node.clone()));
         }
+    }
+
+    /// Says why the run cannot go on past a step that has finished, if that has run nowhere.
+    fn gap(&self, step: usize, world: &World) -> Option<String> {
+        let cause = self.record.subject.cause().filter(|_| self.record.verdict.is_none())?;
+        let is_missed = |id| {
+            let (record, node) = (&self.task(id).record, self.node(id));
+            let is_removed = self.record.removed.contains(node);
+            match record.state {
+                TaskState::Skipped => is_removed || (record.missed && !record.stands),
+                TaskState::Waiting => is_removed || (self.spares_offline(id) && world.fleet.is_away(node, world.now)),
+                _ => false,
+            }
+        };
+        coverage::gap(&self.layout, step, cause, is_missed)
     }
 
     /// Hands a step's results to the templates once none of its tasks is open.
@@ -376,8 +409,11 @@ impl Run {
             }
         }
         self.work_gates(world);
-        if self.open > 0 || (self.record.members.is_none() && self.record.verdict.is_none()) {
-            return;
+        let awaits_render = self.record.members.is_none()
+            || self.rendering.rehearsal.is_some()
+            || (self.plan.has_outputs && self.rendering.outputs.is_none());
+        if self.open > 0 || (awaits_render && self.record.verdict.is_none()) {
+            return self.request_render(world);
         }
         if self.record.verdict.is_none() {
             self.record.verdict = Some(match self.conclude(world) {
@@ -400,7 +436,7 @@ impl Run {
         if failures > 0 {
             self.record.message = format!("{failures} of its tasks failed, as `max_failures` allows");
         }
-        let outputs = self.layout.outputs().map_err(|problem| problem.to_string())?;
+        let outputs = self.rendering.outputs.take().unwrap_or(Ok(Vec::new())).map_err(|problem| problem.to_string())?;
         world.update_stack(self.record.subject.stack(), |stack| stack.record.outputs = Some(outputs));
         let failed: Vec<_> =
             self.lanes.iter().filter(|(_, lane)| lane.failed).map(|(node, _)| &**node).take(5).collect();
@@ -409,6 +445,11 @@ impl Run {
         } else {
             Err(format!("it failed only on what is new to the stack: {}", failed.join(", ")))
         }
+    }
+
+    /// The task that each node is at.
+    pub(super) fn current_tasks(&self) -> Vec<TaskId> {
+        self.lanes.values().filter_map(|lane| lane.tasks.front().copied()).collect()
     }
 
     pub(super) fn task(&self, id: TaskId) -> &Task {

@@ -14,6 +14,9 @@ use crate::plan::{GroupRule, Plan};
 /// A stack keeps this many of its latest revisions, and as many of the good ones that led to its present state.
 const REVISIONS_KEPT: usize = 20;
 
+/// How many of the nodes that have left a stack it remembers.
+const FORMER_MEMBERS: usize = 32;
+
 pub struct Stack {
     pub record: StackRecord,
     /// Those of the current and the last good revision.
@@ -34,6 +37,14 @@ impl Standing {
     /// Whether the node may have a seat in the group at all.
     pub(super) fn admits(&self, rule: &GroupRule, node: &NodeName, dismissed: &BTreeSet<NodeName>) -> bool {
         !self.retired.contains(node) && (rule.count.is_none() || !dismissed.contains(node))
+    }
+
+    /// What [`Self::former_members`] is once these nodes have left too.
+    pub(super) fn former_members_with<'a>(&self, leavers: impl IntoIterator<Item = &'a NodeName>) -> Vec<NodeName> {
+        let leavers: BTreeSet<_> = leavers.into_iter().collect();
+        let earlier = self.former_members.iter().filter(|node| !leavers.contains(node));
+        let mut former: Vec<_> = earlier.chain(leavers.iter().copied()).cloned().collect();
+        former.split_off(former.len().saturating_sub(FORMER_MEMBERS))
     }
 
     /// Keeps only what is about these nodes.
@@ -130,6 +141,10 @@ impl Stack {
         standing.retain_members(|other| other != node);
         standing.retired.remove(node);
         standing.dismissed.remove(node);
+        standing.allowed_losses.remove(node);
+        if was_member {
+            standing.former_members = standing.former_members_with([node]);
+        }
         standing.stale = was_member.then(|| format!("{node} was removed")).or(standing.stale.take());
         let seated = [seats, good_seats, &mut standing.proposed]
             .into_iter()
@@ -144,6 +159,10 @@ impl Stack {
     /// When a run begins. A rollback goes back to the seats that an unasked run has left, so those are good at once.
     pub(super) fn reseat(&mut self, seats: Seats, shift: &Shift, unasked: bool) {
         let StackRecord { seats: current, good_seats, standing, .. } = &mut self.record;
+        standing.former_members = standing.former_members_with(seating::beyond(current, &seats).map(|(_, node)| node));
+        if !unasked {
+            standing.allowed_losses.clone_from(&shift.allowed_losses);
+        }
         if unasked {
             standing.newcomers.extend(seating::beyond(&seats, current).map(|(_, node)| node.clone()));
             good_seats.clone_from(&seats);
@@ -174,6 +193,10 @@ impl Stack {
         standing.unfinished = unasked && !succeeded;
         standing.newcomers.retain(|node| left_out.contains(node));
         standing.retired.retain(|node| self.placements.contains_key(node));
+        standing.allowed_losses.retain(|node, ids| {
+            ids.retain(|id| self.placements.get(node).is_some_and(|placements| placements.contains_key(id)));
+            !ids.is_empty()
+        });
         if left_out.is_subset(&standing.newcomers) || succeeded {
             standing.spread = Duration::ZERO;
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use stoker_proto::{RunState, RunStatus, RunSummary, StackNodeList, stack_node_list};
 
+use super::guard::some_of;
 use super::layout::TaskId;
 use super::records::{Cause, Placement, RunRecord, Subject, TaskRecord, TaskState, Verdict};
 use super::run::{Phase, Run};
@@ -34,7 +35,7 @@ impl Scheduler {
         Ok(StackNodeList {
             nodes: nodes(stack, self.fleet()),
             paused,
-            notices: stack.record.standing.notices.iter().cloned().collect(),
+            notices: stack.record.standing.notices.iter().cloned().chain(kept_steps(stack)).collect(),
         })
     }
 }
@@ -63,10 +64,24 @@ impl Run {
             }
             (.., Phase::Held(_)) => self.steps[id.step].gate.waits_for.clone(),
             (.., Phase::Running(_, reason)) => reason.clone(),
-            (.., Phase::Idle | Phase::Inspecting(_)) => String::new(),
+            (.., Phase::Idle | Phase::Rendering | Phase::Resuming | Phase::Inspecting(_)) => String::new(),
         };
         stoker_proto::Task { message, queued: earlier.is_some(), ..shown }
     }
+}
+
+/// A line for the steps that automatic runs have kept for an operator, if there are any.
+fn kept_steps(stack: &Stack) -> Option<String> {
+    let mut kept = Vec::new();
+    for (node, placements) in &stack.placements {
+        let steps = placements.values().filter(|placement| placement.kept && !placement.doomed);
+        kept.extend(steps.map(|placement| (&**node, placement.name.as_str())));
+    }
+    let steps = some_of(kept.iter().map(|(_, step)| *step));
+    let nodes = some_of(kept.iter().map(|(node, _)| *node));
+    (!kept.is_empty()).then(|| {
+        format!("waiting for an operator: {steps} no longer belongs on {nodes}, and is stopped but kept there; to remove it, deploy with --allow-removal")
+    })
 }
 
 /// What a stack has on each node.

@@ -2,15 +2,19 @@
 //! differs starts an ordinary run of its current revision. So nothing is queued, and nothing can be lost.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::healing::{Notice, Replacement};
+use super::launch::{Order, Start};
 use super::records::{Cause, Seats, Shift};
+use super::rendering::{Owner, Ticket};
 use super::seating;
 use super::stack::Stack;
-use super::{Node, Now, Scheduler, World};
+use super::{Node, Now, Refusal, Rehearsals, Scheduler, World};
 use crate::names::{NodeName, RunId, StackName};
-use crate::plan::{GroupRule, Plan};
+use crate::plan::{GroupRule, Plan, RenderContext, RenderReply, RenderRequest};
+use crate::problem::Problem;
 
 /// The first at least, and the second for each node, since a review looks at every node.
 const BETWEEN_REVIEWS: (Duration, Duration) = (Duration::from_millis(500), Duration::from_micros(500));
@@ -47,9 +51,20 @@ pub(super) struct Pacing {
     /// By what the run was for.
     refused: BTreeMap<String, Duration>,
     last_refusal: String,
+    /// The run that starts once a worker has rehearsed it.
+    rehearsing: Option<(Ticket, Arc<RenderContext>, Wish)>,
 }
 
 impl Pacing {
+    pub fn awaited_ticket(&self) -> Option<&Ticket> {
+        self.rehearsing.as_ref().map(|(ticket, ..)| ticket)
+    }
+
+    /// For when another run has started meanwhile.
+    pub fn forget_rehearsal(&mut self) {
+        self.rehearsing = None;
+    }
+
     /// So that something that keeps failing, or keeps undoing a repair, is not fought without rest.
     pub fn back_off(&mut self, now: Now) {
         let (first, longest, forget) = PAUSES;
@@ -67,6 +82,7 @@ impl Pacing {
 }
 
 /// A run that is due.
+#[derive(Clone)]
 pub(super) struct Wish {
     pub cause: Cause,
     pub what: String,
@@ -78,6 +94,10 @@ impl Stack {
     /// Whether anything is done unasked.
     pub fn is_paused(&self) -> bool {
         !self.record.steady || !self.record.ahead.is_empty()
+    }
+
+    fn may_run_unasked(&self, now: Now) -> bool {
+        !self.is_paused() && self.pacing.yields_until <= now.steady
     }
 
     /// Whether an unasked run may give the node a seat that it does not have.
@@ -231,7 +251,7 @@ impl Scheduler {
             stack.hold_timers(&plan, |node| late > LOOKED_AWAY || self.world.disrupted.contains_key(node), now);
             stack.pacing.unfit.retain(|_, until| *until > now.steady);
             stack.pacing.refused.retain(|_, until| *until > now.steady);
-            if !running && !stack.is_paused() && stack.pacing.yields_until <= now.steady {
+            if !running && stack.may_run_unasked(now) && stack.pacing.rehearsing.is_none() {
                 self.grant_a_wish(&name, &plan);
             }
         }
@@ -251,19 +271,51 @@ impl Scheduler {
         wishes
             .retain(|wish| (gathered || wish.cause != Cause::Scale) && !stack.pacing.refused.contains_key(&wish.what));
         if let Some(wish) = wishes.into_iter().next() {
-            self.grant(name, wish);
+            self.grant(name, wish, Start::Rehearsed, Rehearsals::default());
+        }
+    }
+
+    /// Starts the run that has been rehearsed, if it is still due.
+    pub(super) fn wish_rehearsed(&mut self, name: &StackName, reply: Result<RenderReply, Problem>) {
+        let rehearsing = self.world.stacks.get_mut(name).and_then(|stack| stack.pacing.rehearsing.take());
+        let (Some((_, context, wish)), Some(stack)) = (rehearsing, self.world.stacks.get(name)) else { return };
+        let Some(plan) = stack.plan(stack.record.current) else { return };
+        let is_same = |due: &Wish| due.cause == wish.cause && due.shift.replacement == wish.shift.replacement;
+        if stack.may_run_unasked(self.world.now)
+            && stack.wishes(&plan, &self.world, &mut Vec::new()).iter().any(is_same)
+        {
+            let mut rehearsals = Rehearsals::default();
+            rehearsals.add(context, reply);
+            self.grant(name, wish, Start::Rehearsed, rehearsals);
         }
     }
 
     /// Gives the run's id, if it has started.
-    pub(super) fn grant(&mut self, name: &StackName, wish: Wish) -> Option<RunId> {
+    pub(super) fn grant(
+        &mut self,
+        name: &StackName,
+        wish: Wish,
+        start: Start,
+        rehearsals: Rehearsals,
+    ) -> Option<RunId> {
+        let is_rehearsed = rehearsals.latest().is_some();
         let record = &self.world.stacks.get(name)?.record;
         let newcomers: BTreeSet<_> =
             seating::beyond(&wish.seats, &record.seats).map(|(_, node)| node.clone()).collect();
         let (order, revision, what) =
             (self.world.order_after(&record.last_run, wish.what.clone()), record.current, wish.what.clone());
         let (id, until) = (order.id.clone(), self.world.now.steady + AFTER_REFUSAL);
-        let refusal = self.launch_again(order, name, revision, wish).err();
+        let refusal = match self.launch_again(Order { rehearsals, ..order }, name, revision, wish.clone(), start) {
+            // The members have changed meanwhile, so the next review starts from the fleet as it is then.
+            Err(Refusal::Unrehearsed(_)) if is_rehearsed => return None,
+            Err(Refusal::Unrehearsed(context)) => {
+                let request = RenderRequest::rehearsal(context.clone());
+                let ticket = self.world.request_render(Owner::Stack(name.clone()), request);
+                self.world.stacks.get_mut(name)?.pacing.rehearsing = Some((ticket, context, wish));
+                return None;
+            }
+            launched => launched.err(),
+        };
         let pacing = &mut self.world.stacks.get_mut(name)?.pacing;
         pacing.admitted = Some(newcomers.len() / 2).filter(|half| *half > 0 && refusal.is_some());
         pacing.gathering.take_if(|_| refusal.is_none());

@@ -144,9 +144,7 @@ impl Agent for Api {
         let (node, Caller { key, .. }) = node(&request)?;
         let FetchRequest { digest, offset } = request.into_inner();
         let wanted = digest.clone();
-        if !self.engine.look(move |scheduler| scheduler.may_fetch(&node, &key, &wanted)).await? {
-            return Err(Status::permission_denied("no running task of this node has that file"));
-        }
+        self.engine.look(move |scheduler| scheduler.may_fetch(&node, &key, &wanted)).await??;
         let chunks = stream::try_unfold((self.store.clone(), digest, offset), |(store, digest, offset)| async move {
             let data = store.blob_chunk(&digest, offset).await;
             if data.as_ref().is_err_and(|error| Trouble::of(error) == Some(Trouble::Damaged)) {

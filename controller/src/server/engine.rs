@@ -15,8 +15,12 @@ use tonic::Status;
 use super::bulletin::Bulletin;
 use super::metrics::Tally;
 use super::plans;
+use super::renderer::Renderer;
+use super::renders::Renders;
 use crate::names::{NodeName, RunId};
-use crate::scheduler::{Now, Refusal, Scheduler};
+use crate::plan::RenderRequest;
+use crate::scheduler::records::Record;
+use crate::scheduler::{Now, Refusal, Scheduler, Ticket};
 use crate::store::Store;
 
 /// The most events in one commit.
@@ -40,6 +44,7 @@ pub struct Engine {
     events: watch::Sender<mpsc::Sender<Event>>,
     changed: watch::Sender<()>,
     bulletin: Bulletin,
+    renderer: Renderer,
 }
 
 struct State {
@@ -48,7 +53,10 @@ struct State {
     streams: HashMap<NodeName, Outbox>,
     /// What the scheduler said, bound to the stream that it was meant for.
     outgoing: Vec<(Outbox, Box<to_agent::Message>)>,
-    records: Vec<crate::scheduler::records::Record>,
+    records: Vec<Record>,
+    /// What the scheduler wants rendered, and what is being rendered for it.
+    to_render: Vec<(Ticket, RenderRequest)>,
+    renders: Renders,
     /// Who waits for each node's answer to a preview, by the preview's id. These pass the scheduler by.
     previews: HashMap<NodeName, HashMap<String, oneshot::Sender<Finding>>>,
     /// Something that a watcher can see may have changed.
@@ -64,6 +72,8 @@ impl State {
             streams: HashMap::new(),
             outgoing: Vec::new(),
             records: Vec::new(),
+            to_render: Vec::new(),
+            renders: Renders::default(),
             previews: HashMap::new(),
             changed: true,
             stalled: None,
@@ -78,6 +88,7 @@ impl State {
         let mut effects = self.scheduler.take_effects();
         if self.stalled.is_some() {
             effects.records.clear();
+            effects.renders.clear();
             effects.messages.retain(|(_, message)| {
                 matches!(message, to_agent::Message::Welcome(_) | to_agent::Message::RollCall(_))
             });
@@ -85,6 +96,7 @@ impl State {
         self.changed |= !effects.records.is_empty() || !effects.messages.is_empty();
         effects.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.records.extend(effects.records);
+        self.to_render.extend(effects.renders);
         let bound = effects
             .messages
             .into_iter()
@@ -112,11 +124,12 @@ impl State {
 }
 
 impl Engine {
-    pub fn stopped() -> Self {
+    pub fn stopped(renderer: Renderer) -> Self {
         Self {
             events: watch::Sender::new(mpsc::channel(1).0),
             changed: watch::Sender::new(()),
             bulletin: Bulletin::new(),
+            renderer,
         }
     }
 
@@ -128,12 +141,13 @@ impl Engine {
         grace: Duration,
     ) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
         let epoch = Instant::now();
-        let scheduler = store.in_time(plans::restore(&store, || now(epoch), grace)).await?;
+        let plans = plans::compile_all(&store, &self.renderer).await?;
+        let scheduler = store.in_time(plans::restore(&store, plans, || now(epoch), grace)).await?;
         let (events, inbox) = mpsc::channel(BATCH * 2);
         self.events.send_replace(events);
         self.bulletin.post(&scheduler, true);
         let audience = Audience { changed: self.changed.clone(), bulletin: self.bulletin.clone(), tally };
-        Ok(drive(State::new(scheduler), inbox, audience, store, epoch))
+        Ok(drive(State::new(scheduler), inbox, audience, store, self.renderer.clone(), epoch))
     }
 
     pub fn bulletin(&self) -> &Bulletin {
@@ -299,19 +313,27 @@ async fn drive(
     mut inbox: mpsc::Receiver<Event>,
     Audience { changed, bulletin, tally }: Audience,
     store: Store,
+    renderer: Renderer,
     epoch: Instant,
 ) -> anyhow::Result<()> {
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let (mut events, mut tried) = (Vec::new(), Instant::now());
+    // Those of the last commit, so that starting again from the store need not wait for a worker.
+    let mut stored_plans = state.scheduler.plans();
     loop {
+        let mut rendered = None;
         let ticked = tokio::select! {
+            reply = state.renders.next_reply() => {
+                rendered = Some(reply);
+                false
+            }
             _ = ticks.tick(), if state.scheduler.has_timers() || state.stalled.is_some() => true,
             count = inbox.recv_many(&mut events, BATCH) => if count == 0 { return Ok(()) } else { false },
         };
         if state.stalled.is_some() && tried.elapsed() >= RETRY {
             if store.try_writing().await.is_ok() {
-                state.recover(plans::restore(&store, || now(epoch), Duration::ZERO).await?);
+                state.recover(plans::restore(&store, stored_plans.clone(), || now(epoch), Duration::ZERO).await?);
             }
             tried = Instant::now();
         }
@@ -319,12 +341,21 @@ async fn drive(
         if ticked && state.stalled.is_none() {
             state.scheduler.tick();
         }
+        if let Some((ticket, reply)) = rendered {
+            state.scheduler.rendered(&ticket, reply);
+        }
         state.collect_effects();
         let mut answers = Vec::new();
         for event in events.drain(..) {
             answers.push(event(&mut state));
             state.collect_effects();
         }
+
+        // A render changes nothing, so it need not wait for the commit.
+        for (ticket, request) in state.to_render.drain(..) {
+            state.renders.start(&renderer, ticket, request);
+        }
+        state.renders.stop_unless(|ticket| state.scheduler.awaits(ticket));
 
         let records = std::mem::take(&mut state.records);
         let stored = match store.commit(&records).await {
@@ -340,9 +371,15 @@ async fn drive(
             Ok(()) => {
                 state.outgoing.drain(..).for_each(|(stream, message)| drop(stream.send(Ok(message))));
                 tally.count(&records);
+                if records.iter().any(|record| matches!(record, Record::Run(_))) {
+                    stored_plans = state.scheduler.plans();
+                }
             }
             Err(cause) => {
-                state.stall(plans::restore(&store, || now(epoch), Duration::ZERO).await?, cause.clone());
+                state.stall(
+                    plans::restore(&store, stored_plans.clone(), || now(epoch), Duration::ZERO).await?,
+                    cause.clone(),
+                );
                 tried = Instant::now();
             }
         }

@@ -5,12 +5,13 @@ use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
-use stoker_proto::{DiskProfile, FeedFormat, FeedRequest, TranslateRequest, WatchProfilesRequest};
+use stoker_proto::{DiskProfile, FeedFormat, FeedRequest, FeedShare, TranslateRequest, WatchProfilesRequest};
 use tonic::Status;
 
 use super::access::Call;
 use super::{Api, http, internal, invalid, random};
 use crate::feed::{Document, Format, MAX_DOCUMENT, Profiles};
+use crate::names::{Labels, check_label};
 use crate::scheduler::feeds::Feed;
 use crate::scheduler::{Refusal, Scheduler};
 
@@ -56,8 +57,15 @@ pub(super) fn show(feed: &Feed, scheduler: &Scheduler) -> stoker_proto::Feed {
         fetched_at: feed.fetched.map(|(_, at)| at),
         document: String::new(),
         inactive: feed.seen.keys().filter(|name| !active.contains(name)).cloned().collect(),
+        share: feed.share.clone().map(|labels| FeedShare { labels }),
         stacks: scheduler.readers(&feed.name).map(ToString::to_string).collect(),
     }
+}
+
+pub(super) fn read_share(share: Option<FeedShare>) -> Result<Option<Labels>, Status> {
+    let labels = share.map(|share| share.labels);
+    labels.iter().flatten().try_for_each(|(key, value)| check_label(key, value)).map_err(invalid)?;
+    Ok(labels)
 }
 
 /// The active profiles that select the node, and the feed's longest random wait.
@@ -120,6 +128,7 @@ impl Api {
             max_random_wait: Duration::from_millis(given.max_random_wait_ms),
             format: if given.format() == FeedFormat::Data { Format::Data } else { Format::DiskProfiles },
             uri: given.uri,
+            share: read_share(given.share)?,
             good: None,
             error: String::new(),
             seen: Profiles::new(),

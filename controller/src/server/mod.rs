@@ -20,7 +20,10 @@ mod nodes;
 mod operators;
 mod planning;
 mod plans;
+mod renderer;
+mod renders;
 mod revisions;
+mod runs;
 mod shelf;
 mod state;
 mod team;
@@ -89,6 +92,7 @@ pub struct Options {
 /// What the services share.
 struct Services {
     engine: Engine,
+    renderer: renderer::Renderer,
     store: Store,
     state: StateDir,
     authority: Arc<Authority>,
@@ -158,8 +162,10 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
         direct: addresses::to_advertise(bound, &[])?,
         version: env!("CARGO_PKG_VERSION").into(),
     };
+    let renderer = renderer::Renderer::new();
     let api = Api(Arc::new(Services {
-        engine: Engine::stopped(),
+        engine: Engine::stopped(renderer.clone()),
+        renderer,
         store,
         sessions: web::Sessions::new(&state.keys()?),
         state,
@@ -244,7 +250,8 @@ impl From<Refusal> for Status {
             Refusal::Invalid(_) => Code::InvalidArgument,
             Refusal::Unknown(_) => Code::NotFound,
             Refusal::Denied(_) => Code::PermissionDenied,
-            Refusal::NotNow(_) | Refusal::Soon(_) => Code::FailedPrecondition,
+            Refusal::NotNow(_) | Refusal::Unrehearsed(_) => Code::FailedPrecondition,
+            Refusal::Soon(_) => Code::Unavailable,
         };
         Self::new(code, refusal.to_string())
     }

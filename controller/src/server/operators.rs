@@ -1,7 +1,5 @@
 //! The service that operators call. The guard has held each call to its role, and here it is held to its reach.
 
-use std::time::Duration;
-
 use stoker_proto::operator_server::Operator;
 use stoker_proto::run_selector::Selector;
 use stoker_proto::*;
@@ -10,14 +8,12 @@ use tonic::{Request, Response, Status, Streaming};
 use super::access::Call;
 use super::cluster::Relayed;
 use super::following::{self, Stream};
-use super::revisions::Submission;
-use super::{Api, events, feeds, internal, invalid, nodes, plans, tls, tokens};
-use crate::names::{self, RunId, StackName, show_labels};
+use super::{Api, events, feeds, internal, invalid, nodes, tls, tokens};
+use crate::names::{self, RunId, StackName};
 use crate::problem::suggestion;
 use crate::scheduler::health::Health;
-use crate::scheduler::records::Subject;
 use crate::scheduler::team::Role;
-use crate::scheduler::{Order, Refusal, Scheduler, Stack, status};
+use crate::scheduler::{Scheduler, Stack, status};
 use crate::store::{Controller, Listed};
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -120,16 +116,8 @@ impl Operator for Api {
     }
 
     async fn label_node(&self, request: Request<LabelRequest>) -> Reply<Consequences> {
-        let (call, LabelRequest { node, set, unset, dry_run }) = open(request)?;
-        set.iter().try_for_each(|(key, value)| names::check_label(key, value)).map_err(invalid)?;
-        let (node, detail) = (
-            node.parse().map_err(invalid)?,
-            show_labels(&set) + &String::from_iter(unset.iter().map(|key| format!(" without {key}"))),
-        );
-        let label = move |scheduler: &mut Scheduler| scheduler.label(&node, set, &unset, dry_run);
-        let lines =
-            if dry_run { self.engine.call(label).await?? } else { self.change(call, detail.trim(), label).await? };
-        Ok(Response::new(Consequences { lines }))
+        let (call, request) = open(request)?;
+        self.relabel(call, request).await.map(Response::new)
     }
 
     async fn replace_node(&self, request: Request<ReplaceRequest>) -> Reply<Consequences> {
@@ -140,6 +128,7 @@ impl Operator for Api {
             move |scheduler: &mut Scheduler| scheduler.may_replace(&reach, &node).and_then(|()| act(scheduler, &node));
         Ok(Response::new(Consequences {
             lines: self.change(call, if cancel { "taken back" } else { "" }, replace).await?,
+            needs_allow_removal: false,
         }))
     }
 
@@ -186,6 +175,14 @@ impl Operator for Api {
         self.refresh(request.feed).await.map(Response::new)
     }
 
+    async fn share_feed(&self, request: Request<ShareFeedRequest>) -> Reply<Nothing> {
+        let (call, ShareFeedRequest { feed, share }) = open(request)?;
+        let share = feeds::read_share(share)?;
+        let detail =
+            share.as_ref().map_or("with nobody".into(), |labels| format!("with {{{}}}", names::show_labels(labels)));
+        self.change(call, detail, move |scheduler| scheduler.share_feed(&feed, share)).await.map(nothing)
+    }
+
     async fn remove_feed(&self, request: Request<FeedRequest>) -> Reply<Nothing> {
         let (call, request) = open(request)?;
         self.change(call, "", move |scheduler| scheduler.remove_feed(&request.feed)).await.map(nothing)
@@ -221,19 +218,12 @@ impl Operator for Api {
 
     async fn deploy(&self, request: Request<DeployRequest>) -> Reply<Nothing> {
         let (call, request) = open(request)?;
-        let Submission { order, name, revision, plan, roll_back } = self.submission(&call, request).await?;
-        if self.usable_blobs(&call, &revision).await?.len() < revision.blobs().len() {
-            return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
-        }
-        self.start_once((call, ""), order, move |scheduler, order| {
-            scheduler.deploy(order, name, revision, plan, roll_back)
-        })
-        .await
+        self.start_deploy(call, request).await.map(nothing)
     }
 
     async fn plan(&self, request: Request<DeployRequest>) -> Reply<PlanResponse> {
         let (call, request) = open(request)?;
-        Ok(Response::new(self.preview(self.submission(&call, request).await?).await?))
+        Ok(Response::new(self.preview(&call, self.submission(&call, request).await?).await?))
     }
 
     async fn given_params(&self, request: Request<StackRequest>) -> Reply<Params> {
@@ -246,44 +236,18 @@ impl Operator for Api {
     }
 
     async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<Nothing> {
-        let (call, RollbackRequest { run, stack, revision, timeout_ms, allow_removal }) = open(request)?;
-        let chosen = self.about(&call, stack, move |stack| {
-            let name = stack.record.name.clone();
-            let none =
-                || format!("{name} has no earlier good revision; name one of those in `controller history {name}`");
-            let revision = revision.or(stack.revision_before()).ok_or_else(|| Refusal::NotNow(none()))?;
-            stack.keeps(revision).map(|()| (name, revision, stack.record.current))
-        });
-        let (name, revision, current) = chosen.await??;
-        let plan = plans::of_revision(&name, revision, &self.store).await.map_err(internal)?;
-        let what = if current == 0 { "after destroy".into() } else { format!("from revision {current}") };
-        let order = Order { timeout: timeout_ms.map(Duration::from_millis), allow_removal, what, ..call.order(&run)? };
-        self.start_once((call, ""), order, move |scheduler, order| scheduler.rollback(order, &name, revision, plan))
-            .await
+        let (call, request) = open(request)?;
+        self.start_rollback(call, request).await.map(nothing)
     }
 
     async fn destroy(&self, request: Request<DestroyRequest>) -> Reply<Nothing> {
-        let (call, DestroyRequest { run, stack, timeout_ms }) = open(request)?;
-        let name = self.about(&call, stack, |stack| stack.record.name.clone()).await?;
-        let order = Order { timeout: timeout_ms.map(Duration::from_millis), ..call.order(&run)? };
-        self.start_once((call, ""), order, move |scheduler, order| scheduler.destroy(order, &name)).await
+        let (call, request) = open(request)?;
+        self.start_destroy(call, request).await.map(nothing)
     }
 
     async fn exec(&self, request: Request<ExecRequest>) -> Reply<Nothing> {
-        let (call, ExecRequest { run, select, arguments, timeout_ms, skip_offline }) = open(request)?;
-        let Some(program) = arguments.first().filter(|_| timeout_ms > 0) else {
-            return Err(invalid("a command and a timeout above zero are needed"));
-        };
-        // Its arguments may hold a password.
-        let more = format!(", of {}", program.split([' ', '=']).next().unwrap_or_default());
-        let order = Order { skip_offline, ..call.order(&run)? };
-        let subject = Subject::Command {
-            select: call.reach().narrow(select)?,
-            arguments,
-            timeout: Duration::from_millis(timeout_ms),
-        };
-        let plan = plans::of(&subject, &self.store).await.map_err(internal)?;
-        self.start_once((call, &more), order, move |scheduler, order| scheduler.exec(order, subject, plan)).await
+        let (call, request) = open(request)?;
+        self.start_exec(call, request).await.map(nothing)
     }
 
     async fn cancel(&self, request: Request<RunSelector>) -> Reply<RunSummary> {
@@ -419,7 +383,7 @@ impl Operator for Api {
 }
 
 impl Api {
-    async fn about<T: Send + 'static>(
+    pub(super) async fn about<T: Send + 'static>(
         &self,
         call: &Call,
         stack: String,
@@ -445,33 +409,5 @@ impl Api {
             call.reach().sees_run(&self.run_record(&id).await?)?;
         }
         Ok((id, stack))
-    }
-
-    /// Starts a run, unless an earlier copy of the same request did. It waits for an unasked run to give way. The audit gets the run's id, and `more`.
-    async fn start_once(
-        &self,
-        (call, more): (Call, &str),
-        order: Order,
-        start: impl FnOnce(&mut Scheduler, Order) -> Result<(), Refusal> + Clone + Send + 'static,
-    ) -> Reply<Nothing> {
-        let (mut changes, detail) = (self.engine.changes(), format!("the run {}{more}", order.id));
-        loop {
-            // Held from the look to the commit, so that two copies cannot both find no run.
-            let starting = self.starting.lock().await;
-            if self.store.run(&order.id).await.map_err(internal)?.is_some() {
-                return Ok(Response::new(Nothing {}));
-            }
-            let (call, start, order) = (call.clone(), start.clone(), order.clone());
-            let detail = detail.clone();
-            match self
-                .engine
-                .call(move |scheduler| call.make(scheduler, &detail, |scheduler| start(scheduler, order)))
-                .await?
-            {
-                Err(Refusal::Soon(_)) => drop(starting),
-                started => return started.map(|()| Response::new(Nothing {})).map_err(Into::into),
-            }
-            changes.changed().await.map_err(|_| Status::unavailable("the controller is stopping"))?;
-        }
     }
 }

@@ -9,9 +9,11 @@ use stoker_proto::plan_response::{Entry, Item, Kind};
 use stoker_proto::{Change, PlanResponse};
 use tonic::Status;
 
+use super::access::Call;
 use super::masking::Masker;
 use super::revisions::Submission;
 use super::{Api, internal};
+use crate::scheduler::Order;
 use crate::scheduler::preview::{Outlook, Preview};
 
 /// How long the nodes have to answer about one step. Hashing large files takes its time.
@@ -23,13 +25,20 @@ pub const MAX_DIFFED: usize = 256 << 10;
 impl Api {
     pub(super) async fn preview(
         &self,
+        call: &Call,
         Submission { order, name, plan, .. }: Submission,
     ) -> Result<PlanResponse, Status> {
-        let (mut preview, known) = self
-            .engine
-            .look(|scheduler| Ok::<_, Status>((scheduler.preview(order, name, plan)?, scheduler.secrets().clone())))
-            .await??;
-        while let Some(questions) = preview.questions() {
+        let attempt = |rehearsals| {
+            let (order, name, plan) = (Order { rehearsals, ..order.clone() }, name.clone(), plan.clone());
+            self.engine.look(|scheduler| Ok((scheduler.preview(order, name, plan)?, scheduler.secrets().clone())))
+        };
+        let (mut preview, known) = self.with_rehearsals(call, 1, attempt).await?;
+        let renderer = self.renderer.for_operator(&call.operator.name);
+        loop {
+            while let Some(request) = preview.render_request() {
+                preview.take_rendered(renderer.render(request).await);
+            }
+            let Some(questions) = preview.questions() else { break };
             let (deadline, mut answers) = (tokio::time::Instant::now() + PATIENCE, BTreeMap::new());
             for (node, answer) in self.engine.preview(questions).await? {
                 if let Ok(Ok(finding)) = tokio::time::timeout_at(deadline, answer).await {
@@ -50,7 +59,7 @@ impl Api {
                 Outlook::Unchanged => (Kind::Unchanged, String::new(), Vec::new()),
                 Outlook::Change(changes) => (Kind::Change, String::new(), changes),
                 Outlook::Uncertain(note, changes) => (Kind::Uncertain, note, changes),
-                Outlook::Unknown => (Kind::Unknown, "the node is offline, or did not answer".into(), Vec::new()),
+                Outlook::Unknown(changes) => (Kind::Unknown, "the node is offline, or did not answer".into(), changes),
             };
             let mut entry = Entry { step: found.step, nodes: Vec::new(), kind: kind.into(), note, items: Vec::new() };
             for change in changes {

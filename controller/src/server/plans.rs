@@ -1,55 +1,82 @@
 //! Makes plans from what the store keeps.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::Context;
+use futures_util::future::join_all;
 
-use crate::front;
-use crate::input::{Compiled, Given, Input};
+use super::renderer::Renderer;
 use crate::names::StackName;
-use crate::plan::Plan;
-use crate::problem::Problem;
+use crate::plan::{Plan, StackFiles};
 use crate::scheduler::records::{Revision, Subject};
 use crate::scheduler::{Now, Scheduler, Snapshot, UnfinishedRun};
 use crate::store::Store;
+use crate::worker::Failure;
 
-pub fn compile(revision: &Revision, name: Option<StackName>) -> Result<Compiled, Problem> {
-    front::compile(Input::stored(&revision.bundle, name, &Given::from_json(&revision.params)))
+pub fn files(name: &StackName, Revision { bundle, params }: Revision) -> StackFiles {
+    StackFiles { name: name.clone(), bundle, params }
 }
 
-pub async fn of(subject: &Subject, store: &Store) -> anyhow::Result<Plan> {
-    match subject {
-        Subject::Stack { name, revision, .. } => of_revision(name, *revision, store).await,
-        Subject::Command { select, arguments, timeout } => {
-            Ok(Plan::command(select.clone(), arguments.clone(), *timeout)?)
-        }
-    }
-}
-
-pub async fn of_revision(name: &StackName, revision: u32, store: &Store) -> anyhow::Result<Plan> {
+/// The inner error is that the revision's own files are at fault.
+pub async fn of_revision(
+    name: &StackName,
+    revision: u32,
+    store: &Store,
+    renderer: &Renderer,
+) -> anyhow::Result<Result<Plan, String>> {
     if revision == 0 {
-        return Ok(Plan::empty());
+        return Ok(Ok(Plan::empty()));
     }
-    let compiled = compile(&store.revision(name, revision).await?, Some(name.clone()));
-    Ok(compiled.with_context(|| format!("revision {revision} of {name} no longer compiles"))?.plan)
+    match renderer.compile(files(name, store.in_time(store.revision(name, revision)).await?)).await {
+        Ok(compiled) => Ok(Ok(compiled.plan)),
+        Err(Failure::Problem(problem)) => {
+            Ok(Err(format!("revision {revision} of {name} no longer compiles: {problem}")))
+        }
+        Err(failure) => Err(failure.into()),
+    }
 }
 
-/// The scheduler as it was at the last commit. One stack that no longer compiles does not keep the others from running.
-pub async fn restore(store: &Store, now: impl FnOnce() -> Now, grace: Duration) -> anyhow::Result<Scheduler> {
-    let mut snapshot = Snapshot { grace, ..store.snapshot().await? };
-    for stack in &snapshot.stacks {
-        for revision in stack.trail.last().into_iter().chain([&stack.current]).collect::<BTreeSet<_>>() {
-            match of_revision(&stack.name, *revision, store).await {
-                Ok(plan) => snapshot.plans.push((stack.name.clone(), *revision, plan)),
-                Err(error) if error.is::<Problem>() => tracing::warn!("{error:#}"),
-                Err(error) => return Err(error),
-            }
+/// Compiles the revisions that the scheduler needs, side by side. One that no longer compiles does not keep the other
+/// stacks from running.
+pub async fn compile_all(store: &Store, renderer: &Renderer) -> anyhow::Result<Vec<(StackName, u32, Plan)>> {
+    let mut wanted = BTreeSet::new();
+    for stack in store.in_time(store.stacks()).await? {
+        wanted
+            .extend(stack.trail.last().into_iter().chain([&stack.current]).map(|number| (stack.name.clone(), *number)));
+    }
+    let compiled = join_all(wanted.iter().map(|(name, number)| of_revision(name, *number, store, renderer))).await;
+    let mut plans = Vec::new();
+    for ((name, number), plan) in wanted.into_iter().zip(compiled) {
+        match plan? {
+            Ok(plan) => plans.push((name, number, plan)),
+            Err(cause) => tracing::warn!("{cause}"),
         }
     }
+    Ok(plans)
+}
+
+/// The scheduler as it was at the last commit, with the plans that [`compile_all`] gave for that commit. It compiles
+/// nothing, so the engine's loop can wait for it.
+pub async fn restore(
+    store: &Store,
+    plans: Vec<(StackName, u32, Plan)>,
+    now: impl FnOnce() -> Now,
+    grace: Duration,
+) -> anyhow::Result<Scheduler> {
+    let by_revision: BTreeMap<_, _> = plans.iter().map(|(name, number, plan)| ((name, *number), plan)).collect();
+    let mut runs = Vec::new();
     for record in store.unfinished_runs().await? {
-        let plan = of(&record.subject, store).await.map_err(|error| format!("{error:#}"));
-        snapshot.runs.push(UnfinishedRun { tasks: store.tasks(&record.id).await?, record, plan });
+        let plan = match &record.subject {
+            Subject::Stack { name, revision, .. } => match by_revision.get(&(name, *revision)) {
+                Some(plan) => Ok(Plan::clone(plan)),
+                None => Err(format!("revision {revision} of {name} no longer compiles; the controller's log says why")),
+            },
+            Subject::Command { select, arguments, timeout } => {
+                Ok(Plan::command(select.clone(), arguments.clone(), *timeout).context("a command's plan")?)
+            }
+        };
+        runs.push(UnfinishedRun { tasks: store.tasks(&record.id).await?, record, plan });
     }
-    Ok(Scheduler::restore(snapshot, now()))
+    Ok(Scheduler::restore(Snapshot { grace, plans, runs, ..store.snapshot().await? }, now()))
 }

@@ -8,14 +8,13 @@ use stoker_proto::{Bundle, DeployRequest, OmittedParams};
 use tonic::Status;
 
 use super::access::Call;
+use super::renderer::Renderer;
 use super::{Api, internal, invalid, plans, random};
-use crate::front;
-use crate::input::{Given, Input};
-use crate::names::{GroupName, StackName};
-use crate::plan::{Member, Plan};
-use crate::problem::Problem;
+use crate::names::StackName;
+use crate::plan::Plan;
 use crate::scheduler::records::Revision;
 use crate::scheduler::{Order, Scheduler};
+use crate::worker::{Failure, Remember};
 
 /// A request to deploy, compiled.
 pub struct Submission {
@@ -34,8 +33,12 @@ pub struct Declared {
 
 impl Declared {
     /// If its declarations cannot be read, every parameter is taken for a secret.
-    fn new(revision: Revision) -> Self {
-        Self { params: front::declared_params(&revision.bundle).unwrap_or_default(), revision }
+    async fn new(revision: Revision, renderer: &Renderer) -> Result<Self, Status> {
+        let params = match renderer.declared_params(revision.bundle.clone()).await {
+            Err(Failure::Problem(_)) => BTreeMap::new(),
+            params => params?,
+        };
+        Ok(Self { params, revision })
     }
 
     pub fn is_secret(&self, name: &str) -> bool {
@@ -53,7 +56,10 @@ impl Api {
         };
         match self.engine.look(current).await?? {
             0 => Ok(None),
-            current => Ok(Some(Declared::new(self.store.revision(name, current).await.map_err(internal)?))),
+            current => {
+                let revision = self.store.revision(name, current).await.map_err(internal)?;
+                Declared::new(revision, &self.renderer.for_operator(&call.operator.name)).await.map(Some)
+            }
         }
     }
 
@@ -63,8 +69,18 @@ impl Api {
             Ok((name, serde_json::from_str(&json).map_err(|_| invalid("a parameter is not JSON"))?))
         };
         let params = request.params.into_iter().map(parse).collect::<Result<_, Status>>()?;
-        let mut new = Declared::new(Revision { bundle: request.bundle.unwrap_or_default(), params });
+        let renderer = self.renderer.for_operator(&call.operator.name);
+        let revision = Revision { bundle: request.bundle.unwrap_or_default(), params };
         let current = self.current_revision(call, &name).await?;
+        let mut new = match &current {
+            Some(current)
+                if current.revision.bundle.texts == revision.bundle.texts
+                    && current.revision.bundle.main == revision.bundle.main =>
+            {
+                Declared { revision, params: current.params.clone() }
+            }
+            _ => Declared::new(revision, &renderer).await?,
+        };
         if let Some(current) = &current {
             carry_params(current, &mut new, omitted)?;
         }
@@ -82,45 +98,29 @@ impl Api {
             (scheduler.first_members(&asked), left.and_then(|stack| stack.record.revisions.keys().next_back().copied()))
         };
         // What a `destroy` has failed to remove is still of the last revision.
-        let current = match self.engine.look(look).await? {
+        let (members, current) = match self.engine.look(look).await? {
             (members, Some(last)) => (members, Some(self.store.revision(&name, last).await.map_err(internal)?)),
             (members, None) => (members, current.map(|current| current.revision)),
         };
-        let compile = move || {
-            let (mut revision, (members, current)) = (new.revision, current);
-            revision.bundle.memory = remember(&name, &revision, current.as_ref(), &members, seed).map_err(invalid)?;
-            let compiled = plans::compile(&revision, Some(name.clone())).map_err(invalid)?;
-            let order = Order { timeout: order.timeout.or(compiled.timeout), ..order };
-            Ok(Submission {
-                order,
-                name,
-                revision,
-                plan: compiled.plan,
-                roll_back: compiled.rolls_back && !request.no_rollback,
-            })
+        let mut revision = new.revision;
+        revision.bundle.memory = match current {
+            // The same sources keep the same memory, and so stay the same revision.
+            Some(current) if has_same_sources(&current, &revision) => current.bundle.memory,
+            current => {
+                let (new, current) =
+                    (plans::files(&name, revision.clone()), current.map(|current| plans::files(&name, current)));
+                renderer.remember(Remember { new, current, members, seed }).await?
+            }
         };
-        tokio::task::spawn_blocking(compile).await.map_err(|error| internal(error.into()))?
+        let compiled = renderer.compile(plans::files(&name, revision.clone())).await?;
+        let order = Order { timeout: order.timeout.or(compiled.timeout), ..order };
+        let roll_back = compiled.rolls_back && !request.no_rollback;
+        Ok(Submission { order, name, revision, plan: compiled.plan, roll_back })
     }
 }
 
-/// The same sources keep the same memory, and so stay the same revision.
-fn remember(
-    name: &StackName,
-    new: &Revision,
-    current: Option<&Revision>,
-    members: &BTreeMap<GroupName, Member>,
-    seed: [u8; 32],
-) -> Result<String, Problem> {
-    let sources =
-        |revision: &Revision| (Bundle { memory: String::new(), ..revision.bundle.clone() }, revision.params.clone());
-    if let Some(same) = current.filter(|current| sources(current) == sources(new)) {
-        return Ok(same.bundle.memory.clone());
-    }
-    let given = [Some(new), current]
-        .map(|revision| revision.map(|revision| Given::from_json(&revision.params)).unwrap_or_default());
-    let current = current.map(|current| Input::stored(&current.bundle, Some(name.clone()), &given[1]));
-    let new = Input::stored(&new.bundle, Some(name.clone()), &given[0]);
-    front::remember(&new, current.as_ref().map(|current| (current, members)), seed)
+fn has_same_sources(one: &Revision, other: &Revision) -> bool {
+    one.params == other.params && Bundle { memory: other.bundle.memory.clone(), ..one.bundle.clone() } == other.bundle
 }
 
 /// A parameter that was given, is still declared and is now left out never goes back to its default unasked.

@@ -60,6 +60,7 @@ impl Api {
             if let Err(error) = prune.await {
                 tracing::warn!("cannot delete old runs and files: {error:#}");
             }
+            self.renderer.stop_idle_workers();
             self.enrolments.retain_recent();
             self.refusals.retain_recent();
             tokio::time::sleep(EVERY.min(self.authority.between_looks())).await;

@@ -58,7 +58,7 @@ pub fn compile(
     name: Option<StackName>,
     given: &Given,
     missing: Missing,
-) -> Result<Compiled, Problem> {
+) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
     let top = top_level(main, &*sources)?;
     let name = match name {
         Some(name) => name,
@@ -70,7 +70,7 @@ pub fn compile(
     let stack = Stack { templates, params, outline, outputs: top.get("outputs").cloned() };
 
     let scope = Scope::stand_in(&stack.outline);
-    let (mut steps, mut feeds) = (Vec::new(), BTreeSet::new());
+    let (mut steps, mut feeds, mut facts) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
     for (position, outline) in stack.outline.steps.iter().enumerate() {
         let mut reader = stack.reader(&scope, position, Some(scope::stand_in_node()));
         let read = step::read(&mut reader, outline)?;
@@ -87,6 +87,8 @@ pub fn compile(
                 .into_iter()
                 .collect(),
             reads_outputs_of: reader.seen.outputs_of.iter().copied().collect(),
+            reads_steps: !reader.seen.steps.is_empty(),
+            picks_nodes: step::picks_nodes(&mut stack.reader(&scope, position, Some(scope::stand_in_node())), outline)?,
             reads_feeds: !reader.seen.feeds.is_empty(),
             outputs: outline
                 .outputs
@@ -100,18 +102,21 @@ pub fn compile(
             rollout: step::rollout(&mut stack.reader(&scope, position, Some(scope::stand_in_node())), outline)?,
         });
         feeds.append(&mut reader.seen.feeds);
+        facts.append(&mut reader.seen.facts);
     }
     let mut reader = stack.reader(&scope, steps.len(), None);
     stack.outputs(&mut reader)?;
     feeds.append(&mut reader.seen.feeds);
+    facts.append(&mut reader.seen.facts);
     let repairs = scalar::either("repair", "report", "report or repair");
     let repairs_drift = stack.reader(&scope, 0, None).field(&top, "drift", repairs)?.unwrap_or_default();
 
     let (given, groups, secrets) = (stack.params.given(), stack.outline.groups.clone(), stack.params.secrets());
 
     let secrets = secrets.into_iter().map(crate::plan::Secret::Text).collect();
-    let plan = Plan { groups, steps, feeds, repairs_drift, secrets, recipe: Arc::new(stack) };
-    Ok(Compiled { name, given, plan, rolls_back: true, timeout: None, unmanaged: Vec::new() })
+    let has_outputs = stack.outputs.is_some();
+    let plan = Plan { groups, steps, feeds, repairs_drift, secrets, has_outputs, facts, source: Default::default() };
+    Ok((Compiled { name, given, plan, rolls_back: true, timeout: None, unmanaged: Vec::new() }, Arc::new(stack)))
 }
 
 struct Stack {
@@ -152,6 +157,7 @@ impl Render for Bound {
         let outline = &self.stack.outline.steps[step];
         // A step that cannot be rendered has failed its task, and has no outputs there.
         let compute = |member| {
+            crate::limits::restart_clock();
             step::read(&mut self.stack.reader(&self.scope, step, Some(self.scope.node(member))), outline)
                 .map(|read| read.computed)
                 .unwrap_or_default()
@@ -165,6 +171,11 @@ impl Render for Bound {
     fn step(&self, step: usize, node: &Member) -> Result<Rendered, Problem> {
         let mut reader = self.stack.reader(&self.scope, step, Some(self.scope.node(node)));
         Ok(step::read(&mut reader, &self.stack.outline.steps[step])?.rendered)
+    }
+
+    fn applies(&self, step: usize, node: &Member) -> bool {
+        let mut reader = self.stack.reader(&self.scope, step, Some(Scope::outsider(node)));
+        step::applies(&mut reader, &self.stack.outline.steps[step]).unwrap_or(false) && !reader.seen.uncertain
     }
 
     fn outputs(&self) -> Result<Vec<StackOutput>, Problem> {

@@ -6,6 +6,7 @@ use super::outline::Outline;
 use super::params::Params;
 use super::scope::Scope;
 use crate::names::FeedName;
+use crate::plan::ALL_FACTS;
 use crate::problem::suggestion;
 
 const NODE_KEYS: [&str; 5] = ["name", "address", "labels", "facts", "index"];
@@ -21,9 +22,6 @@ const FACTS: [&str; 10] = [
     "agent_version",
     "package_manager",
 ];
-
-/// Stands for every fact of every node.
-pub const ANY_FACT: &str = "*";
 
 /// The names that are in scope at one place in a stack.
 pub struct Names<'a> {
@@ -46,7 +44,7 @@ pub struct Dependence {
     pub secret: bool,
     /// The names of the secret parameters that it reads.
     pub secret_params: BTreeSet<String>,
-    /// `address` for `node.address`, `NAME` for `node.facts.NAME`, and [`ANY_FACT`] where whole nodes are read.
+    /// `address` for `node.address`, `NAME` for `node.facts.NAME`, and [`ALL_FACTS`] where whole nodes are read.
     pub facts: BTreeSet<String>,
 }
 
@@ -91,20 +89,20 @@ impl Names<'_> {
                     (Some("name" | "index" | "labels"), _) => None,
                     (Some("address"), _) => Some("address"),
                     (Some("facts"), Some(fact)) if !is_method(fact) => Some(fact),
-                    _ => Some(ANY_FACT),
+                    _ => Some(ALL_FACTS),
                 };
                 dependence.facts.extend(fact.map(String::from));
             }
             "peers" if self.node => {
                 dependence.nodes = true;
-                dependence.facts.insert(ANY_FACT.into());
+                dependence.facts.insert(ALL_FACTS.into());
             }
             name @ ("node" | "peers") => {
                 return Err(format!("`{name}` is undefined here; only a step's own parts have it"));
             }
             "groups" => {
                 among(1, self.outline.groups.iter().map(|group| &*group.name).collect())?;
-                dependence.facts.insert(ANY_FACT.into());
+                dependence.facts.insert(ALL_FACTS.into());
                 dependence.nodes = true;
             }
             "feeds" => {
@@ -124,7 +122,7 @@ impl Names<'_> {
                     }
                     dependence.steps.insert(step);
                     if key(2) != Some("outputs") {
-                        dependence.facts.insert(ANY_FACT.into());
+                        dependence.facts.insert(ALL_FACTS.into());
                     }
                     if key(2) != Some("nodes") {
                         self.follow_outputs(
@@ -137,7 +135,7 @@ impl Names<'_> {
                 None => {
                     among(1, self.outline.steps[..self.position].iter().map(|step| &*step.name).collect())?;
                     dependence.steps.extend(0..self.position);
-                    dependence.facts.insert(ANY_FACT.into());
+                    dependence.facts.insert(ALL_FACTS.into());
                     (0..self.position).for_each(|step| self.follow_outputs(step, None, dependence));
                 }
             },

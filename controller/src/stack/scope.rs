@@ -120,7 +120,12 @@ impl Scope {
     }
 
     pub fn node(&self, member: &Member) -> Value {
-        self.nodes.get(&seat(member)).cloned().unwrap_or_else(|| Value::from(Serde(member)))
+        self.nodes.get(&seat(member)).cloned().unwrap_or_else(|| Self::outsider(member))
+    }
+
+    /// A node that is in none of the groups.
+    pub fn outsider(member: &Member) -> Value {
+        Value::from(Serde(member))
     }
 
     /// As that node sees them.

@@ -121,6 +121,22 @@ pub fn rollout(reader: &mut Reader, outline: &StepOutline) -> Result<Rollout, Pr
     }
 }
 
+/// Whether the step's condition, and its module's, may be true. Nothing else of the step is rendered.
+pub fn applies(reader: &mut Reader, outline: &StepOutline) -> Result<bool, Problem> {
+    let of_module = |reader: &mut Reader| match &outline.module {
+        Some(module) if module.fields.get("when").is_some() => {
+            Keys::new(reader, outline)?.parts(reader, |reader, fields| reader.when(fields, |_| Ok(())))
+        }
+        _ => Ok(Some(())),
+    };
+    Ok(reader.when(&outline.fields, of_module)?.flatten().is_some())
+}
+
+/// Whether one of those conditions reads nodes.
+pub fn picks_nodes(reader: &mut Reader, outline: &StepOutline) -> Result<bool, Problem> {
+    applies(reader, outline).map(|_| reader.seen.nodes)
+}
+
 /// Gives `None` if the module's own condition is false.
 fn work(reader: &mut Reader, keys: &Keys, needs: &[usize]) -> Result<Option<Rendered>, Problem> {
     let own = &keys.outline.fields;

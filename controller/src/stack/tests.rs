@@ -12,10 +12,19 @@ pub fn bundle(stack: &str) -> Bundle {
     Bundle { main: "stack.yaml".into(), texts: [("stack.yaml".into(), stack.into())].into(), ..Bundle::default() }
 }
 
-pub(super) fn compile_bundle(bundle: Bundle, options: &[(&str, &str)]) -> Result<Compiled, Problem> {
+/// What the tests look at of a compiled stack.
+pub(super) struct Built {
+    pub plan: Plan,
+    given: serde_json::Map<String, serde_json::Value>,
+    recipe: Arc<dyn Recipe>,
+}
+
+pub(super) fn compile_bundle(bundle: Bundle, options: &[(&str, &str)]) -> Result<Built, Problem> {
     let mut given = Given::default();
     options.iter().for_each(|(name, text)| given.add_option(name, text));
-    compile("stack.yaml", Arc::new(bundle), None, &given, Missing::Refuse)
+    let (Compiled { plan, given, .. }, recipe) =
+        compile("stack.yaml", Arc::new(bundle), None, &given, Missing::Refuse)?;
+    Ok(Built { plan, given, recipe })
 }
 
 pub(super) fn member(index: u32) -> Member {
@@ -29,8 +38,8 @@ pub(super) fn member(index: u32) -> Member {
     }
 }
 
-pub(super) fn bind(compiled: &Compiled) -> Box<dyn Render> {
-    compiled.plan.recipe.clone().bind(
+pub(super) fn bind(compiled: &Built) -> Box<dyn Render> {
+    compiled.recipe.clone().bind(
         &vec![vec![member(0), member(1)]],
         &compiled.plan.steps.iter().map(|step| step.name.to_string()).collect::<Vec<_>>(),
         &Default::default(),

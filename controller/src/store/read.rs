@@ -9,7 +9,7 @@ use stoker_proto::Bundle;
 use super::Store;
 use crate::names::{NodeName, RunId, StackName};
 use crate::scheduler::events::Event;
-use crate::scheduler::records::{AttemptKey, Revision, RunRecord, TaskRecord};
+use crate::scheduler::records::{AttemptKey, Revision, RunRecord, StackRecord, TaskRecord};
 use crate::scheduler::team::{ADMIN, Operator};
 use crate::scheduler::{OpenAttempt, Snapshot};
 
@@ -57,10 +57,10 @@ impl Store {
                 .await?,
             tokens: self.records("SELECT record FROM tokens").await?,
             nodes: self.records("SELECT record FROM nodes").await?,
-            stacks: self.records("SELECT record FROM stacks").await?,
+            stacks: self.stacks().await?,
             runs: Vec::new(),
             grace: Default::default(),
-            salt: self.seal.name(b"run ids"),
+            salt: hex::encode(crate::server::random::<16>()?),
             plans: Vec::new(),
             placements: placements.collect::<anyhow::Result<_>>()?,
             secrets: self.records("SELECT record FROM secrets").await?,
@@ -69,6 +69,10 @@ impl Store {
                 .fetch_one(&self.readers())
                 .await?,
         })
+    }
+
+    pub async fn stacks(&self) -> anyhow::Result<Vec<StackRecord>> {
+        self.records("SELECT record FROM stacks").await
     }
 
     pub async fn admin_id(&self) -> anyhow::Result<String> {

@@ -219,6 +219,7 @@ impl Builder<'_> {
     }
 
     fn make(&mut self, definition: &Definition, place: &Place) -> Result<Resource, Stop> {
+        crate::limits::note(&definition.at);
         self.count += 1;
         if self.count > MAX_RESOURCES {
             return Err(definition.at.problem(format!("the stack has more than {MAX_RESOURCES} resources")).into());

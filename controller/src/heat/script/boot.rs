@@ -78,5 +78,5 @@ pub fn scripts(user_data: &Value, files: &Value, state: &str, handles: &[String]
         lines.push(run_part(name, text)?);
     }
     lines.extend([config.final_message()?, "finish\n".into()]);
-    Ok(Scripts { run: lines.concat(), undo: start(state, handles) + "forget\n" })
+    Ok(Scripts { run: lines.concat(), undo: start(state, handles) + "forget\n", deletes: false })
 }

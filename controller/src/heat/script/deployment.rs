@@ -68,7 +68,7 @@ pub fn scripts(deployment: &Deployment, state: &str, handles: &[String]) -> Resu
         start(state, handles),
         quote(&deletion)?
     );
-    Ok(Scripts { run: run.concat(), undo })
+    Ok(Scripts { run: run.concat(), undo, deletes })
 }
 
 /// The group and the config that the action runs, if it runs any.

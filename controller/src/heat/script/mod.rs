@@ -19,6 +19,8 @@ const COMMON: &str = include_str!("common.sh");
 pub struct Scripts {
     pub run: String,
     pub undo: String,
+    /// `undo` runs a DELETE action of the user's, and does not only clear up after Stoker.
+    pub deletes: bool,
 }
 
 /// One word of shell.

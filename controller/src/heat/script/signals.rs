@@ -19,7 +19,7 @@ pub(super) fn definitions(handles: &[String]) -> Result<String, String> {
 
 /// Gives the signals that are there.
 pub fn gather(handle: &str) -> Scripts {
-    Scripts { run: format!("{}report \"$home/signals/{handle}\"\n", start("none", &[])), undo: String::new() }
+    Scripts { run: format!("{}report \"$home/signals/{handle}\"\n", start("none", &[])), ..Scripts::default() }
 }
 
 /// Waits for `wanted` signals from this node, unless the condition has been met before with this `count` or more.
@@ -28,6 +28,7 @@ pub fn wait(handle: &str, state: &str, count: usize, wanted: usize, timeout: Dur
     Scripts {
         run: [start(state, &[]), variables, include_str!("wait.sh").into()].concat(),
         undo: start(state, &[]) + "forget\n",
+        deletes: false,
     }
 }
 

@@ -67,13 +67,13 @@ impl Stack {
     }
 
     fn compile(&self) -> Result<Compiled, Problem> {
-        crate::front::compile(self.input())
+        crate::front::compile(self.input()).map(|(compiled, _)| compiled)
     }
 
     /// The output `o`, once the servers have their nodes.
     fn output(&self) -> Result<Json, Problem> {
-        let compiled = self.compile()?;
-        let outputs = compiled.plan.recipe.clone().bind(&members(&compiled), &[], &Default::default()).outputs()?;
+        let (compiled, recipe) = crate::front::compile(self.input())?;
+        let outputs = recipe.bind(&members(&compiled), &[], &Default::default()).outputs()?;
         Ok(outputs.into_iter().find(|output| output.name == "o").unwrap().value)
     }
 }

@@ -7,20 +7,27 @@ use std::time::Duration;
 
 use stoker_proto::{Attempt, Facts, Finding, Finished, Hello, Outcome, Report, from_agent, to_agent};
 
-use crate::input::{Compiled, Given, Missing};
+use crate::input::{Given, Missing};
 use crate::names::{NodeName, RunId};
-use crate::plan::Plan;
+use crate::plan::{Plan, Recipe, RenderReply, RenderRequest, Source, StackFiles};
+use crate::problem::Problem;
 use crate::scheduler::records::{Record, Revision, RunRecord, Subject, TaskRecord, TokenRecord, Verdict};
-use crate::scheduler::{Applicant, Now, OpenAttempt, Order, Refusal, Scheduler, Snapshot, UnfinishedRun};
+use crate::scheduler::{
+    Applicant, Now, OpenAttempt, Order, Refusal, Rehearsals, Relabelling, Scheduler, Snapshot, Ticket, UnfinishedRun,
+};
 use crate::stack;
+use crate::worker::Session;
 
 pub struct Bench {
     pub scheduler: Scheduler,
     pub stored: Vec<Record>,
     /// What each node has been sent and has not taken yet.
     pub inboxes: BTreeMap<NodeName, VecDeque<to_agent::Message>>,
+    /// While this is `Some`, the renders wait in it. Otherwise each is done at once.
+    pub held_renders: Option<VecDeque<(Ticket, RenderRequest)>>,
     now: Now,
     runs: u8,
+    starts: u32,
 }
 
 pub fn name(text: &str) -> NodeName {
@@ -36,15 +43,44 @@ pub fn revision(rest: &str) -> Revision {
     Revision { bundle: stack::tests::bundle(&format!("name: s\n{rest}")), params: Default::default() }
 }
 
-pub fn compile(revision: &Revision) -> Compiled {
-    stack::compile("stack.yaml", Arc::new(revision.bundle.clone()), None, &Given::default(), Missing::Refuse).unwrap()
+/// Compiles each text once.
+fn compiled(files: &StackFiles) -> (Plan, Arc<dyn Recipe>) {
+    type Plans = BTreeMap<String, (Plan, Arc<dyn Recipe>)>;
+    thread_local!(static PLANS: RefCell<Plans> = RefCell::default());
+    let compile = || {
+        let sources = Arc::new(files.bundle.clone());
+        let (compiled, recipe) =
+            stack::compile("stack.yaml", sources, None, &Given::default(), Missing::Refuse).unwrap();
+        (compiled.plan, recipe)
+    };
+    let text = files.bundle.texts["stack.yaml"].clone();
+    PLANS.with_borrow_mut(|plans| plans.entry(text).or_insert_with(compile).clone())
 }
 
-/// Compiles each text once.
 pub fn plan_of(revision: &Revision) -> Plan {
-    thread_local!(static PLANS: RefCell<BTreeMap<String, Plan>> = RefCell::default());
-    let text = revision.bundle.texts["stack.yaml"].clone();
-    PLANS.with_borrow_mut(|plans| plans.entry(text).or_insert_with(|| compile(revision).plan).clone())
+    let files = StackFiles { name: "s".parse().unwrap(), bundle: revision.bundle.clone(), params: Default::default() };
+    let (plan, _) = compiled(&files);
+    Plan { source: Source::Files(Arc::new(files)), ..plan }
+}
+
+/// As a worker would, in this process.
+pub fn render(request: RenderRequest) -> Result<RenderReply, Problem> {
+    let Source::Files(files) = &request.context.source else { panic!("a fixed plan needs no worker") };
+    let (plan, recipe) = compiled(files);
+    Session::new(plan, recipe).render(Some(request.context.clone()), &request.results, request.target)
+}
+
+/// As the server does: gives a command again with each rehearsal that it asks for.
+pub fn rehearsed<T>(mut command: impl FnMut(Rehearsals) -> Result<T, Refusal>) -> Result<T, Refusal> {
+    let mut rehearsals = Rehearsals::default();
+    loop {
+        match command(rehearsals.clone()) {
+            Err(Refusal::Unrehearsed(context)) => {
+                rehearsals.add(context.clone(), render(RenderRequest::rehearsal(context)))
+            }
+            decided => return decided,
+        }
+    }
 }
 
 /// Without the fields that are not stored.
@@ -60,8 +96,10 @@ impl Bench {
             scheduler: Scheduler::restore(Snapshot::default(), now),
             stored: Vec::new(),
             inboxes: BTreeMap::new(),
+            held_renders: None,
             now,
             runs: 0,
+            starts: 0,
         };
         nodes.iter().for_each(|node| bench.enrol(node, &[]));
         bench
@@ -69,6 +107,11 @@ impl Bench {
 
     pub fn event<T>(&mut self, event: impl FnOnce(&mut Scheduler) -> T) -> T {
         let answer = event(&mut self.scheduler);
+        self.take_effects();
+        answer
+    }
+
+    fn take_effects(&mut self) {
         let effects = self.scheduler.take_effects();
         self.stored.extend(effects.records);
         for (node, message) in effects.messages {
@@ -76,7 +119,39 @@ impl Bench {
                 self.inboxes.entry(node).or_default().push_back(message);
             }
         }
-        answer
+        for (ticket, request) in effects.renders {
+            match &mut self.held_renders {
+                Some(held) => held.push_back((ticket, request)),
+                None => {
+                    self.scheduler.rendered(&ticket, render(request));
+                    self.take_effects();
+                }
+            }
+        }
+    }
+
+    /// Does the renders that have waited, and every later one at once.
+    pub fn release_renders(&mut self) {
+        for (ticket, request) in self.held_renders.take().unwrap_or_default() {
+            self.event(|scheduler| scheduler.rendered(&ticket, render(request)));
+        }
+    }
+
+    /// Gives an operator's command, with the rehearsals that it needs.
+    pub fn command<T>(
+        &mut self,
+        order: Order,
+        command: impl Fn(&mut Scheduler, Order) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        rehearsed(|rehearsals| self.event(|scheduler| command(scheduler, Order { rehearsals, ..order.clone() })))
+    }
+
+    /// Sets one label, and says what the stacks will do.
+    pub fn label(&mut self, node: &str, key: &str, value: &str, allow_removal: bool) -> Result<Vec<String>, Refusal> {
+        let set = [(key.into(), value.into())].into();
+        let change = Relabelling { node: name(node), set, unset: Vec::new(), allow_removal };
+        rehearsed(|rehearsals| self.event(|scheduler| scheduler.label(&change, &rehearsals)))
+            .map(|effects| effects.lines)
     }
 
     pub fn enrol(&mut self, node: &str, labels: &[(&str, &str)]) {
@@ -122,8 +197,11 @@ impl Bench {
 
     pub fn try_deploy(&mut self, order: Order, rest: &str) -> Result<RunId, Refusal> {
         let revision = revision(rest);
-        let (Compiled { name, plan, .. }, id) = (compile(&revision), order.id.clone());
-        self.event(|scheduler| scheduler.deploy(order, name, revision, plan, true)).map(|()| id)
+        let (plan, id) = (plan_of(&revision), order.id.clone());
+        self.command(order, |scheduler, order| {
+            scheduler.deploy(order, "s".parse().unwrap(), &revision, plan.clone(), true)
+        })?;
+        Ok(id)
     }
 
     pub fn deploy(&mut self, rest: &str) -> RunId {
@@ -259,9 +337,12 @@ impl Bench {
             stacks: stacks.into_values().collect(),
             open: open.into_iter().collect(),
             last_sequence: runs.into_keys().max().unwrap_or(0),
+            salt: self.starts.to_string(),
             ..Snapshot::default()
         };
+        self.starts += 1;
         self.inboxes.clear();
+        self.held_renders.iter_mut().for_each(VecDeque::clear);
         self.scheduler = Scheduler::restore(snapshot, self.now);
         self.event(|_| ());
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use stoker_proto::drift::Entry;
 use stoker_proto::{Drift, from_agent};
 
-use super::bench::{compile, revision};
+use super::bench::{plan_of, revision};
 use super::model::Model;
 use crate::scheduler::Order;
 use crate::scheduler::records::Verdict;
@@ -33,8 +33,11 @@ fn a_failed_first_deployment_stays_and_a_rollback_undoes_only_what_the_failed_ru
     model.establish(&stack(&[("a", "run: v1")]));
 
     let (order, left) = (model.bench.order(), revision(&stack(&[("a", "run: v1"), ("left", "run: bad")])));
-    let compiled = compile(&left);
-    model.bench.event(|scheduler| scheduler.deploy(order, compiled.name, left, compiled.plan, false)).unwrap();
+    let plan = plan_of(&left);
+    model
+        .bench
+        .command(order, |scheduler, order| scheduler.deploy(order, "s".parse().unwrap(), &left, plan.clone(), false))
+        .unwrap();
     assert_eq!(model.waves(), ["n1 left"]);
 
     model.bench.deploy(&stack(&[("a", "run: v2"), ("added", "run: bad"), ("left", "run: x")]));
@@ -48,8 +51,11 @@ fn rollback_goes_back_along_the_revisions_that_really_ran() {
     let version = |number: u32| stack(&[("a", &format!("run: v{number}"))]);
     let roll_back = |model: &mut Model| {
         let (order, before) = (model.bench.order(), model.bench.scheduler.stack("s").unwrap().revision_before()?);
-        let compiled = compile(&revision(&version(before)));
-        model.bench.event(|scheduler| scheduler.rollback(order, &compiled.name, before, compiled.plan)).unwrap();
+        let plan = plan_of(&revision(&version(before)));
+        model
+            .bench
+            .command(order, |scheduler, order| scheduler.rollback(order, &"s".parse().unwrap(), before, plan.clone()))
+            .unwrap();
         model.waves();
         Some(before)
     };

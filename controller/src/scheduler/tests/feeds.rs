@@ -11,8 +11,19 @@ steps: {plain: {nodes: all, run: x}, reads: {nodes: all, run: x, env: {V: '{{ fe
 
 fn with_feed(nodes: usize, format: Format, max_random_wait: Duration) -> Model {
     let (mut model, (uri, poll, good, error, seen, fetched)) = (Model::new(nodes), Default::default());
-    let feed =
-        Feed { name: "f".parse().unwrap(), id: 0, uri, poll, max_random_wait, format, good, error, seen, fetched };
+    let feed = Feed {
+        name: "f".parse().unwrap(),
+        id: 0,
+        uri,
+        poll,
+        max_random_wait,
+        format,
+        share: None,
+        good,
+        error,
+        seen,
+        fetched,
+    };
     model.bench.event(|scheduler| scheduler.add_feed(feed)).unwrap();
     model
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::bench::{compile, revision};
+use super::bench::{plan_of, revision};
 use super::model::Model;
 use super::scaling::{WEB, quorum, site, web};
 
@@ -210,8 +210,13 @@ fn a_member_that_another_stack_reboots_is_not_replaced_however_long_that_takes()
         model.bench.order(),
         revision("groups: {g: {select: {role: web}, count: 1}}\nsteps: {k: {nodes: g, reboot: true, run: x}}"),
     );
-    let plan = compile(&revision).plan;
-    model.bench.event(|scheduler| scheduler.deploy(order, "other".parse().unwrap(), revision, plan, true)).unwrap();
+    let plan = plan_of(&revision);
+    model
+        .bench
+        .command(order, |scheduler, order| {
+            scheduler.deploy(order, "other".parse().unwrap(), &revision, plan.clone(), true)
+        })
+        .unwrap();
     assert_eq!(model.running(), ["w1"]);
     model.bench.disconnect("w1");
     (0..200).for_each(|_| model.bench.pass(Duration::from_secs(1)));

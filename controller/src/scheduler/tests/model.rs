@@ -9,6 +9,7 @@ use stoker_proto::{Attempt, Drift, Finding, Health, Job, Outcome, Probe, Step, f
 
 use super::bench::{self, Bench};
 use crate::names::RunId;
+use crate::scheduler::Scheduler;
 use crate::scheduler::preview::Outlook;
 use crate::scheduler::records::Verdict;
 
@@ -222,9 +223,14 @@ impl Model {
 
     /// Whether `controller plan` would find nothing to do.
     pub fn plan_is_empty(&mut self, stack: &str) -> bool {
-        let (order, compiled) = (self.bench.order(), bench::compile(&bench::revision(stack)));
-        let mut preview = self.bench.scheduler.preview(order, compiled.name, compiled.plan).unwrap();
-        while let Some(questions) = preview.questions() {
+        let (order, plan) = (self.bench.order(), bench::plan_of(&bench::revision(stack)));
+        let preview = |scheduler: &mut Scheduler, order| scheduler.preview(order, "s".parse().unwrap(), plan.clone());
+        let mut preview = self.bench.command(order, preview).unwrap();
+        loop {
+            while let Some(request) = preview.render_request() {
+                preview.take_rendered(bench::render(request));
+            }
+            let Some(questions) = preview.questions() else { break };
             preview.take_answers(
                 questions
                     .into_iter()

@@ -1,6 +1,7 @@
 //! Groups that grow and shrink.
 
 use super::model::Model;
+use crate::scheduler::Relabelling;
 use crate::scheduler::records::Verdict;
 use crate::scheduler::{Order, Refusal};
 
@@ -166,14 +167,14 @@ fn a_quorum_takes_no_further_step_while_one_has_not_been_taken_by_all() {
 #[test]
 fn new_labels_move_a_node_and_a_dry_run_only_says_so() {
     let mut model = web(2, "");
-    let mut label = |dry_run| {
-        let labels = [("role".into(), "none".into())].into();
-        let said = model.bench.event(|scheduler| scheduler.label(&"w1".parse().unwrap(), labels, &[], dry_run));
-        assert_eq!(said.unwrap(), ["s: w1 leaves the group web, and these steps are removed from it: serve"]);
-        model.live(10)
-    };
-    assert_eq!(label(true), [""; 0]);
-    assert_eq!(label(false), ["n1 balance", "w1 remove serve"]);
+    let said = ["s: w1 leaves the group web, and these steps are removed from it: serve"];
+    let set = [("role".into(), "none".into())].into();
+    let change = Relabelling { node: "w1".parse().unwrap(), set, unset: Vec::new(), allow_removal: false };
+    let effects = model.bench.event(|scheduler| scheduler.preview_labels(&change, &Default::default()));
+    assert_eq!(effects.unwrap().lines, said);
+    assert_eq!(model.live(10), [""; 0]);
+    assert_eq!(model.bench.label("w1", "role", "none", false).unwrap(), said);
+    assert_eq!(model.live(10), ["n1 balance", "w1 remove serve"]);
 }
 
 #[test]

@@ -109,6 +109,7 @@ fn of_operator(method: &str) -> Option<Rule> {
         "ListFeeds" => reads(Admin, "feed list"),
         "ShowFeed" => on!(reads(Admin, "feed show"), |request: FeedRequest| request.feed),
         "RefreshFeed" => on!(changes(Admin, "feed refresh"), |request: FeedRequest| request.feed),
+        "ShareFeed" => on!(changes(Admin, "feed share"), |request: ShareFeedRequest| request.feed),
         "RemoveFeed" => on!(changes(Admin, "feed remove"), |request: FeedRequest| request.feed),
         "TranslateProfile" => on!(reads(Admin, "feed translate"), |request: TranslateRequest| request.feed),
         "WatchProfiles" => on!(reads(Admin, "feed watch"), |request: WatchProfilesRequest| request.feed),

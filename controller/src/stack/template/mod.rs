@@ -132,6 +132,7 @@ impl Templates {
     ///
     /// The context matters only where the path of an included file is computed.
     pub fn reads(&self, template: &Template, context: &Value) -> Result<Arc<[Read]>, Problem> {
+        crate::limits::note(&template.at);
         let cache = || self.reads.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(reads) = cache().get(&template.name) {
             return Ok(reads.clone());
@@ -166,6 +167,7 @@ impl Templates {
 
     /// An expression's value may be undefined; any other template gives text.
     pub fn evaluate(&self, template: &Template, context: Value) -> Result<Value, Failure> {
+        crate::limits::note(&template.at);
         let evaluate = || {
             let compiled = self.environment.get_template(&template.name)?;
             if template.expression {

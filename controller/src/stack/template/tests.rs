@@ -5,9 +5,9 @@ use stoker_proto::Bundle;
 use super::*;
 use crate::input::{Given, Missing};
 use crate::plan::Secret;
+use crate::stack::compile;
 use crate::stack::reader::Reader;
-use crate::stack::tests::{applied, bind, bundle, compile_bundle, content, member};
-use crate::stack::{Compiled, compile};
+use crate::stack::tests::{Built, applied, bind, bundle, compile_bundle, content, member};
 
 fn context() -> Value {
     Value::from(Serde(json!({"params": {
@@ -62,7 +62,7 @@ fn stack(keys: &str, files: &[(&str, &str)]) -> Bundle {
     stack
 }
 
-fn compiled(keys: &str, files: &[(&str, &str)]) -> Compiled {
+fn compiled(keys: &str, files: &[(&str, &str)]) -> Built {
     compile_bundle(stack(keys, files), &[]).unwrap()
 }
 

@@ -108,6 +108,8 @@ fn run(sequence: i64, stack: &str, step_name: &str, reported: bool) -> Vec<Recor
         timeout: None,
         spent,
         skip_offline: false,
+        allow_removal: false,
+        seats: None,
         what,
         steps,
         ids,

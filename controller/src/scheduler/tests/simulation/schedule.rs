@@ -53,6 +53,7 @@ impl Schedule {
     pub fn new(seed: u64, crashes: Crashes, flaw: Option<Flaw>) -> Self {
         let (mut rng, mut bench) = (Rng::with_seed(seed), Bench::new(&NODES));
         bench.crash();
+        bench.held_renders = Some(Default::default());
         let fate = Arc::new(Fate::new(crashes, rng.fork()));
         let node =
             |name| (bench::name(name), Node { machine: Machine::new(&fate, flaw, rng.fork()), streams: Vec::new() });
@@ -64,7 +65,15 @@ impl Schedule {
         let (order, revision) = (self.bench.order(), bench::revision(stack));
         let (id, plan) = (order.id.clone(), bench::plan_of(&revision));
         let deploy = |order: Order, scheduler: &mut Scheduler| {
-            scheduler.deploy(order, "s".parse().unwrap(), revision.clone(), plan.clone(), true)
+            bench::rehearsed(|rehearsals| {
+                scheduler.deploy(
+                    Order { rehearsals, ..order.clone() },
+                    "s".parse().unwrap(),
+                    &revision,
+                    plan.clone(),
+                    true,
+                )
+            })
         };
         // As the client does, until the run is there.
         while !self.bench.stored.iter().any(|record| matches!(record, Record::Run(run) if run.id == id)) {
@@ -123,6 +132,12 @@ impl Schedule {
 
     fn turn(&mut self) {
         let (pick, chance) = (self.rng.usize(..), self.rng.u16(..1000));
+        // A render takes a while, in which the nodes go on.
+        if (self.choices().is_empty() || self.rng.u8(..4) == 0)
+            && let Some((ticket, request)) = self.bench.held_renders.as_mut().unwrap().pop_front()
+        {
+            return self.event(|scheduler| scheduler.rendered(&ticket, bench::render(request)));
+        }
         let choices = self.choices();
         let Some((name, turn)) = choices.get(pick % choices.len().max(1)).map(|(name, turn)| ((*name).clone(), *turn))
         else {
@@ -207,6 +222,7 @@ impl Schedule {
             return self.crash();
         }
         self.bench.stored.extend(effects.records);
+        self.bench.held_renders.as_mut().unwrap().extend(effects.renders);
         for (name, message) in effects.messages {
             if self.fate.point().is_some() {
                 return self.crash();

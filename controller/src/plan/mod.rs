@@ -1,5 +1,7 @@
 //! What a front end makes of its sources. Past this point nothing knows which front end it was.
 
+mod render;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,11 +9,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use stoker_proto::job;
 
-use crate::feed::Documents;
+pub use self::render::{
+    Recipe, Rehearsal, Render, RenderContext, RenderReply, RenderRequest, RenderTarget, Rendered, RenderedTasks,
+    Source, StackFiles, StepResults, protobuf,
+};
 use crate::names::{FeedName, GroupName, Labels, NodeName, StepName};
-use crate::problem::{Location, Problem};
+use crate::problem::Location;
 
-#[derive(Clone)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Plan {
     pub groups: Vec<GroupRule>,
     /// Each node takes its steps in this order.
@@ -22,10 +27,15 @@ pub struct Plan {
     pub repairs_drift: bool,
     /// The values of its secret parameters.
     pub secrets: Vec<Secret>,
-    pub recipe: Arc<dyn Recipe>,
+    pub has_outputs: bool,
+    /// The facts that its templates read, with `address` among them. [`ALL_FACTS`] stands for every one.
+    pub facts: BTreeSet<String>,
+    /// Whoever has had the plan compiled fills it in.
+    #[serde(skip)]
+    pub source: Source,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct GroupRule {
     pub name: GroupName,
     pub at: Location,
@@ -41,7 +51,7 @@ pub struct GroupRule {
 
 /// A group of one that stands for a whole machine. It takes the node of its name, or else a *free* one, which no
 /// stack has in a counted group.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Machine {
     pub name: Option<NodeName>,
     /// No other node will do.
@@ -50,7 +60,7 @@ pub struct Machine {
     pub likes: Labels,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct StepPlan {
     pub name: StepName,
     /// Positions in [`Plan::groups`].
@@ -59,7 +69,11 @@ pub struct StepPlan {
     pub waits_for: Vec<usize>,
     /// Those of them whose outputs it reads.
     pub reads_outputs_of: Vec<usize>,
+    /// It reads the results of an earlier step, and so cannot be rendered until that has finished.
+    pub reads_steps: bool,
     pub reads_feeds: bool,
+    /// Its condition reads nodes, as `when: node.index == 0` does.
+    pub picks_nodes: bool,
     /// Those that its script writes.
     pub outputs: Vec<OutputPlan>,
     /// The name that it had before.
@@ -72,7 +86,7 @@ pub struct StepPlan {
 }
 
 /// Time that the controller lets pass, unless it already has for the same fingerprint.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Pause {
     pub fingerprint: String,
     /// When the step is new, and when its fingerprint has changed.
@@ -82,13 +96,13 @@ pub struct Pause {
     pub fails: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct OutputPlan {
     pub name: String,
     pub secret: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Rollout {
     /// Every change counts as a disruption, and not only a restart, reload or stop.
     pub every_change: bool,
@@ -120,7 +134,7 @@ impl Default for Rollout {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Amount {
     Count(u32),
     Percent(u32),
@@ -192,51 +206,44 @@ pub struct Facts {
     pub abilities: Vec<String>,
 }
 
+/// What a template is taken to read when it passes whole nodes on.
+pub const ALL_FACTS: &str = "*";
+
+impl Facts {
+    /// The names of the facts that differ. The boot's id is left out, since a reboot must start no run.
+    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
+        let Self {
+            addresses,
+            hostname,
+            os,
+            os_version,
+            architecture,
+            cpus,
+            memory,
+            agent_version,
+            package_manager,
+            boot_id: _,
+            abilities: _,
+        } = self;
+        let compared = [
+            ("addresses", *addresses != other.addresses),
+            ("hostname", *hostname != other.hostname),
+            ("os", *os != other.os),
+            ("os_version", *os_version != other.os_version),
+            ("architecture", *architecture != other.architecture),
+            ("cpus", *cpus != other.cpus),
+            ("memory", *memory != other.memory),
+            ("agent_version", *agent_version != other.agent_version),
+            ("package_manager", *package_manager != other.package_manager),
+        ];
+        compared.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name).collect()
+    }
+}
+
 /// Each group's members in index order, by the group's position in the plan.
 pub type Members = Vec<Vec<Member>>;
 
 pub type Outputs = BTreeMap<String, String>;
-
-/// A plan's steps, ready to be rendered for some choice of nodes.
-pub trait Recipe: Send + Sync {
-    /// `ids` has, for each step, what the nodes call it. That stays the same when the step is renamed.
-    fn bind(self: Arc<Self>, members: &Members, ids: &[String], feeds: &Documents) -> Box<dyn Render>;
-}
-
-pub trait Render: Send {
-    /// Takes in a step that is through: each of its nodes in order, with its outputs if the task succeeded there.
-    fn learn(&mut self, step: usize, results: &[(&Member, Option<&Outputs>)]);
-
-    /// Renders a step for a node. What reads a step that has not been learnt is left blank.
-    fn step(&self, step: usize, node: &Member) -> Result<Rendered, Problem>;
-
-    fn pause(&self, _step: usize) -> Result<Pause, Problem> {
-        Ok(Pause::default())
-    }
-
-    fn outputs(&self) -> Result<Vec<StackOutput>, Problem>;
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Rendered {
-    /// `None` if the step's condition is false on this node.
-    pub work: Option<job::Work>,
-    /// Something was left blank.
-    pub incomplete: bool,
-    pub timeout: Duration,
-    pub settle: Duration,
-    pub retries: u32,
-    /// A condition was left blank, so some of the work may not be there in the end.
-    pub uncertain: bool,
-    pub undo: String,
-    pub drain: String,
-    pub confirm: Duration,
-    pub reboot: bool,
-    /// It may be dropped without `--allow-removal`, though it has `undo` or `once`.
-    pub expendable: bool,
-    /// What was rendered from secrets.
-    pub secrets: Vec<Secret>,
-}
 
 impl StepPlan {
     pub fn nodes<'a>(&self, members: &'a Members) -> Vec<&'a Member> {
@@ -251,6 +258,10 @@ pub fn nodes_of<'a>(groups: &[usize], members: &'a Members) -> Vec<&'a Member> {
 }
 
 impl Plan {
+    pub fn reads_fact(&self, name: &str) -> bool {
+        self.facts.contains(name) || self.facts.contains(ALL_FACTS)
+    }
+
     /// The plan of a stack that has been destroyed.
     pub fn empty() -> Self {
         Self {
@@ -259,7 +270,9 @@ impl Plan {
             feeds: BTreeSet::new(),
             repairs_drift: false,
             secrets: Vec::new(),
-            recipe: Arc::new(Fixed(Rendered::default())),
+            has_outputs: false,
+            facts: BTreeSet::new(),
+            source: Source::default(),
         }
     }
 
@@ -282,7 +295,9 @@ impl Plan {
                 groups: vec![0],
                 waits_for: Vec::new(),
                 reads_outputs_of: Vec::new(),
+                reads_steps: false,
                 reads_feeds: false,
+                picks_nodes: false,
                 outputs: Vec::new(),
                 was: None,
                 first_rollout: None,
@@ -292,29 +307,9 @@ impl Plan {
             feeds: BTreeSet::new(),
             repairs_drift: false,
             secrets: Vec::new(),
-            recipe: Arc::new(Fixed(Rendered { work: Some(work), timeout, ..Rendered::default() })),
+            has_outputs: false,
+            facts: BTreeSet::new(),
+            source: Source::Fixed(Arc::new(Rendered { work: Some(work), timeout, ..Rendered::default() })),
         })
-    }
-}
-
-/// The same for every node.
-#[derive(Clone)]
-struct Fixed(Rendered);
-
-impl Recipe for Fixed {
-    fn bind(self: Arc<Self>, _: &Members, _: &[String], _: &Documents) -> Box<dyn Render> {
-        Box::new(Arc::unwrap_or_clone(self))
-    }
-}
-
-impl Render for Fixed {
-    fn learn(&mut self, _: usize, _: &[(&Member, Option<&Outputs>)]) {}
-
-    fn step(&self, _: usize, _: &Member) -> Result<Rendered, Problem> {
-        Ok(self.0.clone())
-    }
-
-    fn outputs(&self) -> Result<Vec<StackOutput>, Problem> {
-        Ok(Vec::new())
     }
 }

@@ -1,0 +1,46 @@
+//! Finds a step that should run somewhere and runs nowhere, so that it is not skipped in silence.
+
+use super::guard::some_of;
+use super::layout::{Layout, TaskId};
+use super::records::Cause;
+
+/// Says why the run cannot go on past the step, if it cannot. `is_missed` tells the tasks that get no turn, because
+/// their nodes are offline or have been removed.
+pub(super) fn gap(layout: &Layout, step: usize, cause: &Cause, is_missed: impl Fn(TaskId) -> bool) -> Option<String> {
+    let stage = &layout.stages[step];
+    // Going back must work with whatever nodes are left.
+    if stage.is_removal || matches!(cause, Cause::Rollback | Cause::AutomaticRollback { .. }) {
+        return None;
+    }
+    // An automatic run repeats a revision whose migration a deploy has run. Refusing it would only stop the healing.
+    let is_release = matches!(cause, Cause::Deploy { .. });
+    let tasks_of = |step: usize| {
+        let tasks = (0..layout.stages[step].seats.len()).map(move |seat| TaskId { step, seat });
+        tasks.filter(|id| !layout.seat(*id).absent)
+    };
+    let name = &stage.title;
+    if tasks_of(step).next().is_none() {
+        let member = stage.meant_for.as_ref().filter(|_| is_release)?;
+        return Some(format!(
+            "the step {name} would run nowhere: its `when` picks {member}, which has left the group; pick a present member, as with `when: node.name == peers[0].name`, or take the step out"
+        ));
+    }
+    if !tasks_of(step).all(&is_missed) {
+        return None;
+    }
+    let nodes = some_of(tasks_of(step).map(|id| &*layout.seat(id).node));
+    let needs_it = |later: &usize| {
+        let waits = !layout.stages[*later].is_removal && layout.stages[*later].waits_for.contains(&step);
+        waits && !tasks_of(*later).all(&is_missed)
+    };
+    match (step + 1..layout.stages.len()).find(needs_it) {
+        Some(later) => Some(format!(
+            "the step {} needs the step {name}, which would run nowhere: all of its nodes are offline or removed ({nodes})",
+            layout.stages[later].title
+        )),
+        None if is_release && stage.picks_nodes && stage.has_script => Some(format!(
+            "the step {name} would run nowhere: all the nodes that its `when` picks are offline or removed ({nodes})"
+        )),
+        None => None,
+    }
+}

@@ -1,0 +1,125 @@
+//! The server's pool of worker processes, which compile and render stacks.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use stoker_proto::Bundle;
+use tokio::sync::Semaphore;
+use tonic::Status;
+
+use crate::input::Compiled;
+use crate::plan::{RenderReply, RenderRequest, Source, StackFiles};
+use crate::problem::{Location, Problem};
+use crate::worker::{Failure, Remember, Worker};
+
+/// How many workers may be busy at once, in all and for one operator's requests.
+const WORKERS: usize = 16;
+const WORKERS_OF_AN_OPERATOR: usize = 4;
+
+/// How many workers wait for work, and for how long.
+const IDLE_WORKERS: usize = 4;
+const IDLE_TIME: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub struct Renderer {
+    pool: Arc<Pool>,
+    /// The share of the operator whom this handle works for. A run has none, as it renders one thing at a time.
+    share: Option<Arc<Semaphore>>,
+}
+
+struct Pool {
+    turns: Semaphore,
+    shares: Mutex<HashMap<String, Weak<Semaphore>>>,
+    /// Each with the time since when it has waited, the longest first.
+    idle: Mutex<Vec<(Worker, Instant)>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Renderer {
+    pub fn new() -> Self {
+        let pool = Pool { turns: Semaphore::new(WORKERS), shares: Mutex::default(), idle: Mutex::default() };
+        Self { pool: Arc::new(pool), share: None }
+    }
+
+    /// A handle that keeps to an operator's share, so that one operator's requests cannot take every worker.
+    pub fn for_operator(&self, name: &str) -> Self {
+        let mut shares = lock(&self.pool.shares);
+        shares.retain(|_, share| share.strong_count() > 0);
+        let share = shares.get(name).and_then(Weak::upgrade);
+        let share = share.unwrap_or_else(|| Arc::new(Semaphore::new(WORKERS_OF_AN_OPERATOR)));
+        shares.insert(name.into(), Arc::downgrade(&share));
+        Self { pool: self.pool.clone(), share: Some(share) }
+    }
+
+    pub async fn declared_params(&self, bundle: Bundle) -> Result<BTreeMap<String, bool>, Failure> {
+        self.with_worker(None, async move |worker| worker.declared_params(bundle).await).await
+    }
+
+    pub async fn remember(&self, remember: Remember) -> Result<String, Failure> {
+        self.with_worker(None, async move |worker| worker.remember(remember).await).await
+    }
+
+    pub async fn compile(&self, files: StackFiles) -> Result<Compiled, Failure> {
+        self.with_worker(None, async move |worker| worker.compile(Arc::new(files)).await).await
+    }
+
+    /// A failure of the system is a problem too, since all that a run can do about either is to fail.
+    pub async fn render(&self, request: RenderRequest) -> Result<RenderReply, Problem> {
+        let Source::Files(files) = request.context.source.clone() else {
+            return Err(Location::default().problem("the plan has no templates"));
+        };
+        let main = Location::new(&files.bundle.main, 0);
+        let rendered = self.with_worker(Some(files.clone()), async move |worker| worker.render(&files, request).await);
+        rendered.await.map_err(|failure| match failure {
+            Failure::Problem(problem) => problem,
+            Failure::System(_) => main.problem(failure),
+        })
+    }
+
+    pub fn stop_idle_workers(&self) {
+        lock(&self.pool.idle).retain(|(_, since)| since.elapsed() < IDLE_TIME);
+    }
+
+    /// Prefers a worker that has compiled `files`. If the future is dropped, the worker is killed.
+    async fn with_worker<T>(
+        &self,
+        files: Option<Arc<StackFiles>>,
+        work: impl AsyncFnOnce(&mut Worker) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let _share = match &self.share {
+            Some(share) => Some(share.acquire().await),
+            None => None,
+        };
+        let _turn = self.pool.turns.acquire().await;
+        let mut worker = self.take_idle(files.as_ref()).map_or_else(Worker::start, Ok)?;
+        let result = work(&mut worker).await;
+        if !matches!(result, Err(Failure::System(_))) {
+            let mut idle = lock(&self.pool.idle);
+            idle.push((worker, Instant::now()));
+            if idle.len() > IDLE_WORKERS {
+                idle.remove(0);
+            }
+        }
+        result
+    }
+
+    fn take_idle(&self, files: Option<&Arc<StackFiles>>) -> Option<Worker> {
+        let mut idle = lock(&self.pool.idle);
+        idle.retain_mut(|(worker, _)| worker.is_alive());
+        let warm = files.and_then(|files| idle.iter().rposition(|(worker, _)| worker.has_compiled(files)));
+        (!idle.is_empty()).then(|| idle.remove(warm.unwrap_or(0)).0)
+    }
+}
+
+impl From<Failure> for Status {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Problem(problem) => Self::invalid_argument(problem.to_string()),
+            Failure::System(_) => Self::resource_exhausted(failure.to_string()),
+        }
+    }
+}
