@@ -79,6 +79,8 @@ impl Entry {
         if !ours {
             return Ok(());
         }
+        // The job's file is not read again, so the result names the very job that was carried out.
+        let job_digest = job.digest.clone();
         let (ending, log) = work(job, Log::open(self.disk.clone(), self.file("log"))).await;
         log.close();
         let report = match ending {
@@ -93,10 +95,14 @@ impl Entry {
                 },
             },
         };
-        self.finish(&report).context("cannot store the result")
+        self.store_result(&report, job_digest).context("cannot store the result")
     }
 
+    /// Does nothing once the attempt has started, since its result must name the job that ran.
     pub fn record(&self, job: &Job) -> io::Result<()> {
+        if self.started()? {
+            return Ok(());
+        }
         self.put(&self.file("job"), job)
     }
 
@@ -162,10 +168,16 @@ impl Entry {
         Ok(found(self.disk.read(&self.file("log"), offset, length))?.unwrap_or_default())
     }
 
+    /// Stores the result with the digest of the recorded job. The digest is empty if no job can be read.
     pub fn finish(&self, report: &Report) -> io::Result<()> {
+        let job = self.job().ok().flatten();
+        self.store_result(report, job.map(|job| job.digest).unwrap_or_default())
+    }
+
+    fn store_result(&self, report: &Report, job_digest: String) -> io::Result<()> {
         let mut outputs = self.reboot().ok().flatten().map(|reboot| reboot.outputs).unwrap_or_default();
         outputs.extend(report.outputs.clone());
-        let report = &Report { outputs, ..report.clone() };
+        let report = &Report { outputs, job_digest, ..report.clone() };
         let [on_disk, in_memory] = self.places.each_ref().map(|place| place.folder.join("result"));
         self.put(&on_disk, report).or_else(|error| {
             tracing::error!("cannot write {}, so it is kept in memory: {error}", on_disk.display());

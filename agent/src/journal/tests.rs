@@ -113,3 +113,23 @@ fn a_line_without_an_end_is_cut_too() {
 fn an_id_cannot_leave_the_journal() {
     assert!(AttemptId::try_from(Attempt { run: "../x".into(), step: 0, number: 1 }).is_err());
 }
+
+#[test]
+fn a_result_names_the_job_that_started_whatever_is_sent_later() {
+    let job = |digest: &str| Job { digest: digest.into(), ..Job::default() };
+    for is_cut_short in [false, true] {
+        let (_folder, journal, id) = journal();
+        let entry = journal.entry(&id);
+        entry.record(&job("first")).unwrap();
+        if is_cut_short {
+            entry.mark_started().unwrap();
+            entry.record(&job("second")).unwrap();
+            entry.finish(&Report::default()).unwrap();
+        } else {
+            let work = async |_, log| (Ending::Result(Report::default()), log);
+            entry.carry_out(false, work).now_or_never().unwrap().unwrap();
+        }
+        journal.settle(&id).unwrap();
+        assert_eq!(entry.result().unwrap().unwrap().job_digest, "first");
+    }
+}

@@ -32,6 +32,13 @@ pub(crate) fn is_removal(job: &Job) -> bool {
     matches!(job.work, Some(job::Work::Remove(_)))
 }
 
+/// A `once` script counts even if its step has left the node and come back, since it was not undone.
+fn has_started_script(job: &Job, ledger: &Ledger) -> bool {
+    let Some(record) = ledger.steps.get(&StepKey::of(job)) else { return false };
+    let is_spent = record.once && record.outputs.is_some();
+    record.script_started || is_spent
+}
+
 /// For each of the step's wanted files, whether it is as declared.
 pub(crate) fn observe_files(key: &StepKey, step: &Step, ledger: &Ledger, digests: &mut Digests) -> Vec<bool> {
     files::wanted(key, step, ledger).iter().map(|wanted| files::matches(wanted, ledger, digests)).collect()
@@ -94,7 +101,9 @@ impl Surveyor {
         };
         inspect.await.unwrap_or_else(|error| {
             tracing::warn!("cannot inspect {}: {error:#}", StepKey::of(&job));
-            Finding { disrupts: true, reboots: job.reboot, ..Finding::default() }
+            // If the ledger cannot tell, the safe answer is the one that keeps a rollback from running `undo`.
+            let script_started = self.ledger().map_or(true, |ledger| has_started_script(&job, &ledger.for_job(&job)));
+            Finding { disrupts: true, reboots: job.reboot, script_started, ..Finding::default() }
         })
     }
 
@@ -153,6 +162,7 @@ impl Surveyor {
             established: record.is_some_and(|record| record.succeeded_at > 0),
             only_drift: !work.due,
             runs_script: work.script,
+            script_started: has_started_script(job, &ledger),
             ..Finding::default()
         };
         Ok(Survey { finding, work, observed, check })

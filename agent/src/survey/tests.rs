@@ -195,3 +195,30 @@ fn a_new_definition_restarts_a_service_that_reloads_for_files() {
     assert_eq!(apply(step("b", "1")), [Action::Reload("/app.conf changed".into())]);
     assert_eq!(apply(step("b", "2")), restart("the definition of app.service changed"));
 }
+
+#[tokio::test]
+async fn a_finding_says_whether_the_script_has_started_or_is_spent() {
+    let folder = tempfile::tempdir().unwrap();
+    let state = crate::state::StateDir::new(folder.path().into());
+    let work = stoker_proto::job::Work::Apply(Step { run: "true".into(), ..Step::default() });
+    let job = stoker_proto::Job { stack: "app".into(), step: "a".into(), work: Some(work), ..Default::default() };
+    let key = StepKey::of(&job);
+    let has_started = async |ledger: &Ledger| {
+        ledger.save(&state).unwrap();
+        let surveyor = std::sync::Arc::new(super::Surveyor::new(state.clone(), Default::default()));
+        surveyor.inspect(job.clone()).await.script_started
+    };
+
+    let mut ledger = Ledger::default();
+    ledger.step(&key);
+    assert!(!has_started(&ledger).await);
+    ledger.step(&key).script_started = true;
+    assert!(has_started(&ledger).await);
+
+    for (incarnation, counts) in [("", true), ("of a destroyed stack", false)] {
+        let mut ledger = Ledger::default();
+        let spent = crate::ledger::Spent { incarnation: incarnation.into(), outputs: Default::default() };
+        ledger.spent.insert(key.clone(), spent);
+        assert_eq!(has_started(&ledger).await, counts);
+    }
+}

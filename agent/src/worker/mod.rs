@@ -156,7 +156,7 @@ impl<H: Host> Worker<H> {
             if unbegun()? {
                 self.host.fetch_files(&job, &waiting).await?;
             }
-            if unbegun()? {
+            if !self.is_taken_by_another_job(&id, &job).await? && unbegun()? {
                 entry.record(&job).context("cannot record the attempt in the journal")?;
                 self.host.start_unit(&id, &job, false).await?;
             }
@@ -180,6 +180,15 @@ impl<H: Host> Worker<H> {
         self.attempts().remove(&id);
         self.host.tidy(turn.as_ref().map(|_| &job));
         self.progress.send_replace(());
+    }
+
+    /// Whether a unit of the last agent is about to start the attempt with a different job. A controller that was
+    /// restored from a backup can use one id for two jobs.
+    async fn is_taken_by_another_job(&self, id: &AttemptId, job: &Job) -> anyhow::Result<bool> {
+        match self.journal.entry(id).job() {
+            Ok(Some(recorded)) if recorded.digest != job.digest => self.host.is_alive(id).await,
+            _ => Ok(false),
+        }
     }
 
     async fn await_turn(&self, id: &AttemptId) -> tokio::sync::MutexGuard<'_, ()> {
