@@ -1,25 +1,67 @@
 //! What the node reports about itself.
 
-use std::net::{IpAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::time::Duration;
 
 use anyhow::Context;
 use etc_os_release::OsRelease;
 use nix::net::if_::InterfaceFlags;
 use stoker_proto::Facts;
+use stoker_proto::from_agent::Message;
+use tokio::sync::mpsc;
 
 use crate::packages::Manager;
 
-/// Gathers the facts. Without a `chosen` address, the node's is the one that leads to `controller`.
-pub fn gather(chosen: Option<IpAddr>, controller: &str) -> anyhow::Result<Facts> {
+/// The `os` of a node whose os-release file cannot be read.
+const UNKNOWN_OS: &str = "linux";
+
+const BETWEEN_LOOKS: Duration = Duration::from_secs(8);
+
+/// A change is reported only if a second look, this much later, finds the same. A network that is being set up again
+/// passes through states that no template should see.
+const SECOND_LOOK: Duration = Duration::from_secs(1);
+
+/// How the node's address is found.
+pub enum AddressSource {
+    /// It was given to `join --address`.
+    Chosen(IpAddr),
+    /// It is the address that leads to the controller, which is at one of these.
+    RouteTo(Vec<SocketAddr>),
+}
+
+impl AddressSource {
+    /// Looks the controller's name up once, so that gathering facts never waits for DNS.
+    pub async fn new(chosen: Option<IpAddr>, controller: &str) -> anyhow::Result<Self> {
+        if let Some(address) = chosen {
+            return Ok(Self::Chosen(address));
+        }
+        let found =
+            tokio::net::lookup_host(controller).await.with_context(|| format!("cannot look up {controller}"))?;
+        Ok(Self::RouteTo(found.collect()))
+    }
+
+    /// `own` are the addresses of the node's interfaces. One of them stands in for a loopback address.
+    fn address(&self, own: &[IpAddr]) -> anyhow::Result<IpAddr> {
+        let routed = match self {
+            Self::Chosen(address) => return Ok(*address),
+            Self::RouteTo(controller) => address_towards(controller).context("no route leads to the controller")?,
+        };
+        match own.first() {
+            Some(first) if routed.is_loopback() => Ok(*first),
+            None if routed.is_loopback() => Ok(IpAddr::from([127, 0, 0, 1])),
+            _ => Ok(routed),
+        }
+    }
+}
+
+pub fn gather(source: &AddressSource) -> anyhow::Result<Facts> {
     let addresses = addresses().context("cannot list the network interfaces")?;
-    let routed = || address_towards(controller).filter(|address| !address.is_loopback());
-    let address = chosen.or_else(routed).or(addresses.first().copied());
     let release = OsRelease::open().ok();
     Ok(Facts {
-        address: address.unwrap_or(IpAddr::from([127, 0, 0, 1])).to_string(),
+        address: source.address(&addresses)?.to_string(),
         addresses: addresses.iter().map(IpAddr::to_string).collect(),
         hostname: hostname()?,
-        os: release.as_ref().map_or("linux", OsRelease::id).into(),
+        os: release.as_ref().map_or(UNKNOWN_OS, OsRelease::id).into(),
         os_version: release.as_ref().and_then(OsRelease::version_id).unwrap_or_default().into(),
         architecture: architecture()?,
         cpus: std::thread::available_parallelism()?.get().try_into()?,
@@ -30,6 +72,43 @@ pub fn gather(chosen: Option<IpAddr>, controller: &str) -> anyhow::Result<Facts>
         agent_version: env!("CARGO_PKG_VERSION").into(),
         abilities: stoker_proto::ABILITIES.map(Into::into).into(),
     })
+}
+
+/// Sends the facts whenever they differ from those that were `told` last. Runs for as long as the stream does.
+pub async fn report_changes(source: AddressSource, mut told: Facts, out: mpsc::Sender<Message>) {
+    loop {
+        tokio::time::sleep(BETWEEN_LOOKS).await;
+        let Some(changed) = look_again(&source, &told).filter(|facts| *facts != told) else { continue };
+        tokio::time::sleep(SECOND_LOOK).await;
+        if look_again(&source, &told).as_ref() != Some(&changed) {
+            continue;
+        }
+        told = changed.clone();
+        if out.send(Message::Facts(changed)).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// Gives `None` if the facts cannot be gathered now.
+fn look_again(source: &AddressSource, told: &Facts) -> Option<Facts> {
+    let found = gather(source).inspect_err(|error| tracing::debug!("cannot gather the facts: {error:#}")).ok()?;
+    Some(fill_gaps(found, told))
+}
+
+/// Keeps what was `told` wherever the node has only a stand-in value now.
+fn fill_gaps(mut found: Facts, told: &Facts) -> Facts {
+    if found.addresses.is_empty() {
+        found.address.clone_from(&told.address);
+        found.addresses.clone_from(&told.addresses);
+    }
+    if found.os == UNKNOWN_OS {
+        found.os.clone_from(&told.os);
+        found.os_version.clone_from(&told.os_version);
+    }
+    // It tells a node from its copies, and one stream comes from one machine.
+    found.machine.clone_from(&told.machine);
+    found
 }
 
 pub fn boot() -> anyhow::Result<String> {
@@ -70,10 +149,42 @@ fn addresses() -> nix::Result<Vec<IpAddr>> {
 }
 
 /// Asks the routing table: connecting a UDP socket sends nothing.
-fn address_towards(controller: &str) -> Option<IpAddr> {
-    controller.to_socket_addrs().ok()?.find_map(|remote| {
+fn address_towards(controller: &[SocketAddr]) -> Option<IpAddr> {
+    controller.iter().find_map(|remote| {
         let socket = UdpSocket::bind(if remote.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
         socket.connect(remote).ok()?;
         Some(socket.local_addr().ok()?.ip())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_a_route_there_is_no_address_and_no_stand_in_replaces_a_fact() {
+        let unrelated = IpAddr::from([192, 0, 2, 7]);
+        assert!(AddressSource::RouteTo(Vec::new()).address(&[unrelated]).is_err());
+
+        let told = Facts {
+            address: "192.0.2.1".into(),
+            addresses: vec!["192.0.2.1".into()],
+            os: "debian".into(),
+            os_version: "12".into(),
+            ..Facts::default()
+        };
+        let found = Facts { address: "127.0.0.1".into(), os: UNKNOWN_OS.into(), cpus: 4, ..Facts::default() };
+        assert_eq!(fill_gaps(found, &told), Facts { cpus: 4, ..told });
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_change_is_sent_once() {
+        let source = AddressSource::Chosen(IpAddr::from([192, 0, 2, 1]));
+        let now = gather(&source).unwrap();
+        let (out, mut sent) = mpsc::channel(1);
+        tokio::spawn(report_changes(source, Facts { hostname: "an old name".into(), ..now.clone() }, out));
+        let first = tokio::time::timeout(Duration::from_secs(10), sent.recv()).await.unwrap();
+        assert!(matches!(first, Some(Message::Facts(facts)) if facts.hostname == now.hostname));
+        assert!(tokio::time::timeout(Duration::from_secs(30), sent.recv()).await.is_err());
+    }
 }

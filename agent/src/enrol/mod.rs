@@ -78,7 +78,8 @@ pub async fn leave(state: &StateDir) -> anyhow::Result<()> {
         Some(node) => {
             let tell = async {
                 let (channel, reached) = dial::as_node(state, &node).await?;
-                AgentClient::new(channel).leave(facts::gather(node.address, &reached)?).await.map_err(dial::refused)
+                let source = facts::AddressSource::new(node.address, &reached).await?;
+                AgentClient::new(channel).leave(facts::gather(&source)?).await.map_err(dial::refused)
             };
             match tell.await {
                 Ok(_) => eprintln!("This machine is no longer the node {}, and that name is free.", node.name),
@@ -145,7 +146,7 @@ async fn enrol(
         secret: token.secret,
         name: name.clone(),
         signing_request: CertificateParams::default().serialize_request(&key)?.der().to_vec(),
-        facts: Some(facts::gather(address, &reached)?),
+        facts: Some(facts::gather(&facts::AddressSource::new(address, &reached).await?)?),
     };
     let ask = async |channel: &Channel| EnrolmentClient::new(channel.clone()).enrol(request.clone()).await;
     let mut reply = ask(&channel).await;

@@ -94,7 +94,9 @@ async fn connect(
 ) -> anyhow::Result<Left> {
     let (channel, address) = dial::as_node(state, identity).await?;
     let (out, outgoing) = mpsc::channel(BACKLOG);
-    let mut session = Session::open(worker.clone(), facts::gather(identity.address, &address)?, out.clone())?;
+    let source = facts::AddressSource::new(identity.address, &address).await?;
+    let first_facts = facts::gather(&source)?;
+    let mut session = Session::open(worker.clone(), first_facts.clone(), out.clone())?;
     let outgoing = ReceiverStream::new(outgoing).map(|message| FromAgent { message: Some(message) });
     let mut client = AgentClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE);
     let attached = client.attach(outgoing).await;
@@ -104,6 +106,7 @@ async fn connect(
     }
     let mut incoming = attached.map_err(dial::refused)?.into_inner();
 
+    session.spawn(facts::report_changes(source, first_facts, out.clone()));
     session.spawn(watch::drift(worker.clone(), out.clone()));
     session.spawn(watch::health(worker.clone(), out));
     let (mut first, mut spread, mut moves_at) = (None, Duration::ZERO, None);
