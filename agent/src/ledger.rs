@@ -24,6 +24,9 @@ pub struct Ledger {
     pub units: BTreeMap<String, UnitRecord>,
     /// What was at each owned path before a step first wrote there.
     pub originals: BTreeMap<PathBuf, Original>,
+    /// The paths whose original is a file that every user could read. A plan shows no other original.
+    #[serde(default)]
+    pub public_originals: BTreeSet<PathBuf>,
     /// Folders that Stoker made and no step declares. They go when they become empty.
     pub folders: BTreeSet<PathBuf>,
     /// The `once` scripts that succeeded and were not undone, of steps that have left the node.
@@ -212,6 +215,7 @@ impl Default for Ledger {
             steps: BTreeMap::new(),
             units: BTreeMap::new(),
             originals: BTreeMap::new(),
+            public_originals: BTreeSet::new(),
             folders: BTreeSet::new(),
             spent: BTreeMap::new(),
             reload_owed: false,

@@ -1,4 +1,7 @@
 //! Says what writing or releasing a path would do. Nothing here writes.
+//!
+//! A plan is often passed around, so a diff holds only what the stack wrote itself, or what every user of the node can
+//! read. Any other file is *private*.
 
 use std::fs::{self, Metadata};
 use std::io::Read;
@@ -11,7 +14,7 @@ use stoker_proto::file::Form;
 use super::compare::due_attributes;
 use super::place::{Place, attributes};
 use super::restore::copy_of;
-use super::{Wanted, block};
+use super::{Wanted, Written, block, public};
 use crate::ledger::{Ledger, Original, Slot};
 use crate::state::StateDir;
 
@@ -23,14 +26,58 @@ struct Found {
     metadata: Option<Metadata>,
     /// Empty if nothing is there, and `None` if it cannot be shown.
     text: Option<String>,
+    is_private: bool,
 }
 
 impl Found {
     fn at(path: &Path, follow_link: bool) -> Self {
         let place = Place::find(path, follow_link).ok().flatten();
-        match place.as_ref().and_then(|place| Some((place, place.metadata().ok()??))) {
-            Some((place, metadata)) => Self { text: place.open().ok().and_then(showable), metadata: Some(metadata) },
-            None => Self { metadata: None, text: Some(String::new()) },
+        let Some((place, metadata)) = place.as_ref().and_then(|place| Some((place, place.metadata().ok()??))) else {
+            return Self { metadata: None, text: Some(String::new()), is_private: false };
+        };
+        let file = place.open().ok();
+        let is_private = file.as_ref().is_some_and(|file| !public::everyone_can_read(place, file));
+        Self { metadata: Some(metadata), text: file.and_then(showable), is_private }
+    }
+
+    /// The text that a diff starts from. `is_own` tells whether the stack wrote a text.
+    fn before(self, slot: &Slot, is_own: impl Fn(&str) -> bool) -> Result<Before, Hidden> {
+        let text = self.text.ok_or(Hidden::NotText)?;
+        if !self.is_private {
+            return Ok(Before { text, is_block_alone: false });
+        }
+        let text = match &slot.block {
+            Some(markers) => block::section(&text, markers).map_err(|_| Hidden::Private)?.to_owned(),
+            None => text,
+        };
+        if !text.is_empty() && !is_own(&text) {
+            return Err(Hidden::Private);
+        }
+        Ok(Before { text, is_block_alone: slot.block.is_some() })
+    }
+}
+
+struct Before {
+    text: String,
+    /// The file is private, so the lines around the block are left out.
+    is_block_alone: bool,
+}
+
+/// Why a change has no diff.
+enum Hidden {
+    Secret,
+    NotText,
+    Private,
+    PrivateOriginal,
+}
+
+impl Hidden {
+    fn reason(&self) -> &'static str {
+        match self {
+            Self::Secret => "secret, not shown",
+            Self::NotText => "not text, or too large to show",
+            Self::Private => "not shown: the file is private, and has content that Stoker did not write",
+            Self::PrivateOriginal => "not shown: the original may be private",
         }
     }
 }
@@ -41,16 +88,28 @@ fn showable(reader: impl Read) -> Option<String> {
 }
 
 /// Adds the diff, or says why there is none. One secret block hides all of a file that it shares.
-fn with_diff(summary: String, slot: &Slot, before: Option<String>, after: Option<After>, ledger: &Ledger) -> Change {
+fn with_diff(summary: String, slot: &Slot, diff: Result<(Before, After), Hidden>, ledger: &Ledger) -> Change {
     let secret = slot.secret || ledger.slots().any(|other| other.secret && other.path == slot.path);
-    match (before, after) {
-        _ if secret => Change { summary: format!("{summary} (secret, not shown)"), ..Change::default() },
-        (Some(before), after @ Some(_)) => Change { summary, path: slot.path.display().to_string(), before, after },
-        _ => Change { summary: format!("{summary} (not text, or too large to show)"), ..Change::default() },
+    let diff = if secret { Err(Hidden::Secret) } else { diff };
+    match diff {
+        Ok((before, after)) => {
+            let note = if before.is_block_alone { " (the file is private, so only the block is shown)" } else { "" };
+            Change {
+                summary: format!("{summary}{note}"),
+                path: slot.path.display().to_string(),
+                before: before.text,
+                after: Some(after),
+            }
+        }
+        Err(hidden) => Change { summary: format!("{summary} ({})", hidden.reason()), ..Change::default() },
     }
 }
 
-pub fn describe_write(wanted: &Wanted, ledger: &Ledger) -> Change {
+fn as_text(content: impl Read) -> Result<After, Hidden> {
+    showable(content).map(After::Text).ok_or(Hidden::NotText)
+}
+
+pub fn describe_write(wanted: &Wanted, ledger: &Ledger, written: &Written) -> Change {
     let (file, found) = (wanted.file, Found::at(&wanted.slot.path, wanted.slot.follows_link));
     let mut details = Vec::new();
     match (found.metadata.as_ref().map(attributes), due_attributes(wanted, ledger, found.metadata.as_ref())) {
@@ -72,17 +131,8 @@ pub fn describe_write(wanted: &Wanted, ledger: &Ledger) -> Change {
     {
         return Change { summary: format!("replace the folder {} with a file", file.path), ..Change::default() };
     }
-    let after = match &file.form {
-        Some(Form::Content(content)) => showable(content.as_slice()).map(After::Text),
-        Some(Form::Blob(blob)) => (blob.size <= MAX_SHOWN).then(|| After::Blob(blob.clone())),
-        Some(Form::Block(declared)) => {
-            let edited = found
-                .text
-                .as_ref()
-                .zip(wanted.slot.block.as_ref())
-                .and_then(|(text, markers)| block::with(text.as_bytes(), markers, &declared.text).ok());
-            edited.and_then(|edited| showable(edited.as_slice())).map(After::Text)
-        }
+    match &file.form {
+        Some(Form::Content(_) | Form::Blob(_) | Form::Block(_)) => {}
         // Somebody else's file, which may hold anything, is not shown.
         Some(Form::Absent(_)) | None => {
             return Change { summary: format!("remove {}", file.path), ..Change::default() };
@@ -93,36 +143,49 @@ pub fn describe_write(wanted: &Wanted, ledger: &Ledger) -> Change {
         Some(Form::Directory(_)) => {
             return Change { summary: summary(format!("{verb} the folder {}", file.path)), ..Change::default() };
         }
+    }
+    with_diff(summary(format!("{verb} {}", file.path)), &wanted.slot, diff_of_write(wanted, found, written), ledger)
+}
+
+fn diff_of_write(wanted: &Wanted, found: Found, written: &Written) -> Result<(Before, After), Hidden> {
+    let before = found.before(&wanted.slot, |text| written.has_or_declares(wanted, text))?;
+    let after = match (&wanted.file.form, &wanted.slot.block) {
+        (Some(Form::Content(content)), _) => as_text(content.as_slice())?,
+        (Some(Form::Blob(blob)), _) if blob.size <= MAX_SHOWN => After::Blob(blob.clone()),
+        (Some(Form::Block(declared)), Some(markers)) => {
+            let edited = block::with(before.text.as_bytes(), markers, &declared.text).map_err(|_| Hidden::NotText)?;
+            as_text(edited.as_slice())?
+        }
+        _ => return Err(Hidden::NotText),
     };
-    with_diff(summary(format!("{verb} {}", file.path)), &wanted.slot, found.text, after, ledger)
+    Ok((before, after))
+}
+
+/// The original is shown if everyone could read it when it was replaced, and can reach it once it is back.
+fn original_text(path: &Path, ledger: &Ledger, state: &StateDir) -> Result<After, Hidden> {
+    let place = Place::find(path, false).ok().flatten();
+    if !ledger.public_originals.contains(path) || !place.as_ref().is_some_and(public::everyone_can_reach) {
+        return Err(Hidden::PrivateOriginal);
+    }
+    as_text(fs::File::open(copy_of(path, state)).map_err(|_| Hidden::NotText)?)
 }
 
 /// Gives `None` if there is nothing to do.
-pub fn describe_release(slot: &Slot, ledger: &Ledger, state: &StateDir) -> Option<Change> {
+pub fn describe_release(slot: &Slot, ledger: &Ledger, state: &StateDir, written: &Written) -> Option<Change> {
     let (path, found) = (slot.path.display(), Found::at(&slot.path, slot.block.is_some()));
+    let is_own = |text: &str| written.has(slot, text);
     let summary = match (&slot.block, ledger.originals.get(&slot.path)?) {
         (Some(markers), _) => {
-            let after = found
-                .text
-                .as_ref()
-                .and_then(|text| showable(block::without(text.as_bytes(), markers).ok()?.as_slice()));
-            return Some(with_diff(
-                format!("remove {}", slot.input()),
-                slot,
-                found.text,
-                after.map(After::Text),
-                ledger,
-            ));
+            let diff = found.before(slot, is_own).and_then(|before| {
+                let rest = block::without(before.text.as_bytes(), markers).map_err(|_| Hidden::NotText)?;
+                Ok((before, as_text(rest.as_slice())?))
+            });
+            return Some(with_diff(format!("remove {}", slot.input()), slot, diff, ledger));
         }
         (None, Original::File(_)) => {
-            let after = fs::File::open(copy_of(&slot.path, state)).ok().and_then(showable);
-            return Some(with_diff(
-                format!("restore the original {path}"),
-                slot,
-                found.text,
-                after.map(After::Text),
-                ledger,
-            ));
+            let before = found.before(slot, is_own);
+            let diff = before.and_then(|before| Ok((before, original_text(&slot.path, ledger, state)?)));
+            return Some(with_diff(format!("restore the original {path}"), slot, diff, ledger));
         }
         (None, Original::Missing) if found.metadata.as_ref()?.is_dir() => {
             format!("remove the folder {path}, if it is empty")

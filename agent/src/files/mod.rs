@@ -4,8 +4,10 @@ mod block;
 mod compare;
 mod describe;
 mod place;
+mod public;
 mod restore;
 mod write;
+mod written;
 
 use std::path::{Path, PathBuf};
 
@@ -16,6 +18,7 @@ pub use self::compare::{Digests, matches};
 pub use self::describe::{describe_release, describe_write};
 pub use self::restore::{forget_originals, release, remember_original};
 pub use self::write::{remove_drafts, write};
+pub use self::written::Written;
 use crate::ledger::{Ledger, Markers, Sets, Slot, StepKey};
 
 /// A file as a step declares it, with what the ledger knows of it.

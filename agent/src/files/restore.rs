@@ -9,7 +9,7 @@ use anyhow::bail;
 
 use super::place::{Place, attributes};
 use super::write::{put_file, put_folder, put_link, remove};
-use super::{Wanted, block};
+use super::{Wanted, block, public};
 use crate::ledger::{Attributes, Ledger, Markers, Original, Sets, Slot};
 use crate::state::StateDir;
 use crate::{digest, durable};
@@ -30,7 +30,11 @@ pub fn remember_original(wanted: &Wanted, ledger: &mut Ledger, state: &StateDir)
             attributes if metadata.is_dir() => Original::Folder(attributes),
             attributes if metadata.is_symlink() => Original::Link { target: fs::read_link(place.path())?, attributes },
             attributes if metadata.is_file() => {
-                durable::write(&copy_of(path, state), place.open()?)?;
+                let file = place.open()?;
+                durable::write(&copy_of(path, state), &file)?;
+                if public::everyone_can_read(place, &file) {
+                    ledger.public_originals.insert(path.clone());
+                }
                 Original::File(attributes)
             }
             _ => bail!("a device, socket or pipe is there"),
@@ -116,6 +120,7 @@ fn prune_folders(path: &Path, ledger: &mut Ledger) -> anyhow::Result<()> {
 pub fn forget_originals(ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
     let owned: BTreeSet<_> = ledger.slots().map(|slot| slot.path.clone()).collect();
     let released: Vec<_> = ledger.originals.extract_if(.., |path, _| !owned.contains(path)).collect();
+    ledger.public_originals.retain(|path| owned.contains(path));
     ledger.save(state)?;
     for (path, _) in released {
         durable::found(fs::remove_file(copy_of(&path, state)))?;

@@ -18,6 +18,7 @@ pub(super) fn rehearse(job: &Job, step: &Step, survey: &Survey, ledger: &mut Led
     let note = |summary: String| Change { summary, ..Change::default() };
     let record = ledger.steps.get(&key).cloned().unwrap_or_default();
     let wanted = files::wanted(&key, step, ledger);
+    let written = files::Written::new(&job.stack, state);
     let mut changes = Vec::new();
 
     let halts = work.actions.iter().any(|action| matches!(action, Action::Restart(_) | Action::Stop));
@@ -42,9 +43,13 @@ pub(super) fn rehearse(job: &Job, step: &Step, survey: &Survey, ledger: &mut Led
         .iter()
         .rev()
         .filter(|slot| !ledger.others(&key).flat_map(|other| &other.slots).any(|other| other.same_place(slot)));
-    changes.extend(released.filter_map(|slot| files::describe_release(slot, ledger, state)));
-    changes
-        .extend(work.write.iter().filter_map(|at| wanted.get(*at)).map(|wanted| files::describe_write(wanted, ledger)));
+    changes.extend(released.filter_map(|slot| files::describe_release(slot, ledger, state, &written)));
+    changes.extend(
+        work.write
+            .iter()
+            .filter_map(|at| wanted.get(*at))
+            .map(|wanted| files::describe_write(wanted, ledger, &written)),
+    );
     if work.script {
         let reason = match &record.applied {
             None if record.succeeded_at == 0 => "it has not succeeded here yet",

@@ -76,3 +76,50 @@ config on n3: unknown: the node is offline, or did not answer
         assert!(plan.contains(line), "no {line:?} in:\n{plan}");
     }
 }
+
+/// Gives /srv/denied an ACL that lets everyone read it but the user 1000. Each entry is a tag, permissions and an id.
+const DENY_ONE_USER: &str = r#"python3 -c "import os, struct
+entries = [(1, 6, -1), (2, 0, 1000), (4, 4, -1), (16, 4, -1), (32, 4, -1)]
+os.setxattr('/srv/denied', 'system.posix_acl_access', struct.pack('<I', 2) + b''.join(struct.pack('<HHi', *e) for e in entries))""#;
+
+#[test]
+fn a_plan_shows_no_private_content_that_stoker_did_not_write() {
+    let lab = Lab::new(1);
+    let private = ["key", "closed/deep/file", "denied", "not-for-group"];
+    lab.sh(
+        1,
+        &format!(
+            "mount -t tmpfs -o mode=755 tmpfs /srv; cd /srv; mkdir -p closed/deep; chmod 750 closed
+             for file in {} shared; do echo hunter2 >$file; done; echo for-all >open
+             chmod 600 key shared; chmod 604 not-for-group; {DENY_ONE_USER}",
+            private.join(" ")
+        ),
+    );
+    let write = |text: &str| {
+        lab.file("data", format!("{text} as a source\n"));
+        let taken_over = private.map(|name| format!("/srv/{name}: {{content: x}}")).join(", ");
+        lab.stack(&format!(
+            "steps: {{a: {{nodes: all, files: {{{taken_over}, /srv/open: {{content: x}}, /srv/shared: {{block: {text} in a block}},
+               /srv/own: {{content: {text} as content, mode: '0600'}}, /srv/data: {{source: data, mode: '0600'}}}}}}}}"
+        ));
+    };
+    let plan = || lab.run("plan .").ok().never_says("hunter2");
+    let hidden = |name: &str| format!("change /srv/{name} (not shown: the file is private");
+
+    write("one");
+    let first = plan().says("-for-all").says("only the block is shown").says("+one in a block");
+    private.iter().fold(first, |shown, name| shown.says(&hidden(name)));
+    lab.run("deploy .").ok();
+
+    write("two");
+    plan().says("-one as content").says("-one as a source").says("-one in a block").says("+two in a block");
+    lab.sh(1, "cd /srv; echo hunter2 | tee -a own data; sed -i 's/one in/hunter2 in/' shared");
+    plan().says(&hidden("own")).says(&hidden("data")).says(&hidden("shared"));
+
+    // The originals were private when they were replaced, whatever has been opened since.
+    lab.run("deploy .").ok();
+    lab.sh(1, "chmod 755 /srv/closed; chmod 644 /srv/key");
+    lab.stack("steps: {a: {nodes: all, run: 'true'}}");
+    let last = plan().says("+for-all").says("-two in a block");
+    private.iter().fold(last, |shown, name| shown.says(&format!("restore the original /srv/{name} (not shown")));
+}

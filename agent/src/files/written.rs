@@ -1,0 +1,86 @@
+//! Recognises content that a stack has written itself, which a plan may show even from a private file.
+
+use std::cell::OnceCell;
+use std::collections::HashMap;
+
+use prost::Message;
+use stoker_proto::file::Form;
+use stoker_proto::{Blob, File, job};
+
+use super::{Wanted, block};
+use crate::ledger::{Ledger, Slot};
+use crate::state::StateDir;
+use crate::{applied, digest};
+
+pub struct Written<'a> {
+    stack: &'a str,
+    state: &'a StateDir,
+    /// Read when the first private file is met.
+    records: OnceCell<Records>,
+}
+
+/// What the node has kept of all of the stack's steps, since a file may have moved between them.
+#[derive(Default)]
+struct Records {
+    /// By path, what the last good jobs declare there. Secret files are left out.
+    forms: HashMap<String, Vec<Form>>,
+    /// By input, the digest of its latest declaration. An attempt that failed later on has left only this.
+    digests: HashMap<String, String>,
+}
+
+impl<'a> Written<'a> {
+    pub fn new(stack: &'a str, state: &'a StateDir) -> Self {
+        Self { stack, state, records: OnceCell::new() }
+    }
+
+    /// Whether the stack wrote `text` to the slot. For a block, `text` is its section with the marker lines.
+    pub(super) fn has(&self, slot: &Slot, text: &str) -> bool {
+        let forms = self.records().forms.get(&slot.path.display().to_string());
+        forms.into_iter().flatten().any(|form| gives(form, slot, text))
+    }
+
+    /// As [`Self::has`], and also if `text` is what the stack declares now, or wrote in an attempt that failed.
+    pub(super) fn has_or_declares(&self, wanted: &Wanted, text: &str) -> bool {
+        let is_declared = wanted.file.form.as_ref().is_some_and(|form| gives(form, &wanted.slot, text));
+        is_declared || self.has(&wanted.slot, text) || self.was_attempted(wanted, text)
+    }
+
+    fn was_attempted(&self, wanted: &Wanted, text: &str) -> bool {
+        let Some(recorded) = self.records().digests.get(&wanted.slot.input()) else { return false };
+        let blob = Blob { digest: digest::of(text), size: text.len() as u64 };
+        [Form::Content(text.into()), Form::Blob(blob)]
+            .into_iter()
+            .any(|form| digest::of(File { form: Some(form), ..wanted.file.clone() }.encode_to_vec()) == *recorded)
+    }
+
+    /// A record that cannot be read vouches for nothing.
+    fn records(&self) -> &Records {
+        self.records.get_or_init(|| {
+            let mut records = Records::default();
+            // From the disk, since a plan's own copy of the ledger has changes that have not happened.
+            let steps = Ledger::load(self.state).unwrap_or_default().steps;
+            for (key, record) in steps.into_iter().filter(|(key, _)| key.parts().0 == self.stack) {
+                records.digests.extend(record.inputs.into_iter().map(|(name, input)| (name, input.version.digest)));
+                let last_good = applied::load(self.state, &key).ok().flatten().and_then(|job| job.work);
+                let Some(job::Work::Apply(step)) = last_good else { continue };
+                let of_services = step.services.into_iter().flat_map(|service| service.files);
+                for file in step.files.into_iter().chain(of_services).filter(|file| !file.secret) {
+                    records.forms.entry(file.path).or_default().extend(file.form);
+                }
+            }
+            records
+        })
+    }
+}
+
+/// Whether writing `form` to the slot leaves `text` there.
+fn gives(form: &Form, slot: &Slot, text: &str) -> bool {
+    match (form, &slot.block) {
+        (Form::Content(content), None) => content == text.as_bytes(),
+        (Form::Blob(blob), None) => blob.digest == digest::of(text),
+        (Form::Block(declared), Some(markers)) => {
+            block::with(b"", markers, &declared.text).is_ok_and(|section| section == text.as_bytes())
+        }
+        _ => false,
+    }
+}
