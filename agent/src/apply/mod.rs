@@ -5,6 +5,7 @@
 
 pub mod bookkeeping;
 mod check;
+mod command;
 mod confirm;
 mod failure;
 mod images;
@@ -101,8 +102,10 @@ async fn conclude(job: &Job, done: Result<Option<Reboot>, Failure>, bench: &mut 
         }
         Err(failure) => failure.into_report(),
     };
-    // A command's log is its output and nothing else.
-    if !report.message.is_empty() && !is_command {
+    if is_command {
+        return Ending::Result(command::account_for_output(report, &mut bench.log));
+    }
+    if !report.message.is_empty() {
         bench.log.note(&report.message);
     }
     Ending::Result(Report { outputs, ..report })

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use prost::Message;
-use stoker_proto::{Job, Outcome, Report};
+use stoker_proto::{Job, Outcome, Report, job};
 
 use super::{AttemptId, Disk, Log};
 use crate::durable::{draft_of, found, parent};
@@ -81,7 +81,8 @@ impl Entry {
         }
         // The job's file is not read again, so the result names the very job that was carried out.
         let job_digest = job.digest.clone();
-        let (ending, log) = work(job, Log::open(self.disk.clone(), self.file("log"))).await;
+        let is_command = matches!(job.work, Some(job::Work::Command(_)));
+        let (ending, log) = work(job, Log::open(self.disk.clone(), self.file("log"), is_command)).await;
         log.close();
         let report = match ending {
             Ending::Result(report) => report,

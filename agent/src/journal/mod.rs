@@ -28,7 +28,7 @@ use std::sync::Arc;
 pub use self::disk::{Disk, Local};
 pub use self::entry::{Ending, Entry, Reboot};
 pub use self::id::AttemptId;
-pub use self::log::Log;
+pub use self::log::{COMMAND_OUTPUT, Log, Lost};
 use crate::durable::found;
 use crate::state::StateDir;
 

@@ -43,9 +43,9 @@ async fn run(client: &Client, request: &ExecRequest, json: bool) -> Outcome {
         });
         text::print_json(&results.collect())?;
     }
-    for (task, nodes) in
-        shown::alike(run.tasks.iter().filter(|task| task.exit_status != Some(0)), |task| task.message.clone())
-    {
+    // A command that exited with 0 has a message too if some of its output is lost.
+    let remarkable = run.tasks.iter().filter(|task| task.exit_status != Some(0) || !task.message.is_empty());
+    for (task, nodes) in shown::alike(remarkable, |task| task.message.clone()) {
         text::say(format!("{}: {}", text::some_of(&nodes), text::harmless(&task.message)));
     }
     run.outcome()

@@ -104,3 +104,28 @@ fn the_demo_ends_with_one_leader_and_two_followers() {
     let shown = lab::command::output(demo.args(["demo", "--name", &name]).env("STOKER_LAB_BUILT", "1")).unwrap();
     assert_eq!([": leader\n", ": follower\n"].map(|mode| shown.matches(mode).count()), [1, 2], "{shown}");
 }
+
+#[test]
+fn exec_fails_when_output_is_lost_and_prints_only_what_the_command_printed() {
+    let lab = Lab::new(1);
+    let exec = |script: &str| lab.run_with(&["exec", "--all", "--json", "--", "sh", "-c", script]);
+    let line = format!("{}\n", "x".repeat(1023));
+    let print = |lines: usize| format!("yes {} | head -n {lines}", line.trim_end());
+
+    assert!(exec(&print(8192)).ok().json()[0]["output"] == line.repeat(8192));
+    let cut = exec(&format!("{}; echo end", print(9000))).exits(1);
+    assert!(cut.stderr.contains("n1: the last 827396 bytes of the output are lost"), "{}", cut.stderr);
+    let task = &cut.json()[0];
+    assert_eq!((&task["state"], &task["exit_status"]), (&json!("failed"), &json!(0)));
+    assert!(task["output"] == line.repeat(8192));
+
+    let left_behind = lab.run_with(&["exec", "--all", "--", "sh", "-c", "sleep 100 & echo started"]);
+    assert_eq!(left_behind.ok().says("ended the child process").stdout, "n1 | started\n");
+
+    lab.sh(1, "mount -t tmpfs -o size=1m,mode=700 tmpfs /var/lib/stoker-agent/attempts");
+    let full = exec(&format!("{}; exit 3", print(2000))).exits(1);
+    assert!(full.stderr.contains("status 3; the last") && full.stderr.contains("make room"), "{}", full.stderr);
+    let task = &full.json()[0];
+    assert_eq!(task["exit_status"], 3);
+    assert!(line.repeat(2000).starts_with(task["output"].as_str().unwrap()));
+}
