@@ -28,9 +28,9 @@ pub fn prepare(job: &Job, state: &StateDir, entry: &Entry) -> anyhow::Result<()>
         ..job.clone()
     };
     let previous = applied::load(state, &StepKey::of(job))?.unwrap_or_else(removal);
-    // A drain may need the very network that is gone.
+    // A drain may need the very network that is gone. A package that the step removed may need the same leave to return.
     entry
-        .record_previous(&Job { drain: String::new(), reboot: false, ..previous })
+        .record_previous(&Job { drain: String::new(), reboot: false, allow_removal: job.allow_removal, ..previous })
         .context("cannot record what to revert to")
 }
 

@@ -7,9 +7,9 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use stoker_proto::{Package, Shell};
 
-use super::Bench;
 use super::failure::Failure;
 use super::process::Command;
+use super::{Bench, removals};
 use crate::packages::{self, Manager};
 
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
@@ -28,7 +28,7 @@ const LOCKS: [&str; 6] = [
 const PID_LOCKS: [&str; 3] =
     ["/var/lib/dnf/rpmdb_lock.pid", "/var/cache/dnf/metadata_lock.pid", "/var/cache/dnf/download_lock.pid"];
 
-const ENVIRONMENT: [(&str, &str); 5] = [
+pub(super) const ENVIRONMENT: [(&str, &str); 5] = [
     ("DEBIAN_FRONTEND", "noninteractive"),
     ("APT_LISTCHANGES_FRONTEND", "none"),
     ("UCF_FORCE_CONFFOLD", "1"),
@@ -37,12 +37,13 @@ const ENVIRONMENT: [(&str, &str); 5] = [
     ("LC_ALL", "C"),
 ];
 
-const APT_INSTALL: &str = "apt-get install --yes --quiet --allow-downgrades -o APT::Cmd::Pattern-Only=true \
-                           -o Dpkg::Use-Pty=false -o Dpkg::Options::=--force-confdef -o Dpkg::Options::=--force-confold";
+pub(super) const APT_INSTALL: &str = "apt-get install --yes --quiet --allow-downgrades -o APT::Cmd::Pattern-Only=true \
+    -o APT::Get::AutomaticRemove=false -o Dpkg::Use-Pty=false \
+    -o Dpkg::Options::=--force-confdef -o Dpkg::Options::=--force-confold";
 
-pub async fn packages(wanted: &[Package], bench: &mut Bench) -> Result<(), Failure> {
+/// Refreshes the manager's lists. Without `allow_removal`, it fails if installing `wanted` would remove a package.
+pub async fn prepare(wanted: &[Package], allow_removal: bool, bench: &mut Bench) -> Result<(), Failure> {
     let manager = Manager::required()?;
-    let named: Vec<_> = wanted.iter().map(|package| manager.argument(package)).collect();
     bench.log.note(format_args!("installing {}", packages::list(wanted)));
     match manager {
         Manager::Apt => {
@@ -58,10 +59,36 @@ pub async fn packages(wanted: &[Package], bench: &mut Bench) -> Result<(), Failu
                 }
                 updated => updated?,
             }
-            run(APT_INSTALL, &named, bench).await?;
         }
-        Manager::Dnf => run("dnf install --assumeyes --refresh", &named, bench).await?,
+        Manager::Dnf => run("dnf makecache --assumeyes --refresh", &[], bench).await?,
     }
+    if allow_removal {
+        return Ok(());
+    }
+    await_lock(bench).await?;
+    let named = arguments(manager, wanted);
+    let removed = bench.stop.or(async { Ok(removals::foresee(manager, &named).await?) }).await?;
+    if removed.is_empty() {
+        return Ok(());
+    }
+    Err(Failure::failed(format!(
+        "installing {} would remove {}, so nothing was installed; pass --allow-removal if that is what you want",
+        packages::list(wanted),
+        Vec::from_iter(removed).join(", ")
+    )))
+}
+
+/// Call [`prepare`] first.
+pub async fn packages(wanted: &[Package], allow_removal: bool, bench: &mut Bench) -> Result<(), Failure> {
+    let manager = Manager::required()?;
+    let words = match (manager, allow_removal) {
+        (Manager::Apt, true) => APT_INSTALL,
+        // Somebody may have installed a conflicting package since the rehearsal.
+        (Manager::Apt, false) => &format!("{APT_INSTALL} --no-remove"),
+        (Manager::Dnf, true) => "dnf install --assumeyes --allowerasing",
+        (Manager::Dnf, false) => "dnf install --assumeyes",
+    };
+    run(words, &arguments(manager, wanted), bench).await?;
     match packages::missing(wanted).await?.as_slice() {
         [] => Ok(()),
         missing => Err(Failure::failed(format!(
@@ -70,6 +97,10 @@ pub async fn packages(wanted: &[Package], bench: &mut Bench) -> Result<(), Failu
             packages::list(missing)
         ))),
     }
+}
+
+fn arguments(manager: Manager, wanted: &[Package]) -> Vec<String> {
+    wanted.iter().map(|package| manager.argument(package)).collect()
 }
 
 async fn run(words: &str, packages: &[String], bench: &mut Bench) -> Result<(), Failure> {

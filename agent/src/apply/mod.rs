@@ -12,6 +12,7 @@ mod images;
 mod install;
 mod process;
 mod reboot;
+mod removals;
 pub(crate) mod retire;
 mod script;
 mod services;

@@ -226,13 +226,14 @@ impl Applying<'_> {
         if self.work.install.is_empty() {
             return Ok(());
         }
+        install::prepare(&self.work.install, self.job.allow_removal, self.bench).await?;
         // A package's own scripts may restart its service.
         for service in &self.step.services {
             if self.bus.status(&service.unit).await?.running() {
                 self.drain(&service.unit).await?;
             }
         }
-        install::packages(&self.work.install, self.bench).await?;
+        install::packages(&self.work.install, self.job.allow_removal, self.bench).await?;
         let same = survey::observe_files(&self.key, self.step, &self.ledger, &mut Digests::default());
         let write: BTreeSet<_> =
             (0..same.len()).filter(|at| !same[*at]).chain(self.work.write.iter().copied()).collect();

@@ -97,3 +97,63 @@ fn dnf_installs_pins_and_leaves_alone_what_is_there() {
         lab.run("deploy .").ok().says("1 unchanged");
     }
 }
+
+/// A node for each manager. Each has `hello` installed, and offers `rival` and `heir`, which cannot be there beside it.
+fn lab_with_rivals() -> Lab {
+    let lab = Lab::new(2);
+    lab.sh(
+        1,
+        &format!(
+            r"{APT_REPOSITORY} build rival 1 'Conflicts: hello\n'; build heir 1 'Conflicts: hello\nReplaces: hello\n'
+              echo 'deb [trusted=yes] file:/repo ./' >/etc/apt/sources.list"
+        ),
+    );
+    lab.sh(
+        2,
+        &format!(
+            r"build() {{
+                printf 'Name: %s\nVersion: 1\nRelease: 1\nSummary: a test\nLicense: none\nBuildArch: noarch\n%s\n%%description\n%%files\n' $1 $2 >/tmp/$1.spec
+                rpmbuild --quiet -bb --define '_rpmdir /offered' /tmp/$1.spec
+              }}
+              {DNF_REPOSITORY} dnf install --assumeyes hello
+              build rival Conflicts:hello; build heir Obsoletes:hello; cp /offered/*/* /repo; createrepo_c --quiet /repo"
+        ),
+    );
+    lab.deploy("steps: {a: {nodes: all, packages: [hello]}}").ok();
+    lab
+}
+
+/// Which of those three packages each node has.
+fn rivals_installed(lab: &Lab) -> [String; 2] {
+    let lists = [(1, r"dpkg-query -Wf '${db:Status-Status} ${Package}\n'"), (2, r"rpm -qa --qf 'installed %{NAME}\n'")];
+    lists.map(|(node, list)| lab.sh(node, &format!(r"{list} | sed -nE 's/^installed (hello|rival|heir)$/\1/p'")))
+}
+
+#[test]
+fn a_package_that_would_remove_another_is_refused() {
+    let lab = lab_with_rivals();
+    for package in ["rival", "heir"] {
+        // Each node has a stack of its own, so that one's failure does not cancel the other's task.
+        for node in ["n1", "n2"] {
+            lab.run(&format!("node label {node} name={node} --yes")).ok();
+            let steps = format!("steps: {{a: {{nodes: one, packages: [{package}]}}}}");
+            lab.file(
+                "stack.yaml",
+                format!("name: {package}-{node}\ngroups: {{one: {{select: {{name: {node}}}}}}}\n{steps}"),
+            );
+            lab.run("deploy .")
+                .exits(1)
+                .says(&format!("installing {package} would remove hello"))
+                .says("pass --allow-removal");
+        }
+        assert_eq!(rivals_installed(&lab), ["hello\n"; 2]);
+    }
+}
+
+#[test]
+fn with_allow_removal_a_package_takes_the_place_of_another() {
+    let lab = lab_with_rivals();
+    lab.stack("steps: {a: {nodes: all, packages: [rival]}}");
+    lab.run("deploy . --allow-removal").ok();
+    assert_eq!(rivals_installed(&lab), ["rival\n"; 2]);
+}
