@@ -27,7 +27,7 @@ fn states(lab: &Lab) -> Vec<String> {
 }
 
 /// Makes the operator `NAME`, who knows one controller alone.
-fn only_at(lab: &Lab, name: &str, machine: &Machine) {
+pub fn only_at(lab: &Lab, name: &str, machine: &Machine) {
     let mut config: toml::Table = fs::read_to_string(lab.cluster.admin_file()).unwrap().parse().unwrap();
     config["addresses"] = vec![format!("{}:7470", machine.address)].into();
     lab.file(&format!("{name}.toml"), config.to_string());

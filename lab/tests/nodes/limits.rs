@@ -9,6 +9,7 @@ use stoker_proto::EnrolRequest;
 use stoker_proto::enrolment_client::EnrolmentClient;
 use tonic::Code;
 
+use crate::controllers::only_at;
 use crate::harness::{Lab, kill, until};
 use crate::trust::{connect, on_network};
 
@@ -200,4 +201,27 @@ fn the_server_deletes_old_logs_by_itself() {
     assert_eq!(log(1), "n1 a | version 2\n");
     deploy(22);
     lab.run("rollback app 1").exits(2).says("revision 1 of app is no longer kept");
+}
+
+#[test]
+fn twenty_thousand_tiny_files_are_uploaded_in_one_go_also_through_a_relay() {
+    let mut lab = Lab::unenrolled(0);
+    // The run waits for its node, so only the upload takes time.
+    let deploy = |lab: &Lab, name: &str, files: usize| {
+        for number in 0..files {
+            lab.file(&format!("{name}/{number}"), format!("{name}{number}"));
+        }
+        let steps = format!("steps: {{a: {{nodes: all, files: {{/srv/tree: {{source: {name}}}}}}}}}");
+        lab.file("stack.yaml", format!("name: {name}\ngroups: {{all: {{select: {{}}, count: 1}}}}\n{steps}"));
+        let started = std::time::Instant::now();
+        let said = lab.run_as(name, "deploy . --detach").ok().stderr;
+        println!("{files} files took {:?}", started.elapsed());
+        assert_eq!(said.matches("sending ").count(), 1, "{said}");
+    };
+    only_at(&lab, "direct", &lab.cluster.controller);
+    deploy(&lab, "direct", 20_000);
+
+    lab.cluster.share().unwrap();
+    only_at(&lab, "relayed", &lab.cluster.others[0]);
+    deploy(&lab, "relayed", 8_000);
 }
