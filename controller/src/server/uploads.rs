@@ -1,28 +1,28 @@
 //! Takes in `source` files, and says which of them a caller may use.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_proto::{Remainders, UploadPart, upload_part};
 use tonic::{Status, Streaming};
 
 use super::access::Call;
 use super::{Api, internal, invalid, wall_clock};
+use crate::names::StackName;
 use crate::scheduler::records::Revision;
-use crate::store::Upload;
+use crate::scheduler::{Reach, Scheduler};
+use crate::store::{BlobUser, Upload};
 
 impl Api {
     /// For each file that the caller has yet to send, the offset to send it from.
-    pub(super) async fn remainders(&self, _: &Call, digests: Vec<String>) -> Result<Remainders, Status> {
-        let mut remainders = Remainders::default();
-        for digest in digests {
-            let offset = self.store.blob_remainder(&digest, wall_clock()).await.map_err(internal)?;
-            remainders.offsets.extend(offset.map(|offset| (digest, offset)));
-        }
-        Ok(remainders)
+    pub(super) async fn remainders(&self, call: &Call, digests: Vec<String>) -> Result<Remainders, Status> {
+        let user = self.blob_user(call).await?;
+        let digests: Vec<_> = digests.iter().map(String::as_str).collect();
+        let offsets = self.store.blob_remainders(&user, &digests, wall_clock()).await.map_err(internal)?;
+        Ok(Remainders { offsets: offsets.into_iter().collect() })
     }
 
-    pub(super) async fn receive_upload(&self, _: &Call, mut parts: Streaming<UploadPart>) -> Result<(), Status> {
-        let mut upload = Upload::new(&self.store, wall_clock());
+    pub(super) async fn receive_upload(&self, call: &Call, mut parts: Streaming<UploadPart>) -> Result<(), Status> {
+        let mut upload = Upload::by(self.blob_user(call).await?, &self.store, wall_clock());
         while let Some(UploadPart { part }) = parts.message().await? {
             match part.ok_or_else(|| invalid("a part is empty"))? {
                 upload_part::Part::Begin(begin) => upload.begin(begin.blob.unwrap_or_default(), begin.offset).await,
@@ -34,13 +34,28 @@ impl Api {
     }
 
     /// The digests of the revision's `source` files that are stored whole, and that the caller may use.
-    pub(super) async fn usable_blobs(&self, _: &Call, revision: &Revision) -> Result<BTreeSet<String>, Status> {
-        let mut usable = BTreeSet::new();
-        for digest in revision.blobs() {
-            if self.store.has_blob(digest).await.map_err(internal)? {
-                usable.insert(digest.to_owned());
-            }
-        }
-        Ok(usable)
+    pub(super) async fn usable_blobs(&self, call: &Call, revision: &Revision) -> Result<BTreeSet<String>, Status> {
+        let user = self.blob_user(call).await?;
+        let digests = Vec::from_iter(revision.blobs());
+        self.store.usable_blobs(&user, &digests).await.map_err(internal)
     }
+
+    async fn blob_user(&self, call: &Call) -> Result<BlobUser, Status> {
+        let reach = call.reach();
+        if reach.is_whole() {
+            return Ok(BlobUser::Unconfined);
+        }
+        let revisions = self.engine.look(move |scheduler| revisions_in(&reach, scheduler)).await?;
+        Ok(BlobUser::Confined { operator: format!("{} {}", call.operator.name, call.operator.id), revisions })
+    }
+}
+
+/// A stack that is in reach now may keep revisions from a time when it was not.
+fn revisions_in(reach: &Reach, scheduler: &Scheduler) -> BTreeMap<StackName, Vec<u32>> {
+    let mut revisions = BTreeMap::new();
+    for stack in scheduler.stacks().filter(|stack| reach.covers(&stack.record.scope)) {
+        let in_reach = stack.record.revisions.iter().filter(|(_, revision)| reach.covers(&revision.scope));
+        revisions.insert(stack.record.name.clone(), in_reach.map(|(number, _)| *number).collect());
+    }
+    revisions
 }

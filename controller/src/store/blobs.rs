@@ -4,9 +4,6 @@ use sqlx::{query, query_as, query_scalar};
 
 use super::Store;
 
-/// How far `asked_at` may lag, in milliseconds. Within that, asking writes nothing.
-const HOUR: i64 = 3_600_000;
-
 impl Store {
     pub(super) fn blob_name(&self, digest: &str) -> String {
         self.seal.name(digest.as_bytes())
@@ -17,25 +14,16 @@ impl Store {
         Ok(whole.fetch_optional(&self.readers()).await? == Some(1_i64))
     }
 
-    /// The offset from which a client must send the blob, or `None` if it is whole. Having been asked after keeps a
-    /// blob until the revision that names it has been stored.
-    pub async fn blob_remainder(&self, digest: &str, now: i64) -> anyhow::Result<Option<u64>> {
-        let select = "SELECT whole, asked_at, (SELECT COALESCE(MAX(start), 0) FROM blob_chunks WHERE blob = $1) FROM blobs WHERE name = $1";
-        let name = self.blob_name(digest);
-        let row: Option<(i64, i64, i64)> = query_as(select).bind(&name).fetch_optional(&self.readers()).await?;
-        let Some((whole, asked_at, last_chunk)) = row else { return Ok(Some(0)) };
-        if now > asked_at.saturating_add(HOUR) {
-            self.execute(query("UPDATE blobs SET asked_at = $2 WHERE name = $1").bind(&name).bind(now)).await?;
-        }
-        Ok((whole == 0).then_some(last_chunk.try_into()?))
-    }
-
     /// The blob's next bytes from `offset`. Empty at its end.
     pub async fn blob_chunk(&self, digest: &str, offset: u64) -> anyhow::Result<Vec<u8>> {
+        self.chunk_by_name(&self.blob_name(digest), offset).await
+    }
+
+    pub(super) async fn chunk_by_name(&self, name: &str, offset: u64) -> anyhow::Result<Vec<u8>> {
         let select = "SELECT start, data FROM blob_chunks WHERE blob = $1 AND start <= $2 ORDER BY start DESC LIMIT 1";
         let offset = i64::try_from(offset)?;
         let row: Option<(i64, Vec<u8>)> =
-            query_as(select).bind(self.blob_name(digest)).bind(offset).fetch_optional(&self.readers()).await?;
+            query_as(select).bind(name).bind(offset).fetch_optional(&self.readers()).await?;
         row.map_or(Ok(Vec::new()), |chunk| self.open_from(chunk, offset))
     }
 

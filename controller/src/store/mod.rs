@@ -1,8 +1,11 @@
 //! The controller's database: the scheduler's records, logs and blobs. It is one text of SQL for SQLite and PostgreSQL.
 
 mod archive;
+mod batch;
 mod blobs;
+mod chunks;
 mod database;
+mod holdings;
 mod lease;
 mod logs;
 mod read;
@@ -28,6 +31,7 @@ use sqlx::{Any, AnyPool, ConnectOptions, Connection, SqlSafeStr, Transaction, qu
 
 use self::database::Pools;
 pub use self::database::{Database, Server};
+pub use self::holdings::BlobUser;
 pub use self::lease::{Candidate, Controller, LEASE, Listed, Roll};
 pub use self::logs::StoredAttempt;
 pub use self::seal::Seal;

@@ -1,56 +1,71 @@
 //! Takes blobs in. Every upload of a blob cuts it into the same chunks, so one can go on where another stopped.
 
 use anyhow::{Context, ensure};
-use sqlx::query;
 use stoker_proto::Blob;
 
-use super::{Kind, Store, Trouble};
-use crate::digest::Hasher;
-
-const CHUNK: usize = 256 << 10;
-
-/// Chunks are committed in groups of about this many bytes, so that other writes get their turn.
-const GROUP: usize = 8 << 20;
+use super::batch::ROWS;
+use super::chunks::{
+    CHUNK, Chunk, ChunkCopy, GROUP, Named, copy_chunks, drop_chunks, insert, is_one_chunk, last_chunk, mark_whole,
+    names, verify,
+};
+use super::{BlobUser, Kind, Store, Trouble};
 
 /// An upload leaves this many bytes of the disk free, for the records of runs.
 const RESERVE: u64 = 64 << 20;
 
 pub struct Upload<'a> {
     store: &'a Store,
+    user: BlobUser,
     /// Milliseconds since the Unix epoch.
     now: i64,
     /// With the offset of `open`.
-    current: Option<(Blob, u64)>,
+    current: Option<(Named, u64)>,
     /// The start of a chunk.
     open: Vec<u8>,
     /// These wait for the next commit: blobs that have begun, chunks, and blobs that have ended.
-    begun: Vec<Blob>,
-    chunks: Vec<(String, u64, Vec<u8>)>,
-    ended: Vec<Blob>,
+    begun: Vec<Named>,
+    chunks: Vec<Chunk>,
+    ended: Vec<Named>,
 }
 
 impl<'a> Upload<'a> {
-    pub fn new(store: &'a Store, now: i64) -> Self {
-        let (open, begun, chunks, ended) = Default::default();
-        Self { store, now, current: None, open, begun, chunks, ended }
+    pub fn by(user: BlobUser, store: &'a Store, now: i64) -> Self {
+        Self {
+            store,
+            user,
+            now,
+            current: None,
+            open: Vec::new(),
+            begun: Vec::new(),
+            chunks: Vec::new(),
+            ended: Vec::new(),
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn new(store: &'a Store, now: i64) -> Self {
+        Self::by(BlobUser::Unconfined, store, now)
     }
 
     pub async fn begin(&mut self, blob: Blob, offset: u64) -> anyhow::Result<()> {
         self.end();
         ensure!(offset.is_multiple_of(CHUNK as u64) && offset <= blob.size, "an upload cannot start at that offset");
-        require_room(self.store, blob.size - offset)?;
-        self.begun.push(blob.clone());
-        self.current = Some((blob, offset));
+        let for_copy = if self.is_staged() { blob.size } else { 0 };
+        require_room(self.store, (blob.size - offset).saturating_add(for_copy))?;
+        let named = Named { name: self.store.upload_name(&self.user, &blob.digest), blob };
+        self.begun.push(named.clone());
+        self.current = Some((named, offset));
         self.flush_if_due().await
     }
 
     pub async fn append(&mut self, data: &[u8]) -> anyhow::Result<()> {
-        let (blob, offset) = self.current.as_mut().context("data came before its blob")?;
+        let (named, offset) = self.current.as_mut().context("data came before its blob")?;
         self.open.extend(data);
-        ensure!(*offset + self.open.len() as u64 <= blob.size, Trouble::WrongContent);
+        ensure!(*offset + self.open.len() as u64 <= named.blob.size, Trouble::WrongContent);
         while self.open.len() >= CHUNK {
             let rest = self.open.split_off(CHUNK);
-            self.chunks.push((self.store.blob_name(&blob.digest), *offset, std::mem::replace(&mut self.open, rest)));
+            let data = std::mem::replace(&mut self.open, rest);
+            self.chunks.push(Chunk { name: named.name.clone(), start: *offset, data });
             *offset += CHUNK as u64;
         }
         self.flush_if_due().await
@@ -61,53 +76,64 @@ impl<'a> Upload<'a> {
         self.flush().await
     }
 
+    /// Whether the blobs are stored under [staging names](super::holdings) first.
+    fn is_staged(&self) -> bool {
+        matches!(self.user, BlobUser::Confined { .. })
+    }
+
     fn end(&mut self) {
-        if let Some((blob, offset)) = self.current.take() {
-            let last = Some(std::mem::take(&mut self.open)).filter(|last| !last.is_empty());
-            self.chunks.extend(last.map(|last| (self.store.blob_name(&blob.digest), offset, last)));
-            self.ended.push(blob);
+        let Some((named, start)) = self.current.take() else { return };
+        if !self.open.is_empty() {
+            self.chunks.push(Chunk { name: named.name.clone(), start, data: std::mem::take(&mut self.open) });
         }
+        self.ended.push(named);
     }
 
     async fn flush_if_due(&mut self) -> anyhow::Result<()> {
-        let due = self.begun.len() >= 1024 || self.chunks.iter().map(|(.., data)| data.len()).sum::<usize>() >= GROUP;
+        let due = self.begun.len() >= 1024 || self.chunks.iter().map(|chunk| chunk.data.len()).sum::<usize>() >= GROUP;
         if due { self.flush().await } else { Ok(()) }
     }
 
     async fn flush(&mut self) -> anyhow::Result<()> {
-        let store = self.store;
-        let mut transaction = store.begin().await?;
-        for blob in self.begun.drain(..) {
-            let insert = query("INSERT INTO blobs VALUES ($1, $2, 0, $3) ON CONFLICT (name) DO NOTHING");
-            insert
-                .bind(store.blob_name(&blob.digest))
-                .bind(i64::try_from(blob.size)?)
-                .bind(self.now)
-                .execute(&mut *transaction)
-                .await?;
-        }
-        for (name, start, data) in self.chunks.drain(..) {
-            let insert = "INSERT INTO blob_chunks SELECT name, $2, $3 FROM blobs WHERE name = $1 AND whole = 0 ON CONFLICT (blob, start) DO NOTHING";
-            query(insert)
-                .bind(name)
-                .bind(i64::try_from(start)?)
-                .bind(store.seal.close(data)?)
-                .execute(&mut *transaction)
-                .await?;
-        }
-        transaction.commit().await?;
+        let begun = std::mem::take(&mut self.begun);
+        insert(self.store, &begun, std::mem::take(&mut self.chunks), self.now).await?;
+        let ended = std::mem::take(&mut self.ended);
+        verify(self.store, &ended).await?;
+        if self.is_staged() { self.publish(&ended).await } else { mark_whole(self.store, &ended).await }
+    }
 
-        for blob in &self.ended {
-            verify(store, blob).await?;
+    /// Copies verified blobs from their staging names to their own, and leaves the staging rows as proofs. Until then
+    /// the staged chunks stay, so an upload that is cut short here can go on.
+    async fn publish(&self, staged: &[Named]) -> anyhow::Result<()> {
+        let store = self.store;
+        let rename = |staged: &Named| Named { name: store.blob_name(&staged.blob.digest), blob: staged.blob.clone() };
+        let public: Vec<_> = staged.iter().map(rename).collect();
+        insert(store, &public, Vec::new(), self.now).await?;
+        let rows = store.blob_rows(&names(&public)).await?;
+        let is_missing = |named: &Named| rows.get(&named.name).is_none_or(|row| !row.is_whole);
+
+        let mut copies = Vec::new();
+        let mut gathered = 0;
+        for (staged, public) in staged.iter().zip(&public).filter(|(_, public)| is_missing(public)) {
+            // The size is only what the client says, so the stored chunks set the bound.
+            let last_chunk = if is_one_chunk(staged) { 0 } else { last_chunk(store, staged).await? };
+            for start in (0..=last_chunk).step_by(CHUNK) {
+                copies.push(ChunkCopy { from: &staged.name, to: &public.name, start });
+                gathered += staged.blob.size.min(CHUNK as u64) as usize;
+                if copies.len() >= ROWS || gathered >= GROUP {
+                    copy_chunks(store, &std::mem::take(&mut copies)).await?;
+                    gathered = 0;
+                }
+            }
         }
-        let mut transaction = store.begin().await?;
-        for blob in self.ended.drain(..) {
-            query("UPDATE blobs SET whole = 1 WHERE name = $1")
-                .bind(store.blob_name(&blob.digest))
-                .execute(&mut *transaction)
-                .await?;
-        }
-        Ok(transaction.commit().await?)
+        copy_chunks(store, &copies).await?;
+
+        // Somebody else's unfinished upload may have left wrong chunks under the same name.
+        let missing: Vec<_> = public.into_iter().filter(is_missing).collect();
+        verify(store, &missing).await?;
+        mark_whole(store, &missing).await?;
+        mark_whole(store, staged).await?;
+        drop_chunks(store, staged).await
     }
 }
 
@@ -119,20 +145,6 @@ fn require_room(store: &Store, size: u64) -> anyhow::Result<()> {
     if free < needed {
         let sizes = anyhow::anyhow!("a source file needs {} MiB, and {} MiB are free", needed >> 20, free >> 20);
         return Err(sizes.context(Trouble::Full));
-    }
-    Ok(())
-}
-
-/// Reads back what is stored, since that may have come from several uploads.
-async fn verify(store: &Store, blob: &Blob) -> anyhow::Result<()> {
-    let (mut hasher, mut size) = (Hasher::new(), 0);
-    while let Some(chunk) = Some(store.blob_chunk(&blob.digest, size).await?).filter(|chunk| !chunk.is_empty()) {
-        hasher.update(&chunk);
-        size += chunk.len() as u64;
-    }
-    if hasher.finish() != blob.digest {
-        store.drop_blob(&blob.digest).await?;
-        return Err(Trouble::WrongContent.into());
     }
     Ok(())
 }

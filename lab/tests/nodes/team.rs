@@ -276,3 +276,75 @@ fn a_confined_deployer_reaches_no_other_node_or_stack_by_any_route() {
     refused("destroy mine --yes").says("mine is still on n3");
     assert!(!lab.holds(1, "test -e /theirs"));
 }
+
+#[test]
+fn a_confined_deployer_cannot_use_another_stacks_file_by_its_digest() {
+    let mut lab = Lab::unenrolled(1);
+    confined_uploads(&lab);
+    lab.sh(1, "stoker-agent leave; rm /srv/*");
+    lab.cluster.share().unwrap();
+    confined_uploads(&lab);
+}
+
+fn confined_uploads(lab: &Lab) {
+    use stoker_proto::operator_client::OperatorClient;
+    use stoker_proto::upload_part::{Begin, Part};
+    use stoker_proto::{Blob, Bundle, DeployRequest, Digests, Source, UploadPart, source};
+
+    lab.enrol(1, "team=a");
+    for name in ["ann", "amy"] {
+        lab.add_operator(name, "--role deployer --select team=a");
+    }
+    let stack = |name: &str, team: &str| {
+        let steps = "steps: {a: {nodes: g, files: {/srv/key: {source: key}, /srv/large: {source: large}}}}";
+        format!("name: {name}\ngroups: {{g: {{select: {{team: {team}}}, count: 1}}}}\n{steps}")
+    };
+    lab.file("key", "the other team's key");
+    lab.file("large", "");
+    lab.file("stack.yaml", stack("theirs", "b"));
+    lab.run("deploy . --detach").ok();
+
+    let blob = |name: &str| Blob {
+        digest: lab.shell(&format!("sha256sum {name}")).ok().stdout[..64].into(),
+        size: fs::metadata(lab.folder().join(name)).unwrap().len(),
+    };
+    let (key, empty) = (blob("key"), blob("large"));
+    let config: toml::Table = toml::from_slice(&fs::read(lab.folder().join("ann.toml")).unwrap()).unwrap();
+    let ann = Identity::from_pem(config["certificate"].as_str().unwrap(), config["key"].as_str().unwrap());
+    on_network(lab, async || {
+        let mut api = OperatorClient::new(connect(lab, Some(ann)).await);
+        let digests = Digests { digests: vec![key.digest.clone(), "0".repeat(64)] };
+        let offsets = api.missing_blobs(digests).await.unwrap().into_inner().offsets;
+        assert_eq!(Vec::from_iter(offsets.into_values()), [0, 0], "a stored file must look like any other");
+
+        let begin = |blob: &Blob| {
+            let begin = Begin { blob: Some(blob.clone()), offset: 0 };
+            tokio_stream::once(UploadPart { part: Some(Part::Begin(begin)) })
+        };
+        api.upload(begin(&empty)).await.unwrap();
+        assert_eq!(api.upload(begin(&key)).await.unwrap_err().code(), Code::DataLoss);
+
+        let kinds = [
+            ("stack.yaml", source::Kind::Text(stack("mine", "a"))),
+            ("key", source::Kind::File(key.clone())),
+            ("large", source::Kind::File(empty.clone())),
+        ];
+        let sources = kinds.map(|(name, kind)| (name.to_owned(), Source { kind: Some(kind) })).into();
+        let bundle = Bundle { sources, BUNDLE };
+        let request = DeployRequest {
+            run: "a".repeat(16),
+            name: "mine".into(),
+            bundle: Some(bundle),
+            ..DeployRequest::default()
+        };
+        let refusal = api.deploy(request).await.unwrap_err();
+        assert!(refusal.message().contains("have not all been uploaded"), "{refusal}");
+    });
+
+    // With the content she may use it. A file that is new to the controller reaches the node too.
+    lab.shell("seq 1500000 >large").ok();
+    lab.file("stack.yaml", stack("mine", "a"));
+    lab.run_as("ann", "deploy .").ok().says("sending 2 files");
+    assert_eq!(lab.sh(1, "seq 1500000 | cmp - /srv/large; cat /srv/key"), "the other team's key");
+    lab.run_as("amy", "deploy .").ok().never_says("sending");
+}
