@@ -296,3 +296,26 @@ fn the_promise_holds_in_a_short_run_of_chaos_on_postgres() {
     let report = lab::chaos::run(&format!("test-{}-postgres", std::process::id()), 1, 12, true, programs()).unwrap();
     assert!(report.contains("1 frozen controllers") && report.contains("deploy succeeded"), "{report}");
 }
+
+#[test]
+fn a_refused_call_under_relay_is_in_the_audit_whichever_controller_it_reaches() {
+    let lab = shared(0);
+    lab.add_operator("vera", "--role viewer");
+    let mut expected = Vec::new();
+    for controller in lab.cluster.controllers() {
+        for (options, path, entry) in [
+            ("--cert vera.toml", "presence", "audit.refused vera 10.77.0.1"),
+            ("", "web/api/nodes", "audit.turned_away  10.77.0.1"),
+        ] {
+            let url = format!("https://{}:7470/relay/{path}", controller.address);
+            lab.shell(&format!("curl -s --cacert vera.toml {options} {url}")).says("this call is for controllers");
+            expected.push(entry);
+        }
+    }
+    let audit = lab.run("events --audit --json").ok().stdout;
+    let events = audit.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+    let entries = events
+        .filter(|event| event["action"] == "relay")
+        .map(|event| ["kind", "operator", "address"].map(|field| event[field].as_str().unwrap()).join(" "));
+    assert_eq!(Vec::from_iter(entries), expected);
+}

@@ -125,7 +125,7 @@ impl Api {
             Who::Anyone => return Ok(next.run(read_target(rule, request, MAX_FROM_STRANGER, entry).await?).await),
             Who::Node => return Ok(require(Party::Node, peer).map(|_| next.run(request))?.await),
             Who::Controller if request.extensions().get::<Relayed>().is_some() => return Ok(next.run(request).await),
-            Who::Controller => return Err(Status::permission_denied("this call is for controllers")),
+            Who::Controller | Who::Nobody => return Err(Status::permission_denied("this call is for controllers")),
             Who::Operator(role) => role,
         };
         let operator = operator?;

@@ -11,6 +11,8 @@ use crate::server::tokens;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Who {
     Anyone,
+    /// The call is made only to be refused, and so to be in the audit.
+    Nobody,
     Node,
     /// Another controller, for itself or for a browser.
     Controller,
@@ -54,6 +56,7 @@ pub fn of(path: &str) -> Option<Rule> {
         ("stoker.v1.Operator", method) => of_operator(method)?,
         ("stoker.v1.Agent", "Attach" | "Ping" | "Leave" | "Fetch" | "FetchPackage") => open_to(Who::Node, "agent"),
         ("stoker.v1.Enrolment", "Enrol") => on!(open_to(Who::Anyone, "join"), |request: EnrolRequest| request.name),
+        ("relay", "refused") => open_to(Who::Nobody, "relay"),
         ("relay", _) => open_to(Who::Controller, "relay"),
         ("packages", _) => open_to(Who::Anyone, "download"),
         ("grpc.health.v1.Health", "Check" | "Watch") => reads(Viewer, "health"),

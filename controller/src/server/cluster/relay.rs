@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, HeaderValue, Version, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, Version, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -21,6 +21,7 @@ use tonic::transport::server::TcpConnectInfo;
 use tower::ServiceExt;
 
 use super::post::{Link, Route};
+use crate::server::access::{Entry, Refused};
 use crate::server::authority::Party;
 use crate::server::listener::Peer;
 use crate::server::{Api, Caller, access};
@@ -29,6 +30,10 @@ use crate::server::{Api, Caller, access};
 pub const PRESENCE: &str = "/relay/presence";
 /// Where the web page's requests are relayed to.
 pub const WEB: &str = "/relay/web";
+
+/// Stands in for any call under `/relay` that a controller has refused. The guard of the controller that drives refuses
+/// it in turn, whoever sends it, and so enters it in the audit.
+const REFUSED: &str = "/relay/refused";
 
 pub(super) const TERM: &str = "stoker-term";
 /// The caller's address, when it connected, and its certificate if it has one, with spaces between.
@@ -56,12 +61,18 @@ pub async fn calls(State(api): State<Api>, mut request: Request, next: Next) -> 
         Some(peer) if is_controller(peer) => {
             // Nothing is relayed twice.
             let here = api.post.route_now().filter(|route| matches!(route, Route::Here(_)));
-            take_caller(&mut request)
-                .and(here.ok_or_else(|| Status::unavailable("the controller that drove has stopped")))
+            let address = peer.address;
+            if let Err(refusal) = take_caller(&mut request) {
+                let entry = Entry { address, action: "relay", target: String::new() };
+                api.note_refusal(Refused::Other(String::new()), entry, &refusal).await;
+                return answer(refusal);
+            }
+            here.ok_or_else(|| Status::unavailable("the controller that drove has stopped"))
         }
         // Passed on, it would look like this controller's own.
         _ if request.uri().path().starts_with("/relay/") => {
-            Err(Status::permission_denied("this call is for controllers"))
+            api.audit_refusal(request, next).await;
+            return answer(Status::permission_denied("this call is for controllers"));
         }
         _ => api.post.route().await,
     };
@@ -105,6 +116,19 @@ fn take_caller(request: &mut Request) -> Result<(), Status> {
 }
 
 impl Api {
+    /// Of the refused request, only its caller goes any further.
+    async fn audit_refusal(&self, refused: Request, next: Next) {
+        let Some(peer) = refused.extensions().get::<Arc<Peer>>().cloned() else { return };
+        let mut stand_in = Request::new(Body::empty());
+        *stand_in.uri_mut() = Uri::from_static(REFUSED);
+        stand_in.extensions_mut().insert(peer.clone());
+        let answer = self.serve_by(self.post.route().await, stand_in, next, "").await;
+        if !answer.is_ok_and(|answer| answer.status() == StatusCode::FORBIDDEN) {
+            let address = peer.address.to_string();
+            tracing::warn!(address, action = "relay", "cannot store the audit's entry for a refused call under /relay");
+        }
+    }
+
     async fn serve_by(
         &self,
         route: Result<Route, Status>,
