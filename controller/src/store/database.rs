@@ -9,6 +9,8 @@ use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{AnyPool, AssertSqlSafe, ConnectOptions, raw_sql};
 use url::{Host, Url};
 
+use super::database_tls::{self, Location};
+
 /// The size that SQLite's write-ahead log goes back to, in bytes.
 const LOG_LIMIT: u64 = 32 << 20;
 
@@ -33,22 +35,37 @@ impl Server {
             .ok()
             .filter(|url| matches!(url.scheme(), "postgres" | "postgresql"))
             .ok_or(usage)?;
-        let given = |names: &[&str]| {
-            url.query_pairs().find(|(name, _)| names.contains(&&**name)).map(|(_, value)| value.into_owned())
-        };
-        let host =
-            given(&["hostaddr", "host"]).or(url.host_str().map(Into::into)).or_else(|| std::env::var("PGHOST").ok());
-        let is_local = host.is_none_or(|host| match Host::parse(&host) {
-            Ok(Host::Ipv4(address)) => address.is_loopback(),
-            Ok(Host::Ipv6(address)) => address.is_loopback(),
-            _ => host == "localhost" || host.starts_with('/') || host.to_uppercase().starts_with("%2F"),
-        });
-        let is_unsaid = given(&["sslmode", "ssl-mode"]).is_none() && std::env::var_os("PGSSLMODE").is_none();
-        let mode = (is_unsaid && !is_local).then_some(("sslmode", "verify-full"));
-        url.query_pairs_mut().extend_pairs(mode).extend_pairs(password.map(|password| ("password", password)));
+        let location = locate(&url);
+        database_tls::settle(&mut url, location)?;
+        url.query_pairs_mut().extend_pairs(password.map(|password| ("password", password)));
         sqlx::postgres::PgConnectOptions::from_url(&url).map_err(|error| error.to_string())?;
         Ok(Self(url))
     }
+}
+
+/// Where the server is. If the URL and the environment name several places, the farthest counts.
+fn locate(url: &Url) -> Location {
+    let given = |wanted: &str| -> Vec<String> {
+        url.query_pairs().filter(|(name, _)| name == wanted).map(|(_, value)| value.into_owned()).collect()
+    };
+    let mut hosts = given("hostaddr");
+    if hosts.is_empty() {
+        hosts.extend(std::env::var("PGHOSTADDR"));
+    }
+    if hosts.is_empty() {
+        hosts = given("host");
+    }
+    if hosts.is_empty() {
+        hosts.extend(url.host_str().map(Into::into).or_else(|| std::env::var("PGHOST").ok()));
+    }
+    let of_host = |host: &String| match Host::parse(host) {
+        Ok(Host::Ipv4(address)) if address.is_loopback() => Location::Loopback,
+        Ok(Host::Ipv6(address)) if address.is_loopback() => Location::Loopback,
+        _ if host == "localhost" => Location::Loopback,
+        _ if host.starts_with('/') || host.to_uppercase().starts_with("%2F") => Location::Socket,
+        _ => Location::OtherMachine,
+    };
+    hosts.iter().map(of_host).max().unwrap_or(Location::Socket)
 }
 
 impl std::fmt::Display for Database {

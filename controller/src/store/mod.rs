@@ -5,6 +5,7 @@ mod batch;
 mod blobs;
 mod chunks;
 mod database;
+mod database_tls;
 mod holdings;
 mod lease;
 mod logs;

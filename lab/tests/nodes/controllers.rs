@@ -319,3 +319,40 @@ fn a_refused_call_under_relay_is_in_the_audit_whichever_controller_it_reaches() 
         .map(|event| ["kind", "operator", "address"].map(|field| event[field].as_str().unwrap()).join(" "));
     assert_eq!(Vec::from_iter(entries), expected);
 }
+
+#[test]
+fn the_database_is_verified_against_the_root_certificate_alone() {
+    let lab = shared(0);
+    let address = &database(&lab).machine.address;
+    fs::copy(database(&lab).machine.on_disk(database::CERTIFICATE), lab.folder().join("right")).unwrap();
+    lab.shell(
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=other -keyout key -out wrong",
+    )
+    .ok();
+    lab.run("backup saved").ok();
+
+    // With a wrong password, a connection that gets past TLS ends at the login, and changes nothing.
+    let (trusted, distrusted) = ("password authentication failed", "invalid peer certificate");
+    let cases = [
+        ("", "sslmode=require", trusted),
+        ("", "sslmode=require&sslrootcert=right", trusted),
+        ("", "sslmode=require&sslrootcert=wrong", distrusted),
+        ("PGSSLROOTCERT=wrong", "sslmode=require", distrusted),
+        ("", "", distrusted),
+        ("SSL_CERT_FILE=right", "", trusted),
+        ("SSL_CERT_FILE=right", "sslrootcert=system", trusted),
+        ("SSL_CERT_FILE=right", "sslmode=verify-ca&sslrootcert=wrong", distrusted),
+        ("SSL_CERT_FILE=right", "sslmode=verify-full&sslrootcert=wrong", distrusted),
+        ("SSL_CERT_FILE=right", "sslmode=verify-ca", "needs sslrootcert=FILE"),
+        ("", "sslmode=prefer&sslrootcert=right", "would not verify"),
+        ("PGSSLMODE=verify_full", "", "there is no sslmode"),
+    ];
+    for (number, (variables, query, expected)) in cases.into_iter().enumerate() {
+        let url = format!("postgres://stoker@{address}/stoker?{query}");
+        println!("{variables} {url}");
+        lab.shell(&format!(
+            "{variables} PGPASSWORD=wrong controller restore saved --state-dir state{number} --database '{url}'"
+        ))
+        .says(expected);
+    }
+}
