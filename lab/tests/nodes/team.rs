@@ -4,6 +4,9 @@ use std::fs;
 
 use prost::Message;
 use serde_json::Value as Json;
+use stoker_proto::operator_client::OperatorClient;
+use stoker_proto::upload_part::{Begin, Part};
+use stoker_proto::{Blob, Bundle, DeployRequest, Digests, Source, UploadPart, source};
 use tonic::Code;
 use tonic::transport::{Channel, Identity};
 
@@ -287,10 +290,6 @@ fn a_confined_deployer_cannot_use_another_stacks_file_by_its_digest() {
 }
 
 fn confined_uploads(lab: &Lab) {
-    use stoker_proto::operator_client::OperatorClient;
-    use stoker_proto::upload_part::{Begin, Part};
-    use stoker_proto::{Blob, Bundle, DeployRequest, Digests, Source, UploadPart, source};
-
     lab.enrol(1, "team=a");
     for name in ["ann", "amy"] {
         lab.add_operator(name, "--role deployer --select team=a");
@@ -324,15 +323,15 @@ fn confined_uploads(lab: &Lab) {
         api.upload(begin(&empty)).await.unwrap();
         assert_eq!(api.upload(begin(&key)).await.unwrap_err().code(), Code::DataLoss);
 
-        let kinds = [
-            ("stack.yaml", source::Kind::Text(stack("mine", "a"))),
-            ("key", source::Kind::File(key.clone())),
-            ("large", source::Kind::File(empty.clone())),
-        ];
-        let sources = kinds.map(|(name, kind)| (name.to_owned(), Source { kind: Some(kind) })).into();
-        let bundle = Bundle { sources, BUNDLE };
+        let file = |blob: &Blob| Source { kind: Some(source::Kind::File(blob.clone())) };
+        let bundle = Bundle {
+            main: "stack.yaml".into(),
+            texts: [("stack.yaml".into(), stack("mine", "a"))].into(),
+            sources: [("key".into(), file(&key)), ("large".into(), file(&empty))].into(),
+            ..Bundle::default()
+        };
         let request = DeployRequest {
-            run: "a".repeat(16),
+            run: "0123456789ab".into(),
             name: "mine".into(),
             bundle: Some(bundle),
             ..DeployRequest::default()
