@@ -65,7 +65,8 @@ async fn read(missing: Vec<(&(Blob, PathBuf), u64)>, parts: mpsc::Sender<UploadP
                 // The call has ended, and its status says why.
                 return Ok(());
             }
-            let mut data = Vec::with_capacity(CHUNK as usize);
+            // A whole chunk's buffer for each of thousands of tiny files would take longer than sending them.
+            let mut data = Vec::with_capacity(CHUNK.min(blob.size) as usize);
             (&mut file).take(CHUNK).read_to_end(&mut data).await.map_err(unreadable)?;
             part = (!data.is_empty()).then_some(Part::Data(data));
         }

@@ -104,7 +104,7 @@ fn lab_with_rivals() -> Lab {
     lab.sh(
         1,
         &format!(
-            r"{APT_REPOSITORY} build rival 1 'Conflicts: hello\n'; build heir 1 'Conflicts: hello\nReplaces: hello\n'
+            r"{APT_REPOSITORY} build rival 1 'Conflicts: hello, heir\n'; build heir 1 'Conflicts: hello\nReplaces: hello\n'
               echo 'deb [trusted=yes] file:/repo ./' >/etc/apt/sources.list"
         ),
     );
@@ -116,7 +116,7 @@ fn lab_with_rivals() -> Lab {
                 rpmbuild --quiet -bb --define '_rpmdir /offered' /tmp/$1.spec
               }}
               {DNF_REPOSITORY} dnf install --assumeyes hello
-              build rival Conflicts:hello; build heir Obsoletes:hello; cp /offered/*/* /repo; createrepo_c --quiet /repo"
+              build rival Conflicts:hello,heir; build heir Obsoletes:hello; cp /offered/*/* /repo; createrepo_c --quiet /repo"
         ),
     );
     lab.deploy("steps: {a: {nodes: all, packages: [hello]}}").ok();
@@ -153,7 +153,9 @@ fn a_package_that_would_remove_another_is_refused() {
 #[test]
 fn with_allow_removal_a_package_takes_the_place_of_another() {
     let lab = lab_with_rivals();
-    lab.stack("steps: {a: {nodes: all, packages: [rival]}}");
-    lab.run("deploy . --allow-removal").ok();
-    assert_eq!(rivals_installed(&lab), ["rival\n"; 2]);
+    for package in ["heir", "rival"] {
+        lab.stack(&format!("steps: {{a: {{nodes: all, packages: [{package}]}}}}"));
+        lab.run("deploy . --allow-removal").ok();
+        assert_eq!(rivals_installed(&lab), [format!("{package}\n"), format!("{package}\n")]);
+    }
 }
