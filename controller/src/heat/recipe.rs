@@ -17,6 +17,7 @@ use crate::digest;
 use crate::feed::Documents;
 use crate::plan::{Member, Members, Outputs, Pause, Recipe, Render, Rendered, SHORTEST_SECRET, Secret, StackOutput};
 use crate::problem::{Location, Problem};
+use crate::redaction::{Masker, Patterns};
 
 /// Heat limits only the stack's time, and so does a deploy. This is for the runs that have no such limit.
 const STEP_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
@@ -52,6 +53,13 @@ impl Recipe for Outline {
     }
 }
 
+/// A message about a value may quote it, and a task's message is for every viewer.
+fn masked<'a>(mut problem: Problem, secrets: impl IntoIterator<Item = &'a String>) -> Problem {
+    let patterns = Patterns::new(&Vec::from_iter(secrets.into_iter().cloned().map(Secret::Text)));
+    Masker::new(vec![Arc::new(patterns)], []).mask(&mut problem.message);
+    problem
+}
+
 impl Bound {
     /// Builds anew only if a step that the caller `reads` has been learnt since the last time.
     fn built(&self, reads: impl Fn(&Path) -> bool) -> Result<Arc<Built>, Problem> {
@@ -59,7 +67,8 @@ impl Bound {
         if let Some((built, _)) = latest.as_ref().filter(|(_, learnt)| !learnt.iter().any(&reads)) {
             return Ok(built.clone());
         }
-        let built = build::build(&self.outline.program, &self.knowledge)?;
+        let built = build::build(&self.outline.program, &self.knowledge);
+        let built = built.map_err(|problem| masked(problem, &self.outline.secrets))?;
         match built.servers.iter().find(|(path, _)| self.node_of(path).is_none()) {
             Some((path, server)) => Err(server.at.problem(format!("{path} has no node"))),
             None => Ok(latest.insert((built.into(), BTreeSet::new())).0.clone()),
@@ -84,7 +93,7 @@ impl Bound {
         let step = built.steps.get(&slot.step).ok_or_else(|| {
             Location::new(&self.outline.program.main.path, 0).problem(format!("{} has gone", slot.step))
         })?;
-        then(&built, step).map_err(|cause| step.at.problem(cause))
+        then(&built, step).map_err(|cause| masked(step.at.problem(cause), &built.secrets))
     }
 
     /// How many signals the server must have given.
@@ -149,14 +158,13 @@ impl Render for Bound {
                 );
                 job::Work::Apply(stoker_proto::Step { run: run.clone(), shell, once, outputs, ..Default::default() })
             };
-            let new_secrets = built.secrets.iter().filter(|secret| !self.outline.secrets.contains(*secret));
             Ok(Rendered {
                 work: scripts.as_ref().map(work),
                 expendable: !scripts.as_ref().is_some_and(|scripts| scripts.deletes),
                 undo: scripts.map(|scripts| scripts.undo).unwrap_or_default(),
                 incomplete,
                 timeout: STEP_TIMEOUT,
-                secrets: new_secrets.cloned().map(Secret::Text).collect(),
+                secrets: built.secrets.iter().cloned().map(Secret::Text).collect(),
                 ..Rendered::default()
             })
         })
@@ -185,6 +193,7 @@ impl Render for Bound {
             name: name.clone(),
             value: value.to_json(),
             secret: leaves(value).into_iter().any(holds_secret),
+            from_scripts: true,
         };
         Ok(built.outputs.iter().map(output).collect())
     }

@@ -157,13 +157,13 @@ pub const SHORTEST_SECRET: usize = 3;
 pub const LONGEST_SECRET: usize = 64 << 10;
 
 /// Something to mask wherever text is shown.
-#[derive(Clone, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[derive(Clone, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Secret {
     Text(String),
     /// A file that was rendered from a secret. Its lines are not secret one by one.
     Rendered(String),
-    /// The content of a `source` file, by its digest.
+    /// The content of a `source` file, by its digest. The server puts the text in its place, which a worker lacks.
     Blob(String),
 }
 
@@ -179,6 +179,9 @@ pub struct StackOutput {
     pub name: String,
     pub value: serde_json::Value,
     pub secret: bool,
+    /// A script's output went into it, so it may hold a secret that no template has read.
+    #[serde(default)]
+    pub from_scripts: bool,
 }
 
 /// A node as a member of a group. Templates see exactly this.

@@ -59,6 +59,8 @@ pub struct Rendered {
     pub expendable: bool,
     /// The secrets that it reads, and what was rendered from them.
     pub secrets: Vec<Secret>,
+    /// It reads a secret, and the results of other steps. Any secret of the stack may have come through those.
+    pub reads_secret_results: bool,
     /// The condition is false here, but would be true for this member, which has left the group.
     pub meant_for: Option<String>,
 }

@@ -8,6 +8,7 @@ mod decoding;
 mod dictionary;
 mod patterns;
 mod search;
+mod set;
 #[cfg(test)]
 mod tests;
 
@@ -19,9 +20,10 @@ use serde_json::Value as Json;
 use self::dictionary::Dictionary;
 pub use self::patterns::Patterns;
 use self::search::{Ending, Search};
+pub use self::set::SecretSet;
 use crate::plan::LONGEST_SECRET;
 
-const MASK: &str = "***";
+pub const MASK: &str = "***";
 
 /// The most that [`Masker::drain`] holds back. Only a secret that overlaps itself without end, or an endless run of
 /// control sequences, gets this far.

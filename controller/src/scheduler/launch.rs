@@ -118,7 +118,7 @@ impl Scheduler {
         };
         let existing = [before.current, latest].into_iter().find(same);
         let number = existing.unwrap_or(latest + 1);
-        revisions.insert(number, RevisionRecord { digest, renamed, scope: Default::default() });
+        revisions.entry(number).or_insert(RevisionRecord { digest, renamed, secrets: None, scope: Default::default() });
         if before.current == 0 {
             stack.record.incarnation = order.id.clone();
         }
@@ -298,7 +298,6 @@ impl Scheduler {
             return Err(Refusal::Soon(format!("the automatic run {} is finishing its tasks", other.record().id)));
         }
 
-        plan.secrets.iter().for_each(|secret| self.world.keep_secret(secret.clone()));
         let (now, mut dropped) = (self.world.now, Vec::new());
         self.world.update_stack(Some(name), |stack| {
             stack.record.standing.pauses.retain(|id, _| ids.contains(id));
@@ -439,6 +438,7 @@ impl Scheduler {
             }
         });
         self.world.update_health(&name, false);
+        self.world.forget_unused_secrets();
         match record.verdict {
             Some(Verdict::Succeeded) if record.shift.partial => self.continue_after(&mut record, &name, &plan),
             Some(Verdict::Failed | Verdict::TimedOut) if cause == (Cause::Deploy { roll_back: true }) => {

@@ -11,9 +11,9 @@ use super::records::{Placement, Removal};
 use super::stack::Stack;
 use crate::names::{NodeName, StackName};
 use crate::plan::{
-    OutputPlan, Outputs, Plan, Rehearsal, RenderContext, RenderRequest, RenderTarget, Rendered, Rollout, Secret,
-    StepResults,
+    OutputPlan, Outputs, Plan, Rehearsal, RenderContext, RenderRequest, RenderTarget, Rendered, Rollout, StepResults,
 };
+use crate::redaction::SecretSet;
 
 pub struct Layout {
     stack: Option<StackName>,
@@ -22,6 +22,8 @@ pub struct Layout {
     pub stages: Vec<Stage>,
     /// Each node's tasks, in order.
     pub lanes: BTreeMap<NodeName, Vec<TaskId>>,
+    /// Those that the rehearsal has come across.
+    pub secrets: Option<Arc<SecretSet>>,
     context: Arc<RenderContext>,
     /// Those of the steps that have finished. `None` if no template reads any.
     results: Option<Vec<Arc<StepResults>>>,
@@ -85,7 +87,9 @@ pub struct Work {
     pub claims: Vec<Claim>,
     /// What goes to later steps, by their position.
     pub handed_over: Vec<(usize, Claim)>,
-    pub secrets: Vec<Secret>,
+    pub secrets: Option<Arc<SecretSet>>,
+    /// As in [`Rendered`].
+    pub reads_secret_results: bool,
 }
 
 impl Work {
@@ -115,6 +119,7 @@ impl Layout {
             incarnation: stack.map(|stack| stack.record.incarnation.to_string()).unwrap_or_default(),
             stages: Vec::new(),
             lanes: BTreeMap::new(),
+            secrets: None,
             context: context.clone(),
             results: is_read.then(Vec::new),
         };
@@ -141,6 +146,7 @@ impl Layout {
     }
 
     pub fn take_rehearsal(&mut self, rehearsal: &Rehearsal) {
+        self.secrets = SecretSet::new(rehearsal.secrets.iter().cloned());
         for (stage, tasks) in self.stages.iter_mut().zip(&rehearsal.steps) {
             for (seat, rendered) in stage.seats.iter_mut().zip(tasks.iter().flatten()) {
                 seat.claims = Claim::of(rendered.work.as_ref());
@@ -375,7 +381,8 @@ impl Layout {
             expendable: rendered.expendable,
             claims,
             handed_over,
-            secrets: rendered.secrets.clone(),
+            secrets: SecretSet::new(rendered.secrets.iter().cloned()),
+            reads_secret_results: rendered.reads_secret_results,
         }))
     }
 

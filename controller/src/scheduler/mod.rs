@@ -30,6 +30,7 @@ mod rehearsals;
 mod rendering;
 mod run;
 mod seating;
+mod secrets;
 mod stack;
 pub mod status;
 pub mod team;
@@ -47,6 +48,7 @@ pub use self::fleet::{Applicant, Fleet, Node};
 use self::health::Condition;
 pub use self::launch::Order;
 pub use self::moves::{LabelEffects, Relabelling};
+pub use self::nodes::{MAX_DRIFT, MAX_LOG, MaskedLog, NodeMessage};
 pub use self::reach::Reach;
 use self::records::{
     AttemptKey, NodeRecord, Placement, Record, RunRecord, StackRecord, TaskRecord, TokenRecord, Verdict,
@@ -54,12 +56,14 @@ use self::records::{
 pub use self::rehearsals::Rehearsals;
 pub use self::rendering::Ticket;
 use self::run::Run;
+pub use self::secrets::{OpenLog, SecretOutputs, Secrets};
 pub use self::stack::Stack;
 use self::team::{Operator, Team};
 use crate::feed::Document;
 use crate::names::{FeedName, GroupName, NodeName, RunId, StackName, WebhookName, show_labels};
-use crate::plan::{Member, Plan, RenderContext, RenderRequest, SHORTEST_SECRET, Secret};
+use crate::plan::{Member, Plan, RenderContext, RenderRequest};
 use crate::problem::Problem;
+use crate::redaction::SecretSet;
 
 /// A node's words are kept up to this many bytes.
 const MAX_TEXT: usize = 16 << 10;
@@ -125,7 +129,7 @@ pub struct Snapshot {
     /// Those of each stack's current and last good revision.
     pub plans: Vec<(StackName, u32, Plan)>,
     pub open: Vec<(AttemptKey, OpenAttempt)>,
-    pub secrets: Vec<Secret>,
+    pub secrets: Vec<Arc<SecretSet>>,
     pub conditions: Vec<(StackName, NodeName, Condition)>,
     pub operators: Vec<Operator>,
     pub webhooks: Vec<Webhook>,
@@ -142,7 +146,9 @@ pub struct Snapshot {
 
 /// An attempt that has been started and has no result yet.
 pub struct OpenAttempt {
+    /// Of the log as it is stored, and of the part of the node's own that this stands for.
     pub log_length: u64,
+    pub received: u64,
     /// As in [`Record::Attempt`].
     pub withheld: bool,
 }
@@ -171,8 +177,8 @@ struct World {
     open: BTreeMap<AttemptKey, OpenAttempt>,
     /// The nodes that a running attempt makes unavailable, with its run and step.
     disrupted: HashMap<NodeName, HashSet<(RunId, usize)>>,
-    /// Every secret that there has been: an old one may be in an old log, or still on a node.
-    secrets: HashSet<Secret>,
+    /// By id.
+    secrets: BTreeMap<String, Arc<SecretSet>>,
     team: Arc<Team>,
     webhooks: BTreeMap<WebhookName, Webhook>,
     feeds: BTreeMap<FeedName, Feed>,
@@ -191,13 +197,6 @@ impl World {
 
     fn send(&mut self, node: &NodeName, message: to_agent::Message) {
         self.effects.messages.push((node.clone(), message));
-    }
-
-    fn keep_secret(&mut self, secret: Secret) {
-        let recognisable = !matches!(&secret, Secret::Text(text) if text.len() < SHORTEST_SECRET);
-        if recognisable && self.secrets.insert(secret.clone()) {
-            self.store(Record::Secret(secret));
-        }
     }
 
     fn update_stack(&mut self, name: Option<&StackName>, update: impl FnOnce(&mut Stack)) {
@@ -229,7 +228,7 @@ impl Scheduler {
             stacks,
             open: snapshot.open.into_iter().collect(),
             disrupted: HashMap::new(),
-            secrets: snapshot.secrets.into_iter().collect(),
+            secrets: snapshot.secrets.into_iter().map(|set| (set.id().into(), set)).collect(),
             team: Arc::new(Team::new(snapshot.operators)),
             webhooks: snapshot.webhooks.into_iter().map(|webhook| (webhook.name.clone(), webhook)).collect(),
             feeds: snapshot.feeds.into_iter().map(|feed| (feed.name.clone(), feed)).collect(),
@@ -261,11 +260,6 @@ impl Scheduler {
 
     pub fn fleet(&self) -> &Fleet {
         &self.world.fleet
-    }
-
-    /// It only ever grows.
-    pub fn secrets(&self) -> &HashSet<Secret> {
-        &self.world.secrets
     }
 
     pub fn stacks(&self) -> impl Iterator<Item = &Stack> {

@@ -1,5 +1,6 @@
 //! What nodes do: connect, report, and leave the fleet.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use stoker_proto::{Attempt, Drift, Facts, Finished, Hello, Outcome, Report, Welcome, from_agent, to_agent, welcome};
@@ -7,13 +8,28 @@ use stoker_proto::{Attempt, Drift, Facts, Finished, Hello, Outcome, Report, Welc
 use super::records::{AttemptKey, Record, Verdict};
 use super::{OpenAttempt, Refusal, Scheduler, Stack, bounded, progress};
 use crate::names::NodeName;
-use crate::plan::Secret;
 
 /// The most drift that is kept for one node.
-const MAX_DRIFT: usize = 1000;
+pub const MAX_DRIFT: usize = 1000;
 
 /// An agent cuts a log well short of this, in bytes. It is for one that does not.
-const MAX_LOG: u64 = 16 << 20;
+pub const MAX_LOG: u64 = 16 << 20;
+
+/// The most of a log that one record holds, in bytes.
+const LOG_CHUNK: usize = 256 << 10;
+
+/// What a node has sent, with its secrets masked.
+pub enum NodeMessage {
+    Log(MaskedLog),
+    Other(from_agent::Message),
+}
+
+pub struct MaskedLog {
+    pub key: AttemptKey,
+    /// The part of the node's own log that `data` stands for.
+    pub received: Range<u64>,
+    pub data: Vec<u8>,
+}
 
 impl Scheduler {
     /// A node has opened a stream, which replaces any that it had. `key` is the digest of its public key.
@@ -34,7 +50,7 @@ impl Scheduler {
         let given_up = self.open_on(node).filter(|key| !is_running(key)).map(AttemptKey::attempt);
         let unwanted: Vec<_> = given_up.chain(unknown).collect();
         let resume = |attempt| welcome::Resume {
-            offset: open(&attempt).map_or(u64::MAX, |open| open.log_length),
+            offset: open(&attempt).map_or(u64::MAX, |open| open.received),
             attempt: Some(attempt),
         };
         let resume = hello.held.into_iter().map(resume).collect();
@@ -89,6 +105,7 @@ impl Scheduler {
         self.world.stacks.values_mut().for_each(|stack| stack.forget(node, runs_on, &mut self.world.effects));
         self.world.emit("node.removed", &[("node", node)], format!("{node} was removed"));
         self.each_run(|run, world| run.node_removed(node, world));
+        self.world.forget_unused_secrets();
         Ok(())
     }
 
@@ -115,7 +132,8 @@ impl Scheduler {
             }
             from_agent::Message::Log(log) => {
                 if let Some(key) = key(log.attempt) {
-                    self.append_log(key, log.offset, log.data);
+                    let received = log.offset..log.offset.saturating_add(log.data.len() as u64);
+                    self.append_log(MaskedLog { key, received, data: log.data });
                 }
             }
             from_agent::Message::Finished(finished) => self.take_result(node, finished),
@@ -142,7 +160,7 @@ impl Scheduler {
             return;
         }
         if let Some(key) = key
-            && let Some(open) = self.world.open.remove(&key)
+            && self.world.open.remove(&key).is_some()
         {
             let mut report = finished.report.unwrap_or_default();
             if self.runs.get(&key.run).is_some_and(|run| run.is_of_another_job(&key, &report.job_digest)) {
@@ -150,10 +168,6 @@ impl Scheduler {
                 report = Report { outcome: Outcome::Failed.into(), message: message.into(), ..Report::default() };
             }
             let result = progress::result_of(report, self.world.now);
-            // The run that knew which outputs are secret has given this attempt up.
-            if open.withheld && !self.runs.get(&key.run).is_some_and(|run| run.is_running(&key)) {
-                result.outputs.values().for_each(|value| self.world.keep_secret(Secret::Text(value.clone())));
-            }
             self.world.store(Record::Ended { key: key.clone(), result: result.clone() });
             self.with_run(Some(key), |run, key, world| run.attempt_ended(key, result, world));
         }
@@ -172,14 +186,15 @@ impl Scheduler {
     }
 
     /// Keeps only what continues the stored log, so a repeated chunk does no harm.
-    fn append_log(&mut self, key: AttemptKey, offset: u64, data: Vec<u8>) {
-        let Some(OpenAttempt { log_length: length, .. }) = self.world.open.get_mut(&key) else { return };
-        let known = length.checked_sub(offset).and_then(|known| usize::try_from(known).ok());
-        if let Some(new) = known.and_then(|known| data.get(known..)).filter(|new| !new.is_empty() && *length < MAX_LOG)
-        {
-            let record = Record::Log { key, offset: *length, data: new.to_vec() };
-            *length += new.len() as u64;
-            self.world.store(record);
+    pub fn append_log(&mut self, MaskedLog { key, received, data }: MaskedLog) {
+        let continues = |open: &&mut OpenAttempt| open.received == received.start && received.start < MAX_LOG;
+        let Some(open) = self.world.open.get_mut(&key).filter(continues) else { return };
+        open.received = received.end;
+        for chunk in data.chunks(LOG_CHUNK) {
+            let record =
+                Record::Log { key: key.clone(), offset: open.log_length, data: chunk.into(), received: received.end };
+            open.log_length += chunk.len() as u64;
+            self.world.effects.records.push(record);
         }
     }
 

@@ -1,6 +1,8 @@
 //! Keeps a stack's placements in step with a run's tasks. A placement is stored before the attempt that may
 //! make it, so whatever is on a node can always be removed.
 
+use std::collections::BTreeSet;
+
 use stoker_proto::job;
 
 use super::World;
@@ -9,8 +11,10 @@ use super::guard::{self, Loss};
 use super::layout::{TaskId, Work};
 use super::records::{Cause, Placement, Subject, TaskState};
 use super::run::Run;
+use super::secrets::secret_values;
 use crate::names::NodeName;
 use crate::plan::Outputs;
+use crate::redaction::SecretSet;
 
 impl Run {
     pub(super) fn placement<'a>(&self, id: TaskId, world: &'a World) -> Option<&'a Placement> {
@@ -21,6 +25,7 @@ impl Run {
     pub(super) fn place(&self, id: TaskId, work: &Work, outputs: Option<&Outputs>, world: &mut World) {
         let succeeded = outputs.is_some();
         let Subject::Stack { name, revision, .. } = &self.record.subject else { return };
+        let secrets = self.secrets_of(id, work, outputs, world);
         let Some(stack) = world.stacks.get_mut(name) else { return };
         let (node, stages) = (self.node(id), &self.layout.stages);
         let blank = |step: usize| Placement {
@@ -41,10 +46,14 @@ impl Run {
             doomed: false,
             kept: false,
             stopped: false,
+            secrets: BTreeSet::new(),
             outputs: Outputs::new(),
         };
         for (step, claim) in &work.handed_over {
             let mut taker = stack.placement(node, &stages[*step].id).cloned().unwrap_or_else(|| blank(*step));
+            taker
+                .secrets
+                .extend(stack.placement(node, &stages[id.step].id).into_iter().flat_map(|giver| giver.secrets.clone()));
             taker.claims = union(taker.claims, std::slice::from_ref(claim));
             stack.place(node, &stages[*step].id, Some(taker), &mut world.effects);
         }
@@ -58,6 +67,7 @@ impl Run {
                     added_by: known.added_by.filter(|run| !(self.task(id).was_there && *run == self.record.id)),
                     // Until the task has succeeded, the node may have the old ones too.
                     claims: if succeeded { work.claims.clone() } else { union(known.claims, &work.claims) },
+                    secrets: if succeeded { secrets } else { &known.secrets | &secrets },
                     once: step.once,
                     outputs: outputs.cloned().unwrap_or_default(),
                     undo: work.job.undo.clone(),
@@ -77,6 +87,53 @@ impl Run {
             // Only an attempt tries a `run` check, and only after one does the node report anew.
             let checked = self.task(id).record.state == TaskState::Running;
             stack.troubles.entry(node.clone()).or_default().retain(|(step, _)| step != step_id || !checked);
+        }
+    }
+
+    /// The ids of the sets of secrets that the work, and its outputs, put on the node.
+    fn secrets_of(&self, id: TaskId, work: &Work, outputs: Option<&Outputs>, world: &mut World) -> BTreeSet<String> {
+        let declared = &self.layout.stages[id.step].outputs;
+        let of_outputs = outputs.and_then(|outputs| SecretSet::new(secret_values(declared, outputs)));
+        let mut ids: BTreeSet<_> = work.secrets.iter().chain(&of_outputs).map(|set| world.keep_secrets(set)).collect();
+        if work.reads_secret_results {
+            ids.extend(self.layout.secrets.as_ref().map(|set| world.keep_secrets(set)));
+            ids.extend(
+                self.stack(world).into_iter().flat_map(|stack| stack.record.standing.secret_outputs.values().cloned()),
+            );
+        }
+        ids
+    }
+
+    /// For an attempt that has not succeeded. The node has its secret outputs all the same.
+    pub(super) fn place_secret_outputs(&self, id: TaskId, outputs: &Outputs, world: &mut World) {
+        let stage = &self.layout.stages[id.step];
+        if let Some(set) = SecretSet::new(secret_values(&stage.outputs, outputs))
+            && let Some(mut placement) = self.placement(id, world).cloned()
+        {
+            placement.secrets.insert(world.keep_secrets(&set));
+            self.replace_placement(self.node(id), &stage.id, placement, world);
+        }
+    }
+
+    /// When a step has finished. Its secret outputs on all nodes are from then on secrets of the whole stack.
+    pub(super) fn keep_secret_outputs(&self, step: usize, world: &mut World) {
+        let stage = &self.layout.stages[step];
+        let values = self.steps[step].tasks.iter().flat_map(|task| secret_values(&stage.outputs, &task.record.outputs));
+        let Some(set) = SecretSet::new(values) else { return };
+        let id = world.keep_secrets(&set);
+        if self.stack(world).is_some_and(|stack| stack.record.standing.secret_outputs.get(&stage.id) != Some(&id)) {
+            world.update_stack(self.record.subject.stack(), |stack| {
+                stack.record.standing.secret_outputs.insert(stage.id.clone(), id);
+            });
+        }
+    }
+
+    /// When the run has been rehearsed, and before its stack's record is stored.
+    pub(super) fn keep_revision_secrets(&self, world: &mut World) {
+        let Subject::Stack { name, revision, .. } = &self.record.subject else { return };
+        let id = self.layout.secrets.as_ref().map(|set| world.keep_secrets(set));
+        if let Some(kept) = world.stacks.get_mut(name).and_then(|stack| stack.record.revisions.get_mut(revision)) {
+            kept.secrets = id;
         }
     }
 

@@ -8,9 +8,11 @@ use stoker_proto::{Assignment, Attempt, Change, Finding, Job, job};
 use super::arrange::Arrangement;
 use super::layout::{Layout, TaskId};
 use super::records::Placement;
+use super::secrets::{Secrets, secret_values};
 use crate::names::{NodeName, RunId};
 use crate::plan::{Outputs, Plan, RenderReply, RenderRequest, RenderTarget, Rendered, Secret};
 use crate::problem::Problem;
+use crate::redaction::SecretSet;
 
 pub struct Preview {
     id: RunId,
@@ -33,7 +35,9 @@ pub struct Preview {
     pub waits: Vec<String>,
     /// Why a deployment would be refused.
     pub warning: Option<String>,
-    pub secrets: Vec<Secret>,
+    /// What the new revision has, and the stack may not know yet.
+    secrets: Secrets,
+    secret_outputs: Vec<Secret>,
 }
 
 enum Pending {
@@ -58,6 +62,15 @@ pub enum Outlook {
     Unknown(Vec<Change>),
 }
 
+impl Outlook {
+    pub fn changes(&self) -> &[Change] {
+        match self {
+            Self::Unchanged => &[],
+            Self::Change(changes) | Self::Uncertain(_, changes) | Self::Unknown(changes) => changes,
+        }
+    }
+}
+
 impl Preview {
     pub(super) fn new(
         id: RunId,
@@ -70,7 +83,8 @@ impl Preview {
         let (pending, unproduced, lost, entries) = Default::default();
         Self {
             id,
-            secrets: plan.secrets.clone(),
+            secrets: Secrets { sets: Vec::from_iter(layout.secrets.clone()), public_names: Vec::new() },
+            secret_outputs: Vec::new(),
             plan,
             layout,
             placements,
@@ -108,6 +122,7 @@ impl Preview {
         let (step, mut questions) = (self.step, Vec::new());
         let stage = self.layout.stages.get(step)?;
         self.pending.clear();
+        let mut names = BTreeSet::from([stage.title.clone()]);
         for (position, (seat, rendered)) in stage.seats.iter().zip(self.rendered.drain(..)).enumerate() {
             let placement = self.placements.get(&seat.node).and_then(|placements| placements.get(&stage.id));
             let rendered = rendered.map_err(|problem| problem.to_string());
@@ -115,7 +130,12 @@ impl Preview {
             self.pending.push(match rendered.and_then(|rendered| self.layout.work(id, &rendered, placement)) {
                 Ok(None) => Pending::Nothing,
                 Ok(Some(work)) => {
-                    self.secrets.extend(work.secrets);
+                    self.secrets.sets.extend(work.secrets.filter(|_| seat.rendered.is_none()));
+                    let claims = work.claims.iter().chain(placement.iter().flat_map(|placement| &placement.claims));
+                    names.extend(claims.map(|claim| claim.place().0.to_owned()));
+                    if let Some(job::Work::Apply(step)) = &work.job.work {
+                        names.extend(step.packages.iter().map(|package| package.name.clone()));
+                    }
                     let undoes = matches!(work.job.work, Some(job::Work::Remove(_))) && !work.job.undo.is_empty();
                     let job = Job { allow_removal: self.allow_removal, ..work.job };
                     let attempt = Attempt { run: self.id.to_string(), step: step as u32, number: 0 };
@@ -128,7 +148,17 @@ impl Preview {
                 Err(message) => Pending::Unrenderable(message),
             });
         }
+        self.secrets.public_names.extend(names);
         Some(questions)
+    }
+
+    /// Those of the new revision, once every step has been asked about.
+    pub fn take_secrets(&mut self) -> Secrets {
+        let mut secrets = std::mem::take(&mut self.secrets);
+        secrets.sets.extend(SecretSet::new(self.secret_outputs.drain(..)));
+        secrets.sets.sort_by(|one, other| one.id().cmp(other.id()));
+        secrets.sets.dedup_by(|one, other| one.id() == other.id());
+        secrets
     }
 
     /// Takes the findings of the nodes that answered.
@@ -178,10 +208,7 @@ impl Preview {
             };
             self.lost.extend(matches!(outlook, Outlook::Unknown(_)).then(|| seat.node.clone()));
             self.unproduced.extend(outputs.is_none().then_some(self.step));
-            let secret_outputs = stage.outputs.iter().filter(|output| output.secret);
-            self.secrets.extend(
-                secret_outputs.filter_map(|output| outputs.as_ref()?.get(&output.name)).cloned().map(Secret::Text),
-            );
+            self.secret_outputs.extend(outputs.iter().flat_map(|outputs| secret_values(&stage.outputs, outputs)));
             results.push(Some(outputs.unwrap_or_else(stand_ins)));
             self.entries.push(Entry { step: stage.title.clone(), node: seat.node.clone(), outlook });
         }

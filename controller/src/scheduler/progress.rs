@@ -11,7 +11,7 @@ use super::records::{AttemptKey, Cause, Record, TaskRecord, TaskState, Verdict};
 use super::run::{Lane, Phase, Run};
 use super::{Now, World, abilities, bounded};
 use crate::names::{GroupName, NodeName};
-use crate::plan::{Member, Rendered, Secret};
+use crate::plan::{Member, Rendered};
 
 /// How long a task waits for its node to come back.
 pub const OFFLINE_LIMIT: Duration = Duration::from_secs(5 * 60);
@@ -111,9 +111,8 @@ impl Run {
             self.layout.stages[id.step].meant_for.clone_from(&rendered.meant_for);
             self.guard_removal(id, world)?;
         }
-        let mut work = self.layout.work(id, rendered, self.placement(id, world))?;
+        let work = self.layout.work(id, rendered, self.placement(id, world))?;
         self.layout.settle_claims(id, work.as_ref(), world)?;
-        work.iter_mut().flat_map(|work| work.secrets.drain(..)).for_each(|secret| world.keep_secret(secret));
         Ok(work.map(Box::new))
     }
 
@@ -323,7 +322,7 @@ impl Run {
         let stage = &self.layout.stages[id.step];
         let withheld = stage.outputs.iter().any(|output| output.secret);
         world.store(Record::Attempt { key: key.clone(), step_name: stage.title.clone(), withheld });
-        world.open.insert(key, super::OpenAttempt { log_length: 0, withheld });
+        world.open.insert(key, super::OpenAttempt { log_length: 0, received: 0, withheld });
         self.remind(id, world);
     }
 
@@ -453,6 +452,9 @@ impl Run {
         }
         self.woken.push_back(node.clone());
         self.steps[id.step].failures += usize::from(failed);
+        if self.steps[id.step].open == 1 {
+            self.keep_secret_outputs(id.step, world);
+        }
         self.close_one(id.step, world);
         if failed && (self.steps[id.step].failures > tolerated || self.is_canary(id)) {
             self.halt(Verdict::Failed, format!("the step {} failed on {node}", self.record.steps[id.step]), world);
@@ -461,10 +463,9 @@ impl Run {
 
     /// Stores how an attempt, or a task without one, has ended.
     fn record_result(&mut self, id: TaskId, result: TaskRecord, world: &mut World) {
-        let secret_outputs = self.layout.stages[id.step].outputs.iter().filter(|output| output.secret);
-        secret_outputs
-            .filter_map(|output| result.outputs.get(&output.name))
-            .for_each(|value| world.keep_secret(Secret::Text(value.clone())));
+        if !result.state.succeeded() {
+            self.place_secret_outputs(id, &result.outputs, world);
+        }
         let record = &mut self.task_mut(id).record;
         let was_running = record.state == TaskState::Running;
         *record = TaskRecord {

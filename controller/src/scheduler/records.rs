@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use stoker_proto::source::Kind;
-use stoker_proto::{Attempt, Bundle};
+use stoker_proto::{Attempt, Bundle, Outcome, Report};
 
 use super::claims::Claim;
 use super::events::{Event, Webhook};
@@ -16,7 +16,8 @@ use super::health::Condition;
 use super::team::Operator;
 use crate::feed::Document;
 use crate::names::{FeedName, GroupName, Labels, NodeName, RunId, StackName, StepName, WebhookName};
-use crate::plan::{Facts, Members, Outputs, Secret, StackOutput};
+use crate::plan::{Facts, Members, Outputs, StackOutput};
+use crate::redaction::SecretSet;
 
 #[derive(Clone, Debug)]
 pub enum Record {
@@ -50,17 +51,18 @@ pub enum Record {
         step: String,
         placement: Option<Placement>,
     },
-    Secret(Secret),
     Event(Event),
     /// In each of these, `None` deletes.
     Condition(StackName, NodeName, Option<Condition>),
     Operator(String, Option<Operator>),
     Webhook(WebhookName, Option<Webhook>),
     Feed(FeedName, Option<Feed>),
+    /// By its id.
+    Secrets(String, Option<Arc<SecretSet>>),
     /// By its digest.
     Document(String, Option<Arc<Document>>),
-    /// Stored before the attempt is started. A `withheld` log may hold a secret output, so it is not shown until
-    /// that is known.
+    /// Stored before the attempt is started. A `withheld` log may hold a secret output, so it is not stored
+    /// until that is known.
     Attempt {
         key: AttemptKey,
         step_name: String,
@@ -70,6 +72,8 @@ pub enum Record {
         key: AttemptKey,
         offset: u64,
         data: Vec<u8>,
+        /// How many of the node's bytes the log stands for with this chunk.
+        received: u64,
     },
     /// How an attempt ended, even if its task had been given up by then.
     Ended {
@@ -186,6 +190,8 @@ pub struct Standing {
     pub allowed_losses: StepsByNode,
     /// The latest nodes to have left a group, the oldest first. A step's condition may still name one.
     pub former_members: Vec<NodeName>,
+    /// By what the nodes call a step, the id of the set of its latest secret outputs on all of them.
+    pub secret_outputs: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -193,6 +199,9 @@ pub struct RevisionRecord {
     pub digest: String,
     /// The steps that the nodes know by another name.
     pub renamed: BTreeMap<StepName, String>,
+    /// The id of the set of its secret parameters and files, and of what its last run rendered from those.
+    #[serde(default)]
+    pub secrets: Option<String>,
     /// That of the run that last deployed it.
     #[serde(default)]
     pub scope: Labels,
@@ -229,6 +238,9 @@ pub struct Placement {
     /// Its services are stopped, since its node has been replaced or since it is kept.
     #[serde(default)]
     pub stopped: bool,
+    /// The ids of the sets of secrets that it has, or may have, put on the node.
+    #[serde(default)]
+    pub secrets: BTreeSet<String>,
     /// What its script gave when it last succeeded.
     #[serde(default)]
     pub outputs: Outputs,
@@ -312,6 +324,13 @@ pub struct RunRecord {
     /// The labels that all of its groups select. It decides which confined operators see the run.
     #[serde(default)]
     pub scope: Labels,
+}
+
+impl RunRecord {
+    /// The controller started it by itself, and not as the rollback of an operator's run.
+    pub fn is_automatic(&self) -> bool {
+        self.subject.cause().is_some_and(Cause::is_unasked)
+    }
 }
 
 /// What a run changes apart from the revision.
@@ -461,13 +480,11 @@ pub struct TaskRecord {
     pub ended_at: Option<i64>,
 }
 
-impl TaskRecord {
-    /// Of an attempt whose unit did not live to report. Its log may hold a secret output that nothing would mask.
-    pub fn may_have_lost_outputs(&self) -> bool {
-        matches!(self.state, TaskState::Interrupted | TaskState::Cancelled)
-            && self.outputs.is_empty()
-            && self.tail.is_empty()
-    }
+/// Whether the attempt's unit did not live to report. Its log may then hold a secret output that nothing would mask.
+pub fn may_have_lost_outputs(report: &Report) -> bool {
+    !matches!(report.outcome(), Outcome::Changed | Outcome::Failed)
+        && report.outputs.is_empty()
+        && report.tail.is_empty()
 }
 
 /// Names an attempt in the whole fleet. The node always comes from a certificate.

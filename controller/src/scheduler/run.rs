@@ -218,6 +218,7 @@ impl Run {
     /// Stores the run, and the seats if its groups are full.
     pub(super) fn begin(&mut self, world: &mut World) {
         if let Some(members) = &self.record.members {
+            self.keep_revision_secrets(world);
             world.update_stack(self.record.subject.stack(), |stack| {
                 stack.reseat(seating::seats(&self.plan.groups, members), &self.record.shift, self.is_unasked())
             });

@@ -193,6 +193,7 @@ impl Stack {
         standing.unfinished = unasked && !succeeded;
         standing.newcomers.retain(|node| left_out.contains(node));
         standing.retired.retain(|node| self.placements.contains_key(node));
+        standing.secret_outputs.retain(|id, _| self.placements.values().any(|placements| placements.contains_key(id)));
         standing.allowed_losses.retain(|node, ids| {
             ids.retain(|id| self.placements.get(node).is_some_and(|placements| placements.contains_key(id)));
             !ids.is_empty()

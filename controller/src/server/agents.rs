@@ -15,6 +15,7 @@ use super::access::{Entry, Refused};
 use super::authority::Caller;
 use super::cluster::{self, Relayed, Roster};
 use super::engine::Outbox;
+use super::redaction::Redactor;
 use super::{Api, internal, invalid, tls};
 use crate::names::NodeName;
 use crate::store::Trouble;
@@ -41,6 +42,7 @@ impl Api {
         mut roster: watch::Receiver<Roster>,
     ) -> Option<Duration> {
         let mut looks = tokio::time::interval(self.authority.between_looks());
+        let mut redactor = Redactor::new(&self.engine, node);
         let mut _counted = self.tally.count_certificate(caller.expires);
         loop {
             tokio::select! {
@@ -60,8 +62,13 @@ impl Api {
                     let Some(FromAgent { message }) = received.ok()? else { return cluster::silence(&incoming.trailers().await.ok()??) };
                     // A kind of message that this controller does not know is from a newer agent.
                     let Some(message) = message else { continue };
+                    // If that fails, the node sends it again on its next stream.
+                    let messages = redactor.redact(message).await.map_err(|status| outbox.send(Err(status))).ok()?;
+                    if messages.is_empty() {
+                        continue;
+                    }
                     // After a commit that failed, the engine ends the stream itself once it can store again.
-                    if matches!(self.engine.receive(node.clone(), outbox.clone(), message).await, Ok(false)) {
+                    if matches!(self.engine.receive(node.clone(), outbox.clone(), messages).await, Ok(false)) {
                         return None;
                     }
                 }

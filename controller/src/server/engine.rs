@@ -20,7 +20,7 @@ use super::renders::Renders;
 use crate::names::{NodeName, RunId};
 use crate::plan::RenderRequest;
 use crate::scheduler::records::Record;
-use crate::scheduler::{Now, Refusal, Scheduler, Ticket};
+use crate::scheduler::{NodeMessage, Now, Refusal, Scheduler, Ticket};
 use crate::store::Store;
 
 /// The most events in one commit.
@@ -104,6 +104,24 @@ impl State {
         self.outgoing.extend(bound);
     }
 
+    fn receive(&mut self, node: &NodeName, message: NodeMessage) {
+        match message {
+            // Attempts count from 1, so this answers a preview.
+            NodeMessage::Other(from_agent::Message::Finding(finding))
+                if finding.attempt.as_ref().is_some_and(|attempt| attempt.number == 0) =>
+            {
+                let asker =
+                    finding.attempt.as_ref().and_then(|attempt| self.previews.get_mut(node)?.remove(&attempt.run));
+                asker.map(|asker| asker.send(finding));
+                return;
+            }
+            _ if self.stalled.is_some() => return,
+            NodeMessage::Log(log) => self.scheduler.append_log(log),
+            NodeMessage::Other(message) => self.scheduler.receive(node, message),
+        }
+        self.changed = true;
+    }
+
     /// For an event that may have to be stored.
     fn changeable(&mut self) -> Result<&mut Scheduler, Status> {
         self.stalled.clone().map_or(Ok(&mut self.scheduler), Err)
@@ -141,6 +159,7 @@ impl Engine {
         grace: Duration,
     ) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
         let epoch = Instant::now();
+        store.finish_migrations().await?;
         let plans = plans::compile_all(&store, &self.renderer).await?;
         let scheduler = store.in_time(plans::restore(&store, plans, || now(epoch), grace)).await?;
         let (events, inbox) = mpsc::channel(BATCH * 2);
@@ -213,26 +232,11 @@ impl Engine {
     }
 
     /// Tells whether the stream is still the node's current one. A message on any other is dropped.
-    pub async fn receive(&self, node: NodeName, stream: Outbox, message: from_agent::Message) -> Result<bool, Status> {
+    pub async fn receive(&self, node: NodeName, stream: Outbox, messages: Vec<NodeMessage>) -> Result<bool, Status> {
         self.submit(move |state| {
             let current = state.is_current(&node, &stream);
-            match message {
-                _ if !current => {}
-                // Attempts count from 1, so this answers a preview.
-                from_agent::Message::Finding(finding)
-                    if finding.attempt.as_ref().is_some_and(|attempt| attempt.number == 0) =>
-                {
-                    let asker = finding
-                        .attempt
-                        .as_ref()
-                        .and_then(|attempt| state.previews.get_mut(&node)?.remove(&attempt.run));
-                    asker.map(|asker| asker.send(finding));
-                }
-                _ if state.stalled.is_some() => {}
-                message => {
-                    state.scheduler.receive(&node, message);
-                    state.changed = true;
-                }
+            for message in messages.into_iter().filter(|_| current) {
+                state.receive(&node, message);
             }
             current
         })

@@ -44,6 +44,10 @@ fn post(webhook: &Webhook, event: &stoker_proto::Event) -> Result<(), String> {
     http::succeeded(request.send(body)).map(drop)
 }
 
+fn show(Event { sequence, at, kind, message, about, .. }: Event) -> stoker_proto::Event {
+    stoker_proto::Event { sequence, at, kind, message, about }
+}
+
 impl Api {
     /// A confined operator is told of its own nodes, stacks and calls.
     pub(super) async fn stream_events(
@@ -88,9 +92,8 @@ impl Api {
                 None if !follow || news.changed().await.is_err() => return Ok(()),
                 None => continue,
             }
-            let masker = self.masker().await?;
             for event in events.into_iter().filter(&wanted) {
-                take(masker.event(event)).await?;
+                take(show(event)).await?;
             }
         }
     }
@@ -167,7 +170,7 @@ impl Api {
         for event in self.store.events_after(webhook.cursor).await.map_err(internal)? {
             let sequence = event.sequence;
             if webhook.wants(&event) {
-                let (target, event) = (webhook.clone(), self.masker().await?.event(event));
+                let (target, event) = (webhook.clone(), show(event));
                 let delivered = tokio::task::spawn_blocking(move || post(&target, &event))
                     .await
                     .map_err(|error| internal(error.into()))?;

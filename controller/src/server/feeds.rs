@@ -160,8 +160,8 @@ impl Api {
             let view = scheduler.document(feed).map(|document| document.view(node.map(|node| &node.record.labels)));
             Ok::<_, Refusal>((show(feed, scheduler), view))
         });
-        let ((shown, view), masker) = (found.await??, self.masker().await?);
-        Ok(stoker_proto::Feed { document: view.map(|view| masker.json(view).to_string()).unwrap_or_default(), ..shown })
+        let (shown, view) = found.await??;
+        Ok(stoker_proto::Feed { document: view.map(|view| view.to_string()).unwrap_or_default(), ..shown })
     }
 
     pub(super) async fn translate(

@@ -8,10 +8,8 @@ use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::masking::Masker;
 use super::{Api, internal};
 use crate::names::{NodeName, RunId, StackName};
-use crate::plan::LONGEST_SECRET;
 use crate::scheduler::records::{AttemptKey, RunRecord};
 use crate::scheduler::{Reach, Scheduler, status};
 use crate::store::StoredAttempt;
@@ -75,7 +73,7 @@ impl Api {
                 let mut ended =
                     status::ended(&self.run_record(&id).await?, self.store.tasks(&id).await.map_err(internal)?);
                 ended.tasks.retain(|task| reached(&task.node));
-                return out.send(self.masker().await?.status(ended)).await;
+                return out.send(ended).await;
             };
             status.tasks.retain(|task| reached(&task.node));
             if known.as_ref() != Some(&status) {
@@ -86,12 +84,12 @@ impl Api {
                     .enumerate()
                     .filter(|(at, task)| before.get(*at) != Some(task))
                     .map(|(_, task)| task.clone());
-                out.send(self.masker().await?.status(RunStatus {
+                out.send(RunStatus {
                     tasks: changed.collect(),
                     summary: status.summary.clone(),
                     waits: status.waits.clone(),
                     steps: status.steps.clone(),
-                }))
+                })
                 .await?;
             }
             known = Some(status);
@@ -108,7 +106,7 @@ impl Api {
         request: LogsRequest,
         out: Out<LogPart>,
     ) -> Result<(), Status> {
-        let (mut changes, mut sent) = (self.engine.changes(), HashMap::<AttemptKey, Option<Cursor>>::new());
+        let (mut changes, mut sent) = (self.engine.changes(), HashMap::<AttemptKey, Option<u64>>::new());
         let received: HashMap<_, _> =
             request.received.iter().map(|part| ((&*part.step, &*part.node, part.attempt), part)).collect();
         loop {
@@ -121,8 +119,7 @@ impl Api {
                 None => self.store.attempts_of_run(&id, &request.node).await,
             };
             let wanted = |filter: &str, value: &str| filter.is_empty() || filter == value;
-            // After the list, so that it knows the secret outputs of every attempt that has ended there.
-            let (mut attempts, masker) = (attempts.map_err(internal)?, self.masker().await?);
+            let mut attempts = attempts.map_err(internal)?;
             let reached = self.reached(&reach).await?;
             attempts.retain(|attempt| reached(&attempt.key.node));
             for attempt in attempts
@@ -131,12 +128,12 @@ impl Api {
             {
                 let cursor = sent.entry(attempt.key.clone()).or_insert_with(|| {
                     match received.get(&(&*attempt.step_name, &*attempt.key.node, attempt.key.number)) {
-                        Some(part) => (!part.last).then(|| Cursor::from(part.position)),
-                        None => Some(Cursor::default()),
+                        Some(part) => (!part.last).then_some(part.position),
+                        None => Some(0),
                     }
                 });
                 if let Some(from) = cursor.take() {
-                    *cursor = self.send_log(attempt, from, attempt.ended || !more, &masker, &out).await?;
+                    *cursor = self.send_log(attempt, from, attempt.ended || !more, &out).await?;
                 }
             }
             if !more {
@@ -146,67 +143,34 @@ impl Api {
         }
     }
 
-    /// Sends what there is from the cursor on. Gives the new cursor, or `None` if that was the `last` of it.
+    /// Sends what there is from `offset` on. Gives the new offset, or `None` if that was the `last` of it.
     async fn send_log(
         &self,
         attempt: &StoredAttempt,
-        mut cursor: Cursor,
+        mut offset: u64,
         last: bool,
-        masker: &Masker,
         out: &Out<LogPart>,
-    ) -> Result<Option<Cursor>, Status> {
+    ) -> Result<Option<u64>, Status> {
         let key = &attempt.key;
-        let part = |data, cursor: &Cursor, last| LogPart {
-            position: cursor.decided().max(cursor.from),
+        let part = |data, position, last| LogPart {
+            position,
             step: attempt.step_name.clone(),
             node: key.node.to_string(),
             attempt: key.number,
             data,
             last,
         };
-        while cursor.offset < attempt.log_length {
-            let data = self.store.log(key, cursor.offset).await.map_err(internal)?;
+        while offset < attempt.log_length {
+            let data = self.store.log(key, offset).await.map_err(internal)?;
             if data.is_empty() {
                 return Err(Status::data_loss("part of the log is missing from the database"));
             }
-            cursor.offset += data.len() as u64;
-            cursor.undecided.extend(data);
-            let skip = cursor.skip();
-            out.send(part(masker.drain(&mut cursor.undecided, skip), &cursor, false)).await?;
+            offset += data.len() as u64;
+            out.send(part(data, offset, false)).await?;
         }
         if last {
-            // The end of a log that is still growing may be the start of a secret.
-            out.send(part(
-                if attempt.ended { masker.bytes(&cursor.undecided, cursor.skip()) } else { Vec::new() },
-                &cursor,
-                true,
-            ))
-            .await?;
+            out.send(part(Vec::new(), offset, true)).await?;
         }
-        Ok((!last).then_some(cursor))
-    }
-}
-
-#[derive(Default)]
-struct Cursor {
-    offset: u64,
-    /// What has been read and may be the start of a secret.
-    undecided: Vec<u8>,
-    /// Where the caller wants the log from.
-    from: u64,
-}
-
-impl Cursor {
-    /// Reading starts earlier, since the caller may name a place in the middle of a secret.
-    fn from(from: u64) -> Self {
-        Self { offset: from.saturating_sub(LONGEST_SECRET as u64), undecided: Vec::new(), from }
-    }
-
-    fn decided(&self) -> u64 {
-        self.offset - self.undecided.len() as u64
-    }
-
-    fn skip(&self) -> usize {
-        self.from.saturating_sub(self.decided()) as usize
+        Ok((!last).then_some(offset))
     }
 }

@@ -14,12 +14,12 @@ mod feeds;
 mod following;
 mod http;
 mod listener;
-mod masking;
 mod metrics;
 mod nodes;
 mod operators;
 mod planning;
 mod plans;
+mod redaction;
 mod renderer;
 mod renders;
 mod revisions;
@@ -108,7 +108,6 @@ struct Services {
     roster: watch::Sender<Roster>,
     /// Held while a run is being started.
     starting: tokio::sync::Mutex<()>,
-    masks: masking::Cache,
     shelf: Shelf,
 }
 
@@ -162,7 +161,7 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
         direct: addresses::to_advertise(bound, &[])?,
         version: env!("CARGO_PKG_VERSION").into(),
     };
-    let renderer = renderer::Renderer::new();
+    let renderer = renderer::Renderer::new(store.clone());
     let api = Api(Arc::new(Services {
         engine: Engine::stopped(renderer.clone()),
         renderer,
@@ -179,7 +178,6 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
         post: Post::default(),
         roster: watch::Sender::new(Roster::alone(own.clone())),
         starting: tokio::sync::Mutex::default(),
-        masks: masking::Cache::default(),
         shelf: Shelf(options.packages),
     }));
     // The nodes need no client configuration, so a full disk or a damaged one does not keep them out.

@@ -8,9 +8,12 @@ use tonic::{Request, Response, Status, Streaming};
 use super::access::Call;
 use super::cluster::Relayed;
 use super::following::{self, Stream};
+use super::redaction::with_masker;
 use super::{Api, events, feeds, internal, invalid, nodes, tls, tokens};
 use crate::names::{self, RunId, StackName};
+use crate::plan::StackOutput;
 use crate::problem::suggestion;
+use crate::redaction::{MASK, Masker};
 use crate::scheduler::health::Health;
 use crate::scheduler::team::Role;
 use crate::scheduler::{Scheduler, Stack, status};
@@ -261,7 +264,7 @@ impl Operator for Api {
             scheduler.cancel(&id, &operator)
         };
         self.change(call, detail, cancel).await?;
-        Ok(Response::new(self.masker().await?.summary(status::summary(&record))))
+        Ok(Response::new(status::summary(&record)))
     }
 
     async fn list_stacks(&self, request: Request<Nothing>) -> Reply<StackList> {
@@ -292,11 +295,11 @@ impl Operator for Api {
                     .collect::<Vec<_>>()
             })
             .await?;
-        let (masker, mut stacks) = (self.masker().await?, Vec::new());
+        let mut stacks = Vec::new();
         for (id, stack) in listed {
             let run = self.run_record(&id).await?;
             let paused = stack.paused && run.ended_at.is_some();
-            stacks.push(stack_list::Stack { last_run: Some(masker.summary(status::summary(&run))), paused, ..stack });
+            stacks.push(stack_list::Stack { last_run: Some(status::summary(&run)), paused, ..stack });
         }
         Ok(Response::new(StackList { stacks }))
     }
@@ -304,25 +307,18 @@ impl Operator for Api {
     async fn stack_nodes(&self, request: Request<StackRequest>) -> Reply<StackNodeList> {
         let (call, request) = open(request)?;
         let reach = call.reach();
-        let (mut list, masker) = (
-            self.engine.look(move |scheduler| scheduler.stack_nodes(&reach, &request.stack)).await??,
-            self.masker().await?,
-        );
+        let mut list = self.engine.look(move |scheduler| scheduler.stack_nodes(&reach, &request.stack)).await??;
         let reached = self.reached(&call.reach()).await?;
         list.nodes.retain(|node| reached(&node.name));
-        list.nodes
-            .iter_mut()
-            .flat_map(|node| node.drift.iter_mut().chain([&mut node.trouble]))
-            .for_each(|text| masker.mask(text));
         Ok(Response::new(list))
     }
 
     async fn history(&self, request: Request<StackRequest>) -> Reply<RunList> {
         let (call, request) = open(request)?;
         let (name, reach) = (self.about(&call, request.stack, |stack| stack.record.name.clone()).await?, call.reach());
-        let (runs, masker) = (self.store.runs_of(&name).await.map_err(internal)?, self.masker().await?);
+        let runs = self.store.runs_of(&name).await.map_err(internal)?;
         let seen = runs.iter().filter(|run| reach.covers(&run.scope));
-        Ok(Response::new(RunList { runs: seen.map(|run| masker.summary(status::summary(run))).collect() }))
+        Ok(Response::new(RunList { runs: seen.map(status::summary).collect() }))
     }
 
     async fn watch(&self, request: Request<RunSelector>) -> Reply<Self::WatchStream> {
@@ -370,15 +366,26 @@ impl Operator for Api {
             self.engine.look(move |scheduler| scheduler.may_change(&reach, &stack)).await??;
         }
         let none = Status::failed_precondition(format!("{stack} has no outputs yet: none of its runs has succeeded"));
-        let (outputs, masker) =
-            (self.about(&call, stack, |stack| stack.record.outputs.clone()).await?.ok_or(none)?, self.masker().await?);
+        let reach = call.reach();
+        let look = move |scheduler: &Scheduler| {
+            let outputs = scheduler.stack_in(&reach, &stack)?.record.outputs.clone();
+            Ok::<_, Status>((outputs, scheduler.secrets_of_stack(&stack)))
+        };
+        let (outputs, secrets) = self.engine.look(look).await??;
+        let outputs = outputs.ok_or(none)?;
         if reveal {
             self.note(call, "with their secrets").await;
         }
-        let shown = outputs
-            .into_iter()
-            .map(|output| (output.name.clone(), if reveal { output.value } else { masker.output(output) }));
-        Ok(Response::new(OutputsResponse { json: shown.collect::<serde_json::Value>().to_string() }))
+        let show = move |masker: Masker| {
+            let value = |output: StackOutput| match output {
+                _ if reveal => output.value,
+                StackOutput { secret: true, .. } => MASK.into(),
+                StackOutput { from_scripts: true, .. } => masker.json(output.value),
+                _ => output.value,
+            };
+            outputs.into_iter().map(|output| (output.name.clone(), value(output))).collect::<serde_json::Value>()
+        };
+        Ok(Response::new(OutputsResponse { json: with_masker(secrets, show).await?.to_string() }))
     }
 }
 

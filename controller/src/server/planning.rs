@@ -1,6 +1,6 @@
 //! `plan`: drives a preview over the live nodes, and puts its findings into diffs.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use prost::Message;
@@ -10,11 +10,13 @@ use stoker_proto::{Change, PlanResponse};
 use tonic::Status;
 
 use super::access::Call;
-use super::masking::Masker;
+use super::redaction::{blocking, masker};
 use super::revisions::Submission;
 use super::{Api, internal};
-use crate::scheduler::Order;
+use crate::names::NodeName;
+use crate::redaction::Masker;
 use crate::scheduler::preview::{Outlook, Preview};
+use crate::scheduler::{Order, Scheduler, Secrets};
 
 /// How long the nodes have to answer about one step. Hashing large files takes its time.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -23,22 +25,35 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub const MAX_DIFFED: usize = 256 << 10;
 
 impl Api {
-    pub(super) async fn preview(
-        &self,
-        call: &Call,
-        Submission { order, name, plan, .. }: Submission,
-    ) -> Result<PlanResponse, Status> {
+    pub(super) async fn preview(&self, call: &Call, submission: Submission) -> Result<PlanResponse, Status> {
+        let Submission { order, name, plan, revision, .. } = submission;
         let attempt = |rehearsals| {
             let (order, name, plan) = (Order { rehearsals, ..order.clone() }, name.clone(), plan.clone());
-            self.engine.look(|scheduler| Ok((scheduler.preview(order, name, plan)?, scheduler.secrets().clone())))
+            self.engine.look(|scheduler| scheduler.preview(order, name, plan))
         };
-        let (mut preview, known) = self.with_rehearsals(call, 1, attempt).await?;
+        let mut preview = self.with_rehearsals(call, 1, attempt).await?;
+        self.ask_nodes(call, &mut preview).await?;
+
+        let changing = preview.entries.iter().filter(|entry| !entry.outlook.changes().is_empty());
+        let nodes: BTreeSet<_> = changing.map(|entry| entry.node.clone()).collect();
+        let look = move |scheduler: &Scheduler| {
+            let on_nodes = nodes.iter().map(|node| (node.clone(), scheduler.secrets_on(node, "")));
+            (scheduler.secrets_of_stack(&name), Vec::from_iter(on_nodes))
+        };
+        let (known, on_nodes) = self.engine.look(look).await?;
+        let mut own = preview.take_secrets();
+        own.sets.extend(known.sets);
+        let texts = self.source_texts(&preview, &self.usable_blobs(call, &revision).await?).await?;
+        blocking(move || present(preview, own, on_nodes, &texts)).await
+    }
+
+    async fn ask_nodes(&self, call: &Call, preview: &mut Preview) -> Result<(), Status> {
         let renderer = self.renderer.for_operator(&call.operator.name);
         loop {
             while let Some(request) = preview.render_request() {
                 preview.take_rendered(renderer.render(request).await);
             }
-            let Some(questions) = preview.questions() else { break };
+            let Some(questions) = preview.questions() else { return Ok(()) };
             let (deadline, mut answers) = (tokio::time::Instant::now() + PATIENCE, BTreeMap::new());
             for (node, answer) in self.engine.preview(questions).await? {
                 if let Ok(Ok(finding)) = tokio::time::timeout_at(deadline, answer).await {
@@ -47,52 +62,75 @@ impl Api {
             }
             preview.take_answers(answers);
         }
-        let masker = self.masker_of(known.into_iter().chain(std::mem::take(&mut preview.secrets))).await?;
-        self.present(preview, &masker).await.map_err(internal)
     }
 
-    /// Nodes with the same change to a step share one entry.
-    async fn present(&self, preview: Preview, masker: &Masker) -> anyhow::Result<PlanResponse> {
-        let (mut entries, mut positions) = (Vec::<Entry>::new(), HashMap::new());
-        for found in preview.entries {
-            let (kind, note, changes) = match found.outlook {
-                Outlook::Unchanged => (Kind::Unchanged, String::new(), Vec::new()),
-                Outlook::Change(changes) => (Kind::Change, String::new(), changes),
-                Outlook::Uncertain(note, changes) => (Kind::Uncertain, note, changes),
-                Outlook::Unknown(changes) => (Kind::Unknown, "the node is offline, or did not answer".into(), changes),
-            };
-            let mut entry = Entry { step: found.step, nodes: Vec::new(), kind: kind.into(), note, items: Vec::new() };
-            for change in changes {
-                entry.items.push(self.item(change, masker).await?);
-            }
-            let position = *positions.entry(crate::digest::of(entry.encode_to_vec())).or_insert(entries.len());
-            entries.extend((position == entries.len()).then_some(entry));
-            entries[position].nodes.push(found.node.to_string());
-        }
-        Ok(PlanResponse { entries, waits: preview.waits, warnings: preview.warning.into_iter().collect() })
-    }
-
-    async fn item(
+    /// By digest, the `source` files that the changes name. A node may name any, so only the `usable` ones are read.
+    async fn source_texts(
         &self,
-        Change { mut summary, path, mut before, after }: Change,
-        masker: &Masker,
-    ) -> anyhow::Result<Item> {
-        let after = match after {
-            Some(After::Text(text)) => Some(text),
-            Some(After::Blob(blob)) => self.store.blob_text(&blob.digest, MAX_DIFFED).await?,
-            None => None,
-        };
-        masker.mask(&mut summary);
-        let Some(mut after) = after else { return Ok(Item { summary, diff: String::new() }) };
-        // Before the diff, whose marks would break up a secret of several lines.
-        masker.mask(&mut before);
-        masker.mask(&mut after);
-        let diff = similar::TextDiff::configure()
-            .timeout(Duration::from_secs(1))
-            .diff_lines(&before, &after)
-            .unified_diff()
-            .header(&path, &path)
-            .to_string();
-        Ok(Item { summary, diff })
+        preview: &Preview,
+        usable: &BTreeSet<String>,
+    ) -> Result<HashMap<String, String>, Status> {
+        let mut digests = BTreeSet::new();
+        for change in preview.entries.iter().flat_map(|entry| entry.outlook.changes()) {
+            if let Some(After::Blob(blob)) = &change.after {
+                digests.extend(usable.get(&blob.digest));
+            }
+        }
+        let mut texts = HashMap::new();
+        for digest in digests {
+            let text = self.store.blob_text(digest, MAX_DIFFED).await.map_err(internal)?;
+            texts.extend(text.map(|text| (digest.clone(), text)));
+        }
+        Ok(texts)
     }
+}
+
+/// Nodes with the same change to a step share one entry. `own` has the stack's secrets.
+fn present(
+    preview: Preview,
+    own: Secrets,
+    on_nodes: Vec<(NodeName, Secrets)>,
+    texts: &HashMap<String, String>,
+) -> PlanResponse {
+    let (own, no_secrets) = (masker(own), Masker::default());
+    let on_nodes: HashMap<_, _> = on_nodes.into_iter().map(|(node, secrets)| (node, masker(secrets))).collect();
+    let (mut entries, mut positions) = (Vec::<Entry>::new(), HashMap::new());
+    for found in preview.entries {
+        let (kind, note, changes) = match found.outlook {
+            Outlook::Unchanged => (Kind::Unchanged, String::new(), Vec::new()),
+            Outlook::Change(changes) => (Kind::Change, String::new(), changes),
+            Outlook::Uncertain(note, changes) => (Kind::Uncertain, note, changes),
+            Outlook::Unknown(changes) => (Kind::Unknown, "the node is offline, or did not answer".into(), changes),
+        };
+        let on_node = on_nodes.get(&found.node).unwrap_or(&no_secrets);
+        let items = changes.into_iter().map(|change| item(change, &own, on_node, texts)).collect();
+        let entry = Entry { step: found.step, nodes: Vec::new(), kind: kind.into(), note, items };
+        let position = *positions.entry(crate::digest::of(entry.encode_to_vec())).or_insert(entries.len());
+        entries.extend((position == entries.len()).then_some(entry));
+        entries[position].nodes.push(found.node.to_string());
+    }
+    PlanResponse { entries, waits: preview.waits, warnings: preview.warning.into_iter().collect() }
+}
+
+/// Other stacks' secrets on the node are masked only in the lines that would go. None went into what this stack writes.
+fn item(change: Change, own: &Masker, on_node: &Masker, texts: &HashMap<String, String>) -> Item {
+    let Change { mut summary, path, mut before, after } = change;
+    own.mask(&mut summary);
+    let after = match after {
+        Some(After::Text(text)) => Some(text),
+        Some(After::Blob(blob)) => texts.get(&blob.digest).cloned(),
+        None => None,
+    };
+    let Some(mut after) = after else { return Item { summary, diff: String::new() } };
+    // Before the diff, whose marks would break up a secret of several lines.
+    own.mask(&mut before);
+    own.mask(&mut after);
+    let diff = similar::TextDiff::configure().timeout(Duration::from_secs(1)).diff_lines(&before, &after);
+    let mut lines =
+        Vec::from_iter(diff.unified_diff().header(&path, &path).to_string().split_inclusive('\n').map(String::from));
+    // The first line is the header, which starts with `---`.
+    for line in lines.iter_mut().skip(1).filter(|line| line.starts_with('-')) {
+        on_node.mask(line);
+    }
+    Item { summary, diff: lines.concat() }
 }

@@ -9,8 +9,9 @@ use tokio::sync::Semaphore;
 use tonic::Status;
 
 use crate::input::Compiled;
-use crate::plan::{RenderReply, RenderRequest, Source, StackFiles};
+use crate::plan::{LONGEST_SECRET, RenderReply, RenderRequest, Secret, Source, StackFiles};
 use crate::problem::{Location, Problem};
+use crate::store::Store;
 use crate::worker::{Failure, Remember, Worker};
 
 /// How many workers may be busy at once, in all and for one operator's requests.
@@ -29,6 +30,7 @@ pub struct Renderer {
 }
 
 struct Pool {
+    store: Store,
     turns: Semaphore,
     shares: Mutex<HashMap<String, Weak<Semaphore>>>,
     /// Each with the time since when it has waited, the longest first.
@@ -40,8 +42,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Renderer {
-    pub fn new() -> Self {
-        let pool = Pool { turns: Semaphore::new(WORKERS), shares: Mutex::default(), idle: Mutex::default() };
+    pub fn new(store: Store) -> Self {
+        let pool = Pool { store, turns: Semaphore::new(WORKERS), shares: Mutex::default(), idle: Mutex::default() };
         Self { pool: Arc::new(pool), share: None }
     }
 
@@ -74,10 +76,42 @@ impl Renderer {
         };
         let main = Location::new(&files.bundle.main, 0);
         let rendered = self.with_worker(Some(files.clone()), async move |worker| worker.render(&files, request).await);
-        rendered.await.map_err(|failure| match failure {
+        let mut reply = rendered.await.map_err(|failure| match failure {
             Failure::Problem(problem) => problem,
             Failure::System(_) => main.problem(failure),
-        })
+        })?;
+        let unreadable =
+            |error| main.problem(format!("cannot read a secret `source` file: {}", super::describe(&error)));
+        self.read_secret_files(&mut reply).await.map_err(unreadable)?;
+        Ok(reply)
+    }
+
+    /// Puts the text of each secret `source` file in the place of its digest. One that is large or no text stays unknown.
+    async fn read_secret_files(&self, reply: &mut RenderReply) -> anyhow::Result<()> {
+        let mut secrets: Vec<&mut Secret> = Vec::new();
+        let steps = match reply {
+            RenderReply::Rehearsal(rehearsal) => {
+                secrets.extend(&mut rehearsal.secrets);
+                &mut rehearsal.steps[..]
+            }
+            RenderReply::Tasks(tasks) => std::slice::from_mut(tasks),
+            RenderReply::Pause(_) | RenderReply::Outputs(_) => &mut [],
+        };
+        for tasks in steps {
+            for rendered in tasks.distinct_mut() {
+                secrets.extend(&mut rendered.secrets);
+            }
+        }
+        let mut texts: HashMap<String, String> = HashMap::new();
+        for secret in secrets {
+            let Secret::Blob(digest) = secret else { continue };
+            if !texts.contains_key(digest) {
+                let text = self.pool.store.blob_text(digest, LONGEST_SECRET).await?;
+                texts.insert(digest.clone(), text.unwrap_or_default());
+            }
+            *secret = Secret::Text(texts[digest].clone());
+        }
+        Ok(())
     }
 
     pub fn stop_idle_workers(&self) {

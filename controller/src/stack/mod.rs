@@ -67,7 +67,8 @@ pub fn compile(
     let params = Params::resolve(&Declarations::read(top.get("params"), "", &*sources)?, given, missing)?;
     let templates = Templates::new(sources);
     let outline = Outline::read(&top, name.clone(), &templates, &params)?;
-    let stack = Stack { templates, params, outline, outputs: top.get("outputs").cloned() };
+    let outputs = top.get("outputs").cloned();
+    let mut stack = Stack { templates, params, outline, outputs, passes_on_outputs: Vec::new() };
 
     let scope = Scope::stand_in(&stack.outline);
     let (mut steps, mut feeds, mut facts) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
@@ -104,6 +105,9 @@ pub fn compile(
         feeds.append(&mut reader.seen.feeds);
         facts.append(&mut reader.seen.facts);
     }
+    let computes = |outline: &outline::StepOutline| outline.outputs.iter().any(|output| output.value.is_some());
+    stack.passes_on_outputs =
+        steps.iter().zip(&stack.outline.steps).map(|(step, outline)| step.reads_steps && computes(outline)).collect();
     let mut reader = stack.reader(&scope, steps.len(), None);
     stack.outputs(&mut reader)?;
     feeds.append(&mut reader.seen.feeds);
@@ -124,6 +128,8 @@ struct Stack {
     params: Params,
     outline: Outline,
     outputs: Option<Node>,
+    /// For each step, whether it has outputs that are expressions, and may make them of a script's.
+    passes_on_outputs: Vec<bool>,
 }
 
 impl Stack {
@@ -134,8 +140,12 @@ impl Stack {
     fn outputs(&self, reader: &mut Reader) -> Result<Vec<StackOutput>, Problem> {
         let declared = self.outputs.as_ref().map(Node::entries).transpose()?.unwrap_or_default();
         let output = |(key, value): &(Node, Node)| {
+            reader.seen.steps.clear();
+            reader.seen.outputs_of.clear();
             let (value, secret) = reader.tracking_secrets(|reader| reader.json(value))?;
-            Ok(StackOutput { name: reader.text(key)?, value, secret })
+            let passes_on = |step: &usize| self.passes_on_outputs.get(*step) == Some(&true);
+            let from_scripts = !reader.seen.outputs_of.is_empty() || reader.seen.steps.iter().any(passes_on);
+            Ok(StackOutput { name: reader.text(key)?, value, secret, from_scripts })
         };
         declared.iter().map(output).collect()
     }

@@ -95,16 +95,18 @@ pub fn read(reader: &mut Reader, outline: &StepOutline) -> Result<ReadStep, Prob
         reader.names.outline.step_above(name, reader.names.position).map_err(|message| need.at.problem(message))
     });
     let needs = needs.collect::<Result<Vec<_>, _>>()?;
-    let read = reader.when(&outline.fields, |reader| {
+    let read = |reader: &mut Reader| {
         let keys = Keys::new(reader, outline)?;
         // A module that has nothing to do still has its outputs, such as the address of what stands in for it.
         Ok((work(reader, &keys, &needs)?, keys.parts(reader, |reader, _| computed(reader, outline))?))
-    })?;
+    };
+    let (read, reads_secret) = reader.tracking_secrets(|reader| reader.when(&outline.fields, read))?;
+    let reads_secret_results = reads_secret && !reader.seen.steps.is_empty();
     let (rendered, computed) = read.unwrap_or_default();
     let (incomplete, uncertain, secrets) =
         (reader.left_blanks(), reader.seen.uncertain, std::mem::take(&mut reader.seen.secrets));
     Ok(ReadStep {
-        rendered: Rendered { incomplete, uncertain, secrets, ..rendered.unwrap_or_default() },
+        rendered: Rendered { incomplete, uncertain, secrets, reads_secret_results, ..rendered.unwrap_or_default() },
         needs,
         computed,
     })

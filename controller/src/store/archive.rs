@@ -13,7 +13,7 @@ use stoker_proto::backup_part::{Cell, Row};
 use super::{Database, MIGRATIONS, Seal, Store};
 
 /// Each comes after those that it refers to.
-pub(super) const TABLES: [&str; 19] = [
+pub(super) const TABLES: [&str; 20] = [
     "tokens",
     "nodes",
     "stacks",
@@ -33,6 +33,7 @@ pub(super) const TABLES: [&str; 19] = [
     "feeds",
     "documents",
     "operators",
+    "secret_sets",
 ];
 
 pub(super) const NOT_DUMPED: [&str; 4] = ["commits", "lease", "controllers", "_sqlx_migrations"];

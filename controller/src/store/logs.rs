@@ -12,7 +12,6 @@ use crate::scheduler::records::AttemptKey;
 pub struct StoredAttempt {
     pub key: AttemptKey,
     pub step_name: String,
-    /// 0 while the log is withheld.
     pub log_length: u64,
     pub ended: bool,
 }
@@ -31,7 +30,7 @@ fn attempt((run, step, node, number, step_name, log_length, ended): Row) -> anyh
 impl Store {
     /// On one node, unless that is empty.
     pub async fn attempts_of_run(&self, run: &RunId, node: &str) -> anyhow::Result<Vec<StoredAttempt>> {
-        let select = "SELECT run, step, node, number, step_name, CASE WHEN withheld = 1 THEN 0 ELSE log_length END,
+        let select = "SELECT run, step, node, number, step_name, log_length,
                              CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
                       FROM attempts WHERE run = $1 AND $2 IN ('', node) ORDER BY step, node, number";
         let rows: Vec<Row> = query_as(select).bind(run.to_string()).bind(node).fetch_all(&self.readers()).await?;
@@ -40,7 +39,7 @@ impl Store {
 
     /// For each step and node, the attempts of the last run that made any there. The oldest come first.
     pub async fn latest_attempts(&self, stack: &StackName) -> anyhow::Result<Vec<StoredAttempt>> {
-        let select = "SELECT run, step, node, number, step_name, CASE WHEN withheld = 1 THEN 0 ELSE log_length END,
+        let select = "SELECT run, step, node, number, step_name, log_length,
                              CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
                       FROM attempts JOIN runs ON runs.id = run WHERE stack = $1 AND former = 0 ORDER BY sequence, step, node, number";
         let mut rows: Vec<Row> = query_as(select).bind(&**stack).fetch_all(&self.readers()).await?;

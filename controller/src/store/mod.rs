@@ -14,6 +14,7 @@ mod retention;
 mod rows;
 mod seal;
 mod trouble;
+mod upgrade;
 mod upload;
 mod write;
 
@@ -46,6 +47,7 @@ static MIGRATIONS: LazyLock<Migrator> = LazyLock::new(|| {
         ("fleet", include_str!("../../migrations/0002_fleet.sql")),
         ("team", include_str!("../../migrations/0003_team.sql")),
         ("controllers", include_str!("../../migrations/0004_controllers.sql")),
+        ("masking", include_str!("../../migrations/0005_masking.sql")),
     ];
     let migration = |(version, (name, sql)): (i64, (&'static str, &'static str))| {
         Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)

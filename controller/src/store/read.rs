@@ -25,15 +25,19 @@ pub(super) fn attempt_key(run: &str, step: i64, node: &str, number: i64) -> anyh
 impl Store {
     /// All but the plans and the unfinished runs, which need a front end.
     pub async fn snapshot(&self) -> anyhow::Result<Snapshot> {
-        let open: Vec<(String, i64, String, i64, i64, i64)> = query_as(
-            "SELECT run, step, node, number, log_length, withheld FROM attempts WHERE result IS NULL AND former = 0",
+        let open: Vec<(String, i64, String, i64, i64, i64, i64)> = query_as(
+            "SELECT run, step, node, number, log_length, received, withheld FROM attempts WHERE result IS NULL AND former = 0",
         )
         .fetch_all(&self.readers())
         .await?;
-        let open = open.iter().map(|(run, step, node, number, length, withheld)| {
+        let open = open.iter().map(|(run, step, node, number, length, received, withheld)| {
             Ok((
                 attempt_key(run, *step, node, *number)?,
-                OpenAttempt { log_length: u64::try_from(*length)?, withheld: *withheld != 0 },
+                OpenAttempt {
+                    log_length: u64::try_from(*length)?,
+                    received: u64::try_from(*received)?,
+                    withheld: *withheld != 0,
+                },
             ))
         });
         let placements: Vec<(String, String, String, Vec<u8>)> =
@@ -63,7 +67,7 @@ impl Store {
             salt: hex::encode(crate::server::random::<16>()?),
             plans: Vec::new(),
             placements: placements.collect::<anyhow::Result<_>>()?,
-            secrets: self.records("SELECT record FROM secrets").await?,
+            secrets: self.records("SELECT record FROM secret_sets").await?,
             open: open.collect::<anyhow::Result<_>>()?,
             last_sequence: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM runs")
                 .fetch_one(&self.readers())
@@ -134,7 +138,7 @@ impl Store {
         Ok(Revision { bundle: Bundle::decode(self.seal.open(bundle)?.as_slice())?, params: self.decode(&params)? })
     }
 
-    async fn records<T: DeserializeOwned>(&self, select: &'static str) -> anyhow::Result<Vec<T>> {
+    pub(super) async fn records<T: DeserializeOwned>(&self, select: &'static str) -> anyhow::Result<Vec<T>> {
         let rows: Vec<Vec<u8>> = query_scalar(select).fetch_all(&self.readers()).await?;
         rows.iter().map(|row| self.decode(row)).collect()
     }

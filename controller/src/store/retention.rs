@@ -4,10 +4,10 @@
 use sqlx::{query, query_scalar};
 
 use super::Store;
-use crate::plan::LONGEST_SECRET;
 use crate::scheduler::events::{DONE, REFUSED, TURNED_AWAY};
 
-/// Of each stack's runs, and of all commands, so many are kept, and so many with their tasks.
+/// Of each stack's runs, and of all commands, so many are kept, and so many with their tasks. A stack's automatic runs
+/// are counted apart, here and for logs, so that one which keeps being tried again pushes out no operator's.
 pub(super) const RUNS: i64 = 1000;
 pub(super) const RUNS_WITH_TASKS: i64 = 100;
 
@@ -22,7 +22,7 @@ pub(super) const UNUSED_BLOB: i64 = 86_400_000;
 
 macro_rules! runs_beyond {
     () => {
-        "SELECT id FROM (SELECT id, ended_at, ROW_NUMBER() OVER (PARTITION BY stack ORDER BY sequence DESC) AS age FROM runs) AS aged
+        "SELECT id FROM (SELECT id, ended_at, ROW_NUMBER() OVER (PARTITION BY stack, automatic ORDER BY sequence DESC) AS age FROM runs) AS aged
          WHERE age > $1 AND ended_at IS NOT NULL AND id NOT IN (SELECT run FROM attempts WHERE result IS NULL AND former = 0)"
     };
 }
@@ -33,7 +33,7 @@ const OLD_TASKS: &str = concat!("DELETE FROM tasks WHERE run IN (", runs_beyond!
 const OLD_ATTEMPTS: &str = "
     DELETE FROM attempts WHERE (result IS NOT NULL OR former = 1) AND (run, step, node, number) IN (
         SELECT run, step, node, number FROM (
-            SELECT run, step, node, number, DENSE_RANK() OVER (PARTITION BY stack, step_name, node ORDER BY sequence DESC) AS age
+            SELECT run, step, node, number, DENSE_RANK() OVER (PARTITION BY stack, automatic, step_name, node ORDER BY sequence DESC) AS age
             FROM attempts JOIN runs ON id = run
         ) AS aged WHERE age > $1)";
 
@@ -41,10 +41,7 @@ const OLD_EVENTS: &str = "
     DELETE FROM events WHERE series = $1 AND sequence <= (
         SELECT sequence FROM events WHERE series = $1 ORDER BY sequence DESC LIMIT 1 OFFSET $2)";
 
-/// A secret one stays as long as masking can use it.
-const UNUSED_BLOBS: &str = "
-    DELETE FROM blobs WHERE asked_at < $1 AND name NOT IN (SELECT blob FROM revision_blobs)
-    AND NOT (size <= $2 AND name IN (SELECT blob FROM secrets WHERE blob IS NOT NULL))";
+const UNUSED_BLOBS: &str = "DELETE FROM blobs WHERE asked_at < $1 AND name NOT IN (SELECT blob FROM revision_blobs)";
 
 impl Store {
     /// Only a run that has ended makes others old.
@@ -69,7 +66,7 @@ impl Store {
     }
 
     pub async fn prune_blobs(&self, now: i64) -> anyhow::Result<()> {
-        self.execute(query(UNUSED_BLOBS).bind(now.saturating_sub(UNUSED_BLOB)).bind(LONGEST_SECRET as i64)).await?;
+        self.execute(query(UNUSED_BLOBS).bind(now.saturating_sub(UNUSED_BLOB))).await?;
         self.shrink().await
     }
 

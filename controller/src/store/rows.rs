@@ -50,10 +50,10 @@ impl Statement {
                 ("INSERT INTO attempts (run, step, node, number, step_name, withheld, log_length, former) ", "")
             }
             Self::LogChunk => ("INSERT INTO log_chunks ", ""),
-            Self::LogLength => ("UPDATE attempts SET log_length = new.column5 FROM (", of_attempt!()),
-            Self::Result => {
-                ("UPDATE attempts SET result = new.column5, withheld = withheld * new.column6 FROM (", of_attempt!())
+            Self::LogLength => {
+                ("UPDATE attempts SET log_length = new.column5, received = new.column6 FROM (", of_attempt!())
             }
+            Self::Result => ("UPDATE attempts SET result = new.column5 FROM (", of_attempt!()),
         }
     }
 }
@@ -114,19 +114,20 @@ impl Rows {
                 attempt(key),
                 vec![text(step_name), Number((*withheld).into()), Number(0), Number(0)],
             ),
-            Record::Log { key, offset, data } => {
+            Record::Log { key, offset, data, received } => {
                 let (start, mut chunk) = (i64::try_from(*offset)?, attempt(key));
                 chunk.push(Number(start));
                 self.0
                     .entry(Statement::LogChunk)
                     .or_default()
                     .insert(chunk, vec![Sealed(store.seal.close(data.clone())?)]);
-                (Statement::LogLength, attempt(key), vec![Number(start + i64::try_from(data.len())?)])
+                (
+                    Statement::LogLength,
+                    attempt(key),
+                    vec![Number(start + i64::try_from(data.len())?), Number(i64::try_from(*received)?)],
+                )
             }
-            Record::Ended { key, result } => {
-                let still_withheld = Number(result.may_have_lost_outputs().into());
-                (Statement::Result, attempt(key), vec![Sealed(store.encode(result)?), still_withheld])
-            }
+            Record::Ended { key, result } => (Statement::Result, attempt(key), vec![Sealed(store.encode(result)?)]),
             _ => return Ok(false),
         };
         self.0.entry(statement).or_default().insert(key, rest);

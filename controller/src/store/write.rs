@@ -10,7 +10,6 @@ use sqlx::{Any, AnyConnection, AssertSqlSafe, query, query_scalar};
 
 use super::rows::Rows;
 use super::{Kind, Store};
-use crate::plan::Secret;
 use crate::scheduler::records::Record;
 
 /// More than a batch of events is likely to write, in bytes.
@@ -47,8 +46,8 @@ impl Store {
     /// Finds out whether commits would work again, with one that leaves nothing behind.
     pub async fn try_writing(&self) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
-        query("INSERT INTO secrets VALUES ('', $1, NULL)").bind(vec![0_u8; TRIAL]).execute(&mut *transaction).await?;
-        query("DELETE FROM secrets WHERE name = ''").execute(&mut *transaction).await?;
+        query("INSERT INTO secret_sets VALUES ('', $1)").bind(vec![0_u8; TRIAL]).execute(&mut *transaction).await?;
+        query("DELETE FROM secret_sets WHERE name = ''").execute(&mut *transaction).await?;
         Ok(transaction.commit().await?)
     }
 
@@ -87,17 +86,15 @@ impl Store {
                 return Ok(());
             }
             Record::RevisionDropped { stack, number } => query("DELETE FROM revisions WHERE stack = $1 AND number = $2").bind(&**stack).bind(i64::from(*number)),
-            Record::Run(run) => query("INSERT INTO runs VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET ended_at = $4, record = $5")
+            Record::Run(run) => query("INSERT INTO runs VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (id) DO UPDATE SET ended_at = $4, record = $5")
                 .bind(run.id.to_string())
                 .bind(run.sequence)
                 .bind(run.subject.stack().map(|name| &**name))
                 .bind(run.ended_at)
-                .bind(self.encode(run)?),
+                .bind(self.encode(run)?)
+                .bind(i64::from(run.is_automatic())),
             Record::Placement { stack, node, step, placement: None } => query("DELETE FROM placements WHERE stack = $1 AND node = $2 AND step = $3").bind(&**stack).bind(&**node).bind(step),
-            Record::Secret(secret) => query("INSERT INTO secrets VALUES ($1, $2, $3) ON CONFLICT (name) DO NOTHING")
-                .bind(self.seal.name(&serde_json::to_vec(secret)?))
-                .bind(self.encode(secret)?)
-                .bind(if let Secret::Blob(digest) = secret { Some(self.blob_name(digest)) } else { None }),
+            Record::Secrets(id, set) => self.by_name("secret_sets", self.seal.name(id.as_bytes()), set)?,
             Record::Condition(stack, node, None) => query("DELETE FROM conditions WHERE stack = $1 AND node = $2").bind(&**stack).bind(&**node),
             Record::Operator(name, operator) => self.by_name("operators", name.clone(), operator)?,
             Record::Webhook(name, webhook) => self.by_name("webhooks", name.to_string(), webhook)?,

@@ -148,3 +148,117 @@ fn a_log_stays_hidden_if_its_secret_output_was_lost_in_a_power_cut() {
     deploy.wait().exits(1).says("a was interrupted on n1").never_says("tok42en");
     lab.run("logs app").ok().never_says("tok42en");
 }
+
+#[test]
+fn a_secret_is_masked_as_a_reader_would_see_it_and_in_the_ways_that_programs_encode_it() {
+    let lab = Lab::new(1);
+    lab.file("password", "Zq7 päss<Xk29>&w");
+    lab.stack(
+        r#"
+params: {pw: {secret: true}}
+steps:
+  print:
+    nodes: all
+    env: {PW: "{{ params.pw }}"}
+    run: |
+      #!/bin/bash
+      echo "colour=$PW" | grep --color=always Xk
+      printf 'quoted=%q\n' "$PW"
+      echo "basic=$(printf %s "user:$PW" | base64)"
+      echo 'json=Zq7 p\u00e4ss\u003cXk29\u003e\u0026w form=Zq7+p%C3%A4ss%3CXk29%3E%26w'
+      exit 1
+"#,
+    );
+    let shown =
+        [lab.run("deploy . -p pw=@password").exits(1), lab.run("logs app").ok(), lab.run("--json logs app").ok()];
+    for shown in shown {
+        let shown = shown.says("colour=***").says("quoted=***").says("basic=dXNlcjp***").says("json=*** form=***");
+        shown.never_says("Zq7").never_says("29");
+    }
+}
+
+#[test]
+fn a_stack_s_secret_changes_no_name_and_no_other_stack_s_output_and_is_forgotten_with_the_stack() {
+    let lab = Lab::labelled(&["role=db", "role=web"]);
+    lab.file(
+        "db.yaml",
+        r#"
+name: db
+params: {pw: {secret: true}}
+groups: {db: {select: {role: db}}}
+steps:
+  configure:
+    nodes: db
+    files: {/etc/postgres/password: {content: "{{ params.pw }}"}}
+    run: ls /etc/postgres/password; echo "is $(cat /etc/postgres/password)."
+outputs: {url: "postgres://{{ groups.db[0].name }}"}
+"#,
+    );
+    lab.stack(
+        r#"
+steps: {tell: {nodes: all, run: 'echo postgres://db | tee $STOKER_OUTPUTS/url', outputs: [url]}}
+outputs: {url: "{{ steps.tell.outputs.url[0] }}"}
+"#,
+    );
+    lab.run("plan db.yaml -p pw=postgres").ok().says("create /etc/postgres/password");
+    lab.run("deploy db.yaml -p pw=postgres").ok().says("url = postgres://n1");
+    lab.run("logs db").ok().says("| /etc/postgres/password").says("| is ***.");
+
+    // Only the node that has the secret can print it.
+    lab.run("deploy .").ok().says("url = postgres://db");
+    lab.run("logs app").ok().says("n1 tell | ***://db").says("n2 tell | postgres://db");
+    lab.run("exec --all -- echo postgres").ok().says("n1 | ***").says("n2 | postgres");
+
+    lab.run("destroy db --yes").ok();
+    lab.run("exec --all -- echo postgres").ok().says("n1 | postgres");
+    lab.run("logs db").ok().never_says("is postgres");
+}
+
+#[test]
+fn a_secret_that_another_node_has_made_is_masked_where_it_is_read() {
+    let lab = Lab::labelled(&["role=db", "role=web"]);
+    lab.file(
+        "stack.yaml",
+        r#"
+name: app
+groups: {db: {select: {role: db}}, web: {select: {role: web}}}
+steps:
+  make: {nodes: db, run: 'echo tok$((6*7))en >$STOKER_OUTPUTS/token', outputs: {token: {secret: true}}}
+  use:
+    nodes: web
+    files: {/etc/app.conf: {content: "port=80\ntoken={{ steps.make.outputs.token[0] }}\n"}}
+    run: grep token= /etc/app.conf
+"#,
+    );
+    lab.run("deploy .").ok();
+    lab.run("logs app").ok().says("n2 use | token=***");
+    lab.on_controller("systemctl restart stoker-controller");
+    lab.run("exec --select role=web -- grep token= /etc/app.conf").ok().says("token=***");
+}
+
+#[test]
+fn a_log_that_a_restart_cuts_within_a_secret_is_masked_and_whole() {
+    let lab = Lab::new(1);
+    let script = "echo first; printf 'is %.6s' \"$PW\"; until [ -e /go ]; do sleep 0.05; done; echo \"${PW#??????}.\"";
+    lab.stack(&format!(
+        "params: {{pw: {{secret: true}}}}\nsteps:\n  a:\n    nodes: all\n    env: {{PW: '{{{{ params.pw }}}}'}}\n    run: |\n      {script}"
+    ));
+    lab.run("deploy . --detach -p pw=abcdef-ghijkl").ok();
+    lab.start("logs app -f").await_text("first");
+    crate::harness::kill(&lab.cluster.controller, "stoker-controller");
+    lab.sh(1, "touch /go");
+    lab.run("status app --wait").ok();
+    lab.run("logs app").ok().says("| first\nn1 a | is ***.\n");
+}
+
+#[test]
+fn a_secret_is_forgotten_once_no_kept_revision_and_no_node_has_it() {
+    let lab = Lab::new(1);
+    lab.stack("params: {pw: {secret: true}}\nsteps: {a: {nodes: all, files: {/pw: {content: '{{ params.pw }}'}}}}");
+    for rotation in 0..24 {
+        lab.run(&format!("deploy . -p pw=password-{rotation}-end")).ok();
+    }
+    let echo = "steps: {a: {nodes: all, run: echo password-0-end password-22-end}}";
+    lab.deploy(echo).ok();
+    lab.run("logs app").ok().says("| password-0-end ***");
+}

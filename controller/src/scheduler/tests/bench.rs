@@ -292,9 +292,13 @@ impl Bench {
                 Record::Run(run) => drop(BTreeMap::insert(&mut runs, run.sequence, run)),
                 Record::Revision { number, revision, .. } => drop(BTreeMap::insert(&mut revisions, number, revision)),
                 Record::Attempt { key, .. } => {
-                    BTreeMap::extend(&mut open, [(key, OpenAttempt { log_length: 0, withheld: false })])
+                    BTreeMap::extend(&mut open, [(key, OpenAttempt { log_length: 0, received: 0, withheld: false })])
                 }
-                Record::Log { key, data, .. } => open.get_mut(&key).unwrap().log_length += data.len() as u64,
+                Record::Log { key, data, received, .. } => {
+                    let open = open.get_mut(&key).unwrap();
+                    open.log_length += data.len() as u64;
+                    open.received = received;
+                }
                 Record::Ended { key, .. } => open.retain(|other, _| *other != key),
                 Record::Placement { stack, node, step, placement } => {
                     drop(BTreeMap::insert(&mut placed, (stack, node, step), placement))
@@ -304,7 +308,7 @@ impl Bench {
                     open.retain(|key, _| key.node != name);
                 }
                 Record::RevisionDropped { number, .. } => drop(revisions.remove(&number)),
-                Record::Secret(_) | Record::Token(_) | Record::TokenDropped(_) | Record::Task { .. } => {}
+                Record::Secrets(..) | Record::Token(_) | Record::TokenDropped(_) | Record::Task { .. } => {}
             }
         }
         let unfinished = runs.values().filter(|run| run.ended_at.is_none()).map(|run| {

@@ -11,7 +11,6 @@ use stoker_proto::{Blob, Bundle, Source};
 use super::*;
 use crate::digest;
 use crate::names::RunId;
-use crate::plan::Secret;
 use crate::scheduler::events;
 use crate::scheduler::records::{AttemptKey, Cause, Record, Revision, RunRecord, Subject, TaskRecord};
 
@@ -82,7 +81,8 @@ macro_rules! on_both {
 
 on_both!(
     old_runs_tasks_and_logs_go_and_give_their_room_back,
-    a_blob_stays_while_a_revision_names_it_a_client_has_asked_after_it_or_it_is_a_secret,
+    automatic_runs_push_out_no_run_or_log_of_an_operator,
+    a_blob_stays_while_a_revision_names_it_or_a_client_has_asked_after_it,
     an_upload_that_goes_on_from_a_wrong_part_is_dropped_and_can_be_made_again,
     a_dump_has_every_table_as_it_was_at_one_moment_while_commits_go_on,
     a_flood_of_strangers_pushes_no_other_event_out,
@@ -128,7 +128,7 @@ fn run(sequence: i64, stack: &str, step_name: &str, reported: bool) -> Vec<Recor
         Record::Run(run),
         Record::Task { run: id, step: 0, node: key.node.clone(), task: TaskRecord::default() },
         Record::Attempt { key: key.clone(), step_name: step_name.into(), withheld: false },
-        Record::Log { key: key.clone(), offset: 0, data: vec![b'x'; 5000] },
+        Record::Log { key: key.clone(), offset: 0, data: vec![b'x'; 5000], received: 5000 },
     ];
     records.extend(reported.then(|| Record::Ended { key, result: TaskRecord::default() }));
     records
@@ -165,10 +165,28 @@ async fn old_runs_tasks_and_logs_go_and_give_their_room_back(place: Place) {
     assert!(store.is_shared() || pages().await.unwrap() < before.unwrap() / 4);
 }
 
-async fn a_blob_stays_while_a_revision_names_it_a_client_has_asked_after_it_or_it_is_a_secret(place: Place) {
+async fn automatic_runs_push_out_no_run_or_log_of_an_operator(place: Place) {
     let store = place.store().await;
-    let contents = ["named", "asked", "secret", "unused"];
-    let [named, asked, secret, _] = contents.map(|content| blob(content.as_bytes()));
+    let mut retries = Vec::from_iter((2..1200).flat_map(|sequence| run(sequence, "s", "a", true)));
+    for record in &mut retries {
+        if let Record::Run(RunRecord { subject: Subject::Stack { cause, .. }, .. }) = record {
+            *cause = Cause::CatchUp;
+        }
+    }
+    store.commit(&[run(1, "s", "a", true), retries].concat()).await.unwrap();
+    store.prune_runs().await.unwrap();
+
+    let runs = store.runs_of(&"s".parse().unwrap()).await.unwrap();
+    assert_eq!((runs[0].sequence, runs.len() as i64), (1, retention::RUNS + 1));
+    assert_eq!(store.tasks(&runs[0].id).await.unwrap().len(), 1);
+    let attempts = store.attempts_of_run(&runs[0].id, "").await.unwrap();
+    assert_eq!(store.log(&attempts[0].key, 0).await.unwrap().len(), 5000);
+}
+
+async fn a_blob_stays_while_a_revision_names_it_or_a_client_has_asked_after_it(place: Place) {
+    let store = place.store().await;
+    let contents = ["named", "asked", "unused"];
+    let [named, asked, _] = contents.map(|content| blob(content.as_bytes()));
     for content in contents.map(str::as_bytes) {
         upload(&store, blob(content), 0, content).await.unwrap();
     }
@@ -176,13 +194,7 @@ async fn a_blob_stays_while_a_revision_names_it_a_client_has_asked_after_it_or_i
         Bundle { sources: [("f".into(), Source { kind: Some(Kind::File(named)) })].into(), ..Bundle::default() };
     let (stack, revision) =
         ("s".parse::<crate::names::StackName>().unwrap(), Revision { bundle, params: Default::default() });
-    store
-        .commit(&[
-            Record::Revision { stack: stack.clone(), number: 1, revision },
-            Record::Secret(Secret::Blob(secret.digest)),
-        ])
-        .await
-        .unwrap();
+    store.commit(&[Record::Revision { stack: stack.clone(), number: 1, revision }]).await.unwrap();
     let kept_at = async |now| {
         store.prune_blobs(now).await.unwrap();
         let mut kept = Vec::new();
@@ -194,10 +206,10 @@ async fn a_blob_stays_while_a_revision_names_it_a_client_has_asked_after_it_or_i
     let day = retention::UNUSED_BLOB;
     assert_eq!(kept_at(day).await, contents);
     assert_eq!(store.blob_remainder(&asked.digest, day).await.unwrap(), None);
-    assert_eq!(kept_at(day + 1).await, ["named", "asked", "secret"]);
+    assert_eq!(kept_at(day + 1).await, ["named", "asked"]);
     store.commit(&[Record::RevisionDropped { stack, number: 1 }]).await.unwrap();
-    assert_eq!(kept_at(3 * day).await, ["secret"]);
-    assert_eq!(rows(&store, "blob_chunks").await, 1);
+    assert_eq!(kept_at(3 * day).await, [""; 0]);
+    assert_eq!(rows(&store, "blob_chunks").await, 0);
 }
 
 async fn an_upload_that_goes_on_from_a_wrong_part_is_dropped_and_can_be_made_again(place: Place) {

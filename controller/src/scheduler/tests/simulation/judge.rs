@@ -50,7 +50,7 @@ pub fn promise(schedule: &Schedule) {
                 let allowed = if has_retries(key) { 1 + RETRIES } else { 1 };
                 assert!(key.number <= allowed && before.is_none_or(failed), "{key:?} is a retry that nobody asked for");
             }
-            Record::Log { key, offset, data } => {
+            Record::Log { key, offset, data, .. } => {
                 let log = logs.entry(key).or_default();
                 assert_eq!(*offset, log.len() as u64, "the log of {key:?} has a gap");
                 log.extend(data);

@@ -1,0 +1,185 @@
+//! Masks what a node sends, before the scheduler sees it. So nothing that is stored or shown holds a secret, and the
+//! work is done outside the engine's loop.
+
+use std::collections::HashMap;
+
+use stoker_proto::{Attempt, Finished, Log, from_agent};
+use tonic::Status;
+
+use super::engine::Engine;
+use super::internal;
+use crate::names::NodeName;
+use crate::plan::Secret;
+use crate::redaction::{Masker, SecretSet};
+use crate::scheduler::records::{AttemptKey, may_have_lost_outputs};
+use crate::scheduler::{MAX_LOG, MaskedLog, NodeMessage, OpenLog, Scheduler, SecretOutputs, Secrets};
+
+/// Runs `work` with the masker for those secrets. Both may take a while, so it is on a thread that may block.
+pub async fn with_masker<T: Send + 'static>(
+    secrets: Secrets,
+    work: impl FnOnce(Masker) -> T + Send + 'static,
+) -> Result<T, Status> {
+    if secrets.sets.is_empty() {
+        return Ok(work(Masker::default()));
+    }
+    blocking(move || work(masker(secrets))).await
+}
+
+/// It may take a while, for secrets that have not been masked before.
+pub fn masker(Secrets { sets, public_names }: Secrets) -> Masker {
+    Masker::new(sets.iter().map(|set| set.patterns()).collect(), public_names)
+}
+
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Status> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| internal(error.into()))
+}
+
+/// Belongs to one stream of one node. What it holds back when the stream ends has not been stored, so the node sends
+/// that again on its next.
+pub struct Redactor<'a> {
+    engine: &'a Engine,
+    node: &'a NodeName,
+    logs: HashMap<AttemptKey, Pending>,
+}
+
+/// The part of a log that has come and has not been stored.
+struct Pending {
+    open: OpenLog,
+    masker: Masker,
+    /// It follows the `received` bytes.
+    bytes: Vec<u8>,
+}
+
+impl Pending {
+    /// Takes only what continues the log, so a repeated chunk does no harm.
+    fn append(&mut self, log: &Log) {
+        let length = self.open.received + self.bytes.len() as u64;
+        let known = length.checked_sub(log.offset).and_then(|known| usize::try_from(known).ok());
+        if let Some(new) = known.and_then(|known| log.data.get(known..)).filter(|_| length < MAX_LOG) {
+            self.bytes.extend(new);
+        }
+    }
+
+    /// `mask` takes the bytes that it has masked out of those that are pending.
+    fn take(&mut self, key: &AttemptKey, mask: impl FnOnce(&Masker, &mut Vec<u8>) -> Vec<u8>) -> Option<NodeMessage> {
+        let (start, before) = (self.open.received, self.bytes.len());
+        let data = mask(&self.masker, &mut self.bytes);
+        self.open.received += (before - self.bytes.len()) as u64;
+        let received = start..self.open.received;
+        (!received.is_empty()).then(|| NodeMessage::Log(MaskedLog { key: key.clone(), received, data }))
+    }
+
+    /// Masks the rest of the log, and the report.
+    fn finish(mut self, key: &AttemptKey, mut finished: Finished) -> Vec<NodeMessage> {
+        let report = finished.report.get_or_insert_default();
+        let is_secret = |name: &String| match &self.open.secret_outputs {
+            SecretOutputs::None => false,
+            SecretOutputs::Named(names) => names.contains(name),
+            SecretOutputs::All => true,
+        };
+        let values = report.outputs.iter().filter(|(name, _)| is_secret(name));
+        if let Some(outputs) = SecretSet::new(values.map(|(_, value)| Secret::Text(value.clone()))) {
+            self.open.secrets.sets.push(outputs);
+            self.masker = masker(self.open.secrets.clone());
+        }
+        if !matches!(self.open.secret_outputs, SecretOutputs::None) && may_have_lost_outputs(report) {
+            self.bytes.clear();
+        }
+        self.masker.mask(&mut report.message);
+        self.masker.mask(&mut report.tail);
+        let rest = self.take(key, |masker, bytes| masker.bytes(&std::mem::take(bytes)));
+        rest.into_iter().chain([NodeMessage::Other(from_agent::Message::Finished(finished))]).collect()
+    }
+}
+
+impl<'a> Redactor<'a> {
+    pub fn new(engine: &'a Engine, node: &'a NodeName) -> Self {
+        Self { engine, node, logs: HashMap::new() }
+    }
+
+    /// Gives what the scheduler is to get in the message's place, in order.
+    pub async fn redact(&mut self, mut message: from_agent::Message) -> Result<Vec<NodeMessage>, Status> {
+        use from_agent::Message;
+        match &mut message {
+            Message::Log(log) => return self.log(std::mem::take(log)).await,
+            Message::Finished(finished) => return self.finished(std::mem::take(finished)).await,
+            Message::Waiting(waiting) => self.mask_in_run(&waiting.attempt, &mut waiting.reason).await?,
+            Message::Health(health) => self.mask_in_run(&health.round, &mut health.trouble).await?,
+            Message::Troubles(troubles) => {
+                for entry in troubles.entries.iter_mut().take(crate::scheduler::MAX_DRIFT) {
+                    let (node, stack) = (self.node.clone(), entry.stack.clone());
+                    self.mask(&mut entry.what, move |scheduler| scheduler.secrets_on(&node, &stack)).await?;
+                }
+            }
+            // These hold only names and paths, or outputs. Whoever asks for a preview masks its answer.
+            Message::Hello(_) | Message::Finding(_) | Message::Drift(_) | Message::Present(_) | Message::Facts(_) => {}
+        }
+        Ok(vec![NodeMessage::Other(message)])
+    }
+
+    fn key(&self, attempt: &Option<Attempt>) -> Option<AttemptKey> {
+        AttemptKey::new(self.node, attempt.as_ref()?)
+    }
+
+    /// Gives `None` if the attempt is not open, so that nothing of it would be stored.
+    async fn pending(&mut self, key: &AttemptKey) -> Result<Option<Pending>, Status> {
+        if let Some(pending) = self.logs.remove(key) {
+            return Ok(Some(pending));
+        }
+        let asked = key.clone();
+        let Some(open) = self.engine.look(move |scheduler| scheduler.open_log(&asked)).await? else { return Ok(None) };
+        let masker = with_masker(open.secrets.clone(), |masker| masker).await?;
+        Ok(Some(Pending { open, masker, bytes: Vec::new() }))
+    }
+
+    async fn log(&mut self, log: Log) -> Result<Vec<NodeMessage>, Status> {
+        let Some(key) = self.key(&log.attempt) else { return Ok(Vec::new()) };
+        let Some(mut pending) = self.pending(&key).await? else { return Ok(Vec::new()) };
+        pending.append(&log);
+        let own = key.clone();
+        let (masked, pending) = match pending.open.secret_outputs {
+            // It may hold a secret that only the attempt's result will make known.
+            SecretOutputs::Named(_) | SecretOutputs::All => (None, pending),
+            SecretOutputs::None if pending.masker.is_empty() => (pending.take(&own, Masker::drain), pending),
+            SecretOutputs::None => blocking(move || (pending.take(&own, Masker::drain), pending)).await?,
+        };
+        self.logs.insert(key, pending);
+        Ok(Vec::from_iter(masked))
+    }
+
+    async fn finished(&mut self, finished: Finished) -> Result<Vec<NodeMessage>, Status> {
+        let has_text =
+            finished.report.as_ref().is_some_and(|report| !report.message.is_empty() || !report.tail.is_empty());
+        let key = self.key(&finished.attempt).filter(|key| has_text || self.logs.contains_key(key));
+        if let Some(key) = key
+            && let Some(pending) = self.pending(&key).await?
+        {
+            return match (&pending.open.secret_outputs, pending.masker.is_empty()) {
+                (SecretOutputs::None, true) => Ok(pending.finish(&key, finished)),
+                _ => blocking(move || pending.finish(&key, finished)).await,
+            };
+        }
+        Ok(vec![NodeMessage::Other(from_agent::Message::Finished(finished))])
+    }
+
+    async fn mask_in_run(&self, attempt: &Option<Attempt>, text: &mut String) -> Result<(), Status> {
+        let Some(key) = self.key(attempt) else { return Ok(()) };
+        self.mask(text, move |scheduler| scheduler.secrets_in_run(&key.node, &key.run)).await
+    }
+
+    async fn mask(
+        &self,
+        text: &mut String,
+        secrets: impl FnOnce(&Scheduler) -> Secrets + Clone + Send + 'static,
+    ) -> Result<(), Status> {
+        if !text.is_empty() {
+            let mut own = std::mem::take(text);
+            let mask = move |masker: Masker| {
+                masker.mask(&mut own);
+                own
+            };
+            *text = with_masker(self.engine.look(secrets).await?, mask).await?;
+        }
+        Ok(())
+    }
+}
