@@ -86,7 +86,7 @@ fn of_operator(method: &str) -> Option<Rule> {
         "Renew" => changes(Viewer, "renew"),
         "SignIn" => changes(Viewer, "web"),
 
-        // It shows any file on a node, as a diff.
+        // It shows as a diff any file that all users of a node can read.
         "Plan" => on!(reads(Deployer, "plan"), |request: DeployRequest| request.name),
         "GivenParams" => on!(reads(Deployer, "deploy"), |request: StackRequest| request.stack),
         "MissingBlobs" | "Upload" => reads(Deployer, "deploy"),
