@@ -56,5 +56,25 @@ pub fn run(boot: impl Fn() -> anyhow::Result<Cluster>) -> anyhow::Result<()> {
         let figures = format!("a deploy {}, `history` {}; {}", seconds(deployed), seconds(listed), peaks(&cluster)?);
         row(&format!("a history of {} revisions", revisions.start - 1), figures);
     }
+    rotations(&boot()?)
+}
+
+/// Each deploy has a new secret of the size of a private key, and a log to mask it in.
+fn rotations(cluster: &Cluster) -> anyhow::Result<()> {
+    let step = "  s: {nodes: all, env: {KEY: '{{ params.key }}'}, run: 'echo \"key=$KEY\"'}";
+    fs::write(cluster.site.folder().join("stack.yaml"), format!("{HEAD}{step}\nparams: {{key: {{secret: true}}}}"))?;
+    let mut rotations = 1..;
+    for length in [100, 900] {
+        let mut rotate = || {
+            let key = String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(1700));
+            let revision = rotations.next().unwrap_or_default();
+            operate(cluster, &format!("deploy . -p key={key}"), &format!("revision {revision} succeeded"))
+        };
+        (12..length).try_for_each(|_| rotate().map(drop))?;
+        let deployed = median(11, rotate)?;
+        operate(cluster, "logs big", "key=***")?;
+        let figures = format!("a deploy {}; {}", seconds(deployed), peaks(cluster)?);
+        row(&format!("{} rotations of a secret", rotations.start - 1), figures);
+    }
     Ok(())
 }
