@@ -43,11 +43,12 @@ pub(super) fn arrange(
         None => pick_members(record, plan, previous, standing, world, rehearsals)?,
     };
     let losses = |absent: StepsByNode| {
-        let to = Destination { plan, ids: &record.ids, seats: &wanted, absent, dismissed: &record.shift.dismissed };
+        let to = Destination { plan, ids: &record.ids, seats: &wanted, absent };
         stack.map(|stack| guard::losses(stack, &to)).unwrap_or_default()
     };
     let refuse = |losses: &[Loss]| {
-        (is_operators && !record.allow_removal && !losses.is_empty()).then(|| guard::refusal(losses, &record.ids))
+        let losses = Vec::from_iter(losses.iter().filter(|loss| !loss.is_excused_by(&record.shift.dismissed)).cloned());
+        (is_operators && !record.allow_removal && !losses.is_empty()).then(|| guard::refusal(&losses, &record.ids))
     };
     if !short.is_empty() {
         return Ok(Arrangement { layout: Err(short), objection: refuse(&losses(StepsByNode::new())) });

@@ -5,10 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use super::Refusal;
 use super::records::{Placement, Seats};
 use super::stack::Stack;
-use crate::names::{GroupName, NodeName};
+use super::{Refusal, World};
+use crate::names::{GroupName, NodeName, StackName};
 use crate::plan::{Members, Plan, Rehearsal};
 
 /// Steps on nodes: for each node, what it calls them.
@@ -22,8 +22,6 @@ pub(super) struct Destination<'a> {
     pub seats: &'a Seats,
     /// The steps whose conditions are known to be false.
     pub absent: StepsByNode,
-    /// The nodes that `--remove` names.
-    pub dismissed: &'a BTreeSet<NodeName>,
 }
 
 /// A step that would leave a node, and must not do so by mistake.
@@ -48,6 +46,13 @@ pub(super) enum Reason {
     Kept,
 }
 
+impl Loss {
+    /// Whether a command whose `--remove` names these nodes may cause it without `--allow-removal`.
+    pub fn is_excused_by(&self, dismissed: &BTreeSet<NodeName>) -> bool {
+        matches!(self.reason, Reason::Undo | Reason::Once | Reason::Kept) && dismissed.contains(&self.node)
+    }
+}
+
 impl Placement {
     /// Why removing the step is a loss, whatever else happens.
     pub(super) fn loss(&self) -> Option<Reason> {
@@ -57,6 +62,17 @@ impl Placement {
             Some(Reason::Once)
         } else {
             self.kept.then_some(Reason::Kept)
+        }
+    }
+}
+
+impl World {
+    /// For a node that is ahead of a restored controller. A run that was lost may have put new data where a removal
+    /// was due, so each removal has to be allowed again.
+    pub(super) fn withdraw_removals(&mut self, name: &StackName, node: &NodeName) {
+        let Some(stack) = self.stacks.get_mut(name) else { return };
+        for (id, placement) in stack.placements.get(node).cloned().unwrap_or_default() {
+            stack.place(node, &id, Some(Placement { doomed: false, ..placement }), &mut self.effects);
         }
     }
 }
@@ -147,9 +163,8 @@ pub(super) fn losses(stack: &Stack, to: &Destination) -> Vec<Loss> {
             None => None,
         };
         for (id, placement) in steps {
-            let of_step = placement.loss().filter(|_| !to.dismissed.contains(node));
             let loss = |reason| Loss { reason, step: placement.name.clone(), id: id.clone(), node: node.clone() };
-            losses.extend(of_node.clone().into_iter().chain(of_step).map(loss));
+            losses.extend(of_node.clone().into_iter().chain(placement.loss()).map(loss));
         }
     }
     losses.sort();

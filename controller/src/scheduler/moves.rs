@@ -23,6 +23,8 @@ pub struct LabelEffects {
     pub lines: Vec<String>,
     /// By stack, what needs `--allow-removal`.
     losses: Vec<(StackName, Vec<Loss>)>,
+    /// By stack, what its automatic runs may remove once the change is made.
+    allowed: Vec<(StackName, StepsByNode)>,
 }
 
 impl LabelEffects {
@@ -89,7 +91,7 @@ impl World {
                 absent = guard::absent_steps(plan, &ids, &rehearsed.context.members, rehearsal);
             }
         }
-        Ok(guard::losses(stack, &Destination { plan, ids: &ids, seats, absent, dismissed: &standing.dismissed }))
+        Ok(guard::losses(stack, &Destination { plan, ids: &ids, seats, absent }))
     }
 
     fn wanted_seats(&self) -> Vec<Seats> {
@@ -115,8 +117,14 @@ impl World {
             // What is lost anyway, or has been kept already, is not this change's doing.
             let anyway = BTreeSet::from_iter(self.losses(stack, &plan, &before, None)?);
             let is_kept = |loss: &Loss| stack.placement(&loss.node, &loss.id).is_some_and(|placement| placement.kept);
-            let mut losses = self.losses(stack, &plan, &after, Some(rehearsals))?;
-            losses.retain(|loss| !anyway.contains(loss) && !is_kept(loss));
+            let (losses, mut allowed): (Vec<_>, Vec<_>) = self
+                .losses(stack, &plan, &after, Some(rehearsals))?
+                .into_iter()
+                .partition(|loss| !anyway.contains(loss) && !is_kept(loss));
+            // What an earlier command has allowed stays allowed only for as long as it is still due.
+            allowed.retain(|loss| guard::holds(&stack.record.standing.allowed_losses, &loss.node, &loss.id));
+            allowed.extend(losses.iter().cloned());
+            effects.allowed.push((stack.record.name.clone(), guard::by_node(&allowed)));
             lines.extend(guard::describe(&losses).into_iter().map(|loss| format!("this would {loss}")));
             effects.lines.extend(lines.into_iter().map(|line| of_stack(stack, line)));
             if !losses.is_empty() {
@@ -194,12 +202,8 @@ impl Scheduler {
         self.world.fleet.set_labels(&change.node, new);
         self.world.store(Record::Node(self.world.fleet.enrolled(&change.node)?.record.clone()));
         self.world.relabelled(&change.node);
-        for (name, losses) in &effects.losses {
-            self.world.update_stack(Some(name), |stack| {
-                for (node, ids) in guard::by_node(losses) {
-                    stack.record.standing.allowed_losses.entry(node).or_default().extend(ids);
-                }
-            });
+        for (name, allowed) in &effects.allowed {
+            self.world.update_stack(Some(name), |stack| stack.record.standing.allowed_losses.clone_from(allowed));
         }
         self.each_run(super::run::Run::form_groups);
         Ok(effects)

@@ -81,6 +81,7 @@ impl Scheduler {
             return;
         };
         self.world.update_stack(Some(&name), |stack| stack.record.ahead.extend([(node.clone(), generation)]));
+        self.world.withdraw_removals(&name, node);
         if let Some(run) = self.runs.get_mut(&last_run) {
             let message = format!("{node} has had a later run, which the restored controller does not know");
             run.halt(Verdict::Cancelled, message, &mut self.world);

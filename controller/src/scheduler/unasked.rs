@@ -280,7 +280,13 @@ impl Scheduler {
         let rehearsing = self.world.stacks.get_mut(name).and_then(|stack| stack.pacing.rehearsing.take());
         let (Some((_, context, wish)), Some(stack)) = (rehearsing, self.world.stacks.get(name)) else { return };
         let Some(plan) = stack.plan(stack.record.current) else { return };
-        let is_same = |due: &Wish| due.cause == wish.cause && due.shift.replacement == wish.shift.replacement;
+        // Further nodes may have come meanwhile. But a member that is to stay after all must not lose its steps.
+        let leavers = BTreeSet::from_iter(seating::beyond(&stack.record.seats, &wish.seats));
+        let is_same = |due: &Wish| {
+            due.cause == wish.cause
+                && due.shift.replacement == wish.shift.replacement
+                && seating::beyond(&due.seats, &wish.seats).all(|seat| !leavers.contains(&seat))
+        };
         if stack.may_run_unasked(self.world.now)
             && stack.wishes(&plan, &self.world, &mut Vec::new()).iter().any(is_same)
         {
