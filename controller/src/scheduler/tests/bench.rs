@@ -27,7 +27,8 @@ pub struct Bench {
     pub held_renders: Option<VecDeque<(Ticket, RenderRequest)>>,
     now: Now,
     runs: u8,
-    starts: u32,
+    /// How often the scheduler has been restored. It is also the salt of its runs' ids.
+    pub starts: u32,
 }
 
 pub fn name(text: &str) -> NodeName {
@@ -155,12 +156,17 @@ impl Bench {
     }
 
     pub fn enrol(&mut self, node: &str, labels: &[(&str, &str)]) {
+        self.enrol_with_token(node, node, labels);
+    }
+
+    /// The token is made first, and has these labels.
+    pub fn enrol_with_token(&mut self, node: &str, digest: &str, labels: &[(&str, &str)]) {
         let labels = labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
         let token =
-            TokenRecord { digest: node.into(), labels, uses: None, used: 0, expires_at: i64::MAX, revoked: false };
+            TokenRecord { digest: digest.into(), labels, uses: None, used: 0, expires_at: i64::MAX, revoked: false };
         self.event(|scheduler| scheduler.add_token(token));
         self.event(|scheduler| {
-            scheduler.enrol(Applicant { name: name(node), token: node.into(), key: node.into(), facts: facts() })
+            scheduler.enrol(Applicant { name: name(node), token: digest.into(), key: node.into(), facts: facts() })
         })
         .unwrap();
         self.connect(node, Vec::new());
@@ -228,7 +234,10 @@ impl Bench {
     }
 
     pub fn finish(&mut self, node: &str, attempt: Attempt, outcome: Outcome) {
-        let report = Report { outcome: outcome.into(), ..Report::default() };
+        self.report(node, attempt, Report { outcome: outcome.into(), ..Report::default() });
+    }
+
+    pub fn report(&mut self, node: &str, attempt: Attempt, report: Report) {
         self.say(node, from_agent::Message::Finished(Finished { attempt: Some(attempt), report: Some(report) }));
     }
 

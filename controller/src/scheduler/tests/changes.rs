@@ -175,10 +175,11 @@ fn an_unasked_run_gives_way_to_an_operator() {
 fn the_undo_of_a_step_whose_condition_turns_false_waits_until_all_else_has_succeeded() {
     let mut model = Model::new(1);
     model.establish(&stack(&[("db", "run: x, undo: y"), ("app", "run: v1")]));
-    model.bench.deploy(&stack(&[("db", "run: x, undo: y, when: false"), ("app", "run: bad")]));
-    assert_eq!(model.waves(), ["n1 app", "n1 app"]);
-    model.bench.deploy(&stack(&[("db", "run: x, undo: y, when: false"), ("app", "run: v2")]));
-    assert_eq!(model.waves(), ["n1 app", "n1 remove db"]);
+    for (app, expected) in [("run: bad", ["n1 app", "n1 app"]), ("run: v2", ["n1 app", "n1 remove db"])] {
+        let order = Order { allow_removal: true, ..model.bench.order() };
+        model.bench.try_deploy(order, &stack(&[("db", "run: x, undo: y, when: false"), ("app", app)])).unwrap();
+        assert_eq!(model.waves(), expected);
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use crate::scheduler::feeds::Feed;
 const READER: &str = "groups: {all: {select: {}}}
 steps: {plain: {nodes: all, run: x}, reads: {nodes: all, run: x, env: {V: '{{ feeds.f.v }}'}}}";
 
-fn with_feed(nodes: usize, format: Format, max_random_wait: Duration) -> Model {
+pub fn with_feed(nodes: usize, format: Format, max_random_wait: Duration) -> Model {
     let (mut model, (uri, poll, good, error, seen, fetched)) = (Model::new(nodes), Default::default());
     let feed = Feed {
         name: "f".parse().unwrap(),
@@ -29,7 +29,7 @@ fn with_feed(nodes: usize, format: Format, max_random_wait: Duration) -> Model {
 }
 
 /// Gives the feed's error.
-fn fetch(model: &mut Model, text: &str) -> String {
+pub fn fetch(model: &mut Model, text: &str) -> String {
     model.bench.event(|scheduler| {
         let Feed { name, format, .. } = scheduler.feed("f").unwrap().clone();
         scheduler.feed_fetched((&name, 0), Instant::now(), Document::parse(text.as_bytes(), format));

@@ -1,10 +1,14 @@
 mod bench;
 mod changes;
+mod coverage;
+mod facts;
 mod feeds;
 mod groups;
+mod guard;
 mod healing;
 mod model;
 mod random;
+mod rendering;
 mod rollouts;
 mod runs;
 mod scaling;

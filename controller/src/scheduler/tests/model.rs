@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use stoker_proto::drift::Entry;
 use stoker_proto::to_agent::Message;
-use stoker_proto::{Attempt, Drift, Finding, Health, Job, Outcome, Probe, Step, from_agent, job};
+use stoker_proto::{Attempt, Drift, Finding, Health, Job, Outcome, Probe, Report, Step, from_agent, job};
 
 use super::bench::{self, Bench};
 use crate::names::RunId;
@@ -21,6 +21,18 @@ pub struct Node {
     finished: BTreeSet<(String, u32, u32)>,
     /// Every step fails on it.
     pub broken: bool,
+    /// By stack, the latest of the jobs that it has begun.
+    pub generations: BTreeMap<String, i64>,
+    pub undos: Vec<Undo>,
+}
+
+/// An `undo` script that has run.
+#[derive(Debug)]
+pub struct Undo {
+    pub step: String,
+    /// The run that undid the step, and the run that had brought it to the node.
+    pub run: String,
+    pub added_by: String,
 }
 
 pub struct Installed {
@@ -28,6 +40,7 @@ pub struct Installed {
     pub applied: Option<Step>,
     established: bool,
     pub up: bool,
+    added_by: String,
 }
 
 impl Node {
@@ -42,6 +55,8 @@ impl Node {
                     only_drift: same,
                     disrupts: job.reboot || (up && !step.services.is_empty()),
                     established,
+                    script_started: installed.is_some(),
+                    outputs: if same { self.outputs(&job.step) } else { BTreeMap::new() },
                     reboots: job.reboot,
                     ..Finding::default()
                 }
@@ -49,6 +64,16 @@ impl Node {
             Some(job::Work::Retire(_)) => Finding { unchanged: !up, ..Finding::default() },
             _ => Finding { unchanged: installed.is_none(), disrupts: up, established, ..Finding::default() },
         }
+    }
+
+    /// The variable `V` of a step, as it was last applied.
+    pub fn value(&self, step: &str) -> Option<&str> {
+        Some(self.steps.get(step)?.applied.as_ref()?.shell.as_ref()?.env.get("V")?)
+    }
+
+    /// A step gives its variable `V` as the output `v`.
+    fn outputs(&self, step: &str) -> BTreeMap<String, String> {
+        self.value(step).map(|value| ("v".into(), value.into())).into_iter().collect()
     }
 
     pub fn health(&self, probe: Probe) -> Health {
@@ -59,6 +84,8 @@ impl Node {
 
     /// Takes the step down, as an attempt does until it has succeeded. Tells whether it was up.
     pub fn begin(&mut self, job: &Job) -> bool {
+        let generation = self.generations.entry(job.stack.clone()).or_default();
+        *generation = job.generation.max(*generation);
         self.steps.get_mut(&job.step).is_some_and(|step| {
             step.applied = None;
             std::mem::take(&mut step.up)
@@ -66,18 +93,25 @@ impl Node {
     }
 
     /// A step whose script says `bad` fails, and leaves its service down.
-    pub fn apply(&mut self, job: &Job) -> Outcome {
+    pub fn apply(&mut self, run: &str, job: &Job) -> Outcome {
         let Some(job::Work::Apply(step)) = &job.work else {
             if self.broken {
                 return Outcome::Failed;
             }
             self.begin(job);
-            self.steps.retain(|step, _| *step != job.step || matches!(job.work, Some(job::Work::Retire(_))));
+            if !matches!(job.work, Some(job::Work::Retire(_)))
+                && let Some(Installed { added_by, .. }) = self.steps.remove(&job.step)
+                && !job.undo.is_empty()
+            {
+                self.undos.push(Undo { step: job.step.clone(), run: run.into(), added_by });
+            }
             return Outcome::Changed;
         };
         let good = !step.run.contains("bad") && !self.broken;
         let established = good || self.steps.get(&job.step).is_some_and(|step| step.established);
-        self.steps.insert(job.step.clone(), Installed { applied: good.then(|| step.clone()), established, up: good });
+        let added_by = self.steps.get(&job.step).map_or(run, |step| &step.added_by).to_string();
+        let applied = good.then(|| step.clone());
+        self.steps.insert(job.step.clone(), Installed { applied, established, up: good, added_by });
         if good { Outcome::Changed } else { Outcome::Failed }
     }
 }
@@ -103,6 +137,12 @@ impl Model {
         self.nodes.entry(name.into()).or_default()
     }
 
+    /// As `stoker-agent join` does with a new token.
+    pub fn enrol_again(&mut self, name: &str, labels: &[(&str, &str)]) {
+        let token = format!("token-{}", self.bench.stored.len());
+        self.bench.enrol_with_token(name, &token, labels);
+    }
+
     pub fn node(&mut self, name: &str) -> &mut Node {
         self.nodes.get_mut(name).unwrap()
     }
@@ -110,6 +150,12 @@ impl Model {
     pub fn reconnect(&mut self, name: &str) {
         let held = self.node(name).running.iter().map(|(attempt, _)| attempt.clone()).collect();
         self.bench.connect(name, held);
+    }
+
+    pub fn reconnect_all(&mut self) {
+        for name in Vec::from_iter(self.nodes.keys().cloned()) {
+            self.reconnect(&name);
+        }
     }
 
     /// Has the node deal with its next message. Tells whether there was one.
@@ -145,14 +191,15 @@ impl Model {
         let node = self.node(name);
         let Some((attempt, job)) = node.running.take() else { return false };
         node.finished.insert((attempt.run.clone(), attempt.step, attempt.number));
-        let outcome = node.apply(&job);
+        let outcome = node.apply(&attempt.run, &job);
+        let report = Report { outcome: outcome.into(), outputs: node.outputs(&job.step), ..Report::default() };
         let verb = match job.work {
             Some(job::Work::Remove(_)) => "remove ",
             Some(job::Work::Retire(_)) => "stop ",
             _ => "",
         };
         self.done.push(format!("{name} {verb}{}", job.step));
-        self.bench.finish(name, attempt, outcome);
+        self.bench.report(name, attempt, report);
         true
     }
 
@@ -210,7 +257,13 @@ impl Model {
 
     /// The variable `V` of a step, as it was last applied on the node.
     pub fn value(&self, node: &str, step: &str) -> Option<&str> {
-        Some(self.nodes[node].steps.get(step)?.applied.as_ref()?.shell.as_ref()?.env.get("V")?)
+        self.nodes[node].value(step)
+    }
+
+    /// Each `undo` script that has run, as "NODE STEP".
+    pub fn undos(&self) -> Vec<String> {
+        let undos = self.nodes.iter().flat_map(|(name, node)| node.undos.iter().map(move |undo| (name, undo)));
+        undos.map(|(name, undo)| format!("{name} {}", undo.step)).collect()
     }
 
     /// Deploys, and expects that to succeed.

@@ -7,6 +7,7 @@ use fastrand::Rng;
 
 use super::model::Model;
 use crate::names::RunId;
+use crate::scheduler::Order;
 use crate::scheduler::records::{AttemptKey, Record, Subject, Verdict};
 
 const NODES: usize = 6;
@@ -171,7 +172,8 @@ fn one_schedule(seed: u64) -> (usize, usize) {
         let text = format!("{}\n# {}", stack(&steps), schedule.revisions.len());
         let good = steps.iter().all(|step| step.script != "bad");
         schedule.revisions.push(steps);
-        let run = schedule.model.bench.deploy(&text);
+        let order = Order { allow_removal: true, ..schedule.model.bench.order() };
+        let run = schedule.model.bench.try_deploy(order, &text).unwrap();
         schedule.play();
 
         let verdict = schedule.model.bench.verdict(&run);

@@ -11,6 +11,10 @@ pub enum Flaw {
     DuplicateCheck,
     FolderSync,
     FileSync,
+    /// Every start of the controller makes its runs' ids from the same salt.
+    Salt,
+    /// The controller does not hear that a node already had a step.
+    Adoption,
 }
 
 #[derive(Clone)]

@@ -207,7 +207,7 @@ async fn apply(process: Process, id: AttemptId, resume: bool, truths: Truths) ->
                 return (Ending::Reboot(Reboot { boot: process.boot().into(), ..Reboot::default() }), log);
             }
             "flaky" if Attempt::from(&id).number == 1 => Outcome::Failed,
-            _ => system.node.apply(&job),
+            _ => system.node.apply(&Attempt::from(&id).run, &job),
         };
         let report = Report { outcome: outcome.into(), tail: id.to_string(), ..Report::default() };
         note(&|truth| (truth.result, truth.disrupting) = (Some(report.clone()), None));

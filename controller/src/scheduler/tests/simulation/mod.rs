@@ -8,6 +8,7 @@ mod judge;
 mod machine;
 mod network;
 mod process;
+mod restores;
 mod schedule;
 
 use std::collections::BTreeMap;
@@ -57,6 +58,12 @@ fn play(seed: u64, crashes: Crashes, flaw: Option<Flaw>) -> Schedule {
     schedule
 }
 
+/// The seeds to play: so many, unless the environment says otherwise.
+fn schedules(usual: u64) -> std::ops::Range<u64> {
+    let number = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().unwrap());
+    number("STOKER_SEED").map_or(0..number("STOKER_SCHEDULES").unwrap_or(usual), |seed| seed..seed + 1)
+}
+
 fn random_crashes(seed: u64) -> Crashes {
     Crashes::Random([30, 100, 300][seed as usize % 3])
 }
@@ -87,8 +94,7 @@ fn tally(schedule: &Schedule, counts: &mut BTreeMap<String, usize>) {
 
 #[test]
 fn the_promise_holds_and_every_run_ends_under_random_faults() {
-    let number = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().unwrap());
-    let seeds = number("STOKER_SEED").map_or(0..number("STOKER_SCHEDULES").unwrap_or(SCHEDULES), |seed| seed..seed + 1);
+    let seeds = schedules(SCHEDULES);
     let counts = std::sync::Mutex::default();
     let threads = std::thread::available_parallelism().unwrap().get();
     std::thread::scope(|scope| {

@@ -116,7 +116,7 @@ impl Host for Process {
     }
 
     fn generations(&self) -> BTreeMap<String, i64> {
-        BTreeMap::new()
+        self.system.lock().unwrap().node.generations.clone()
     }
 
     async fn inspect(&self, job: Job) -> Finding {

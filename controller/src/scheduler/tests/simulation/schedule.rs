@@ -15,7 +15,7 @@ use super::network::Stream;
 use crate::names::{NodeName, RunId};
 use crate::scheduler::records::Record;
 use crate::scheduler::tests::bench::{self, Bench};
-use crate::scheduler::{Order, Scheduler};
+use crate::scheduler::{Order, Relabelling, Scheduler};
 
 const NODES: [&str; 3] = ["n1", "n2", "n3"];
 
@@ -36,6 +36,11 @@ pub struct Schedule {
     rng: Rng,
     /// Messages are dropped and repeated, and disks fill up.
     hostile: bool,
+    flaw: Option<Flaw>,
+    /// How many records there were after each commit. A backup holds what one of them has left.
+    pub commits: Vec<usize>,
+    /// After a restore: how many records the backup had, and the later ones.
+    pub lost: Option<(usize, Vec<Record>)>,
 }
 
 #[derive(Clone, Copy)]
@@ -57,7 +62,9 @@ impl Schedule {
         let fate = Arc::new(Fate::new(crashes, rng.fork()));
         let node =
             |name| (bench::name(name), Node { machine: Machine::new(&fate, flaw, rng.fork()), streams: Vec::new() });
-        Self { bench, nodes: NODES.map(node).into(), fate, rng, hostile: matches!(crashes, Crashes::Random(_)) }
+        let nodes = NODES.map(node).into();
+        let hostile = matches!(crashes, Crashes::Random(_));
+        Self { bench, nodes, fate, rng, hostile, flaw, commits: Vec::new(), lost: None }
     }
 
     /// Deploys, and goes on until that run and whatever follows it have ended. It is cancelled after so many turns.
@@ -75,16 +82,41 @@ impl Schedule {
                 )
             })
         };
+        // The time of day tells a run from those that a restore has lost.
+        self.bench.move_clocks(Duration::ZERO, 1000);
         // As the client does, until the run is there.
         while !self.bench.stored.iter().any(|record| matches!(record, Record::Run(run) if run.id == id)) {
             self.event(|scheduler| deploy(order.clone(), scheduler).unwrap());
         }
+        self.settle(cancel_after.map(|turns| (turns, &id)));
+        id
+    }
+
+    /// Sets the node's label `v`, and goes on until the runs that follow have ended.
+    pub fn label(&mut self, node: &str, value: &str) {
+        let set = BTreeMap::from([("v".to_string(), value.to_string())]);
+        let change = Relabelling { node: bench::name(node), set, unset: Vec::new(), allow_removal: false };
+        while self.bench.scheduler.fleet().node(node).unwrap().record.labels != change.set {
+            self.event(|scheduler| bench::rehearsed(|rehearsals| scheduler.label(&change, &rehearsals)).unwrap());
+        }
+        self.settle(None);
+    }
+
+    /// Starts the controller from its first so many records, and goes on until the runs in those have ended.
+    pub fn restore(&mut self, backup: usize) {
+        self.lost = Some((backup, self.bench.stored.split_off(backup)));
+        self.crash();
+        self.settle(None);
+    }
+
+    /// `cancel` has a run, and after how many turns it is cancelled.
+    fn settle(&mut self, cancel: Option<(usize, &RunId)>) {
         for turn in 0..TURNS {
             if self.is_idle() {
-                return id;
+                return;
             }
-            if cancel_after == Some(turn) {
-                self.event(|scheduler| scheduler.cancel(&id, "admin").ok());
+            if let Some((_, id)) = cancel.filter(|(turns, _)| *turns == turn) {
+                self.event(|scheduler| scheduler.cancel(id, "admin").ok());
             }
             self.turn();
         }
@@ -110,8 +142,9 @@ impl Schedule {
     }
 
     fn is_idle(&self) -> bool {
-        let stack = &self.bench.scheduler.stack("s").unwrap().record;
-        !self.bench.scheduler.is_running(&stack.last_run) && (stack.behind.is_empty() || !stack.steady)
+        let stack = self.bench.scheduler.stack("s").unwrap();
+        let is_due = !stack.record.behind.is_empty() || stack.record.standing.stale.is_some();
+        !self.bench.scheduler.is_running(&stack.record.last_run) && (!is_due || stack.is_paused())
     }
 
     fn choices(&self) -> Vec<(&NodeName, Turn)> {
@@ -171,7 +204,8 @@ impl Schedule {
             Turn::Down(at) => {
                 let message = node.streams[at].down.pop_front().unwrap();
                 node.streams[at].down.extend(repeat.then(|| message.clone()));
-                if let to_agent::Message::Acknowledge(attempt) = &message {
+                // A restored controller acknowledges the results of runs that it does not know.
+                if let (to_agent::Message::Acknowledge(attempt), None) = (&message, &self.lost) {
                     judge::acknowledged(&self.bench, name, attempt);
                 }
                 node.machine.receive(message);
@@ -185,7 +219,9 @@ impl Schedule {
             }
         }
         node.run_agent(INSTANT);
-        judge::batches(self);
+        if self.lost.is_none() {
+            judge::batches(self);
+        }
     }
 
     fn deliver(&mut self, name: &NodeName, at: usize, repeat: bool) {
@@ -199,7 +235,11 @@ impl Schedule {
                 streams[at].at_controller = welcome;
                 streams[at].broken |= !welcome;
             }
-            message if streams[at].at_controller => {
+            mut message if streams[at].at_controller => {
+                if let (from_agent::Message::Finding(finding), Some(Flaw::Adoption)) = (&mut message, self.flaw) {
+                    finding.established = false;
+                    finding.script_started = false;
+                }
                 streams[at].up.extend(repeat.then(|| message.clone()));
                 self.bench.scheduler.receive(name, message);
             }
@@ -221,7 +261,10 @@ impl Schedule {
         if !effects.records.is_empty() && self.fate.point().is_some() {
             return self.crash();
         }
-        self.bench.stored.extend(effects.records);
+        if !effects.records.is_empty() {
+            self.bench.stored.extend(effects.records);
+            self.commits.push(self.bench.stored.len());
+        }
         self.bench.held_renders.as_mut().unwrap().extend(effects.renders);
         for (name, message) in effects.messages {
             if self.fate.point().is_some() {
@@ -233,6 +276,9 @@ impl Schedule {
     }
 
     fn crash(&mut self) {
+        if matches!(self.flaw, Some(Flaw::Salt)) {
+            self.bench.starts = 0;
+        }
         self.bench.crash();
         for stream in self.nodes.values_mut().flat_map(|node| &mut node.streams) {
             stream.at_controller = false;
