@@ -127,3 +127,39 @@ fn a_stack_past_a_limit_is_refused_with_the_limit() {
         );
     }
 }
+
+/// `check` must refuse the stack whose file has this template on its second line.
+fn assert_overruns(template: &str, expected: &str) {
+    let (status, stderr) = controller(&[("shop/api.j2", format!("\n{template}").as_bytes())], "check shop");
+    assert!(status == 2 && stderr.contains(expected), "expected {expected:?}, and it exited with {status}: {stderr}");
+    assert!(stderr.contains("shop/api.j2:"), "{stderr}");
+}
+
+#[test]
+fn a_template_that_overflows_the_stack_is_refused() {
+    assert_overruns(&format!("{{{{ 1{} }}}}", " + 1".repeat(50_000)), "is nested too deeply");
+    let cycles = "{% set a = namespace() %}{% set a.x = a %}{% set b = namespace() %}{% set b.x = b %}";
+    assert_overruns(&format!("{cycles}{{{{ [a, b] | unique | length }}}}"), "has a value that holds itself");
+}
+
+#[test]
+fn a_template_that_fills_the_memory_is_refused() {
+    let hoard =
+        "{% set n = namespace(x=[]) %}{% for _ in range(200) %}{% set n.x = [n.x, 'x' * 15000000] %}{% endfor %}";
+    assert_overruns(hoard, "takes more than 1024 MiB of memory");
+}
+
+#[test]
+fn a_template_that_never_ends_is_refused() {
+    let doubled = "{% set n = namespace(x=[1], y=[1]) %}{% for _ in range(50) %}{% set n.x = [n.x, n.x] %}{% set n.y = [n.y, n.y] %}{% endfor %}";
+    assert_overruns(&format!("{doubled}{{{{ [n.x, n.y] | unique | length }}}}"), "takes more than 20s");
+}
+
+#[test]
+fn a_heat_template_that_blows_up_is_refused() {
+    let (text, replacement) = ("a".repeat(100_000), "b".repeat(100_000));
+    let value = format!("{{str_replace: {{template: {text}, params: {{a: {replacement}}}}}}}");
+    let template = format!("heat_template_version: wallaby\noutputs:\n  o: {{value: {value}}}");
+    let (status, stderr) = controller(&[("heat.yaml", template.as_bytes())], "check heat.yaml");
+    assert!(status == 2 && stderr.contains("heat.yaml:3: "), "it exited with {status}: {stderr}");
+}

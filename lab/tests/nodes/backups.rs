@@ -114,3 +114,29 @@ fn nodes_find_a_controller_at_an_address_that_was_advertised_beforehand() {
     lab.on_controller("systemctl stop stoker-controller; ip address flush eth0; ip address add 10.77.0.3/24 dev eth0; systemctl start stoker-controller");
     lab.await_agent(1, "connected to 10.77.0.3:7470");
 }
+
+#[test]
+fn a_restored_controller_applies_its_automatic_runs_and_undoes_no_step_that_was_there() {
+    let mut lab = Lab::labelled(&["colour=red"]);
+    let paint = "paint: {nodes: all, files: {/colour: {content: '{{ node.labels.colour }}'}}}";
+    lab.deploy(&format!("steps: {{{paint}}}")).ok();
+    lab.run("backup saved").ok();
+    lab.run("node label n1 colour=green --yes").ok();
+    lab.await_runs("app", &["deploy succeeded", "scale succeeded"]);
+
+    restore_elsewhere(&mut lab);
+    lab.cluster.await_state(lab.node(1), "online").unwrap();
+    lab.run("node label n1 colour=blue --yes").ok();
+    lab.await_runs("app", &["deploy succeeded", "scale succeeded"]);
+    assert_eq!(lab.sh(1, "cat /colour"), "blue");
+
+    let with_data = |version: u32, last: &str| {
+        let data = format!("data: {{nodes: all, run: 'echo {version} >>/data', undo: 'rm /data'}}");
+        format!("steps: {{{paint}, {data}, last: {{nodes: all, run: '{last}'}}}}")
+    };
+    lab.deploy(&with_data(1, "true")).ok();
+    restore_elsewhere(&mut lab);
+    lab.cluster.await_state(lab.node(1), "online").unwrap();
+    lab.deploy(&with_data(2, "false")).exits(1).says("the rollback of app to revision 1 succeeded");
+    assert_eq!(lab.sh(1, "cat /data"), "1\n2\n");
+}

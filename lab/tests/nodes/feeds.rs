@@ -134,3 +134,31 @@ fn an_https_feed_is_read_only_from_a_server_that_the_machine_trusts() {
     lab.run("feed refresh f").ok();
     assert_eq!(lab.run("feed show f --json").json()["document"], json!({"a": 1}));
 }
+
+#[test]
+fn a_confined_deployer_reads_only_a_feed_that_is_shared_with_her() {
+    let lab = Lab::labelled(&["team=a"]);
+    lab.cluster.controller.write("/srv/flags.yaml", b"greeting: private").unwrap();
+    lab.run("feed add flags /srv/flags.yaml").ok();
+    lab.add_operator("ann", "--role deployer --select team=a");
+    let steps = "steps: {a: {nodes: own, files: {/greeting: {content: '{{ feeds.flags.greeting }}'}}}}";
+    lab.file("stack.yaml", format!("name: app\ngroups: {{own: {{select: {{team: a}}}}}}\n{steps}"));
+    let assert_refused = || {
+        for command in ["plan .", "deploy ."] {
+            let refused = lab.run_as("ann", command).says("no feed flags is shared with you").never_says("private");
+            assert_ne!(refused.status, Some(0));
+        }
+    };
+    assert_refused();
+    for command in ["feed show flags", "feed share flags --all"] {
+        assert_ne!(lab.run_as("ann", command).never_says("private").status, Some(0));
+    }
+    lab.run("feed share flags team=b").ok();
+    assert_refused();
+
+    lab.run("feed share flags team=a").ok();
+    lab.run_as("ann", "deploy .").ok();
+    assert_eq!(lab.sh(1, "cat /greeting"), "private");
+    lab.run("feed share flags --none").ok();
+    assert_refused();
+}

@@ -133,7 +133,7 @@ fn a_link_that_a_user_has_planted_redirects_neither_a_write_nor_the_read_of_an_o
         ("ln -s /vault/key \"$STOKER_OUTPUTS/x\"", "it is a symbolic link"),
         ("rmdir \"$STOKER_OUTPUTS\"", "Permission denied"),
     ] {
-        let steps = format!("steps: {{b: {{nodes: all, user: eve, outputs: [x], run: '{script}'}}}}");
+        let steps = format!("steps: {{a: {{nodes: all, user: eve, outputs: [x], run: '{script}'}}}}");
         lab.deploy(&steps).exits(1).says(cause).never_says("hidden");
     }
 }

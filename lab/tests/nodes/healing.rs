@@ -116,7 +116,8 @@ fn the_check_keeps_running_and_the_brakes_hold() {
     assert!(!lab.holds(5, "systemctl cat serve") && lab.holds(1, "! systemctl is-active serve && test ! -e /undone"));
     lab.run("node replace n4").ok().says("n5 takes the place of n4");
     until("the second spare to be healthy", || health("n5") == "healthy");
-    lab.run("deploy .").ok();
+    lab.run("deploy .").exits(2).says("run the `undo` script of the step serve on n1, n4");
+    lab.run("deploy . --allow-removal").ok();
     assert!(lab.holds(1, "test -e /undone"));
 }
 

@@ -39,6 +39,7 @@ mod secrets;
 mod services;
 mod starting;
 mod team;
+mod templates;
 mod text;
 mod trust;
 mod web;

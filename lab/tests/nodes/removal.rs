@@ -83,7 +83,7 @@ fn what_leaves_a_step_goes_with_its_task_and_removed_steps_go_last_in_reverse() 
 
     lab.deploy(&format!("steps:\n{}", kept("/opt/app/new: {content: x}")))
         .exits(2)
-        .says("drops the step a")
+        .says("run the `undo` script of the step a on n1")
         .says("`was: a`");
     lab.run("plan .").ok().says("`deploy` would be refused").says("run the undo script");
     lab.run("deploy . --allow-removal").ok();
@@ -149,7 +149,7 @@ steps:
     let has = |node| lab.sh(node, "ls /etc/app /etc/extra 2>/dev/null | xargs; pgrep -c sleep || true");
     lab.run("deploy . -p count=3 -p extra=true").ok();
     lab.stop_agent(1);
-    lab.run("deploy . -p count=1 -p extra=false").ok();
+    lab.run("deploy . -p count=1 -p extra=false --allow-removal").ok();
     assert_eq!([1, 2, 3].map(has), ["/etc/app /etc/extra\n1\n", "/etc/app\n1\n", "\n0\n"]);
     lab.sh(1, "systemctl start stoker-agent");
     crate::harness::until("n1 to be cleaned", || has(1) == "\n0\n");
@@ -194,4 +194,53 @@ fn two_stacks_cannot_claim_one_path() {
     }
     lab.run("destroy app --yes").ok();
     lab.run("deploy . --name other").ok();
+}
+
+/// Its step `data` has an `undo`.
+const SHOP: &str = r#"
+name: app
+params: {env: {default: prod}, engine: {default: postgres}}
+groups: {db: {select: {env: "{{ params.env }}"}}}
+steps:
+  motd: {nodes: db, files: {/motd: {content: x}}}
+  data:
+    nodes: db
+    when: params.engine == 'postgres'
+    settle: 0s
+    run: touch /data
+    undo: rm /data
+    services: {db: {exec: [sleep, infinity]}}
+"#;
+
+#[test]
+fn no_typo_destroys_data_and_the_previews_list_each_undo() {
+    let lab = Lab::labelled(&["env=prod", "env=prod", "env=staging"]);
+    lab.file("stack.yaml", SHOP);
+    lab.file("other.yaml", "name: app\ngroups: {db: {select: {env: prod}}}\nsteps: {x: {nodes: db, run: 'true'}}");
+    lab.run("deploy .").ok();
+    for (arguments, loss) in [
+        (". -p engine=postgers", "run the `undo` script of the step data on n1, n2"),
+        (". -p env=staging", "take the stack off every member of the group db, and remove data, motd from n1, n2"),
+        ("other.yaml", "replace the stack by one that shares no step with it"),
+    ] {
+        lab.run(&format!("deploy {arguments}")).exits(2).says(loss).says("--allow-removal");
+        lab.run(&format!("plan {arguments}")).ok().says(loss).says("run the undo script");
+    }
+    let undo = "run the `undo` script of the step data on n1";
+    lab.run("node label n1 env=prdo --dry-run").ok().says(undo);
+    lab.run("node label n1 env=prdo --yes").exits(2).says(undo).says("--allow-removal");
+    lab.run("node show n1").ok().says("env=prod");
+    assert_eq!(lab.history("app"), ["deploy succeeded"]);
+
+    lab.enrol(1, "env=prdo");
+    lab.await_runs("app", &["deploy succeeded", "scale succeeded"]);
+    assert!(lab.holds(1, "test -e /data && ! systemctl is-active db"));
+    lab.run("status app").ok().says("waiting for an operator: data no longer belongs on n1");
+    lab.run("node label n1 env=prod --yes").ok();
+    lab.await_that(1, "systemctl is-active db");
+
+    lab.run("node label n2 env=old --yes --allow-removal").ok();
+    lab.await_that(2, "test ! -e /data");
+    lab.run("status app").ok().never_says("waiting for an operator");
+    assert!(lab.holds(1, "test -e /data"));
 }

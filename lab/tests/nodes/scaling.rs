@@ -84,3 +84,38 @@ fn zookeeper_grows_from_three_to_five_a_member_at_a_time_with_never_two_leaders(
     assert!(zookeeper(&lab, 5, "get /kept").contains("precious"));
     assert_eq!(lab.sh(1, "grep -c ^server /etc/zookeeper/conf/zoo.cfg"), "5\n");
 }
+
+#[test]
+fn a_release_is_refused_if_its_migration_would_run_nowhere() {
+    let lab = Lab::new(2);
+    let release = |when: &str, version: u32| {
+        format!(
+            "steps:
+  migrate: {{nodes: all, when: '{when}', run: 'echo {version} >/schema'}}
+  app: {{nodes: all, needs: migrate, files: {{/version: {{content: v{version}}}}}}}"
+        )
+    };
+    lab.deploy(&release("node.index == 0", 1)).ok();
+    lab.stop_agent(1);
+    lab.stack(&release("node.index == 0", 2));
+    // Until n1 has been offline for a moment, the run is accepted, and then fails.
+    let skipping = lab.run("deploy . --skip-offline").says("the step migrate, which would run nowhere");
+    assert_ne!(skipping.status, Some(0));
+
+    lab.run("node remove n1").ok();
+    lab.run("deploy .").exits(2).says("picks the member with the index 0, which has left the group");
+    assert_eq!(lab.sh(2, "cat /version"), "v1");
+    lab.deploy(&release("node.name == peers[0].name", 2)).ok();
+    assert_eq!(lab.sh(2, "cat /schema /version"), "2\nv2");
+}
+
+#[test]
+fn a_node_whose_address_changes_is_updated_where_it_is_listed() {
+    let lab = Lab::labelled(&["role=front", "role=web"]);
+    lab.file("stack.yaml", SITE.replace("attribute='name'", "attribute='address'"));
+    lab.run("deploy .").ok();
+    assert_eq!(lab.sh(1, "cat /list"), "10.77.0.12");
+    lab.sh(2, "ip address flush eth0; ip address add 10.77.0.99/24 dev eth0");
+    lab.await_that(1, "grep -x 10.77.0.99 /list");
+    lab.run("history app").says("of n2 has changed");
+}

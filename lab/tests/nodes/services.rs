@@ -34,7 +34,7 @@ fn an_installed_unit_that_has_hit_its_start_limit_takes_the_fix() {
     lab.await_that(1, "journalctl -u app | grep 'repeated too quickly'");
     lab.deploy(&service("{env: {FIXED: 1}}")).ok();
     assert_eq!(lab.sh(1, "cat /lib/systemd/system/app.service"), unit);
-    lab.deploy("steps: {other: {nodes: all, services: [no-such-unit]}}")
+    lab.deploy("steps: {serve: {nodes: all, services: [no-such-unit]}}")
         .exits(1)
         .says("has no unit no-such-unit.service");
 }

@@ -78,7 +78,10 @@ fn what_runs_again_follows_heats_rules_and_a_failed_update_stays() {
     lab.run("rollback app").ok();
     assert_eq!(noted(&lab, 1), "CREATE:c2");
     assert_eq!(update("CREATE, DELETE", "plain: d, key: 2", 0), "");
-    deploy(&lab, "", "").ok();
+    deploy(&lab, "resources: {server: {type: OS::Heat::DeployedServer}}", "")
+        .exits(2)
+        .says("run the `undo` script of the step d on n1");
+    deploy(&lab, "", "--allow-removal").ok();
     assert_eq!(noted(&lab, 1), "DELETE:d2");
 
     let kept = stack("#!/bin/sh\necho $deploy_action >>/noted", "", "actions: [UPDATE, DELETE]")
@@ -191,4 +194,27 @@ outputs: {{began: {{value: {{get_attr: [d, deploy_stdouts]}}}}, ended: {{value: 
     assert!(began.iter().max() > ended.iter().min(), "all three ran at once");
     let [began, ended] = times(2);
     assert!(began[1] > ended[2] + 1_000_000_000 && began[0] > ended[1] + 1_000_000_000, "{began:?} {ended:?}");
+}
+
+#[test]
+fn only_a_delete_action_or_leaving_every_server_needs_allow_removal() {
+    let lab = Lab::new(2);
+    let with = |deployments: &[(&str, &str, &str)]| {
+        let line = |(name, server, actions): &(&str, &str, &str)| {
+            format!(
+                "  {name}: {{type: OS::Heat::SoftwareDeployment, properties: {{config: {{get_resource: config}}, server: {server}, actions: [{actions}]}}}}\n"
+            )
+        };
+        let config = r##"{group: script, config: "#!/bin/sh\necho $deploy_action >>/noted"}"##;
+        let lines = String::from_iter(deployments.iter().map(line));
+        format!("resources:\n  config: {{type: OS::Heat::SoftwareConfig, properties: {config}}}\n{lines}")
+    };
+    let stays = ("stays", "n1", "CREATE");
+    let deletes = ("deletes", "n1", "CREATE, DELETE");
+    deploy(&lab, &with(&[stays, deletes, ("plain", "n2", "CREATE")]), "").ok();
+    deploy(&lab, &with(&[stays, deletes]), "").ok();
+    deploy(&lab, &with(&[stays]), "").exits(2).says("run the `undo` script of the step deletes on n1");
+    deploy(&lab, &with(&[stays]), "--allow-removal").ok();
+    deploy(&lab, &with(&[("stays", "n2", "CREATE")]), "").exits(2).says("take the stack off all of its servers");
+    assert_eq!([noted(&lab, 1), noted(&lab, 2)], ["CREATE CREATE DELETE", "CREATE"]);
 }
