@@ -135,7 +135,9 @@ fn a_restored_controller_applies_its_automatic_runs_and_undoes_no_step_that_was_
         format!("steps: {{{paint}, {data}, last: {{nodes: all, run: '{last}'}}}}")
     };
     lab.deploy(&with_data(1, "true")).ok();
-    restore_elsewhere(&mut lab);
+    lab.on_controller(
+        "systemctl stop stoker-controller; controller restore /root/saved; systemctl start stoker-controller",
+    );
     lab.cluster.await_state(lab.node(1), "online").unwrap();
     lab.deploy(&with_data(2, "false")).exits(1).says("the rollback of app to revision 1 succeeded");
     assert_eq!(lab.sh(1, "cat /data"), "1\n2\n");

@@ -21,7 +21,7 @@ pub struct Node {
     finished: BTreeSet<(String, u32, u32)>,
     /// Every step fails on it.
     pub broken: bool,
-    /// By stack, the latest of the jobs that it has begun.
+    /// By stack, the latest of the jobs that it has carried out.
     pub generations: BTreeMap<String, i64>,
     pub undos: Vec<Undo>,
 }
@@ -84,8 +84,6 @@ impl Node {
 
     /// Takes the step down, as an attempt does until it has succeeded. Tells whether it was up.
     pub fn begin(&mut self, job: &Job) -> bool {
-        let generation = self.generations.entry(job.stack.clone()).or_default();
-        *generation = job.generation.max(*generation);
         self.steps.get_mut(&job.step).is_some_and(|step| {
             step.applied = None;
             std::mem::take(&mut step.up)
@@ -94,6 +92,8 @@ impl Node {
 
     /// A step whose script says `bad` fails, and leaves its service down.
     pub fn apply(&mut self, run: &str, job: &Job) -> Outcome {
+        let generation = self.generations.entry(job.stack.clone()).or_default();
+        *generation = job.generation.max(*generation);
         let Some(job::Work::Apply(step)) = &job.work else {
             if self.broken {
                 return Outcome::Failed;
