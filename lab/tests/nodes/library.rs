@@ -160,7 +160,7 @@ fn apt_and_login_shells_go_through_a_proxy_whose_password_has_a_percent_sign() {
     lab.run("deploy . --reuse-params").ok().says("1 changed");
     assert_eq!(engine(), proxied, "nothing of the engine's has changed");
 
-    lab.run("deploy . -p proxy= -p direct=").ok();
+    lab.run("deploy . -p proxy= -p direct= --allow-removal").ok();
     assert!(!lab.holds(1, &format!("grep -a PROXY /proc/{}/environ || grep -rl 10.77.0.12 /etc", engine().trim())));
 }
 

@@ -88,6 +88,6 @@ fn a_file_that_every_boot_loses_asks_for_no_further_reboot_and_a_secret_output_s
 
     let script = "echo tok$((6*7))en | tee $STOKER_OUTPUTS/t";
     lab.stack(&format!("steps: {{c: {{nodes: all, reboot: true, run: '{script}', outputs: {{t: {{secret: true}}}}, check: {{run: 'false', timeout: 0s}}}}}}"));
-    lab.run("deploy . --no-rollback").exits(1).says("the check did not pass");
+    lab.run("deploy . --no-rollback --allow-removal").exits(1).says("the check did not pass");
     lab.run("logs app --step c").ok().says("***").never_says("tok42en");
 }
