@@ -19,6 +19,7 @@ pub const MAX_LOG: u64 = 16 << 20;
 const LOG_CHUNK: usize = 256 << 10;
 
 /// What a node has sent, with its secrets masked.
+#[expect(clippy::large_enum_variant, reason = "it is passed on at once, and most messages are the large one")]
 pub enum NodeMessage {
     Log(MaskedLog),
     Other(from_agent::Message),

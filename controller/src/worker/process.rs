@@ -87,7 +87,7 @@ impl Worker {
     /// The memory of a new revision.
     pub async fn remember(&mut self, remember: Remember) -> Result<String, Failure> {
         let main = remember.new.bundle.main.clone();
-        match self.call(&Request::Remember(remember), &main).await? {
+        match self.call(&Request::Remember(Box::new(remember)), &main).await? {
             Reply::Memory(memory) => Ok(memory),
             _ => Err(out_of_step()),
         }

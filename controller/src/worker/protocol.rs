@@ -17,7 +17,7 @@ use crate::problem::Problem;
 #[derive(Deserialize, Serialize)]
 pub enum Request {
     DeclaredParams(#[serde(with = "protobuf")] Bundle),
-    Remember(Remember),
+    Remember(Box<Remember>),
     /// The worker keeps the stack, for the renders that follow.
     Compile(Arc<StackFiles>),
     /// The worker asks its parent for the files.

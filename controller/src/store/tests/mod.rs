@@ -97,7 +97,8 @@ async fn rows(store: &Store, table: &str) -> i64 {
 fn run(sequence: i64, stack: &str, step_name: &str, reported: bool) -> Vec<Record> {
     let (id, node): (RunId, _) = (format!("{sequence:012x}").parse().unwrap(), "n1".parse().unwrap());
     let (operator, what, message, steps, ids, removals, removed, spent) = Default::default();
-    let subject = Subject::Stack { name: stack.parse().unwrap(), revision: 1, cause: Cause::Deploy { roll_back: true } };
+    let subject =
+        Subject::Stack { name: stack.parse().unwrap(), revision: 1, cause: Cause::Deploy { roll_back: true } };
     let key = AttemptKey { node, run: id.clone(), step: 0, number: 1 };
     let run = RunRecord {
         id: id.clone(),
