@@ -35,8 +35,9 @@ use self::template::{Files, Template};
 use self::value::{Gap, Value};
 use crate::input::{Compiled, Input, Missing, Sources};
 use crate::names::{GroupName, StackName};
-use crate::plan::{GroupRule, Member, Plan, Recipe, Secret};
+use crate::plan::{GroupRule, Member, Plan, Recipe};
 use crate::problem::{Location, Problem, suggestion};
+use crate::redaction::Secret;
 
 /// Heat's, for a stack that is given none.
 const TIMEOUT: Duration = Duration::from_secs(3600);

@@ -15,9 +15,9 @@ use super::value::{Path, Value};
 use super::{Program, leaves};
 use crate::digest;
 use crate::feed::Documents;
-use crate::plan::{Member, Members, Outputs, Pause, Recipe, Render, Rendered, SHORTEST_SECRET, Secret, StackOutput};
+use crate::plan::{Member, Members, Outputs, Pause, Recipe, Render, Rendered, StackOutput};
 use crate::problem::{Location, Problem};
-use crate::redaction::{Masker, Patterns};
+use crate::redaction::{Masker, Patterns, SHORTEST_SECRET, Secret};
 
 /// Heat limits only the stack's time, and so does a deploy. This is for the runs that have no such limit.
 const STEP_TIMEOUT: Duration = Duration::from_secs(24 * 3600);

@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use stoker_proto::file::Form;
 use stoker_proto::{Bundle, job};
 
-use super::{Facts, Member, Members, Outputs, Pause, Secret, StackOutput};
+use super::{Facts, Member, Members, Outputs, Pause, StackOutput};
 use crate::feed::Documents;
 use crate::names::{NodeName, StackName};
 use crate::problem::Problem;
+use crate::redaction::{Secret, SecretSet};
 
 /// A plan's steps, ready to be rendered for some choice of nodes.
 pub trait Recipe: Send + Sync {
@@ -159,11 +160,13 @@ pub struct RenderRequest {
     /// In the order in which the steps finished. A later request in the same context only adds to the end.
     pub results: Vec<Arc<StepResults>>,
     pub target: RenderTarget,
+    /// To mask in the message of a render that fails.
+    pub secrets: Option<Arc<SecretSet>>,
 }
 
 impl RenderRequest {
     pub fn rehearsal(context: Arc<RenderContext>) -> Self {
-        Self { context, results: Vec::new(), target: RenderTarget::Rehearsal }
+        Self { context, results: Vec::new(), target: RenderTarget::Rehearsal, secrets: None }
     }
 }
 
@@ -227,6 +230,10 @@ impl RenderedTasks {
 
     pub fn iter(&self) -> impl Iterator<Item = &Result<Arc<Rendered>, Problem>> {
         self.positions.iter().filter_map(|position| self.distinct.get(*position))
+    }
+
+    pub fn problems_mut(&mut self) -> impl Iterator<Item = &mut Problem> {
+        self.distinct.iter_mut().filter_map(|rendered| rendered.as_mut().err())
     }
 
     pub fn distinct_mut(&mut self) -> impl Iterator<Item = &mut Rendered> {

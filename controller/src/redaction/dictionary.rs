@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::plan::SHORTEST_SECRET;
+use super::SHORTEST_SECRET;
 
 /// How many of a word's first bytes the filter looks at. A shorter word is left out.
 const PREFIX: usize = SHORTEST_SECRET;

@@ -8,6 +8,7 @@ mod decoding;
 mod dictionary;
 mod patterns;
 mod search;
+mod secret;
 mod set;
 #[cfg(test)]
 mod tests;
@@ -20,8 +21,8 @@ use serde_json::Value as Json;
 use self::dictionary::Dictionary;
 pub use self::patterns::Patterns;
 use self::search::{Ending, Search};
+pub use self::secret::{LONGEST_SECRET, SHORTEST_SECRET, Secret};
 pub use self::set::SecretSet;
-use crate::plan::LONGEST_SECRET;
 
 pub const MASK: &str = "***";
 

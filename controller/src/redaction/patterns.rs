@@ -5,7 +5,7 @@ use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use super::decoding::Decoding;
 use super::dictionary::Dictionary;
 use super::search::Ending;
-use crate::plan::{LONGEST_SECRET, SHORTEST_SECRET, Secret};
+use super::{LONGEST_SECRET, SHORTEST_SECRET, Secret};
 
 /// A line of a secret that is shorter, such as a brace, is not recognised by itself.
 const SHORTEST_LINE: usize = 8;

@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 
 use super::Patterns;
+use super::{SHORTEST_SECRET, Secret};
 use crate::digest::Hasher;
-use crate::plan::{SHORTEST_SECRET, Secret};
 
 #[derive(Deserialize, Serialize)]
 pub struct SecretSet {

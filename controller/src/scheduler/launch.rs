@@ -150,6 +150,7 @@ impl Scheduler {
     /// A deployment of an earlier revision, whose plan this is.
     pub fn rollback(&mut self, order: Order, name: &StackName, revision: u32, plan: Plan) -> Result<(), Refusal> {
         order.reach.may_return_to(self.stack(name)?, revision)?;
+        self.may_read_feeds(&order.reach, &plan)?;
         self.take_turn(&order, name, |scheduler| {
             let stack = scheduler.stack(name)?;
             stack.keeps(revision)?;
@@ -321,6 +322,7 @@ impl Scheduler {
                 // No more than one: a restored controller's rollback must stay behind the runs that it has lost.
                 stack.record.generation = stack.record.generation.saturating_add(1);
             } else if !unasked {
+                stack.record.standing.operator.clone_from(&order.operator);
                 stack.next_generation(now);
                 dropped = stack.drop_old_revisions();
             }

@@ -160,7 +160,12 @@ impl Layout {
     }
 
     pub fn request(&self, target: RenderTarget) -> RenderRequest {
-        RenderRequest { context: self.context.clone(), results: self.results.clone().unwrap_or_default(), target }
+        RenderRequest {
+            context: self.context.clone(),
+            results: self.results.clone().unwrap_or_default(),
+            target,
+            secrets: self.secrets.clone(),
+        }
     }
 
     fn push(&mut self, stage: Stage) {

@@ -162,7 +162,7 @@ impl Scheduler {
             return;
         }
         if let Some(key) = key
-            && self.world.open.remove(&key).is_some()
+            && let Some(open) = self.world.open.remove(&key)
         {
             let mut report = finished.report.unwrap_or_default();
             if self.runs.get(&key.run).is_some_and(|run| run.is_of_another_job(&key, &report.job_digest)) {
@@ -170,6 +170,10 @@ impl Scheduler {
                 report = Report { outcome: Outcome::Failed.into(), message: message.into(), ..Report::default() };
             }
             let result = progress::result_of(report, self.world.now);
+            // The run that knew which outputs are secret has given this attempt up.
+            if open.withheld && !self.runs.get(&key.run).is_some_and(|run| run.is_running(&key)) {
+                self.world.keep_late_outputs(node, &result.outputs);
+            }
             self.world.store(Record::Ended { key: key.clone(), result: result.clone() });
             self.with_run(Some(key), |run, key, world| run.attempt_ended(key, result, world));
         }

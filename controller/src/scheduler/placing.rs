@@ -46,14 +46,14 @@ impl Run {
             doomed: false,
             kept: false,
             stopped: false,
-            secrets: BTreeSet::new(),
+            secrets: Default::default(),
             outputs: Outputs::new(),
         };
         for (step, claim) in &work.handed_over {
             let mut taker = stack.placement(node, &stages[*step].id).cloned().unwrap_or_else(|| blank(*step));
-            taker
-                .secrets
-                .extend(stack.placement(node, &stages[id.step].id).into_iter().flat_map(|giver| giver.secrets.clone()));
+            if let Some(giver) = stack.placement(node, &stages[id.step].id) {
+                taker.secrets.inherit(&giver.secrets);
+            }
             taker.claims = union(taker.claims, std::slice::from_ref(claim));
             stack.place(node, &stages[*step].id, Some(taker), &mut world.effects);
         }
@@ -62,12 +62,18 @@ impl Run {
         let placement = match (&work.job.work, known) {
             (Some(job::Work::Apply(step)), known) => {
                 let (shell, known) = (step.shell.clone().unwrap_or_default(), known.unwrap_or_else(|| blank(id.step)));
+                let mut placed_secrets = known.secrets;
+                if succeeded {
+                    placed_secrets.succeeded(secrets, step.once);
+                } else {
+                    placed_secrets.add(secrets);
+                }
                 Some(Placement {
                     succeeded,
                     added_by: known.added_by.filter(|run| !(self.task(id).was_there && *run == self.record.id)),
                     // Until the task has succeeded, the node may have the old ones too.
                     claims: if succeeded { work.claims.clone() } else { union(known.claims, &work.claims) },
-                    secrets: if succeeded { secrets } else { &known.secrets | &secrets },
+                    secrets: placed_secrets,
                     once: step.once,
                     outputs: outputs.cloned().unwrap_or_default(),
                     undo: work.job.undo.clone(),
@@ -110,7 +116,7 @@ impl Run {
         if let Some(set) = SecretSet::new(secret_values(&stage.outputs, outputs))
             && let Some(mut placement) = self.placement(id, world).cloned()
         {
-            placement.secrets.insert(world.keep_secrets(&set));
+            placement.secrets.failed(world.keep_secrets(&set));
             self.replace_placement(self.node(id), &stage.id, placement, world);
         }
     }

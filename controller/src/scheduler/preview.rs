@@ -6,13 +6,14 @@ use std::sync::Arc;
 use stoker_proto::{Assignment, Attempt, Change, Finding, Job, job};
 
 use super::arrange::Arrangement;
+use super::claims::Claim;
 use super::layout::{Layout, TaskId};
 use super::records::Placement;
 use super::secrets::{Secrets, secret_values};
 use crate::names::{NodeName, RunId};
-use crate::plan::{Outputs, Plan, RenderReply, RenderRequest, RenderTarget, Rendered, Secret};
+use crate::plan::{Outputs, Plan, RenderReply, RenderRequest, RenderTarget, Rendered};
 use crate::problem::Problem;
-use crate::redaction::SecretSet;
+use crate::redaction::{Secret, SecretSet};
 
 pub struct Preview {
     id: RunId,
@@ -38,6 +39,8 @@ pub struct Preview {
     /// What the new revision has, and the stack may not know yet.
     secrets: Secrets,
     secret_outputs: Vec<Secret>,
+    /// The files in which the stack has only a block, so that others have written the rest.
+    pub shared_files: BTreeSet<String>,
 }
 
 enum Pending {
@@ -85,6 +88,7 @@ impl Preview {
             id,
             secrets: Secrets { sets: Vec::from_iter(layout.secrets.clone()), public_names: Vec::new() },
             secret_outputs: Vec::new(),
+            shared_files: BTreeSet::new(),
             plan,
             layout,
             placements,
@@ -132,7 +136,12 @@ impl Preview {
                 Ok(Some(work)) => {
                     self.secrets.sets.extend(work.secrets.filter(|_| seat.rendered.is_none()));
                     let claims = work.claims.iter().chain(placement.iter().flat_map(|placement| &placement.claims));
-                    names.extend(claims.map(|claim| claim.place().0.to_owned()));
+                    for claim in claims {
+                        names.insert(claim.place().0.to_owned());
+                        if let Claim::Block { path, .. } = claim {
+                            self.shared_files.insert(path.clone());
+                        }
+                    }
                     if let Some(job::Work::Apply(step)) = &work.job.work {
                         names.extend(step.packages.iter().map(|package| package.name.clone()));
                     }

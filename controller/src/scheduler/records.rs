@@ -13,6 +13,7 @@ use super::events::{Event, Webhook};
 use super::feeds::Feed;
 use super::guard::StepsByNode;
 use super::health::Condition;
+use super::secrets::PlacedSecrets;
 use super::team::Operator;
 use crate::feed::Document;
 use crate::names::{FeedName, GroupName, Labels, NodeName, RunId, StackName, StepName, WebhookName};
@@ -192,6 +193,8 @@ pub struct Standing {
     pub former_members: Vec<NodeName>,
     /// By what the nodes call a step, the id of the set of its latest secret outputs on all of them.
     pub secret_outputs: BTreeMap<String, String>,
+    /// Who last started a run of the stack. Its renders count against that operator's share of the workers.
+    pub operator: String,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -238,9 +241,8 @@ pub struct Placement {
     /// Its services are stopped, since its node has been replaced or since it is kept.
     #[serde(default)]
     pub stopped: bool,
-    /// The ids of the sets of secrets that it has, or may have, put on the node.
     #[serde(default)]
-    pub secrets: BTreeSet<String>,
+    pub secrets: PlacedSecrets,
     /// What its script gave when it last succeeded.
     #[serde(default)]
     pub outputs: Outputs,

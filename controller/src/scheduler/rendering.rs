@@ -56,6 +56,15 @@ impl Scheduler {
         awaited == Some(ticket)
     }
 
+    /// The operator whose stack the render is for.
+    pub fn operator_of(&self, ticket: &Ticket) -> &str {
+        let stack = match &ticket.owner {
+            Owner::Run(id) => self.runs.get(id).and_then(|run| run.stack(&self.world)),
+            Owner::Stack(name) => self.world.stacks.get(name),
+        };
+        stack.map_or("", |stack| &stack.record.standing.operator)
+    }
+
     /// Takes the reply to one of [`super::Effects::renders`].
     pub fn rendered(&mut self, ticket: &Ticket, reply: Result<RenderReply, Problem>) {
         if !self.awaits(ticket) {

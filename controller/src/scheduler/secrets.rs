@@ -6,12 +6,59 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::records::{AttemptKey, Record};
 use super::stack::Stack;
 use super::{Scheduler, World};
 use crate::names::{NodeName, RunId};
-use crate::plan::{OutputPlan, Outputs, Secret};
-use crate::redaction::SecretSet;
+use crate::plan::{OutputPlan, Outputs};
+use crate::redaction::{Secret, SecretSet};
+
+/// Of a step's attempts that have not succeeded, the secret outputs of so many are remembered.
+const FAILED_ATTEMPTS: usize = 4;
+
+/// The ids of the sets of secrets that a step has, or may have, put on a node.
+#[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
+pub struct PlacedSecrets {
+    /// Those of its last success, and of the attempts since.
+    latest: BTreeSet<String>,
+    /// Those that its `once` script ran with. They stay in use on the node, whatever the step is given later.
+    of_once_script: BTreeSet<String>,
+    /// The secret outputs of the latest attempts that have not succeeded, the oldest first.
+    of_failures: Vec<String>,
+}
+
+impl PlacedSecrets {
+    fn ids(&self) -> impl Iterator<Item = &String> {
+        self.latest.iter().chain(&self.of_once_script).chain(&self.of_failures)
+    }
+
+    pub fn add(&mut self, ids: impl IntoIterator<Item = String>) {
+        self.latest.extend(ids);
+    }
+
+    /// For a step that takes over some of another's files.
+    pub(super) fn inherit(&mut self, other: &Self) {
+        self.add(other.latest.iter().cloned());
+    }
+
+    pub(super) fn succeeded(&mut self, ids: BTreeSet<String>, is_once: bool) {
+        if !is_once {
+            self.of_once_script.clear();
+        } else if self.of_once_script.is_empty() && !ids.is_empty() {
+            self.of_once_script = &self.latest | &ids;
+        }
+        self.latest = ids;
+        self.of_failures.clear();
+    }
+
+    pub(super) fn failed(&mut self, outputs: String) {
+        self.of_failures.retain(|id| *id != outputs);
+        self.of_failures.push(outputs);
+        self.of_failures.drain(..self.of_failures.len().saturating_sub(FAILED_ATTEMPTS));
+    }
+}
 
 /// What to mask in some text.
 #[derive(Clone, Default)]
@@ -61,6 +108,20 @@ impl World {
         set.id().into()
     }
 
+    /// For an attempt whose run no longer knows its step. That is one of those that have not succeeded on the node.
+    pub(super) fn keep_late_outputs(&mut self, node: &NodeName, outputs: &Outputs) {
+        let Some(set) = SecretSet::new(outputs.values().cloned().map(Secret::Text)) else { return };
+        let id = self.keep_secrets(&set);
+        for stack in self.stacks.values_mut() {
+            for (step, mut placement) in stack.placements.get(node).cloned().unwrap_or_default() {
+                if !placement.succeeded {
+                    placement.secrets.failed(id.clone());
+                    stack.place(node, &step, Some(placement), &mut self.effects);
+                }
+            }
+        }
+    }
+
     pub(super) fn forget_unused_secrets(&mut self) {
         if self.secrets.is_empty() {
             return;
@@ -68,7 +129,9 @@ impl World {
         let mut used = HashSet::new();
         for stack in self.stacks.values() {
             used.extend(stack.own_secrets());
-            used.extend(stack.placements.values().flat_map(BTreeMap::values).flat_map(|placement| &placement.secrets));
+            used.extend(
+                stack.placements.values().flat_map(BTreeMap::values).flat_map(|placement| placement.secrets.ids()),
+            );
         }
         let unused = self.secrets.extract_if(.., |id, _| !used.contains(id));
         self.effects.records.extend(unused.map(|(id, _)| Record::Secrets(id, None)));
@@ -86,7 +149,7 @@ impl World {
             let placed = node.and_then(|node| stack.placements.get(node)).into_iter().flat_map(BTreeMap::values);
             on_node.extend(placed.map(|placement| (&stack.record.name, placement)));
         }
-        ids.extend(on_node.iter().flat_map(|(_, placement)| &placement.secrets));
+        ids.extend(on_node.iter().flat_map(|(_, placement)| placement.secrets.ids()));
         if ids.is_empty() {
             return Secrets::default();
         }
@@ -101,7 +164,12 @@ impl World {
 
 impl Scheduler {
     pub fn secrets_of_stack(&self, stack: &str) -> Secrets {
-        self.world.secrets(None, |other| *other.record.name == *stack)
+        let mut secrets = self.world.secrets(None, |other| *other.record.name == *stack);
+        // A `once` script's outputs may hold a secret that is older than every kept revision.
+        let placements = self.world.stacks.get(stack).into_iter().flat_map(|stack| stack.placements.values().flatten());
+        let older = BTreeSet::from_iter(placements.flat_map(|(_, placement)| &placement.secrets.of_once_script));
+        secrets.sets.extend(older.into_iter().filter_map(|id| self.world.secrets.get(id).cloned()));
+        secrets
     }
 
     /// For what a node says about a stack. With an empty name, it is only what the node has.

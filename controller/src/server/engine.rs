@@ -357,7 +357,7 @@ async fn drive(
 
         // A render changes nothing, so it need not wait for the commit.
         for (ticket, request) in state.to_render.drain(..) {
-            state.renders.start(&renderer, ticket, request);
+            state.renders.start(renderer.for_operator(state.scheduler.operator_of(&ticket)), ticket, request);
         }
         state.renders.stop_unless(|ticket| state.scheduler.awaits(ticket));
 

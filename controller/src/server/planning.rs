@@ -103,7 +103,11 @@ fn present(
             Outlook::Unknown(changes) => (Kind::Unknown, "the node is offline, or did not answer".into(), changes),
         };
         let on_node = on_nodes.get(&found.node).unwrap_or(&no_secrets);
-        let items = changes.into_iter().map(|change| item(change, &own, on_node, texts)).collect();
+        let item = |change: Change| {
+            let is_shared = preview.shared_files.contains(&change.path);
+            item(change, is_shared, &own, on_node, texts)
+        };
+        let items = changes.into_iter().map(item).collect();
         let entry = Entry { step: found.step, nodes: Vec::new(), kind: kind.into(), note, items };
         let position = *positions.entry(crate::digest::of(entry.encode_to_vec())).or_insert(entries.len());
         entries.extend((position == entries.len()).then_some(entry));
@@ -112,8 +116,9 @@ fn present(
     PlanResponse { entries, waits: preview.waits, warnings: preview.warning.into_iter().collect() }
 }
 
-/// Other stacks' secrets on the node are masked only in the lines that would go. None went into what this stack writes.
-fn item(change: Change, own: &Masker, on_node: &Masker, texts: &HashMap<String, String>) -> Item {
+/// Other stacks' secrets on the node are masked in the lines that would go, and around a block in a file that `is_shared`.
+/// None went into what this stack writes.
+fn item(change: Change, is_shared: bool, own: &Masker, on_node: &Masker, texts: &HashMap<String, String>) -> Item {
     let Change { mut summary, path, mut before, after } = change;
     own.mask(&mut summary);
     let after = match after {
@@ -129,7 +134,7 @@ fn item(change: Change, own: &Masker, on_node: &Masker, texts: &HashMap<String, 
     let mut lines =
         Vec::from_iter(diff.unified_diff().header(&path, &path).to_string().split_inclusive('\n').map(String::from));
     // The first line is the header, which starts with `---`.
-    for line in lines.iter_mut().skip(1).filter(|line| line.starts_with('-')) {
+    for line in lines.iter_mut().skip(1).filter(|line| line.starts_with('-') || (is_shared && line.starts_with(' '))) {
         on_node.mask(line);
     }
     Item { summary, diff: lines.concat() }

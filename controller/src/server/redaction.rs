@@ -9,8 +9,7 @@ use tonic::Status;
 use super::engine::Engine;
 use super::internal;
 use crate::names::NodeName;
-use crate::plan::Secret;
-use crate::redaction::{Masker, SecretSet};
+use crate::redaction::{Masker, Secret, SecretSet};
 use crate::scheduler::records::{AttemptKey, may_have_lost_outputs};
 use crate::scheduler::{MAX_LOG, MaskedLog, NodeMessage, OpenLog, Scheduler, SecretOutputs, Secrets};
 

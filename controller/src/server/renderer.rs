@@ -9,14 +9,15 @@ use tokio::sync::Semaphore;
 use tonic::Status;
 
 use crate::input::Compiled;
-use crate::plan::{LONGEST_SECRET, RenderReply, RenderRequest, Secret, Source, StackFiles};
+use crate::plan::{RenderReply, RenderRequest, Source, StackFiles};
 use crate::problem::{Location, Problem};
+use crate::redaction::{LONGEST_SECRET, Masker, Secret};
 use crate::store::Store;
 use crate::worker::{Failure, Remember, Worker};
 
-/// How many workers may be busy at once, in all and for one operator's requests.
-const WORKERS: usize = 16;
-const WORKERS_OF_AN_OPERATOR: usize = 4;
+/// How many workers may be busy at once, in all and for one operator's commands and stacks.
+const WORKERS: usize = 24;
+const WORKERS_OF_AN_OPERATOR: usize = 8;
 
 /// How many workers wait for work, and for how long.
 const IDLE_WORKERS: usize = 4;
@@ -25,7 +26,7 @@ const IDLE_TIME: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub struct Renderer {
     pool: Arc<Pool>,
-    /// The share of the operator whom this handle works for. A run has none, as it renders one thing at a time.
+    /// The share of the operator whom this handle works for.
     share: Option<Arc<Semaphore>>,
 }
 
@@ -71,6 +72,22 @@ impl Renderer {
 
     /// A failure of the system is a problem too, since all that a run can do about either is to fail.
     pub async fn render(&self, request: RenderRequest) -> Result<RenderReply, Problem> {
+        let secrets = request.secrets.clone();
+        let mut reply = self.render_unmasked(request).await;
+        let problems = match &mut reply {
+            Ok(RenderReply::Tasks(tasks)) => tasks.problems_mut().collect(),
+            Ok(_) => Vec::new(),
+            Err(problem) => vec![problem],
+        };
+        // A message may quote a script's output, and that may hold a secret which no template has read.
+        if let Some(secrets) = secrets.filter(|_| !problems.is_empty()) {
+            let masker = Masker::new(vec![secrets.patterns()], []);
+            problems.into_iter().for_each(|problem| masker.mask(&mut problem.message));
+        }
+        reply
+    }
+
+    async fn render_unmasked(&self, request: RenderRequest) -> Result<RenderReply, Problem> {
         let Source::Files(files) = request.context.source.clone() else {
             return Err(Location::default().problem("the plan has no templates"));
         };

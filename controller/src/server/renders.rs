@@ -20,8 +20,8 @@ pub struct Renders {
 }
 
 impl Renders {
-    pub fn start(&mut self, renderer: &Renderer, ticket: Ticket, request: RenderRequest) {
-        let (renderer, own) = (renderer.clone(), ticket.clone());
+    pub fn start(&mut self, renderer: Renderer, ticket: Ticket, request: RenderRequest) {
+        let own = ticket.clone();
         self.handles.insert(ticket, self.tasks.spawn(async move { (own, renderer.render(request).await) }));
     }
 

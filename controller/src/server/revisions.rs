@@ -8,10 +8,12 @@ use stoker_proto::{Bundle, DeployRequest, OmittedParams};
 use tonic::Status;
 
 use super::access::Call;
+use super::redaction::with_masker;
 use super::renderer::Renderer;
 use super::{Api, internal, invalid, plans, random};
 use crate::names::StackName;
 use crate::plan::Plan;
+use crate::redaction::{Masker, SecretSet};
 use crate::scheduler::records::Revision;
 use crate::scheduler::{Order, Scheduler};
 use crate::worker::{Failure, Remember};
@@ -113,9 +115,34 @@ impl Api {
             }
         };
         let compiled = renderer.compile(plans::files(&name, revision.clone())).await?;
-        let order = Order { timeout: order.timeout.or(compiled.timeout), ..order };
+        let what = self.masked(order.what.clone(), &name, &revision, &compiled.plan).await?;
+        let order = Order { timeout: order.timeout.or(compiled.timeout), what, ..order };
         let roll_back = compiled.rolls_back && !request.no_rollback;
         Ok(Submission { order, name, revision, plan: compiled.plan, roll_back })
+    }
+
+    /// For the history's line about a revision, since an ordinary parameter may have been given a secret.
+    async fn masked(
+        &self,
+        mut what: String,
+        name: &StackName,
+        revision: &Revision,
+        plan: &Plan,
+    ) -> Result<String, Status> {
+        if !what.contains('=') {
+            return Ok(what);
+        }
+        let stack = name.clone();
+        let mut secrets = self.engine.look(move |scheduler| scheduler.secrets_of_stack(&stack)).await?;
+        secrets.sets.extend(SecretSet::new(plan.secrets.iter().cloned()));
+        let names = revision.params.keys().map(|param| format!("{param}="));
+        secrets.public_names.extend(names.chain(revision.params.keys().map(|param| format!("{param} changed"))));
+        secrets.public_names.extend(revision.bundle.texts.keys().chain(revision.bundle.sources.keys()).cloned());
+        let mask = move |masker: Masker| {
+            masker.mask(&mut what);
+            what
+        };
+        with_masker(secrets, mask).await
     }
 }
 

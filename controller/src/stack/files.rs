@@ -10,8 +10,8 @@ use super::fields::Fields;
 use super::keys;
 use super::reader::{Reader, SHORTEST_DERIVED};
 use super::{scalar, unit_file};
-use crate::plan::Secret;
 use crate::problem::Problem;
+use crate::redaction::Secret;
 use crate::yaml::Node;
 
 /// The files come in the order of their paths, so a folder comes before what is in it. `owner` names the step.

@@ -117,7 +117,7 @@ pub fn compile(
 
     let (given, groups, secrets) = (stack.params.given(), stack.outline.groups.clone(), stack.params.secrets());
 
-    let secrets = secrets.into_iter().map(crate::plan::Secret::Text).collect();
+    let secrets = secrets.into_iter().map(crate::redaction::Secret::Text).collect();
     let has_outputs = stack.outputs.is_some();
     let plan = Plan { groups, steps, feeds, repairs_drift, secrets, has_outputs, facts, source: Default::default() };
     Ok((Compiled { name, given, plan, rolls_back: true, timeout: None, unmanaged: Vec::new() }, Arc::new(stack)))

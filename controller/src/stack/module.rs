@@ -11,8 +11,8 @@ use super::library;
 use super::params::{self, Binding, Params};
 use super::reader::Reader;
 use crate::input::sources::{Sources, normalise};
-use crate::plan::Secret;
 use crate::problem::{Location, Problem, suggestion};
+use crate::redaction::Secret;
 use crate::yaml::{self, Node};
 
 pub struct Module {

@@ -20,8 +20,8 @@ use super::template::{self, Cause, Template, Templates, holds_undefined};
 use crate::input::leaves;
 use crate::input::sources::{Sources, within};
 use crate::names::FeedName;
-use crate::plan::Secret;
 use crate::problem::Problem;
+use crate::redaction::Secret;
 use crate::yaml::{Node, Origin, Style, Value};
 
 /// Linux passes no longer variable to a program.

@@ -11,7 +11,8 @@ use serde_json::Value as Json;
 use super::outline::{Outline, StepOutline};
 use crate::feed::{Document, Documents};
 use crate::names::{FeedName, Labels, NodeName};
-use crate::plan::{self, Facts, Member, Members, Outputs, SHORTEST_SECRET};
+use crate::plan::{self, Facts, Member, Members, Outputs};
+use crate::redaction::SHORTEST_SECRET;
 
 pub type Computed = BTreeMap<String, (Json, bool)>;
 
@@ -33,6 +34,8 @@ pub struct Scope {
     /// Secret parameters and outputs, and the unmarked outputs that turned out to hold one.
     secrets: BTreeSet<String>,
     tainted: BTreeSet<(usize, String)>,
+    /// The secret outputs that are expressions. No node reports these, so only a render can make them known.
+    pub computed_secrets: BTreeSet<String>,
 }
 
 impl Scope {
@@ -78,6 +81,7 @@ impl Scope {
             positions: BTreeSet::new(),
             secrets: BTreeSet::new(),
             tainted: BTreeSet::new(),
+            computed_secrets: BTreeSet::new(),
         }
     }
 
@@ -98,6 +102,9 @@ impl Scope {
             };
             let column: Vec<_> = results.iter().zip(computed).map(of_node).collect();
             let mut texts = column.iter().flatten().filter_map(Json::as_str);
+            if output.secret && output.value.is_some() {
+                self.computed_secrets.extend(column.iter().flatten().flat_map(crate::input::leaves));
+            }
             if output.secret {
                 self.secrets.extend(texts.map(Into::into));
             } else if computed.iter().any(|computed| computed.get(name).is_some_and(|(_, secret)| *secret))

@@ -14,8 +14,9 @@ use super::reader::Reader;
 use super::scalar::Expected;
 use super::scope::Computed;
 use super::{files, scalar, services};
-use crate::plan::{Rendered, Rollout, Secret};
+use crate::plan::{Rendered, Rollout};
 use crate::problem::Problem;
+use crate::redaction::Secret;
 use crate::yaml::Node;
 
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -102,6 +103,9 @@ pub fn read(reader: &mut Reader, outline: &StepOutline) -> Result<ReadStep, Prob
     };
     let (read, reads_secret) = reader.tracking_secrets(|reader| reader.when(&outline.fields, read))?;
     let reads_secret_results = reads_secret && !reader.seen.steps.is_empty();
+    if reads_secret_results {
+        reader.seen.secrets.extend(reader.names.scope.computed_secrets.iter().cloned().map(Secret::Text));
+    }
     let (rendered, computed) = read.unwrap_or_default();
     let (incomplete, uncertain, secrets) =
         (reader.left_blanks(), reader.seen.uncertain, std::mem::take(&mut reader.seen.secrets));

@@ -10,8 +10,7 @@ use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
 use super::read::attempt_key;
 use super::{Store, bind_key};
-use crate::plan::{LONGEST_SECRET, Secret};
-use crate::redaction::{Masker, SecretSet};
+use crate::redaction::{LONGEST_SECRET, Masker, Secret, SecretSet};
 use crate::scheduler::events::Event;
 use crate::scheduler::health::Condition;
 use crate::scheduler::records::{AttemptKey, Placement, Record, RunRecord, StackRecord, TaskRecord};
@@ -82,7 +81,7 @@ impl Store {
             }
         })
         .await?;
-        let placement = |placement: &mut Placement| placement.secrets = [set.to_owned()].into();
+        let placement = |placement: &mut Placement| placement.secrets.add([set.to_owned()]);
         self.rewrite("placements", &["stack", "node", "step"], &[], placement).await?;
 
         let select =

@@ -129,7 +129,7 @@ impl Worker {
         if !self.has_compiled(files) {
             self.compile(files.clone()).await?;
         }
-        let RenderRequest { context, mut results, target } = request;
+        let RenderRequest { context, mut results, target, .. } = request;
         let before = self.context.replace((Arc::downgrade(&context), results.len()));
         let known = before.filter(|(own, count)| own.as_ptr() == Arc::as_ptr(&context) && *count <= results.len());
         let request = match known {

@@ -262,3 +262,55 @@ fn a_secret_is_forgotten_once_no_kept_revision_and_no_node_has_it() {
     lab.deploy(echo).ok();
     lab.run("logs app").ok().says("| password-0-end ***");
 }
+
+#[test]
+fn a_secret_stays_hidden_where_it_has_got_by_a_way_that_no_template_shows() {
+    let lab = Lab::labelled(&["role=db", "role=web"]);
+    lab.file("key", "8080-is-the-key\n");
+    let stack = r#"
+name: app
+params: {pw: {secret: true}, dsn: {default: ""}, broken: {type: boolean, default: false}}
+groups: {db: {select: {role: db}}, web: {select: {role: web}}}
+steps:
+  setup:
+    nodes: db
+    once: true
+    env: {PW: "{{ params.pw }}"}
+    files: {/key: {source: key, secret: true}}
+    run: echo "$PW" >/kept; echo "salt$((6*7))" >$STOKER_OUTPUTS/salt; cp /key $STOKER_OUTPUTS/key
+    outputs: [salt, key]
+  derive: {nodes: db, run: "true", outputs: {token: {secret: true, value: "{{ steps.setup.outputs.salt[0] | upper }}"}}}
+  use:
+    nodes: web
+    files: {/conf: {content: "port=80\ntoken={{ steps.derive.outputs.token[0] }}\n"}}
+    run: grep token= /conf
+  probe: {nodes: web, when: params.broken, check: {tcp: "{{ steps.setup.outputs.key[0] }}"}}
+"#;
+    lab.file("stack.yaml", stack);
+    lab.run("deploy . -p pw=first-password").ok();
+    lab.run("logs app").ok().says("token=***");
+
+    lab.run("deploy . -p pw=second-password -p dsn=db://second-password@db").ok();
+    lab.run("exec --select role=db -- cat /kept").ok().says("n1 | ***");
+    lab.run("history app").ok().says("dsn=db://***@db");
+    lab.run("deploy . --reuse-params -p broken=true").exits(1).says("found `***`").never_says("is-the-key");
+}
+
+#[test]
+fn the_secret_output_of_an_attempt_that_was_given_up_is_still_masked() {
+    let lab = Lab::new(1);
+    let script =
+        "touch /begun; until [ -e /go ]; do sleep 0.05; done; echo tok$((6*7))en | tee /token $STOKER_OUTPUTS/t";
+    lab.stack(&format!("steps: {{a: {{nodes: all, run: '{script}', outputs: {{t: {{secret: true}}}}}}}}"));
+    lab.run("deploy . --detach").ok();
+    lab.await_that(1, "test -e /begun");
+    lab.stop_agent(1);
+    lab.run("cancel app").ok();
+    lab.sh(1, "touch /go");
+    lab.run("status app --wait").exits(1);
+    lab.await_that(1, "ls /var/lib/stoker-agent/attempts/*/result");
+    lab.sh(1, "systemctl start stoker-agent");
+    lab.await_that(1, "test -z \"$(ls /var/lib/stoker-agent/attempts)\"");
+    lab.run("logs app").ok().says("n1 a | ***");
+    lab.run("exec --all -- cat /token").ok().says("n1 | ***");
+}

@@ -4,7 +4,7 @@ use stoker_proto::Bundle;
 
 use super::*;
 use crate::input::{Given, Missing};
-use crate::plan::Secret;
+use crate::redaction::Secret;
 use crate::stack::compile;
 use crate::stack::reader::Reader;
 use crate::stack::tests::{Built, applied, bind, bundle, compile_bundle, content, member};
