@@ -1,6 +1,7 @@
 //! Rendering a plan's steps for its nodes: what a front end implements, and the requests and replies that carry the
 //! work to a worker process. The scheduler only makes requests, and never runs a template.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -116,6 +117,8 @@ pub struct RenderContext {
     pub members: Members,
     /// The latest nodes to have left the stack's groups.
     pub former_members: Vec<NodeName>,
+    /// By what the nodes call a step, the one member that its condition picked in the last deploy.
+    pub sole_members: BTreeMap<String, Member>,
     /// What the nodes call each step.
     pub ids: Vec<String>,
     pub feeds: Documents,

@@ -63,6 +63,7 @@ pub(super) fn arrange(
         source: plan.source.clone(),
         members: seating::members(&plan.groups, &seats, &world.fleet),
         former_members: standing.former_members_with(leavers.iter().copied()),
+        sole_members: standing.sole_members.clone(),
         ids: record.ids.clone(),
         feeds: world.documents(&record.shift.feeds),
     };

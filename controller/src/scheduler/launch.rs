@@ -416,6 +416,11 @@ impl Scheduler {
     /// Stores a run that has ended. What follows it starts in the same commit, so that is not lost.
     pub(super) fn wind_up(&mut self, run: Run) {
         let (missed, left_out) = (run.missed(), run.left_out());
+        if run.record.verdict == Some(Verdict::Succeeded)
+            && let Some(stack) = run.record.subject.stack().and_then(|name| self.world.stacks.get_mut(name))
+        {
+            run.note_sole_members(&mut stack.record.standing.sole_members);
+        }
         let (mut record, plan, now) = (run.record, run.plan, self.world.now);
         let Subject::Stack { name, revision, cause } = record.subject.clone() else {
             return self.world.store(Record::Run(record));

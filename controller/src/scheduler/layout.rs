@@ -255,6 +255,7 @@ impl Layout {
             source: Default::default(),
             members: Vec::new(),
             former_members: Vec::new(),
+            sole_members: Default::default(),
             ids: Vec::new(),
             feeds: Default::default(),
         };

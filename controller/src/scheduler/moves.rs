@@ -82,6 +82,7 @@ impl World {
                 source: plan.source.clone(),
                 members: seating::members(&plan.groups, seats, &self.fleet),
                 former_members: Vec::new(),
+                sole_members: Default::default(),
                 ids: ids.clone(),
                 feeds: self.documents(&standing.feeds),
             };

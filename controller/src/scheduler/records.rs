@@ -17,7 +17,7 @@ use super::secrets::PlacedSecrets;
 use super::team::Operator;
 use crate::feed::Document;
 use crate::names::{FeedName, GroupName, Labels, NodeName, RunId, StackName, StepName, WebhookName};
-use crate::plan::{Facts, Members, Outputs, StackOutput};
+use crate::plan::{Facts, Member, Members, Outputs, StackOutput};
 use crate::redaction::SecretSet;
 
 #[derive(Clone, Debug)]
@@ -191,6 +191,8 @@ pub struct Standing {
     pub allowed_losses: StepsByNode,
     /// The latest nodes to have left a group, the oldest first. A step's condition may still name one.
     pub former_members: Vec<NodeName>,
+    /// As in a [`crate::plan::RenderContext`]. It has only steps with scripts.
+    pub sole_members: BTreeMap<String, Member>,
     /// By what the nodes call a step, the id of the set of its latest secret outputs on all of them.
     pub secret_outputs: BTreeMap<String, String>,
     /// Who last started a run of the stack. Its renders count against that operator's share of the workers.

@@ -126,6 +126,7 @@ impl Run {
                 source: run.plan.source.clone(),
                 members,
                 former_members: stack.map(|stack| stack.record.standing.former_members.clone()).unwrap_or_default(),
+                sole_members: stack.map(|stack| stack.record.standing.sole_members.clone()).unwrap_or_default(),
                 ids: run.record.ids.clone(),
                 feeds: world.documents(&run.record.shift.feeds),
             });

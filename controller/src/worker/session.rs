@@ -120,7 +120,7 @@ impl Bound<'_> {
         Ok(rendered)
     }
 
-    /// Describes a member that has left, and that the step's condition picks by its index or its name.
+    /// Describes a member that has left, and that the step's condition picks by its index, by its name, or as the only one.
     fn missing_member(&self, step: usize, nodes: &[&Member]) -> Option<String> {
         let model = *nodes.first().filter(|_| self.plan.steps[step].picks_nodes)?;
         let applies = |node: Member| {
@@ -131,6 +131,12 @@ impl Bound<'_> {
         let mut free = (0..*taken.last()?).filter(|index| !taken.contains(index)).take(FREE_INDEXES);
         if let Some(index) = free.find(|index| applies(Member { index: *index, ..model.clone() })) {
             return Some(format!("the member with the index {index}"));
+        }
+        if let Some(sole) = self.context.ids.get(step).and_then(|id| self.context.sole_members.get(id))
+            && nodes.iter().all(|node| node.name != sole.name)
+            && applies(sole.clone())
+        {
+            return Some(sole.name.to_string());
         }
         let named = |name: &str| {
             let facts = Facts { hostname: name.into(), ..model.facts.clone() };

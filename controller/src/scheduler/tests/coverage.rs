@@ -213,3 +213,32 @@ fn a_rollback_goes_ahead_without_the_member_that_migrates() {
     model.bench.command(order, |scheduler, order| scheduler.rollback(order, &name, 1, plan.clone())).unwrap();
     assert_eq!(model.waves(), ["w2 app, w3 app"]);
 }
+
+#[test]
+fn a_release_is_refused_once_the_only_member_that_a_label_or_the_last_index_picked_has_left() {
+    for when in ["node.labels.primary is defined", "node.index == 3"] {
+        let mut model = deployed(&release(when, "v1"));
+        model.enrol("w4", &[("role", "web"), ("primary", "yes")]);
+        model.establish(&release(when, "v2"));
+        remove(&mut model, "w4");
+        model.live(10);
+        let refusal = skipping_offline(&mut model, &release(when, "v3")).unwrap_err();
+        assert!(refusal.contains("picks w4, which has left"), "{refusal}");
+        model.establish(&release(&format!("false and {when}"), "v3"));
+    }
+}
+
+#[test]
+fn a_class_of_nodes_may_shrink_to_none() {
+    let when = "node.labels.gpu is defined";
+    let mut model = deployed(&release(when, "v1"));
+    for node in ["g1", "g2"] {
+        model.enrol(node, &[("role", "web"), ("gpu", "yes")]);
+    }
+    model.establish(&release(when, "v2"));
+    for node in ["g1", "g2"] {
+        remove(&mut model, node);
+        model.live(10);
+    }
+    model.establish(&release(when, "v3"));
+}
