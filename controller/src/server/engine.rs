@@ -347,6 +347,7 @@ async fn drive(
         }
         if let Some((ticket, reply)) = rendered {
             state.scheduler.rendered(&ticket, reply);
+            state.changed = true;
         }
         state.collect_effects();
         let mut answers = Vec::new();

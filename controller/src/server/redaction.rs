@@ -182,3 +182,25 @@ impl<'a> Redactor<'a> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_log_is_masked_once_however_its_chunks_overlap() {
+        let secrets =
+            Secrets { sets: Vec::from_iter(SecretSet::new([Secret::Text("sesame".into())])), ..Secrets::default() };
+        let open = OpenLog { secrets: secrets.clone(), received: 2, secret_outputs: SecretOutputs::None };
+        let mut pending = Pending { open, masker: masker(secrets), bytes: Vec::new() };
+        let key = AttemptKey { node: "n1".parse().unwrap(), run: [0; 6].into(), step: 0, number: 1 };
+        let mut stored = Vec::new();
+        for (offset, data) in [(0, "a\nb\nses"), (0, "a\n"), (5, "esame"), (20, "gap"), (10, "!\n")] {
+            pending.append(&Log { attempt: None, offset, data: data.into() });
+            if let Some(NodeMessage::Log(log)) = pending.take(&key, Masker::drain) {
+                stored.extend(log.data);
+            }
+        }
+        assert_eq!((String::from_utf8(stored).unwrap().as_str(), pending.open.received), ("b\n***!\n", 12));
+    }
+}

@@ -74,7 +74,8 @@ pub struct TreeEntry(pub String, #[serde(with = "protobuf")] pub stoker_proto::S
 
 pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut frame = vec![0; 4];
-    rmp_serde::encode::write(&mut frame, message).map_err(io::Error::other)?;
+    // With the fields' names, since some types leave a field out when it is empty.
+    rmp_serde::encode::write_named(&mut frame, message).map_err(io::Error::other)?;
     let length = u32::try_from(frame.len() - 4).map_err(io::Error::other)?;
     frame[..4].copy_from_slice(&length.to_be_bytes());
     Ok(frame)

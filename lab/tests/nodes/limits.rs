@@ -92,7 +92,7 @@ fn an_endless_line_and_bytes_that_are_no_text_keep_the_status_and_cannot_act_on_
         "{log}"
     );
 
-    let outputs = "steps: {b: {nodes: all, outputs: [x], run: 'head -c 2M /dev/zero >\"$STOKER_OUTPUTS/x\"'}}";
+    let outputs = "steps: {a: {nodes: all, outputs: [x], run: 'head -c 2M /dev/zero >\"$STOKER_OUTPUTS/x\"'}}";
     lab.deploy(outputs).exits(1).says("outputs may hold 1024 KiB together");
 }
 

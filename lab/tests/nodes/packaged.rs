@@ -200,7 +200,8 @@ fn a_step_upgrades_the_agent_once_and_neither_that_nor_its_removal_stops_a_servi
     lab.stack(&format!(
         "steps:\n  {SERVICE}\n  upgrade: {{nodes: all, use: upgrade-agent, with: {{version: {version}}}}}\n  next: {{nodes: all, run: echo ran >>/next}}"
     ));
-    lab.run("deploy .").exits(1).says(&format!("has no deb of the agent {version}"));
+    // The canary is whichever node answers first, so the missing package is a deb or an rpm.
+    lab.run("deploy .").exits(1).says("the controller has no ").says(&format!(" of the agent {version}"));
     let newer = lab.folder().join("newer");
     package::assemble(workspace(), programs(), &newer, &["2", "agent"]).unwrap();
     for format in ["deb", "rpm"] {

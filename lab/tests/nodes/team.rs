@@ -25,7 +25,7 @@ const RULES: [(&str, &str); 5] = [
     (
         "admin",
         "CreateToken ListTokens RevokeToken AddOperator ListOperators RevokeOperator RemoveNode LabelNode Backup AddWebhook \
-         ListWebhooks RemoveWebhook AddFeed ListFeeds ShowFeed RefreshFeed RemoveFeed TranslateProfile WatchProfiles",
+         ListWebhooks RemoveWebhook AddFeed ListFeeds ShowFeed ShareFeed RefreshFeed RemoveFeed TranslateProfile WatchProfiles",
     ),
 ];
 
@@ -122,7 +122,7 @@ fn a_viewer_reads_all_but_secrets_and_the_audit_has_each_change_and_refusal_with
         "received": [{"step": "a", "node": "n1", "attempt": 1, "position": '$at'}]}' 10.77.0.2:7470 stoker.v1.Operator/Logs; done"#;
     let logs =
         lab.shell(&format!(r#"{from_each_byte} | sed -n 's/.*"data": "\(.*\)".*/\1/p' | base64 -d"#)).ok().stdout;
-    assert_eq!(logs, format!("it is ***\nt is ***\n is ***\nis ***\ns ***\n ***\n{}\n", "***\n".repeat(6)));
+    assert_eq!(logs, "it is ***\nt is ***\n is ***\nis ***\ns ***\n ***\n***\n**\n*\n\n");
     lab.run_as("vera", "outputs app --reveal")
         .exits(1)
         .says("is for deployers and admins, and vera is a viewer")

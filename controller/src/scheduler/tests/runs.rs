@@ -97,11 +97,11 @@ fn a_node_cannot_answer_for_another() {
 }
 
 #[test]
-fn a_log_is_stored_once_however_its_chunks_overlap() {
+fn only_what_continues_a_log_is_stored() {
     let mut bench = Bench::new(&["n1"]);
     bench.deploy(&stack(ONE));
     let attempt = bench.start("n1");
-    for (offset, data) in [(0, "abc"), (0, "ab"), (1, "bcde"), (9, "gap"), (5, "f")] {
+    for (offset, data) in [(0, "abc"), (0, "ab"), (3, "de"), (3, "de"), (9, "gap"), (5, "f")] {
         bench.say("n1", from_agent::Message::Log(Log { attempt: Some(attempt.clone()), offset, data: data.into() }));
     }
     let stored = bench
