@@ -80,7 +80,7 @@ fn kept_steps(stack: &Stack) -> Option<String> {
     let steps = some_of(kept.iter().map(|(_, step)| *step));
     let nodes = some_of(kept.iter().map(|(node, _)| *node));
     (!kept.is_empty()).then(|| {
-        format!("waiting for an operator: {steps} no longer belongs on {nodes}, and is stopped but kept there; to remove it, deploy with --allow-removal")
+        format!("waiting for an operator: {steps} should leave {nodes}; the services are stopped and the rest is kept until a deploy with --allow-removal")
     })
 }
 

@@ -63,7 +63,8 @@ impl Api {
                     // A kind of message that this controller does not know is from a newer agent.
                     let Some(message) = message else { continue };
                     // If that fails, the node sends it again on its next stream.
-                    let messages = redactor.redact(message).await.map_err(|status| outbox.send(Err(status))).ok()?;
+                    // The future is boxed, since every idle stream would otherwise hold room for it.
+                    let messages = Box::pin(redactor.redact(message)).await.map_err(|status| outbox.send(Err(status))).ok()?;
                     if messages.is_empty() {
                         continue;
                     }

@@ -235,7 +235,7 @@ fn no_typo_destroys_data_and_the_previews_list_each_undo() {
     lab.enrol(1, "env=prdo");
     lab.await_runs("app", &["deploy succeeded", "scale succeeded"]);
     assert!(lab.holds(1, "test -e /data && ! systemctl is-active db"));
-    lab.run("status app").ok().says("waiting for an operator: data no longer belongs on n1");
+    lab.run("status app").ok().says("waiting for an operator: data should leave n1");
     lab.run("node label n1 env=prod --yes").ok();
     lab.await_that(1, "systemctl is-active db");
 

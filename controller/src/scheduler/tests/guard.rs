@@ -259,7 +259,7 @@ fn a_node_that_enrols_again_with_other_labels_keeps_its_data_until_an_operator_d
     let mut model = deployed(2, &stack);
     model.enrol_again("w1", &[("role", "wbe")]);
     assert_eq!(model.live(60), ["w1 stop data", "w1 remove app"]);
-    assert!(notices(&model).contains("waiting for an operator: data no longer belongs on w1"), "{}", notices(&model));
+    assert!(notices(&model).contains("waiting for an operator: data should leave w1"), "{}", notices(&model));
 
     model.bench.label("w1", "role", "web", false).unwrap();
     assert_eq!(model.live(60), ["w1 data", "w1 app"]);
