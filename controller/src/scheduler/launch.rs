@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::arrange::arrange;
+use super::guard::StepsByNode;
 use super::preview::Preview;
 use super::records::{Cause, Record, Revision, RevisionRecord, RunRecord, Seats, Shift, Subject, Verdict};
 use super::run::Run;
@@ -262,7 +263,8 @@ impl Scheduler {
             }
         };
         let dismissed = order.remove.iter().map(member).collect::<Result<_, _>>().map_err(Refusal::Invalid)?;
-        Ok(Shift { dismissed, feeds: self.world.pin_feeds(plan, &BTreeMap::new())?, ..Shift::default() })
+        let ahead = stack.record.ahead.keys().map(|node| (node.clone(), BTreeSet::new())).collect();
+        Ok(Shift { dismissed, ahead, feeds: self.world.pin_feeds(plan, &BTreeMap::new())?, ..Shift::default() })
     }
 
     fn launch(
@@ -416,6 +418,7 @@ impl Scheduler {
     /// Stores a run that has ended. What follows it starts in the same commit, so that is not lost.
     pub(super) fn wind_up(&mut self, run: Run) {
         let (missed, left_out) = (run.missed(), run.left_out());
+        let started_ahead = run.started_on_nodes_ahead();
         if run.record.verdict == Some(Verdict::Succeeded)
             && let Some(stack) = run.record.subject.stack().and_then(|name| self.world.stacks.get_mut(name))
         {
@@ -426,6 +429,7 @@ impl Scheduler {
             return self.world.store(Record::Run(record));
         };
         let succeeded = record.verdict == Some(Verdict::Succeeded);
+        let has_caught_up = succeeded && !matches!(cause, Cause::AutomaticRollback { .. });
         self.tell("run.ended", &record);
         self.world.update_stack(Some(&name), |stack| {
             stack.intents.clear();
@@ -434,6 +438,10 @@ impl Scheduler {
             }
             stack.take_stock(&plan, &left_out, succeeded, cause.is_unasked());
             let stack = &mut stack.record;
+            if !has_caught_up {
+                let enrolled = started_ahead.keys().filter(|node| !record.removed.contains(*node));
+                stack.ahead.extend(enrolled.map(|node| (node.clone(), stack.generation)));
+            }
             stack.steady &= record.verdict != Some(Verdict::Cancelled);
             if succeeded {
                 (stack.steady, stack.behind, stack.good_seats) = (true, missed, stack.seats.clone());
@@ -449,7 +457,7 @@ impl Scheduler {
         match record.verdict {
             Some(Verdict::Succeeded) if record.shift.partial => self.continue_after(&mut record, &name, &plan),
             Some(Verdict::Failed | Verdict::TimedOut) if cause == (Cause::Deploy { roll_back: true }) => {
-                self.roll_back(&mut record, &name, revision)
+                self.roll_back(&mut record, &name, revision, started_ahead)
             }
             _ => {}
         }
@@ -468,11 +476,12 @@ impl Scheduler {
         }
     }
 
-    fn roll_back(&mut self, record: &mut RunRecord, name: &StackName, failed: u32) {
+    fn roll_back(&mut self, record: &mut RunRecord, name: &StackName, failed: u32, ahead: StepsByNode) {
         let Some(stack) = self.world.stacks.get(name).map(|stack| &stack.record) else { return };
         let Some(good) = stack.trail.last().copied().filter(|good| *good != failed) else { return };
         let order = self.world.order_after(&record.id, format!("revision {failed} failed"));
-        let (id, shift) = (order.id.clone(), Shift { feeds: stack.standing.good_feeds.clone(), ..Shift::default() });
+        let (id, shift) =
+            (order.id.clone(), Shift { feeds: stack.standing.good_feeds.clone(), ahead, ..Shift::default() });
         let cause = Cause::AutomaticRollback { of: record.id.clone() };
         // A newcomer that has never come through would stop the rollback too. It is seated again afterwards.
         let mut seats = stack.good_seats.clone();

@@ -131,8 +131,26 @@ impl Run {
         {
             return self.miss(id, world);
         }
+        if self.would_take_back_lost_run(id) {
+            let outputs = self.placement(id, world).map(|placement| placement.outputs.clone()).unwrap_or_default();
+            let message =
+                "the node has had a later run than the restored controller knows, so the step is left as it is";
+            return self.end_task(
+                id,
+                TaskRecord { stands: true, outputs, ..ending(TaskState::Skipped, message) },
+                world,
+            );
+        }
         self.task_mut(id).phase = Phase::Rendering;
         self.render(id, world);
+    }
+
+    /// After a restore, the last good revision may be older than what a node was running. An automatic rollback then
+    /// takes back only what the failed run has done there.
+    fn would_take_back_lost_run(&self, id: TaskId) -> bool {
+        let started = self.record.shift.ahead.get(self.node(id));
+        matches!(self.record.subject.cause(), Some(Cause::AutomaticRollback { .. }))
+            && started.is_some_and(|steps| !steps.contains(&self.layout.stages[id.step].id))
     }
 
     /// Whether the task does not wait for a node that is offline. A deployment still waits for one that it has

@@ -352,6 +352,9 @@ pub struct Shift {
     pub spread: Duration,
     /// As in [`Standing`].
     pub allowed_losses: StepsByNode,
+    /// The nodes that were ahead of a restored controller when an operator's run began. In that run's automatic
+    /// rollback, each has the steps that the run had started there. Its others are newer than any known revision.
+    pub ahead: StepsByNode,
 }
 
 /// A step that leaves some nodes.

@@ -8,6 +8,7 @@ use stoker_proto::Finished;
 
 use super::arrange::arrange;
 use super::gate::Gate;
+use super::guard::StepsByNode;
 use super::layout::{Layout, TaskId, Work};
 use super::pauses::Passing;
 use super::records::{Cause, Record, RunRecord, TaskRecord, TaskState, Verdict};
@@ -205,6 +206,16 @@ impl Run {
     pub(super) fn missed(&self) -> BTreeSet<NodeName> {
         let missed = self.lanes.iter().filter(|(node, lane)| lane.missed && !self.record.removed.contains(*node));
         missed.map(|(node, _)| node.clone()).collect()
+    }
+
+    /// For each node that was ahead of a restored controller, the steps that this run has started there.
+    pub(super) fn started_on_nodes_ahead(&self) -> StepsByNode {
+        let started = |node: &NodeName| {
+            let tasks =
+                self.layout.lanes.get(node).into_iter().flatten().filter(|id| self.task(**id).record.attempts > 0);
+            tasks.map(|id| self.layout.stages[id.step].id.clone()).collect()
+        };
+        self.record.shift.ahead.keys().map(|node| (node.clone(), started(node))).collect()
     }
 
     /// The nodes that have not come through all of their tasks.

@@ -119,7 +119,8 @@ fn nodes_find_a_controller_at_an_address_that_was_advertised_beforehand() {
 fn a_restored_controller_applies_its_automatic_runs_and_undoes_no_step_that_was_there() {
     let mut lab = Lab::labelled(&["colour=red"]);
     let paint = "paint: {nodes: all, files: {/colour: {content: '{{ node.labels.colour }}'}}}";
-    lab.deploy(&format!("steps: {{{paint}}}")).ok();
+    let site = |content: &str| format!("site: {{nodes: all, files: {{/site: {{content: {content}}}}}}}");
+    lab.deploy(&format!("steps: {{{paint}, {}}}", site("old"))).ok();
     lab.run("backup saved").ok();
     lab.run("node label n1 colour=green --yes").ok();
     lab.await_runs("app", &["deploy succeeded", "scale succeeded"]);
@@ -132,7 +133,7 @@ fn a_restored_controller_applies_its_automatic_runs_and_undoes_no_step_that_was_
 
     let with_data = |version: u32, last: &str| {
         let data = format!("data: {{nodes: all, run: 'echo {version} >>/data', undo: 'rm /data'}}");
-        format!("steps: {{{paint}, {data}, last: {{nodes: all, run: '{last}'}}}}")
+        format!("steps: {{{paint}, {}, {data}, last: {{nodes: all, run: '{last}'}}}}", site("new"))
     };
     lab.deploy(&with_data(1, "true")).ok();
     lab.on_controller(
@@ -140,5 +141,8 @@ fn a_restored_controller_applies_its_automatic_runs_and_undoes_no_step_that_was_
     );
     lab.cluster.await_state(lab.node(1), "online").unwrap();
     lab.deploy(&with_data(2, "false")).exits(1).says("the rollback of app to revision 1 succeeded");
-    assert_eq!(lab.sh(1, "cat /data"), "1\n2\n");
+    assert_eq!(lab.sh(1, "cat /data /site"), "1\n2\nnew");
+    lab.run("status app").ok().says("n1: has had a later run");
+    lab.deploy(&with_data(2, "true")).ok();
+    lab.run("status app").ok().never_says("later run");
 }
