@@ -31,6 +31,11 @@ const PACKAGES: &[&str] = &[
     "createrepo-c",
     "faketime",
     "postgresql",
+    "acl",
+    "attr",
+    "libcap2-bin",
+    "selinux-utils",
+    "needrestart",
 ];
 
 /// Runs in every new image. A machine boots with no identity.
@@ -47,6 +52,7 @@ const FINISH_BASE: &str = "
 const FINISH: &str = "
     systemctl --quiet disable zookeeper haproxy nftables nginx docker-registry postgresql
     touch /etc/cloud/cloud-init.disabled
+    mv /etc/apt/apt.conf.d/99needrestart /etc/apt/apt.conf.d/99needrestart.disabled
     find /etc/systemd/system -name 'podman*' -delete
     # What podman needs inside a container.
     printf '[storage]\\ndriver = \"vfs\"\\nrunroot = \"/run/containers/storage\"\\ngraphroot = \"/var/lib/containers/storage\"\\n' >/etc/containers/storage.conf
