@@ -113,6 +113,19 @@ pub struct Slot {
     /// Which attributes the step sets. One that it stops setting goes back to what it was.
     pub sets: Sets,
     pub secret: bool,
+    /// What Stoker may have left there: what it wrote last, and what an unfinished attempt was about to write. Anything
+    /// else is somebody else's work. The first release did not record it.
+    #[serde(default)]
+    pub contents: BTreeSet<Content>,
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Content {
+    Absent,
+    /// The SHA-256 of a file, or of a block with its marker lines.
+    Digest(String),
+    LinkOrFolder,
 }
 
 impl Slot {
@@ -192,8 +205,8 @@ pub struct UnitRecord {
 pub enum Original {
     Missing,
     /// Its content is in the state folder's `originals`.
-    File(Attributes),
-    Folder(Attributes),
+    File(SavedAttributes),
+    Folder(SavedAttributes),
     Link {
         target: PathBuf,
         attributes: Attributes,
@@ -206,6 +219,18 @@ pub struct Attributes {
     pub uid: u32,
     pub gid: u32,
 }
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct SavedAttributes {
+    #[serde(flatten)]
+    pub basic: Attributes,
+    /// The first release did not record them.
+    pub extended: Option<ExtendedAttributes>,
+}
+
+/// A file's extended attributes by name. Its ACL, its capabilities and its SELinux label are among them.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct ExtendedAttributes(pub BTreeMap<String, Vec<u8>>);
 
 impl Default for Ledger {
     fn default() -> Self {

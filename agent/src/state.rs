@@ -23,7 +23,15 @@ impl StateDir {
         let create = || {
             fs::create_dir_all(&self.0)?;
             fs::set_permissions(&self.0, Permissions::from_mode(0o700))?;
-            for folder in [self.attempts(), self.settled(), self.blobs(), self.originals(), self.applied()] {
+            for folder in [
+                self.attempts(),
+                self.settled(),
+                self.blobs(),
+                self.originals(),
+                self.backups(),
+                self.overwriting(),
+                self.applied(),
+            ] {
                 fs::create_dir_all(folder)?;
             }
             durable::sync_folder(&self.0)?;
@@ -75,6 +83,16 @@ impl StateDir {
     /// Copies of the files that steps replaced.
     pub fn originals(&self) -> PathBuf {
         self.0.join("originals")
+    }
+
+    /// Copies of managed files that somebody else had changed.
+    pub fn backups(&self) -> PathBuf {
+        self.0.join("backups")
+    }
+
+    /// The old and the new content of the file that is being written in place.
+    pub fn overwriting(&self) -> PathBuf {
+        self.0.join("overwriting")
     }
 
     /// For each step, the job that last succeeded.

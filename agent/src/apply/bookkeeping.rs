@@ -3,13 +3,13 @@
 //! Each entry is made before the change that it describes, so a crash at any point leaves a ledger
 //! that asks for too much to be done again, never too little.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_proto::file::Form;
 use stoker_proto::{Job, Service, Step};
 
 use crate::files;
-use crate::ledger::{Ledger, Slot, Spent, StepKey, StepRecord};
+use crate::ledger::{Ledger, Spent, StepKey, StepRecord};
 use crate::survey::{Action, Inputs, Leaving, Work};
 
 /// Before anything is touched: the step owns both what it had and what it will have.
@@ -30,10 +30,15 @@ pub fn begin(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {
     }
     record.needs = work.needs.clone();
     record.inputs = work.inputs.own.clone();
-    let held: BTreeSet<_> = record.slots.iter().map(Slot::place).collect();
-    let new: Vec<_> =
-        wanted.into_iter().map(|wanted| wanted.slot).filter(|slot| !held.contains(&slot.place())).collect();
-    record.slots.extend(new);
+    let positions: BTreeMap<_, _> = record.slots.iter().enumerate().map(|(at, slot)| (slot.place(), at)).collect();
+    let held_at: Vec<_> = wanted.iter().map(|wanted| positions.get(&wanted.slot.place()).copied()).collect();
+    for (wanted, held_at) in wanted.into_iter().zip(held_at) {
+        match held_at {
+            // Either the old content or the new may be there after a crash.
+            Some(at) => record.slots[at].contents.extend([wanted.content()]),
+            None => record.slots.push(wanted.into_slot()),
+        }
+    }
     record.units = record
         .units
         .iter()
@@ -41,7 +46,6 @@ pub fn begin(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {
         .chain(step.services.iter().map(|service| &service.unit))
         .cloned()
         .collect();
-    // Either the old content or the new may be there after a crash.
     for slot in &mut record.slots {
         slot.secret |= secret.contains(&slot.path);
     }

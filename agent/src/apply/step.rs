@@ -11,7 +11,7 @@ use stoker_proto::{Job, Outcome, Shell, Step, job};
 use super::failure::Failure;
 use super::services::Services;
 use super::{Bench, bookkeeping, check, images, install, reboot};
-use crate::files::{self, Digests};
+use crate::files::{self, Backup, Digests, Labels};
 use crate::journal::Reboot;
 use crate::ledger::{Ledger, StepKey, UnitRecord};
 use crate::survey::{self, Action, Leaving, Observed, Work};
@@ -52,7 +52,10 @@ async fn with_step<T>(
     act: impl AsyncFnOnce(&mut Applying) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
     let step = survey::declared(job).context("this agent does not know that kind of job; upgrade it")?;
-    let (key, ledger, bus) = (StepKey::of(job), Ledger::load(&bench.state)?.for_job(job).into_owned(), Bus::default());
+    let key = StepKey::of(job);
+    let ledger = survey::load_ledger(&bench.state)?.for_job(job).into_owned();
+    let bus = Bus::default();
+    files::recover(&bench.state)?;
     let observed = Observed {
         files: survey::observe_files(&key, &step, &ledger, &mut Digests::default()),
         units: survey::observe_units(&step, &bus).await?,
@@ -87,6 +90,9 @@ struct Applying<'a> {
 impl Applying<'_> {
     /// Records what is there and what is about to change.
     fn begin(&mut self, observed: &Observed) -> anyhow::Result<()> {
+        for wanted in files::wanted(&self.key, self.step, &self.ledger) {
+            files::refuse_tightening(&wanted, &self.ledger)?;
+        }
         if self.ledger.steps.get(&self.key).is_some_and(|record| record.applied.is_none()) {
             files::remove_drafts(&self.ledger.step(&self.key).slots);
         }
@@ -283,9 +289,11 @@ impl Applying<'_> {
         let mut release = self.work.release.clone();
         release.sort_by(|a, b| b.path.cmp(&a.path));
         for slot in release {
+            let cannot = || format!("cannot put back {}", slot.path.display());
+            self.keep(Backup::before_release(&slot, &self.ledger, &self.bench.state).with_context(cannot)?)?;
             self.ledger.step(&self.key).slots.retain(|held| !held.same_place(&slot));
             if let Err(error) = files::release(&slot, &mut self.ledger, &self.bench.state) {
-                let failure = error.context(format!("cannot put back {}", slot.path.display()));
+                let failure = error.context(cannot());
                 self.ledger.step(&self.key).slots.push(slot);
                 return Err(failure);
             }
@@ -316,15 +324,29 @@ impl Applying<'_> {
 
     fn write_files(&mut self) -> anyhow::Result<()> {
         let wanted = files::wanted(&self.key, self.step, &self.ledger);
-        for wanted in self.work.write.iter().filter_map(|at| wanted.get(*at)) {
+        let differing: Vec<_> = self.work.write.iter().filter_map(|at| wanted.get(*at)).collect();
+        let labels = Labels::for_new_paths(differing.iter().copied())?;
+        for wanted in &differing {
             let (verb, done) =
                 if let Some(Form::Absent(_)) = wanted.file.form { ("remove", "removed") } else { ("write", "wrote") };
+            let cannot = || format!("cannot {verb} {}", wanted.file.path);
+            self.keep(Backup::before_write(wanted, &self.ledger, &self.bench.state).with_context(cannot)?)?;
             self.ledger.reload_owed |= self.work.calls_for_reload(&wanted.slot.path);
-            files::write(wanted, &mut self.ledger, &self.bench.state)
-                .with_context(|| format!("cannot {verb} {}", wanted.file.path))?;
+            files::write(wanted, &labels, &mut self.ledger, &self.bench.state).with_context(cannot)?;
             self.bench.log.note(format_args!("{done} {}", wanted.slot.input()));
         }
-        self.ledger.step(&self.key).slots = wanted.into_iter().map(|wanted| wanted.slot).collect();
+        if differing.iter().any(|wanted| files::has_several_links(wanted)) {
+            files::verify_links(&wanted, &self.ledger)?;
+        }
+        self.ledger.step(&self.key).slots = wanted.into_iter().map(files::Wanted::into_slot).collect();
+        Ok(())
+    }
+
+    fn keep(&mut self, backup: Option<Backup>) -> anyhow::Result<()> {
+        if let Some(backup) = backup {
+            backup.keep().with_context(|| format!("cannot keep {backup}"))?;
+            self.bench.log.note(format_args!("kept {backup}"));
+        }
         Ok(())
     }
 

@@ -54,8 +54,8 @@ pub fn with(content: &[u8], markers: &Markers, text: &str) -> anyhow::Result<Vec
 }
 
 /// The block alone, with its marker lines. Empty if the file does not have it.
-pub fn section<'a>(content: &'a str, markers: &Markers) -> anyhow::Result<&'a str> {
-    Ok(markers.find(content.as_bytes())?.and_then(|range| content.get(range)).unwrap_or_default())
+pub fn section<'a>(content: &'a [u8], markers: &Markers) -> anyhow::Result<&'a [u8]> {
+    Ok(markers.find(content)?.and_then(|range| content.get(range)).unwrap_or_default())
 }
 
 pub fn without(content: &[u8], markers: &Markers) -> anyhow::Result<Vec<u8>> {

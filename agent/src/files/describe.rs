@@ -11,11 +11,11 @@ use stoker_proto::Change;
 use stoker_proto::change::After;
 use stoker_proto::file::Form;
 
-use super::compare::due_attributes;
+use super::compare::{due_attributes, due_extended};
 use super::place::{Place, attributes};
-use super::restore::copy_of;
+use super::restore::{copy_of, has_appeared};
 use super::{Wanted, Written, block, public};
-use crate::ledger::{Ledger, Original, Slot};
+use crate::ledger::{ExtendedAttributes, Ledger, Original, Slot};
 use crate::state::StateDir;
 
 /// The largest file that gets a diff, in bytes.
@@ -47,7 +47,9 @@ impl Found {
             return Ok(Before { text, is_block_alone: false });
         }
         let text = match &slot.block {
-            Some(markers) => block::section(&text, markers).map_err(|_| Hidden::Private)?.to_owned(),
+            Some(markers) => {
+                String::from_utf8_lossy(block::section(text.as_bytes(), markers).map_err(|_| Hidden::Private)?).into()
+            }
             None => text,
         };
         if !text.is_empty() && !is_own(&text) {
@@ -109,21 +111,35 @@ fn as_text(content: impl Read) -> Result<After, Hidden> {
     showable(content).map(After::Text).ok_or(Hidden::NotText)
 }
 
+/// How the attributes of what is at the path would change. Gives `None` if nothing is there to compare with.
+fn changed_attributes(wanted: &Wanted, ledger: &Ledger) -> Option<Vec<String>> {
+    if matches!(wanted.file.form, Some(Form::Absent(_) | Form::Link(_))) {
+        return None;
+    }
+    let place = Place::find(&wanted.slot.path, wanted.slot.follows_link).ok()??;
+    let now = attributes(&place.metadata().ok()??);
+    let due = due_attributes(wanted, ledger, &place).ok()?;
+    let mut details = Vec::new();
+    details.extend((now.mode != due.mode).then(|| format!("mode {:04o} to {:04o}", now.mode, due.mode)));
+    details.extend((now.uid != due.uid).then(|| format!("owner {} to {}", now.uid, due.uid)));
+    details.extend((now.gid != due.gid).then(|| format!("group {} to {}", now.gid, due.gid)));
+    let is_capable = |found: Option<ExtendedAttributes>| found.is_some_and(|found| found.has_capabilities());
+    if place.extended_attributes().is_ok_and(is_capable)
+        && !due_extended(wanted, ledger, &place, due).is_ok_and(is_capable)
+    {
+        details.push("which drops its capabilities".into());
+    }
+    Some(details)
+}
+
 pub fn describe_write(wanted: &Wanted, ledger: &Ledger, written: &Written) -> Change {
     let (file, found) = (wanted.file, Found::at(&wanted.slot.path, wanted.slot.follows_link));
-    let mut details = Vec::new();
-    match (found.metadata.as_ref().map(attributes), due_attributes(wanted, ledger, found.metadata.as_ref())) {
-        (Some(now), Ok(due)) if !matches!(file.form, Some(Form::Absent(_) | Form::Link(_))) => {
-            details.extend((now.mode != due.mode).then(|| format!("mode {:04o} to {:04o}", now.mode, due.mode)));
-            details.extend((now.uid != due.uid).then(|| format!("owner {} to {}", now.uid, due.uid)));
-            details.extend((now.gid != due.gid).then(|| format!("group {} to {}", now.gid, due.gid)));
-        }
-        _ => {
-            details.extend(file.mode.map(|mode| format!("mode {mode:04o}")));
-            details.extend(wanted.slot.sets.owner.then(|| format!("owner {}", file.owner)));
-            details.extend(wanted.slot.sets.group.then(|| format!("group {}", file.group)));
-        }
-    }
+    let details = changed_attributes(wanted, ledger).unwrap_or_else(|| {
+        let mode = file.mode.map(|mode| format!("mode {mode:04o}"));
+        let owner = wanted.slot.sets.owner.then(|| format!("owner {}", file.owner));
+        let group = wanted.slot.sets.group.then(|| format!("group {}", file.group));
+        [mode, owner, group].into_iter().flatten().collect()
+    });
     let verb = if found.metadata.is_some() { "change" } else { "create" };
     let summary = |what: String| [what].into_iter().chain(details.iter().cloned()).collect::<Vec<_>>().join(", ");
     if found.metadata.as_ref().is_some_and(Metadata::is_dir)
@@ -175,6 +191,7 @@ pub fn describe_release(slot: &Slot, ledger: &Ledger, state: &StateDir, written:
     let (path, found) = (slot.path.display(), Found::at(&slot.path, slot.block.is_some()));
     let is_own = |text: &str| written.has(slot, text);
     let summary = match (&slot.block, ledger.originals.get(&slot.path)?) {
+        _ if has_appeared(slot).unwrap_or(false) => format!("leave {path}, which has appeared since it was removed"),
         (Some(markers), _) => {
             let diff = found.before(slot, is_own).and_then(|before| {
                 let rest = block::without(before.text.as_bytes(), markers).map_err(|_| Hidden::NotText)?;

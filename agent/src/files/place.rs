@@ -7,13 +7,13 @@ use std::ffi::OsString;
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Component, Path, PathBuf};
 
-use nix::libc::{O_DIRECTORY, O_NOFOLLOW, O_NONBLOCK};
+use nix::libc::{O_DIRECTORY, O_NOFOLLOW, O_NONBLOCK, S_ISGID};
 
 use crate::durable::found;
-use crate::ledger::Attributes;
+use crate::ledger::{Attributes, ExtendedAttributes};
 
 const MAX_LINKS: u32 = 40;
 
@@ -50,7 +50,7 @@ impl Place {
                     && place.metadata()?.is_none()
                 {
                     fs::create_dir(place.path())?;
-                    place.open_folder()?.set_permissions(Permissions::from_mode(0o755))?;
+                    place.open_folder()?.set_permissions(Permissions::from_mode(place.new_folder()?.mode))?;
                     place.sync()?;
                     made.push(walked.clone());
                 }
@@ -86,13 +86,42 @@ impl Place {
         format!("/proc/self/fd/{}", self.folder.as_raw_fd()).into()
     }
 
+    pub fn folder(&self) -> &File {
+        &self.folder
+    }
+
+    /// The absolute path, with no link in it.
+    pub fn real_path(&self) -> io::Result<PathBuf> {
+        Ok(fs::read_link(self.folder_path())?.join(&self.name))
+    }
+
+    /// The attributes of a new file here. In a setgid folder it takes the folder's group.
+    pub fn new_file(&self) -> io::Result<Attributes> {
+        let folder = self.folder.metadata()?;
+        let gid = if folder.mode() & S_ISGID == 0 { nix::unistd::getegid().as_raw() } else { folder.gid() };
+        Ok(Attributes { mode: 0o644, uid: nix::unistd::geteuid().as_raw(), gid })
+    }
+
+    /// A new folder in a setgid folder is setgid too.
+    pub fn new_folder(&self) -> io::Result<Attributes> {
+        Ok(Attributes { mode: 0o755 | (self.folder.metadata()?.mode() & S_ISGID), ..self.new_file()? })
+    }
+
     pub fn metadata(&self) -> io::Result<Option<Metadata>> {
         found(fs::symlink_metadata(self.path()))
     }
 
     /// Opens a regular file for reading.
     pub fn open(&self) -> io::Result<File> {
-        let file = File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(self.path())?;
+        self.open_with(&mut File::options())
+    }
+
+    pub fn open_to_write(&self) -> io::Result<File> {
+        self.open_with(File::options().write(true))
+    }
+
+    fn open_with(&self, options: &mut fs::OpenOptions) -> io::Result<File> {
+        let file = options.read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(self.path())?;
         if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
     }
 
@@ -103,6 +132,11 @@ impl Place {
             io::Read::read_to_end(&mut file, &mut content)?;
         }
         Ok(content)
+    }
+
+    /// Those of the regular file here, if there is one.
+    pub fn extended_attributes(&self) -> io::Result<Option<ExtendedAttributes>> {
+        self.metadata()?.filter(Metadata::is_file).map(|_| ExtendedAttributes::of(&self.open()?)).transpose()
     }
 
     pub fn open_folder(&self) -> io::Result<File> {
@@ -117,4 +151,15 @@ impl Place {
 
 pub fn attributes(metadata: &Metadata) -> Attributes {
     Attributes { mode: metadata.mode() & 0o7777, uid: metadata.uid(), gid: metadata.gid() }
+}
+
+/// Without `extended`, the file keeps the extended attributes that it has.
+pub fn set_attributes(file: &File, attributes: Attributes, extended: Option<&ExtendedAttributes>) -> io::Result<()> {
+    // In this order: a change of owner clears capabilities and the set-user-ID bit, and an ACL changes the mode.
+    fchown(file, Some(attributes.uid), Some(attributes.gid))?;
+    if let Some(extended) = extended {
+        extended.with_mode(attributes.mode).put_on(file)?;
+    }
+    file.set_permissions(Permissions::from_mode(attributes.mode))?;
+    file.sync_all()
 }

@@ -6,26 +6,16 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
 use nix::sys::statfs::{PROC_SUPER_MAGIC, fstatfs};
-use rustix::fs::fgetxattr;
-use rustix::io::Errno;
 
+use super::extended::{self, ACL_ENTRY, ACL_HEADER, PERMISSIONS_IN_ENTRY, POSIX_ACL};
 use super::place::Place;
 
 /// Permission bits, as one class of users has them in a mode or in an entry of an access control list (ACL).
 const READ: u8 = 0o4;
 const ENTER: u8 = 0o1;
 
-/// The extended attribute that holds a POSIX ACL: a header, and then entries of a tag, permissions and an id.
-const POSIX_ACL: &str = "system.posix_acl_access";
-const ACL_HEADER: usize = 4;
-const ACL_ENTRY: usize = 8;
-const PERMISSIONS_IN_ENTRY: usize = 2;
-
 /// The ACLs of network file systems. Only their servers know what they allow.
 const OTHER_ACLS: [&str; 2] = ["system.nfs4_acl", "system.cifs_acl"];
-
-/// The most that Linux lets an extended attribute hold, in bytes.
-const MAX_ATTRIBUTE: usize = 64 << 10;
 
 /// `file` is the open file at `place`.
 pub fn everyone_can_read(place: &Place, file: &File) -> bool {
@@ -59,22 +49,11 @@ fn grants_everyone(file: &File, permission: u8) -> io::Result<bool> {
         return Ok(false);
     }
     for name in OTHER_ACLS {
-        if !attribute(file, name)?.is_empty() {
+        if extended::get(file, name)?.is_some() {
             return Ok(false);
         }
     }
-    let acl = attribute(file, POSIX_ACL)?;
+    let acl = extended::get(file, POSIX_ACL)?.unwrap_or_default();
     let mut entries = acl.get(ACL_HEADER..).unwrap_or_default().chunks(ACL_ENTRY);
     Ok(entries.all(|entry| entry.get(PERMISSIONS_IN_ENTRY).is_some_and(|granted| granted & permission != 0)))
-}
-
-/// Empty if the file has no such extended attribute.
-fn attribute(file: &File, name: &str) -> io::Result<Vec<u8>> {
-    let mut value = vec![0; MAX_ATTRIBUTE];
-    let length = match fgetxattr(file, name, value.as_mut_slice()) {
-        Err(Errno::NODATA | Errno::OPNOTSUPP) => 0,
-        read => read?,
-    };
-    value.truncate(length);
-    Ok(value)
 }

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::bail;
 
 use super::place::{Place, attributes};
-use super::write::{put_file, put_folder, put_link, remove};
+use super::write::{Properties, put_file, put_folder, put_link, remove};
 use super::{Wanted, block, public};
-use crate::ledger::{Attributes, Ledger, Markers, Original, Sets, Slot};
+use crate::ledger::{Attributes, Content, ExtendedAttributes, Ledger, Markers, Original, SavedAttributes, Sets, Slot};
 use crate::state::StateDir;
 use crate::{digest, durable};
 
@@ -27,7 +27,7 @@ pub fn remember_original(wanted: &Wanted, ledger: &mut Ledger, state: &StateDir)
     let place = Place::find(path, wanted.slot.follows_link)?;
     let original = match (&place, place.as_ref().map(Place::metadata).transpose()?.flatten()) {
         (Some(place), Some(metadata)) if !ledger.folders.contains(path) => match attributes(&metadata) {
-            attributes if metadata.is_dir() => Original::Folder(attributes),
+            attributes if metadata.is_dir() => Original::Folder(save(attributes, &place.open_folder()?)?),
             attributes if metadata.is_symlink() => Original::Link { target: fs::read_link(place.path())?, attributes },
             attributes if metadata.is_file() => {
                 let file = place.open()?;
@@ -35,7 +35,7 @@ pub fn remember_original(wanted: &Wanted, ledger: &mut Ledger, state: &StateDir)
                 if public::everyone_can_read(place, &file) {
                     ledger.public_originals.insert(path.clone());
                 }
-                Original::File(attributes)
+                Original::File(save(attributes, &file)?)
             }
             _ => bail!("a device, socket or pipe is there"),
         },
@@ -45,10 +45,22 @@ pub fn remember_original(wanted: &Wanted, ledger: &mut Ledger, state: &StateDir)
     Ok(())
 }
 
+fn save(basic: Attributes, file: &File) -> std::io::Result<SavedAttributes> {
+    Ok(SavedAttributes { basic, extended: Some(ExtendedAttributes::of(file)?) })
+}
+
+/// Whether the step keeps the path absent, and somebody has put something there. That is not Stoker's to delete.
+pub(super) fn has_appeared(slot: &Slot) -> std::io::Result<bool> {
+    if slot.contents != BTreeSet::from([Content::Absent]) {
+        return Ok(false);
+    }
+    Ok(Place::find(&slot.path, false)?.map(|place| place.metadata()).transpose()?.flatten().is_some())
+}
+
 /// Undoes a slot that has been taken out of its step's record. Repeating it does no harm.
 pub fn release(slot: &Slot, ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
     let path = &slot.path;
-    if ledger.slots().any(|other| other.same_place(slot)) {
+    if ledger.slots().any(|other| other.same_place(slot)) || has_appeared(slot)? {
         return Ok(());
     }
 
@@ -59,13 +71,18 @@ pub fn release(slot: &Slot, ledger: &mut Ledger, state: &StateDir) -> anyhow::Re
             Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => drop(ledger.folders.insert(path.clone())),
             other => other?,
         },
-        (None, Original::File(attributes)) => {
-            put_file(&Place::prepare(path, false, &mut Vec::new())?, File::open(copy_of(path, state))?, attributes)?;
+        (None, Original::File(mut saved)) => {
+            let place = Place::prepare(path, false, &mut Vec::new())?;
+            if saved.extended.is_none() {
+                saved.extended = place.extended_attributes()?.map(ExtendedAttributes::for_new_content);
+            }
+            put_file(&place, File::open(copy_of(path, state))?, &saved.into(), state)?;
         }
         (None, Original::Link { target, attributes }) => {
-            put_link(&Place::prepare(path, false, &mut Vec::new())?, &target, attributes)?
+            let properties = Properties { attributes, extended: None, label: None };
+            put_link(&Place::prepare(path, false, &mut Vec::new())?, &target, &properties)?
         }
-        (None, Original::Folder(attributes)) => put_folder(&Place::prepare(path, true, &mut Vec::new())?, attributes)?,
+        (None, Original::Folder(saved)) => put_folder(&Place::prepare(path, true, &mut Vec::new())?, &saved.into())?,
     }
     prune_folders(path, ledger)
 }
@@ -89,9 +106,9 @@ fn release_block(
             if others.is_empty() && rest.strip_suffix(b"\n") == Some(&fs::read(copy_of(&slot.path, state))?) {
                 rest.pop();
             }
-            *before
+            before.basic
         }
-        _ => Attributes { mode: 0o644, uid: 0, gid: 0 },
+        _ => place.new_file()?,
     };
     let pick = |sets: fn(&Sets) -> bool| if sets(&slot.sets) && !others.iter().any(sets) { before } else { now };
     let attributes = Attributes {
@@ -99,7 +116,8 @@ fn release_block(
         uid: pick(|sets| sets.owner).uid,
         gid: pick(|sets| sets.group).gid,
     };
-    Ok(put_file(&place, rest.as_slice(), attributes)?)
+    let extended = place.extended_attributes()?.map(ExtendedAttributes::for_new_content);
+    Ok(put_file(&place, rest.as_slice(), &Properties { attributes, extended, label: None }, state)?)
 }
 
 /// Removes the folders above `path` that Stoker made, as far as they are empty and no step declares them.

@@ -33,9 +33,9 @@ impl Disk {
         let step = Step { files: vec![file], ..Step::default() };
         let wanted = wanted(&StepKey::new("stack", name), &step, &self.ledger).remove(0);
         remember_original(&wanted, &mut self.ledger, &self.state)?;
-        write(&wanted, &mut self.ledger, &self.state)?;
+        write(&wanted, &Labels::default(), &mut self.ledger, &self.state)?;
         assert!(matches(&wanted, &self.ledger, &mut Digests::default()));
-        self.ledger.step(&StepKey::new("stack", name)).slots = vec![wanted.slot];
+        self.ledger.step(&StepKey::new("stack", name)).slots = vec![wanted.into_slot()];
         Ok(())
     }
 

@@ -1,71 +1,114 @@
-//! Makes a path as declared. A reader sees the old file or the new one, with its mode and owner, never a part.
+//! Makes a path as declared. A reader sees the old file or the new one, with its mode and owner, never a part. The
+//! exception is a file that must be written [in place](super::in_place).
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt, fchown, lchown, symlink};
+use std::os::unix::fs::{DirBuilderExt, lchown, symlink};
 use std::path::Path;
 
 use anyhow::Context;
 use stoker_proto::file::Form;
 
-use super::compare::due_attributes;
-use super::place::Place;
-use super::{Wanted, block};
+use super::compare::{due_attributes, due_extended, refuse_tightening};
+use super::place::{Place, set_attributes};
+use super::selinux::{Labels, set_label};
+use super::{Wanted, block, in_place};
 use crate::blobs;
-use crate::ledger::{Attributes, Ledger, Slot};
+use crate::ledger::{Attributes, ExtendedAttributes, Ledger, SavedAttributes, Slot};
 use crate::state::StateDir;
 
 /// Starts the name of a file that is being written. The dot hides it from programs that read all of a `.d` folder.
 const DRAFT: &str = ".stoker-draft-";
 
-pub fn write(wanted: &Wanted, ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
+/// All that a file, folder or link is given beside its content.
+pub struct Properties<'a> {
+    pub attributes: Attributes,
+    /// `None` for those that a new file gets from its folder.
+    pub extended: Option<ExtendedAttributes>,
+    /// The SELinux label of a new path.
+    pub label: Option<&'a str>,
+}
+
+impl From<SavedAttributes> for Properties<'_> {
+    fn from(saved: SavedAttributes) -> Self {
+        Self { attributes: saved.basic, extended: saved.extended, label: None }
+    }
+}
+
+pub fn write(wanted: &Wanted, labels: &Labels, ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
     let form = wanted.file.form.as_ref().context("this agent does not know the file's form; upgrade it")?;
     if let Form::Absent(_) = form {
         return Ok(Place::find(&wanted.slot.path, false)?.as_ref().map_or(Ok(()), remove)?);
     }
-    let mut made = Vec::new();
-    let place = Place::prepare(&wanted.slot.path, wanted.slot.follows_link, &mut made);
-    ledger.folders.extend(made);
-    let place = place?;
-    let attributes = due_attributes(wanted, ledger, place.metadata()?.as_ref())?;
+    refuse_tightening(wanted, ledger)?;
+    let place = prepare(&wanted.slot, labels, ledger)?;
+    let attributes = due_attributes(wanted, ledger, &place)?;
+    let extended = match form {
+        Form::Content(_) | Form::Blob(_) | Form::Block(_) => due_extended(wanted, ledger, &place, attributes)?,
+        Form::Link(_) | Form::Directory(_) | Form::Absent(_) => None,
+    };
+    let properties = Properties { attributes, extended, label: labels.of(&wanted.slot.path) };
     match form {
-        Form::Content(content) => put_file(&place, content.as_slice(), attributes)?,
-        Form::Blob(blob) => put_file(&place, File::open(blobs::path(state, blob)?)?, attributes)?,
+        Form::Content(content) => put_file(&place, content.as_slice(), &properties, state)?,
+        Form::Blob(blob) => put_file(&place, File::open(blobs::path(state, blob)?)?, &properties, state)?,
         Form::Block(declared) => {
             let markers = wanted.slot.block.as_ref().context("the block has no markers")?;
-            put_file(&place, block::with(&place.read()?, markers, &declared.text)?.as_slice(), attributes)?;
+            put_file(&place, block::with(&place.read()?, markers, &declared.text)?.as_slice(), &properties, state)?;
         }
-        Form::Link(target) => put_link(&place, Path::new(target), attributes)?,
-        Form::Directory(_) => put_folder(&place, attributes)?,
+        Form::Link(target) => put_link(&place, Path::new(target), &properties)?,
+        Form::Directory(_) => put_folder(&place, &properties)?,
         Form::Absent(_) => {}
     }
     Ok(())
 }
 
-pub fn put_file(place: &Place, mut content: impl Read, attributes: Attributes) -> io::Result<()> {
+/// Makes the missing folders above the slot.
+fn prepare(slot: &Slot, labels: &Labels, ledger: &mut Ledger) -> io::Result<Place> {
+    let mut made = Vec::new();
+    let place = Place::prepare(&slot.path, slot.follows_link, &mut made);
+    ledger.folders.extend(made.iter().cloned());
+    for folder in made.iter().filter(|folder| labels.of(folder).is_some()) {
+        if let Some(place) = Place::find(folder, false)? {
+            set_label(&place.path(), labels.of(folder))?;
+        }
+    }
+    place
+}
+
+pub fn put_file(place: &Place, mut content: impl Read, properties: &Properties, state: &StateDir) -> io::Result<()> {
+    let Properties { attributes, extended, label } = properties;
+    if in_place::is_needed(place, *attributes)? {
+        return in_place::overwrite(place, content, *attributes, &extended.clone().unwrap_or_default(), state);
+    }
     let mut file = temporary().tempfile_in(place.folder_path())?;
+    set_label(file.path(), *label)?;
     io::copy(&mut content, file.as_file_mut())?;
-    set_attributes(file.as_file(), attributes)?;
+    set_attributes(file.as_file(), *attributes, extended.as_ref())?;
     make_room(place)?;
     file.persist(place.path())?;
     place.sync()
 }
 
-pub fn put_link(place: &Place, target: &Path, attributes: Attributes) -> io::Result<()> {
+pub fn put_link(place: &Place, target: &Path, properties: &Properties) -> io::Result<()> {
     let link = temporary().make_in(place.folder_path(), |path| symlink(target, path))?;
-    lchown(link.path(), Some(attributes.uid), Some(attributes.gid))?;
+    lchown(link.path(), Some(properties.attributes.uid), Some(properties.attributes.gid))?;
+    set_label(link.path(), properties.label)?;
     make_room(place)?;
     link.persist(place.path())?;
     place.sync()
 }
 
-pub fn put_folder(place: &Place, attributes: Attributes) -> io::Result<()> {
+/// A folder that is there already keeps its extended attributes.
+pub fn put_folder(place: &Place, properties: &Properties) -> io::Result<()> {
+    let mut extended = None;
     if !place.metadata()?.is_some_and(|metadata| metadata.is_dir()) {
         remove(place)?;
         fs::DirBuilder::new().mode(0o700).create(place.path())?;
+        set_label(&place.path(), properties.label)?;
+        extended = properties.extended.as_ref();
     }
-    set_attributes(&place.open_folder()?, attributes)?;
+    set_attributes(&place.open_folder()?, properties.attributes, extended)?;
     place.sync()
 }
 
@@ -79,7 +122,10 @@ pub fn remove(place: &Place) -> io::Result<()> {
             }
             _ => error,
         })?,
-        Some(_) => fs::remove_file(place.path())?,
+        Some(_) => fs::remove_file(place.path()).map_err(|error| match error.kind() {
+            io::ErrorKind::ResourceBusy => io::Error::new(error.kind(), "it is a mount point; unmount it first"),
+            _ => error,
+        })?,
     }
     place.sync()
 }
@@ -104,11 +150,4 @@ fn temporary() -> tempfile::Builder<'static, 'static> {
     let mut builder = tempfile::Builder::new();
     builder.prefix(DRAFT);
     builder
-}
-
-fn set_attributes(file: &File, attributes: Attributes) -> io::Result<()> {
-    // In this order, because a change of owner clears the set-user-ID bit.
-    fchown(file, Some(attributes.uid), Some(attributes.gid))?;
-    file.set_permissions(Permissions::from_mode(attributes.mode))?;
-    file.sync_all()
 }

@@ -22,7 +22,7 @@ use crate::enrol::{self, Identity};
 use crate::journal::Journal;
 use crate::state::StateDir;
 use crate::worker::{Node, Worker};
-use crate::{facts, status, watch};
+use crate::{facts, files, status, watch};
 
 /// How many messages may wait to be sent. With the size of a log chunk, it bounds the memory of a talkative step.
 const BACKLOG: usize = 8;
@@ -41,6 +41,11 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
     state.create()?;
     let _claim =
         state.claim()?.with_context(|| format!("another agent is already running on {}", state.root().display()))?;
+    // Before dialling, since the torn file may be /etc/hosts.
+    if let Err(error) = files::recover(&state) {
+        tracing::warn!("{error:#}");
+    }
+    tokio::spawn(files::backup::keep_pruning(state.clone()));
     let (mut status, mut failures, mut spread) = (status::Line::new(&state), 0, Duration::ZERO);
     let worker = Worker::new(Journal::new(&state), Node::new(&state)?).context("cannot read the journal")?;
     sd_notify::notify(&[NotifyState::Ready])?;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use prost::Message;
 use stoker_proto::file::Form;
-use stoker_proto::{Job, Package, Step};
+use stoker_proto::{File, Job, Package, Step};
 
 use super::restart::{Action, Inputs};
 use crate::ledger::{Input, Ledger, Slot, StepKey, StepRecord, Version, definition_input};
@@ -100,7 +100,7 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
     let blank = StepRecord::default();
     let record = ledger.steps.get(key).unwrap_or(&blank);
     let wanted = files::wanted(key, step, ledger);
-    let fingerprint = digest::of(step.encode_to_vec());
+    let fingerprint = fingerprint(step);
 
     let needs: Vec<_> = step.needs.iter().map(|need| StepKey::new(stack, need)).collect();
     let need_changed = needs.iter().any(|need| match ledger.steps.get(need) {
@@ -190,6 +190,15 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
         inputs,
         needs,
     }
+}
+
+/// Whether a mode was given or implied makes no difference to a file, so it makes none here.
+fn fingerprint(step: &Step) -> String {
+    if step.files.iter().all(|file| !file.mode_is_implied) {
+        return digest::of(step.encode_to_vec());
+    }
+    let files = step.files.iter().map(|file| File { mode_is_implied: false, ..file.clone() }).collect();
+    digest::of(Step { files, ..step.clone() }.encode_to_vec())
 }
 
 /// What becomes of the units that the step lets go of, last first.

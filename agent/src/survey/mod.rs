@@ -28,6 +28,13 @@ pub(crate) fn declared(job: &Job) -> Option<Cow<'_, Step>> {
     }
 }
 
+/// The ledger, with what an earlier release left out filled in.
+pub(crate) fn load_ledger(state: &StateDir) -> anyhow::Result<Ledger> {
+    let mut ledger = Ledger::load(state)?;
+    files::migrate_contents(&mut ledger, state);
+    Ok(ledger)
+}
+
 pub(crate) fn is_removal(job: &Job) -> bool {
     matches!(job.work, Some(job::Work::Remove(_)))
 }
@@ -74,7 +81,7 @@ impl Surveyor {
         let mut cached = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
         match &*cached {
             Some((known, ledger)) if *known == stamp => Ok(ledger.clone()),
-            _ => Ok(cached.insert((stamp, Arc::new(Ledger::load(&self.state)?))).1.clone()),
+            _ => Ok(cached.insert((stamp, Arc::new(load_ledger(&self.state)?))).1.clone()),
         }
     }
 
@@ -123,7 +130,7 @@ impl Surveyor {
             let mut survey = self.survey(&job, &step, ledger.clone()).await?;
             let ledger = rehearsal.insert(Arc::unwrap_or_clone(ledger));
             if !survey.finding.unchanged {
-                survey.finding.changes = preview::rehearse(&job, &step, &survey, ledger, &self.state);
+                survey.finding.changes = preview::rehearse(&job, &step, &survey, ledger, &self.state)?;
             }
             anyhow::Ok(survey.finding)
         };

@@ -5,7 +5,7 @@ use stoker_proto::{Change, Job, Step};
 
 use super::{Action, Leaving, Survey, is_removal};
 use crate::apply::bookkeeping;
-use crate::files;
+use crate::files::{self, Backup};
 use crate::ledger::{Ledger, StepKey};
 use crate::state::StateDir;
 
@@ -13,7 +13,13 @@ use crate::state::StateDir;
 const MAX_DIFFS: usize = 2 << 20;
 
 /// Lists the changes in the order in which they would happen, and enters them in `ledger` as if they had.
-pub(super) fn rehearse(job: &Job, step: &Step, survey: &Survey, ledger: &mut Ledger, state: &StateDir) -> Vec<Change> {
+pub(super) fn rehearse(
+    job: &Job,
+    step: &Step,
+    survey: &Survey,
+    ledger: &mut Ledger,
+    state: &StateDir,
+) -> anyhow::Result<Vec<Change>> {
     let (key, work) = (StepKey::of(job), &survey.work);
     let note = |summary: String| Change { summary, ..Change::default() };
     let record = ledger.steps.get(&key).cloned().unwrap_or_default();
@@ -43,13 +49,17 @@ pub(super) fn rehearse(job: &Job, step: &Step, survey: &Survey, ledger: &mut Led
         .iter()
         .rev()
         .filter(|slot| !ledger.others(&key).flat_map(|other| &other.slots).any(|other| other.same_place(slot)));
-    changes.extend(released.filter_map(|slot| files::describe_release(slot, ledger, state, &written)));
-    changes.extend(
-        work.write
-            .iter()
-            .filter_map(|at| wanted.get(*at))
-            .map(|wanted| files::describe_write(wanted, ledger, &written)),
-    );
+    // What cannot be read gets no copy here. Its write fails with the reason.
+    let keep = |backup: std::io::Result<Option<Backup>>| Some(note(format!("keep {}", backup.ok()??)));
+    for slot in released {
+        changes.extend(keep(Backup::before_release(slot, ledger, state)));
+        changes.extend(files::describe_release(slot, ledger, state, &written));
+    }
+    for wanted in work.write.iter().filter_map(|at| wanted.get(*at)) {
+        files::refuse_tightening(wanted, ledger)?;
+        changes.extend(keep(Backup::before_write(wanted, ledger, state)));
+        changes.push(files::describe_write(wanted, ledger, &written));
+    }
     if work.script {
         let reason = match &record.applied {
             None if record.succeeded_at == 0 => "it has not succeeded here yet",
@@ -98,5 +108,5 @@ pub(super) fn rehearse(job: &Job, step: &Step, survey: &Survey, ledger: &mut Led
             None => *change = note(std::mem::take(&mut change.summary)),
         }
     }
-    changes
+    Ok(changes)
 }

@@ -96,6 +96,7 @@ fn entry(reader: &mut Reader, fields: &Fields, owner: &str) -> Result<Vec<(Strin
 
     let from_folder = form == "source";
     let file = |(below, form, program): (String, Option<Form>, bool)| {
+        let mode_is_implied = secret && mode.is_none() && matches!(form, Some(Form::Block(_)));
         let mode = match form {
             Some(Form::Link(_) | Form::Absent(_)) => None,
             // A `source` folder's mode is for its files: 0644 would lock its folders.
@@ -103,7 +104,8 @@ fn entry(reader: &mut Reader, fields: &Fields, owner: &str) -> Result<Vec<(Strin
             _ if program => mode.or(Some(if secret { 0o700 } else { 0o755 })),
             _ => mode.or(secret.then_some(0o600)),
         };
-        (below, File { form, mode, owner: owner.clone(), group: group.clone(), secret, ..File::default() })
+        let path = String::new();
+        (below, File { path, form, mode, mode_is_implied, owner: owner.clone(), group: group.clone(), secret })
     };
     Ok(forms.into_iter().map(file).collect())
 }

@@ -137,3 +137,164 @@ fn a_link_that_a_user_has_planted_redirects_neither_a_write_nor_the_read_of_an_o
         lab.deploy(&steps).exits(1).says(cause).never_says("hidden");
     }
 }
+
+/// A stack of one step with these files.
+fn with_files(files: &str) -> String {
+    format!("steps: {{a: {{nodes: all, files: {{{files}}}}}}}")
+}
+
+#[test]
+fn a_replaced_file_keeps_its_acl_and_attributes_and_gets_its_capabilities_back_at_removal() {
+    let lab = Lab::new(1);
+    lab.sh(
+        1,
+        "mkdir /srv/d; cd /srv/d; echo old >conf; echo old >plain; chmod 600 conf; cp /bin/true tool
+         setfacl -m u:www-data:rw conf; setfattr -n user.origin -v vendor conf; setcap cap_net_raw+p tool
+         setfacl -d -m u:nobody:rwx .",
+    );
+    let look = || lab.sh(1, "cd /srv/d; getfacl conf plain; getfattr -d conf; getcap tool");
+    let before = look();
+    assert!(before.contains("group::---") && before.contains("cap_net_raw"), "{before}");
+
+    lab.stack(&with_files("/srv/d/conf: {content: new}, /srv/d/plain: {content: new}, /srv/d/tool: {content: new}"));
+    lab.run("plan .").says("change /srv/d/tool, which drops its capabilities");
+    lab.run("deploy .").ok();
+    assert_eq!(look(), before.replace("tool cap_net_raw=p\n", ""));
+    assert!(lab.holds(1, "runuser -u www-data -- grep -q new /srv/d/conf"));
+
+    // As a script would. A change of the mode alone is no new content.
+    lab.sh(1, "setcap cap_chown+p /srv/d/tool; setfacl -b /srv/d/conf");
+    lab.deploy(&with_files("/srv/d/conf: {content: new}, /srv/d/tool: {content: new, mode: 750}")).ok();
+    assert!(lab.holds(1, "getcap /srv/d/tool | grep -q cap_chown"));
+
+    lab.run("destroy app --yes").ok();
+    assert_eq!(look(), before);
+}
+
+#[test]
+fn a_replaced_file_keeps_its_selinux_label_and_a_new_path_gets_the_policys() {
+    let lab = Lab::new(1);
+    lab.sh(
+        1,
+        r"mkdir -p /etc/selinux/p/contexts/files /srv/www; echo old >/srv/www/kept
+          printf 'SELINUX=disabled\nSELINUXTYPE=p\n' >/etc/selinux/config
+          printf '%s u:object_r:%s:s0\n' '/srv/www(/.*)?' www_t '/srv/www/new -d' folder_t '/srv/www/new/.* --' file_t \
+            '/srv/www/new/.* -l' link_t >/etc/selinux/p/contexts/files/file_contexts
+          setfattr -n security.selinux -v u:object_r:www_t:s0 /srv/www
+          setfattr -n security.selinux -v u:object_r:custom_t:s0 /srv/www/kept",
+    );
+    lab.deploy(&with_files("/srv/www/kept: {content: x}, /srv/www/new/f: {content: x}, /srv/www/new/l: {link: f}"))
+        .ok();
+    let labels = lab.sh(1, "cd /srv/www; getfattr -h --only-values -n security.selinux kept new new/f new/l");
+    let types: Vec<_> = labels.split(':').filter(|part| part.ends_with("_t")).collect();
+    assert_eq!(types, ["custom_t", "folder_t", "file_t", "link_t"]);
+}
+
+#[test]
+fn hard_links_and_bind_mounts_are_written_in_place() {
+    let lab = Lab::new(1);
+    lab.sh(1, "echo a long old text >/etc/one; ln /etc/one /etc/two; cp /etc/hosts /run/hosts; mount --bind /run/hosts /etc/hosts");
+    let hosts = lab.sh(1, "cat /etc/hosts");
+    lab.deploy(&with_files("/etc/one: {content: new, mode: 640}, /etc/hosts: {block: 10.0.0.9 db}")).ok();
+    assert_eq!(lab.sh(1, "cat /etc/two; stat -c ' %h %a' /etc/two"), "new 2 640\n");
+    assert!(lab.holds(1, "grep -q '10.0.0.9 db' /run/hosts"));
+
+    lab.deploy(&with_files("/etc/one: {content: one}, /etc/two: {content: two}, /etc/hosts: {block: 10.0.0.9 db}"))
+        .exits(1)
+        .says("/etc/one is a hard link to another file of the step");
+
+    lab.run("destroy app --yes").ok();
+    assert_eq!(lab.sh(1, "cat /etc/two; stat -c '%h %a' /etc/two"), "a long old text\n2 644\n");
+    assert_eq!(lab.sh(1, "cat /etc/hosts"), hosts);
+    assert_eq!(lab.sh(1, "ls /var/lib/stoker-agent/overwriting"), "");
+}
+
+#[test]
+fn a_write_in_place_that_fills_the_disk_leaves_the_old_content() {
+    let lab = Lab::new(1);
+    lab.sh(1, "mkdir /srv/small; mount -t tmpfs -o size=64k,mode=755 none /srv/small; echo old >/srv/small/a; ln /srv/small/a /srv/small/b");
+    lab.deploy(&with_files("/srv/small/a: {content: \"{{ 'x' * 200000 }}\"}")).exits(1).says("No space left");
+    assert_eq!(lab.sh(1, "cat /srv/small/b"), "old\n");
+}
+
+#[test]
+fn a_hard_link_in_a_users_folder_does_not_carry_a_write_to_roots_file() {
+    let lab = Lab::new(1);
+    lab.sh(1, "echo roots >/etc/precious; install -d -o daemon /srv/home; ln /etc/precious /srv/home/conf");
+    lab.deploy(&with_files("/srv/home/conf: {content: new, owner: daemon}")).ok();
+    assert_eq!(lab.sh(1, "cat /etc/precious /srv/home/conf; stat -c ' %U' /etc/precious"), "roots\nnew root\n");
+}
+
+#[test]
+fn new_paths_in_a_setgid_folder_take_its_group() {
+    let lab = Lab::new(1);
+    lab.sh(1, "install -d -g adm -m 2775 /srv/team");
+    let files = "/srv/team/f: {content: x}, /srv/team/d: {directory: true}, /srv/team/made/f: {content: x}";
+    lab.deploy(&with_files(files)).ok();
+    assert_eq!(
+        lab.sh(1, "cd /srv/team; stat -c '%n %a %G' f d made made/f"),
+        "f 644 adm\nd 2755 adm\nmade 2755 adm\nmade/f 644 adm\n"
+    );
+    lab.deploy(&with_files(files)).ok();
+    assert_eq!(lab.states(), ["unchanged"]);
+}
+
+#[test]
+fn a_secret_block_does_not_lock_others_out_of_their_file() {
+    let lab = Lab::new(1);
+    let hosts = lab.sh(1, "cat /etc/hosts");
+    lab.stack(&with_files("/etc/first: {content: x}, /etc/hosts: {block: 10.0.0.9 hidden, secret: true}"));
+    lab.run("plan .").says("/etc/hosts has mode 0644, and a secret block would make it 0600");
+    lab.run("deploy .").exits(1).says("give the block a `mode`");
+    assert_eq!(lab.sh(1, "cat /etc/hosts; stat -c %a /etc/hosts"), format!("{hosts}644\n"));
+    assert!(!lab.holds(1, "test -e /etc/first"));
+
+    let files =
+        "/etc/own: {block: password, secret: true}, /etc/hosts: {block: 10.0.0.9 hidden, secret: true, mode: 644}";
+    lab.deploy(&with_files(files)).ok();
+    // A file that Stoker made for the block is its own to put right.
+    lab.sh(1, "chmod 644 /etc/own");
+    lab.deploy(&with_files(files)).ok();
+    assert_eq!(lab.sh(1, "stat -c %a /etc/hosts /etc/own"), "644\n600\n");
+}
+
+#[test]
+fn what_an_application_wrote_to_a_declared_file_is_copied_before_it_is_lost() {
+    let lab = Lab::new(1);
+    let stack = |version| with_files(&format!("/etc/a: {{content: v{version}}}, /etc/hosts: {{block: v{version}}}"));
+    let copies = || lab.sh(1, "find /var/lib/stoker-agent/backups -type f -perm 600 | sort");
+    lab.deploy(&stack(1)).ok();
+    lab.sh(1, "echo 10.0.0.1 others >>/etc/hosts");
+    lab.deploy(&stack(2)).ok();
+    assert_eq!(copies(), "", "what Stoker wrote itself needs no copy");
+
+    lab.sh(1, "printf state >/etc/a");
+    lab.stack(&stack(3));
+    let plan = lab.run("plan .");
+    lab.run("deploy .").ok();
+    let copy = copies().trim().to_owned();
+    assert_eq!(lab.sh(1, &format!("cat {copy} /etc/a")), "statev3");
+    let named = format!("a copy of /etc/a, which was changed outside Stoker, for 30 days as {copy}");
+    plan.says(&format!("keep {named}"));
+    lab.run("logs app").ok().says(&format!("kept {named}"));
+
+    lab.sh(1, "printf more >/etc/a; sed -i s/v3/edited/ /etc/hosts");
+    lab.run("destroy app --yes").ok();
+    assert!(lab.holds(1, "cd /var/lib/stoker-agent/backups; grep -qx more */etc/a && grep -qx edited */etc/hosts"));
+
+    lab.sh(1, &format!("touch -d '31 days ago' $(dirname $(dirname {copy})); systemctl restart stoker-agent"));
+    lab.await_that(1, &format!("! test -e {copy}"));
+    assert!(lab.holds(1, "grep -qx more /var/lib/stoker-agent/backups/*/etc/a"));
+}
+
+#[test]
+fn dropping_an_absent_entry_leaves_a_file_that_has_appeared_since() {
+    let lab = Lab::new(1);
+    lab.sh(1, "printf original >/etc/had");
+    lab.deploy(&with_files("/etc/had: {absent: true}, /etc/lacked: {absent: true}")).ok();
+    lab.sh(1, "printf new | tee /etc/had /etc/lacked");
+    lab.stack(&with_files("/etc/other: {content: x}"));
+    lab.run("plan .").says("leave /etc/lacked, which has appeared").says("keep a copy of the original /etc/had");
+    lab.run("deploy .").ok();
+    assert_eq!(lab.sh(1, "cat /etc/had /etc/lacked /var/lib/stoker-agent/backups/*/etc/had"), "newneworiginal");
+}
