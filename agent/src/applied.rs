@@ -20,8 +20,14 @@ pub fn load(state: &StateDir, key: &StepKey) -> io::Result<Option<Job>> {
 }
 
 pub fn save(state: &StateDir, job: &Job) -> io::Result<()> {
-    // Its handovers have happened, and must not again. Its digest and its leave to remove packages were for one attempt.
-    let job = Job { handovers: Vec::new(), digest: String::new(), allow_removal: false, ..job.clone() };
+    // Its handovers have happened, and must not again. The rest was for one attempt.
+    let job = Job {
+        handovers: Vec::new(),
+        other_units: Vec::new(),
+        digest: String::new(),
+        allow_removal: false,
+        ..job.clone()
+    };
     durable::write(&path(state, &StepKey::of(&job)), record::encode(&job).as_slice())
 }
 

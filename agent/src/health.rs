@@ -9,7 +9,7 @@ use stoker_proto::{Health, Job, Probe, Step, job};
 
 use crate::applied;
 use crate::ledger::StepKey;
-use crate::survey::Surveyor;
+use crate::survey::{self, Surveyor};
 
 /// A node that is not healthy is disrupted without waiting its turn, so one failed try is not enough to say so.
 const SECOND_TRY: Duration = Duration::from_millis(200);
@@ -36,8 +36,10 @@ async fn examine(surveyor: &Surveyor, job: &Job, updated: bool) -> anyhow::Resul
     let Some(job::Work::Apply(step)) = &job.work else { return Ok(()) };
     let units: Vec<_> =
         step.services.iter().filter(|service| !service.stopped).map(|service| service.unit.as_str()).collect();
-    if let Some(unit) = surveyor.bus.down(&units).await?.first() {
-        bail!("{unit} is down");
+    let ledger = surveyor.ledger()?;
+    let amiss = survey::units::amiss(step, &ledger, &surveyor.bus).await?;
+    if let Some((_, trouble)) = amiss.iter().find(|(service, _)| !service.stopped) {
+        bail!("{trouble}");
     }
     for unit in units.iter().filter(|_| updated) {
         ensure!(
@@ -45,7 +47,6 @@ async fn examine(surveyor: &Surveyor, job: &Job, updated: bool) -> anyhow::Resul
             "{unit} has crashed since its update"
         );
     }
-    let ledger = surveyor.ledger()?;
     if let Some(unit) = units.iter().find(|unit| ledger.units.get(**unit).is_some_and(|unit| unit.unproven)) {
         bail!("the last start of {unit} never became healthy");
     }

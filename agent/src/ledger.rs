@@ -189,6 +189,8 @@ pub struct Version {
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct UnitRecord {
+    /// The unit's name in systemd, where steps may call it by an alias. The first release did not record it.
+    pub real_name: Option<String>,
     pub was_running: bool,
     pub was_enabled: bool,
     /// The inputs that it was last started or reloaded with.
@@ -287,9 +289,21 @@ impl Ledger {
         *latest = job.generation.max(*latest);
     }
 
+    /// The unit that a name stood for when it was last seen.
+    pub fn real_name<'a>(&'a self, unit: &'a str) -> &'a str {
+        self.units.get(unit).and_then(|record| record.real_name.as_deref()).unwrap_or(unit)
+    }
+
+    /// The steps that have the unit, by this name or another.
+    pub fn owners<'a>(&'a self, unit: &'a str) -> impl Iterator<Item = &'a StepKey> {
+        let real_name = self.real_name(unit);
+        let has = move |record: &StepRecord| record.units.iter().any(|held| self.real_name(held) == real_name);
+        self.steps.iter().filter(move |(_, record)| has(record)).map(|(key, _)| key)
+    }
+
     /// Whether any step but one has the unit.
     pub fn is_shared(&self, unit: &str, with: &StepKey) -> bool {
-        self.others(with).any(|other| other.units.iter().any(|held| held == unit))
+        self.owners(unit).any(|owner| owner != with)
     }
 
     /// Brings the records into the state that a job starts from. For most jobs it is `self` as it is.

@@ -8,7 +8,7 @@ use stoker_proto::from_agent::Message;
 use stoker_proto::{Drift, job};
 use tokio::sync::mpsc;
 
-use crate::survey::Surveyor;
+use crate::survey::{self, Surveyor};
 use crate::worker::{Node, Worker};
 use crate::{applied, files, health};
 
@@ -90,13 +90,8 @@ async fn scan(surveyor: &Arc<Surveyor>) -> anyhow::Result<Vec<Entry>> {
         let changed = files::wanted(key, step, &ledger).into_iter().zip(same).filter(|(_, same)| !same);
         let mut found: Vec<_> = changed.map(|(wanted, _)| format!("{} was changed", wanted.slot.input())).collect();
 
-        let units: Vec<_> = step.services.iter().map(|service| service.unit.as_str()).collect();
-        let down = surveyor.bus.down(&units).await?;
-        let amiss = step.services.iter().filter(|service| down.contains(&service.unit.as_str()) != service.stopped);
-        found.splice(
-            ..0,
-            amiss.map(|service| format!("{} is {}", service.unit, if service.stopped { "running" } else { "down" })),
-        );
+        let amiss = survey::units::amiss(step, &ledger, &surveyor.bus).await?;
+        found.splice(..0, amiss.into_iter().map(|(_, what)| what));
 
         if found.len() > NAMED {
             let more = found.drain(NAMED..).count();

@@ -9,8 +9,21 @@ use stoker_proto::file::Form;
 use stoker_proto::{Job, Service, Step};
 
 use crate::files;
-use crate::ledger::{Ledger, Spent, StepKey, StepRecord};
+use crate::ledger::{Ledger, Spent, StepKey, StepRecord, UnitRecord};
 use crate::survey::{Action, Inputs, Leaving, Work};
+use crate::systemd::{Enablement, UnitStatus};
+
+/// Notes how a unit is, unless that is known from before Stoker first touched it, by any of its names.
+pub fn found(ledger: &mut Ledger, unit: &str, status: &UnitStatus) {
+    let same_unit = ledger.units.iter().find(|(name, _)| *name != unit && ledger.real_name(name) == status.name);
+    let (was_running, was_enabled) = match same_unit {
+        Some((_, record)) => (record.was_running, record.was_enabled),
+        None => (status.running(), status.enablement == Enablement::Enabled),
+    };
+    let record =
+        ledger.units.entry(unit.into()).or_insert(UnitRecord { was_running, was_enabled, ..UnitRecord::default() });
+    record.real_name = Some(status.name.clone());
+}
 
 /// Before anything is touched: the step owns both what it had and what it will have.
 pub fn begin(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {
@@ -68,7 +81,7 @@ pub fn retired(ledger: &mut Ledger, key: &StepKey, work: &Work) {
         work.inputs.forget_gone(unit, ledger);
         let as_found =
             *leaving == Leaving::Stop || ledger.units.get(unit).is_some_and(|unit| unit.started_with.is_empty());
-        if as_found && !ledger.is_shared(unit, key) {
+        if as_found && !ledger.steps.values().any(|record| record.units.contains(unit)) {
             ledger.units.remove(unit);
         }
     }

@@ -7,6 +7,7 @@ pub mod bookkeeping;
 mod check;
 mod command;
 mod confirm;
+mod directives;
 mod failure;
 mod images;
 mod install;
@@ -20,6 +21,8 @@ mod step;
 mod stop;
 mod tail;
 mod tree;
+mod unit_failure;
+mod units;
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;

@@ -3,12 +3,11 @@
 
 use stoker_proto::Job;
 
-use super::Bench;
 use super::failure::Failure;
-use super::services::Services;
+use super::{Bench, units};
 use crate::ledger::{Ledger, StepKey};
-use crate::systemd::{Activity, Bus, Enablement, UnitStatus, Verb};
-use crate::{applied, service};
+use crate::systemd::{Activity, Bus, Companion, Enablement, UnitStatus};
+use crate::{applied, service, survey};
 
 /// How the names begin of the units that an operator needs, to get to the node and mend it.
 const LIFELINES: [&str; 6] = [service::UNIT, "ssh", "systemd-", "dbus", "network", "NetworkManager"];
@@ -16,15 +15,14 @@ const LIFELINES: [&str; 6] = [service::UNIT, "ssh", "systemd-", "dbus", "network
 /// The step's units that are running or would start at boot, last first. A lifeline that ran before Stoker stays, and
 /// so does a unit that another stack has too.
 pub async fn live_units(job: &Job, ledger: &Ledger, bus: &Bus) -> anyhow::Result<Vec<(String, UnitStatus)>> {
-    let elsewhere =
-        |unit| ledger.steps.iter().any(|(key, other)| key.parts().0 != job.stack && other.units.contains(unit));
+    let elsewhere = |unit: &str| ledger.owners(unit).any(|owner| owner.parts().0 != job.stack);
     let was_running =
         |unit: &String| unit == service::UNIT || ledger.units.get(unit).is_some_and(|unit| unit.was_running);
     let is_lifeline = |unit: &String| was_running(unit) && LIFELINES.iter().any(|start| unit.starts_with(start));
     let (units, mut live) = (ledger.steps.get(&StepKey::of(job)).map(|record| record.units.as_slice()), Vec::new());
     for unit in units.unwrap_or_default().iter().rev().filter(|unit| !is_lifeline(unit) && !elsewhere(unit)) {
-        let status = bus.status(unit).await?;
-        if status.activity != Activity::Down || status.enablement == Enablement::Enabled {
+        let status = survey::units::status(unit, ledger, bus).await?;
+        if (status.activity != Activity::Down && !status.refuses_stop) || status.enablement == Enablement::Enabled {
             live.push((unit.clone(), status));
         }
     }
@@ -33,7 +31,7 @@ pub async fn live_units(job: &Job, ledger: &Ledger, bus: &Bus) -> anyhow::Result
 
 pub(super) async fn retire(job: &Job, bench: &mut Bench) -> Result<(), Failure> {
     let (key, mut ledger, bus) = (StepKey::of(job), Ledger::load(&bench.state)?, Bus::default());
-    let (live, services) = (live_units(job, &ledger, &bus).await?, Services::new(&bus));
+    let live = live_units(job, &ledger, &bus).await?;
     // The step is no longer as declared on purpose, so it has neither drift nor health.
     ledger.steps.entry(key.clone()).and_modify(|record| record.applied = None);
     ledger.note_generation(job);
@@ -42,9 +40,18 @@ pub(super) async fn retire(job: &Job, bench: &mut Bench) -> Result<(), Failure> 
     for (unit, status) in live {
         bench.log.note(format_args!("stopping {unit}, since the node has been replaced"));
         if status.enablement != Enablement::Masked {
-            services.set_boot(&unit, &status, false).await?;
+            units::set_boot(&bus, &status, false).await?;
         }
-        bench.stop.or(async { Ok(services.run(Verb::Stop, &unit, &status).await?) }).await?;
+        if status.refuses_stop {
+            bench.log.note(format_args!("{unit} has RefuseManualStop, and runs on until the next boot"));
+            continue;
+        }
+        let goes = |it: &Companion| it.is_socket_activated() && ledger.owners(&it.status.name).next().is_none();
+        let stop = async {
+            units::stop(&bus, &status).await?;
+            Ok(units::stop_companions(&bus, &status, goes).await?)
+        };
+        bench.stop.or(stop).await?;
     }
     Ok(())
 }

@@ -1,115 +1,158 @@
-//! Starts and stops a step's services, and proves that they stay up.
+//! Brings a step's services into their declared state, and proves that they stay up.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
-use anyhow::Context;
-use stoker_proto::Service;
+use stoker_proto::{Service, Step};
 
-use super::failure::{Failure, ending};
-use super::tail::Tail;
+use super::failure::Failure;
+use super::unit_failure::{failure, journal};
+use super::units;
 use crate::journal::Log;
-use crate::survey::Action;
-use crate::systemd::{Activity, Bus, Enablement, UnitStatus, Verb};
+use crate::ledger::Ledger;
+use crate::survey::{self, Action};
+use crate::systemd::{Activity, Bus, Companion, Role, UnitStatus};
 
 /// How often services are looked at while they settle. A restart in between shows in the invocation id.
 const GLANCE: Duration = Duration::from_millis(100);
 
-/// The services that must stay up, each as it was just after its start.
 pub struct Services<'a> {
     bus: &'a Bus,
+    step: &'a Step,
+    /// When the step turned to its services. Their journals are shown from then on.
     since: SystemTime,
-    watched: Vec<(&'a str, UnitStatus)>,
+    watched: Vec<Watched<'a>>,
+}
+
+/// A service that must stay up.
+struct Watched<'a> {
+    unit: &'a str,
+    /// Before the step acted on it.
+    before: UnitStatus,
+    /// Just after its start.
+    started: UnitStatus,
+}
+
+/// The order in which a step's services start: as declared, but sockets first, since a socket cannot start once its
+/// service has.
+pub fn in_start_order(step: &Step) -> Vec<&Service> {
+    let mut services: Vec<_> = step.services.iter().collect();
+    services.sort_by_key(|service| !service.unit.ends_with(".socket"));
+    services
 }
 
 impl<'a> Services<'a> {
-    pub fn new(bus: &'a Bus) -> Self {
-        Self { bus, since: SystemTime::now(), watched: Vec::new() }
+    pub fn new(bus: &'a Bus, step: &'a Step) -> Self {
+        Self { bus, step, since: SystemTime::now(), watched: Vec::new() }
     }
 
     /// Carries out the action, and gives the id of the start that the service is then in.
     pub async fn act(
         &mut self,
         service: &'a Service,
-        before: &UnitStatus,
+        before: UnitStatus,
         action: &Action,
+        ledger: &Ledger,
         log: &mut Log,
     ) -> Result<String, Failure> {
         let unit = service.unit.as_str();
-        self.set_boot(unit, before, !service.stopped).await?;
-        let (verb, note) = match action {
-            Action::Keep => (None, String::new()),
-            Action::Stop => (Some(Verb::Stop), format!("stopping {unit}")),
-            Action::Start => (Some(Verb::Restart), format!("starting {unit}")),
-            Action::Restart(reason) => (Some(Verb::Restart), format!("restarting {unit}: {reason}")),
-            Action::Reload(reason) => (Some(Verb::Reload), format!("reloading {unit}: {reason}")),
-        };
-        let done = match verb {
-            Some(verb) => {
-                log.note(note);
-                self.run(verb, unit, before).await?
-            }
-            None => true,
-        };
-        let status = self.bus.status(unit).await?;
+        units::set_boot(self.bus, &before, !service.stopped).await?;
+        let done = self.carry_out(unit, &before, action, ledger, log).await?;
+        if !service.stopped && done && *action != Action::Keep {
+            self.start_members(&before, action, log).await?;
+        }
+        let status = survey::units::status(unit, ledger, self.bus).await?;
         if service.stopped {
-            return if status.activity == Activity::Down {
-                Ok(String::new())
-            } else {
-                Err(self.failure(unit, "did not stop", &status))
+            return match status.activity {
+                Activity::Down => Ok(String::new()),
+                _ => Err(failure(&format!("{unit} did not stop"), &status, self.since)),
             };
         }
         if !done || !status.running() {
-            return Err(self.failure(
-                unit,
-                if let Action::Reload(_) = action { "did not reload" } else { "did not start" },
-                &status,
-            ));
+            let verb = if let Action::Reload(_) = action { "reload" } else { "start" };
+            // systemd does not start a socket or a timer whose service it lacks.
+            self.verify_companions(unit, &before, &status)?;
+            return Err(failure(&format!("{unit} did not {verb}"), &status, self.since));
         }
-        self.watched.push((unit, status.clone()));
-        Ok(status.invocation)
+        let invocation = status.invocation.clone();
+        self.watched.push(Watched { unit, before, started: status });
+        Ok(invocation)
     }
 
-    pub async fn set_boot(&self, unit: &str, status: &UnitStatus, should_start: bool) -> anyhow::Result<()> {
-        if !status.boot_differs(should_start) {
-            return Ok(());
+    /// Gives `false` if systemd says that it failed.
+    async fn carry_out(
+        &self,
+        unit: &str,
+        status: &UnitStatus,
+        action: &Action,
+        ledger: &Ledger,
+        log: &mut Log,
+    ) -> anyhow::Result<bool> {
+        let is_in_step = |name: &str| self.step.services.iter().any(|service| ledger.real_name(&service.unit) == name);
+        let is_undeclared = |companion: &Companion| ledger.owners(&companion.status.name).next().is_none();
+        match action {
+            Action::Keep | Action::Repair(_) => Ok(true),
+            Action::Start => {
+                log.note(format_args!("starting {unit}"));
+                units::restart(self.bus, status, is_in_step).await
+            }
+            Action::Restart(reason) => {
+                log.note(format_args!("restarting {unit}: {reason}"));
+                units::restart(self.bus, status, is_in_step).await
+            }
+            Action::RestartServer(reason) => {
+                for server in status.live_servers().filter(|server| is_undeclared(server)) {
+                    log.note(format_args!("restarting {}: {reason}", server.status.name));
+                    units::restart(self.bus, &server.status, is_in_step).await?;
+                }
+                Ok(true)
+            }
+            Action::Reload(reason) => {
+                log.note(format_args!("reloading {unit}: {reason}"));
+                units::reload(self.bus, status).await
+            }
+            Action::Stop => {
+                log.note(format_args!("stopping {unit}"));
+                units::stop(self.bus, status).await?;
+                let goes = |companion: &Companion| companion.is_socket_activated() && is_undeclared(companion);
+                for name in units::stop_companions(self.bus, status, goes).await? {
+                    log.note(format_args!("stopped {name}, which {unit} had started"));
+                }
+                Ok(true)
+            }
         }
-        anyhow::ensure!(
-            status.enablement != Enablement::Masked,
-            "{unit} is masked; unmask it, or take it out of the step"
-        );
-        anyhow::ensure!(!should_start || status.loaded, "{}", unusable(unit, status));
-        self.bus
-            .call(|systemd| async move {
-                if should_start { systemd.enable(unit, status).await } else { systemd.disable(unit).await }
-            })
-            .await
     }
 
-    pub async fn run(&self, verb: Verb, unit: &str, before: &UnitStatus) -> anyhow::Result<bool> {
-        let reset_failed = || self.bus.call(|systemd| async move { systemd.reset_failed(unit).await });
-        // Otherwise an earlier crash loop could use up the start limit of the fix.
-        reset_failed().await?;
-        let stopping = matches!(verb, Verb::Stop);
-        if stopping && before.activity == Activity::Down && !before.loaded {
-            return Ok(true);
+    /// Starts the members that were down and that the action on the whole has not reached. A restart reaches only
+    /// those that are `PartOf` the whole, so the others are restarted if the step writes their unit file.
+    async fn start_members(&self, before: &UnitStatus, action: &Action, log: &mut Log) -> anyhow::Result<()> {
+        for member in before.companions.iter().filter(|companion| companion.is_member()) {
+            let name = &member.status.name;
+            while self.bus.has_job(name).await? {
+                tokio::time::sleep(GLANCE).await;
+            }
+            let now = self.bus.status(name).await?;
+            let is_untouched = now.invocation == member.status.invocation || now.invocation.is_empty();
+            let is_steps = self.step.files.iter().any(|file| file.path == now.file);
+            let is_outdated =
+                is_steps && name.ends_with(".service") && now.running() && matches!(action, Action::Restart(_));
+            if is_untouched && (is_outdated || (member.fault().is_some() && !now.running())) {
+                log.note(format_args!("starting {name}, a member of {}", before.name));
+                units::restart(self.bus, &now, |_| false).await?;
+            }
         }
-        let done = self
-            .bus
-            .run(verb, unit, before)
-            .await
-            .with_context(|| format!("systemd refused to {} {unit}", if stopping { "stop" } else { "start" }))?;
-        if stopping {
-            reset_failed().await?;
-        }
-        Ok(done)
+        Ok(())
     }
 
     /// Runs `proof` while the services stay in the start that they were in. Fails as soon as one does not.
-    pub async fn stay_up_through(&self, proof: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+    pub async fn stay_up_through(
+        &self,
+        ledger: &Ledger,
+        proof: impl Future<Output = Result<(), Failure>>,
+    ) -> Result<(), Failure> {
         let watch = async {
             loop {
                 tokio::time::sleep(GLANCE).await;
-                if let Err(failure) = self.verify().await {
+                if let Err(failure) = self.verify(ledger).await {
                     return failure;
                 }
             }
@@ -118,98 +161,64 @@ impl<'a> Services<'a> {
             failure = watch => return Err(failure),
             proved = proof => proved,
         };
-        self.verify().await?;
+        self.verify(ledger).await?;
         // When a `tcp` or `http` check fails, the services' own words are the best clue.
-        proved.map_err(|failure| match failure.has_tail() || self.watched.is_empty() {
-            true => failure,
-            false => failure.with_tail(self.journal(self.watched.iter().map(|(unit, _)| *unit))),
+        proved.map_err(|failure| {
+            if failure.has_tail() || self.watched.is_empty() {
+                return failure;
+            }
+            let units = self.watched.iter().map(|watched| &watched.started);
+            let with_companions = units.flat_map(|unit| unit.companions.iter().map(|it| &it.status).chain([unit]));
+            failure.with_tail(journal(self.since, with_companions.map(|unit| unit.name.as_str())))
         })
     }
 
-    async fn verify(&self) -> Result<(), Failure> {
-        for (unit, started) in &self.watched {
-            let now = self.bus.status(unit).await?;
-            if now.invocation != started.invocation && now.running() {
-                return Err(Failure::failed(format!("{unit} did not stay up: it was restarted"))
-                    .with_tail(self.journal([*unit])));
-            }
-            if now.activity != started.activity {
-                return Err(self.failure(unit, "did not stay up", &now));
+    async fn verify(&self, ledger: &Ledger) -> Result<(), Failure> {
+        for Watched { unit, before, started } in &self.watched {
+            let now = survey::units::status(unit, ledger, self.bus).await?;
+            self.verify_companions(unit, before, &now)?;
+            self.verify_same_start(unit, started, &now)?;
+            for member in now.companions.iter().filter(|companion| companion.role == Role::Member { must_run: true }) {
+                if let Some(started) = same_companion(started, member).filter(|started| started.running()) {
+                    self.verify_same_start(&format!("{}, a member of {unit},", started.name), started, &member.status)?;
+                }
             }
         }
         Ok(())
     }
 
-    fn failure(&self, unit: &str, what: &str, status: &UnitStatus) -> Failure {
-        let exit = status.exit.filter(|_| status.activity != Activity::Up);
-        let cause = match (exit, status.result.as_str()) {
-            (Some(crate::systemd::Exit::Status(203)), _) => {
-                format!(": its program {} is missing or cannot be executed (status 203)", status.program)
-            }
-            (Some(crate::systemd::Exit::Status(status @ (216 | 217))), _) => {
-                format!(": its user or group does not exist (status {status})")
-            }
-            (Some(exit), "success" | "exit-code" | "signal" | "core-dump") => format!(": it {}", ending(exit)),
-            (_, "success" | "") if status.activity == Activity::Down => {
-                ": its process ended, or a unit or condition that it needs failed".into()
-            }
-            (_, "success" | "") => String::new(),
-            (_, result) => format!(": systemd's result is {result}"),
-        };
-        Failure::failed(format!("{unit} {what}{cause}")).with_exit(exit).with_tail(self.journal([unit]))
-    }
-
-    /// The last lines that the units have logged since this step turned to its services.
-    fn journal<'u>(&self, units: impl IntoIterator<Item = &'u str>) -> String {
-        let journalctl = || {
-            let mut command = std::process::Command::new("journalctl");
-            command.args(["--no-pager", "--quiet"]);
-            command
-        };
-        let since = self.since.duration_since(UNIX_EPOCH).unwrap_or_default();
-        let read = journalctl().arg("--sync").output().and_then(|_| {
-            journalctl()
-                .args([
-                    "--output=cat",
-                    // With `--since`, `--lines` would give the first lines and not the last.
-                    &format!("--since=@{}.{:06}", since.as_secs(), since.subsec_micros()),
-                ])
-                .args(units.into_iter().map(|unit| format!("--unit={unit}")))
-                .output()
-        });
-        match read {
-            Ok(output) => {
-                let mut tail = Tail::default();
-                tail.push(&output.stdout);
-                tail.into_text()
-            }
-            Err(error) => format!("(cannot read the journal: {error})"),
+    fn verify_same_start(&self, subject: &str, started: &UnitStatus, now: &UnitStatus) -> Result<(), Failure> {
+        if now.invocation != started.invocation && now.running() {
+            return Err(Failure::failed(format!("{subject} did not stay up: it was restarted"))
+                .with_tail(journal(self.since, [now.name.as_str()])));
         }
+        if now.activity != started.activity {
+            return Err(failure(&format!("{subject} did not stay up"), now, self.since));
+        }
+        Ok(())
+    }
+
+    /// Beside any fault, a service or job that fails on its first run after the change fails the step.
+    fn verify_companions(&self, unit: &str, before: &UnitStatus, now: &UnitStatus) -> Result<(), Failure> {
+        for companion in &now.companions {
+            let status = &companion.status;
+            let had_failed = same_companion(before, companion)
+                .is_some_and(|before| before.failing && before.invocation == status.invocation);
+            let has_just_failed =
+                matches!(companion.role, Role::Server | Role::Triggered) && status.failing && !had_failed;
+            let fault = match companion.fault() {
+                Some(fault) if companion.is_member() && status.failing => fault,
+                Some(fault) => return Err(Failure::failed(format!("{unit} is not working: {fault}"))),
+                None if has_just_failed => format!("it starts {}, which has failed", status.name),
+                None => continue,
+            };
+            return Err(failure(&format!("{unit} is not working: {fault}"), status, self.since));
+        }
+        Ok(())
     }
 }
 
-fn unusable(unit: &str, status: &UnitStatus) -> String {
-    match status.file.as_str() {
-        "" => format!("systemd has no unit {unit}; install it first, or give the service an `exec`"),
-        file => format!("systemd refuses {file}: {}", complaints(unit).join("; ")),
-    }
-}
-
-/// systemd skips a directive that it does not understand, and says so only in the journal. A limit or a sandbox that
-/// is silently missing is not what was deployed.
-pub fn verify_directives(service: &Service) -> anyhow::Result<()> {
-    let ours = |line: &&String| service.files.iter().any(|file| line.starts_with(&format!("{}:", file.path)));
-    match complaints(&service.unit).iter().filter(ours).find(|line| line.to_lowercase().contains("ignoring")) {
-        Some(line) => anyhow::bail!("systemd does not understand a directive: {line}"),
-        None => Ok(()),
-    }
-}
-
-/// What systemd's own parser says about a unit's files. Nothing, where `systemd-analyze` is not installed.
-fn complaints(unit: &str) -> Vec<String> {
-    let output = std::process::Command::new("systemd-analyze")
-        .args(["verify", "--man=no", "--", unit])
-        .current_dir("/")
-        .output();
-    output.map(|output| String::from_utf8_lossy(&output.stderr).lines().map(Into::into).collect()).unwrap_or_default()
+/// How a companion was in an earlier status of its unit.
+fn same_companion<'a>(earlier: &'a UnitStatus, companion: &Companion) -> Option<&'a UnitStatus> {
+    earlier.companions.iter().map(|other| &other.status).find(|other| other.name == companion.status.name)
 }

@@ -63,14 +63,11 @@ pub enum Leaving {
 
 impl Work {
     /// The units that would be restarted, reloaded or stopped, if they are running.
-    pub fn disrupted<'a>(&'a self, step: &'a Step) -> impl Iterator<Item = &'a String> {
-        let changed = step
-            .services
-            .iter()
-            .zip(&self.actions)
-            .filter(|(_, action)| !matches!(action, Action::Keep | Action::Start));
+    pub fn disrupted<'a>(&'a self, units: &'a [UnitStatus]) -> impl Iterator<Item = &'a String> {
+        let changed = units.iter().zip(&self.actions).filter(|(_, action)| action.disrupts()).map(|(unit, _)| unit);
+        let with_companions = changed.flat_map(|unit| unit.companions.iter().map(|it| &it.status).chain([unit]));
         let leaving = self.retire.iter().filter(|(_, leaving)| *leaving != Leaving::Stay);
-        changed.map(|(service, _)| &service.unit).chain(leaving.map(|(unit, _)| unit))
+        with_companions.map(|unit| &unit.name).chain(leaving.map(|(unit, _)| unit))
     }
 
     /// Whether systemd must reload its unit files after a change at the path.
@@ -182,7 +179,7 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
         install: observed.missing.clone(),
         write,
         release,
-        retire: retirements(key, step, record, &inputs, ledger),
+        retire: retirements(key, step, &observed.units, record, &inputs, ledger),
         script,
         alters,
         actions: services().map(|(service, status)| inputs.action(service, status, ledger)).collect(),
@@ -205,20 +202,24 @@ fn fingerprint(step: &Step) -> String {
 fn retirements(
     key: &StepKey,
     step: &Step,
+    observed: &[UnitStatus],
     record: &StepRecord,
     inputs: &Inputs,
     ledger: &Ledger,
 ) -> Vec<(String, Leaving)> {
-    // A unit that ran before Stoker stays on record without an owner while it runs with some step's files.
-    let ownerless = ledger.units.iter().filter(|(name, unit)| {
+    // A unit that an earlier removal has left running may still run with this step's files. If a step of this stack
+    // has it, that step restarts it.
+    let left_running = ledger.units.iter().filter(|(name, unit)| {
         let loses_input =
             unit.started_with.keys().any(|input| record.inputs.contains_key(input) && !inputs.own.contains_key(input));
-        loses_input && !record.units.contains(name) && !ledger.is_shared(name, key)
+        loses_input && ledger.owners(name).all(|owner| owner.parts().0 != key.parts().0)
     });
-    let leaving = record.units.iter().rev().chain(ownerless.map(|(name, _)| name));
+    let leaving = record.units.iter().rev().chain(left_running.map(|(name, _)| name));
+    let is_renamed = |name: &str| observed.iter().any(|status| status.name == ledger.real_name(name));
     let fate = |name: &String| match ledger.units.get(name) {
+        _ if is_renamed(name) => Leaving::Stay,
         Some(unit) if !unit.was_running && !ledger.is_shared(name, key) => Leaving::Stop,
-        Some(unit) if inputs.outlived(unit, ledger) => Leaving::Restart,
+        Some(unit) if inputs.outlived(name, unit, ledger) => Leaving::Restart,
         _ => Leaving::Stay,
     };
     leaving

@@ -3,8 +3,10 @@
 mod decide;
 mod preview;
 mod restart;
+pub(crate) mod units;
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -14,9 +16,9 @@ use stoker_proto::{Change, Finding, Job, Step, job};
 pub use self::decide::{Leaving, Observed, Work, decide};
 pub use self::restart::{Action, Inputs};
 use crate::files::{self, Digests};
-use crate::ledger::{Ledger, StepKey, StepRecord};
+use crate::ledger::{Ledger, StepKey};
 use crate::state::StateDir;
-use crate::systemd::{Bus, UnitStatus};
+use crate::systemd::Bus;
 use crate::{durable, packages, probe};
 
 /// The step that a job declares. One that is being removed declares nothing.
@@ -49,14 +51,6 @@ fn has_started_script(job: &Job, ledger: &Ledger) -> bool {
 /// For each of the step's wanted files, whether it is as declared.
 pub(crate) fn observe_files(key: &StepKey, step: &Step, ledger: &Ledger, digests: &mut Digests) -> Vec<bool> {
     files::wanted(key, step, ledger).iter().map(|wanted| files::matches(wanted, ledger, digests)).collect()
-}
-
-pub(crate) async fn observe_units(step: &Step, bus: &Bus) -> anyhow::Result<Vec<UnitStatus>> {
-    let mut units = Vec::new();
-    for service in &step.services {
-        units.push(bus.status(&service.unit).await?);
-    }
-    Ok(units)
 }
 
 /// The running agent's view of the node. It rereads only what has changed.
@@ -146,24 +140,23 @@ impl Surveyor {
         let key = StepKey::of(job);
         let observed = Observed {
             files: self.files(&key, step, &ledger).await?,
-            units: observe_units(step, &self.bus).await?,
+            units: units::observe(step, &ledger, &self.bus).await?,
             missing: packages::missing(&step.packages).await?,
         };
         let (work, record) = (decide(&job.stack, &key, step, &ledger, &observed), ledger.steps.get(&key));
         // A `run` check is a script, and an unchanged step runs none.
         let check = if work.is_empty() { probe::network(step).await.err() } else { None };
-        let proved =
-            |other: &StepRecord| other.succeeded_at > 0 && work.disrupted(step).any(|unit| other.units.contains(unit));
+        let disrupted: BTreeSet<_> = work.disrupted(&observed.units).flat_map(|unit| ledger.owners(unit)).collect();
         let reboots = !work.is_empty() && work.reboots(job, &ledger, &crate::facts::boot()?);
         let finding = Finding {
             reboots,
             unchanged: if is_removal(job) { record.is_none() } else { work.is_empty() && check.is_none() },
             outputs: record.and_then(|record| record.outputs.clone()).unwrap_or_default(),
-            disrupts: reboots || work.disrupted(step).next().is_some() || !work.install.is_empty(),
+            disrupts: reboots || work.disrupted(&observed.units).next().is_some() || !work.install.is_empty(),
             disrupts_steps: ledger
                 .steps
                 .iter()
-                .filter(|(other, record)| **other != key && proved(record))
+                .filter(|(other, record)| **other != key && record.succeeded_at > 0 && disrupted.contains(other))
                 .map(|(other, _)| other.to_string())
                 .collect(),
             established: record.is_some_and(|record| record.succeeded_at > 0),

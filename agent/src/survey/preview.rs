@@ -26,8 +26,9 @@ pub(super) fn rehearse(
     let wanted = files::wanted(&key, step, ledger);
     let written = files::Written::new(&job.stack, state);
     let mut changes = Vec::new();
+    super::units::refuse_conflicts(job, step, &survey.observed.units, ledger, state)?;
 
-    let halts = work.actions.iter().any(|action| matches!(action, Action::Restart(_) | Action::Stop));
+    let halts = work.actions.iter().any(Action::halts);
     if !job.drain.is_empty() && (halts || work.retire.iter().any(|(_, leaving)| *leaving != Leaving::Stay)) {
         changes.push(note("run the drain script".into()));
     }
@@ -79,6 +80,8 @@ pub(super) fn rehearse(
             }
             Action::Keep => {}
             Action::Start => changes.push(note(format!("start {unit}"))),
+            Action::Repair(fault) => changes.push(note(format!("try to get {unit} working: {fault}"))),
+            Action::RestartServer(reason) => changes.push(note(format!("restart the service behind {unit}: {reason}"))),
             Action::Stop => changes.push(note(format!("stop {unit}"))),
             Action::Restart(reason) => changes.push(note(format!("restart {unit}: {reason}"))),
             Action::Reload(reason) => changes.push(note(format!("reload {unit}: {reason}"))),
@@ -89,6 +92,9 @@ pub(super) fn rehearse(
         changes.push(note("update its record on the node; no file or service changes".into()));
     }
 
+    for (service, status) in step.services.iter().zip(&survey.observed.units) {
+        bookkeeping::found(ledger, &service.unit, status);
+    }
     bookkeeping::begin(ledger, &key, step, work);
     bookkeeping::retired(ledger, &key, work);
     for ((service, action), status) in step.services.iter().zip(&work.actions).zip(&survey.observed.units) {

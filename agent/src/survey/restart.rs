@@ -15,10 +15,39 @@ use crate::systemd::{Activity, UnitStatus};
 pub enum Action {
     Keep,
     Start,
+    /// The unit is active, and has this [fault](UnitStatus::fault). Its members that are down are started.
+    Repair(String),
     /// With the reason.
     Restart(String),
+    /// A socket goes on listening, and the service behind it is restarted.
+    RestartServer(String),
     Reload(String),
     Stop,
+}
+
+impl Action {
+    /// Whether it stops a process.
+    pub fn halts(&self) -> bool {
+        matches!(self, Self::Restart(_) | Self::RestartServer(_) | Self::Stop)
+    }
+
+    pub fn disrupts(&self) -> bool {
+        self.halts() || matches!(self, Self::Reload(_))
+    }
+}
+
+/// Whether a change of the input calls for a restart of the unit, or of the service behind a socket. A timer or a
+/// mount runs none of the step's code, so it depends on its own unit files alone.
+fn concerns(input: &str, unit: &str) -> bool {
+    [".service", ".target", ".socket"].iter().any(|kind| unit.ends_with(kind)) || defines(input, unit)
+}
+
+/// Whether the input is the unit's file, its template, or a drop-in for either.
+fn defines(input: &str, unit: &str) -> bool {
+    let template =
+        unit.split_once('@').zip(unit.rsplit_once('.')).map(|((name, _), (_, kind))| format!("{name}@.{kind}"));
+    let is_file_of = |unit: &str| input.ends_with(&format!("/{unit}")) || input.contains(&format!("/{unit}.d/"));
+    defined_unit(input) == Some(unit) || is_file_of(unit) || template.as_deref().is_some_and(is_file_of)
 }
 
 /// All that a step's services depend on.
@@ -47,7 +76,9 @@ impl Inputs {
     fn watched(&self, service: &Service) -> impl Iterator<Item = (&String, &Input)> {
         let definition = definition_input(service);
         let own = self.own.iter().filter(move |(name, _)| defined_unit(name).is_none() || **name == definition);
-        own.chain(self.needed.iter().filter(|(name, _)| !self.own.contains_key(*name)))
+        let needed = self.needed.iter().filter(|(name, _)| !self.own.contains_key(*name));
+        let unit = service.unit.clone();
+        own.chain(needed).filter(move |(name, _)| concerns(name, &unit))
     }
 
     /// An input of this name that any step has.
@@ -71,10 +102,40 @@ impl Inputs {
             return if status.activity == Activity::Down { Action::Keep } else { Action::Stop };
         }
         if !status.running() {
-            return Action::Start;
+            return match status.live_servers().next() {
+                Some(server) => Action::Restart(format!("{} runs without it", server.status.name)),
+                None => Action::Start,
+            };
         }
         let blank = UnitRecord::default();
         let unit = ledger.units.get(&service.unit).unwrap_or(&blank);
+        let changed = self.changed(service, unit, status, ledger);
+        // A mount is either there or not, and making it anew stops all that uses it.
+        let is_mount = [".mount", ".automount", ".swap"].iter().any(|kind| service.unit.ends_with(kind));
+        let reason = match (changed.first(), changed.len()) {
+            (None, _) if unit.unproven && !is_mount && !status.refuses_stop => {
+                return Action::Restart("its last start never became healthy".into());
+            }
+            (None, _) => return status.fault().map_or(Action::Keep, Action::Repair),
+            (Some(first), 1) => format!("{first} changed"),
+            (Some(first), count) => format!("{first} and {} more changed", count - 1),
+        };
+        if service.unit.ends_with(".socket") && !changed.iter().any(|name| defines(name, &service.unit)) {
+            return Action::RestartServer(reason);
+        }
+        // A reload does not pick up a new command or environment.
+        let redefined = changed.iter().any(|name| defined_unit(name) == Some(&service.unit));
+        if service.reload && !redefined { Action::Reload(reason) } else { Action::Restart(reason) }
+    }
+
+    /// The inputs that differ from those that a running service was started with.
+    fn changed<'a>(
+        &'a self,
+        service: &'a Service,
+        unit: &'a UnitRecord,
+        status: &UnitStatus,
+        ledger: &Ledger,
+    ) -> BTreeSet<&'a str> {
         let succeeded_at = ledger.steps.get(&self.key).map_or(0, |record| record.succeeded_at);
         // Started by somebody else since, it may have read a change that was later taken back.
         let restarted = unit.invocation != status.invocation;
@@ -82,29 +143,19 @@ impl Inputs {
             Some(version) => *version != input.version || (restarted && input.since > unit.started_at),
             None => input.since > unit.started_at.max(succeeded_at),
         };
-        let gone = unit.started_with.keys().filter(|name| self.current(name, ledger).is_none());
-        let changed: BTreeSet<_> = self
-            .watched(service)
-            .filter(differs)
-            .map(|(name, _)| name)
-            .chain(gone)
-            .filter_map(|name| name.split('\t').next())
-            .collect();
-
-        let reason = match (changed.first(), changed.len()) {
-            (None, _) if unit.unproven => return Action::Restart("its last start never became healthy".into()),
-            (None, _) => return Action::Keep,
-            (Some(first), 1) => format!("{first} changed"),
-            (Some(first), count) => format!("{first} and {} more changed", count - 1),
-        };
-        // A reload does not pick up a new command or environment.
-        let redefined = changed.iter().any(|name| defined_unit(name) == Some(&service.unit));
-        if service.reload && !redefined { Action::Reload(reason) } else { Action::Restart(reason) }
+        let gone = unit
+            .started_with
+            .keys()
+            .filter(|name| concerns(name, &service.unit) && self.current(name, ledger).is_none());
+        let changed = self.watched(service).filter(differs).map(|(name, _)| name);
+        changed.chain(gone).filter_map(|name| name.split('\t').next()).collect()
     }
 
-    /// Whether something that a unit was started with is no longer on the node.
-    pub fn outlived(&self, unit: &UnitRecord, ledger: &Ledger) -> bool {
-        unit.started_with.keys().any(|name| self.current(name, ledger).is_none())
+    /// Whether a unit that leaves the step was started with something that this step changes, or that is gone.
+    pub fn outlived(&self, name: &str, unit: &UnitRecord, ledger: &Ledger) -> bool {
+        unit.started_with.iter().filter(|(input, _)| concerns(input, name)).any(|(input, version)| {
+            self.current(input, ledger).is_none() || self.own.get(input).is_some_and(|own| own.version != *version)
+        })
     }
 
     /// What the service runs with once this step is through with it.

@@ -7,7 +7,7 @@ use stoker_proto::{File, Service};
 
 use super::*;
 use crate::apply::bookkeeping;
-use crate::systemd::{Activity, Enablement};
+use crate::systemd::{Activity, Enablement, UnitStatus};
 
 #[derive(Default)]
 struct Node {

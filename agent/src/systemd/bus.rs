@@ -7,7 +7,7 @@ use anyhow::Context;
 use futures_util::StreamExt;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Systemd, UnitStatus, Verb, tolerate};
+use super::{ANSWER_LIMIT, Systemd, UnitStatus, Verb, tolerate};
 
 /// How long systemd may be out of reach.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -42,6 +42,10 @@ fn is_passing(error: &anyhow::Error) -> bool {
     }
 }
 
+fn is_timeout(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(zbus::Error::InputOutput(error)) if error.kind() == std::io::ErrorKind::TimedOut)
+}
+
 impl Bus {
     /// Runs calls that are safe to repeat.
     pub async fn call<T, F>(&self, calls: impl Fn(Systemd) -> F) -> anyhow::Result<T>
@@ -55,7 +59,12 @@ impl Bus {
                 Ok(systemd) => calls(systemd).await,
                 Err(error) => Err(error),
             };
-            // The bus gives a call up after 25 s, so a try that lasted longer was waiting for a job, and all was well.
+            if answer.as_ref().is_err_and(is_timeout) {
+                *self.0.lock().await = None;
+                let limit = humantime::format_duration(ANSWER_LIMIT);
+                return answer.with_context(|| format!("systemd did not answer within {limit}"));
+            }
+            // A try that lasted long was waiting for a job, and all was well.
             failing_since = failing_since.filter(|_| began.elapsed() < PATIENCE / 2);
             if !answer.as_ref().is_err_and(is_passing)
                 || failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE
@@ -77,7 +86,8 @@ impl Bus {
     }
 
     /// Runs a job to its end. Gives `false` if systemd said that it failed; if its word was lost, the unit's state tells.
-    pub async fn run(&self, verb: Verb, unit: &str, before: &UnitStatus) -> anyhow::Result<bool> {
+    pub async fn run(&self, verb: Verb, before: &UnitStatus) -> anyhow::Result<bool> {
+        let unit = before.name.as_str();
         let asked = &AtomicBool::new(false);
         self.call(|systemd| async move {
             // Only the answer may have been lost, and a service must not be started twice for that.
@@ -111,16 +121,16 @@ impl Bus {
         .await
     }
 
-    /// Those of the units that are not running. It is cheap while they all have a process.
-    pub async fn down<'a>(&self, units: &[&'a str]) -> anyhow::Result<Vec<&'a str>> {
-        let mut down = Vec::new();
-        if !units.is_empty() {
-            let busy = self.call(|systemd| async move { Ok(systemd.with_process(units).await?) }).await?;
-            for unit in units.iter().filter(|unit| !busy.iter().any(|busy| busy == *unit)) {
-                down.extend((!self.status(unit).await?.running()).then_some(*unit));
-            }
+    /// Those of the units that are services with a process. It takes one call, where a status takes three.
+    pub async fn with_process(&self, units: &[&str]) -> anyhow::Result<Vec<String>> {
+        if units.is_empty() {
+            return Ok(Vec::new());
         }
-        Ok(down)
+        self.call(|systemd| async move { Ok(systemd.with_process(units).await?) }).await
+    }
+
+    pub async fn has_job(&self, unit: &str) -> anyhow::Result<bool> {
+        self.call(|systemd| async move { systemd.has_job(unit).await }).await
     }
 
     pub async fn status(&self, unit: &str) -> anyhow::Result<UnitStatus> {

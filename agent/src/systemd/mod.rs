@@ -1,91 +1,39 @@
 //! The one place that talks to systemd, over the system bus. It keeps to what systemd 239 has.
 
+mod boot;
 mod bus;
+mod companions;
+mod properties;
+mod status;
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::Context;
 use systemd_zbus::{ManagerProxy, Mode};
 use zbus::proxy::CacheProperties;
-use zbus::zvariant::{OwnedObjectPath, OwnedValue, Value};
+use zbus::zvariant::{OwnedObjectPath, Value};
 
+pub use self::boot::{Enablement, init_script_starts_at_boot};
 pub use self::bus::Bus;
+pub use self::companions::{Companion, Role};
+use self::properties::Properties;
+pub use self::status::{Activity, Exit, UnitStatus};
 
 /// How long a stopped step has to end by itself before systemd kills what is left.
 const STOP_GRACE: Duration = Duration::from_secs(10);
 
-const BOOT_WANTS: &str = "/etc/systemd/system/multi-user.target.wants";
+/// How long systemd has to answer a call. The slowest is a reload of its unit files.
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Systemd {
     manager: ManagerProxy<'static>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Activity {
-    #[default]
-    Down,
-    /// Starting, stopping, or waiting to be restarted.
-    Between,
-    Up,
-    /// A one-shot that has done its work and remains active. Any other service without a process is down,
-    /// though systemd calls an init script whose daemon has died active too.
-    Done,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Enablement {
-    #[default]
-    Disabled,
-    Enabled,
-    /// It has no `[Install]` section, or is generated, as from an init script, and nothing starts it at boot.
-    Static,
-    /// A generator or a program made it, and has it start.
-    Foreign,
-    Masked,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct UnitStatus {
-    /// systemd found and understood its file.
-    pub loaded: bool,
-    pub file: String,
-    /// What it executes first.
-    pub program: String,
-    pub activity: Activity,
-    pub enablement: Enablement,
-    /// Changes with every start.
-    pub invocation: String,
-    /// How long ago systemd last restarted it after a crash, if it has since it was started.
-    pub recovered: Option<Duration>,
-    /// Its file changed since systemd read it.
-    pub stale: bool,
-    /// How its main process last ended.
-    pub exit: Option<Exit>,
-    /// systemd's word for how it failed; `success` if it has not.
-    pub result: String,
-}
-
-impl UnitStatus {
-    pub fn running(&self) -> bool {
-        matches!(self.activity, Activity::Up | Activity::Done)
-    }
-
-    /// Whether enabling or disabling it is needed to have it start at boot, or not.
-    pub fn boot_differs(&self, should_start: bool) -> bool {
-        self.enablement != Enablement::Foreign && (self.enablement == Enablement::Enabled) != should_start
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Exit {
-    Status(i32),
-    Signal(i32),
-}
-
 #[derive(Clone, Copy, Debug)]
 pub enum Verb {
+    /// For a unit that refuses to be stopped, and so to be restarted.
+    Start,
     /// Starts a unit that is down too. A plain start would only join the pending restart of a failing service, and
     /// do nothing for a dead one that systemd calls active.
     Restart,
@@ -109,8 +57,11 @@ pub struct Transient<'a> {
 
 impl Systemd {
     async fn connect() -> anyhow::Result<Self> {
-        let bus =
-            zbus::Connection::system().await.context("cannot reach systemd over the system bus; is D-Bus running?")?;
+        let connecting = zbus::connection::Builder::system()?.method_timeout(ANSWER_LIMIT).build();
+        let bus = tokio::time::timeout(ANSWER_LIMIT, connecting)
+            .await
+            .unwrap_or_else(|elapsed| Err(std::io::Error::from(elapsed).into()))
+            .context("cannot reach systemd over the system bus; is D-Bus running?")?;
         Ok(Self { manager: ManagerProxy::builder(&bus).cache_properties(CacheProperties::No).build().await? })
     }
 
@@ -144,16 +95,25 @@ impl Systemd {
     /// Whether the unit has a process or is about to.
     pub async fn alive(&self, unit: &str) -> anyhow::Result<bool> {
         let properties = self.properties(unit, "Unit").await?;
-        Ok(!matches!(text(&properties, "ActiveState"), "inactive" | "failed") || has_job(&properties))
+        Ok(!matches!(properties.text("ActiveState"), "inactive" | "failed") || properties.has_job())
     }
 
     /// Whether the unit is yet to be started or stopped, or is in the middle of that.
     pub async fn has_job(&self, unit: &str) -> anyhow::Result<bool> {
-        Ok(has_job(&self.properties(unit, "Unit").await?))
+        Ok(self.properties(unit, "Unit").await?.has_job())
     }
 
     pub async fn is_shutting_down(&self) -> anyhow::Result<bool> {
         Ok(self.manager.inner().get_property::<String>("SystemState").await? == "stopping")
+    }
+
+    /// The number of systemd's release, such as 239.
+    pub async fn version(&self) -> anyhow::Result<u32> {
+        let version = self.manager.inner().get_property::<String>("Version").await?;
+        let number = version.split(|character: char| !character.is_ascii_digit()).find(|digits| !digits.is_empty());
+        number
+            .and_then(|number| number.parse().ok())
+            .with_context(|| format!("systemd's version {version} has no number"))
     }
 
     pub async fn reboot(&self) -> anyhow::Result<()> {
@@ -163,6 +123,7 @@ impl Systemd {
 
     async fn enqueue(&self, verb: Verb, unit: &str) -> zbus::Result<OwnedObjectPath> {
         match verb {
+            Verb::Start => self.manager.start_unit(unit, Mode::Replace).await,
             Verb::Restart => self.manager.restart_unit(unit, Mode::Replace).await,
             Verb::Reload => self.manager.reload_or_restart_unit(unit, Mode::Replace).await,
             Verb::Stop => self.manager.stop_unit(unit, Mode::Replace).await,
@@ -179,83 +140,17 @@ impl Systemd {
         self.manager.reload().await.context("systemd did not reload its unit files")
     }
 
-    /// Makes the unit start at boot. It needs no reload, since only the next boot reads it.
-    pub async fn enable(&self, unit: &str, status: &UnitStatus) -> anyhow::Result<()> {
-        let enable = async {
-            if status.enablement == Enablement::Static {
-                // What `systemctl add-wants` makes. systemd refuses to do it for a generated unit.
-                std::fs::create_dir_all(BOOT_WANTS)?;
-                return Ok(std::os::unix::fs::symlink(&status.file, boot_link(unit))?);
-            }
-            // Untyped, because the typed replies cannot hold every answer that systemd gives.
-            self.manager.inner().call_method("EnableUnitFiles", &(&[unit][..], false, false)).await?;
-            anyhow::Ok(())
-        };
-        enable.await.with_context(|| format!("cannot enable {unit}"))
-    }
-
-    pub async fn disable(&self, unit: &str) -> anyhow::Result<()> {
-        let disabled = self.manager.inner().call_method("DisableUnitFiles", &(&[unit][..], false)).await;
-        tolerate(disabled, &["NoSuchUnit", "FileNotFound"]).with_context(|| format!("cannot disable {unit}"))?;
-        Ok(())
-    }
-
+    /// Those of the units that are services with a process. A socket or a timer can be "running" too.
     async fn with_process(&self, units: &[&str]) -> zbus::Result<Vec<String>> {
         type Listed = (String, String, String, String, String, String, OwnedObjectPath, u32, String, OwnedObjectPath);
         let listed: Vec<Listed> = self.manager.inner().call("ListUnitsByNames", &(units,)).await?;
-        Ok(listed.into_iter().filter(|unit| unit.3 == "active" && unit.4 == "running").map(|unit| unit.0).collect())
+        let has_process = |(name, _, _, active, sub, ..): &Listed| {
+            name.ends_with(".service") && active == "active" && sub == "running"
+        };
+        Ok(listed.into_iter().filter(has_process).map(|(name, ..)| name).collect())
     }
 
-    async fn status(&self, unit: &str) -> zbus::Result<UnitStatus> {
-        // One call for all interfaces, so that the answers belong to one moment.
-        let all = self.properties(unit, "").await?;
-        let number = |name| all.get(name).and_then(|value| i32::try_from(value).ok());
-        let filled =
-            |name| all.get(name).is_some_and(|value| matches!(&**value, Value::Array(items) if !items.is_empty()));
-        let crashed = all.get("NRestarts").is_some_and(|count| u32::try_from(count).is_ok_and(|count| count > 0));
-        let restarted_at =
-            all.get("ActiveEnterTimestampMonotonic").and_then(|time| u64::try_from(time).ok()).filter(|_| crashed);
-        let now = nix::time::ClockId::CLOCK_MONOTONIC.now().ok().map(Duration::from);
-        let invocation = all.get("InvocationID").and_then(|id| Vec::<u8>::try_from(id.try_clone().ok()?).ok());
-        Ok(UnitStatus {
-            loaded: text(&all, "LoadState") == "loaded",
-            file: text(&all, "FragmentPath").into(),
-            program: all.get("ExecStart").and_then(|commands| first_text(commands)).unwrap_or_default().into(),
-            activity: match (text(&all, "ActiveState"), text(&all, "SubState"), text(&all, "Type")) {
-                ("active", "exited", "oneshot") => Activity::Done,
-                ("active", "exited", _) | ("inactive" | "failed", ..) => Activity::Down,
-                ("active" | "reloading" | "refreshing", ..) => Activity::Up,
-                _ => Activity::Between,
-            },
-            enablement: self.enablement(unit, ["WantedBy", "RequiredBy"].into_iter().any(filled)).await?,
-            invocation: hex::encode(invocation.unwrap_or_default()),
-            recovered: restarted_at.zip(now).map(|(then, now)| now.saturating_sub(Duration::from_micros(then))),
-            stale: all.get("NeedDaemonReload").is_some_and(|value| bool::try_from(value) == Ok(true)),
-            exit: match (number("ExecMainCode"), number("ExecMainStatus")) {
-                (Some(nix::libc::CLD_EXITED), Some(status)) => Some(Exit::Status(status)),
-                (Some(nix::libc::CLD_KILLED | nix::libc::CLD_DUMPED), Some(signal)) => Some(Exit::Signal(signal)),
-                _ => None,
-            },
-            result: text(&all, "Result").into(),
-        })
-    }
-
-    /// Read from the disk, where the unit's property would be as old as the last reload.
-    async fn enablement(&self, unit: &str, wanted: bool) -> zbus::Result<Enablement> {
-        let state = self.manager.inner().call::<_, _, String>("GetUnitFileState", &(unit,)).await;
-
-        Ok(match tolerate(state, &["NoSuchUnit", "FileNotFound"])?.as_deref() {
-            Some("enabled") => Enablement::Enabled,
-            Some("static" | "indirect" | "generated") if boot_link(unit).is_symlink() => Enablement::Enabled,
-            Some("generated") if !wanted => Enablement::Static,
-            Some("static" | "indirect") => Enablement::Static,
-            Some("generated" | "transient" | "alias") => Enablement::Foreign,
-            Some("masked" | "masked-runtime") => Enablement::Masked,
-            _ => Enablement::Disabled,
-        })
-    }
-
-    async fn properties(&self, unit: &str, interface: &str) -> zbus::Result<HashMap<String, OwnedValue>> {
+    async fn properties(&self, unit: &str, interface: &str) -> zbus::Result<Properties> {
         let path = self.manager.load_unit(unit).await?;
         let interface =
             if interface.is_empty() { String::new() } else { format!("org.freedesktop.systemd1.{interface}") };
@@ -265,30 +160,8 @@ impl Systemd {
             .await?
             .body()
             .deserialize()
+            .map(Properties)
     }
-}
-
-fn boot_link(unit: &str) -> std::path::PathBuf {
-    std::path::Path::new(BOOT_WANTS).join(unit)
-}
-
-/// The first string in a nest of arrays and structures.
-fn first_text<'a>(value: &'a Value) -> Option<&'a str> {
-    match value {
-        Value::Str(text) => Some(text),
-        Value::Array(items) => first_text(items.first()?),
-        Value::Structure(structure) => first_text(structure.fields().first()?),
-        _ => None,
-    }
-}
-
-fn has_job(properties: &HashMap<String, OwnedValue>) -> bool {
-    let job = properties.get("Job").and_then(|job| <(u32, OwnedObjectPath)>::try_from(job.try_clone().ok()?).ok());
-    job.is_some_and(|(id, _)| id != 0)
-}
-
-fn text<'a>(properties: &'a HashMap<String, OwnedValue>, name: &str) -> &'a str {
-    properties.get(name).and_then(|value| <&str>::try_from(value).ok()).unwrap_or_default()
 }
 
 /// Turns the D-Bus errors with one of these last names into `None`.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use stoker_proto::{Job, Nothing, Shell, job};
+use stoker_proto::{DeclaredUnit, Job, Nothing, Shell, job};
 
 use super::World;
 use super::claims::{Claim, Owner, Register};
@@ -379,6 +379,7 @@ impl Layout {
             step: self.stages[id.step].id.clone(),
             incarnation: self.incarnation.clone(),
             handovers: handed_over.iter().map(|(to, claim)| claim.handover(&self.stages[*to].id)).collect(),
+            other_units: self.other_units(id, &job, &claims),
             ..job
         };
         Ok(Some(Work {
@@ -390,6 +391,27 @@ impl Layout {
             secrets: SecretSet::new(rendered.secrets.iter().cloned()),
             reads_secret_results: rendered.reads_secret_results,
         }))
+    }
+
+    /// What a node needs to keep a package from starting another step's service, and to see through an alias.
+    fn other_units(&self, id: TaskId, job: &Job, claims: &[Claim]) -> Vec<DeclaredUnit> {
+        let has_packages = matches!(&job.work, Some(job::Work::Apply(step)) if !step.packages.is_empty());
+        if !has_packages && !claims.iter().any(|claim| matches!(claim, Claim::InstalledUnit { .. })) {
+            return Vec::new();
+        }
+        let mut units = Vec::new();
+        for other in self.lanes.get(&self.seat(id).node).into_iter().flatten().filter(|other| **other != id) {
+            for claim in &self.seat(*other).claims {
+                let (unit, stopped) = match claim {
+                    Claim::InstalledUnit { name, stopped } => (name.clone(), *stopped),
+                    Claim::OwnUnit(name) if has_packages => (name.clone(), false),
+                    _ => continue,
+                };
+                let step = self.stages[other.step].id.clone();
+                units.push(DeclaredUnit { step, unit, stopped, is_later: other.step > id.step });
+            }
+        }
+        units
     }
 
     /// The tasks that follow one on its node.

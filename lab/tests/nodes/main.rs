@@ -42,4 +42,5 @@ mod team;
 mod templates;
 mod text;
 mod trust;
+mod units;
 mod web;

@@ -1,21 +1,23 @@
 //! Applies one step: packages, what has left it, files, script, a reboot, services and check, in that
 //! order. Removing a step is applying an empty one, with its `undo`.
 
+mod files;
+mod leaving;
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Context;
-use stoker_proto::file::Form;
 use stoker_proto::{Job, Outcome, Shell, Step, job};
 
 use super::failure::Failure;
-use super::services::Services;
-use super::{Bench, bookkeeping, check, images, install, reboot};
-use crate::files::{self, Backup, Digests, Labels};
+use super::services::{Services, in_start_order};
+use super::{Bench, bookkeeping, check, directives, images, install, reboot, units};
+use crate::files::{Digests, forget_originals, recover, refuse_tightening, remove_drafts, wanted};
 use crate::journal::Reboot;
-use crate::ledger::{Ledger, StepKey, UnitRecord};
-use crate::survey::{self, Action, Leaving, Observed, Work};
-use crate::systemd::{Bus, Enablement, Verb};
+use crate::ledger::{Ledger, StepKey};
+use crate::survey::{self, Action, Observed, Work};
+use crate::systemd::{Bus, Enablement, UnitStatus, init_script_starts_at_boot};
 use crate::{applied, facts, packages};
 
 /// Gives the reboot that must come before the step's services, if one must. [`after_boot`] then does the rest.
@@ -53,12 +55,14 @@ async fn with_step<T>(
 ) -> Result<T, Failure> {
     let step = survey::declared(job).context("this agent does not know that kind of job; upgrade it")?;
     let key = StepKey::of(job);
-    let ledger = survey::load_ledger(&bench.state)?.for_job(job).into_owned();
+    let mut ledger = survey::load_ledger(&bench.state)?.for_job(job).into_owned();
     let bus = Bus::default();
-    files::recover(&bench.state)?;
+    migrate_units(&mut ledger, &bus).await?;
+    directives::verify_environments(&step, &bus).await?;
+    recover(&bench.state)?;
     let observed = Observed {
         files: survey::observe_files(&key, &step, &ledger, &mut Digests::default()),
-        units: survey::observe_units(&step, &bus).await?,
+        units: survey::units::observe(&step, &ledger, &bus).await?,
         missing: packages::missing(&step.packages).await?,
     };
     let work = survey::decide(&job.stack, &key, &step, &ledger, &observed);
@@ -70,8 +74,20 @@ async fn with_step<T>(
         Applying { job, key, step: &step, shell, work, ledger, bench, bus: &bus, reboots, drained: resumed };
     applying.begin(&observed)?;
     let done = act(&mut applying).await;
-    let saved = files::forget_originals(&mut applying.ledger, &applying.bench.state);
+    let saved = forget_originals(&mut applying.ledger, &applying.bench.state);
     done.and_then(|done| Ok(saved.map(|()| done)?))
+}
+
+/// Fills in the real names of the units that the first release recorded. That release neither read nor changed whether
+/// an alias or an init script starts at boot, so what it is now is what it was before Stoker.
+async fn migrate_units(ledger: &mut Ledger, bus: &Bus) -> anyhow::Result<()> {
+    for (unit, record) in ledger.units.iter_mut().filter(|(_, record)| record.real_name.is_none()) {
+        let status = bus.status(unit).await?;
+        let is_enabled_alias = status.name != *unit && status.enablement == Enablement::Enabled;
+        record.was_enabled |= is_enabled_alias || (status.is_init_script && init_script_starts_at_boot(unit));
+        record.real_name = Some(status.name);
+    }
+    Ok(())
 }
 
 struct Applying<'a> {
@@ -90,22 +106,18 @@ struct Applying<'a> {
 impl Applying<'_> {
     /// Records what is there and what is about to change.
     fn begin(&mut self, observed: &Observed) -> anyhow::Result<()> {
-        for wanted in files::wanted(&self.key, self.step, &self.ledger) {
-            files::refuse_tightening(&wanted, &self.ledger)?;
+        for wanted in wanted(&self.key, self.step, &self.ledger) {
+            refuse_tightening(&wanted, &self.ledger)?;
         }
+        survey::units::refuse_conflicts(self.job, self.step, &observed.units, &self.ledger, &self.bench.state)?;
         if self.ledger.steps.get(&self.key).is_some_and(|record| record.applied.is_none()) {
-            files::remove_drafts(&self.ledger.step(&self.key).slots);
+            remove_drafts(&self.ledger.step(&self.key).slots);
         }
         if !self.clears_the_way() {
             self.remember_originals()?;
         }
         for (service, status) in self.step.services.iter().zip(&observed.units) {
-            let found = UnitRecord {
-                was_running: status.running(),
-                was_enabled: status.enablement == Enablement::Enabled,
-                ..UnitRecord::default()
-            };
-            self.ledger.units.entry(service.unit.clone()).or_insert(found);
+            bookkeeping::found(&mut self.ledger, &service.unit, status);
         }
         bookkeeping::begin(&mut self.ledger, &self.key, self.step, &self.work);
         self.ledger.note_generation(self.job);
@@ -113,20 +125,6 @@ impl Applying<'_> {
             self.ledger.step(&self.key).reboot_owed = Some(facts::boot()?);
         }
         self.save()
-    }
-
-    /// Whether what is at the step's paths changes before its files are written: by a package that brings its
-    /// own, or by the release of a link that they led through.
-    fn clears_the_way(&self) -> bool {
-        !self.work.release.is_empty() || !self.work.install.is_empty()
-    }
-
-    fn remember_originals(&mut self) -> anyhow::Result<()> {
-        for wanted in files::wanted(&self.key, self.step, &self.ledger) {
-            files::remember_original(&wanted, &mut self.ledger, &self.bench.state)
-                .with_context(|| format!("cannot take over {}", wanted.file.path))?;
-        }
-        Ok(())
     }
 
     async fn run(&mut self) -> Result<(), Failure> {
@@ -138,13 +136,13 @@ impl Applying<'_> {
         self.stop_what_left().await?;
         self.undo().await?;
         self.release_files()?;
-        self.revive_what_stays().await?;
-        bookkeeping::retired(&mut self.ledger, &self.key, &self.work);
         if self.clears_the_way() {
             self.remember_originals()?;
             self.save()?;
         }
         self.write_files()?;
+        self.settle_what_left().await?;
+        bookkeeping::retired(&mut self.ledger, &self.key, &self.work);
         self.run_script().await?;
         if self.work.script {
             images::pull_missing(self.step, self.bench).await?;
@@ -157,11 +155,11 @@ impl Applying<'_> {
         let reboot = reboot::prepare(&self.key, &self.ledger, self.bench).await?;
         self.reload_if_stale().await?;
         for service in &self.step.services {
-            let status = self.bus.status(&service.unit).await?;
+            let status = self.status(&service.unit).await?;
             if status.running() {
                 self.drain(&service.unit).await?;
             }
-            Services::new(self.bus).set_boot(&service.unit, &status, !service.stopped).await?;
+            units::set_boot(self.bus, &status, !service.stopped).await?;
         }
         self.bench.log.note("rebooting");
         Ok(reboot)
@@ -169,7 +167,7 @@ impl Applying<'_> {
 
     async fn await_boot(&mut self) -> Result<(), Failure> {
         for service in &self.step.services {
-            while self.bus.call(|systemd| async move { systemd.has_job(&service.unit).await }).await? {
+            while self.bus.has_job(self.ledger.real_name(&service.unit)).await? {
                 self.bench.stop.pause(Duration::from_millis(100)).await?;
             }
             // A service that has read a file which the boot lost is restarted like any other.
@@ -190,6 +188,10 @@ impl Applying<'_> {
             self.bench.outputs = self.ledger.step(&self.key).outputs.clone().unwrap_or_default();
         }
         Ok(())
+    }
+
+    async fn status(&self, unit: &str) -> anyhow::Result<UnitStatus> {
+        survey::units::status(unit, &self.ledger, self.bus).await
     }
 
     fn save(&self) -> anyhow::Result<()> {
@@ -235,7 +237,7 @@ impl Applying<'_> {
         install::prepare(&self.work.install, self.job.allow_removal, self.bench).await?;
         // A package's own scripts may restart its service.
         for service in &self.step.services {
-            if self.bus.status(&service.unit).await?.running() {
+            if self.status(&service.unit).await?.running() {
                 self.drain(&service.unit).await?;
             }
         }
@@ -247,105 +249,12 @@ impl Applying<'_> {
         Ok(())
     }
 
-    async fn stop_what_left(&mut self) -> Result<(), Failure> {
-        let services = Services::new(self.bus);
-        for (unit, leaving) in self.work.retire.clone() {
-            let status = self.bus.status(&unit).await?;
-            if leaving != Leaving::Stay && status.running() {
-                self.drain(&unit).await?;
-            }
-            if let Some(record) = self
-                .ledger
-                .units
-                .get(&unit)
-                .filter(|_| self.is_last_owner(&unit) && status.enablement != Enablement::Masked)
-            {
-                services.set_boot(&unit, &status, record.was_enabled && status.loaded).await?;
-            }
-            if leaving == Leaving::Stop {
-                self.bench.log.note(format_args!("stopping {unit}, which has left the step"));
-                self.bench.stop.or(async { Ok(services.run(Verb::Stop, &unit, &status).await?) }).await?;
-            }
-        }
-        Ok(())
-    }
-
-    fn is_last_owner(&self, unit: &String) -> bool {
-        self.ledger.steps.get(&self.key).is_some_and(|record| record.units.contains(unit))
-            && !self.ledger.is_shared(unit, &self.key)
-    }
-
     async fn undo(&mut self) -> Result<(), Failure> {
         if survey::is_removal(self.job) && !self.job.undo.is_empty() && self.ledger.step(&self.key).script_started {
             self.run_hook("the undo script", &self.job.undo).await?;
             let record = self.ledger.step(&self.key);
             (record.script_started, record.outputs) = (false, None);
             self.save()?;
-        }
-        Ok(())
-    }
-
-    fn release_files(&mut self) -> anyhow::Result<()> {
-        let mut release = self.work.release.clone();
-        release.sort_by(|a, b| b.path.cmp(&a.path));
-        for slot in release {
-            let cannot = || format!("cannot put back {}", slot.path.display());
-            self.keep(Backup::before_release(&slot, &self.ledger, &self.bench.state).with_context(cannot)?)?;
-            self.ledger.step(&self.key).slots.retain(|held| !held.same_place(&slot));
-            if let Err(error) = files::release(&slot, &mut self.ledger, &self.bench.state) {
-                let failure = error.context(cannot());
-                self.ledger.step(&self.key).slots.push(slot);
-                return Err(failure);
-            }
-            self.bench.log.note(format_args!("released {}", slot.input()));
-        }
-        Ok(())
-    }
-
-    /// A unit that ran before Stoker, or that another step has too, runs on as it would without this step.
-    async fn revive_what_stays(&mut self) -> Result<(), Failure> {
-        let services = Services::new(self.bus);
-        for (unit, leaving) in
-            self.work.retire.clone().into_iter().rev().filter(|(_, leaving)| *leaving != Leaving::Stop)
-        {
-            let status = self.bus.status(&unit).await?;
-            let due =
-                if status.running() { leaving == Leaving::Restart } else { status.loaded && self.is_last_owner(&unit) };
-            if due {
-                self.reload_if_owed().await?;
-                self.bench.log.note(format_args!("starting {unit} again, without this step's settings"));
-                if !self.bench.stop.or(async { Ok(services.run(Verb::Restart, &unit, &status).await?) }).await? {
-                    return Err(Failure::failed(format!("{unit} did not start without this step's settings")));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn write_files(&mut self) -> anyhow::Result<()> {
-        let wanted = files::wanted(&self.key, self.step, &self.ledger);
-        let differing: Vec<_> = self.work.write.iter().filter_map(|at| wanted.get(*at)).collect();
-        let labels = Labels::for_new_paths(differing.iter().copied())?;
-        for wanted in &differing {
-            let (verb, done) =
-                if let Some(Form::Absent(_)) = wanted.file.form { ("remove", "removed") } else { ("write", "wrote") };
-            let cannot = || format!("cannot {verb} {}", wanted.file.path);
-            self.keep(Backup::before_write(wanted, &self.ledger, &self.bench.state).with_context(cannot)?)?;
-            self.ledger.reload_owed |= self.work.calls_for_reload(&wanted.slot.path);
-            files::write(wanted, &labels, &mut self.ledger, &self.bench.state).with_context(cannot)?;
-            self.bench.log.note(format_args!("{done} {}", wanted.slot.input()));
-        }
-        if differing.iter().any(|wanted| files::has_several_links(wanted)) {
-            files::verify_links(&wanted, &self.ledger)?;
-        }
-        self.ledger.step(&self.key).slots = wanted.into_iter().map(files::Wanted::into_slot).collect();
-        Ok(())
-    }
-
-    fn keep(&mut self, backup: Option<Backup>) -> anyhow::Result<()> {
-        if let Some(backup) = backup {
-            backup.keep().with_context(|| format!("cannot keep {backup}"))?;
-            self.bench.log.note(format_args!("kept {backup}"));
         }
         Ok(())
     }
@@ -390,8 +299,10 @@ impl Applying<'_> {
     /// The script may have installed or changed a unit.
     async fn reload_if_stale(&mut self) -> anyhow::Result<()> {
         if !self.ledger.reload_owed {
-            let units = survey::observe_units(self.step, self.bus).await?;
-            self.ledger.reload_owed = units.iter().any(|unit| unit.stale || !unit.loaded);
+            let units = survey::units::observe(self.step, &self.ledger, self.bus).await?;
+            self.ledger.reload_owed = units.iter().any(|unit| {
+                unit.stale || !unit.loaded || unit.companions.iter().any(|it| it.status.stale || !it.status.loaded)
+            });
         }
         self.reload_if_owed().await
     }
@@ -411,21 +322,30 @@ impl Applying<'_> {
 
     async fn start_services(&mut self) -> Result<(), Failure> {
         self.reload_if_stale().await?;
-        let (step, mut services, mut acted) = (self.step, Services::new(self.bus), false);
-        for service in &step.services {
-            let status = self.bus.status(&service.unit).await?;
+        let step = self.step;
+        // A package or the script may have brought a unit, or made its name an alias.
+        if self.work.script || !self.work.install.is_empty() {
+            let observed = survey::units::observe(step, &self.ledger, self.bus).await?;
+            survey::units::refuse_conflicts(self.job, step, &observed, &self.ledger, &self.bench.state)?;
+        }
+        let mut services = Services::new(self.bus, step);
+        let mut acted = false;
+        for service in in_start_order(step) {
+            let status = self.status(&service.unit).await?;
             if self.work.due && service.has_directives {
-                super::services::verify_directives(service)?;
+                directives::verify_directives(service)?;
             }
             let action = self.work.inputs.action(service, &status, &self.ledger);
-            if matches!(action, Action::Restart(_) | Action::Stop) {
+            if action.halts() {
                 self.drain(&service.unit).await?;
             }
+            bookkeeping::found(&mut self.ledger, &service.unit, &status);
             bookkeeping::starting(&mut self.ledger, &self.work.inputs, service, &action);
             if action != Action::Keep {
                 self.save()?;
             }
-            let invocation = self.bench.stop.or(services.act(service, &status, &action, &mut self.bench.log)).await?;
+            let act = services.act(service, status, &action, &self.ledger, &mut self.bench.log);
+            let invocation = self.bench.stop.or(act).await?;
             bookkeeping::started(&mut self.ledger, service, &invocation);
             // What the script started is as new as what Stoker did, and a service in a crash loop is up now and then.
             acted |= !service.stopped && (action != Action::Keep || self.work.due);
@@ -437,6 +357,6 @@ impl Applying<'_> {
             settled.await;
             Ok(())
         };
-        self.bench.stop.or(services.stay_up_through(proof)).await
+        self.bench.stop.or(services.stay_up_through(&self.ledger, proof)).await
     }
 }

@@ -1,0 +1,136 @@
+//! The part of applying a step that deals with the units which leave it.
+
+use super::Applying;
+use crate::apply::failure::Failure;
+use crate::apply::unit_failure::failure;
+use crate::apply::units;
+use crate::survey::{self, Leaving};
+use crate::systemd::{Activity, Companion, Enablement, UnitStatus};
+
+impl Applying<'_> {
+    /// Before the step's files change.
+    pub(super) async fn stop_what_left(&mut self) -> Result<(), Failure> {
+        for (unit, leaving) in self.work.retire.clone() {
+            let status = self.status(&unit).await?;
+            if leaving != Leaving::Stay && status.running() {
+                self.drain(&unit).await?;
+            }
+            if let Some(record) = self.ledger.units.get(&unit)
+                && self.is_last_owner(&unit)
+                && status.enablement != Enablement::Masked
+            {
+                units::set_boot(self.bus, &status, record.was_enabled && status.loaded).await?;
+            }
+            if leaving == Leaving::Stop && !status.refuses_stop {
+                self.stop_for_good(&unit, &status).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// With it go the services that it has started as a socket, and those whose unit file leaves too.
+    async fn stop_for_good(&mut self, unit: &str, status: &UnitStatus) -> Result<(), Failure> {
+        self.bench.log.note(format_args!("stopping {unit}, which has left the step"));
+        let declared = |companion: &&Companion| self.is_still_declared(&companion.status.name);
+        let staying: Vec<_> = status.companions.iter().filter(declared).map(|it| it.status.name.as_str()).collect();
+        let goes = |companion: &Companion| {
+            let UnitStatus { name, file, .. } = &companion.status;
+            let loses_file = self.work.release.iter().any(|slot| slot.block.is_none() && slot.path == *file);
+            (companion.is_socket_activated() || loses_file) && !staying.contains(&name.as_str())
+        };
+        let stop = async {
+            units::stop(self.bus, status).await?;
+            Ok(units::stop_companions(self.bus, status, goes).await?)
+        };
+        for name in self.bench.stop.or(stop).await? {
+            self.bench.log.note(format_args!("stopped {name}, which {unit} had started"));
+        }
+        Ok(())
+    }
+
+    /// Whether this step or another will have the unit, by any name, once this step has applied.
+    fn is_still_declared(&self, unit: &str) -> bool {
+        let real_name = self.ledger.real_name(unit);
+        self.step.services.iter().any(|service| self.ledger.real_name(&service.unit) == real_name)
+            || self.ledger.is_shared(unit, &self.key)
+    }
+
+    fn is_last_owner(&self, unit: &String) -> bool {
+        self.ledger.steps.get(&self.key).is_some_and(|record| record.units.contains(unit))
+            && !self.is_still_declared(unit)
+    }
+
+    /// After the step's files have changed.
+    pub(super) async fn settle_what_left(&mut self) -> Result<(), Failure> {
+        for (unit, leaving) in self.work.retire.clone().into_iter().rev() {
+            if leaving == Leaving::Stop {
+                self.stop_what_refused(&unit).await?;
+            } else {
+                self.revive(&unit, leaving).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// `RefuseManualStop` may have gone with the step's files.
+    async fn stop_what_refused(&mut self, unit: &str) -> Result<(), Failure> {
+        let status = self.status(unit).await?;
+        if !status.refuses_stop || status.activity == Activity::Down {
+            return Ok(());
+        }
+        self.reload_if_owed().await?;
+        let status = self.status(unit).await?;
+        if status.refuses_stop {
+            self.bench.log.note(format_args!("{unit} has RefuseManualStop, and runs on until the next boot"));
+            return Ok(());
+        }
+        self.stop_for_good(unit, &status).await
+    }
+
+    /// A unit that ran before Stoker, or that another step wants running, runs on as it would without this step.
+    async fn revive(&mut self, unit: &String, leaving: Leaving) -> Result<(), Failure> {
+        let status = self.status(unit).await?;
+        let record = self.ledger.units.get(unit).cloned().unwrap_or_default();
+        let is_wanted = survey::units::is_wanted_by_others(unit, &self.key, &self.ledger, &self.bench.state)
+            || (record.was_running && !self.is_still_declared(unit));
+        let is_sound = status.running() && status.fault().is_none() && !record.unproven;
+        let is_outdated = status.running() && leaving == Leaving::Restart;
+        if !is_outdated && (is_sound || !is_wanted || !status.loaded) {
+            return Ok(());
+        }
+        self.reload_if_owed().await?;
+        self.bench.log.note(format_args!("starting {unit} again, without this step's settings"));
+        let since = std::time::SystemTime::now();
+        let status = self.status(unit).await?;
+        let revive = async {
+            if status.refuses_stop && status.running() {
+                return Ok(units::reload(self.bus, &status).await.unwrap_or(true));
+            }
+            Ok(units::restart(self.bus, &status, |_| false).await?)
+        };
+        let done = self.bench.stop.or(revive).await?;
+        let status = self.status(unit).await?;
+        if done && status.running() {
+            self.ledger.units.entry(unit.clone()).or_default().unproven = false;
+            return Ok(());
+        }
+        let failure = failure(&format!("{unit} did not start without this step's settings"), &status, since);
+        if !self.is_left_to_others(unit, leaving) {
+            return Err(failure);
+        }
+        self.bench.log.note(failure.message());
+        Ok(())
+    }
+
+    /// Whether a unit that stays down is not this step's doing: another step has the unit, and this one had changed
+    /// nothing for it. Or the cause may be a file of another step of the stack, whose removal will try again.
+    fn is_left_to_others(&self, unit: &str, leaving: Leaving) -> bool {
+        let Some(record) = self.ledger.units.get(unit) else { return false };
+        let mut siblings =
+            self.ledger.steps.iter().filter(|(key, _)| **key != self.key && key.parts().0 == self.job.stack);
+        let has_siblings_input =
+            siblings.any(|(_, sibling)| sibling.inputs.keys().any(|input| record.started_with.contains_key(input)));
+        (leaving == Leaving::Stay && self.ledger.is_shared(unit, &self.key))
+            || (survey::is_removal(self.job) && has_siblings_input)
+    }
+}

@@ -1,0 +1,248 @@
+//! Units other than plain services, other names for a unit, and units that several stacks share.
+
+use crate::harness::Lab;
+
+const SOCKET: &str = r#"
+params: {version: {default: 1}, port: {default: 8105}, services: {default: sk.socket}}
+steps:
+  sock:
+    nodes: all
+    settle: 300ms
+    files:
+      /opt/sk.py:
+        content: |
+          import socket
+          listening = socket.socket(fileno=3)
+          while True:
+              client, _ = listening.accept()
+              client.recv(999); client.sendall(b"HTTP/1.0 200 OK\r\n\r\nversion {{ params.version }}"); client.close()
+      /etc/systemd/system/sk.service: {content: "[Service]\nExecStart=/usr/bin/python3 /opt/sk.py\n"}
+      /etc/systemd/system/sk.socket: {content: "[Socket]\nListenStream={{ params.port }}\n[Install]\nWantedBy=sockets.target\n"}
+    services: "{{ params.services | split(',') }}"
+    check: {http: "http://127.0.0.1:{{ params.port }}/", timeout: 3s}
+"#;
+
+fn invocation(lab: &Lab, unit: &str) -> String {
+    lab.sh(1, &format!("systemctl show --value -p InvocationID {unit}"))
+}
+
+#[test]
+fn a_socket_activated_service_is_updated_rolled_back_and_removed() {
+    let lab = Lab::new(1);
+    lab.stack(SOCKET);
+    for services in ["sk.socket", "sk.socket,sk.service", "sk.service,sk.socket"] {
+        let deploy = |params: &str| lab.run(&format!("deploy . --reset-params -p services={services} {params}"));
+        deploy("-p version=1").ok();
+        let listening = invocation(&lab, "sk.socket");
+        deploy("-p version=2").ok();
+        assert_eq!(lab.sh(1, "curl -s localhost:8105"), "version 2");
+        assert_eq!(invocation(&lab, "sk.socket"), listening, "new code must not close the socket");
+
+        deploy("-p version=3 -p port=8106").ok();
+        assert_eq!(lab.sh(1, "curl -s localhost:8106"), "version 3");
+        deploy("-p version=\"é\" -p port=8107").exits(1);
+        assert_eq!(lab.sh(1, "curl -s localhost:8106"), "version 3");
+
+        lab.run("destroy app --yes").ok();
+        assert!(!lab.holds(1, "pgrep -f '^/usr/bin/python3 /opt/sk.py' || systemctl is-active sk.socket"));
+    }
+}
+
+fn with_units(files: &[(&str, &str)], services: &str) -> String {
+    let files: Vec<_> =
+        files.iter().map(|(name, text)| format!("/etc/systemd/system/{name}: {{content: {text:?}}}")).collect();
+    format!("steps: {{a: {{nodes: all, settle: 1s, files: {{{}}}, services: {services}}}}}", files.join(", "))
+}
+
+#[test]
+fn a_timer_fails_its_step_if_its_job_cannot_run() {
+    let lab = Lab::new(1);
+    let deploy = |when: &str, program: &str| {
+        let timer = format!("[Timer]\nOnActiveSec={when}\nAccuracySec=1ms\n[Install]\nWantedBy=timers.target\n");
+        let job = format!("[Service]\nType=oneshot\nExecStart={program}\n");
+        lab.deploy(&with_units(&[("job.timer", &timer), ("job.service", &job)], "[job.timer]"))
+    };
+    deploy("1h", "/does/not/exist").exits(1).says("it starts job.service, whose program /does/not/exist is missing");
+    deploy("100ms", "/bin/sh -c 'echo broken; exit 3'").exits(1).says("job.service, which has failed").says("| broken");
+    deploy("1h", "/bin/false").ok();
+
+    // A run that fails later is the job's matter. New code does not set the timer back either.
+    lab.sh(1, "systemctl start job.service || true");
+    let waiting = invocation(&lab, "job.timer");
+    deploy("1h", "/bin/false").ok();
+    assert_eq!(lab.states(), ["unchanged"]);
+    deploy("1h", "true").ok();
+    assert_eq!(invocation(&lab, "job.timer"), waiting);
+}
+
+#[test]
+fn a_target_is_only_as_healthy_as_its_members() {
+    let lab = Lab::new(1);
+    let deploy = |part: &str, wanted: &str| {
+        let target = "[Unit]\nWants=part.service wanted.service\n[Install]\nWantedBy=multi-user.target\n";
+        let part = format!("[Unit]\nPartOf=app.target\n[Service]\nExecStart={part}\n");
+        let wanted = format!("[Service]\nExecStart={wanted}\n");
+        lab.deploy(&with_units(
+            &[("app.target", target), ("part.service", &part), ("wanted.service", &wanted)],
+            "[app.target]",
+        ))
+    };
+    deploy("/bin/false", "/bin/sleep 9001")
+        .exits(1)
+        .says("its member part.service has failed: it exited with status 1");
+    deploy("/bin/sleep 0.5", "/bin/sleep 9001").exits(1).says("its member part.service is down");
+    deploy("/bin/sleep 9000", "/bin/sleep 9002").ok();
+    assert_eq!(lab.sh(1, "pgrep -af '^/bin/sleep 900' | cut -d' ' -f3 | sort"), "9000\n9002\n");
+
+    let other = lab.main_pid(1, "wanted");
+    lab.sh(1, "systemctl kill -s KILL part");
+    until_status_says(&lab, "app.target is not working: its member part.service has failed");
+    deploy("/bin/sleep 9000", "/bin/sleep 9002").ok();
+    assert!(lab.holds(1, "systemctl is-active part"));
+    assert_eq!(lab.main_pid(1, "wanted"), other);
+
+    lab.run("destroy app --yes").ok();
+    assert!(!lab.holds(1, "pgrep -f '^/bin/sleep 900'"));
+}
+
+fn until_status_says(lab: &Lab, text: &str) {
+    crate::harness::until(text, || lab.run("status app").stdout.contains(text));
+}
+
+#[test]
+fn debians_postgresql_fails_its_step_when_its_cluster_does() {
+    let lab = Lab::new(1);
+    let folder = lab.sh(1, "pg_lsclusters -h | grep -q . || pg_createcluster $(ls /usr/lib/postgresql) main >&2; echo /etc/postgresql/*/main");
+    let deploy = |setting: &str| {
+        let files = format!("{}/conf.d/app.conf: {{content: {setting}}}", folder.trim());
+        lab.deploy(&format!("steps: {{db: {{nodes: all, settle: 1s, files: {{{files}}}, services: [postgresql]}}}}"))
+    };
+    deploy("work_mem = 8MB").ok();
+    deploy("work_mem = nonsense").exits(1).says("postgresql.service is not working: its member postgresql@");
+    assert_eq!(lab.sh(1, "cd /; runuser -u postgres -- psql -Atc 'show work_mem'"), "8MB\n");
+}
+
+#[test]
+fn a_mount_is_made_anew_only_when_its_own_unit_changes() {
+    let lab = Lab::new(1);
+    let deploy = |size: &str, other: &str| {
+        let mount = format!("[Mount]\nWhat=tmpfs\nWhere=/srv/data\nType=tmpfs\nOptions=size={size}\n");
+        lab.deploy(&with_units(&[("srv-data.mount", &mount), (other, "# text")], "[srv-data.mount]")).ok()
+    };
+    deploy("1m", "one.txt");
+    lab.sh(1, "touch /srv/data/kept");
+    deploy("1m", "two.txt");
+    assert!(lab.holds(1, "test -e /srv/data/kept"));
+    deploy("2m", "two.txt");
+    assert!(lab.holds(1, "grep '/srv/data .*size=2048k' /proc/mounts"));
+}
+
+fn in_state(unit: &str, state: &str) -> String {
+    format!("steps: {{a: {{nodes: all, settle: 100ms, services: {{{unit}: {{state: {state}}}}}}}}}")
+}
+
+fn deploy_other(lab: &Lab, steps: &str) -> crate::harness::Ended {
+    lab.file("other/stack.yaml", format!("name: other\ngroups: {{all: {{select: {{}}}}}}\n{steps}"));
+    lab.run("deploy other")
+}
+
+const WITH_ALIAS: &str =
+    "[Service]\nExecStart=/bin/sleep infinity\n[Install]\nWantedBy=multi-user.target\nAlias=nick.service\n";
+
+#[test]
+fn an_alias_stands_for_its_unit_at_boot_and_between_stacks() {
+    let lab = Lab::new(1);
+    lab.node(1).write("/lib/systemd/system/real.service", WITH_ALIAS.as_bytes()).unwrap();
+    lab.sh(1, "systemctl enable --now real");
+    let state = || lab.sh(1, "systemctl is-enabled real || true; systemctl is-active real || true");
+
+    lab.deploy(&in_state("nick", "stopped")).ok();
+    assert_eq!(state(), "disabled\ninactive\n");
+    deploy_other(&lab, &in_state("real", "running"))
+        .exits(1)
+        .says("real.service and nick.service are one unit, and the step app/a wants it stopped");
+    // The alias has gone with the unit's other links.
+    lab.sh(1, "systemctl daemon-reload");
+    lab.deploy(&in_state("nick", "running")).ok();
+    assert_eq!(state(), "enabled\nactive\n");
+    lab.run("destroy app --yes").ok();
+    assert_eq!(state(), "enabled\nactive\n");
+
+    lab.sh(
+        1,
+        "systemctl disable --now real; ln -s real.service /lib/systemd/system/nick.service; systemctl daemon-reload",
+    );
+    lab.deploy(&in_state("nick", "running")).ok();
+    deploy_other(&lab, &in_state("real", "running")).ok();
+    let pid = lab.main_pid(1, "real");
+    lab.run("destroy app --yes").ok();
+    assert_eq!((state(), lab.main_pid(1, "real")), ("enabled\nactive\n".into(), pid));
+    lab.run("destroy other --yes").ok();
+    assert_eq!(state(), "disabled\ninactive\n");
+}
+
+const INIT_SCRIPT: &str = "#!/bin/sh
+### BEGIN INIT INFO
+# Provides: old
+# Default-Start: 2 3 4 5
+# Default-Stop: 0 1 6
+### END INIT INFO
+# pidfile: /run/old.pid
+case $1 in start) sleep infinity & echo $! >/run/old.pid;; esac
+";
+
+#[test]
+fn an_init_script_is_enabled_and_disabled_in_its_runlevels() {
+    let lab = Lab::new(1);
+    lab.node(1).write("/etc/init.d/old", INIT_SCRIPT.as_bytes()).unwrap();
+    lab.sh(1, "chmod +x /etc/init.d/old; update-rc.d old defaults; systemctl daemon-reload; systemctl start old");
+    let link = || lab.sh(1, "ls /etc/rc3.d /etc/systemd/system/multi-user.target.wants | grep old");
+    lab.deploy(&in_state("old", "stopped")).ok();
+    assert_eq!(link(), "K01old\n");
+    lab.deploy(&in_state("old", "running")).ok();
+    assert_eq!(link(), "S01old\n");
+    lab.deploy(&in_state("old", "stopped")).ok();
+    lab.run("destroy app --yes").ok();
+    assert_eq!(link(), "S01old\n");
+}
+
+#[test]
+fn a_shared_nginx_comes_back_when_the_stack_that_broke_it_is_rolled_back_or_destroyed() {
+    let lab = Lab::new(1);
+    deploy_other(&lab, "steps: {web: {nodes: all, settle: 100ms, services: [nginx], check: {tcp: 80}}}").ok();
+    let broken = "files: {/etc/nginx/conf.d/app.conf: {content: nonsense}}";
+    let in_one_step = format!("steps: {{a: {{nodes: all, {broken}, services: [nginx]}}}}");
+    let in_two_steps =
+        format!("steps: {{a: {{nodes: all, {broken}}}, b: {{nodes: all, needs: [a], services: [nginx]}}}}");
+    let assert_serves = || {
+        assert!(lab.holds(1, "curl -s localhost"));
+        lab.run("deploy other").ok();
+        assert_eq!(lab.run("status other --json").ok().stdout.matches("\"changed\"").count(), 0);
+    };
+    for steps in [in_one_step, in_two_steps] {
+        lab.deploy(&steps).exits(1);
+        assert!(!lab.holds(1, "curl -s localhost"));
+        lab.run("destroy app --yes").ok();
+        assert_serves();
+
+        lab.deploy("steps: {a: {nodes: all, files: {/etc/nginx/conf.d/app.conf: {content: '# fine'}}}}").ok();
+        lab.deploy(&steps).exits(1).says("rolled back");
+        assert_serves();
+        lab.run("destroy app --yes").ok();
+    }
+}
+
+#[test]
+fn a_unit_that_refuses_to_be_stopped_is_started_and_removed() {
+    let lab = Lab::new(1);
+    let stack = |seconds| {
+        format!(
+            "steps: {{a: {{nodes: all, settle: 100ms, services: {{firm: {{exec: [sleep, '{seconds}'], unit: {{Unit: {{RefuseManualStop: 'yes'}}}}}}}}}}}}"
+        )
+    };
+    lab.deploy(&stack(9000)).ok();
+    assert!(lab.holds(1, "systemctl is-active firm"));
+    lab.deploy(&stack(9001)).exits(1).says("firm.service has RefuseManualStop, so it cannot be restarted");
+    lab.run("destroy app --yes").ok();
+    assert!(!lab.holds(1, "pgrep -f '^sleep 900'"));
+}
