@@ -4,7 +4,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use stoker_proto::Job;
+use stoker_proto::{Job, Step, job};
 
 use crate::ledger::StepKey;
 use crate::state::StateDir;
@@ -17,6 +17,14 @@ fn path(state: &StateDir, key: &StepKey) -> PathBuf {
 pub fn load(state: &StateDir, key: &StepKey) -> io::Result<Option<Job>> {
     let path = path(state, key);
     durable::read(&path)?.map(|bytes| record::decode(&bytes, &path)).transpose()
+}
+
+/// What the job declares.
+pub fn step(state: &StateDir, key: &StepKey) -> io::Result<Option<Step>> {
+    match load(state, key)? {
+        Some(Job { work: Some(job::Work::Apply(step)), .. }) => Ok(Some(step)),
+        _ => Ok(None),
+    }
 }
 
 pub fn save(state: &StateDir, job: &Job) -> io::Result<()> {

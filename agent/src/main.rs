@@ -57,7 +57,7 @@ enum Command {
     },
     /// Try a step's `run` check once
     #[command(hide = true)]
-    Probe { stack: String, step: String },
+    Probe { stack: String, step: String, limit: humantime::Duration },
     /// Become a user, with that user's groups, and execute a command
     #[command(hide = true)]
     Become {
@@ -85,7 +85,7 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         }
         Command::Manual { folder } => Ok(clap_mangen::generate_to(Arguments::command(), folder)?),
         Command::Download { version } => runtime()?.block_on(upgrade::download(&state, version)),
-        Command::Probe { stack, step } => runtime()?.block_on(apply::probe(&state, &stack, &step)),
+        Command::Probe { stack, step, limit } => runtime()?.block_on(apply::probe(&state, &stack, &step, *limit)),
         Command::Apply { attempt, resume } => {
             let runtime = runtime()?;
             let ended = runtime.block_on(apply::run(&state, &attempt, resume));

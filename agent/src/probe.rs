@@ -7,16 +7,21 @@ use stoker_proto::Step;
 use stoker_proto::check::Probe;
 use ureq::tls::{RootCerts, TlsConfig};
 
-/// How long one try may take.
-pub const PATIENCE: Duration = Duration::from_secs(5);
+/// A try gets at least this long, whatever the check's `timeout`.
+pub const SHORTEST_TRY: Duration = Duration::from_secs(5);
 
-pub async fn tcp(address: &str) -> anyhow::Result<()> {
-    let connected = tokio::time::timeout(PATIENCE, tokio::net::TcpStream::connect(address)).await;
+/// How long a try at the step's check may take after the deployment: as long as one that passed the deployment.
+pub fn time_limit(step: &Step) -> Duration {
+    step.check.as_ref().map_or(Duration::ZERO, |check| Duration::from_millis(check.timeout_ms).max(SHORTEST_TRY))
+}
+
+pub async fn tcp(address: &str, limit: Duration) -> anyhow::Result<()> {
+    let connected = tokio::time::timeout(limit, tokio::net::TcpStream::connect(address)).await;
     let connected = connected.unwrap_or_else(|_| Err(std::io::ErrorKind::TimedOut.into()));
     connected.map(drop).with_context(|| format!("cannot connect to {address}"))
 }
 
-pub async fn http(url: &str) -> anyhow::Result<()> {
+pub async fn http(url: &str, limit: Duration) -> anyhow::Result<()> {
     let tls = TlsConfig::builder()
         .root_certs(RootCerts::PlatformVerifier)
         .unversioned_rustls_crypto_provider(rustls::crypto::aws_lc_rs::default_provider().into())
@@ -26,7 +31,7 @@ pub async fn http(url: &str) -> anyhow::Result<()> {
         .proxy(None)
         .max_redirects(0)
         .http_status_as_error(false)
-        .timeout_global(Some(PATIENCE))
+        .timeout_global(Some(limit))
         .tls_config(tls)
         .build()
         .new_agent();
@@ -38,10 +43,10 @@ pub async fn http(url: &str) -> anyhow::Result<()> {
 }
 
 /// Tries a `tcp` or `http` check. Any other passes.
-pub async fn network(step: &Step) -> anyhow::Result<()> {
+pub async fn network(step: &Step, limit: Duration) -> anyhow::Result<()> {
     match step.check.as_ref().and_then(|check| check.probe.as_ref()) {
-        Some(Probe::Tcp(address)) => tcp(address).await,
-        Some(Probe::Http(url)) => http(url).await,
+        Some(Probe::Tcp(address)) => tcp(address, limit).await,
+        Some(Probe::Http(url)) => http(url, limit).await,
         Some(Probe::Run(_)) | None => Ok(()),
     }
 }

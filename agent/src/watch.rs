@@ -8,9 +8,10 @@ use stoker_proto::from_agent::Message;
 use stoker_proto::{Drift, job};
 use tokio::sync::mpsc;
 
+use crate::ledger::StepKey;
 use crate::survey::{self, Surveyor};
 use crate::worker::{Node, Worker};
-use crate::{applied, files, health};
+use crate::{applied, files};
 
 const EVERY: Duration = Duration::from_secs(5);
 
@@ -30,7 +31,7 @@ pub async fn drift(worker: Arc<Worker<Node>>, out: mpsc::Sender<Message>) {
 pub async fn health(worker: Arc<Worker<Node>>, out: mpsc::Sender<Message>) {
     let last = &tokio::sync::Mutex::new(Vec::<Entry>::new());
     let look = async |afresh: bool| {
-        let (mut last, found) = (last.lock().await, troubles(&worker.host.surveyor).await?);
+        let (mut last, found) = (last.lock().await, troubles(&worker.host).await?);
         let is_found = |old: &Entry| found.iter().any(|new| (&new.stack, &new.step) == (&old.stack, &old.step));
         let lingering: Vec<_> =
             std::mem::replace(&mut *last, found.clone()).into_iter().filter(|old| !afresh && !is_found(old)).collect();
@@ -69,15 +70,12 @@ async fn report<F: Future<Output = anyhow::Result<Vec<Entry>>>>(
     }
 }
 
-async fn troubles(surveyor: &Surveyor) -> anyhow::Result<Vec<Entry>> {
-    let mut entries = Vec::new();
-    for key in surveyor.ledger()?.steps.keys() {
-        if let Some(Err(trouble)) = health::of(surveyor, key, false).await {
-            let (stack, step) = key.parts();
-            entries.push(Entry { stack: stack.into(), step: step.into(), what: format!("{trouble:#}") });
-        }
-    }
-    Ok(entries)
+async fn troubles(node: &Node) -> anyhow::Result<Vec<Entry>> {
+    let entry = |(key, what): (StepKey, String)| {
+        let (stack, step) = key.parts();
+        Entry { stack: stack.into(), step: step.into(), what }
+    };
+    Ok(node.monitor.look(&node.surveyor).await?.into_iter().map(entry).collect())
 }
 
 async fn scan(surveyor: &Arc<Surveyor>) -> anyhow::Result<Vec<Entry>> {

@@ -23,10 +23,14 @@ pub async fn pass(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
     let (started, timeout) = (Instant::now(), Duration::from_millis(check.timeout_ms));
     let left = || timeout.saturating_sub(started.elapsed());
     let (mut script, mut pause) = (None, PAUSES.0);
+    // A service that is still starting may never answer an early try. Later tries wait longer, for one that is slow.
+    let mut patience = probe::SHORTEST_TRY;
     loop {
+        let began = Instant::now();
+        let limit = patience.min(left().max(probe::SHORTEST_TRY));
         let tried = match probe {
-            Probe::Tcp(address) => probe::tcp(address).await.map_err(Failure::from),
-            Probe::Http(url) => probe::http(url).await.map_err(Failure::from),
+            Probe::Tcp(address) => probe::tcp(address, limit).await.map_err(Failure::from),
+            Probe::Http(url) => probe::http(url, limit).await.map_err(Failure::from),
             Probe::Run(text) => {
                 let command = script.take().map_or_else(
                     || scripts.command(text, &step.shell.clone().unwrap_or_default()).map(|script| script.command),
@@ -39,6 +43,9 @@ pub async fn pass(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
                 script.insert(command).run("its script", None, overdue).await
             }
         };
+        if began.elapsed() >= patience {
+            patience *= 3;
+        }
         match tried {
             Ok(()) => return Ok(()),
             Err(failure) if left().is_zero() => {
@@ -53,13 +60,13 @@ pub async fn pass(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
 }
 
 /// One try at the step's check.
-pub async fn once(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
+pub async fn once(step: &Step, limit: Duration, scripts: &Scripts) -> Result<(), Failure> {
     let Some(Probe::Run(text)) = step.check.as_ref().and_then(|check| check.probe.as_ref()) else {
-        return Ok(probe::network(step).await?);
+        return Ok(probe::network(step, limit).await?);
     };
     let overdue = async {
-        sleep(probe::PATIENCE).await;
-        Failure::failed("its script did not end in time".into())
+        sleep(limit).await;
+        Failure::failed(format!("its script did not end within {}", humantime::format_duration(limit)))
     };
     scripts.command(text, &step.shell.clone().unwrap_or_default())?.command.run("its script", None, overdue).await
 }

@@ -17,7 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use stoker_proto::file::Form;
-use stoker_proto::{File, Job, Step, job};
+use stoker_proto::{File, Step};
 
 pub use self::backup::Backup;
 pub use self::compare::{Digests, has_several_links, matches, refuse_tightening, verify_links};
@@ -96,7 +96,7 @@ pub fn migrate_contents(ledger: &mut Ledger, state: &StateDir) {
             continue;
         }
         // Without the job, the step's files count as changed by somebody else, which costs only a copy of each.
-        let Ok(Some(Job { work: Some(job::Work::Apply(step)), .. })) = applied::load(state, key) else { continue };
+        let Ok(Some(step)) = applied::step(state, key) else { continue };
         let written: Vec<_> = wanted(key, &step, &Ledger::default()).into_iter().map(Wanted::into_slot).collect();
         let contents: BTreeMap<_, _> = written.iter().map(|slot| (slot.place(), &slot.contents)).collect();
         for slot in record.slots.iter_mut().filter(|slot| slot.contents.is_empty()) {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use prost::Message;
 use stoker_proto::file::Form;
-use stoker_proto::{Blob, File, job};
+use stoker_proto::{Blob, File};
 
 use super::{Wanted, block};
 use crate::ledger::{Ledger, Slot};
@@ -61,8 +61,7 @@ impl<'a> Written<'a> {
             let steps = Ledger::load(self.state).unwrap_or_default().steps;
             for (key, record) in steps.into_iter().filter(|(key, _)| key.parts().0 == self.stack) {
                 records.digests.extend(record.inputs.into_iter().map(|(name, input)| (name, input.version.digest)));
-                let last_good = applied::load(self.state, &key).ok().flatten().and_then(|job| job.work);
-                let Some(job::Work::Apply(step)) = last_good else { continue };
+                let Ok(Some(step)) = applied::step(self.state, &key) else { continue };
                 let of_services = step.services.into_iter().flat_map(|service| service.files);
                 for file in step.files.into_iter().chain(of_services).filter(|file| !file.secret) {
                     records.forms.entry(file.path).or_default().extend(file.form);

@@ -9,6 +9,7 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use anyhow::Context;
 use stoker_proto::{Change, Finding, Job, Step, job};
@@ -19,7 +20,10 @@ use crate::files::{self, Digests};
 use crate::ledger::{Ledger, StepKey};
 use crate::state::StateDir;
 use crate::systemd::Bus;
-use crate::{durable, packages, probe};
+use crate::{applied, durable, packages, probe};
+
+/// A plan waits a minute for its nodes. A check that takes longer than this is left to an attempt.
+const LONGEST_TRY: Duration = Duration::from_secs(30);
 
 /// The step that a job declares. One that is being removed declares nothing.
 pub(crate) fn declared(job: &Job) -> Option<Cow<'_, Step>> {
@@ -145,10 +149,12 @@ impl Surveyor {
         };
         let (work, record) = (decide(&job.stack, &key, step, &ledger, &observed), ledger.steps.get(&key));
         // A `run` check is a script, and an unchanged step runs none.
-        let check = if work.is_empty() { probe::network(step).await.err() } else { None };
+        let limit = probe::time_limit(step).min(LONGEST_TRY);
+        let check = if work.is_empty() { probe::network(step, limit).await.err() } else { None };
         let disrupted: BTreeSet<_> = work.disrupted(&observed.units).flat_map(|unit| ledger.owners(unit)).collect();
         let reboots = !work.is_empty() && work.reboots(job, &ledger, &crate::facts::boot()?);
         let finding = Finding {
+            check_limit_ms: if work.is_empty() { 0 } else { self.check_limit(&key, step).as_millis() as u64 },
             reboots,
             unchanged: if is_removal(job) { record.is_none() } else { work.is_empty() && check.is_none() },
             outputs: record.and_then(|record| record.outputs.clone()).unwrap_or_default(),
@@ -166,6 +172,12 @@ impl Surveyor {
             ..Finding::default()
         };
         Ok(Survey { finding, work, observed, check })
+    }
+
+    /// How long a probe's try at the check may take, before the job or after it.
+    fn check_limit(&self, key: &StepKey, step: &Step) -> Duration {
+        let before = applied::step(&self.state, key).ok().flatten();
+        before.iter().chain([step]).map(probe::time_limit).max().unwrap_or_default()
     }
 
     /// Off the main thread, since a large file takes long to hash.

@@ -1,7 +1,7 @@
 //! Looks at the units that steps declare, whichever alias they use.
 
 use anyhow::ensure;
-use stoker_proto::{Job, Service, Step, job};
+use stoker_proto::{Job, Service, Step};
 
 use crate::applied;
 use crate::ledger::{Ledger, StepKey};
@@ -59,7 +59,7 @@ pub async fn amiss<'a>(step: &'a Step, ledger: &Ledger, bus: &Bus) -> anyhow::Re
 fn declarations(unit: &str, but: &StepKey, ledger: &Ledger, state: &StateDir) -> Vec<(StepKey, Service)> {
     let mut declarations = Vec::new();
     for owner in ledger.owners(unit).filter(|owner| *owner != but) {
-        let Ok(Some(Job { work: Some(job::Work::Apply(step)), .. })) = applied::load(state, owner) else { continue };
+        let Ok(Some(step)) = applied::step(state, owner) else { continue };
         let is_same = |service: &Service| ledger.real_name(&service.unit) == ledger.real_name(unit);
         declarations.extend(step.services.into_iter().filter(is_same).map(|service| (owner.clone(), service)));
     }

@@ -31,6 +31,7 @@ const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 
 pub struct Node {
     pub surveyor: Arc<Surveyor>,
+    pub monitor: health::Monitor,
     /// The connection that blobs are fetched over, while there is one.
     pub channel: watch::Sender<Option<Channel>>,
     state: StateDir,
@@ -45,6 +46,7 @@ impl Node {
         let (bus, program) = (Arc::new(Bus::default()), std::env::current_exe()?.into_os_string());
         Ok(Self {
             surveyor: Arc::new(Surveyor::new(state.clone(), bus.clone())),
+            monitor: health::Monitor::default(),
             channel: watch::Sender::new(None),
             state: state.clone(),
             program: program.into_string().map_err(|_| anyhow!("the agent's path is not UTF-8"))?,
@@ -90,7 +92,7 @@ impl Host for Node {
     }
 
     async fn probe(&self, probe: Probe) -> Health {
-        health::probe(&self.surveyor, probe).await
+        health::probe(&self.surveyor, &self.monitor, probe).await
     }
 
     /// A command does not wait, so that an operator can look into a first boot that hangs.

@@ -18,8 +18,8 @@ use crate::names::NodeName;
 /// How often the nodes are asked again while nothing has changed.
 const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
 
-/// A node that takes longer to answer is silent. It has time for two tries at its check.
-const ROUND_LIMIT: Duration = Duration::from_secs(15);
+/// A node has this long to answer, beside the time for two tries at its check. After that it is silent.
+const ANSWER_LIMIT: Duration = Duration::from_secs(15);
 
 /// How long a run waits for a place while none of its tasks is running.
 pub const STALL_LIMIT: Duration = Duration::from_secs(5 * 60);
@@ -36,7 +36,11 @@ pub(super) struct Gate {
     /// The step is new to the nodes and reboots them or restarts what another step has running, so it waits like an update.
     intrudes: bool,
     past_canary: bool,
+    /// How long one try at the step's check may take on a node.
+    check_limit: Duration,
     stalled_since: Option<Duration>,
+    /// When the last round that has ended began.
+    last_asked: Duration,
     /// Why the held tasks got no place in the last round.
     pub waits_for: String,
 }
@@ -69,6 +73,7 @@ impl Run {
         let intrudes = !finding.established && (finding.reboots || finding.disrupts_steps.iter().any(older));
         let gate = &mut self.steps[id.step].gate;
         gate.intrudes |= intrudes;
+        gate.check_limit = gate.check_limit.max(Duration::from_millis(finding.check_limit_ms));
 
         let disrupts = finding.disrupts || rollout.every_change;
         let first_install = !finding.established && !rollout.first && !intrudes;
@@ -129,6 +134,7 @@ impl Run {
     pub(super) fn work_gates(&mut self, world: &mut World) {
         for step in self.gating.clone() {
             if let Some(round) = self.steps[step].gate.round.take_if(|round| round.awaited.is_empty()) {
+                self.steps[step].gate.last_asked = round.began;
                 self.give_places(step, &round.answers, world);
             }
             let gate = &self.steps[step].gate;
@@ -149,10 +155,12 @@ impl Run {
                 .any(|task| task.record.state == TaskState::Running || resting(&task.phase));
             let gate = &mut self.steps[step].gate;
             if let Some(round) = &mut gate.round {
-                round.awaited.retain(|node, _| world.fleet.is_online(node) && now < round.began + ROUND_LIMIT);
+                let deadline = round.began + ANSWER_LIMIT + 2 * gate.check_limit;
+                round.awaited.retain(|node, _| world.fleet.is_online(node) && now < deadline);
             }
             gate.stalled_since = gate.stalled_since.or(Some(now)).filter(|_| !busy);
-            if gate.stalled_since.is_some_and(|since| now >= since + limit) {
+            // With a slow check, one round can take longer than the limit.
+            if gate.stalled_since.is_some_and(|since| now >= since + limit && gate.last_asked >= since) {
                 let waited = humantime::format_duration(limit);
                 let message =
                     format!("the step {} waited {waited} in vain: {}", self.record.steps[step], gate.waits_for);

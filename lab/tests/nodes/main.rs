@@ -5,6 +5,7 @@
 mod backups;
 mod browser;
 mod certificates;
+mod checks;
 mod confirming;
 mod connections;
 mod containers;

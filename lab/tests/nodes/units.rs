@@ -226,7 +226,7 @@ fn a_shared_nginx_comes_back_when_the_stack_that_broke_it_is_rolled_back_or_dest
         assert_serves();
 
         lab.deploy("steps: {a: {nodes: all, files: {/etc/nginx/conf.d/app.conf: {content: '# fine'}}}}").ok();
-        lab.deploy(&steps).exits(1).says("rolled back");
+        lab.deploy(&steps).exits(1).says("the rollback of app to revision").says("succeeded");
         assert_serves();
         lab.run("destroy app --yes").ok();
     }

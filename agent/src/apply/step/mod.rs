@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Context;
-use stoker_proto::{Job, Outcome, Shell, Step, job};
+use stoker_proto::{Job, Outcome, Shell, Step};
 
 use super::failure::Failure;
 use super::services::{Services, in_start_order};
@@ -222,9 +222,9 @@ impl Applying<'_> {
     /// Whether the unit never became healthy, or fails the check that it last passed.
     async fn is_broken(&self, unit: &str) -> bool {
         let unproven = self.ledger.units.get(unit).is_some_and(|unit| unit.unproven);
-        match applied::load(&self.bench.state, &self.key) {
-            Ok(Some(Job { work: Some(job::Work::Apply(last)), .. })) if !unproven => {
-                check::once(&last, &self.bench.scripts).await.is_err()
+        match applied::step(&self.bench.state, &self.key) {
+            Ok(Some(last)) if !unproven => {
+                check::once(&last, crate::probe::time_limit(&last), &self.bench.scripts).await.is_err()
             }
             _ => unproven,
         }
