@@ -23,6 +23,8 @@ package() {
   local name=$1 program=$2 summary=$3 root=$work/$1
   install -D -m 0755 "$programs/$program" "$root/usr/bin/$program"
   put "usr/lib/systemd/system/$name.service" <"$here/../systemd/$name.service"
+  # A machine's first boot applies the presets, and Fedora's disable every unit that none of them names.
+  echo "enable $name.service" | put "usr/lib/systemd/system-preset/80-$name.preset"
   put "usr/share/doc/$name/copyright" <"$here/copyright"
   "$programs/$program" completions bash | put "usr/share/bash-completion/completions/$program"
   "$programs/$program" completions fish | put "usr/share/fish/vendor_completions.d/$program.fish"

@@ -167,6 +167,22 @@ fn copies_of_a_baked_image_boot_while_the_controller_is_down_and_become_two_node
 }
 
 #[test]
+fn the_presets_of_a_first_boot_leave_both_rpms_services_enabled() {
+    let lab = bare(1);
+    boot(lab.node(1));
+    as_rpm_family(&lab, 1);
+    for name in ["stoker-agent", "stoker-controller"] {
+        let rpm = lab.node(1).copy(&package::find(&dist(), name, "rpm").unwrap(), "/tmp").unwrap();
+        lab.sh(1, &format!("rpm --install --nodeps {rpm}"));
+    }
+    // This is Fedora's last rule, and what its systemd does at a machine's first boot.
+    lab.node(1).write("/usr/lib/systemd/system-preset/99-default-disable.preset", b"disable *\n").unwrap();
+    lab.sh(1, "systemctl enable nginx; systemctl preset-all");
+    let states = lab.sh(1, "systemctl is-enabled stoker-agent stoker-controller nginx | xargs");
+    assert_eq!(states, "enabled enabled disabled\n");
+}
+
+#[test]
 fn an_rpm_from_a_url_comes_through_a_proxy_and_is_installed_only_if_it_is_the_right_one() {
     let lab = bare(2);
     lab.cluster.nodes.iter().for_each(boot);
