@@ -1,6 +1,6 @@
 # A ZooKeeper node on AWS that nobody logs in to. In this folder, with your terraform.tfvars:
 #
-#   controller cloud-init --label role=zookeeper --uses 1 > user-data.yaml
+#   controller cloud-init --label role=zookeeper --uses 1 > user-data.sh
 #   terraform init && terraform plan -out machine.tfplan
 #   terraform apply machine.tfplan & controller deploy . --timeout 20m
 #
@@ -62,7 +62,7 @@ resource "aws_instance" "zookeeper" {
   instance_type          = "t3.small"
   subnet_id              = var.subnet_id
   vpc_security_group_ids = aws_security_group.zookeeper[*].id
-  user_data              = sensitive(file("${path.module}/user-data.yaml"))
+  user_data              = sensitive(file("${path.module}/user-data.sh"))
 
   root_block_device {
     encrypted = true

@@ -1,6 +1,34 @@
 //! How a machine becomes a node, and stops being one.
 
+use lab::machine::Machine;
+
 use crate::harness::{Ended, Lab, until};
+
+/// Has real cloud-init run at the machine's next boot, with the NoCloud source alone. `modules` are those of its last
+/// stage, after the user's scripts.
+pub fn seed(machine: &Machine, user_data: &str, modules: &str) {
+    let settings = format!(
+        "datasource_list: [NoCloud, None]\nnetwork: {{config: disabled}}\n\
+         cloud_init_modules: [write-files, set_hostname, update_etc_hosts]\n\
+         cloud_config_modules: [runcmd]\ncloud_final_modules: [scripts-user, {modules}]\n"
+    );
+    machine.write("/etc/cloud/cloud.cfg.d/99-lab.cfg", settings.as_bytes()).unwrap();
+    machine.write("/var/lib/cloud/seed/nocloud/user-data", user_data.as_bytes()).unwrap();
+    let meta_data = format!("instance-id: {0}\nlocal-hostname: {0}\n", machine.name);
+    machine.write("/var/lib/cloud/seed/nocloud/meta-data", meta_data.as_bytes()).unwrap();
+    machine.sh("rm /etc/cloud/cloud-init.disabled").unwrap();
+}
+
+pub fn restart(machine: &Machine) {
+    machine.cut_power().and_then(|()| machine.power_on()).unwrap();
+}
+
+/// Restarts a seeded machine, and waits until cloud-init has finished without an error.
+pub fn restart_through_cloud_init(machine: &Machine) {
+    restart(machine);
+    machine.await_boot().unwrap();
+    machine.sh("cloud-init status --wait").unwrap();
+}
 
 fn agent(lab: &Lab, node: usize, command: &str) -> Ended {
     lab.try_on(lab.node(node), command)
@@ -78,4 +106,54 @@ fn cloud_init_needs_a_package_and_makes_no_token_without_one() {
     lab.run("cloud-init").exits(2).says("has no packages of the agent");
     lab.run("cloud-init --package-url http://packages.test/agent.deb").exits(2).says("needs https");
     assert_eq!(lab.run("token list --json").json(), serde_json::json!([]));
+}
+
+/// Somebody else's configuration, which leaves two files in `/seen`. It does not say how it is to be merged.
+fn other_config(name: &str) -> String {
+    format!(
+        "#cloud-config\nwrite_files: [{{path: /seen/{name}-file, content: x}}]\nruncmd: [[touch, /seen/{name}-command]]\n"
+    )
+}
+
+/// cloud-init tells each part's type from its first line.
+fn multipart(parts: [&str; 2]) -> String {
+    let parts = parts.map(|part| format!("--next\nContent-Type: text/plain\n\n{part}\n")).concat();
+    format!("Content-Type: multipart/mixed; boundary=next\nMIME-Version: 1.0\n\n{parts}--next--\n")
+}
+
+#[test]
+fn the_user_data_works_before_and_after_another_part_and_beside_vendor_data() {
+    let lab = Lab::unenrolled(4);
+    // The nodes have the agent, so no package is fetched.
+    let ours = lab.run("cloud-init --uses 4 --package-url https://127.0.0.1/agent.deb").ok().stdout;
+    let theirs = other_config("other");
+    let user_and_vendor_data = [
+        (multipart([&ours, &theirs]), ""),
+        (multipart([&theirs, &ours]), ""),
+        (ours.clone(), &theirs),
+        (theirs.clone(), &ours),
+    ];
+    for (machine, (user_data, vendor_data)) in lab.cluster.nodes.iter().zip(user_and_vendor_data) {
+        seed(machine, &user_data, "scripts-vendor");
+        machine.write("/var/lib/cloud/seed/nocloud/vendor-data", vendor_data.as_bytes()).unwrap();
+        restart_through_cloud_init(machine);
+        assert_eq!(machine.sh("ls /seen | xargs").unwrap(), "other-command other-file\n", "on {}", machine.name);
+        lab.cluster.await_state(machine, "online").unwrap();
+    }
+}
+
+#[test]
+fn the_user_data_keeps_its_token_and_its_proxy_from_other_users() {
+    let lab = Lab::unenrolled(1);
+    let proxy = "http://user:a'$b`c@127.0.0.1:3128";
+    let script = lab.run(&format!("cloud-init --package-url https://127.0.0.1/agent.deb --proxy {proxy}")).ok().stdout;
+    // The files stay only until the unit has succeeded, so it is kept from doing anything.
+    let idle = "[Service]\nExecStart=\nExecStart=/bin/rm awaited\n";
+    lab.node(1).write("/etc/systemd/system/stoker-bootstrap.service.d/idle.conf", idle.as_bytes()).unwrap();
+    seed(lab.node(1), &script, "");
+    restart_through_cloud_init(lab.node(1));
+    assert_eq!(
+        lab.sh(1, "cd /var/lib/stoker-bootstrap; stat -c %a join-token proxy; cat proxy"),
+        format!("600\n600\n{proxy}\n")
+    );
 }

@@ -8,6 +8,7 @@ use lab::machine::Machine;
 use lab::{command, host, package, trial};
 
 use crate::harness::{Lab, programs, until};
+use crate::joining::{restart, seed};
 use crate::library::{PROXY, proxied_repository};
 use crate::packages::{DNF_REPOSITORY, HOLD_LOCK};
 
@@ -41,23 +42,6 @@ fn bare(machines: usize) -> Lab {
 
 fn boot(machine: &Machine) {
     machine.power_on().and_then(|()| machine.await_boot()).unwrap();
-}
-
-/// Has cloud-init run at the machine's next boot. `modules` are those of its last stage, after the user's commands.
-fn seed(machine: &Machine, user_data: &str, modules: &str) {
-    let settings = format!(
-        "datasource_list: [NoCloud, None]\nnetwork: {{config: disabled}}\ncloud_init_modules: [write-files, set_hostname]\n\
-         cloud_config_modules: [runcmd]\ncloud_final_modules: [scripts-user, {modules}]\n"
-    );
-    machine.write("/etc/cloud/cloud.cfg.d/99-lab.cfg", settings.as_bytes()).unwrap();
-    machine.write("/var/lib/cloud/seed/nocloud/user-data", user_data.as_bytes()).unwrap();
-    let meta_data = format!("instance-id: {0}\nlocal-hostname: {0}\n", machine.name);
-    machine.write("/var/lib/cloud/seed/nocloud/meta-data", meta_data.as_bytes()).unwrap();
-    machine.sh("rm /etc/cloud/cloud-init.disabled").unwrap();
-}
-
-fn restart(machine: &Machine) {
-    machine.cut_power().and_then(|()| machine.power_on()).unwrap();
 }
 
 /// Makes a machine look like one of the RPM family, whose database has what the agent's package requires.
@@ -108,7 +92,6 @@ fn a_bare_machine_boots_into_a_deployment_that_waits_for_it_and_for_cloud_init()
     let machine = lab.node(1);
     boot(machine);
     seed(machine, &lab.run("cloud-init --label role=zookeeper --uses 1").ok().stdout, "scripts-per-once");
-    lab.sh(1, "cloud-init schema --config-file /var/lib/cloud/seed/nocloud/user-data");
     // Another module is slow and then fails, and something holds the package manager's lock.
     machine
         .write("/var/lib/cloud/scripts/per-once/slow", b"#!/bin/sh\nuntil test -e /go; do sleep 0.1; done; exit 1")
@@ -167,22 +150,6 @@ fn copies_of_a_baked_image_boot_while_the_controller_is_down_and_become_two_node
 }
 
 #[test]
-fn the_presets_of_a_first_boot_leave_both_rpms_services_enabled() {
-    let lab = bare(1);
-    boot(lab.node(1));
-    as_rpm_family(&lab, 1);
-    for name in ["stoker-agent", "stoker-controller"] {
-        let rpm = lab.node(1).copy(&package::find(&dist(), name, "rpm").unwrap(), "/tmp").unwrap();
-        lab.sh(1, &format!("rpm --install --nodeps {rpm}"));
-    }
-    // This is Fedora's last rule, and what its systemd does at a machine's first boot.
-    lab.node(1).write("/usr/lib/systemd/system-preset/99-default-disable.preset", b"disable *\n").unwrap();
-    lab.sh(1, "systemctl enable nginx; systemctl preset-all");
-    let states = lab.sh(1, "systemctl is-enabled stoker-agent stoker-controller nginx | xargs");
-    assert_eq!(states, "enabled enabled disabled\n");
-}
-
-#[test]
 fn an_rpm_from_a_url_comes_through_a_proxy_and_is_installed_only_if_it_is_the_right_one() {
     let lab = bare(2);
     lab.cluster.nodes.iter().for_each(boot);
@@ -198,6 +165,22 @@ fn an_rpm_from_a_url_comes_through_a_proxy_and_is_installed_only_if_it_is_the_ri
     assert!(!lab.holds(1, "rpm -q stoker-agent"));
     lab.sh(2, &format!("mv /right {rpm}"));
     lab.cluster.await_state(lab.node(1), "online").unwrap();
+}
+
+#[test]
+fn the_presets_of_a_first_boot_leave_both_rpms_services_enabled() {
+    let lab = bare(1);
+    boot(lab.node(1));
+    as_rpm_family(&lab, 1);
+    for name in ["stoker-agent", "stoker-controller"] {
+        let rpm = lab.node(1).copy(&package::find(&dist(), name, "rpm").unwrap(), "/tmp").unwrap();
+        lab.sh(1, &format!("rpm --install --nodeps {rpm}"));
+    }
+    // This is Fedora's last rule, and what its systemd does at a machine's first boot.
+    lab.node(1).write("/usr/lib/systemd/system-preset/99-default-disable.preset", b"disable *\n").unwrap();
+    lab.sh(1, "systemctl enable nginx; systemctl preset-all");
+    let states = lab.sh(1, "systemctl is-enabled stoker-agent stoker-controller nginx | xargs");
+    assert_eq!(states, "enabled enabled disabled\n");
 }
 
 #[test]

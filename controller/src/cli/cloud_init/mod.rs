@@ -10,6 +10,9 @@ use crate::shown;
 /// Where the script works, and finds what it needs.
 const FOLDER: &str = "/var/lib/stoker-bootstrap";
 
+/// Ends each here-document of the user data.
+const END_OF_FILE: &str = "STOKER_END_OF_FILE";
+
 pub async fn print(mut client: Client, options: arguments::CloudInit, json: bool) -> Outcome {
     let offered = client.api.list_packages(Nothing {}).await?.into_inner();
     let sources = sources(&options.package_urls, &offered).map_err(Failure::BadInput)?;
@@ -34,23 +37,29 @@ pub async fn print(mut client: Client, options: arguments::CloudInit, json: bool
     }
 }
 
+/// A shell script, which cloud-init runs whatever else it is given. A `#cloud-config` would be merged with the others:
+/// a later part would replace its lists, and its own would replace those of the vendor data.
+///
+/// Each file is a path, a mode and a content, no line of which is [`END_OF_FILE`].
 fn user_data(files: &[(String, &str, &str)], expires_at: &str) -> String {
     let mut lines = vec![
-        "#cloud-config".to_owned(),
+        "#!/bin/sh".to_owned(),
         format!("# Installs Stoker's agent and enrols it. The join token in here admits machines until {expires_at}."),
-        // Otherwise, as one part of several, it would replace the others' files and commands.
-        "merge_how: [{name: list, settings: [append]}, {name: dict, settings: [no_replace, recurse_list]}]".into(),
-        "write_files:".into(),
+        "set -eu".into(),
+        format!("mkdir -p {FOLDER}"),
+        "umask 077".into(),
     ];
     for (path, mode, content) in files {
-        lines.push(format!("  - path: {path}\n    permissions: \"{mode}\"\n    content: |"));
-        lines.extend(content.lines().map(|line| format!("      {line}").trim_end().to_owned()));
+        lines.push(format!("\ncat >{path} <<'{END_OF_FILE}'"));
+        lines.extend(content.lines().map(String::from));
+        lines.push(END_OF_FILE.into());
+        lines.push(format!("chmod {mode} {path}"));
     }
     lines.extend([
-        "runcmd:".into(),
-        format!("  - [touch, {FOLDER}/awaited]"),
-        "  - [systemctl, enable, --now, --no-block, stoker-bootstrap.service]".into(),
-        format!("  - timeout 60 sh -c 'while [ -f {FOLDER}/awaited ]; do sleep 0.2; done' || rm -f {FOLDER}/awaited"),
+        "\n# The boot waits a minute at most for the first try, which removes this file when it ends.".into(),
+        format!("touch {FOLDER}/awaited"),
+        "systemctl enable --now --no-block stoker-bootstrap.service".into(),
+        format!("timeout 60 sh -c 'while [ -f {FOLDER}/awaited ]; do sleep 0.2; done' || rm -f {FOLDER}/awaited"),
     ]);
     lines.join("\n")
 }
