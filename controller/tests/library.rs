@@ -82,8 +82,10 @@ fn parse(path: &str, text: &str) {
 fn check(name: &str, module: &str, with: &str) {
     let show = |file: stoker_proto::File| {
         let text = match file.form.unwrap() {
+            Form::Content(_) if file.path.ends_with(".sh") => "(a script)\n".into(),
             Form::Content(content) => String::from_utf8(content).unwrap(),
             Form::Block(block) => format!("(a block)\n{}", block.text),
+            Form::Link(target) => return format!("==> {} -> {target}\n", file.path),
             _ => "(a folder)\n".into(),
         };
         parse(&file.path, &text);

@@ -12,6 +12,12 @@ use crate::yaml::Node;
 /// The engine is picked on the node, at each start: an earlier step may be what installs it.
 const ENGINE: &str = r#"/bin/sh -c 'exec "$$(command -v docker || command -v podman)" "$$@"' engine"#;
 
+/// Stops and removes the container. Each service has its own copy, which comes and goes with its unit.
+pub const SCRIPT: &str = include_str!("container.sh");
+
+/// Marks a container as Stoker's. Its value is the unit that runs the container.
+const LABEL: &str = "stoker.unit";
+
 /// The engines read a line of their environment file into a buffer of 64 KiB.
 const LONGEST_LINE: usize = 60 << 10;
 
@@ -80,31 +86,47 @@ pub fn env_file(variables: &BTreeMap<String, String>) -> String {
 }
 
 impl Container {
-    /// `inherited` names the variables that the engine passes on from its own environment.
+    /// `script` is where the node has [`SCRIPT`]. `inherited` names the variables that the engine passes on from its
+    /// own environment.
     pub fn lines<'a>(
         &self,
         unit: &str,
+        script: &str,
         user: Option<&str>,
         env_file: Option<String>,
         inherited: impl Iterator<Item = &'a String>,
     ) -> Vec<Line<'static>> {
-        let name =
-            unit.trim_end_matches(".service").replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "_");
-        let engine = |words: &[String]| format!("{ENGINE} {}", command_line(words));
-        let mut run = vec!["run".into(), "--rm".into(), format!("--name={name}")];
+        let name = self.name(unit);
+        let label = format!("{LABEL}={unit}");
+        let mut run = vec!["run".into(), "--rm".into(), format!("--name={name}"), format!("--label={label}")];
         run.extend(user.map(|user| format!("--user={user}")));
         run.extend(env_file.map(|path| format!("--env-file={path}")));
         run.extend(inherited.map(|variable| format!("--env={variable}")));
         run.extend(self.options.iter().chain([&self.image]).chain(&self.args).cloned());
-        // A crash can leave the container behind, holding its name.
-        let remove = format!("-{}", engine(&["rm".into(), "--force".into(), name.clone()]));
+        let script = |action: &str| command_line(&["/bin/sh", script, action, &name, &label].map(String::from));
         vec![
             ("Unit", "Wants", "docker.service".into()),
             ("Unit", "After", "docker.service".into()),
-            ("Service", "ExecStartPre", remove.clone()),
-            ("Service", "ExecStart", engine(&run)),
-            ("Service", "ExecStop", format!("-{}", engine(&["stop".into(), name]))),
-            ("Service", "ExecStopPost", remove),
+            // A crash can leave the container behind, holding its name.
+            ("Service", "ExecStartPre", script("prepare")),
+            ("Service", "ExecStart", format!("{ENGINE} {}", command_line(&run))),
+            ("Service", "ExecStop", format!("-{}", script("stop"))),
+            ("Service", "ExecStopPost", format!("-{}", script("remove"))),
         ]
+    }
+
+    /// The container's name: the last `--name` among its options, as the engines have it, or else the service's.
+    fn name(&self, unit: &str) -> String {
+        let given = self.options.iter().enumerate().rev().find_map(|(position, option)| match option.as_str() {
+            "--name" => self.options.get(position + 1).map(String::as_str),
+            other => other.strip_prefix("--name="),
+        });
+        match given {
+            Some(name) => name.into(),
+            None => {
+                let is_forbidden = |character: char| !character.is_ascii_alphanumeric() && !"-_.".contains(character);
+                unit.trim_end_matches(".service").replace(is_forbidden, "_")
+            }
+        }
     }
 }

@@ -73,7 +73,9 @@ impl Definition {
             .into_iter()
             .filter(|(_, text)| !text.is_empty())
             .map(|(path, text)| File { secret: self.secret, ..file(path, text, 0o600) });
-        env_files.chain(unit_file).collect()
+        let is_container = matches!(self.program, Program::Container(_));
+        let script = is_container.then(|| file(container_script_path(unit), container::SCRIPT.into(), 0o644));
+        env_files.chain(script).chain(unit_file).collect()
     }
 
     /// The same whichever step holds the definition.
@@ -88,7 +90,7 @@ impl Definition {
             Program::Exec(exec) => vec![("Service", "ExecStart", command_line(exec))],
             Program::Container(container) => {
                 let env_file = (!engines.is_empty()).then(|| engine_env_path(unit));
-                container.lines(unit, self.user.as_deref(), env_file, own.keys())
+                container.lines(unit, &container_script_path(unit), self.user.as_deref(), env_file, own.keys())
             }
         };
         if !matches!(self.program, Program::Installed) {
@@ -138,6 +140,10 @@ pub type Line<'a> = (&'a str, &'a str, String);
 
 fn engine_env_path(unit: &str) -> String {
     format!("{ENVIRONMENTS}/{unit}.container-env")
+}
+
+fn container_script_path(unit: &str) -> String {
+    format!("{ENVIRONMENTS}/{unit}.container.sh")
 }
 
 pub fn is_noncharacter(character: char) -> bool {
