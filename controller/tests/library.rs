@@ -32,6 +32,11 @@ impl Sources for Stack {
 
 /// The files of a step with this module, on the second of four nodes. `with` starts on line 9.
 fn render(module: &str, with: &str) -> Result<Vec<stoker_proto::File>, Problem> {
+    render_on("10.0.0.", module, with)
+}
+
+/// The nodes' addresses are `network` and a number.
+fn render_on(network: &str, module: &str, with: &str) -> Result<Vec<stoker_proto::File>, Problem> {
     let with: String = with.lines().map(|line| format!("      {line}\n")).collect();
     let text = format!(
         "name: s\nparams: {{password: {{secret: true, default: \"p'w\\\"d\"}}}}\ngroups: {{all: {{select: {{}}}}}}\nsteps:\n  a:\n    nodes: all\n    use: {module}\n    with:\n{with}"
@@ -39,7 +44,7 @@ fn render(module: &str, with: &str) -> Result<Vec<stoker_proto::File>, Problem> 
     let (_, recipe) = stack::compile("stack.yaml", Arc::new(Stack(text)), None, &Given::default(), Missing::Refuse)?;
     let member = |index| Member {
         name: format!("n{index}").parse().unwrap(),
-        address: format!("10.0.0.{}", index + 1),
+        address: format!("{network}{}", index + 1),
         labels: Default::default(),
         facts: Facts::default(),
         index,
@@ -94,6 +99,15 @@ fn check(name: &str, module: &str, with: &str) {
     insta::assert_snapshot!(name, render(module, with).unwrap().into_iter().map(show).collect::<String>());
 }
 
+/// The content of the one file whose path has this end.
+#[track_caller]
+fn content<'a>(files: &'a [stoker_proto::File], end: &str) -> &'a str {
+    match files.iter().find(|file| file.path.ends_with(end)).and_then(|file| file.form.as_ref()) {
+        Some(Form::Content(content)) => std::str::from_utf8(content).unwrap(),
+        _ => panic!("there is no file {end}"),
+    }
+}
+
 #[test]
 fn a_mesos_master_of_four_has_a_quorum_of_three() {
     check("mesos-master", "configure-master", "cluster_name: my cluster");
@@ -112,6 +126,31 @@ fn calico_gets_its_unit_and_both_configurations() {
     let with = "etcd: {members: ['{{ groups.all[:2] }}', 'fd00::1'], port: 4001, tls: true}\naddress6: fd00::2\nas_number: 65000\nbackend: vxlan\n\
                 pool_cidr: 10.244.0.0/16\npolicy: true\nmtu: 1440\nprometheus_port: 9091\nlog_level: debug\nvolumes: ['/opt/x:/x:ro']";
     check("calico-most", "calico-node", with);
+}
+
+#[test]
+fn calico_on_an_ipv6_node_has_an_address_a_router_id_and_ipv6_pods() {
+    let files = render_on("fd00::", "calico-node", "etcd: {members: a}").unwrap();
+    let variables: Vec<_> = content(&files, ".container-env").lines().collect();
+    for variable in ["IP=none", "IP6=fd00::2", "CALICO_ROUTER_ID=hash", "CALICO_K8S_NODE_REF=n1"] {
+        assert!(variables.contains(&variable), "no {variable} in {variables:?}");
+    }
+    let cni: serde_json::Value = serde_json::from_str(content(&files, ".conflist")).unwrap();
+    let ipam = serde_json::json!({"type": "calico-ipam", "assign_ipv4": "false", "assign_ipv6": "true"});
+    assert_eq!(cni["plugins"][0]["ipam"], ipam);
+
+    let files = render_on("fd00::", "calico-node", "etcd: {members: a}\nrouter_id: 192.0.2.9").unwrap();
+    assert!(content(&files, ".container-env").contains("CALICO_ROUTER_ID=192.0.2.9\n"));
+}
+
+#[test]
+fn neither_kind_of_aggregator_asks_elasticsearch_for_its_version() {
+    let service = render("fluentd-aggregator", "elasticsearch: {host: es, version: 9}").unwrap();
+    let pod = render("kube-addons", "fluentd: {elasticsearch: {host: es, version: 9}}").unwrap();
+    for settings in [content(&service, "/fluent.conf"), content(&pod, "/fluentd.yaml")] {
+        assert!(settings.contains("verify_es_version_at_startup false"), "{settings}");
+        assert!(settings.contains("default_elasticsearch_version 9"), "{settings}");
+    }
 }
 
 #[test]

@@ -7,7 +7,11 @@ params:
   image: {default: "quay.io/calico/node:v3.32.1", pattern: '\w\S*', description: The container's image}
   node_name: {default: "{{ node.name | lower }}", pattern: '[a-z0-9][a-z0-9.-]*', description: It must be the node's name in Kubernetes}
   address: {default: "{{ 'none' if ':' in node.address else node.address }}", pattern: '[0-9./]+|autodetect|none', description: The IPv4 address for BGP}
-  address6: {default: "", pattern: '[0-9a-fA-F:/]*|autodetect|none', description: The IPv6 address for BGP}
+  address6: {default: "{{ node.address if ':' in node.address else '' }}", pattern: '[0-9a-fA-F:/]*|autodetect|none', description: The IPv6 address for BGP}
+  router_id:
+    default: ""
+    pattern: '|hash|[0-9]{1,3}(\.[0-9]{1,3}){3}'
+    description: BGP's router id. Without one it is the IPv4 address, or a `hash` of the name on a node that has none
   as_number: {type: integer, default: 64512, min: 1, max: 4294967295, description: The BGP autonomous system}
   backend: {default: bird, choices: [bird, vxlan, none], description: What spreads the routes}
   default_pools: {type: boolean, default: true, description: Whether the first node makes an address pool}
@@ -54,6 +58,9 @@ services:
       ETCD_CERT_FILE: "{{ '/etcd/cert.pem' if params.etcd.tls else none }}"
       ETCD_KEY_FILE: "{{ '/etcd/key.pem' if params.etcd.tls else none }}"
       NODENAME: "{{ params.node_name }}"
+      # Without it, Calico's controllers neither copy the node's labels nor clean up after it.
+      CALICO_K8S_NODE_REF: "{{ params.node_name }}"
+      CALICO_ROUTER_ID: "{{ params.router_id or ('hash' if params.address == 'none' else none) }}"
       IP: "{{ params.address }}"
       IP6: "{{ params.address6 or none }}"
       AS: "{{ params.as_number }}"
@@ -66,6 +73,7 @@ services:
       CALICO_IPV4POOL_CIDR: "{{ (params.pool_cidr if params.default_pools else fail('`pool_cidr` needs `default_pools`')) if params.pool_cidr else none }}"
       CALICO_IPV4POOL_IPIP: "{{ 'Always' if params.backend == 'bird' else 'Never' }}"
       CALICO_IPV4POOL_VXLAN: "{{ 'Always' if params.backend == 'vxlan' else 'Never' }}"
+      CALICO_IPV6POOL_VXLAN: "{{ 'Always' if params.backend == 'vxlan' and params.address6 not in ['', 'none'] else none }}"
       FELIX_DEFAULTENDPOINTTOHOSTACTION: ACCEPT
       FELIX_HEALTHENABLED: true
       FELIX_LOGSEVERITYSCREEN: "{{ params.log_level }}"

@@ -1,5 +1,6 @@
 host: {default: "", pattern: '[\w.:-]*', description: "Without one, lines go to daily files in /var/lib/fluentd-aggregator/logs"}
 port: {type: integer, default: 9200, min: 1, max: 65535, description: Its HTTP port}
+version: {type: integer, default: 8, min: 6, description: "Its major version, which Fluentd is told so that it can start while Elasticsearch is down"}
 scheme: {default: http, choices: [http, https], description: How it is reached}
 ssl_verify: {type: boolean, default: true, description: Whether its certificate is verified}
 user: {default: "", pattern: '[\w.@-]*', description: "If it asks for one. The password is the module's own parameter"}
