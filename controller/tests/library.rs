@@ -198,6 +198,8 @@ fn a_wrong_or_unknown_value_is_an_error_at_its_line_in_the_users_stack() {
         ("haproxi", "", 7, "did you mean `haproxy`?"),
         ("firewall", "allow:\n  - ports: [80]\n  - prots: [443]", 11, "did you mean `ports`?"),
         ("firewall", "allow:\n  - from: '1.2.3.4 accept'", 10, "`from`: expected text that fits"),
+        ("firewall", "allow:\n  - protocol: 256", 10, "`protocol`: expected text that fits"),
+        ("firewall", "allow: [{protocol: ipip, ports: [4]}]", 7, "`ports` needs the protocol tcp, udp or sctp"),
         ("calico-node", "etcd:\n  members: a\n  tls: maybe", 11, "`tls`: expected true or false"),
         (
             "calico-node",

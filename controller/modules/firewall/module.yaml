@@ -1,6 +1,6 @@
 description: |
   Security groups, in an nftables table of its own: what is not opened here is dropped.
-  It lasts through a reboot, and the node takes it back if it cuts the controller off.
+  It lasts through a reboot and a flush, and the node takes it back if it cuts the controller off.
 
 params:
   allow:
@@ -14,8 +14,11 @@ params:
           type: list
           default: []
           items: {pattern: '[0-9]{1,5}(-[0-9]{1,5})?'}
-          description: Ports, or ranges such as 31000-32000. Without any, every port
-        protocol: {default: tcp, choices: [tcp, udp], description: Of those ports}
+          description: Ports, or ranges such as 31000-32000. Without any, every port. Only tcp, udp and sctp have them
+        protocol:
+          default: tcp
+          pattern: 'tcp|udp|sctp|icmp|icmpv6|igmp|ipip|gre|esp|ah|ospf|vrrp|[1-9]?[0-9]|1[0-9][0-9]|2[0-4][0-9]|25[0-5]'
+          description: One of tcp, udp, sctp, icmp, icmpv6, igmp, ipip, gre, esp, ah, ospf and vrrp, or an IP protocol's number
         from: &sources
           type: hosts
           default: [0.0.0.0/0, "::/0"]
@@ -37,10 +40,8 @@ files:
       DefaultDependencies=no
       Wants=network-pre.target
       Before=network-pre.target
-      # That unit flushes every table when it starts, reloads or stops.
+      # That unit flushes every table when it starts.
       After=nftables.service local-fs.target
-      ReloadPropagatedFrom=nftables.service
-      PartOf=nftables.service
 
       [Service]
       Type=oneshot
@@ -51,10 +52,26 @@ files:
 
       [Install]
       WantedBy=sysinit.target
+  /etc/systemd/system/nftables.service.d/stoker-firewall.conf:
+    content: |
+      # Written by Stoker, which overwrites changes.
+      # This unit flushes every table when it starts, reloads or stops. Stoker's table is loaded again at once.
+      [Service]
+      {%- for directive in ['ExecStartPost', 'ExecReload', 'ExecStopPost'] %}
+      {{ directive }}=-/bin/sh -c '! systemctl is-active --quiet stoker-firewall.service || /usr/sbin/nft --file /etc/stoker/firewall.nft'
+      {%- endfor %}
+  /etc/stoker/firewall-guard.sh: {template: guard.sh}
 
 services:
   # A reload swaps the rules in one transaction, so the node is never open in between.
   stoker-firewall: {on_change: reload}
+  # It starts after the firewall and stops before it, so it never brings back a table that was removed on purpose.
+  stoker-firewall-guard:
+    exec: [/bin/sh, /etc/stoker/firewall-guard.sh]
+    unit:
+      Unit: {Requires: stoker-firewall.service, After: stoker-firewall.service}
+      Install: {WantedBy: stoker-firewall.service}
 
+check: {run: /usr/sbin/nft list chain inet stoker input | grep -q 'policy drop', timeout: 10s}
 settle: 0s
 confirm: 30s

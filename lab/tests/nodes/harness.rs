@@ -234,7 +234,7 @@ fn read(path: &Path) -> String {
 }
 
 impl Started {
-    fn printed(&self) -> String {
+    pub fn printed(&self) -> String {
         read(&self.stdout) + &read(&self.stderr)
     }
 

@@ -106,13 +106,74 @@ fn the_firewall_admits_its_group_refuses_another_node_and_lasts_through_a_boot()
     lab.sh(1, "nft flush ruleset; systemctl enable nftables");
     lab.node(1).cut_power().unwrap();
     lab.node(1).power_on().unwrap();
-    lab.await_that(1, "curl -s 127.0.0.1:5432 && curl -s 127.0.0.1:22 && systemctl reload nftables && systemctl start stoker-firewall");
+    lab.await_that(1, "curl -s 127.0.0.1:5432 && curl -s 127.0.0.1:22 && systemctl reload nftables");
     assert_eq!(open(3)[..2], [true, false]);
+    lab.await_that(1, "systemctl is-active stoker-firewall-guard");
 
     stack(&format!("{allow}, ssh_from: []"));
     assert!(!reaches(&lab, 2, "10.77.0.11:22"));
     lab.run("destroy app --yes").ok();
     assert!(!lab.holds(1, "nft list table inet stoker"));
+}
+
+const FIREWALL_IS_LOADED: &str = "nft list chain inet stoker input | grep -q 'policy drop'";
+
+#[test]
+fn the_firewall_outlasts_whatever_flushes_it_and_is_unhealthy_while_it_cannot() {
+    let lab = Lab::new(1);
+    lab.deploy("steps: {firewall: {nodes: all, use: firewall}}").ok();
+
+    // With the guard held still, only nftables.service itself can put the table back.
+    lab.sh(1, "systemctl kill --signal STOP stoker-firewall-guard");
+    for verb in ["start", "reload", "restart", "stop"] {
+        lab.sh(1, &format!("systemctl {verb} nftables"));
+        assert!(lab.holds(1, FIREWALL_IS_LOADED), "after {verb}");
+    }
+    lab.sh(1, "nft flush ruleset");
+    until("the step to be unhealthy", || lab.run("status app").stdout.contains("its check fails"));
+    lab.sh(1, "systemctl kill --signal CONT stoker-firewall-guard");
+    lab.await_that(1, FIREWALL_IS_LOADED);
+    lab.sh(1, "nft insert rule inet stoker input tcp dport 9999 accept");
+    lab.await_that(1, "! nft list table inet stoker | grep 9999");
+    until("the step to be healthy", || !lab.run("status app").stdout.contains("unhealthy"));
+
+    // An operator can still switch it off, and on again.
+    lab.sh(1, "systemctl stop stoker-firewall; systemctl start nftables");
+    assert!(!lab.holds(1, "nft list table inet stoker || systemctl is-active stoker-firewall-guard"));
+    lab.sh(1, "systemctl start stoker-firewall");
+    lab.await_that(1, "systemctl is-active stoker-firewall-guard");
+
+    lab.run("destroy app --yes").ok();
+    lab.sh(1, "systemctl restart nftables");
+    assert!(!lab.holds(1, "nft list table inet stoker || systemctl cat nftables | grep stoker"));
+}
+
+/// Prints the protocol and the sender of each packet of IP-in-IP (4), GRE (47) or an experiment (253, 254).
+const LISTEN_RAW: &str = "import select, socket
+sockets = [socket.socket(socket.AF_INET, socket.SOCK_RAW, protocol) for protocol in (4, 47, 253, 254)]
+print('listening', flush=True)
+while True:
+    for ready in select.select(sockets, [], [])[0]:
+        print(ready.proto, ready.recvfrom(100)[1][0], flush=True)";
+
+#[test]
+fn the_firewall_opens_ip_in_ip_and_other_protocols_without_ports() {
+    let lab = Lab::new(3);
+    let allow = "[{protocol: ipip, from: 10.77.0.12}, {protocol: 253, from: 10.77.0.12}, {protocol: 254}, {protocol: sctp, ports: [9]}]";
+    lab.deploy(&format!(
+        "steps: {{a: {{nodes: all, when: node.name == 'n1', use: firewall, with: {{allow: {allow}}}}}}}"
+    ))
+    .ok();
+    let listener = lab.spawn(lab.node(1).command(&["python3", "-c", LISTEN_RAW]).unwrap());
+    listener.await_text("listening");
+    for (node, address) in [(3, "10.77.0.13"), (2, "10.77.0.12")] {
+        for protocol in [4, 47, 253, 254] {
+            let socket = format!("socket.socket(socket.AF_INET, socket.SOCK_RAW, {protocol})");
+            lab.sh(node, &format!("python3 -c \"import socket; {socket}.sendto(bytes(20), ('10.77.0.11', 0))\""));
+        }
+        listener.await_text(&format!("254 {address}"));
+    }
+    assert_eq!(listener.printed(), "listening\n254 10.77.0.13\n4 10.77.0.12\n253 10.77.0.12\n254 10.77.0.12\n");
 }
 
 /// Puts `/repo` of the second node behind a proxy there that wants a password. `repo.test` resolves nowhere.
