@@ -34,14 +34,26 @@ files:
       MARATHON_ZK="zk://{{ ensemble }}/marathon"
       MARATHON_HOSTNAME="{{ node.address }}"
 
-# The host's name must resolve to an address that the other masters can reach.
+  # The host's name must resolve to an address that the other masters can reach.
+  /etc/stoker/hosts.sh: {template: hosts.sh}
+  /etc/systemd/system/stoker-hosts.service:
+    content: |
+      # Written by Stoker, which overwrites changes.
+      [Unit]
+      Description=Point this host's name at its address in /etc/hosts
+      # With `manage_etc_hosts`, cloud-init rewrites that file at each boot. Its unit has had both of these names.
+      After=cloud-init.service cloud-init-network.service
+      Before=zookeeper.service mesos-master.service marathon.service
+
+      [Service]
+      Type=oneshot
+      ExecStart=/bin/sh /etc/stoker/hosts.sh {{ node.address }}
+  # A link, and not one of `services`, whose restart at each change would count as a disruption.
+  /etc/systemd/system/multi-user.target.wants/stoker-hosts.service: {link: ../stoker-hosts.service}
+
 env: {ADDRESS: "{{ node.address }}"}
-run: |
-  sed -i --follow-symlinks -E \
-    -e 's/^[^[:space:]]+(.*) # stoker: was 127\.0\.1\.1$/127.0.1.1\1/' \
-    -e "s/^127\.0\.1\.1([[:space:]].*)/$ADDRESS\1 # stoker: was 127.0.1.1/" /etc/hosts
-undo: |
-  sed -i --follow-symlinks -E 's/^[^[:space:]]+(.*) # stoker: was 127\.0\.1\.1$/127.0.1.1\1/' /etc/hosts
+run: sh /etc/stoker/hosts.sh "$ADDRESS"
+undo: sh /etc/stoker/hosts.sh
 
 outputs:
   zookeeper: "{{ params.zookeeper or params.masters | join(':2181,', attribute='host') ~ ':2181' }}"

@@ -3,6 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use crate::harness::{Lab, example, until};
+use crate::joining::{restart_through_cloud_init, seed};
 use crate::packages::{APT_REPOSITORY, DNF_REPOSITORY};
 
 fn install(lab: &Lab, programs: &[&str]) {
@@ -340,4 +341,36 @@ fn the_mesos_example_configures_every_role_follows_a_renamed_cluster_and_leaves_
     );
     lab.run("destroy mesos --yes").ok();
     assert!(etc() == before);
+}
+
+#[test]
+fn a_masters_name_resolves_to_its_address_after_cloud_init_has_rewritten_the_hosts_file() {
+    let lab = Lab::new(3);
+    lab.sh(3, "cd /etc/cloud/templates; cp hosts.redhat.tmpl hosts.debian.tmpl");
+    lab.deploy("steps: {master: {nodes: all, use: configure-master}}").ok();
+    let addresses = |machine: &lab::machine::Machine| {
+        machine.sh(&format!("getent ahosts {} | cut -d' ' -f1 | sort -u | xargs", machine.name)).unwrap()
+    };
+    for (machine, mode) in lab.cluster.nodes.iter().zip(["true", "localhost", "true"]) {
+        seed(machine, &format!("#cloud-config\nmanage_etc_hosts: {mode}\nfqdn: {}.test\n", machine.name), "");
+        let hosts = [(); 2].map(|()| {
+            restart_through_cloud_init(machine);
+            machine.sh("cat /etc/hosts").unwrap()
+        });
+        assert!(hosts[0].contains(".test"), "cloud-init has not written it: {}", hosts[0]);
+        assert_eq!(hosts[0].lines().count(), hosts[1].lines().count(), "it grows at each boot: {}", hosts[1]);
+        assert_eq!(addresses(machine), format!("{}\n", machine.address), "{}", hosts[1]);
+        machine.sh("getent ahostsv4 localhost | grep ^127.0.0.1").unwrap();
+    }
+    lab.run("deploy .").ok().says("3 unchanged");
+
+    // The file is a mount, as it is in a container.
+    lab.sh(1, "cp /etc/hosts /hosts; mount --bind /hosts /etc/hosts");
+    lab.run("destroy app --yes").ok();
+    assert_eq!(addresses(lab.node(1)), "127.0.1.1\n");
+    assert_eq!(addresses(lab.node(2)), "127.0.1.1\n");
+    assert_eq!(
+        lab.sh(3, "grep n3 /etc/hosts; ls /etc/hosts.stoker* 2>/dev/null || true"),
+        "127.0.0.1 n3.test n3\n::1 n3.test n3\n"
+    );
 }
