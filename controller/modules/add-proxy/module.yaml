@@ -36,12 +36,30 @@ files:
     content: |
       [Service]
       EnvironmentFile=/etc/stoker/proxy.env
-  /etc/containers/containers.conf.d/stoker-proxy.conf: {template: podman.conf.j2}
   /etc/apt/apt.conf.d/95stoker-proxy: {template: apt.conf.j2, when: node.facts.package_manager == 'apt'}
+  /etc/containers/containers.conf.d/stoker-proxy.conf:
+    content: |
+      # Written by Stoker, which overwrites changes.
+      [containers]
+      # Otherwise every container would get the engine's proxy, with its password.
+      http_proxy = false
+
+  # podman and dnf fail for a user who cannot read their settings, so these hold no secret. A secret proxy reaches both
+  # through their environment: from the agent, from root's login shell, and in the units below.
+  /etc/containers/containers.conf.d/stoker-proxy-engine.conf: {template: podman.conf.j2, when: not secret_params}
   /etc/dnf/dnf.conf:
-    when: node.facts.package_manager == 'dnf' and (params.https_proxy or params.http_proxy)
+    when: >-
+      node.facts.package_manager == 'dnf' and (params.https_proxy or params.http_proxy)
+      and 'https_proxy' not in secret_params and 'http_proxy' not in secret_params
     marker: add-proxy
     block: "proxy={{ params.https_proxy or params.http_proxy }}"
+  # For every unit whose name begins so, such as dnf-makecache and dnf5-automatic.
+  /etc/systemd/system/dnf-.service.d/stoker-proxy.conf: &dnf_units
+    when: node.facts.package_manager == 'dnf' and secret_params
+    content: |
+      [Service]
+      EnvironmentFile=/etc/stoker/proxy.env
+  /etc/systemd/system/dnf5-.service.d/stoker-proxy.conf: *dnf_units
 
 env: {WANTED: "{{ params.http_proxy }} {{ params.https_proxy }} {{ params.no_proxy }}"}
 run: |

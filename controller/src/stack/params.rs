@@ -68,6 +68,11 @@ impl Params {
             .collect()
     }
 
+    /// `secret_params` in templates. A module's parameter is secret if a secret went into it.
+    pub fn secret_names(&self) -> Vec<String> {
+        self.iter().filter(|(_, binding)| binding.secret).map(|(name, _)| name.clone()).collect()
+    }
+
     pub fn given(&self) -> Map<String, Json> {
         self.iter()
             .filter(|(_, binding)| binding.given)

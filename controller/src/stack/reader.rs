@@ -79,6 +79,7 @@ impl<'a> Reader<'a> {
         let names = Names { outline, params, scope, position, node: node.is_some() };
         let context = context! {
             params => params.value.clone(),
+            secret_params => params.secret_names(),
             node => node.clone().unwrap_or_default(),
             peers => scope.peers.get(position).cloned().unwrap_or_default(),
             groups => scope.groups.clone(),

@@ -79,6 +79,7 @@ impl Names<'_> {
                     dependence.secret_params.extend(binding.secret.then(|| name.clone()));
                 }
             }
+            "secret_params" => {}
             "node" if self.node => {
                 among(1, NODE_KEYS.into())?;
                 if key(1) == Some("facts") {
@@ -139,7 +140,7 @@ impl Names<'_> {
                     (0..self.position).for_each(|step| self.follow_outputs(step, None, dependence));
                 }
             },
-            _ => return unknown(0, vec!["params", "node", "peers", "groups", "steps", "feeds"]),
+            _ => return unknown(0, vec!["params", "secret_params", "node", "peers", "groups", "steps", "feeds"]),
         }
         Ok(())
     }

@@ -201,6 +201,14 @@ steps:
   install: {nodes: one, when: params.proxy, packages: [hello]}
 "#;
 
+/// An ordinary user can run `command` in a login shell, and can read the secret proxy nowhere.
+#[track_caller]
+fn assert_others_are_unaffected(lab: &Lab, command: &str) {
+    lab.sh(1, &format!("useradd --create-home other; su --login other --command '{command}'"));
+    let readable = "grep -rls 10.77.0.12:3128 /etc /var/log /var/cache; env | grep -i proxy; true";
+    assert_eq!(lab.sh(1, &format!("su --login other --command '{readable}'")), "");
+}
+
 #[test]
 fn apt_and_login_shells_go_through_a_proxy_whose_password_has_a_percent_sign() {
     let lab = Lab::labelled(&["role=one", "role=proxy"]);
@@ -216,6 +224,7 @@ fn apt_and_login_shells_go_through_a_proxy_whose_password_has_a_percent_sign() {
 
     lab.run(&format!("deploy . -p proxy={PROXY} --reset-params")).ok();
     assert!(lab.holds(1, "dpkg -s hello && sh -lc 'curl -sf repo.test/Packages' && podman info"));
+    assert_others_are_unaffected(&lab, "apt-cache policy hello && podman --help");
     let proxied = engine();
     assert!(lab.sh(1, &format!("cat /proc/{}/environ", proxied.trim())).contains(&format!("HTTP_PROXY={PROXY}\0")));
     lab.sh(1, "rm /etc/profile.d/stoker-proxy.sh");
@@ -226,8 +235,8 @@ fn apt_and_login_shells_go_through_a_proxy_whose_password_has_a_percent_sign() {
     assert!(!lab.holds(1, &format!("grep -a PROXY /proc/{}/environ || grep -rl 10.77.0.12 /etc", engine().trim())));
 }
 
-#[test]
-fn dnf_goes_through_that_proxy_too() {
+/// The first node has dnf, and reaches its repository only through the proxy on the second.
+fn dnf_behind_proxy() -> Lab {
     let lab = Lab::labelled(&["role=one", "role=proxy"]);
     proxied_repository(&lab, DNF_REPOSITORY);
     lab.sh(
@@ -235,9 +244,66 @@ fn dnf_goes_through_that_proxy_too() {
         &format!("{DNF_REPOSITORY} rm -r /repo; sed -i 's|file:///repo|http://repo.test/|' /etc/yum.repos.d/test.repo"),
     );
     until("the node to say that it has dnf", || lab.run("nodes --json").json()[0]["facts"]["package_manager"] == "dnf");
+    lab
+}
+
+#[test]
+fn a_proxy_that_is_no_secret_goes_into_the_shared_settings_of_dnf_and_podman() {
+    let lab = dnf_behind_proxy();
+    lab.file("stack.yaml", BEHIND_PROXY.replace("{secret: true}", "{}"));
+    lab.run(&format!("deploy . -p proxy={PROXY}")).ok();
+    assert!(lab.holds(1, "rpm -q hello && dnf --refresh repoquery hello | grep hello"));
+    assert!(lab.holds(1, "grep -r 10.77.0.12:3128 /etc/containers && podman info"));
+}
+
+#[test]
+fn the_agent_gives_dnf_a_secret_proxy() {
+    let lab = dnf_behind_proxy();
     lab.file("stack.yaml", BEHIND_PROXY);
     lab.run(&format!("deploy . -p proxy={PROXY}")).ok();
     assert!(lab.holds(1, "rpm -q hello"));
+}
+
+#[test]
+fn a_secret_proxy_serves_dnf_and_leaves_its_shared_settings_alone() {
+    let lab = dnf_behind_proxy();
+    let settings = || lab.sh(1, "stat -c %a /etc/dnf/dnf.conf; cat /etc/dnf/dnf.conf");
+    let before = settings();
+    let script = "run: '. /etc/profile.d/stoker-proxy.sh; dnf install --assumeyes hello'";
+    lab.file("stack.yaml", BEHIND_PROXY.replace("packages: [hello]", script));
+    lab.run(&format!("deploy . -p proxy={PROXY}")).ok();
+    assert!(lab.holds(1, "rpm -q hello"));
+    assert_eq!(settings(), before);
+
+    // From root's login shell, and from a unit that is named as dnf's own are.
+    let query = "dnf --refresh --setopt=skip_if_unavailable=false repoquery hello";
+    assert!(!lab.holds(1, query));
+    lab.sh(1, &format!("sh -lc '{query}'; systemd-run --wait --unit dnf-query {query}"));
+    assert_others_are_unaffected(&lab, "dnf repolist");
+}
+
+/// A SOCKS 5 proxy that takes one connection at a time, and leads each to the repository on its own node.
+const SOCKS_PROXY: &str = r"import select, socket
+server = socket.create_server(('', 1080))
+print('listening', flush=True)
+while True:
+    with server.accept()[0] as client, socket.create_connection(('127.0.0.1', 81)) as repository:
+        client.recv(99); client.sendall(b'\5\0')
+        client.recv(999); client.sendall(b'\5\0\0\1' + bytes(6))
+        other = {client: repository, repository: client}
+        while data := (ready := select.select(list(other), [], [])[0][0]).recv(9999):
+            other[ready].sendall(data)";
+
+#[test]
+fn apt_goes_through_a_socks5_proxy() {
+    let lab = Lab::labelled(&["role=one", "role=proxy"]);
+    proxied_repository(&lab, APT_REPOSITORY);
+    let proxy = lab.spawn(lab.node(2).command(&["python3", "-c", SOCKS_PROXY]).unwrap());
+    proxy.await_text("listening");
+    lab.sh(1, "echo 'deb [trusted=yes] http://repo.test/ ./' >/etc/apt/sources.list");
+    lab.file("stack.yaml", BEHIND_PROXY);
+    lab.run("deploy . -p proxy=socks5://10.77.0.12:1080").ok();
+    assert!(lab.holds(1, "dpkg -s hello"));
 }
 
 #[test]

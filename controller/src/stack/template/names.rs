@@ -14,7 +14,7 @@ use super::survey::Name;
 use crate::problem::{Problem, suggestion};
 
 /// The variables that Stoker gives to templates.
-const CONTEXT: [&str; 6] = ["params", "node", "peers", "groups", "steps", "feeds"];
+const CONTEXT: [&str; 7] = ["params", "secret_params", "node", "peers", "groups", "steps", "feeds"];
 
 /// The variables that the engine sets in loops, macros and blocks.
 const IMPLICIT: [&str; 6] = ["loop", "caller", "self", "super", "varargs", "kwargs"];
