@@ -3,6 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use crate::harness::{Lab, example, until};
+use crate::joining::{restart_through_cloud_init, seed};
 use crate::packages::{APT_REPOSITORY, DNF_REPOSITORY};
 
 fn install(lab: &Lab, programs: &[&str]) {
@@ -106,13 +107,74 @@ fn the_firewall_admits_its_group_refuses_another_node_and_lasts_through_a_boot()
     lab.sh(1, "nft flush ruleset; systemctl enable nftables");
     lab.node(1).cut_power().unwrap();
     lab.node(1).power_on().unwrap();
-    lab.await_that(1, "curl -s 127.0.0.1:5432 && curl -s 127.0.0.1:22 && systemctl reload nftables && systemctl start stoker-firewall");
+    lab.await_that(1, "curl -s 127.0.0.1:5432 && curl -s 127.0.0.1:22 && systemctl reload nftables");
     assert_eq!(open(3)[..2], [true, false]);
+    lab.await_that(1, "systemctl is-active stoker-firewall-guard");
 
     stack(&format!("{allow}, ssh_from: []"));
     assert!(!reaches(&lab, 2, "10.77.0.11:22"));
     lab.run("destroy app --yes").ok();
     assert!(!lab.holds(1, "nft list table inet stoker"));
+}
+
+const FIREWALL_IS_LOADED: &str = "nft list chain inet stoker input | grep -q 'policy drop'";
+
+#[test]
+fn the_firewall_outlasts_whatever_flushes_it_and_is_unhealthy_while_it_cannot() {
+    let lab = Lab::new(1);
+    lab.deploy("steps: {firewall: {nodes: all, use: firewall}}").ok();
+
+    // With the guard held still, only nftables.service itself can put the table back.
+    lab.sh(1, "systemctl kill --signal STOP stoker-firewall-guard");
+    for verb in ["start", "reload", "restart", "stop"] {
+        lab.sh(1, &format!("systemctl {verb} nftables"));
+        assert!(lab.holds(1, FIREWALL_IS_LOADED), "after {verb}");
+    }
+    lab.sh(1, "nft flush ruleset");
+    until("the step to be unhealthy", || lab.run("status app").stdout.contains("its check fails"));
+    lab.sh(1, "systemctl kill --signal CONT stoker-firewall-guard");
+    lab.await_that(1, FIREWALL_IS_LOADED);
+    lab.sh(1, "nft insert rule inet stoker input tcp dport 9999 accept");
+    lab.await_that(1, "! nft list table inet stoker | grep 9999");
+    until("the step to be healthy", || !lab.run("status app").stdout.contains("unhealthy"));
+
+    // An operator can still switch it off, and on again.
+    lab.sh(1, "systemctl stop stoker-firewall; systemctl start nftables");
+    assert!(!lab.holds(1, "nft list table inet stoker || systemctl is-active stoker-firewall-guard"));
+    lab.sh(1, "systemctl start stoker-firewall");
+    lab.await_that(1, "systemctl is-active stoker-firewall-guard");
+
+    lab.run("destroy app --yes").ok();
+    lab.sh(1, "systemctl restart nftables");
+    assert!(!lab.holds(1, "nft list table inet stoker || systemctl cat nftables | grep stoker"));
+}
+
+/// Prints the protocol and the sender of each packet of IP-in-IP (4), GRE (47) or an experiment (253, 254).
+const LISTEN_RAW: &str = "import select, socket
+sockets = [socket.socket(socket.AF_INET, socket.SOCK_RAW, protocol) for protocol in (4, 47, 253, 254)]
+print('listening', flush=True)
+while True:
+    for ready in select.select(sockets, [], [])[0]:
+        print(ready.proto, ready.recvfrom(100)[1][0], flush=True)";
+
+#[test]
+fn the_firewall_opens_ip_in_ip_and_other_protocols_without_ports() {
+    let lab = Lab::new(3);
+    let allow = "[{protocol: ipip, from: 10.77.0.12}, {protocol: 253, from: 10.77.0.12}, {protocol: 254}, {protocol: sctp, ports: [9]}]";
+    lab.deploy(&format!(
+        "steps: {{a: {{nodes: all, when: node.name == 'n1', use: firewall, with: {{allow: {allow}}}}}}}"
+    ))
+    .ok();
+    let listener = lab.spawn(lab.node(1).command(&["python3", "-c", LISTEN_RAW]).unwrap());
+    listener.await_text("listening");
+    for (node, address) in [(3, "10.77.0.13"), (2, "10.77.0.12")] {
+        for protocol in [4, 47, 253, 254] {
+            let socket = format!("socket.socket(socket.AF_INET, socket.SOCK_RAW, {protocol})");
+            lab.sh(node, &format!("python3 -c \"import socket; {socket}.sendto(bytes(20), ('10.77.0.11', 0))\""));
+        }
+        listener.await_text(&format!("254 {address}"));
+    }
+    assert_eq!(listener.printed(), "listening\n254 10.77.0.13\n4 10.77.0.12\n253 10.77.0.12\n254 10.77.0.12\n");
 }
 
 /// Puts `/repo` of the second node behind a proxy there that wants a password. `repo.test` resolves nowhere.
@@ -139,6 +201,14 @@ steps:
   install: {nodes: one, when: params.proxy, packages: [hello]}
 "#;
 
+/// An ordinary user can run `command` in a login shell, and can read the secret proxy nowhere.
+#[track_caller]
+fn assert_others_are_unaffected(lab: &Lab, command: &str) {
+    lab.sh(1, &format!("useradd --create-home other; su --login other --command '{command}'"));
+    let readable = "grep -rls 10.77.0.12:3128 /etc /var/log /var/cache; env | grep -i proxy; true";
+    assert_eq!(lab.sh(1, &format!("su --login other --command '{readable}'")), "");
+}
+
 #[test]
 fn apt_and_login_shells_go_through_a_proxy_whose_password_has_a_percent_sign() {
     let lab = Lab::labelled(&["role=one", "role=proxy"]);
@@ -154,6 +224,7 @@ fn apt_and_login_shells_go_through_a_proxy_whose_password_has_a_percent_sign() {
 
     lab.run(&format!("deploy . -p proxy={PROXY} --reset-params")).ok();
     assert!(lab.holds(1, "dpkg -s hello && sh -lc 'curl -sf repo.test/Packages' && podman info"));
+    assert_others_are_unaffected(&lab, "apt-cache policy hello && podman --help");
     let proxied = engine();
     assert!(lab.sh(1, &format!("cat /proc/{}/environ", proxied.trim())).contains(&format!("HTTP_PROXY={PROXY}\0")));
     lab.sh(1, "rm /etc/profile.d/stoker-proxy.sh");
@@ -164,8 +235,8 @@ fn apt_and_login_shells_go_through_a_proxy_whose_password_has_a_percent_sign() {
     assert!(!lab.holds(1, &format!("grep -a PROXY /proc/{}/environ || grep -rl 10.77.0.12 /etc", engine().trim())));
 }
 
-#[test]
-fn dnf_goes_through_that_proxy_too() {
+/// The first node has dnf, and reaches its repository only through the proxy on the second.
+fn dnf_behind_proxy() -> Lab {
     let lab = Lab::labelled(&["role=one", "role=proxy"]);
     proxied_repository(&lab, DNF_REPOSITORY);
     lab.sh(
@@ -173,9 +244,66 @@ fn dnf_goes_through_that_proxy_too() {
         &format!("{DNF_REPOSITORY} rm -r /repo; sed -i 's|file:///repo|http://repo.test/|' /etc/yum.repos.d/test.repo"),
     );
     until("the node to say that it has dnf", || lab.run("nodes --json").json()[0]["facts"]["package_manager"] == "dnf");
+    lab
+}
+
+#[test]
+fn a_proxy_that_is_no_secret_goes_into_the_shared_settings_of_dnf_and_podman() {
+    let lab = dnf_behind_proxy();
+    lab.file("stack.yaml", BEHIND_PROXY.replace("{secret: true}", "{}"));
+    lab.run(&format!("deploy . -p proxy={PROXY}")).ok();
+    assert!(lab.holds(1, "rpm -q hello && dnf --refresh repoquery hello | grep hello"));
+    assert!(lab.holds(1, "grep -r 10.77.0.12:3128 /etc/containers && podman info"));
+}
+
+#[test]
+fn the_agent_gives_dnf_a_secret_proxy() {
+    let lab = dnf_behind_proxy();
     lab.file("stack.yaml", BEHIND_PROXY);
     lab.run(&format!("deploy . -p proxy={PROXY}")).ok();
     assert!(lab.holds(1, "rpm -q hello"));
+}
+
+#[test]
+fn a_secret_proxy_serves_dnf_and_leaves_its_shared_settings_alone() {
+    let lab = dnf_behind_proxy();
+    let settings = || lab.sh(1, "stat -c %a /etc/dnf/dnf.conf; cat /etc/dnf/dnf.conf");
+    let before = settings();
+    let script = "run: '. /etc/profile.d/stoker-proxy.sh; dnf install --assumeyes hello'";
+    lab.file("stack.yaml", BEHIND_PROXY.replace("packages: [hello]", script));
+    lab.run(&format!("deploy . -p proxy={PROXY}")).ok();
+    assert!(lab.holds(1, "rpm -q hello"));
+    assert_eq!(settings(), before);
+
+    // From root's login shell, and from a unit that is named as dnf's own are.
+    let query = "dnf --refresh --setopt=skip_if_unavailable=false repoquery hello";
+    assert!(!lab.holds(1, query));
+    lab.sh(1, &format!("sh -lc '{query}'; systemd-run --wait --unit dnf-query {query}"));
+    assert_others_are_unaffected(&lab, "dnf repolist");
+}
+
+/// A SOCKS 5 proxy that takes one connection at a time, and leads each to the repository on its own node.
+const SOCKS_PROXY: &str = r"import select, socket
+server = socket.create_server(('', 1080))
+print('listening', flush=True)
+while True:
+    with server.accept()[0] as client, socket.create_connection(('127.0.0.1', 81)) as repository:
+        client.recv(99); client.sendall(b'\5\0')
+        client.recv(999); client.sendall(b'\5\0\0\1' + bytes(6))
+        other = {client: repository, repository: client}
+        while data := (ready := select.select(list(other), [], [])[0][0]).recv(9999):
+            other[ready].sendall(data)";
+
+#[test]
+fn apt_goes_through_a_socks5_proxy() {
+    let lab = Lab::labelled(&["role=one", "role=proxy"]);
+    proxied_repository(&lab, APT_REPOSITORY);
+    let proxy = lab.spawn(lab.node(2).command(&["python3", "-c", SOCKS_PROXY]).unwrap());
+    proxy.await_text("listening");
+    lab.sh(1, "echo 'deb [trusted=yes] http://repo.test/ ./' >/etc/apt/sources.list");
+    lab.file("stack.yaml", BEHIND_PROXY);
+    lab.run("deploy . -p proxy=socks5://10.77.0.12:1080").ok();
+    assert!(lab.holds(1, "dpkg -s hello"));
 }
 
 #[test]
@@ -279,4 +407,36 @@ fn the_mesos_example_configures_every_role_follows_a_renamed_cluster_and_leaves_
     );
     lab.run("destroy mesos --yes").ok();
     assert!(etc() == before);
+}
+
+#[test]
+fn a_masters_name_resolves_to_its_address_after_cloud_init_has_rewritten_the_hosts_file() {
+    let lab = Lab::new(3);
+    lab.sh(3, "cd /etc/cloud/templates; cp hosts.redhat.tmpl hosts.debian.tmpl");
+    lab.deploy("steps: {master: {nodes: all, use: configure-master}}").ok();
+    let addresses = |machine: &lab::machine::Machine| {
+        machine.sh(&format!("getent ahosts {} | cut -d' ' -f1 | sort -u | xargs", machine.name)).unwrap()
+    };
+    for (machine, mode) in lab.cluster.nodes.iter().zip(["true", "localhost", "true"]) {
+        seed(machine, &format!("#cloud-config\nmanage_etc_hosts: {mode}\nfqdn: {}.test\n", machine.name), "");
+        let hosts = [(); 2].map(|()| {
+            restart_through_cloud_init(machine);
+            machine.sh("cat /etc/hosts").unwrap()
+        });
+        assert!(hosts[0].contains(".test"), "cloud-init has not written it: {}", hosts[0]);
+        assert_eq!(hosts[0].lines().count(), hosts[1].lines().count(), "it grows at each boot: {}", hosts[1]);
+        assert_eq!(addresses(machine), format!("{}\n", machine.address), "{}", hosts[1]);
+        machine.sh("getent ahostsv4 localhost | grep ^127.0.0.1").unwrap();
+    }
+    lab.run("deploy .").ok().says("3 unchanged");
+
+    // The file is a mount, as it is in a container.
+    lab.sh(1, "cp /etc/hosts /hosts; mount --bind /hosts /etc/hosts");
+    lab.run("destroy app --yes").ok();
+    assert_eq!(addresses(lab.node(1)), "127.0.1.1\n");
+    assert_eq!(addresses(lab.node(2)), "127.0.1.1\n");
+    assert_eq!(
+        lab.sh(3, "grep n3 /etc/hosts; ls /etc/hosts.stoker* 2>/dev/null || true"),
+        "127.0.0.1 n3.test n3\n::1 n3.test n3\n"
+    );
 }
