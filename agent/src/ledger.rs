@@ -200,6 +200,9 @@ pub struct UnitRecord {
     pub invocation: String,
     /// That start has not yet been seen to be healthy.
     pub unproven: bool,
+    /// A package's upgrade would have restarted it, and that was left to its step.
+    #[serde(default)]
+    pub restart_owed: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]

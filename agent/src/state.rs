@@ -95,6 +95,11 @@ impl StateDir {
         self.0.join("overwriting")
     }
 
+    /// While packages are being installed: the services that they were not allowed to restart.
+    pub fn denied_restarts(&self) -> PathBuf {
+        self.0.join("denied-restarts")
+    }
+
     /// For each step, the job that last succeeded.
     pub fn applied(&self) -> PathBuf {
         self.0.join("applied")

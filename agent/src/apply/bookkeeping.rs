@@ -111,7 +111,9 @@ pub fn booted(ledger: &mut Ledger, inputs: &Inputs, service: &Service) {
 }
 
 pub fn started(ledger: &mut Ledger, service: &Service, invocation: &str) {
-    ledger.units.entry(service.unit.clone()).or_default().invocation = invocation.into();
+    let unit = ledger.units.entry(service.unit.clone()).or_default();
+    unit.invocation = invocation.into();
+    unit.restart_owed = false;
 }
 
 pub fn succeed(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {

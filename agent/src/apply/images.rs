@@ -17,11 +17,10 @@ pub async fn pull_missing(step: &Step, bench: &mut Bench) -> Result<(), Failure>
             ENGINES.into_iter().find(|engine| std::env::split_paths(&path).any(|folder| folder.join(engine).is_file()));
         let engine = engine
             .with_context(|| format!("{} is a container, and the node has neither Docker nor podman", service.unit))?;
+        // podman pulls by itself. Docker's daemon does, with its own proxy.
+        let shell = Shell { env: crate::proxy::variables()?, ..Shell::default() };
         let command = |verb: &[&str]| {
-            Command::new(
-                [&[engine], verb, &[&service.image]].concat().into_iter().map(Into::into).collect(),
-                &Shell::default(),
-            )
+            Command::new([&[engine], verb, &[&service.image]].concat().into_iter().map(Into::into).collect(), &shell)
         };
         match command(&["image", "inspect"])?.run(engine, None, bench.stop.arrived()).await {
             Err(failure) if failure.has_exit() => {

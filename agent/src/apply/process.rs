@@ -19,6 +19,7 @@ use super::failure::{Failure, ending};
 use super::tail::Tail;
 use super::tree;
 use crate::journal::Log;
+use crate::needrestart;
 use crate::systemd::Exit;
 
 /// How long a child may outlive its script. `tee` in a process substitution needs a moment to finish.
@@ -50,7 +51,8 @@ impl Command {
             ("USER", user.name.clone().into()),
             ("LOGNAME", user.name.clone().into()),
         ];
-        let login = login.into_iter().map(|(name, value)| (name.to_owned(), value));
+        let suspend = (needrestart::SUSPEND.0, needrestart::SUSPEND.1.into());
+        let login = login.into_iter().chain([suspend]).map(|(name, value)| (name.to_owned(), value));
         let env = login.chain(shell.env.iter().map(|(name, value)| (name.clone(), value.into()))).collect();
         Ok(Self { arguments, env, user, lingers: shell.lingers })
     }

@@ -33,6 +33,10 @@ impl Scripts {
         Self { scratch, written: Cell::new(0) }
     }
 
+    pub fn scratch(&self) -> &Path {
+        &self.scratch
+    }
+
     pub fn command(&self, text: &str, shell: &Shell) -> anyhow::Result<Script> {
         let number = self.written.replace(self.written.get() + 1);
         let (path, outputs) =

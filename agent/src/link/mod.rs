@@ -20,9 +20,10 @@ use tonic::{Code, Streaming};
 pub use self::session::Session;
 use crate::enrol::{self, Identity};
 use crate::journal::Journal;
+use crate::ledger::Ledger;
 use crate::state::StateDir;
 use crate::worker::{Node, Worker};
-use crate::{facts, files, status, watch};
+use crate::{facts, files, needrestart, status, watch};
 
 /// How many messages may wait to be sent. With the size of a log chunk, it bounds the memory of a talkative step.
 const BACKLOG: usize = 8;
@@ -44,6 +45,9 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
     // Before dialling, since the torn file may be /etc/hosts.
     if let Err(error) = files::recover(&state) {
         tracing::warn!("{error:#}");
+    }
+    if let Ok(ledger) = Ledger::load(&state) {
+        needrestart::configure(&ledger);
     }
     tokio::spawn(files::backup::keep_pruning(state.clone()));
     let (mut status, mut failures, mut spread) = (status::Line::new(&state), 0, Duration::ZERO);

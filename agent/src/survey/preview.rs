@@ -1,22 +1,52 @@
 //! What a job would do, in words and diffs, for `controller plan`.
 
+use std::time::Duration;
+
 use prost::Message;
-use stoker_proto::{Change, Job, Step};
+use stoker_proto::{Change, Job, Package, Step};
 
 use super::{Action, Leaving, Survey, is_removal};
 use crate::apply::bookkeeping;
 use crate::files::{self, Backup};
 use crate::ledger::{Ledger, StepKey};
+use crate::packages::{self, Installation, Transaction};
 use crate::state::StateDir;
 
 /// The most text that one step's diffs carry, in bytes. Further files are only named.
 const MAX_DIFFS: usize = 2 << 20;
+
+/// A plan waits a minute for its nodes.
+const PACKAGE_MANAGER_LIMIT: Duration = Duration::from_secs(20);
+
+/// What the package manager would do. It answers from the lists that the node has, which a deployment refreshes first.
+pub(super) async fn package_changes(wanted: &[Package]) -> Vec<String> {
+    if wanted.is_empty() {
+        return Vec::new();
+    }
+    let mut changes = vec![format!("install {}", packages::list(wanted))];
+    let rehearsal = tokio::time::timeout(PACKAGE_MANAGER_LIMIT, Installation::rehearse(wanted)).await;
+    match rehearsal.unwrap_or_else(|_| Err(anyhow::anyhow!("the package manager did not answer"))) {
+        Ok(Installation { transaction: Transaction { install, upgrade, remove }, .. }) => {
+            let parts = [
+                ("adds", install, ""),
+                ("changes to", upgrade, ""),
+                ("removes", remove, ", which needs --allow-removal"),
+            ];
+            for (verb, names, remark) in parts.into_iter().filter(|(_, names, _)| !names.is_empty()) {
+                changes.push(format!("the package manager {verb} {}{remark}", Vec::from_iter(names).join(", ")));
+            }
+        }
+        Err(error) => changes.push(format!("refresh the package lists; with those that the node has now, {error:#}")),
+    }
+    changes
+}
 
 /// Lists the changes in the order in which they would happen, and enters them in `ledger` as if they had.
 pub(super) fn rehearse(
     job: &Job,
     step: &Step,
     survey: &Survey,
+    packages: Vec<String>,
     ledger: &mut Ledger,
     state: &StateDir,
 ) -> anyhow::Result<Vec<Change>> {
@@ -32,9 +62,7 @@ pub(super) fn rehearse(
     if !job.drain.is_empty() && (halts || work.retire.iter().any(|(_, leaving)| *leaving != Leaving::Stay)) {
         changes.push(note("run the drain script".into()));
     }
-    if !work.install.is_empty() {
-        changes.push(note(format!("install {}", crate::packages::list(&work.install))));
-    }
+    changes.extend(packages.into_iter().map(note));
     for (unit, leaving) in &work.retire {
         match leaving {
             Leaving::Stop => changes.push(note(format!("stop and disable {unit}"))),

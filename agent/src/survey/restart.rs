@@ -109,6 +109,9 @@ impl Inputs {
         }
         let blank = UnitRecord::default();
         let unit = ledger.units.get(&service.unit).unwrap_or(&blank);
+        if unit.restart_owed && !status.refuses_stop {
+            return Action::Restart("its package was upgraded".into());
+        }
         let changed = self.changed(service, unit, status, ledger);
         // A mount is either there or not, and making it anew stops all that uses it.
         let is_mount = [".mount", ".automount", ".swap"].iter().any(|kind| service.unit.ends_with(kind));

@@ -3,8 +3,8 @@
 
 mod files;
 mod leaving;
+mod packages;
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -12,13 +12,13 @@ use stoker_proto::{Job, Outcome, Shell, Step};
 
 use super::failure::Failure;
 use super::services::{Services, in_start_order};
-use super::{Bench, bookkeeping, check, directives, images, install, reboot, units};
+use super::{Bench, bookkeeping, check, directives, hold, images, reboot, units};
 use crate::files::{Digests, forget_originals, recover, refuse_tightening, remove_drafts, wanted};
 use crate::journal::Reboot;
 use crate::ledger::{Ledger, StepKey};
 use crate::survey::{self, Action, Observed, Work};
 use crate::systemd::{Bus, Enablement, UnitStatus, init_script_starts_at_boot};
-use crate::{applied, facts, packages};
+use crate::{applied, facts, needrestart};
 
 /// Gives the reboot that must come before the step's services, if one must. [`after_boot`] then does the rest.
 pub async fn apply(job: &Job, bench: &mut Bench) -> Result<Option<Reboot>, Failure> {
@@ -55,7 +55,9 @@ async fn with_step<T>(
 ) -> Result<T, Failure> {
     let step = survey::declared(job).context("this agent does not know that kind of job; upgrade it")?;
     let key = StepKey::of(job);
-    let mut ledger = survey::load_ledger(&bench.state)?.for_job(job).into_owned();
+    let mut ledger = survey::load_ledger(&bench.state)?;
+    hold::end(&mut ledger, &bench.state)?;
+    let mut ledger = ledger.for_job(job).into_owned();
     let bus = Bus::default();
     migrate_units(&mut ledger, &bus).await?;
     directives::verify_environments(&step, &bus).await?;
@@ -63,7 +65,7 @@ async fn with_step<T>(
     let observed = Observed {
         files: survey::observe_files(&key, &step, &ledger, &mut Digests::default()),
         units: survey::units::observe(&step, &ledger, &bus).await?,
-        missing: packages::missing(&step.packages).await?,
+        missing: crate::packages::missing(&step.packages).await?,
     };
     let work = survey::decide(&job.stack, &key, &step, &ledger, &observed);
     // After its own reboot, an attempt's script is still due by the ledger, and asks for no second one.
@@ -73,7 +75,9 @@ async fn with_step<T>(
     let mut applying =
         Applying { job, key, step: &step, shell, work, ledger, bench, bus: &bus, reboots, drained: resumed };
     applying.begin(&observed)?;
+    needrestart::configure(&applying.ledger);
     let done = act(&mut applying).await;
+    needrestart::configure(&applying.ledger);
     let saved = forget_originals(&mut applying.ledger, &applying.bench.state);
     done.and_then(|done| Ok(saved.map(|()| done)?))
 }
@@ -228,25 +232,6 @@ impl Applying<'_> {
             }
             _ => unproven,
         }
-    }
-
-    async fn install_packages(&mut self) -> Result<(), Failure> {
-        if self.work.install.is_empty() {
-            return Ok(());
-        }
-        install::prepare(&self.work.install, self.job.allow_removal, self.bench).await?;
-        // A package's own scripts may restart its service.
-        for service in &self.step.services {
-            if self.status(&service.unit).await?.running() {
-                self.drain(&service.unit).await?;
-            }
-        }
-        install::packages(&self.work.install, self.job.allow_removal, self.bench).await?;
-        let same = survey::observe_files(&self.key, self.step, &self.ledger, &mut Digests::default());
-        let write: BTreeSet<_> =
-            (0..same.len()).filter(|at| !same[*at]).chain(self.work.write.iter().copied()).collect();
-        self.work.write = write.into_iter().collect();
-        Ok(())
     }
 
     async fn undo(&mut self) -> Result<(), Failure> {

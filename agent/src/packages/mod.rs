@@ -1,4 +1,8 @@
-//! Which of a step's packages are installed. Nothing here changes the node.
+//! Which of a step's packages are installed, and what installing the others would do. Nothing here changes the node.
+
+mod installation;
+mod pins;
+mod transaction;
 
 use std::path::Path;
 use std::process::Stdio;
@@ -6,6 +10,9 @@ use std::process::Stdio;
 use anyhow::{Context, ensure};
 use stoker_proto::Package;
 use tokio::process::Command;
+
+pub use self::installation::{Installation, environment};
+pub use self::transaction::Transaction;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Manager {
@@ -81,7 +88,11 @@ fn satisfies(line: &str, package: &Package) -> bool {
     else {
         return false;
     };
-    let named = package.name == name || package.name.split_once(':') == Some((name, architecture));
+    let named = match package.name.split_once(':') {
+        // A package of the architecture `all` serves for each.
+        Some((bare, wanted)) => bare == name && (architecture == wanted || architecture == "all"),
+        None => package.name == name,
+    };
     match package.version.strip_suffix('*') {
         _ if package.version.is_empty() => {
             named || provides.split(", ").any(|provided| provided.split(' ').next() == Some(&package.name))
@@ -121,6 +132,7 @@ mod tests {
                 && holds(mawk, "mawk", "1.3.*")
                 && holds(mawk, "awk", "")
         );
+        assert!(holds("installed\ttzdata\tall\t1\t", "tzdata:amd64", ""));
         assert!(!holds(mawk, "mawk", "1.3.4") && !holds(mawk, "mawk:i386", "") && !holds(mawk, "aw", ""));
         assert!(
             !holds("config-files\tmawk\tamd64\t1\t", "mawk", "")

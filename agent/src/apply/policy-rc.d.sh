@@ -1,0 +1,32 @@
+#!/bin/sh
+# Stoker puts this here while it installs packages, so that they start no service which a step declares.
+# For any other service or caller, the answer is what it would be without Stoker.
+
+earlier=/usr/sbin/policy-rc.d.before-stoker
+allow=104
+deny=101
+
+if [ "$1" = --quiet ]; then
+  name=$2 action=$3
+else
+  name=$1 action=$2
+fi
+
+case " ${STOKER_HELD:-} " in *" $name "*)
+  case $action in
+    start) exit $deny ;;
+    restart | try-restart | force-reload)
+      printf '%s\n' "$name" >>"${STOKER_DENIED_RESTARTS:?}"
+      exit $deny
+      ;;
+  esac
+esac
+
+if [ -x $earlier ]; then
+  exec $earlier "$@"
+fi
+# invoke-rc.d puts an action in parentheses if the service is disabled.
+case $action in
+  "("*) exit $deny ;;
+  *) exit $allow ;;
+esac
