@@ -36,9 +36,11 @@ pub fn begin(units: &[(String, UnitStatus)], scratch: &Path, state: &StateDir) -
             if status.running() {
                 held.push(name);
             } else {
-                let folder = Path::new(RUNTIME_UNITS).join(format!("{name}.d"));
-                fs::create_dir_all(&folder)?;
-                fs::write(folder.join(DROP_IN), format!("[Unit]\nConditionPathExists=!{}\n", scratch.display()))?;
+                skip_starts(name, scratch)?;
+                // Without its socket, a service would listen wherever its defaults say.
+                if let Some(stem) = name.strip_suffix(".socket").filter(|_| status.live_servers().next().is_none()) {
+                    skip_starts(&format!("{stem}.service"), scratch)?;
+                }
             }
         }
     }
@@ -47,6 +49,12 @@ pub fn begin(units: &[(String, UnitStatus)], scratch: &Path, state: &StateDir) -
     }
     let denied = state.denied_restarts().display().to_string();
     Ok([("STOKER_HELD".into(), held.join(" ")), ("STOKER_DENIED_RESTARTS".into(), denied)].into())
+}
+
+fn skip_starts(unit: &str, scratch: &Path) -> io::Result<()> {
+    let folder = Path::new(RUNTIME_UNITS).join(format!("{unit}.d"));
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join(DROP_IN), format!("[Unit]\nConditionPathExists=!{}\n", scratch.display()))
 }
 
 fn install_policy() -> io::Result<()> {

@@ -124,7 +124,13 @@ impl Inputs {
             (Some(first), count) => format!("{first} and {} more changed", count - 1),
         };
         if service.unit.ends_with(".socket") && !changed.iter().any(|name| defines(name, &service.unit)) {
-            return Action::RestartServer(reason);
+            // A server that a step declares is that step's to restart.
+            let has_server = status.live_servers().any(|server| ledger.owners(&server.status.name).next().is_none());
+            return if has_server {
+                Action::RestartServer(reason)
+            } else {
+                status.fault().map_or(Action::Keep, Action::Repair)
+            };
         }
         // A reload does not pick up a new command or environment.
         let redefined = changed.iter().any(|name| defined_unit(name) == Some(&service.unit));

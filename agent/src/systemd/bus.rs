@@ -62,7 +62,7 @@ impl Bus {
             if answer.as_ref().is_err_and(is_timeout) {
                 *self.0.lock().await = None;
                 let limit = humantime::format_duration(ANSWER_LIMIT);
-                return answer.with_context(|| format!("systemd did not answer within {limit}"));
+                anyhow::bail!("systemd did not answer over the system bus within {limit}");
             }
             // A try that lasted long was waiting for a job, and all was well.
             failing_since = failing_since.filter(|_| began.elapsed() < PATIENCE / 2);

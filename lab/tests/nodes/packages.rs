@@ -308,7 +308,7 @@ fn a_package_that_is_half_configured_is_repaired_and_an_undeclared_service_start
 
 /// Makes `/usr/lib/app/libz.so.1` anew, as an upgrade of a library does.
 const REPLACE_LIBRARY: &str =
-    "mkdir -p /usr/lib/app; cp /usr/lib/*/libz.so.1 /usr/lib/app/new; mv /usr/lib/app/new /usr/lib/app/libz.so.1";
+    "mkdir -p /usr/lib/app; cp /usr/lib/*-gnu/libz.so.1 /usr/lib/app/new; mv /usr/lib/app/new /usr/lib/app/libz.so.1";
 
 #[test]
 fn needrestart_restarts_neither_a_running_step_nor_a_declared_service() {
@@ -346,4 +346,18 @@ fn needrestart_restarts_neither_a_running_step_nor_a_declared_service() {
     assert!(printed.contains("stoker-step-"), "needrestart must have seen the step: {printed}");
     assert_eq!(pids()[0], declared);
     assert_ne!(pids()[1], foreign, "{printed}");
+}
+
+#[test]
+fn a_power_cut_during_an_installation_leaves_no_service_held() {
+    let lab = Lab::new(1);
+    let start = "test -e /waited || { touch /waited; sync; sleep 1000; }; invoke-rc.d daemon $action";
+    lab.sh(1, &format!("START='{start}'; {APT_REPOSITORY} {DAEMON}"));
+    lab.stack("steps: {a: {nodes: all, retries: 1, packages: [daemon], files: {/etc/daemon.conf: {content: '8080'}}, services: [daemon]}}");
+    let deploy = lab.start("deploy .");
+    lab.await_that(1, "test -e /waited");
+    lab.node(1).cut_power().unwrap();
+    lab.node(1).power_on().unwrap();
+    deploy.wait().ok();
+    assert_eq!(lab.sh(1, "dpkg --audit; tail -1 /starts; ls /usr/sbin | grep policy-rc || true"), "2 8080\n");
 }

@@ -246,3 +246,36 @@ fn a_unit_that_refuses_to_be_stopped_is_started_and_removed() {
     lab.run("destroy app --yes").ok();
     assert!(!lab.holds(1, "pgrep -f '^sleep 900'"));
 }
+
+/// Turns the ledger into what the first release would have written.
+const AS_FIRST_RELEASE: &str = r#"python3 - <<'END'
+import json
+path = '/var/lib/stoker-agent/ledger.json'
+ledger = json.load(open(path))
+for unit in ledger['units'].values():
+    del unit['real_name'], unit['restart_owed']
+    unit['was_enabled'] = False
+for step in ledger['steps'].values():
+    for slot in step['slots']: del slot['contents']
+for original in ledger['originals'].values():
+    if original != 'missing': del original['file']['extended']
+json.dump(ledger, open(path, 'w'))
+END
+systemctl restart stoker-agent"#;
+
+#[test]
+fn what_the_first_release_applied_is_removed_without_disabling_or_deleting_what_was_there() {
+    let lab = Lab::new(1);
+    lab.node(1).write("/lib/systemd/system/real.service", WITH_ALIAS.as_bytes()).unwrap();
+    lab.node(1).write("/etc/init.d/old", INIT_SCRIPT.as_bytes()).unwrap();
+    lab.sh(1, "chmod +x /etc/init.d/old; update-rc.d old defaults; systemctl enable --now real; systemctl start old");
+    lab.sh(1, "echo old >/etc/a; setfacl -m u:daemon:rw /etc/a");
+    let files = "{/etc/a: {content: new}, /etc/b: {absent: true}}";
+    lab.deploy(&format!("steps: {{a: {{nodes: all, settle: 100ms, files: {files}, services: [nick, old]}}}}")).ok();
+    lab.sh(1, AS_FIRST_RELEASE);
+    lab.sh(1, "touch /etc/b");
+    lab.run("destroy app --yes").ok();
+    assert!(lab.holds(1, "systemctl is-enabled real && test -L /etc/rc3.d/S01old && test -e /etc/b"));
+    assert!(lab.holds(1, "grep old /etc/a && getfacl /etc/a | grep user:daemon:rw"));
+    assert_eq!(lab.sh(1, "ls /var/lib/stoker-agent/backups"), "");
+}
