@@ -22,6 +22,15 @@ pub struct Ledger {
     pub clock: u64,
     pub steps: BTreeMap<StepKey, StepRecord>,
     pub units: BTreeMap<String, UnitRecord>,
+    /// The real names of the aliases that steps have used. They are never forgotten, since disabling a unit removes its
+    /// aliases from the disk. The first release did not record them.
+    pub aliases: Option<BTreeMap<String, String>>,
+    /// By real name, the units that a package's upgrade would have restarted. That is left to their steps.
+    #[serde(default)]
+    pub restarts_owed: BTreeSet<String>,
+    /// Units that ran before Stoker, and that the removal of a step could not bring back. Later removals try again.
+    #[serde(default)]
+    pub starts_owed: BTreeSet<String>,
     /// What was at each owned path before a step first wrote there.
     pub originals: BTreeMap<PathBuf, Original>,
     /// The paths whose original is a file that every user could read. A plan shows no other original.
@@ -189,8 +198,6 @@ pub struct Version {
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct UnitRecord {
-    /// The unit's name in systemd, where steps may call it by an alias. The first release did not record it.
-    pub real_name: Option<String>,
     pub was_running: bool,
     pub was_enabled: bool,
     /// The inputs that it was last started or reloaded with.
@@ -200,9 +207,9 @@ pub struct UnitRecord {
     pub invocation: String,
     /// That start has not yet been seen to be healthy.
     pub unproven: bool,
-    /// A package's upgrade would have restarted it, and that was left to its step.
+    /// No socket was listening for it before Stoker. The first release did not record that.
     #[serde(default)]
-    pub restart_owed: bool,
+    pub had_no_socket: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -244,6 +251,9 @@ impl Default for Ledger {
             clock: 0,
             steps: BTreeMap::new(),
             units: BTreeMap::new(),
+            aliases: Some(BTreeMap::new()),
+            restarts_owed: BTreeSet::new(),
+            starts_owed: BTreeSet::new(),
             originals: BTreeMap::new(),
             public_originals: BTreeSet::new(),
             folders: BTreeSet::new(),
@@ -294,7 +304,16 @@ impl Ledger {
 
     /// The unit that a name stood for when it was last seen.
     pub fn real_name<'a>(&'a self, unit: &'a str) -> &'a str {
-        self.units.get(unit).and_then(|record| record.real_name.as_deref()).unwrap_or(unit)
+        self.aliases.as_ref().and_then(|aliases| aliases.get(unit)).map_or(unit, String::as_str)
+    }
+
+    pub fn note_real_name(&mut self, unit: &str, real_name: &str) {
+        let aliases = self.aliases.get_or_insert_default();
+        if unit == real_name {
+            aliases.remove(unit);
+        } else {
+            aliases.insert(unit.into(), real_name.into());
+        }
     }
 
     /// The steps that have the unit, by this name or another.

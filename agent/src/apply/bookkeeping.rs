@@ -20,9 +20,10 @@ pub fn found(ledger: &mut Ledger, unit: &str, status: &UnitStatus) {
         Some((_, record)) => (record.was_running, record.was_enabled),
         None => (status.running(), status.enablement == Enablement::Enabled),
     };
-    let record =
-        ledger.units.entry(unit.into()).or_insert(UnitRecord { was_running, was_enabled, ..UnitRecord::default() });
-    record.real_name = Some(status.name.clone());
+    let had_no_socket = status.listening_sockets.is_empty();
+    let record = UnitRecord { was_running, was_enabled, had_no_socket, ..UnitRecord::default() };
+    ledger.units.entry(unit.into()).or_insert(record);
+    ledger.note_real_name(unit, &status.name);
 }
 
 /// Before anything is touched: the step owns both what it had and what it will have.
@@ -111,9 +112,9 @@ pub fn booted(ledger: &mut Ledger, inputs: &Inputs, service: &Service) {
 }
 
 pub fn started(ledger: &mut Ledger, service: &Service, invocation: &str) {
-    let unit = ledger.units.entry(service.unit.clone()).or_default();
-    unit.invocation = invocation.into();
-    unit.restart_owed = false;
+    ledger.units.entry(service.unit.clone()).or_default().invocation = invocation.into();
+    let real_name = ledger.real_name(&service.unit).to_owned();
+    ledger.restarts_owed.remove(&real_name);
 }
 
 pub fn succeed(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {

@@ -1,7 +1,8 @@
 //! Keeps packages from starting the services that a stack declares, before their configuration is written.
 //!
 //! A unit that is down gets a drop-in under `/run`, whose condition makes systemd skip any start. On Debian a
-//! `policy-rc.d` also turns packages' scripts away, so a running service is not stopped for a restart.
+//! `policy-rc.d` also turns packages' scripts away, so a running service is not stopped for a restart. A package
+//! that stops a running service may start it again, since it would otherwise be down on all nodes at once.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -27,20 +28,18 @@ const OUR_POLICY: &str = include_str!("policy-rc.d.sh");
 pub fn begin(units: &[(String, UnitStatus)], scratch: &Path, state: &StateDir) -> io::Result<BTreeMap<String, String>> {
     // While this file is there, something may have to be cleaned up.
     durable::write(&state.denied_restarts(), io::empty())?;
-    let mut held = Vec::new();
+    let mut down = Vec::new();
+    let mut running = Vec::new();
     for (unit, status) in units {
         for name in [unit, &status.name] {
             // invoke-rc.d asks by the bare name. deb-systemd-invoke asks by the whole one, and then starts none of a
             // package's units, so it is turned away only where the drop-in cannot serve.
-            held.extend(name.strip_suffix(".service"));
+            let bare = name.strip_suffix(".service");
             if status.running() {
-                held.push(name);
+                running.extend(bare.into_iter().chain([name.as_str()]));
             } else {
+                down.extend(bare);
                 skip_starts(name, scratch)?;
-                // Without its socket, a service would listen wherever its defaults say.
-                if let Some(stem) = name.strip_suffix(".socket").filter(|_| status.live_servers().next().is_none()) {
-                    skip_starts(&format!("{stem}.service"), scratch)?;
-                }
             }
         }
     }
@@ -48,7 +47,12 @@ pub fn begin(units: &[(String, UnitStatus)], scratch: &Path, state: &StateDir) -
         install_policy()?;
     }
     let denied = state.denied_restarts().display().to_string();
-    Ok([("STOKER_HELD".into(), held.join(" ")), ("STOKER_DENIED_RESTARTS".into(), denied)].into())
+    let variables = [
+        ("STOKER_HELD_DOWN", down.join(" ")),
+        ("STOKER_HELD_RUNNING", running.join(" ")),
+        ("STOKER_DENIED_RESTARTS", denied),
+    ];
+    Ok(variables.map(|(name, value)| (name.into(), value)).into())
 }
 
 fn skip_starts(unit: &str, scratch: &Path) -> io::Result<()> {
@@ -72,12 +76,8 @@ fn install_policy() -> io::Result<()> {
 /// Ends a hold, which may be one that a crash has left. The restarts that it turned away are then owed.
 pub fn end(ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
     let Some(denied) = found(File::open(state.denied_restarts()))? else { return Ok(()) };
-    for name in io::read_to_string(denied)?.lines() {
-        let is_named = |unit: &str| unit == name || unit.strip_suffix(".service") == Some(name);
-        for (unit, record) in &mut ledger.units {
-            record.restart_owed |= is_named(unit) || record.real_name.as_deref().is_some_and(is_named);
-        }
-    }
+    let owed = io::read_to_string(denied)?;
+    ledger.restarts_owed.extend(owed.lines().map(Into::into));
     for drop_in in drop_ins()? {
         fs::remove_file(&drop_in)?;
         // Unless it holds somebody else's too.

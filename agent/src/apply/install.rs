@@ -75,7 +75,10 @@ impl<'a> Installer<'a> {
     }
 
     pub async fn install(&self, installation: &Installation, bench: &mut Bench) -> Result<(), Failure> {
-        self.run(installation.command(self.allow_removal), bench).await?;
+        match self.run(installation.command(self.allow_removal), bench).await {
+            Err(failure) if failure.tail().contains("Failed to fetch") => return Err(self.blame_lists(failure)),
+            installed => installed?,
+        }
         match packages::missing(self.wanted).await?.as_slice() {
             [] => Ok(()),
             missing => Err(Failure::failed(format!(

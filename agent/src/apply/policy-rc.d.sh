@@ -12,13 +12,16 @@ else
   name=$1 action=$2
 fi
 
-case " ${STOKER_HELD:-} " in *" $name "*)
-  case $action in
-    start) exit $deny ;;
-    restart | try-restart | force-reload)
-      printf '%s\n' "$name" >>"${STOKER_DENIED_RESTARTS:?}"
+case " ${STOKER_HELD_DOWN:-} " in *" $name "*)
+  case $action in start | restart | force-reload) exit $deny ;; esac
+esac
+
+case " ${STOKER_HELD_RUNNING:-} " in *" $name "*)
+  case $action in restart | try-restart | force-reload)
+    if systemctl is-active --quiet -- "$name"; then
+      systemctl show --property=Id --value -- "$name" >>"${STOKER_DENIED_RESTARTS:?}"
       exit $deny
-      ;;
+    fi
   esac
 esac
 

@@ -68,7 +68,11 @@ impl<'a> Services<'a> {
             };
         }
         if !done || !status.running() {
-            let verb = if let Action::Reload(_) = action { "reload" } else { "start" };
+            let verb = match action {
+                Action::Reload(_) => "reload",
+                _ if status.running() => "stop for its restart",
+                _ => "start",
+            };
             // systemd does not start a socket or a timer whose service it lacks.
             self.verify_companions(unit, &before, &status)?;
             return Err(failure(&format!("{unit} did not {verb}"), &status, self.since));

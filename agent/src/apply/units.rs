@@ -45,7 +45,9 @@ pub async fn reload(bus: &Bus, status: &UnitStatus) -> anyhow::Result<bool> {
 
 pub async fn stop(bus: &Bus, status: &UnitStatus) -> anyhow::Result<()> {
     if status.activity != Activity::Down || (status.loaded && !status.refuses_stop) {
-        run(bus, Verb::Stop, status).await?;
+        let done = run(bus, Verb::Stop, status).await?;
+        let hint = if status.name.ends_with(".mount") { "; is it in use?" } else { "" };
+        ensure!(done || !bus.status(&status.name).await?.running(), "{} did not stop{hint}", status.name);
     }
     reset_failed(bus, status).await
 }

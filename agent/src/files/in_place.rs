@@ -32,10 +32,15 @@ struct Undo {
 /// Whether a rename would fail here, or would part the file from its other names. `due` are its new attributes.
 pub fn is_needed(place: &Place, due: Attributes) -> io::Result<bool> {
     let Some(file) = place.metadata()?.filter(Metadata::is_file) else { return Ok(false) };
-    if file.nlink() > 1 && is_trusted_link(&file, &place.folder().metadata()?, due) {
+    if file.nlink() > 1 && is_trusted_link(&file, &place.folder().metadata()?, due) && !is_running_program(place) {
         return Ok(true);
     }
     Ok(mount_id(&place.open()?)? != mount_id(place.folder())?)
+}
+
+/// The kernel lets nobody write to one, so it can only be replaced.
+fn is_running_program(place: &Place) -> bool {
+    place.open_to_write().is_err_and(|error| error.kind() == ErrorKind::ExecutableFileBusy)
 }
 
 /// A user who can write to the folder could have linked any file there, to have root overwrite it or hand it over.
@@ -59,13 +64,7 @@ pub fn overwrite(
 ) -> io::Result<()> {
     let _lock = lock(state)?;
     let folder = state.overwriting();
-    let file = place.open_to_write().map_err(|error| match error.kind() {
-        ErrorKind::ExecutableFileBusy => io::Error::other(
-            "it is a running program with several hard links, so it can be neither overwritten nor replaced; \
-             stop the program, or remove the other links",
-        ),
-        _ => error,
-    })?;
+    let file = place.open_to_write()?;
     let undo = Undo {
         path: place.real_path()?,
         attributes: attributes(&file.metadata()?),

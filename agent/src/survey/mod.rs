@@ -128,7 +128,7 @@ impl Surveyor {
             let mut survey = self.survey(&job, &step, ledger.clone()).await?;
             let ledger = rehearsal.insert(Arc::unwrap_or_clone(ledger));
             if !survey.finding.unchanged {
-                let packages = preview::package_changes(&survey.work.install).await;
+                let packages = preview::package_changes(&job, &survey.work.install).await;
                 survey.finding.changes = preview::rehearse(&job, &step, &survey, packages, ledger, &self.state)?;
             }
             anyhow::Ok(survey.finding)

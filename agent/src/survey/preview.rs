@@ -19,7 +19,7 @@ const MAX_DIFFS: usize = 2 << 20;
 const PACKAGE_MANAGER_LIMIT: Duration = Duration::from_secs(20);
 
 /// What the package manager would do. It answers from the lists that the node has, which a deployment refreshes first.
-pub(super) async fn package_changes(wanted: &[Package]) -> Vec<String> {
+pub(super) async fn package_changes(job: &Job, wanted: &[Package]) -> Vec<String> {
     if wanted.is_empty() {
         return Vec::new();
     }
@@ -27,6 +27,8 @@ pub(super) async fn package_changes(wanted: &[Package]) -> Vec<String> {
     let rehearsal = tokio::time::timeout(PACKAGE_MANAGER_LIMIT, Installation::rehearse(wanted)).await;
     match rehearsal.unwrap_or_else(|_| Err(anyhow::anyhow!("the package manager did not answer"))) {
         Ok(Installation { transaction: Transaction { install, upgrade, remove }, .. }) => {
+            let later = job.other_units.iter().filter(|other| other.is_later && !other.stopped && !upgrade.is_empty());
+            let later: Vec<_> = later.map(|other| other.unit.as_str()).collect();
             let parts = [
                 ("adds", install, ""),
                 ("changes to", upgrade, ""),
@@ -34,6 +36,9 @@ pub(super) async fn package_changes(wanted: &[Package]) -> Vec<String> {
             ];
             for (verb, names, remark) in parts.into_iter().filter(|(_, names, _)| !names.is_empty()) {
                 changes.push(format!("the package manager {verb} {}{remark}", Vec::from_iter(names).join(", ")));
+            }
+            if !later.is_empty() {
+                changes.push(format!("if a package asks for it, a later step restarts {}", later.join(", ")));
             }
         }
         Err(error) => changes.push(format!("refresh the package lists; with those that the node has now, {error:#}")),

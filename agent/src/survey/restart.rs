@@ -109,7 +109,7 @@ impl Inputs {
         }
         let blank = UnitRecord::default();
         let unit = ledger.units.get(&service.unit).unwrap_or(&blank);
-        if unit.restart_owed && !status.refuses_stop {
+        if ledger.restarts_owed.contains(&status.name) && !status.refuses_stop {
             return Action::Restart("its package was upgraded".into());
         }
         let changed = self.changed(service, unit, status, ledger);

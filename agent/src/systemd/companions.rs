@@ -46,7 +46,7 @@ impl Companion {
                 Some(format!("it starts {name}, which is missing, masked or invalid"))
             }
             Role::Server | Role::Triggered if self.status.lacks_program => {
-                Some(format!("it starts {name}, whose program {program} is missing"))
+                Some(format!("it starts {name}, whose program {program} is missing or cannot be executed"))
             }
             Role::Member { .. } if self.status.failing => Some(format!("its member {name} has failed")),
             Role::Member { must_run: true } if self.status.activity == Activity::Down => {

@@ -1,5 +1,6 @@
 //! What systemd says of one unit.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -53,6 +54,8 @@ pub struct UnitStatus {
     /// systemd's word for how it failed; `success` if it has not.
     pub result: String,
     pub companions: Vec<Companion>,
+    /// The sockets that would start it and are listening.
+    pub listening_sockets: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,7 +91,13 @@ impl Systemd {
         // One call for all interfaces, so that the answers belong to one moment.
         let all = self.properties(unit, "").await?;
         let status = self.status_alone(&all).await?;
-        Ok(UnitStatus { companions: self.companions(&all).await?, ..status })
+        let mut listening_sockets = Vec::new();
+        for socket in all.names("TriggeredBy").into_iter().filter(|name| name.ends_with(".socket")) {
+            if self.properties(&socket, "Unit").await?.text("ActiveState") == "active" {
+                listening_sockets.push(socket);
+            }
+        }
+        Ok(UnitStatus { companions: self.companions(&all).await?, listening_sockets, ..status })
     }
 
     /// Without its companions.
@@ -122,6 +131,7 @@ impl Systemd {
             },
             result: all.text("Result").into(),
             companions: Vec::new(),
+            listening_sockets: Vec::new(),
         })
     }
 }
@@ -129,6 +139,7 @@ impl Systemd {
 fn lacks_program(all: &Properties) -> bool {
     let Some(program) = all.first_text("ExecStart") else { return false };
     // An absolute path replaces the folder that it is joined to.
-    let is_there = PROGRAM_FOLDERS.iter().any(|folder| Path::new(folder).join(program).is_file());
+    let found = PROGRAM_FOLDERS.iter().flat_map(|folder| Path::new(folder).join(program).metadata());
+    let is_there = found.into_iter().any(|file| file.is_file() && file.mode() & 0o111 != 0);
     !is_there && PROVIDE_PROGRAM.iter().all(|name| all.first_text(name).is_none())
 }

@@ -298,3 +298,11 @@ fn dropping_an_absent_entry_leaves_a_file_that_has_appeared_since() {
     lab.run("deploy .").ok();
     assert_eq!(lab.sh(1, "cat /etc/had /etc/lacked /var/lib/stoker-agent/backups/*/etc/had"), "newneworiginal");
 }
+
+#[test]
+fn a_running_program_with_a_second_hard_link_is_replaced() {
+    let lab = Lab::new(1);
+    lab.sh(1, "cp /bin/sleep /opt/app; ln /opt/app /opt/snapshot; systemd-run --service-type=exec /opt/app infinity");
+    lab.deploy(&with_files("/opt/app: {content: new}")).ok();
+    assert!(lab.holds(1, "grep -qx new /opt/app && cmp /opt/snapshot /bin/sleep"));
+}

@@ -361,3 +361,61 @@ fn a_power_cut_during_an_installation_leaves_no_service_held() {
     deploy.wait().ok();
     assert_eq!(lab.sh(1, "dpkg --audit; tail -1 /starts; ls /usr/sbin | grep policy-rc || true"), "2 8080\n");
 }
+
+#[test]
+fn an_upgrade_that_stops_a_running_service_may_start_it_again() {
+    let lab = Lab::new(1);
+    lab.sh(
+        1,
+        &format!("START='invoke-rc.d daemon stop; invoke-rc.d daemon $action'; {APT_REPOSITORY} {DAEMON} rm /taken"),
+    );
+    lab.stack(
+        "params: {version: {default: 1}}
+steps:
+  package:
+    nodes: all
+    packages: ['daemon={{ params.version }}']
+    run: test ! -e /starts || systemctl is-active daemon
+  service: {nodes: all, settle: 100ms, services: [daemon]}",
+    );
+    lab.run("deploy .").ok();
+    lab.run("plan . -p version=2").says("if a package asks for it, a later step restarts daemon.service");
+    lab.run("deploy . -p version=2").ok();
+    assert_eq!(lab.sh(1, "cat /starts"), "1 80\n2 80\n");
+}
+
+#[test]
+fn a_service_whose_step_never_ran_is_not_taken_for_stokers_own_later() {
+    let lab = apt_lab();
+    let service = "service: {nodes: all, settle: 100ms, services: [nginx]}";
+    lab.deploy(&format!("steps: {{a: {{nodes: all, packages: [hello], run: exit 1}}, {service}}}")).exits(1);
+    lab.sh(1, "systemctl enable --now nginx");
+    lab.deploy(&format!("steps: {{a: {{nodes: all, packages: [hello]}}, {service}}}")).ok();
+    lab.run("destroy app --yes").ok();
+    assert!(lab.holds(1, "systemctl is-active nginx && systemctl is-enabled nginx"));
+}
+
+#[test]
+fn removal_stops_a_packages_daemon_whether_its_socket_or_its_service_was_declared() {
+    let lab = Lab::new(2);
+    let start = r"printf %s\\n [Socket] ListenStream=7001 [Install] WantedBy=sockets.target >/lib/systemd/system/daemon.socket
+        printf %s\\n [Unit] Wants=daemon.socket After=daemon.socket >>/lib/systemd/system/daemon.service
+        systemctl daemon-reload; systemctl enable daemon.socket; deb-systemd-invoke start daemon.socket daemon.service";
+    for node in [1, 2] {
+        lab.sh(node, &format!("START='{start}'; {APT_REPOSITORY} {DAEMON} rm /taken"));
+    }
+    lab.deploy(
+        "steps:
+  package: {nodes: all, packages: [daemon]}
+  service: {nodes: all, settle: 100ms, services: [\"daemon.{{ ['socket', 'service'][node.index] }}\"], check: {tcp: 7001}}",
+    )
+    .ok();
+    lab.run("destroy app --yes").ok();
+    for node in [1, 2] {
+        let states = lab.sh(
+            node,
+            "for ask in is-active is-enabled; do systemctl $ask daemon.socket daemon.service || true; done | xargs",
+        );
+        assert_eq!(states, "inactive inactive disabled disabled\n", "on node {node}");
+    }
+}

@@ -63,6 +63,7 @@ fn a_timer_fails_its_step_if_its_job_cannot_run() {
         lab.deploy(&with_units(&[("job.timer", &timer), ("job.service", &job)], "[job.timer]"))
     };
     deploy("1h", "/does/not/exist").exits(1).says("it starts job.service, whose program /does/not/exist is missing");
+    deploy("1h", "/etc/passwd").exits(1).says("cannot be executed");
     deploy("100ms", "/bin/sh -c 'echo broken; exit 3'").exits(1).says("job.service, which has failed").says("| broken");
     deploy("1h", "/bin/false").ok();
 
@@ -135,6 +136,18 @@ fn a_mount_is_made_anew_only_when_its_own_unit_changes() {
     assert!(lab.holds(1, "test -e /srv/data/kept"));
     deploy("2m", "two.txt");
     assert!(lab.holds(1, "grep '/srv/data .*size=2048k' /proc/mounts"));
+
+    lab.sh(1, "systemd-run --unit=user --service-type=exec sh -c 'cd /srv/data; touch in-use; exec sleep infinity'");
+    lab.await_that(1, "test -e /srv/data/in-use");
+    let changed = "[Mount]\nWhat=tmpfs\nWhere=/srv/data\nType=tmpfs\n";
+    lab.deploy(&with_units(&[("srv-data.mount", changed)], "[srv-data.mount]"))
+        .exits(1)
+        .says("srv-data.mount did not stop for its restart")
+        .says("the rollback of app to revision 3 succeeded");
+    lab.run("destroy app --yes").exits(1).says("srv-data.mount did not stop; is it in use?");
+    lab.sh(1, "systemctl stop user");
+    lab.run("destroy app --yes").ok();
+    assert!(!lab.holds(1, "grep /srv/data /proc/mounts"));
 }
 
 fn in_state(unit: &str, state: &str) -> String {
@@ -181,6 +194,18 @@ fn an_alias_stands_for_its_unit_at_boot_and_between_stacks() {
     assert_eq!(state(), "disabled\ninactive\n");
 }
 
+#[test]
+fn an_alias_that_went_with_its_units_removal_works_again_with_its_settings() {
+    let lab = Lab::new(1);
+    lab.node(1).write("/lib/systemd/system/real.service", WITH_ALIAS.as_bytes()).unwrap();
+    lab.sh(1, "systemctl enable real; rm /etc/systemd/system/multi-user.target.wants/real.service");
+    lab.deploy(&in_state("nick", "stopped")).ok();
+    lab.run("destroy app --yes").ok();
+    lab.sh(1, "systemctl disable real");
+    lab.deploy("steps: {a: {nodes: all, settle: 100ms, services: {nick: {env: {MARK: set}}}}}").ok();
+    assert!(lab.holds(1, &format!("grep -q MARK=set /proc/{}/environ", lab.main_pid(1, "real").trim())));
+}
+
 const INIT_SCRIPT: &str = "#!/bin/sh
 ### BEGIN INIT INFO
 # Provides: old
@@ -219,7 +244,10 @@ fn a_shared_nginx_comes_back_when_the_stack_that_broke_it_is_rolled_back_or_dest
         lab.run("deploy other").ok();
         assert_eq!(lab.run("status other --json").ok().stdout.matches("\"changed\"").count(), 0);
     };
-    for steps in [in_one_step, in_two_steps] {
+    let without_needs = format!(
+        "steps: {{a: {{nodes: all, {broken}}}, b: {{nodes: all, files: {{/etc/b: {{content: b}}}}, services: [nginx]}}}}"
+    );
+    for steps in [in_one_step, in_two_steps, without_needs] {
         lab.deploy(&steps).exits(1);
         assert!(!lab.holds(1, "curl -s localhost"));
         lab.run("destroy app --yes").ok();
@@ -230,6 +258,10 @@ fn a_shared_nginx_comes_back_when_the_stack_that_broke_it_is_rolled_back_or_dest
         assert_serves();
         lab.run("destroy app --yes").ok();
     }
+
+    lab.deploy(&format!("steps: {{a: {{nodes: all, {broken}, run: systemctl restart nginx}}}}")).exits(1);
+    lab.run("destroy app --yes").ok();
+    assert_serves();
 }
 
 #[test]
@@ -242,7 +274,10 @@ fn a_unit_that_refuses_to_be_stopped_is_started_and_removed() {
     };
     lab.deploy(&stack(9000)).ok();
     assert!(lab.holds(1, "systemctl is-active firm"));
-    lab.deploy(&stack(9001)).exits(1).says("firm.service has RefuseManualStop, so it cannot be restarted");
+    lab.deploy(&stack(9001))
+        .exits(1)
+        .says("firm.service has RefuseManualStop, so it cannot be restarted")
+        .says("the rollback of app to revision 1 succeeded");
     lab.run("destroy app --yes").ok();
     assert!(!lab.holds(1, "pgrep -f '^sleep 900'"));
 }
@@ -252,8 +287,9 @@ const AS_FIRST_RELEASE: &str = r#"python3 - <<'END'
 import json
 path = '/var/lib/stoker-agent/ledger.json'
 ledger = json.load(open(path))
+del ledger['aliases'], ledger['restarts_owed'], ledger['starts_owed']
 for unit in ledger['units'].values():
-    del unit['real_name'], unit['restart_owed']
+    del unit['had_no_socket']
     unit['was_enabled'] = False
 for step in ledger['steps'].values():
     for slot in step['slots']: del slot['contents']

@@ -1,5 +1,7 @@
 //! The part of applying a step that deals with the units which leave it.
 
+use std::collections::BTreeSet;
+
 use super::Applying;
 use crate::apply::failure::Failure;
 use crate::apply::unit_failure::failure;
@@ -38,7 +40,17 @@ impl Applying<'_> {
             let loses_file = self.work.release.iter().any(|slot| slot.block.is_none() && slot.path == *file);
             (companion.is_socket_activated() || loses_file) && !staying.contains(&name.as_str())
         };
+        // A socket that has come with the service would start it again.
+        let had_no_socket = self.ledger.units.get(unit).is_some_and(|record| record.had_no_socket);
+        let sockets: Vec<_> = status
+            .listening_sockets
+            .iter()
+            .filter(|socket| had_no_socket && self.ledger.owners(socket).next().is_none())
+            .collect();
         let stop = async {
+            for socket in sockets {
+                units::stop(self.bus, &self.bus.status(socket).await?).await?;
+            }
             units::stop(self.bus, status).await?;
             Ok(units::stop_companions(self.bus, status, goes).await?)
         };
@@ -115,22 +127,58 @@ impl Applying<'_> {
             return Ok(());
         }
         let failure = failure(&format!("{unit} did not start without this step's settings"), &status, since);
-        if !self.is_left_to_others(unit, leaving) {
+        // Another step has the unit, and this one had changed nothing for it.
+        let is_others_doing = leaving == Leaving::Stay && self.ledger.is_shared(unit, &self.key);
+        if self.has_siblings_to_remove() {
+            self.ledger.starts_owed.insert(unit.clone());
+        } else if !is_others_doing {
             return Err(failure);
         }
         self.bench.log.note(failure.message());
         Ok(())
     }
 
-    /// Whether a unit that stays down is not this step's doing: another step has the unit, and this one had changed
-    /// nothing for it. Or the cause may be a file of another step of the stack, whose removal will try again.
-    fn is_left_to_others(&self, unit: &str, leaving: Leaving) -> bool {
-        let Some(record) = self.ledger.units.get(unit) else { return false };
+    /// Whether a file of another step of the stack may be what keeps a unit down. Steps are removed last first, so the
+    /// step with the configuration comes after the one with the service.
+    fn has_siblings_to_remove(&self) -> bool {
         let mut siblings =
             self.ledger.steps.iter().filter(|(key, _)| **key != self.key && key.parts().0 == self.job.stack);
-        let has_siblings_input =
-            siblings.any(|(_, sibling)| sibling.inputs.keys().any(|input| record.started_with.contains_key(input)));
-        (leaving == Leaving::Stay && self.ledger.is_shared(unit, &self.key))
-            || (survey::is_removal(self.job) && has_siblings_input)
+        survey::is_removal(self.job) && siblings.any(|(_, sibling)| !sibling.slots.is_empty())
+    }
+
+    /// A file that has just been put back may be what had broken a unit that this step does not declare. So each
+    /// failed unit that should run gets another start. If that fails too, the cause is not this step's.
+    pub(super) async fn restart_failed_units(&mut self) -> Result<(), Failure> {
+        if self.work.release.is_empty() {
+            return Ok(());
+        }
+        let of_other_stacks = self.ledger.steps.iter().filter(|(key, _)| key.parts().0 != self.job.stack);
+        let candidates: BTreeSet<_> =
+            of_other_stacks.flat_map(|(_, record)| &record.units).chain(&self.ledger.starts_owed).cloned().collect();
+        for unit in candidates {
+            let status = self.status(&unit).await?;
+            let is_owed = self.ledger.starts_owed.remove(&unit);
+            if !status.failing
+                || !(is_owed || survey::units::is_wanted_by_others(&unit, &self.key, &self.ledger, &self.bench.state))
+            {
+                continue;
+            }
+            self.reload_if_owed().await?;
+            let restart = async { Ok(units::restart(self.bus, &status, |_| false).await.unwrap_or(false)) };
+            if self.bench.stop.or(restart).await? {
+                self.bench.log.note(format_args!("started {unit}, which had failed"));
+                if let Some(record) = self.ledger.units.get_mut(&unit) {
+                    record.unproven = false;
+                }
+            } else {
+                self.bench
+                    .log
+                    .note(format_args!("{unit} has failed, and does not start without this step's files either"));
+                if is_owed && self.has_siblings_to_remove() {
+                    self.ledger.starts_owed.insert(unit);
+                }
+            }
+        }
+        Ok(())
     }
 }

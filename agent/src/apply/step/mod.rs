@@ -5,10 +5,11 @@ mod files;
 mod leaving;
 mod packages;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Context;
-use stoker_proto::{Job, Outcome, Shell, Step};
+use stoker_proto::{Job, Outcome, Service, Shell, Step};
 
 use super::failure::Failure;
 use super::services::{Services, in_start_order};
@@ -85,12 +86,19 @@ async fn with_step<T>(
 /// Fills in the real names of the units that the first release recorded. That release neither read nor changed whether
 /// an alias or an init script starts at boot, so what it is now is what it was before Stoker.
 async fn migrate_units(ledger: &mut Ledger, bus: &Bus) -> anyhow::Result<()> {
-    for (unit, record) in ledger.units.iter_mut().filter(|(_, record)| record.real_name.is_none()) {
-        let status = bus.status(unit).await?;
-        let is_enabled_alias = status.name != *unit && status.enablement == Enablement::Enabled;
-        record.was_enabled |= is_enabled_alias || (status.is_init_script && init_script_starts_at_boot(unit));
-        record.real_name = Some(status.name);
+    if ledger.aliases.is_some() {
+        return Ok(());
     }
+    let mut aliases = BTreeMap::new();
+    for (unit, record) in &mut ledger.units {
+        let status = bus.status(unit).await?;
+        record.was_enabled |= status.is_init_script && init_script_starts_at_boot(unit);
+        if status.name != *unit {
+            record.was_enabled |= status.enablement == Enablement::Enabled;
+            aliases.insert(unit.clone(), status.name);
+        }
+    }
+    ledger.aliases = Some(aliases);
     Ok(())
 }
 
@@ -147,6 +155,7 @@ impl Applying<'_> {
         self.write_files()?;
         self.settle_what_left().await?;
         bookkeeping::retired(&mut self.ledger, &self.key, &self.work);
+        self.restart_failed_units().await?;
         self.run_script().await?;
         if self.work.script {
             images::pull_missing(self.step, self.bench).await?;
@@ -305,6 +314,27 @@ impl Applying<'_> {
         })
     }
 
+    async fn is_in_same_start(&self, before: &UnitStatus) -> bool {
+        let Ok(now) = self.bus.status(&before.name).await else { return false };
+        before.running()
+            && now.running()
+            && now.invocation == before.invocation
+            && !matches!(self.bus.has_job(&before.name).await, Ok(true))
+    }
+
+    /// Gives the service's status. Enabling a unit makes its aliases anew, and systemd reads an alias's drop-ins only
+    /// after a reload.
+    async fn restore_alias(&mut self, service: &Service) -> anyhow::Result<UnitStatus> {
+        let status = self.status(&service.unit).await?;
+        if status.name == service.unit || service.stopped || !status.boot_differs(true) {
+            return Ok(status);
+        }
+        units::set_boot(self.bus, &status, true).await?;
+        self.ledger.reload_owed = true;
+        self.reload_if_owed().await?;
+        self.status(&service.unit).await
+    }
+
     async fn start_services(&mut self) -> Result<(), Failure> {
         self.reload_if_stale().await?;
         let step = self.step;
@@ -316,7 +346,7 @@ impl Applying<'_> {
         let mut services = Services::new(self.bus, step);
         let mut acted = false;
         for service in in_start_order(step) {
-            let status = self.status(&service.unit).await?;
+            let status = self.restore_alias(service).await?;
             if self.work.due && service.has_directives {
                 directives::verify_directives(service)?;
             }
@@ -325,12 +355,18 @@ impl Applying<'_> {
                 self.drain(&service.unit).await?;
             }
             bookkeeping::found(&mut self.ledger, &service.unit, &status);
+            let record_before = self.ledger.units.get(&service.unit).cloned().unwrap_or_default();
             bookkeeping::starting(&mut self.ledger, &self.work.inputs, service, &action);
             if action != Action::Keep {
                 self.save()?;
             }
-            let act = services.act(service, status, &action, &self.ledger, &mut self.bench.log);
-            let invocation = self.bench.stop.or(act).await?;
+            let act = services.act(service, status.clone(), &action, &self.ledger, &mut self.bench.log);
+            let acted_on = self.bench.stop.or(act).await;
+            if acted_on.is_err() && matches!(action, Action::Restart(_)) && self.is_in_same_start(&status).await {
+                // It could not be stopped, as a busy mount cannot, so a rollback has nothing to restart.
+                self.ledger.units.insert(service.unit.clone(), record_before);
+            }
+            let invocation = acted_on?;
             bookkeeping::started(&mut self.ledger, service, &invocation);
             // What the script started is as new as what Stoker did, and a service in a crash loop is up now and then.
             acted |= !service.stopped && (action != Action::Keep || self.work.due);

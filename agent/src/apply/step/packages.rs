@@ -7,7 +7,7 @@ use anyhow::Context;
 use super::Applying;
 use crate::apply::failure::Failure;
 use crate::apply::install::Installer;
-use crate::apply::{bookkeeping, hold, units};
+use crate::apply::{hold, units};
 use crate::files::Digests;
 use crate::survey;
 use crate::systemd::{Activity, Enablement, UnitStatus};
@@ -38,21 +38,22 @@ impl Applying<'_> {
             self.step.services.iter().map(|it| &it.unit).chain(others.map(|it| &it.unit)).collect();
         let mut held = Vec::new();
         for name in names {
-            held.push((name.clone(), self.status(name).await?));
+            let status = self.status(name).await?;
+            // A new daemon may come with a socket, and each would start the other.
+            if let Some(counterpart) = counterpart(name).filter(|_| !status.loaded) {
+                let status = self.status(&counterpart).await?;
+                held.extend((!status.loaded).then_some((counterpart, status)));
+            }
+            held.push((name.clone(), status));
         }
         Ok(held)
     }
 
     /// Gives the variables for the package manager.
-    async fn hold(&mut self, held: &[(String, UnitStatus)]) -> anyhow::Result<BTreeMap<String, String>> {
+    async fn hold(&self, held: &[(String, UnitStatus)]) -> anyhow::Result<BTreeMap<String, String>> {
         if held.is_empty() {
             return Ok(BTreeMap::new());
         }
-        // So that removal knows that they were not there before Stoker.
-        for (unit, status) in held {
-            bookkeeping::found(&mut self.ledger, unit, status);
-        }
-        self.save()?;
         let variables = hold::begin(held, self.bench.scripts.scratch(), &self.bench.state)
             .context("cannot keep the packages from starting the stack's services")?;
         // systemd reads the drop-ins of a new unit with its file.
@@ -84,9 +85,11 @@ impl Applying<'_> {
         self.reload_if_owed().await?;
         for (unit, _) in held.iter().filter(|(_, before)| !before.loaded && before.activity == Activity::Down) {
             let status = self.status(unit).await?;
-            bookkeeping::found(&mut self.ledger, unit, &status);
-            // Before the alias goes with the unit's other links.
-            self.save()?;
+            if status.name != *unit {
+                // Before the alias goes with the unit's other links.
+                self.ledger.note_real_name(unit, &status.name);
+                self.save()?;
+            }
             if status.enablement == Enablement::Enabled {
                 units::set_boot(self.bus, &status, false).await?;
             }
@@ -95,5 +98,14 @@ impl Applying<'_> {
             }
         }
         Ok(())
+    }
+}
+
+/// The socket of a service's name, or the service of a socket's.
+fn counterpart(unit: &str) -> Option<String> {
+    match unit.rsplit_once('.')? {
+        (stem, "service") => Some(format!("{stem}.socket")),
+        (stem, "socket") => Some(format!("{stem}.service")),
+        _ => None,
     }
 }
