@@ -3,6 +3,7 @@ mod changes;
 mod coverage;
 mod facts;
 mod feeds;
+mod golden;
 mod groups;
 mod guard;
 mod healing;

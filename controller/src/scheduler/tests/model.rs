@@ -238,6 +238,14 @@ impl Model {
         }
     }
 
+    /// Has the node say that one of its steps has drifted, if it is online.
+    pub fn report_drift(&mut self, name: &str, step: &str) {
+        let entry = Entry { stack: "s".into(), step: step.into(), what: "it is down".into() };
+        if self.bench.scheduler.fleet().is_online(name) {
+            self.bench.say(name, from_agent::Message::Drift(Drift { entries: vec![entry] }));
+        }
+    }
+
     /// Lets the seconds pass one by one, while the nodes work and report. Gives the waves.
     pub fn live(&mut self, seconds: u32) -> Vec<String> {
         let names: Vec<_> = self.nodes.keys().cloned().collect();

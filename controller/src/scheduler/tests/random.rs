@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::bench::Bench;
 use super::model::Model;
 use crate::names::RunId;
 use crate::scheduler::Order;
@@ -152,8 +153,14 @@ impl Schedule {
     }
 }
 
-/// Gives how many attempts were held to a batch, and how many runs were rolled back.
-fn one_schedule(seed: u64) -> (usize, usize) {
+pub struct Played {
+    pub bench: Bench,
+    /// How many attempts were held to a batch.
+    gated: usize,
+    rolled_back: usize,
+}
+
+pub fn one_schedule(seed: u64) -> Played {
     let (disrupting, started) = Default::default();
     let mut schedule = Schedule {
         seed,
@@ -197,12 +204,17 @@ fn one_schedule(seed: u64) -> (usize, usize) {
             step.up &= schedule.rng.u8(..8) > 0;
         }
     }
-    (schedule.gated, rolled_back)
+    Played { bench: schedule.model.bench, gated: schedule.gated, rolled_back }
 }
 
 #[test]
 fn no_batch_is_exceeded_nothing_starts_early_or_twice_and_a_second_plan_is_empty() {
-    let (gated, rolled_back) = (0..200).map(one_schedule).fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+    let mut gated = 0;
+    let mut rolled_back = 0;
+    for played in (0..200).map(one_schedule) {
+        gated += played.gated;
+        rolled_back += played.rolled_back;
+    }
     assert!(
         gated > 1000 && rolled_back > 20,
         "the schedules must reach rollouts and rollbacks: {gated}, {rolled_back}"

@@ -68,6 +68,11 @@ fn random_crashes(seed: u64) -> Crashes {
     Crashes::Random([30, 100, 300][seed as usize % 3])
 }
 
+/// What the controller has stored after a schedule with random crashes.
+pub fn bench_after(seed: u64) -> super::bench::Bench {
+    play(seed, random_crashes(seed), None).bench
+}
+
 /// Gives what the judge said, if the schedule fails.
 fn try_play(seed: u64, crashes: Crashes, flaw: Option<Flaw>) -> Result<Schedule, String> {
     catch_unwind(AssertUnwindSafe(|| play(seed, crashes, flaw))).map_err(|panic| {
