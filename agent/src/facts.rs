@@ -106,7 +106,7 @@ fn fill_gaps(mut found: Facts, told: &Facts) -> Facts {
         found.os.clone_from(&told.os);
         found.os_version.clone_from(&told.os_version);
     }
-    // It tells a node from its copies, and one stream comes from one machine.
+    // It tells a node from its clones, and one stream comes from one machine.
     found.machine.clone_from(&told.machine);
     found
 }

@@ -2,12 +2,12 @@
 //!
 //! A task takes this way through the modules:
 //!
-//! 1. [`link`] keeps the stream to the controller and receives the job.
-//! 2. [`survey`] compares it with the node and with the [`ledger`] of what steps have done here.
+//! 1. [`connection`] keeps the stream to the controller and receives the job.
+//! 2. [`inspect`] compares it with the node and with the [`ledger`] of what steps have done here.
 //! 3. If something must change, [`worker`] records the attempt in the [`journal`] and starts a
 //!    transient unit.
 //! 4. That unit runs [`apply`], which writes the log and the result into the journal.
-//! 5. [`link`] sends both until the controller acknowledges them.
+//! 5. [`connection`] sends both until the controller acknowledges them.
 //!
 //! Afterwards `watch` reports on what the step left, and [`health`] answers for it during a rollout.
 
@@ -15,15 +15,16 @@ mod applied;
 pub mod apply;
 mod blobs;
 mod cloud_init;
+pub mod connection;
 mod digest;
 mod durable;
 pub mod enrol;
 mod facts;
 mod files;
 pub mod health;
+pub mod inspect;
 pub mod journal;
 pub mod ledger;
-pub mod link;
 mod needrestart;
 mod packages;
 mod probe;
@@ -32,7 +33,6 @@ mod record;
 mod service;
 pub mod state;
 pub mod status;
-pub mod survey;
 mod systemd;
 pub mod upgrade;
 mod watch;

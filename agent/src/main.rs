@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use stoker_agent::journal::AttemptId;
 use stoker_agent::state::{self, StateDir};
-use stoker_agent::{apply, enrol, link, status, upgrade};
+use stoker_agent::{apply, connection, enrol, status, upgrade};
 
 /// Runs Stoker's deployment steps on this node.
 #[derive(Parser)]
@@ -72,7 +72,7 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     let done = match arguments.command {
         Command::Join { token, name, address } => runtime()?.block_on(enrol::join(&state, &token, name, address)),
-        Command::Run => runtime()?.block_on(link::run(state)),
+        Command::Run => runtime()?.block_on(connection::run(state)),
         Command::Status => {
             let connected = runtime()?.block_on(status::show(&state))?;
             return Ok(if connected { ExitCode::SUCCESS } else { ExitCode::FAILURE });

@@ -6,9 +6,9 @@ use anyhow::Context;
 use stoker_proto::PackageRequest;
 use stoker_proto::agent_client::AgentClient;
 
+use crate::connection::dial::{self, refused};
 use crate::enrol::Identity;
 use crate::facts;
-use crate::link::dial::{self, refused};
 use crate::packages::Manager;
 use crate::state::StateDir;
 

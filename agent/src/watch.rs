@@ -8,14 +8,14 @@ use stoker_proto::from_agent::Message;
 use stoker_proto::{Drift, job};
 use tokio::sync::mpsc;
 
+use crate::inspect::{self, Inspector};
 use crate::ledger::StepKey;
-use crate::survey::{self, Surveyor};
 use crate::worker::{Node, Worker};
 use crate::{applied, files};
 
 const EVERY: Duration = Duration::from_secs(5);
 
-/// The look after an attempt waits until none has ended for this long, to stay out of the way of the run's next steps.
+/// The probe after an attempt waits until none has ended for this long, to stay out of the way of the run's next steps.
 const AFTER_ATTEMPT: Duration = Duration::from_secs(1);
 
 /// A step reports this many differences by name.
@@ -23,10 +23,10 @@ const NAMED: usize = 10;
 
 /// A managed file was changed, or a managed service is down.
 pub async fn drift(worker: Arc<Worker<Node>>, out: mpsc::Sender<Message>) {
-    report(&worker, &out, Message::Drift, |_| scan(&worker.host.surveyor)).await
+    report(&worker, &out, Message::Drift, |_| scan(&worker.host.inspector)).await
 }
 
-/// A service is down, or a check fails. A service in a crash loop is up now and then, so it takes two good looks in
+/// A service is down, or a check fails. A service in a crash loop is up now and then, so it takes two good probes in
 /// a row to be healthy again.
 pub async fn health(worker: Arc<Worker<Node>>, out: mpsc::Sender<Message>) {
     let last = &tokio::sync::Mutex::new(Vec::<Entry>::new());
@@ -51,7 +51,7 @@ async fn report<F: Future<Output = anyhow::Result<Vec<Entry>>>>(
     loop {
         let scanned =
             look(told.is_none()).await.inspect_err(|error| tracing::debug!("cannot look at the steps: {error:#}"));
-        // What was seen while an attempt ended may be what that attempt has just mended.
+        // What was seen while an attempt ended may be what that attempt has just repaired.
         if let Some(entries) =
             scanned.ok().filter(|entries| told.as_ref() != Some(entries) && !ended.has_changed().unwrap_or(false))
         {
@@ -75,20 +75,20 @@ async fn troubles(node: &Node) -> anyhow::Result<Vec<Entry>> {
         let (stack, step) = key.parts();
         Entry { stack: stack.into(), step: step.into(), what }
     };
-    Ok(node.monitor.look(&node.surveyor).await?.into_iter().map(entry).collect())
+    Ok(node.monitor.look(&node.inspector).await?.into_iter().map(entry).collect())
 }
 
-async fn scan(surveyor: &Arc<Surveyor>) -> anyhow::Result<Vec<Entry>> {
-    let (ledger, mut entries) = (surveyor.ledger()?, Vec::new());
+async fn scan(inspector: &Arc<Inspector>) -> anyhow::Result<Vec<Entry>> {
+    let (ledger, mut entries) = (inspector.ledger()?, Vec::new());
     // A step that is being applied, or has failed, has no state to drift from.
     for (key, _) in ledger.steps.iter().filter(|(_, record)| record.applied.is_some()) {
-        let Some(job) = applied::load(&surveyor.state, key)? else { continue };
+        let Some(job) = applied::load(&inspector.state, key)? else { continue };
         let Some(job::Work::Apply(step)) = &job.work else { continue };
-        let same = surveyor.files(key, step, &ledger).await?;
+        let same = inspector.files(key, step, &ledger).await?;
         let changed = files::wanted(key, step, &ledger).into_iter().zip(same).filter(|(_, same)| !same);
         let mut found: Vec<_> = changed.map(|(wanted, _)| format!("{} was changed", wanted.slot.input())).collect();
 
-        let amiss = survey::units::amiss(step, &ledger, &surveyor.bus).await?;
+        let amiss = inspect::units::amiss(step, &ledger, &inspector.bus).await?;
         found.splice(..0, amiss.into_iter().map(|(_, what)| what));
 
         if found.len() > NAMED {

@@ -2,7 +2,7 @@
 
 import { action, counts, h, heading, labels, link, number, path, rest, span, state, table, time, troubles } from "./parts.js";
 
-const PAUSED = "Until a deploy or a rollback succeeds, nothing is done unasked.";
+const PAUSED = "Until a deploy or a rollback succeeds, nothing is done automatically.";
 
 const outcome = (run) => link(["runs", run.run], state(run.state));
 
@@ -73,7 +73,7 @@ export const stack = (ask, name) => ({
 
 const memory = (facts) => `${(facts.memory / 2 ** 30).toFixed(1)} GiB`;
 
-const presence = (node) => [state(node.state), node.copies.map((address) => h("small", `a copy of its state dials from ${address}`))];
+const presence = (node) => [state(node.state), node.copies.map((address) => h("small", `a clone of it dials from ${address}`))];
 
 const place = ({ name, member }) => h("div", link(["stacks", name], name), " ", member.health && state(member.health), h("div.below", troubles(member)));
 

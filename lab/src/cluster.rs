@@ -101,7 +101,7 @@ impl Cluster {
         Ok(format!("--database {url} --database-password-file {PASSWORD_FILE}"))
     }
 
-    /// Starts the controller afresh on PostgreSQL, and a second beside it. The first drives.
+    /// Starts the controller afresh on PostgreSQL, and a second beside it. The first is the leader.
     pub fn share(&mut self) -> anyhow::Result<()> {
         self.add_database()?;
         self.controller.sh(&format!("rm -r {STATE}/*; systemctl start stoker-controller"))?;

@@ -9,8 +9,8 @@ use stoker_proto::file::Form;
 use stoker_proto::{Job, Service, Step};
 
 use crate::files;
+use crate::inspect::{Action, Inputs, Leaving, Work};
 use crate::ledger::{Ledger, Spent, StepKey, StepRecord, UnitRecord};
-use crate::survey::{Action, Inputs, Leaving, Work};
 use crate::systemd::{Enablement, UnitStatus};
 
 /// Notes how a unit is, unless that is known from before Stoker first touched it, by any of its names.

@@ -7,12 +7,12 @@ use stoker_proto::agent_client::AgentClient;
 use stoker_proto::{Job, Nothing, job};
 
 use super::failure::Failure;
-use super::{Bench, step};
+use super::{AttemptContext, step};
 use crate::applied;
+use crate::connection::dial;
 use crate::enrol::Identity;
 use crate::journal::Entry;
 use crate::ledger::StepKey;
-use crate::link::dial;
 use crate::state::StateDir;
 
 /// A rule that drops packets makes a try hang, and the next may get through.
@@ -35,18 +35,18 @@ pub fn prepare(job: &Job, state: &StateDir, entry: &Entry) -> anyhow::Result<()>
 }
 
 /// After the step, however it ended. Gives a failure if the node was cut off.
-pub async fn or_revert(job: &Job, bench: &mut Bench) -> Result<(), Failure> {
-    let Some(previous) = bench.entry.previous().map_err(anyhow::Error::from)? else { return Ok(()) };
+pub async fn or_revert(job: &Job, context: &mut AttemptContext) -> Result<(), Failure> {
+    let Some(previous) = context.entry.previous().map_err(anyhow::Error::from)? else { return Ok(()) };
     let window = Duration::from_millis(job.confirm_ms);
-    if tokio::time::timeout(window, reach_controller(&bench.state)).await.is_ok() {
-        bench.log.note("confirmed: a new connection to the controller works");
+    if tokio::time::timeout(window, reach_controller(&context.state)).await.is_ok() {
+        context.log.note("confirmed: a new connection to the controller works");
         return Ok(());
     }
     let cut_off =
         format!("no new connection to the controller could be opened within {}", humantime::format_duration(window));
-    bench.log.note(format_args!("reverting the step: {cut_off}"));
-    bench.stop.allow(Duration::from_millis(job.timeout_ms));
-    match step::apply(&previous, bench).await {
+    context.log.note(format_args!("reverting the step: {cut_off}"));
+    context.stop.allow(Duration::from_millis(job.timeout_ms));
+    match step::apply(&previous, context).await {
         Ok(_) => Err(Failure::failed(format!("{cut_off}, so the node reverted the step"))),
         Err(failure) => Err(failure.context(&format!("{cut_off}, and reverting the step failed"))),
     }

@@ -3,14 +3,14 @@
 use anyhow::Context;
 use stoker_proto::{Shell, Step};
 
-use super::Bench;
+use super::AttemptContext;
 use super::failure::Failure;
 use super::process::Command;
 
 /// In the order in which a container's unit looks for them.
 const ENGINES: [&str; 2] = ["docker", "podman"];
 
-pub async fn pull_missing(step: &Step, bench: &mut Bench) -> Result<(), Failure> {
+pub async fn pull_missing(step: &Step, context: &mut AttemptContext) -> Result<(), Failure> {
     for service in step.services.iter().filter(|service| !service.image.is_empty() && !service.stopped) {
         let path = std::env::var_os("PATH").unwrap_or_default();
         let engine =
@@ -22,10 +22,10 @@ pub async fn pull_missing(step: &Step, bench: &mut Bench) -> Result<(), Failure>
         let command = |verb: &[&str]| {
             Command::new([&[engine], verb, &[&service.image]].concat().into_iter().map(Into::into).collect(), &shell)
         };
-        match command(&["image", "inspect"])?.run(engine, None, bench.stop.arrived()).await {
+        match command(&["image", "inspect"])?.run(engine, None, context.stop.arrived()).await {
             Err(failure) if failure.has_exit() => {
-                bench.log.note(format_args!("pulling {}", service.image));
-                let pulled = command(&["pull"])?.run(engine, Some(&mut bench.log), bench.stop.arrived()).await;
+                context.log.note(format_args!("pulling {}", service.image));
+                let pulled = command(&["pull"])?.run(engine, Some(&mut context.log), context.stop.arrived()).await;
                 pulled.map_err(|failure| failure.context(&format!("cannot pull {}", service.image)))?;
             }
             inspected => inspected?,

@@ -5,7 +5,7 @@ use std::fs;
 
 use stoker_proto::{Package, Shell};
 
-use super::Bench;
+use super::AttemptContext;
 use super::failure::Failure;
 use super::package_lock::{LOOK_AGAIN, await_lock, was_locked_out};
 use super::process::Command;
@@ -37,14 +37,14 @@ impl<'a> Installer<'a> {
     }
 
     /// Refreshes the manager's lists. Without `allow_removal`, it fails if the installation would remove a package.
-    pub async fn prepare(&mut self, bench: &mut Bench) -> Result<Installation, Failure> {
-        bench.log.note(format_args!("installing {}", packages::list(self.wanted)));
+    pub async fn prepare(&mut self, context: &mut AttemptContext) -> Result<Installation, Failure> {
+        context.log.note(format_args!("installing {}", packages::list(self.wanted)));
         match self.manager {
-            Manager::Apt => self.prepare_apt(bench).await?,
-            Manager::Dnf => self.run(words("dnf makecache --assumeyes --refresh"), bench).await?,
+            Manager::Apt => self.prepare_apt(context).await?,
+            Manager::Dnf => self.run(words("dnf makecache --assumeyes --refresh"), context).await?,
         }
-        await_lock(bench).await?;
-        let rehearsal = bench.stop.or(async { Ok(Installation::rehearse(self.wanted).await?) });
+        await_lock(context).await?;
+        let rehearsal = context.stop.or(async { Ok(Installation::rehearse(self.wanted).await?) });
         let installation = rehearsal.await.map_err(|failure| self.blame_lists(failure))?;
         let removed = &installation.transaction.remove;
         if self.allow_removal || removed.is_empty() {
@@ -57,15 +57,15 @@ impl<'a> Installer<'a> {
         )))
     }
 
-    async fn prepare_apt(&mut self, bench: &mut Bench) -> Result<(), Failure> {
-        await_lock(bench).await?;
+    async fn prepare_apt(&mut self, context: &mut AttemptContext) -> Result<(), Failure> {
+        await_lock(context).await?;
         // apt does nothing while an earlier dpkg, cut short, has left its journal.
         if fs::read_dir("/var/lib/dpkg/updates").is_ok_and(|mut journal| journal.next().is_some()) {
-            self.run(words("dpkg --configure --pending --force-confdef --force-confold"), bench).await?;
+            self.run(words("dpkg --configure --pending --force-confdef --force-confold"), context).await?;
         }
-        match self.run(words(APT_UPDATE), bench).await {
+        match self.run(words(APT_UPDATE), context).await {
             Err(failure) if failure.has_exit() => {
-                bench.log.note(format_args!("{}; going on with the lists that there are", failure.message()));
+                context.log.note(format_args!("{}; going on with the lists that there are", failure.message()));
                 let first_error = failure.tail().lines().find_map(|line| line.strip_prefix("E: "));
                 self.stale_lists = Some(first_error.unwrap_or(failure.message()).into());
                 Ok(())
@@ -74,8 +74,8 @@ impl<'a> Installer<'a> {
         }
     }
 
-    pub async fn install(&self, installation: &Installation, bench: &mut Bench) -> Result<(), Failure> {
-        match self.run(installation.command(self.allow_removal), bench).await {
+    pub async fn install(&self, installation: &Installation, context: &mut AttemptContext) -> Result<(), Failure> {
+        match self.run(installation.command(self.allow_removal), context).await {
             Err(failure) if failure.tail().contains("Failed to fetch") => return Err(self.blame_lists(failure)),
             installed => installed?,
         }
@@ -98,12 +98,12 @@ impl<'a> Installer<'a> {
         }
     }
 
-    async fn run(&self, arguments: Vec<String>, bench: &mut Bench) -> Result<(), Failure> {
+    async fn run(&self, arguments: Vec<String>, context: &mut AttemptContext) -> Result<(), Failure> {
         let command = Command::new(arguments, &self.shell)?;
         let subject = command.arguments[..2].join(" ");
         loop {
-            await_lock(bench).await?;
-            match command.run(&subject, Some(&mut bench.log), bench.stop.arrived()).await {
+            await_lock(context).await?;
+            match command.run(&subject, Some(&mut context.log), context.stop.arrived()).await {
                 Err(failure) if was_locked_out(&failure) => tokio::time::sleep(LOOK_AGAIN).await,
                 ended => return ended,
             }

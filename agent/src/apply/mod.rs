@@ -52,7 +52,7 @@ pub fn name(id: &AttemptId) -> String {
 }
 
 /// What an attempt works with.
-struct Bench {
+struct AttemptContext {
     entry: Entry,
     state: StateDir,
     scripts: Scripts,
@@ -70,40 +70,40 @@ pub async fn run(state: &StateDir, id: &AttemptId, resume: bool) -> anyhow::Resu
     let work = async |job: Job, log| {
         stop.allow(Duration::from_millis(job.timeout_ms));
         let scripts = Scripts::new(format!("/run/{}", name(id)).into());
-        let mut bench =
-            Bench { entry: entry.clone(), state: state.clone(), scripts, log, stop, outputs: BTreeMap::new() };
-        let done = if resume { go_on(&job, &mut bench).await } else { begin(&job, &mut bench).await };
-        (conclude(&job, done, &mut bench).await, bench.log)
+        let mut context =
+            AttemptContext { entry: entry.clone(), state: state.clone(), scripts, log, stop, outputs: BTreeMap::new() };
+        let done = if resume { go_on(&job, &mut context).await } else { begin(&job, &mut context).await };
+        (conclude(&job, done, &mut context).await, context.log)
     };
     entry.carry_out(resume, work).await
 }
 
 /// Gives the reboot that must come before the rest, if one must.
-async fn begin(job: &Job, bench: &mut Bench) -> Result<Option<Reboot>, Failure> {
+async fn begin(job: &Job, context: &mut AttemptContext) -> Result<Option<Reboot>, Failure> {
     if let Some(job::Work::Command(command)) = &job.work {
         let command = process::Command::new(command.arguments.clone(), &Shell::default())?;
-        return command.run("the command", Some(&mut bench.log), bench.stop.arrived()).await.map(|()| None);
+        return command.run("the command", Some(&mut context.log), context.stop.arrived()).await.map(|()| None);
     }
     if let Some(job::Work::Retire(_)) = job.work {
-        return retire::retire(job, bench).await.map(|()| None);
+        return retire::retire(job, context).await.map(|()| None);
     }
     if job.confirm_ms > 0 {
-        confirm::prepare(job, &bench.state, &bench.entry)?;
+        confirm::prepare(job, &context.state, &context.entry)?;
     }
-    step::apply(job, bench).await
+    step::apply(job, context).await
 }
 
-async fn go_on(job: &Job, bench: &mut Bench) -> Result<Option<Reboot>, Failure> {
-    match bench.entry.reboot().map_err(anyhow::Error::from)? {
-        Some(reboot) => step::after_boot(job, &reboot, bench).await.map(|()| None),
+async fn go_on(job: &Job, context: &mut AttemptContext) -> Result<Option<Reboot>, Failure> {
+    match context.entry.reboot().map_err(anyhow::Error::from)? {
+        Some(reboot) => step::after_boot(job, &reboot, context).await.map(|()| None),
         None => Err(Failure::new(Outcome::Interrupted, CUT_SHORT.into())),
     }
 }
 
-async fn conclude(job: &Job, done: Result<Option<Reboot>, Failure>, bench: &mut Bench) -> Ending {
-    let outputs = std::mem::take(&mut bench.outputs);
+async fn conclude(job: &Job, done: Result<Option<Reboot>, Failure>, context: &mut AttemptContext) -> Ending {
+    let outputs = std::mem::take(&mut context.outputs);
     let is_command = matches!(job.work, Some(job::Work::Command(_)));
-    let report = match confirm::or_revert(job, bench).await.and(done) {
+    let report = match confirm::or_revert(job, context).await.and(done) {
         Ok(Some(reboot)) => return Ending::Reboot(Reboot { outputs, ..reboot }),
         Ok(None) => {
             Report { outcome: Outcome::Changed.into(), exit_status: is_command.then_some(0), ..Report::default() }
@@ -111,10 +111,10 @@ async fn conclude(job: &Job, done: Result<Option<Reboot>, Failure>, bench: &mut 
         Err(failure) => failure.into_report(),
     };
     if is_command {
-        return Ending::Result(command::account_for_output(report, &mut bench.log));
+        return Ending::Result(command::account_for_output(report, &mut context.log));
     }
     if !report.message.is_empty() {
-        bench.log.note(&report.message);
+        context.log.note(&report.message);
     }
     Ending::Result(Report { outputs, ..report })
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 
-use super::Bench;
+use super::AttemptContext;
 use super::failure::Failure;
 
 pub const LOOK_AGAIN: Duration = Duration::from_millis(250);
@@ -34,19 +34,19 @@ pub fn was_locked_out(failure: &Failure) -> bool {
     failure.has_exit() && LOCKED_OUT.iter().any(|sign| failure.tail().contains(sign))
 }
 
-pub async fn await_lock(bench: &mut Bench) -> Result<(), Failure> {
+pub async fn await_lock(context: &mut AttemptContext) -> Result<(), Failure> {
     let mut told = None;
     while let Some(pid) = lock_holder() {
         let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
         let reason = format!("waiting for the package manager's lock, which process {pid} ({}) holds", name.trim());
         if told.replace(pid) != Some(pid) {
-            bench.log.note(&reason);
-            bench.entry.set_waiting(&reason);
+            context.log.note(&reason);
+            context.entry.set_waiting(&reason);
         }
-        bench.stop.pause(LOOK_AGAIN).await.map_err(|failure| failure.context(&reason))?;
+        context.stop.pause(LOOK_AGAIN).await.map_err(|failure| failure.context(&reason))?;
     }
     if told.is_some() {
-        bench.entry.set_waiting("");
+        context.entry.set_waiting("");
     }
     Ok(())
 }

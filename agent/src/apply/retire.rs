@@ -4,12 +4,12 @@
 use stoker_proto::Job;
 
 use super::failure::Failure;
-use super::{Bench, units};
+use super::{AttemptContext, units};
 use crate::ledger::{Ledger, StepKey};
 use crate::systemd::{Activity, Bus, Companion, Enablement, UnitStatus};
-use crate::{applied, service, survey};
+use crate::{applied, inspect, service};
 
-/// How the names begin of the units that an operator needs, to get to the node and mend it.
+/// How the names begin of the units that an operator needs, to get to the node and fix it.
 const LIFELINES: [&str; 6] = [service::UNIT, "ssh", "systemd-", "dbus", "network", "NetworkManager"];
 
 /// The step's units that are running or would start at boot, last first. A lifeline that ran before Stoker stays, and
@@ -21,7 +21,7 @@ pub async fn live_units(job: &Job, ledger: &Ledger, bus: &Bus) -> anyhow::Result
     let is_lifeline = |unit: &String| was_running(unit) && LIFELINES.iter().any(|start| unit.starts_with(start));
     let (units, mut live) = (ledger.steps.get(&StepKey::of(job)).map(|record| record.units.as_slice()), Vec::new());
     for unit in units.unwrap_or_default().iter().rev().filter(|unit| !is_lifeline(unit) && !elsewhere(unit)) {
-        let status = survey::units::status(unit, ledger, bus).await?;
+        let status = inspect::units::status(unit, ledger, bus).await?;
         if (status.activity != Activity::Down && !status.refuses_stop) || status.enablement == Enablement::Enabled {
             live.push((unit.clone(), status));
         }
@@ -29,21 +29,21 @@ pub async fn live_units(job: &Job, ledger: &Ledger, bus: &Bus) -> anyhow::Result
     Ok(live)
 }
 
-pub(super) async fn retire(job: &Job, bench: &mut Bench) -> Result<(), Failure> {
-    let (key, mut ledger, bus) = (StepKey::of(job), Ledger::load(&bench.state)?, Bus::default());
+pub(super) async fn retire(job: &Job, context: &mut AttemptContext) -> Result<(), Failure> {
+    let (key, mut ledger, bus) = (StepKey::of(job), Ledger::load(&context.state)?, Bus::default());
     let live = live_units(job, &ledger, &bus).await?;
     // The step is no longer as declared on purpose, so it has neither drift nor health.
     ledger.steps.entry(key.clone()).and_modify(|record| record.applied = None);
     ledger.note_generation(job);
-    ledger.save(&bench.state)?;
-    applied::forget(&bench.state, &key).map_err(anyhow::Error::from)?;
+    ledger.save(&context.state)?;
+    applied::forget(&context.state, &key).map_err(anyhow::Error::from)?;
     for (unit, status) in live {
-        bench.log.note(format_args!("stopping {unit}, since the node has been replaced"));
+        context.log.note(format_args!("stopping {unit}, since the node has been replaced"));
         if status.enablement != Enablement::Masked {
             units::set_boot(&bus, &status, false).await?;
         }
         if status.refuses_stop {
-            bench.log.note(format_args!("{unit} has RefuseManualStop, and runs on until the next boot"));
+            context.log.note(format_args!("{unit} has RefuseManualStop, and runs on until the next boot"));
             continue;
         }
         let goes = |it: &Companion| it.is_socket_activated() && ledger.owners(&it.status.name).next().is_none();
@@ -51,7 +51,7 @@ pub(super) async fn retire(job: &Job, bench: &mut Bench) -> Result<(), Failure> 
             units::stop(&bus, &status).await?;
             Ok(units::stop_companions(&bus, &status, goes).await?)
         };
-        bench.stop.or(stop).await?;
+        context.stop.or(stop).await?;
     }
     Ok(())
 }

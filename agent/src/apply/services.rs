@@ -7,9 +7,9 @@ use stoker_proto::{Service, Step};
 use super::failure::Failure;
 use super::unit_failure::{failure, journal};
 use super::units;
+use crate::inspect::{self, Action};
 use crate::journal::Log;
 use crate::ledger::Ledger;
-use crate::survey::{self, Action};
 use crate::systemd::{Activity, Bus, Companion, Role, UnitStatus};
 
 /// How often services are looked at while they settle. A restart in between shows in the invocation id.
@@ -60,7 +60,7 @@ impl<'a> Services<'a> {
         if !service.stopped && done && *action != Action::Keep {
             self.start_members(&before, action, log).await?;
         }
-        let status = survey::units::status(unit, ledger, self.bus).await?;
+        let status = inspect::units::status(unit, ledger, self.bus).await?;
         if service.stopped {
             return match status.activity {
                 Activity::Down => Ok(String::new()),
@@ -179,7 +179,7 @@ impl<'a> Services<'a> {
 
     async fn verify(&self, ledger: &Ledger) -> Result<(), Failure> {
         for Watched { unit, before, started } in &self.watched {
-            let now = survey::units::status(unit, ledger, self.bus).await?;
+            let now = inspect::units::status(unit, ledger, self.bus).await?;
             self.verify_companions(unit, before, &now)?;
             self.verify_same_start(unit, started, &now)?;
             for member in now.companions.iter().filter(|companion| companion.role == Role::Member { must_run: true }) {

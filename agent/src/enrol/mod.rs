@@ -20,7 +20,7 @@ use tonic::transport::Channel;
 
 pub use self::identity::Identity;
 use self::pin::Pinned;
-use crate::link::{backoff, dial};
+use crate::connection::{backoff, dial};
 use crate::state::StateDir;
 use crate::{durable, facts, service};
 
@@ -52,7 +52,7 @@ pub async fn use_left_token(state: &StateDir) -> anyhow::Result<()> {
         let Some(path) = token_file(state) else { return Ok(()) };
         let Some(text) = durable::found(fs::read_to_string(&path))? else { return Ok(()) };
         let token = read_token(&text)?;
-        // A node needs no token from its own controller, and must not take new labels from one unasked.
+        // A node needs no token from its own controller, and must not take new labels from one by itself.
         if !Identity::own(state)?.is_some_and(|node| pin::matches_pem(&node.authority, &token.pin)) {
             // A name is for good, and DHCP or cloud-init may be about to set one.
             ensure!(
@@ -140,7 +140,7 @@ async fn enrol(
         eprintln!("The identity here is a copy of {}'s, and is dropped.", copied.name);
         forget(state, None)?;
     }
-    // Only now, so that an image that was made while no controller was in reach holds no key for its copies to share.
+    // Only now, so that an image that was made while no controller was in reach holds no key for its clones to share.
     let key = key(state)?;
     let request = EnrolRequest {
         secret: token.secret,

@@ -28,7 +28,7 @@ impl Markers {
             ([], []) => Ok(None),
             (&[start], &[stop]) if start < stop => Ok(Some(start..stop)),
             // Guessing where the block ends could delete somebody else's lines.
-            _ => bail!("the lines `{begin}` and `{end}` are not one pair; mend or remove them"),
+            _ => bail!("the lines `{begin}` and `{end}` are not one pair; fix or remove them"),
         }
     }
 }

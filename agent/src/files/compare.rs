@@ -115,7 +115,7 @@ pub fn due_extended(
     }))
 }
 
-/// A secret block makes its file private. That must not happen unasked to a file that others have put there and read.
+/// A secret block makes its file private. That must not happen silently to a file that others have put there and read.
 pub fn refuse_tightening(wanted: &Wanted, ledger: &Ledger) -> anyhow::Result<()> {
     if !wanted.file.mode_is_implied {
         return Ok(());

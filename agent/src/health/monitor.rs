@@ -10,8 +10,8 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
 use super::check::{self, CheckFailure};
+use crate::inspect::Inspector;
 use crate::ledger::StepKey;
-use crate::survey::Surveyor;
 use crate::{applied, probe};
 
 /// How many checks may be running at once.
@@ -20,7 +20,7 @@ const AT_ONCE: usize = 64;
 /// A check has this long to itself before the next starts. So quick checks take turns, and cause no spike of load.
 const HEAD_START: Duration = Duration::from_millis(100);
 
-/// How long a look waits for the checks that it has started. A slower one counts with its previous result.
+/// How long a probe waits for the checks that it has started. A slower one counts with its previous result.
 const LOOK_LIMIT: Duration = Duration::from_secs(1);
 
 /// It outlives the streams to the controller, so that a check which hangs is not started over with each.
@@ -46,16 +46,16 @@ impl Default for Monitor {
 
 impl Monitor {
     /// What is wrong with each step that is not healthy.
-    pub async fn look(&self, surveyor: &Surveyor) -> anyhow::Result<BTreeMap<StepKey, String>> {
-        let ledger = surveyor.ledger()?;
+    pub async fn look(&self, inspector: &Inspector) -> anyhow::Result<BTreeMap<StepKey, String>> {
+        let ledger = inspector.ledger()?;
         self.checks()
             .retain(|key, watched| ledger.steps.get(key).is_some_and(|it| it.succeeded_at == watched.succeeded_at));
         let mut troubles = BTreeMap::new();
         let mut started = Vec::new();
         for (key, record) in &ledger.steps {
-            match step_to_check(surveyor, key).await {
+            match step_to_check(inspector, key).await {
                 Ok(Some(step)) => {
-                    if let Some(latest) = self.start(surveyor, key, step, record.succeeded_at) {
+                    if let Some(latest) = self.start(inspector, key, step, record.succeeded_at) {
                         drop(timeout(HEAD_START, ended(latest.clone())).await);
                         started.push(latest);
                     }
@@ -81,7 +81,7 @@ impl Monitor {
     }
 
     /// Gives `None` if the previous try is still running.
-    fn start(&self, surveyor: &Surveyor, key: &StepKey, step: Step, succeeded_at: u64) -> Option<Latest> {
+    fn start(&self, inspector: &Inspector, key: &StepKey, step: Step, succeeded_at: u64) -> Option<Latest> {
         let mut checks = self.checks();
         let previous = match checks.get(key) {
             Some(watched) if watched.latest.has_changed().is_ok() => return None,
@@ -91,7 +91,7 @@ impl Monitor {
         let (result, latest) = watch::channel(previous);
         checks.insert(key.clone(), Watched { succeeded_at, latest: latest.clone() });
         let places = self.places.clone();
-        let state = surveyor.state.clone();
+        let state = inspector.state.clone();
         let key = key.clone();
         tokio::spawn(async move {
             let _place = places.acquire().await;
@@ -106,9 +106,9 @@ impl Monitor {
 }
 
 /// Fails if a service of the step is not up. Gives `None` if there is no check to try.
-async fn step_to_check(surveyor: &Surveyor, key: &StepKey) -> anyhow::Result<Option<Step>> {
-    let Some(step) = applied::step(&surveyor.state, key)? else { return Ok(None) };
-    super::services(surveyor, &step, false).await?;
+async fn step_to_check(inspector: &Inspector, key: &StepKey) -> anyhow::Result<Option<Step>> {
+    let Some(step) = applied::step(&inspector.state, key)? else { return Ok(None) };
+    super::services(inspector, &step, false).await?;
     Ok(step.check.is_some().then_some(step))
 }
 

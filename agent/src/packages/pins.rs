@@ -17,7 +17,7 @@ use crate::durable;
 const PREFERENCES: &str = "/etc/apt/preferences";
 
 pub(super) struct Pins {
-    /// The packages whose version is fixed. Only their dependencies get a pin, so nothing is downgraded unasked.
+    /// The packages whose version is fixed. Only their dependencies get a pin, so nothing is downgraded needlessly.
     fixed: BTreeSet<String>,
     text: String,
     file: Option<NamedTempFile>,

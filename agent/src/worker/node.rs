@@ -14,10 +14,10 @@ use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use super::{Host, Waiting};
+use crate::inspect::Inspector;
 use crate::journal::{AttemptId, Entry};
 use crate::ledger::Ledger;
 use crate::state::StateDir;
-use crate::survey::Surveyor;
 use crate::systemd::{Bus, Transient};
 use crate::{apply, blobs, cloud_init, facts, health};
 
@@ -30,7 +30,7 @@ const FIRST_BOOT: Duration = Duration::from_secs(30 * 60);
 const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 
 pub struct Node {
-    pub surveyor: Arc<Surveyor>,
+    pub inspector: Arc<Inspector>,
     pub monitor: health::Monitor,
     /// The connection that blobs are fetched over, while there is one.
     pub channel: watch::Sender<Option<Channel>>,
@@ -45,7 +45,7 @@ impl Node {
     pub fn new(state: &StateDir) -> anyhow::Result<Self> {
         let (bus, program) = (Arc::new(Bus::default()), std::env::current_exe()?.into_os_string());
         Ok(Self {
-            surveyor: Arc::new(Surveyor::new(state.clone(), bus.clone())),
+            inspector: Arc::new(Inspector::new(state.clone(), bus.clone())),
             monitor: health::Monitor::default(),
             channel: watch::Sender::new(None),
             state: state.clone(),
@@ -57,7 +57,7 @@ impl Node {
 
     /// Keeps what steps use, and what this job had begun to fetch, for its next attempt.
     fn prune_blobs(&self, job: &Job) -> anyhow::Result<()> {
-        let ledger = self.surveyor.ledger()?;
+        let ledger = self.inspector.ledger()?;
         let used =
             ledger.steps.values().flat_map(|record| &record.blobs).chain(blobs::of(job).map(|(_, blob)| &blob.digest));
         Ok(blobs::prune(&self.state, &used.map(String::as_str).collect())?)
@@ -80,19 +80,19 @@ impl Host for Node {
 
     /// A ledger that cannot be read fails each of the node's tasks with the reason, so it need not keep the node away.
     fn generations(&self) -> BTreeMap<String, i64> {
-        self.surveyor.ledger().map(|ledger| ledger.generations.clone()).unwrap_or_default()
+        self.inspector.ledger().map(|ledger| ledger.generations.clone()).unwrap_or_default()
     }
 
     async fn inspect(&self, job: Job) -> Finding {
-        self.surveyor.clone().inspect(job).await
+        self.inspector.clone().inspect(job).await
     }
 
     async fn preview(&self, job: Job, rehearsal: &mut Option<Ledger>) -> Finding {
-        self.surveyor.clone().preview(job, rehearsal).await
+        self.inspector.clone().preview(job, rehearsal).await
     }
 
     async fn probe(&self, probe: Probe) -> Health {
-        health::probe(&self.surveyor, &self.monitor, probe).await
+        health::probe(&self.inspector, &self.monitor, probe).await
     }
 
     /// A command does not wait, so that an operator can look into a first boot that hangs.
@@ -184,7 +184,7 @@ impl Host for Node {
     }
 
     fn tidy(&self, job: Option<&Job>) {
-        self.surveyor.forget_ledger();
+        self.inspector.forget_ledger();
         if let Some(Err(error)) = job.map(|job| self.prune_blobs(job)) {
             tracing::warn!("cannot remove unused source files: {error:#}");
         }

@@ -40,7 +40,7 @@ pub enum Command {
     Web,
     /// Print user data that installs the agent and enrols it, with a new join token
     CloudInit(CloudInit),
-    /// List the controllers, and which of them drives
+    /// List the controllers, and which of them is the leader
     Controllers,
     /// List the enrolled nodes
     Nodes,

@@ -31,9 +31,9 @@ pub async fn nodes(mut client: Client, json: bool) -> Outcome {
         ["NAME\tADDRESS\tSTATE\tOS\tAGENT\tLABELS".into()].into_iter().chain(nodes.iter().map(row)),
     ))?;
     let advice = "it gets no work; run `stoker-agent leave` there, and join it with a token";
-    let copies = nodes.iter().flat_map(|node| node.copies.iter().map(|address| (&node.name, address)));
-    copies
-        .map(|(name, address)| format!("{name}: a copy of its state dials from {address}; {advice}"))
+    let clones = nodes.iter().flat_map(|node| node.copies.iter().map(|address| (&node.name, address)));
+    clones
+        .map(|(name, address)| format!("{name}: a clone of it dials from {address}; {advice}"))
         .try_for_each(text::print)
 }
 

@@ -106,9 +106,9 @@ async fn show(mut client: Client, name: &NodeName, json: bool) -> Outcome {
         ),
         format!("agent\t{}", facts.agent_version),
     ];
-    let copies = node.copies.iter().map(|address| format!("copy\t{address}"));
+    let clones = node.copies.iter().map(|address| format!("clone\t{address}"));
     let places = places
         .iter()
         .map(|(stack, own)| format!("stack\t{stack}: {}", report::member_cells(own).replace('\t', " ").trim()));
-    text::print(text::table(rows.into_iter().chain(copies).chain(places)))
+    text::print(text::table(rows.into_iter().chain(clones).chain(places)))
 }

@@ -85,7 +85,7 @@ fn news<'a>(run: &Run, tasks: impl Iterator<Item = &'a Task>) {
     }
 }
 
-/// A line for each step, and under it what its tasks wait for. If that is too long, the steps that are through go first.
+/// A line for each step, and under it what its tasks wait for. If that is too long, the steps that have finished go first.
 fn picture(run: &Run, height: usize) -> Vec<String> {
     let width = run.steps.iter().map(String::len).max().unwrap_or(0);
     let mut lines: Vec<_> =

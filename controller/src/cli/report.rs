@@ -46,9 +46,9 @@ fn subject(summary: &RunSummary) -> String {
 }
 
 pub fn title(run: &Run) -> String {
-    let unasked =
+    let is_automatic =
         matches!(run.summary.cause(), Cause::CatchUp | Cause::Repair | Cause::Scale | Cause::Replace | Cause::Feed);
-    let why = if unasked { format!(": {}", text::harmless(&run.summary.what)) } else { String::new() };
+    let why = if is_automatic { format!(": {}", text::harmless(&run.summary.what)) } else { String::new() };
     format!("{} (run {}){why}", subject(&run.summary), run.summary.id)
 }
 

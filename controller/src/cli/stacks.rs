@@ -9,7 +9,7 @@ use super::progress::Progress;
 use super::{Failure, Outcome, report, text};
 use crate::shown;
 
-const PAUSED: &str = "Until a deploy or a rollback succeeds, nothing is done unasked: no node joins, is replaced or catches up, no feed is taken in, and no drift is repaired.";
+const PAUSED: &str = "Until a deploy or a rollback succeeds, nothing is done automatically: no node joins, is replaced or catches up, no feed is taken in, and no drift is repaired.";
 
 pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json: bool) -> Outcome {
     let stack = match stack {

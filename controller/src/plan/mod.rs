@@ -24,7 +24,7 @@ pub struct Plan {
     pub steps: Vec<StepPlan>,
     /// Those that its steps and outputs read.
     pub feeds: BTreeSet<FeedName>,
-    /// Drift is mended unasked.
+    /// Automatic runs repair drift.
     pub repairs_drift: bool,
     /// The values of its secret parameters.
     pub secrets: Vec<Secret>,
@@ -66,7 +66,7 @@ pub struct StepPlan {
     pub name: StepName,
     /// Positions in [`Plan::groups`].
     pub groups: Vec<usize>,
-    /// Earlier steps that must be through on all their nodes first.
+    /// Earlier steps that must have finished on all their nodes first.
     pub waits_for: Vec<usize>,
     /// Those of them whose outputs it reads.
     pub reads_outputs_of: Vec<usize>,
@@ -109,15 +109,15 @@ pub struct Rollout {
     pub every_change: bool,
     /// How many of the step's nodes may be unavailable.
     pub batch: Amount,
-    /// How many must have come through before the rest start.
+    /// How many must have succeeded before the rest start.
     pub canary: Option<Amount>,
-    /// How long a node keeps its place in the batch after it is healthy again.
+    /// How long a node keeps its slot in the batch after it is healthy again.
     pub pause: Duration,
     /// How many of its tasks may fail before the run stops.
     pub max_failures: Amount,
-    /// First installs wait for a place too.
+    /// First installs wait for a slot too.
     pub first: bool,
-    /// Places go to the last node first.
+    /// Slots go to the last node first.
     pub backwards: bool,
 }
 

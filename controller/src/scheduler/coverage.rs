@@ -19,8 +19,8 @@ pub(super) fn gap(layout: &Layout, step: usize, cause: &Cause, is_missed: impl F
     // An automatic run repeats a revision whose migration a deploy has run. Refusing it would only stop the healing.
     let is_release = matches!(cause, Cause::Deploy { .. });
     let tasks_of = |step: usize| {
-        let tasks = (0..layout.stages[step].seats.len()).map(move |seat| TaskId { step, seat });
-        tasks.filter(|id| !layout.seat(*id).absent)
+        let tasks = (0..layout.stages[step].targets.len()).map(move |target| TaskId { step, target });
+        tasks.filter(|id| !layout.target(*id).absent)
     };
     let name = &stage.title;
     if tasks_of(step).next().is_none() {
@@ -32,7 +32,7 @@ pub(super) fn gap(layout: &Layout, step: usize, cause: &Cause, is_missed: impl F
     if !tasks_of(step).all(&is_missed) {
         return None;
     }
-    let nodes = some_of(tasks_of(step).map(|id| &*layout.seat(id).node));
+    let nodes = some_of(tasks_of(step).map(|id| &*layout.target(id).node));
     let needs_it = |later: &usize| {
         let waits = !layout.stages[*later].is_removal && layout.stages[*later].waits_for.contains(&step);
         waits && !tasks_of(*later).all(&is_missed)
@@ -57,8 +57,8 @@ impl Run {
         let is_release = matches!(self.record.subject.cause(), Some(Cause::Deploy { .. }));
         sole_members.retain(|id, _| self.record.ids.contains(id));
         for (step, stage) in self.plan.steps.iter().zip(&self.layout.stages).filter(|(step, _)| step.picks_nodes) {
-            let nodes = step.nodes(members).into_iter().zip(&stage.seats);
-            match Vec::from_iter(nodes.filter(|(_, seat)| !seat.absent).take(2))[..] {
+            let nodes = step.nodes(members).into_iter().zip(&stage.targets);
+            match Vec::from_iter(nodes.filter(|(_, target)| !target.absent).take(2))[..] {
                 [] => {}
                 [(member, _)] if stage.has_script && (is_release || sole_members.contains_key(&stage.id)) => {
                     sole_members.insert(stage.id.clone(), member.clone());

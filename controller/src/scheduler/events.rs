@@ -63,7 +63,7 @@ pub struct Webhook {
     pub kinds: Vec<String>,
     /// Random, so it also tells this webhook from an earlier one of its name.
     pub key: Vec<u8>,
-    /// The last event that it is through with.
+    /// The last event that it has dealt with.
     pub cursor: i64,
     /// Why the last try failed.
     pub error: String,

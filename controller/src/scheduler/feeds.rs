@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::records::Record;
-use super::{Reach, Refusal, Scheduler, World, bounded};
+use super::{AccessScope, Refusal, Scheduler, World, bounded};
 use crate::feed::{Document, Documents, Format, Profiles};
 use crate::names::{FeedName, Labels, StackName, selects};
 use crate::plan::Plan;
@@ -81,7 +81,7 @@ impl World {
     pub(super) fn drop_unused_documents(&mut self) {
         let latest = self.feeds.values().filter_map(|feed| feed.good.as_ref().map(|(digest, _)| digest));
         let pins =
-            self.stacks.values().flat_map(|stack| [&stack.record.standing.feeds, &stack.record.standing.good_feeds]);
+            self.stacks.values().flat_map(|stack| [&stack.record.reconcile.feeds, &stack.record.reconcile.good_feeds]);
         let used: BTreeSet<_> = pins.flat_map(BTreeMap::values).chain(latest).collect();
         let unused = self.documents.extract_if(.., |digest, _| !used.contains(digest));
         self.effects.records.extend(unused.map(|(digest, _)| Record::Document(digest, None)));
@@ -107,7 +107,7 @@ impl Scheduler {
 
     pub fn readers(&self, feed: &str) -> impl Iterator<Item = &StackName> {
         self.stacks()
-            .filter(move |stack| stack.record.standing.feeds.contains_key(feed))
+            .filter(move |stack| stack.record.reconcile.feeds.contains_key(feed))
             .map(|stack| &stack.record.name)
     }
 
@@ -128,13 +128,13 @@ impl Scheduler {
     }
 
     /// A template can print what it reads. The refusal is the same whether or not the feed exists.
-    pub(super) fn may_read_feeds(&self, reach: &Reach, plan: &Plan) -> Result<(), Refusal> {
+    pub(super) fn may_read_feeds(&self, access: &AccessScope, plan: &Plan) -> Result<(), Refusal> {
         let is_shared = |name: &FeedName| {
             let share = self.world.feeds.get(name).and_then(|feed| feed.share.as_ref());
-            share.is_some_and(|share| selects(share, &reach.0))
+            share.is_some_and(|share| selects(share, &access.0))
         };
-        match plan.feeds.iter().find(|name| !reach.is_whole() && !is_shared(name)) {
-            Some(name) => Err(reach.refuse(format!(
+        match plan.feeds.iter().find(|name| !access.is_whole() && !is_shared(name)) {
+            Some(name) => Err(access.refuse(format!(
                 "no feed {name} is shared with you; an admin can share it with `controller feed share`"
             ))),
             None => Ok(()),

@@ -17,9 +17,9 @@ const REDIAL: Duration = Duration::from_secs(8);
 /// The spread grows by the first for each node, up to the second.
 const SPREAD: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(20));
 
-/// How long a copy is shown after it last dialled, and how many of one node are remembered.
-const COPY_SHOWN: Duration = Duration::from_secs(60);
-const COPIES: usize = 16;
+/// How long a clone is shown after it last dialled, and how many of one node are remembered.
+const CLONE_SHOWN: Duration = Duration::from_secs(60);
+const MAX_CLONES: usize = 16;
 
 /// How long an expired token is listed, in milliseconds.
 const TOKEN_KEPT: i64 = 30 * 86_400_000;
@@ -39,10 +39,10 @@ pub struct Node {
     /// When it last connected, on the steady clock.
     pub(super) online_since: Duration,
     /// The machines that have its key and were turned away, the latest last.
-    rivals: Vec<Rival>,
+    contenders: Vec<Contender>,
 }
 
-struct Rival {
+struct Contender {
     boot: String,
     address: String,
     /// When it last dialled, on the steady clock.
@@ -54,14 +54,15 @@ struct Rival {
 
 impl Node {
     fn new(record: NodeRecord, offline_since: Option<Duration>) -> Self {
-        Self { record, offline_since, online_since: Duration::ZERO, rivals: Vec::new() }
+        Self { record, offline_since, online_since: Duration::ZERO, contenders: Vec::new() }
     }
 
-    /// The addresses of the copies that have lately dialled.
-    pub fn copies(&self, now: Now) -> BTreeSet<&str> {
-        let is_copy = |rival: &&Rival| rival.other_machine || self.record.copies.contains(&rival.boot);
-        let lately = self.rivals.iter().filter(is_copy).filter(|rival| now.steady < rival.seen + COPY_SHOWN);
-        lately.map(|rival| rival.address.as_str()).collect()
+    /// The addresses of the clones that have lately dialled.
+    pub fn clones(&self, now: Now) -> BTreeSet<&str> {
+        let is_clone = |contender: &&Contender| contender.other_machine || self.record.clones.contains(&contender.boot);
+        let lately =
+            self.contenders.iter().filter(is_clone).filter(|contender| now.steady < contender.seen + CLONE_SHOWN);
+        lately.map(|contender| contender.address.as_str()).collect()
     }
 }
 
@@ -97,7 +98,7 @@ impl Fleet {
     }
 
     /// Offline, and not only because the controller has just started and the node has yet to dial.
-    pub fn is_away(&self, name: &str, now: Now) -> bool {
+    pub fn is_unreachable(&self, name: &str, now: Now) -> bool {
         let since = self.node(name).map_or(Some(Duration::MAX), |node| node.offline_since);
         since.is_some_and(|since| since != self.started || self.has_had_time_to_dial(now))
     }
@@ -158,7 +159,7 @@ impl Fleet {
         }
         let is_this = |node: &Node| node.record.key == key && node.record.machine == facts.machine;
         if known.is_some_and(|node| {
-            is_this(node) && node.record.token == token.digest && !node.record.copies.contains(&facts.boot_id)
+            is_this(node) && node.record.token == token.digest && !node.record.clones.contains(&facts.boot_id)
         }) {
             return Ok(());
         }
@@ -184,9 +185,9 @@ impl Fleet {
             labels: token.labels.clone(),
             key,
             machine,
-            copies: known
+            clones: known
                 .iter()
-                .flat_map(|node| &node.record.copies)
+                .flat_map(|node| &node.record.clones)
                 .filter(|boot| **boot != facts.boot_id)
                 .cloned()
                 .collect(),
@@ -247,17 +248,17 @@ impl Fleet {
         let node = self.nodes.get_mut(name).filter(|node| node.record.key == key).ok_or_else(|| not_enrolled(name))?;
         let (other_machine, (address, facts)) = (facts.machine != node.record.machine, read_facts(facts)?);
         let boot = facts.boot_id.clone();
-        let refusal = if other_machine || node.record.copies.contains(&boot) {
-            if node.rivals.iter().all(|rival| rival.boot != boot) {
-                effects.warnings.push(format!("a copy of {name} dials from {address}"));
+        let refusal = if other_machine || node.record.clones.contains(&boot) {
+            if node.contenders.iter().all(|contender| contender.boot != boot) {
+                effects.warnings.push(format!("a clone of {name} dials from {address}"));
             }
             Refusal::Denied(format!(
                 "this machine has a copy of the state of {name}, and gets no work; run `stoker-agent leave` here and join with a token or, if it takes that machine's place, `stoker-agent join TOKEN --name {name}`"
             ))
-        } else if node.rivals.iter().any(|rival| rival.boot == boot && rival.is_original) {
-            effects.warnings.push(format!("the machine at {} is a copy of {name}", node.record.address));
-            push_bounded(&mut node.record.copies, node.record.facts.boot_id.clone());
-            node.rivals.retain(|rival| rival.boot != boot);
+        } else if node.contenders.iter().any(|contender| contender.boot == boot && contender.is_original) {
+            effects.warnings.push(format!("the machine at {} is a clone of {name}", node.record.address));
+            push_bounded(&mut node.record.clones, node.record.facts.boot_id.clone());
+            node.contenders.retain(|contender| contender.boot != boot);
             return Ok((node, address, facts));
         } else if node.offline_since.is_none() && boot != node.record.facts.boot_id {
             // After a power cut the old stream is dead, and writing to it is the quickest way to find that out.
@@ -266,21 +267,24 @@ impl Fleet {
         } else {
             return Ok((node, address, facts));
         };
-        node.rivals.retain(|rival| rival.boot != boot);
-        push_bounded(&mut node.rivals, Rival { boot, address, seen: now.steady, other_machine, is_original: false });
+        node.contenders.retain(|contender| contender.boot != boot);
+        push_bounded(
+            &mut node.contenders,
+            Contender { boot, address, seen: now.steady, other_machine, is_original: false },
+        );
         Err(refusal)
     }
 
     /// The node has answered a roll call, so that other boot is running at the same time. The later of the two is the
     /// copy. If that is the one that is connected, the other takes over when it next dials.
     pub(super) fn answered(&mut self, name: &NodeName, boot: String, effects: &mut Effects) {
-        if let Some(node) = self.nodes.get_mut(name).filter(|node| !node.record.copies.contains(&boot))
-            && let Some(rival) = node.rivals.iter_mut().find(|rival| rival.boot == boot)
+        if let Some(node) = self.nodes.get_mut(name).filter(|node| !node.record.clones.contains(&boot))
+            && let Some(contender) = node.contenders.iter_mut().find(|contender| contender.boot == boot)
         {
-            rival.is_original = boot == node.record.previous_boot;
-            if !rival.is_original {
-                effects.warnings.push(format!("a copy of {name} dials from {}", rival.address));
-                push_bounded(&mut node.record.copies, boot);
+            contender.is_original = boot == node.record.previous_boot;
+            if !contender.is_original {
+                effects.warnings.push(format!("a clone of {name} dials from {}", contender.address));
+                push_bounded(&mut node.record.clones, boot);
                 effects.records.push(Record::Node(node.record.clone()));
             }
         }
@@ -314,9 +318,9 @@ fn not_enrolled(name: &NodeName) -> Refusal {
     ))
 }
 
-fn push_bounded<T>(copies: &mut Vec<T>, copy: T) {
-    copies.push(copy);
-    copies.drain(..copies.len().saturating_sub(COPIES));
+fn push_bounded<T>(clones: &mut Vec<T>, copy: T) {
+    clones.push(copy);
+    clones.drain(..clones.len().saturating_sub(MAX_CLONES));
 }
 
 /// One node's facts end up in other nodes' files, so each is held to its form.

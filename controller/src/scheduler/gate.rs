@@ -1,6 +1,6 @@
 //! Rollouts: a healthy node is disrupted only while fewer than `batch` of the step's nodes are unavailable.
 //!
-//! Places are given out only at the end of a round of probes to all of the step's nodes. So a node frees its place
+//! Slots are given out only at the end of a round of probes to all of the step's nodes. So a node frees its slot
 //! by being seen healthy, and never by its task having ended.
 
 use std::collections::HashMap;
@@ -21,11 +21,11 @@ const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
 /// A node has this long to answer, beside the time for two tries at its check. After that it is silent.
 const ANSWER_LIMIT: Duration = Duration::from_secs(15);
 
-/// How long a run waits for a place while none of its tasks is running.
+/// How long a run waits for a slot while none of its tasks is running.
 pub const STALL_LIMIT: Duration = Duration::from_secs(5 * 60);
 
-/// An unasked run gives up sooner. It is tried again, and a replacement may be waiting for its end.
-const UNASKED_STALL_LIMIT: Duration = Duration::from_secs(45);
+/// An automatic run gives up sooner. It is tried again, and a replacement may be waiting for its end.
+const AUTOMATIC_STALL_LIMIT: Duration = Duration::from_secs(45);
 
 #[derive(Default)]
 pub(super) struct Gate {
@@ -41,20 +41,20 @@ pub(super) struct Gate {
     stalled_since: Option<Duration>,
     /// When the last round that has ended began.
     last_asked: Duration,
-    /// Why the held tasks got no place in the last round.
+    /// Why the held tasks got no slot in the last round.
     pub waits_for: String,
 }
 
 struct Round {
     began: Duration,
-    /// The nodes that have yet to answer, with their seats.
+    /// The nodes that have yet to answer, with their positions in the step.
     awaited: HashMap<NodeName, usize>,
-    /// By seat.
-    answers: HashMap<usize, Standing>,
+    /// By position in the step.
+    answers: HashMap<usize, ProbeResult>,
 }
 
 #[derive(PartialEq)]
-enum Standing {
+enum ProbeResult {
     Healthy,
     /// The step has never succeeded there.
     New,
@@ -63,7 +63,7 @@ enum Standing {
 
 impl Run {
     /// Starts a task that would change its node, or holds it if that would be a disruption.
-    pub(super) fn seek_place(&mut self, id: TaskId, finding: &Finding, world: &mut World) {
+    pub(super) fn request_slot(&mut self, id: TaskId, finding: &Finding, world: &mut World) {
         let rollout = self.layout.stages[id.step].rollout;
         let older = |other: &String| {
             let placement =
@@ -98,7 +98,7 @@ impl Run {
         }
     }
 
-    /// A task has ended, so a place may be free. If it `ran`, what its node has said in a round is out of date.
+    /// A task has ended, so a slot may be free. If it `ran`, what its node has said in a round is out of date.
     pub(super) fn node_changed(&mut self, id: TaskId, ran: bool) {
         let node = self.node(id).clone();
         for step in &self.gating {
@@ -106,8 +106,8 @@ impl Run {
             gate.next_round = Duration::ZERO;
             if let Some(round) = gate.round.as_mut().filter(|_| ran) {
                 round.awaited.remove(&node);
-                let seat = self.layout.lanes.get(&node).and_then(|lane| lane.iter().find(|task| task.step == *step));
-                seat.map(|task| round.answers.remove(&task.seat));
+                let target = self.layout.lanes.get(&node).and_then(|lane| lane.iter().find(|task| task.step == *step));
+                target.map(|task| round.answers.remove(&task.target));
             }
         }
     }
@@ -119,14 +119,14 @@ impl Run {
             return;
         };
         if let Some(round) = &mut gate.round
-            && let Some(seat) = round.awaited.remove(&key.node)
+            && let Some(target) = round.awaited.remove(&key.node)
         {
-            let standing = match health {
-                Health { established: false, .. } => Standing::New,
-                Health { trouble, .. } if trouble.is_empty() => Standing::Healthy,
-                Health { trouble, .. } => Standing::Trouble(bounded(trouble)),
+            let result = match health {
+                Health { established: false, .. } => ProbeResult::New,
+                Health { trouble, .. } if trouble.is_empty() => ProbeResult::Healthy,
+                Health { trouble, .. } => ProbeResult::Trouble(bounded(trouble)),
             };
-            round.answers.insert(seat, standing);
+            round.answers.insert(target, result);
         }
     }
 
@@ -135,7 +135,7 @@ impl Run {
         for step in self.gating.clone() {
             if let Some(round) = self.steps[step].gate.round.take_if(|round| round.awaited.is_empty()) {
                 self.steps[step].gate.last_asked = round.began;
-                self.give_places(step, &round.answers, world);
+                self.assign_slots(step, &round.answers, world);
             }
             let gate = &self.steps[step].gate;
             if gate.round.is_none() && gate.next_round <= world.now.steady {
@@ -145,7 +145,7 @@ impl Run {
     }
 
     pub(super) fn fire_gate_timers(&mut self, world: &mut World) {
-        let (now, limit) = (world.now.steady, if self.is_unasked() { UNASKED_STALL_LIMIT } else { STALL_LIMIT });
+        let (now, limit) = (world.now.steady, if self.is_automatic() { AUTOMATIC_STALL_LIMIT } else { STALL_LIMIT });
         for step in self.gating.clone() {
             let resting = |phase: &Phase| matches!(phase, Phase::Resting(until) if *until > now);
             let busy = self
@@ -170,7 +170,7 @@ impl Run {
     }
 
     fn tasks_of(&self, step: usize) -> impl Iterator<Item = TaskId> + use<> {
-        (0..self.steps[step].tasks.len()).map(move |seat| TaskId { step, seat })
+        (0..self.steps[step].tasks.len()).map(move |target| TaskId { step, target })
     }
 
     fn is_held(&self, id: TaskId) -> bool {
@@ -181,13 +181,15 @@ impl Run {
     fn counts(&self, id: TaskId, world: &World) -> bool {
         let (record, node) = (&self.task(id).record, self.node(id));
         let (stage, lane) = (&self.layout.stages[id.step], self.lanes.get(node));
-        let leaving = self.layout.seat(id).absent || stage.is_removal;
+        let leaving = self.layout.target(id).absent || stage.is_removal;
         let left_out = match lane {
             Some(lane) if lane.failed => stage.is_elastic,
-            // Unasked, a quorum is not put at risk, except to replace a member.
-            _ if stage.is_quorum && self.is_unasked() && self.record.subject.cause() != Some(&Cause::Replace) => false,
+            // An automatic run does not put a quorum at risk, except to replace a member.
+            _ if stage.is_quorum && self.is_automatic() && self.record.subject.cause() != Some(&Cause::Replace) => {
+                false
+            }
             Some(lane) if lane.touched => false,
-            _ => record.missed || (self.spares_offline(id) && world.fleet.is_away(node, world.now)),
+            _ => record.missed || (self.skips_offline(id) && world.fleet.is_unreachable(node, world.now)),
         };
         !left_out
             && !self.record.removed.contains(node)
@@ -206,22 +208,22 @@ impl Run {
                 && !world.disrupted.contains_key(self.node(*id))
         };
         let awaited: HashMap<_, _> =
-            self.tasks_of(step).filter(asked).map(|id| (self.node(id).clone(), id.seat)).collect();
+            self.tasks_of(step).filter(asked).map(|id| (self.node(id).clone(), id.target)).collect();
         let gate = &mut self.steps[step].gate;
         gate.rounds += 1;
         // A round that finds nothing new need not be followed at once; `node_changed` says when one should.
         gate.next_round = world.now.steady + BETWEEN_ROUNDS;
         let round = stoker_proto::Attempt { run: self.record.id.to_string(), step: step as u32, number: gate.rounds };
         let stack = self.record.subject.stack().map(ToString::to_string).unwrap_or_default();
-        for (seat, task) in self.layout.stages[step]
-            .seats
+        for (target, task) in self.layout.stages[step]
+            .targets
             .iter()
             .zip(&self.steps[step].tasks)
-            .filter(|(seat, _)| awaited.contains_key(&seat.node))
+            .filter(|(target, _)| awaited.contains_key(&target.node))
         {
             let updated = task.record.state == TaskState::Changed;
             world.send(
-                &seat.node,
+                &target.node,
                 Message::Probe(Probe {
                     round: Some(round.clone()),
                     stack: stack.clone(),
@@ -234,7 +236,7 @@ impl Run {
     }
 
     /// Why a node is unavailable, if it is.
-    fn trouble(&self, id: TaskId, answer: Option<&Standing>, first: bool, world: &World) -> Option<String> {
+    fn trouble(&self, id: TaskId, answer: Option<&ProbeResult>, first: bool, world: &World) -> Option<String> {
         let node = self.node(id);
         match (&self.task(id).phase, answer) {
             _ if world.disrupted.contains_key(node) => Some("is being updated".into()),
@@ -244,32 +246,33 @@ impl Run {
             _ if !self.counts(id, world) => None,
             _ if !world.fleet.is_online(node) => Some("is offline".into()),
             (_, None) => Some("has not said that it is healthy".into()),
-            (_, Some(Standing::Trouble(trouble))) => Some(format!("is not healthy: {trouble}")),
-            (_, Some(Standing::New)) if !first || self.task(id).record.attempts > 0 => {
+            (_, Some(ProbeResult::Trouble(trouble))) => Some(format!("is not healthy: {trouble}")),
+            (_, Some(ProbeResult::New)) if !first || self.task(id).record.attempts > 0 => {
                 Some("has not had the step succeed yet".into())
             }
-            (_, Some(Standing::New | Standing::Healthy)) => None,
+            (_, Some(ProbeResult::New | ProbeResult::Healthy)) => None,
         }
     }
 
-    fn give_places(&mut self, step: usize, answers: &HashMap<usize, Standing>, world: &mut World) {
+    fn assign_slots(&mut self, step: usize, answers: &HashMap<usize, ProbeResult>, world: &mut World) {
         let rollout = self.layout.stages[step].rollout;
         let first = rollout.first || self.steps[step].gate.intrudes;
         let can_start = |run: &Self, id: TaskId, world: &World| {
-            run.is_held(id) && answers.contains_key(&id.seat) && world.fleet.is_online(run.node(id))
+            run.is_held(id) && answers.contains_key(&id.target) && world.fleet.is_online(run.node(id))
         };
         // A node that is down already cannot be made less available, and those that are down may need each other.
         for id in self.tasks_of(step) {
             if can_start(self, id, world)
                 && !world.disrupted.contains_key(self.node(id))
-                && self.trouble(id, answers.get(&id.seat), first, world).is_some()
+                && self.trouble(id, answers.get(&id.target), first, world).is_some()
             {
                 self.start_attempt(id, true, false, world);
             }
         }
 
-        let trouble =
-            |id: TaskId| Some(format!("{} {}", self.node(id), self.trouble(id, answers.get(&id.seat), first, world)?));
+        let trouble = |id: TaskId| {
+            Some(format!("{} {}", self.node(id), self.trouble(id, answers.get(&id.target), first, world)?))
+        };
         let mut unavailable: Vec<_> = self.tasks_of(step).filter_map(trouble).collect();
         let size = self.tasks_of(step).filter(|id| self.counts(*id, world) || self.task(*id).record.admitted).count();
         let batch = rollout.batch.of(size).max(1);
@@ -304,12 +307,12 @@ impl Run {
             && !self.steps[id.step].gate.past_canary
     }
 
-    /// How many more canaries may start, or `None` once enough have come through healthy.
+    /// How many more canaries may start, or `None` once enough have succeeded and are healthy.
     fn canaries_allowed(
         &self,
         step: usize,
         size: usize,
-        answers: &HashMap<usize, Standing>,
+        answers: &HashMap<usize, ProbeResult>,
         world: &World,
     ) -> Option<usize> {
         let wanted = self.layout.stages[step].rollout.canary?.of(size).max(1);
@@ -318,7 +321,8 @@ impl Run {
             .filter(|id| self.task(*id).record.admitted && !self.task(*id).record.state.failed())
             .collect();
         let proved = tried.iter().filter(|id| {
-            self.task(**id).record.state.succeeded() && self.trouble(**id, answers.get(&id.seat), true, world).is_none()
+            self.task(**id).record.state.succeeded()
+                && self.trouble(**id, answers.get(&id.target), true, world).is_none()
         });
         (proved.count() < wanted).then(|| wanted.saturating_sub(tried.len()))
     }

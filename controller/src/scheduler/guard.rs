@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use super::records::{Placement, Seats};
+use super::records::{Membership, Placement};
 use super::stack::Stack;
 use super::{Refusal, World};
 use crate::names::{GroupName, NodeName, StackName};
@@ -19,7 +19,7 @@ pub(super) struct Destination<'a> {
     pub plan: &'a Plan,
     /// What the nodes call the plan's steps.
     pub ids: &'a [String],
-    pub seats: &'a Seats,
+    pub membership: &'a Membership,
     /// The steps whose conditions are known to be false.
     pub absent: StepsByNode,
 }
@@ -72,7 +72,7 @@ impl World {
     pub(super) fn withdraw_removals(&mut self, name: &StackName, node: &NodeName) {
         let Some(stack) = self.stacks.get_mut(name) else { return };
         for (id, placement) in stack.placements.get(node).cloned().unwrap_or_default() {
-            stack.place(node, &id, Some(Placement { doomed: false, ..placement }), &mut self.effects);
+            stack.place(node, &id, Some(Placement { pending_removal: false, ..placement }), &mut self.effects);
         }
     }
 }
@@ -103,13 +103,13 @@ pub(super) fn holds(steps: &StepsByNode, node: &str, id: &str) -> bool {
 }
 
 impl Destination<'_> {
-    fn seats_in(&self, group: &GroupName, node: &NodeName) -> bool {
-        self.seats.get(group).is_some_and(|members| members.contains_key(node))
+    fn has_member(&self, group: &GroupName, node: &NodeName) -> bool {
+        self.membership.get(group).is_some_and(|members| members.contains_key(node))
     }
 
     fn gives(&self, position: usize, node: &NodeName) -> bool {
         let mut groups = self.plan.steps[position].groups.iter().map(|group| &self.plan.groups[*group].name);
-        groups.any(|group| self.seats_in(group, node)) && !holds(&self.absent, node, &self.ids[position])
+        groups.any(|group| self.has_member(group, node)) && !holds(&self.absent, node, &self.ids[position])
     }
 }
 
@@ -118,7 +118,7 @@ pub(super) fn losses(stack: &Stack, to: &Destination) -> Vec<Loss> {
     let positions: HashMap<&String, usize> = to.ids.iter().zip(0..).collect();
     let mut leaving: BTreeMap<&NodeName, Vec<(&String, &Placement)>> = BTreeMap::new();
     for (node, placements) in &stack.placements {
-        for (id, placement) in placements.iter().filter(|(_, placement)| !placement.doomed) {
+        for (id, placement) in placements.iter().filter(|(_, placement)| !placement.pending_removal) {
             if !positions.get(id).is_some_and(|position| to.gives(*position, node)) {
                 leaving.entry(node).or_default().push((id, placement));
             }
@@ -137,13 +137,13 @@ pub(super) fn losses(stack: &Stack, to: &Destination) -> Vec<Loss> {
     let is_taken_off = |group: &GroupName, node: &NodeName| {
         leaving.get(node).is_some_and(|steps| {
             let has_nothing = (0..to.ids.len()).all(|position| !to.gives(position, node));
-            has_nothing || (!to.seats_in(group, node) && steps.iter().any(|(id, _)| positions.contains_key(id)))
+            has_nothing || (!to.has_member(group, node) && steps.iter().any(|(id, _)| positions.contains_key(id)))
         })
     };
     let rules = current.iter().flat_map(|plan| &plan.groups);
     let machines: HashSet<_> = rules.filter(|rule| rule.machine.is_some()).map(|rule| &rule.name).collect();
     let mut groups: BTreeMap<Option<&GroupName>, Vec<(&GroupName, &NodeName)>> = BTreeMap::new();
-    for (group, members) in &stack.record.seats {
+    for (group, members) in &stack.record.membership {
         let key = if machines.contains(group) { None } else { Some(group) };
         let with_steps = members.keys().filter(|node| stack.placements.contains_key(*node));
         groups.entry(key).or_default().extend(with_steps.map(|node| (group, node)));

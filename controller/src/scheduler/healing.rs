@@ -40,7 +40,7 @@ impl Stack {
         &'a self,
         rule: &GroupRule,
     ) -> impl Iterator<Item = (&'a NodeName, Option<&'a Condition>)> + use<'a> {
-        self.record.seats.get(&rule.name).into_iter().flatten().map(|(node, _)| (node, self.conditions.get(node)))
+        self.record.membership.get(&rule.name).into_iter().flatten().map(|(node, _)| (node, self.conditions.get(node)))
     }
 
     /// So many failures at once are more likely the network's, or the stack's own, than the machines'.
@@ -72,14 +72,14 @@ impl Stack {
         let is_taken = |node: &Node| {
             let mut counted = plan.groups.iter().filter(|rule| rule.count.is_some());
             counted.any(|rule| {
-                self.record.seats.get(&rule.name).is_some_and(|seats| seats.contains_key(&node.record.name))
+                self.record.membership.get(&rule.name).is_some_and(|members| members.contains_key(&node.record.name))
             })
         };
         let fits =
-            |node: &&Node| selects(&rule.select, &node.record.labels) && self.welcomes(rule, node) && !is_taken(node);
+            |node: &&Node| selects(&rule.select, &node.record.labels) && self.may_join(rule, node) && !is_taken(node);
         let mut spares: Vec<_> = world.fleet.nodes().filter(fits).collect();
         spares.sort_by_key(|node| node.record.name.natural());
-        Machines::new(&plan.groups, &self.record.seats, world).narrow(rule, spares)
+        Machines::new(&plan.groups, &self.record.membership, world).narrow(rule, spares)
     }
 
     /// The next replacement in the group, if one is due and nothing holds it back.
@@ -90,11 +90,13 @@ impl Stack {
         world: &World,
         notices: &mut Vec<Notice>,
     ) -> Option<Replacement> {
-        let (standing, group, now) = (&self.record.standing, &rule.name, world.now);
-        let condemned =
-            self.conditions_in(rule).filter(|(node, _)| rule.count.is_some() && standing.condemned.contains(*node));
-        let mut due: Vec<_> =
-            condemned.map(|(node, _)| (node, "an operator asked for it".to_owned(), Duration::ZERO)).collect();
+        let (reconcile, group, now) = (&self.record.reconcile, &rule.name, world.now);
+        let pending_replacement = self
+            .conditions_in(rule)
+            .filter(|(node, _)| rule.count.is_some() && reconcile.pending_replacement.contains(*node));
+        let mut due: Vec<_> = pending_replacement
+            .map(|(node, _)| (node, "an operator asked for it".to_owned(), Duration::ZERO))
+            .collect();
         if let Some(limit) = rule.replace_after {
             if self.mostly_fails(rule) {
                 notices.push(Notice::held(
@@ -103,19 +105,22 @@ impl Stack {
                 ));
             }
             let newcomer =
-                self.conditions_in(rule).map(|(node, _)| node).find(|node| standing.newcomers.contains(*node));
-            for (node, condition) in self.conditions_in(rule).filter(|(node, _)| !standing.condemned.contains(*node)) {
+                self.conditions_in(rule).map(|(node, _)| node).find(|node| reconcile.newcomers.contains(*node));
+            for (node, condition) in
+                self.conditions_in(rule).filter(|(node, _)| !reconcile.pending_replacement.contains(*node))
+            {
                 let Some(Condition { health, .. }) =
                     condition.filter(|condition| condition.failing_for(now) >= Some(limit))
                 else {
                     continue;
                 };
                 let failed_spare = newcomer
-                    .or(Some(node).filter(|node| *health == Health::Unhealthy && standing.on_trial.contains(*node)));
+                    .or(Some(node)
+                        .filter(|node| *health == Health::Unhealthy && reconcile.on_probation.contains(*node)));
                 match failed_spare {
                     Some(spare) => notices.push(Notice::held(
                         rule,
-                        format!("{node} is not replaced, since {spare} is new to the group {group} and has failed; mend it, or run `controller node replace {spare}`"),
+                        format!("{node} is not replaced, since {spare} is new to the group {group} and has failed; fix it, or run `controller node replace {spare}`"),
                     )),
                     // When the controller's own network returns, a spare may dial a moment before the member does.
                     None => due.push((node, format!("it was {} for {}", health.word(), humantime::format_duration(limit)), world.fleet.redial())),

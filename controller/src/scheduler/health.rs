@@ -10,8 +10,8 @@ use super::stack::Stack;
 use super::{Now, World};
 use crate::names::{NodeName, StackName};
 
-/// A spare that has taken a place is on trial until it has been healthy for this long.
-const TRIAL: Duration = Duration::from_secs(10 * 60);
+/// A spare that has taken a place is on probation until it has been healthy for this long.
+const PROBATION: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -53,11 +53,12 @@ impl Stack {
     /// Gives `None` while it cannot be told: just after a start, or while a run is at work on the node.
     fn observe(&self, node: &NodeName, running: bool, world: &World) -> Option<(Health, String)> {
         if !world.fleet.is_online(node) {
-            return world.fleet.is_away(node, world.now).then(|| (Health::Offline, String::new()));
+            return world.fleet.is_unreachable(node, world.now).then(|| (Health::Offline, String::new()));
         }
         let mut placements = self.placements.get(node).into_iter().flat_map(BTreeMap::values);
-        let unfinished = placements.find(|placement| !placement.succeeded && !placement.doomed && !placement.kept);
-        let is_new = !self.placements.contains_key(node) || self.record.standing.newcomers.contains(node);
+        let unfinished =
+            placements.find(|placement| !placement.succeeded && !placement.pending_removal && !placement.kept);
+        let is_new = !self.placements.contains_key(node) || self.record.reconcile.newcomers.contains(node);
         if world.disrupted.contains_key(node) || (running && (is_new || unfinished.is_some())) {
             return None;
         }
@@ -73,7 +74,7 @@ impl World {
     pub(super) fn update_health(&mut self, name: &StackName, running: bool) {
         let (now, mut changes) = (self.now, Vec::new());
         let Some(stack) = self.stacks.get(name) else { return };
-        let members: BTreeSet<_> = stack.record.seats.values().flat_map(BTreeMap::keys).cloned().collect();
+        let members: BTreeSet<_> = stack.record.membership.values().flat_map(BTreeMap::keys).cloned().collect();
         let observed: Vec<_> =
             members.iter().filter_map(|node| Some((node.clone(), stack.observe(node, running, self)?))).collect();
         let Some(stack) = self.stacks.get_mut(name) else { return };
@@ -102,10 +103,10 @@ impl World {
 
         let proved = |node: &&NodeName| {
             let healthy = stack.conditions.get(*node).filter(|condition| condition.health == Health::Healthy);
-            healthy.and_then(|condition| condition.seen_since).is_some_and(|since| now.steady >= since + TRIAL)
+            healthy.and_then(|condition| condition.seen_since).is_some_and(|since| now.steady >= since + PROBATION)
         };
-        if let Some(node) = stack.record.standing.on_trial.iter().find(proved).cloned() {
-            self.update_stack(Some(name), |stack| stack.record.standing.on_trial.retain(|other| *other != node));
+        if let Some(node) = stack.record.reconcile.on_probation.iter().find(proved).cloned() {
+            self.update_stack(Some(name), |stack| stack.record.reconcile.on_probation.retain(|other| *other != node));
         }
         for (node, Condition { health, trouble, .. }) in changes {
             let (kind, cause) = match health {

@@ -48,10 +48,10 @@ pub struct Stage {
     pub waits_for: Vec<usize>,
     pub outputs: Vec<OutputPlan>,
     pub rollout: Rollout,
-    pub seats: Vec<Seat>,
+    pub targets: Vec<Target>,
 }
 
-pub struct Seat {
+pub struct Target {
     pub node: NodeName,
     /// The task, if it need not be rendered again.
     pub rendered: Option<Arc<Rendered>>,
@@ -66,7 +66,7 @@ pub struct Seat {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TaskId {
     pub step: usize,
-    pub seat: usize,
+    pub target: usize,
 }
 
 /// What a run does about a step on a node that is no longer to have it.
@@ -104,7 +104,7 @@ impl Work {
     }
 }
 
-impl Seat {
+impl Target {
     fn new(node: &NodeName, rendered: Option<Arc<Rendered>>) -> Self {
         Self { node: node.clone(), rendered, claims: Vec::new(), provisional: false, absent: false }
     }
@@ -139,7 +139,11 @@ impl Layout {
                 waits_for: step.waits_for.clone(),
                 outputs: step.outputs.clone(),
                 rollout: step.rollout,
-                seats: step.nodes(&context.members).into_iter().map(|member| Seat::new(&member.name, None)).collect(),
+                targets: step
+                    .nodes(&context.members)
+                    .into_iter()
+                    .map(|member| Target::new(&member.name, None))
+                    .collect(),
             });
         }
         layout
@@ -148,11 +152,11 @@ impl Layout {
     pub fn take_rehearsal(&mut self, rehearsal: &Rehearsal) {
         self.secrets = SecretSet::new(rehearsal.secrets.iter().cloned());
         for (stage, tasks) in self.stages.iter_mut().zip(&rehearsal.steps) {
-            for (seat, rendered) in stage.seats.iter_mut().zip(tasks.iter().flatten()) {
-                seat.claims = Claim::of(rendered.work.as_ref());
-                seat.provisional = rendered.uncertain;
-                seat.absent |= rendered.work.is_none();
-                seat.rendered = (!rendered.incomplete).then(|| rendered.clone());
+            for (target, rendered) in stage.targets.iter_mut().zip(tasks.iter().flatten()) {
+                target.claims = Claim::of(rendered.work.as_ref());
+                target.provisional = rendered.uncertain;
+                target.absent |= rendered.work.is_none();
+                target.rendered = (!rendered.incomplete).then(|| rendered.clone());
                 stage.has_script |= matches!(&rendered.work, Some(job::Work::Apply(step)) if !step.run.is_empty());
                 stage.meant_for = stage.meant_for.take().or_else(|| rendered.meant_for.clone());
             }
@@ -169,8 +173,8 @@ impl Layout {
     }
 
     fn push(&mut self, stage: Stage) {
-        for (seat, Seat { node, .. }) in stage.seats.iter().enumerate() {
-            self.lanes.entry(node.clone()).or_default().push(TaskId { step: self.stages.len(), seat });
+        for (target, Target { node, .. }) in stage.targets.iter().enumerate() {
+            self.lanes.entry(node.clone()).or_default().push(TaskId { step: self.stages.len(), target });
         }
         self.stages.push(stage);
     }
@@ -182,22 +186,22 @@ impl Layout {
         stack: &Stack,
         fate: impl Fn(&NodeName, &str, &Placement, bool) -> Option<Fate>,
     ) -> Vec<Removal> {
-        let seats: HashMap<_, _> = self
+        let targets: HashMap<_, _> = self
             .stages
             .iter()
-            .flat_map(|stage| stage.seats.iter().map(move |seat| ((&seat.node, &stage.id), seat)))
+            .flat_map(|stage| stage.targets.iter().map(move |target| ((&target.node, &stage.id), target)))
             .collect();
         let mut removals: BTreeMap<(Fate, &String), (usize, Removal)> = BTreeMap::new();
         for (node, placements) in &stack.placements {
             for (id, placement) in placements {
-                let seat = seats.get(&(node, id));
-                if seat.is_some_and(|seat| !seat.absent) {
+                let target = targets.get(&(node, id));
+                if target.is_some_and(|target| !target.absent) {
                     continue;
                 }
-                let Some(fate) = fate(node, id, placement, seat.is_some()) else { continue };
+                let Some(fate) = fate(node, id, placement, target.is_some()) else { continue };
                 // A step whose condition has turned false is removed in its own turn, unless it has an `undo`. No
                 // rollback can take that back, so it waits until all else has succeeded.
-                if seat.is_some() && fate == Fate::Remove && placement.undo.is_empty() && !placement.kept {
+                if target.is_some() && fate == Fate::Remove && placement.undo.is_empty() && !placement.kept {
                     continue;
                 }
                 let removal = Removal {
@@ -225,7 +229,7 @@ impl Layout {
             removals.iter().any(|removal| removal.only_stops && !removal.keeps && is_quorum(&removal.id));
         for (number, removal) in removals.iter().enumerate() {
             let nothing = Arc::new(Rendered::default());
-            let seat = |node| Seat::new(node, Some(nothing.clone()));
+            let target = |node| Target::new(node, Some(nothing.clone()));
             self.push(Stage {
                 title: format!("{} {}", if removal.only_stops { "stop" } else { "remove" }, removal.name),
                 only_stops: removal.only_stops,
@@ -243,7 +247,7 @@ impl Layout {
                     .collect(),
                 outputs: Vec::new(),
                 rollout: Rollout::default(),
-                seats: removal.nodes.iter().map(seat).collect(),
+                targets: removal.nodes.iter().map(target).collect(),
             });
         }
         self
@@ -262,8 +266,8 @@ impl Layout {
         Self::new(None, &Plan::empty(), Arc::new(context))
     }
 
-    pub fn seat(&self, id: TaskId) -> &Seat {
-        &self.stages[id.step].seats[id.seat]
+    pub fn target(&self, id: TaskId) -> &Target {
+        &self.stages[id.step].targets[id.target]
     }
 
     /// Refuses a path or a unit that has two owners on a node.
@@ -284,42 +288,42 @@ impl Layout {
             let intended = other.intents.get(node).into_iter().flatten().map(|(step, claims)| (step, claims));
             placed.chain(intended).for_each(|(step, claims)| register.grant(Owner { stack, step }, claims));
         }
-        let mut certain = self.lanes.get(node).into_iter().flatten().filter(|id| !self.seat(**id).provisional);
+        let mut certain = self.lanes.get(node).into_iter().flatten().filter(|id| !self.target(**id).provisional);
         certain.try_for_each(|id| {
-            register.apply(Owner { stack: name, step: &self.stages[id.step].title }, &self.seat(*id).claims, node)
+            register.apply(Owner { stack: name, step: &self.stages[id.step].title }, &self.target(*id).claims, node)
         })
     }
 
     /// Takes in a rendered task's claims. Those that waited for outputs are checked now.
     pub(super) fn settle_claims(&mut self, id: TaskId, work: Option<&Work>, world: &World) -> Result<(), String> {
         let stage = &mut self.stages[id.step];
-        let (seat, claims) = (&mut stage.seats[id.seat], work.map_or(&[][..], |work| &work.claims));
+        let (target, claims) = (&mut stage.targets[id.target], work.map_or(&[][..], |work| &work.claims));
         let applies =
             work.is_some_and(|work| matches!(work.job.work, Some(job::Work::Apply(_) | job::Work::Command(_))));
-        seat.absent = !stage.is_removal && !applies;
-        if !seat.provisional && seat.claims == claims {
+        target.absent = !stage.is_removal && !applies;
+        if !target.provisional && target.claims == claims {
             return Ok(());
         }
-        (seat.claims, seat.provisional) = (claims.into(), false);
-        self.check_claims_on(&self.seat(id).node, world)
+        (target.claims, target.provisional) = (claims.into(), false);
+        self.check_claims_on(&self.target(id).node, world)
     }
 
     /// By node and step, what is going to be claimed.
     pub(super) fn intents(&self) -> BTreeMap<NodeName, Vec<(String, Vec<Claim>)>> {
         let intent = |id: &TaskId| {
-            Some(self.seat(*id))
-                .filter(|seat| !seat.provisional && !seat.claims.is_empty())
-                .map(|seat| (self.stages[id.step].title.clone(), seat.claims.clone()))
+            Some(self.target(*id))
+                .filter(|target| !target.provisional && !target.claims.is_empty())
+                .map(|target| (self.stages[id.step].title.clone(), target.claims.clone()))
         };
         self.lanes.iter().map(|(node, lane)| (node.clone(), lane.iter().filter_map(intent).collect())).collect()
     }
 
-    /// Hands a step's results to the templates: for each seat, its outputs if the task succeeded.
+    /// Hands a step's results to the templates: for each of its nodes, its outputs if the task succeeded.
     pub fn learn<'a>(&mut self, step: usize, results: impl Iterator<Item = Option<&'a Outputs>>) {
         let stage = &self.stages[step];
         if let Some(known) = self.results.as_mut().filter(|_| !stage.is_removal) {
             let outputs =
-                stage.seats.iter().zip(results).map(|(seat, outputs)| outputs.filter(|_| !seat.absent).cloned());
+                stage.targets.iter().zip(results).map(|(target, outputs)| outputs.filter(|_| !target.absent).cloned());
             known.push(Arc::new(StepResults { step, outputs: outputs.collect() }));
         }
     }
@@ -400,8 +404,8 @@ impl Layout {
             return Vec::new();
         }
         let mut units = Vec::new();
-        for other in self.lanes.get(&self.seat(id).node).into_iter().flatten().filter(|other| **other != id) {
-            for claim in &self.seat(*other).claims {
+        for other in self.lanes.get(&self.target(id).node).into_iter().flatten().filter(|other| **other != id) {
+            for claim in &self.target(*other).claims {
                 let (unit, stopped) = match claim {
                     Claim::InstalledUnit { name, stopped } => (name.clone(), *stopped),
                     Claim::OwnUnit(name) if has_packages => (name.clone(), false),
@@ -416,7 +420,7 @@ impl Layout {
 
     /// The tasks that follow one on its node.
     fn later(&self, id: TaskId) -> impl Iterator<Item = TaskId> {
-        self.lanes.get(&self.seat(id).node).into_iter().flatten().copied().filter(move |later| later.step > id.step)
+        self.lanes.get(&self.target(id).node).into_iter().flatten().copied().filter(move |later| later.step > id.step)
     }
 
     /// What a step had, no longer has, and a later step on the node will. Removing that in between would be an outage.
@@ -429,7 +433,7 @@ impl Layout {
             return Vec::new();
         }
         let claimed =
-            self.later(id).flat_map(|later| self.seat(later).claims.iter().map(move |claim| (later.step, claim)));
+            self.later(id).flat_map(|later| self.target(later).claims.iter().map(move |claim| (later.step, claim)));
         claimed.filter_map(|(step, claim)| Some((step, leaving.remove(&claim.place())?.clone()))).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::records::Seats;
+use super::records::Membership;
 use super::{Node, World};
 use crate::names::NodeName;
 use crate::plan::GroupRule;
@@ -14,19 +14,19 @@ pub(super) struct Machines<'a> {
 
 impl<'a> Machines<'a> {
     /// A node that leaves one of the stack's groups is not free until that run is over, since its steps go last.
-    pub fn new(rules: &'a [GroupRule], seats: &'a Seats, world: &'a World) -> Self {
+    pub fn new(rules: &'a [GroupRule], membership: &'a Membership, world: &'a World) -> Self {
         let mut taken = BTreeSet::new();
         if rules.iter().any(|rule| rule.machine.is_some()) {
             for stack in world.stacks.values() {
                 let rules = stack.plans.get(&stack.record.current).into_iter().flat_map(|plan| &plan.groups);
                 let uncounted: BTreeSet<_> = rules.filter(|rule| rule.count.is_none()).map(|rule| &rule.name).collect();
-                let counted = stack.record.seats.iter().filter(|(group, _)| !uncounted.contains(group));
-                taken.extend(counted.flat_map(|(_, seats)| seats.keys()));
+                let counted = stack.record.membership.iter().filter(|(group, _)| !uncounted.contains(group));
+                taken.extend(counted.flat_map(|(_, members)| members.keys()));
             }
-            let unseated = rules
+            let unfilled = rules
                 .iter()
-                .filter(|rule| rule.count.is_some() && seats.get(&rule.name).is_none_or(BTreeMap::is_empty));
-            taken.extend(unseated.filter_map(|rule| rule.machine.as_ref()?.name.as_ref()));
+                .filter(|rule| rule.count.is_some() && membership.get(&rule.name).is_none_or(BTreeMap::is_empty));
+            taken.extend(unfilled.filter_map(|rule| rule.machine.as_ref()?.name.as_ref()));
         }
         Self { taken }
     }

@@ -5,6 +5,7 @@
 //! scheduler and restores another, as after a crash.
 
 mod abilities;
+mod access_scope;
 mod arrange;
 mod claims;
 mod coverage;
@@ -18,23 +19,22 @@ pub mod health;
 mod launch;
 mod layout;
 mod machines;
+mod membership;
 mod moves;
 mod nodes;
 mod pauses;
 mod placing;
 pub mod preview;
 mod progress;
-mod reach;
+mod reconcile;
 pub mod records;
 mod rehearsals;
 mod rendering;
 mod run;
-mod seating;
 mod secrets;
 mod stack;
 pub mod status;
 pub mod team;
-mod unasked;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -42,14 +42,14 @@ use std::time::Duration;
 
 use stoker_proto::to_agent;
 
+pub use self::access_scope::AccessScope;
 use self::events::Webhook;
 use self::feeds::Feed;
 pub use self::fleet::{Applicant, Fleet, Node};
 use self::health::Condition;
-pub use self::launch::Order;
+pub use self::launch::RunRequest;
 pub use self::moves::{LabelEffects, Relabelling};
 pub use self::nodes::{MAX_DRIFT, MAX_LOG, MaskedLog, NodeMessage};
-pub use self::reach::Reach;
 use self::records::{
     AttemptKey, NodeRecord, Placement, Record, RunRecord, StackRecord, TaskRecord, TokenRecord, Verdict,
 };
@@ -103,7 +103,7 @@ pub enum Refusal {
     /// It may be possible later.
     #[error("{0}")]
     NotNow(String),
-    /// It will be possible once an unasked run has given way.
+    /// It will be possible once an automatic run has given way.
     #[error("{0}")]
     Soon(String),
     /// It is to be asked again with a rehearsal in this context, as [`Rehearsals`] describes.
@@ -267,14 +267,14 @@ impl Scheduler {
     }
 
     pub fn stack(&self, name: &str) -> Result<&Stack, Refusal> {
-        self.stack_in(&Reach::default(), name)
+        self.stack_in(&AccessScope::default(), name)
     }
 
-    pub fn stack_in(&self, reach: &Reach, name: &str) -> Result<&Stack, Refusal> {
-        let seen = self.stacks().filter(|stack| reach.covers(&stack.record.scope)).map(|stack| &*stack.record.name);
+    pub fn stack_in(&self, access: &AccessScope, name: &str) -> Result<&Stack, Refusal> {
+        let seen = self.stacks().filter(|stack| access.covers(&stack.record.scope)).map(|stack| &*stack.record.name);
         let unknown =
             || Refusal::Unknown(format!("there is no stack {name}{}", crate::problem::suggestion(name, seen)));
-        reach.sees_stack(self.world.stacks.get(name).ok_or_else(unknown)?)
+        access.sees_stack(self.world.stacks.get(name).ok_or_else(unknown)?)
     }
 
     /// Those of each stack's current and last good revision, as in a [`Snapshot`].
@@ -287,9 +287,11 @@ impl Scheduler {
 
     /// One member of each of a stack's groups.
     pub fn first_members(&self, stack: &str) -> BTreeMap<GroupName, Member> {
-        let seats = self.world.stacks.get(stack).into_iter().flat_map(|stack| &stack.record.seats);
-        seats
-            .filter_map(|(group, seats)| Some((group.clone(), seating::member(seats.iter().next()?, self.fleet())?)))
+        let membership = self.world.stacks.get(stack).into_iter().flat_map(|stack| &stack.record.membership);
+        membership
+            .filter_map(|(group, members)| {
+                Some((group.clone(), membership::member(members.iter().next()?, self.fleet())?))
+            })
             .collect()
     }
 
@@ -375,7 +377,7 @@ impl Scheduler {
         if run.record().ended_at.is_some()
             && let Some(run) = self.runs.remove(id)
         {
-            self.wind_up(run);
+            self.finish_run(run);
         }
     }
 }

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::guard::{self, Destination, Loss, StepsByNode};
-use super::records::{NodeRecord, Record, Seats};
+use super::records::{Membership, NodeRecord, Record};
 use super::stack::Stack;
-use super::{Refusal, Rehearsals, Scheduler, World, seating};
+use super::{Refusal, Rehearsals, Scheduler, World, membership};
 use crate::names::{GroupName, Labels, NodeName, StackName, show_labels};
 use crate::plan::{Plan, RenderContext};
 
@@ -37,9 +37,9 @@ impl World {
     /// Templates read labels, so each stack that has the node is rendered again.
     pub(super) fn relabelled(&mut self, node: &NodeName) {
         for stack in self.stacks.values_mut().filter(|stack| stack.is_member(node)) {
-            stack.record.standing.stale = Some(format!("{node} has other labels"));
+            stack.record.reconcile.stale = Some(format!("{node} has other labels"));
             // What was allowed for the node's earlier labels does not hold for these.
-            stack.record.standing.allowed_losses.remove(node);
+            stack.record.reconcile.allowed_losses.remove(node);
             self.effects.records.push(Record::Stack(stack.record.clone()));
         }
         let labels = self.fleet.node(node).map(|node| show_labels(&node.record.labels)).unwrap_or_default();
@@ -60,31 +60,31 @@ impl World {
         for stack in self.stacks.values_mut().filter(|stack| stack.is_member(&before.name)) {
             let plan = stack.plans.get(&stack.record.current);
             if let Some(fact) = changed.iter().rev().find(|fact| plan.is_some_and(|plan| plan.reads_fact(fact))) {
-                stack.record.standing.stale = Some(format!("the fact `{fact}` of {} has changed", before.name));
+                stack.record.reconcile.stale = Some(format!("the fact `{fact}` of {} has changed", before.name));
                 self.effects.records.push(Record::Stack(stack.record.clone()));
             }
         }
     }
 
-    /// What moving to these seats would destroy. The error is that a rehearsal must show which conditions turn false.
+    /// What moving to this membership would destroy. The error is that a rehearsal must show which conditions turn false.
     fn losses(
         &self,
         stack: &Stack,
         plan: &Plan,
-        seats: &Seats,
+        membership: &Membership,
         rehearsals: Option<&Rehearsals>,
     ) -> Result<Vec<Loss>, Refusal> {
-        let standing = &stack.record.standing;
+        let reconcile = &stack.record.reconcile;
         let ids = stack.ids_of(stack.record.current, plan);
         let mut absent = StepsByNode::new();
         if let Some(rehearsals) = rehearsals.filter(|_| plan.steps.iter().any(|step| step.picks_nodes)) {
             let context = RenderContext {
                 source: plan.source.clone(),
-                members: seating::members(&plan.groups, seats, &self.fleet),
+                members: membership::members(&plan.groups, membership, &self.fleet),
                 former_members: Vec::new(),
                 sole_members: Default::default(),
                 ids: ids.clone(),
-                feeds: self.documents(&standing.feeds),
+                feeds: self.documents(&reconcile.feeds),
             };
             let rehearsed = rehearsals.find(plan, context)?;
             // A stack that cannot be rendered starts no run, and so loses nothing by its conditions.
@@ -92,22 +92,22 @@ impl World {
                 absent = guard::absent_steps(plan, &ids, &rehearsed.context.members, rehearsal);
             }
         }
-        Ok(guard::losses(stack, &Destination { plan, ids: &ids, seats, absent }))
+        Ok(guard::losses(stack, &Destination { plan, ids: &ids, membership, absent }))
     }
 
-    fn wanted_seats(&self) -> Vec<Seats> {
-        self.deployed().map(|(stack, plan)| stack.wanted_seats(&plan, self, |_| true).seats).collect()
+    fn wanted_membership(&self) -> Vec<Membership> {
+        self.deployed().map(|(stack, plan)| stack.wanted_membership(&plan, self, |_| true).membership).collect()
     }
 
-    /// `before` has the seats that each stack wanted while the node had its earlier labels.
+    /// `before` has the membership that each stack wanted while the node had its earlier labels.
     fn label_effects(
         &self,
         node: &NodeName,
-        before: Vec<Seats>,
+        before: Vec<Membership>,
         rehearsals: &Rehearsals,
     ) -> Result<LabelEffects, Refusal> {
         let mut effects = LabelEffects::default();
-        for (((stack, plan), before), after) in self.deployed().zip(before).zip(self.wanted_seats()) {
+        for (((stack, plan), before), after) in self.deployed().zip(before).zip(self.wanted_membership()) {
             let mut lines = moves(&plan, &before, &after);
             if lines.is_empty() && stack.is_member(node) {
                 lines.push(format!("the steps that read the labels of {node} are updated"));
@@ -123,7 +123,7 @@ impl World {
                 .into_iter()
                 .partition(|loss| !anyway.contains(loss) && !is_kept(loss));
             // What an earlier command has allowed stays allowed only for as long as it is still due.
-            allowed.retain(|loss| guard::holds(&stack.record.standing.allowed_losses, &loss.node, &loss.id));
+            allowed.retain(|loss| guard::holds(&stack.record.reconcile.allowed_losses, &loss.node, &loss.id));
             allowed.extend(losses.iter().cloned());
             effects.allowed.push((stack.record.name.clone(), guard::by_node(&allowed)));
             lines.extend(guard::describe(&losses).into_iter().map(|loss| format!("this would {loss}")));
@@ -140,14 +140,15 @@ impl World {
     }
 }
 
-/// The steps that a node has with these seats.
-fn steps_of<'a>(node: &NodeName, seats: &Seats, plan: &'a Plan) -> Vec<&'a str> {
-    let is_in = |group: &usize| seats.get(&plan.groups[*group].name).is_some_and(|seats| seats.contains_key(node));
+/// The steps that a node has with this membership.
+fn steps_of<'a>(node: &NodeName, membership: &Membership, plan: &'a Plan) -> Vec<&'a str> {
+    let is_in =
+        |group: &usize| membership.get(&plan.groups[*group].name).is_some_and(|members| members.contains_key(node));
     plan.steps.iter().filter(|step| step.groups.iter().any(is_in)).map(|step| &*step.name).collect()
 }
 
-fn moves(plan: &Plan, before: &Seats, after: &Seats) -> Vec<String> {
-    let line = |(group, node): (&GroupName, &NodeName), from: &Seats, to: &Seats, verb: &str, fate: &str| {
+fn moves(plan: &Plan, before: &Membership, after: &Membership) -> Vec<String> {
+    let line = |(group, node): (&GroupName, &NodeName), from: &Membership, to: &Membership, verb: &str, fate: &str| {
         let (had, mut steps) = (steps_of(node, to, plan), steps_of(node, from, plan));
         steps.retain(|step| !had.contains(step));
         format!(
@@ -155,10 +156,13 @@ fn moves(plan: &Plan, before: &Seats, after: &Seats) -> Vec<String> {
             if steps.is_empty() { String::new() } else { format!(", and {fate}: {}", steps.join(", ")) }
         )
     };
-    let leaves = seating::beyond(before, after)
-        .map(|seat| line(seat, before, after, "leaves", "these steps are removed from it"));
+    let leaves = membership::difference(before, after)
+        .map(|target| line(target, before, after, "leaves", "these steps are removed from it"));
     leaves
-        .chain(seating::beyond(after, before).map(|seat| line(seat, after, before, "joins", "gets these steps")))
+        .chain(
+            membership::difference(after, before)
+                .map(|target| line(target, after, before, "joins", "gets these steps")),
+        )
         .collect()
 }
 
@@ -181,7 +185,7 @@ impl Scheduler {
         if new == old {
             return Ok(LabelEffects::default());
         }
-        let before = self.world.wanted_seats();
+        let before = self.world.wanted_membership();
         self.world.fleet.set_labels(&change.node, new);
         let effects = self.world.label_effects(&change.node, before, rehearsals);
         self.world.fleet.set_labels(&change.node, old);
@@ -204,17 +208,19 @@ impl Scheduler {
         self.world.store(Record::Node(self.world.fleet.enrolled(&change.node)?.record.clone()));
         self.world.relabelled(&change.node);
         for (name, allowed) in &effects.allowed {
-            self.world.update_stack(Some(name), |stack| stack.record.standing.allowed_losses.clone_from(allowed));
+            self.world.update_stack(Some(name), |stack| stack.record.reconcile.allowed_losses.clone_from(allowed));
         }
         self.each_run(super::run::Run::form_groups);
         Ok(effects)
     }
 
     pub fn cancel_replacement(&mut self, node: &NodeName) -> Result<Vec<String>, Refusal> {
-        let waiting = self.stacks().filter(|stack| stack.record.standing.condemned.contains(node));
+        let waiting = self.stacks().filter(|stack| stack.record.reconcile.pending_replacement.contains(node));
         let stacks: Vec<_> = waiting.map(|stack| stack.record.name.clone()).collect();
         for name in &stacks {
-            self.world.update_stack(Some(name), |stack| stack.record.standing.condemned.retain(|other| other != node));
+            self.world.update_stack(Some(name), |stack| {
+                stack.record.reconcile.pending_replacement.retain(|other| other != node)
+            });
         }
         let lines: Vec<_> = stacks.iter().map(|stack| format!("{stack}: {node} keeps its place")).collect();
         Some(lines)
@@ -227,7 +233,7 @@ impl Scheduler {
         self.world.fleet.enrolled(node)?;
         let (mut lines, mut stacks) = (Vec::new(), BTreeSet::new());
         for (stack, plan) in self.world.deployed() {
-            let is_in = |name| stack.record.seats.get(name).is_some_and(|seats| seats.contains_key(node));
+            let is_in = |name| stack.record.membership.get(name).is_some_and(|members| members.contains_key(node));
             if let Some(rule) = plan.groups.iter().find(|rule| rule.count.is_some() && is_in(&rule.name)) {
                 let spare = stack.spares(rule, &plan, &self.world).first().map(|spare| spare.record.name.to_string());
                 let spare = spare.unwrap_or("there is no spare, so the next matching node to enrol".into());
@@ -236,7 +242,8 @@ impl Scheduler {
             }
         }
         for name in &stacks {
-            self.world.update_stack(Some(name), |stack| stack.record.standing.condemned.extend([node.clone()]));
+            self.world
+                .update_stack(Some(name), |stack| stack.record.reconcile.pending_replacement.extend([node.clone()]));
         }
         let none = || Refusal::NotNow(format!("{node} is in no group with a `count`, so there is no place to take"));
         Some(lines).filter(|lines| !lines.is_empty()).ok_or_else(none)

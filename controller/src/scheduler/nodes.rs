@@ -57,7 +57,7 @@ impl Scheduler {
         let resume = hello.held.into_iter().map(resume).collect();
         let spread_ms = self.world.fleet.spread().as_millis() as u64;
         self.world.send(node, to_agent::Message::Welcome(Welcome { resume, spread_ms, ..Welcome::default() }));
-        // Given up while the node was away. One that has finished keeps its true result.
+        // Given up while the node was unreachable. One that has finished keeps its true result.
         for attempt in unwanted {
             self.world.send(node, to_agent::Message::Cancel(attempt));
         }
@@ -73,7 +73,7 @@ impl Scheduler {
         self.world.open.range(first..).map(|(key, _)| key).take_while(move |key| key.node == *node)
     }
 
-    /// A node that is ahead of a restored controller must not be taken back to an older revision unasked.
+    /// A node that is ahead of a restored controller must not be taken back to an older revision by an automatic run.
     fn compare_generation(&mut self, node: &NodeName, stack: &str, generation: i64) {
         let behind =
             self.world.stacks.get(stack).filter(|stack| stack.record.generation < generation && stack.has(node));
@@ -127,10 +127,10 @@ impl Scheduler {
                 self.world.compare_facts(before);
             }
             from_agent::Message::Finding(mut finding) => {
-                self.with_run(key(finding.attempt.take()), |run, key, world| run.found(key, finding, world));
+                self.with_run(key(finding.attempt.take()), |run, key, world| run.inspected(key, finding, world));
             }
             from_agent::Message::Waiting(waiting) => {
-                self.with_run(key(waiting.attempt), |run, key, _| run.held_up(key, waiting.reason))
+                self.with_run(key(waiting.attempt), |run, key, _| run.set_waiting_reason(key, waiting.reason))
             }
             from_agent::Message::Log(log) => {
                 if let Some(key) = key(log.attempt) {

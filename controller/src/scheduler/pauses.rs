@@ -34,7 +34,7 @@ impl Run {
                     let id = self.layout.stages[step].id.clone();
                     if self.last_pause(step, world) != Some(&fingerprint) {
                         world.update_stack(self.record.subject.stack(), |stack| {
-                            stack.record.standing.pauses.extend([(id, fingerprint)])
+                            stack.record.reconcile.pauses.extend([(id, fingerprint)])
                         });
                     }
                     self.pauses.remove(&step);
@@ -48,7 +48,7 @@ impl Run {
     }
 
     fn last_pause<'a>(&self, step: usize, world: &'a World) -> Option<&'a String> {
-        self.stack(world)?.record.standing.pauses.get(&self.layout.stages[step].id)
+        self.stack(world)?.record.reconcile.pauses.get(&self.layout.stages[step].id)
     }
 
     /// A pause that can begin as soon as it has been rendered.

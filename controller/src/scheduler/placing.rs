@@ -43,7 +43,7 @@ impl Run {
             timeout_ms: work.job.timeout_ms,
             lingers: false,
             expendable: work.expendable,
-            doomed: false,
+            pending_removal: false,
             kept: false,
             stopped: false,
             secrets: Default::default(),
@@ -104,7 +104,7 @@ impl Run {
         if work.reads_secret_results {
             ids.extend(self.layout.secrets.as_ref().map(|set| world.keep_secrets(set)));
             ids.extend(
-                self.stack(world).into_iter().flat_map(|stack| stack.record.standing.secret_outputs.values().cloned()),
+                self.stack(world).into_iter().flat_map(|stack| stack.record.reconcile.secret_outputs.values().cloned()),
             );
         }
         ids
@@ -127,9 +127,9 @@ impl Run {
         let values = self.steps[step].tasks.iter().flat_map(|task| secret_values(&stage.outputs, &task.record.outputs));
         let Some(set) = SecretSet::new(values) else { return };
         let id = world.keep_secrets(&set);
-        if self.stack(world).is_some_and(|stack| stack.record.standing.secret_outputs.get(&stage.id) != Some(&id)) {
+        if self.stack(world).is_some_and(|stack| stack.record.reconcile.secret_outputs.get(&stage.id) != Some(&id)) {
             world.update_stack(self.record.subject.stack(), |stack| {
-                stack.record.standing.secret_outputs.insert(stage.id.clone(), id);
+                stack.record.reconcile.secret_outputs.insert(stage.id.clone(), id);
             });
         }
     }
@@ -151,10 +151,10 @@ impl Run {
         let Some(reason) = placement.loss() else { return Ok(()) };
         let is_allowed = match self.record.subject.cause() {
             Some(Cause::AutomaticRollback { of }) => placement.added_by.as_ref() == Some(of),
-            _ => self.record.allow_removal || guard::holds(&stack.record.standing.allowed_losses, node, &stage.id),
+            _ => self.record.allow_removal || guard::holds(&stack.record.reconcile.allowed_losses, node, &stage.id),
         };
         let placement = match self.record.subject.cause() {
-            _ if is_allowed || placement.doomed => Placement { kept: false, ..placement.clone() },
+            _ if is_allowed || placement.pending_removal => Placement { kept: false, ..placement.clone() },
             Some(Cause::Deploy { .. } | Cause::Rollback) => {
                 let loss = Loss { reason, step: stage.title.clone(), id: stage.id.clone(), node: node.clone() };
                 let loss = guard::describe(&[loss]).concat();
@@ -186,11 +186,16 @@ impl Run {
     }
 
     /// Notes that a removal is due, so that a later run carries it out if this one does not.
-    pub(super) fn doom(&self, id: TaskId, world: &mut World) {
+    pub(super) fn mark_pending_removal(&self, id: TaskId, world: &mut World) {
         let stage = &self.layout.stages[id.step];
         let placement = self.placement(id, world).filter(|_| stage.is_removal && !stage.only_stops);
         if let Some(placement) = placement {
-            self.replace_placement(self.node(id), &stage.id, Placement { doomed: true, ..placement.clone() }, world);
+            self.replace_placement(
+                self.node(id),
+                &stage.id,
+                Placement { pending_removal: true, ..placement.clone() },
+                world,
+            );
         }
     }
 }

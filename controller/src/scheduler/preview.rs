@@ -23,7 +23,7 @@ pub struct Preview {
     /// The next step to ask about.
     step: usize,
     allow_removal: bool,
-    /// For the first few of that step's seats, as they are rendered.
+    /// For the first few of that step's nodes, as they are rendered.
     rendered: Vec<Result<Arc<Rendered>, Problem>>,
     /// For each of them, once the nodes have been asked.
     pending: Vec<Pending>,
@@ -106,9 +106,9 @@ impl Preview {
 
     /// What must be rendered before [`Self::questions`], if anything. [`Self::take_rendered`] must follow.
     pub fn render_request(&mut self) -> Option<RenderRequest> {
-        let seats = &self.layout.stages.get(self.step)?.seats;
-        self.rendered.extend(seats[self.rendered.len()..].iter().map_while(|seat| seat.rendered.clone()).map(Ok));
-        let nodes = Vec::from_iter(self.rendered.len()..seats.len());
+        let targets = &self.layout.stages.get(self.step)?.targets;
+        self.rendered.extend(targets[self.rendered.len()..].iter().map_while(|target| target.rendered.clone()).map(Ok));
+        let nodes = Vec::from_iter(self.rendered.len()..targets.len());
         (!nodes.is_empty()).then(|| self.layout.request(RenderTarget::Tasks { step: self.step, nodes }))
     }
 
@@ -118,7 +118,7 @@ impl Preview {
             Ok(_) => crate::problem::Location::default().problem("the reply has no tasks"),
             Err(problem) => problem,
         };
-        self.rendered.resize(self.layout.stages[self.step].seats.len(), Err(problem));
+        self.rendered.resize(self.layout.stages[self.step].targets.len(), Err(problem));
     }
 
     /// What to ask the nodes about the next step; `None` after the last. [`Self::take_answers`] must follow.
@@ -127,14 +127,14 @@ impl Preview {
         let stage = self.layout.stages.get(step)?;
         self.pending.clear();
         let mut names = BTreeSet::from([stage.title.clone()]);
-        for (position, (seat, rendered)) in stage.seats.iter().zip(self.rendered.drain(..)).enumerate() {
-            let placement = self.placements.get(&seat.node).and_then(|placements| placements.get(&stage.id));
+        for (position, (target, rendered)) in stage.targets.iter().zip(self.rendered.drain(..)).enumerate() {
+            let placement = self.placements.get(&target.node).and_then(|placements| placements.get(&stage.id));
             let rendered = rendered.map_err(|problem| problem.to_string());
-            let id = TaskId { step, seat: position };
+            let id = TaskId { step, target: position };
             self.pending.push(match rendered.and_then(|rendered| self.layout.work(id, &rendered, placement)) {
                 Ok(None) => Pending::Nothing,
                 Ok(Some(work)) => {
-                    self.secrets.sets.extend(work.secrets.filter(|_| seat.rendered.is_none()));
+                    self.secrets.sets.extend(work.secrets.filter(|_| target.rendered.is_none()));
                     let claims = work.claims.iter().chain(placement.iter().flat_map(|placement| &placement.claims));
                     for claim in claims {
                         names.insert(claim.place().0.to_owned());
@@ -149,8 +149,8 @@ impl Preview {
                     let job = Job { allow_removal: self.allow_removal, ..work.job };
                     let attempt = Attempt { run: self.id.to_string(), step: step as u32, number: 0 };
                     questions.extend(
-                        (!self.lost.contains(&seat.node))
-                            .then(|| (seat.node.clone(), Assignment { attempt: Some(attempt), job: Some(job) })),
+                        (!self.lost.contains(&target.node))
+                            .then(|| (target.node.clone(), Assignment { attempt: Some(attempt), job: Some(job) })),
                     );
                     Pending::Asked(undoes)
                 }
@@ -191,10 +191,10 @@ impl Preview {
                 .collect()
         };
         let mut results: Vec<Option<Outputs>> = Vec::new();
-        for (seat, pending) in stage.seats.iter().zip(self.pending.drain(..)) {
-            let (outlook, outputs) = match (pending, answers.remove(&seat.node), doubt.clone()) {
+        for (target, pending) in stage.targets.iter().zip(self.pending.drain(..)) {
+            let (outlook, outputs) = match (pending, answers.remove(&target.node), doubt.clone()) {
                 // With the real output, its condition may hold after all.
-                (Pending::Nothing, _, Some(doubt)) if !seat.absent => (Outlook::Uncertain(doubt, Vec::new()), None),
+                (Pending::Nothing, _, Some(doubt)) if !target.absent => (Outlook::Uncertain(doubt, Vec::new()), None),
                 (Pending::Nothing, ..) => {
                     results.push(None);
                     continue;
@@ -215,11 +215,11 @@ impl Preview {
                     (Outlook::Change(finding.changes), Some(finding.outputs).filter(|_| !finding.runs_script))
                 }
             };
-            self.lost.extend(matches!(outlook, Outlook::Unknown(_)).then(|| seat.node.clone()));
+            self.lost.extend(matches!(outlook, Outlook::Unknown(_)).then(|| target.node.clone()));
             self.unproduced.extend(outputs.is_none().then_some(self.step));
             self.secret_outputs.extend(outputs.iter().flat_map(|outputs| secret_values(&stage.outputs, outputs)));
             results.push(Some(outputs.unwrap_or_else(stand_ins)));
-            self.entries.push(Entry { step: stage.title.clone(), node: seat.node.clone(), outlook });
+            self.entries.push(Entry { step: stage.title.clone(), node: target.node.clone(), outlook });
         }
         self.layout.learn(self.step, results.iter().map(Option::as_ref));
         self.step += 1;

@@ -1,4 +1,4 @@
-//! How a task goes from waiting to its end: render, inspect, perhaps wait for a place, start, result, and perhaps again.
+//! How a task goes from waiting to its end: render, inspect, perhaps wait for a slot, start, result, and perhaps again.
 
 use std::time::Duration;
 
@@ -42,7 +42,7 @@ fn ending(state: TaskState, message: impl Into<String>) -> TaskRecord {
 }
 
 impl Run {
-    /// The first step that this one waits for and that is not through.
+    /// The first step that this one waits for and that has not finished.
     pub(super) fn blocker(&self, step: usize) -> Option<usize> {
         self.layout.stages[step].waits_for.iter().copied().find(|earlier| self.steps[*earlier].open > 0)
     }
@@ -78,9 +78,9 @@ impl Run {
 
     /// Goes on with [`Self::take_rendered`]: at once if the rehearsal has rendered the task, and otherwise later.
     pub(super) fn render(&mut self, id: TaskId, world: &mut World) {
-        match self.layout.seat(id).rendered.clone() {
+        match self.layout.target(id).rendered.clone() {
             Some(rendered) => self.take_rendered(id, Ok(&rendered), world),
-            None => self.rendering.tasks.entry(id.step).or_default().push(id.seat),
+            None => self.rendering.tasks.entry(id.step).or_default().push(id.target),
         }
     }
 
@@ -89,7 +89,7 @@ impl Run {
         match rendered.and_then(|rendered| self.make_work(id, rendered, world)) {
             Ok(Some(work)) if is_resuming => {
                 self.task_mut(id).phase = Phase::Running(work, String::new());
-                self.remind(id, world);
+                self.dispatch(id, world);
             }
             _ if is_resuming => {
                 let message = "the restarted controller renders this step differently";
@@ -100,7 +100,7 @@ impl Run {
             Ok(Some(work)) => {
                 self.task_mut(id).phase = Phase::Inspecting(work);
                 self.lanes.entry(self.node(id).clone()).or_default().ready_since = world.now.steady;
-                self.remind(id, world);
+                self.dispatch(id, world);
             }
         }
     }
@@ -127,7 +127,7 @@ impl Run {
             return self.end_task(id, ending(TaskState::Skipped, "the node was removed"), world);
         }
         if self.lanes.get(node).is_some_and(|lane| lane.missed)
-            || (self.spares_offline(id) && world.fleet.is_away(node, world.now))
+            || (self.skips_offline(id) && world.fleet.is_unreachable(node, world.now))
         {
             return self.miss(id, world);
         }
@@ -137,7 +137,7 @@ impl Run {
                 "the node has had a later run than the restored controller knows, so the step is left as it is";
             return self.end_task(
                 id,
-                TaskRecord { stands: true, outputs, ..ending(TaskState::Skipped, message) },
+                TaskRecord { uses_last_result: true, outputs, ..ending(TaskState::Skipped, message) },
                 world,
             );
         }
@@ -148,14 +148,14 @@ impl Run {
     /// After a restore, the last good revision may be older than what a node was running. An automatic rollback then
     /// takes back only what the failed run has done there.
     fn would_take_back_lost_run(&self, id: TaskId) -> bool {
-        let started = self.record.shift.ahead.get(self.node(id));
+        let started = self.record.inputs.ahead.get(self.node(id));
         matches!(self.record.subject.cause(), Some(Cause::AutomaticRollback { .. }))
             && started.is_some_and(|steps| !steps.contains(&self.layout.stages[id.step].id))
     }
 
     /// Whether the task does not wait for a node that is offline. A deployment still waits for one that it has
     /// changed, since that change may be why the node is gone.
-    pub(super) fn spares_offline(&self, id: TaskId) -> bool {
+    pub(super) fn skips_offline(&self, id: TaskId) -> bool {
         let touched = self.lanes.get(self.node(id)).is_some_and(|lane| lane.touched);
         self.never_waits(id) || (self.record.skip_offline && !touched)
     }
@@ -175,23 +175,28 @@ impl Run {
             Some(_) => "the node is offline, and catches up when it returns",
             None => "the node is offline",
         };
-        self.doom(id, world);
-        // Otherwise a database that is out of reach for a moment would be taken out of its clients' settings, unasked.
+        self.mark_pending_removal(id, world);
+        // Otherwise a database that is out of reach for a moment would be taken out of its clients' settings by an automatic run.
         let declared = &self.layout.stages[id.step].outputs;
         let last = self.placement(id, world).filter(|placement| {
-            self.is_unasked()
+            self.is_automatic()
                 && placement.succeeded
                 && declared.iter().all(|output| placement.outputs.contains_key(&output.name))
         });
-        let (stands, outputs) = (last.is_some(), last.map(|placement| placement.outputs.clone()).unwrap_or_default());
-        self.end_task(id, TaskRecord { missed: true, stands, outputs, ..ending(TaskState::Skipped, message) }, world);
+        let (uses_last_result, outputs) =
+            (last.is_some(), last.map(|placement| placement.outputs.clone()).unwrap_or_default());
+        self.end_task(
+            id,
+            TaskRecord { missed: true, uses_last_result, outputs, ..ending(TaskState::Skipped, message) },
+            world,
+        );
     }
 
-    /// In an unasked run, a newcomer fails by itself, unless the others may be counting on its outputs. So does a
+    /// In an automatic run, a newcomer fails by itself, unless the others may be counting on its outputs. So does a
     /// replaced node, which is likely to be broken.
     fn fails_alone(&self, id: TaskId, world: &World) -> bool {
         let stage = &self.layout.stages[id.step];
-        let is_new = self.stack(world).is_some_and(|stack| stack.record.standing.newcomers.contains(self.node(id)));
+        let is_new = self.stack(world).is_some_and(|stack| stack.record.reconcile.newcomers.contains(self.node(id)));
         let mut rest = self
             .layout
             .lanes
@@ -201,11 +206,11 @@ impl Run {
             .filter(|task| task.step >= id.step)
             .map(|task| &self.layout.stages[task.step]);
         stage.only_stops
-            || (self.is_unasked() && is_new && rest.all(|stage| stage.is_elastic || stage.outputs.is_empty()))
+            || (self.is_automatic() && is_new && rest.all(|stage| stage.is_elastic || stage.outputs.is_empty()))
     }
 
     /// Tells the node what the task's phase asks of it. Saying it twice does no harm.
-    pub(super) fn remind(&self, id: TaskId, world: &mut World) {
+    pub(super) fn dispatch(&self, id: TaskId, world: &mut World) {
         let attempt = self.key(id).attempt();
         if !world.fleet.is_online(self.node(id)) {
             return;
@@ -226,12 +231,12 @@ impl Run {
 
     pub(super) fn node_connected(&mut self, node: &NodeName, world: &mut World) {
         if let Some(id) = self.current(node) {
-            self.held_up(&self.key(id), String::new());
-            self.remind(id, world);
+            self.set_waiting_reason(&self.key(id), String::new());
+            self.dispatch(id, world);
         }
     }
 
-    /// Its other tasks are skipped as their turns come, so that no step is through before those that it needs.
+    /// Its other tasks are skipped as their turns come, so that no step finishes before those that it needs.
     pub(super) fn node_removed(&mut self, node: &NodeName, world: &mut World) {
         if !self.lanes.contains_key(node) {
             return;
@@ -272,7 +277,7 @@ impl Run {
         }
     }
 
-    pub(super) fn found(&mut self, key: &AttemptKey, finding: Finding, world: &mut World) {
+    pub(super) fn inspected(&mut self, key: &AttemptKey, finding: Finding, world: &mut World) {
         let Some(id) = self.task_of(key).filter(|id| matches!(self.task(*id).phase, Phase::Inspecting(_))) else {
             return;
         };
@@ -298,21 +303,21 @@ impl Run {
                 world,
             );
         } else {
-            self.seek_place(id, &finding, world);
+            self.request_slot(id, &finding, world);
         }
     }
 
     /// A run for another purpose that nobody asked for does not repair drift, unless the stack asks for repairs.
     fn leaves_drift(&self, id: TaskId, world: &World) -> bool {
         let node = self.node(id);
-        self.is_unasked()
+        self.is_automatic()
             // Services that Stoker has stopped itself have not drifted.
             && !self.placement(id, world).is_some_and(|placement| placement.stopped || placement.kept)
             && !self.plan.repairs_drift
             && !self.stack(world).is_some_and(|stack| stack.record.behind.contains(node))
     }
 
-    /// Starts a task that has been inspected. `admitted` says that it has a place in the batch.
+    /// Starts a task that has been inspected. `admitted` says that it has a slot in the batch.
     pub(super) fn start_attempt(&mut self, id: TaskId, disrupts: bool, admitted: bool, world: &mut World) {
         let key = self.key(id);
         let (Phase::Inspecting(work) | Phase::Held(work)) =
@@ -341,10 +346,10 @@ impl Run {
         let withheld = stage.outputs.iter().any(|output| output.secret);
         world.store(Record::Attempt { key: key.clone(), step_name: stage.title.clone(), withheld });
         world.open.insert(key, super::OpenAttempt { log_length: 0, received: 0, withheld });
-        self.remind(id, world);
+        self.dispatch(id, world);
     }
 
-    pub(super) fn held_up(&mut self, key: &AttemptKey, reason: String) {
+    pub(super) fn set_waiting_reason(&mut self, key: &AttemptKey, reason: String) {
         if let Some(Phase::Running(_, known)) = self.task_of(key).map(|id| &mut self.task_mut(id).phase) {
             *known = bounded(reason);
         }
@@ -390,14 +395,14 @@ impl Run {
             let Some(id) = self.current(&node) else { continue };
             let offline_since = world.fleet.node(&node).map_or(Some(Duration::ZERO), |node| node.offline_since);
             let ready_since = self.lanes.get(&node).map_or(now, |lane| lane.ready_since);
-            let away = offline_since.map(|since| now.saturating_sub(since.max(ready_since))).unwrap_or_default();
+            let offline_for = offline_since.map(|since| now.saturating_sub(since.max(ready_since))).unwrap_or_default();
             // A server can take longer than the usual limit to boot.
             let rebooting = match &self.task(id).phase {
                 Phase::Running(work, _) if work.job.reboot => Some(Duration::from_millis(work.job.timeout_ms)),
                 _ => None,
             };
             let (limit, gone_for_now) =
-                (OFFLINE_LIMIT.max(rebooting.unwrap_or_default()), away >= world.fleet.redial());
+                (OFFLINE_LIMIT.max(rebooting.unwrap_or_default()), offline_for >= world.fleet.redial());
             let gone = || format!("{node} has been offline for {}", humantime::format_duration(limit));
             let unknown =
                 "how its attempt ended is not known; if that is still running when the node returns, it is stopped";
@@ -407,11 +412,11 @@ impl Run {
                     self.woken.push_back(node);
                 }
                 Phase::Inspecting(_) | Phase::Held(_)
-                    if self.spares_offline(id) && world.fleet.is_away(&node, world.now) =>
+                    if self.skips_offline(id) && world.fleet.is_unreachable(&node, world.now) =>
                 {
                     self.miss(id, world)
                 }
-                Phase::Inspecting(_) | Phase::Held(_) if away >= limit => {
+                Phase::Inspecting(_) | Phase::Held(_) if offline_for >= limit => {
                     self.end_task(id, ending(TaskState::Failed, gone()), world)
                 }
                 Phase::Running(..) if self.is_stopping() && gone_for_now => {
@@ -424,7 +429,7 @@ impl Run {
                 Phase::Running(..) if self.never_waits(id) && gone_for_now && rebooting.is_none() => {
                     self.miss(id, world)
                 }
-                Phase::Running(..) if away >= limit => {
+                Phase::Running(..) if offline_for >= limit => {
                     self.end_task(id, ending(TaskState::Interrupted, format!("{}, and {unknown}", gone())), world)
                 }
                 _ => {}
@@ -452,14 +457,14 @@ impl Run {
             let lane = self.lanes.entry(node.clone()).or_default();
             (result.missed, lane.missed, lane.failed) = (true, true, !self.layout.stages[id.step].only_stops);
         }
-        result.absent = self.layout.seat(id).absent;
+        result.absent = self.layout.target(id).absent;
         if result.absent && result.state == TaskState::Unchanged {
             result.state = TaskState::Skipped;
         }
         self.record_result(id, TaskRecord { ended_at: Some(world.now.wall), ..result }, world);
         let (stage, record) = (&self.layout.stages[id.step], &self.task(id).record);
         let (failed, tolerated) =
-            (record.state.failed() && !record.missed, stage.rollout.max_failures.of(stage.seats.len()));
+            (record.state.failed() && !record.missed, stage.rollout.max_failures.of(stage.targets.len()));
         if record.admitted && record.state.succeeded() {
             self.task_mut(id).phase = Phase::Resting(world.now.steady + stage.rollout.pause);
         }

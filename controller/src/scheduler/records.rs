@@ -109,7 +109,8 @@ pub struct NodeRecord {
     /// As in the facts that it enrolled with.
     pub machine: String,
     /// The ids of boots that dialled as this node while it was connected from another.
-    pub copies: Vec<String>,
+    #[serde(rename = "copies")]
+    pub clones: Vec<String>,
     /// The id of the boot before the one in its facts.
     pub previous_boot: String,
     /// The digest of the token that enrolled it.
@@ -119,7 +120,7 @@ pub struct NodeRecord {
 }
 
 /// For each group, its members and their indexes.
-pub type Seats = BTreeMap<GroupName, BTreeMap<NodeName, u32>>;
+pub type Membership = BTreeMap<GroupName, BTreeMap<NodeName, u32>>;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct StackRecord {
@@ -130,60 +131,66 @@ pub struct StackRecord {
     pub revisions: BTreeMap<u32, RevisionRecord>,
     /// As in a job.
     pub generation: i64,
-    /// The nodes that have had a later generation, with that. While there are any, nothing is done unasked.
+    /// The nodes that have had a later generation, with that. While there are any, nothing is done automatically.
     pub ahead: BTreeMap<NodeName, i64>,
     /// The revision of the last run; 0 if that was `destroy`.
     pub current: u32,
     /// The good revisions that led to the last one, which is the last here.
-    pub trail: Vec<u32>,
-    pub seats: Seats,
+    #[serde(rename = "trail")]
+    pub good_revisions: Vec<u32>,
+    #[serde(rename = "seats")]
+    pub membership: Membership,
     /// As they were at the last good revision.
-    pub good_seats: Seats,
+    #[serde(rename = "good_seats")]
+    pub good_membership: Membership,
     /// What the nodes call each step that the stack has had.
     pub ids: BTreeMap<StepName, String>,
-    /// The last run that an operator started, or its rollback, succeeded. Only then is anything done unasked.
+    /// The last run that an operator started, or its rollback, succeeded. Only then is anything done automatically.
     pub steady: bool,
     /// The nodes that missed the last good run.
     pub behind: BTreeSet<NodeName>,
     pub last_run: RunId,
     /// Of the last run that succeeded.
     pub outputs: Option<Vec<StackOutput>>,
-    #[serde(default)]
-    pub standing: Standing,
+    #[serde(default, rename = "standing")]
+    pub reconcile: ReconcileState,
     /// That of its last run.
     #[serde(default)]
     pub scope: Labels,
 }
 
-/// What a stack's unasked runs go by.
+/// What a stack's automatic runs go by.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
-pub struct Standing {
-    /// For each group, the seats that all of its members have last been given.
-    pub agreed: Seats,
-    /// For each group, the step away from those seats that some of its members may have been given.
-    pub proposed: Seats,
-    /// They were seated unasked, and have yet to come through a run.
+pub struct ReconcileState {
+    /// For each group, the membership that all of its members have last been given.
+    pub agreed: Membership,
+    /// For each group, the step away from that membership that some of its members may have been given.
+    pub proposed: Membership,
+    /// An automatic run made them members, and they have yet to finish a run.
     pub newcomers: BTreeSet<NodeName>,
     /// Spares that have taken a place, and have not been healthy for long yet.
-    pub on_trial: BTreeSet<NodeName>,
+    #[serde(rename = "on_trial")]
+    pub on_probation: BTreeSet<NodeName>,
     /// Members that an operator wants replaced.
-    pub condemned: BTreeSet<NodeName>,
-    /// Replaced members. They get no seat until an operator's run has taken the stack off them.
-    pub retired: BTreeSet<NodeName>,
+    #[serde(rename = "condemned")]
+    pub pending_replacement: BTreeSet<NodeName>,
+    /// Replaced members. They join no group until an operator's run has taken the stack off them.
+    #[serde(rename = "retired")]
+    pub replaced: BTreeSet<NodeName>,
     /// The last deploy has told these to leave their counted groups.
     pub dismissed: BTreeSet<NodeName>,
     /// The digests of the documents that the last run rendered with.
     pub feeds: BTreeMap<FeedName, String>,
     /// Those of the last run that succeeded.
     pub good_feeds: BTreeMap<FeedName, String>,
-    /// As in [`Shift`], until the nodes have those documents.
+    /// As in [`RunInputs`], until the nodes have those documents.
     pub spread: Duration,
     /// The fingerprints of the pauses that have passed, by step.
     pub pauses: BTreeMap<String, String>,
     /// What has changed about the members since the last run began.
     pub stale: Option<String>,
-    /// The last run was unasked and did not succeed.
+    /// The last run was automatic, and did not succeed.
     pub unfinished: bool,
     /// Why a member is not replaced, or a place not filled.
     pub notices: BTreeSet<String>,
@@ -236,7 +243,8 @@ pub struct Placement {
     #[serde(default)]
     pub expendable: bool,
     /// Its removal is due and has passed the guard, so an automatic run may carry it out.
-    pub doomed: bool,
+    #[serde(rename = "doomed")]
+    pub pending_removal: bool,
     /// It no longer belongs on the node, and only an operator may remove it.
     #[serde(default)]
     pub kept: bool,
@@ -310,8 +318,8 @@ pub struct RunRecord {
     pub ids: Vec<String>,
     pub removals: Vec<Removal>,
     /// The members that the controller has chosen for a run of its own, until the run has been rehearsed.
-    #[serde(default)]
-    pub seats: Option<Seats>,
+    #[serde(default, rename = "seats")]
+    pub membership: Option<Membership>,
     /// `None` until the groups are full and the run has been rehearsed.
     pub members: Option<Members>,
     /// The members that were removed from the fleet meanwhile. A machine that takes such a name gets none of the run.
@@ -323,8 +331,8 @@ pub struct RunRecord {
     pub rolled_back_by: Option<RunId>,
     #[serde(default)]
     pub continued_by: Option<RunId>,
-    #[serde(default)]
-    pub shift: Shift,
+    #[serde(default, rename = "shift")]
+    pub inputs: RunInputs,
     /// The labels that all of its groups select. It decides which confined operators see the run.
     #[serde(default)]
     pub scope: Labels,
@@ -333,15 +341,15 @@ pub struct RunRecord {
 impl RunRecord {
     /// The controller started it by itself, and not as the rollback of an operator's run.
     pub fn is_automatic(&self) -> bool {
-        self.subject.cause().is_some_and(Cause::is_unasked)
+        self.subject.cause().is_some_and(Cause::is_automatic)
     }
 }
 
 /// What a run changes apart from the revision.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
-pub struct Shift {
-    /// As in [`Standing`].
+pub struct RunInputs {
+    /// As in [`ReconcileState`].
     pub dismissed: BTreeSet<NodeName>,
     pub feeds: BTreeMap<FeedName, String>,
     /// A member, and the spare that takes its place.
@@ -350,7 +358,7 @@ pub struct Shift {
     pub partial: bool,
     /// Each node takes the steps that read feeds after a random part of this.
     pub spread: Duration,
-    /// As in [`Standing`].
+    /// As in [`ReconcileState`].
     pub allowed_losses: StepsByNode,
     /// The nodes that were ahead of a restored controller when an operator's run began. In that run's automatic
     /// rollback, each has the steps that the run had started there. Its others are newer than any known revision.
@@ -386,7 +394,7 @@ pub enum Cause {
 }
 
 impl Cause {
-    pub fn is_unasked(&self) -> bool {
+    pub fn is_automatic(&self) -> bool {
         matches!(self, Self::CatchUp | Self::Repair | Self::Scale | Self::Replace | Self::Feed)
     }
 }
@@ -477,11 +485,11 @@ pub struct TaskRecord {
     /// The run goes on without its node, which was offline, or has failed by itself.
     pub missed: bool,
     /// It was missed, and the step's last success there counts in its place, with its outputs.
-    #[serde(default)]
-    pub stands: bool,
+    #[serde(default, rename = "stands")]
+    pub uses_last_result: bool,
     /// Its latest attempt makes the node unavailable while it runs.
     pub disrupts: bool,
-    /// It has had a place in the batch.
+    /// It has had a slot in the batch.
     pub admitted: bool,
     pub started_at: Option<i64>,
     pub ended_at: Option<i64>,

@@ -62,7 +62,7 @@ impl Scheduler {
             Owner::Run(id) => self.runs.get(id).and_then(|run| run.stack(&self.world)),
             Owner::Stack(name) => self.world.stacks.get(name),
         };
-        stack.map_or("", |stack| &stack.record.standing.operator)
+        stack.map_or("", |stack| &stack.record.reconcile.operator)
     }
 
     /// Takes the reply to one of [`super::Effects::renders`].
@@ -71,7 +71,7 @@ impl Scheduler {
             return;
         }
         match &ticket.owner {
-            Owner::Stack(name) => self.wish_rehearsed(name, reply),
+            Owner::Stack(name) => self.proposal_rehearsed(name, reply),
             Owner::Run(id) => {
                 let Some(run) = self.runs.get_mut(id) else { return };
                 run.take_reply(reply, &mut self.world);
@@ -107,7 +107,7 @@ impl Run {
 
     fn next_target(&mut self) -> Option<RenderTarget> {
         while let Some((step, mut nodes)) = self.rendering.tasks.pop_first() {
-            nodes.retain(|seat| self.awaits_render(TaskId { step, seat: *seat }));
+            nodes.retain(|target| self.awaits_render(TaskId { step, target: *target }));
             if !nodes.is_empty() {
                 return Some(RenderTarget::Tasks { step, nodes });
             }
@@ -128,8 +128,8 @@ impl Run {
             }
             (RenderTarget::Tasks { step, nodes }, Ok(RenderReply::Tasks(tasks))) => {
                 let mut nodes = nodes.into_iter();
-                for (rendered, seat) in tasks.iter().zip(&mut nodes) {
-                    let id = TaskId { step, seat };
+                for (rendered, target) in tasks.iter().zip(&mut nodes) {
+                    let id = TaskId { step, target };
                     if self.awaits_render(id) {
                         self.take_rendered(id, rendered.as_deref().map_err(ToString::to_string), world);
                     }
@@ -137,7 +137,7 @@ impl Run {
                 self.rendering.tasks.entry(step).or_default().extend(nodes);
             }
             (RenderTarget::Tasks { step, nodes }, Err(problem)) => {
-                for id in nodes.into_iter().map(|seat| TaskId { step, seat }) {
+                for id in nodes.into_iter().map(|target| TaskId { step, target }) {
                     if self.awaits_render(id) {
                         self.take_rendered(id, Err(problem.to_string()), world);
                     }

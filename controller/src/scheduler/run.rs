@@ -15,7 +15,7 @@ use super::records::{Cause, Record, RunRecord, TaskRecord, TaskState, Verdict};
 use super::rehearsals::{Rehearsals, Rehearsed};
 use super::rendering::Rendering;
 use super::stack::Stack;
-use super::{Refusal, UnfinishedRun, World, coverage, seating};
+use super::{Refusal, UnfinishedRun, World, coverage, membership};
 use crate::names::{NodeName, RunId};
 use crate::plan::{Plan, RenderContext};
 
@@ -35,7 +35,7 @@ pub struct Run {
     pub(super) lanes: BTreeMap<NodeName, Lane>,
     /// Nodes whose next task may be able to start.
     pub(super) woken: VecDeque<NodeName>,
-    /// The steps that may have a task waiting for a place in the batch.
+    /// The steps that may have a task waiting for a slot in the batch.
     pub(super) gating: BTreeSet<usize>,
     /// The pauses that are not over, by step.
     pub(super) pauses: BTreeMap<usize, Option<Passing>>,
@@ -47,7 +47,7 @@ pub struct Run {
 }
 
 pub(super) struct StepState {
-    /// One for each of the stage's seats.
+    /// One for each of the stage's nodes.
     pub tasks: Vec<Task>,
     pub open: usize,
     pub failures: usize,
@@ -85,7 +85,7 @@ pub(super) enum Phase {
     /// Its attempt was running when the controller stopped, and it is being rendered again.
     Resuming,
     Inspecting(Box<Work>),
-    /// It would disrupt the node, and waits for a place in the batch.
+    /// It would disrupt the node, and waits for a slot in the batch.
     Held(Box<Work>),
     /// With what the node says holds it up.
     Running(Box<Work>, String),
@@ -126,10 +126,10 @@ impl Run {
             let context = Arc::new(RenderContext {
                 source: run.plan.source.clone(),
                 members,
-                former_members: stack.map(|stack| stack.record.standing.former_members.clone()).unwrap_or_default(),
-                sole_members: stack.map(|stack| stack.record.standing.sole_members.clone()).unwrap_or_default(),
+                former_members: stack.map(|stack| stack.record.reconcile.former_members.clone()).unwrap_or_default(),
+                sole_members: stack.map(|stack| stack.record.reconcile.sole_members.clone()).unwrap_or_default(),
                 ids: run.record.ids.clone(),
-                feeds: world.documents(&run.record.shift.feeds),
+                feeds: world.documents(&run.record.inputs.feeds),
             });
             let layout = Layout::new(stack, &run.plan, context.clone()).with_removals(&run.record.removals);
             let tasks = tasks.into_iter().map(|(step, node, task)| ((step as usize, node), task));
@@ -198,8 +198,8 @@ impl Run {
         world.stacks.get(self.record.subject.stack()?)
     }
 
-    pub(super) fn is_unasked(&self) -> bool {
-        self.record.subject.cause().is_some_and(Cause::is_unasked)
+    pub(super) fn is_automatic(&self) -> bool {
+        self.record.subject.cause().is_some_and(Cause::is_automatic)
     }
 
     /// The nodes that have to catch up.
@@ -215,29 +215,33 @@ impl Run {
                 self.layout.lanes.get(node).into_iter().flatten().filter(|id| self.task(**id).record.attempts > 0);
             tasks.map(|id| self.layout.stages[id.step].id.clone()).collect()
         };
-        self.record.shift.ahead.keys().map(|node| (node.clone(), started(node))).collect()
+        self.record.inputs.ahead.keys().map(|node| (node.clone(), started(node))).collect()
     }
 
-    /// The nodes that have not come through all of their tasks.
+    /// The nodes that have not finished all of their tasks.
     pub(super) fn left_out(&self) -> BTreeSet<NodeName> {
-        let is_through =
+        let has_finished =
             |record: &TaskRecord| !record.missed && (record.state.succeeded() || record.state == TaskState::Skipped);
         let lanes =
-            self.layout.lanes.iter().filter(|(_, lane)| !lane.iter().all(|id| is_through(&self.task(*id).record)));
+            self.layout.lanes.iter().filter(|(_, lane)| !lane.iter().all(|id| has_finished(&self.task(*id).record)));
         lanes.map(|(node, _)| node.clone()).collect()
     }
 
-    /// Stores the run, and the seats if its groups are full.
+    /// Stores the run, and the membership if its groups are full.
     pub(super) fn begin(&mut self, world: &mut World) {
         if let Some(members) = &self.record.members {
             self.keep_revision_secrets(world);
             world.update_stack(self.record.subject.stack(), |stack| {
-                stack.reseat(seating::seats(&self.plan.groups, members), &self.record.shift, self.is_unasked())
+                stack.set_membership(
+                    membership::of_members(&self.plan.groups, members),
+                    &self.record.inputs,
+                    self.is_automatic(),
+                )
             });
         }
-        // The seats no longer say who has left, so a later run must be told, should this one not get that far.
-        for id in self.layout.lanes.values().flatten().filter(|_| self.is_unasked()) {
-            self.doom(*id, world);
+        // The membership no longer says who has left, so a later run must be told, should this one not get that far.
+        for id in self.layout.lanes.values().flatten().filter(|_| self.is_automatic()) {
+            self.mark_pending_removal(*id, world);
         }
         self.keep_forbidden_removals(world);
         self.declare_intents(world);
@@ -298,23 +302,23 @@ impl Run {
             self.pauses.extend(pauses.then_some((step, None)));
             let mut state =
                 StepState { tasks: Vec::new(), open: usize::from(pauses), failures: 0, gate: Gate::default() };
-            for (position, seat) in stage.seats.iter_mut().enumerate() {
-                let record = stored.remove(&(step, seat.node.clone())).unwrap_or_default();
-                let lane = self.lanes.entry(seat.node.clone()).or_default();
+            for (position, target) in stage.targets.iter_mut().enumerate() {
+                let record = stored.remove(&(step, target.node.clone())).unwrap_or_default();
+                let lane = self.lanes.entry(target.node.clone()).or_default();
                 lane.missed |= record.missed;
                 lane.failed |= record.missed && record.state.failed() && !stage.only_stops;
                 lane.touched |= record.attempts > 0;
-                seat.absent |= record.absent;
+                target.absent |= record.absent;
                 state.failures += usize::from(record.state.failed() && !record.missed);
                 if !record.state.is_over() {
                     state.open += 1;
-                    lane.tasks.push_back(TaskId { step, seat: position });
+                    lane.tasks.push_back(TaskId { step, target: position });
                 }
                 // How much of a pause had passed before a restart is not known, so it begins again.
                 let paused = record.admitted && record.state.succeeded();
                 let rest = match record.state {
                     TaskState::Waiting if stage.reads_feeds => {
-                        own_part(self.record.shift.spread, &self.record.id, &seat.node)
+                        own_part(self.record.inputs.spread, &self.record.id, &target.node)
                     }
                     _ if paused => stage.rollout.pause,
                     _ => Duration::ZERO,
@@ -324,7 +328,7 @@ impl Run {
             }
             self.open += state.open;
             self.steps.push(state);
-            self.learn_if_through(step);
+            self.learn_if_finished(step);
         }
         self.woken = self.lanes.keys().cloned().collect();
     }
@@ -333,12 +337,12 @@ impl Run {
     pub(super) fn close_one(&mut self, step: usize, world: &mut World) {
         self.open -= 1;
         self.steps[step].open -= 1;
-        if self.learn_if_through(step) {
+        if self.learn_if_finished(step) {
             if let Some(gap) = self.gap(step, world) {
                 return self.halt(Verdict::Failed, gap, world);
             }
             let waiting = self.layout.stages.iter().filter(|stage| stage.waits_for.contains(&step));
-            self.woken.extend(waiting.flat_map(|stage| &stage.seats).map(|seat| seat.node.clone()));
+            self.woken.extend(waiting.flat_map(|stage| &stage.targets).map(|target| target.node.clone()));
         }
     }
 
@@ -349,8 +353,10 @@ impl Run {
             let (record, node) = (&self.task(id).record, self.node(id));
             let is_removed = self.record.removed.contains(node);
             match record.state {
-                TaskState::Skipped => is_removed || (record.missed && !record.stands),
-                TaskState::Waiting => is_removed || (self.spares_offline(id) && world.fleet.is_away(node, world.now)),
+                TaskState::Skipped => is_removed || (record.missed && !record.uses_last_result),
+                TaskState::Waiting => {
+                    is_removed || (self.skips_offline(id) && world.fleet.is_unreachable(node, world.now))
+                }
                 _ => false,
             }
         };
@@ -358,15 +364,14 @@ impl Run {
     }
 
     /// Hands a step's results to the templates once none of its tasks is open.
-    fn learn_if_through(&mut self, step: usize) -> bool {
+    fn learn_if_finished(&mut self, step: usize) -> bool {
         let state = &self.steps[step];
         if state.open == 0 {
             self.layout.learn(
                 step,
-                state
-                    .tasks
-                    .iter()
-                    .map(|task| (task.record.state.succeeded() || task.record.stands).then_some(&task.record.outputs)),
+                state.tasks.iter().map(|task| {
+                    (task.record.state.succeeded() || task.record.uses_last_result).then_some(&task.record.outputs)
+                }),
             );
         }
         state.open == 0
@@ -403,7 +408,7 @@ impl Run {
         self.open -= std::mem::take(&mut self.pauses).len();
         for id in self.lanes.values().flat_map(|lane| lane.tasks.iter().copied()).collect::<Vec<_>>() {
             match self.task(id).record.state {
-                TaskState::Running if self.is_stopping() => self.remind(id, world),
+                TaskState::Running if self.is_stopping() => self.dispatch(id, world),
                 TaskState::Running => {}
                 _ => self.drop_waiting(id, world),
             }
@@ -466,14 +471,14 @@ impl Run {
     }
 
     pub(super) fn task(&self, id: TaskId) -> &Task {
-        &self.steps[id.step].tasks[id.seat]
+        &self.steps[id.step].tasks[id.target]
     }
 
     pub(super) fn task_mut(&mut self, id: TaskId) -> &mut Task {
-        &mut self.steps[id.step].tasks[id.seat]
+        &mut self.steps[id.step].tasks[id.target]
     }
 
     pub(super) fn node(&self, id: TaskId) -> &NodeName {
-        &self.layout.seat(id).node
+        &self.layout.target(id).node
     }
 }

@@ -94,7 +94,7 @@ impl Stack {
     /// The ids of the stack's own sets, apart from what only some node has.
     pub(super) fn own_secrets(&self) -> impl Iterator<Item = &String> {
         let of_revisions = self.record.revisions.values().filter_map(|revision| revision.secrets.as_ref());
-        of_revisions.chain(self.record.standing.secret_outputs.values())
+        of_revisions.chain(self.record.reconcile.secret_outputs.values())
     }
 }
 

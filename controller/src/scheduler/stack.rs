@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::claims::Claim;
 use super::health::Condition;
-use super::records::{Placement, Record, Seats, Shift, StackRecord, Standing};
-use super::unasked::Pacing;
-use super::{Effects, Now, Refusal, seating};
+use super::reconcile::Pacing;
+use super::records::{Membership, Placement, ReconcileState, Record, RunInputs, StackRecord};
+use super::{Effects, Now, Refusal, membership};
 use crate::names::{NodeName, RunId, StackName, StepName};
 use crate::plan::{GroupRule, Plan};
 
@@ -33,10 +33,10 @@ pub struct Stack {
     pub(super) pacing: Pacing,
 }
 
-impl Standing {
-    /// Whether the node may have a seat in the group at all.
+impl ReconcileState {
+    /// Whether the node may be a member of the group at all.
     pub(super) fn admits(&self, rule: &GroupRule, node: &NodeName, dismissed: &BTreeSet<NodeName>) -> bool {
-        !self.retired.contains(node) && (rule.count.is_none() || !dismissed.contains(node))
+        !self.replaced.contains(node) && (rule.count.is_none() || !dismissed.contains(node))
     }
 
     /// What [`Self::former_members`] is once these nodes have left too.
@@ -49,7 +49,7 @@ impl Standing {
 
     /// Keeps only what is about these nodes.
     fn retain_members(&mut self, is_member: impl Fn(&NodeName) -> bool) {
-        [&mut self.newcomers, &mut self.on_trial, &mut self.condemned]
+        [&mut self.newcomers, &mut self.on_probation, &mut self.pending_replacement]
             .into_iter()
             .for_each(|nodes| nodes.retain(&is_member));
     }
@@ -64,15 +64,15 @@ impl Stack {
             generation: 0,
             ahead: BTreeMap::new(),
             current: 0,
-            trail: Vec::new(),
-            seats: BTreeMap::new(),
-            good_seats: BTreeMap::new(),
+            good_revisions: Vec::new(),
+            membership: BTreeMap::new(),
+            good_membership: BTreeMap::new(),
             ids: BTreeMap::new(),
             steady: false,
             behind: BTreeSet::new(),
             last_run: first_run,
             outputs: None,
-            standing: Standing::default(),
+            reconcile: ReconcileState::default(),
             scope: Default::default(),
         })
     }
@@ -116,7 +116,7 @@ impl Stack {
     }
 
     pub(super) fn is_member(&self, node: &NodeName) -> bool {
-        self.record.seats.values().any(|seats| seats.contains_key(node))
+        self.record.membership.values().any(|members| members.contains_key(node))
     }
 
     /// Whether the node is a member, or has something of the stack.
@@ -126,7 +126,7 @@ impl Stack {
 
     /// A node that `runs_on` may still vote, so a quorum must agree on its leaving before another takes its index.
     pub(super) fn forget(&mut self, node: &NodeName, runs_on: bool, effects: &mut Effects) {
-        let (was_member, before) = (self.is_member(node), self.record.standing.clone());
+        let (was_member, before) = (self.is_member(node), self.record.reconcile.clone());
         for step in self.placements.get(node).into_iter().flat_map(BTreeMap::keys).cloned().collect::<Vec<_>>() {
             self.place(node, &step, None, effects);
         }
@@ -137,84 +137,95 @@ impl Stack {
         effects.records.extend(
             self.conditions.remove(node).map(|_| Record::Condition(self.record.name.clone(), node.clone(), None)),
         );
-        let StackRecord { seats, good_seats, standing, behind, ahead, .. } = &mut self.record;
-        standing.retain_members(|other| other != node);
-        standing.retired.remove(node);
-        standing.dismissed.remove(node);
-        standing.allowed_losses.remove(node);
+        let StackRecord { membership, good_membership, reconcile, behind, ahead, .. } = &mut self.record;
+        reconcile.retain_members(|other| other != node);
+        reconcile.replaced.remove(node);
+        reconcile.dismissed.remove(node);
+        reconcile.allowed_losses.remove(node);
         if was_member {
-            standing.former_members = standing.former_members_with([node]);
+            reconcile.former_members = reconcile.former_members_with([node]);
         }
-        standing.stale = was_member.then(|| format!("{node} was removed")).or(standing.stale.take());
-        let seated = [seats, good_seats, &mut standing.proposed]
+        reconcile.stale = was_member.then(|| format!("{node} was removed")).or(reconcile.stale.take());
+        let members = [membership, good_membership, &mut reconcile.proposed]
             .into_iter()
-            .chain((!runs_on).then_some(&mut standing.agreed))
-            .flat_map(|seats| seats.values_mut())
-            .filter_map(|seats| seats.remove(node));
-        if (seated.count() > 0) | behind.remove(node) | ahead.remove(node).is_some() | (*standing != before) {
+            .chain((!runs_on).then_some(&mut reconcile.agreed))
+            .flat_map(|members| members.values_mut())
+            .filter_map(|members| members.remove(node));
+        if (members.count() > 0) | behind.remove(node) | ahead.remove(node).is_some() | (*reconcile != before) {
             effects.records.push(Record::Stack(self.record.clone()));
         }
     }
 
-    /// When a run begins. A rollback goes back to the seats that an unasked run has left, so those are good at once.
-    pub(super) fn reseat(&mut self, seats: Seats, shift: &Shift, unasked: bool) {
-        let StackRecord { seats: current, good_seats, standing, .. } = &mut self.record;
-        standing.former_members = standing.former_members_with(seating::beyond(current, &seats).map(|(_, node)| node));
-        if !unasked {
-            standing.allowed_losses.clone_from(&shift.allowed_losses);
+    /// When a run begins. A rollback goes back to the membership that an automatic run has left, so that is good at once.
+    pub(super) fn set_membership(&mut self, membership: Membership, inputs: &RunInputs, is_automatic: bool) {
+        let StackRecord { membership: current, good_membership, reconcile, .. } = &mut self.record;
+        reconcile.former_members =
+            reconcile.former_members_with(membership::difference(current, &membership).map(|(_, node)| node));
+        if !is_automatic {
+            reconcile.allowed_losses.clone_from(&inputs.allowed_losses);
         }
-        if unasked {
-            standing.newcomers.extend(seating::beyond(&seats, current).map(|(_, node)| node.clone()));
-            good_seats.clone_from(&seats);
+        if is_automatic {
+            reconcile.newcomers.extend(membership::difference(&membership, current).map(|(_, node)| node.clone()));
+            good_membership.clone_from(&membership);
         }
-        if let Some((member, spare)) = &shift.replacement {
-            standing.retired.insert(member.clone());
-            standing.on_trial.insert(spare.clone());
-            for (group, agreed) in &mut standing.agreed {
-                let index =
-                    agreed.remove(member).filter(|_| seats.get(group).is_some_and(|seats| seats.contains_key(spare)));
+        if let Some((member, spare)) = &inputs.replacement {
+            reconcile.replaced.insert(member.clone());
+            reconcile.on_probation.insert(spare.clone());
+            for (group, agreed) in &mut reconcile.agreed {
+                let index = agreed
+                    .remove(member)
+                    .filter(|_| membership.get(group).is_some_and(|members| members.contains_key(spare)));
                 agreed.extend(index.map(|index| (spare.clone(), index)));
             }
         }
-        standing.retain_members(|node| seats.values().any(|seats| seats.contains_key(node)));
-        let is_seated = |node: &NodeName| seats.values().any(|seats| seats.contains_key(node));
-        standing.retired.retain(|node| !is_seated(node));
-        self.pacing.doubtful.retain(|node| !is_seated(node));
-        let steps =
-            seats.iter().filter(|(group, seats)| standing.agreed.get(*group).is_some_and(|agreed| agreed != *seats));
-        standing.proposed.extend(steps.map(|(group, seats)| (group.clone(), seats.clone())));
-        standing.spread = if unasked { standing.spread.max(shift.spread) } else { Duration::ZERO };
-        (standing.stale, *current) = (None, seats);
+        reconcile.retain_members(|node| membership.values().any(|members| members.contains_key(node)));
+        let is_member = |node: &NodeName| membership.values().any(|members| members.contains_key(node));
+        reconcile.replaced.retain(|node| !is_member(node));
+        self.pacing.doubtful.retain(|node| !is_member(node));
+        let steps = membership
+            .iter()
+            .filter(|(group, membership)| reconcile.agreed.get(*group).is_some_and(|agreed| agreed != *membership));
+        reconcile.proposed.extend(steps.map(|(group, membership)| (group.clone(), membership.clone())));
+        reconcile.spread = if is_automatic { reconcile.spread.max(inputs.spread) } else { Duration::ZERO };
+        (reconcile.stale, *current) = (None, membership);
     }
 
-    /// When a run has ended. `left_out` has the nodes that did not come through all of their tasks.
-    pub(super) fn take_stock(&mut self, plan: &Plan, left_out: &BTreeSet<NodeName>, succeeded: bool, unasked: bool) {
-        let StackRecord { seats, standing, .. } = &mut self.record;
-        standing.unfinished = unasked && !succeeded;
-        standing.newcomers.retain(|node| left_out.contains(node));
-        standing.retired.retain(|node| self.placements.contains_key(node));
-        standing.secret_outputs.retain(|id, _| self.placements.values().any(|placements| placements.contains_key(id)));
-        standing.allowed_losses.retain(|node, ids| {
+    /// When a run has ended. `left_out` has the nodes that did not finish all of their tasks.
+    pub(super) fn record_outcome(
+        &mut self,
+        plan: &Plan,
+        left_out: &BTreeSet<NodeName>,
+        succeeded: bool,
+        is_automatic: bool,
+    ) {
+        let StackRecord { membership, reconcile, .. } = &mut self.record;
+        reconcile.unfinished = is_automatic && !succeeded;
+        reconcile.newcomers.retain(|node| left_out.contains(node));
+        reconcile.replaced.retain(|node| self.placements.contains_key(node));
+        reconcile.secret_outputs.retain(|id, _| self.placements.values().any(|placements| placements.contains_key(id)));
+        reconcile.allowed_losses.retain(|node, ids| {
             ids.retain(|id| self.placements.get(node).is_some_and(|placements| placements.contains_key(id)));
             !ids.is_empty()
         });
-        if left_out.is_subset(&standing.newcomers) || succeeded {
-            standing.spread = Duration::ZERO;
+        if left_out.is_subset(&reconcile.newcomers) || succeeded {
+            reconcile.spread = Duration::ZERO;
         }
         if succeeded {
-            standing.good_feeds.clone_from(&standing.feeds);
+            reconcile.good_feeds.clone_from(&reconcile.feeds);
         }
-        if succeeded && !unasked {
-            standing.on_trial.clear();
+        if succeeded && !is_automatic {
+            reconcile.on_probation.clear();
         }
-        let quorums = plan.groups.iter().filter(|_| succeeded).filter_map(|rule| seats.get_key_value(&rule.name));
-        let agreed = quorums.filter(|(group, seats)| {
-            !standing.agreed.contains_key(*group) || seats.keys().all(|node| !left_out.contains(node))
+        let quorums = plan.groups.iter().filter(|_| succeeded).filter_map(|rule| membership.get_key_value(&rule.name));
+        let agreed = quorums.filter(|(group, membership)| {
+            !reconcile.agreed.contains_key(*group) || membership.keys().all(|node| !left_out.contains(node))
         });
-        let agreed: Seats = agreed.map(|(group, seats)| (group.clone(), seats.clone())).collect();
-        standing.proposed.retain(|group, _| !agreed.contains_key(group) && (!succeeded || seats.contains_key(group)));
-        standing.agreed.extend(agreed);
-        standing.agreed.retain(|group, _| !succeeded || seats.contains_key(group));
+        let agreed: Membership = agreed.map(|(group, membership)| (group.clone(), membership.clone())).collect();
+        reconcile
+            .proposed
+            .retain(|group, _| !agreed.contains_key(group) && (!succeeded || membership.contains_key(group)));
+        reconcile.agreed.extend(agreed);
+        reconcile.agreed.retain(|group, _| !succeeded || membership.contains_key(group));
     }
 
     /// For an operator's run. It leaves room for a rollback of the last, and the time of day makes it later than the
@@ -239,10 +250,10 @@ impl Stack {
 
     /// Gives the numbers of the revisions that are no longer kept.
     pub(super) fn drop_old_revisions(&mut self) -> Vec<u32> {
-        let StackRecord { revisions, trail, current, .. } = &mut self.record;
-        trail.drain(..trail.len().saturating_sub(REVISIONS_KEPT));
+        let StackRecord { revisions, good_revisions, current, .. } = &mut self.record;
+        good_revisions.drain(..good_revisions.len().saturating_sub(REVISIONS_KEPT));
         let oldest = revisions.keys().nth_back(REVISIONS_KEPT - 1).copied().unwrap_or(0);
-        let old = revisions.extract_if(..oldest, |number, _| number != current && !trail.contains(number));
+        let old = revisions.extract_if(..oldest, |number, _| number != current && !good_revisions.contains(number));
         old.map(|(number, _)| number).collect()
     }
 
@@ -293,7 +304,7 @@ impl Stack {
     /// The revision that `rollback` goes to when it is not told one: after a failure the last good one, and
     /// otherwise the one before that.
     pub fn revision_before(&self) -> Option<u32> {
-        match self.record.trail.as_slice() {
+        match self.record.good_revisions.as_slice() {
             [.., good] if !self.record.steady => Some(*good),
             [.., before, _] => Some(*before),
             _ => None,

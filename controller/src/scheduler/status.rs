@@ -8,7 +8,7 @@ use super::guard::some_of;
 use super::layout::TaskId;
 use super::records::{Cause, Placement, RunRecord, Subject, TaskRecord, TaskState, Verdict};
 use super::run::{Phase, Run};
-use super::{Fleet, Reach, Refusal, Scheduler, Stack};
+use super::{AccessScope, Fleet, Refusal, Scheduler, Stack};
 use crate::names::{NodeName, RunId};
 
 impl Scheduler {
@@ -19,7 +19,7 @@ impl Scheduler {
             .steps
             .iter()
             .enumerate()
-            .flat_map(|(step, state)| (0..state.tasks.len()).map(move |seat| TaskId { step, seat }));
+            .flat_map(|(step, state)| (0..state.tasks.len()).map(move |target| TaskId { step, target }));
         let tasks = ids.map(|id| run.show_task(id, &self.world.fleet)).collect();
         Some(RunStatus {
             summary: Some(summary(&run.record)),
@@ -29,13 +29,13 @@ impl Scheduler {
         })
     }
 
-    pub fn stack_nodes(&self, reach: &Reach, name: &str) -> Result<StackNodeList, Refusal> {
-        let stack = self.stack_in(reach, name)?;
+    pub fn stack_nodes(&self, access: &AccessScope, name: &str) -> Result<StackNodeList, Refusal> {
+        let stack = self.stack_in(access, name)?;
         let paused = stack.is_paused() && !self.is_running(&stack.record.last_run);
         Ok(StackNodeList {
             nodes: nodes(stack, self.fleet()),
             paused,
-            notices: stack.record.standing.notices.iter().cloned().chain(kept_steps(stack)).collect(),
+            notices: stack.record.reconcile.notices.iter().cloned().chain(kept_steps(stack)).collect(),
         })
     }
 }
@@ -74,7 +74,7 @@ impl Run {
 fn kept_steps(stack: &Stack) -> Option<String> {
     let mut kept = Vec::new();
     for (node, placements) in &stack.placements {
-        let steps = placements.values().filter(|placement| placement.kept && !placement.doomed);
+        let steps = placements.values().filter(|placement| placement.kept && !placement.pending_removal);
         kept.extend(steps.map(|placement| (&**node, placement.name.as_str())));
     }
     let steps = some_of(kept.iter().map(|(_, step)| *step));
@@ -110,15 +110,18 @@ fn nodes(stack: &Stack, fleet: &Fleet) -> Vec<stack_node_list::Node> {
             .into_iter()
             .flatten()
             .filter_map(|(step, what)| Some(format!("{}: {what}", stack.placement(name, step)?.name)));
-        let groups =
-            stack.record.seats.iter().filter_map(|(group, seats)| Some((group.to_string(), *seats.get(name)?)));
+        let groups = stack
+            .record
+            .membership
+            .iter()
+            .filter_map(|(group, members)| Some((group.to_string(), *members.get(name)?)));
         let condition = stack.conditions.get(name);
         stack_node_list::Node {
             groups: groups.collect(),
             health: condition.map(|condition| condition.health.word().into()).unwrap_or_default(),
             since: condition.map_or(0, |condition| condition.since),
             trouble: condition.map(|condition| condition.trouble.clone()).unwrap_or_default(),
-            replaced: stack.record.standing.retired.contains(name),
+            replaced: stack.record.reconcile.replaced.contains(name),
             name: name.to_string(),
             online: fleet.is_online(name),
             behind: stack.record.behind.contains(name),

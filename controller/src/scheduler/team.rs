@@ -14,7 +14,7 @@ use crate::problem::suggestion;
 pub const ADMIN: &str = "admin";
 
 /// What the history calls the controller itself.
-pub(super) const UNASKED: &str = "stoker";
+pub(super) const AUTOMATIC: &str = "stoker";
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -84,9 +84,9 @@ impl Scheduler {
 
     pub fn add_operator(&mut self, operator: Operator) -> Result<(), Refusal> {
         let name = &operator.name;
-        if self.team().0.contains_key(name) || name == UNASKED {
+        if self.team().0.contains_key(name) || name == AUTOMATIC {
             return Err(Refusal::Invalid(match &**name {
-                ADMIN | UNASKED => format!("the name {name} is the controller's own; pick another"),
+                ADMIN | AUTOMATIC => format!("the name {name} is the controller's own; pick another"),
                 _ => format!("there is an operator {name} already; to change its role or its file, revoke it first"),
             }));
         }

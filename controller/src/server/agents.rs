@@ -18,7 +18,7 @@ use super::engine::Outbox;
 use super::redaction::Redactor;
 use super::{Api, internal, invalid, tls};
 use crate::names::NodeName;
-use crate::store::Trouble;
+use crate::store::StoreError;
 
 fn node<T>(request: &Request<T>) -> Result<(NodeName, Caller), Status> {
     let caller = tls::caller(request)?;
@@ -43,14 +43,14 @@ impl Api {
     ) -> Option<Duration> {
         let mut looks = tokio::time::interval(self.authority.between_looks());
         let mut redactor = Redactor::new(&self.engine, node);
-        let mut _counted = self.tally.count_certificate(caller.expires);
+        let mut _counted = self.metrics.count_certificate(caller.expires);
         loop {
             tokio::select! {
                 biased;
                 _ = looks.tick() => {
                     if self.authority.is_due(caller.expires) && let Ok(pem) = self.authority.renew(&caller).map_err(internal) {
                         caller = Caller::of_pem(&pem).unwrap_or(caller);
-                        _counted = self.tally.count_certificate(caller.expires);
+                        _counted = self.metrics.count_certificate(caller.expires);
                         drop(outbox.send(Ok(to_agent::Message::Certificate(pem).into())));
                     }
                 }
@@ -144,7 +144,7 @@ impl Agent for Api {
         request: Request<PackageRequest>,
     ) -> Result<Response<Self::FetchPackageStream>, Status> {
         self.require_enrolled(node(&request)?).await?;
-        let content = self.shelf.matching(request.get_ref()).await?;
+        let content = self.packages.matching(request.get_ref()).await?;
         Ok(Response::new(content.map(|data| Ok(Chunk { data: data?.into() })).boxed()))
     }
 
@@ -155,7 +155,7 @@ impl Agent for Api {
         self.engine.look(move |scheduler| scheduler.may_fetch(&node, &key, &wanted)).await??;
         let chunks = stream::try_unfold((self.store.clone(), digest, offset), |(store, digest, offset)| async move {
             let data = store.blob_chunk(&digest, offset).await;
-            if data.as_ref().is_err_and(|error| Trouble::of(error) == Some(Trouble::Damaged)) {
+            if data.as_ref().is_err_and(|error| StoreError::of(error) == Some(StoreError::Damaged)) {
                 store.drop_blob(&digest).await.map_err(internal)?;
             }
             let data = data.map_err(internal)?;

@@ -12,9 +12,9 @@ use stoker_proto::{Assignment, Finding, Hello, RunStatus, from_agent, to_agent};
 use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 
-use super::bulletin::Bulletin;
-use super::metrics::Tally;
+use super::metrics::Metrics;
 use super::plans;
+use super::published::PublishedState;
 use super::renderer::Renderer;
 use super::renders::Renders;
 use crate::names::{NodeName, RunId};
@@ -43,7 +43,7 @@ pub struct Engine {
     /// Each start has an inbox of its own, so what was refused at the end of one is not done in the next.
     events: watch::Sender<mpsc::Sender<Event>>,
     changed: watch::Sender<()>,
-    bulletin: Bulletin,
+    published: PublishedState,
     renderer: Renderer,
 }
 
@@ -146,7 +146,7 @@ impl Engine {
         Self {
             events: watch::Sender::new(mpsc::channel(1).0),
             changed: watch::Sender::new(()),
-            bulletin: Bulletin::new(),
+            published: PublishedState::new(),
             renderer,
         }
     }
@@ -155,7 +155,7 @@ impl Engine {
     pub async fn start(
         &self,
         store: Store,
-        tally: Tally,
+        metrics: Metrics,
         grace: Duration,
     ) -> anyhow::Result<impl Future<Output = anyhow::Result<()>> + use<>> {
         let epoch = Instant::now();
@@ -164,13 +164,13 @@ impl Engine {
         let scheduler = store.in_time(plans::restore(&store, plans, || now(epoch), grace)).await?;
         let (events, inbox) = mpsc::channel(BATCH * 2);
         self.events.send_replace(events);
-        self.bulletin.post(&scheduler, true);
-        let audience = Audience { changed: self.changed.clone(), bulletin: self.bulletin.clone(), tally };
+        self.published.publish(&scheduler, true);
+        let audience = Audience { changed: self.changed.clone(), published: self.published.clone(), metrics };
         Ok(drive(State::new(scheduler), inbox, audience, store, self.renderer.clone(), epoch))
     }
 
-    pub fn bulletin(&self) -> &Bulletin {
-        &self.bulletin
+    pub fn published(&self) -> &PublishedState {
+        &self.published
     }
 
     /// Wakes when a run's state or logs may have changed.
@@ -298,7 +298,7 @@ impl Engine {
             let value = event(state);
             Box::new(|stored| drop(answer.send(stored.map(|()| value))))
         });
-        let stopped = || Status::unavailable("this controller no longer drives");
+        let stopped = || Status::unavailable("this controller is no longer the leader");
         let events = self.events.borrow().clone();
         events.send(event).await.map_err(|_| stopped())?;
         answered.await.map_err(|_| stopped())?
@@ -308,14 +308,14 @@ impl Engine {
 /// Who hears of commits.
 struct Audience {
     changed: watch::Sender<()>,
-    bulletin: Bulletin,
-    tally: Tally,
+    published: PublishedState,
+    metrics: Metrics,
 }
 
 async fn drive(
     mut state: State,
     mut inbox: mpsc::Receiver<Event>,
-    Audience { changed, bulletin, tally }: Audience,
+    Audience { changed, published, metrics }: Audience,
     store: Store,
     renderer: Renderer,
     epoch: Instant,
@@ -375,7 +375,7 @@ async fn drive(
         match &stored {
             Ok(()) => {
                 state.outgoing.drain(..).for_each(|(stream, message)| drop(stream.send(Ok(message))));
-                tally.count(&records);
+                metrics.count(&records);
                 if records.iter().any(|record| matches!(record, Record::Run(_))) {
                     stored_plans = state.scheduler.plans();
                 }
@@ -388,7 +388,7 @@ async fn drive(
                 tried = Instant::now();
             }
         }
-        bulletin.post(&state.scheduler, state.stalled.is_none());
+        published.publish(&state.scheduler, state.stalled.is_none());
         answers.into_iter().for_each(|answer| answer(stored.clone()));
         if std::mem::take(&mut state.changed) {
             changed.send_replace(());

@@ -56,17 +56,17 @@ impl Api {
         EventsRequest { after, follow, audit }: EventsRequest,
         out: Out<stoker_proto::Event>,
     ) -> Result<(), Status> {
-        let reach = call.reach();
+        let access = call.access();
         let is_own = |event: &Event| {
             event.about.get("operator") == Some(&call.operator.name) && event.sequence > call.operator.since
         };
-        let wanted = |event: &Event| event.is_audit() == audit && (reach.covers(&event.scope) || is_own(event));
+        let wanted = |event: &Event| event.is_audit() == audit && (access.covers(&event.scope) || is_own(event));
         self.each_event(after, follow, wanted, |event| out.send(event)).await
     }
 
-    /// Those of strangers are left out, since the journal drops a unit's lines when there are too many.
+    /// Those of unauthenticated clients are left out, since the journal drops a unit's lines when there are too many.
     pub(super) fn log_events(&self) {
-        let (api, after) = (self.clone(), *self.engine.bulletin().last_event.borrow());
+        let (api, after) = (self.clone(), *self.engine.published().last_event.borrow());
         let log = |event: stoker_proto::Event| {
             let field = |name: &str| event.about.get(name).filter(|value| !value.is_empty());
             let [stack, node, run, operator, address, action, target] =
@@ -84,7 +84,7 @@ impl Api {
         wanted: impl Fn(&Event) -> bool,
         take: impl Fn(stoker_proto::Event) -> F,
     ) -> Result<(), Status> {
-        let mut news = self.engine.bulletin().last_event.subscribe();
+        let mut news = self.engine.published().last_event.subscribe();
         loop {
             let events = self.store.events_after(after).await.map_err(internal)?;
             match events.last() {

@@ -11,7 +11,7 @@ use tonic::Status;
 use super::{Api, internal};
 use crate::names::{NodeName, RunId, StackName};
 use crate::scheduler::records::{AttemptKey, RunRecord};
-use crate::scheduler::{Reach, Scheduler, status};
+use crate::scheduler::{AccessScope, Scheduler, status};
 use crate::store::StoredAttempt;
 
 pub type Stream<T> = ReceiverStream<Result<T, Status>>;
@@ -56,19 +56,20 @@ impl Api {
     }
 
     /// Tells the operator's nodes. A stack that is its own may have had others, and its run then cleans those too.
-    pub(super) async fn reached(&self, reach: &Reach) -> Result<impl Fn(&str) -> bool + use<>, Status> {
-        let asked = reach.clone();
+    pub(super) async fn reached(&self, access: &AccessScope) -> Result<impl Fn(&str) -> bool + use<>, Status> {
+        let asked = access.clone();
         let names =
             move |scheduler: &Scheduler| scheduler.nodes_in(&asked).map(|node| node.record.name.clone()).collect();
-        let own: Option<HashSet<NodeName>> = if reach.is_whole() { None } else { Some(self.engine.look(names).await?) };
+        let own: Option<HashSet<NodeName>> =
+            if access.is_whole() { None } else { Some(self.engine.look(names).await?) };
         Ok(move |node: &str| own.as_ref().is_none_or(|own| own.contains(node)))
     }
 
-    pub(super) async fn watch_run(self, id: RunId, reach: Reach, out: Out<RunStatus>) -> Result<(), Status> {
+    pub(super) async fn watch_run(self, id: RunId, access: AccessScope, out: Out<RunStatus>) -> Result<(), Status> {
         let (mut changes, mut known) = (self.engine.changes(), None::<RunStatus>);
         loop {
             let (looked, live) = self.engine.status(id.clone()).await?;
-            let reached = self.reached(&reach).await?;
+            let reached = self.reached(&access).await?;
             let Some(mut status) = live else {
                 let mut ended =
                     status::ended(&self.run_record(&id).await?, self.store.tasks(&id).await.map_err(internal)?);
@@ -102,7 +103,7 @@ impl Api {
         self,
         id: RunId,
         mut stack: Option<StackName>,
-        reach: Reach,
+        access: AccessScope,
         request: LogsRequest,
         out: Out<LogPart>,
     ) -> Result<(), Status> {
@@ -120,7 +121,7 @@ impl Api {
             };
             let wanted = |filter: &str, value: &str| filter.is_empty() || filter == value;
             let mut attempts = attempts.map_err(internal)?;
-            let reached = self.reached(&reach).await?;
+            let reached = self.reached(&access).await?;
             attempts.retain(|attempt| reached(&attempt.key.node));
             for attempt in attempts
                 .iter()

@@ -1,4 +1,4 @@
-//! Accepts connections, and bounds those of strangers: callers who have not, or not yet, shown a valid certificate.
+//! Accepts connections, and bounds those of unauthenticated clients: callers who have not, or not yet, shown a valid certificate.
 
 use std::collections::HashMap;
 use std::io;
@@ -25,10 +25,10 @@ use super::authority::Caller;
 const HANDSHAKE: Duration = Duration::from_secs(10);
 
 /// How long a connection without a certificate may last: enough to download a package over a slow line.
-const STRANGERS_STAY: Duration = Duration::from_secs(10 * 60);
+const UNAUTHENTICATED_LIFETIME: Duration = Duration::from_secs(10 * 60);
 
-const STRANGERS_FROM_ONE: usize = 256;
-const STRANGERS: usize = 8192;
+const MAX_FROM_ONE_ADDRESS: usize = 256;
+const MAX_UNAUTHENTICATED: usize = 8192;
 
 /// Listens on the first address that the machine has.
 pub fn bind(addresses: &[SocketAddr]) -> anyhow::Result<TcpListener> {
@@ -48,16 +48,16 @@ pub fn bind(addresses: &[SocketAddr]) -> anyhow::Result<TcpListener> {
 
 /// The connections whose handshake succeeded. Each has its own task, so a slow one holds up no other.
 pub fn incoming(listener: TcpListener, config: ServerConfig) -> ReceiverStream<io::Result<Connection>> {
-    let (acceptor, lobby) = (TlsAcceptor::from(Arc::new(config)), Arc::new(Lobby::default()));
+    let (acceptor, unauthenticated) = (TlsAcceptor::from(Arc::new(config)), Arc::new(Unauthenticated::default()));
     let (accepted, incoming) = mpsc::channel(64);
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
                 Ok((stream, address)) => {
-                    let Some(seat) = lobby.enter(origin(address.ip())) else { continue };
+                    let Some(permit) = unauthenticated.enter(origin(address.ip())) else { continue };
                     let (acceptor, accepted) = (acceptor.clone(), accepted.clone());
                     tokio::spawn(async move {
-                        match Connection::open(stream, &acceptor, seat).await {
+                        match Connection::open(stream, &acceptor, permit).await {
                             Ok(connection) => drop(accepted.send(Ok(connection)).await),
                             Err(error) => tracing::debug!("no handshake with {address}: {error}"),
                         }
@@ -82,7 +82,7 @@ pub fn origin(address: IpAddr) -> IpAddr {
 }
 
 #[derive(Default)]
-struct Lobby(Mutex<Counts>);
+struct Unauthenticated(Mutex<Counts>);
 
 #[derive(Default)]
 struct Counts {
@@ -92,18 +92,18 @@ struct Counts {
     refusing: bool,
 }
 
-/// A stranger's place in the lobby.
-struct Seat(Arc<Lobby>, IpAddr);
+/// Counts an unauthenticated client's connection while it lives.
+struct Permit(Arc<Unauthenticated>, IpAddr);
 
-impl Lobby {
+impl Unauthenticated {
     fn counts(&self) -> MutexGuard<'_, Counts> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn enter(self: &Arc<Self>, origin: IpAddr) -> Option<Seat> {
+    fn enter(self: &Arc<Self>, origin: IpAddr) -> Option<Permit> {
         let mut counts = self.counts();
         let (all, own) = (counts.all, counts.by_origin.get(&origin).copied().unwrap_or(0));
-        let full = all >= STRANGERS || own >= STRANGERS_FROM_ONE;
+        let full = all >= MAX_UNAUTHENTICATED || own >= MAX_FROM_ONE_ADDRESS;
         if !std::mem::replace(&mut counts.refusing, full) && full {
             tracing::warn!(
                 "turning {origin} away: {own} of its connections, and {all} in all, have shown no certificate"
@@ -112,12 +112,12 @@ impl Lobby {
         (!full).then(|| {
             counts.all += 1;
             counts.by_origin.insert(origin, own + 1);
-            Seat(self.clone(), origin)
+            Permit(self.clone(), origin)
         })
     }
 }
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
         let mut counts = self.0.counts();
         counts.all -= 1;
@@ -150,27 +150,27 @@ pub struct Connection {
     stream: TlsStream<TcpStream>,
     peer: Arc<Peer>,
     /// With the end of its stay.
-    stranger: Option<(Seat, Pin<Box<Sleep>>)>,
+    unauthenticated: Option<(Permit, Pin<Box<Sleep>>)>,
 }
 
 impl Connection {
-    async fn open(stream: TcpStream, acceptor: &TlsAcceptor, seat: Seat) -> io::Result<Self> {
+    async fn open(stream: TcpStream, acceptor: &TlsAcceptor, permit: Permit) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         let address = stream.peer_addr()?.ip().to_canonical();
         let stream = tokio::time::timeout(HANDSHAKE, acceptor.accept(stream)).await??;
         let caller = stream.get_ref().1.peer_certificates().and_then(|chain| Caller::of(chain.first()?));
         let peer = Arc::new(Peer::new(address, caller, OffsetDateTime::now_utc()));
-        let stranger = peer
+        let unauthenticated = peer
             .caller
             .as_ref()
             .is_none_or(|caller| caller.expires < peer.since)
-            .then(|| (seat, Box::pin(tokio::time::sleep(STRANGERS_STAY))));
-        Ok(Self { stream, peer, stranger })
+            .then(|| (permit, Box::pin(tokio::time::sleep(UNAUTHENTICATED_LIFETIME))));
+        Ok(Self { stream, peer, unauthenticated })
     }
 
-    /// The stream, unless it is a stranger's whose time is up.
+    /// The stream, unless it is an unauthenticated client's whose time is up.
     fn stream(&mut self, context: &mut Context) -> io::Result<Pin<&mut TlsStream<TcpStream>>> {
-        let over = self.stranger.as_mut().is_some_and(|(_, stay)| stay.as_mut().poll(context).is_ready());
+        let over = self.unauthenticated.as_mut().is_some_and(|(_, stay)| stay.as_mut().poll(context).is_ready());
         if over { Err(io::ErrorKind::TimedOut.into()) } else { Ok(Pin::new(&mut self.stream)) }
     }
 }
@@ -213,13 +213,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn strangers_are_bounded_by_origin_and_in_all_until_they_go() {
-        let lobby = Arc::new(Lobby::default());
-        let enter = |address: String| lobby.enter(origin(address.parse().unwrap()));
+    fn unauthenticated_clients_are_bounded_by_origin_and_in_all_until_they_go() {
+        let unauthenticated = Arc::new(Unauthenticated::default());
+        let enter = |address: String| unauthenticated.enter(origin(address.parse().unwrap()));
         let one_network: Vec<_> = (0..1000).filter_map(|host| enter(format!("2001:db8::{host}"))).collect();
         let many: Vec<_> = (0..20_000).filter_map(|host| enter(format!("::ffff:192.0.2.{}", host % 200))).collect();
-        assert_eq!((one_network.len(), many.len()), (STRANGERS_FROM_ONE, STRANGERS - STRANGERS_FROM_ONE));
+        assert_eq!((one_network.len(), many.len()), (MAX_FROM_ONE_ADDRESS, MAX_UNAUTHENTICATED - MAX_FROM_ONE_ADDRESS));
         drop((one_network, many));
-        assert!(lobby.counts().by_origin.is_empty() && enter("2001:db8::1".into()).is_some());
+        assert!(unauthenticated.counts().by_origin.is_empty() && enter("2001:db8::1".into()).is_some());
     }
 }

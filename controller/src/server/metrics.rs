@@ -21,7 +21,7 @@ const BUCKETS: [f64; 12] = [0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300
 
 /// What has been counted since the controller started.
 #[derive(Clone)]
-pub struct Tally {
+pub struct Metrics {
     runs: IntCounterVec,
     run_times: HistogramVec,
     task_times: HistogramVec,
@@ -30,7 +30,7 @@ pub struct Tally {
 }
 
 /// Counts a node's certificate for as long as it is kept.
-pub struct Counted(Tally, OffsetDateTime);
+pub struct Counted(Metrics, OffsetDateTime);
 
 impl Drop for Counted {
     fn drop(&mut self) {
@@ -41,7 +41,7 @@ impl Drop for Counted {
     }
 }
 
-impl Tally {
+impl Metrics {
     pub fn new() -> prometheus::Result<Self> {
         let times =
             |name, help, label| HistogramVec::new(HistogramOpts::new(name, help).buckets(BUCKETS.into()), &[label]);
@@ -128,16 +128,16 @@ fn of_fleet(scheduler: &Scheduler) -> Vec<Gauge> {
             &["stack"],
             each_stack(&|stack| stack.record.behind.len()),
         ),
-        ("stoker_stack_paused", "1 if nothing is done unasked for a stack.", &["stack"], each_stack(&is_paused)),
+        ("stoker_stack_paused", "1 if nothing is done automatically for a stack.", &["stack"], each_stack(&is_paused)),
         ("stoker_runs_active", "Runs that have not ended.", &[], vec![(Vec::new(), scheduler.running() as i64)]),
     ]
 }
 
 impl Api {
     fn of_controller(&self) -> [Gauge; 3] {
-        let node = self.tally.expiries.lock().unwrap_or_else(PoisonError::into_inner).keys().next().copied();
+        let node = self.metrics.expiries.lock().unwrap_or_else(PoisonError::into_inner).keys().next().copied();
         let operator =
-            self.engine.bulletin().team.borrow().operators().filter_map(|operator| operator.expires_at).min();
+            self.engine.published().team.borrow().operators().filter_map(|operator| operator.expires_at).min();
         let expiries =
             [("authority", Some(self.authority.expires)), ("server", Some(self.certificate.expires())), ("node", node)];
         let expiries = expiries
@@ -145,7 +145,7 @@ impl Api {
             .into_iter()
             .chain([("operator", operator.map(|at| at / 1000))]);
         let expiries = expiries.filter_map(|(of, at)| Some((vec![of.into()], at?))).collect();
-        let storing = i64::from(*self.engine.bulletin().storing.borrow());
+        let storing = i64::from(*self.engine.published().storing.borrow());
         let controllers = [("alive", true), ("silent", false)].map(|(state, alive)| {
             (
                 vec![state.into()],
@@ -167,10 +167,10 @@ impl Api {
     async fn metrics(&self) -> Result<String, Status> {
         let gauges = self.engine.look(of_fleet).await?.into_iter().chain(self.of_controller());
         let encode = || {
-            let (registry, tally) = (Registry::new(), self.tally.clone());
-            registry.register(Box::new(tally.runs))?;
-            registry.register(Box::new(tally.run_times))?;
-            registry.register(Box::new(tally.task_times))?;
+            let (registry, metrics) = (Registry::new(), self.metrics.clone());
+            registry.register(Box::new(metrics.runs))?;
+            registry.register(Box::new(metrics.run_times))?;
+            registry.register(Box::new(metrics.task_times))?;
             for (name, help, labels, series) in gauges {
                 let gauge = IntGaugeVec::new(Opts::new(name, help), labels)?;
                 series.iter().for_each(|(labels, value)| gauge.with_label_values(labels).set(*value));

@@ -5,7 +5,6 @@ mod addresses;
 mod agents;
 mod authority;
 mod backup;
-mod bulletin;
 mod cluster;
 mod engine;
 mod enrolment;
@@ -17,14 +16,15 @@ mod listener;
 mod metrics;
 mod nodes;
 mod operators;
+mod package_repository;
 mod planning;
 mod plans;
+mod published;
 mod redaction;
 mod renderer;
 mod renders;
 mod revisions;
 mod runs;
-mod shelf;
 mod state;
 mod team;
 mod tls;
@@ -52,13 +52,13 @@ pub use self::addresses::{advertised, listening};
 use self::authority::Authority;
 pub use self::authority::Caller;
 pub use self::backup::restore;
-use self::cluster::{Post, Roster};
+use self::cluster::{Leadership, Roster};
 use self::engine::Engine;
+use self::package_repository::PackageRepository;
 pub use self::planning::MAX_DIFFED;
-use self::shelf::Shelf;
 use self::state::StateDir;
 use crate::scheduler::Refusal;
-use crate::store::{self, Controller, Database, Server, Store, Trouble};
+use crate::store::{self, Controller, Database, Server, Store, StoreError};
 
 /// A silent connection is pinged this often, so this is how closely the time of a node's loss is known.
 const PING: Duration = Duration::from_secs(5);
@@ -73,7 +73,7 @@ const OPENING: Duration = Duration::from_secs(10 * 60);
 const MAX_FROM_NODE: usize = 4 << 20;
 
 /// The largest message from a caller without a certificate.
-const MAX_FROM_STRANGER: usize = 64 << 10;
+const MAX_UNAUTHENTICATED_MESSAGE: usize = 64 << 10;
 
 pub struct Options {
     pub state_dir: PathBuf,
@@ -99,16 +99,16 @@ struct Services {
     certificate: Arc<tls::OwnCertificate>,
     enrolments: governor::DefaultKeyedRateLimiter<IpAddr>,
     refusals: governor::DefaultKeyedRateLimiter<IpAddr>,
-    tally: metrics::Tally,
+    metrics: metrics::Metrics,
     sessions: web::Sessions,
     /// Where this controller serves the web page.
     web_url: Option<String>,
     bound: SocketAddr,
-    post: Post,
+    leadership: Leadership,
     roster: watch::Sender<Roster>,
     /// Held while a run is being started.
     starting: tokio::sync::Mutex<()>,
-    shelf: Shelf,
+    packages: PackageRepository,
 }
 
 #[derive(Clone)]
@@ -122,12 +122,12 @@ impl std::ops::Deref for Api {
     }
 }
 
-/// Waits for a database that is away, as at a boot. Any other failure needs an operator.
+/// Waits for a database that is unreachable, as at a boot. Any other failure needs an operator.
 async fn open(database: &Database, state: &StateDir, authority: &Authority) -> anyhow::Result<Store> {
     let (mut said, pin) = (String::new(), authority.pin());
     loop {
         let cause = match tokio::time::timeout(OPENING, Store::open(database, state.seal()?, &pin)).await {
-            Ok(Err(error)) if Trouble::of(&error) == Some(Trouble::Away) => store::cause(&error),
+            Ok(Err(error)) if StoreError::of(&error) == Some(StoreError::Unreachable) => store::cause(&error),
             Ok(opened) => return opened,
             Err(_) => "it does not answer".into(),
         };
@@ -172,13 +172,13 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
         certificate,
         enrolments: enrolment::limiter(),
         refusals: access::limiter(),
-        tally: metrics::Tally::new()?,
+        metrics: metrics::Metrics::new()?,
         web_url,
         bound,
-        post: Post::default(),
+        leadership: Leadership::default(),
         roster: watch::Sender::new(Roster::alone(own.clone())),
         starting: tokio::sync::Mutex::default(),
-        shelf: Shelf(options.packages),
+        packages: PackageRepository(options.packages),
     }));
     // The nodes need no client configuration, so a full disk or a damaged one does not keep them out.
     if let Err(error) = api.store.admin_id().await.and_then(|id| api.keep_admin(&id)) {
@@ -188,7 +188,7 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
     let mut part = tokio::spawn(api.clone().take_part(api.store.candidate(own)));
     // With SQLite, a database that cannot be read fails the start.
     tokio::select! {
-        _ = api.post.route(), if !api.store.is_shared() => {}
+        _ = api.leadership.route(), if !api.store.is_shared() => {}
         () = std::future::ready(()), if api.store.is_shared() => {}
         ended = &mut part => return ended?,
     }
@@ -214,7 +214,7 @@ pub async fn serve(options: Options) -> anyhow::Result<()> {
     tokio::select! {
         served = server => served.context("the server stopped"),
         served = page => served.context("the web page stopped"),
-        driven = part => driven.context("the scheduler stopped")?,
+        ended = part => ended.context("the scheduler stopped")?,
     }
 }
 
@@ -227,13 +227,14 @@ fn routes(api: &Api) -> anyhow::Result<Routes> {
             .register_encoded_file_descriptor_set(stoker_proto::DESCRIPTOR)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let services = Routes::new(EnrolmentServer::new(api.clone()).max_decoding_message_size(MAX_FROM_STRANGER))
-        .add_service(AgentServer::new(api.clone()).max_decoding_message_size(MAX_FROM_NODE))
-        .add_service(OperatorServer::new(api.clone()).max_decoding_message_size(MAX_MESSAGE))
-        .add_service(health)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?);
-    let router = services.into_axum_router().merge(api.shelf.clone().routes());
+    let services =
+        Routes::new(EnrolmentServer::new(api.clone()).max_decoding_message_size(MAX_UNAUTHENTICATED_MESSAGE))
+            .add_service(AgentServer::new(api.clone()).max_decoding_message_size(MAX_FROM_NODE))
+            .add_service(OperatorServer::new(api.clone()).max_decoding_message_size(MAX_MESSAGE))
+            .add_service(health)
+            .add_service(reflection().build_v1()?)
+            .add_service(reflection().build_v1alpha()?);
+    let router = services.into_axum_router().merge(api.packages.clone().routes());
     let router = router.route("/metrics", axum::routing::get(metrics::serve).with_state(api.clone()));
     let router = router
         .route(cluster::PRESENCE, axum::routing::get(cluster::presence).with_state(api.clone()))
@@ -260,20 +261,20 @@ fn invalid(cause: impl std::fmt::Display) -> Status {
 }
 
 fn describe(error: &anyhow::Error) -> String {
-    match Trouble::of(error) {
-        Some(_) if error.is::<Trouble>() => format!("{error:#}"),
-        Some(trouble) => format!("{trouble}: {}", store::cause(error)),
+    match StoreError::of(error) {
+        Some(_) if error.is::<StoreError>() => format!("{error:#}"),
+        Some(kind) => format!("{kind}: {}", store::cause(error)),
         None => format!("the controller failed: {error:#}"),
     }
 }
 
 fn internal(error: anyhow::Error) -> Status {
-    let (trouble, message) = (Trouble::of(&error), describe(&error));
+    let (kind, message) = (StoreError::of(&error), describe(&error));
     tracing::error!("{message}");
-    let code = match trouble {
-        Some(Trouble::Full) => Code::ResourceExhausted,
-        Some(Trouble::Damaged | Trouble::WrongContent) => Code::DataLoss,
-        Some(Trouble::Away | Trouble::Deposed | Trouble::Newer) => Code::Unavailable,
+    let code = match kind {
+        Some(StoreError::Full) => Code::ResourceExhausted,
+        Some(StoreError::Damaged | StoreError::WrongContent) => Code::DataLoss,
+        Some(StoreError::Unreachable | StoreError::Deposed | StoreError::Newer) => Code::Unavailable,
         None => Code::Aborted,
     };
     Status::new(code, message)

@@ -39,6 +39,6 @@ pub fn show(node: &scheduler::Node, now: Now) -> Node {
         labels: record.labels,
         facts: Some(facts),
         online: node.offline_since.is_none(),
-        copies: node.copies(now).into_iter().map(Into::into).collect(),
+        copies: node.clones(now).into_iter().map(Into::into).collect(),
     }
 }

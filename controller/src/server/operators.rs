@@ -43,8 +43,8 @@ impl Operator for Api {
 
     async fn list_controllers(&self, _: Request<Nothing>) -> Reply<ControllerList> {
         let show = |listed: Listed| {
-            let Listed { controller: Controller { addresses, version, .. }, alive, drives } = listed;
-            controller_list::Controller { addresses, version, alive, drives }
+            let Listed { controller: Controller { addresses, version, .. }, alive, is_leader } = listed;
+            controller_list::Controller { addresses, version, alive, drives: is_leader }
         };
         Ok(Response::new(ControllerList {
             controllers: self.roster.borrow().controllers.iter().cloned().map(show).collect(),
@@ -52,7 +52,7 @@ impl Operator for Api {
     }
 
     async fn list_packages(&self, _: Request<Nothing>) -> Reply<PackageList> {
-        let packages = self.shelf.describe().await.map_err(internal)?;
+        let packages = self.packages.describe().await.map_err(internal)?;
         Ok(Response::new(PackageList {
             packages,
             addresses: self.roster.borrow().addresses_for(""),
@@ -102,9 +102,9 @@ impl Operator for Api {
     }
 
     async fn list_nodes(&self, request: Request<Nothing>) -> Reply<NodeList> {
-        let reach = Call::of(&request)?.reach();
+        let access = Call::of(&request)?.access();
         let nodes = self.engine.look(move |scheduler| {
-            let mut nodes: Vec<_> = scheduler.nodes_in(&reach).collect();
+            let mut nodes: Vec<_> = scheduler.nodes_in(&access).collect();
             nodes.sort_by_key(|node| node.record.name.natural());
             nodes.into_iter().map(|node| nodes::show(node, scheduler.now())).collect()
         });
@@ -125,10 +125,10 @@ impl Operator for Api {
 
     async fn replace_node(&self, request: Request<ReplaceRequest>) -> Reply<Consequences> {
         let (call, ReplaceRequest { node, cancel }) = open(request)?;
-        let (node, reach): (names::NodeName, _) = (node.parse().map_err(invalid)?, call.reach());
+        let (node, access): (names::NodeName, _) = (node.parse().map_err(invalid)?, call.access());
         let act = if cancel { Scheduler::cancel_replacement } else { Scheduler::replace };
         let replace =
-            move |scheduler: &mut Scheduler| scheduler.may_replace(&reach, &node).and_then(|()| act(scheduler, &node));
+            move |scheduler: &mut Scheduler| scheduler.may_replace(&access, &node).and_then(|()| act(scheduler, &node));
         Ok(Response::new(Consequences {
             lines: self.change(call, if cancel { "taken back" } else { "" }, replace).await?,
             needs_allow_removal: false,
@@ -256,11 +256,11 @@ impl Operator for Api {
     async fn cancel(&self, request: Request<RunSelector>) -> Reply<RunSummary> {
         let (call, request) = open(request)?;
         let (id, _) = self.select(&call, request).await?;
-        let (record, reach, operator) = (self.run_record(&id).await?, call.reach(), call.operator.name.clone());
+        let (record, access, operator) = (self.run_record(&id).await?, call.access(), call.operator.name.clone());
         let stack = record.subject.stack().cloned();
         let detail = format!("the run {id}");
         let cancel = move |scheduler: &mut Scheduler| {
-            stack.iter().try_for_each(|stack| scheduler.may_change(&reach, stack))?;
+            stack.iter().try_for_each(|stack| scheduler.may_change(&access, stack))?;
             scheduler.cancel(&id, &operator)
         };
         self.change(call, detail, cancel).await?;
@@ -268,7 +268,7 @@ impl Operator for Api {
     }
 
     async fn list_stacks(&self, request: Request<Nothing>) -> Reply<StackList> {
-        let reach = Call::of(&request)?.reach();
+        let access = Call::of(&request)?.access();
         let counts = |stack: &Stack| {
             let failing =
                 stack.conditions.values().filter(|condition| condition.health != Health::Healthy).count() as u32;
@@ -290,7 +290,7 @@ impl Operator for Api {
             .look(move |scheduler| {
                 scheduler
                     .stacks()
-                    .filter(|stack| !stack.is_gone() && reach.covers(&stack.record.scope))
+                    .filter(|stack| !stack.is_gone() && access.covers(&stack.record.scope))
                     .map(counts)
                     .collect::<Vec<_>>()
             })
@@ -306,25 +306,26 @@ impl Operator for Api {
 
     async fn stack_nodes(&self, request: Request<StackRequest>) -> Reply<StackNodeList> {
         let (call, request) = open(request)?;
-        let reach = call.reach();
-        let mut list = self.engine.look(move |scheduler| scheduler.stack_nodes(&reach, &request.stack)).await??;
-        let reached = self.reached(&call.reach()).await?;
+        let access = call.access();
+        let mut list = self.engine.look(move |scheduler| scheduler.stack_nodes(&access, &request.stack)).await??;
+        let reached = self.reached(&call.access()).await?;
         list.nodes.retain(|node| reached(&node.name));
         Ok(Response::new(list))
     }
 
     async fn history(&self, request: Request<StackRequest>) -> Reply<RunList> {
         let (call, request) = open(request)?;
-        let (name, reach) = (self.about(&call, request.stack, |stack| stack.record.name.clone()).await?, call.reach());
+        let (name, access) =
+            (self.about(&call, request.stack, |stack| stack.record.name.clone()).await?, call.access());
         let runs = self.store.runs_of(&name).await.map_err(internal)?;
-        let seen = runs.iter().filter(|run| reach.covers(&run.scope));
+        let seen = runs.iter().filter(|run| access.covers(&run.scope));
         Ok(Response::new(RunList { runs: seen.map(status::summary).collect() }))
     }
 
     async fn watch(&self, request: Request<RunSelector>) -> Reply<Self::WatchStream> {
         let (call, request) = open(request)?;
         let (id, _) = self.select(&call, request).await?;
-        Ok(Response::new(following::stream(|out| self.clone().watch_run(id, call.reach(), out))))
+        Ok(Response::new(following::stream(|out| self.clone().watch_run(id, call.access(), out))))
     }
 
     async fn logs(&self, request: Request<LogsRequest>) -> Reply<Self::LogsStream> {
@@ -355,20 +356,20 @@ impl Operator for Api {
         if !node.is_empty() && self.engine.look(move |scheduler| scheduler.fleet().node(&node).is_none()).await? {
             return Err(Status::not_found(format!("there is no node {}; `controller nodes` lists them", request.node)));
         }
-        Ok(Response::new(following::stream(|out| self.clone().stream_logs(id, stack, call.reach(), request, out))))
+        Ok(Response::new(following::stream(|out| self.clone().stream_logs(id, stack, call.access(), request, out))))
     }
 
     async fn outputs(&self, request: Request<OutputsRequest>) -> Reply<OutputsResponse> {
         let (call, OutputsRequest { stack, reveal }) = open(request)?;
         if reveal {
             call.require(Role::Deployer, "outputs --reveal")?;
-            let (reach, stack) = (call.reach(), stack.clone());
-            self.engine.look(move |scheduler| scheduler.may_change(&reach, &stack)).await??;
+            let (access, stack) = (call.access(), stack.clone());
+            self.engine.look(move |scheduler| scheduler.may_change(&access, &stack)).await??;
         }
         let none = Status::failed_precondition(format!("{stack} has no outputs yet: none of its runs has succeeded"));
-        let reach = call.reach();
+        let access = call.access();
         let look = move |scheduler: &Scheduler| {
-            let outputs = scheduler.stack_in(&reach, &stack)?.record.outputs.clone();
+            let outputs = scheduler.stack_in(&access, &stack)?.record.outputs.clone();
             Ok::<_, Status>((outputs, scheduler.secrets_of_stack(&stack)))
         };
         let (outputs, secrets) = self.engine.look(look).await??;
@@ -396,8 +397,8 @@ impl Api {
         stack: String,
         look: impl FnOnce(&Stack) -> T + Clone + Send + 'static,
     ) -> Result<T, Status> {
-        let reach = call.reach();
-        Ok(self.engine.look(move |scheduler| scheduler.stack_in(&reach, &stack).map(look)).await??)
+        let access = call.access();
+        Ok(self.engine.look(move |scheduler| scheduler.stack_in(&access, &stack).map(look)).await??)
     }
 
     /// The run that a selector means, and the stack if it named one.
@@ -412,8 +413,8 @@ impl Api {
             }
         };
         // The record of a large run takes time to read.
-        if !call.reach().is_whole() {
-            call.reach().sees_run(&self.run_record(&id).await?)?;
+        if !call.access().is_whole() {
+            call.access().sees_run(&self.run_record(&id).await?)?;
         }
         Ok((id, stack))
     }

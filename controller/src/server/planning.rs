@@ -16,7 +16,7 @@ use super::{Api, internal};
 use crate::names::NodeName;
 use crate::redaction::Masker;
 use crate::scheduler::preview::{Outlook, Preview};
-use crate::scheduler::{Order, Scheduler, Secrets};
+use crate::scheduler::{RunRequest, Scheduler, Secrets};
 
 /// How long the nodes have to answer about one step. Hashing large files takes its time.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -26,10 +26,11 @@ pub const MAX_DIFFED: usize = 256 << 10;
 
 impl Api {
     pub(super) async fn preview(&self, call: &Call, submission: Submission) -> Result<PlanResponse, Status> {
-        let Submission { order, name, plan, revision, .. } = submission;
+        let Submission { run_request, name, plan, revision, .. } = submission;
         let attempt = |rehearsals| {
-            let (order, name, plan) = (Order { rehearsals, ..order.clone() }, name.clone(), plan.clone());
-            self.engine.look(|scheduler| scheduler.preview(order, name, plan))
+            let (run_request, name, plan) =
+                (RunRequest { rehearsals, ..run_request.clone() }, name.clone(), plan.clone());
+            self.engine.look(|scheduler| scheduler.preview(run_request, name, plan))
         };
         let mut preview = self.with_rehearsals(call, 1, attempt).await?;
         self.ask_nodes(call, &mut preview).await?;

@@ -42,8 +42,9 @@ pub async fn of_revision(
 pub async fn compile_all(store: &Store, renderer: &Renderer) -> anyhow::Result<Vec<(StackName, u32, Plan)>> {
     let mut wanted = BTreeSet::new();
     for stack in store.in_time(store.stacks()).await? {
-        wanted
-            .extend(stack.trail.last().into_iter().chain([&stack.current]).map(|number| (stack.name.clone(), *number)));
+        wanted.extend(
+            stack.good_revisions.last().into_iter().chain([&stack.current]).map(|number| (stack.name.clone(), *number)),
+        );
     }
     let compiled = join_all(wanted.iter().map(|(name, number)| of_revision(name, *number, store, renderer))).await;
     let mut plans = Vec::new();

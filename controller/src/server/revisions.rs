@@ -15,12 +15,12 @@ use crate::names::StackName;
 use crate::plan::Plan;
 use crate::redaction::{Masker, SecretSet};
 use crate::scheduler::records::Revision;
-use crate::scheduler::{Order, Scheduler};
+use crate::scheduler::{RunRequest, Scheduler};
 use crate::worker::{Failure, Remember};
 
 /// A request to deploy, compiled.
 pub struct Submission {
-    pub order: Order,
+    pub run_request: RunRequest,
     pub name: StackName,
     pub revision: Revision,
     pub plan: Plan,
@@ -50,10 +50,10 @@ impl Declared {
 
 impl Api {
     pub(super) async fn current_revision(&self, call: &Call, name: &StackName) -> Result<Option<Declared>, Status> {
-        let (asked, reach) = (name.clone(), call.reach());
+        let (asked, access) = (name.clone(), call.access());
         let current = move |scheduler: &Scheduler| {
             scheduler
-                .may_change(&reach, &asked)
+                .may_change(&access, &asked)
                 .map(|()| scheduler.stack(&asked).map_or(0, |stack| stack.record.current))
         };
         match self.engine.look(current).await?? {
@@ -86,13 +86,13 @@ impl Api {
         if let Some(current) = &current {
             carry_params(current, &mut new, omitted)?;
         }
-        let order = Order {
+        let run_request = RunRequest {
             timeout: request.timeout_ms.map(Duration::from_millis),
             skip_offline: request.skip_offline,
             allow_removal: request.allow_removal,
             remove: request.remove,
             what: current.as_ref().map_or("first deployment".into(), |current| differences(current, &new)),
-            ..call.order(&request.run)?
+            ..call.run_request(&request.run)?
         };
         let (asked, seed) = (name.clone(), random().map_err(internal)?);
         let look = move |scheduler: &Scheduler| {
@@ -115,10 +115,10 @@ impl Api {
             }
         };
         let compiled = renderer.compile(plans::files(&name, revision.clone())).await?;
-        let what = self.masked(order.what.clone(), &name, &revision, &compiled.plan).await?;
-        let order = Order { timeout: order.timeout.or(compiled.timeout), what, ..order };
+        let what = self.masked(run_request.what.clone(), &name, &revision, &compiled.plan).await?;
+        let run_request = RunRequest { timeout: run_request.timeout.or(compiled.timeout), what, ..run_request };
         let roll_back = compiled.rolls_back && !request.no_rollback;
-        Ok(Submission { order, name, revision, plan: compiled.plan, roll_back })
+        Ok(Submission { run_request, name, revision, plan: compiled.plan, roll_back })
     }
 
     /// For the history's line about a revision, since an ordinary parameter may have been given a secret.
@@ -150,7 +150,7 @@ fn has_same_sources(one: &Revision, other: &Revision) -> bool {
     one.params == other.params && Bundle { memory: other.bundle.memory.clone(), ..one.bundle.clone() } == other.bundle
 }
 
-/// A parameter that was given, is still declared and is now left out never goes back to its default unasked.
+/// A parameter that was given, is still declared and is now left out never goes back to its default silently.
 fn carry_params(current: &Declared, new: &mut Declared, omitted: OmittedParams) -> Result<(), Status> {
     let left_out = current
         .revision

@@ -11,20 +11,20 @@ use super::{Api, internal, invalid, plans};
 use crate::names::{self, show_labels};
 use crate::plan::{Plan, RenderRequest};
 use crate::scheduler::records::Subject;
-use crate::scheduler::{Order, Refusal, Rehearsals, Relabelling, Scheduler};
+use crate::scheduler::{Refusal, Rehearsals, Relabelling, RunRequest, Scheduler};
 
 /// How often a command's rehearsal may be outdated by a change to the fleet before the command is refused.
 const OUTDATED_REHEARSALS: usize = 10;
 
 impl Api {
     pub(super) async fn start_deploy(&self, call: Call, request: DeployRequest) -> Result<(), Status> {
-        let Submission { order, name, revision, plan, roll_back } = self.submission(&call, request).await?;
+        let Submission { run_request, name, revision, plan, roll_back } = self.submission(&call, request).await?;
         if self.usable_blobs(&call, &revision).await?.len() < revision.blobs().len() {
             return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
         }
         let revision = std::sync::Arc::new(revision);
-        self.start_once(call, "", order, move |scheduler, order| {
-            scheduler.deploy(order, name, &revision, plan, roll_back)
+        self.start_once(call, "", run_request, move |scheduler, run_request| {
+            scheduler.deploy(run_request, name, &revision, plan, roll_back)
         })
         .await
     }
@@ -43,14 +43,24 @@ impl Api {
         let plan =
             plans::of_revision(&name, revision, &self.store, &renderer).await.map_err(internal)?.map_err(invalid)?;
         let what = if current == 0 { "after destroy".into() } else { format!("from revision {current}") };
-        let order = Order { timeout: timeout_ms.map(Duration::from_millis), allow_removal, what, ..call.order(&run)? };
-        self.start_once(call, "", order, move |scheduler, order| scheduler.rollback(order, &name, revision, plan)).await
+        let run_request = RunRequest {
+            timeout: timeout_ms.map(Duration::from_millis),
+            allow_removal,
+            what,
+            ..call.run_request(&run)?
+        };
+        self.start_once(call, "", run_request, move |scheduler, run_request| {
+            scheduler.rollback(run_request, &name, revision, plan)
+        })
+        .await
     }
 
     pub(super) async fn start_destroy(&self, call: Call, request: DestroyRequest) -> Result<(), Status> {
         let name = self.about(&call, request.stack, |stack| stack.record.name.clone()).await?;
-        let order = Order { timeout: request.timeout_ms.map(Duration::from_millis), ..call.order(&request.run)? };
-        self.start_once(call, "", order, move |scheduler, order| scheduler.destroy(order, &name)).await
+        let run_request =
+            RunRequest { timeout: request.timeout_ms.map(Duration::from_millis), ..call.run_request(&request.run)? };
+        self.start_once(call, "", run_request, move |scheduler, run_request| scheduler.destroy(run_request, &name))
+            .await
     }
 
     pub(super) async fn start_exec(&self, call: Call, request: ExecRequest) -> Result<(), Status> {
@@ -60,11 +70,14 @@ impl Api {
         };
         // Its arguments may hold a password.
         let more = format!(", of {}", program.split([' ', '=']).next().unwrap_or_default());
-        let order = Order { skip_offline, ..call.order(&run)? };
-        let (select, timeout) = (call.reach().narrow(select)?, Duration::from_millis(timeout_ms));
+        let run_request = RunRequest { skip_offline, ..call.run_request(&run)? };
+        let (select, timeout) = (call.access().narrow(select)?, Duration::from_millis(timeout_ms));
         let plan = Plan::command(select.clone(), arguments.clone(), timeout).map_err(invalid)?;
         let subject = Subject::Command { select, arguments, timeout };
-        self.start_once(call, &more, order, move |scheduler, order| scheduler.exec(order, subject, plan)).await
+        self.start_once(call, &more, run_request, move |scheduler, run_request| {
+            scheduler.exec(run_request, subject, plan)
+        })
+        .await
     }
 
     pub(super) async fn relabel(&self, call: Call, request: LabelRequest) -> Result<Consequences, Status> {
@@ -111,23 +124,24 @@ impl Api {
         &self,
         call: Call,
         more: &str,
-        order: Order,
-        start: impl FnOnce(&mut Scheduler, Order) -> Result<(), Refusal> + Clone + Send + Sync + 'static,
+        run_request: RunRequest,
+        start: impl FnOnce(&mut Scheduler, RunRequest) -> Result<(), Refusal> + Clone + Send + Sync + 'static,
     ) -> Result<(), Status> {
-        let detail = format!("the run {}{more}", order.id);
-        let (call, order, start, detail) = (&call, &order, &start, &detail);
+        let detail = format!("the run {}{more}", run_request.id);
+        let (call, run_request, start, detail) = (&call, &run_request, &start, &detail);
         let attempt = move |rehearsals: Rehearsals| async move {
             let mut changes = self.engine.changes();
             loop {
                 // Held from the look to the commit, so that two copies cannot both find no run.
                 let starting = self.starting.lock().await;
-                if self.store.run(&order.id).await.map_err(internal)?.is_some() {
+                if self.store.run(&run_request.id).await.map_err(internal)?.is_some() {
                     return Ok(Ok(()));
                 }
                 let (call, start, detail) = (call.clone(), start.clone(), detail.clone());
-                let order = Order { rehearsals: rehearsals.clone(), ..order.clone() };
-                let make =
-                    move |scheduler: &mut Scheduler| call.make(scheduler, &detail, |scheduler| start(scheduler, order));
+                let run_request = RunRequest { rehearsals: rehearsals.clone(), ..run_request.clone() };
+                let make = move |scheduler: &mut Scheduler| {
+                    call.make(scheduler, &detail, |scheduler| start(scheduler, run_request))
+                };
                 match self.engine.call(make).await? {
                     Err(Refusal::Soon(_)) => drop(starting),
                     started => return Ok(started),

@@ -54,7 +54,7 @@ impl Api {
     }
 
     pub(super) fn operators(&self) -> OperatorList {
-        OperatorList { operators: self.engine.bulletin().team.borrow().operators().map(show).collect() }
+        OperatorList { operators: self.engine.published().team.borrow().operators().map(show).collect() }
     }
 
     pub(super) async fn revoke(&self, call: Call, name: String) -> Result<(), Status> {

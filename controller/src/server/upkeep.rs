@@ -35,7 +35,7 @@ impl Api {
 
     /// gRPC's health service says whether changes can be stored.
     pub(super) async fn report_health(self, reporter: HealthReporter) {
-        let mut storing = self.engine.bulletin().storing.subscribe();
+        let mut storing = self.engine.published().storing.subscribe();
         loop {
             let status = if *storing.borrow_and_update() { ServingStatus::Serving } else { ServingStatus::NotServing };
             for service in ["", stoker_proto::operator_server::SERVICE_NAME] {

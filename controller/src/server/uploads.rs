@@ -9,7 +9,7 @@ use super::access::Call;
 use super::{Api, internal, invalid, wall_clock};
 use crate::names::StackName;
 use crate::scheduler::records::Revision;
-use crate::scheduler::{Reach, Scheduler};
+use crate::scheduler::{AccessScope, Scheduler};
 use crate::store::{BlobUser, Upload};
 
 impl Api {
@@ -41,20 +41,20 @@ impl Api {
     }
 
     async fn blob_user(&self, call: &Call) -> Result<BlobUser, Status> {
-        let reach = call.reach();
-        if reach.is_whole() {
+        let access = call.access();
+        if access.is_whole() {
             return Ok(BlobUser::Unconfined);
         }
-        let revisions = self.engine.look(move |scheduler| revisions_in(&reach, scheduler)).await?;
+        let revisions = self.engine.look(move |scheduler| revisions_in(&access, scheduler)).await?;
         Ok(BlobUser::Confined { operator: format!("{} {}", call.operator.name, call.operator.id), revisions })
     }
 }
 
 /// A stack that is in reach now may keep revisions from a time when it was not.
-fn revisions_in(reach: &Reach, scheduler: &Scheduler) -> BTreeMap<StackName, Vec<u32>> {
+fn revisions_in(access: &AccessScope, scheduler: &Scheduler) -> BTreeMap<StackName, Vec<u32>> {
     let mut revisions = BTreeMap::new();
-    for stack in scheduler.stacks().filter(|stack| reach.covers(&stack.record.scope)) {
-        let in_reach = stack.record.revisions.iter().filter(|(_, revision)| reach.covers(&revision.scope));
+    for stack in scheduler.stacks().filter(|stack| access.covers(&stack.record.scope)) {
+        let in_reach = stack.record.revisions.iter().filter(|(_, revision)| access.covers(&revision.scope));
         revisions.insert(stack.record.name.clone(), in_reach.map(|(number, _)| *number).collect());
     }
     revisions

@@ -83,7 +83,7 @@ pub static GROUP: Shape = Shape { what: "a group", required: &["select"], keys: 
 static OWN: [Key; 7] = [
     Key("nodes", List, "A group, or a list of groups."),
     DESCRIPTION,
-    Key("needs", List, "Earlier steps that must be through on all of their nodes first."),
+    Key("needs", List, "Earlier steps that must have finished on all of their nodes first."),
     WHEN,
     Key("was", Text, "The step's name before it was renamed."),
     Key("use", Module, "A built-in module's name, or a folder such as `./my-module`."),
@@ -198,8 +198,8 @@ pub static CHECK: Shape = Shape { what: "a check", required: &[], keys: &[&[
 #[rustfmt::skip]
 pub static ROLLOUT: Shape = Shape { what: "a rollout", required: &[], keys: &[&[
     Key("batch", Text, "How many nodes may be unavailable, or a percentage. The default is 25%."),
-    Key("canary", Text, "How many nodes must come through before the rest start."),
-    Key("pause", Duration, "How long a node keeps its place in the batch after it is healthy again."),
+    Key("canary", Text, "How many nodes must succeed before the rest start."),
+    Key("pause", Duration, "How long a node keeps its slot in the batch after it is healthy again."),
     Key("max_failures", Text, "How many tasks may fail before the run stops."),
-    Key("first", Boolean, "First installs wait for a place in the batch too."),
+    Key("first", Boolean, "First installs wait for a slot in the batch too."),
 ]] };

@@ -27,7 +27,7 @@ pub struct Scope {
     pub ids: Vec<String>,
     /// Each with all that it holds.
     feeds: Vec<(FeedName, Arc<Document>, Value)>,
-    /// By [`seat`].
+    /// By [`member_key`].
     nodes: HashMap<(NodeName, u32), Value>,
     learnt: BTreeMap<String, Value>,
     positions: BTreeSet<usize>,
@@ -41,9 +41,10 @@ pub struct Scope {
 impl Scope {
     pub fn new(outline: &Outline, members: &Members, ids: &[String], feeds: &Documents, secrets: Vec<String>) -> Self {
         let nodes: HashMap<_, _> =
-            members.iter().flatten().map(|member| (seat(member), Value::from(Serde(member)))).collect();
-        let list =
-            |members: Vec<&Member>| Value::from_iter(members.into_iter().map(|member| nodes[&seat(member)].clone()));
+            members.iter().flatten().map(|member| (member_key(member), Value::from(Serde(member)))).collect();
+        let list = |members: Vec<&Member>| {
+            Value::from_iter(members.into_iter().map(|member| nodes[&member_key(member)].clone()))
+        };
         let groups = outline.groups.iter().zip(members);
         let groups = groups.map(|(group, members)| (group.name.to_string(), list(members.iter().collect())));
         // Most steps have the groups of an earlier one.
@@ -127,7 +128,7 @@ impl Scope {
     }
 
     pub fn node(&self, member: &Member) -> Value {
-        self.nodes.get(&seat(member)).cloned().unwrap_or_else(|| Self::outsider(member))
+        self.nodes.get(&member_key(member)).cloned().unwrap_or_else(|| Self::outsider(member))
     }
 
     /// A node that is in none of the groups.
@@ -155,7 +156,7 @@ impl Scope {
 }
 
 /// A node differs from one group to another only by its index.
-fn seat(member: &Member) -> (NodeName, u32) {
+fn member_key(member: &Member) -> (NodeName, u32) {
     (member.name.clone(), member.index)
 }
 

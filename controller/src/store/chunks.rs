@@ -7,7 +7,7 @@ use sqlx::{AssertSqlSafe, query, query_as};
 use stoker_proto::Blob;
 
 use super::batch::{ROWS, parameters, values};
-use super::{Store, Trouble};
+use super::{Store, StoreError};
 use crate::digest::{self, Hasher};
 
 pub(super) const CHUNK: usize = 256 << 10;
@@ -135,7 +135,7 @@ pub(super) async fn verify(store: &Store, blobs: &[Named]) -> anyhow::Result<()>
             // Another upload by the same operator may have finished meanwhile, and left a proof without chunks.
             store.execute(query("DELETE FROM blobs WHERE name = $1 AND whole = 0").bind(&named.name)).await?;
             let rows = store.blob_rows(std::slice::from_ref(&named.name)).await?;
-            ensure!(rows.get(&named.name).is_some_and(|row| row.is_whole), Trouble::WrongContent);
+            ensure!(rows.get(&named.name).is_some_and(|row| row.is_whole), StoreError::WrongContent);
         }
     }
     Ok(())

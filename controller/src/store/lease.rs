@@ -1,4 +1,4 @@
-//! Which of several controllers drives, and which there are. PostgreSQL does the locking, and keeps the time.
+//! Which of several controllers is the leader, and which there are. PostgreSQL does the locking, and keeps the time.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use sqlx::any::AnyConnectOptions;
 use sqlx::{AnyConnection, ConnectOptions, query, query_as, query_scalar, raw_sql};
 
 use super::database::Pools;
-use super::{Kind, Store, Trouble};
+use super::{Kind, Store, StoreError};
 
 /// How long a lease lasts from its last renewal.
 pub const LEASE: Duration = Duration::from_secs(10);
@@ -51,7 +51,7 @@ pub struct Listed {
     pub controller: Controller,
     /// It has been heard of within the time of a lease.
     pub alive: bool,
-    pub drives: bool,
+    pub is_leader: bool,
 }
 
 /// How things stand after a controller has called in.
@@ -119,7 +119,7 @@ impl Candidate {
         let (mut term, mut holder, mut left, schema): (i64, String, i64, i64) =
             query_as(look).fetch_one(&mut *database).await?;
         if schema != Store::schema() {
-            bail!(Trouble::Newer);
+            bail!(StoreError::Newer);
         }
         let keeps_failing = self.retaken.is_some_and(|when| when.elapsed() < PROBATION.0);
         let is_free = if holder == *own { !keeps_failing || left <= -PROBATION.1 } else { left <= 0 };
@@ -153,7 +153,7 @@ impl Candidate {
             Ok(Listed {
                 controller: self.store.decode(&record)?,
                 alive: silence < length,
-                drives: name == holder && left > 0,
+                is_leader: name == holder && left > 0,
             })
         });
         Ok(Roll {

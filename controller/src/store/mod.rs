@@ -6,6 +6,7 @@ mod blobs;
 mod chunks;
 mod database;
 mod database_tls;
+mod error;
 mod holdings;
 mod lease;
 mod logs;
@@ -13,7 +14,6 @@ mod read;
 mod retention;
 mod rows;
 mod seal;
-mod trouble;
 mod upgrade;
 mod upload;
 mod write;
@@ -33,11 +33,11 @@ use sqlx::{Any, AnyPool, ConnectOptions, Connection, SqlSafeStr, Transaction, qu
 
 use self::database::Pools;
 pub use self::database::{Database, Server};
+pub use self::error::{StoreError, cause};
 pub use self::holdings::BlobUser;
 pub use self::lease::{Candidate, Controller, LEASE, Listed, Roll};
 pub use self::logs::StoredAttempt;
 pub use self::seal::Seal;
-pub use self::trouble::{Trouble, cause};
 pub use self::upload::Upload;
 
 /// Listed by hand: `sqlx::migrate!` would have every build compile sqlx and SQLite twice.
@@ -81,8 +81,8 @@ impl Store {
             let store = Self::at_schema(database, seal, i64::MAX).await?;
             store.claim(authority).await.map(|()| store)
         };
-        let named = |error: anyhow::Error| match Trouble::of(&error) {
-            Some(trouble) if !error.is::<Trouble>() => error.context(trouble),
+        let named = |error: anyhow::Error| match StoreError::of(&error) {
+            Some(kind) if !error.is::<StoreError>() => error.context(kind),
             _ => error,
         };
         open.await.map_err(named).with_context(|| format!("cannot open the database {database}"))
@@ -150,7 +150,7 @@ impl Store {
         let limit = if self.is_shared() { SILENT } else { Duration::MAX };
         tokio::time::timeout(limit, work)
             .await
-            .unwrap_or_else(|_| Err(anyhow::anyhow!("it does not answer").context(Trouble::Away)))
+            .unwrap_or_else(|_| Err(anyhow::anyhow!("it does not answer").context(StoreError::Unreachable)))
     }
 
     fn enter(&self, term: i64, pools: Pools) {
@@ -172,7 +172,7 @@ impl Store {
         let mut transaction = self.writer().begin().await?;
         if let Kind::Server { holder, .. } = &*self.kind {
             let fence = query(lease::FENCE).bind(term).bind(holder).bind(Self::schema());
-            ensure!(fence.fetch_optional(&mut *transaction).await?.is_some(), Trouble::Deposed);
+            ensure!(fence.fetch_optional(&mut *transaction).await?.is_some(), StoreError::Deposed);
         }
         Ok(transaction)
     }
@@ -201,7 +201,7 @@ impl Store {
     }
 
     fn decode<T: DeserializeOwned>(&self, bytes: &[u8]) -> anyhow::Result<T> {
-        serde_json::from_slice(&self.seal.open(bytes.into())?).context(Trouble::Damaged)
+        serde_json::from_slice(&self.seal.open(bytes.into())?).context(StoreError::Damaged)
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow};
 use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
 use aws_lc_rs::hmac;
 
-use super::Trouble;
+use super::StoreError;
 
 pub struct Seal {
     cipher: RandomizedNonceKey,
@@ -31,11 +31,11 @@ impl Seal {
     }
 
     pub(super) fn open(&self, mut bytes: Vec<u8>) -> anyhow::Result<Vec<u8>> {
-        let nonce = bytes.split_off(bytes.len().checked_sub(NONCE_LEN).context(Trouble::Damaged)?);
+        let nonce = bytes.split_off(bytes.len().checked_sub(NONCE_LEN).context(StoreError::Damaged)?);
         let opened = self.cipher.open_in_place(Nonce::try_assume_unique_for_key(&nonce)?, Aad::empty(), &mut bytes);
         let length = opened
             .map_err(|_| {
-                anyhow!("a record has been changed, or storage.key is not this database's").context(Trouble::Damaged)
+                anyhow!("a record has been changed, or storage.key is not this database's").context(StoreError::Damaged)
             })?
             .len();
         bytes.truncate(length);

@@ -8,7 +8,7 @@ use super::chunks::{
     CHUNK, Chunk, ChunkCopy, GROUP, Named, copy_chunks, drop_chunks, insert, is_one_chunk, last_chunk, mark_whole,
     names, verify,
 };
-use super::{BlobUser, Kind, Store, Trouble};
+use super::{BlobUser, Kind, Store, StoreError};
 
 /// An upload leaves this many bytes of the disk free, for the records of runs.
 const RESERVE: u64 = 64 << 20;
@@ -61,7 +61,7 @@ impl<'a> Upload<'a> {
     pub async fn append(&mut self, data: &[u8]) -> anyhow::Result<()> {
         let (named, offset) = self.current.as_mut().context("data came before its blob")?;
         self.open.extend(data);
-        ensure!(*offset + self.open.len() as u64 <= named.blob.size, Trouble::WrongContent);
+        ensure!(*offset + self.open.len() as u64 <= named.blob.size, StoreError::WrongContent);
         while self.open.len() >= CHUNK {
             let rest = self.open.split_off(CHUNK);
             let data = std::mem::replace(&mut self.open, rest);
@@ -144,7 +144,7 @@ fn require_room(store: &Store, size: u64) -> anyhow::Result<()> {
     let (free, needed) = (disk.blocks_available().saturating_mul(disk.fragment_size()), size.saturating_add(RESERVE));
     if free < needed {
         let sizes = anyhow::anyhow!("a source file needs {} MiB, and {} MiB are free", needed >> 20, free >> 20);
-        return Err(sizes.context(Trouble::Full));
+        return Err(sizes.context(StoreError::Full));
     }
     Ok(())
 }

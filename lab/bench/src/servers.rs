@@ -21,7 +21,7 @@ pub struct Servers<'a> {
 }
 
 impl<'a> Servers<'a> {
-    /// One on SQLite, or two on the database. The first drives.
+    /// One on SQLite, or two on the database. The first is the leader.
     pub fn start(database: Option<String>, programs: &'a Path) -> anyhow::Result<Self> {
         let count = 1 + usize::from(database.is_some());
         let free = (0..count).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<Vec<_>, _>>()?;

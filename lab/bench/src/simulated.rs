@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use rcgen::{CertificateParams, KeyPair};
-use stoker_agent::link::backoff;
+use stoker_agent::connection::backoff;
 use stoker_proto::agent_client::AgentClient;
 use stoker_proto::enrolment_client::EnrolmentClient;
 use stoker_proto::*;

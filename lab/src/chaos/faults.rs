@@ -60,8 +60,8 @@ pub fn strike(arena: &Arena, mut rng: Rng, count: usize, give_up: impl Fn() -> b
         (0..cluster.nodes.len(), cluster.nodes.len()..cluster.nodes.len() + cluster.controllers().count());
     let mut deck =
         Vec::from_iter(FAULTS.into_iter().chain(WITH_DATABASE.into_iter().filter(|_| cluster.database.is_some())));
-    let (mut counts, mut mend_at) = (Counts::new(), vec![None; machines.len()]);
-    let mend = |machine: &Machine| {
+    let (mut counts, mut repair_at) = (Counts::new(), vec![None; machines.len()]);
+    let repair = |machine: &Machine| {
         // Most machines have no controller, and this one may be off.
         drop(machine.sh("pkill -CONT -x controller"));
         machine.set_link(true).and(machine.set_silenced(false))
@@ -70,8 +70,8 @@ pub fn strike(arena: &Arena, mut rng: Rng, count: usize, give_up: impl Fn() -> b
         let next = Instant::now() + Duration::from_millis(rng.u64(BETWEEN));
         while Instant::now() < next {
             std::thread::sleep(Duration::from_millis(50));
-            for (machine, due) in machines.iter().zip(&mut mend_at) {
-                due.take_if(|due: &mut Instant| *due <= Instant::now()).map_or(Ok(()), |_| mend(machine))?;
+            for (machine, due) in machines.iter().zip(&mut repair_at) {
+                due.take_if(|due: &mut Instant| *due <= Instant::now()).map_or(Ok(()), |_| repair(machine))?;
             }
         }
         if number % deck.len() == 0 {
@@ -89,24 +89,24 @@ pub fn strike(arena: &Arena, mut rng: Rng, count: usize, give_up: impl Fn() -> b
             Fault::Freeze => Some(rng.u64(FREEZE)),
             _ => None,
         };
-        mend_at[target] = mend_at[target].max(outage.map(|outage| Instant::now() + Duration::from_millis(outage)));
+        repair_at[target] = repair_at[target].max(outage.map(|outage| Instant::now() + Duration::from_millis(outage)));
         // A controller's machine does not finish booting until it can reach the database.
         if cluster.database.is_some() && controllers.contains(&target) && !machines[target].is_up() {
-            machines.iter().try_for_each(|machine| mend(machine))?;
+            machines.iter().try_for_each(|machine| repair(machine))?;
         }
         // A machine may be on its way down for a step's reboot. The operator may be between two commands, and then
         // wait for the very network that is broken.
         until(&format!("one of the {name}"), || {
             let done = inflict(arena, fault, machines[target]);
             if done.is_err() && matches!(fault, Fault::KillClient) {
-                machines.iter().try_for_each(|machine| mend(machine)).ok()?;
+                machines.iter().try_for_each(|machine| repair(machine)).ok()?;
             }
             (done.is_ok() || give_up()).then_some(())
         })?;
         *counts.entry(name.into()).or_default() += 1;
         anyhow::Ok(())
     });
-    machines.into_iter().try_for_each(mend).and(struck).map(|()| counts)
+    machines.into_iter().try_for_each(repair).and(struck).map(|()| counts)
 }
 
 fn inflict(arena: &Arena, fault: Fault, machine: &Machine) -> anyhow::Result<()> {

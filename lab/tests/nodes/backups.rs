@@ -37,7 +37,7 @@ fn a_run_that_was_saved_halfway_goes_on_from_another_machine_and_repeats_nothing
 }
 
 #[test]
-fn a_node_that_has_had_a_later_revision_is_not_taken_back_unasked() {
+fn a_node_that_has_had_a_later_revision_is_not_taken_back_automatically() {
     let mut lab = Lab::new(1);
     lab.stack(
         r#"

@@ -1,4 +1,4 @@
-//! Renewal, removal, and copies of a node.
+//! Renewal, removal, and clones of a node.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -91,7 +91,7 @@ fn copy_state(lab: &Lab, also: &str) {
 
 fn assert_copy_gets_no_work(lab: &Lab) {
     until("the copy to be flagged", || lab.run("nodes --json").json()[0]["copies"] == json!(["10.77.0.12"]));
-    lab.run("nodes").ok().says("n1: a copy of its state dials from 10.77.0.12");
+    lab.run("nodes").ok().says("n1: a clone of it dials from 10.77.0.12");
     lab.stop_agent(1);
     lab.sh(2, "systemctl restart stoker-agent");
     lab.await_agent(2, "gets no work");

@@ -9,7 +9,7 @@ use crate::harness::{GATED, Lab, programs, until};
 
 const STATE: &str = "/var/lib/stoker-controller";
 
-/// The first controller drives.
+/// The first controller is the leader.
 fn shared(nodes: u8) -> Lab {
     let mut lab = Lab::unenrolled(nodes);
     lab.cluster.share().unwrap();
@@ -135,13 +135,13 @@ fn while_the_database_is_away_nothing_is_changed_or_acknowledged_and_afterwards_
 
     database(&lab).systemctl("stop").unwrap();
     lab.sh(1, "touch /go");
-    lab.await_agent(1, "the database is away");
+    lab.await_agent(1, "the database is unreachable");
     for operator in ["first", "second"] {
         until("a clear refusal", || {
             lab.run_as(operator, "token create --label late=1")
                 .exits(1)
                 .stderr
-                .contains("the database is away, so nothing can be changed")
+                .contains("the database is unreachable, so nothing can be changed")
         });
     }
     lab.await_that(1, "ls /var/lib/stoker-agent/attempts/*/result");
@@ -259,7 +259,7 @@ fn nodes_and_the_command_line_move_on_from_a_controller_that_is_cut_off_or_kille
     let cut = "nft 'add table ip cut; add chain ip cut in { type filter hook input priority 0; }; add rule ip cut in ip saddr { 10.77.0.3, 10.77.0.4 } drop'";
     first.sh(cut).unwrap();
     only_at(&lab, "first", first);
-    until("the first to give up", || lab.run_as("first", "nodes").stderr.contains("the database is away"));
+    until("the first to give up", || lab.run_as("first", "nodes").stderr.contains("the database is unreachable"));
     lab.sh(4, &format!("stoker-agent join {}", crate::trust::write_token(&token)));
     (1..=4).for_each(|node| until("the node to move", || is_at(&lab, node, second)));
     lab.run("token create").ok();

@@ -24,7 +24,7 @@ fn drift_is_shown_by_status_and_plan_and_left_for_deploy_to_repair() {
 }
 
 #[test]
-fn drift_repair_mends_it_unasked() {
+fn drift_is_repaired_automatically_if_the_stack_says_so() {
     let lab = Lab::new(1);
     lab.deploy(&format!("drift: repair\n{STACK}")).ok();
     lab.sh(1, "rm /etc/app.conf");

@@ -83,7 +83,7 @@ steps:
 "#;
 
 #[test]
-fn the_check_keeps_running_and_the_brakes_hold() {
+fn the_check_keeps_running_and_the_replacement_limits_hold() {
     let lab = Lab::new(5);
     lab.file("stack.yaml", CHECKED);
     lab.run("deploy .").ok();
@@ -128,8 +128,8 @@ fn a_failed_run_that_is_left_in_place_pauses_scaling_until_the_next_deploy() {
     lab.stack("steps: {a: {nodes: all, run: 'false'}}");
     lab.run("deploy . --no-rollback").exits(1);
     lab.enrol(2, "role=test");
-    lab.run("status app").says("nothing is done unasked");
+    lab.run("status app").says("nothing is done automatically");
     lab.run("status").says("paused");
     lab.deploy("steps: {a: {nodes: all, run: 'true'}}").ok();
-    lab.run("status app").never_says("unasked");
+    lab.run("status app").never_says("nothing is done automatically");
 }

@@ -18,7 +18,7 @@ steps:
 "#;
 
 #[test]
-fn nodes_that_enrol_get_their_steps_unasked_and_one_that_fails_holds_up_no_other() {
+fn nodes_that_enrol_get_their_steps_automatically_and_one_that_fails_holds_up_no_other() {
     let lab = Lab::labelled(&["role=front", "role=web", "", ""]);
     lab.file("stack.yaml", SITE);
     lab.run("deploy .").ok();

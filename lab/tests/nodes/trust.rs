@@ -116,17 +116,17 @@ fn nothing_is_served_without_this_controllers_certificate() {
     let key = KeyPair::generate().unwrap();
     let self_made = Identity::from_pem(as_admin().self_signed(&key).unwrap().pem(), key.serialize_pem());
     on_network(&lab, async || {
-        let stranger = connect(&lab, None).await;
+        let unauthenticated = connect(&lab, None).await;
         assert_eq!(
-            OperatorClient::new(stranger.clone()).list_nodes(Nothing {}).await.unwrap_err().code(),
+            OperatorClient::new(unauthenticated.clone()).list_nodes(Nothing {}).await.unwrap_err().code(),
             Code::Unauthenticated
         );
         assert_eq!(
-            AgentClient::new(stranger.clone()).attach(tokio_stream::empty()).await.unwrap_err().code(),
+            AgentClient::new(unauthenticated.clone()).attach(tokio_stream::empty()).await.unwrap_err().code(),
             Code::Unauthenticated
         );
         assert_eq!(
-            AgentClient::new(stranger).fetch(FetchRequest::default()).await.unwrap_err().code(),
+            AgentClient::new(unauthenticated).fetch(FetchRequest::default()).await.unwrap_err().code(),
             Code::Unauthenticated
         );
         assert!(OperatorClient::new(connect(&lab, Some(self_made)).await).list_nodes(Nothing {}).await.is_err());

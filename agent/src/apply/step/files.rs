@@ -15,7 +15,7 @@ impl Applying<'_> {
 
     pub(super) fn remember_originals(&mut self) -> anyhow::Result<()> {
         for wanted in files::wanted(&self.key, self.step, &self.ledger) {
-            files::remember_original(&wanted, &mut self.ledger, &self.bench.state)
+            files::remember_original(&wanted, &mut self.ledger, &self.context.state)
                 .with_context(|| format!("cannot take over {}", wanted.file.path))?;
         }
         Ok(())
@@ -26,14 +26,14 @@ impl Applying<'_> {
         release.sort_by(|a, b| b.path.cmp(&a.path));
         for slot in release {
             let cannot = || format!("cannot put back {}", slot.path.display());
-            self.keep(Backup::before_release(&slot, &self.ledger, &self.bench.state).with_context(cannot)?)?;
+            self.keep(Backup::before_release(&slot, &self.ledger, &self.context.state).with_context(cannot)?)?;
             self.ledger.step(&self.key).slots.retain(|held| !held.same_place(&slot));
-            if let Err(error) = files::release(&slot, &mut self.ledger, &self.bench.state) {
+            if let Err(error) = files::release(&slot, &mut self.ledger, &self.context.state) {
                 let failure = error.context(cannot());
                 self.ledger.step(&self.key).slots.push(slot);
                 return Err(failure);
             }
-            self.bench.log.note(format_args!("released {}", slot.input()));
+            self.context.log.note(format_args!("released {}", slot.input()));
         }
         Ok(())
     }
@@ -46,10 +46,10 @@ impl Applying<'_> {
             let (verb, done) =
                 if let Some(Form::Absent(_)) = wanted.file.form { ("remove", "removed") } else { ("write", "wrote") };
             let cannot = || format!("cannot {verb} {}", wanted.file.path);
-            self.keep(Backup::before_write(wanted, &self.ledger, &self.bench.state).with_context(cannot)?)?;
+            self.keep(Backup::before_write(wanted, &self.ledger, &self.context.state).with_context(cannot)?)?;
             self.ledger.reload_owed |= self.work.calls_for_reload(&wanted.slot.path);
-            files::write(wanted, &labels, &mut self.ledger, &self.bench.state).with_context(cannot)?;
-            self.bench.log.note(format_args!("{done} {}", wanted.slot.input()));
+            files::write(wanted, &labels, &mut self.ledger, &self.context.state).with_context(cannot)?;
+            self.context.log.note(format_args!("{done} {}", wanted.slot.input()));
         }
         if differing.iter().any(|wanted| files::has_several_links(wanted)) {
             files::verify_links(&wanted, &self.ledger)?;
@@ -61,7 +61,7 @@ impl Applying<'_> {
     fn keep(&mut self, backup: Option<Backup>) -> anyhow::Result<()> {
         if let Some(backup) = backup {
             backup.keep().with_context(|| format!("cannot keep {backup}"))?;
-            self.bench.log.note(format_args!("kept {backup}"));
+            self.context.log.note(format_args!("kept {backup}"));
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use super::Applying;
 use crate::apply::failure::Failure;
 use crate::apply::unit_failure::failure;
 use crate::apply::units;
-use crate::survey::{self, Leaving};
+use crate::inspect::{self, Leaving};
 use crate::systemd::{Activity, Companion, Enablement, UnitStatus};
 
 impl Applying<'_> {
@@ -32,7 +32,7 @@ impl Applying<'_> {
 
     /// With it go the services that it has started as a socket, and those whose unit file leaves too.
     async fn stop_for_good(&mut self, unit: &str, status: &UnitStatus) -> Result<(), Failure> {
-        self.bench.log.note(format_args!("stopping {unit}, which has left the step"));
+        self.context.log.note(format_args!("stopping {unit}, which has left the step"));
         let declared = |companion: &&Companion| self.is_still_declared(&companion.status.name);
         let staying: Vec<_> = status.companions.iter().filter(declared).map(|it| it.status.name.as_str()).collect();
         let goes = |companion: &Companion| {
@@ -54,8 +54,8 @@ impl Applying<'_> {
             units::stop(self.bus, status).await?;
             Ok(units::stop_companions(self.bus, status, goes).await?)
         };
-        for name in self.bench.stop.or(stop).await? {
-            self.bench.log.note(format_args!("stopped {name}, which {unit} had started"));
+        for name in self.context.stop.or(stop).await? {
+            self.context.log.note(format_args!("stopped {name}, which {unit} had started"));
         }
         Ok(())
     }
@@ -93,7 +93,7 @@ impl Applying<'_> {
         self.reload_if_owed().await?;
         let status = self.status(unit).await?;
         if status.refuses_stop {
-            self.bench.log.note(format_args!("{unit} has RefuseManualStop, and runs on until the next boot"));
+            self.context.log.note(format_args!("{unit} has RefuseManualStop, and runs on until the next boot"));
             return Ok(());
         }
         self.stop_for_good(unit, &status).await
@@ -103,7 +103,7 @@ impl Applying<'_> {
     async fn revive(&mut self, unit: &String, leaving: Leaving) -> Result<(), Failure> {
         let status = self.status(unit).await?;
         let record = self.ledger.units.get(unit).cloned().unwrap_or_default();
-        let is_wanted = survey::units::is_wanted_by_others(unit, &self.key, &self.ledger, &self.bench.state)
+        let is_wanted = inspect::units::is_wanted_by_others(unit, &self.key, &self.ledger, &self.context.state)
             || (record.was_running && !self.is_still_declared(unit));
         let is_sound = status.running() && status.fault().is_none() && !record.unproven;
         let is_outdated = status.running() && leaving == Leaving::Restart;
@@ -111,7 +111,7 @@ impl Applying<'_> {
             return Ok(());
         }
         self.reload_if_owed().await?;
-        self.bench.log.note(format_args!("starting {unit} again, without this step's settings"));
+        self.context.log.note(format_args!("starting {unit} again, without this step's settings"));
         let since = std::time::SystemTime::now();
         let status = self.status(unit).await?;
         let revive = async {
@@ -120,7 +120,7 @@ impl Applying<'_> {
             }
             Ok(units::restart(self.bus, &status, |_| false).await?)
         };
-        let done = self.bench.stop.or(revive).await?;
+        let done = self.context.stop.or(revive).await?;
         let status = self.status(unit).await?;
         if done && status.running() {
             self.ledger.units.entry(unit.clone()).or_default().unproven = false;
@@ -134,7 +134,7 @@ impl Applying<'_> {
         } else if !is_others_doing {
             return Err(failure);
         }
-        self.bench.log.note(failure.message());
+        self.context.log.note(failure.message());
         Ok(())
     }
 
@@ -143,7 +143,7 @@ impl Applying<'_> {
     fn has_siblings_to_remove(&self) -> bool {
         let mut siblings =
             self.ledger.steps.iter().filter(|(key, _)| **key != self.key && key.parts().0 == self.job.stack);
-        survey::is_removal(self.job) && siblings.any(|(_, sibling)| !sibling.slots.is_empty())
+        inspect::is_removal(self.job) && siblings.any(|(_, sibling)| !sibling.slots.is_empty())
     }
 
     /// A file that has just been put back may be what had broken a unit that this step does not declare. So each
@@ -159,19 +159,20 @@ impl Applying<'_> {
             let status = self.status(&unit).await?;
             let is_owed = self.ledger.starts_owed.remove(&unit);
             if !status.failing
-                || !(is_owed || survey::units::is_wanted_by_others(&unit, &self.key, &self.ledger, &self.bench.state))
+                || !(is_owed
+                    || inspect::units::is_wanted_by_others(&unit, &self.key, &self.ledger, &self.context.state))
             {
                 continue;
             }
             self.reload_if_owed().await?;
             let restart = async { Ok(units::restart(self.bus, &status, |_| false).await.unwrap_or(false)) };
-            if self.bench.stop.or(restart).await? {
-                self.bench.log.note(format_args!("started {unit}, which had failed"));
+            if self.context.stop.or(restart).await? {
+                self.context.log.note(format_args!("started {unit}, which had failed"));
                 if let Some(record) = self.ledger.units.get_mut(&unit) {
                     record.unproven = false;
                 }
             } else {
-                self.bench
+                self.context
                     .log
                     .note(format_args!("{unit} has failed, and does not start without this step's files either"));
                 if is_owed && self.has_siblings_to_remove() {

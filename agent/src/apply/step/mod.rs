@@ -13,17 +13,17 @@ use stoker_proto::{Job, Outcome, Service, Shell, Step};
 
 use super::failure::Failure;
 use super::services::{Services, in_start_order};
-use super::{Bench, bookkeeping, check, directives, hold, images, reboot, units};
+use super::{AttemptContext, bookkeeping, check, directives, hold, images, reboot, units};
 use crate::files::{Digests, forget_originals, recover, refuse_tightening, remove_drafts, wanted};
+use crate::inspect::{self, Action, Observed, Work};
 use crate::journal::Reboot;
 use crate::ledger::{Ledger, StepKey};
-use crate::survey::{self, Action, Observed, Work};
 use crate::systemd::{Bus, Enablement, UnitStatus, init_script_starts_at_boot};
 use crate::{applied, facts, needrestart};
 
 /// Gives the reboot that must come before the step's services, if one must. [`after_boot`] then does the rest.
-pub async fn apply(job: &Job, bench: &mut Bench) -> Result<Option<Reboot>, Failure> {
-    with_step(job, bench, async |applying| {
+pub async fn apply(job: &Job, context: &mut AttemptContext) -> Result<Option<Reboot>, Failure> {
+    with_step(job, context, async |applying| {
         applying.run().await?;
         if applying.reboots {
             return applying.prepare_reboot().await.map(Some);
@@ -35,14 +35,14 @@ pub async fn apply(job: &Job, bench: &mut Bench) -> Result<Option<Reboot>, Failu
 }
 
 /// It runs no script but the check, so it can be repeated.
-pub async fn after_boot(job: &Job, reboot: &Reboot, bench: &mut Bench) -> Result<(), Failure> {
-    bench.log.note("the node has booted");
-    with_step(job, bench, async |applying| {
+pub async fn after_boot(job: &Job, reboot: &Reboot, context: &mut AttemptContext) -> Result<(), Failure> {
+    context.log.note("the node has booted");
+    with_step(job, context, async |applying| {
         // Those that do not outlast a boot.
         applying.write_files()?;
         applying.await_boot().await?;
         applying.run_services().await?;
-        reboot::await_return(reboot, applying.bench).await?;
+        reboot::await_return(reboot, applying.context).await?;
         Ok(applying.succeed()?)
     })
     .await
@@ -51,35 +51,35 @@ pub async fn after_boot(job: &Job, reboot: &Reboot, bench: &mut Bench) -> Result
 /// Compares the step with the node, and keeps the ledger around `act`.
 async fn with_step<T>(
     job: &Job,
-    bench: &mut Bench,
+    context: &mut AttemptContext,
     act: impl AsyncFnOnce(&mut Applying) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
-    let step = survey::declared(job).context("this agent does not know that kind of job; upgrade it")?;
+    let step = inspect::declared(job).context("this agent does not know that kind of job; upgrade it")?;
     let key = StepKey::of(job);
-    let mut ledger = survey::load_ledger(&bench.state)?;
-    hold::end(&mut ledger, &bench.state)?;
+    let mut ledger = inspect::load_ledger(&context.state)?;
+    hold::end(&mut ledger, &context.state)?;
     let mut ledger = ledger.for_job(job).into_owned();
     let bus = Bus::default();
     migrate_units(&mut ledger, &bus).await?;
     directives::verify_environments(&step, &bus).await?;
-    recover(&bench.state)?;
+    recover(&context.state)?;
     let observed = Observed {
-        files: survey::observe_files(&key, &step, &ledger, &mut Digests::default()),
-        units: survey::units::observe(&step, &ledger, &bus).await?,
+        files: inspect::observe_files(&key, &step, &ledger, &mut Digests::default()),
+        units: inspect::units::observe(&step, &ledger, &bus).await?,
         missing: crate::packages::missing(&step.packages).await?,
     };
-    let work = survey::decide(&job.stack, &key, &step, &ledger, &observed);
+    let work = inspect::decide(&job.stack, &key, &step, &ledger, &observed);
     // After its own reboot, an attempt's script is still due by the ledger, and asks for no second one.
-    let resumed = bench.entry.reboot().map_err(anyhow::Error::from)?.is_some();
+    let resumed = context.entry.reboot().map_err(anyhow::Error::from)?.is_some();
     let reboots = !resumed && work.reboots(job, &ledger, &facts::boot()?);
     let shell = step.shell.clone().unwrap_or_default();
     let mut applying =
-        Applying { job, key, step: &step, shell, work, ledger, bench, bus: &bus, reboots, drained: resumed };
+        Applying { job, key, step: &step, shell, work, ledger, context, bus: &bus, reboots, drained: resumed };
     applying.begin(&observed)?;
     needrestart::configure(&applying.ledger);
     let done = act(&mut applying).await;
     needrestart::configure(&applying.ledger);
-    let saved = forget_originals(&mut applying.ledger, &applying.bench.state);
+    let saved = forget_originals(&mut applying.ledger, &applying.context.state);
     done.and_then(|done| Ok(saved.map(|()| done)?))
 }
 
@@ -109,7 +109,7 @@ struct Applying<'a> {
     shell: Shell,
     work: Work,
     ledger: Ledger,
-    bench: &'a mut Bench,
+    context: &'a mut AttemptContext,
     bus: &'a Bus,
     reboots: bool,
     drained: bool,
@@ -121,7 +121,7 @@ impl Applying<'_> {
         for wanted in wanted(&self.key, self.step, &self.ledger) {
             refuse_tightening(&wanted, &self.ledger)?;
         }
-        survey::units::refuse_conflicts(self.job, self.step, &observed.units, &self.ledger, &self.bench.state)?;
+        inspect::units::refuse_conflicts(self.job, self.step, &observed.units, &self.ledger, &self.context.state)?;
         if self.ledger.steps.get(&self.key).is_some_and(|record| record.applied.is_none()) {
             remove_drafts(&self.ledger.step(&self.key).slots);
         }
@@ -143,7 +143,7 @@ impl Applying<'_> {
         self.install_packages().await?;
         // A script may be what builds or loads the image. Otherwise nothing changes unless the image is there.
         if !self.work.script {
-            images::pull_missing(self.step, self.bench).await?;
+            images::pull_missing(self.step, self.context).await?;
         }
         self.stop_what_left().await?;
         self.undo().await?;
@@ -158,14 +158,14 @@ impl Applying<'_> {
         self.restart_failed_units().await?;
         self.run_script().await?;
         if self.work.script {
-            images::pull_missing(self.step, self.bench).await?;
+            images::pull_missing(self.step, self.context).await?;
         }
         Ok(())
     }
 
     /// Leaves the services for the boot to start, with all that the step has written.
     async fn prepare_reboot(&mut self) -> Result<Reboot, Failure> {
-        let reboot = reboot::prepare(&self.key, &self.ledger, self.bench).await?;
+        let reboot = reboot::prepare(&self.key, &self.ledger, self.context).await?;
         self.reload_if_stale().await?;
         for service in &self.step.services {
             let status = self.status(&service.unit).await?;
@@ -174,14 +174,14 @@ impl Applying<'_> {
             }
             units::set_boot(self.bus, &status, !service.stopped).await?;
         }
-        self.bench.log.note("rebooting");
+        self.context.log.note("rebooting");
         Ok(reboot)
     }
 
     async fn await_boot(&mut self) -> Result<(), Failure> {
         for service in &self.step.services {
             while self.bus.has_job(self.ledger.real_name(&service.unit)).await? {
-                self.bench.stop.pause(Duration::from_millis(100)).await?;
+                self.context.stop.pause(Duration::from_millis(100)).await?;
             }
             // A service that has read a file which the boot lost is restarted like any other.
             if self.work.write.is_empty() {
@@ -192,29 +192,29 @@ impl Applying<'_> {
     }
 
     fn succeed(&mut self) -> anyhow::Result<()> {
-        if survey::is_removal(self.job) {
-            applied::forget(&self.bench.state, &self.key)?;
+        if inspect::is_removal(self.job) {
+            applied::forget(&self.context.state, &self.key)?;
             bookkeeping::removed(&mut self.ledger, self.job);
         } else {
-            applied::save(&self.bench.state, self.job).context("cannot record the step as applied")?;
+            applied::save(&self.context.state, self.job).context("cannot record the step as applied")?;
             bookkeeping::succeed(&mut self.ledger, &self.key, self.step, &self.work);
-            self.bench.outputs = self.ledger.step(&self.key).outputs.clone().unwrap_or_default();
+            self.context.outputs = self.ledger.step(&self.key).outputs.clone().unwrap_or_default();
         }
         Ok(())
     }
 
     async fn status(&self, unit: &str) -> anyhow::Result<UnitStatus> {
-        survey::units::status(unit, &self.ledger, self.bus).await
+        inspect::units::status(unit, &self.ledger, self.bus).await
     }
 
     fn save(&self) -> anyhow::Result<()> {
-        self.ledger.save(&self.bench.state)
+        self.ledger.save(&self.context.state)
     }
 
     async fn run_hook(&mut self, subject: &str, text: &str) -> Result<(), Failure> {
-        self.bench.log.note(format_args!("running {subject}"));
-        let script = self.bench.scripts.command(text, &self.shell)?;
-        script.command.run(subject, Some(&mut self.bench.log), self.bench.stop.arrived()).await
+        self.context.log.note(format_args!("running {subject}"));
+        let script = self.context.scripts.command(text, &self.shell)?;
+        script.command.run(subject, Some(&mut self.context.log), self.context.stop.arrived()).await
     }
 
     /// Runs `drain`, once, before the first running service is stopped or restarted.
@@ -225,7 +225,7 @@ impl Applying<'_> {
         match self.run_hook("the drain script", &self.job.drain).await {
             // A broken service may be past draining, and that must not keep its fix or its rollback out.
             Err(failure) if failure.has_exit() && self.is_broken(unit).await => {
-                self.bench.log.note(format_args!("{}; going on, since {unit} is not healthy", failure.message()));
+                self.context.log.note(format_args!("{}; going on, since {unit} is not healthy", failure.message()));
                 Ok(())
             }
             drained => drained,
@@ -235,16 +235,16 @@ impl Applying<'_> {
     /// Whether the unit never became healthy, or fails the check that it last passed.
     async fn is_broken(&self, unit: &str) -> bool {
         let unproven = self.ledger.units.get(unit).is_some_and(|unit| unit.unproven);
-        match applied::step(&self.bench.state, &self.key) {
+        match applied::step(&self.context.state, &self.key) {
             Ok(Some(last)) if !unproven => {
-                check::once(&last, crate::probe::time_limit(&last), &self.bench.scripts).await.is_err()
+                check::once(&last, crate::probe::time_limit(&last), &self.context.scripts).await.is_err()
             }
             _ => unproven,
         }
     }
 
     async fn undo(&mut self) -> Result<(), Failure> {
-        if survey::is_removal(self.job) && !self.job.undo.is_empty() && self.ledger.step(&self.key).script_started {
+        if inspect::is_removal(self.job) && !self.job.undo.is_empty() && self.ledger.step(&self.key).script_started {
             self.run_hook("the undo script", &self.job.undo).await?;
             let record = self.ledger.step(&self.key);
             (record.script_started, record.outputs) = (false, None);
@@ -254,7 +254,7 @@ impl Applying<'_> {
     }
 
     async fn run_script(&mut self) -> Result<(), Failure> {
-        if !survey::is_removal(self.job) {
+        if !inspect::is_removal(self.job) {
             let record = self.ledger.step(&self.key);
             record.once = self.step.once;
             record.outputs = record.outputs.take().filter(|_| !self.step.run.is_empty());
@@ -270,15 +270,15 @@ impl Applying<'_> {
         }
         // The script may start a unit that the step has just written.
         self.reload_if_owed().await?;
-        let script = self.bench.scripts.command(&self.step.run, &self.shell)?;
+        let script = self.context.scripts.command(&self.step.run, &self.shell)?;
         if !std::mem::replace(&mut self.ledger.step(&self.key).script_started, true) {
             self.save()?;
         }
-        let ran = script.command.run("the script", Some(&mut self.bench.log), self.bench.stop.arrived()).await;
-        let collected = script.collect(&self.step.outputs, &mut self.bench.outputs);
+        let ran = script.command.run("the script", Some(&mut self.context.log), self.context.stop.arrived()).await;
+        let collected = script.collect(&self.step.outputs, &mut self.context.outputs);
         ran?;
         collected?;
-        self.ledger.step(&self.key).outputs = Some(self.bench.outputs.clone());
+        self.ledger.step(&self.key).outputs = Some(self.context.outputs.clone());
         Ok(if self.step.once { self.save() } else { Ok(()) }?)
     }
 
@@ -293,7 +293,7 @@ impl Applying<'_> {
     /// The script may have installed or changed a unit.
     async fn reload_if_stale(&mut self) -> anyhow::Result<()> {
         if !self.ledger.reload_owed {
-            let units = survey::units::observe(self.step, &self.ledger, self.bus).await?;
+            let units = inspect::units::observe(self.step, &self.ledger, self.bus).await?;
             self.ledger.reload_owed = units.iter().any(|unit| {
                 unit.stale || !unit.loaded || unit.companions.iter().any(|it| it.status.stale || !it.status.loaded)
             });
@@ -340,8 +340,8 @@ impl Applying<'_> {
         let step = self.step;
         // A package or the script may have brought a unit, or made its name an alias.
         if self.work.script || !self.work.install.is_empty() {
-            let observed = survey::units::observe(step, &self.ledger, self.bus).await?;
-            survey::units::refuse_conflicts(self.job, step, &observed, &self.ledger, &self.bench.state)?;
+            let observed = inspect::units::observe(step, &self.ledger, self.bus).await?;
+            inspect::units::refuse_conflicts(self.job, step, &observed, &self.ledger, &self.context.state)?;
         }
         let mut services = Services::new(self.bus, step);
         let mut acted = false;
@@ -360,8 +360,8 @@ impl Applying<'_> {
             if action != Action::Keep {
                 self.save()?;
             }
-            let act = services.act(service, status.clone(), &action, &self.ledger, &mut self.bench.log);
-            let acted_on = self.bench.stop.or(act).await;
+            let act = services.act(service, status.clone(), &action, &self.ledger, &mut self.context.log);
+            let acted_on = self.context.stop.or(act).await;
             if acted_on.is_err() && matches!(action, Action::Restart(_)) && self.is_in_same_start(&status).await {
                 // It could not be stopped, as a busy mount cannot, so a rollback has nothing to restart.
                 self.ledger.units.insert(service.unit.clone(), record_before);
@@ -374,10 +374,10 @@ impl Applying<'_> {
 
         let proof = async {
             let settled = tokio::time::sleep(Duration::from_millis(if acted { self.job.settle_ms } else { 0 }));
-            check::pass(step, &self.bench.scripts).await?;
+            check::pass(step, &self.context.scripts).await?;
             settled.await;
             Ok(())
         };
-        self.bench.stop.or(services.stay_up_through(&self.ledger, proof)).await
+        self.context.stop.or(services.stay_up_through(&self.ledger, proof)).await
     }
 }

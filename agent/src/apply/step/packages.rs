@@ -9,7 +9,7 @@ use crate::apply::failure::Failure;
 use crate::apply::install::Installer;
 use crate::apply::{hold, units};
 use crate::files::Digests;
-use crate::survey;
+use crate::inspect;
 use crate::systemd::{Activity, Enablement, UnitStatus};
 
 impl Applying<'_> {
@@ -20,11 +20,11 @@ impl Applying<'_> {
         let held = self.units_to_hold().await?;
         let variables = self.hold(&held).await?;
         let installed = self.install(&held, variables).await;
-        hold::end(&mut self.ledger, &self.bench.state)?;
+        hold::end(&mut self.ledger, &self.context.state)?;
         let quieted = self.quiet_new_units(&held).await;
         installed.and(quieted)?;
 
-        let same = survey::observe_files(&self.key, self.step, &self.ledger, &mut Digests::default());
+        let same = inspect::observe_files(&self.key, self.step, &self.ledger, &mut Digests::default());
         let write: BTreeSet<_> =
             (0..same.len()).filter(|at| !same[*at]).chain(self.work.write.iter().copied()).collect();
         self.work.write = write.into_iter().collect();
@@ -54,7 +54,7 @@ impl Applying<'_> {
         if held.is_empty() {
             return Ok(BTreeMap::new());
         }
-        let variables = hold::begin(held, self.bench.scripts.scratch(), &self.bench.state)
+        let variables = hold::begin(held, self.context.scripts.scratch(), &self.context.state)
             .context("cannot keep the packages from starting the stack's services")?;
         // systemd reads the drop-ins of a new unit with its file.
         if held.iter().any(|(_, status)| status.loaded && !status.running()) {
@@ -70,14 +70,14 @@ impl Applying<'_> {
     ) -> Result<(), Failure> {
         let wanted = self.work.install.clone();
         let mut installer = Installer::new(&wanted, self.job.allow_removal, variables)?;
-        let installation = installer.prepare(self.bench).await?;
+        let installation = installer.prepare(self.context).await?;
         // A package's own scripts may stop its service.
         for (unit, status) in held {
             if status.running() && self.step.services.iter().any(|service| service.unit == *unit) {
                 self.drain(unit).await?;
             }
         }
-        installer.install(&installation, self.bench).await
+        installer.install(&installation, self.context).await
     }
 
     /// A package enables its units, and a boot before their own step would start them.

@@ -54,15 +54,15 @@ impl Stack {
 
     /// As the controller makes it of the revision before.
     fn after(mut self, before: Option<&Self>, seed: u8) -> Result<Self, Problem> {
-        let seats = |before: &Self| {
+        let members_of = |before: &Self| {
             let compiled = before.compile().unwrap();
             BTreeMap::from_iter(
                 compiled.plan.groups.iter().map(|rule| rule.name.clone()).zip(members(&compiled).into_iter().flatten()),
             )
         };
-        let before = before.map(|before| (before.input(), seats(before)));
+        let before = before.map(|before| (before.input(), members_of(before)));
         self.bundle.memory =
-            super::remember(&self.input(), before.as_ref().map(|(input, seats)| (input, seats)), [seed; 32])?;
+            super::remember(&self.input(), before.as_ref().map(|(input, members_of)| (input, members_of)), [seed; 32])?;
         Ok(self)
     }
 

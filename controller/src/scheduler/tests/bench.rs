@@ -13,7 +13,8 @@ use crate::plan::{Plan, Recipe, RenderReply, RenderRequest, Source, StackFiles};
 use crate::problem::Problem;
 use crate::scheduler::records::{Record, Revision, RunRecord, Subject, TaskRecord, TokenRecord, Verdict};
 use crate::scheduler::{
-    Applicant, Now, OpenAttempt, Order, Refusal, Rehearsals, Relabelling, Scheduler, Snapshot, Ticket, UnfinishedRun,
+    Applicant, Now, OpenAttempt, Refusal, Rehearsals, Relabelling, RunRequest, Scheduler, Snapshot, Ticket,
+    UnfinishedRun,
 };
 use crate::stack;
 use crate::worker::Session;
@@ -141,10 +142,10 @@ impl Bench {
     /// Gives an operator's command, with the rehearsals that it needs.
     pub fn command<T>(
         &mut self,
-        order: Order,
-        command: impl Fn(&mut Scheduler, Order) -> Result<T, Refusal>,
+        request: RunRequest,
+        command: impl Fn(&mut Scheduler, RunRequest) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        rehearsed(|rehearsals| self.event(|scheduler| command(scheduler, Order { rehearsals, ..order.clone() })))
+        rehearsed(|rehearsals| self.event(|scheduler| command(scheduler, RunRequest { rehearsals, ..request.clone() })))
     }
 
     /// Sets one label, and says what the stacks will do.
@@ -196,23 +197,23 @@ impl Bench {
         self.event(Scheduler::tick);
     }
 
-    pub fn order(&mut self) -> Order {
+    pub fn request(&mut self) -> RunRequest {
         self.runs += 1;
-        Order::new([0, 0, 0, 0, 0, self.runs].into(), "admin".into())
+        RunRequest::new([0, 0, 0, 0, 0, self.runs].into(), "admin".into())
     }
 
-    pub fn try_deploy(&mut self, order: Order, rest: &str) -> Result<RunId, Refusal> {
+    pub fn try_deploy(&mut self, request: RunRequest, rest: &str) -> Result<RunId, Refusal> {
         let revision = revision(rest);
-        let (plan, id) = (plan_of(&revision), order.id.clone());
-        self.command(order, |scheduler, order| {
-            scheduler.deploy(order, "s".parse().unwrap(), &revision, plan.clone(), true)
+        let (plan, id) = (plan_of(&revision), request.id.clone());
+        self.command(request, |scheduler, request| {
+            scheduler.deploy(request, "s".parse().unwrap(), &revision, plan.clone(), true)
         })?;
         Ok(id)
     }
 
     pub fn deploy(&mut self, rest: &str) -> RunId {
-        let order = self.order();
-        self.try_deploy(order, rest).unwrap()
+        let request = self.request();
+        self.try_deploy(request, rest).unwrap()
     }
 
     pub fn say(&mut self, node: &str, message: from_agent::Message) {

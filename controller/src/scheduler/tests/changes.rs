@@ -7,7 +7,7 @@ use stoker_proto::{Drift, from_agent};
 
 use super::bench::{plan_of, revision};
 use super::model::Model;
-use crate::scheduler::Order;
+use crate::scheduler::RunRequest;
 use crate::scheduler::records::Verdict;
 
 const MOMENT: Duration = Duration::from_secs(1);
@@ -19,8 +19,8 @@ fn stack(steps: &[(&str, &str)]) -> String {
 }
 
 fn refusal(model: &mut Model, steps: &[(&str, &str)]) -> String {
-    let (order, before) = (model.bench.order(), model.bench.stored.len());
-    let refusal = model.bench.try_deploy(order, &stack(steps)).unwrap_err().to_string();
+    let (request, before) = (model.bench.request(), model.bench.stored.len());
+    let refusal = model.bench.try_deploy(request, &stack(steps)).unwrap_err().to_string();
     assert_eq!(model.bench.stored.len(), before);
     refusal
 }
@@ -32,11 +32,13 @@ fn a_failed_first_deployment_stays_and_a_rollback_undoes_only_what_the_failed_ru
     assert_eq!((model.waves(), &model.bench.run(&first).rolled_back_by), (vec!["n1 a".into()], &None));
     model.establish(&stack(&[("a", "run: v1")]));
 
-    let (order, left) = (model.bench.order(), revision(&stack(&[("a", "run: v1"), ("left", "run: bad")])));
+    let (request, left) = (model.bench.request(), revision(&stack(&[("a", "run: v1"), ("left", "run: bad")])));
     let plan = plan_of(&left);
     model
         .bench
-        .command(order, |scheduler, order| scheduler.deploy(order, "s".parse().unwrap(), &left, plan.clone(), false))
+        .command(request, |scheduler, request| {
+            scheduler.deploy(request, "s".parse().unwrap(), &left, plan.clone(), false)
+        })
         .unwrap();
     assert_eq!(model.waves(), ["n1 left"]);
 
@@ -50,11 +52,13 @@ fn rollback_goes_back_along_the_revisions_that_really_ran() {
     let mut model = Model::new(1);
     let version = |number: u32| stack(&[("a", &format!("run: v{number}"))]);
     let roll_back = |model: &mut Model| {
-        let (order, before) = (model.bench.order(), model.bench.scheduler.stack("s").unwrap().revision_before()?);
+        let (request, before) = (model.bench.request(), model.bench.scheduler.stack("s").unwrap().revision_before()?);
         let plan = plan_of(&revision(&version(before)));
         model
             .bench
-            .command(order, |scheduler, order| scheduler.rollback(order, &"s".parse().unwrap(), before, plan.clone()))
+            .command(request, |scheduler, request| {
+                scheduler.rollback(request, &"s".parse().unwrap(), before, plan.clone())
+            })
             .unwrap();
         model.waves();
         Some(before)
@@ -72,20 +76,20 @@ fn removed_steps_go_last_in_reverse_order_and_destroy_does_not_batch() {
     model.bench.deploy(&stack(&[("c", "run: v2")]));
     assert_eq!(model.waves(), ["n1 c, n2 c", "n1 remove b", "n2 remove b", "n1 remove a", "n2 remove a"]);
 
-    let order = model.bench.order();
-    model.bench.event(|scheduler| scheduler.destroy(order, &"s".parse().unwrap())).unwrap();
+    let request = model.bench.request();
+    model.bench.event(|scheduler| scheduler.destroy(request, &"s".parse().unwrap())).unwrap();
     assert_eq!(model.waves(), ["n1 remove c, n2 remove c"]);
     assert!(model.bench.scheduler.stack("s").unwrap().is_gone());
 }
 
 #[test]
-fn a_step_with_undo_or_once_is_not_dropped_unasked() {
+fn a_step_with_undo_or_once_is_not_dropped_silently() {
     for keys in ["run: x, undo: y", "run: x, once: true"] {
         let mut model = Model::new(1);
         model.establish(&stack(&[("old", keys)]));
         assert!(refusal(&mut model, &[("new", keys)]).contains("`was: old`"));
-        let order = Order { allow_removal: true, ..model.bench.order() };
-        model.bench.try_deploy(order, &stack(&[("new", keys)])).unwrap();
+        let request = RunRequest { allow_removal: true, ..model.bench.request() };
+        model.bench.try_deploy(request, &stack(&[("new", keys)])).unwrap();
         assert_eq!(model.waves(), ["n1 new", "n1 remove old"]);
     }
 }
@@ -151,23 +155,23 @@ fn drift_is_repaired_only_where_the_stack_asks_and_ever_more_slowly() {
 }
 
 #[test]
-fn an_unasked_run_gives_way_to_an_operator() {
+fn an_automatic_run_gives_way_to_an_operator() {
     let mut model = Model::new(1);
     model.bench.pass(MOMENT);
     model.bench.disconnect("n1");
-    let order = Order { skip_offline: true, ..model.bench.order() };
-    model.bench.try_deploy(order, &stack(&[("a", "run: v1")])).unwrap();
+    let request = RunRequest { skip_offline: true, ..model.bench.request() };
+    model.bench.try_deploy(request, &stack(&[("a", "run: v1")])).unwrap();
     model.reconnect("n1");
     model.bench.pass(MOMENT);
     assert_eq!(model.running(), ["n1"]);
 
-    let order = model.bench.order();
+    let request = model.bench.request();
     assert!(matches!(
-        model.bench.try_deploy(order.clone(), &stack(&[("a", "run: v2")])),
+        model.bench.try_deploy(request.clone(), &stack(&[("a", "run: v2")])),
         Err(crate::scheduler::Refusal::Soon(_))
     ));
     model.waves();
-    let run = model.bench.try_deploy(order, &stack(&[("a", "run: v2")])).unwrap();
+    let run = model.bench.try_deploy(request, &stack(&[("a", "run: v2")])).unwrap();
     assert_eq!((model.waves(), model.bench.verdict(&run)), (vec!["n1 a".into()], Some(Verdict::Succeeded)));
 }
 
@@ -176,8 +180,8 @@ fn the_undo_of_a_step_whose_condition_turns_false_waits_until_all_else_has_succe
     let mut model = Model::new(1);
     model.establish(&stack(&[("db", "run: x, undo: y"), ("app", "run: v1")]));
     for (app, expected) in [("run: bad", ["n1 app", "n1 app"]), ("run: v2", ["n1 app", "n1 remove db"])] {
-        let order = Order { allow_removal: true, ..model.bench.order() };
-        model.bench.try_deploy(order, &stack(&[("db", "run: x, undo: y, when: false"), ("app", app)])).unwrap();
+        let request = RunRequest { allow_removal: true, ..model.bench.request() };
+        model.bench.try_deploy(request, &stack(&[("db", "run: x, undo: y, when: false"), ("app", app)])).unwrap();
         assert_eq!(model.waves(), expected);
     }
 }

@@ -6,7 +6,7 @@ use super::bench::{self, plan_of, revision};
 use super::model::Model;
 use super::scaling::WEB;
 use crate::names::RunId;
-use crate::scheduler::Order;
+use crate::scheduler::RunRequest;
 use crate::scheduler::records::Verdict;
 
 const NONE: [&str; 0] = [];
@@ -52,8 +52,8 @@ fn remove(model: &mut Model, node: &str) {
 }
 
 fn skipping_offline(model: &mut Model, stack: &str) -> Result<RunId, String> {
-    let order = Order { skip_offline: true, ..model.bench.order() };
-    model.bench.try_deploy(order, stack).map_err(|refusal| refusal.to_string())
+    let request = RunRequest { skip_offline: true, ..model.bench.request() };
+    model.bench.try_deploy(request, stack).map_err(|refusal| refusal.to_string())
 }
 
 #[track_caller]
@@ -91,8 +91,8 @@ fn a_release_that_itself_drops_the_member_that_migrates_is_refused() {
     let counted =
         |count: usize, version| release("node.index == 0", version).replace("web}", &format!("web}}, count: {count}"));
     let mut model = deployed(&counted(3, "v1"));
-    let order = Order { remove: vec!["w1".into()], ..model.bench.order() };
-    let refusal = model.bench.try_deploy(order, &counted(2, "v2")).unwrap_err().to_string();
+    let request = RunRequest { remove: vec!["w1".into()], ..model.bench.request() };
+    let refusal = model.bench.try_deploy(request, &counted(2, "v2")).unwrap_err().to_string();
     assert!(refusal.contains("the step migrate would run nowhere"), "{refusal}");
 }
 
@@ -208,9 +208,9 @@ fn a_rollback_goes_ahead_without_the_member_that_migrates() {
     model.establish(&release("node.index == 0", "v2"));
     remove(&mut model, "w1");
     assert_eq!(model.live(10), NONE);
-    let (order, plan) = (model.bench.order(), plan_of(&revision(&release("node.index == 0", "v1"))));
+    let (request, plan) = (model.bench.request(), plan_of(&revision(&release("node.index == 0", "v1"))));
     let name = "s".parse().unwrap();
-    model.bench.command(order, |scheduler, order| scheduler.rollback(order, &name, 1, plan.clone())).unwrap();
+    model.bench.command(request, |scheduler, request| scheduler.rollback(request, &name, 1, plan.clone())).unwrap();
     assert_eq!(model.waves(), ["w2 app, w3 app"]);
 }
 

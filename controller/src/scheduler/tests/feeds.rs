@@ -40,8 +40,8 @@ pub fn fetch(model: &mut Model, text: &str) -> String {
 #[test]
 fn only_a_good_document_that_differs_starts_a_run() {
     let mut model = with_feed(1, Format::Data, Duration::ZERO);
-    let order = model.bench.order();
-    assert!(model.bench.try_deploy(order, READER).unwrap_err().to_string().contains("no good document yet"));
+    let request = model.bench.request();
+    assert!(model.bench.try_deploy(request, READER).unwrap_err().to_string().contains("no good document yet"));
     fetch(&mut model, "v: a");
     model.establish(READER);
     for same in [r#"{"v": "a"}"#, "{broken", "v: a"] {

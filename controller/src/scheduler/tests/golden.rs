@@ -11,7 +11,7 @@ use fastrand::Rng;
 use super::bench::{self, Bench};
 use super::model::Model;
 use super::{random, simulation};
-use crate::scheduler::Order;
+use crate::scheduler::RunRequest;
 use crate::scheduler::records::Record;
 
 /// One line for each decision that was stored.
@@ -32,7 +32,7 @@ fn trace(bench: &Bench) -> String {
             }
             Record::Stack(stack) => {
                 let line =
-                    format!("revision {}, members {:?}", stack.current, stack.seats).replace(['"', '(', ')'], "");
+                    format!("revision {}, members {:?}", stack.current, stack.membership).replace(['"', '(', ')'], "");
                 let line = line.replace("GroupName", "").replace("NodeName", "");
                 if std::mem::replace(&mut last_of_stack, line.clone()) == line {
                     continue;
@@ -125,8 +125,8 @@ fn operate_a_fleet(seed: u64) -> Bench {
 
 /// A refusal is as much a part of the behaviour as a run: it leaves no line in the trace.
 fn deploy(model: &mut Model, rng: &mut Rng) {
-    let order = Order { allow_removal: rng.bool(), skip_offline: rng.bool(), ..model.bench.order() };
-    drop(model.bench.try_deploy(order, &random_stack(rng)));
+    let request = RunRequest { allow_removal: rng.bool(), skip_offline: rng.bool(), ..model.bench.request() };
+    drop(model.bench.try_deploy(request, &random_stack(rng)));
 }
 
 fn give_a_command(model: &mut Model, rng: &mut Rng) {
@@ -140,14 +140,16 @@ fn give_a_command(model: &mut Model, rng: &mut Rng) {
             let Some((number, plan)) = before.map(|number| (number, bench::plan_of(revisions[&number]))) else {
                 return;
             };
-            let order = Order { allow_removal: true, ..model.bench.order() };
+            let request = RunRequest { allow_removal: true, ..model.bench.request() };
             drop(
-                model.bench.command(order, |scheduler, order| scheduler.rollback(order, &stack, number, plan.clone())),
+                model
+                    .bench
+                    .command(request, |scheduler, request| scheduler.rollback(request, &stack, number, plan.clone())),
             );
         }
         10 => {
-            let order = model.bench.order();
-            drop(model.bench.command(order, |scheduler, order| scheduler.destroy(order, &stack)));
+            let request = model.bench.request();
+            drop(model.bench.command(request, |scheduler, request| scheduler.destroy(request, &stack)));
         }
         11..13 => {
             let Ok(run) = model.bench.scheduler.stack("s").map(|stack| stack.record.last_run.clone()) else { return };

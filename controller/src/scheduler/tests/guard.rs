@@ -9,7 +9,7 @@ use super::model::Model;
 use super::scaling::WEB;
 use crate::names::RunId;
 use crate::scheduler::records::Verdict;
-use crate::scheduler::{Order, Reach, Refusal};
+use crate::scheduler::{AccessScope, Refusal, RunRequest};
 
 const NONE: [&str; 0] = [];
 
@@ -35,12 +35,12 @@ fn deployed(nodes: usize, stack: &str) -> Model {
     model
 }
 
-fn allowing(model: &mut Model) -> Order {
-    Order { allow_removal: true, ..model.bench.order() }
+fn allowing(model: &mut Model) -> RunRequest {
+    RunRequest { allow_removal: true, ..model.bench.request() }
 }
 
-fn removing(model: &mut Model, nodes: &[&str]) -> Order {
-    Order { remove: nodes.iter().map(ToString::to_string).collect(), ..model.bench.order() }
+fn removing(model: &mut Model, nodes: &[&str]) -> RunRequest {
+    RunRequest { remove: nodes.iter().map(ToString::to_string).collect(), ..model.bench.request() }
 }
 
 #[track_caller]
@@ -58,17 +58,17 @@ fn assert_refused<T: std::fmt::Debug>(
 
 #[track_caller]
 fn assert_deploy_refused(model: &mut Model, stack: &str, expected: &str) {
-    let order = model.bench.order();
-    assert_refused(model, expected, |model| model.bench.try_deploy(order, stack));
+    let request = model.bench.request();
+    assert_refused(model, expected, |model| model.bench.try_deploy(request, stack));
 }
 
 fn deploy_with_flag(model: &mut Model, stack: &str) -> RunId {
-    let order = allowing(model);
-    model.bench.try_deploy(order, stack).unwrap()
+    let request = allowing(model);
+    model.bench.try_deploy(request, stack).unwrap()
 }
 
 fn notices(model: &Model) -> String {
-    model.bench.scheduler.stack_nodes(&Reach::default(), "s").unwrap().notices.concat()
+    model.bench.scheduler.stack_nodes(&AccessScope::default(), "s").unwrap().notices.concat()
 }
 
 #[test]
@@ -122,13 +122,15 @@ fn a_rollback_to_a_revision_without_the_step_needs_the_flag() {
     let mut model = deployed(1, &web("", APP));
     model.establish(&web("", &format!("{APP}, {}", data(""))));
     let plan = plan_of(&revision(&web("", APP)));
-    let roll_back = |model: &mut Model, order| {
-        model.bench.command(order, |scheduler, order| scheduler.rollback(order, &"s".parse().unwrap(), 1, plan.clone()))
+    let roll_back = |model: &mut Model, request| {
+        model
+            .bench
+            .command(request, |scheduler, request| scheduler.rollback(request, &"s".parse().unwrap(), 1, plan.clone()))
     };
-    let order = model.bench.order();
-    assert_refused(&mut model, "`undo` script of the step data on w1", |model| roll_back(model, order));
-    let order = allowing(&mut model);
-    roll_back(&mut model, order).unwrap();
+    let request = model.bench.request();
+    assert_refused(&mut model, "`undo` script of the step data on w1", |model| roll_back(model, request));
+    let request = allowing(&mut model);
+    roll_back(&mut model, request).unwrap();
     assert_eq!(model.waves(), ["w1 remove data"]);
 }
 
@@ -153,10 +155,12 @@ fn ordinary_changes_need_no_flag() {
 fn remove_exempts_only_the_nodes_that_it_names() {
     let mut model = deployed(3, &web("count: 3", &data("")));
     assert_deploy_refused(&mut model, &web("count: 2", &data("")), "step data on w3");
-    let order = removing(&mut model, &["w1"]);
-    assert_refused(&mut model, "step data on w3\n", |model| model.bench.try_deploy(order, &web("count: 1", &data(""))));
-    let order = removing(&mut model, &["w1"]);
-    model.bench.try_deploy(order, &web("count: 2", &data(""))).unwrap();
+    let request = removing(&mut model, &["w1"]);
+    assert_refused(&mut model, "step data on w3\n", |model| {
+        model.bench.try_deploy(request, &web("count: 1", &data("")))
+    });
+    let request = removing(&mut model, &["w1"]);
+    model.bench.try_deploy(request, &web("count: 2", &data(""))).unwrap();
     assert_eq!(model.waves(), ["w1 remove data"]);
 }
 
@@ -169,8 +173,8 @@ fn remove_exempts_a_node_for_that_command_only() {
         )
     };
     let mut model = deployed(2, &stack(2));
-    let order = removing(&mut model, &["w1"]);
-    model.bench.try_deploy(order, &stack(1)).unwrap();
+    let request = removing(&mut model, &["w1"]);
+    model.bench.try_deploy(request, &stack(1)).unwrap();
     assert_eq!(model.waves(), ["w1 remove work"]);
 
     assert_refused(&mut model, "step data on w1", |model| model.bench.label("w1", "role", "wbe", false));
@@ -187,8 +191,8 @@ fn remove_exempts_a_once_step_whose_condition_turns_false_on_that_node() {
         )
     };
     let mut model = deployed(2, &stack(2));
-    let order = removing(&mut model, &["w1"]);
-    let run = model.bench.try_deploy(order, &stack(1)).unwrap();
+    let request = removing(&mut model, &["w1"]);
+    let run = model.bench.try_deploy(request, &stack(1)).unwrap();
     assert_eq!((model.waves(), model.bench.verdict(&run)), (vec!["w1 remove seed".into()], Some(Verdict::Succeeded)));
 }
 
@@ -198,8 +202,8 @@ fn one_command_covers_every_run_in_which_a_quorum_shrinks() {
     for names_them in [false, true] {
         let mut model = deployed(5, &quorum(5));
         assert_deploy_refused(&mut model, &quorum(3), "step data on w4, w5");
-        let order = if names_them { removing(&mut model, &["w4", "w5"]) } else { allowing(&mut model) };
-        model.bench.try_deploy(order, &quorum(3)).unwrap();
+        let request = if names_them { removing(&mut model, &["w4", "w5"]) } else { allowing(&mut model) };
+        model.bench.try_deploy(request, &quorum(3)).unwrap();
         model.bench.crash();
         model.reconnect_all();
         let mut removals = model.live(60);
@@ -357,12 +361,12 @@ fn an_automatic_rollback_undoes_only_what_its_own_run_first_ran() {
     model.waves();
     assert_eq!(model.undos(), ["w1 data"]);
 
-    let (order, left) = (model.bench.order(), revision(&failing));
+    let (request, left) = (model.bench.request(), revision(&failing));
     let plan = plan_of(&left);
-    let deploy = |scheduler: &mut crate::scheduler::Scheduler, order| {
-        scheduler.deploy(order, "s".parse().unwrap(), &left, plan.clone(), false)
+    let deploy = |scheduler: &mut crate::scheduler::Scheduler, request| {
+        scheduler.deploy(request, "s".parse().unwrap(), &left, plan.clone(), false)
     };
-    model.bench.command(order, deploy).unwrap();
+    model.bench.command(request, deploy).unwrap();
     model.waves();
     model.bench.deploy(&failing);
     model.live(600);
@@ -387,8 +391,8 @@ fn a_replaced_member_is_undone_only_with_the_flag_or_by_its_name() {
     model.bench.event(|scheduler| scheduler.replace(&bench::name("w1"))).unwrap();
     assert_eq!(model.live(10), ["w3 data", "w1 stop data"]);
     assert_deploy_refused(&mut model, &stack, "step data on w1");
-    let order = removing(&mut model, &["w1"]);
-    model.bench.try_deploy(order, &stack).unwrap();
+    let request = removing(&mut model, &["w1"]);
+    model.bench.try_deploy(request, &stack).unwrap();
     assert_eq!(model.waves(), ["w1 remove data"]);
 }
 
@@ -403,8 +407,8 @@ fn a_deploy_that_is_refused_does_not_stop_a_healing_run() {
     let unrenderable = stack.replace("services: [app]", "env: {V: '{{ node.labels.missing }}'}");
     let clashing = stack.replace("services: [app]", "services: {data: {exec: [a]}}");
     for (refused, allow_removal) in [(web("count: 2", APP), false), (unrenderable, true), (clashing, true)] {
-        let order = Order { allow_removal, ..model.bench.order() };
-        let refusal = model.bench.try_deploy(order, &refused).unwrap_err();
+        let request = RunRequest { allow_removal, ..model.bench.request() };
+        let refusal = model.bench.try_deploy(request, &refused).unwrap_err();
         assert!(!matches!(refusal, Refusal::Soon(_)), "{refused}");
     }
     model.waves();
@@ -417,8 +421,8 @@ fn a_removal_that_was_due_at_a_backup_needs_the_flag_again_on_a_node_that_has_ha
     let mut model = deployed(2, &with);
     model.bench.disconnect("w1");
     model.bench.pass(Duration::from_secs(60));
-    let order = Order { skip_offline: true, ..allowing(&mut model) };
-    model.bench.try_deploy(order, &without).unwrap();
+    let request = RunRequest { skip_offline: true, ..allowing(&mut model) };
+    model.bench.try_deploy(request, &without).unwrap();
     assert_eq!(model.waves(), ["w2 remove data"]);
     let backup = model.bench.stored.len();
 

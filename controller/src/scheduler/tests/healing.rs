@@ -1,4 +1,4 @@
-//! Spares that take the places of lost members, and the brakes on that.
+//! Spares that take the places of lost members, and the limits on that.
 
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ fn a_spare_takes_a_lost_members_index_and_the_member_is_only_stopped_when_it_ret
     assert_eq!(model.live(29), [""; 0]);
     assert_eq!(health(&model, "w2"), ("offline".into(), 10_000));
     assert_eq!(model.live(1), ["w4 serve", "n1 balance"]);
-    assert_eq!((model.seats("web"), model.value("n1", "balance")), ("w1=0 w4=1 w3=2".into(), Some("w1 w4 w3")));
+    assert_eq!((model.members("web"), model.value("n1", "balance")), ("w1=0 w4=1 w3=2".into(), Some("w1 w4 w3")));
     assert_eq!(model.bench.events("member.replaced"), ["s: w4 replaces w2: it was offline for 30s"]);
 
     model.bench.crash();
@@ -81,7 +81,7 @@ fn with_no_spare_that_is_said_once_and_the_next_node_to_enrol_fills_the_place() 
     assert_eq!(model.bench.events("group.needs_spare").len(), 1);
     model.enrol("w9", WEB);
     assert_eq!(model.live(10), ["w9 serve", "n1 balance"]);
-    assert_eq!((model.seats("web"), notices(&model)), ("w9=0 w2=1 w3=2".into(), String::new()));
+    assert_eq!((model.members("web"), notices(&model)), ("w9=0 w2=1 w3=2".into(), String::new()));
 }
 
 #[test]
@@ -129,7 +129,7 @@ fn a_replacement_that_fails_uses_up_no_further_spare_until_an_operator_says_so()
     model.node("w4").broken = true;
     model.bench.disconnect("w1");
     model.live(2000);
-    assert_eq!(model.seats("web"), "w4=0 w2=1 w3=2");
+    assert_eq!(model.members("web"), "w4=0 w2=1 w3=2");
     assert!(notices(&model).contains("run `controller node replace w4`"), "{}", notices(&model));
     model.bench.event(|scheduler| scheduler.replace(&"w4".parse().unwrap())).unwrap();
     assert_eq!(model.live(5), ["w5 serve", "n1 balance"]);
@@ -137,13 +137,13 @@ fn a_replacement_that_fails_uses_up_no_further_spare_until_an_operator_says_so()
 
 #[test]
 fn a_spare_that_soon_turns_unhealthy_is_not_replaced_but_one_that_has_proved_itself_is() {
-    for (healthy_for, seats) in [(60, "w4=0 w2=1 w3=2"), (700, "w5=0 w2=1 w3=2")] {
+    for (healthy_for, membership) in [(60, "w4=0 w2=1 w3=2"), (700, "w5=0 w2=1 w3=2")] {
         let mut model = web(6, THREE);
         set_up(&mut model, "w1", false);
         model.live(healthy_for);
         set_up(&mut model, "w4", false);
         model.live(2000);
-        assert_eq!(model.seats("web"), seats);
+        assert_eq!(model.members("web"), membership);
     }
 }
 
@@ -200,25 +200,25 @@ fn a_replaced_member_is_stopped_after_a_rollback_too_and_a_deploy_that_needs_it_
     model.reconnect("w1");
     assert_eq!(model.live(1), ["w1 stop serve"]);
     model.establish(&site("count: 4"));
-    assert_eq!((model.live(60).len(), model.seats("web")), (0, "w4=0 w2=1 w3=2 w1=3".into()));
+    assert_eq!((model.live(60).len(), model.members("web")), (0, "w4=0 w2=1 w3=2 w1=3".into()));
 }
 
 #[test]
 fn a_member_that_another_stack_reboots_is_not_replaced_however_long_that_takes() {
     let mut model = web(4, THREE);
-    let (order, revision) = (
-        model.bench.order(),
+    let (request, revision) = (
+        model.bench.request(),
         revision("groups: {g: {select: {role: web}, count: 1}}\nsteps: {k: {nodes: g, reboot: true, run: x}}"),
     );
     let plan = plan_of(&revision);
     model
         .bench
-        .command(order, |scheduler, order| {
-            scheduler.deploy(order, "other".parse().unwrap(), &revision, plan.clone(), true)
+        .command(request, |scheduler, request| {
+            scheduler.deploy(request, "other".parse().unwrap(), &revision, plan.clone(), true)
         })
         .unwrap();
     assert_eq!(model.running(), ["w1"]);
     model.bench.disconnect("w1");
     (0..200).for_each(|_| model.bench.pass(Duration::from_secs(1)));
-    assert_eq!((health(&model, "w1").0, model.seats("web")), ("offline".into(), "w1=0 w2=1 w3=2".into()));
+    assert_eq!((health(&model, "w1").0, model.members("web")), ("offline".into(), "w1=0 w2=1 w3=2".into()));
 }

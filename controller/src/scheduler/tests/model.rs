@@ -257,10 +257,10 @@ impl Model {
     }
 
     /// A group's members, as `name=index`.
-    pub fn seats(&self, group: &str) -> String {
-        let mut seats = Vec::from_iter(&self.bench.scheduler.stack("s").unwrap().record.seats[group]);
-        seats.sort_by_key(|(_, index)| **index);
-        seats.iter().map(|(node, index)| format!("{node}={index}")).collect::<Vec<_>>().join(" ")
+    pub fn members(&self, group: &str) -> String {
+        let mut membership = Vec::from_iter(&self.bench.scheduler.stack("s").unwrap().record.membership[group]);
+        membership.sort_by_key(|(_, index)| **index);
+        membership.iter().map(|(node, index)| format!("{node}={index}")).collect::<Vec<_>>().join(" ")
     }
 
     /// The variable `V` of a step, as it was last applied on the node.
@@ -284,9 +284,10 @@ impl Model {
 
     /// Whether `controller plan` would find nothing to do.
     pub fn plan_is_empty(&mut self, stack: &str) -> bool {
-        let (order, plan) = (self.bench.order(), bench::plan_of(&bench::revision(stack)));
-        let preview = |scheduler: &mut Scheduler, order| scheduler.preview(order, "s".parse().unwrap(), plan.clone());
-        let mut preview = self.bench.command(order, preview).unwrap();
+        let (request, plan) = (self.bench.request(), bench::plan_of(&bench::revision(stack)));
+        let preview =
+            |scheduler: &mut Scheduler, request| scheduler.preview(request, "s".parse().unwrap(), plan.clone());
+        let mut preview = self.bench.command(request, preview).unwrap();
         loop {
             while let Some(request) = preview.render_request() {
                 preview.take_rendered(bench::render(request));

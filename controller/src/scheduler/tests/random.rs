@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::bench::Bench;
 use super::model::Model;
 use crate::names::RunId;
-use crate::scheduler::Order;
+use crate::scheduler::RunRequest;
 use crate::scheduler::records::{AttemptKey, Record, Subject, Verdict};
 
 const NODES: usize = 6;
@@ -80,7 +80,7 @@ impl Schedule {
         };
         let Subject::Stack { revision, .. } = bench.run(&key.run).subject else { panic!("not a stack's run") };
         let (steps, tasks) = (&self.revisions[revision as usize - 1], bench.tasks(&key.run));
-        let is_through = |step: usize, node: &String| {
+        let has_finished = |step: usize, node: &String| {
             tasks.get(&(step as u32, node.parse().unwrap())).is_some_and(|task| task.state.succeeded() || task.missed)
         };
 
@@ -88,7 +88,7 @@ impl Schedule {
         let position = key.step as usize;
         let needs = steps.get(position).map_or_else(|| (0..steps.len()).collect(), |step| step.needs.clone());
         assert!(
-            needs.iter().all(|need| steps[*need].nodes.iter().all(|node| is_through(*need, node))),
+            needs.iter().all(|need| steps[*need].nodes.iter().all(|node| has_finished(*need, node))),
             "seed {seed}: started before what it needs"
         );
         let mut earlier = steps
@@ -96,7 +96,10 @@ impl Schedule {
             .take(position)
             .enumerate()
             .filter(|(_, step)| step.nodes.iter().any(|node| **node == *key.node));
-        assert!(earlier.all(|(step, _)| is_through(step, &key.node.to_string())), "seed {seed}: started out of order");
+        assert!(
+            earlier.all(|(step, _)| has_finished(step, &key.node.to_string())),
+            "seed {seed}: started out of order"
+        );
 
         if let Some(step) = steps.get(position).filter(|_| is_up(&key.node)) {
             // A rollback leaves offline nodes out, and so may count them out too.
@@ -179,8 +182,8 @@ pub fn one_schedule(seed: u64) -> Played {
         let text = format!("{}\n# {}", stack(&steps), schedule.revisions.len());
         let good = steps.iter().all(|step| step.script != "bad");
         schedule.revisions.push(steps);
-        let order = Order { allow_removal: true, ..schedule.model.bench.order() };
-        let run = schedule.model.bench.try_deploy(order, &text).unwrap();
+        let request = RunRequest { allow_removal: true, ..schedule.model.bench.request() };
+        let run = schedule.model.bench.try_deploy(request, &text).unwrap();
         schedule.play();
 
         let verdict = schedule.model.bench.verdict(&run);

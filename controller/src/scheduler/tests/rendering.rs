@@ -13,7 +13,7 @@ use crate::names::RunId;
 use crate::plan::RenderRequest;
 use crate::problem::Location;
 use crate::scheduler::records::{Record, Verdict};
-use crate::scheduler::{Order, Refusal, Rehearsals};
+use crate::scheduler::{Refusal, Rehearsals, RunRequest};
 
 const NONE: [&str; 0] = [];
 
@@ -110,12 +110,12 @@ fn a_deploy_is_rehearsed_again_if_a_member_has_left_meanwhile() {
     let mut model = Model::new(1);
     model.enrol("w1", WEB);
     model.enrol("w2", WEB);
-    let (order, revision) = (model.bench.order(), revision(&site("")));
+    let (request, revision) = (model.bench.request(), revision(&site("")));
     let plan = plan_of(&revision);
     let (mut rehearsals, mut count) = (Rehearsals::default(), 0);
     while let Err(refusal) = model.bench.event(|scheduler| {
-        let order = Order { rehearsals: rehearsals.clone(), ..order.clone() };
-        scheduler.deploy(order, "s".parse().unwrap(), &revision, plan.clone(), true)
+        let request = RunRequest { rehearsals: rehearsals.clone(), ..request.clone() };
+        scheduler.deploy(request, "s".parse().unwrap(), &revision, plan.clone(), true)
     }) {
         let Refusal::Unrehearsed(context) = refusal else { panic!("{refusal}") };
         rehearsals.add(context.clone(), bench::render(RenderRequest::rehearsal(context)));

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use super::model::Model;
 use crate::names::RunId;
-use crate::scheduler::Order;
+use crate::scheduler::RunRequest;
 use crate::scheduler::gate::STALL_LIMIT;
 use crate::scheduler::records::Verdict;
 
@@ -85,7 +85,7 @@ fn a_node_that_breaks_after_its_update_keeps_its_place_until_the_run_gives_up() 
     assert_eq!(waits_for(&model, &run), "the batch of 1 is full: n1 is not healthy: its service is down");
     model.bench.pass(STALL_LIMIT);
     assert!(model.bench.run(&run).message.contains("n1 is not healthy"));
-    assert_eq!(model.waves(), ["n1 web"], "the rollback mends it");
+    assert_eq!(model.waves(), ["n1 web"], "the rollback repairs it");
 }
 
 #[test]
@@ -110,8 +110,8 @@ fn an_offline_node_holds_the_rollout_up_unless_it_is_skipped_and_then_catches_up
     assert_eq!(waits_for(&model, &run), "the batch of 1 is full: n1 is offline");
     model.bench.event(|scheduler| scheduler.cancel(&run, "admin")).unwrap();
 
-    let order = Order { skip_offline: true, ..model.bench.order() };
-    let run = model.bench.try_deploy(order, &web("v2", "")).unwrap();
+    let request = RunRequest { skip_offline: true, ..model.bench.request() };
+    let run = model.bench.try_deploy(request, &web("v2", "")).unwrap();
     assert_eq!(
         (model.waves(), model.bench.verdict(&run)),
         (vec!["n2 web".into(), "n3 web".into()], Some(Verdict::Succeeded))
@@ -123,8 +123,8 @@ fn an_offline_node_holds_the_rollout_up_unless_it_is_skipped_and_then_catches_up
 #[test]
 fn a_restarted_controller_does_not_take_every_node_for_offline() {
     let mut model = serving(2);
-    let order = Order { skip_offline: true, ..model.bench.order() };
-    model.bench.try_deploy(order, &web("v2", "")).unwrap();
+    let request = RunRequest { skip_offline: true, ..model.bench.request() };
+    model.bench.try_deploy(request, &web("v2", "")).unwrap();
     model.bench.crash();
     model.bench.pass(MOMENT);
     ["n1", "n2"].into_iter().for_each(|node| model.reconnect(node));

@@ -6,7 +6,7 @@ use stoker_proto::{Facts, Finding, Hello, Log, Outcome, from_agent};
 use super::bench::{Bench, name};
 use crate::scheduler::progress::OFFLINE_LIMIT;
 use crate::scheduler::records::{Record, TaskState, Verdict};
-use crate::scheduler::{Now, Order, Scheduler};
+use crate::scheduler::{Now, RunRequest, Scheduler};
 
 fn stack(steps: &str) -> String {
     format!("groups: {{all: {{select: {{}}}}}}\nsteps: {{{steps}}}")
@@ -114,8 +114,8 @@ fn only_what_continues_a_log_is_stored() {
 #[test]
 fn a_timeout_runs_on_the_steady_clock_and_survives_a_restart() {
     let mut bench = Bench::new(&["n1"]);
-    let order = Order { timeout: Some(Duration::from_secs(60)), ..bench.order() };
-    let run = bench.try_deploy(order, &stack(ONE)).unwrap();
+    let request = RunRequest { timeout: Some(Duration::from_secs(60)), ..bench.request() };
+    let run = bench.try_deploy(request, &stack(ONE)).unwrap();
     bench.scheduler.set_time(Now { wall: 1 << 50, steady: Duration::ZERO });
     bench.event(Scheduler::tick);
     bench.pass(Duration::from_secs(40));
@@ -128,7 +128,7 @@ fn a_timeout_runs_on_the_steady_clock_and_survives_a_restart() {
 #[test]
 fn a_stack_has_one_run_at_a_time_and_a_repeated_request_is_the_same_run() {
     let mut bench = Bench::new(&["n1"]);
-    let (first, second) = (bench.order(), bench.order());
+    let (first, second) = (bench.request(), bench.request());
     bench.try_deploy(first.clone(), &stack(ONE)).unwrap();
     let before = bench.stored.len();
     bench.try_deploy(first.clone(), &stack(ONE)).unwrap();
@@ -140,9 +140,9 @@ fn a_stack_has_one_run_at_a_time_and_a_repeated_request_is_the_same_run() {
 fn a_step_that_cannot_be_rendered_for_one_node_touches_none() {
     let mut bench = Bench::new(&["n2"]);
     bench.enrol("n1", &[("zone", "a")]);
-    let (order, before) = (bench.order(), bench.stored.len());
+    let (request, before) = (bench.request(), bench.stored.len());
     let refusal = bench.try_deploy(
-        order,
+        request,
         &stack("a: {nodes: all, run: x}, b: {nodes: all, run: x, env: {Z: '{{ node.labels.zone }}'}}"),
     );
     assert!(refusal.unwrap_err().to_string().contains("for the node n2"));
@@ -177,8 +177,8 @@ fn a_step_that_the_agent_cannot_carry_out_is_never_started_unless_it_was_upgrade
 #[test]
 fn a_timeout_counts_the_time_that_the_controller_has_run_whatever_the_clock_says() {
     let mut bench = Bench::new(&["n1"]);
-    let order = Order { timeout: Some(Duration::from_secs(100)), ..bench.order() };
-    let run = bench.try_deploy(order, &stack("a: {nodes: all, run: x}")).unwrap();
+    let request = RunRequest { timeout: Some(Duration::from_secs(100)), ..bench.request() };
+    let run = bench.try_deploy(request, &stack("a: {nodes: all, run: x}")).unwrap();
     bench.pass(Duration::from_secs(60));
     bench.move_clocks(Duration::ZERO, 86_400_000);
     bench.crash();

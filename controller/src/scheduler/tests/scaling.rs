@@ -3,7 +3,7 @@
 use super::model::Model;
 use crate::scheduler::Relabelling;
 use crate::scheduler::records::Verdict;
-use crate::scheduler::{Order, Refusal};
+use crate::scheduler::{Refusal, RunRequest};
 
 pub const WEB: &[(&str, &str)] = &[("role", "web")];
 
@@ -77,7 +77,7 @@ fn a_newcomer_for_which_a_step_cannot_be_rendered_is_left_out() {
         model.enrol(node, &[(label, "x")]);
     }
     model.live(200);
-    assert_eq!(model.seats("all"), "n1=0 n2=1 n4=2");
+    assert_eq!(model.members("all"), "n1=0 n2=1 n4=2");
     let refusals = model.bench.events("run.refused");
     assert!(refusals.len() == 1 && refusals[0].contains("(for the node n3)"), "{refusals:?}");
 }
@@ -92,7 +92,7 @@ fn an_offline_member_holds_up_no_newcomer_and_stays_listed() {
 }
 
 #[test]
-fn an_event_waits_for_the_run_and_an_unasked_run_gives_way_to_an_operator() {
+fn an_event_waits_for_the_run_and_an_automatic_run_gives_way_to_an_operator() {
     let mut model = web(1, "");
     let update = model.bench.deploy(&site("").replace("run: x", "run: y"));
     model.enrol("w2", WEB);
@@ -103,10 +103,10 @@ fn an_event_waits_for_the_run_and_an_unasked_run_gives_way_to_an_operator() {
 
     (0..4).for_each(|_| model.bench.pass(std::time::Duration::from_secs(1)));
     assert_eq!(model.running(), ["w2"]);
-    let order = model.bench.order();
-    assert!(matches!(model.bench.try_deploy(order.clone(), &site("")), Err(Refusal::Soon(_))));
+    let request = model.bench.request();
+    assert!(matches!(model.bench.try_deploy(request.clone(), &site("")), Err(Refusal::Soon(_))));
     assert_eq!(model.live(8), ["w2 serve"]);
-    model.bench.try_deploy(order, &site("")).unwrap();
+    model.bench.try_deploy(request, &site("")).unwrap();
     model.live(60);
     assert_eq!(model.bench.history()[2..], ["scale failed", "deploy succeeded"]);
 }
@@ -122,21 +122,21 @@ fn a_cancelled_run_pauses_scaling_and_healing_until_the_next_deploy() {
     assert!(model.bench.scheduler.stack_nodes(&Default::default(), "s").unwrap().paused);
 
     model.establish(&site("count: 2, replace_after: 10s"));
-    assert_eq!((model.live(100), model.seats("web")), (Vec::new(), "w1=0 w2=1".into()));
+    assert_eq!((model.live(100), model.members("web")), (Vec::new(), "w1=0 w2=1".into()));
     assert!(!model.bench.scheduler.stack_nodes(&Default::default(), "s").unwrap().paused);
 }
 
 #[test]
 fn the_member_that_is_picked_leaves_the_balancer_before_its_service_stops() {
     let mut model = web(3, "count: 3");
-    let order = Order { remove: vec!["w2".into()], ..model.bench.order() };
-    model.bench.try_deploy(order, &site("count: 2")).unwrap();
+    let request = RunRequest { remove: vec!["w2".into()], ..model.bench.request() };
+    model.bench.try_deploy(request, &site("count: 2")).unwrap();
     assert_eq!(model.live(60), ["n1 balance", "w2 remove serve"]);
-    assert_eq!(model.seats("web"), "w1=0 w3=2");
+    assert_eq!(model.members("web"), "w1=0 w3=2");
 
     for (given, cause) in [("n1", "no group with a `count` has that member"), ("192.0.2.1", "several members")] {
-        let order = Order { remove: vec![given.into()], ..model.bench.order() };
-        assert!(model.bench.try_deploy(order, &site("count: 1")).unwrap_err().to_string().contains(cause));
+        let request = RunRequest { remove: vec![given.into()], ..model.bench.request() };
+        assert!(model.bench.try_deploy(request, &site("count: 1")).unwrap_err().to_string().contains(cause));
     }
 }
 
@@ -182,7 +182,7 @@ fn a_removed_node_is_taken_out_of_the_balancer_and_a_spare_fills_its_place() {
     let mut model = web(3, "count: 2");
     model.bench.event(|scheduler| scheduler.remove(&"w1".parse().unwrap())).unwrap();
     assert_eq!(model.live(10), ["w3 serve", "n1 balance"]);
-    assert_eq!(model.seats("web"), "w3=0 w2=1");
+    assert_eq!(model.members("web"), "w3=0 w2=1");
 }
 
 #[test]

@@ -12,9 +12,11 @@ const NODES: usize = 9;
 
 /// Any majority by one member's list must meet any majority by another's. A spare votes as the member that it replaced.
 fn assert_one_quorum(model: &Model, indexes: &impl Fn(&str) -> BTreeSet<u32>, seed: u64) {
-    let seats = &model.bench.scheduler.stack("s").unwrap().record.seats;
-    let members =
-        seats.values().flat_map(|seats| seats.keys()).filter(|node| model.bench.scheduler.fleet().is_online(node));
+    let membership = &model.bench.scheduler.stack("s").unwrap().record.membership;
+    let members = membership
+        .values()
+        .flat_map(|members| members.keys())
+        .filter(|node| model.bench.scheduler.fleet().is_online(node));
     let lists: BTreeSet<_> = members.filter_map(|node| model.value(node, "q")).map(indexes).collect();
     for (a, b) in lists.iter().flat_map(|a| lists.iter().map(move |b| (a, b))) {
         assert!((a.len() / 2 + 1) + (b.len() / 2 + 1) > a.union(b).count(), "seed {seed}: {a:?} and {b:?}");
@@ -37,8 +39,8 @@ fn one_schedule(seed: u64) -> usize {
                 model.bench.disconnect(&node);
             }
             5..8 => {
-                let (order, wanted) = (model.bench.order(), rng.usize(2..=6));
-                count = model.bench.try_deploy(order, &stack(wanted)).map_or(count, |_| wanted);
+                let (request, wanted) = (model.bench.request(), rng.usize(2..=6));
+                count = model.bench.try_deploy(request, &stack(wanted)).map_or(count, |_| wanted);
             }
             8..20 if seed % 2 == 1 => {
                 let last = model.bench.scheduler.stack("s").unwrap().record.last_run.clone();
@@ -65,7 +67,7 @@ fn one_schedule(seed: u64) -> usize {
     model.live(100);
     let running = model.nodes.values().filter(|node| !node.steps.is_empty()).count();
     assert_eq!(
-        (running, model.seats("q").split(' ').count()),
+        (running, model.members("q").split(' ').count()),
         (count, count),
         "seed {seed}: {:?}",
         model.bench.history()

@@ -8,7 +8,7 @@ use tonic::{Code, Request, Status};
 
 use crate::scheduler::events::{DONE, REFUSED, TURNED_AWAY};
 use crate::scheduler::team::{Operator, Role};
-use crate::scheduler::{Order, Reach, Refusal, Scheduler};
+use crate::scheduler::{AccessScope, Refusal, RunRequest, Scheduler};
 use crate::server::listener::origin;
 use crate::server::{Api, invalid};
 
@@ -65,12 +65,15 @@ impl Call {
         request.extensions().get().cloned().ok_or_else(|| Status::unauthenticated("the caller is not known"))
     }
 
-    pub fn reach(&self) -> Reach {
-        Reach(self.operator.select.clone())
+    pub fn access(&self) -> AccessScope {
+        AccessScope(self.operator.select.clone())
     }
 
-    pub fn order(&self, run: &str) -> Result<Order, Status> {
-        Ok(Order { reach: self.reach(), ..Order::new(run.parse().map_err(invalid)?, self.operator.name.clone()) })
+    pub fn run_request(&self, run: &str) -> Result<RunRequest, Status> {
+        Ok(RunRequest {
+            access: self.access(),
+            ..RunRequest::new(run.parse().map_err(invalid)?, self.operator.name.clone())
+        })
     }
 
     pub fn require(&self, role: Role, action: &str) -> Result<(), Status> {

@@ -24,7 +24,7 @@ use self::rules::{Rule, Who};
 use super::authority::Party;
 use super::cluster::Relayed;
 use super::listener::Peer;
-use super::{Api, MAX_FROM_STRANGER};
+use super::{Api, MAX_UNAUTHENTICATED_MESSAGE};
 use crate::scheduler::team::Operator;
 
 /// What gRPC puts before each message: a flag, and its length.
@@ -109,7 +109,7 @@ impl Api {
                 caller.expires.date()
             )));
         }
-        self.engine.bulletin().recognise(&caller.name, &caller.id)
+        self.engine.published().recognise(&caller.name, &caller.id)
     }
 
     async fn admit(
@@ -122,7 +122,9 @@ impl Api {
         next: Next,
     ) -> Result<Response, Status> {
         let role = match rule.who {
-            Who::Anyone => return Ok(next.run(read_target(rule, request, MAX_FROM_STRANGER, entry).await?).await),
+            Who::Anyone => {
+                return Ok(next.run(read_target(rule, request, MAX_UNAUTHENTICATED_MESSAGE, entry).await?).await);
+            }
             Who::Node => return Ok(require(Party::Node, peer).map(|_| next.run(request))?.await),
             Who::Controller if request.extensions().get::<Relayed>().is_some() => return Ok(next.run(request).await),
             Who::Controller | Who::Nobody => return Err(Status::permission_denied("this call is for controllers")),
@@ -132,10 +134,10 @@ impl Api {
         self.note_expiry(&operator, require(Party::Operator, peer)?).await;
         let mut request = read_target(rule, request, MAX_MESSAGE, entry).await?;
         let (revoked, call) =
-            (self.engine.bulletin().revocation(&operator).boxed(), Call { operator, entry: entry.clone() });
+            (self.engine.published().revocation(&operator).boxed(), Call { operator, entry: entry.clone() });
         call.require(role, rule.action)?;
-        if rule.of_whole_fleet && !call.reach().is_whole() {
-            return Err(call.reach().refuse("this is about the whole fleet").into());
+        if rule.of_whole_fleet && !call.access().is_whole() {
+            return Err(call.access().refuse("this is about the whole fleet").into());
         }
         request.extensions_mut().insert(call);
         // A change is short, and is held against the team as it is made. So one who revokes itself gets the answer.

@@ -1,4 +1,4 @@
-//! Finds the controller that drives, and keeps a link to it.
+//! Finds the leader, and keeps a link to it.
 //!
 //! It asks the controllers and not the database, so one that has lost the database still serves.
 
@@ -12,7 +12,7 @@ use rcgen::KeyPair;
 use tonic::body::Body;
 use tower::ServiceExt;
 
-use super::post::Link;
+use super::leadership::Link;
 use super::relay::{PRESENCE, TERM};
 use crate::config::ClientConfig;
 use crate::dial;
@@ -25,8 +25,8 @@ impl Api {
     pub(super) async fn follow(self) {
         let mut roster = self.roster.subscribe();
         loop {
-            if let Some(own) = self.post.term() {
-                self.post.ended(own.number).await;
+            if let Some(own) = self.leadership.term() {
+                self.leadership.ended(own.number).await;
             }
             let known = roster.borrow_and_update().clone();
             let mut tries: FuturesUnordered<_> =
@@ -34,17 +34,17 @@ impl Api {
             let (link, presence, address) = tokio::select! {
                 Some(found) = tries.next() => found,
                 _ = roster.changed() => continue,
-                _ = self.post.await_term() => continue,
+                _ = self.leadership.await_term() => continue,
             };
             drop(tries);
             let term = link.term;
             tracing::info!(term, "relaying to the controller at {address}");
-            self.post.set_link(Some(link));
+            self.leadership.set_link(Some(link));
             tokio::select! {
                 _ = presence.collect() => {}
                 _ = async { roster.wait_for(|roster| roster.term > term).await.map(drop) } => {}
             }
-            self.post.set_link(None);
+            self.leadership.set_link(None);
         }
     }
 
@@ -54,7 +54,7 @@ impl Api {
             match self.ask(&address).await {
                 Ok((link, presence)) if link.term >= self.roster.borrow().term => return (link, presence, address),
                 Ok(_) => {}
-                Err(error) => tracing::debug!("{address} does not drive: {error:#}"),
+                Err(error) => tracing::debug!("{address} is not the leader: {error:#}"),
             }
             tokio::time::sleep(BETWEEN_TRIES).await;
         }

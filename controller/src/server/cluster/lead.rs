@@ -1,4 +1,4 @@
-//! Seeking the lease, keeping it, and driving while it lasts.
+//! Seeking the lease, keeping it, and leading while it lasts.
 
 use std::time::{Duration, Instant};
 
@@ -7,57 +7,58 @@ use tonic::Status;
 
 use super::{Roster, Term};
 use crate::server::{Api, describe};
-use crate::store::{self, Candidate, LEASE, Roll, Trouble};
+use crate::store::{self, Candidate, LEASE, Roll, StoreError};
 
-/// How often a controller calls in at the database, and how often while that fails or no controller drives.
+/// How often a controller calls in at the database, and how often while that fails or there is no leader.
 const CALLS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_millis(250));
 
-/// A controller stops driving this long before its lease ends, in case its clock is slower than the database's.
+/// A controller stops leading this long before its lease ends, in case its clock is slower than the database's.
 const MARGIN: Duration = Duration::from_secs(1);
 
 /// An agent takes this long to give up a controller that has fallen silent.
 const SILENT_CONTROLLER: Duration = Duration::from_secs(20);
 
 impl Api {
-    /// Ends only with a fault that waiting will not mend.
+    /// Ends only with a fault that waiting will not fix.
     pub(in crate::server) async fn take_part(self, candidate: Option<Candidate>) -> anyhow::Result<()> {
         let Some(candidate) = candidate else {
-            self.post.hold(Some(Term { number: 0, until: None }));
-            return self.drive(0, Duration::ZERO).await;
+            self.leadership.hold(Some(Term { number: 0, until: None }));
+            return self.lead(0, Duration::ZERO).await;
         };
         tokio::spawn(self.clone().follow());
         // A task of its own, so that no long turn of the scheduler holds a renewal up.
         let calling = tokio::spawn(self.clone().keep_calling(candidate));
         tokio::select! {
             called = calling => called?,
-            driven = self.drive_each_term() => driven,
+            ended = self.lead_each_term() => ended,
         }
     }
 
     async fn keep_calling(self, mut candidate: Candidate) -> anyhow::Result<()> {
         loop {
-            let (held, until) = (self.post.term(), Instant::now() + LEASE - MARGIN);
+            let (held, until) = (self.leadership.term(), Instant::now() + LEASE - MARGIN);
             let deadline = held.and_then(|term| term.until).unwrap_or(until);
             let called = timeout_at(deadline.into(), candidate.call_in(held.map(|term| term.number))).await;
-            let pause =
-                match called.unwrap_or_else(|_| Err(anyhow::anyhow!("it does not answer").context(Trouble::Away))) {
-                    Ok(roll) => self.take_roll(roll, held, until),
-                    Err(error) if matches!(Trouble::of(&error), Some(Trouble::Newer | Trouble::Damaged)) => {
-                        return Err(error);
+            let pause = match called
+                .unwrap_or_else(|_| Err(anyhow::anyhow!("it does not answer").context(StoreError::Unreachable)))
+            {
+                Ok(roll) => self.take_roll(roll, held, until),
+                Err(error) if matches!(StoreError::of(&error), Some(StoreError::Newer | StoreError::Damaged)) => {
+                    return Err(error);
+                }
+                Err(error) => {
+                    let message = format!("{}: {}", StoreError::Unreachable, store::cause(&error));
+                    if self.leadership.set_outage(Some(Status::unavailable(&message))) {
+                        tracing::warn!("{message}");
                     }
-                    Err(error) => {
-                        let message = format!("{}: {}", Trouble::Away, store::cause(&error));
-                        if self.post.set_away(Some(Status::unavailable(&message))) {
-                            tracing::warn!("{message}");
-                        }
-                        self.post.hold(None);
-                        CALLS.1
-                    }
-                };
+                    self.leadership.hold(None);
+                    CALLS.1
+                }
+            };
             // A term that ends between calls is sought again soon, but not in a tight loop.
-            match self.post.term() {
-                Some(term) if tokio::time::timeout(pause, self.post.ended(term.number)).await.is_ok() => {
-                    self.post.resign(term.number);
+            match self.leadership.term() {
+                Some(term) if tokio::time::timeout(pause, self.leadership.ended(term.number)).await.is_ok() => {
+                    self.leadership.resign(term.number);
                     sleep(CALLS.1).await
                 }
                 Some(_) => {}
@@ -78,55 +79,55 @@ impl Api {
             std::mem::replace(roster, new) != *roster
         });
         match (is_own.then_some(Term { number: term, until: Some(until) }), held) {
-            (Some(renewed), Some(_)) => self.post.extend(renewed),
-            (taken, _) => self.post.hold(taken),
+            (Some(renewed), Some(_)) => self.leadership.extend(renewed),
+            (taken, _) => self.leadership.hold(taken),
         }
-        if self.post.set_away(None) {
+        if self.leadership.set_outage(None) {
             tracing::info!("the database is back");
         }
         left.clamp(CALLS.1, CALLS.0)
     }
 
-    async fn drive_each_term(&self) -> anyhow::Result<()> {
+    async fn lead_each_term(&self) -> anyhow::Result<()> {
         loop {
-            let term = self.post.await_term().await;
-            tracing::info!(term, "this controller drives");
+            let term = self.leadership.await_term().await;
+            tracing::info!(term, "this controller is the leader");
             tokio::select! {
                 biased;
-                _ = self.post.ended(term) => {}
-                Err(error) = self.drive(term, SILENT_CONTROLLER) => match Trouble::of(&error) {
-                    Some(Trouble::Damaged) => return Err(error),
+                _ = self.leadership.ended(term) => {}
+                Err(error) = self.lead(term, SILENT_CONTROLLER) => match StoreError::of(&error) {
+                    Some(StoreError::Damaged) => return Err(error),
                     _ => tracing::warn!("{}", describe(&error)),
                 },
             }
-            self.post.resign(term);
-            tracing::info!(term, "this controller no longer drives");
+            self.leadership.resign(term);
+            tracing::info!(term, "this controller is no longer the leader");
         }
     }
 
     /// Feeds, webhooks and upkeep belong to the term, so they act once for the cluster.
-    async fn drive(&self, term: i64, grace: Duration) -> anyhow::Result<()> {
+    async fn lead(&self, term: i64, grace: Duration) -> anyhow::Result<()> {
         let mut engine = tokio::task::JoinSet::new();
         let (driver, ended) =
-            (self.engine.start(self.store.clone(), self.tally.clone(), grace).await?, self.post.ended(term));
+            (self.engine.start(self.store.clone(), self.metrics.clone(), grace).await?, self.leadership.ended(term));
         engine.spawn(async move {
             tokio::select! {
                 biased;
-                _ = ended => Err(Trouble::Deposed.into()),
-                driven = driver => driven,
+                _ = ended => Err(StoreError::Deposed.into()),
+                ended = driver => ended,
             }
         });
         self.spawn_in_term(self.clone().keep_up());
         self.log_events();
         self.resume_feeds().await?;
         self.resume_webhooks().await?;
-        self.post.open(term);
+        self.leadership.open(term);
         engine.join_next().await.transpose()?.unwrap_or(Ok(()))
     }
 
     /// The task ends with the present term.
     pub(in crate::server) fn spawn_in_term(&self, task: impl Future + Send + 'static) {
-        let Some(ended) = self.post.term().map(|term| self.post.ended(term.number)) else { return };
+        let Some(ended) = self.leadership.term().map(|term| self.leadership.ended(term.number)) else { return };
         tokio::spawn(async move {
             tokio::select! {
                 biased;

@@ -1,14 +1,14 @@
 //! Several controllers on one database.
 //!
-//! The one that holds the lease *drives*: it runs the scheduler, and is the only one to write. Every other takes
+//! The one that holds the lease is the *leader*: it runs the scheduler, and is the only one to write. Every other takes
 //! connections too, and relays each call to it. A controller on SQLite is a cluster of one whose term never ends.
 
 mod follow;
 mod lead;
-mod post;
+mod leadership;
 mod relay;
 mod roster;
 
-pub use self::post::{Post, Term};
+pub use self::leadership::{Leadership, Term};
 pub use self::relay::{PRESENCE, Relayed, WEB, calls, pages, presence, silence};
 pub use self::roster::Roster;

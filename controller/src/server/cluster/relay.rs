@@ -1,4 +1,4 @@
-//! Has each request served by the controller that drives. Another passes it on as it is, and says who the caller is.
+//! Has each request served by the leader. Another passes it on as it is, and says who the caller is.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -20,18 +20,18 @@ use tonic::metadata::MetadataMap;
 use tonic::transport::server::TcpConnectInfo;
 use tower::ServiceExt;
 
-use super::post::{Link, Route};
+use super::leadership::{Link, Route};
 use crate::server::access::{Entry, Refused};
 use crate::server::authority::Party;
 use crate::server::listener::Peer;
 use crate::server::{Api, Caller, access};
 
-/// Answers, without end, while this controller drives.
+/// Answers, without end, while this controller is the leader.
 pub const PRESENCE: &str = "/relay/presence";
 /// Where the web page's requests are relayed to.
 pub const WEB: &str = "/relay/web";
 
-/// Stands in for any call under `/relay` that a controller has refused. The guard of the controller that drives refuses
+/// Stands in for any call under `/relay` that a controller has refused. The guard of the leader refuses
 /// it in turn, whoever sends it, and so enters it in the audit.
 const REFUSED: &str = "/relay/refused";
 
@@ -60,7 +60,7 @@ pub async fn calls(State(api): State<Api>, mut request: Request, next: Next) -> 
         _ if request.uri().path().starts_with("/packages/") => return next.run(request).await,
         Some(peer) if is_controller(peer) => {
             // Nothing is relayed twice.
-            let here = api.post.route_now().filter(|route| matches!(route, Route::Here(_)));
+            let here = api.leadership.route_now().filter(|route| matches!(route, Route::Here(_)));
             let address = peer.address;
             if let Err(refusal) = take_caller(&mut request) {
                 let entry = Entry { address, action: "relay", target: String::new() };
@@ -74,20 +74,20 @@ pub async fn calls(State(api): State<Api>, mut request: Request, next: Next) -> 
             api.audit_refusal(request, next).await;
             return answer(Status::permission_denied("this call is for controllers"));
         }
-        _ => api.post.route().await,
+        _ => api.leadership.route().await,
     };
     api.serve_by(route, request, next, "").await.unwrap_or_else(answer)
 }
 
 /// For the web page's port.
 pub async fn pages(State(api): State<Api>, request: Request, next: Next) -> Response {
-    api.serve_by(api.post.route().await, request, next, WEB)
+    api.serve_by(api.leadership.route().await, request, next, WEB)
         .await
         .unwrap_or_else(|status| access::plain_answer(&status))
 }
 
 pub async fn presence(State(api): State<Api>) -> Response {
-    let term = api.post.term().map_or(0, |term| term.number);
+    let term = api.leadership.term().map_or(0, |term| term.number);
     ([(TERM, term.to_string())], Body::from_stream(stream::pending::<Result<Bytes, Infallible>>())).into_response()
 }
 
@@ -122,7 +122,7 @@ impl Api {
         let mut stand_in = Request::new(Body::empty());
         *stand_in.uri_mut() = Uri::from_static(REFUSED);
         stand_in.extensions_mut().insert(peer.clone());
-        let answer = self.serve_by(self.post.route().await, stand_in, next, "").await;
+        let answer = self.serve_by(self.leadership.route().await, stand_in, next, "").await;
         if !answer.is_ok_and(|answer| answer.status() == StatusCode::FORBIDDEN) {
             let address = peer.address.to_string();
             tracing::warn!(address, action = "relay", "cannot store the audit's entry for a refused call under /relay");
@@ -139,9 +139,9 @@ impl Api {
         let (response, end): (BoxFuture<_>, _) = match route? {
             // Its term has no end.
             Route::Here(_) if !self.store.is_shared() => return Ok(next.run(request).await),
-            Route::Here(term) => (next.run(request).map(Ok).boxed(), self.post.ended(term).boxed()),
+            Route::Here(term) => (next.run(request).map(Ok).boxed(), self.leadership.ended(term).boxed()),
             Route::Elsewhere(link) => {
-                let end = self.post.unlinked(link.term).boxed();
+                let end = self.leadership.unlinked(link.term).boxed();
                 (self.pass_on(link, request, prefix).boxed(), end)
             }
         };
@@ -149,9 +149,8 @@ impl Api {
     }
 
     async fn pass_on(&self, link: Link, request: Request, prefix: &str) -> Result<Response, Status> {
-        let failed = |error: &dyn std::fmt::Display| {
-            Status::unavailable(format!("cannot relay to the controller that drives: {error}"))
-        };
+        let failed =
+            |error: &dyn std::fmt::Display| Status::unavailable(format!("cannot relay to the leader: {error}"));
         let (mut head, mut body) = request.into_parts();
         let plain = || {
             Some(Arc::new(Peer::new(

@@ -16,7 +16,7 @@ pub struct Roster {
 impl Roster {
     pub fn alone(own: Controller) -> Self {
         Self {
-            controllers: vec![Listed { controller: own.clone(), alive: true, drives: true }],
+            controllers: vec![Listed { controller: own.clone(), alive: true, is_leader: true }],
             own,
             term: 0,
             admin_id: None,
@@ -63,7 +63,7 @@ mod tests {
             version: String::new(),
         };
         let controllers =
-            ["a", "b", "c"].map(|name| Listed { controller: controller(name), alive: true, drives: false }).into();
+            ["a", "b", "c"].map(|name| Listed { controller: controller(name), alive: true, is_leader: false }).into();
         let mut roster = Roster { controllers, ..Roster::alone(controller("b")) };
         let firsts =
             |roster: &Roster| Vec::from_iter((0..3000).map(|node| roster.addresses_for(&format!("n{node}")).remove(0)));

@@ -50,7 +50,7 @@ pub fn all(api: Api) -> Router {
     data.fallback(get(file)).layer(middleware::map_response(with_headers))
 }
 
-/// What the controller that drives answers.
+/// What the leader answers.
 pub fn data(api: Api) -> Router {
     Router::new()
         .route("/api/session", get(session))
@@ -108,7 +108,7 @@ async fn sign_in(State(api): State<Api>, connection: Extensions, code: String) -
     let holder = sessions
         .redeem(&code, Instant::now())
         .ok_or_else(|| Status::unauthenticated("the link has been used, or has expired"));
-    match holder.and_then(|holder| Ok((api.engine.bulletin().recognise(&holder.name, &holder.id)?, holder))) {
+    match holder.and_then(|holder| Ok((api.engine.published().recognise(&holder.name, &holder.id)?, holder))) {
         Ok((operator, holder)) => {
             api.note(Call { operator, entry }, "").await;
             Ok(Json(json!({"pass": sessions.pass(&holder, wall_clock())})))
@@ -128,7 +128,7 @@ async fn require_pass(State(api): State<Api>, mut request: Request, next: Next) 
     let name = holder.as_ref().map(|holder| holder.name.clone()).unwrap_or_default();
     let holder = holder.ok_or_else(|| Status::unauthenticated("the page is not signed in"));
     let (who, response) =
-        match holder.and_then(|holder| Ok((api.engine.bulletin().recognise(&holder.name, &holder.id)?, holder))) {
+        match holder.and_then(|holder| Ok((api.engine.published().recognise(&holder.name, &holder.id)?, holder))) {
             Ok((operator, holder)) => {
                 request.extensions_mut().insert(Call { operator, entry: entry.clone() });
                 request.extensions_mut().insert(holder);
@@ -165,10 +165,10 @@ async fn session(
 }
 
 async fn stacks(State(api): State<Api>, Extension(call): Extension<Call>) -> Reply {
-    let (stacks, reach) = (api.list_stacks(ask(&call, Nothing {})).await?.into_inner().stacks, call.reach());
+    let (stacks, access) = (api.list_stacks(ask(&call, Nothing {})).await?.into_inner().stacks, call.access());
     let count = move |scheduler: &crate::scheduler::Scheduler| {
-        let offline = scheduler.nodes_in(&reach).filter(|node| node.offline_since.is_some()).count();
-        json!({"all": scheduler.nodes_in(&reach).count(), "offline": offline})
+        let offline = scheduler.nodes_in(&access).filter(|node| node.offline_since.is_some()).count();
+        json!({"all": scheduler.nodes_in(&access).count(), "offline": offline})
     };
     Ok(Json(json!({"stacks": views::stacks(stacks), "nodes": api.engine.look(count).await?})))
 }
@@ -229,7 +229,7 @@ async fn log(
             .into_inner()
             .map_ok(line)
             .chain(futures_util::stream::iter([Ok("null\n".into())]))
-            .take_until(api.engine.bulletin().revocation(&call.operator)),
+            .take_until(api.engine.published().revocation(&call.operator)),
     ))
 }
 

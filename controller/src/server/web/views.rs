@@ -53,7 +53,7 @@ fn worst_first<T, R: Ord>(
     json!({"found": items.len(), "shown": items.into_iter().take(rows).map(show).collect::<Json>()})
 }
 
-fn tally(words: impl Iterator<Item = String>) -> BTreeMap<String, usize> {
+fn count_each(words: impl Iterator<Item = String>) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
     words.for_each(|word| *counts.entry(word).or_default() += 1);
     counts
@@ -109,7 +109,7 @@ pub fn stack(list: &StackNodeList, history: &[RunSummary], filter: &Filter) -> J
         "run": history.last().map(summary),
         "paused": list.paused,
         "notices": list.notices.iter().take(ROWS).collect::<Vec<_>>(),
-        "health": tally(list.nodes.iter().filter(|member| !member.health.is_empty()).map(|member| member.health.clone())),
+        "health": count_each(list.nodes.iter().filter(|member| !member.health.is_empty()).map(|member| member.health.clone())),
         "drifted": list.nodes.iter().filter(|member| !member.drift.is_empty()).count(),
         "members": worst_first(found, ROWS, |found| Reverse(trouble(found)), member),
         "history": {"found": history.len(), "shown": runs.map(summary).collect::<Json>()},
@@ -138,7 +138,7 @@ pub fn nodes(nodes: &[Node], places: &[(String, StackNodeList)], filter: &Filter
         json
     };
     json!({
-        "states": tally(nodes.iter().map(|node| shown::presence(node).into())),
+        "states": count_each(nodes.iter().map(|node| shown::presence(node).into())),
         "drifted": nodes.iter().filter(|node| of(node).any(|(_, member)| !member.drift.is_empty())).count(),
         "nodes": worst_first(nodes.iter().filter(|node| filter.finds(|| text(node))), ROWS, rank, show),
     })
@@ -186,7 +186,7 @@ fn step(name: &str, tasks: &[&Task], mut spans: Vec<Span>) -> Json {
     let bar = |Span { task, turn, start, end }: &Span| json!({"node": task.node, "state": shown::word(task.state()), "turn": turn, "start": start, "end": end});
     json!({
         "name": name,
-        "counts": tally(tasks.iter().map(|task| shown::word(task.state()))),
+        "counts": count_each(tasks.iter().map(|task| shown::word(task.state()))),
         "notes": noted.iter().take(FEW).map(note).collect::<Json>(),
         "more_notes": noted.len().saturating_sub(FEW),
         "turn": spans.iter().map(|span| span.turn).min(),

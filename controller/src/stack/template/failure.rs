@@ -17,7 +17,7 @@ pub struct Failure {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cause {
-    /// A wrong name or type, which other values would not mend. The message quotes no value.
+    /// A wrong name or type, which other values would not fix. The message quotes no value.
     Mistake,
     /// An included file is missing. The message has its path, which may come from a value.
     MissingFile,

@@ -70,7 +70,7 @@ macro_rules! on_both {
                 super::$test(super::Place::Folder(tempfile::tempdir().unwrap())).await
             }
         )*}
-        mod postgres {$(
+        mod leadershipgres {$(
             #[tokio::test]
             async fn $test() {
                 super::$test(super::Place::lab(stringify!($test))).await
@@ -85,7 +85,7 @@ on_both!(
     a_blob_stays_while_a_revision_names_it_or_a_client_has_asked_after_it,
     an_upload_that_goes_on_from_a_wrong_part_is_dropped_and_can_be_made_again,
     a_dump_has_every_table_as_it_was_at_one_moment_while_commits_go_on,
-    a_flood_of_strangers_pushes_no_other_event_out,
+    a_flood_of_unauthenticated_clients_pushes_no_other_event_out,
     a_schema_from_a_newer_controller_is_refused
 );
 
@@ -110,7 +110,7 @@ fn run(sequence: i64, stack: &str, step_name: &str, reported: bool) -> Vec<Recor
         spent,
         skip_offline: false,
         allow_removal: false,
-        seats: None,
+        membership: None,
         what,
         steps,
         ids,
@@ -122,7 +122,7 @@ fn run(sequence: i64, stack: &str, step_name: &str, reported: bool) -> Vec<Recor
         ended_at: Some(0),
         rolled_back_by: None,
         continued_by: None,
-        shift: Default::default(),
+        inputs: Default::default(),
         scope: Default::default(),
     };
     let mut records = vec![
@@ -224,8 +224,8 @@ async fn an_upload_that_goes_on_from_a_wrong_part_is_dropped_and_can_be_made_aga
     assert!(offset > 8 << 20 && !store.has_blob(digest).await.unwrap());
     let refusal = upload(&store, blob(&content), offset, &content).await.unwrap_err();
     assert_eq!(
-        (Trouble::of(&refusal), store.blob_remainder(digest, 0).await.unwrap()),
-        (Some(Trouble::WrongContent), Some(0))
+        (StoreError::of(&refusal), store.blob_remainder(digest, 0).await.unwrap()),
+        (Some(StoreError::WrongContent), Some(0))
     );
     upload(&store, blob(&content), 0, &content).await.unwrap();
     assert!(store.has_blob(digest).await.unwrap());
@@ -261,7 +261,7 @@ async fn a_dump_has_every_table_as_it_was_at_one_moment_while_commits_go_on(plac
     assert_eq!(copy.snapshot().await.unwrap().open.len(), 1);
 }
 
-async fn a_flood_of_strangers_pushes_no_other_event_out(place: Place) {
+async fn a_flood_of_unauthenticated_clients_pushes_no_other_event_out(place: Place) {
     let store = place.store().await;
     let event = |(sequence, kind): (i64, &str)| {
         let (at, message, about, scope) = Default::default();

@@ -32,7 +32,7 @@ async fn every_write_is_fenced_and_a_transaction_that_was_left_open_holds_no_suc
             store.prune_events().await,
             store.prune_blobs(0).await,
         ];
-        writes.iter().all(|write| write.as_ref().is_err_and(|error| Trouble::of(error) == Some(Trouble::Deposed)))
+        writes.iter().all(|write| write.as_ref().is_err_and(|error| StoreError::of(error) == Some(StoreError::Deposed)))
     };
     assert!(is_fenced(&new).await);
 

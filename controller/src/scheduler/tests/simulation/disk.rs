@@ -46,7 +46,7 @@ impl Files {
         files
     }
 
-    /// `written_back` says, for each file and folder, whether the kernel had stored it unasked.
+    /// `written_back` says, for each file and folder, whether the kernel had stored it by itself.
     pub fn power_off(&mut self, mut written_back: impl FnMut() -> bool) {
         self.remove("/run".as_ref()).ok();
         for inode in &mut self.inodes {

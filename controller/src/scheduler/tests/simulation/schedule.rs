@@ -15,7 +15,7 @@ use super::network::Stream;
 use crate::names::{NodeName, RunId};
 use crate::scheduler::records::Record;
 use crate::scheduler::tests::bench::{self, Bench};
-use crate::scheduler::{Order, Relabelling, Scheduler};
+use crate::scheduler::{Relabelling, RunRequest, Scheduler};
 
 const NODES: [&str; 3] = ["n1", "n2", "n3"];
 
@@ -69,12 +69,12 @@ impl Schedule {
 
     /// Deploys, and goes on until that run and whatever follows it have ended. It is cancelled after so many turns.
     pub fn deploy(&mut self, stack: &str, cancel_after: Option<usize>) -> RunId {
-        let (order, revision) = (self.bench.order(), bench::revision(stack));
-        let (id, plan) = (order.id.clone(), bench::plan_of(&revision));
-        let deploy = |order: Order, scheduler: &mut Scheduler| {
+        let (request, revision) = (self.bench.request(), bench::revision(stack));
+        let (id, plan) = (request.id.clone(), bench::plan_of(&revision));
+        let deploy = |request: RunRequest, scheduler: &mut Scheduler| {
             bench::rehearsed(|rehearsals| {
                 scheduler.deploy(
-                    Order { rehearsals, ..order.clone() },
+                    RunRequest { rehearsals, ..request.clone() },
                     "s".parse().unwrap(),
                     &revision,
                     plan.clone(),
@@ -86,7 +86,7 @@ impl Schedule {
         self.bench.move_clocks(Duration::ZERO, 1000);
         // As the client does, until the run is there.
         while !self.bench.stored.iter().any(|record| matches!(record, Record::Run(run) if run.id == id)) {
-            self.event(|scheduler| deploy(order.clone(), scheduler).unwrap());
+            self.event(|scheduler| deploy(request.clone(), scheduler).unwrap());
         }
         self.settle(cancel_after.map(|turns| (turns, &id)));
         id
@@ -143,7 +143,7 @@ impl Schedule {
 
     fn is_idle(&self) -> bool {
         let stack = self.bench.scheduler.stack("s").unwrap();
-        let is_due = !stack.record.behind.is_empty() || stack.record.standing.stale.is_some();
+        let is_due = !stack.record.behind.is_empty() || stack.record.reconcile.stale.is_some();
         !self.bench.scheduler.is_running(&stack.record.last_run) && (!is_due || stack.is_paused())
     }
 

@@ -205,8 +205,8 @@ async fn a_finding_says_whether_the_script_has_started_or_is_spent() {
     let key = StepKey::of(&job);
     let has_started = async |ledger: &Ledger| {
         ledger.save(&state).unwrap();
-        let surveyor = std::sync::Arc::new(super::Surveyor::new(state.clone(), Default::default()));
-        surveyor.inspect(job.clone()).await.script_started
+        let inspector = std::sync::Arc::new(super::Inspector::new(state.clone(), Default::default()));
+        inspector.inspect(job.clone()).await.script_started
     };
 
     let mut ledger = Ledger::default();

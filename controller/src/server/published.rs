@@ -9,19 +9,19 @@ use crate::scheduler::Scheduler;
 use crate::scheduler::team::{Operator, Team};
 
 #[derive(Clone)]
-pub struct Bulletin {
+pub struct PublishedState {
     pub team: watch::Sender<Arc<Team>>,
     pub last_event: watch::Sender<i64>,
     /// The store takes writes.
     pub storing: watch::Sender<bool>,
 }
 
-impl Bulletin {
+impl PublishedState {
     pub fn new() -> Self {
         Self { team: watch::Sender::default(), last_event: watch::Sender::new(0), storing: watch::Sender::new(true) }
     }
 
-    pub fn post(&self, scheduler: &Scheduler, storing: bool) {
+    pub fn publish(&self, scheduler: &Scheduler, storing: bool) {
         self.team.send_if_modified(|team| !Arc::ptr_eq(&std::mem::replace(team, scheduler.team().clone()), team));
         self.last_event.send_if_modified(|last| std::mem::replace(last, scheduler.last_event()) != *last);
         self.storing.send_if_modified(|known| std::mem::replace(known, storing) != storing);
@@ -33,11 +33,11 @@ impl Bulletin {
 
     /// Is ready once the operator has been revoked.
     pub fn revocation(&self, operator: &Operator) -> impl Future<Output = Status> + use<> {
-        let (bulletin, Operator { name, id, .. }) = (self.clone(), operator.clone());
+        let (published, Operator { name, id, .. }) = (self.clone(), operator.clone());
         async move {
-            let mut changes = bulletin.team.subscribe();
+            let mut changes = published.team.subscribe();
             loop {
-                match bulletin.recognise(&name, &id) {
+                match published.recognise(&name, &id) {
                     Ok(_) => drop(changes.changed().await),
                     Err(revoked) => return revoked,
                 }

@@ -58,7 +58,7 @@ pub(crate) fn observe_files(key: &StepKey, step: &Step, ledger: &Ledger, digests
 }
 
 /// The running agent's view of the node. It rereads only what has changed.
-pub struct Surveyor {
+pub struct Inspector {
     pub(crate) state: StateDir,
     pub(crate) bus: Arc<Bus>,
     ledger: Mutex<Option<(Stamp, Arc<Ledger>)>>,
@@ -68,7 +68,7 @@ pub struct Surveyor {
 /// Tells one version of the ledger's file from the next, each being a new file.
 type Stamp = Option<(u64, u64, i64, i64)>;
 
-impl Surveyor {
+impl Inspector {
     pub(crate) fn new(state: StateDir, bus: Arc<Bus>) -> Self {
         Self { state, bus, ledger: Mutex::default(), digests: Mutex::default() }
     }
@@ -102,7 +102,7 @@ impl Surveyor {
                 Cow::Owned(prepared) => Arc::new(prepared),
                 Cow::Borrowed(_) => ledger.clone(),
             };
-            anyhow::Ok(self.survey(&job, &step, ledger).await?.finding)
+            anyhow::Ok(self.examine(&job, &step, ledger).await?.finding)
         };
         inspect.await.unwrap_or_else(|error| {
             tracing::warn!("cannot inspect {}: {error:#}", StepKey::of(&job));
@@ -125,13 +125,14 @@ impl Surveyor {
                 ledger = prepared;
             }
             let ledger = Arc::new(ledger);
-            let mut survey = self.survey(&job, &step, ledger.clone()).await?;
+            let mut inspection = self.examine(&job, &step, ledger.clone()).await?;
             let ledger = rehearsal.insert(Arc::unwrap_or_clone(ledger));
-            if !survey.finding.unchanged {
-                let packages = preview::package_changes(&job, &survey.work.install).await;
-                survey.finding.changes = preview::rehearse(&job, &step, &survey, packages, ledger, &self.state)?;
+            if !inspection.finding.unchanged {
+                let packages = preview::package_changes(&job, &inspection.work.install).await;
+                inspection.finding.changes =
+                    preview::rehearse(&job, &step, &inspection, packages, ledger, &self.state)?;
             }
-            anyhow::Ok(survey.finding)
+            anyhow::Ok(inspection.finding)
         };
         let failed = |error| vec![Change { summary: format!("fail: {error:#}"), ..Change::default() }];
         preview.await.unwrap_or_else(|error| Finding {
@@ -141,7 +142,7 @@ impl Surveyor {
         })
     }
 
-    async fn survey(self: &Arc<Self>, job: &Job, step: &Step, ledger: Arc<Ledger>) -> anyhow::Result<Survey> {
+    async fn examine(self: &Arc<Self>, job: &Job, step: &Step, ledger: Arc<Ledger>) -> anyhow::Result<Inspection> {
         let key = StepKey::of(job);
         let observed = Observed {
             files: self.files(&key, step, &ledger).await?,
@@ -172,7 +173,7 @@ impl Surveyor {
             script_started: has_started_script(job, &ledger),
             ..Finding::default()
         };
-        Ok(Survey { finding, work, observed, check })
+        Ok(Inspection { finding, work, observed, check })
     }
 
     /// How long a probe's try at the check may take, before the job or after it.
@@ -188,15 +189,15 @@ impl Surveyor {
         step: &Step,
         ledger: &Arc<Ledger>,
     ) -> anyhow::Result<Vec<bool>> {
-        let (surveyor, key, step, ledger) = (self.clone(), key.clone(), step.clone(), ledger.clone());
+        let (inspector, key, step, ledger) = (self.clone(), key.clone(), step.clone(), ledger.clone());
         let observe = move || {
-            observe_files(&key, &step, &ledger, &mut surveyor.digests.lock().unwrap_or_else(PoisonError::into_inner))
+            observe_files(&key, &step, &ledger, &mut inspector.digests.lock().unwrap_or_else(PoisonError::into_inner))
         };
         Ok(tokio::task::spawn_blocking(observe).await?)
     }
 }
 
-struct Survey {
+struct Inspection {
     finding: Finding,
     work: Work,
     observed: Observed,

@@ -1,4 +1,4 @@
-//! Where this controller stands: driving, relaying, or neither.
+//! Where this controller stands: leading, relaying, or neither.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -22,7 +22,7 @@ pub struct Term {
     pub until: Option<Instant>,
 }
 
-/// The way to the controller that drives.
+/// The way to the leader.
 #[derive(Clone)]
 pub struct Link {
     pub term: i64,
@@ -43,7 +43,7 @@ struct State {
     open: bool,
     link: Option<Link>,
     /// Why the database could not be reached at the last try.
-    away: Option<Status>,
+    outage: Option<Status>,
 }
 
 impl State {
@@ -58,9 +58,9 @@ impl State {
 }
 
 #[derive(Clone, Default)]
-pub struct Post(watch::Sender<State>);
+pub struct Leadership(watch::Sender<State>);
 
-impl Post {
+impl Leadership {
     pub fn term(&self) -> Option<Term> {
         let state = self.0.borrow();
         state.term.filter(|_| state.held().is_some())
@@ -99,8 +99,9 @@ impl Post {
     }
 
     /// Tells whether that is news.
-    pub fn set_away(&self, away: Option<Status>) -> bool {
-        self.0.send_if_modified(|state| std::mem::replace(&mut state.away, away).is_some() != state.away.is_some())
+    pub fn set_outage(&self, outage: Option<Status>) -> bool {
+        self.0
+            .send_if_modified(|state| std::mem::replace(&mut state.outage, outage).is_some() != state.outage.is_some())
     }
 
     pub async fn await_term(&self) -> i64 {
@@ -119,12 +120,12 @@ impl Post {
 
     /// Waits out a takeover, but not the database's absence.
     pub async fn route(&self) -> Result<Route, Status> {
-        let known = |state: &State| state.away.is_some() || state.route().is_some();
+        let known = |state: &State| state.outage.is_some() || state.route().is_some();
         drop(tokio::time::timeout(HELD, self.0.subscribe().wait_for(known)).await);
         let state = self.0.borrow();
-        let unreached = || Status::unavailable("this controller cannot reach the one that drives");
+        let unreached = || Status::unavailable("this controller cannot reach the leader");
         state.route().ok_or_else(|| {
-            let mut refusal = state.away.clone().unwrap_or_else(unreached);
+            let mut refusal = state.outage.clone().unwrap_or_else(unreached);
             refusal.metadata_mut().insert(UNTRIED, 1.into());
             refusal
         })
@@ -133,19 +134,24 @@ impl Post {
     /// Is ready once this controller no longer holds the term. It looks each time that it is polled, so whatever is
     /// polled after it goes no further than the lease.
     pub fn ended(&self, term: i64) -> impl Future<Output = Status> + use<> {
-        let post = self.clone();
+        let leadership = self.clone();
         async move {
-            let mut changes = post.0.subscribe();
+            let mut changes = leadership.0.subscribe();
             let mut resigned = pin!(changes.wait_for(|state| state.held() != Some(term)));
             poll_fn(|context| {
-                if post.0.borrow().held() == Some(term) {
+                if leadership.0.borrow().held() == Some(term) {
                     resigned.as_mut().poll(context).map(drop)
                 } else {
                     Poll::Ready(())
                 }
             })
             .await;
-            post.0.borrow().away.clone().unwrap_or_else(|| Status::unavailable("this controller no longer drives"))
+            leadership
+                .0
+                .borrow()
+                .outage
+                .clone()
+                .unwrap_or_else(|| Status::unavailable("this controller is no longer the leader"))
         }
     }
 
@@ -170,12 +176,12 @@ mod tests {
     /// As in a process that was frozen between a commit and its messages: no timer has fired, and no task has run.
     #[tokio::test]
     async fn a_message_that_waits_to_be_sent_stays_behind_once_the_lease_is_past() {
-        let (post, (outbox, messages)) =
-            (Post::default(), tokio::sync::mpsc::unbounded_channel::<Result<Bytes, Status>>());
+        let (leadership, (outbox, messages)) =
+            (Leadership::default(), tokio::sync::mpsc::unbounded_channel::<Result<Bytes, Status>>());
         let term = |until| Term { number: 1, until: Some(until) };
-        post.hold(Some(term(Instant::now() + Duration::from_secs(3600))));
+        leadership.hold(Some(term(Instant::now() + Duration::from_secs(3600))));
         let response = Response::new(Body::from_stream(tokio_stream::wrappers::UnboundedReceiverStream::new(messages)));
-        let mut body = crate::server::access::until(post.ended(1).boxed(), async { Ok(response) }.boxed())
+        let mut body = crate::server::access::until(leadership.ended(1).boxed(), async { Ok(response) }.boxed())
             .await
             .unwrap()
             .into_body();
@@ -183,8 +189,8 @@ mod tests {
         assert!(body.frame().await.unwrap().unwrap().is_data());
 
         outbox.send(Ok("too late".into())).unwrap();
-        post.extend(term(Instant::now()));
-        post.extend(term(Instant::now() + Duration::from_secs(3600)));
+        leadership.extend(term(Instant::now()));
+        leadership.extend(term(Instant::now() + Duration::from_secs(3600)));
         assert!(body.frame().await.unwrap().unwrap().is_trailers() && body.frame().await.is_none());
     }
 }

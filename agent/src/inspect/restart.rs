@@ -167,7 +167,7 @@ impl Inputs {
         })
     }
 
-    /// What the service runs with once this step is through with it.
+    /// What the service runs with once this step has finished with it.
     pub fn started_with(&self, service: &Service, action: &Action, ledger: &Ledger) -> BTreeMap<String, Version> {
         let mut versions = BTreeMap::new();
         // Other steps that manage an installed unit have entries there too. One that Stoker writes has one owner: any

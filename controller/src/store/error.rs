@@ -3,15 +3,15 @@
 use sqlx::migrate::MigrateError;
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub enum Trouble {
+pub enum StoreError {
     #[error("no space is left on the controller's disk")]
     Full,
     #[error("the controller's database is damaged")]
     Damaged,
     #[error("a source file changed while it was being sent; try again")]
     WrongContent,
-    #[error("the database is away, so nothing can be changed")]
-    Away,
+    #[error("the database is unreachable, so nothing can be changed")]
+    Unreachable,
     #[error("another controller has taken over")]
     Deposed,
     #[error("a newer controller has changed the database's schema; upgrade this one")]
@@ -27,13 +27,13 @@ pub fn cause(error: &anyhow::Error) -> String {
     }
 }
 
-impl Trouble {
+impl StoreError {
     pub fn of(error: &anyhow::Error) -> Option<Self> {
         let is_newer = |cause: &MigrateError| matches!(cause, MigrateError::VersionMissing(_));
         let of_database = match error.chain().find_map(|cause| cause.downcast_ref::<sqlx::Error>()) {
             // rustls reports a certificate that it refuses so.
             Some(sqlx::Error::Io(cause)) if cause.kind() == std::io::ErrorKind::InvalidData => None,
-            Some(sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut) => Some(Self::Away),
+            Some(sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut) => Some(Self::Unreachable),
             Some(sqlx::Error::Database(cause)) => cause.code().and_then(|code| Self::of_code(&code)),
             _ => error.downcast_ref().is_some_and(is_newer).then_some(Self::Newer),
         };
@@ -44,7 +44,7 @@ impl Trouble {
         match code.parse::<i32>() {
             // PostgreSQL's: the connection, resources, a shutdown or a timeout, and a server that only reads.
             _ if code.len() == 5 => {
-                ["08", "53", "57", "25006"].iter().any(|class| code.starts_with(class)).then_some(Self::Away)
+                ["08", "53", "57", "25006"].iter().any(|class| code.starts_with(class)).then_some(Self::Unreachable)
             }
             // SQLITE_FULL and SQLITE_IOERR_SHMSIZE; SQLITE_CORRUPT and SQLITE_NOTADB.
             Ok(13 | 4874) => Some(Self::Full),

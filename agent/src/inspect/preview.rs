@@ -5,7 +5,7 @@ use std::time::Duration;
 use prost::Message;
 use stoker_proto::{Change, Job, Package, Step};
 
-use super::{Action, Leaving, Survey, is_removal};
+use super::{Action, Inspection, Leaving, is_removal};
 use crate::apply::bookkeeping;
 use crate::files::{self, Backup};
 use crate::ledger::{Ledger, StepKey};
@@ -50,18 +50,18 @@ pub(super) async fn package_changes(job: &Job, wanted: &[Package]) -> Vec<String
 pub(super) fn rehearse(
     job: &Job,
     step: &Step,
-    survey: &Survey,
+    inspection: &Inspection,
     packages: Vec<String>,
     ledger: &mut Ledger,
     state: &StateDir,
 ) -> anyhow::Result<Vec<Change>> {
-    let (key, work) = (StepKey::of(job), &survey.work);
+    let (key, work) = (StepKey::of(job), &inspection.work);
     let note = |summary: String| Change { summary, ..Change::default() };
     let record = ledger.steps.get(&key).cloned().unwrap_or_default();
     let wanted = files::wanted(&key, step, ledger);
     let written = files::Written::new(&job.stack, state);
     let mut changes = Vec::new();
-    super::units::refuse_conflicts(job, step, &survey.observed.units, ledger, state)?;
+    super::units::refuse_conflicts(job, step, &inspection.observed.units, ledger, state)?;
 
     let halts = work.actions.iter().any(Action::halts);
     if !job.drain.is_empty() && (halts || work.retire.iter().any(|(_, leaving)| *leaving != Leaving::Stay)) {
@@ -104,8 +104,8 @@ pub(super) fn rehearse(
         };
         changes.push(note(format!("run the script: {reason}")));
     }
-    changes.extend(survey.finding.reboots.then(|| note("reboot the node".into())));
-    for ((service, action), status) in step.services.iter().zip(&work.actions).zip(&survey.observed.units) {
+    changes.extend(inspection.finding.reboots.then(|| note("reboot the node".into())));
+    for ((service, action), status) in step.services.iter().zip(&work.actions).zip(&inspection.observed.units) {
         let unit = &service.unit;
         match action {
             Action::Keep if status.boot_differs(!service.stopped) => {
@@ -120,17 +120,18 @@ pub(super) fn rehearse(
             Action::Reload(reason) => changes.push(note(format!("reload {unit}: {reason}"))),
         }
     }
-    changes.extend(survey.check.as_ref().map(|error| note(format!("wait for the check, which fails now: {error:#}"))));
+    changes
+        .extend(inspection.check.as_ref().map(|error| note(format!("wait for the check, which fails now: {error:#}"))));
     if changes.is_empty() {
         changes.push(note("update its record on the node; no file or service changes".into()));
     }
 
-    for (service, status) in step.services.iter().zip(&survey.observed.units) {
+    for (service, status) in step.services.iter().zip(&inspection.observed.units) {
         bookkeeping::found(ledger, &service.unit, status);
     }
     bookkeeping::begin(ledger, &key, step, work);
     bookkeeping::retired(ledger, &key, work);
-    for ((service, action), status) in step.services.iter().zip(&work.actions).zip(&survey.observed.units) {
+    for ((service, action), status) in step.services.iter().zip(&work.actions).zip(&inspection.observed.units) {
         bookkeeping::starting(ledger, &work.inputs, service, action);
         bookkeeping::started(ledger, service, &status.invocation);
     }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::healing::{Notice, Replacement};
-use super::launch::{Order, Start};
-use super::records::{Cause, Seats, Shift};
+use super::launch::{RunRequest, Start};
+use super::membership;
+use super::records::{Cause, Membership, RunInputs};
 use super::rendering::{Owner, Ticket};
-use super::seating;
 use super::stack::Stack;
 use super::{Node, Now, Refusal, Rehearsals, Scheduler, World};
 use crate::names::{NodeName, RunId, StackName};
@@ -25,14 +25,14 @@ const LOOKED_AWAY: Duration = Duration::from_secs(10);
 /// Newcomers are gathered until none has come for the first, or for the second at most.
 const GATHERING: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(15));
 
-/// The pause after an unasked run doubles from the first to the second, and starts over after the third without one.
+/// The pause after an automatic run doubles from the first to the second, and starts over after the third without one.
 const PAUSES: (Duration, Duration, Duration) =
     (Duration::from_secs(5), Duration::from_secs(300), Duration::from_secs(900));
 
 /// How long a run that cannot be laid out, or the newcomer that was the cause, is left alone.
 const AFTER_REFUSAL: Duration = Duration::from_secs(60);
 
-/// When a stack's unasked runs may start. Every time is on the steady clock, and none is stored.
+/// When a stack's automatic runs may start. Every time is on the steady clock, and none is stored.
 #[derive(Default)]
 pub(super) struct Pacing {
     /// For every run: an operator is waiting for a turn.
@@ -52,7 +52,7 @@ pub(super) struct Pacing {
     refused: BTreeMap<String, Duration>,
     last_refusal: String,
     /// The run that starts once a worker has rehearsed it.
-    rehearsing: Option<(Ticket, Arc<RenderContext>, Wish)>,
+    rehearsing: Option<(Ticket, Arc<RenderContext>, RunProposal)>,
 }
 
 impl Pacing {
@@ -83,115 +83,124 @@ impl Pacing {
 
 /// A run that is due.
 #[derive(Clone)]
-pub(super) struct Wish {
+pub(super) struct RunProposal {
     pub cause: Cause,
     pub what: String,
-    pub seats: Seats,
-    pub shift: Shift,
+    pub membership: Membership,
+    pub inputs: RunInputs,
 }
 
 impl Stack {
-    /// Whether anything is done unasked.
+    /// Whether automatic runs are paused.
     pub fn is_paused(&self) -> bool {
         !self.record.steady || !self.record.ahead.is_empty()
     }
 
-    fn may_run_unasked(&self, now: Now) -> bool {
+    fn may_reconcile(&self, now: Now) -> bool {
         !self.is_paused() && self.pacing.yields_until <= now.steady
     }
 
-    /// Whether an unasked run may give the node a seat that it does not have.
-    pub(super) fn welcomes(&self, rule: &GroupRule, node: &Node) -> bool {
-        let (standing, name) = (&self.record.standing, &node.record.name);
+    /// Whether an automatic run may add the node to the group.
+    pub(super) fn may_join(&self, rule: &GroupRule, node: &Node) -> bool {
+        let (reconcile, name) = (&self.record.reconcile, &node.record.name);
         node.offline_since.is_none()
-            && standing.admits(rule, name, &standing.dismissed)
-            && !standing.condemned.contains(name)
+            && reconcile.admits(rule, name, &reconcile.dismissed)
+            && !reconcile.pending_replacement.contains(name)
             && !self.pacing.unfit.contains_key(name)
     }
 
-    /// The seats that the fleet calls for, before any `grow`. Only the newcomers that `may_come` are thought of.
-    pub(super) fn wanted_seats(
+    /// The membership that the fleet calls for, before any `grow`. Only the newcomers that `may_come` are thought of.
+    pub(super) fn wanted_membership(
         &self,
         plan: &Plan,
         world: &World,
         may_come: impl Fn(&NodeName) -> bool,
-    ) -> seating::Seating {
-        let (seats, standing) = (&self.record.seats, &self.record.standing);
-        seating::seat(&plan.groups, seats, world, |rule, node| {
+    ) -> membership::Selection {
+        let (membership, reconcile) = (&self.record.membership, &self.record.reconcile);
+        membership::choose(&plan.groups, membership, world, |rule, node| {
             let name = &node.record.name;
-            match seats.get(&rule.name).is_some_and(|seats| seats.contains_key(name)) {
-                true => standing.admits(rule, name, &standing.dismissed),
-                false => self.welcomes(rule, node) && may_come(name),
+            match membership.get(&rule.name).is_some_and(|members| members.contains_key(name)) {
+                true => reconcile.admits(rule, name, &reconcile.dismissed),
+                false => self.may_join(rule, node) && may_come(name),
             }
         })
     }
 
-    fn wish(&self, cause: Cause, what: String) -> Wish {
-        let standing = &self.record.standing;
-        let shift = Shift { dismissed: standing.dismissed.clone(), feeds: standing.feeds.clone(), ..Shift::default() };
-        Wish { cause, what, seats: self.record.seats.clone(), shift }
+    fn proposal(&self, cause: Cause, what: String) -> RunProposal {
+        let reconcile = &self.record.reconcile;
+        let inputs = RunInputs {
+            dismissed: reconcile.dismissed.clone(),
+            feeds: reconcile.feeds.clone(),
+            ..RunInputs::default()
+        };
+        RunProposal { cause, what, membership: self.record.membership.clone(), inputs }
     }
 
-    fn wish_to_replace(&self, rule: &GroupRule, Replacement { member, spare, reason }: Replacement) -> Wish {
-        let mut wish = self.wish(Cause::Replace, format!("{spare} replaces {member}: {reason}"));
-        for (group, seats) in &mut wish.seats {
-            let index = seats.remove(&member).filter(|_| *group == rule.name);
-            seats.extend(index.map(|index| (spare.clone(), index)));
+    fn propose_replacement(&self, rule: &GroupRule, Replacement { member, spare, reason }: Replacement) -> RunProposal {
+        let mut proposal = self.proposal(Cause::Replace, format!("{spare} replaces {member}: {reason}"));
+        for (group, membership) in &mut proposal.membership {
+            let index = membership.remove(&member).filter(|_| *group == rule.name);
+            membership.extend(index.map(|index| (spare.clone(), index)));
         }
-        wish.shift.replacement = Some((member, spare));
-        wish
+        proposal.inputs.replacement = Some((member, spare));
+        proposal
     }
 
-    pub(super) fn wish_to_scale(&self, plan: &Plan, world: &World, notices: &mut Vec<Notice>) -> Option<Wish> {
-        let (current, mut wanted) = (&self.record.seats, self.wanted_seats(plan, world, |_| true));
+    pub(super) fn propose_scaling(&self, plan: &Plan, world: &World, notices: &mut Vec<Notice>) -> Option<RunProposal> {
+        let (current, mut wanted) = (&self.record.membership, self.wanted_membership(plan, world, |_| true));
         for (rule, lacking) in plan.groups.iter().zip(&wanted.lacking).filter(|(rule, _)| rule.count.is_some()) {
-            let seated = wanted.seats.get(&rule.name).into_iter().flat_map(BTreeMap::keys);
-            let lacking = lacking + seated.filter(|node| self.pacing.doubtful.contains(*node)).count();
+            let members = wanted.membership.get(&rule.name).into_iter().flat_map(BTreeMap::keys);
+            let lacking = lacking + members.filter(|node| self.pacing.doubtful.contains(*node)).count();
             let message = || format!("the group {} lacks {lacking} of its nodes", rule.name);
             notices.extend((lacking > 0).then(|| Notice::needs_spare(rule, None, message())));
         }
         if let Some(count) = self.pacing.admitted {
             let first: BTreeSet<_> =
-                seating::beyond(&wanted.seats, current).map(|(_, node)| node.clone()).take(count).collect();
-            wanted = self.wanted_seats(plan, world, |node| first.contains(node));
+                membership::difference(&wanted.membership, current).map(|(_, node)| node.clone()).take(count).collect();
+            wanted = self.wanted_membership(plan, world, |node| first.contains(node));
         }
-        let mut seats = wanted.seats;
-        let partial = seating::pace(&plan.groups, &self.record.standing, &mut seats, &world.fleet);
+        let mut membership = wanted.membership;
+        let partial =
+            membership::limit_quorum_step(&plan.groups, &self.record.reconcile, &mut membership, &world.fleet);
         // A quorum does not change while a member that stays could not be told.
         for (group, present) in
             plan.groups.iter().filter(|rule| rule.grow.is_some()).filter_map(|rule| current.get_key_value(&rule.name))
         {
-            let stays = |node: &&NodeName| seats.get(group).is_some_and(|seats| seats.contains_key(*node));
+            let stays = |node: &&NodeName| membership.get(group).is_some_and(|members| members.contains_key(*node));
             if present.keys().filter(stays).any(|node| !world.fleet.is_online(node)) {
-                seats.insert(group.clone(), present.clone());
+                membership.insert(group.clone(), present.clone());
             }
         }
-        let joins = seating::beyond(&seats, current).map(|(group, node)| format!("{node} joins {group}"));
+        let joins = membership::difference(&membership, current).map(|(group, node)| format!("{node} joins {group}"));
         let mut moves: Vec<_> = joins
-            .chain(seating::beyond(current, &seats).map(|(group, node)| format!("{node} leaves {group}")))
+            .chain(membership::difference(current, &membership).map(|(group, node)| format!("{node} leaves {group}")))
             .collect();
         let more = moves.drain(moves.len().min(5)..).count();
         moves.extend((more > 0).then(|| format!("and {more} more")));
-        let what: Vec<_> = self.record.standing.stale.iter().cloned().chain(moves).collect();
-        let wish = self.wish(Cause::Scale, what.join(", "));
-        (!what.is_empty()).then_some(Wish { seats, shift: Shift { partial, ..wish.shift }, ..wish })
+        let what: Vec<_> = self.record.reconcile.stale.iter().cloned().chain(moves).collect();
+        let proposal = self.proposal(Cause::Scale, what.join(", "));
+        (!what.is_empty()).then_some(RunProposal {
+            membership,
+            inputs: RunInputs { partial, ..proposal.inputs },
+            ..proposal
+        })
     }
 
-    fn wish_to_read_feeds(&self, world: &World) -> Option<Wish> {
-        let (mut wish, mut news) = (self.wish(Cause::Feed, String::new()), Vec::new());
-        for (name, pinned) in &mut wish.shift.feeds {
+    fn propose_feed_update(&self, world: &World) -> Option<RunProposal> {
+        let (mut proposal, mut news) = (self.proposal(Cause::Feed, String::new()), Vec::new());
+        for (name, pinned) in &mut proposal.inputs.feeds {
             if let Some(feed) = world.feeds.get(name)
                 && let Some((latest, _)) = feed.good.as_ref().filter(|(latest, _)| latest != pinned)
             {
                 pinned.clone_from(latest);
-                wish.shift.spread = wish.shift.spread.max(feed.max_random_wait);
+                proposal.inputs.spread = proposal.inputs.spread.max(feed.max_random_wait);
                 news.push(format!("the feed {name} changed to {}", &latest[..8]));
             }
         }
-        (!news.is_empty()).then(|| Wish { what: news.join(", "), ..wish })
+        (!news.is_empty()).then(|| RunProposal { what: news.join(", "), ..proposal })
     }
 
-    fn wish_to_repeat(&self, plan: &Plan, world: &World) -> Option<Wish> {
+    fn propose_repeat(&self, plan: &Plan, world: &World) -> Option<RunProposal> {
         let drifted = self.drift.iter().filter(|(node, _)| plan.repairs_drift && world.fleet.is_online(node));
         let mut drift = drifted
             .filter(|(node, _)| self.is_member(node))
@@ -200,39 +209,40 @@ impl Stack {
             let mut placements = self.placements.get(*node).into_iter().flat_map(BTreeMap::values);
             world.fleet.is_online(node) && placements.any(|placement| !placement.stopped)
         };
-        let replaced = self.record.standing.retired.iter().find(runs_on);
+        let replaced = self.record.reconcile.replaced.iter().find(runs_on);
         let is_urgent = replaced
             .and_then(|node| world.fleet.node(node))
             .is_some_and(|node| node.online_since > self.pacing.quiet_since);
         match replaced.or_else(|| self.record.behind.iter().find(|node| world.fleet.is_online(node))) {
             _ if world.now.steady < self.pacing.quiet_until && !is_urgent => None,
-            _ if self.record.standing.unfinished => {
-                let mut wish = self.wish(Cause::CatchUp, format!("another try after the run {}", self.record.last_run));
-                wish.shift.spread = self.record.standing.spread;
-                Some(wish)
+            _ if self.record.reconcile.unfinished => {
+                let mut proposal =
+                    self.proposal(Cause::CatchUp, format!("another try after the run {}", self.record.last_run));
+                proposal.inputs.spread = self.record.reconcile.spread;
+                Some(proposal)
             }
-            Some(node) => Some(self.wish(Cause::CatchUp, format!("{node} returned"))),
-            None => drift.next().map(|(node, what)| self.wish(Cause::Repair, format!("on {node}, {what}"))),
+            Some(node) => Some(self.proposal(Cause::CatchUp, format!("{node} returned"))),
+            None => drift.next().map(|(node, what)| self.proposal(Cause::Repair, format!("on {node}, {what}"))),
         }
     }
 
     /// The runs that are due, the most urgent first.
-    fn wishes(&self, plan: &Plan, world: &World, notices: &mut Vec<Notice>) -> Vec<Wish> {
-        let mut wishes = Vec::new();
+    fn proposals(&self, plan: &Plan, world: &World, notices: &mut Vec<Notice>) -> Vec<RunProposal> {
+        let mut proposals = Vec::new();
         for rule in &plan.groups {
             let replacement = self.replacement(rule, plan, world, notices);
-            wishes.extend(replacement.map(|replacement| self.wish_to_replace(rule, replacement)));
+            proposals.extend(replacement.map(|replacement| self.propose_replacement(rule, replacement)));
         }
-        wishes.extend(
+        proposals.extend(
             [
-                self.wish_to_scale(plan, world, notices),
-                self.wish_to_read_feeds(world),
-                self.wish_to_repeat(plan, world),
+                self.propose_scaling(plan, world, notices),
+                self.propose_feed_update(world),
+                self.propose_repeat(plan, world),
             ]
             .into_iter()
             .flatten(),
         );
-        wishes
+        proposals
     }
 }
 
@@ -251,77 +261,81 @@ impl Scheduler {
             stack.hold_timers(&plan, |node| late > LOOKED_AWAY || self.world.disrupted.contains_key(node), now);
             stack.pacing.unfit.retain(|_, until| *until > now.steady);
             stack.pacing.refused.retain(|_, until| *until > now.steady);
-            if !running && stack.may_run_unasked(now) && stack.pacing.rehearsing.is_none() {
-                self.grant_a_wish(&name, &plan);
+            if !running && stack.may_reconcile(now) && stack.pacing.rehearsing.is_none() {
+                self.reconcile_stack(&name, &plan);
             }
         }
     }
 
-    fn grant_a_wish(&mut self, name: &StackName, plan: &Plan) {
+    fn reconcile_stack(&mut self, name: &StackName, plan: &Plan) {
         let (Some(stack), mut notices) = (self.world.stacks.get(name), Vec::new()) else { return };
-        let (mut wishes, now) = (stack.wishes(plan, &self.world, &mut notices), self.world.now.steady);
+        let (mut proposals, now) = (stack.proposals(plan, &self.world, &mut notices), self.world.now.steady);
         // Just after a start, neither the members' failures nor the spares are known.
         if self.world.fleet.has_had_time_to_dial(self.world.now) {
-            self.post(name, notices);
+            self.publish_notices(name, notices);
         }
         let Some(stack) = self.world.stacks.get_mut(name) else { return };
-        let scaling = wishes.iter().find(|wish| wish.cause == Cause::Scale);
-        let newcomers = scaling.map_or(0, |wish| seating::beyond(&wish.seats, &stack.record.seats).count());
+        let scaling = proposals.iter().find(|proposal| proposal.cause == Cause::Scale);
+        let newcomers = scaling
+            .map_or(0, |proposal| membership::difference(&proposal.membership, &stack.record.membership).count());
         let gathered = stack.pacing.has_gathered(newcomers, now);
-        wishes
-            .retain(|wish| (gathered || wish.cause != Cause::Scale) && !stack.pacing.refused.contains_key(&wish.what));
-        if let Some(wish) = wishes.into_iter().next() {
-            self.grant(name, wish, Start::Rehearsed, Rehearsals::default());
+        proposals.retain(|proposal| {
+            (gathered || proposal.cause != Cause::Scale) && !stack.pacing.refused.contains_key(&proposal.what)
+        });
+        if let Some(proposal) = proposals.into_iter().next() {
+            self.start_proposed(name, proposal, Start::Rehearsed, Rehearsals::default());
         }
     }
 
     /// Starts the run that has been rehearsed, if it is still due.
-    pub(super) fn wish_rehearsed(&mut self, name: &StackName, reply: Result<RenderReply, Problem>) {
+    pub(super) fn proposal_rehearsed(&mut self, name: &StackName, reply: Result<RenderReply, Problem>) {
         let rehearsing = self.world.stacks.get_mut(name).and_then(|stack| stack.pacing.rehearsing.take());
-        let (Some((_, context, wish)), Some(stack)) = (rehearsing, self.world.stacks.get(name)) else { return };
+        let (Some((_, context, proposal)), Some(stack)) = (rehearsing, self.world.stacks.get(name)) else { return };
         let Some(plan) = stack.plan(stack.record.current) else { return };
         // Further nodes may have come meanwhile. But a member that is to stay after all must not lose its steps.
-        let leavers = BTreeSet::from_iter(seating::beyond(&stack.record.seats, &wish.seats));
-        let is_same = |due: &Wish| {
-            due.cause == wish.cause
-                && due.shift.replacement == wish.shift.replacement
-                && seating::beyond(&due.seats, &wish.seats).all(|seat| !leavers.contains(&seat))
+        let leavers = BTreeSet::from_iter(membership::difference(&stack.record.membership, &proposal.membership));
+        let is_same = |due: &RunProposal| {
+            due.cause == proposal.cause
+                && due.inputs.replacement == proposal.inputs.replacement
+                && membership::difference(&due.membership, &proposal.membership)
+                    .all(|member| !leavers.contains(&member))
         };
-        if stack.may_run_unasked(self.world.now)
-            && stack.wishes(&plan, &self.world, &mut Vec::new()).iter().any(is_same)
+        if stack.may_reconcile(self.world.now)
+            && stack.proposals(&plan, &self.world, &mut Vec::new()).iter().any(is_same)
         {
             let mut rehearsals = Rehearsals::default();
             rehearsals.add(context, reply);
-            self.grant(name, wish, Start::Rehearsed, rehearsals);
+            self.start_proposed(name, proposal, Start::Rehearsed, rehearsals);
         }
     }
 
     /// Gives the run's id, if it has started.
-    pub(super) fn grant(
+    pub(super) fn start_proposed(
         &mut self,
         name: &StackName,
-        wish: Wish,
+        proposal: RunProposal,
         start: Start,
         rehearsals: Rehearsals,
     ) -> Option<RunId> {
         let is_rehearsed = rehearsals.latest().is_some();
         let record = &self.world.stacks.get(name)?.record;
         let newcomers: BTreeSet<_> =
-            seating::beyond(&wish.seats, &record.seats).map(|(_, node)| node.clone()).collect();
-        let (order, revision, what) =
-            (self.world.order_after(&record.last_run, wish.what.clone()), record.current, wish.what.clone());
-        let (id, until) = (order.id.clone(), self.world.now.steady + AFTER_REFUSAL);
-        let refusal = match self.launch_again(Order { rehearsals, ..order }, name, revision, wish.clone(), start) {
-            // The members have changed meanwhile, so the next review starts from the fleet as it is then.
-            Err(Refusal::Unrehearsed(_)) if is_rehearsed => return None,
-            Err(Refusal::Unrehearsed(context)) => {
-                let request = RenderRequest::rehearsal(context.clone());
-                let ticket = self.world.request_render(Owner::Stack(name.clone()), request);
-                self.world.stacks.get_mut(name)?.pacing.rehearsing = Some((ticket, context, wish));
-                return None;
-            }
-            launched => launched.err(),
-        };
+            membership::difference(&proposal.membership, &record.membership).map(|(_, node)| node.clone()).collect();
+        let (request, revision, what) =
+            (self.world.request_after(&record.last_run, proposal.what.clone()), record.current, proposal.what.clone());
+        let (id, until) = (request.id.clone(), self.world.now.steady + AFTER_REFUSAL);
+        let refusal =
+            match self.launch_again(RunRequest { rehearsals, ..request }, name, revision, proposal.clone(), start) {
+                // The members have changed meanwhile, so the next review starts from the fleet as it is then.
+                Err(Refusal::Unrehearsed(_)) if is_rehearsed => return None,
+                Err(Refusal::Unrehearsed(context)) => {
+                    let render = RenderRequest::rehearsal(context.clone());
+                    let ticket = self.world.request_render(Owner::Stack(name.clone()), render);
+                    self.world.stacks.get_mut(name)?.pacing.rehearsing = Some((ticket, context, proposal));
+                    return None;
+                }
+                launched => launched.err(),
+            };
         let pacing = &mut self.world.stacks.get_mut(name)?.pacing;
         pacing.admitted = Some(newcomers.len() / 2).filter(|half| *half > 0 && refusal.is_some());
         pacing.gathering.take_if(|_| refusal.is_none());
@@ -338,13 +352,13 @@ impl Scheduler {
         None
     }
 
-    fn post(&mut self, name: &StackName, notices: Vec<Notice>) {
-        let Some(known) = self.world.stacks.get(name).map(|stack| stack.record.standing.notices.clone()) else {
+    fn publish_notices(&mut self, name: &StackName, notices: Vec<Notice>) {
+        let Some(known) = self.world.stacks.get(name).map(|stack| stack.record.reconcile.notices.clone()) else {
             return;
         };
         let messages: BTreeSet<_> = notices.iter().map(|notice| notice.message.clone()).collect();
         if messages != known {
-            self.world.update_stack(Some(name), |stack| stack.record.standing.notices = messages);
+            self.world.update_stack(Some(name), |stack| stack.record.reconcile.notices = messages);
         }
         for Notice { kind, about, message } in notices.into_iter().filter(|notice| !known.contains(&notice.message)) {
             let about: Vec<_> =

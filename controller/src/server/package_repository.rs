@@ -18,7 +18,7 @@ use crate::digest;
 
 /// A folder. It is read at each request, so a package can be added while the server runs.
 #[derive(Clone)]
-pub struct Shelf(pub PathBuf);
+pub struct PackageRepository(pub PathBuf);
 
 #[derive(Debug, PartialEq)]
 struct Package {
@@ -57,7 +57,7 @@ impl Package {
     }
 }
 
-impl Shelf {
+impl PackageRepository {
     /// The newest first.
     async fn packages(&self) -> anyhow::Result<Vec<Package>> {
         let mut entries = match fs::read_dir(&self.0).await {

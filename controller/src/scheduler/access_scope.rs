@@ -1,6 +1,6 @@
 //! What a confined operator may see and touch.
 //!
-//! A stack's *scope* is the labels that all of its groups select. Its unasked runs go by those groups too, so a stack
+//! A stack's *scope* is the labels that all of its groups select. Its automatic runs go by those groups too, so a stack
 //! whose scope has an operator's labels never comes to another node, however the fleet changes.
 
 use super::records::RunRecord;
@@ -10,9 +10,9 @@ use crate::plan::Plan;
 
 /// The labels that an operator is confined to. With none, it reaches everything.
 #[derive(Clone, Debug, Default)]
-pub struct Reach(pub Labels);
+pub struct AccessScope(pub Labels);
 
-impl Reach {
+impl AccessScope {
     pub fn is_whole(&self) -> bool {
         self.0.is_empty()
     }
@@ -74,28 +74,28 @@ pub(super) fn scope(plan: &Plan) -> Option<Labels> {
 }
 
 impl Scheduler {
-    pub fn nodes_in(&self, reach: &Reach) -> impl Iterator<Item = &Node> {
-        self.fleet().nodes().filter(|node| reach.covers(&node.record.labels))
+    pub fn nodes_in(&self, access: &AccessScope) -> impl Iterator<Item = &Node> {
+        self.fleet().nodes().filter(|node| access.covers(&node.record.labels))
     }
 
     /// A run of the stack would also clean the nodes that have left it, and a failed one goes back to the last good
     /// revision, so all of those must be in reach. A name that no stack has is free.
-    pub fn may_change(&self, reach: &Reach, name: &str) -> Result<(), Refusal> {
-        let Some(stack) = self.world.stacks.get(name).filter(|stack| !reach.is_whole() && !self.is_free(stack)) else {
+    pub fn may_change(&self, access: &AccessScope, name: &str) -> Result<(), Refusal> {
+        let Some(stack) = self.world.stacks.get(name).filter(|stack| !access.is_whole() && !self.is_free(stack)) else {
             return Ok(());
         };
-        let record = &reach.sees_stack(stack)?.record;
+        let record = &access.sees_stack(stack)?.record;
         let until = "until a run of it by an unconfined operator has succeeded";
         for scope in stack.plans.values().filter_map(scope) {
-            reach.require(&scope, || format!("the last good revision of {name} is not, {until}"))?;
+            access.require(&scope, || format!("the last good revision of {name} is not, {until}"))?;
         }
-        let seated = [&record.seats, &record.good_seats]
+        let members = [&record.membership, &record.good_membership]
             .into_iter()
-            .flat_map(|seats| seats.values())
-            .flat_map(|seats| seats.keys());
-        let mut nodes = seated.chain(stack.placements.keys()).filter_map(|node| self.fleet().node(node));
+            .flat_map(|members| members.values())
+            .flat_map(|members| members.keys());
+        let mut nodes = members.chain(stack.placements.keys()).filter_map(|node| self.fleet().node(node));
         nodes.try_for_each(|node| {
-            reach.require(&node.record.labels, || format!("{name} is still on {}", node.record.name))
+            access.require(&node.record.labels, || format!("{name} is still on {}", node.record.name))
         })
     }
 
@@ -104,16 +104,16 @@ impl Scheduler {
     }
 
     /// Replacing a node starts a run of each stack that counts it.
-    pub fn may_replace(&self, reach: &Reach, node: &str) -> Result<(), Refusal> {
+    pub fn may_replace(&self, access: &AccessScope, node: &str) -> Result<(), Refusal> {
         let node = self.fleet().enrolled(node)?;
-        reach.sees_node(node)?;
+        access.sees_node(node)?;
         let counts = |stack: &&Stack| {
             let rules = stack.plans.get(&stack.record.current).into_iter().flat_map(|plan| &plan.groups);
-            let mut seats =
-                rules.filter(|rule| rule.count.is_some()).filter_map(|rule| stack.record.seats.get(&rule.name));
-            seats.any(|seats| seats.contains_key(&node.record.name))
-                || stack.record.standing.condemned.contains(&node.record.name)
+            let mut membership =
+                rules.filter(|rule| rule.count.is_some()).filter_map(|rule| stack.record.membership.get(&rule.name));
+            membership.any(|members| members.contains_key(&node.record.name))
+                || stack.record.reconcile.pending_replacement.contains(&node.record.name)
         };
-        self.stacks().filter(counts).try_for_each(|stack| self.may_change(reach, &stack.record.name))
+        self.stacks().filter(counts).try_for_each(|stack| self.may_change(access, &stack.record.name))
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use super::World;
 use super::fleet::{Fleet, Node};
 use super::machines::Machines;
-use super::records::{Seats, Standing};
+use super::records::{Membership, ReconcileState};
 use crate::names::{GroupName, NodeName, selects, show_labels};
 use crate::plan::{GroupRule, Machine, Member, Members};
 use crate::problem::Problem;
@@ -13,13 +13,13 @@ use crate::problem::Problem;
 /// One group's members and their indexes.
 type Group = BTreeMap<NodeName, u32>;
 
-pub struct Seating {
-    pub seats: Seats,
+pub struct Selection {
+    pub membership: Membership,
     /// For each group, how many nodes it lacks of its count.
     pub lacking: Vec<usize>,
 }
 
-impl Seating {
+impl Selection {
     /// A line for each counted group that waits for nodes to enrol. An empty group without a count is an error.
     pub fn short(&self, rules: &[GroupRule]) -> Result<Vec<String>, Problem> {
         let mut short = Vec::new();
@@ -41,7 +41,7 @@ impl Seating {
                     }
                     None => format!("the group {} lacks {lacking} of its {count} nodes; enrol more{wanted}", rule.name),
                 }),
-                None if self.seats.get(&rule.name).is_none_or(Group::is_empty) && !rule.optional => {
+                None if self.membership.get(&rule.name).is_none_or(Group::is_empty) && !rule.optional => {
                     if let Some(Machine { name: Some(name), .. }) = &rule.machine {
                         return Err(rule.at.problem(format!("no node {name}{wanted} is enrolled")));
                     }
@@ -59,12 +59,12 @@ impl Seating {
 
 /// Members stay, with their indexes, as long as they match and there is room. A newcomer takes the lowest free index.
 /// Only the nodes that a group `admits` are thought of for it.
-pub fn seat(
+pub fn choose(
     rules: &[GroupRule],
-    previous: &Seats,
+    previous: &Membership,
     world: &World,
     admits: impl Fn(&GroupRule, &Node) -> bool,
-) -> Seating {
+) -> Selection {
     let (mut nodes, machines) = (Vec::from_iter(world.fleet.nodes()), Machines::new(rules, previous, world));
     nodes.sort_by_key(|node| (node.offline_since.is_some(), node.record.name.natural()));
     let nobody = BTreeMap::new();
@@ -95,23 +95,23 @@ pub fn seat(
             *lacking -= 1;
         }
     }
-    let seats = rules.iter().enumerate().map(|(group, rule)| {
-        let seated = |name: &&NodeName| {
+    let membership = rules.iter().enumerate().map(|(group, rule)| {
+        let members = |name: &&NodeName| {
             rule.count.is_none() || counted.taken.get(name).is_some_and(|taken| taken.group == group)
         };
-        let names = matches[group].iter().map(|node| &node.record.name).filter(seated);
+        let names = matches[group].iter().map(|node| &node.record.name).filter(members);
         (rule.name.clone(), number(names.collect(), before(rule)))
     });
-    Seating { seats: seats.collect(), lacking }
+    Selection { membership: membership.collect(), lacking }
 }
 
-/// Holds each group with `grow` to one step from the seats that its members have `agreed` on, since two quorums can
+/// Holds each group with `grow` to one step from the membership that its members have `agreed` on, since two quorums can
 /// form across any longer one. After a step that not all have taken, it can only finish that step or take it back.
 /// Tells whether any group falls short of what was `wanted`.
-pub fn pace(
+pub fn limit_quorum_step(
     rules: &[GroupRule],
-    Standing { agreed, proposed, .. }: &Standing,
-    wanted: &mut Seats,
+    ReconcileState { agreed, proposed, .. }: &ReconcileState,
+    wanted: &mut Membership,
     fleet: &Fleet,
 ) -> bool {
     let mut partial = false;
@@ -155,24 +155,27 @@ pub fn member((name, index): (&NodeName, &u32), fleet: &Fleet) -> Option<Member>
     })
 }
 
-/// Who has these seats, as templates see them.
-pub fn members(rules: &[GroupRule], seats: &Seats, fleet: &Fleet) -> Members {
-    let in_order = |seats: &Group| {
-        let mut members: Vec<_> = seats.iter().filter_map(|seat| member(seat, fleet)).collect();
+/// The members, as templates see them.
+pub fn members(rules: &[GroupRule], membership: &Membership, fleet: &Fleet) -> Members {
+    let in_order = |membership: &Group| {
+        let mut members: Vec<_> = membership.iter().filter_map(|entry| member(entry, fleet)).collect();
         members.sort_by_key(|member| member.index);
         members
     };
-    rules.iter().map(|rule| seats.get(&rule.name).map(in_order).unwrap_or_default()).collect()
+    rules.iter().map(|rule| membership.get(&rule.name).map(in_order).unwrap_or_default()).collect()
 }
 
-pub fn seats(rules: &[GroupRule], members: &Members) -> Seats {
+pub fn of_members(rules: &[GroupRule], members: &Members) -> Membership {
     let indexes = |members: &Vec<Member>| members.iter().map(|member| (member.name.clone(), member.index)).collect();
     rules.iter().zip(members).map(|(rule, members)| (rule.name.clone(), indexes(members))).collect()
 }
 
-/// Each group with the nodes that it has in `seats` and not in `other`.
-pub fn beyond<'a>(seats: &'a Seats, other: &'a Seats) -> impl Iterator<Item = (&'a GroupName, &'a NodeName)> {
-    let pairs = seats.iter().flat_map(|(group, members)| members.keys().map(move |node| (group, node)));
+/// Each group with the nodes that it has in `membership` and not in `other`.
+pub fn difference<'a>(
+    membership: &'a Membership,
+    other: &'a Membership,
+) -> impl Iterator<Item = (&'a GroupName, &'a NodeName)> {
+    let pairs = membership.iter().flat_map(|(group, members)| members.keys().map(move |node| (group, node)));
     pairs.filter(|(group, node)| !other.get(*group).is_some_and(|members| members.contains_key(*node)))
 }
 
