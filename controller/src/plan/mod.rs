@@ -152,7 +152,7 @@ impl Amount {
 }
 
 /// One of a stack's own outputs.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct StackOutput {
     pub name: String,
     pub value: serde_json::Value,

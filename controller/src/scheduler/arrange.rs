@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashSet};
 
 use super::guard::{self, Destination, Loss, StepsByNode};
 use super::layout::{Fate, Layout};
-use super::records::{Cause, Membership, Placement, ReconcileState, RunRecord};
+use super::policy::{Initiator, Removals, RunPolicy};
+use super::records::{Membership, Placement, ReconcileState, RunRecord};
 use super::rehearsals::Rehearsals;
 use super::stack::Stack;
 use super::{Node, Refusal, World, coverage, membership};
@@ -35,8 +36,8 @@ pub(super) fn arrange(
     let none = <(Membership, ReconcileState)>::default();
     let (previous, reconcile) =
         stack.map_or((&none.0, &none.1), |stack| (&stack.record.membership, &stack.record.reconcile));
-    let cause = record.subject.cause().cloned();
-    let is_operators = matches!(cause, Some(Cause::Deploy { .. } | Cause::Rollback));
+    let policy = RunPolicy::of(&record.subject);
+    let is_guarded = policy.removals == Removals::Guarded;
 
     // A group with `grow` takes several runs from the membership of this one to the one that is wanted in the end.
     let (wanted, short) = match &record.membership {
@@ -50,7 +51,7 @@ pub(super) fn arrange(
     let refuse = |losses: &[Loss]| {
         let losses =
             Vec::from_iter(losses.iter().filter(|loss| !loss.is_excused_by(&record.inputs.dismissed)).cloned());
-        (is_operators && !record.allow_removal && !losses.is_empty()).then(|| guard::refusal(&losses, &record.ids))
+        (is_guarded && !record.allow_removal && !losses.is_empty()).then(|| guard::refusal(&losses, &record.ids))
     };
     if !short.is_empty() {
         return Ok(Arrangement { layout: Err(short), objection: refuse(&losses(StepsByNode::new())) });
@@ -75,37 +76,17 @@ pub(super) fn arrange(
     let losses = losses(guard::absent_steps(plan, &record.ids, &context.members, &rehearsal));
     let mut objection = refuse(&losses);
     let losses = guard::by_node(&losses);
-    let is_replaced = |node: &NodeName| {
-        reconcile.replaced.contains(node)
-            || record.inputs.replacement.as_ref().is_some_and(|(member, _)| member == node)
-    };
-    let fate = |node: &NodeName, id: &str, placement: &Placement, is_absent: bool| match &cause {
-        Some(Cause::AutomaticRollback { of }) => (placement.added_by.as_ref() == Some(of)).then_some(Fate::Remove),
-        Some(cause) if cause.is_automatic() && !placement.pending_removal => {
-            let is_leaving = is_absent || leavers.contains(node) || placement.kept;
-            let is_forbidden = guard::holds(&losses, node, id) && !guard::holds(&reconcile.allowed_losses, node, id);
-            if is_replaced(node) {
-                (!placement.stopped).then_some(Fate::Stop)
-            } else if !is_leaving {
-                // Only an operator's own command removes what an earlier run has left.
-                None
-            } else if is_forbidden {
-                (!placement.stopped).then_some(Fate::Keep)
-            } else {
-                Some(Fate::Remove)
-            }
-        }
-        _ => Some(Fate::Remove),
-    };
+    let rules = RemovalRules { policy: &policy.removals, record, reconcile, leavers: &leavers, losses: &losses };
+    let fate = |node: &NodeName, id: &str, placement: &Placement, is_absent| rules.fate(node, id, placement, is_absent);
     let mut layout = Layout::new(stack, plan, context.clone());
     layout.take_rehearsal(&rehearsal);
     let removals = stack.map(|stack| layout.removals(stack, fate)).unwrap_or_default();
     let layout = layout.with_removals(&removals);
     layout.check_claims(world).map_err(Refusal::Invalid)?;
 
-    if let Some(cause) = cause.as_ref().filter(|_| is_operators) {
+    if policy.initiator == Initiator::Operator {
         let is_missed = |id| record.skip_offline && world.fleet.is_unreachable(&layout.target(id).node, world.now);
-        let gap = (0..plan.steps.len()).find_map(|step| coverage::gap(&layout, step, cause, is_missed));
+        let gap = (0..plan.steps.len()).find_map(|step| coverage::gap(&layout, step, policy.coverage, is_missed));
         objection = objection.or(gap.map(Refusal::NotNow));
     }
     if objection.is_none() {
@@ -114,9 +95,50 @@ pub(super) fn arrange(
         record.membership = None;
         record.removals = removals;
         record.inputs.partial = partial;
-        record.inputs.allowed_losses = if is_operators { losses } else { StepsByNode::new() };
+        record.inputs.allowed_losses = if is_guarded { losses } else { StepsByNode::new() };
     }
     Ok(Arrangement { layout: Ok(layout), objection })
+}
+
+/// Decides what becomes of each step that is on a node where the run does not put it.
+struct RemovalRules<'a> {
+    policy: &'a Removals,
+    record: &'a RunRecord,
+    reconcile: &'a ReconcileState,
+    /// The nodes that leave a group in this run.
+    leavers: &'a BTreeSet<&'a NodeName>,
+    /// The removals that would destroy data.
+    losses: &'a StepsByNode,
+}
+
+impl RemovalRules<'_> {
+    /// `is_absent` says that the node is still one of the step's, and the step's condition is false there. Gives
+    /// `None` for a step that is left as it is.
+    fn fate(&self, node: &NodeName, step: &str, placement: &Placement, is_absent: bool) -> Option<Fate> {
+        match self.policy {
+            Removals::All | Removals::Guarded => Some(Fate::Remove),
+            Removals::AddedBy(run) => (placement.added_by.as_ref() == Some(run)).then_some(Fate::Remove),
+            Removals::OnlyDue if placement.pending_removal => Some(Fate::Remove),
+            Removals::OnlyDue => self.automatic_fate(node, step, placement, is_absent),
+        }
+    }
+
+    fn automatic_fate(&self, node: &NodeName, step: &str, placement: &Placement, is_absent: bool) -> Option<Fate> {
+        let is_being_replaced = self.record.inputs.replacement.as_ref().is_some_and(|(member, _)| member == node);
+        if is_being_replaced || self.reconcile.replaced.contains(node) {
+            return (!placement.stopped).then_some(Fate::Stop);
+        }
+        // Only an operator's own command removes what an earlier run has left.
+        let is_leaving = is_absent || self.leavers.contains(node) || placement.kept;
+        if !is_leaving {
+            return None;
+        }
+        let is_allowed = guard::holds(&self.reconcile.allowed_losses, node, step);
+        if guard::holds(self.losses, node, step) && !is_allowed {
+            return (!placement.stopped).then_some(Fate::Keep);
+        }
+        Some(Fate::Remove)
+    }
 }
 
 /// The membership that an operator's run is to reach, and a line for each group that is not full.

@@ -4,27 +4,33 @@ use std::collections::BTreeMap;
 
 use super::guard::some_of;
 use super::layout::{Layout, TaskId};
-use super::records::Cause;
+use super::policy::Coverage;
 use super::run::Run;
 use crate::plan::Member;
 
 /// Says why the run cannot go on past the step, if it cannot. `is_missed` tells the tasks that get no turn, because
 /// their nodes are offline or have been removed.
-pub(super) fn gap(layout: &Layout, step: usize, cause: &Cause, is_missed: impl Fn(TaskId) -> bool) -> Option<String> {
+pub(super) fn gap(
+    layout: &Layout,
+    step: usize,
+    coverage: Coverage,
+    is_missed: impl Fn(TaskId) -> bool,
+) -> Option<String> {
     let stage = &layout.stages[step];
-    // Going back must work with whatever nodes are left.
-    if stage.is_removal || matches!(cause, Cause::Rollback | Cause::AutomaticRollback { .. }) {
+    if stage.is_removal || coverage == Coverage::Unchecked {
         return None;
     }
-    // An automatic run repeats a revision whose migration a deploy has run. Refusing it would only stop the healing.
-    let is_release = matches!(cause, Cause::Deploy { .. });
+    let checks_picked = coverage == Coverage::NeededAndPickedSteps;
     let tasks_of = |step: usize| {
         let tasks = (0..layout.stages[step].targets.len()).map(move |target| TaskId { step, target });
         tasks.filter(|id| !layout.target(*id).absent)
     };
     let name = &stage.title;
     if tasks_of(step).next().is_none() {
-        let member = stage.meant_for.as_ref().filter(|_| is_release)?;
+        if !checks_picked {
+            return None;
+        }
+        let member = stage.meant_for.as_ref()?;
         return Some(format!(
             "the step {name} would run nowhere: its `when` picks {member}, which has left the group; pick a present member, as with `when: node.name == peers[0].name`, or take the step out"
         ));
@@ -42,7 +48,7 @@ pub(super) fn gap(layout: &Layout, step: usize, cause: &Cause, is_missed: impl F
             "the step {} needs the step {name}, which would run nowhere: all of its nodes are offline or removed ({nodes})",
             layout.stages[later].title
         )),
-        None if is_release && stage.picks_nodes && stage.has_script => Some(format!(
+        None if checks_picked && stage.picks_nodes && stage.has_script => Some(format!(
             "the step {name} would run nowhere: all the nodes that its `when` picks are offline or removed ({nodes})"
         )),
         None => None,
@@ -54,7 +60,7 @@ impl Run {
     /// Only a deploy adds one, since a class of nodes that shrinks by itself has a last member too.
     pub(super) fn note_sole_members(&self, sole_members: &mut BTreeMap<String, Member>) {
         let Some(members) = &self.record.members else { return };
-        let is_release = matches!(self.record.subject.cause(), Some(Cause::Deploy { .. }));
+        let is_release = self.policy.is_release;
         sole_members.retain(|id, _| self.record.ids.contains(id));
         for (step, stage) in self.plan.steps.iter().zip(&self.layout.stages).filter(|(step, _)| step.picks_nodes) {
             let nodes = step.nodes(members).into_iter().zip(&stage.targets);

@@ -10,7 +10,7 @@ use stoker_proto::to_agent::Message;
 use stoker_proto::{Finding, Health, Probe};
 
 use super::layout::TaskId;
-use super::records::{AttemptKey, Cause, TaskState, Verdict};
+use super::records::{AttemptKey, TaskState, Verdict};
 use super::run::{Phase, Run};
 use super::{World, bounded};
 use crate::names::NodeName;
@@ -77,7 +77,7 @@ impl Run {
 
         let disrupts = finding.disrupts || rollout.every_change;
         let first_install = !finding.established && !rollout.first && !intrudes;
-        if !disrupts || first_install || self.record.subject.cause() == Some(&Cause::Destroy) {
+        if !disrupts || first_install || !self.policy.batches {
             return self.start_attempt(id, finding.disrupts, false, world);
         }
         gate.next_round = Duration::ZERO;
@@ -145,7 +145,8 @@ impl Run {
     }
 
     pub(super) fn fire_gate_timers(&mut self, world: &mut World) {
-        let (now, limit) = (world.now.steady, if self.is_automatic() { AUTOMATIC_STALL_LIMIT } else { STALL_LIMIT });
+        let (now, limit) =
+            (world.now.steady, if self.policy.is_automatic() { AUTOMATIC_STALL_LIMIT } else { STALL_LIMIT });
         for step in self.gating.clone() {
             let resting = |phase: &Phase| matches!(phase, Phase::Resting(until) if *until > now);
             let busy = self
@@ -184,10 +185,7 @@ impl Run {
         let leaving = self.layout.target(id).absent || stage.is_removal;
         let left_out = match lane {
             Some(lane) if lane.failed => stage.is_elastic,
-            // An automatic run does not put a quorum at risk, except to replace a member.
-            _ if stage.is_quorum && self.is_automatic() && self.record.subject.cause() != Some(&Cause::Replace) => {
-                false
-            }
+            _ if stage.is_quorum && self.policy.counts_offline_quorum_members => false,
             Some(lane) if lane.touched => false,
             _ => record.missed || (self.skips_offline(id) && world.fleet.is_unreachable(node, world.now)),
         };

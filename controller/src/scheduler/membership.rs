@@ -179,6 +179,13 @@ pub fn difference<'a>(
     pairs.filter(|(group, node)| !other.get(*group).is_some_and(|members| members.contains_key(*node)))
 }
 
+/// Takes a node out of every group.
+pub fn remove(membership: &mut Membership, node: &NodeName) {
+    for members in membership.values_mut() {
+        members.remove(node);
+    }
+}
+
 struct Taken {
     group: usize,
     /// It is new to its group, so it can still go to another.

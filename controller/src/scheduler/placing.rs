@@ -9,7 +9,8 @@ use super::World;
 use super::claims::Claim;
 use super::guard::{self, Loss};
 use super::layout::{TaskId, Work};
-use super::records::{Cause, Placement, Subject, TaskState};
+use super::policy::Removals;
+use super::records::{Placement, Subject, TaskState};
 use super::run::Run;
 use super::secrets::secret_values;
 use crate::names::NodeName;
@@ -149,13 +150,13 @@ impl Run {
         let (node, stage) = (self.node(id), &self.layout.stages[id.step]);
         let (Some(stack), Some(placement)) = (self.stack(world), self.placement(id, world)) else { return Ok(()) };
         let Some(reason) = placement.loss() else { return Ok(()) };
-        let is_allowed = match self.record.subject.cause() {
-            Some(Cause::AutomaticRollback { of }) => placement.added_by.as_ref() == Some(of),
+        let is_allowed = match &self.policy.removals {
+            Removals::AddedBy(run) => placement.added_by.as_ref() == Some(run),
             _ => self.record.allow_removal || guard::holds(&stack.record.reconcile.allowed_losses, node, &stage.id),
         };
-        let placement = match self.record.subject.cause() {
+        let placement = match &self.policy.removals {
             _ if is_allowed || placement.pending_removal => Placement { kept: false, ..placement.clone() },
-            Some(Cause::Deploy { .. } | Cause::Rollback) => {
+            Removals::Guarded => {
                 let loss = Loss { reason, step: stage.title.clone(), id: stage.id.clone(), node: node.clone() };
                 let loss = guard::describe(&[loss]).concat();
                 return Err(format!(

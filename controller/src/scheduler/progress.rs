@@ -7,7 +7,8 @@ use stoker_proto::to_agent::Message;
 use stoker_proto::{Assignment, Finding, Job, Outcome, Report, job};
 
 use super::layout::{TaskId, Work};
-use super::records::{AttemptKey, Cause, Record, TaskRecord, TaskState, Verdict};
+use super::policy::Initiator;
+use super::records::{AttemptKey, Record, TaskRecord, TaskState, Verdict};
 use super::run::{Lane, Phase, Run};
 use super::{Now, World, abilities, bounded};
 use crate::names::{GroupName, NodeName};
@@ -149,7 +150,7 @@ impl Run {
     /// takes back only what the failed run has done there.
     fn would_take_back_lost_run(&self, id: TaskId) -> bool {
         let started = self.record.inputs.ahead.get(self.node(id));
-        matches!(self.record.subject.cause(), Some(Cause::AutomaticRollback { .. }))
+        self.policy.initiator == Initiator::AutomaticRollback
             && started.is_some_and(|steps| !steps.contains(&self.layout.stages[id.step].id))
     }
 
@@ -161,8 +162,7 @@ impl Run {
     }
 
     fn never_waits(&self, id: TaskId) -> bool {
-        self.layout.stages[id.step].is_removal
-            || !matches!(self.record.subject.cause(), None | Some(Cause::Deploy { .. }))
+        self.layout.stages[id.step].is_removal || !self.policy.waits_for_offline_nodes
     }
 
     fn miss(&mut self, id: TaskId, world: &mut World) {
@@ -179,7 +179,7 @@ impl Run {
         // Otherwise a database that is out of reach for a moment would be taken out of its clients' settings by an automatic run.
         let declared = &self.layout.stages[id.step].outputs;
         let last = self.placement(id, world).filter(|placement| {
-            self.is_automatic()
+            self.policy.is_automatic()
                 && placement.succeeded
                 && declared.iter().all(|output| placement.outputs.contains_key(&output.name))
         });
@@ -206,7 +206,7 @@ impl Run {
             .filter(|task| task.step >= id.step)
             .map(|task| &self.layout.stages[task.step]);
         stage.only_stops
-            || (self.is_automatic() && is_new && rest.all(|stage| stage.is_elastic || stage.outputs.is_empty()))
+            || (self.policy.is_automatic() && is_new && rest.all(|stage| stage.is_elastic || stage.outputs.is_empty()))
     }
 
     /// Tells the node what the task's phase asks of it. Saying it twice does no harm.
@@ -310,7 +310,7 @@ impl Run {
     /// A run for another purpose that nobody asked for does not repair drift, unless the stack asks for repairs.
     fn leaves_drift(&self, id: TaskId, world: &World) -> bool {
         let node = self.node(id);
-        self.is_automatic()
+        self.policy.is_automatic()
             // Services that Stoker has stopped itself have not drifted.
             && !self.placement(id, world).is_some_and(|placement| placement.stopped || placement.kept)
             && !self.plan.repairs_drift

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::healing::{Notice, Replacement};
-use super::launch::{RunRequest, Start};
+use super::launch::Start;
 use super::membership;
 use super::records::{Cause, Membership, RunInputs};
 use super::rendering::{Owner, Ticket};
 use super::stack::Stack;
-use super::{Node, Now, Refusal, Rehearsals, Scheduler, World};
+use super::{Node, Now, Refusal, Rehearsals, RunRequest, Scheduler, World};
 use crate::names::{NodeName, RunId, StackName};
 use crate::plan::{GroupRule, Plan, RenderContext, RenderReply, RenderRequest};
 use crate::problem::Problem;

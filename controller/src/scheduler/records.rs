@@ -13,6 +13,7 @@ use super::events::{Event, Webhook};
 use super::feeds::Feed;
 use super::guard::StepsByNode;
 use super::health::Condition;
+use super::policy::RunPolicy;
 use super::secrets::PlacedSecrets;
 use super::team::Operator;
 use crate::feed::Document;
@@ -122,7 +123,7 @@ pub struct NodeRecord {
 /// For each group, its members and their indexes.
 pub type Membership = BTreeMap<GroupName, BTreeMap<NodeName, u32>>;
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct StackRecord {
     pub name: StackName,
     /// The id of its first run since it was last destroyed.
@@ -206,7 +207,7 @@ pub struct ReconcileState {
     pub operator: String,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct RevisionRecord {
     pub digest: String,
     /// The steps that the nodes know by another name.
@@ -341,7 +342,7 @@ pub struct RunRecord {
 impl RunRecord {
     /// The controller started it by itself, and not as the rollback of an operator's run.
     pub fn is_automatic(&self) -> bool {
-        self.subject.cause().is_some_and(Cause::is_automatic)
+        RunPolicy::of(&self.subject).is_automatic()
     }
 }
 
@@ -391,12 +392,6 @@ pub enum Cause {
     Scale,
     Replace,
     Feed,
-}
-
-impl Cause {
-    pub fn is_automatic(&self) -> bool {
-        matches!(self, Self::CatchUp | Self::Repair | Self::Scale | Self::Replace | Self::Feed)
-    }
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

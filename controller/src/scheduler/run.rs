@@ -11,11 +11,12 @@ use super::gate::Gate;
 use super::guard::StepsByNode;
 use super::layout::{Layout, TaskId, Work};
 use super::pauses::Passing;
-use super::records::{Cause, Record, RunRecord, TaskRecord, TaskState, Verdict};
+use super::policy::RunPolicy;
+use super::records::{Record, RunRecord, TaskRecord, TaskState, Verdict};
 use super::rehearsals::{Rehearsals, Rehearsed};
 use super::rendering::Rendering;
 use super::stack::Stack;
-use super::{Refusal, UnfinishedRun, World, coverage, membership};
+use super::{Now, Refusal, UnfinishedRun, World, coverage, membership};
 use crate::names::{NodeName, RunId};
 use crate::plan::{Plan, RenderContext};
 
@@ -25,10 +26,11 @@ const TIMEOUT_MARKS: u32 = 20;
 pub struct Run {
     pub(super) record: RunRecord,
     pub(super) plan: Plan,
+    pub(super) policy: RunPolicy,
     /// On the steady clock.
     deadline: Option<Duration>,
     /// What the groups lack, until they are full.
-    pub(super) short: Vec<String>,
+    pub(super) shortfalls: Vec<String>,
     /// It has no stages until the groups are full.
     pub(super) layout: Layout,
     pub(super) steps: Vec<StepState>,
@@ -170,23 +172,21 @@ impl Run {
     fn new(record: RunRecord, plan: Plan, world: &World) -> Self {
         let deadline =
             record.timeout.map(|timeout| world.now.steady.saturating_add(timeout.saturating_sub(record.spent)));
-        let (short, steps, lanes, woken, gating, pauses) = Default::default();
-        let layout = Layout::empty();
-        let (rendering, held_results) = Default::default();
         Self {
+            policy: RunPolicy::of(&record.subject),
             record,
             plan,
             deadline,
-            short,
-            layout,
-            steps,
-            lanes,
-            woken,
-            gating,
-            pauses,
+            shortfalls: Vec::new(),
+            layout: Layout::empty(),
+            steps: Vec::new(),
+            lanes: BTreeMap::new(),
+            woken: VecDeque::new(),
+            gating: BTreeSet::new(),
+            pauses: BTreeMap::new(),
             open: 0,
-            rendering,
-            held_results,
+            rendering: Rendering::default(),
+            held_results: BTreeMap::new(),
         }
     }
 
@@ -196,10 +196,6 @@ impl Run {
 
     pub(super) fn stack<'a>(&self, world: &'a World) -> Option<&'a Stack> {
         world.stacks.get(self.record.subject.stack()?)
-    }
-
-    pub(super) fn is_automatic(&self) -> bool {
-        self.record.subject.cause().is_some_and(Cause::is_automatic)
     }
 
     /// The nodes that have to catch up.
@@ -231,17 +227,14 @@ impl Run {
     pub(super) fn begin(&mut self, world: &mut World) {
         if let Some(members) = &self.record.members {
             self.keep_revision_secrets(world);
-            world.update_stack(self.record.subject.stack(), |stack| {
-                stack.set_membership(
-                    membership::of_members(&self.plan.groups, members),
-                    &self.record.inputs,
-                    self.is_automatic(),
-                )
-            });
+            let membership = membership::of_members(&self.plan.groups, members);
+            world.update_stack(self.record.subject.stack(), |stack| stack.set_membership(membership, self));
         }
         // The membership no longer says who has left, so a later run must be told, should this one not get that far.
-        for id in self.layout.lanes.values().flatten().filter(|_| self.is_automatic()) {
-            self.mark_pending_removal(*id, world);
+        if self.policy.is_automatic() {
+            for id in self.layout.lanes.values().flatten() {
+                self.mark_pending_removal(*id, world);
+            }
         }
         self.keep_forbidden_removals(world);
         self.declare_intents(world);
@@ -269,7 +262,7 @@ impl Run {
         match arrange(&mut self.record, &self.plan, stack, world, rehearsals).and_then(|arranged| arranged.approved()) {
             Ok(arranged) => self.take(arranged, world),
             Err(Refusal::Unrehearsed(context)) => {
-                self.short.clear();
+                self.shortfalls.clear();
                 self.rendering.rehearsal = Some(context);
             }
             Err(refusal) => self.halt(Verdict::Failed, refusal.to_string(), world),
@@ -282,55 +275,78 @@ impl Run {
     fn take(&mut self, arranged: Result<Layout, Vec<String>>, world: &World) {
         match arranged {
             Ok(layout) => self.lay_out(layout, BTreeMap::new(), world),
-            Err(short) => self.short = short,
+            Err(short) => self.shortfalls = short,
         }
     }
 
+    /// Gives the run its tasks. After a restart, `stored` has those that had begun, by step and node.
     fn lay_out(&mut self, layout: Layout, mut stored: BTreeMap<(usize, NodeName), TaskRecord>, world: &World) {
-        (self.layout, self.short) = (layout, Vec::new());
-        let placements = self.stack(world).into_iter().flat_map(|stack| stack.placements.values().flatten());
-        let older: BTreeSet<_> = placements
-            .filter(|(_, placement)| placement.added_by.as_ref() != Some(&self.record.id))
-            .map(|(id, _)| id)
-            .collect();
+        self.layout = layout;
+        self.shortfalls.clear();
+        self.choose_rollouts(world);
         for step in 0..self.layout.stages.len() {
-            let (stage, planned) = (&mut self.layout.stages[step], self.plan.steps.get(step));
-            let first_rollout =
-                planned.and_then(|planned| planned.first_rollout).filter(|_| !older.contains(&stage.id));
-            stage.rollout = first_rollout.unwrap_or(stage.rollout);
-            let pauses = planned.is_some_and(|planned| planned.is_pause) && self.record.verdict.is_none();
-            self.pauses.extend(pauses.then_some((step, None)));
-            let mut state =
-                StepState { tasks: Vec::new(), open: usize::from(pauses), failures: 0, gate: Gate::default() };
-            for (position, target) in stage.targets.iter_mut().enumerate() {
-                let record = stored.remove(&(step, target.node.clone())).unwrap_or_default();
-                let lane = self.lanes.entry(target.node.clone()).or_default();
-                lane.missed |= record.missed;
-                lane.failed |= record.missed && record.state.failed() && !stage.only_stops;
-                lane.touched |= record.attempts > 0;
-                target.absent |= record.absent;
-                state.failures += usize::from(record.state.failed() && !record.missed);
-                if !record.state.is_over() {
-                    state.open += 1;
-                    lane.tasks.push_back(TaskId { step, target: position });
-                }
-                // How much of a pause had passed before a restart is not known, so it begins again.
-                let paused = record.admitted && record.state.succeeded();
-                let rest = match record.state {
-                    TaskState::Waiting if stage.reads_feeds => {
-                        own_part(self.record.inputs.spread, &self.record.id, &target.node)
-                    }
-                    _ if paused => stage.rollout.pause,
-                    _ => Duration::ZERO,
-                };
-                let phase = if rest.is_zero() { Phase::Idle } else { Phase::Resting(world.now.steady + rest) };
-                state.tasks.push(Task { record, phase, was_there: false });
+            self.steps.push(StepState { tasks: Vec::new(), open: 0, failures: 0, gate: Gate::default() });
+            let is_pause = self.plan.steps.get(step).is_some_and(|planned| planned.is_pause);
+            if is_pause && self.record.verdict.is_none() {
+                self.pauses.insert(step, None);
+                self.steps[step].open += 1;
             }
-            self.open += state.open;
-            self.steps.push(state);
+            for target in 0..self.layout.stages[step].targets.len() {
+                let id = TaskId { step, target };
+                let record = stored.remove(&(step, self.node(id).clone())).unwrap_or_default();
+                self.add_task(id, record, world.now);
+            }
+            self.open += self.steps[step].open;
             self.learn_if_finished(step);
         }
         self.woken = self.lanes.keys().cloned().collect();
+    }
+
+    /// A step may have other rollout rules for as long as no earlier run has put it on any node.
+    fn choose_rollouts(&mut self, world: &World) {
+        let placements = self.stack(world).into_iter().flat_map(|stack| stack.placements.values().flatten());
+        let from_earlier_runs =
+            placements.filter(|(_, placement)| placement.added_by.as_ref() != Some(&self.record.id));
+        let established: BTreeSet<_> = from_earlier_runs.map(|(id, _)| id).collect();
+        for (planned, stage) in self.plan.steps.iter().zip(&mut self.layout.stages) {
+            if let Some(rollout) = planned.first_rollout
+                && !established.contains(&stage.id)
+            {
+                stage.rollout = rollout;
+            }
+        }
+    }
+
+    /// Adds the next task of a step, and counts what its record says has happened already.
+    fn add_task(&mut self, id: TaskId, record: TaskRecord, now: Now) {
+        let stage = &mut self.layout.stages[id.step];
+        let target = &mut stage.targets[id.target];
+        target.absent |= record.absent;
+
+        let lane = self.lanes.entry(target.node.clone()).or_default();
+        lane.missed |= record.missed;
+        lane.failed |= record.missed && record.state.failed() && !stage.only_stops;
+        lane.touched |= record.attempts > 0;
+
+        let step = &mut self.steps[id.step];
+        if record.state.failed() && !record.missed {
+            step.failures += 1;
+        }
+        if !record.state.is_over() {
+            step.open += 1;
+            lane.tasks.push_back(id);
+        }
+
+        let delay = if record.state == TaskState::Waiting && stage.reads_feeds {
+            own_part(self.record.inputs.spread, &self.record.id, &target.node)
+        } else if record.admitted && record.state.succeeded() {
+            // How much of the rollout's pause had passed before a restart is not known, so it begins again.
+            stage.rollout.pause
+        } else {
+            Duration::ZERO
+        };
+        let phase = if delay.is_zero() { Phase::Idle } else { Phase::Resting(now.steady + delay) };
+        step.tasks.push(Task { record, phase, was_there: false });
     }
 
     /// Counts a task or a pause as over, and wakes what has waited for its step.
@@ -348,7 +364,9 @@ impl Run {
 
     /// Says why the run cannot go on past a step that has finished, if that has run nowhere.
     fn gap(&self, step: usize, world: &World) -> Option<String> {
-        let cause = self.record.subject.cause().filter(|_| self.record.verdict.is_none())?;
+        if self.record.verdict.is_some() {
+            return None;
+        }
         let is_missed = |id| {
             let (record, node) = (&self.task(id).record, self.node(id));
             let is_removed = self.record.removed.contains(node);
@@ -360,7 +378,7 @@ impl Run {
                 _ => false,
             }
         };
-        coverage::gap(&self.layout, step, cause, is_missed)
+        coverage::gap(&self.layout, step, self.policy.coverage, is_missed)
     }
 
     /// Hands a step's results to the templates once none of its tasks is open.
@@ -382,7 +400,7 @@ impl Run {
             let spent = timeout.saturating_sub(deadline.saturating_sub(world.now.steady));
             if spent == timeout {
                 let gate = self.gating.first().map(|step| &self.steps[*step].gate.waits_for);
-                let cause = self.short.first().or(gate).filter(|cause| !cause.is_empty());
+                let cause = self.shortfalls.first().or(gate).filter(|cause| !cause.is_empty());
                 let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
                 self.halt(
                     Verdict::TimedOut,

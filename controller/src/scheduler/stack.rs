@@ -1,12 +1,11 @@
 //! What the scheduler knows of one stack between its runs.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use super::claims::Claim;
 use super::health::Condition;
 use super::reconcile::Pacing;
-use super::records::{Membership, Placement, ReconcileState, Record, RunInputs, StackRecord};
+use super::records::{Placement, ReconcileState, Record, Revision, RevisionRecord, StackRecord};
 use super::{Effects, Now, Refusal, membership};
 use crate::names::{NodeName, RunId, StackName, StepName};
 use crate::plan::{GroupRule, Plan};
@@ -33,6 +32,11 @@ pub struct Stack {
     pub(super) pacing: Pacing,
 }
 
+pub(super) struct Registered {
+    pub number: u32,
+    pub is_new: bool,
+}
+
 impl ReconcileState {
     /// Whether the node may be a member of the group at all.
     pub(super) fn admits(&self, rule: &GroupRule, node: &NodeName, dismissed: &BTreeSet<NodeName>) -> bool {
@@ -48,10 +52,10 @@ impl ReconcileState {
     }
 
     /// Keeps only what is about these nodes.
-    fn retain_members(&mut self, is_member: impl Fn(&NodeName) -> bool) {
-        [&mut self.newcomers, &mut self.on_probation, &mut self.pending_replacement]
-            .into_iter()
-            .for_each(|nodes| nodes.retain(&is_member));
+    pub(super) fn retain_members(&mut self, is_member: impl Fn(&NodeName) -> bool) {
+        self.newcomers.retain(&is_member);
+        self.on_probation.retain(&is_member);
+        self.pending_replacement.retain(&is_member);
     }
 }
 
@@ -78,8 +82,16 @@ impl Stack {
     }
 
     pub(super) fn restore(record: StackRecord) -> Self {
-        let (plans, placements, intents, drift, troubles, conditions, pacing) = Default::default();
-        Self { record, plans, placements, intents, drift, troubles, conditions, pacing }
+        Self {
+            record,
+            plans: BTreeMap::new(),
+            placements: BTreeMap::new(),
+            intents: BTreeMap::new(),
+            drift: BTreeMap::new(),
+            troubles: BTreeMap::new(),
+            conditions: BTreeMap::new(),
+            pacing: Pacing::default(),
+        }
     }
 
     /// Destroyed, with nothing left on any node.
@@ -126,106 +138,60 @@ impl Stack {
 
     /// A node that `runs_on` may still vote, so a quorum must agree on its leaving before another takes its index.
     pub(super) fn forget(&mut self, node: &NodeName, runs_on: bool, effects: &mut Effects) {
-        let (was_member, before) = (self.is_member(node), self.record.reconcile.clone());
-        for step in self.placements.get(node).into_iter().flat_map(BTreeMap::keys).cloned().collect::<Vec<_>>() {
+        let steps: Vec<_> = self.placements.get(node).into_iter().flat_map(BTreeMap::keys).cloned().collect();
+        for step in steps {
             self.place(node, &step, None, effects);
         }
         self.pacing.doubtful.remove(node);
         self.intents.remove(node);
         self.drift.remove(node);
         self.troubles.remove(node);
-        effects.records.extend(
-            self.conditions.remove(node).map(|_| Record::Condition(self.record.name.clone(), node.clone(), None)),
-        );
-        let StackRecord { membership, good_membership, reconcile, behind, ahead, .. } = &mut self.record;
-        reconcile.retain_members(|other| other != node);
-        reconcile.replaced.remove(node);
-        reconcile.dismissed.remove(node);
-        reconcile.allowed_losses.remove(node);
-        if was_member {
-            reconcile.former_members = reconcile.former_members_with([node]);
+        if self.conditions.remove(node).is_some() {
+            effects.records.push(Record::Condition(self.record.name.clone(), node.clone(), None));
         }
-        reconcile.stale = was_member.then(|| format!("{node} was removed")).or(reconcile.stale.take());
-        let members = [membership, good_membership, &mut reconcile.proposed]
-            .into_iter()
-            .chain((!runs_on).then_some(&mut reconcile.agreed))
-            .flat_map(|members| members.values_mut())
-            .filter_map(|members| members.remove(node));
-        if (members.count() > 0) | behind.remove(node) | ahead.remove(node).is_some() | (*reconcile != before) {
-            effects.records.push(Record::Stack(self.record.clone()));
+
+        let was_member = self.is_member(node);
+        let before = self.record.clone();
+        let record = &mut self.record;
+        if was_member {
+            record.reconcile.former_members = record.reconcile.former_members_with([node]);
+            record.reconcile.stale = Some(format!("{node} was removed"));
+        }
+        record.behind.remove(node);
+        record.ahead.remove(node);
+        record.reconcile.retain_members(|other| other != node);
+        record.reconcile.replaced.remove(node);
+        record.reconcile.dismissed.remove(node);
+        record.reconcile.allowed_losses.remove(node);
+        membership::remove(&mut record.membership, node);
+        membership::remove(&mut record.good_membership, node);
+        membership::remove(&mut record.reconcile.proposed, node);
+        if !runs_on {
+            membership::remove(&mut record.reconcile.agreed, node);
+        }
+        if *record != before {
+            effects.records.push(Record::Stack(record.clone()));
         }
     }
 
-    /// When a run begins. A rollback goes back to the membership that an automatic run has left, so that is good at once.
-    pub(super) fn set_membership(&mut self, membership: Membership, inputs: &RunInputs, is_automatic: bool) {
-        let StackRecord { membership: current, good_membership, reconcile, .. } = &mut self.record;
-        reconcile.former_members =
-            reconcile.former_members_with(membership::difference(current, &membership).map(|(_, node)| node));
-        if !is_automatic {
-            reconcile.allowed_losses.clone_from(&inputs.allowed_losses);
-        }
-        if is_automatic {
-            reconcile.newcomers.extend(membership::difference(&membership, current).map(|(_, node)| node.clone()));
-            good_membership.clone_from(&membership);
-        }
-        if let Some((member, spare)) = &inputs.replacement {
-            reconcile.replaced.insert(member.clone());
-            reconcile.on_probation.insert(spare.clone());
-            for (group, agreed) in &mut reconcile.agreed {
-                let index = agreed
-                    .remove(member)
-                    .filter(|_| membership.get(group).is_some_and(|members| members.contains_key(spare)));
-                agreed.extend(index.map(|index| (spare.clone(), index)));
+    /// Gives the revision its number. Files that are those of the current or the latest revision keep its number.
+    pub(super) fn register_revision(&mut self, revision: &Revision, plan: &Plan, ids: &[String]) -> Registered {
+        let digest = revision.digest();
+        let mut renamed = BTreeMap::new();
+        for (step, id) in plan.steps.iter().zip(ids) {
+            if *step.name != **id {
+                renamed.insert(step.name.clone(), id.clone());
             }
         }
-        reconcile.retain_members(|node| membership.values().any(|members| members.contains_key(node)));
-        let is_member = |node: &NodeName| membership.values().any(|members| members.contains_key(node));
-        reconcile.replaced.retain(|node| !is_member(node));
-        self.pacing.doubtful.retain(|node| !is_member(node));
-        let steps = membership
-            .iter()
-            .filter(|(group, membership)| reconcile.agreed.get(*group).is_some_and(|agreed| agreed != *membership));
-        reconcile.proposed.extend(steps.map(|(group, membership)| (group.clone(), membership.clone())));
-        reconcile.spread = if is_automatic { reconcile.spread.max(inputs.spread) } else { Duration::ZERO };
-        (reconcile.stale, *current) = (None, membership);
-    }
-
-    /// When a run has ended. `left_out` has the nodes that did not finish all of their tasks.
-    pub(super) fn record_outcome(
-        &mut self,
-        plan: &Plan,
-        left_out: &BTreeSet<NodeName>,
-        succeeded: bool,
-        is_automatic: bool,
-    ) {
-        let StackRecord { membership, reconcile, .. } = &mut self.record;
-        reconcile.unfinished = is_automatic && !succeeded;
-        reconcile.newcomers.retain(|node| left_out.contains(node));
-        reconcile.replaced.retain(|node| self.placements.contains_key(node));
-        reconcile.secret_outputs.retain(|id, _| self.placements.values().any(|placements| placements.contains_key(id)));
-        reconcile.allowed_losses.retain(|node, ids| {
-            ids.retain(|id| self.placements.get(node).is_some_and(|placements| placements.contains_key(id)));
-            !ids.is_empty()
-        });
-        if left_out.is_subset(&reconcile.newcomers) || succeeded {
-            reconcile.spread = Duration::ZERO;
+        let revisions = &mut self.record.revisions;
+        let latest = revisions.keys().next_back().copied().unwrap_or(0);
+        for number in [self.record.current, latest] {
+            if revisions.get(&number).is_some_and(|known| known.digest == digest && known.renamed == renamed) {
+                return Registered { number, is_new: false };
+            }
         }
-        if succeeded {
-            reconcile.good_feeds.clone_from(&reconcile.feeds);
-        }
-        if succeeded && !is_automatic {
-            reconcile.on_probation.clear();
-        }
-        let quorums = plan.groups.iter().filter(|_| succeeded).filter_map(|rule| membership.get_key_value(&rule.name));
-        let agreed = quorums.filter(|(group, membership)| {
-            !reconcile.agreed.contains_key(*group) || membership.keys().all(|node| !left_out.contains(node))
-        });
-        let agreed: Membership = agreed.map(|(group, membership)| (group.clone(), membership.clone())).collect();
-        reconcile
-            .proposed
-            .retain(|group, _| !agreed.contains_key(group) && (!succeeded || membership.contains_key(group)));
-        reconcile.agreed.extend(agreed);
-        reconcile.agreed.retain(|group, _| !succeeded || membership.contains_key(group));
+        revisions.insert(latest + 1, RevisionRecord { digest, renamed, secrets: None, scope: Default::default() });
+        Registered { number: latest + 1, is_new: true }
     }
 
     /// For an operator's run. It leaves room for a rollback of the last, and the time of day makes it later than the

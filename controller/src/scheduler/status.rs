@@ -23,7 +23,7 @@ impl Scheduler {
         let tasks = ids.map(|id| run.show_task(id, &self.world.fleet)).collect();
         Some(RunStatus {
             summary: Some(summary(&run.record)),
-            waits: run.short.iter().cloned().chain(run.passing()).collect(),
+            waits: run.shortfalls.iter().cloned().chain(run.passing()).collect(),
             steps: run.record.steps.clone(),
             tasks,
         })
