@@ -1,5 +1,4 @@
 fn main() {
-    // They are embedded, and a new file must rebuild the binary.
-    println!("cargo::rerun-if-changed=modules");
+    // The page is embedded, and a new file must rebuild the binary.
     println!("cargo::rerun-if-changed=web");
 }

@@ -4,11 +4,12 @@
 use std::io;
 use std::path::PathBuf;
 
+use stoker_model::digest;
 use stoker_proto::{Job, Step, job};
 
 use crate::ledger::StepKey;
 use crate::state::StateDir;
-use crate::{digest, durable, record};
+use crate::{durable, record};
 
 fn path(state: &StateDir, key: &StepKey) -> PathBuf {
     state.applied().join(digest::of(key.to_string()))

@@ -6,13 +6,14 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use stoker_model::digest;
 use stoker_proto::agent_client::AgentClient;
 use stoker_proto::file::Form;
 use stoker_proto::{Blob, FetchRequest, Job, job};
 use tonic::transport::Channel;
 
+use crate::durable;
 use crate::state::StateDir;
-use crate::{digest, durable};
 
 pub fn path(state: &StateDir, blob: &Blob) -> anyhow::Result<PathBuf> {
     ensure!(

@@ -122,7 +122,11 @@ pub fn machine() -> String {
     let hardware =
         if read("/run/systemd/container").is_empty() { read("/sys/class/dmi/id/product_uuid") } else { String::new() };
     // Kernels disagree on the byte order of the first three groups.
-    crate::digest::of(format!("{} {}", read("/etc/machine-id"), hardware.splitn(4, '-').last().unwrap_or_default()))
+    stoker_model::digest::of(format!(
+        "{} {}",
+        read("/etc/machine-id"),
+        hardware.splitn(4, '-').last().unwrap_or_default()
+    ))
 }
 
 pub fn architecture() -> anyhow::Result<String> {

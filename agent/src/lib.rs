@@ -16,7 +16,6 @@ pub mod apply;
 mod blobs;
 mod cloud_init;
 pub mod connection;
-mod digest;
 mod durable;
 pub mod enrol;
 mod facts;

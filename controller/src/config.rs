@@ -27,7 +27,7 @@ impl ClientConfig {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         // The parser's own message would quote the line, which may be the key.
         let parse = |text: String| {
-            toml::from_str(&crate::yaml::clean_text(&text))
+            toml::from_str(&stoker_plan::yaml::clean_text(&text))
                 .map_err(|error| anyhow::anyhow!("it is not a client configuration: {}", error.message()))
         };
         std::fs::read_to_string(path)

@@ -3,8 +3,8 @@
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
-    if std::env::args_os().skip(1).eq([stoker_controller::worker::ARGUMENT]) {
-        stoker_controller::worker::main()
+    if std::env::args_os().skip(1).eq([stoker_frontends::worker::ARGUMENT]) {
+        stoker_frontends::worker::main()
     } else {
         stoker_controller::cli::main()
     }

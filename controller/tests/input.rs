@@ -163,3 +163,20 @@ fn a_heat_template_that_blows_up_is_refused() {
     let (status, stderr) = controller(&[("heat.yaml", template.as_bytes())], "check heat.yaml");
     assert!(status == 2 && stderr.contains("heat.yaml:3: "), "it exited with {status}: {stderr}");
 }
+
+#[test]
+fn every_parameter_of_every_module_is_described() {
+    fn undescribed(params: &serde_json::Value) -> Vec<String> {
+        let own = |param: &serde_json::Value| (param["description"] == "").then(|| param["name"].to_string());
+        params
+            .as_array()
+            .into_iter()
+            .flatten()
+            .flat_map(|param| own(param).into_iter().chain(undescribed(&param["keys"])))
+            .collect()
+    }
+    let listed = Command::new(env!("CARGO_BIN_EXE_controller")).args(["modules", "--json"]).output().unwrap();
+    let modules: Vec<serde_json::Value> = serde_json::from_slice(&listed.stdout).unwrap();
+    assert_eq!(modules.len(), stoker_frontends::stack::library::names().count());
+    modules.iter().for_each(|module| assert_eq!(undescribed(&module["params"]), [""; 0], "in {}", module["name"]));
+}

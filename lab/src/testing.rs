@@ -38,8 +38,16 @@ pub fn run(launcher: &Launcher, arguments: &[OsString]) -> anyhow::Result<()> {
         cargo.arg("--quiet");
         // That would take minutes, and only the agent's size is tested.
         cargo.args(
-            ["stoker-controller", "libsqlite3-sys"]
-                .map(|name| format!("--config=profile.release.package.{name}.opt-level=0")),
+            [
+                "stoker-controller",
+                "stoker-frontends",
+                "stoker-plan",
+                "stoker-redaction",
+                "stoker-scheduler",
+                "stoker-store",
+                "libsqlite3-sys",
+            ]
+            .map(|name| format!("--config=profile.release.package.{name}.opt-level=0")),
         );
         package::build(cargo, launcher.workspace, launcher.programs, &package::for_tests(launcher.programs))
     };

@@ -7,12 +7,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use stoker_model::digest;
+
 use super::place::Place;
 use super::restore::copy_of;
 use super::{Wanted, block};
+use crate::durable;
 use crate::ledger::{Content, Ledger, Original, Slot};
 use crate::state::StateDir;
-use crate::{digest, durable};
 
 const KEPT_DAYS: u64 = 30;
 const KEPT_FOR: Duration = Duration::from_secs(KEPT_DAYS * 24 * 60 * 60);

@@ -8,11 +8,11 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, ensure};
 use nix::unistd::{Group, User};
+use stoker_model::digest;
 use stoker_proto::file::Form;
 
 use super::place::{Place, attributes};
 use super::{Wanted, block};
-use crate::digest;
 use crate::ledger::{Attributes, ExtendedAttributes, Ledger, Original};
 
 /// Remembers the digests of files that have not changed since, so that a large one is read once.

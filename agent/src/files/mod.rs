@@ -16,6 +16,7 @@ mod written;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use stoker_model::digest;
 use stoker_proto::file::Form;
 use stoker_proto::{File, Step};
 
@@ -27,9 +28,9 @@ pub use self::restore::{forget_originals, release, remember_original};
 pub use self::selinux::Labels;
 pub use self::write::{remove_drafts, write};
 pub use self::written::Written;
+use crate::applied;
 use crate::ledger::{Content, Ledger, Markers, Sets, Slot, StepKey};
 use crate::state::StateDir;
-use crate::{applied, digest};
 
 /// A file as a step declares it, with what the ledger knows of it.
 #[derive(Debug)]

@@ -6,13 +6,14 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::bail;
+use stoker_model::digest;
 
 use super::place::{Place, attributes};
 use super::write::{Properties, put_file, put_folder, put_link, remove};
 use super::{Wanted, block, public};
+use crate::durable;
 use crate::ledger::{Attributes, Content, ExtendedAttributes, Ledger, Markers, Original, SavedAttributes, Sets, Slot};
 use crate::state::StateDir;
-use crate::{digest, durable};
 
 pub(super) fn copy_of(path: &Path, state: &StateDir) -> PathBuf {
     state.originals().join(digest::of(path.as_os_str().as_encoded_bytes()))

@@ -4,13 +4,14 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use prost::Message;
+use stoker_model::digest;
 use stoker_proto::file::Form;
 use stoker_proto::{Blob, File};
 
 use super::{Wanted, block};
+use crate::applied;
 use crate::ledger::{Ledger, Slot};
 use crate::state::StateDir;
-use crate::{applied, digest};
 
 pub struct Written<'a> {
     stack: &'a str,

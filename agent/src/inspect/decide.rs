@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use prost::Message;
+use stoker_model::digest;
 use stoker_proto::file::Form;
 use stoker_proto::{File, Job, Package, Step};
 
 use super::restart::{Action, Inputs};
+use crate::files;
 use crate::ledger::{Input, Ledger, Slot, StepKey, StepRecord, Version, definition_input};
 use crate::systemd::{Activity, UnitStatus};
-use crate::{digest, files};
 
 const VOLATILE: [&str; 4] = ["/run", "/var/run", "/tmp", "/dev/shm"];
 

@@ -4,9 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-
-use crate::names::{self, FeedName, NodeName, OperatorName, StackName, WebhookName};
-use crate::store::Server;
+use stoker_model::names::{self, FeedName, NodeName, OperatorName, StackName, WebhookName};
+use stoker_store::Server;
 
 /// Deploys software to Linux nodes, step by step, as systemd units.
 #[derive(Parser)]
@@ -165,8 +164,12 @@ impl State {
         let read = |file: &PathBuf| {
             std::fs::read_to_string(file).map_err(|error| format!("cannot read {}: {error}", file.display()))
         };
-        let password =
-            self.database_password_file.as_ref().map(read).transpose()?.map(|text| crate::yaml::clean_text(&text));
+        let password = self
+            .database_password_file
+            .as_ref()
+            .map(read)
+            .transpose()?
+            .map(|text| stoker_plan::yaml::clean_text(&text));
         let server = |url: &String| Server::new(url, password.as_deref().map(|text| text.trim_end_matches('\n')));
         self.database.as_ref().map(server).transpose().map_err(|cause| format!("--database: {cause}"))
     }

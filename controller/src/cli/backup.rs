@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use prost::Message;
 use serde_json::json;
+use stoker_model::digest::Hasher;
 use stoker_proto::backup_part::Part;
 use stoker_proto::{BackupPart, Nothing};
 
 use super::client::Client;
 use super::{Failure, Outcome, arguments, text};
-use crate::digest::Hasher;
 use crate::server;
 
 const MAGIC: &[u8] = b"Stoker backup\n";

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use stoker_model::names::RunId;
 use stoker_proto::operator_client::OperatorClient;
 use stoker_proto::run_selector::Selector;
 use stoker_proto::{Nothing, RunSelector};
@@ -11,7 +12,6 @@ use tonic::{Code, Status};
 use super::{Failure, Outcome, text};
 use crate::config::ClientConfig;
 use crate::dial::{self, Failover};
-use crate::names::RunId;
 use crate::server::Caller;
 
 const REDIAL: Duration = Duration::from_millis(250);
@@ -112,7 +112,7 @@ pub fn cause(status: &Status) -> String {
 }
 
 pub fn new_run_id() -> Outcome<String> {
-    Ok(RunId::from(crate::server::random()?).to_string())
+    Ok(RunId::from(stoker_model::random().map_err(anyhow::Error::from)?).to_string())
 }
 
 pub fn of_run(id: &str) -> RunSelector {

@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use prost::Message;
 use serde_json::json;
+use stoker_frontends::input::{Compiled, Given, Missing};
+use stoker_frontends::worker::{self, Draft, Worker};
 use stoker_proto::{DeployRequest, MAX_MESSAGE, OmittedParams, Selection, StackRequest};
 
 use super::arguments::{Deploy, Following};
 use super::client::{self, Client};
 use super::disk::{self, Disk};
 use super::{Failure, Outcome, fleet, follow, text, upload};
-use crate::input::{Compiled, Given, Missing};
-use crate::worker::{self, Draft, Worker};
 
 /// A stack that has been read and found sound.
 pub struct Stack {

@@ -7,13 +7,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use stoker_frontends::input::Sources;
+use stoker_frontends::stack::library;
+use stoker_model::digest::Hasher;
+use stoker_plan::yaml::clean_text;
 use stoker_proto::source::Kind;
 use stoker_proto::{Blob, Bundle, Nothing, Source};
-
-use crate::digest::Hasher;
-use crate::input::Sources;
-use crate::stack::library;
-use crate::yaml::clean_text;
 
 /// The largest stack file, template, script or file of parameters, in bytes.
 const MAX_TEXT: u64 = 8 << 20;

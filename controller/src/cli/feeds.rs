@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use serde_json::{Value as Json, json};
+use stoker_model::names::{FeedName, show_labels};
 use stoker_proto::{Feed, FeedFormat, FeedRequest, FeedShare, Nothing, ShareFeedRequest};
 
 use super::client::Client;
 use super::{Failure, Outcome, arguments, fleet, text};
-use crate::names::{FeedName, show_labels};
 use crate::shown;
 
 pub async fn feed(mut client: Client, command: arguments::Feed, json: bool) -> Outcome {

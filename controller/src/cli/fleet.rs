@@ -1,12 +1,12 @@
 //! `nodes`, `controllers` and `token`.
 
 use serde_json::{Value as Json, json};
+use stoker_model::names::{Labels, show_labels};
 use stoker_proto::controller_list::Controller;
 use stoker_proto::{CreateTokenRequest, CreateTokenResponse, Node, Nothing, RevokeTokenRequest, Token};
 
 use super::client::Client;
 use super::{Failure, Outcome, arguments, text};
-use crate::names::{Labels, show_labels};
 use crate::shown::{self, node_json, presence};
 
 pub async fn nodes(mut client: Client, json: bool) -> Outcome {

@@ -29,11 +29,11 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser};
+use stoker_frontends::stack::schema;
 use tonic::{Code, Status};
 
 use self::arguments::{Arguments, Command};
 use self::client::Client;
-use crate::stack::schema;
 
 /// Why a command did not do its job.
 #[derive(Debug)]

@@ -1,12 +1,12 @@
 //! `modules`: what the library has, and what a module takes.
 
 use serde_json::Value as Json;
+use stoker_frontends::stack::library;
+use stoker_frontends::stack::module::Module;
+use stoker_model::problem::Location;
 
 use super::disk::Disk;
 use super::{Failure, Outcome, text};
-use crate::problem::Location;
-use crate::stack::library;
-use crate::stack::module::Module;
 
 pub fn modules(name: Option<String>, json: bool) -> Outcome {
     let disk = Disk::new(Default::default(), "");

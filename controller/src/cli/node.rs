@@ -1,11 +1,11 @@
 //! `node show`, `label`, `replace` and `remove`.
 
 use serde_json::json;
+use stoker_model::names::{NodeName, show_labels};
 use stoker_proto::{Consequences, LabelRequest, NodeRequest, Nothing, ReplaceRequest};
 
 use super::client::Client;
 use super::{Failure, Outcome, arguments, fleet, report, stacks, text};
-use crate::names::{NodeName, show_labels};
 use crate::shown;
 
 pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> Outcome {

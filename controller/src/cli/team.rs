@@ -2,14 +2,14 @@
 
 use rcgen::{CertificateParams, KeyPair};
 use serde_json::{Value as Json, json};
+use stoker_model::names::show_labels;
 use stoker_proto::operator_list::Operator;
 use stoker_proto::{AddOperatorRequest, AddOperatorResponse, Nothing, OperatorRequest, Role};
+use stoker_scheduler::team::ADMIN;
 
 use super::client::Client;
 use super::{Outcome, arguments, fleet, text};
 use crate::config::ClientConfig;
-use crate::names::show_labels;
-use crate::scheduler::team::ADMIN;
 use crate::shown::{self, role_word};
 
 pub async fn operator(mut client: Client, command: arguments::Operator, json: bool) -> Outcome {

@@ -3,8 +3,9 @@
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
+pub use stoker_model::wall_clock as now;
+
 use super::{Failure, Outcome};
-pub use crate::server::wall_clock as now;
 
 /// Prints a result. A reader that has gone, as `head` does, ends the command quietly.
 pub fn print(text: impl AsRef<str>) -> Outcome {

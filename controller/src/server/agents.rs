@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use stoker_model::names::NodeName;
 use stoker_proto::agent_server::Agent;
 use stoker_proto::{
     Addresses, Chunk, Facts, FetchRequest, FromAgent, Nothing, PackageRequest, ToAgent, from_agent, to_agent,
 };
+use stoker_store::StoreError;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
@@ -16,9 +18,8 @@ use super::authority::Caller;
 use super::cluster::{self, Relayed, Roster};
 use super::engine::Outbox;
 use super::redaction::Redactor;
+use super::refused;
 use super::{Api, internal, invalid, tls};
-use crate::names::NodeName;
-use crate::store::StoreError;
 
 fn node<T>(request: &Request<T>) -> Result<(NodeName, Caller), Status> {
     let caller = tls::caller(request)?;
@@ -28,7 +29,7 @@ fn node<T>(request: &Request<T>) -> Result<(NodeName, Caller), Status> {
 impl Api {
     /// A removed node's certificate is as good as ever, so every call is held against the fleet.
     async fn require_enrolled(&self, (node, Caller { key, .. }): (NodeName, Caller)) -> Result<(), Status> {
-        Ok(self.engine.look(move |scheduler| scheduler.fleet().verify(&node, &key)).await??)
+        self.engine.look(move |scheduler| scheduler.fleet().verify(&node, &key)).await?.map_err(refused)
     }
 
     /// Passes a node's messages to the engine, and sends it a new certificate or new addresses whenever those are
@@ -152,7 +153,7 @@ impl Agent for Api {
         let (node, Caller { key, .. }) = node(&request)?;
         let FetchRequest { digest, offset } = request.into_inner();
         let wanted = digest.clone();
-        self.engine.look(move |scheduler| scheduler.may_fetch(&node, &key, &wanted)).await??;
+        self.engine.look(move |scheduler| scheduler.may_fetch(&node, &key, &wanted)).await?.map_err(refused)?;
         let chunks = stream::try_unfold((self.store.clone(), digest, offset), |(store, digest, offset)| async move {
             let data = store.blob_chunk(&digest, offset).await;
             if data.as_ref().is_err_and(|error| StoreError::of(error) == Some(StoreError::Damaged)) {

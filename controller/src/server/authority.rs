@@ -9,10 +9,9 @@ use rcgen::{
 };
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use stoker_model::digest;
 use time::{Duration, OffsetDateTime};
 use x509_parser::prelude::{FromDer, X509Certificate};
-
-use crate::digest;
 
 /// Certificates are dated back by this much, so that a clock that is some minutes behind does no harm.
 const SKEW: Duration = Duration::hours(1);

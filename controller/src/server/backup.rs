@@ -8,13 +8,13 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use stoker_proto::BackupPart;
 use stoker_proto::backup_part::{Header, Part};
+use stoker_store::{Server, Store};
 use tonic::Status;
 
 use super::following::Out;
 use super::state::{KEYS, StateDir};
 use super::{Api, internal, wall_clock};
 use crate::config::{ADMIN_FILE, write_private};
-use crate::store::{Server, Store};
 
 /// The folder that a restore is put together in has the first name, and the second once it is whole. The files are
 /// then moved one by one, so a server must not start while that is there.

@@ -8,20 +8,21 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use stoker_model::names::{NodeName, RunId};
+use stoker_plan::RenderRequest;
 use stoker_proto::{Assignment, Finding, Hello, RunStatus, from_agent, to_agent};
+use stoker_scheduler::records::Record;
+use stoker_scheduler::{NodeMessage, Now, Refusal, Scheduler, Ticket};
+use stoker_store::Store;
 use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 
 use super::metrics::Metrics;
 use super::plans;
 use super::published::PublishedState;
+use super::refused;
 use super::renderer::Renderer;
 use super::renders::Renders;
-use crate::names::{NodeName, RunId};
-use crate::plan::RenderRequest;
-use crate::scheduler::records::Record;
-use crate::scheduler::{NodeMessage, Now, Refusal, Scheduler, Ticket};
-use crate::store::Store;
 
 /// The most events in one commit.
 const BATCH: usize = 512;
@@ -220,7 +221,7 @@ impl Engine {
     /// Makes `stream` the node's current one.
     pub async fn attach(&self, node: NodeName, key: String, hello: Hello, stream: Outbox) -> Result<(), Status> {
         self.submit(move |state| {
-            state.scheduler.connect(&node, &key, hello)?;
+            state.scheduler.connect(&node, &key, hello).map_err(refused)?;
             state.previews.remove(&node);
             if let Some(old) = state.streams.insert(node, stream) {
                 // If nobody hears this, the old stream is gone already.
@@ -267,7 +268,7 @@ impl Engine {
         remove: impl FnOnce(&mut Scheduler, &NodeName) -> Result<(), Refusal> + Send + 'static,
     ) -> Result<(), Status> {
         self.submit(move |state| {
-            remove(state.changeable()?, &node)?;
+            remove(state.changeable()?, &node).map_err(refused)?;
             state.previews.remove(&node);
             if let Some(stream) = state.streams.remove(&node) {
                 let _ = stream.send(Err(Status::permission_denied("this node has been removed")));

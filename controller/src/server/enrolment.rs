@@ -5,15 +5,16 @@ use std::num::NonZeroU32;
 
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use rcgen::PublicKeyData;
+use stoker_model::digest;
+use stoker_model::names::NodeName;
 use stoker_proto::enrolment_server::Enrolment;
 use stoker_proto::{EnrolRequest, EnrolResponse};
+use stoker_scheduler::Applicant;
 use tonic::{Request, Response, Status};
 
 use super::authority::{Party, requested_key};
+use super::refused;
 use super::{Api, internal, invalid, listener, tls};
-use crate::digest;
-use crate::names::NodeName;
-use crate::scheduler::Applicant;
 
 /// How many calls one address may make in a second, and at once.
 const RATE: NonZeroU32 = NonZeroU32::new(100).unwrap();
@@ -41,7 +42,11 @@ impl Enrolment for Api {
             key: digest::of(key.der_bytes()),
             facts: request.facts.unwrap_or_default(),
         };
-        let now = self.engine.call(|scheduler| scheduler.enrol(applicant).map(|()| scheduler.now().wall)).await??;
+        let now = self
+            .engine
+            .call(|scheduler| scheduler.enrol(applicant).map(|()| scheduler.now().wall))
+            .await?
+            .map_err(refused)?;
         let certificate = self.authority.certify(Party::Node, &name, "", &key).map_err(internal)?;
         Ok(Response::new(EnrolResponse {
             certificate,

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use aws_lc_rs::hmac;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use stoker_proto::EventsRequest;
+use stoker_scheduler::events::{Event, TURNED_AWAY, Webhook};
 use tonic::Status;
 
 use super::access::Call;
 use super::following::Out;
 use super::{Api, http, internal, invalid, random, wall_clock};
-use crate::scheduler::events::{Event, TURNED_AWAY, Webhook};
 use crate::shown::event_json;
 
 /// The pause before another try doubles from the first to the second. After the third, the event is given up.
@@ -116,7 +116,7 @@ impl Api {
             let secret = format!("whsec_{}", BASE64_STANDARD.encode(&webhook.key));
             Ok(stoker_proto::Webhook { secret, ..show_webhook(&webhook, 0) })
         });
-        added.await.map_err(|error| internal(error.into()))?
+        added.await.map_err(internal)?
     }
 
     pub(super) async fn resume_webhooks(&self) -> Result<(), Status> {
@@ -171,9 +171,7 @@ impl Api {
             let sequence = event.sequence;
             if webhook.wants(&event) {
                 let (target, event) = (webhook.clone(), show(event));
-                let delivered = tokio::task::spawn_blocking(move || post(&target, &event))
-                    .await
-                    .map_err(|error| internal(error.into()))?;
+                let delivered = tokio::task::spawn_blocking(move || post(&target, &event)).await.map_err(internal)?;
                 webhook.cursor = sequence - i64::from(delivered.is_err());
                 return Ok(Some(delivered));
             }

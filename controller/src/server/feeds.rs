@@ -5,15 +5,16 @@ use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
+use stoker_model::names::{Labels, check_label};
+use stoker_plan::feed::{Document, Format, MAX_DOCUMENT, Profiles};
 use stoker_proto::{DiskProfile, FeedFormat, FeedRequest, FeedShare, TranslateRequest, WatchProfilesRequest};
+use stoker_scheduler::feeds::Feed;
+use stoker_scheduler::{Refusal, Scheduler};
 use tonic::Status;
 
 use super::access::Call;
+use super::refused;
 use super::{Api, http, internal, invalid, random};
-use crate::feed::{Document, Format, MAX_DOCUMENT, Profiles};
-use crate::names::{Labels, check_label};
-use crate::scheduler::feeds::Feed;
-use crate::scheduler::{Refusal, Scheduler};
 
 const REDIRECTS: u32 = 5;
 
@@ -109,8 +110,7 @@ impl Api {
 
     async fn fetch_feed(&self, feed: Feed) -> Result<(), Status> {
         let (name, id, began) = (feed.name.clone(), feed.id, Instant::now());
-        let fetched =
-            tokio::task::spawn_blocking(move || fetch(&feed)).await.map_err(|error| internal(error.into()))?;
+        let fetched = tokio::task::spawn_blocking(move || fetch(&feed)).await.map_err(internal)?;
         self.engine.call(move |scheduler| scheduler.feed_fetched((&name, id), began, fetched)).await
     }
 
@@ -141,13 +141,17 @@ impl Api {
             feed.poll.into_iter().for_each(|poll| api.spawn_in_term(api.clone().poll_feed(feed.clone(), poll)));
             api.refresh(given.name).await
         });
-        added.await.map_err(|error| internal(error.into()))?
+        added.await.map_err(internal)?
     }
 
     pub(super) async fn refresh(&self, feed: String) -> Result<stoker_proto::Feed, Status> {
         let name = feed.clone();
-        self.fetch_feed(self.engine.look(move |scheduler| scheduler.feed(&name).cloned()).await??).await?;
-        Ok(self.engine.look(move |scheduler| scheduler.feed(&feed).map(|feed| show(feed, scheduler))).await??)
+        self.fetch_feed(self.engine.look(move |scheduler| scheduler.feed(&name).cloned()).await?.map_err(refused)?)
+            .await?;
+        self.engine
+            .look(move |scheduler| scheduler.feed(&feed).map(|feed| show(feed, scheduler)))
+            .await?
+            .map_err(refused)
     }
 
     pub(super) async fn feed_with_document(
@@ -160,7 +164,7 @@ impl Api {
             let view = scheduler.document(feed).map(|document| document.view(node.map(|node| &node.record.labels)));
             Ok::<_, Refusal>((show(feed, scheduler), view))
         });
-        let (shown, view) = found.await??;
+        let (shown, view) = found.await?.map_err(refused)?;
         Ok(stoker_proto::Feed { document: view.map(|view| view.to_string()).unwrap_or_default(), ..shown })
     }
 
@@ -170,10 +174,10 @@ impl Api {
     ) -> Result<DiskProfile, Status> {
         let unknown =
             Status::not_found(format!("the feed {feed} has no active profile {profile:?} that selects {node}"));
-        let (mut profiles, _) = self.engine.look(move |scheduler| profiles_of(scheduler, &feed, &node)).await??;
+        let (mut profiles, _) =
+            self.engine.look(move |scheduler| profiles_of(scheduler, &feed, &node)).await?.map_err(refused)?;
         let profile = profiles.remove(&profile).ok_or(unknown)?;
-        let volume_capabilities =
-            serde_json::to_string(&profile.volume_capabilities).map_err(|error| internal(error.into()))?;
+        let volume_capabilities = serde_json::to_string(&profile.volume_capabilities).map_err(internal)?;
         Ok(DiskProfile { volume_capabilities, create_parameters: profile.create_parameters })
     }
 
@@ -184,7 +188,8 @@ impl Api {
         let (mut changes, known, mut has_waited) = (self.engine.changes(), BTreeSet::from_iter(known), false);
         loop {
             let (feed, node) = (feed.clone(), node.clone());
-            let (profiles, longest) = self.engine.look(move |scheduler| profiles_of(scheduler, &feed, &node)).await??;
+            let (profiles, longest) =
+                self.engine.look(move |scheduler| profiles_of(scheduler, &feed, &node)).await?.map_err(refused)?;
             if profiles.keys().eq(&known) {
                 changes.changed().await.map_err(|_| Status::unavailable("the controller is stopping"))?;
                 has_waited = true;

@@ -3,16 +3,16 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
+use stoker_model::names::{NodeName, RunId, StackName};
 use stoker_proto::{LogPart, LogsRequest, RunStatus};
+use stoker_scheduler::records::{AttemptKey, RunRecord};
+use stoker_scheduler::{AccessScope, Scheduler, status};
+use stoker_store::StoredAttempt;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::{Api, internal};
-use crate::names::{NodeName, RunId, StackName};
-use crate::scheduler::records::{AttemptKey, RunRecord};
-use crate::scheduler::{AccessScope, Scheduler, status};
-use crate::store::StoredAttempt;
 
 pub type Stream<T> = ReceiverStream<Result<T, Status>>;
 

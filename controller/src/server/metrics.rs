@@ -7,13 +7,13 @@ use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
+use stoker_scheduler::health::Health;
+use stoker_scheduler::records::{Record, RunRecord, TaskRecord};
+use stoker_scheduler::{Scheduler, status};
 use time::OffsetDateTime;
 use tonic::Status;
 
 use super::{Api, access, internal};
-use crate::scheduler::health::Health;
-use crate::scheduler::records::{Record, RunRecord, TaskRecord};
-use crate::scheduler::{Scheduler, status};
 use crate::shown;
 
 /// In seconds.
@@ -95,7 +95,7 @@ type Gauge = (&'static str, &'static str, &'static [&'static str], Vec<(Vec<Stri
 
 fn of_fleet(scheduler: &Scheduler) -> Vec<Gauge> {
     let stacks = || scheduler.stacks().filter(|stack| !stack.is_gone());
-    let each_stack = |value: &dyn Fn(&crate::scheduler::Stack) -> usize| {
+    let each_stack = |value: &dyn Fn(&stoker_scheduler::Stack) -> usize| {
         stacks().map(|stack| (vec![stack.record.name.to_string()], value(stack) as i64)).collect()
     };
     let nodes = [("online", true), ("offline", false)].map(|(state, online)| {
@@ -110,7 +110,7 @@ fn of_fleet(scheduler: &Scheduler) -> Vec<Gauge> {
             (vec![stack.record.name.to_string(), health.word().into()], count as i64)
         })
     });
-    let is_paused = |stack: &crate::scheduler::Stack| {
+    let is_paused = |stack: &stoker_scheduler::Stack| {
         usize::from(stack.is_paused() && !scheduler.is_running(&stack.record.last_run))
     };
     vec![
@@ -178,7 +178,7 @@ impl Api {
             }
             TextEncoder::new().encode_to_string(&registry.gather())
         };
-        encode().map_err(|error| internal(error.into()))
+        encode().map_err(internal)
     }
 }
 

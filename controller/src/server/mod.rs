@@ -36,14 +36,17 @@ pub mod web;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::Context;
 use sd_notify::NotifyState;
+use stoker_model::{random, wall_clock};
 use stoker_proto::MAX_MESSAGE;
 use stoker_proto::agent_server::AgentServer;
 use stoker_proto::enrolment_server::EnrolmentServer;
 use stoker_proto::operator_server::OperatorServer;
+use stoker_scheduler::Refusal;
+use stoker_store::{self as store, Controller, Database, Server, Store, StoreError};
 use tokio::sync::watch;
 use tonic::service::Routes;
 use tonic::{Code, Status};
@@ -57,8 +60,6 @@ use self::engine::Engine;
 use self::package_repository::PackageRepository;
 pub use self::planning::MAX_DIFFED;
 use self::state::StateDir;
-use crate::scheduler::Refusal;
-use crate::store::{self, Controller, Database, Server, Store, StoreError};
 
 /// A silent connection is pinged this often, so this is how closely the time of a node's loss is known.
 const PING: Duration = Duration::from_secs(5);
@@ -243,17 +244,15 @@ fn routes(api: &Api) -> anyhow::Result<Routes> {
     Ok(guarded.layer(axum::middleware::from_fn_with_state(api.clone(), cluster::calls)).into())
 }
 
-impl From<Refusal> for Status {
-    fn from(refusal: Refusal) -> Self {
-        let code = match refusal {
-            Refusal::Invalid(_) => Code::InvalidArgument,
-            Refusal::Unknown(_) => Code::NotFound,
-            Refusal::Denied(_) => Code::PermissionDenied,
-            Refusal::NotNow(_) | Refusal::Unrehearsed(_) => Code::FailedPrecondition,
-            Refusal::Soon(_) => Code::Unavailable,
-        };
-        Self::new(code, refusal.to_string())
-    }
+fn refused(refusal: Refusal) -> Status {
+    let code = match refusal {
+        Refusal::Invalid(_) => Code::InvalidArgument,
+        Refusal::Unknown(_) => Code::NotFound,
+        Refusal::Denied(_) => Code::PermissionDenied,
+        Refusal::NotNow(_) | Refusal::Unrehearsed(_) => Code::FailedPrecondition,
+        Refusal::Soon(_) => Code::Unavailable,
+    };
+    Status::new(code, refusal.to_string())
 }
 
 fn invalid(cause: impl std::fmt::Display) -> Status {
@@ -268,7 +267,8 @@ fn describe(error: &anyhow::Error) -> String {
     }
 }
 
-fn internal(error: anyhow::Error) -> Status {
+fn internal(error: impl Into<anyhow::Error>) -> Status {
+    let error = error.into();
     let (kind, message) = (StoreError::of(&error), describe(&error));
     tracing::error!("{message}");
     let code = match kind {
@@ -278,15 +278,4 @@ fn internal(error: anyhow::Error) -> Status {
         None => Code::Aborted,
     };
     Status::new(code, message)
-}
-
-/// Milliseconds since the Unix epoch.
-pub fn wall_clock() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
-}
-
-pub(crate) fn random<const N: usize>() -> anyhow::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    aws_lc_rs::rand::fill(&mut bytes).context("the system gives no random numbers")?;
-    Ok(bytes)
 }

@@ -1,12 +1,11 @@
 //! A node, as the operator's API shows it.
 
 use stoker_proto::{Facts, Node};
-
-use crate::scheduler::{self, Now};
+use stoker_scheduler::{self as scheduler, Now};
 
 pub fn show(node: &scheduler::Node, now: Now) -> Node {
     let record = node.record.clone();
-    let crate::plan::Facts {
+    let stoker_plan::Facts {
         addresses,
         hostname,
         os,

@@ -1,23 +1,24 @@
 //! The service that operators call. The guard has held each call to its role, and here it is held to its reach.
 
+use stoker_model::names::{self, RunId, StackName};
+use stoker_model::problem::suggestion;
+use stoker_plan::StackOutput;
 use stoker_proto::operator_server::Operator;
 use stoker_proto::run_selector::Selector;
 use stoker_proto::*;
+use stoker_redaction::{MASK, Masker};
+use stoker_scheduler::health::Health;
+use stoker_scheduler::team::Role;
+use stoker_scheduler::{Scheduler, Stack, status};
+use stoker_store::{Controller, Listed};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::access::Call;
 use super::cluster::Relayed;
 use super::following::{self, Stream};
 use super::redaction::with_masker;
+use super::refused;
 use super::{Api, events, feeds, internal, invalid, nodes, tls, tokens};
-use crate::names::{self, RunId, StackName};
-use crate::plan::StackOutput;
-use crate::problem::suggestion;
-use crate::redaction::{MASK, Masker};
-use crate::scheduler::health::Health;
-use crate::scheduler::team::Role;
-use crate::scheduler::{Scheduler, Stack, status};
-use crate::store::{Controller, Listed};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -307,7 +308,11 @@ impl Operator for Api {
     async fn stack_nodes(&self, request: Request<StackRequest>) -> Reply<StackNodeList> {
         let (call, request) = open(request)?;
         let access = call.access();
-        let mut list = self.engine.look(move |scheduler| scheduler.stack_nodes(&access, &request.stack)).await??;
+        let mut list = self
+            .engine
+            .look(move |scheduler| scheduler.stack_nodes(&access, &request.stack))
+            .await?
+            .map_err(refused)?;
         let reached = self.reached(&call.access()).await?;
         list.nodes.retain(|node| reached(&node.name));
         Ok(Response::new(list))
@@ -364,12 +369,12 @@ impl Operator for Api {
         if reveal {
             call.require(Role::Deployer, "outputs --reveal")?;
             let (access, stack) = (call.access(), stack.clone());
-            self.engine.look(move |scheduler| scheduler.may_change(&access, &stack)).await??;
+            self.engine.look(move |scheduler| scheduler.may_change(&access, &stack)).await?.map_err(refused)?;
         }
         let none = Status::failed_precondition(format!("{stack} has no outputs yet: none of its runs has succeeded"));
         let access = call.access();
         let look = move |scheduler: &Scheduler| {
-            let outputs = scheduler.stack_in(&access, &stack)?.record.outputs.clone();
+            let outputs = scheduler.stack_in(&access, &stack).map_err(refused)?.record.outputs.clone();
             Ok::<_, Status>((outputs, scheduler.secrets_of_stack(&stack)))
         };
         let (outputs, secrets) = self.engine.look(look).await??;
@@ -398,7 +403,7 @@ impl Api {
         look: impl FnOnce(&Stack) -> T + Clone + Send + 'static,
     ) -> Result<T, Status> {
         let access = call.access();
-        Ok(self.engine.look(move |scheduler| scheduler.stack_in(&access, &stack).map(look)).await??)
+        self.engine.look(move |scheduler| scheduler.stack_in(&access, &stack).map(look)).await?.map_err(refused)
     }
 
     /// The run that a selector means, and the stack if it named one.
@@ -414,7 +419,7 @@ impl Api {
         };
         // The record of a large run takes time to read.
         if !call.access().is_whole() {
-            call.access().sees_run(&self.run_record(&id).await?)?;
+            call.access().sees_run(&self.run_record(&id).await?).map_err(refused)?;
         }
         Ok((id, stack))
     }

@@ -8,13 +8,13 @@ use anyhow::Context;
 use axum::body::Body;
 use axum::extract::Path;
 use axum::http::StatusCode;
+use stoker_model::digest;
 use stoker_proto::{PackageRequest, package_list};
 use tokio::fs::{self, File};
 use tokio_util::io::ReaderStream;
 use tonic::Status;
 
 use super::internal;
-use crate::digest;
 
 /// A folder. It is read at each request, so a package can be added while the server runs.
 #[derive(Clone)]

@@ -4,19 +4,19 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use prost::Message;
+use stoker_model::names::NodeName;
 use stoker_proto::change::After;
 use stoker_proto::plan_response::{Entry, Item, Kind};
 use stoker_proto::{Change, PlanResponse};
+use stoker_redaction::Masker;
+use stoker_scheduler::preview::{Outlook, Preview};
+use stoker_scheduler::{RunRequest, Scheduler, Secrets};
 use tonic::Status;
 
 use super::access::Call;
 use super::redaction::{blocking, masker};
 use super::revisions::Submission;
 use super::{Api, internal};
-use crate::names::NodeName;
-use crate::redaction::Masker;
-use crate::scheduler::preview::{Outlook, Preview};
-use crate::scheduler::{RunRequest, Scheduler, Secrets};
 
 /// How long the nodes have to answer about one step. Hashing large files takes its time.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -110,7 +110,7 @@ fn present(
         };
         let items = changes.into_iter().map(item).collect();
         let entry = Entry { step: found.step, nodes: Vec::new(), kind: kind.into(), note, items };
-        let position = *positions.entry(crate::digest::of(entry.encode_to_vec())).or_insert(entries.len());
+        let position = *positions.entry(stoker_model::digest::of(entry.encode_to_vec())).or_insert(entries.len());
         entries.extend((position == entries.len()).then_some(entry));
         entries[position].nodes.push(found.node.to_string());
     }

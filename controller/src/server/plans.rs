@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::future::join_all;
+use stoker_frontends::worker::Failure;
+use stoker_model::names::StackName;
+use stoker_plan::{Plan, StackFiles};
+use stoker_scheduler::records::{Revision, Subject};
+use stoker_scheduler::{Now, Scheduler, Snapshot, UnfinishedRun};
+use stoker_store::Store;
 
 use super::renderer::Renderer;
-use crate::names::StackName;
-use crate::plan::{Plan, StackFiles};
-use crate::scheduler::records::{Revision, Subject};
-use crate::scheduler::{Now, Scheduler, Snapshot, UnfinishedRun};
-use crate::store::Store;
-use crate::worker::Failure;
 
 pub fn files(name: &StackName, Revision { bundle, params }: Revision) -> StackFiles {
     StackFiles { name: name.clone(), bundle, params }

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
+use stoker_scheduler::Scheduler;
+use stoker_scheduler::team::{Operator, Team};
 use tokio::sync::watch;
 use tonic::Status;
-
-use crate::scheduler::Scheduler;
-use crate::scheduler::team::{Operator, Team};
 
 #[derive(Clone)]
 pub struct PublishedState {

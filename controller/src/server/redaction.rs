@@ -3,15 +3,15 @@
 
 use std::collections::HashMap;
 
+use stoker_model::names::NodeName;
 use stoker_proto::{Attempt, Finished, Log, from_agent};
+use stoker_redaction::{Masker, Secret, SecretSet};
+use stoker_scheduler::records::{AttemptKey, may_have_lost_outputs};
+use stoker_scheduler::{MAX_LOG, MaskedLog, NodeMessage, OpenLog, Scheduler, SecretOutputs, Secrets};
 use tonic::Status;
 
 use super::engine::Engine;
 use super::internal;
-use crate::names::NodeName;
-use crate::redaction::{Masker, Secret, SecretSet};
-use crate::scheduler::records::{AttemptKey, may_have_lost_outputs};
-use crate::scheduler::{MAX_LOG, MaskedLog, NodeMessage, OpenLog, Scheduler, SecretOutputs, Secrets};
 
 /// Runs `work` with the masker for those secrets. Both may take a while, so it is on a thread that may block.
 pub async fn with_masker<T: Send + 'static>(
@@ -30,7 +30,7 @@ pub fn masker(Secrets { sets, public_names }: Secrets) -> Masker {
 }
 
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Status> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| internal(error.into()))
+    tokio::task::spawn_blocking(work).await.map_err(internal)
 }
 
 /// Belongs to one stream of one node. What it holds back when the stream ends has not been stored, so the node sends
@@ -105,7 +105,7 @@ impl<'a> Redactor<'a> {
             Message::Waiting(waiting) => self.mask_in_run(&waiting.attempt, &mut waiting.reason).await?,
             Message::Health(health) => self.mask_in_run(&health.round, &mut health.trouble).await?,
             Message::Troubles(troubles) => {
-                for entry in troubles.entries.iter_mut().take(crate::scheduler::MAX_DRIFT) {
+                for entry in troubles.entries.iter_mut().take(stoker_scheduler::MAX_DRIFT) {
                     let (node, stack) = (self.node.clone(), entry.stack.clone());
                     self.mask(&mut entry.what, move |scheduler| scheduler.secrets_on(&node, &stack)).await?;
                 }

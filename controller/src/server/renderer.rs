@@ -4,16 +4,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use stoker_frontends::input::Compiled;
+use stoker_frontends::worker::{Failure, Remember, Worker};
+use stoker_model::problem::{Location, Problem};
+use stoker_plan::{RenderReply, RenderRequest, Source, StackFiles};
 use stoker_proto::Bundle;
+use stoker_redaction::{LONGEST_SECRET, Masker, Secret};
+use stoker_store::Store;
 use tokio::sync::Semaphore;
 use tonic::Status;
-
-use crate::input::Compiled;
-use crate::plan::{RenderReply, RenderRequest, Source, StackFiles};
-use crate::problem::{Location, Problem};
-use crate::redaction::{LONGEST_SECRET, Masker, Secret};
-use crate::store::Store;
-use crate::worker::{Failure, Remember, Worker};
 
 /// How many workers may be busy at once, in all and for one operator's commands and stacks.
 const WORKERS: usize = 24;
@@ -166,11 +165,9 @@ impl Renderer {
     }
 }
 
-impl From<Failure> for Status {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Problem(problem) => Self::invalid_argument(problem.to_string()),
-            Failure::System(_) => Self::resource_exhausted(failure.to_string()),
-        }
+pub fn render_failed(failure: Failure) -> Status {
+    match failure {
+        Failure::Problem(problem) => Status::invalid_argument(problem.to_string()),
+        Failure::System(_) => Status::resource_exhausted(failure.to_string()),
     }
 }

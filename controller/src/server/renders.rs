@@ -3,12 +3,12 @@
 
 use std::collections::HashMap;
 
+use stoker_model::problem::Problem;
+use stoker_plan::{RenderReply, RenderRequest};
+use stoker_scheduler::Ticket;
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::renderer::Renderer;
-use crate::plan::{RenderReply, RenderRequest};
-use crate::problem::Problem;
-use crate::scheduler::Ticket;
 
 pub type Reply = (Ticket, Result<RenderReply, Problem>);
 

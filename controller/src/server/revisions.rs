@@ -4,19 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde_json::Value as Json;
+use stoker_frontends::worker::{Failure, Remember};
+use stoker_model::names::StackName;
+use stoker_plan::Plan;
 use stoker_proto::{Bundle, DeployRequest, OmittedParams};
+use stoker_redaction::{Masker, SecretSet};
+use stoker_scheduler::records::Revision;
+use stoker_scheduler::{RunRequest, Scheduler};
 use tonic::Status;
 
 use super::access::Call;
 use super::redaction::with_masker;
+use super::refused;
 use super::renderer::Renderer;
+use super::renderer::render_failed;
 use super::{Api, internal, invalid, plans, random};
-use crate::names::StackName;
-use crate::plan::Plan;
-use crate::redaction::{Masker, SecretSet};
-use crate::scheduler::records::Revision;
-use crate::scheduler::{RunRequest, Scheduler};
-use crate::worker::{Failure, Remember};
 
 /// A request to deploy, compiled.
 pub struct Submission {
@@ -38,7 +40,7 @@ impl Declared {
     async fn new(revision: Revision, renderer: &Renderer) -> Result<Self, Status> {
         let params = match renderer.declared_params(revision.bundle.clone()).await {
             Err(Failure::Problem(_)) => BTreeMap::new(),
-            params => params?,
+            params => params.map_err(render_failed)?,
         };
         Ok(Self { params, revision })
     }
@@ -56,7 +58,7 @@ impl Api {
                 .may_change(&access, &asked)
                 .map(|()| scheduler.stack(&asked).map_or(0, |stack| stack.record.current))
         };
-        match self.engine.look(current).await?? {
+        match self.engine.look(current).await?.map_err(refused)? {
             0 => Ok(None),
             current => {
                 let revision = self.store.revision(name, current).await.map_err(internal)?;
@@ -111,10 +113,10 @@ impl Api {
             current => {
                 let (new, current) =
                     (plans::files(&name, revision.clone()), current.map(|current| plans::files(&name, current)));
-                renderer.remember(Remember { new, current, members, seed }).await?
+                renderer.remember(Remember { new, current, members, seed }).await.map_err(render_failed)?
             }
         };
-        let compiled = renderer.compile(plans::files(&name, revision.clone())).await?;
+        let compiled = renderer.compile(plans::files(&name, revision.clone())).await.map_err(render_failed)?;
         let what = self.masked(run_request.what.clone(), &name, &revision, &compiled.plan).await?;
         let run_request = RunRequest { timeout: run_request.timeout.or(compiled.timeout), what, ..run_request };
         let roll_back = compiled.rolls_back && !request.no_rollback;

@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
+use stoker_model::names::{self, show_labels};
+use stoker_plan::{Plan, RenderRequest};
 use stoker_proto::{Consequences, DeployRequest, DestroyRequest, ExecRequest, LabelRequest, RollbackRequest};
+use stoker_scheduler::records::Subject;
+use stoker_scheduler::{Refusal, Rehearsals, Relabelling, RunRequest, Scheduler};
 use tonic::Status;
 
 use super::access::Call;
+use super::refused;
 use super::revisions::Submission;
 use super::{Api, internal, invalid, plans};
-use crate::names::{self, show_labels};
-use crate::plan::{Plan, RenderRequest};
-use crate::scheduler::records::Subject;
-use crate::scheduler::{Refusal, Rehearsals, Relabelling, RunRequest, Scheduler};
 
 /// How often a command's rehearsal may be outdated by a change to the fleet before the command is refused.
 const OUTDATED_REHEARSALS: usize = 10;
@@ -38,7 +39,7 @@ impl Api {
             let revision = revision.or(stack.revision_before()).ok_or_else(|| Refusal::NotNow(none()))?;
             stack.keeps(revision).map(|()| (name, revision, stack.record.current))
         });
-        let (name, revision, current) = chosen.await??;
+        let (name, revision, current) = chosen.await?.map_err(refused)?;
         let renderer = self.renderer.for_operator(&call.operator.name);
         let plan =
             plans::of_revision(&name, revision, &self.store, &renderer).await.map_err(internal)?.map_err(invalid)?;
@@ -71,7 +72,7 @@ impl Api {
         // Its arguments may hold a password.
         let more = format!(", of {}", program.split([' ', '=']).next().unwrap_or_default());
         let run_request = RunRequest { skip_offline, ..call.run_request(&run)? };
-        let (select, timeout) = (call.access().narrow(select)?, Duration::from_millis(timeout_ms));
+        let (select, timeout) = (call.access().narrow(select).map_err(refused)?, Duration::from_millis(timeout_ms));
         let plan = Plan::command(select.clone(), arguments.clone(), timeout).map_err(invalid)?;
         let subject = Subject::Command { select, arguments, timeout };
         self.start_once(call, &more, run_request, move |scheduler, run_request| {
@@ -112,10 +113,10 @@ impl Api {
                     let reply = renderer.render(RenderRequest::rehearsal(context.clone())).await;
                     rehearsals.add(context, reply);
                 }
-                decided => return Ok(decided?),
+                decided => return decided.map_err(refused),
             }
         }
-        Ok(attempt(rehearsals).await??)
+        attempt(rehearsals).await?.map_err(refused)
     }
 
     /// Starts a run, unless an earlier copy of the same request did. It waits for an automatic run to give way. The

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use rcgen::KeyPair;
+use stoker_scheduler::team::ADMIN;
+use stoker_store::{Database, Seal, Server};
 
 use super::authority::{Authority, Caller, Party};
 use crate::config::{ADMIN_FILE, ClientConfig, write_private};
-use crate::scheduler::team::ADMIN;
-use crate::store::{Database, Seal, Server};
 
 const AUTHORITY: &str = "authority.pem";
 const STORAGE_KEY: &str = "storage.key";

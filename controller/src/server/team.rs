@@ -1,13 +1,13 @@
 //! Operators, as admins add, list and revoke them.
 
+use stoker_model::names::{self, OperatorName, show_labels};
 use stoker_proto::{AddOperatorRequest, AddOperatorResponse, OperatorList, operator_list};
+use stoker_scheduler::team::{ADMIN, Operator, Role};
 use tonic::Status;
 
 use super::access::Call;
 use super::authority::{Party, requested_key};
 use super::{Api, Caller, internal, invalid, random};
-use crate::names::{self, OperatorName, show_labels};
-use crate::scheduler::team::{ADMIN, Operator, Role};
 use crate::shown;
 
 const ROLES: [(stoker_proto::Role, Role); 3] = [

@@ -2,13 +2,13 @@
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use prost::Message;
+use stoker_model::{digest, names};
 use stoker_proto::{CreateTokenRequest, CreateTokenResponse, JoinToken, TOKEN_PREFIX, Token};
+use stoker_scheduler::records::TokenRecord;
 use tonic::Status;
 
 use super::access::Call;
 use super::{Api, internal, invalid, random, wall_clock};
-use crate::scheduler::records::TokenRecord;
-use crate::{digest, names};
 
 /// Of a token that is given by its id, or whole. Other text may be most of a secret, so it is not repeated anywhere.
 pub fn id(text: &str) -> Option<String> {

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use stoker_model::names::StackName;
 use stoker_proto::{Remainders, UploadPart, upload_part};
+use stoker_scheduler::records::Revision;
+use stoker_scheduler::{AccessScope, Scheduler};
+use stoker_store::{BlobUser, Upload};
 use tonic::{Status, Streaming};
 
 use super::access::Call;
 use super::{Api, internal, invalid, wall_clock};
-use crate::names::StackName;
-use crate::scheduler::records::Revision;
-use crate::scheduler::{AccessScope, Scheduler};
-use crate::store::{BlobUser, Upload};
 
 impl Api {
     /// For each file that the caller has yet to send, the offset to send it from.

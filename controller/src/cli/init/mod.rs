@@ -6,9 +6,9 @@ use std::path::Path;
 
 use anyhow::Context;
 use serde_json::json;
+use stoker_frontends::stack::schema;
 
 use super::{Failure, Outcome, text};
-use crate::stack::schema;
 
 pub fn init(folder: &Path, json: bool) -> Outcome {
     let (stack, schema) = (folder.join("stack.yaml"), folder.join("stack.schema.json"));

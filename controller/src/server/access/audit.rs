@@ -4,12 +4,13 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
+use stoker_scheduler::events::{DONE, REFUSED, TURNED_AWAY};
+use stoker_scheduler::team::{Operator, Role};
+use stoker_scheduler::{AccessScope, Refusal, RunRequest, Scheduler};
 use tonic::{Code, Request, Status};
 
-use crate::scheduler::events::{DONE, REFUSED, TURNED_AWAY};
-use crate::scheduler::team::{Operator, Role};
-use crate::scheduler::{AccessScope, Refusal, RunRequest, Scheduler};
 use crate::server::listener::origin;
+use crate::server::refused;
 use crate::server::{Api, invalid};
 
 /// How many refusals one address gets in a second, and at once. Further answers wait, which slows a client that loops.
@@ -109,7 +110,7 @@ impl Api {
         change: impl FnOnce(&mut Scheduler) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Status> {
         let detail = detail.into();
-        Ok(self.engine.call(move |scheduler| call.make(scheduler, &detail, change)).await??)
+        self.engine.call(move |scheduler| call.make(scheduler, &detail, change)).await?.map_err(refused)
     }
 
     /// For what must work on a full disk too, such as a backup. The log has the entry then.

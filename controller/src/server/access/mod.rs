@@ -17,6 +17,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use http_body::Frame;
 use http_body_util::{BodyStream, StreamBody};
 use stoker_proto::MAX_MESSAGE;
+use stoker_scheduler::team::Operator;
 use tonic::{Code, Status};
 
 pub use self::audit::{Call, Entry, Refused, limiter};
@@ -25,7 +26,6 @@ use super::authority::Party;
 use super::cluster::Relayed;
 use super::listener::Peer;
 use super::{Api, MAX_UNAUTHENTICATED_MESSAGE};
-use crate::scheduler::team::Operator;
 
 /// What gRPC puts before each message: a flag, and its length.
 const PREFIX: usize = 5;
@@ -100,7 +100,7 @@ impl Api {
         let caller = require(Party::Operator, peer)?;
         if caller.expires < peer.since {
             let advice = match &*caller.name {
-                crate::scheduler::team::ADMIN => "copy the server's admin.toml again",
+                stoker_scheduler::team::ADMIN => "copy the server's admin.toml again",
                 _ => "ask an admin for a new one",
             };
             return Err(Status::unauthenticated(format!(
@@ -137,7 +137,7 @@ impl Api {
             (self.engine.published().revocation(&operator).boxed(), Call { operator, entry: entry.clone() });
         call.require(role, rule.action)?;
         if rule.of_whole_fleet && !call.access().is_whole() {
-            return Err(call.access().refuse("this is about the whole fleet").into());
+            return Err(super::refused(call.access().refuse("this is about the whole fleet")));
         }
         request.extensions_mut().insert(call);
         // A change is short, and is held against the team as it is made. So one who revokes itself gets the answer.

@@ -1,11 +1,11 @@
 //! Who may make each call. A path that is not here is served to nobody.
 
 use prost::Message;
+use stoker_model::names::{Labels, show_labels};
 use stoker_proto::run_selector::Selector;
 use stoker_proto::*;
+use stoker_scheduler::team::Role::{self, Admin, Deployer, Viewer};
 
-use crate::names::{Labels, show_labels};
-use crate::scheduler::team::Role::{self, Admin, Deployer, Viewer};
 use crate::server::tokens;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use stoker_store::{self as store, Candidate, LEASE, Roll, StoreError};
 use tokio::time::{sleep, timeout_at};
 use tonic::Status;
 
 use super::{Roster, Term};
 use crate::server::{Api, describe};
-use crate::store::{self, Candidate, LEASE, Roll, StoreError};
 
 /// How often a controller calls in at the database, and how often while that fails or there is no leader.
 const CALLS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_millis(250));

@@ -5,12 +5,12 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use stoker_store::LEASE;
 use tokio::sync::watch;
 use tonic::Status;
 use tonic::transport::Channel;
 
 use crate::dial::UNTRIED;
-use crate::store::LEASE;
 
 /// A call waits this long for a controller to take over.
 const HELD: Duration = LEASE.saturating_add(Duration::from_secs(5));

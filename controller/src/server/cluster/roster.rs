@@ -1,7 +1,7 @@
 //! The controllers that there are, and the order in which each caller is to try them.
 
-use crate::digest;
-use crate::store::{Controller, Listed};
+use stoker_model::digest;
+use stoker_store::{Controller, Listed};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Roster {

@@ -166,7 +166,7 @@ async fn session(
 
 async fn stacks(State(api): State<Api>, Extension(call): Extension<Call>) -> Reply {
     let (stacks, access) = (api.list_stacks(ask(&call, Nothing {})).await?.into_inner().stacks, call.access());
-    let count = move |scheduler: &crate::scheduler::Scheduler| {
+    let count = move |scheduler: &stoker_scheduler::Scheduler| {
         let offline = scheduler.nodes_in(&access).filter(|node| node.offline_since.is_some()).count();
         json!({"all": scheduler.nodes_in(&access).count(), "offline": offline})
     };

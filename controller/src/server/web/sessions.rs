@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use aws_lc_rs::hmac;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde::{Deserialize, Serialize};
+use stoker_model::digest;
 use stoker_proto::SignInLink;
 use tonic::Status;
 
-use crate::digest;
 use crate::server::access::Call;
 use crate::server::{Api, Caller, internal, random, wall_clock};
 

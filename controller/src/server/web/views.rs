@@ -6,10 +6,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
+use stoker_model::names::{natural, show_labels};
 use stoker_proto::stack_node_list::Node as Member;
 use stoker_proto::{Node, RunState, RunStatus, RunSummary, StackNodeList, Task, TaskState, stack_list};
 
-use crate::names::{natural, show_labels};
 use crate::shown::{self, is_failure, is_held_up};
 
 const ROWS: usize = 100;

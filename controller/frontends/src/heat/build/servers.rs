@@ -1,0 +1,113 @@
+//! Servers, each of which takes a node.
+
+use stoker_model::problem::{Location, Problem};
+use stoker_plan::Machine;
+
+use super::{Builder, Definition, Stop, known};
+use crate::heat::parameter::Type;
+use crate::heat::resources::{Attributes, Resource};
+use crate::heat::steps::{Step, Work};
+use crate::heat::value::{Gap, Path, Value};
+
+const NOVA: &str = "name image block_device_mapping block_device_mapping_v2 flavor flavor_update_policy image_update_policy key_name \
+    admin_user availability_zone security_groups networks scheduler_hints metadata user_data_format user_data reservation_id \
+    config_drive diskConfig personality admin_pass software_config_transport user_data_update_policy tags deployment_swift_data";
+const DEPLOYED: &str = "name metadata software_config_transport deployment_swift_data";
+
+pub struct Server {
+    pub at: Location,
+    pub machine: Machine,
+    /// Heat would let no deployment in its own template run on it.
+    pub is_raw: bool,
+    /// It is a node that a deployment names, which the stack does not take.
+    pub is_borrowed: bool,
+}
+
+impl Builder<'_> {
+    pub(super) fn server(&mut self, definition: &Definition) -> Result<Resource, Stop> {
+        let (Definition { path, at, .. }, is_nova) = (definition, definition.kind == "OS::Nova::Server");
+        let (properties, id) = (definition.properties.only(if is_nova { NOVA } else { DEPLOYED })?, self.id(path));
+        let (name, address) = (properties.typed("name", Type::String)?, self.address(path));
+        let node = definition
+            .external_id
+            .as_deref()
+            .or(name.text())
+            .filter(|name| !name.is_empty())
+            .unwrap_or(&definition.name);
+        let likes = ["flavor", "image"].into_iter().map(|key| Ok((key, properties.typed(key, Type::String)?)));
+        let likes = likes.collect::<Result<Vec<_>, Problem>>()?;
+        let likes = likes
+            .iter()
+            .filter(|(_, value)| value.is_true())
+            .filter_map(|(key, value)| Some((key.to_string(), value.text()?.into())));
+        let machine =
+            Machine { name: node.parse().ok(), only_by_name: definition.external_id.is_some(), likes: likes.collect() };
+        if machine.only_by_name && machine.name.is_none() {
+            return Err(at.problem("a server's `external_id` must be a node's name").into());
+        }
+        let format = properties.choice("user_data_format", &["HEAT_CFNTOOLS", "RAW", "SOFTWARE_CONFIG"])?;
+        let is_raw = is_nova && format != "SOFTWARE_CONFIG" && !machine.only_by_name;
+        self.built.servers.insert(path.clone(), Server { at: at.clone(), machine, is_raw, is_borrowed: false });
+        self.built.server_paths.insert(id.clone(), path.clone());
+
+        let (own_port, mut ports, mut networks) =
+            (Value::from(self.id(&format!("{path} port"))), Vec::new(), Vec::new());
+        for network in properties.each("networks")? {
+            ports.extend(Some(network.raw("port")).filter(Value::is_true));
+            self.link(&network.raw("floating_ip"), &id.as_str().into());
+            networks
+                .extend(["network", "uuid"].map(|key| network.raw(key)).into_iter().find(|name| name.text().is_some()));
+        }
+        ports.push(own_port);
+        ports.iter().for_each(|port| self.link(port, &id.as_str().into()));
+        networks.extend(networks.is_empty().then(|| "private".into()));
+
+        let taken = self
+            .knowledge
+            .nodes
+            .as_ref()
+            .and_then(|nodes| nodes.get(path))
+            .map_or(Gap::word().into(), |node| Value::from(&*node.name));
+        let known = known([
+            ("name", if name.is_true() { name } else { taken }),
+            ("first_address", address.clone()),
+            ("accessIPv4", address.clone()),
+            ("accessIPv6", "".into()),
+            ("tags", properties.typed("tags", Type::List)?),
+        ]);
+        let mut resource =
+            definition.resource(id, Attributes::Server { known, networks, address, port: ports.swap_remove(0) });
+        let (user_data, files) =
+            (self.text_of(properties.typed("user_data", Type::String)?), properties.typed("personality", Type::Json)?);
+        if (user_data.is_true() || files.is_true()) && definition.external_id.is_none() {
+            let work = Work::Boot { server: path.clone(), user_data, files };
+            resource.done = self.add_step(path, Step::new(at, definition.after.clone(), work));
+        }
+        Ok(resource)
+    }
+
+    pub(super) fn address(&self, server: &Path) -> Value {
+        let node = self.knowledge.nodes.as_ref().and_then(|nodes| nodes.get(server));
+        node.map_or(Gap::word().into(), |node| node.address.as_str().into())
+    }
+
+    /// The server that a deployment names: by its id, or else as the name of a node.
+    pub(super) fn server_named(&mut self, given: &str, at: &Location) -> Result<Path, Problem> {
+        if let Some(path) = self.built.server_paths.get(given) {
+            return Ok(path.clone());
+        }
+        let name = given
+            .parse()
+            .map_err(|_| at.problem("a deployment's server must be a server of the stack, or a node's name"))?;
+        let own = self.knowledge.attached.as_ref().and_then(|attached| attached.names.get(&name)).cloned();
+        let machine = Machine { name: Some(name), only_by_name: true, ..Machine::default() };
+        let path = own.unwrap_or_else(|| format!("node..{given}").into());
+        self.built.servers.entry(path.clone()).or_insert(Server {
+            at: at.clone(),
+            machine,
+            is_raw: false,
+            is_borrowed: true,
+        });
+        Ok(path)
+    }
+}

@@ -1,0 +1,223 @@
+//! The front end for Heat templates.
+//!
+//! [`build`] makes the resources on paper. Each server becomes a group of one node. Each deployment, server with user
+//! data, wait condition and delay becomes one of the [`steps`], with a [`script`] that keeps Heat's rules on the node.
+
+mod build;
+mod document;
+mod environment;
+mod expression;
+mod functions;
+mod memory;
+mod mime;
+mod parameter;
+mod python;
+mod recipe;
+mod resources;
+mod script;
+mod steps;
+mod template;
+mod value;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value as Json;
+use stoker_model::names::{GroupName, StackName};
+use stoker_model::problem::{Location, Problem, suggestion};
+use stoker_plan::{GroupRule, Member, Plan, Recipe};
+use stoker_proto::Bundle;
+use stoker_redaction::Secret;
+
+use self::build::{Built, Knowledge};
+use self::environment::Environment;
+use self::memory::Memory;
+use self::recipe::Outline;
+use self::steps::Work;
+use self::template::{Files, Template};
+use self::value::{Gap, Value};
+use crate::input::{Compiled, Input, Missing, Sources};
+
+/// Heat's, for a stack that is given none.
+const TIMEOUT: Duration = Duration::from_secs(3600);
+
+/// All that a revision's resources are made from.
+struct Program {
+    name: StackName,
+    files: Files,
+    main: Arc<Template>,
+    environment: Environment,
+    parameters: BTreeMap<String, Value>,
+    /// Those of them that were given, as they were.
+    given: serde_json::Map<String, Json>,
+    memory: Memory,
+}
+
+/// One that does not parse is taken at its word, so that its mistake is what is reported.
+pub fn is_template(main: &str, sources: &dyn Sources) -> bool {
+    let is_one = |text: String| {
+        text.contains(template::MARK)
+            && document::parse(main, &text).map_or(true, |root| root.get(template::MARK).is_some())
+    };
+    sources.text(main).is_ok_and(is_one)
+}
+
+pub fn declared_params(bundle: &Bundle) -> Result<BTreeMap<String, bool>, Problem> {
+    let main = Files::new(Arc::new(bundle.clone())).template(&bundle.main, &Location::new(&bundle.main, 0))?;
+    Ok(main.parameters.iter().map(|parameter| (parameter.name.clone(), parameter.hidden)).collect())
+}
+
+/// The text of a secret value, or of each value in it.
+fn leaves(value: &Value) -> Vec<String> {
+    crate::input::leaves(&value.to_json()).into_iter().filter(|text| !text.is_empty()).collect()
+}
+
+impl Program {
+    fn read(input: &Input) -> Result<Self, Problem> {
+        let (files, whole) = (Files::new(input.sources.clone()), Location::new(input.main, 0));
+        let main = files.template(input.main, &whole)?;
+        let environment = Environment::read(input.environments, &files, &main)?;
+        files.gather([vec![input.main.to_owned()], environment.registry.templates()].concat());
+        let stem = input.main.rsplit_once('.').map_or(input.main, |(stem, _)| stem);
+        let name = input
+            .name
+            .clone()
+            .map_or_else(|| stem.parse().map_err(|bad| whole.problem(format!("{bad}; give one with --name"))), Ok)?;
+
+        let mut values = environment.parameters.clone();
+        for (name, entry) in input.given.iter() {
+            let typed = entry.typed_text(main.parameter(name).is_some_and(|parameter| parameter.hidden))?;
+            values.insert(
+                name.clone(),
+                (typed.map_or_else(|| document::value(&entry.value), Value::from), entry.at.clone()),
+            );
+        }
+        if let Some((name, (_, at))) = values.iter().find(|(name, _)| main.parameter(name).is_none()) {
+            let known = main.parameters.iter().map(|parameter| &parameter.name);
+            return Err(at.problem(format!("the template has no parameter `{name}`{}", suggestion(name, known))));
+        }
+        values.retain(|_, (value, _)| !value.is_null());
+        let mut parameters = BTreeMap::new();
+        for parameter @ parameter::Parameter { name, default, at, .. } in &main.parameters {
+            let given = values.get(name).or(environment.defaults.get(name)).map(|(value, at)| (value, at));
+            let value = match given.or((!default.is_null()).then_some((default, at))) {
+                Some((value, at)) => parameter.accept(value).map_err(|cause| at.problem(cause))?,
+                None if input.missing == Missing::Allow => Gap::unset().into(),
+                None => {
+                    return Err(at.problem(format!(
+                        "the parameter `{name}` is missing; give it with `-p {name}=VALUE` or in a `-e` file"
+                    )));
+                }
+            };
+            parameters.insert(name.clone(), value);
+        }
+        let memory = match input.memory {
+            "" => Memory::default(),
+            stored => serde_json::from_str(stored)
+                .map_err(|error| whole.problem(format!("its revision's memory cannot be read: {error}")))?,
+        };
+        let given = values.into_iter().map(|(name, (value, _))| (name, value.to_json())).collect();
+        Ok(Self { name, files, main, environment, parameters, given, memory })
+    }
+
+    /// Of a step's folder on the nodes, or a handle's. It does not depend on the seed, so any revision finds it.
+    fn folder(&self, path: &str) -> String {
+        stoker_model::digest::of(format!("{} {path}", self.name))[..32].into()
+    }
+
+    /// Twice, since a port is made before the server that it leads to.
+    fn build(&self, mut knowledge: Knowledge) -> Result<Built, Problem> {
+        knowledge.attached = Some(build::build(self, &knowledge)?.attachments());
+        build::build(self, &knowledge)
+    }
+}
+
+pub fn compile(input: &Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
+    let program = Program::read(input)?;
+    let built = program.build(Knowledge::default())?;
+    let slots = steps::arrange(&built)?;
+    for step in built.steps.values() {
+        if let Work::Boot { user_data, .. } = &step.work {
+            script::boot::check(user_data).map_err(|cause| step.at.problem(cause))?;
+        }
+    }
+    if let Some(server) =
+        built.servers.values().next().filter(|_| input.select.is_none() && input.missing == Missing::Refuse)
+    {
+        return Err(server
+            .at
+            .problem("the template has servers; say which nodes they may take, with --select K=V or --all"));
+    }
+    let group = |(path, server): (&value::Path, &build::Server)| GroupRule {
+        name: GroupName::derive(path),
+        at: server.at.clone(),
+        select: input.select.cloned().unwrap_or_default(),
+        count: (!server.is_borrowed).then_some(1),
+        optional: false,
+        grow: None,
+        replace_after: None,
+        machine: Some(server.machine.clone()),
+    };
+    let (groups, steps) = (
+        built.servers.iter().map(group).collect(),
+        slots.iter().map(|(path, slot)| slot.plan(path, &slots, &built)).collect(),
+    );
+    let (name, given, known) =
+        (program.name.clone(), program.given.clone(), BTreeSet::from_iter(built.secrets.iter().cloned()));
+    let secrets = known.iter().cloned().map(Secret::Text).collect();
+    let outline = Outline {
+        program,
+        attached: built.attachments(),
+        servers: built.servers.into_keys().collect(),
+        slots,
+        secrets: known,
+    };
+    let plan = Plan {
+        groups,
+        steps,
+        feeds: BTreeSet::new(),
+        repairs_drift: false,
+        secrets,
+        has_outputs: true,
+        facts: ["address".into(), "addresses".into()].into(),
+        source: Default::default(),
+    };
+    let compiled =
+        Compiled { name, plan, given, rolls_back: false, timeout: Some(TIMEOUT), unmanaged: built.unmanaged };
+    Ok((compiled, Arc::new(outline)))
+}
+
+/// As [`crate::remember`].
+pub fn remember(
+    new: &Input,
+    current: Option<(&Input, &BTreeMap<GroupName, Member>)>,
+    seed: [u8; 32],
+) -> Result<String, Problem> {
+    let (mut program, mut before) = (Program::read(new)?, BTreeMap::new());
+    program.memory = Memory { seed: hex::encode(seed), ..Memory::default() };
+    if let Some((current, members)) = current {
+        let old = Program::read(current)?;
+        let has_changed =
+            |name: &String| old.parameters.get(name).is_some_and(|value| program.parameters.get(name) != Some(value));
+        if let Some(fixed) =
+            program.main.parameters.iter().find(|parameter| parameter.immutable && has_changed(&parameter.name))
+        {
+            return Err(fixed
+                .at
+                .problem(format!("the parameter `{}` is immutable, and this would change it", fixed.name)));
+        }
+        // With its nodes, since a member's reference may be its address.
+        let servers = old.build(Knowledge::default())?.servers.into_keys();
+        let nodes =
+            servers.filter_map(|server| Some((server.clone(), members.get(&GroupName::derive(&server))?.clone())));
+        before = old.build(Knowledge { nodes: Some(nodes.collect()), ..Knowledge::default() })?.members;
+        program.memory = old.memory;
+    }
+    let groups = program.build(Knowledge { before: Some(before), ..Knowledge::default() })?.groups;
+    serde_json::to_string(&Memory { groups, ..program.memory })
+        .map_err(|error| Location::new(new.main, 0).problem(error))
+}
+
+#[cfg(test)]
+mod tests;

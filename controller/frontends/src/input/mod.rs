@@ -1,0 +1,78 @@
+//! What every front end is given, and what it gives back.
+
+mod given;
+pub mod sources;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value as Json};
+use stoker_model::names::{Labels, StackName};
+use stoker_plan::Plan;
+use stoker_proto::Bundle;
+
+pub use self::given::{Entry, Given};
+pub use self::sources::Sources;
+
+/// What to make of a required parameter that has no value.
+#[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
+pub enum Missing {
+    Refuse,
+    /// Whatever reads it is left blank.
+    Allow,
+}
+
+pub struct Input<'a> {
+    pub main: &'a str,
+    pub sources: Arc<dyn Sources>,
+    /// It replaces the stack's own.
+    pub name: Option<StackName>,
+    pub given: &'a Given,
+    pub missing: Missing,
+    /// These three are as in a [`Bundle`].
+    pub environments: &'a [String],
+    pub select: Option<&'a Labels>,
+    pub memory: &'a str,
+}
+
+impl<'a> Input<'a> {
+    /// Of a revision, with its parameters.
+    pub fn stored(bundle: &'a Bundle, name: Option<StackName>, given: &'a Given) -> Self {
+        Self {
+            main: &bundle.main,
+            sources: Arc::new(bundle.clone()),
+            name,
+            given,
+            missing: Missing::Refuse,
+            environments: &bundle.environments,
+            select: bundle.select.as_ref().map(|select| &select.labels),
+            memory: &bundle.memory,
+        }
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Compiled {
+    pub name: StackName,
+    pub plan: Plan,
+    /// The parameters that were given, with their declared types.
+    pub given: Map<String, Json>,
+    /// A failed update is rolled back, unless the operator says not to.
+    pub rolls_back: bool,
+    /// Of a deploy that is given none.
+    pub timeout: Option<Duration>,
+    /// What the sources declare and Stoker leaves to others, each with its kind.
+    pub unmanaged: Vec<(String, String)>,
+}
+
+/// The text of a secret value, or of each value in it.
+pub fn leaves(json: &Json) -> Vec<String> {
+    match json {
+        Json::String(text) => vec![text.clone()],
+        Json::Number(number) => vec![number.to_string()],
+        Json::Array(items) => items.iter().flat_map(leaves).collect(),
+        Json::Object(entries) => entries.values().flat_map(leaves).collect(),
+        Json::Null | Json::Bool(_) => Vec::new(),
+    }
+}

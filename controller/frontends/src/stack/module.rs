@@ -1,0 +1,136 @@
+//! Modules: a step's parts, written once, with parameters.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value as Json, json};
+use stoker_model::problem::{Location, Problem, suggestion};
+use stoker_plan::yaml::{self, Node};
+use stoker_redaction::Secret;
+
+use super::declaration::{Declaration, Declarations};
+use super::fields::Fields;
+use super::keys;
+use super::library;
+use super::params::{self, Binding, Params};
+use super::reader::Reader;
+use crate::input::sources::{Sources, normalise};
+
+pub struct Module {
+    name: String,
+    pub(super) folder: String,
+    pub(super) fields: Fields,
+    params: Declarations,
+    /// Where it is named.
+    used_at: Location,
+}
+
+impl Module {
+    /// The module of a step that says `use`.
+    pub(super) fn used_by(step: &Fields, sources: &dyn Sources) -> Result<Option<Self>, Problem> {
+        let Some(node) = step.get("use") else {
+            return step.refuse(&["with"], "gives a module its parameters, and this step has no `use`").map(|()| None);
+        };
+        step.refuse(&keys::names(&keys::PARTS), "comes from the module; put your own in a step of its own")?;
+        Self::load(
+            node.text().ok_or_else(|| node.expected("a module's name, or a folder such as ./my-module"))?,
+            &node.at,
+            sources,
+        )
+        .map(Some)
+    }
+
+    /// `name` is that of a built-in module, or a path with a `/` in it.
+    pub fn load(name: &str, used_at: &Location, sources: &dyn Sources) -> Result<Self, Problem> {
+        let folder = if name.contains('/') { normalise(name) } else { format!("{}/{name}", library::FOLDER) };
+        let path = normalise(&format!("{folder}/module.yaml"));
+        let text = sources.text(&path).map_err(|cause| match name.contains('/') {
+            true => used_at.problem(format!("cannot read {path}: {cause}")),
+            false => used_at.problem(format!(
+                "there is no built-in module `{name}`{} (a folder of your own is written ./{name})",
+                suggestion(name, library::names())
+            )),
+        })?;
+        let fields = Fields::of(&yaml::parse(&path, &text)?, &keys::MODULE)?;
+        let params = Declarations::read(fields.get("params"), &folder, sources)?;
+        Ok(Self { name: name.into(), folder, fields, params, used_at: used_at.clone() })
+    }
+
+    /// The module's parameters, from the step's `with` as `reader` renders it, and from the defaults.
+    pub(super) fn bind(&self, reader: &mut Reader, with: Option<&Node>) -> Result<Params, Problem> {
+        let (mut given, mut all_known) = (BTreeMap::new(), true);
+        match with.map(|with| reader.resolve(with)).transpose()? {
+            Some(None) => all_known = false,
+            with => {
+                for (key, value) in with.flatten().as_ref().map(Node::entries).transpose()?.unwrap_or_default() {
+                    let name = key.text().unwrap_or_default();
+                    self.params.get(name, &key.at).map_err(|problem| {
+                        problem.at.problem(format!("in the module {}, {}", self.name, problem.message))
+                    })?;
+                    given.insert(name.to_owned(), reader.tracking_secrets(|reader| reader.tree(value))?);
+                }
+            }
+        }
+        let (mut bindings, none) = (BTreeMap::new(), Params::new(BTreeMap::new()));
+        for (name, declaration) in self.params.iter() {
+            let (node, tainted) = match (given.remove(name), declaration.default()) {
+                (Some((node, tainted)), _) if !node.as_ref().is_some_and(Node::is_left_out) => (node, tainted),
+                _ if !all_known => (None, false),
+                (_, Some(default)) => (reader.inside(&none, &self.folder, |reader| reader.tree(default))?, false),
+                (_, None) => {
+                    return Err(self.used_at.problem(format!(
+                        "the module {} needs `{name}` in `with`: {}",
+                        self.name,
+                        declaration.description()
+                    )));
+                }
+            };
+            let value = node
+                .map(|node| declaration.check(&node))
+                .transpose()
+                .map_err(|problem| self.blame_user(params::about(name, problem)))?;
+            let declared_secret =
+                value.iter().filter(|_| declaration.secret).flat_map(crate::input::leaves).map(Secret::Text);
+            reader.seen.secrets.extend(declared_secret);
+            // A password that was not given need not make its files private.
+            let secret = tainted || (declaration.secret && value.as_ref().is_none_or(|value| !value.is_null()));
+            bindings.insert(name.clone(), Binding { value, secret, given: false });
+        }
+        Ok(Params::new(bindings))
+    }
+
+    /// A built-in module is not the user's to edit, so what goes wrong inside it is reported where it is used.
+    pub(super) fn blame_user(&self, problem: Problem) -> Problem {
+        match problem.at.file.starts_with(library::FOLDER) {
+            true => self.used_at.problem(format!("in the module {}: {}", self.name, problem.message)),
+            false => problem,
+        }
+    }
+
+    /// For `controller modules`.
+    pub fn describe(&self) -> Result<Json, Problem> {
+        let outputs = self.fields.get("outputs").map(super::outline::outputs).transpose()?.unwrap_or_default();
+        Ok(json!({
+            "name": self.name,
+            "description": self.fields.get("description").and_then(Node::text).unwrap_or_default().trim(),
+            "params": describe_all(&self.params),
+            "outputs": outputs.iter().map(|output| &output.name).collect::<Vec<_>>(),
+        }))
+    }
+}
+
+fn describe_all(declarations: &Declarations) -> Json {
+    let describe = |(name, declaration): (&String, &Declaration)| {
+        let keys = declaration.keys.as_ref().or(declaration.items.as_ref().and_then(|items| items.keys.as_ref()));
+        json!({
+            "name": name,
+            "type": declaration.kind.name(),
+            "description": declaration.description(),
+            "required": declaration.default().is_none(),
+            "default": declaration.default().map(Node::to_json),
+            "secret": declaration.secret,
+            "choices": declaration.choices,
+            "keys": keys.map(describe_all),
+        })
+    };
+    declarations.iter().map(describe).collect()
+}

@@ -1,0 +1,441 @@
+//! Reads typed values from a stack's tree, rendering templates on the way.
+//!
+//! A value that depends on something not known yet is left blank, and reading goes on, so that everything
+//! else is still checked.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use minijinja::{Value as Jinja, context};
+use serde_json::Value as Json;
+use stoker_model::names::FeedName;
+use stoker_model::problem::Problem;
+use stoker_plan::yaml::{Node, Origin, Style, Value};
+use stoker_redaction::Secret;
+
+use super::fields::Fields;
+use super::keys::Shape;
+use super::outline::{Outline, one_or_many};
+use super::params::Params;
+use super::reads::{Dependence, Names};
+use super::scalar::{self, Expected};
+use super::scope::Scope;
+use super::template::{self, Cause, Template, Templates, holds_undefined};
+use crate::input::leaves;
+use crate::input::sources::{Sources, within};
+
+/// Linux passes no longer variable to a program.
+const MAX_VARIABLE: usize = 128 << 10;
+
+/// A shorter value, such as `true`, is not worth hiding wherever it appears because a secret went into it.
+pub const SHORTEST_DERIVED: usize = 8;
+
+const HIDDEN_CAUSE: &str = "the template fails; it reads a secret, so the cause is not shown";
+
+pub struct Reader<'a> {
+    templates: &'a Templates,
+    pub names: Names<'a>,
+    scope: &'a Scope,
+    node: Option<Jinja>,
+    context: Jinja,
+    /// What the paths of files are relative to. Empty for the stack file's own folder.
+    folder: &'a str,
+    /// Under a condition that may be false. Values are then checked for their names only.
+    doubting: bool,
+    /// `params` are a module's, and not the stack's own.
+    in_module: bool,
+    pub seen: Seen,
+}
+
+/// What reading has come across.
+#[derive(Default)]
+pub struct Seen {
+    blanks: usize,
+    /// A condition was left blank.
+    pub uncertain: bool,
+    /// How often a secret has been read.
+    taints: usize,
+    /// The secret parameters that have been read, and the values that were rendered from secrets.
+    pub secrets: Vec<Secret>,
+    /// The steps whose results have been read, and those among them whose scripts' outputs have.
+    pub steps: BTreeSet<usize>,
+    pub outputs_of: BTreeSet<usize>,
+    pub feeds: BTreeSet<FeedName>,
+    /// Whether `node`, `peers`, `groups` or a feed has been read.
+    pub nodes: bool,
+    /// The facts that have been read, as in [`Dependence::facts`].
+    pub facts: BTreeSet<String>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        templates: &'a Templates,
+        outline: &'a Outline,
+        params: &'a Params,
+        scope: &'a Scope,
+        position: usize,
+        node: Option<Jinja>,
+    ) -> Self {
+        let names = Names { outline, params, scope, position, node: node.is_some() };
+        let context = context! {
+            params => params.value.clone(),
+            secret_params => params.secret_names(),
+            node => node.clone().unwrap_or_default(),
+            peers => scope.peers.get(position).cloned().unwrap_or_default(),
+            groups => scope.groups.clone(),
+            steps => scope.steps.clone(),
+            feeds => scope.feeds(node.as_ref()),
+        };
+        Self {
+            templates,
+            names,
+            scope,
+            node,
+            context,
+            folder: "",
+            doubting: false,
+            in_module: false,
+            seen: Seen::default(),
+        }
+    }
+
+    /// Runs `read` inside a module: with its parameters, and with paths relative to its folder.
+    pub fn inside<T>(&mut self, params: &Params, folder: &str, read: impl FnOnce(&mut Reader) -> T) -> T {
+        let inner =
+            Reader::new(self.templates, self.names.outline, params, self.scope, self.names.position, self.node.clone());
+        let mut inner =
+            Reader { folder, doubting: self.doubting, in_module: true, seen: std::mem::take(&mut self.seen), ..inner };
+        let read = read(&mut inner);
+        self.seen = inner.seen;
+        read
+    }
+
+    pub fn sources(&self) -> &'a dyn Sources {
+        &*self.templates.sources
+    }
+
+    /// What the nodes call the step at a position.
+    pub fn id(&self, position: usize) -> &'a str {
+        &self.scope.ids[position]
+    }
+
+    pub fn left_blanks(&self) -> bool {
+        self.seen.blanks > 0
+    }
+
+    /// Runs `read`, and tells too whether it read a secret.
+    pub fn tracking_secrets<T>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<T, Problem>,
+    ) -> Result<(T, bool), Problem> {
+        let before = self.seen.taints;
+        Ok((read(self)?, self.seen.taints > before))
+    }
+
+    /// Reads what every user of the node can see, such as a path or a line of a unit file.
+    pub fn in_public<T>(
+        &mut self,
+        node: &Node,
+        read: impl FnOnce(&mut Self) -> Result<T, Problem>,
+    ) -> Result<T, Problem> {
+        match self.tracking_secrets(read)? {
+            (_, true) => Err(node.at.problem("this holds a secret, which every user of the node could read here; pass it in `env`, or put it in a file")),
+            (read, false) => Ok(read),
+        }
+    }
+
+    pub fn public<T>(
+        &mut self,
+        node: &Node,
+        parse: impl Fn(&str) -> Result<T, Expected>,
+    ) -> Result<Option<T>, Problem> {
+        self.in_public(node, |reader| reader.known(node, parse))
+    }
+
+    pub fn public_field<T>(
+        &mut self,
+        fields: &Fields,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, Expected>,
+    ) -> Result<Option<T>, Problem> {
+        fields.get(name).map_or(Ok(None), |node| self.in_public(node, |reader| reader.field(fields, name, parse)))
+    }
+
+    /// Runs `read` unless the `when` among the fields is false.
+    pub fn when<T>(
+        &mut self,
+        fields: &Fields,
+        read: impl FnOnce(&mut Self) -> Result<T, Problem>,
+    ) -> Result<Option<T>, Problem> {
+        let holds = match fields.get("when") {
+            None => Some(true),
+            Some(node) if node.origin != Origin::Source => Some(scalar::literal(node, scalar::boolean)?),
+            Some(node) => {
+                let text =
+                    node.text().filter(|text| !text.trim().is_empty()).ok_or_else(|| node.expected("a condition"))?;
+                match scalar::boolean(text) {
+                    Ok(literal) => Some(literal),
+                    Err(_) => self
+                        .evaluate(&Template::expression(text, &node.at))?
+                        .map(|(value, origin)| truth(&value, origin, node))
+                        .transpose()?,
+                }
+            }
+        };
+        // Validation looks under a false condition too.
+        if holds == Some(false) && !self.scope.stand_in {
+            return Ok(None);
+        }
+        self.seen.uncertain |= holds.is_none();
+        let outer = self.doubting;
+        self.doubting |= holds != Some(true);
+        let read = read(self);
+        self.doubting = outer;
+        Ok(Some(read?).filter(|_| holds != Some(false)))
+    }
+
+    fn dependence(&mut self, template: &Template) -> Result<Dependence, Problem> {
+        let mut dependence = Dependence::default();
+        for read in self.templates.reads(template, &self.context)?.iter() {
+            self.names
+                .follow(&read.path, &mut dependence)
+                .map_err(|message| template.locate_read(read).problem(message))?;
+        }
+        self.seen.steps.extend(&dependence.steps);
+        self.seen.outputs_of.extend(&dependence.outputs_of);
+        self.seen.feeds.extend(dependence.feeds.iter().cloned());
+        self.seen.nodes |= dependence.nodes;
+        self.seen.taints += usize::from(dependence.secret);
+        self.seen.facts.extend(dependence.facts.iter().cloned());
+        // A module's parameter counts as secret as a whole if a secret went into any part of it.
+        if !self.in_module {
+            dependence.secret_params.iter().for_each(|name| self.note_secret_param(name));
+        }
+        Ok(dependence)
+    }
+
+    fn note_secret_param(&mut self, name: &str) {
+        let value = self.names.params.get(name).and_then(|binding| binding.value.as_ref());
+        for secret in value.into_iter().flat_map(leaves).map(Secret::Text) {
+            if !self.seen.secrets.contains(&secret) {
+                self.seen.secrets.push(secret);
+            }
+        }
+    }
+
+    /// Gives `None` for a blank.
+    fn evaluate(&mut self, template: &Template) -> Result<Option<(Jinja, Origin)>, Problem> {
+        let dependence = self.dependence(template)?;
+        let origin = if dependence.secret { Origin::Secret } else { Origin::Data };
+        let unknowable =
+            self.doubting || dependence.unset_param || dependence.steps.iter().any(|step| !self.scope.knows(*step));
+        let made_up = dependence.nodes && self.scope.stand_in;
+        match (!unknowable).then(|| self.templates.evaluate(template, self.context.clone())) {
+            Some(Ok(value)) if !made_up => return Ok(Some((value, origin))),
+            Some(Ok(value)) if !value.is_undefined() && holds_undefined(&value) => {
+                return Ok(Some((Jinja::UNDEFINED, origin)));
+            }
+            Some(Err(failure)) if !made_up || failure.cause != Cause::Values => {
+                let may_quote_secret = dependence.secret && failure.cause != Cause::Mistake;
+                return Err(if may_quote_secret { failure.problem.at.problem(HIDDEN_CAUSE) } else { failure.problem });
+            }
+            _ => self.seen.blanks += 1,
+        }
+        Ok(None)
+    }
+
+    /// The node with its own text rendered. Gives `None` for a blank.
+    pub fn resolve(&mut self, node: &Node) -> Result<Option<Node>, Problem> {
+        self.seen.taints += usize::from(node.origin == Origin::Secret);
+        let template = match (&node.value, node.origin) {
+            (Value::Scalar { text, style }, Origin::Source) => Template::inline(text, &node.at, *style == Style::Lines),
+            _ => None,
+        };
+        let Some(template) = template else { return Ok(Some(node.clone())) };
+        let Some((value, origin)) = self.evaluate(&template)? else { return Ok(None) };
+        if holds_undefined(&value) {
+            return Err(node.at.problem(format!("something is undefined in {}", node.describe())));
+        }
+        let json = serde_json::to_value(&value)
+            .map_err(|error| node.at.problem(format!("the value is not plain data: {error}")))?;
+        Ok(Some(Node::from_json(&json, &node.at, origin)))
+    }
+
+    /// Gives `None` for a blank.
+    pub fn known<T>(&mut self, node: &Node, parse: impl Fn(&str) -> Result<T, Expected>) -> Result<Option<T>, Problem> {
+        self.resolve(node)?.map(|node| scalar::literal(&node, parse)).transpose()
+    }
+
+    /// Gives `None` for a blank, an absent key, or an expression that gives null.
+    pub fn field<T>(
+        &mut self,
+        fields: &Fields,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, Expected>,
+    ) -> Result<Option<T>, Problem> {
+        self.present(fields.get(name))?.map(|node| scalar::literal(&node, parse)).transpose()
+    }
+
+    /// As [`Self::resolve`], and an expression that gives null leaves the value out.
+    pub fn present(&mut self, node: Option<&Node>) -> Result<Option<Node>, Problem> {
+        Ok(node.map(|node| self.resolve(node)).transpose()?.flatten().filter(|node| !node.is_left_out()))
+    }
+
+    /// A list's values, with lists in it spliced in and what is left out dropped.
+    pub fn list<T>(
+        &mut self,
+        node: Option<&Node>,
+        parse: &impl Fn(&str) -> Result<T, Expected>,
+    ) -> Result<Vec<T>, Problem> {
+        let mut values = Vec::new();
+        match self.present(node)? {
+            Some(Node { value: Value::List(items), .. }) => {
+                items.iter().try_for_each(|item| self.list(Some(item), parse).map(|more| values.extend(more)))?
+            }
+            Some(node) => values.push(scalar::literal(&node, parse)?),
+            None => {}
+        }
+        Ok(values)
+    }
+
+    /// The node rendered all the way down, with every value at its line. Gives `None` if any of it is blank.
+    pub fn tree(&mut self, node: &Node) -> Result<Option<Node>, Problem> {
+        let Some(node) = self.resolve(node)? else { return Ok(None) };
+        let value = match &node.value {
+            Value::List(items) if node.origin == Origin::Source => {
+                let items = items.iter().map(|item| self.tree(item)).collect::<Result<Vec<_>, _>>()?;
+                items.into_iter().collect::<Option<_>>().map(Value::List)
+            }
+            Value::Map(entries) if node.origin == Origin::Source => {
+                let entries = entries
+                    .iter()
+                    .map(|(key, value)| Ok(self.tree(key)?.zip(self.tree(value)?)))
+                    .collect::<Result<Vec<_>, _>>()?;
+                entries.into_iter().collect::<Option<_>>().map(Value::Map)
+            }
+            value => Some(value.clone()),
+        };
+        Ok(value.map(|value| Node { value, ..node }))
+    }
+
+    pub fn text(&mut self, node: &Node) -> Result<String, Problem> {
+        Ok(self.known(node, scalar::text)?.unwrap_or_default())
+    }
+
+    /// A single value counts as a list of one.
+    pub fn items(&mut self, node: &Node) -> Result<Vec<Node>, Problem> {
+        Ok(self.resolve(node)?.map(|node| one_or_many(&node).to_vec()).unwrap_or_default())
+    }
+
+    pub fn entries(&mut self, node: &Node) -> Result<Vec<(Node, Node)>, Problem> {
+        self.resolve(node)?.map_or(Ok(Vec::new()), |node| node.entries().map(<[_]>::to_vec))
+    }
+
+    /// Gives `None` for a blank, or what is left out.
+    pub fn fields(&mut self, node: &Node, shape: &Shape) -> Result<Option<Fields>, Problem> {
+        self.present(Some(node))?.map(|node| Fields::of(&node, shape)).transpose()
+    }
+
+    /// Environment variables.
+    pub fn variables(&mut self, node: &Node) -> Result<BTreeMap<String, String>, Problem> {
+        let mut variables = BTreeMap::new();
+        for (key, value) in self.entries(node)? {
+            let (resolved, secret) = self.tracking_secrets(|reader| reader.resolve(&value))?;
+            if resolved.as_ref().is_some_and(Node::is_left_out) {
+                continue;
+            }
+            let text = resolved.map(|node| scalar::literal(&node, scalar::text)).transpose()?.unwrap_or_default();
+            // Such as a URL with an encoded password, which masking would not know from the password alone.
+            self.seen.secrets.extend((secret && text.len() >= SHORTEST_DERIVED).then(|| Secret::Text(text.clone())));
+            let Some(name) = self.known(&key, scalar::variable)? else { continue };
+            if name.len() + text.len() + 2 > MAX_VARIABLE {
+                return Err(value.at.problem(format!(
+                    "a variable holds at most {} KiB; put this value in a file",
+                    MAX_VARIABLE >> 10
+                )));
+            }
+            if variables.insert(name.clone(), text).is_some() {
+                return Err(key.at.problem(format!("the variable {name} is set twice")));
+            }
+        }
+        Ok(variables)
+    }
+
+    /// A value of any shape. A blank is null.
+    pub fn json(&mut self, node: &Node) -> Result<Json, Problem> {
+        Ok(self.tree(node)?.as_ref().map(Node::to_json).unwrap_or_default())
+    }
+
+    /// Renders a template file. `at` is where the stack names it.
+    pub fn template_file(&mut self, path: &str, at: &Node) -> Result<String, Problem> {
+        self.source_text(path, at)?;
+        Ok(self.evaluate(&Template::file(path))?.map(|(text, _)| text.to_string()).unwrap_or_default())
+    }
+
+    pub fn source_text(&self, path: &str, at: &Node) -> Result<String, Problem> {
+        self.sources().text(path).map_err(|cause| at.at.problem(format!("cannot read {path}: {cause}")))
+    }
+
+    /// Runs `read` on the file that `node` names. While the name is blank, validation runs it on every file that
+    /// it could turn out to be, so that those are checked and sent along.
+    pub fn with_source<T>(
+        &mut self,
+        node: &Node,
+        read: impl Fn(&mut Self, &str) -> Result<T, Problem>,
+    ) -> Result<Option<T>, Problem> {
+        let outer = self.doubting;
+        if let Some(path) = self.known(node, scalar::line)? {
+            // Under a condition, only a node for which that holds needs the file.
+            let read = read(self, &within(self.folder, &path));
+            let absent = || self.sources().matching(&glob::Pattern::escape(&within(self.folder, &path))).is_empty();
+            return if outer && read.is_err() && absent() { Ok(None) } else { read.map(Some) };
+        }
+        if self.scope.stand_in {
+            let pattern = self.pattern(node)?;
+            let candidates = self.sources().matching(&pattern);
+            if candidates.is_empty() && !outer && !self.names.params.iter().any(|(_, param)| param.value.is_none()) {
+                return Err(node.at.problem(format!("no file fits {pattern}")));
+            }
+            self.doubting = true;
+            let read = candidates.iter().try_for_each(|path| read(self, path).map(drop));
+            self.doubting = outer;
+            read?;
+        }
+        Ok(None)
+    }
+
+    /// A glob for a templated path: what is known is filled in, and the rest is `*`.
+    fn pattern(&mut self, node: &Node) -> Result<String, Problem> {
+        let text = node.text().unwrap_or_default();
+        if text.contains("{%") {
+            return Err(node.at.problem("a path that differs by node can hold `{{ }}`, but not `{% %}`"));
+        }
+        let outer = std::mem::take(&mut self.doubting);
+        let (mut pattern, mut done) = (String::new(), 0);
+        while let Some(found) = next_interpolation(text, done) {
+            pattern += &glob::Pattern::escape(&text[done..found.start]);
+            match self.evaluate(&Template::expression(&text[found.clone()], &node.at)) {
+                Ok(Some((value, _))) => pattern += &glob::Pattern::escape(&template::print(&value)),
+                _ if pattern.ends_with('*') => {}
+                _ => pattern.push('*'),
+            }
+            done = found.end;
+        }
+        self.doubting = outer;
+        Ok(within(&glob::Pattern::escape(self.folder), &(pattern + &glob::Pattern::escape(&text[done..]))))
+    }
+}
+
+/// The first `{{ }}` at or after an offset.
+fn next_interpolation(text: &str, from: usize) -> Option<Range<usize>> {
+    let start = from + text[from..].find("{{")?;
+    Some(start..start + text[start..].find("}}")? + "}}".len())
+}
+
+/// Whether a `when` with this value holds.
+fn truth(value: &Jinja, origin: Origin, condition: &Node) -> Result<bool, Problem> {
+    template::truth(value).map_err(|error| match origin {
+        Origin::Secret => condition.at.problem(HIDDEN_CAUSE),
+        _ => condition.at.problem(error.detail().unwrap_or_default()),
+    })
+}

@@ -1,0 +1,47 @@
+//! Reads a step's `rollout`. It is one for all of the step's nodes, so it can read only `params`.
+
+use stoker_model::problem::Problem;
+use stoker_plan::yaml::Node;
+use stoker_plan::{Amount, Rollout};
+
+use super::keys;
+use super::reader::Reader;
+use super::scalar::{self, Expected};
+
+pub fn read(reader: &mut Reader, node: Option<&Node>) -> Result<Rollout, Problem> {
+    let default = Rollout::default();
+    reader.seen.nodes = false;
+    let Some(node) = node else { return Ok(default) };
+    let Some(fields) = reader.fields(node, &keys::ROLLOUT)? else {
+        return Ok(default);
+    };
+    let rollout = Rollout {
+        backwards: false,
+        every_change: true,
+        batch: reader.field(&fields, "batch", at_least_one)?.unwrap_or(default.batch),
+        canary: reader.field(&fields, "canary", amount)?.filter(|canary| !is_zero(*canary)),
+        pause: reader.field(&fields, "pause", scalar::duration)?.unwrap_or(default.pause),
+        max_failures: reader.field(&fields, "max_failures", amount)?.unwrap_or(default.max_failures),
+        first: reader.field(&fields, "first", scalar::boolean)?.unwrap_or(default.first),
+    };
+    if reader.seen.nodes {
+        return Err(node.at.problem("a rollout can read only `params`; for a share of the group, use a percentage"));
+    }
+    Ok(rollout)
+}
+
+fn is_zero(amount: Amount) -> bool {
+    matches!(amount, Amount::Count(0) | Amount::Percent(0))
+}
+
+fn amount(text: &str) -> Result<Amount, Expected> {
+    let amount = match text.strip_suffix('%') {
+        Some(percent) => percent.trim_end().parse().ok().filter(|percent| *percent <= 100).map(Amount::Percent),
+        None => text.parse().ok().map(Amount::Count),
+    };
+    amount.ok_or("a number of nodes, or a percentage such as 25%")
+}
+
+fn at_least_one(text: &str) -> Result<Amount, Expected> {
+    Some(amount(text)?).filter(|amount| !is_zero(*amount)).ok_or("a number or a percentage above zero")
+}

@@ -1,0 +1,284 @@
+//! Reads one step, from its own keys or from its module's.
+
+use std::time::Duration;
+
+use prost::Message;
+use stoker_model::problem::Problem;
+use stoker_plan::yaml::Node;
+use stoker_plan::{Rendered, Rollout};
+use stoker_proto::check::Probe;
+use stoker_proto::{Check, Shell, Step, job};
+use stoker_redaction::Secret;
+
+use super::fields::Fields;
+use super::keys;
+use super::outline::{StepOutline, one_or_many};
+use super::params::Params;
+use super::reader::Reader;
+use super::scalar::Expected;
+use super::scope::Computed;
+use super::{files, scalar, services};
+
+const TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const SETTLE: Duration = Duration::from_secs(3);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The most that a step may render to for one node, `source` files apart.
+const MAX_RENDERED: usize = 32 << 20;
+
+pub struct ReadStep {
+    pub rendered: Rendered,
+    /// Positions of the steps in `needs`.
+    pub needs: Vec<usize>,
+    pub computed: Computed,
+}
+
+/// Where a step's keys come from.
+struct Keys<'a> {
+    outline: &'a StepOutline,
+    /// The module's, if it has one.
+    params: Option<Params>,
+}
+
+impl<'a> Keys<'a> {
+    fn new(reader: &mut Reader, outline: &'a StepOutline) -> Result<Self, Problem> {
+        Ok(Self {
+            outline,
+            params: outline
+                .module
+                .as_ref()
+                .map(|module| module.bind(reader, outline.fields.get("with")))
+                .transpose()?,
+        })
+    }
+
+    /// Reads where the parts are: in the module if there is one.
+    fn parts<T>(
+        &self,
+        reader: &mut Reader,
+        read: impl FnOnce(&mut Reader, &Fields) -> Result<T, Problem>,
+    ) -> Result<T, Problem> {
+        match self.outline.module.as_ref().zip(self.params.as_ref()) {
+            Some((module, params)) => reader
+                .inside(params, &module.folder, |reader| read(reader, &module.fields))
+                .map_err(|problem| module.blame_user(problem)),
+            None => read(reader, &self.outline.fields),
+        }
+    }
+
+    /// Reads where a key is that a step can say in place of its module.
+    fn limit<T>(
+        &self,
+        reader: &mut Reader,
+        name: &str,
+        read: impl FnOnce(&mut Reader, &Fields) -> Result<T, Problem>,
+    ) -> Result<T, Problem> {
+        if self.outline.fields.get(name).is_some() {
+            read(reader, &self.outline.fields)
+        } else {
+            self.parts(reader, read)
+        }
+    }
+
+    fn scalar<T>(
+        &self,
+        reader: &mut Reader,
+        name: &str,
+        parse: fn(&str) -> Result<T, Expected>,
+    ) -> Result<Option<T>, Problem> {
+        self.limit(reader, name, |reader, fields| reader.field(fields, name, parse))
+    }
+}
+
+pub fn read(reader: &mut Reader, outline: &StepOutline) -> Result<ReadStep, Problem> {
+    let needs = outline.fields.get("needs").map(one_or_many).unwrap_or_default().iter().map(|need| {
+        let name = need.text().ok_or_else(|| need.expected("a step's name"))?;
+        reader.names.outline.step_above(name, reader.names.position).map_err(|message| need.at.problem(message))
+    });
+    let needs = needs.collect::<Result<Vec<_>, _>>()?;
+    let read = |reader: &mut Reader| {
+        let keys = Keys::new(reader, outline)?;
+        // A module that has nothing to do still has its outputs, such as the address of what stands in for it.
+        Ok((work(reader, &keys, &needs)?, keys.parts(reader, |reader, _| computed(reader, outline))?))
+    };
+    let (read, reads_secret) = reader.tracking_secrets(|reader| reader.when(&outline.fields, read))?;
+    let reads_secret_results = reads_secret && !reader.seen.steps.is_empty();
+    if reads_secret_results {
+        reader.seen.secrets.extend(reader.names.scope.computed_secrets.iter().cloned().map(Secret::Text));
+    }
+    let (rendered, computed) = read.unwrap_or_default();
+    let (incomplete, uncertain, secrets) =
+        (reader.left_blanks(), reader.seen.uncertain, std::mem::take(&mut reader.seen.secrets));
+    Ok(ReadStep {
+        rendered: Rendered { incomplete, uncertain, secrets, reads_secret_results, ..rendered.unwrap_or_default() },
+        needs,
+        computed,
+    })
+}
+
+pub fn rollout(reader: &mut Reader, outline: &StepOutline) -> Result<Rollout, Problem> {
+    let read = |reader: &mut Reader, fields: &Fields| super::rollout::read(reader, fields.get("rollout"));
+    // Under a false condition, `with` need not make sense.
+    let rollout = reader.when(&outline.fields, |reader| Keys::new(reader, outline)?.limit(reader, "rollout", read))?;
+    if outline.fields.get("rollout").is_some() {
+        read(reader, &outline.fields)
+    } else {
+        Ok(rollout.unwrap_or_default())
+    }
+}
+
+/// Whether the step's condition, and its module's, may be true. Nothing else of the step is rendered.
+pub fn applies(reader: &mut Reader, outline: &StepOutline) -> Result<bool, Problem> {
+    let of_module = |reader: &mut Reader| match &outline.module {
+        Some(module) if module.fields.get("when").is_some() => {
+            Keys::new(reader, outline)?.parts(reader, |reader, fields| reader.when(fields, |_| Ok(())))
+        }
+        _ => Ok(Some(())),
+    };
+    Ok(reader.when(&outline.fields, of_module)?.flatten().is_some())
+}
+
+/// Whether one of those conditions reads nodes.
+pub fn picks_nodes(reader: &mut Reader, outline: &StepOutline) -> Result<bool, Problem> {
+    applies(reader, outline).map(|_| reader.seen.nodes)
+}
+
+/// Gives `None` if the module's own condition is false.
+fn work(reader: &mut Reader, keys: &Keys, needs: &[usize]) -> Result<Option<Rendered>, Problem> {
+    let own = &keys.outline.fields;
+    // The step's own check is outside the module's condition, and the module's is inside.
+    let own_check = own.get("check").map(|node| check(reader, node)).transpose()?;
+    let parts = keys.parts(reader, |reader, fields| {
+        let read = |reader: &mut Reader| {
+            let check =
+                own_check.map_or_else(|| fields.get("check").map_or(Ok(None), |node| check(reader, node)), Ok)?;
+            let hook = |name| Ok(fields.get(name).map(script).transpose()?.unwrap_or_default());
+            Ok((parts(reader, fields, keys.outline, check)?, hook("undo")?, hook("drain")?))
+        };
+        if keys.params.is_some() { reader.when(fields, read) } else { read(reader).map(Some) }
+    })?;
+    let Some((mut step, undo, drain)) = parts else { return Ok(None) };
+    step.needs = needs.iter().map(|need| reader.id(*need).to_owned()).collect();
+    step.needs.sort();
+    if step.encoded_len() > MAX_RENDERED {
+        return Err(own.at.problem(format!(
+            "the step renders to more than {} MiB; send large files with `source`",
+            MAX_RENDERED >> 20
+        )));
+    }
+    let timeout = keys.scalar(reader, "timeout", scalar::positive_duration)?.unwrap_or(TIMEOUT);
+    let settle = keys.scalar(reader, "settle", scalar::duration)?.unwrap_or(SETTLE);
+    if timeout <= settle && step.services.iter().any(|service| !service.stopped) && !reader.left_blanks() {
+        return Err(own.at.problem(format!(
+            "the step would time out before its services had settled for {}",
+            humantime::format_duration(settle)
+        )));
+    }
+    let confirm = keys.scalar(reader, "confirm", scalar::duration)?.unwrap_or_default();
+    let reboot = keys.scalar(reader, "reboot", scalar::boolean)?.unwrap_or_default();
+    if reboot && !confirm.is_zero() {
+        return Err(own.at.problem("`confirm` cannot revert a reboot; put the two in steps of their own"));
+    }
+    Ok(Some(Rendered {
+        work: Some(job::Work::Apply(step)),
+        timeout,
+        settle,
+        undo,
+        drain,
+        confirm,
+        reboot,
+        retries: keys.scalar(reader, "retries", scalar::count)?.unwrap_or(0),
+        ..Rendered::default()
+    }))
+}
+
+fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, check: Option<Check>) -> Result<Step, Problem> {
+    if ["packages", "files", "run", "script", "services", "check", "reboot"]
+        .iter()
+        .all(|part| fields.get(part).is_none())
+    {
+        return Err(fields
+            .at
+            .problem("a step needs `use`, or at least one of: packages, files, run, script, services, check, reboot"));
+    }
+    let outputs: Vec<_> =
+        outline.outputs.iter().filter(|output| output.value.is_none()).map(|output| output.name.clone()).collect();
+    let run = match fields.at_most_one(&["run", "script"])? {
+        Some(("run", node)) => script(node)?,
+        Some((_, node)) => reader.with_source(node, |reader, path| reader.source_text(path, node))?.unwrap_or_default(),
+        None => {
+            let keys: &[_] = if outputs.is_empty() { &["once", "undo"] } else { &["outputs", "once", "undo"] };
+            fields
+                .refuse(keys, "belongs to a script, and this step has no `run` or `script`")
+                .map(|()| String::new())?
+        }
+    };
+    let checks_by_script =
+        |check: &Node| check.entries().map_or(true, |entries| entries.iter().any(|(key, _)| key.text() == Some("run")));
+    if ["run", "script", "drain"].iter().all(|script| fields.get(script).is_none())
+        && !fields.get("check").is_some_and(checks_by_script)
+    {
+        fields
+            .refuse(&["env", "user"], "applies to a step's scripts, and this step has none; a service takes its own")?;
+    }
+    if fields.get("services").is_none() {
+        fields.refuse(&["drain"], "runs before a step's services stop, and this step has none")?;
+    }
+    let shell = Shell {
+        lingers: false,
+        env: fields.get("env").map(|node| reader.variables(node)).transpose()?.unwrap_or_default(),
+        user: reader.public_field(fields, "user", scalar::account)?.unwrap_or_default(),
+    };
+    let packages =
+        fields.get("packages").map(|node| reader.in_public(node, |reader| reader.list(Some(node), &scalar::package)));
+    let owner = format!("{}.{}", reader.names.outline.name, reader.id(reader.names.position));
+    Ok(Step {
+        packages: packages.transpose()?.unwrap_or_default(),
+        files: fields.get("files").map(|node| files::read(reader, node, &owner)).transpose()?.unwrap_or_default(),
+        shell: Some(shell),
+        run,
+        once: reader.field(fields, "once", scalar::boolean)?.unwrap_or_default(),
+        outputs,
+        services: fields
+            .get("services")
+            .map(|node| services::read(reader, node, &owner))
+            .transpose()?
+            .unwrap_or_default(),
+        check,
+        needs: Vec::new(),
+    })
+}
+
+/// The outputs that are expressions.
+fn computed(reader: &mut Reader, outline: &StepOutline) -> Result<Computed, Problem> {
+    let mut computed = Computed::new();
+    for (output, node) in outline.outputs.iter().filter_map(|output| Some((output, output.value.as_ref()?))) {
+        let (value, tainted) = reader.tracking_secrets(|reader| reader.json(node))?;
+        reader
+            .seen
+            .secrets
+            .extend(crate::input::leaves(&value).into_iter().filter(|_| output.secret).map(Secret::Text));
+        computed.insert(output.name.clone(), (value, tainted));
+    }
+    Ok(computed)
+}
+
+/// A script is never a template, so no value can become code.
+fn script(node: &Node) -> Result<String, Problem> {
+    node.text().filter(|text| !text.trim().is_empty()).map(Into::into).ok_or_else(|| node.expected("a script"))
+}
+
+/// `check: null` switches a module's check off.
+fn check(reader: &mut Reader, node: &Node) -> Result<Option<Check>, Problem> {
+    let fields = if node.is_null() { None } else { reader.fields(node, &keys::CHECK)? };
+    let Some(fields) = fields else { return Ok(None) };
+    reader.when(&fields, |reader| {
+        let probe = match fields.one(&["tcp", "http", "run"])? {
+            ("tcp", node) => Probe::Tcp(reader.known(node, scalar::socket_address)?.unwrap_or_default()),
+            ("http", node) => Probe::Http(reader.known(node, scalar::url)?.unwrap_or_default()),
+            (_, node) => Probe::Run(script(node)?),
+        };
+        let timeout = reader.field(&fields, "timeout", scalar::duration)?.unwrap_or(CHECK_TIMEOUT);
+        Ok(Check { probe: Some(probe), timeout_ms: timeout.as_millis() as u64 })
+    })
+}

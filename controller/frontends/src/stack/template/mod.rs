@@ -1,0 +1,183 @@
+//! Jinja, set up for configuration files: nothing is escaped, and a template gives the right answer or an error.
+//!
+//! A template takes this way through the modules:
+//!
+//! 1. [`files`] parses it, [`survey`] lists the names that it uses, and [`rewrite`] inserts checks around its operands.
+//! 2. [`names`] refuses unknown filters, tests and functions, and tells what the template reads from outside.
+//! 3. The engine renders it, with [`operators`], [`logic`] and [`printing`], within the limits of [`extent`].
+//! 4. [`failure`] words what went wrong.
+
+mod comparison;
+mod extent;
+mod failure;
+mod files;
+mod logic;
+mod meaning;
+mod names;
+mod operators;
+mod printing;
+mod rewrite;
+mod survey;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
+use stoker_model::problem::{Location, Problem};
+
+pub use self::extent::holds_undefined;
+use self::extent::{Bounded, Extent, FUEL};
+pub use self::failure::{Cause, Failure};
+use self::files::Files;
+use self::names::{Family, Read};
+pub use self::operators::truth;
+pub use self::printing::print;
+use crate::input::sources::Sources;
+
+/// Starts the name of a template whose text is the rest of its name. The environment then compiles it once, like a file.
+const INLINE: char = '\0';
+
+/// The variable that an expression's value is caught in.
+const RESULT: &str = "__result";
+
+#[derive(Clone, Debug)]
+pub struct Template {
+    name: String,
+    /// It gives a value of any type, not text.
+    expression: bool,
+    /// Where its text starts.
+    at: Location,
+    /// Its lines are the file's lines.
+    aligned: bool,
+}
+
+impl Template {
+    /// Gives `None` for text that is no template.
+    pub fn inline(text: &str, at: &Location, aligned: bool) -> Option<Self> {
+        if let Some(expression) = sole_expression(text) {
+            return Some(Self::expression(expression, at));
+        }
+        let marked = ["{{", "{%", "{#"].iter().any(|mark| text.contains(mark));
+        marked.then(|| Self { name: format!("{INLINE}{text}"), expression: false, at: at.clone(), aligned })
+    }
+
+    /// An expression, with or without `{{ }}` around it.
+    pub fn expression(text: &str, at: &Location) -> Self {
+        let text = sole_expression(text.trim()).unwrap_or(text);
+        Self {
+            name: format!("{INLINE}{{% set {RESULT} = {text} %}}"),
+            expression: true,
+            at: at.clone(),
+            aligned: false,
+        }
+    }
+
+    pub fn file(path: &str) -> Self {
+        Self { name: path.into(), expression: false, at: Location::new(path, 1), aligned: true }
+    }
+
+    /// Where a line of this template, or of a file that it includes, is.
+    fn locate(&self, name: &str, line: usize) -> Location {
+        match name.starts_with(INLINE) {
+            true if self.aligned => Location { line: self.at.line + line.saturating_sub(1), ..self.at.clone() },
+            true => self.at.clone(),
+            false => Location::new(name, line),
+        }
+    }
+
+    pub fn locate_read(&self, read: &Read) -> Location {
+        self.locate(&read.file, read.line)
+    }
+}
+
+fn sole_expression(text: &str) -> Option<&str> {
+    let inner = text.strip_prefix("{{")?.strip_suffix("}}")?;
+    let trimmed = inner.strip_prefix('-').unwrap_or(inner);
+    let trimmed = trimmed.strip_suffix('-').unwrap_or(trimmed);
+    (!inner.contains("{{") && !inner.contains("}}")).then_some(trimmed)
+}
+
+pub struct Templates {
+    pub sources: Arc<dyn Sources>,
+    environment: Environment<'static>,
+    files: Arc<Files>,
+    /// By template, for those whose includes are all literal.
+    reads: Mutex<HashMap<String, Arc<[Read]>>>,
+}
+
+impl Templates {
+    pub fn new(sources: Arc<dyn Sources>) -> Self {
+        let mut environment = Environment::new();
+        minijinja_contrib::add_to_environment(&mut environment);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+        environment.set_fuel(Some(FUEL));
+        environment.set_debug(true);
+        environment.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().unwrap_or_default());
+        environment.add_function("fail", |message: String| Err::<Value, _>(failure::invalid(message)));
+        // It prints every variable, secrets included, without naming any.
+        environment.remove_global("debug");
+        operators::add_to(&mut environment);
+        logic::add_to(&mut environment);
+        printing::add_to(&mut environment);
+        let files = Files::install(&mut environment, sources.clone());
+        Self { sources, environment, files, reads: Mutex::default() }
+    }
+
+    /// What the template and the files that it includes read from outside, in every branch.
+    ///
+    /// The context matters only where the path of an included file is computed.
+    pub fn reads(&self, template: &Template, context: &Value) -> Result<Arc<[Read]>, Problem> {
+        crate::limits::note(&template.at);
+        let cache = || self.reads.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(reads) = cache().get(&template.name) {
+            return Ok(reads.clone());
+        }
+        let family = Family::gather(&self.files, template, &BTreeSet::new())?;
+        if family.computed_includes().next().is_some() {
+            return Ok(self.family_in(template, context)?.reads(&self.environment, template)?.into());
+        }
+        let reads: Arc<[Read]> = family.reads(&self.environment, template)?.into();
+        cache().insert(template.name.clone(), reads.clone());
+        Ok(reads)
+    }
+
+    /// Finds the files that computed paths name.
+    ///
+    /// A trial rendering finds all that a rendering with this context loads. The trial may skip a branch, or stop at a
+    /// value that is not known yet, so each path is also computed by itself.
+    fn family_in(&self, template: &Template, context: &Value) -> Result<Family, Problem> {
+        let mut computed = files::recording(|| drop(self.evaluate(template, context.clone())));
+        loop {
+            let family = Family::gather(&self.files, template, &computed)?;
+            let known = computed.len();
+            for (including, expression) in family.computed_includes() {
+                let path = self.evaluate(&Template::expression(expression, &template.at), context.clone());
+                computed.extend(path.unwrap_or_default().as_str().map(|path| files::included(path, including)));
+            }
+            if computed.len() == known {
+                return Ok(family);
+            }
+        }
+    }
+
+    /// An expression's value may be undefined; any other template gives text.
+    pub fn evaluate(&self, template: &Template, context: Value) -> Result<Value, Failure> {
+        crate::limits::note(&template.at);
+        let evaluate = || {
+            let compiled = self.environment.get_template(&template.name)?;
+            if template.expression {
+                let value = compiled.render_captured(context)?.state().lookup(RESULT).unwrap_or_default();
+                return Extent::of(&value).map(|_| value);
+            }
+            let mut output = Bounded(Vec::new());
+            compiled.render_captured_to(context, &mut output)?;
+            Ok(Value::from(String::from_utf8_lossy(&output.0).into_owned()))
+        };
+        evaluate().map_err(|error| Failure::new(&self.files, template, &error))
+    }
+}

@@ -1,0 +1,302 @@
+//! What a front end makes of its sources. Past this point nothing knows which front end it was.
+
+pub mod feed;
+mod render;
+pub mod yaml;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use stoker_model::names::{FeedName, GroupName, Labels, NodeName, StepName};
+use stoker_model::problem::Location;
+use stoker_proto::job;
+use stoker_redaction::Secret;
+
+pub use self::render::{
+    Recipe, Rehearsal, Render, RenderContext, RenderReply, RenderRequest, RenderTarget, Rendered, RenderedTasks,
+    Source, StackFiles, StepResults, protobuf,
+};
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Plan {
+    pub groups: Vec<GroupRule>,
+    /// Each node takes its steps in this order.
+    pub steps: Vec<StepPlan>,
+    /// Those that its steps and outputs read.
+    pub feeds: BTreeSet<FeedName>,
+    /// Automatic runs repair drift.
+    pub repairs_drift: bool,
+    /// The values of its secret parameters.
+    pub secrets: Vec<Secret>,
+    pub has_outputs: bool,
+    /// The facts that its templates read, with `address` among them. [`ALL_FACTS`] stands for every one.
+    pub facts: BTreeSet<String>,
+    /// Whoever has had the plan compiled fills it in.
+    #[serde(skip)]
+    pub source: Source,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct GroupRule {
+    pub name: GroupName,
+    pub at: Location,
+    pub select: Labels,
+    pub count: Option<usize>,
+    pub optional: bool,
+    /// It is a quorum: once it exists, a run adds or removes at most so many members.
+    pub grow: Option<usize>,
+    /// How long a member may be offline or unhealthy before a spare takes its place.
+    pub replace_after: Option<Duration>,
+    pub machine: Option<Machine>,
+}
+
+/// A group of one that stands for a whole machine. It takes the node of its name, or else a *free* one, which no
+/// stack has in a counted group.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Machine {
+    pub name: Option<NodeName>,
+    /// No other node will do.
+    pub only_by_name: bool,
+    /// A free node may lack these labels, but must not have other values for them.
+    pub likes: Labels,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct StepPlan {
+    pub name: StepName,
+    /// Positions in [`Plan::groups`].
+    pub groups: Vec<usize>,
+    /// Earlier steps that must have finished on all their nodes first.
+    pub waits_for: Vec<usize>,
+    /// Those of them whose outputs it reads.
+    pub reads_outputs_of: Vec<usize>,
+    /// It reads the results of an earlier step, and so cannot be rendered until that has finished.
+    pub reads_steps: bool,
+    pub reads_feeds: bool,
+    /// Its condition reads nodes, as `when: node.index == 0` does.
+    pub picks_nodes: bool,
+    /// Those that its script writes.
+    pub outputs: Vec<OutputPlan>,
+    /// The name that it had before.
+    pub was: Option<StepName>,
+    pub rollout: Rollout,
+    /// It holds in place of the other while the step is on no node yet.
+    pub first_rollout: Option<Rollout>,
+    /// It has no nodes, and is a [`Pause`].
+    pub is_pause: bool,
+}
+
+/// Time that the controller lets pass, unless it already has for the same fingerprint.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Pause {
+    pub fingerprint: String,
+    /// When the step is new, and when its fingerprint has changed.
+    pub first: Duration,
+    pub again: Duration,
+    /// The run fails afterwards.
+    pub fails: bool,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct OutputPlan {
+    pub name: String,
+    pub secret: bool,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Rollout {
+    /// Every change counts as a disruption, and not only a restart, reload or stop.
+    pub every_change: bool,
+    /// How many of the step's nodes may be unavailable.
+    pub batch: Amount,
+    /// How many must have succeeded before the rest start.
+    pub canary: Option<Amount>,
+    /// How long a node keeps its slot in the batch after it is healthy again.
+    pub pause: Duration,
+    /// How many of its tasks may fail before the run stops.
+    pub max_failures: Amount,
+    /// First installs wait for a slot too.
+    pub first: bool,
+    /// Slots go to the last node first.
+    pub backwards: bool,
+}
+
+impl Default for Rollout {
+    fn default() -> Self {
+        Self {
+            every_change: false,
+            batch: Amount::Percent(25),
+            canary: None,
+            pause: Duration::ZERO,
+            max_failures: Amount::Count(0),
+            first: false,
+            backwards: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub enum Amount {
+    Count(u32),
+    Percent(u32),
+}
+
+impl Amount {
+    /// Rounded down.
+    pub fn of(self, nodes: usize) -> usize {
+        match self {
+            Self::Count(count) => count as usize,
+            Self::Percent(percent) => nodes * percent as usize / 100,
+        }
+    }
+}
+
+/// One of a stack's own outputs.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct StackOutput {
+    pub name: String,
+    pub value: serde_json::Value,
+    pub secret: bool,
+    /// A script's output went into it, so it may hold a secret that no template has read.
+    #[serde(default)]
+    pub from_scripts: bool,
+}
+
+/// A node as a member of a group. Templates see exactly this.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Member {
+    pub name: NodeName,
+    pub address: String,
+    pub labels: Labels,
+    pub facts: Facts,
+    pub index: u32,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Facts {
+    pub addresses: Vec<String>,
+    pub hostname: String,
+    pub os: String,
+    pub os_version: String,
+    pub architecture: String,
+    pub cpus: u32,
+    pub memory: u64,
+    pub boot_id: String,
+    pub agent_version: String,
+    pub package_manager: String,
+    pub abilities: Vec<String>,
+}
+
+/// What a template is taken to read when it passes whole nodes on.
+pub const ALL_FACTS: &str = "*";
+
+impl Facts {
+    /// The names of the facts that differ. The boot's id is left out, since a reboot must start no run.
+    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
+        let Self {
+            addresses,
+            hostname,
+            os,
+            os_version,
+            architecture,
+            cpus,
+            memory,
+            agent_version,
+            package_manager,
+            boot_id: _,
+            abilities: _,
+        } = self;
+        let compared = [
+            ("addresses", *addresses != other.addresses),
+            ("hostname", *hostname != other.hostname),
+            ("os", *os != other.os),
+            ("os_version", *os_version != other.os_version),
+            ("architecture", *architecture != other.architecture),
+            ("cpus", *cpus != other.cpus),
+            ("memory", *memory != other.memory),
+            ("agent_version", *agent_version != other.agent_version),
+            ("package_manager", *package_manager != other.package_manager),
+        ];
+        compared.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name).collect()
+    }
+}
+
+/// Each group's members in index order, by the group's position in the plan.
+pub type Members = Vec<Vec<Member>>;
+
+pub type Outputs = BTreeMap<String, String>;
+
+impl StepPlan {
+    pub fn nodes<'a>(&self, members: &'a Members) -> Vec<&'a Member> {
+        nodes_of(&self.groups, members)
+    }
+}
+
+/// The nodes of some groups in order, each as a member of the first of them that holds it.
+pub fn nodes_of<'a>(groups: &[usize], members: &'a Members) -> Vec<&'a Member> {
+    let mut seen = std::collections::HashSet::new();
+    groups.iter().filter_map(|group| members.get(*group)).flatten().filter(|member| seen.insert(&member.name)).collect()
+}
+
+impl Plan {
+    pub fn reads_fact(&self, name: &str) -> bool {
+        self.facts.contains(name) || self.facts.contains(ALL_FACTS)
+    }
+
+    /// The plan of a stack that has been destroyed.
+    pub fn empty() -> Self {
+        Self {
+            groups: Vec::new(),
+            steps: Vec::new(),
+            feeds: BTreeSet::new(),
+            repairs_drift: false,
+            secrets: Vec::new(),
+            has_outputs: false,
+            facts: BTreeSet::new(),
+            source: Source::default(),
+        }
+    }
+
+    /// The plan of `controller exec`: one command on every node that `select` picks.
+    pub fn command(
+        select: Labels,
+        arguments: Vec<String>,
+        timeout: Duration,
+    ) -> Result<Self, stoker_model::names::BadName> {
+        let work = job::Work::Command(stoker_proto::Command { arguments });
+        Ok(Self {
+            groups: vec![GroupRule {
+                name: "selected".parse()?,
+                at: Location::new("exec", 0),
+                select,
+                count: None,
+                optional: false,
+                grow: None,
+                replace_after: None,
+                machine: None,
+            }],
+            steps: vec![StepPlan {
+                name: "exec".parse()?,
+                groups: vec![0],
+                waits_for: Vec::new(),
+                reads_outputs_of: Vec::new(),
+                reads_steps: false,
+                reads_feeds: false,
+                picks_nodes: false,
+                outputs: Vec::new(),
+                was: None,
+                first_rollout: None,
+                is_pause: false,
+                rollout: Rollout { max_failures: Amount::Percent(100), ..Rollout::default() },
+            }],
+            feeds: BTreeSet::new(),
+            repairs_drift: false,
+            secrets: Vec::new(),
+            has_outputs: false,
+            facts: BTreeSet::new(),
+            source: Source::Fixed(Arc::new(Rendered { work: Some(work), timeout, ..Rendered::default() })),
+        })
+    }
+}

@@ -1,0 +1,277 @@
+//! Rendering a plan's steps for its nodes: what a front end implements, and the requests and replies that carry the
+//! work to a worker process. The scheduler only makes requests, and never runs a template.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use stoker_model::names::{NodeName, StackName};
+use stoker_model::problem::Problem;
+use stoker_proto::file::Form;
+use stoker_proto::{Bundle, job};
+use stoker_redaction::{Secret, SecretSet};
+
+use super::{Facts, Member, Members, Outputs, Pause, StackOutput};
+use crate::feed::Documents;
+
+/// A plan's steps, ready to be rendered for some choice of nodes.
+pub trait Recipe: Send + Sync {
+    /// `ids` has, for each step, what the nodes call it. That stays the same when the step is renamed.
+    fn bind(self: Arc<Self>, members: &Members, ids: &[String], feeds: &Documents) -> Box<dyn Render>;
+}
+
+pub trait Render: Send {
+    /// Takes in a step that has finished: each of its nodes in order, with its outputs if the task succeeded there.
+    fn learn(&mut self, step: usize, results: &[(&Member, Option<&Outputs>)]);
+
+    /// Renders a step for a node. What reads a step that has not been learnt is left blank.
+    fn step(&self, step: usize, node: &Member) -> Result<Rendered, Problem>;
+
+    /// Whether the step's condition is known to be true for a node, which need not be a member.
+    fn applies(&self, _step: usize, _node: &Member) -> bool {
+        true
+    }
+
+    fn pause(&self, _step: usize) -> Result<Pause, Problem> {
+        Ok(Pause::default())
+    }
+
+    fn outputs(&self) -> Result<Vec<StackOutput>, Problem>;
+}
+
+/// A step, rendered for one node.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Rendered {
+    /// `None` if the step's condition is false on this node.
+    #[serde(with = "work")]
+    pub work: Option<job::Work>,
+    /// Something was left blank.
+    pub incomplete: bool,
+    pub timeout: Duration,
+    pub settle: Duration,
+    pub retries: u32,
+    /// A condition was left blank, so some of the work may not be there in the end.
+    pub uncertain: bool,
+    pub undo: String,
+    pub drain: String,
+    pub confirm: Duration,
+    pub reboot: bool,
+    /// It may be dropped without `--allow-removal`, though it has `undo` or `once`.
+    pub expendable: bool,
+    /// The secrets that it reads, and what was rendered from them.
+    pub secrets: Vec<Secret>,
+    /// It reads a secret, and the results of other steps. Any secret of the stack may have come through those.
+    pub reads_secret_results: bool,
+    /// The condition is false here, but would be true for this member, which has left the group.
+    pub meant_for: Option<String>,
+}
+
+impl Rendered {
+    /// Drops the content of files and variables. What the step claims, and whether it has a script, stay.
+    pub fn leave_blank(&mut self) {
+        let Some(job::Work::Apply(step)) = &mut self.work else { return };
+        self.incomplete = true;
+        step.shell = None;
+        step.check = None;
+        step.run.truncate(step.run.ceil_char_boundary(1));
+        let of_services = step.services.iter_mut().flat_map(|service| &mut service.files);
+        for file in step.files.iter_mut().chain(of_services) {
+            match &mut file.form {
+                Some(Form::Content(content)) => *content = Vec::new(),
+                Some(Form::Block(block)) => block.text = String::new(),
+                _ => {}
+            }
+        }
+    }
+}
+
+/// What a plan's steps are rendered from.
+#[derive(Clone)]
+pub enum Source {
+    /// It has no templates, and is the same for every node.
+    Fixed(Arc<Rendered>),
+    Files(Arc<StackFiles>),
+}
+
+impl Default for Source {
+    fn default() -> Self {
+        Self::Fixed(Arc::default())
+    }
+}
+
+/// A stack's files and parameters, from which a worker compiles it.
+#[derive(Deserialize, PartialEq, Serialize)]
+pub struct StackFiles {
+    pub name: StackName,
+    #[serde(with = "protobuf")]
+    pub bundle: Bundle,
+    pub params: serde_json::Map<String, serde_json::Value>,
+}
+
+/// All that a run's templates can read, apart from its steps' results.
+#[derive(Deserialize, Serialize)]
+pub struct RenderContext {
+    #[serde(skip)]
+    pub source: Source,
+    pub members: Members,
+    /// The latest nodes to have left the stack's groups.
+    pub former_members: Vec<NodeName>,
+    /// By what the nodes call a step, the one member that its condition picked in the last deploy.
+    pub sole_members: BTreeMap<String, Member>,
+    /// What the nodes call each step.
+    pub ids: Vec<String>,
+    pub feeds: Documents,
+}
+
+impl RenderContext {
+    /// A node's reboot makes no difference, so that a fleet in which one is always rebooting can still be deployed to.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let same_member = |(own, other): (&Member, &Member)| {
+            let rebooted = || Facts { boot_id: own.facts.boot_id.clone(), ..other.facts.clone() };
+            own == other || *own == Member { facts: rebooted(), ..other.clone() }
+        };
+        let same_group = |(own, other): (&Vec<Member>, &Vec<Member>)| {
+            own.len() == other.len() && own.iter().zip(other).all(same_member)
+        };
+        let documents = |context: &Self| Vec::from_iter(context.feeds.values().map(Arc::as_ptr));
+        matches!((&self.source, &other.source), (Source::Files(own), Source::Files(other)) if Arc::ptr_eq(own, other))
+            && self.ids == other.ids
+            && self.former_members == other.former_members
+            && documents(self) == documents(other)
+            && self.members.iter().zip(&other.members).all(same_group)
+    }
+}
+
+impl std::fmt::Debug for RenderContext {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("RenderContext").finish_non_exhaustive()
+    }
+}
+
+/// A step that has finished.
+#[derive(Deserialize, Serialize)]
+pub struct StepResults {
+    pub step: usize,
+    /// For each of the step's nodes in order, its outputs if the task succeeded.
+    pub outputs: Vec<Option<Outputs>>,
+}
+
+#[derive(Clone)]
+pub struct RenderRequest {
+    pub context: Arc<RenderContext>,
+    /// In the order in which the steps finished. A later request in the same context only adds to the end.
+    pub results: Vec<Arc<StepResults>>,
+    pub target: RenderTarget,
+    /// To mask in the message of a render that fails.
+    pub secrets: Option<Arc<SecretSet>>,
+}
+
+impl RenderRequest {
+    pub fn rehearsal(context: Arc<RenderContext>) -> Self {
+        Self { context, results: Vec::new(), target: RenderTarget::Rehearsal, secrets: None }
+    }
+}
+
+impl std::fmt::Debug for RenderRequest {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.target.fmt(f)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub enum RenderTarget {
+    /// Every task, as far as it can be rendered without outputs, so that a mistake shows before a node is touched.
+    Rehearsal,
+    /// `nodes` are positions among the step's nodes. If they render to much, the reply has only the first few.
+    Tasks {
+        step: usize,
+        nodes: Vec<usize>,
+    },
+    Pause {
+        step: usize,
+    },
+    Outputs,
+}
+
+#[derive(Deserialize, Serialize)]
+pub enum RenderReply {
+    Rehearsal(Rehearsal),
+    Tasks(RenderedTasks),
+    Pause(Pause),
+    Outputs(Vec<StackOutput>),
+}
+
+#[derive(Default, Deserialize, Serialize)]
+pub struct Rehearsal {
+    /// One for each step. None of the tasks has failed.
+    pub steps: Vec<RenderedTasks>,
+    /// Those of the parameters, and of all tasks.
+    pub secrets: Vec<Secret>,
+}
+
+/// A step, rendered for several nodes. Most nodes get the same, which is then held once.
+#[derive(Default, Deserialize, Serialize)]
+pub struct RenderedTasks {
+    distinct: Vec<Result<Arc<Rendered>, Problem>>,
+    /// For each node, its position in `distinct`.
+    positions: Vec<usize>,
+}
+
+impl RenderedTasks {
+    /// Tells whether it differs from what the nodes just before it got.
+    pub fn push(&mut self, rendered: Result<Rendered, Problem>) -> bool {
+        const COMPARED: usize = 4;
+        let rendered = rendered.map(Arc::new);
+        let known = (0..self.distinct.len()).rev().take(COMPARED).find(|position| self.distinct[*position] == rendered);
+        self.positions.push(known.unwrap_or(self.distinct.len()));
+        if known.is_none() {
+            self.distinct.push(rendered);
+        }
+        known.is_none()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Result<Arc<Rendered>, Problem>> {
+        self.positions.iter().filter_map(|position| self.distinct.get(*position))
+    }
+
+    pub fn problems_mut(&mut self) -> impl Iterator<Item = &mut Problem> {
+        self.distinct.iter_mut().filter_map(|rendered| rendered.as_mut().err())
+    }
+
+    pub fn distinct_mut(&mut self) -> impl Iterator<Item = &mut Rendered> {
+        self.distinct.iter_mut().flatten().map(Arc::make_mut)
+    }
+}
+
+/// Serialises a protobuf message as its own encoding.
+pub mod protobuf {
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(message: &impl prost::Message, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&message.encode_to_vec())
+    }
+
+    pub fn deserialize<'de, M: prost::Message + Default, D: Deserializer<'de>>(deserializer: D) -> Result<M, D::Error> {
+        M::decode(serde_bytes::ByteBuf::deserialize(deserializer)?.as_slice()).map_err(Error::custom)
+    }
+}
+
+/// Serialises work as a job that has nothing else.
+mod work {
+    use serde::{Deserializer, Serializer};
+    use stoker_proto::{Job, job};
+
+    pub fn serialize<S: Serializer>(work: &Option<job::Work>, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut bytes = Vec::new();
+        if let Some(work) = work {
+            work.encode(&mut bytes);
+        }
+        serializer.serialize_bytes(&bytes)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<job::Work>, D::Error> {
+        super::protobuf::deserialize(deserializer).map(|job: Job| job.work)
+    }
+}

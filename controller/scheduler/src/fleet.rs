@@ -1,0 +1,347 @@
+//! The enrolled nodes, which of them are connected, and the tokens that admit more.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use stoker_model::names::{Labels, NodeName};
+use stoker_plan::Facts;
+use stoker_proto::to_agent::Message;
+
+use super::records::{NodeRecord, Record, TokenRecord};
+use super::{Effects, Now, Refusal};
+
+/// An agent that can reach the controller dials again within this, and the fleet's spread.
+const REDIAL: Duration = Duration::from_secs(8);
+
+/// The spread grows by the first for each node, up to the second.
+const SPREAD: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(20));
+
+/// How long a clone is shown after it last dialled, and how many of one node are remembered.
+const CLONE_SHOWN: Duration = Duration::from_secs(60);
+const MAX_CLONES: usize = 16;
+
+/// How long an expired token is listed, in milliseconds.
+const TOKEN_KEPT: i64 = 30 * 86_400_000;
+
+pub struct Fleet {
+    nodes: BTreeMap<NodeName, Node>,
+    /// By the digest of their secret.
+    tokens: HashMap<String, TokenRecord>,
+    /// From when a node that has not dialled counts as offline, on the steady clock.
+    started: Duration,
+}
+
+pub struct Node {
+    pub record: NodeRecord,
+    /// On the steady clock. `None` while it is connected.
+    pub offline_since: Option<Duration>,
+    /// When it last connected, on the steady clock.
+    pub(super) online_since: Duration,
+    /// The machines that have its key and were turned away, the latest last.
+    contenders: Vec<Contender>,
+}
+
+struct Contender {
+    boot: String,
+    address: String,
+    /// When it last dialled, on the steady clock.
+    seen: Duration,
+    other_machine: bool,
+    /// It was the node before the boot that is now connected, and both are running.
+    is_original: bool,
+}
+
+impl Node {
+    fn new(record: NodeRecord, offline_since: Option<Duration>) -> Self {
+        Self { record, offline_since, online_since: Duration::ZERO, contenders: Vec::new() }
+    }
+
+    /// The addresses of the clones that have lately dialled.
+    pub fn clones(&self, now: Now) -> BTreeSet<&str> {
+        let is_clone = |contender: &&Contender| contender.other_machine || self.record.clones.contains(&contender.boot);
+        let lately =
+            self.contenders.iter().filter(is_clone).filter(|contender| now.steady < contender.seen + CLONE_SHOWN);
+        lately.map(|contender| contender.address.as_str()).collect()
+    }
+}
+
+/// A machine that asks to become a node.
+pub struct Applicant {
+    pub name: NodeName,
+    /// Digests of the token's secret and of the machine's public key.
+    pub token: String,
+    pub key: String,
+    pub facts: stoker_proto::Facts,
+}
+
+impl Fleet {
+    /// Every node starts offline: the time that the controller was down is not held against it.
+    pub fn new(nodes: Vec<NodeRecord>, tokens: Vec<TokenRecord>, started: Duration) -> Self {
+        Self {
+            started,
+            nodes: nodes.into_iter().map(|record| (record.name.clone(), Node::new(record, Some(started)))).collect(),
+            tokens: tokens.into_iter().map(|token| (token.digest.clone(), token)).collect(),
+        }
+    }
+
+    pub fn nodes(&self) -> impl ExactSizeIterator<Item = &Node> {
+        self.nodes.values()
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.get(name)
+    }
+
+    pub fn is_online(&self, name: &str) -> bool {
+        self.node(name).is_some_and(|node| node.offline_since.is_none())
+    }
+
+    /// Offline, and not only because the controller has just started and the node has yet to dial.
+    pub fn is_unreachable(&self, name: &str, now: Now) -> bool {
+        let since = self.node(name).map_or(Some(Duration::MAX), |node| node.offline_since);
+        since.is_some_and(|since| since != self.started || self.has_had_time_to_dial(now))
+    }
+
+    pub fn has_had_time_to_dial(&self, now: Now) -> bool {
+        now.steady >= self.started + self.redial()
+    }
+
+    pub fn enrolled(&self, name: &str) -> Result<&Node, Refusal> {
+        self.node(name)
+            .ok_or_else(|| Refusal::Unknown(format!("there is no node {name}; `controller nodes` lists them")))
+    }
+
+    pub(super) fn set_labels(&mut self, name: &NodeName, labels: Labels) {
+        self.nodes.entry(name.clone()).and_modify(|node| node.record.labels = labels);
+    }
+
+    /// Over how long the nodes spread their dialling.
+    pub fn spread(&self) -> Duration {
+        SPREAD.0.saturating_mul(self.nodes.len() as u32).min(SPREAD.1)
+    }
+
+    /// A node that can reach the controller is back within this.
+    pub fn redial(&self) -> Duration {
+        REDIAL + self.spread()
+    }
+
+    pub fn tokens(&self) -> impl Iterator<Item = &TokenRecord> {
+        self.tokens.values()
+    }
+
+    pub(super) fn add_token(&mut self, token: TokenRecord, now: Now, effects: &mut Effects) {
+        let old = self.tokens.extract_if(|_, token| token.expires_at < now.wall.saturating_sub(TOKEN_KEPT));
+        effects.records.extend(old.map(|(digest, _)| Record::TokenDropped(digest)));
+        effects.records.push(Record::Token(token.clone()));
+        self.tokens.insert(token.digest.clone(), token);
+    }
+
+    /// `id` is a token's id or its whole digest.
+    pub(super) fn revoke_token(&mut self, id: &str, effects: &mut Effects) -> Result<(), Refusal> {
+        let token = self.tokens.values_mut().find(|token| token.id() == id || token.digest == id);
+        let token = token.ok_or_else(|| {
+            Refusal::Unknown("there is no such token; `controller token list` shows their ids".into())
+        })?;
+        token.revoked = true;
+        effects.records.push(Record::Token(token.clone()));
+        Ok(())
+    }
+
+    pub(super) fn enrol(&mut self, applicant: Applicant, now: Now, effects: &mut Effects) -> Result<(), Refusal> {
+        let Applicant { name, token, key, facts } = applicant;
+        let denied =
+            |cause: &str| Refusal::Denied(format!("the token {cause}; make a new one with `controller token create`"));
+        let token = self.tokens.get_mut(&token).ok_or_else(|| denied("is not known"))?;
+        let known = self.nodes.get(&name);
+        if token.revoked {
+            return Err(denied("has been revoked"));
+        }
+        let is_this = |node: &Node| node.record.key == key && node.record.machine == facts.machine;
+        if known.is_some_and(|node| {
+            is_this(node) && node.record.token == token.digest && !node.record.clones.contains(&facts.boot_id)
+        }) {
+            return Ok(());
+        }
+        if now.wall >= token.expires_at {
+            return Err(denied("has expired"));
+        }
+        if token.uses.is_some_and(|uses| token.used >= uses) {
+            return Err(denied("is used up"));
+        }
+        // With the key and a token, another machine may take the place of one that is gone, as when a disk has moved.
+        let succeeds = |node: &Node| node.record.key == key && node.offline_since.is_some();
+        if known.is_some_and(|node| !is_this(node) && !succeeds(node)) {
+            return Err(Refusal::Denied(format!(
+                "the name {name} is taken by another machine; pick one with --name, or free it with `controller node remove {name}`"
+            )));
+        }
+        let (machine, (address, facts)) = (facts.machine.clone(), read_facts(facts)?);
+        // The stream that is open says which boot is the node, and a copy's joining must not change that.
+        let facts = known.filter(|node| node.offline_since.is_none()).map_or(facts, |node| node.record.facts.clone());
+        token.used += 1;
+        let record = NodeRecord {
+            name: name.clone(),
+            labels: token.labels.clone(),
+            key,
+            machine,
+            clones: known
+                .iter()
+                .flat_map(|node| &node.record.clones)
+                .filter(|boot| **boot != facts.boot_id)
+                .cloned()
+                .collect(),
+            previous_boot: String::new(),
+            token: token.digest.clone(),
+            address,
+            facts,
+        };
+        effects.records.extend([Record::Token(token.clone()), Record::Node(record.clone())]);
+        let offline_since = known.map_or(Some(now.steady), |node| node.offline_since);
+        self.nodes.insert(name, Node::new(record, offline_since));
+        Ok(())
+    }
+
+    pub(super) fn connect(
+        &mut self,
+        name: &NodeName,
+        key: &str,
+        facts: stoker_proto::Facts,
+        now: Now,
+        effects: &mut Effects,
+    ) -> Result<(), Refusal> {
+        let (node, address, facts) = self.recognise(name, key, facts, now, effects)?;
+        if (&address, &facts) != (&node.record.address, &node.record.facts) {
+            if facts.boot_id != node.record.facts.boot_id {
+                node.record.previous_boot.clone_from(&node.record.facts.boot_id);
+            }
+            (node.record.address, node.record.facts) = (address, facts);
+            effects.records.push(Record::Node(node.record.clone()));
+        }
+        if node.offline_since.take().is_some() {
+            node.online_since = now.steady;
+        }
+        Ok(())
+    }
+
+    /// For facts that change while the node is connected. Only a new stream can show another boot.
+    pub(super) fn update_facts(&mut self, name: &NodeName, facts: stoker_proto::Facts, effects: &mut Effects) {
+        if let (Some(node), Ok((address, facts))) = (self.nodes.get_mut(name), read_facts(facts))
+            && facts.boot_id == node.record.facts.boot_id
+            && (&address, &facts) != (&node.record.address, &node.record.facts)
+        {
+            node.record.address = address;
+            node.record.facts = facts;
+            effects.records.push(Record::Node(node.record.clone()));
+        }
+    }
+
+    /// Turns away a caller that is not the node, though it may have its key.
+    pub(super) fn recognise(
+        &mut self,
+        name: &NodeName,
+        key: &str,
+        facts: stoker_proto::Facts,
+        now: Now,
+        effects: &mut Effects,
+    ) -> Result<(&mut Node, String, Facts), Refusal> {
+        let node = self.nodes.get_mut(name).filter(|node| node.record.key == key).ok_or_else(|| not_enrolled(name))?;
+        let (other_machine, (address, facts)) = (facts.machine != node.record.machine, read_facts(facts)?);
+        let boot = facts.boot_id.clone();
+        let refusal = if other_machine || node.record.clones.contains(&boot) {
+            if node.contenders.iter().all(|contender| contender.boot != boot) {
+                effects.warnings.push(format!("a clone of {name} dials from {address}"));
+            }
+            Refusal::Denied(format!(
+                "this machine has a copy of the state of {name}, and gets no work; run `stoker-agent leave` here and join with a token or, if it takes that machine's place, `stoker-agent join TOKEN --name {name}`"
+            ))
+        } else if node.contenders.iter().any(|contender| contender.boot == boot && contender.is_original) {
+            effects.warnings.push(format!("the machine at {} is a clone of {name}", node.record.address));
+            push_bounded(&mut node.record.clones, node.record.facts.boot_id.clone());
+            node.contenders.retain(|contender| contender.boot != boot);
+            return Ok((node, address, facts));
+        } else if node.offline_since.is_none() && boot != node.record.facts.boot_id {
+            // After a power cut the old stream is dead, and writing to it is the quickest way to find that out.
+            effects.messages.push((name.clone(), Message::RollCall(boot.clone())));
+            Refusal::NotNow(format!("{name} is still connected from another boot"))
+        } else {
+            return Ok((node, address, facts));
+        };
+        node.contenders.retain(|contender| contender.boot != boot);
+        push_bounded(
+            &mut node.contenders,
+            Contender { boot, address, seen: now.steady, other_machine, is_original: false },
+        );
+        Err(refusal)
+    }
+
+    /// The node has answered a roll call, so that other boot is running at the same time. The later of the two is the
+    /// copy. If that is the one that is connected, the other takes over when it next dials.
+    pub(super) fn answered(&mut self, name: &NodeName, boot: String, effects: &mut Effects) {
+        if let Some(node) = self.nodes.get_mut(name).filter(|node| !node.record.clones.contains(&boot))
+            && let Some(contender) = node.contenders.iter_mut().find(|contender| contender.boot == boot)
+        {
+            contender.is_original = boot == node.record.previous_boot;
+            if !contender.is_original {
+                effects.warnings.push(format!("a clone of {name} dials from {}", contender.address));
+                push_bounded(&mut node.record.clones, boot);
+                effects.records.push(Record::Node(node.record.clone()));
+            }
+        }
+    }
+
+    pub fn verify(&self, name: &NodeName, key: &str) -> Result<(), Refusal> {
+        self.node(name).filter(|node| node.record.key == key).map(drop).ok_or_else(|| not_enrolled(name))
+    }
+
+    pub(super) fn remove(&mut self, name: &NodeName, effects: &mut Effects) -> Result<(), Refusal> {
+        self.enrolled(name)?;
+        self.nodes.remove(name);
+        effects.records.push(Record::NodeRemoved(name.clone()));
+        Ok(())
+    }
+
+    pub(super) fn assume_online(&mut self, name: &NodeName) {
+        self.nodes.entry(name.clone()).and_modify(|node| node.offline_since = None);
+    }
+
+    pub(super) fn disconnect(&mut self, name: &NodeName, silent: Duration, now: Now) {
+        if let Some(node) = self.nodes.get_mut(name) {
+            node.offline_since.get_or_insert(now.steady.saturating_sub(silent).max(node.online_since));
+        }
+    }
+}
+
+fn not_enrolled(name: &NodeName) -> Refusal {
+    Refusal::Denied(format!(
+        "{name} is not enrolled with this key, as after `controller node remove`; join again with a token"
+    ))
+}
+
+fn push_bounded<T>(clones: &mut Vec<T>, copy: T) {
+    clones.push(copy);
+    clones.drain(..clones.len().saturating_sub(MAX_CLONES));
+}
+
+/// One node's facts end up in other nodes' files, so each is held to its form.
+fn read_facts(facts: stoker_proto::Facts) -> Result<(String, Facts), Refusal> {
+    let address = |text: &String| text.parse::<IpAddr>().map(|address| address.to_string());
+    let word =
+        |text: String| text.chars().filter(|c| c.is_ascii_alphanumeric() || "-_.+~".contains(*c)).take(253).collect();
+    let main =
+        address(&facts.address).map_err(|_| Refusal::Invalid("the node's address is not an IP address".into()))?;
+    let facts = Facts {
+        addresses: facts.addresses.iter().flat_map(address).take(256).collect(),
+        hostname: word(facts.hostname),
+        os: word(facts.os),
+        os_version: word(facts.os_version),
+        architecture: word(facts.architecture),
+        cpus: facts.cpus,
+        memory: facts.memory,
+        boot_id: word(facts.boot_id),
+        agent_version: word(facts.agent_version),
+        package_manager: word(facts.package_manager),
+        abilities: facts.abilities.into_iter().take(256).map(word).collect(),
+    };
+    Ok((main, facts))
+}

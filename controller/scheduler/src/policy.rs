@@ -1,0 +1,112 @@
+//! How a run behaves, given why it was started.
+//!
+//! A run gets its policy once. The rest of the scheduler asks the policy, and never what the cause was. So a new cause
+//! needs one arm here, and the compiler asks for each decision.
+
+use stoker_model::names::RunId;
+
+use super::records::{Cause, Subject};
+
+#[derive(Clone, Debug)]
+pub struct RunPolicy {
+    pub initiator: Initiator,
+    pub removals: Removals,
+    pub coverage: Coverage,
+    /// A task waits for its offline node. Otherwise the node is left out, and catches up later.
+    pub waits_for_offline_nodes: bool,
+    /// A quorum's offline member counts as unavailable even though the run leaves it out.
+    pub counts_offline_quorum_members: bool,
+    /// Disruptions wait for a slot in their step's batch.
+    pub batches: bool,
+    /// The run brings files and parameters from an operator. Every other run repeats a revision that the stack has.
+    pub is_release: bool,
+    pub rolls_back_on_failure: bool,
+    /// When it succeeds, the good revisions after its own are dropped, so that the next rollback goes further back.
+    pub rewinds_good_revisions: bool,
+    /// It only does again what an earlier run did, so the next such run waits, even after a success.
+    pub is_repeat: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Initiator {
+    Operator,
+    /// The controller, taking back an operator's run that has failed.
+    AutomaticRollback,
+    /// The controller, having found that the stack differs from the fleet or the feeds.
+    Reconciler,
+}
+
+/// Which steps the run takes off nodes where they no longer belong.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Removals {
+    All,
+    /// All of them, but the run is refused if that destroys data, unless the operator has allowed it.
+    Guarded,
+    /// Those that this failed run had added.
+    AddedBy(RunId),
+    /// Those of nodes that are leaving now, and those whose removal an operator's run has left pending. Where a removal
+    /// would destroy data that nobody has agreed to lose, the step is stopped and kept.
+    OnlyDue,
+}
+
+/// Whether a step may turn out to run on no node.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Coverage {
+    /// It may. Going back must work with whatever nodes are left.
+    Unchecked,
+    /// Not if a later step needs it.
+    NeededSteps,
+    /// Nor if its `when` picks particular nodes, as a migration's does. Other runs repeat a revision whose migration
+    /// has run, and refusing them would only stop the healing.
+    NeededAndPickedSteps,
+}
+
+impl RunPolicy {
+    pub fn of(subject: &Subject) -> Self {
+        let by_operator = Self {
+            initiator: Initiator::Operator,
+            removals: Removals::Guarded,
+            coverage: Coverage::Unchecked,
+            waits_for_offline_nodes: false,
+            counts_offline_quorum_members: false,
+            batches: true,
+            is_release: false,
+            rolls_back_on_failure: false,
+            rewinds_good_revisions: false,
+            is_repeat: false,
+        };
+        let by_reconciler = Self {
+            initiator: Initiator::Reconciler,
+            removals: Removals::OnlyDue,
+            coverage: Coverage::NeededSteps,
+            counts_offline_quorum_members: true,
+            ..by_operator.clone()
+        };
+        let Subject::Stack { cause, .. } = subject else {
+            return Self { removals: Removals::All, waits_for_offline_nodes: true, ..by_operator };
+        };
+        match cause {
+            Cause::Deploy { roll_back } => Self {
+                coverage: Coverage::NeededAndPickedSteps,
+                waits_for_offline_nodes: true,
+                is_release: true,
+                rolls_back_on_failure: *roll_back,
+                ..by_operator
+            },
+            Cause::Rollback => Self { rewinds_good_revisions: true, ..by_operator },
+            Cause::Destroy => Self { removals: Removals::All, batches: false, ..by_operator },
+            Cause::AutomaticRollback { of } => {
+                Self { initiator: Initiator::AutomaticRollback, removals: Removals::AddedBy(of.clone()), ..by_operator }
+            }
+            Cause::CatchUp | Cause::Repair => Self { is_repeat: true, ..by_reconciler },
+            Cause::Scale | Cause::Feed => by_reconciler,
+            // The member that is being replaced is offline as a rule.
+            Cause::Replace => Self { counts_offline_quorum_members: false, ..by_reconciler },
+        }
+    }
+
+    /// Whether it is an *automatic run*: one that no operator's command has led to.
+    pub fn is_automatic(&self) -> bool {
+        self.initiator == Initiator::Reconciler
+    }
+}

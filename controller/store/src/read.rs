@@ -1,0 +1,145 @@
+//! Reads the scheduler's records back.
+
+use anyhow::Context;
+use prost::Message;
+use serde::de::DeserializeOwned;
+use sqlx::{AnyConnection, query_as, query_scalar};
+use stoker_model::names::{NodeName, RunId, StackName};
+use stoker_proto::Bundle;
+use stoker_scheduler::events::Event;
+use stoker_scheduler::records::{AttemptKey, Revision, RunRecord, StackRecord, TaskRecord};
+use stoker_scheduler::team::{ADMIN, Operator};
+use stoker_scheduler::{OpenAttempt, Snapshot};
+
+use super::Store;
+
+pub(super) fn attempt_key(run: &str, step: i64, node: &str, number: i64) -> anyhow::Result<AttemptKey> {
+    Ok(AttemptKey {
+        node: node.parse()?,
+        run: run.parse().map_err(anyhow::Error::msg)?,
+        step: step.try_into()?,
+        number: number.try_into()?,
+    })
+}
+
+impl Store {
+    /// All but the plans and the unfinished runs, which need a front end.
+    pub async fn snapshot(&self) -> anyhow::Result<Snapshot> {
+        let open: Vec<(String, i64, String, i64, i64, i64, i64)> = query_as(
+            "SELECT run, step, node, number, log_length, received, withheld FROM attempts WHERE result IS NULL AND former = 0",
+        )
+        .fetch_all(&self.readers())
+        .await?;
+        let open = open.iter().map(|(run, step, node, number, length, received, withheld)| {
+            Ok((
+                attempt_key(run, *step, node, *number)?,
+                OpenAttempt {
+                    log_length: u64::try_from(*length)?,
+                    received: u64::try_from(*received)?,
+                    withheld: *withheld != 0,
+                },
+            ))
+        });
+        let placements: Vec<(String, String, String, Vec<u8>)> =
+            query_as("SELECT stack, node, step, record FROM placements").fetch_all(&self.readers()).await?;
+        let placements = placements
+            .into_iter()
+            .map(|(stack, node, step, record)| Ok((stack.parse()?, node.parse()?, step, self.decode(&record)?)));
+        let conditions: Vec<(String, String, Vec<u8>)> =
+            query_as("SELECT stack, node, record FROM conditions").fetch_all(&self.readers()).await?;
+        let conditions = conditions
+            .into_iter()
+            .map(|(stack, node, record)| Ok((stack.parse()?, node.parse()?, self.decode(&record)?)));
+        Ok(Snapshot {
+            conditions: conditions.collect::<anyhow::Result<_>>()?,
+            operators: self.records("SELECT record FROM operators").await?,
+            webhooks: self.records("SELECT record FROM webhooks").await?,
+            feeds: self.records("SELECT record FROM feeds").await?,
+            documents: self.records("SELECT record FROM documents").await?,
+            last_event: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM events")
+                .fetch_one(&self.readers())
+                .await?,
+            tokens: self.records("SELECT record FROM tokens").await?,
+            nodes: self.records("SELECT record FROM nodes").await?,
+            stacks: self.stacks().await?,
+            runs: Vec::new(),
+            grace: Default::default(),
+            salt: hex::encode(stoker_model::random::<16>()?),
+            plans: Vec::new(),
+            placements: placements.collect::<anyhow::Result<_>>()?,
+            secrets: self.records("SELECT record FROM secret_sets").await?,
+            open: open.collect::<anyhow::Result<_>>()?,
+            last_sequence: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM runs")
+                .fetch_one(&self.readers())
+                .await?,
+        })
+    }
+
+    pub async fn stacks(&self) -> anyhow::Result<Vec<StackRecord>> {
+        self.records("SELECT record FROM stacks").await
+    }
+
+    pub async fn admin_id(&self) -> anyhow::Result<String> {
+        self.admin_id_on(&mut *self.readers().acquire().await?).await
+    }
+
+    pub(super) async fn admin_id_on(&self, database: &mut AnyConnection) -> anyhow::Result<String> {
+        let record: Option<Vec<u8>> =
+            query_scalar("SELECT record FROM operators WHERE name = $1").bind(ADMIN).fetch_optional(database).await?;
+        Ok(record.map(|record| self.decode::<Operator>(&record)).transpose()?.map(|admin| admin.id).unwrap_or_default())
+    }
+
+    pub async fn unfinished_runs(&self) -> anyhow::Result<Vec<RunRecord>> {
+        self.records("SELECT record FROM runs WHERE ended_at IS NULL ORDER BY sequence").await
+    }
+
+    pub async fn run(&self, id: &RunId) -> anyhow::Result<Option<RunRecord>> {
+        let record: Option<Vec<u8>> = query_scalar("SELECT record FROM runs WHERE id = $1")
+            .bind(id.to_string())
+            .fetch_optional(&self.readers())
+            .await?;
+        record.map(|record| self.decode(&record)).transpose()
+    }
+
+    /// The oldest first.
+    pub async fn runs_of(&self, stack: &StackName) -> anyhow::Result<Vec<RunRecord>> {
+        let rows: Vec<Vec<u8>> = query_scalar("SELECT record FROM runs WHERE stack = $1 ORDER BY sequence")
+            .bind(&**stack)
+            .fetch_all(&self.readers())
+            .await?;
+        rows.iter().map(|row| Ok(RunRecord { members: None, ..self.decode(row)? })).collect()
+    }
+
+    /// The next few, the oldest first.
+    pub async fn events_after(&self, sequence: i64) -> anyhow::Result<Vec<Event>> {
+        let select = query_scalar("SELECT record FROM events WHERE sequence > $1 ORDER BY sequence LIMIT 256");
+        let rows: Vec<Vec<u8>> = select.bind(sequence).fetch_all(&self.readers()).await?;
+        rows.iter().map(|row| self.decode(row)).collect()
+    }
+
+    pub async fn tasks(&self, run: &RunId) -> anyhow::Result<Vec<(u32, NodeName, TaskRecord)>> {
+        let rows: Vec<(i64, String, Vec<u8>)> = query_as("SELECT step, node, record FROM tasks WHERE run = $1")
+            .bind(run.to_string())
+            .fetch_all(&self.readers())
+            .await?;
+        rows.into_iter()
+            .map(|(step, node, record)| Ok((step.try_into()?, node.parse()?, self.decode(&record)?)))
+            .collect()
+    }
+
+    pub async fn revision(&self, stack: &StackName, number: u32) -> anyhow::Result<Revision> {
+        let query = query_as("SELECT bundle, params FROM revisions WHERE stack = $1 AND number = $2")
+            .bind(&**stack)
+            .bind(i64::from(number));
+        let (bundle, params): (Vec<u8>, Vec<u8>) = query
+            .fetch_one(&self.readers())
+            .await
+            .with_context(|| format!("cannot read revision {number} of {stack}"))?;
+        Ok(Revision { bundle: Bundle::decode(self.seal.open(bundle)?.as_slice())?, params: self.decode(&params)? })
+    }
+
+    pub(super) async fn records<T: DeserializeOwned>(&self, select: &'static str) -> anyhow::Result<Vec<T>> {
+        let rows: Vec<Vec<u8>> = query_scalar(select).fetch_all(&self.readers()).await?;
+        rows.iter().map(|row| self.decode(row)).collect()
+    }
+}
