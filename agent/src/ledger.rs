@@ -330,13 +330,15 @@ impl Ledger {
 
     /// Brings the records into the state that a job starts from. For most jobs it is `self` as it is.
     pub fn for_job(&self, job: &Job) -> Cow<'_, Self> {
-        let (key, mut ledger) = (StepKey::of(job), Cow::Borrowed(self));
+        let key = StepKey::of(job);
+        let mut ledger = Cow::Borrowed(self);
         let returns = matches!(job.work, Some(stoker_proto::job::Work::Apply(_))) && self.spent.contains_key(&key);
         if returns
             && let Some(spent) = ledger.to_mut().spent.remove(&key).filter(|spent| spent.incarnation == job.incarnation)
         {
             let record = ledger.to_mut().step(&key);
-            (record.once, record.outputs) = (true, Some(spent.outputs));
+            record.once = true;
+            record.outputs = Some(spent.outputs);
         }
         for handover in job.handovers.iter().filter(|_| self.steps.contains_key(&key)) {
             ledger.to_mut().hand_over(&key, &StepKey::new(&job.stack, &handover.to), handover);

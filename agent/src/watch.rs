@@ -31,7 +31,8 @@ pub async fn drift(worker: Arc<Worker<Node>>, out: mpsc::Sender<Message>) {
 pub async fn health(worker: Arc<Worker<Node>>, out: mpsc::Sender<Message>) {
     let last = &tokio::sync::Mutex::new(Vec::<Entry>::new());
     let look = async |afresh: bool| {
-        let (mut last, found) = (last.lock().await, troubles(&worker.host).await?);
+        let mut last = last.lock().await;
+        let found = troubles(&worker.host).await?;
         let is_found = |old: &Entry| found.iter().any(|new| (&new.stack, &new.step) == (&old.stack, &old.step));
         let lingering: Vec<_> =
             std::mem::replace(&mut *last, found.clone()).into_iter().filter(|old| !afresh && !is_found(old)).collect();
@@ -47,7 +48,8 @@ async fn report<F: Future<Output = anyhow::Result<Vec<Entry>>>>(
     message: fn(Drift) -> Message,
     look: impl Fn(bool) -> F,
 ) {
-    let (mut told, mut ended) = (None, worker.ended());
+    let mut told = None;
+    let mut ended = worker.ended();
     loop {
         let scanned =
             look(told.is_none()).await.inspect_err(|error| tracing::debug!("cannot look at the steps: {error:#}"));
@@ -79,7 +81,8 @@ async fn troubles(node: &Node) -> anyhow::Result<Vec<Entry>> {
 }
 
 async fn scan(inspector: &Arc<Inspector>) -> anyhow::Result<Vec<Entry>> {
-    let (ledger, mut entries) = (inspector.ledger()?, Vec::new());
+    let ledger = inspector.ledger()?;
+    let mut entries = Vec::new();
     // A step that is being applied, or has failed, has no state to drift from.
     for (key, _) in ledger.steps.iter().filter(|(_, record)| record.applied.is_some()) {
         let Some(job) = applied::load(&inspector.state, key)? else { continue };

@@ -1,6 +1,6 @@
 //! A channel to whichever of some addresses answers first. It picks anew whenever its connection breaks.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
@@ -9,6 +9,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use stoker_proto::SERVER_NAME;
@@ -27,8 +28,9 @@ const CONNECT: Duration = Duration::from_secs(5);
 /// The head start of each address over the next, unless it fails sooner.
 const STAGGER: Duration = Duration::from_millis(250);
 
-/// A silent connection is pinged after the first, and given up if the answer takes the second.
-const PING: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(15));
+/// A silent connection is pinged this often.
+const PING_INTERVAL: Duration = Duration::from_secs(3);
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Streams have this much on their way each, in bytes. Together they have no bound, so a slow one holds up no other.
 const WINDOW: u32 = 2 << 20;
@@ -44,20 +46,19 @@ pub type Failover = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>
 /// With the one that was last reached first.
 type Addresses = Arc<Mutex<Vec<String>>>;
 
-fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 pub async fn channel(config: &ClientConfig) -> anyhow::Result<Channel> {
     open(tls(config)?, Arc::new(config.addresses.clone().into())).await
 }
 
 /// It also moves on from a controller that answers and cannot serve, and takes the call to the next.
 pub async fn failover(config: &ClientConfig) -> anyhow::Result<Failover> {
-    let (tls, addresses): (_, Addresses) = (tls(config)?, Arc::new(config.addresses.clone().into()));
+    let tls = tls(config)?;
+    let addresses: Addresses = Arc::new(config.addresses.clone().into());
     let current = Arc::new(Mutex::new(open(tls.clone(), addresses.clone()).await?));
     let call = move |request: Request<Body>| {
-        let (tls, addresses, current) = (tls.clone(), addresses.clone(), current.clone());
+        let tls = tls.clone();
+        let addresses = addresses.clone();
+        let current = current.clone();
         async move {
             let (head, body) = request.into_parts();
             let (mut stream, whole) = if head.uri.path() == UPLOAD {
@@ -65,19 +66,18 @@ pub async fn failover(config: &ClientConfig) -> anyhow::Result<Failover> {
             } else {
                 (None, Some(body.collect().await?.to_bytes()))
             };
-            let mut tries = if whole.is_some() { lock(&addresses).len() } else { 1 };
+            let mut tries = if whole.is_some() { addresses.lock().len() } else { 1 };
             loop {
-                let (channel, body) = (
-                    lock(&current).clone(),
-                    stream.take().unwrap_or_else(|| Body::new(Full::new(whole.clone().unwrap_or_default()))),
-                );
+                let channel = current.lock().clone();
+                let body = stream.take().unwrap_or_else(|| Body::new(Full::new(whole.clone().unwrap_or_default())));
                 let response = channel.oneshot(Request::from_parts(head.clone(), body)).await?;
                 if !response.headers().contains_key(UNTRIED) {
                     return Ok(response);
                 }
-                lock(&addresses).rotate_left(1);
+                addresses.lock().rotate_left(1);
                 let Ok(next) = open(tls.clone(), addresses.clone()).await else { return Ok(response) };
-                (*lock(&current), tries) = (next, tries - 1);
+                *current.lock() = next;
+                tries -= 1;
                 if tries == 0 {
                     return Ok(response);
                 }
@@ -90,10 +90,8 @@ pub async fn failover(config: &ClientConfig) -> anyhow::Result<Failover> {
 fn tls(config: &ClientConfig) -> anyhow::Result<TlsConnector> {
     let mut roots = rustls::RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(config.authority.as_bytes())?)?;
-    let (certificate, key) = (
-        CertificateDer::from_pem_slice(config.certificate.as_bytes())?,
-        PrivateKeyDer::from_pem_slice(config.key.as_bytes())?,
-    );
+    let certificate = CertificateDer::from_pem_slice(config.certificate.as_bytes())?;
+    let key = PrivateKeyDer::from_pem_slice(config.key.as_bytes())?;
     let mut tls = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_root_certificates(roots)
@@ -104,19 +102,20 @@ fn tls(config: &ClientConfig) -> anyhow::Result<TlsConnector> {
 
 async fn open(tls: TlsConnector, addresses: Addresses) -> anyhow::Result<Channel> {
     let connector = tower::service_fn(move |_| {
-        let (tls, addresses) = (tls.clone(), addresses.clone());
+        let tls = tls.clone();
+        let addresses = addresses.clone();
         async move {
-            let mut order = lock(&addresses).clone();
+            let mut order = addresses.lock().clone();
             let (reached, stream) = first(&order, &tls).await?;
             order.rotate_left(reached);
-            *lock(&addresses) = order;
+            *addresses.lock() = order;
             anyhow::Ok(TokioIo::new(stream))
         }
     });
     // `http`, since the connector has done the TLS.
     let endpoint = Endpoint::from_shared(format!("http://{SERVER_NAME}"))?
-        .http2_keep_alive_interval(PING.0)
-        .keep_alive_timeout(PING.1)
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
         .initial_stream_window_size(WINDOW)
         .initial_connection_window_size(i32::MAX as u32);
     endpoint
@@ -127,7 +126,9 @@ async fn open(tls: TlsConnector, addresses: Addresses) -> anyhow::Result<Channel
 
 /// With the position of the address.
 async fn first(addresses: &[String], tls: &TlsConnector) -> anyhow::Result<(usize, TlsStream<TcpStream>)> {
-    let (mut untried, mut tries, mut failures) = (0..addresses.len(), FuturesUnordered::new(), Vec::new());
+    let mut untried = 0..addresses.len();
+    let mut tries = FuturesUnordered::new();
+    let mut failures = Vec::new();
     loop {
         tries.extend(
             untried

@@ -38,7 +38,8 @@ pub fn alike<'a, K: Eq + Hash>(
 
 /// Takes keys, items and nodes.
 pub fn gather<'a, K: Eq + Hash, T>(items: impl Iterator<Item = (K, T, &'a str)>) -> Vec<(T, Vec<&'a str>)> {
-    let (mut kinds, mut positions) = (Vec::<(T, Vec<&str>)>::new(), HashMap::new());
+    let mut kinds = Vec::<(T, Vec<&str>)>::new();
+    let mut positions = HashMap::new();
     for (key, item, node) in items {
         let position = *positions.entry(key).or_insert(kinds.len());
         match kinds.get_mut(position) {

@@ -157,7 +157,8 @@ fn a_template_that_never_ends_is_refused() {
 
 #[test]
 fn a_heat_template_that_blows_up_is_refused() {
-    let (text, replacement) = ("a".repeat(100_000), "b".repeat(100_000));
+    let text = "a".repeat(100_000);
+    let replacement = "b".repeat(100_000);
     let value = format!("{{str_replace: {{template: {text}, params: {{a: {replacement}}}}}}}");
     let template = format!("heat_template_version: wallaby\noutputs:\n  o: {{value: {value}}}");
     let (status, stderr) = controller(&[("heat.yaml", template.as_bytes())], "check heat.yaml");

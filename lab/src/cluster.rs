@@ -50,7 +50,8 @@ impl Cluster {
 
     /// With another image for the nodes.
     pub fn boot_from(image: &Path, name: &str, nodes: u8, programs: &Path) -> anyhow::Result<Self> {
-        let (agent, server) = (programs.join("stoker-agent"), programs.join("controller"));
+        let agent = programs.join("stoker-agent");
+        let server = programs.join("controller");
         ensure!(
             agent.exists() && server.exists(),
             "the agent and the controller are not built; `cargo lab test` builds them first"

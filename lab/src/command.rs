@@ -8,7 +8,8 @@ use anyhow::{Context, bail, ensure};
 /// Gives the command's standard output, or an error with all that it printed.
 pub fn output(command: &mut Command) -> anyhow::Result<String> {
     let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
-    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{command:?} ended with {}\n{stdout}{stderr}", output.status);
     Ok(stdout.into())
 }

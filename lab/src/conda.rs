@@ -34,7 +34,8 @@ impl Set {
 
     /// Gives the folder that holds them. Installs them if the cache has none.
     pub fn ensure(&self) -> anyhow::Result<PathBuf> {
-        let (prefix, names) = (self.prefix(), self.packages.join(" "));
+        let prefix = self.prefix();
+        let names = self.packages.join(" ");
         fs::create_dir_all(image::CACHE)?;
         let lock = File::create(prefix.with_extension("lock"))?;
         lock.lock()?;

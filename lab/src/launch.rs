@@ -47,7 +47,8 @@ pub fn beside(
     second: impl FnOnce() -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     thread::scope(|scope| {
-        let (first, second) = (scope.spawn(first), second());
+        let first = scope.spawn(first);
+        let second = second();
         first.join().map_err(|_| anyhow!("a thread has panicked"))?.and(second)
     })
 }

@@ -41,7 +41,8 @@ impl Machine {
         machine.preinstall("/etc/hostname", &format!("{name}\n"))?;
         machine.preinstall("/etc/hosts", &format!("127.0.0.1 localhost\n127.0.1.1 {name}\n"))?;
 
-        let (hub, own) = (site.namespace("hub"), site.namespace(name));
+        let hub = site.namespace("hub");
+        let own = site.namespace(name);
         ip(&format!("netns add {own}"))?;
         ip(&format!("-n {hub} link add name to-{name} master bridge0 up type veth peer name eth0 netns {own}"))?;
         ip(&format!("-n {own} address add {}/24 dev eth0", machine.address))?;
@@ -79,8 +80,8 @@ impl Machine {
 
     /// Installs and enables a unit on a machine that is off.
     pub fn preinstall_unit(&self, name: &str, content: &str) -> anyhow::Result<()> {
-        let (unit, wants) =
-            (format!("/etc/systemd/system/{name}"), self.on_disk("/etc/systemd/system/multi-user.target.wants"));
+        let unit = format!("/etc/systemd/system/{name}");
+        let wants = self.on_disk("/etc/systemd/system/multi-user.target.wants");
         self.preinstall(&unit, content)?;
         fs::create_dir_all(&wants)?;
         Ok(std::os::unix::fs::symlink(unit, wants.join(name))?)

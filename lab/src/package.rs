@@ -37,7 +37,8 @@ pub fn await_build(debug: &Path) -> anyhow::Result<()> {
 
 pub fn build(mut cargo: Command, workspace: &Path, debug: &Path, dist: &Path) -> anyhow::Result<()> {
     let sysroot = conda::OLD_GLIBC.prefix().join(format!("{ARCH}-conda-linux-gnu/sysroot"));
-    let (sysroot, variable) = (sysroot.display(), target().replace('-', "_"));
+    let sysroot = sysroot.display();
+    let variable = target().replace('-', "_");
     let flags = [
         format!("-Clink-arg=--sysroot={sysroot}"),
         format!("-Clink-arg=-B{sysroot}/usr/lib64"),

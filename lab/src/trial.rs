@@ -15,7 +15,8 @@ pub fn run(name: &str, suite: &str, workspace: &Path, dist: &Path, lab: &Path) -
     let block = |heading: &str, language: &str| {
         first_block(&page, heading, language).with_context(|| format!("the page has no {language} under {heading}"))
     };
-    let (site, image) = (Site::named(name), image::minimal(suite)?);
+    let site = Site::named(name);
+    let image = image::minimal(suite)?;
     let _keeper = site.build(lab)?;
     let boot = |name: &str, host, package| {
         let machine = Machine::build(&site, name, host, &image, Vec::new())?;
@@ -24,7 +25,8 @@ pub fn run(name: &str, suite: &str, workspace: &Path, dist: &Path, lab: &Path) -
         machine.copy(&package::find(dist, package, "deb")?, "/")?;
         anyhow::Ok(machine)
     };
-    let (controller, node) = (boot("controller", 2, "stoker-controller")?, boot("n1", 11, "stoker-agent")?);
+    let controller = boot("controller", 2, "stoker-controller")?;
+    let node = boot("n1", 11, "stoker-agent")?;
 
     let printed = controller.sh(block("The controller", "sh")?)?;
     let token = printed.lines().last().context("no token was printed")?;

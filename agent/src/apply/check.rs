@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Context;
+use stoker_model::Backoff;
 use stoker_proto::Step;
 use stoker_proto::check::Probe;
 use tokio::time::{Instant, sleep};
@@ -11,8 +12,7 @@ use super::failure::Failure;
 use super::script::Scripts;
 use crate::probe;
 
-/// The pause between tries doubles from the first to the second.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
+const BETWEEN_TRIES: Backoff = Backoff { initial: Duration::from_millis(20), max: Duration::from_secs(1) };
 
 /// A script that starts just before the time is up still gets this long.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
@@ -20,9 +20,11 @@ const LAST_CHANCE: Duration = Duration::from_secs(1);
 pub async fn pass(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
     let Some(check) = &step.check else { return Ok(()) };
     let probe = check.probe.as_ref().context("this agent does not know that kind of check; upgrade it")?;
-    let (started, timeout) = (Instant::now(), Duration::from_millis(check.timeout_ms));
+    let started = Instant::now();
+    let timeout = Duration::from_millis(check.timeout_ms);
     let left = || timeout.saturating_sub(started.elapsed());
-    let (mut script, mut pause) = (None, PAUSES.0);
+    let mut script = None;
+    let mut failures = 0;
     // A service that is still starting may never answer an early try. Later tries wait longer, for one that is slow.
     let mut patience = probe::SHORTEST_TRY;
     loop {
@@ -53,9 +55,9 @@ pub async fn pass(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
                     failure.context(&format!("the check did not pass within {}", humantime::format_duration(timeout)))
                 );
             }
-            Err(_) => sleep(pause.min(left())).await,
+            Err(_) => sleep(BETWEEN_TRIES.delay(failures).min(left())).await,
         }
-        pause = (pause * 2).min(PAUSES.1);
+        failures += 1;
     }
 }
 

@@ -19,7 +19,8 @@ pub async fn live_units(job: &Job, ledger: &Ledger, bus: &Bus) -> anyhow::Result
     let was_running =
         |unit: &String| unit == service::UNIT || ledger.units.get(unit).is_some_and(|unit| unit.was_running);
     let is_lifeline = |unit: &String| was_running(unit) && LIFELINES.iter().any(|start| unit.starts_with(start));
-    let (units, mut live) = (ledger.steps.get(&StepKey::of(job)).map(|record| record.units.as_slice()), Vec::new());
+    let units = ledger.steps.get(&StepKey::of(job)).map(|record| record.units.as_slice());
+    let mut live = Vec::new();
     for unit in units.unwrap_or_default().iter().rev().filter(|unit| !is_lifeline(unit) && !elsewhere(unit)) {
         let status = inspect::units::status(unit, ledger, bus).await?;
         if (status.activity != Activity::Down && !status.refuses_stop) || status.enablement == Enablement::Enabled {
@@ -30,7 +31,9 @@ pub async fn live_units(job: &Job, ledger: &Ledger, bus: &Bus) -> anyhow::Result
 }
 
 pub(super) async fn retire(job: &Job, context: &mut AttemptContext) -> Result<(), Failure> {
-    let (key, mut ledger, bus) = (StepKey::of(job), Ledger::load(&context.state)?, Bus::default());
+    let key = StepKey::of(job);
+    let mut ledger = Ledger::load(&context.state)?;
+    let bus = Bus::default();
     let live = live_units(job, &ledger, &bus).await?;
     // The step is no longer as declared on purpose, so it has neither drift nor health.
     ledger.steps.entry(key.clone()).and_modify(|record| record.applied = None);

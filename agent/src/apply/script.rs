@@ -39,12 +39,13 @@ impl Scripts {
 
     pub fn command(&self, text: &str, shell: &Shell) -> anyhow::Result<Script> {
         let number = self.written.replace(self.written.get() + 1);
-        let (path, outputs) =
-            (self.scratch.join(format!("script-{number}")), self.scratch.join(format!("outputs-{number}")));
+        let path = self.scratch.join(format!("script-{number}"));
+        let outputs = self.scratch.join(format!("outputs-{number}"));
         let mut arguments = interpreter(text);
         arguments.push(path.display().to_string());
         let mut command = Command::new(arguments, shell)?;
-        let (uid, gid) = (Some(command.user.uid.as_raw()), Some(command.user.gid.as_raw()));
+        let uid = Some(command.user.uid.as_raw());
+        let gid = Some(command.user.gid.as_raw());
         let write = || {
             let mut file = File::options().write(true).create_new(true).mode(0o500).open(&path)?;
             file.write_all(text.as_bytes())?;
@@ -61,7 +62,8 @@ impl Scripts {
 impl Script {
     /// Adds what the script wrote to `outputs`. If one is amiss, the others are still added.
     pub fn collect(&self, declared: &[String], outputs: &mut BTreeMap<String, String>) -> anyhow::Result<()> {
-        let (mut room, mut outcome) = (MAX_OUTPUTS, Ok(()));
+        let mut room = MAX_OUTPUTS;
+        let mut outcome = Ok(());
         for output in declared {
             let text =
                 read_output(&self.outputs, output, room).with_context(|| format!("cannot read the output {output}"));
@@ -95,7 +97,8 @@ fn read_output(folder: &Path, name: &str, room: usize) -> anyhow::Result<Option<
         "it is a symbolic link"
     );
     let Some(file) = durable::found(opened)? else { return Ok(None) };
-    let (metadata, user) = (file.metadata()?, fs::metadata(folder)?.uid());
+    let metadata = file.metadata()?;
+    let user = fs::metadata(folder)?.uid();
     ensure!(
         metadata.is_file() && (user == 0 || metadata.uid() == user),
         "it is not a regular file of the script's user"

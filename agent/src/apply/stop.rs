@@ -28,7 +28,8 @@ impl Stop {
 
     /// Gives what follows this much time.
     pub fn allow(&mut self, timeout: Duration) {
-        (self.started, self.timeout) = (Instant::now(), timeout);
+        self.started = Instant::now();
+        self.timeout = timeout;
     }
 
     pub async fn arrived(&mut self) -> Failure {

@@ -37,7 +37,8 @@ pub fn signal_all(signal: Signal) -> Vec<(Pid, String)> {
             children.entry(parent).or_default().push((pid, name.into()));
         }
     }
-    let (mut below, mut parents) = (Vec::new(), vec![getpid()]);
+    let mut below = Vec::new();
+    let mut parents = vec![getpid()];
     while let Some(parent) = parents.pop() {
         let found = children.remove(&parent).unwrap_or_default();
         parents.extend(found.iter().map(|(pid, _)| *pid));

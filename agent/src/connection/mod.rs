@@ -50,11 +50,14 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
         needrestart::configure(&ledger);
     }
     tokio::spawn(files::backup::keep_pruning(state.clone()));
-    let (mut status, mut failures, mut spread) = (status::Line::new(&state), 0, Duration::ZERO);
+    let mut status = status::Line::new(&state);
+    let mut failures = 0;
+    let mut spread = Duration::ZERO;
     let worker = Worker::new(Journal::new(&state), Node::new(&state)?).context("cannot read the journal")?;
     sd_notify::notify(&[NotifyState::Ready])?;
 
-    let (mut left, mut refusing) = (None, Vec::new());
+    let mut left = None;
+    let mut refusing = Vec::new();
     loop {
         let left_token = enrol::use_left_token(&state).await;
         let Some(mut identity) = Identity::load(&state)? else {
@@ -74,7 +77,8 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
         identity.controllers.sort_by_key(|address| refusing.iter().position(|refused| refused == address));
         let mut attached = None;
         let connected = connect(&state, &identity, &worker, left.take(), &mut refusing, |address, welcome| {
-            (attached, spread) = (Some(Instant::now()), Duration::from_millis(welcome.spread_ms));
+            attached = Some(Instant::now());
+            spread = Duration::from_millis(welcome.spread_ms);
             let version = &welcome.controller_version;
             status.set(format!("{} {address} (controller {version}) as {}{ignored}", status::CONNECTED, identity.name));
         })
@@ -118,7 +122,9 @@ async fn connect(
     session.spawn(facts::report_changes(source, first_facts, out.clone()));
     session.spawn(watch::drift(worker.clone(), out.clone()));
     session.spawn(watch::health(worker.clone(), out));
-    let (mut first, mut spread, mut moves_at) = (None, Duration::ZERO, None);
+    let mut first = None;
+    let mut spread = Duration::ZERO;
+    let mut moves_at = None;
     loop {
         let message = tokio::select! {
             message = incoming.message() => message.map_err(dial::refused)?.context("the controller closed the stream")?,
@@ -130,7 +136,8 @@ async fn connect(
             to_agent::Message::Welcome(welcome) => {
                 worker.host.channel.send_replace(Some(channel.clone()));
                 Identity::amend(state, |identity| identity.learn_addresses(&address, &welcome.addresses));
-                (first, spread) = (welcome.addresses.first().cloned(), Duration::from_millis(welcome.spread_ms));
+                first = welcome.addresses.first().cloned();
+                spread = Duration::from_millis(welcome.spread_ms);
                 drop(left.take());
                 refusing.clear();
                 on_welcome(&address, welcome);

@@ -16,7 +16,9 @@ pub async fn relay(
     mut offset: u64,
     out: &mpsc::Sender<Message>,
 ) -> anyhow::Result<()> {
-    let (entry, mut progress, mut told) = (worker.journal.entry(id), worker.progress(), String::new());
+    let entry = worker.journal.entry(id);
+    let mut progress = worker.progress();
+    let mut told = String::new();
     loop {
         // Read first: whatever was logged before the result is then sure to be sent before it.
         let result = worker.result(id);

@@ -115,7 +115,8 @@ impl<H: Host> Session<H> {
 
     fn relay(&mut self, id: AttemptId, offset: u64) {
         if self.relayed.insert(id.clone()) {
-            let (worker, out) = (self.worker.clone(), self.out.clone());
+            let worker = self.worker.clone();
+            let out = self.out.clone();
             self.spawn(async move { drop(relay(&worker, &id, offset, &out).await) });
         }
     }

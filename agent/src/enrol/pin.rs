@@ -95,7 +95,8 @@ mod tests {
 
     #[test]
     fn only_a_server_that_the_pinned_authority_signed_is_trusted() {
-        let ((authority, server), (other_authority, impostor)) = (chain(), chain());
+        let (authority, server) = chain();
+        let (other_authority, impostor) = chain();
         let pinned = Pinned::new(digest(&SHA256, &authority).as_ref().to_vec());
         let trusts = |leaf, shown: &CertificateDer| {
             let name = SERVER_NAME.try_into().unwrap();

@@ -13,8 +13,11 @@ impl Markers {
 
     /// The section's bytes, with both marker lines.
     fn find(&self, content: &[u8]) -> anyhow::Result<Option<Range<usize>>> {
-        let (begin, end) = (self.line("BEGIN"), self.line("END"));
-        let (mut begins, mut ends, mut offset) = (Vec::new(), Vec::new(), 0);
+        let begin = self.line("BEGIN");
+        let end = self.line("END");
+        let mut begins = Vec::new();
+        let mut ends = Vec::new();
+        let mut offset = 0;
         for line in content.split_inclusive(|byte| *byte == b'\n') {
             if line.trim_ascii() == begin.as_bytes() {
                 begins.push(offset);
@@ -82,7 +85,8 @@ mod tests {
 
         #[test]
         fn blocks_come_and_go_without_touching_other_lines(rest in "([ -~\r]{0,12}\n){0,5}", old in "[ -~\n]{0,30}", new in "[ -~\n]{0,30}") {
-            let (a, ab) = (markers("a"), markers("ab"));
+            let a = markers("a");
+            let ab = markers("ab");
             let shared = with(&with(rest.as_bytes(), &a, &old).unwrap(), &ab, "other").unwrap();
             let updated = with(&shared, &a, &new).unwrap();
             prop_assert_eq!(&with(&updated, &a, &new).unwrap(), &updated);

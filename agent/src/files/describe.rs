@@ -133,7 +133,8 @@ fn changed_attributes(wanted: &Wanted, ledger: &Ledger) -> Option<Vec<String>> {
 }
 
 pub fn describe_write(wanted: &Wanted, ledger: &Ledger, written: &Written) -> Change {
-    let (file, found) = (wanted.file, Found::at(&wanted.slot.path, wanted.slot.follows_link));
+    let file = wanted.file;
+    let found = Found::at(&wanted.slot.path, wanted.slot.follows_link);
     let details = changed_attributes(wanted, ledger).unwrap_or_else(|| {
         let mode = file.mode.map(|mode| format!("mode {mode:04o}"));
         let owner = wanted.slot.sets.owner.then(|| format!("owner {}", file.owner));
@@ -188,7 +189,8 @@ fn original_text(path: &Path, ledger: &Ledger, state: &StateDir) -> Result<After
 
 /// Gives `None` if there is nothing to do.
 pub fn describe_release(slot: &Slot, ledger: &Ledger, state: &StateDir, written: &Written) -> Option<Change> {
-    let (path, found) = (slot.path.display(), Found::at(&slot.path, slot.block.is_some()));
+    let path = slot.path.display();
+    let found = Found::at(&slot.path, slot.block.is_some());
     let is_own = |text: &str| written.has(slot, text);
     let summary = match (&slot.block, ledger.originals.get(&slot.path)?) {
         _ if has_appeared(slot).unwrap_or(false) => format!("leave {path}, which has appeared since it was removed"),

@@ -69,7 +69,9 @@ impl Place {
         }
         let target = fs::read_link(self.path())?;
         if link.uid() != 0 && link.uid() != nix::unistd::geteuid().as_raw() {
-            let (name, uid, target) = (self.name.display(), link.uid(), target.display());
+            let name = self.name.display();
+            let uid = link.uid();
+            let target = target.display();
             let refusal =
                 format!("{name} is a link made by user {uid} to {target}, and only root's links are followed");
             return Err(io::Error::new(ErrorKind::PermissionDenied, refusal));

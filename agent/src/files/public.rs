@@ -30,7 +30,8 @@ pub fn everyone_can_reach(place: &Place) -> bool {
         let mut folder = File::open(place.folder_path())?;
         while grants_everyone(&folder, ENTER)? {
             let parent = File::open(format!("/proc/self/fd/{}/..", folder.as_raw_fd()))?;
-            let (here, above) = (folder.metadata()?, parent.metadata()?);
+            let here = folder.metadata()?;
+            let above = parent.metadata()?;
             let is_root = here.dev() == above.dev() && here.ino() == above.ino();
             if is_root {
                 return Ok(true);

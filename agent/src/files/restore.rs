@@ -99,7 +99,8 @@ fn release_block(
     let Some(place) = Place::find(&slot.path, true)? else { return Ok(()) };
     let Some(metadata) = place.metadata()? else { return Ok(()) };
     let others: Vec<_> = ledger.slots().filter(|other| other.path == slot.path).map(|other| other.sets).collect();
-    let (mut rest, now) = (block::without(&place.read()?, markers)?, attributes(&metadata));
+    let mut rest = block::without(&place.read()?, markers)?;
+    let now = attributes(&metadata);
     let before = match original {
         Original::Missing if others.is_empty() && rest.is_empty() => return Ok(remove(&place)?),
         Original::File(before) => {

@@ -1,10 +1,11 @@
 //! Runs the steps' checks side by side between deployments, so that a slow one hides no other step's failure.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use parking_lot::{Mutex, MutexGuard};
 use stoker_proto::Step;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
@@ -101,7 +102,7 @@ impl Monitor {
     }
 
     fn checks(&self) -> MutexGuard<'_, BTreeMap<StepKey, Watched>> {
-        self.checks.lock().unwrap_or_else(PoisonError::into_inner)
+        self.checks.lock()
     }
 }
 

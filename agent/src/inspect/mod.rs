@@ -8,10 +8,11 @@ pub(crate) mod units;
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use parking_lot::Mutex;
 use stoker_proto::{Change, Finding, Job, Step, job};
 
 pub use self::decide::{Leaving, Observed, Work, decide};
@@ -76,7 +77,7 @@ impl Inspector {
     pub fn ledger(&self) -> anyhow::Result<Arc<Ledger>> {
         let metadata = durable::found(std::fs::metadata(self.state.ledger()))?;
         let stamp = metadata.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
-        let mut cached = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cached = self.ledger.lock();
         match &*cached {
             Some((known, ledger)) if *known == stamp => Ok(ledger.clone()),
             _ => Ok(cached.insert((stamp, Arc::new(load_ledger(&self.state)?))).1.clone()),
@@ -85,7 +86,7 @@ impl Inspector {
 
     /// Makes the next reading come from the disk.
     pub fn forget_ledger(&self) {
-        *self.ledger.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *self.ledger.lock() = None;
     }
 
     /// Tells whether the node is as the job declares. If that cannot be told, it is not: the attempt
@@ -149,7 +150,8 @@ impl Inspector {
             units: units::observe(step, &ledger, &self.bus).await?,
             missing: packages::missing(&step.packages).await?,
         };
-        let (work, record) = (decide(&job.stack, &key, step, &ledger, &observed), ledger.steps.get(&key));
+        let work = decide(&job.stack, &key, step, &ledger, &observed);
+        let record = ledger.steps.get(&key);
         // A `run` check is a script, and an unchanged step runs none.
         let limit = probe::time_limit(step).min(LONGEST_TRY);
         let check = if work.is_empty() { probe::network(step, limit).await.err() } else { None };
@@ -189,10 +191,11 @@ impl Inspector {
         step: &Step,
         ledger: &Arc<Ledger>,
     ) -> anyhow::Result<Vec<bool>> {
-        let (inspector, key, step, ledger) = (self.clone(), key.clone(), step.clone(), ledger.clone());
-        let observe = move || {
-            observe_files(&key, &step, &ledger, &mut inspector.digests.lock().unwrap_or_else(PoisonError::into_inner))
-        };
+        let inspector = self.clone();
+        let key = key.clone();
+        let step = step.clone();
+        let ledger = ledger.clone();
+        let observe = move || observe_files(&key, &step, &ledger, &mut inspector.digests.lock());
         Ok(tokio::task::spawn_blocking(observe).await?)
     }
 }

@@ -55,7 +55,8 @@ pub(super) fn rehearse(
     ledger: &mut Ledger,
     state: &StateDir,
 ) -> anyhow::Result<Vec<Change>> {
-    let (key, work) = (StepKey::of(job), &inspection.work);
+    let key = StepKey::of(job);
+    let work = &inspection.work;
     let note = |summary: String| Change { summary, ..Change::default() };
     let record = ledger.steps.get(&key).cloned().unwrap_or_default();
     let wanted = files::wanted(&key, step, ledger);

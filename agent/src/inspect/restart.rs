@@ -61,7 +61,8 @@ pub struct Inputs {
 
 impl Inputs {
     pub(super) fn new(key: &StepKey, own: BTreeMap<String, Input>, needs: &BTreeSet<StepKey>, ledger: &Ledger) -> Self {
-        let (mut needed, mut seen) = (BTreeMap::new(), BTreeSet::from([key]));
+        let mut needed = BTreeMap::new();
+        let mut seen = BTreeSet::from([key]);
         let mut next: Vec<_> = needs.iter().collect();
         while let Some(need) = next.pop() {
             if let Some(record) = ledger.steps.get(need).filter(|_| seen.insert(need)) {

@@ -41,7 +41,8 @@ impl Node {
     }
 
     fn apply_until(&mut self, name: &str, step: &Step, gets: Gets) -> Work {
-        let (key, work) = (StepKey::new("stack", name), self.work(name, step));
+        let key = StepKey::new("stack", name);
+        let work = self.work(name, step);
         if work.is_empty() {
             return work;
         }
@@ -72,7 +73,8 @@ impl Node {
 
     fn start(&mut self, unit: &str) {
         let status = self.units.entry(unit.into()).or_default();
-        (status.activity, status.enablement) = (Activity::Up, Enablement::Enabled);
+        status.activity = Activity::Up;
+        status.enablement = Enablement::Enabled;
         status.invocation.push('i');
     }
 }

@@ -113,7 +113,8 @@ impl Log {
         let mut tail = Vec::from(std::mem::take(&mut self.tail));
         if self.cut > 0 && !self.is_of_command {
             let torn = tail.iter().take(LONG_LINE).position(|byte| *byte == b'\n').map_or(0, |end| end + 1);
-            let (start, cut) = (self.new_line(), self.cut + torn as u64);
+            let start = self.new_line();
+            let cut = self.cut + torn as u64;
             tail.splice(..torn, format!("{start}stoker: {cut} bytes of output were cut here\n").into_bytes());
         }
         self.append(&tail);
@@ -150,7 +151,8 @@ impl Log {
 /// How many of `bytes` fit after `length` others: those up to `limit`, and the rest of the line that crosses it.
 fn fitting(bytes: &[u8], length: u64, limit: u64, line_open: bool) -> usize {
     let up_to = |end: u64| end.saturating_sub(length).min(bytes.len() as u64) as usize;
-    let (sure, most) = (up_to(limit), up_to(limit + LONG_LINE as u64));
+    let sure = up_to(limit);
+    let most = up_to(limit + LONG_LINE as u64);
     if sure == 0 && !line_open {
         return 0;
     }

@@ -70,8 +70,8 @@ fn only_so_many_results_are_kept() {
 #[test]
 fn a_result_that_is_cut_short_or_changed_anywhere_is_called_damaged() {
     let (_folder, journal, id) = journal();
-    let (entry, report) =
-        (journal.entry(&id), Report { message: "no".into(), exit_status: Some(7), ..Report::default() });
+    let entry = journal.entry(&id);
+    let report = Report { message: "no".into(), exit_status: Some(7), ..Report::default() };
     entry.finish(&report).unwrap();
     let path = entry.folder().join("result");
     let whole = fs::read(&path).unwrap();

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{ANSWER_LIMIT, Systemd, UnitStatus, Verb, tolerate};
 
 /// How long systemd may be out of reach.
-const PATIENCE: Duration = Duration::from_secs(60);
+const OUTAGE_LIMIT: Duration = Duration::from_secs(60);
 const BETWEEN_TRIES: Duration = Duration::from_millis(100);
 
 /// A signal that was sent while the bus was away is lost, so a job is also looked at this often.
@@ -65,9 +65,9 @@ impl Bus {
                 anyhow::bail!("systemd did not answer over the system bus within {limit}");
             }
             // A try that lasted long was waiting for a job, and all was well.
-            failing_since = failing_since.filter(|_| began.elapsed() < PATIENCE / 2);
+            failing_since = failing_since.filter(|_| began.elapsed() < OUTAGE_LIMIT / 2);
             if !answer.as_ref().is_err_and(is_passing)
-                || failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE
+                || failing_since.get_or_insert_with(Instant::now).elapsed() > OUTAGE_LIMIT
             {
                 return answer;
             }

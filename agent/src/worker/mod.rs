@@ -5,11 +5,12 @@ mod host;
 mod node;
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::StreamExt;
+use parking_lot::{Mutex, MutexGuard};
 use stoker_proto::{Job, Outcome, Report};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -118,7 +119,7 @@ impl<H: Host> Worker<H> {
     }
 
     fn attempts(&self) -> MutexGuard<'_, HashMap<AttemptId, Active>> {
-        self.attempts.lock().unwrap_or_else(PoisonError::into_inner)
+        self.attempts.lock()
     }
 
     fn set_waiting(&self, id: &AttemptId, reason: &str) {
@@ -144,7 +145,8 @@ impl<H: Host> Worker<H> {
     }
 
     async fn see_through(self: Arc<Self>, id: AttemptId, job: Job, mut cancelled: watch::Receiver<bool>) {
-        let (entry, waiting) = (self.journal.entry(&id), |reason: &str| self.set_waiting(&id, reason));
+        let entry = self.journal.entry(&id);
+        let waiting = |reason: &str| self.set_waiting(&id, reason);
         let mut turn = None;
         let launch = async {
             // A unit that the last agent started may begin, and even be settled, during any of these waits.
@@ -203,7 +205,8 @@ impl<H: Host> Worker<H> {
     async fn follow(&self, id: &AttemptId, entry: &Entry, mut cancelled: watch::Receiver<bool>) -> Option<Report> {
         let mut news = self.host.news(entry);
         let mut look_in = tokio::time::interval_at(Instant::now() + LOOK_IN, LOOK_IN);
-        let (mut stopping, mut rescue) = (false, Rescue::default());
+        let mut stopping = false;
+        let mut rescue = Rescue::default();
         while self.result(id).is_none() {
             self.progress.send_replace(());
             let cancel = *cancelled.borrow_and_update();

@@ -43,7 +43,8 @@ pub struct Node {
 
 impl Node {
     pub fn new(state: &StateDir) -> anyhow::Result<Self> {
-        let (bus, program) = (Arc::new(Bus::default()), std::env::current_exe()?.into_os_string());
+        let bus = Arc::new(Bus::default());
+        let program = std::env::current_exe()?.into_os_string();
         Ok(Self {
             inspector: Arc::new(Inspector::new(state.clone(), bus.clone())),
             monitor: health::Monitor::default(),

@@ -215,7 +215,8 @@ impl<'a, Events: Iterator<Item = Result<(Event<'a>, Span), granit_parser::ScanEr
 
     /// Builds the node that `event` starts, and gives its height too.
     fn node(&mut self, event: Event<'a>, span: Span, depth: usize) -> Result<(Node, usize), Problem> {
-        let (at, weight_before) = (self.at(span.start.line()), self.weight);
+        let at = self.at(span.start.line());
+        let weight_before = self.weight;
         if depth > MAX_DEPTH {
             return Err(too_deep(&at));
         }
@@ -263,7 +264,8 @@ impl<'a, Events: Iterator<Item = Result<(Event<'a>, Span), granit_parser::ScanEr
     }
 
     fn children(&mut self, depth: usize) -> Result<(Vec<Node>, usize), Problem> {
-        let (mut children, mut height) = (Vec::new(), 0);
+        let mut children = Vec::new();
+        let mut height = 0;
         loop {
             match self.next()? {
                 (Event::SequenceEnd { .. } | Event::MappingEnd { .. }, _) => return Ok((children, height + 1)),
@@ -293,7 +295,9 @@ fn too_deep(at: &Location) -> Problem {
 
 /// Makes a map's entries from its keys and values in turn, and carries out `<<` merges.
 fn pair_up(children: Vec<Node>, repeats: Repeats) -> Result<Vec<(Node, Node)>, Problem> {
-    let (mut entries, mut merged, mut places) = (Vec::<(Node, Node)>::new(), Vec::new(), HashMap::new());
+    let mut entries = Vec::<(Node, Node)>::new();
+    let mut merged = Vec::new();
+    let mut places = HashMap::new();
     let mut children = children.into_iter();
     while let (Some(key), Some(mut value)) = (children.next(), children.next()) {
         if value.is_null() {

@@ -22,7 +22,8 @@ impl SecretSet {
     /// Gives `None` if there is nothing that masking could recognise.
     pub fn new(secrets: impl IntoIterator<Item = Secret>) -> Option<Arc<Self>> {
         let secrets: BTreeSet<_> = secrets.into_iter().collect();
-        let (mut hasher, mut kept) = (Hasher::new(), Vec::new());
+        let mut hasher = Hasher::new();
+        let mut kept = Vec::new();
         for secret in secrets {
             let (kind, text) = match &secret {
                 Secret::Text(text) => ("text", text),

@@ -72,7 +72,8 @@ pub(super) fn arrange(
         feeds: world.documents(&record.inputs.feeds),
     };
     let rehearsed = rehearsals.find(plan, context)?;
-    let (context, rehearsal) = (rehearsed.context, rehearsed.result?);
+    let context = rehearsed.context;
+    let rehearsal = rehearsed.result?;
 
     let losses = losses(guard::absent_steps(plan, &record.ids, &context.members, &rehearsal));
     let mut objection = refuse(&losses);

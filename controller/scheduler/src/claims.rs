@@ -35,7 +35,8 @@ impl Claim {
     pub fn of(work: Option<&job::Work>) -> Vec<Self> {
         let Some(job::Work::Apply(step)) = work else { return Vec::new() };
         let files = step.files.iter().chain(step.services.iter().flat_map(|service| &service.files)).map(|file| {
-            let (path, mode) = (file.path.clone(), file.mode.map(|mode| format!("{mode:o}")).unwrap_or_default());
+            let path = file.path.clone();
+            let mode = file.mode.map(|mode| format!("{mode:o}")).unwrap_or_default();
             let attributes = [mode, file.owner.clone(), file.group.clone()];
             match &file.form {
                 Some(Form::Directory(_)) => Self::Folder { path, attributes },

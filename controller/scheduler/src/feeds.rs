@@ -152,7 +152,8 @@ impl Scheduler {
 
     /// Takes in what a fetch of that feed gave, unless one that `began` later has already ended.
     pub fn feed_fetched(&mut self, (name, id): (&FeedName, u64), began: Instant, fetched: Result<Document, String>) {
-        let (now, world) = (self.world.now.wall, &mut self.world);
+        let now = self.world.now.wall;
+        let world = &mut self.world;
         let is_current = |feed: &&mut Feed| feed.id == id && feed.fetched.is_none_or(|(other, _)| other <= began);
         let Some(feed) = world.feeds.get_mut(name).filter(is_current) else { return };
         feed.fetched = Some((began, now));
@@ -163,7 +164,8 @@ impl Scheduler {
                 ("feed.failed", format!("the feed {name} gave no good document: {}", feed.error))
             }
             Ok(document) => {
-                let (digest, had_failed) = (document.digest(), !std::mem::take(&mut feed.error).is_empty());
+                let digest = document.digest();
+                let had_failed = !std::mem::take(&mut feed.error).is_empty();
                 if feed.good.as_ref().is_some_and(|(good, _)| *good == digest) {
                     return world
                         .effects

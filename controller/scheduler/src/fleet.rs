@@ -14,8 +14,9 @@ use super::{Effects, Now, Refusal};
 /// An agent that can reach the controller dials again within this, and the fleet's spread.
 const REDIAL: Duration = Duration::from_secs(8);
 
-/// The spread grows by the first for each node, up to the second.
-const SPREAD: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(20));
+/// The time over which the nodes spread their dialling grows with the fleet.
+const SPREAD_PER_NODE: Duration = Duration::from_millis(1);
+const MAX_SPREAD: Duration = Duration::from_secs(20);
 
 /// How long a clone is shown after it last dialled, and how many of one node are remembered.
 const CLONE_SHOWN: Duration = Duration::from_secs(60);
@@ -118,7 +119,7 @@ impl Fleet {
 
     /// Over how long the nodes spread their dialling.
     pub fn spread(&self) -> Duration {
-        SPREAD.0.saturating_mul(self.nodes.len() as u32).min(SPREAD.1)
+        SPREAD_PER_NODE.saturating_mul(self.nodes.len() as u32).min(MAX_SPREAD)
     }
 
     /// A node that can reach the controller is back within this.
@@ -176,7 +177,8 @@ impl Fleet {
                 "the name {name} is taken by another machine; pick one with --name, or free it with `controller node remove {name}`"
             )));
         }
-        let (machine, (address, facts)) = (facts.machine.clone(), read_facts(facts)?);
+        let machine = facts.machine.clone();
+        let (address, facts) = read_facts(facts)?;
         // The stream that is open says which boot is the node, and a copy's joining must not change that.
         let facts = known.filter(|node| node.offline_since.is_none()).map_or(facts, |node| node.record.facts.clone());
         token.used += 1;
@@ -215,7 +217,8 @@ impl Fleet {
             if facts.boot_id != node.record.facts.boot_id {
                 node.record.previous_boot.clone_from(&node.record.facts.boot_id);
             }
-            (node.record.address, node.record.facts) = (address, facts);
+            node.record.address = address;
+            node.record.facts = facts;
             effects.records.push(Record::Node(node.record.clone()));
         }
         if node.offline_since.take().is_some() {
@@ -246,7 +249,8 @@ impl Fleet {
         effects: &mut Effects,
     ) -> Result<(&mut Node, String, Facts), Refusal> {
         let node = self.nodes.get_mut(name).filter(|node| node.record.key == key).ok_or_else(|| not_enrolled(name))?;
-        let (other_machine, (address, facts)) = (facts.machine != node.record.machine, read_facts(facts)?);
+        let other_machine = facts.machine != node.record.machine;
+        let (address, facts) = read_facts(facts)?;
         let boot = facts.boot_id.clone();
         let refusal = if other_machine || node.record.clones.contains(&boot) {
             if node.contenders.iter().all(|contender| contender.boot != boot) {

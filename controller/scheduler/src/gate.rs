@@ -145,8 +145,8 @@ impl Run {
     }
 
     pub(super) fn fire_gate_timers(&mut self, world: &mut World) {
-        let (now, limit) =
-            (world.now.steady, if self.policy.is_automatic() { AUTOMATIC_STALL_LIMIT } else { STALL_LIMIT });
+        let now = world.now.steady;
+        let limit = if self.policy.is_automatic() { AUTOMATIC_STALL_LIMIT } else { STALL_LIMIT };
         for step in self.gating.clone() {
             let resting = |phase: &Phase| matches!(phase, Phase::Resting(until) if *until > now);
             let busy = self
@@ -180,8 +180,10 @@ impl Run {
 
     /// Whether the node is one of those that the step must keep available.
     fn counts(&self, id: TaskId, world: &World) -> bool {
-        let (record, node) = (&self.task(id).record, self.node(id));
-        let (stage, lane) = (&self.layout.stages[id.step], self.lanes.get(node));
+        let record = &self.task(id).record;
+        let node = self.node(id);
+        let stage = &self.layout.stages[id.step];
+        let lane = self.lanes.get(node);
         let leaving = self.layout.target(id).absent || stage.is_removal;
         let left_out = match lane {
             Some(lane) if lane.failed => stage.is_elastic,

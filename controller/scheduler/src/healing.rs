@@ -91,7 +91,9 @@ impl Stack {
         world: &World,
         notices: &mut Vec<Notice>,
     ) -> Option<Replacement> {
-        let (reconcile, group, now) = (&self.record.reconcile, &rule.name, world.now);
+        let reconcile = &self.record.reconcile;
+        let group = &rule.name;
+        let now = world.now;
         let pending_replacement = self
             .conditions_in(rule)
             .filter(|(node, _)| rule.count.is_some() && reconcile.pending_replacement.contains(*node));

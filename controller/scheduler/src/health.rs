@@ -72,7 +72,8 @@ impl Stack {
 impl World {
     /// `running` says whether the stack has a run.
     pub(super) fn update_health(&mut self, name: &StackName, running: bool) {
-        let (now, mut changes) = (self.now, Vec::new());
+        let now = self.now;
+        let mut changes = Vec::new();
         let Some(stack) = self.stacks.get(name) else { return };
         let members: BTreeSet<_> = stack.record.membership.values().flat_map(BTreeMap::keys).cloned().collect();
         let observed: Vec<_> =

@@ -223,8 +223,8 @@ impl Layout {
     /// Nothing is removed until all that stays is up, and then one step at a time across the fleet. But a quorum's
     /// replaced member is stopped at once, since its spare has the same index.
     pub fn with_removals(mut self, removals: &[Removal]) -> Self {
-        let (steps, is_quorum) =
-            (self.stages.len(), |id: &String| self.stages.iter().any(|stage| stage.is_quorum && stage.id == *id));
+        let steps = self.stages.len();
+        let is_quorum = |id: &String| self.stages.iter().any(|stage| stage.is_quorum && stage.id == *id);
         let stops_at_once =
             removals.iter().any(|removal| removal.only_stops && !removal.keeps && is_quorum(&removal.id));
         for (number, removal) in removals.iter().enumerate() {
@@ -297,14 +297,16 @@ impl Layout {
     /// Takes in a rendered task's claims. Those that waited for outputs are checked now.
     pub(super) fn settle_claims(&mut self, id: TaskId, work: Option<&Work>, world: &World) -> Result<(), String> {
         let stage = &mut self.stages[id.step];
-        let (target, claims) = (&mut stage.targets[id.target], work.map_or(&[][..], |work| &work.claims));
+        let target = &mut stage.targets[id.target];
+        let claims = work.map_or(&[][..], |work| &work.claims);
         let applies =
             work.is_some_and(|work| matches!(work.job.work, Some(job::Work::Apply(_) | job::Work::Command(_))));
         target.absent = !stage.is_removal && !applies;
         if !target.provisional && target.claims == claims {
             return Ok(());
         }
-        (target.claims, target.provisional) = (claims.into(), false);
+        target.claims = claims.into();
+        target.provisional = false;
         self.check_claims_on(&self.target(id).node, world)
     }
 

@@ -216,15 +216,19 @@ impl Scheduler {
         let mut stacks: BTreeMap<_, _> =
             snapshot.stacks.into_iter().map(|stack| (stack.name.clone(), Stack::restore(stack))).collect();
         for (name, node, step, placement) in snapshot.placements {
-            stacks
-                .entry(name)
-                .and_modify(|stack| drop(stack.placements.entry(node).or_default().insert(step, placement)));
+            if let Some(stack) = stacks.get_mut(&name) {
+                stack.placements.entry(node).or_default().insert(step, placement);
+            }
         }
         for (name, revision, plan) in snapshot.plans {
-            stacks.entry(name).and_modify(|stack| drop(stack.plans.insert(revision, plan)));
+            if let Some(stack) = stacks.get_mut(&name) {
+                stack.plans.insert(revision, plan);
+            }
         }
         for (name, node, condition) in snapshot.conditions {
-            stacks.entry(name).and_modify(|stack| drop(stack.conditions.insert(node, condition)));
+            if let Some(stack) = stacks.get_mut(&name) {
+                stack.conditions.insert(node, condition);
+            }
         }
         let mut world = World {
             now,
@@ -319,20 +323,18 @@ impl Scheduler {
     }
 
     pub fn enrol(&mut self, applicant: Applicant) -> Result<(), Refusal> {
-        let (node, labels) =
-            (applicant.name.clone(), |fleet: &Fleet, node| fleet.node(node).map(|node| node.record.labels.clone()));
-        let before = labels(&self.world.fleet, &node);
-        let record_before = self.world.fleet.node(&node).map(|node| node.record.clone());
+        let node = applicant.name.clone();
+        let before = self.world.fleet.node(&node).map(|node| node.record.clone());
         self.world.fleet.enrol(applicant, self.world.now, &mut self.world.effects)?;
-        self.world.compare_facts(record_before);
-        match (before, labels(&self.world.fleet, &node).unwrap_or_default()) {
-            (None, labels) => self.world.emit(
-                "node.enrolled",
-                &[("node", &node)],
-                format!("{node} has enrolled, with the labels {}", show_labels(&labels)),
-            ),
-            (Some(before), labels) if before != labels => self.world.relabelled(&node),
-            _ => {}
+        self.world.compare_facts(before.clone());
+        let labels = self.world.fleet.enrolled(&node)?.record.labels.clone();
+        match before {
+            None => {
+                let message = format!("{node} has enrolled, with the labels {}", show_labels(&labels));
+                self.world.emit("node.enrolled", &[("node", &node)], message);
+            }
+            Some(before) if before.labels != labels => self.world.relabelled(&node),
+            Some(_) => {}
         }
         self.each_run(Run::form_groups);
         Ok(())

@@ -66,7 +66,8 @@ pub fn choose(
     world: &World,
     admits: impl Fn(&GroupRule, &Node) -> bool,
 ) -> Selection {
-    let (mut nodes, machines) = (Vec::from_iter(world.fleet.nodes()), Machines::new(rules, previous, world));
+    let mut nodes = Vec::from_iter(world.fleet.nodes());
+    let machines = Machines::new(rules, previous, world);
     nodes.sort_by_key(|node| (node.offline_since.is_some(), node.record.name.natural()));
     let nobody = BTreeMap::new();
     let before = |rule: &GroupRule| previous.get(&rule.name).unwrap_or(&nobody);

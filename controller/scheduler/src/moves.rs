@@ -150,7 +150,8 @@ fn steps_of<'a>(node: &NodeName, membership: &Membership, plan: &'a Plan) -> Vec
 
 fn moves(plan: &Plan, before: &Membership, after: &Membership) -> Vec<String> {
     let line = |(group, node): (&GroupName, &NodeName), from: &Membership, to: &Membership, verb: &str, fate: &str| {
-        let (had, mut steps) = (steps_of(node, to, plan), steps_of(node, from, plan));
+        let had = steps_of(node, to, plan);
+        let mut steps = steps_of(node, from, plan);
         steps.retain(|step| !had.contains(step));
         format!(
             "{node} {verb} the group {group}{}",
@@ -232,7 +233,8 @@ impl Scheduler {
     /// Says what each stack will do.
     pub fn replace(&mut self, node: &NodeName) -> Result<Vec<String>, Refusal> {
         self.world.fleet.enrolled(node)?;
-        let (mut lines, mut stacks) = (Vec::new(), BTreeSet::new());
+        let mut lines = Vec::new();
+        let mut stacks = BTreeSet::new();
         for (stack, plan) in self.world.deployed() {
             let is_in = |name| stack.record.membership.get(name).is_some_and(|members| members.contains_key(node));
             if let Some(rule) = plan.groups.iter().find(|rule| rule.count.is_some() && is_in(&rule.name)) {

@@ -19,7 +19,8 @@ pub(super) struct Passing {
 impl Run {
     /// Ends the pauses that are over. Tells whether any has ended.
     pub(super) fn work_pauses(&mut self, world: &mut World) -> bool {
-        let (due, mut ended): (Vec<_>, _) = (self.pauses.keys().copied().collect(), false);
+        let due: Vec<_> = self.pauses.keys().copied().collect();
+        let mut ended = false;
         for step in due {
             let passing = self
                 .pauses

@@ -28,7 +28,8 @@ impl Run {
         let Subject::Stack { name, revision, .. } = &self.record.subject else { return };
         let secrets = self.secrets_of(id, work, outputs, world);
         let Some(stack) = world.stacks.get_mut(name) else { return };
-        let (node, stages) = (self.node(id), &self.layout.stages);
+        let node = self.node(id);
+        let stages = &self.layout.stages;
         let blank = |step: usize| Placement {
             name: stages[step].title.clone(),
             position: step,
@@ -59,10 +60,12 @@ impl Run {
             stack.place(node, &stages[*step].id, Some(taker), &mut world.effects);
         }
 
-        let (step_id, known) = (&stages[id.step].id, stack.placement(node, &stages[id.step].id).cloned());
+        let step_id = &stages[id.step].id;
+        let known = stack.placement(node, &stages[id.step].id).cloned();
         let placement = match (&work.job.work, known) {
             (Some(job::Work::Apply(step)), known) => {
-                let (shell, known) = (step.shell.clone().unwrap_or_default(), known.unwrap_or_else(|| blank(id.step)));
+                let shell = step.shell.clone().unwrap_or_default();
+                let known = known.unwrap_or_else(|| blank(id.step));
                 let mut placed_secrets = known.secrets;
                 if succeeded {
                     placed_secrets.succeeded(secrets, step.once);
@@ -147,7 +150,8 @@ impl Run {
     /// For a step that would be removed in its own turn. Its condition may have read outputs, and so be known only now.
     /// If removing it is a loss that nobody has allowed, an operator's task fails, and any other keeps the step.
     pub(super) fn guard_removal(&self, id: TaskId, world: &mut World) -> Result<(), String> {
-        let (node, stage) = (self.node(id), &self.layout.stages[id.step]);
+        let node = self.node(id);
+        let stage = &self.layout.stages[id.step];
         let (Some(stack), Some(placement)) = (self.stack(world), self.placement(id, world)) else { return Ok(()) };
         let Some(reason) = placement.loss() else { return Ok(()) };
         let is_allowed = match &self.policy.removals {

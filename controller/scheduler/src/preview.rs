@@ -83,7 +83,10 @@ impl Preview {
         allow_removal: bool,
     ) -> Self {
         let (layout, waits) = layout.map_or_else(|short| (Layout::empty(), short), |layout| (layout, Vec::new()));
-        let (pending, unproduced, lost, entries) = Default::default();
+        let pending = Default::default();
+        let unproduced = Default::default();
+        let lost = Default::default();
+        let entries = Default::default();
         Self {
             id,
             secrets: Secrets { sets: Vec::from_iter(layout.secrets.clone()), public_names: Vec::new() },
@@ -123,7 +126,8 @@ impl Preview {
 
     /// What to ask the nodes about the next step; `None` after the last. [`Self::take_answers`] must follow.
     pub fn questions(&mut self) -> Option<Vec<(NodeName, Assignment)>> {
-        let (step, mut questions) = (self.step, Vec::new());
+        let step = self.step;
+        let mut questions = Vec::new();
         let stage = self.layout.stages.get(step)?;
         self.pending.clear();
         let mut names = BTreeSet::from([stage.title.clone()]);

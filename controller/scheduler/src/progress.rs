@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use stoker_model::Backoff;
 use stoker_model::names::{GroupName, NodeName};
 use stoker_plan::{Member, Rendered};
 use stoker_proto::file::Form;
@@ -17,8 +18,7 @@ use super::{Now, World, abilities, bounded};
 /// How long a task waits for its node to come back.
 pub const OFFLINE_LIMIT: Duration = Duration::from_secs(5 * 60);
 
-/// The pause before a retry doubles from the first to the second.
-const RETRY_PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
+const RETRIES: Backoff = Backoff { initial: Duration::from_secs(1), max: Duration::from_secs(30) };
 
 pub(super) fn result_of(report: Report, now: Now) -> TaskRecord {
     TaskRecord {
@@ -183,8 +183,8 @@ impl Run {
                 && placement.succeeded
                 && declared.iter().all(|output| placement.outputs.contains_key(&output.name))
         });
-        let (uses_last_result, outputs) =
-            (last.is_some(), last.map(|placement| placement.outputs.clone()).unwrap_or_default());
+        let uses_last_result = last.is_some();
+        let outputs = last.map(|placement| placement.outputs.clone()).unwrap_or_default();
         self.end_task(
             id,
             TaskRecord { missed: true, uses_last_result, outputs, ..ending(TaskState::Skipped, message) },
@@ -330,8 +330,8 @@ impl Run {
         self.lanes.entry(key.node.clone()).or_default().touched = true;
         let task = self.task_mut(id);
         task.phase = Phase::Running(work, String::new());
-        let (started_at, admitted) =
-            (task.record.started_at.or(Some(world.now.wall)), admitted || task.record.admitted);
+        let started_at = task.record.started_at.or(Some(world.now.wall));
+        let admitted = admitted || task.record.admitted;
         task.record = TaskRecord {
             state: TaskState::Running,
             attempts: key.number,
@@ -369,7 +369,7 @@ impl Run {
             result.state = TaskState::Interrupted;
         }
         if result.state.failed() && key.number <= work.retries && self.record.verdict.is_none() {
-            let pause = RETRY_PAUSES.0.saturating_mul(2_u32.saturating_pow(key.number - 1)).min(RETRY_PAUSES.1);
+            let pause = RETRIES.delay(key.number - 1);
             let interrupted = result.state == TaskState::Interrupted;
             self.record_result(
                 id,
@@ -401,8 +401,8 @@ impl Run {
                 Phase::Running(work, _) if work.job.reboot => Some(Duration::from_millis(work.job.timeout_ms)),
                 _ => None,
             };
-            let (limit, gone_for_now) =
-                (OFFLINE_LIMIT.max(rebooting.unwrap_or_default()), offline_for >= world.fleet.redial());
+            let limit = OFFLINE_LIMIT.max(rebooting.unwrap_or_default());
+            let gone_for_now = offline_for >= world.fleet.redial();
             let gone = || format!("{node} has been offline for {}", humantime::format_duration(limit));
             let unknown =
                 "how its attempt ended is not known; if that is still running when the node returns, it is stopped";
@@ -449,22 +449,28 @@ impl Run {
     }
 
     fn end_task(&mut self, id: TaskId, mut result: TaskRecord, world: &mut World) {
-        let (node, phase) = (self.node(id).clone(), std::mem::replace(&mut self.task_mut(id).phase, Phase::Idle));
-        if let (Phase::Inspecting(work) | Phase::Running(work, _), true) = (&phase, result.state.succeeded()) {
+        let node = self.node(id).clone();
+        let phase = std::mem::replace(&mut self.task_mut(id).phase, Phase::Idle);
+        if result.state.succeeded()
+            && let Phase::Inspecting(work) | Phase::Running(work, _) = &phase
+        {
             self.place(id, work, Some(&result.outputs), world);
         }
         if result.state.failed() && self.fails_alone(id, world) {
             let lane = self.lanes.entry(node.clone()).or_default();
-            (result.missed, lane.missed, lane.failed) = (true, true, !self.layout.stages[id.step].only_stops);
+            result.missed = true;
+            lane.missed = true;
+            lane.failed = !self.layout.stages[id.step].only_stops;
         }
         result.absent = self.layout.target(id).absent;
         if result.absent && result.state == TaskState::Unchanged {
             result.state = TaskState::Skipped;
         }
         self.record_result(id, TaskRecord { ended_at: Some(world.now.wall), ..result }, world);
-        let (stage, record) = (&self.layout.stages[id.step], &self.task(id).record);
-        let (failed, tolerated) =
-            (record.state.failed() && !record.missed, stage.rollout.max_failures.of(stage.targets.len()));
+        let stage = &self.layout.stages[id.step];
+        let record = &self.task(id).record;
+        let failed = record.state.failed() && !record.missed;
+        let tolerated = stage.rollout.max_failures.of(stage.targets.len());
         if record.admitted && record.state.succeeded() {
             self.task_mut(id).phase = Phase::Resting(world.now.steady + stage.rollout.pause);
         }

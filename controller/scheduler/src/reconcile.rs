@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use stoker_model::Backoff;
 use stoker_model::names::{NodeName, RunId, StackName};
 use stoker_model::problem::Problem;
 use stoker_plan::{GroupRule, Plan, RenderContext, RenderReply, RenderRequest};
@@ -17,18 +18,22 @@ use super::rendering::{Owner, Ticket};
 use super::stack::Stack;
 use super::{Node, Now, Refusal, Rehearsals, RunRequest, Scheduler, World};
 
-/// The first at least, and the second for each node, since a review looks at every node.
-const BETWEEN_REVIEWS: (Duration, Duration) = (Duration::from_millis(500), Duration::from_micros(500));
+/// A review looks at every node, so a large fleet is reviewed less often.
+const MIN_REVIEW_INTERVAL: Duration = Duration::from_millis(500);
+const REVIEW_INTERVAL_PER_NODE: Duration = Duration::from_micros(500);
 
 /// If a review is later than this, the controller was as good as down.
 const LOOKED_AWAY: Duration = Duration::from_secs(10);
 
-/// Newcomers are gathered until none has come for the first, or for the second at most.
-const GATHERING: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(15));
+/// Newcomers are gathered until none has come for this long.
+const GATHERING_LULL: Duration = Duration::from_secs(2);
+const MAX_GATHERING: Duration = Duration::from_secs(15);
 
-/// The pause after an automatic run doubles from the first to the second, and starts over after the third without one.
-const PAUSES: (Duration, Duration, Duration) =
-    (Duration::from_secs(5), Duration::from_secs(300), Duration::from_secs(900));
+/// The pause after an automatic run that has failed, or has only repeated an earlier one.
+const REPEATS: Backoff = Backoff { initial: Duration::from_secs(5), max: Duration::from_secs(300) };
+
+/// After this long without such a run, the pauses start over.
+const FORGET_REPEATS_AFTER: Duration = Duration::from_secs(900);
 
 /// How long a run that cannot be laid out, or the newcomer that was the cause, is left alone.
 const AFTER_REFUSAL: Duration = Duration::from_secs(60);
@@ -68,17 +73,19 @@ impl Pacing {
 
     /// So that something that keeps failing, or keeps undoing a repair, is not fought without rest.
     pub fn back_off(&mut self, now: Now) {
-        let (first, longest, forget) = PAUSES;
-        self.repeats = if now.steady > self.quiet_until + forget { 0 } else { self.repeats };
-        self.quiet_until = now.steady + first.saturating_mul(2_u32.saturating_pow(self.repeats)).min(longest);
-        (self.quiet_since, self.repeats) = (now.steady, self.repeats + 1);
+        if now.steady > self.quiet_until + FORGET_REPEATS_AFTER {
+            self.repeats = 0;
+        }
+        self.quiet_since = now.steady;
+        self.quiet_until = now.steady + REPEATS.delay(self.repeats);
+        self.repeats += 1;
     }
 
     fn has_gathered(&mut self, newcomers: usize, now: Duration) -> bool {
         let (first, latest, known) = self.gathering.filter(|_| newcomers > 0).unwrap_or((now, now, newcomers));
         let latest = if newcomers > known { now } else { latest };
         self.gathering = (newcomers > 0).then_some((first, latest, newcomers));
-        newcomers == 0 || now >= (latest + GATHERING.0).min(first + GATHERING.1)
+        newcomers == 0 || now >= (latest + GATHERING_LULL).min(first + MAX_GATHERING)
     }
 }
 
@@ -103,7 +110,8 @@ impl Stack {
 
     /// Whether an automatic run may add the node to the group.
     pub(super) fn may_join(&self, rule: &GroupRule, node: &Node) -> bool {
-        let (reconcile, name) = (&self.record.reconcile, &node.record.name);
+        let reconcile = &self.record.reconcile;
+        let name = &node.record.name;
         node.offline_since.is_none()
             && reconcile.admits(rule, name, &reconcile.dismissed)
             && !reconcile.pending_replacement.contains(name)
@@ -117,7 +125,8 @@ impl Stack {
         world: &World,
         may_come: impl Fn(&NodeName) -> bool,
     ) -> membership::Selection {
-        let (membership, reconcile) = (&self.record.membership, &self.record.reconcile);
+        let membership = &self.record.membership;
+        let reconcile = &self.record.reconcile;
         membership::choose(&plan.groups, membership, world, |rule, node| {
             let name = &node.record.name;
             match membership.get(&rule.name).is_some_and(|members| members.contains_key(name)) {
@@ -148,7 +157,8 @@ impl Stack {
     }
 
     pub(super) fn propose_scaling(&self, plan: &Plan, world: &World, notices: &mut Vec<Notice>) -> Option<RunProposal> {
-        let (current, mut wanted) = (&self.record.membership, self.wanted_membership(plan, world, |_| true));
+        let current = &self.record.membership;
+        let mut wanted = self.wanted_membership(plan, world, |_| true);
         for (rule, lacking) in plan.groups.iter().zip(&wanted.lacking).filter(|(rule, _)| rule.count.is_some()) {
             let members = wanted.membership.get(&rule.name).into_iter().flat_map(BTreeMap::keys);
             let lacking = lacking + members.filter(|node| self.pacing.doubtful.contains(*node)).count();
@@ -188,7 +198,8 @@ impl Stack {
     }
 
     fn propose_feed_update(&self, world: &World) -> Option<RunProposal> {
-        let (mut proposal, mut news) = (self.proposal(Cause::Feed, String::new()), Vec::new());
+        let mut proposal = self.proposal(Cause::Feed, String::new());
+        let mut news = Vec::new();
         for (name, pinned) in &mut proposal.inputs.feeds {
             if let Some(feed) = world.feeds.get(name)
                 && let Some((latest, _)) = feed.good.as_ref().filter(|(latest, _)| latest != pinned)
@@ -250,7 +261,7 @@ impl Stack {
 impl Scheduler {
     pub(super) fn review(&mut self) {
         let now = self.world.now;
-        let pause = BETWEEN_REVIEWS.0.max(BETWEEN_REVIEWS.1 * self.world.fleet.nodes().len() as u32);
+        let pause = MIN_REVIEW_INTERVAL.max(REVIEW_INTERVAL_PER_NODE * self.world.fleet.nodes().len() as u32);
         let Some(late) = now.steady.checked_sub(self.reviewed + pause) else { return };
         self.reviewed = now.steady;
         for name in self.world.stacks.keys().cloned().collect::<Vec<_>>() {
@@ -270,7 +281,8 @@ impl Scheduler {
 
     fn reconcile_stack(&mut self, name: &StackName, plan: &Plan) {
         let (Some(stack), mut notices) = (self.world.stacks.get(name), Vec::new()) else { return };
-        let (mut proposals, now) = (stack.proposals(plan, &self.world, &mut notices), self.world.now.steady);
+        let mut proposals = stack.proposals(plan, &self.world, &mut notices);
+        let now = self.world.now.steady;
         // Just after a start, neither the members' failures nor the spares are known.
         if self.world.fleet.has_had_time_to_dial(self.world.now) {
             self.publish_notices(name, notices);
@@ -322,9 +334,11 @@ impl Scheduler {
         let record = &self.world.stacks.get(name)?.record;
         let newcomers: BTreeSet<_> =
             membership::difference(&proposal.membership, &record.membership).map(|(_, node)| node.clone()).collect();
-        let (request, revision, what) =
-            (self.world.request_after(&record.last_run, proposal.what.clone()), record.current, proposal.what.clone());
-        let (id, until) = (request.id.clone(), self.world.now.steady + AFTER_REFUSAL);
+        let request = self.world.request_after(&record.last_run, proposal.what.clone());
+        let revision = record.current;
+        let what = proposal.what.clone();
+        let id = request.id.clone();
+        let until = self.world.now.steady + AFTER_REFUSAL;
         let refusal =
             match self.launch_again(RunRequest { rehearsals, ..request }, name, revision, proposal.clone(), start) {
                 // The members have changed meanwhile, so the next review starts from the fleet as it is then.

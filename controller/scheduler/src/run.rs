@@ -368,7 +368,8 @@ impl Run {
             return None;
         }
         let is_missed = |id| {
-            let (record, node) = (&self.task(id).record, self.node(id));
+            let record = &self.task(id).record;
+            let node = self.node(id);
             let is_removed = self.record.removed.contains(node);
             match record.state {
                 TaskState::Skipped => is_removed || (record.missed && !record.uses_last_result),
@@ -421,7 +422,8 @@ impl Run {
         if self.is_stopping() || (self.record.verdict.is_some() && verdict == Verdict::Failed) {
             return;
         }
-        (self.record.verdict, self.record.message) = (Some(verdict), message);
+        self.record.verdict = Some(verdict);
+        self.record.message = message;
         world.store(Record::Run(self.record.clone()));
         self.open -= std::mem::take(&mut self.pauses).len();
         for id in self.lanes.values().flat_map(|lane| lane.tasks.iter().copied()).collect::<Vec<_>>() {

@@ -42,7 +42,8 @@ impl Scheduler {
 
 impl Run {
     fn show_task(&self, id: TaskId, fleet: &Fleet) -> stoker_proto::Task {
-        let (task, steps) = (self.task(id), &self.record.steps);
+        let task = self.task(id);
+        let steps = &self.record.steps;
         let node = self.node(id);
         let shown = show(id.step as u32, node, &task.record);
         if task.record.state.is_over() {

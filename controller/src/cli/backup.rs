@@ -28,7 +28,8 @@ pub async fn backup(mut client: Client, file: PathBuf, json: bool) -> Outcome {
     let draft = tempfile::NamedTempFile::new_in(folder)
         .map_err(|error| Failure::BadInput(format!("{}: {}", unwritable(), error.kind())))?;
 
-    let (mut out, mut hasher) = (BufWriter::new(draft.as_file()), Hasher::new());
+    let mut out = BufWriter::new(draft.as_file());
+    let mut hasher = Hasher::new();
     out.write_all(MAGIC).with_context(unwritable)?;
     let mut parts = client.api.backup(Nothing {}).await?.into_inner();
     while let Some(part) = parts.message().await? {
@@ -60,7 +61,8 @@ fn frame(part: &BackupPart) -> anyhow::Result<Vec<u8>> {
 }
 
 pub async fn restore(file: PathBuf, state: arguments::State, json: bool) -> Outcome {
-    let (database, state_dir) = (state.database().map_err(Failure::BadInput)?, state.folder());
+    let database = state.database().map_err(Failure::BadInput)?;
+    let state_dir = state.folder();
     let how = if database.is_some() { ", with the same --database" } else { "" };
     let bad = |error| Failure::BadInput(format!("cannot restore {}: {error:#}", file.display()));
     // Read through once first, so that a file that is not whole is called that, and nothing is made of it.
@@ -78,11 +80,14 @@ pub async fn restore(file: PathBuf, state: arguments::State, json: bool) -> Outc
 
 /// All but the digest, which must be there and be right.
 fn parts(path: &Path) -> anyhow::Result<impl Iterator<Item = anyhow::Result<Part>> + use<>> {
-    let (mut file, mut magic, mut hasher) = (BufReader::new(File::open(path)?), Vec::new(), Hasher::new());
+    let mut file = BufReader::new(File::open(path)?);
+    let mut magic = Vec::new();
+    let mut hasher = Hasher::new();
     (&mut file).take(MAGIC.len() as u64).read_to_end(&mut magic)?;
     ensure!(magic == MAGIC, "it is not a file that `controller backup` wrote");
     let mut next = move || {
-        let (mut length, mut body) = ([0; 4], Vec::new());
+        let mut length = [0; 4];
+        let mut body = Vec::new();
         match file.read_exact(&mut length) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => bail!("it is cut short"),
             read => read?,

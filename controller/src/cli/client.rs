@@ -17,7 +17,7 @@ use crate::server::Caller;
 const REDIAL: Duration = Duration::from_millis(250);
 
 /// How long a request is sent again before giving up.
-const PATIENCE: Duration = Duration::from_secs(60);
+const RESEND_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Client {
@@ -98,7 +98,7 @@ impl Outage {
     }
 
     pub fn is_long(&self) -> bool {
-        self.since.is_some_and(|since| since.elapsed() > PATIENCE)
+        self.since.is_some_and(|since| since.elapsed() > RESEND_LIMIT)
     }
 }
 

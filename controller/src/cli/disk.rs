@@ -5,8 +5,8 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::{Mutex, MutexGuard};
 use stoker_frontends::input::Sources;
 use stoker_frontends::stack::library;
 use stoker_model::digest::Hasher;
@@ -56,7 +56,7 @@ impl Disk {
     }
 
     pub fn gathered(&self) -> MutexGuard<'_, Gathered> {
-        self.read.lock().unwrap_or_else(PoisonError::into_inner)
+        self.read.lock()
     }
 
     /// What the bundle calls a file that the operator has named from where they stand.
@@ -107,7 +107,8 @@ impl Disk {
     }
 
     fn file(&self, path: &Path) -> io::Result<Kind> {
-        let (file, mut hasher) = (File::open(path)?, Hasher::new());
+        let file = File::open(path)?;
+        let mut hasher = Hasher::new();
         let program = file.metadata()?.permissions().mode() & 0o100 != 0;
         let size = io::copy(&mut io::BufReader::with_capacity(256 << 10, file), &mut hasher)?;
         let blob = Blob { digest: hasher.finish(), size };

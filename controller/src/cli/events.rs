@@ -9,7 +9,8 @@ use crate::shown::{self, event_json};
 
 /// After an outage it goes on where it was.
 pub async fn events(client: Client, follow: bool, audit: bool, json: bool) -> Outcome {
-    let (mut after, mut outage) = (0, Outage::default());
+    let mut after = 0;
+    let mut outage = Outage::default();
     loop {
         let stream = async {
             let mut events = client.api.clone().events(EventsRequest { after, follow, audit }).await?.into_inner();

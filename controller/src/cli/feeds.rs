@@ -16,8 +16,8 @@ pub async fn feed(mut client: Client, command: arguments::Feed, json: bool) -> O
         arguments::Feed::Add { name, uri, poll, max_random_wait, format } => {
             let format =
                 if let arguments::FeedFormat::Data = format { FeedFormat::Data } else { FeedFormat::DiskProfiles };
-            let (poll_ms, max_random_wait_ms) =
-                (poll.map(|poll| poll.as_millis() as u64), max_random_wait.as_millis() as u64);
+            let poll_ms = poll.map(|poll| poll.as_millis() as u64);
+            let max_random_wait_ms = max_random_wait.as_millis() as u64;
             let feed = Feed {
                 name: name.to_string(),
                 uri,

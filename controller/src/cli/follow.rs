@@ -26,7 +26,9 @@ pub struct Run {
 impl Run {
     /// Takes an update in, and gives the tasks that are not as they were.
     pub fn update(&mut self, status: RunStatus) -> Vec<Task> {
-        (self.summary, self.waits, self.steps) = (status.summary.unwrap_or_default(), status.waits, status.steps);
+        self.summary = status.summary.unwrap_or_default();
+        self.waits = status.waits;
+        self.steps = status.steps;
         let mut changed = status.tasks;
         changed.retain(|task| {
             let position = *self.positions.entry((task.step, task.node.clone())).or_insert(self.tasks.len());
@@ -77,7 +79,8 @@ pub async fn snapshot(client: &Client, selector: RunSelector) -> Outcome<Run> {
 }
 
 pub async fn watch(client: &Client, mut selector: RunSelector, mut progress: Progress) -> Outcome<Run> {
-    let (mut run, mut outage) = (Run::default(), Outage::default());
+    let mut run = Run::default();
+    let mut outage = Outage::default();
     while !run.has_ended() {
         let stream = async {
             let mut updates = client.api.clone().watch(selector.clone()).await?.into_inner();
@@ -140,7 +143,9 @@ pub async fn to_the_end(client: &Client, selector: RunSelector, json: bool) -> O
 async fn one_run(client: &Client, selector: RunSelector, json: bool) -> Outcome<(Run, Json)> {
     let run = watch(client, selector, Progress::for_stderr()).await?;
     report::failures(&run, true).into_iter().for_each(text::say);
-    let (summary, mut report, mut parts) = (&run.summary, report::json(&run), vec![report::steps(&run)]);
+    let summary = &run.summary;
+    let mut parts = vec![report::steps(&run)];
+    let mut report = report::json(&run);
     if run.outcome().is_ok() && !summary.stack.is_empty() && summary.continued_by.is_empty() {
         let outputs = stacks::fetch_outputs(client, &summary.stack, false).await?;
         parts.push(stacks::show_outputs(&outputs));

@@ -53,7 +53,8 @@ pub async fn each_line(
     mut request: LogsRequest,
     mut take: impl FnMut(&LogPart, &str) -> Outcome,
 ) -> Outcome {
-    let (mut logs, mut outage) = (HashMap::<_, Log>::new(), Outage::default());
+    let mut logs = HashMap::<_, Log>::new();
+    let mut outage = Outage::default();
     loop {
         let mut parts = client.api.clone().logs(request.clone()).await.map(tonic::Response::into_inner);
         let status = loop {

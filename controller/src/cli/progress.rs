@@ -96,8 +96,8 @@ fn picture(run: &Run, height: usize) -> Vec<String> {
         let through = over == tasks.len() && run.waits.is_empty();
         let filled = if through { BAR } else { over * BAR / tasks.len().max(1) };
         let bar = style("━".repeat(filled)).for_stderr();
-        let (bar, rest) =
-            (if failed { bar.red() } else { bar.green() }, style("─".repeat(BAR - filled)).for_stderr().dim());
+        let bar = if failed { bar.red() } else { bar.green() };
+        let rest = style("─".repeat(BAR - filled)).for_stderr().dim();
         lines.push((
             through && !failed,
             format!("  {name:width$}  {bar}{rest}  {over}/{}  {}", tasks.len(), report::counts(&tasks)),

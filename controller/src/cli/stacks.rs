@@ -35,8 +35,9 @@ pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json:
     };
     if json {
         let mut report = report::json(&run);
-        (report["nodes"], report["paused"], report["notices"]) =
-            (report::nodes_json(&nodes), paused.into(), notices.into());
+        report["nodes"] = report::nodes_json(&nodes);
+        report["paused"] = paused.into();
+        report["notices"] = notices.into();
         return text::print_json(&report);
     }
     let states = (run.has_ended() && run.summary.state() != RunState::Succeeded).then(|| report::node_states(&nodes));
@@ -54,8 +55,10 @@ fn list(stacks: &[stack_list::Stack], json: bool) -> Outcome {
     if json {
         let describe = |stack: &stack_list::Stack| {
             let mut described = shown::summary_json(&run(stack));
-            (described["drifted"], described["behind"]) = (stack.drifted.into(), stack.behind.into());
-            (described["failing"], described["paused"]) = (stack.failing.into(), stack.paused.into());
+            described["drifted"] = stack.drifted.into();
+            described["behind"] = stack.behind.into();
+            described["failing"] = stack.failing.into();
+            described["paused"] = stack.paused.into();
             described
         };
         return text::print_json(&stacks.iter().map(describe).collect());

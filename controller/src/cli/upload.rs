@@ -22,7 +22,9 @@ pub async fn upload(client: &Client, blobs: &BTreeMap<String, (Blob, PathBuf)>) 
         return Ok(());
     }
     // What an earlier try left may have come from a file that was changing. The controller has then dropped it.
-    let (mut second_try, mut outage, mut least) = (false, Outage::default(), u64::MAX);
+    let mut second_try = false;
+    let mut outage = Outage::default();
+    let mut least = u64::MAX;
     loop {
         let digests = &Digests { digests: blobs.keys().cloned().collect() };
         let offsets = client
@@ -37,7 +39,8 @@ pub async fn upload(client: &Client, blobs: &BTreeMap<String, (Blob, PathBuf)>) 
         }
         let left = missing.iter().map(|((blob, _), offset)| blob.size.saturating_sub(*offset)).sum();
         if left < least {
-            (outage, least) = (Outage::default(), left);
+            outage = Outage::default();
+            least = left;
         }
         let size = indicatif::HumanBytes(left);
         let rest = if missing.iter().any(|(_, offset)| *offset > 0) { "the rest of " } else { "" };

@@ -86,7 +86,8 @@ impl Agent for Api {
     type FetchStream = BoxStream<'static, Result<Chunk, Status>>;
 
     async fn attach(&self, request: Request<Streaming<FromAgent>>) -> Result<Response<Self::AttachStream>, Status> {
-        let ((node, caller), peer) = (node(&request)?, tls::peer(&request)?.clone());
+        let (node, caller) = node(&request)?;
+        let peer = tls::peer(&request)?.clone();
         let is_relayed = request.extensions().get::<Relayed>().is_some();
         let mut incoming = request.into_inner();
         let Some(from_agent::Message::Hello(hello)) = incoming.message().await?.and_then(|first| first.message) else {
@@ -96,7 +97,8 @@ impl Agent for Api {
         let (outbox, outgoing) = mpsc::unbounded_channel();
         let api = self.clone();
         // A task of its own, so that a node that is attached is detached, whenever its call is dropped.
-        let (roster, name) = (self.roster.subscribe(), node.clone());
+        let roster = self.roster.subscribe();
+        let name = node.clone();
         tokio::spawn(async move {
             let mut silence = None;
             match api.engine.attach(node.clone(), caller.key.clone(), hello, outbox.clone()).await {
@@ -120,8 +122,8 @@ impl Agent for Api {
         let api = self.clone();
         let introduce = move |mut message: Box<to_agent::Message>| {
             if let to_agent::Message::Welcome(welcome) = &mut *message {
-                (welcome.controller_version, welcome.addresses) =
-                    (env!("CARGO_PKG_VERSION").into(), api.roster.borrow().addresses_for(&name));
+                welcome.controller_version = env!("CARGO_PKG_VERSION").into();
+                welcome.addresses = api.roster.borrow().addresses_for(&name);
             }
             ToAgent { message: Some(*message) }
         };
@@ -134,7 +136,8 @@ impl Agent for Api {
     }
 
     async fn leave(&self, request: Request<Facts>) -> Result<Response<Nothing>, Status> {
-        let ((node, caller), facts) = (node(&request)?, request.into_inner());
+        let (node, caller) = node(&request)?;
+        let facts = request.into_inner();
         self.engine.remove(node.clone(), move |scheduler, node| scheduler.leave(node, &caller.key, facts)).await?;
         tracing::info!(node = &*node, "{node} has left");
         Ok(Response::new(Nothing {}))

@@ -161,7 +161,8 @@ pub fn requested_key(request: &[u8]) -> Result<rcgen::PublicKey, rcgen::Error> {
 fn params(name: &str, life: Duration, names: Vec<String>) -> anyhow::Result<CertificateParams> {
     let mut params = CertificateParams::new(names)?;
     let now = OffsetDateTime::now_utc();
-    (params.not_before, params.not_after) = (now - SKEW, now + life);
+    params.not_before = now - SKEW;
+    params.not_after = now + life;
     params.serial_number = Some(super::random::<16>()?.to_vec().into());
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params.use_authority_key_identifier_extension = true;

@@ -51,7 +51,8 @@ pub async fn restore(
 ) -> anyhow::Result<Option<PathBuf>> {
     let Some(Part::Header(header)) = parts.next().transpose()? else { bail!("it is not a backup") };
     let state = StateDir::claim(root)?;
-    let (draft, ready) = (state.root().join(DRAFT), state.root().join(READY));
+    let draft = state.root().join(DRAFT);
+    let ready = state.root().join(READY);
     remove(&draft)?;
     if let Err(error) = build(&draft, server, header, parts).await {
         return remove(&draft).and(Err(error));

@@ -198,7 +198,8 @@ impl Engine {
     /// With the moment at which the look began. Gives no status once the run has ended.
     pub async fn status(&self, id: RunId) -> Result<(Instant, Option<RunStatus>), Status> {
         self.look_at_state(move |state| {
-            let (began, mut status) = (Instant::now(), state.scheduler.status(&id));
+            let began = Instant::now();
+            let mut status = state.scheduler.status(&id);
             let stalled = state.stalled.as_ref().map(|cause| cause.message().to_owned());
             status.iter_mut().for_each(|status| status.waits.extend(stalled.clone()));
             (began, status)
@@ -251,7 +252,8 @@ impl Engine {
     ) -> Result<Vec<(NodeName, oneshot::Receiver<Finding>)>, Status> {
         self.submit(|state| {
             let ask = |(node, assignment): (NodeName, Assignment)| {
-                let (stream, (asker, answer)) = (state.streams.get(&node)?.clone(), oneshot::channel());
+                let stream = state.streams.get(&node)?.clone();
+                let (asker, answer) = oneshot::channel();
                 state.previews.entry(node.clone()).or_default().insert(assignment.attempt.clone()?.run, asker);
                 state.outgoing.push((stream, to_agent::Message::Preview(assignment).into()));
                 Some((node, answer))
@@ -323,7 +325,8 @@ async fn drive(
 ) -> anyhow::Result<()> {
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let (mut events, mut tried) = (Vec::new(), Instant::now());
+    let mut events = Vec::new();
+    let mut tried = Instant::now();
     // Those of the last commit, so that starting again from the store need not wait for a worker.
     let mut stored_plans = state.scheduler.plans();
     loop {

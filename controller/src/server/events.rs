@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use aws_lc_rs::hmac;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use stoker_model::Backoff;
 use stoker_proto::EventsRequest;
 use stoker_scheduler::events::{Event, TURNED_AWAY, Webhook};
 use tonic::Status;
@@ -13,9 +14,10 @@ use super::following::Out;
 use super::{Api, http, internal, invalid, random, wall_clock};
 use crate::shown::event_json;
 
-/// The pause before another try doubles from the first to the second. After the third, the event is given up.
-const RETRIES: (Duration, Duration, Duration) =
-    (Duration::from_secs(1), Duration::from_secs(60), Duration::from_secs(86_400));
+const RETRIES: Backoff = Backoff { initial: Duration::from_secs(1), max: Duration::from_secs(60) };
+
+/// How long an event that a webhook does not take is tried again.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(86_400);
 
 pub(super) fn show_webhook(webhook: &Webhook, last_event: i64) -> stoker_proto::Webhook {
     stoker_proto::Webhook {
@@ -31,8 +33,9 @@ pub(super) fn show_webhook(webhook: &Webhook, last_event: i64) -> stoker_proto::
 /// It blocks.
 fn post(webhook: &Webhook, event: &stoker_proto::Event) -> Result<(), String> {
     // With the time, since a restored controller uses numbers again.
-    let (id, now, body) =
-        (format!("{}-{}", event.at, event.sequence), wall_clock() / 1000, event_json(event).to_string());
+    let id = format!("{}-{}", event.at, event.sequence);
+    let now = wall_clock() / 1000;
+    let body = event_json(event).to_string();
     let signature =
         hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &webhook.key), format!("{id}.{now}.{body}").as_bytes());
     let request = http::client(&webhook.url, 0)
@@ -66,7 +69,8 @@ impl Api {
 
     /// Those of unauthenticated clients are left out, since the journal drops a unit's lines when there are too many.
     pub(super) fn log_events(&self) {
-        let (api, after) = (self.clone(), *self.engine.published().last_event.borrow());
+        let api = self.clone();
+        let after = *self.engine.published().last_event.borrow();
         let log = |event: stoker_proto::Event| {
             let field = |name: &str| event.about.get(name).filter(|value| !value.is_empty());
             let [stack, node, run, operator, address, action, target] =
@@ -106,9 +110,10 @@ impl Api {
         if !http::is_url(&given.url) {
             return Err(invalid("a webhook's URL is http://… or https://…"));
         }
-        let (name, key) = (given.name.parse().map_err(invalid)?, random::<32>().map_err(internal)?.to_vec());
-        let (api, webhook) =
-            (self.clone(), Webhook { name, url: given.url, kinds: given.kinds, key, cursor: 0, error: String::new() });
+        let name = given.name.parse().map_err(invalid)?;
+        let key = random::<32>().map_err(internal)?.to_vec();
+        let api = self.clone();
+        let webhook = Webhook { name, url: given.url, kinds: given.kinds, key, cursor: 0, error: String::new() };
         // A task of its own, so that a webhook that was added is served though its caller has gone.
         let added = tokio::spawn(async move {
             let webhook = api.change(call, "", |scheduler| scheduler.add_webhook(webhook)).await?;
@@ -128,13 +133,15 @@ impl Api {
 
     /// Delivers the events in order, each at least once, until the webhook is removed.
     async fn serve_webhook(self, mut webhook: Webhook) {
-        let (mut changes, mut failing) = (self.engine.changes(), None::<(Instant, u32)>);
+        let mut changes = self.engine.changes();
+        let mut failing = None::<(Instant, u32)>;
         loop {
             let known = webhook.clone();
             if let Ok(false) = self.engine.look(move |scheduler| scheduler.has_webhook(&known)).await {
                 return;
             }
-            let (before, error) = (webhook.cursor, webhook.error.clone());
+            let before = webhook.cursor;
+            let error = webhook.error.clone();
             let delivered =
                 self.deliver_next(&mut webhook).await.unwrap_or_else(|status| Some(Err(status.message().into())));
             let (since, tries) = failing.unwrap_or((Instant::now(), 0));
@@ -142,7 +149,7 @@ impl Api {
             if let Some(delivered) = &delivered {
                 webhook.error = delivered.clone().err().unwrap_or_default();
             }
-            if failing.take_if(|(since, _)| since.elapsed() > RETRIES.2).is_some() {
+            if failing.take_if(|(since, _)| since.elapsed() > GIVE_UP_AFTER).is_some() {
                 tracing::warn!(
                     "the webhook {} is not given the event {}: {}",
                     webhook.name,
@@ -157,7 +164,7 @@ impl Api {
                 let _ = self.engine.call(|scheduler| scheduler.update_webhook(stored)).await;
             }
             if failing.is_some() {
-                tokio::time::sleep(RETRIES.0.saturating_mul(2_u32.saturating_pow(tries)).min(RETRIES.1)).await;
+                tokio::time::sleep(RETRIES.delay(tries)).await;
             } else if webhook.cursor == before && changes.changed().await.is_err() {
                 return;
             }
@@ -170,7 +177,8 @@ impl Api {
         for event in self.store.events_after(webhook.cursor).await.map_err(internal)? {
             let sequence = event.sequence;
             if webhook.wants(&event) {
-                let (target, event) = (webhook.clone(), show(event));
+                let target = webhook.clone();
+                let event = show(event);
                 let delivered = tokio::task::spawn_blocking(move || post(&target, &event)).await.map_err(internal)?;
                 webhook.cursor = sequence - i64::from(delivered.is_err());
                 return Ok(Some(delivered));

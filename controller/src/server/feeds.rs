@@ -71,7 +71,8 @@ pub(super) fn read_share(share: Option<FeedShare>) -> Result<Option<Labels>, Sta
 
 /// The active profiles that select the node, and the feed's longest random wait.
 fn profiles_of(scheduler: &Scheduler, feed: &str, node: &str) -> Result<(Profiles, Duration), Refusal> {
-    let (feed, labels) = (scheduler.feed(feed)?, &scheduler.fleet().enrolled(node)?.record.labels);
+    let feed = scheduler.feed(feed)?;
+    let labels = &scheduler.fleet().enrolled(node)?.record.labels;
     if feed.format != Format::DiskProfiles {
         return Err(Refusal::Invalid(format!("the feed {} does not have the format disk-profiles", feed.name)));
     }
@@ -96,7 +97,8 @@ impl Api {
         let mut pause = Some(first_pause);
         while let Some(due) = pause {
             tokio::time::sleep(due).await;
-            let (name, id) = (feed.name.clone(), feed.id);
+            let name = feed.name.clone();
+            let id = feed.id;
             if let Ok(false) =
                 self.engine.look(move |scheduler| scheduler.feed(&name).is_ok_and(|feed| feed.id == id)).await
             {
@@ -109,7 +111,9 @@ impl Api {
     }
 
     async fn fetch_feed(&self, feed: Feed) -> Result<(), Status> {
-        let (name, id, began) = (feed.name.clone(), feed.id, Instant::now());
+        let name = feed.name.clone();
+        let id = feed.id;
+        let began = Instant::now();
         let fetched = tokio::task::spawn_blocking(move || fetch(&feed)).await.map_err(internal)?;
         self.engine.call(move |scheduler| scheduler.feed_fetched((&name, id), began, fetched)).await
     }
@@ -135,7 +139,8 @@ impl Api {
             fetched: None,
         };
         // A task of its own, so that a feed that was added is polled though its caller has gone.
-        let (api, stored) = (self.clone(), feed.clone());
+        let api = self.clone();
+        let stored = feed.clone();
         let added = tokio::spawn(async move {
             api.change(call, "", |scheduler| scheduler.add_feed(stored)).await?;
             feed.poll.into_iter().for_each(|poll| api.spawn_in_term(api.clone().poll_feed(feed.clone(), poll)));
@@ -159,8 +164,8 @@ impl Api {
         FeedRequest { feed, node }: FeedRequest,
     ) -> Result<stoker_proto::Feed, Status> {
         let found = self.engine.look(move |scheduler| {
-            let (feed, node) =
-                (scheduler.feed(&feed)?, (!node.is_empty()).then(|| scheduler.fleet().enrolled(&node)).transpose()?);
+            let feed = scheduler.feed(&feed)?;
+            let node = (!node.is_empty()).then(|| scheduler.fleet().enrolled(&node)).transpose()?;
             let view = scheduler.document(feed).map(|document| document.view(node.map(|node| &node.record.labels)));
             Ok::<_, Refusal>((show(feed, scheduler), view))
         });
@@ -185,9 +190,12 @@ impl Api {
         &self,
         WatchProfilesRequest { feed, node, known }: WatchProfilesRequest,
     ) -> Result<Vec<String>, Status> {
-        let (mut changes, known, mut has_waited) = (self.engine.changes(), BTreeSet::from_iter(known), false);
+        let mut changes = self.engine.changes();
+        let known = BTreeSet::from_iter(known);
+        let mut has_waited = false;
         loop {
-            let (feed, node) = (feed.clone(), node.clone());
+            let feed = feed.clone();
+            let node = node.clone();
             let (profiles, longest) =
                 self.engine.look(move |scheduler| profiles_of(scheduler, &feed, &node)).await?.map_err(refused)?;
             if profiles.keys().eq(&known) {

@@ -66,7 +66,8 @@ impl Api {
     }
 
     pub(super) async fn watch_run(self, id: RunId, access: AccessScope, out: Out<RunStatus>) -> Result<(), Status> {
-        let (mut changes, mut known) = (self.engine.changes(), None::<RunStatus>);
+        let mut changes = self.engine.changes();
+        let mut known = None::<RunStatus>;
         loop {
             let (looked, live) = self.engine.status(id.clone()).await?;
             let reached = self.reached(&access).await?;
@@ -107,7 +108,8 @@ impl Api {
         request: LogsRequest,
         out: Out<LogPart>,
     ) -> Result<(), Status> {
-        let (mut changes, mut sent) = (self.engine.changes(), HashMap::<AttemptKey, Option<u64>>::new());
+        let mut changes = self.engine.changes();
+        let mut sent = HashMap::<AttemptKey, Option<u64>>::new();
         let received: HashMap<_, _> =
             request.received.iter().map(|part| ((&*part.step, &*part.node, part.attempt), part)).collect();
         loop {

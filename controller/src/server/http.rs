@@ -6,7 +6,7 @@ use ureq::http::Uri;
 use ureq::tls::{RootCerts, TlsConfig};
 
 /// For a whole request.
-const PATIENCE: Duration = Duration::from_secs(30);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn is_url(text: &str) -> bool {
     let has_host = |uri: &Uri| uri.host().is_some_and(|host| !host.is_empty());
@@ -30,7 +30,7 @@ pub fn client(url: &str, redirects: u32) -> ureq::Agent {
         .https_only(url.parse::<Uri>().is_ok_and(|uri| uri.scheme_str() == Some("https")))
         .max_redirects(redirects)
         .http_status_as_error(false)
-        .timeout_global(Some(PATIENCE))
+        .timeout_global(Some(REQUEST_TIMEOUT))
         .user_agent(concat!("stoker/", env!("CARGO_PKG_VERSION")))
         .tls_config(tls)
         .build()

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
+use parking_lot::{Mutex, MutexGuard};
 use rustls::ServerConfig;
 use time::OffsetDateTime;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -48,14 +49,16 @@ pub fn bind(addresses: &[SocketAddr]) -> anyhow::Result<TcpListener> {
 
 /// The connections whose handshake succeeded. Each has its own task, so a slow one holds up no other.
 pub fn incoming(listener: TcpListener, config: ServerConfig) -> ReceiverStream<io::Result<Connection>> {
-    let (acceptor, unauthenticated) = (TlsAcceptor::from(Arc::new(config)), Arc::new(Unauthenticated::default()));
+    let acceptor = TlsAcceptor::from(Arc::new(config));
+    let unauthenticated = Arc::new(Unauthenticated::default());
     let (accepted, incoming) = mpsc::channel(64);
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
                 Ok((stream, address)) => {
                     let Some(permit) = unauthenticated.enter(origin(address.ip())) else { continue };
-                    let (acceptor, accepted) = (acceptor.clone(), accepted.clone());
+                    let acceptor = acceptor.clone();
+                    let accepted = accepted.clone();
                     tokio::spawn(async move {
                         match Connection::open(stream, &acceptor, permit).await {
                             Ok(connection) => drop(accepted.send(Ok(connection)).await),
@@ -97,12 +100,13 @@ struct Permit(Arc<Unauthenticated>, IpAddr);
 
 impl Unauthenticated {
     fn counts(&self) -> MutexGuard<'_, Counts> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     fn enter(self: &Arc<Self>, origin: IpAddr) -> Option<Permit> {
         let mut counts = self.counts();
-        let (all, own) = (counts.all, counts.by_origin.get(&origin).copied().unwrap_or(0));
+        let all = counts.all;
+        let own = counts.by_origin.get(&origin).copied().unwrap_or(0);
         let full = all >= MAX_UNAUTHENTICATED || own >= MAX_FROM_ONE_ADDRESS;
         if !std::mem::replace(&mut counts.refusing, full) && full {
             tracing::warn!(
@@ -142,7 +146,7 @@ impl Peer {
     }
 
     pub fn silence(&self) -> Duration {
-        self.heard.lock().unwrap_or_else(PoisonError::into_inner).elapsed()
+        self.heard.lock().elapsed()
     }
 }
 
@@ -188,7 +192,7 @@ impl AsyncRead for Connection {
         let before = buffer.filled().len();
         let read = self.stream(context)?.poll_read(context, buffer);
         if buffer.filled().len() > before {
-            *self.peer.heard.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+            *self.peer.heard.lock() = Instant::now();
         }
         read
     }

@@ -1,11 +1,12 @@
 //! `/metrics`, for Prometheus. No series is of one node, so their number does not grow with the fleet.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use parking_lot::Mutex;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 use stoker_scheduler::health::Health;
 use stoker_scheduler::records::{Record, RunRecord, TaskRecord};
@@ -34,7 +35,7 @@ pub struct Counted(Metrics, OffsetDateTime);
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        let mut expiries = self.0.expiries.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut expiries = self.0.expiries.lock();
         if let Some(count) = expiries.remove(&self.1).filter(|count| *count > 1) {
             expiries.insert(self.1, count - 1);
         }
@@ -85,7 +86,7 @@ impl Metrics {
     }
 
     pub fn count_certificate(&self, expires: OffsetDateTime) -> Counted {
-        *self.expiries.lock().unwrap_or_else(PoisonError::into_inner).entry(expires).or_default() += 1;
+        *self.expiries.lock().entry(expires).or_default() += 1;
         Counted(self.clone(), expires)
     }
 }
@@ -135,7 +136,7 @@ fn of_fleet(scheduler: &Scheduler) -> Vec<Gauge> {
 
 impl Api {
     fn of_controller(&self) -> [Gauge; 3] {
-        let node = self.metrics.expiries.lock().unwrap_or_else(PoisonError::into_inner).keys().next().copied();
+        let node = self.metrics.expiries.lock().keys().next().copied();
         let operator =
             self.engine.published().team.borrow().operators().filter_map(|operator| operator.expires_at).min();
         let expiries =
@@ -167,7 +168,8 @@ impl Api {
     async fn metrics(&self) -> Result<String, Status> {
         let gauges = self.engine.look(of_fleet).await?.into_iter().chain(self.of_controller());
         let encode = || {
-            let (registry, metrics) = (Registry::new(), self.metrics.clone());
+            let registry = Registry::new();
+            let metrics = self.metrics.clone();
             registry.register(Box::new(metrics.runs))?;
             registry.register(Box::new(metrics.run_times))?;
             registry.register(Box::new(metrics.task_times))?;

@@ -125,7 +125,8 @@ impl std::ops::Deref for Api {
 
 /// Waits for a database that is unreachable, as at a boot. Any other failure needs an operator.
 async fn open(database: &Database, state: &StateDir, authority: &Authority) -> anyhow::Result<Store> {
-    let (mut said, pin) = (String::new(), authority.pin());
+    let mut said = String::new();
+    let pin = authority.pin();
     loop {
         let cause = match tokio::time::timeout(OPENING, Store::open(database, state.seal()?, &pin)).await {
             Ok(Err(error)) if StoreError::of(&error) == Some(StoreError::Unreachable) => store::cause(&error),
@@ -269,7 +270,8 @@ fn describe(error: &anyhow::Error) -> String {
 
 fn internal(error: impl Into<anyhow::Error>) -> Status {
     let error = error.into();
-    let (kind, message) = (StoreError::of(&error), describe(&error));
+    let kind = StoreError::of(&error);
+    let message = describe(&error);
     tracing::error!("{message}");
     let code = match kind {
         Some(StoreError::Full) => Code::ResourceExhausted,

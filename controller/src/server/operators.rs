@@ -126,7 +126,8 @@ impl Operator for Api {
 
     async fn replace_node(&self, request: Request<ReplaceRequest>) -> Reply<Consequences> {
         let (call, ReplaceRequest { node, cancel }) = open(request)?;
-        let (node, access): (names::NodeName, _) = (node.parse().map_err(invalid)?, call.access());
+        let node: names::NodeName = node.parse().map_err(invalid)?;
+        let access = call.access();
         let act = if cancel { Scheduler::cancel_replacement } else { Scheduler::replace };
         let replace =
             move |scheduler: &mut Scheduler| scheduler.may_replace(&access, &node).and_then(|()| act(scheduler, &node));
@@ -257,7 +258,9 @@ impl Operator for Api {
     async fn cancel(&self, request: Request<RunSelector>) -> Reply<RunSummary> {
         let (call, request) = open(request)?;
         let (id, _) = self.select(&call, request).await?;
-        let (record, access, operator) = (self.run_record(&id).await?, call.access(), call.operator.name.clone());
+        let record = self.run_record(&id).await?;
+        let access = call.access();
+        let operator = call.operator.name.clone();
         let stack = record.subject.stack().cloned();
         let detail = format!("the run {id}");
         let cancel = move |scheduler: &mut Scheduler| {
@@ -273,7 +276,8 @@ impl Operator for Api {
         let counts = |stack: &Stack| {
             let failing =
                 stack.conditions.values().filter(|condition| condition.health != Health::Healthy).count() as u32;
-            let (drifted, behind) = (stack.drift.len() as u32, stack.record.behind.len() as u32);
+            let drifted = stack.drift.len() as u32;
+            let behind = stack.record.behind.len() as u32;
             (
                 stack.record.last_run.clone(),
                 stack_list::Stack {
@@ -320,8 +324,8 @@ impl Operator for Api {
 
     async fn history(&self, request: Request<StackRequest>) -> Reply<RunList> {
         let (call, request) = open(request)?;
-        let (name, access) =
-            (self.about(&call, request.stack, |stack| stack.record.name.clone()).await?, call.access());
+        let name = self.about(&call, request.stack, |stack| stack.record.name.clone()).await?;
+        let access = call.access();
         let runs = self.store.runs_of(&name).await.map_err(internal)?;
         let seen = runs.iter().filter(|run| access.covers(&run.scope));
         Ok(Response::new(RunList { runs: seen.map(status::summary).collect() }))
@@ -368,7 +372,8 @@ impl Operator for Api {
         let (call, OutputsRequest { stack, reveal }) = open(request)?;
         if reveal {
             call.require(Role::Deployer, "outputs --reveal")?;
-            let (access, stack) = (call.access(), stack.clone());
+            let access = call.access();
+            let stack = stack.clone();
             self.engine.look(move |scheduler| scheduler.may_change(&access, &stack)).await?.map_err(refused)?;
         }
         let none = Status::failed_precondition(format!("{stack} has no outputs yet: none of its runs has succeeded"));

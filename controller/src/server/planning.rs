@@ -19,7 +19,7 @@ use super::revisions::Submission;
 use super::{Api, internal};
 
 /// How long the nodes have to answer about one step. Hashing large files takes its time.
-const PATIENCE: Duration = Duration::from_secs(60);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The largest `source` file that gets a diff, in bytes.
 pub const MAX_DIFFED: usize = 256 << 10;
@@ -28,8 +28,9 @@ impl Api {
     pub(super) async fn preview(&self, call: &Call, submission: Submission) -> Result<PlanResponse, Status> {
         let Submission { run_request, name, plan, revision, .. } = submission;
         let attempt = |rehearsals| {
-            let (run_request, name, plan) =
-                (RunRequest { rehearsals, ..run_request.clone() }, name.clone(), plan.clone());
+            let run_request = RunRequest { rehearsals, ..run_request.clone() };
+            let name = name.clone();
+            let plan = plan.clone();
             self.engine.look(|scheduler| scheduler.preview(run_request, name, plan))
         };
         let mut preview = self.with_rehearsals(call, 1, attempt).await?;
@@ -55,7 +56,8 @@ impl Api {
                 preview.take_rendered(renderer.render(request).await);
             }
             let Some(questions) = preview.questions() else { return Ok(()) };
-            let (deadline, mut answers) = (tokio::time::Instant::now() + PATIENCE, BTreeMap::new());
+            let deadline = tokio::time::Instant::now() + ANSWER_TIMEOUT;
+            let mut answers = BTreeMap::new();
             for (node, answer) in self.engine.preview(questions).await? {
                 if let Ok(Ok(finding)) = tokio::time::timeout_at(deadline, answer).await {
                     answers.insert(node, finding);
@@ -93,9 +95,11 @@ fn present(
     on_nodes: Vec<(NodeName, Secrets)>,
     texts: &HashMap<String, String>,
 ) -> PlanResponse {
-    let (own, no_secrets) = (masker(own), Masker::default());
+    let own = masker(own);
+    let no_secrets = Masker::default();
     let on_nodes: HashMap<_, _> = on_nodes.into_iter().map(|(node, secrets)| (node, masker(secrets))).collect();
-    let (mut entries, mut positions) = (Vec::<Entry>::new(), HashMap::new());
+    let mut entries = Vec::<Entry>::new();
+    let mut positions = HashMap::new();
     for found in preview.entries {
         let (kind, note, changes) = match found.outlook {
             Outlook::Unchanged => (Kind::Unchanged, String::new(), Vec::new()),

@@ -32,7 +32,8 @@ impl PublishedState {
 
     /// Is ready once the operator has been revoked.
     pub fn revocation(&self, operator: &Operator) -> impl Future<Output = Status> + use<> {
-        let (published, Operator { name, id, .. }) = (self.clone(), operator.clone());
+        let published = self.clone();
+        let Operator { name, id, .. } = operator.clone();
         async move {
             let mut changes = published.team.subscribe();
             loop {

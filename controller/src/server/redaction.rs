@@ -61,7 +61,8 @@ impl Pending {
 
     /// `mask` takes the bytes that it has masked out of those that are pending.
     fn take(&mut self, key: &AttemptKey, mask: impl FnOnce(&Masker, &mut Vec<u8>) -> Vec<u8>) -> Option<NodeMessage> {
-        let (start, before) = (self.open.received, self.bytes.len());
+        let start = self.open.received;
+        let before = self.bytes.len();
         let data = mask(&self.masker, &mut self.bytes);
         self.open.received += (before - self.bytes.len()) as u64;
         let received = start..self.open.received;
@@ -106,7 +107,8 @@ impl<'a> Redactor<'a> {
             Message::Health(health) => self.mask_in_run(&health.round, &mut health.trouble).await?,
             Message::Troubles(troubles) => {
                 for entry in troubles.entries.iter_mut().take(stoker_scheduler::MAX_DRIFT) {
-                    let (node, stack) = (self.node.clone(), entry.stack.clone());
+                    let node = self.node.clone();
+                    let stack = entry.stack.clone();
                     self.mask(&mut entry.what, move |scheduler| scheduler.secrets_on(&node, &stack)).await?;
                 }
             }

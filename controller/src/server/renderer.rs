@@ -1,9 +1,10 @@
 //! The server's pool of worker processes, which compile and render stacks.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use stoker_frontends::input::Compiled;
 use stoker_frontends::worker::{Failure, Remember, Worker};
 use stoker_model::problem::{Location, Problem};
@@ -37,10 +38,6 @@ struct Pool {
     idle: Mutex<Vec<(Worker, Instant)>>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Renderer {
     pub fn new(store: Store) -> Self {
         let pool = Pool { store, turns: Semaphore::new(WORKERS), shares: Mutex::default(), idle: Mutex::default() };
@@ -49,7 +46,7 @@ impl Renderer {
 
     /// A handle that keeps to an operator's share, so that one operator's requests cannot take every worker.
     pub fn for_operator(&self, name: &str) -> Self {
-        let mut shares = lock(&self.pool.shares);
+        let mut shares = self.pool.shares.lock();
         shares.retain(|_, share| share.strong_count() > 0);
         let share = shares.get(name).and_then(Weak::upgrade);
         let share = share.unwrap_or_else(|| Arc::new(Semaphore::new(WORKERS_OF_AN_OPERATOR)));
@@ -131,7 +128,7 @@ impl Renderer {
     }
 
     pub fn stop_idle_workers(&self) {
-        lock(&self.pool.idle).retain(|(_, since)| since.elapsed() < IDLE_TIME);
+        self.pool.idle.lock().retain(|(_, since)| since.elapsed() < IDLE_TIME);
     }
 
     /// Prefers a worker that has compiled `files`. If the future is dropped, the worker is killed.
@@ -148,7 +145,7 @@ impl Renderer {
         let mut worker = self.take_idle(files.as_ref()).map_or_else(Worker::start, Ok)?;
         let result = work(&mut worker).await;
         if !matches!(result, Err(Failure::System(_))) {
-            let mut idle = lock(&self.pool.idle);
+            let mut idle = self.pool.idle.lock();
             idle.push((worker, Instant::now()));
             if idle.len() > IDLE_WORKERS {
                 idle.remove(0);
@@ -158,7 +155,7 @@ impl Renderer {
     }
 
     fn take_idle(&self, files: Option<&Arc<StackFiles>>) -> Option<Worker> {
-        let mut idle = lock(&self.pool.idle);
+        let mut idle = self.pool.idle.lock();
         idle.retain_mut(|(worker, _)| worker.is_alive());
         let warm = files.and_then(|files| idle.iter().rposition(|(worker, _)| worker.has_compiled(files)));
         (!idle.is_empty()).then(|| idle.remove(warm.unwrap_or(0)).0)

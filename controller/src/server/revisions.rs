@@ -52,7 +52,8 @@ impl Declared {
 
 impl Api {
     pub(super) async fn current_revision(&self, call: &Call, name: &StackName) -> Result<Option<Declared>, Status> {
-        let (asked, access) = (name.clone(), call.access());
+        let asked = name.clone();
+        let access = call.access();
         let current = move |scheduler: &Scheduler| {
             scheduler
                 .may_change(&access, &asked)
@@ -68,7 +69,8 @@ impl Api {
     }
 
     pub(super) async fn submission(&self, call: &Call, request: DeployRequest) -> Result<Submission, Status> {
-        let (name, omitted): (StackName, _) = (request.name.parse().map_err(invalid)?, request.omitted_params());
+        let name: StackName = request.name.parse().map_err(invalid)?;
+        let omitted = request.omitted_params();
         let parse = |(name, json): (String, String)| {
             Ok((name, serde_json::from_str(&json).map_err(|_| invalid("a parameter is not JSON"))?))
         };
@@ -96,7 +98,8 @@ impl Api {
             what: current.as_ref().map_or("first deployment".into(), |current| differences(current, &new)),
             ..call.run_request(&request.run)?
         };
-        let (asked, seed) = (name.clone(), random().map_err(internal)?);
+        let asked = name.clone();
+        let seed = random().map_err(internal)?;
         let look = move |scheduler: &Scheduler| {
             let left = scheduler.stack(&asked).ok().filter(|stack| stack.record.current == 0 && !stack.is_gone());
             (scheduler.first_members(&asked), left.and_then(|stack| stack.record.revisions.keys().next_back().copied()))
@@ -111,8 +114,8 @@ impl Api {
             // The same sources keep the same memory, and so stay the same revision.
             Some(current) if has_same_sources(&current, &revision) => current.bundle.memory,
             current => {
-                let (new, current) =
-                    (plans::files(&name, revision.clone()), current.map(|current| plans::files(&name, current)));
+                let new = plans::files(&name, revision.clone());
+                let current = current.map(|current| plans::files(&name, current));
                 renderer.remember(Remember { new, current, members, seed }).await.map_err(render_failed)?
             }
         };
@@ -185,7 +188,8 @@ fn carry_params(current: &Declared, new: &mut Declared, omitted: OmittedParams) 
 
 /// For the history: the parameters and files that differ.
 fn differences(old: &Declared, new: &Declared) -> String {
-    let (before, after) = (&old.revision, &new.revision);
+    let before = &old.revision;
+    let after = &new.revision;
     let names: BTreeSet<_> = before
         .params
         .keys()

@@ -72,7 +72,8 @@ impl Api {
         // Its arguments may hold a password.
         let more = format!(", of {}", program.split([' ', '=']).next().unwrap_or_default());
         let run_request = RunRequest { skip_offline, ..call.run_request(&run)? };
-        let (select, timeout) = (call.access().narrow(select).map_err(refused)?, Duration::from_millis(timeout_ms));
+        let select = call.access().narrow(select).map_err(refused)?;
+        let timeout = Duration::from_millis(timeout_ms);
         let plan = Plan::command(select.clone(), arguments.clone(), timeout).map_err(invalid)?;
         let subject = Subject::Command { select, arguments, timeout };
         self.start_once(call, &more, run_request, move |scheduler, run_request| {
@@ -88,7 +89,9 @@ impl Api {
         let change = Relabelling { node: node.parse().map_err(invalid)?, set, unset, allow_removal };
         let stacks = self.engine.look(|scheduler| scheduler.stacks().count()).await?;
         let attempt = |rehearsals: Rehearsals| {
-            let (call, change, detail) = (call.clone(), change.clone(), detail.clone());
+            let call = call.clone();
+            let change = change.clone();
+            let detail = detail.clone();
             self.engine.call(move |scheduler| match dry_run {
                 true => scheduler.preview_labels(&change, &rehearsals),
                 false => call.make(scheduler, detail.trim(), |scheduler| scheduler.label(&change, &rehearsals)),
@@ -129,7 +132,10 @@ impl Api {
         start: impl FnOnce(&mut Scheduler, RunRequest) -> Result<(), Refusal> + Clone + Send + Sync + 'static,
     ) -> Result<(), Status> {
         let detail = format!("the run {}{more}", run_request.id);
-        let (call, run_request, start, detail) = (&call, &run_request, &start, &detail);
+        let call = &call;
+        let run_request = &run_request;
+        let start = &start;
+        let detail = &detail;
         let attempt = move |rehearsals: Rehearsals| async move {
             let mut changes = self.engine.changes();
             loop {
@@ -138,7 +144,9 @@ impl Api {
                 if self.store.run(&run_request.id).await.map_err(internal)?.is_some() {
                     return Ok(Ok(()));
                 }
-                let (call, start, detail) = (call.clone(), start.clone(), detail.clone());
+                let call = call.clone();
+                let start = start.clone();
+                let detail = detail.clone();
                 let run_request = RunRequest { rehearsals: rehearsals.clone(), ..run_request.clone() };
                 let make = move |scheduler: &mut Scheduler| {
                     call.make(scheduler, &detail, |scheduler| start(scheduler, run_request))

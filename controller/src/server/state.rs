@@ -49,8 +49,8 @@ impl StateDir {
 
     /// An empty database with a fleet's keys would turn every node away, so a folder is not taken from one kind to the other.
     pub fn database(&self, server: Option<Server>) -> anyhow::Result<Database> {
-        let (has_file, root) =
-            (self.file().with_extension("commits").try_exists()? || self.file().try_exists()?, self.root.display());
+        let has_file = self.file().with_extension("commits").try_exists()? || self.file().try_exists()?;
+        let root = self.root.display();
         match server {
             Some(_) if has_file => bail!(
                 "{root} has an SQLite database; to move its fleet, make a backup, and `restore` that with --database"

@@ -41,8 +41,8 @@ impl Api {
         let id = fresh_id()?;
         let certificate = self.authority.certify(Party::Operator, &name, &id, &key).map_err(internal)?;
         let detail = format!("{} {}", shown::role_word(request.role()), show_labels(&request.select));
-        let (added_by, expires_at) =
-            (call.operator.name.clone(), Some(self.authority.expiry().unix_timestamp() * 1000));
+        let added_by = call.operator.name.clone();
+        let expires_at = Some(self.authority.expiry().unix_timestamp() * 1000);
         let operator =
             Operator { name: name.to_string(), id, role, select: request.select, added_by, since: 0, expires_at };
         self.change(call, detail.trim_end(), |scheduler| scheduler.add_operator(operator)).await?;
@@ -58,7 +58,8 @@ impl Api {
     }
 
     pub(super) async fn revoke(&self, call: Call, name: String) -> Result<(), Status> {
-        let (is_admin, fresh) = (name == ADMIN, fresh_id()?);
+        let is_admin = name == ADMIN;
+        let fresh = fresh_id()?;
         let id = fresh.clone();
         self.change(call, "", move |scheduler| scheduler.revoke_operator(&name, id)).await?;
         if is_admin { self.keep_admin(&fresh).map_err(internal) } else { Ok(()) }
@@ -66,7 +67,8 @@ impl Api {
 
     /// Only now is it known that the client has kept a renewed certificate.
     pub(super) async fn note_expiry(&self, operator: &Operator, shown: &Caller) {
-        let (operator, expires_at) = (operator.clone(), shown.expires.unix_timestamp() * 1000);
+        let operator = operator.clone();
+        let expires_at = shown.expires.unix_timestamp() * 1000;
         if operator.expires_at.is_some_and(|known| known < expires_at) {
             // If it cannot be stored, the next call tries again.
             let _ = self.engine.call(move |scheduler| scheduler.operator_renewed(operator, expires_at)).await;

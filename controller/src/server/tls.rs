@@ -1,9 +1,10 @@
 //! TLS 1.3: the server's own certificate, and the clients'.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use anyhow::Context;
+use parking_lot::Mutex;
 use rcgen::KeyPair;
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::aws_lc_rs::default_provider;
@@ -80,7 +81,7 @@ impl OwnCertificate {
     }
 
     pub fn expires(&self) -> OffsetDateTime {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner).1
+        self.current.lock().1
     }
 }
 
@@ -99,7 +100,7 @@ impl std::fmt::Debug for OwnCertificate {
 
 impl ResolvesServerCert for OwnCertificate {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = self.current.lock();
         if self.authority.is_due(current.1) {
             match issue(&self.authority, &self.names) {
                 Ok(new) => *current = new,

@@ -39,8 +39,8 @@ impl Api {
     ) -> Result<CreateTokenResponse, Status> {
         let CreateTokenRequest { labels, uses, ttl_ms } = request;
         labels.iter().try_for_each(|(key, value)| names::check_label(key, value)).map_err(invalid)?;
-        let (secret, expires_at) =
-            (random::<24>().map_err(internal)?.to_vec(), wall_clock().saturating_add_unsigned(ttl_ms));
+        let secret = random::<24>().map_err(internal)?.to_vec();
+        let expires_at = wall_clock().saturating_add_unsigned(ttl_ms);
         let token = TokenRecord { digest: digest::of(&secret), labels, uses, used: 0, expires_at, revoked: false };
         let shown = show(&token);
         self.change(call, format!("the token {}", shown.id), |scheduler| {

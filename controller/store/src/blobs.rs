@@ -29,7 +29,8 @@ impl Store {
 
     /// The blob as text, if it is whole, is text and has at most `limit` bytes.
     pub async fn blob_text(&self, digest: &str, limit: usize) -> anyhow::Result<Option<String>> {
-        let (whole, mut bytes) = (self.has_blob(digest).await?, Vec::new());
+        let whole = self.has_blob(digest).await?;
+        let mut bytes = Vec::new();
         while whole && bytes.len() <= limit {
             match self.blob_chunk(digest, bytes.len() as u64).await? {
                 chunk if chunk.is_empty() => {

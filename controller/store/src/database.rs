@@ -15,7 +15,7 @@ use super::database_tls::{self, Location};
 const LOG_LIMIT: u64 = 32 << 20;
 
 /// How long connecting to PostgreSQL, or waiting for a free connection, may take.
-const PATIENCE: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub enum Database {
@@ -87,12 +87,14 @@ pub(super) struct Pools {
 
 fn pool(connections: u32, setup: String) -> AnyPoolOptions {
     sqlx::any::install_default_drivers();
-    AnyPoolOptions::new().max_connections(connections).acquire_timeout(PATIENCE).max_lifetime(None).after_connect(
-        move |connection, _| {
+    AnyPoolOptions::new()
+        .max_connections(connections)
+        .acquire_timeout(CONNECT_TIMEOUT)
+        .max_lifetime(None)
+        .after_connect(move |connection, _| {
             let setup = AssertSqlSafe(setup.clone());
             Box::pin(async move { raw_sql(setup).execute(connection).await.map(drop) })
-        },
-    )
+        })
 }
 
 impl Pools {

@@ -110,7 +110,8 @@ impl Candidate {
     }
 
     async fn call_in_on(&mut self, database: &mut AnyConnection, held: Option<i64>) -> anyhow::Result<Roll> {
-        let (length, own) = (LEASE.as_millis() as i64, &self.holder.clone());
+        let length = LEASE.as_millis() as i64;
+        let own = &self.holder.clone();
         let look = concat!(
             "SELECT term, holder, expires_at - ",
             now!(),
@@ -137,7 +138,9 @@ impl Candidate {
         };
         if let Some(taken) = taken {
             self.retaken = (held.is_none() && holder == *own).then(Instant::now).or(self.retaken);
-            (term, holder, left) = (taken, own.clone(), length);
+            term = taken;
+            holder = own.clone();
+            left = length;
         }
 
         let sign = concat!(

@@ -21,10 +21,11 @@ mod write;
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::{Arc, LazyLock, PoisonError, RwLock};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use parking_lot::RwLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::any::AnyConnectOptions;
@@ -154,21 +155,21 @@ impl Store {
     }
 
     fn enter(&self, term: i64, pools: Pools) {
-        *self.pools.write().unwrap_or_else(PoisonError::into_inner) = (term, pools);
+        *self.pools.write() = (term, pools);
     }
 
     fn readers(&self) -> AnyPool {
-        self.pools.read().unwrap_or_else(PoisonError::into_inner).1.readers.clone()
+        self.pools.read().1.readers.clone()
     }
 
     /// It has no fence. All that the controllers share is written through [`Self::begin`].
     fn writer(&self) -> AnyPool {
-        self.pools.read().unwrap_or_else(PoisonError::into_inner).1.writer.clone()
+        self.pools.read().1.writer.clone()
     }
 
     /// A transaction that writes. On a shared database it can only commit while this controller has the lease.
     async fn begin(&self) -> anyhow::Result<Transaction<'static, Any>> {
-        let term = self.pools.read().unwrap_or_else(PoisonError::into_inner).0;
+        let term = self.pools.read().0;
         let mut transaction = self.writer().begin().await?;
         if let Kind::Server { holder, .. } = &*self.kind {
             let fence = query(lease::FENCE).bind(term).bind(holder).bind(Self::schema());

@@ -115,7 +115,8 @@ impl Rows {
                 vec![text(step_name), Number((*withheld).into()), Number(0), Number(0)],
             ),
             Record::Log { key, offset, data, received } => {
-                let (start, mut chunk) = (i64::try_from(*offset)?, attempt(key));
+                let start = i64::try_from(*offset)?;
+                let mut chunk = attempt(key);
                 chunk.push(Number(start));
                 self.0
                     .entry(Statement::LogChunk)
@@ -138,8 +139,8 @@ impl Rows {
         for (statement, mut rows) in std::mem::take(&mut self.0) {
             while !rows.is_empty() {
                 // Each number of rows makes another prepared statement, and the connection keeps only a hundred.
-                let ((before, after), count) =
-                    (statement.text(), 1_usize << rows.len().min(ROWS_IN_A_STATEMENT).ilog2());
+                let (before, after) = statement.text();
+                let count = 1_usize << rows.len().min(ROWS_IN_A_STATEMENT).ilog2();
                 let cells = Vec::from_iter(
                     std::iter::from_fn(|| rows.pop_first())
                         .take(count)

@@ -141,7 +141,8 @@ impl<'a> Upload<'a> {
 fn require_room(store: &Store, size: u64) -> anyhow::Result<()> {
     let Kind::File { witness } = &*store.kind else { return Ok(()) };
     let disk = nix::sys::statvfs::fstatvfs(witness)?;
-    let (free, needed) = (disk.blocks_available().saturating_mul(disk.fragment_size()), size.saturating_add(RESERVE));
+    let free = disk.blocks_available().saturating_mul(disk.fragment_size());
+    let needed = size.saturating_add(RESERVE);
     if free < needed {
         let sizes = anyhow::anyhow!("a source file needs {} MiB, and {} MiB are free", needed >> 20, free >> 20);
         return Err(sizes.context(StoreError::Full));

@@ -43,8 +43,8 @@ pub fn run(postgres: bool, programs: &Path) -> anyhow::Result<()> {
     ensure!(most > 11_000, "10,000 agents need more than the {most} files that a process may open here");
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     let site = Site::named(&format!("bench-{}-fleet", std::process::id()));
-    let (_keeper, database) =
-        (site.build(&programs.join("lab"))?, postgres.then(|| Database::boot(&site)).transpose()?);
+    let _keeper = site.build(&programs.join("lab"))?;
+    let database = postgres.then(|| Database::boot(&site)).transpose()?;
     let measure = |count: usize| {
         let name = format!("fleet{count}");
         let url = database
@@ -56,7 +56,8 @@ pub fn run(postgres: bool, programs: &Path) -> anyhow::Result<()> {
         std::thread::scope(|scope| scope.spawn(on_network).join())
             .map_err(|_| anyhow::anyhow!("the benchmark has panicked"))?
     };
-    let (small, large) = (measure(1_000)?, measure(10_000)?);
+    let small = measure(1_000)?;
+    let large = measure(10_000)?;
     row("an update of 10,000 against one of 1,000", format_args!("{:.1} times as long", large.div_duration_f64(small)));
     Ok(())
 }
@@ -64,7 +65,8 @@ pub fn run(postgres: bool, programs: &Path) -> anyhow::Result<()> {
 /// Gives the time of an update.
 fn with_agents(count: usize, postgres: bool, mut server: Servers) -> anyhow::Result<Duration> {
     fs::write(server.folder.path().join("stack.yaml"), stack())?;
-    let (token, alone) = (command::output(&mut server.controller("token create"))?, server.memory("VmRSS")?);
+    let token = command::output(&mut server.controller("token create"))?;
+    let alone = server.memory("VmRSS")?;
     let token =
         JoinToken::decode(BASE64_URL_SAFE_NO_PAD.decode(token.trim().trim_start_matches(TOKEN_PREFIX))?.as_slice())?;
     let admin: toml::Table = fs::read_to_string(server.folder.path().join("state0/admin.toml"))?.parse()?;
@@ -72,7 +74,8 @@ fn with_agents(count: usize, postgres: bool, mut server: Servers) -> anyhow::Res
     let fleet = Arc::new(Fleet { addresses: token.addresses, authority, secret: token.secret, ..Fleet::default() });
 
     let (_running, stopped) = tokio::sync::oneshot::channel::<()>();
-    let (runtime, agents) = (tokio::runtime::Builder::new_current_thread().enable_all().build()?, fleet.clone());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let agents = fleet.clone();
     std::thread::spawn(move || runtime.block_on(async { tokio::join!(enrol(agents, count), stopped) }));
     let all_connect = || timed(|| await_count(|| fleet.connected.load(Relaxed), count));
     row(&format!("{count} simulated agents enrol and connect"), seconds(all_connect()?));
@@ -128,7 +131,8 @@ fn with_agents(count: usize, postgres: bool, mut server: Servers) -> anyhow::Res
     all_connect()?;
     let back = killed.elapsed();
     time(&mut server.controller("status fleet --wait"), &format!("{} changed", count * 4))?;
-    let (done, repeated) = (applied() - before, fleet.repeated.load(Relaxed));
+    let done = applied() - before;
+    let repeated = fleet.repeated.load(Relaxed);
     ensure!(done == count * 4 && repeated == 0, "{done} tasks were carried out, {repeated} of them twice");
     row("  after a kill in mid-run", format_args!("all back in {}; no task lost or repeated", seconds(back)));
     Ok(changed)
@@ -165,7 +169,8 @@ fn await_count(count: impl Fn() -> usize, wanted: usize) -> anyhow::Result<()> {
 }
 
 async fn enrol(fleet: Arc<Fleet>, count: usize) {
-    let (mut numbers, mut enrolling) = (0..count as u32, JoinSet::new());
+    let mut numbers = 0..count as u32;
+    let mut enrolling = JoinSet::new();
     loop {
         enrolling.extend(
             numbers.by_ref().take(ENROLLING - enrolling.len()).map(|number| Agent::enrol(fleet.clone(), number)),

@@ -46,7 +46,8 @@ enum Part {
 }
 
 fn main() -> anyhow::Result<()> {
-    let (Arguments { parts, peers, postgres }, own) = (Arguments::parse(), std::env::current_exe()?);
+    let Arguments { parts, peers, postgres } = Arguments::parse();
+    let own = std::env::current_exe()?;
     let programs = own.parent().context("this program is in no folder")?;
     let all = <Part as clap::ValueEnum>::value_variants();
     for part in if parts.is_empty() { all } else { &parts } {

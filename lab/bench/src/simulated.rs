@@ -47,8 +47,8 @@ pub struct Agent {
 impl Agent {
     pub async fn enrol(fleet: Arc<Fleet>, number: u32) -> anyhow::Result<Self> {
         // The controller's limits are for each address.
-        let (name, address) =
-            (format!("simulated-{number}"), Ipv4Addr::from(u32::from(Ipv4Addr::new(127, 1, 0, 1)) + number));
+        let name = format!("simulated-{number}");
+        let address = Ipv4Addr::from(u32::from(Ipv4Addr::new(127, 1, 0, 1)) + number);
         let facts = Facts {
             address: address.to_string(),
             addresses: vec![address.to_string()],

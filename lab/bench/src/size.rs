@@ -52,7 +52,8 @@ pub fn run(boot: impl Fn() -> anyhow::Result<Cluster>) -> anyhow::Result<()> {
     for length in [100, 900] {
         let mut next = || deploy(revisions.next().unwrap_or_default());
         (12..length).try_for_each(|_| next().map(drop))?;
-        let (deployed, listed) = (median(11, next)?, median(5, || operate(&cluster, "history big", "succeeded"))?);
+        let deployed = median(11, next)?;
+        let listed = median(5, || operate(&cluster, "history big", "succeeded"))?;
         let figures = format!("a deploy {}, `history` {}; {}", seconds(deployed), seconds(listed), peaks(&cluster)?);
         row(&format!("a history of {} revisions", revisions.start - 1), figures);
     }

@@ -15,7 +15,8 @@ const SITE: &str =
     "server { listen 443 ssl; ssl_certificate /etc/site.pem; ssl_certificate_key /etc/site.pem; root /srv; }";
 
 pub fn run(cluster: &Cluster) -> anyhow::Result<()> {
-    let (folder, server) = (cluster.site.folder(), &cluster.controller);
+    let folder = cluster.site.folder();
+    let server = &cluster.controller;
     let digest = server.sh("head -c 500000000 /dev/urandom | tee /srv/big | sha256sum | cut -c-64")?;
     command::output(Command::new("cp").arg(server.on_disk("/srv/big")).arg(&folder))?;
     fs::write(folder.join("stack.yaml"), STACK)?;

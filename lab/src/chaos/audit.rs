@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use serde_json::Value as Json;
 
-use super::{Arena, Counts, lock};
+use super::{Arena, Counts};
 use crate::command::{self, until};
 
 /// A shutdown takes some time, and a task's times are whole seconds.
@@ -84,17 +84,18 @@ impl<'a> Audit<'a> {
     }
 
     fn task(&self, run: &str, position: usize, step: &str, task: &Json, notes: &Notes) -> anyhow::Result<()> {
-        let (node, attempts) = (text(&task["node"]), task["attempts"].as_u64().unwrap_or(0));
+        let node = text(&task["node"]);
+        let attempts = task["attempts"].as_u64().unwrap_or(0);
         let note = |number: u64| notes.get(&format!("{run}-{position}-{number}")).map(Option::as_deref);
         ensure!(note(attempts + 1).is_none(), "an attempt ran that the controller does not know");
         ensure!(attempts <= if step == "prepare" { 2 } else { 1 }, "it was tried more often than `retries` allows");
         if attempts == 0 || task["state"] == "skipped" {
             return Ok(());
         }
-        let (from, to) =
-            (humantime::parse_rfc3339(text(&task["started_at"]))?, humantime::parse_rfc3339(text(&task["ended_at"]))?);
+        let from = humantime::parse_rfc3339(text(&task["started_at"]))?;
+        let to = humantime::parse_rfc3339(text(&task["ended_at"]))?;
         let went_down =
-            lock(&self.arena.downs).iter().any(|(name, at)| name == node && (from - SLACK..to + SLACK).contains(at));
+            self.arena.downs.lock().iter().any(|(name, at)| name == node && (from - SLACK..to + SLACK).contains(at));
         ensure!(attempts == 1 || went_down, "it was tried again, though its node did not go down");
         match (text(&task["state"]), note(attempts)) {
             ("changed", None) => {}

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use fastrand::Rng;
 
-use super::{Arena, Counts, lock};
+use super::{Arena, Counts};
 use crate::command::until;
 use crate::machine::Machine;
 
@@ -56,11 +56,12 @@ pub fn strike(arena: &Arena, mut rng: Rng, count: usize, give_up: impl Fn() -> b
     let cluster = &arena.cluster;
     let database = cluster.database.iter().map(|database| &database.machine);
     let machines: Vec<_> = cluster.nodes.iter().chain(cluster.controllers()).chain(database).collect();
-    let (nodes, controllers) =
-        (0..cluster.nodes.len(), cluster.nodes.len()..cluster.nodes.len() + cluster.controllers().count());
+    let nodes = 0..cluster.nodes.len();
+    let controllers = cluster.nodes.len()..cluster.nodes.len() + cluster.controllers().count();
     let mut deck =
         Vec::from_iter(FAULTS.into_iter().chain(WITH_DATABASE.into_iter().filter(|_| cluster.database.is_some())));
-    let (mut counts, mut repair_at) = (Counts::new(), vec![None; machines.len()]);
+    let mut counts = Counts::new();
+    let mut repair_at = vec![None; machines.len()];
     let repair = |machine: &Machine| {
         // Most machines have no controller, and this one may be off.
         drop(machine.sh("pkill -CONT -x controller"));
@@ -122,7 +123,7 @@ fn inflict(arena: &Arena, fault: Fault, machine: &Machine) -> anyhow::Result<()>
             .and_then(|()| arena.cluster.database.iter().try_for_each(|database| database.systemctl(verb)))
     };
     let going_down =
-        || machine.await_boot().map(|()| lock(&arena.downs).push((machine.name.clone(), SystemTime::now())));
+        || machine.await_boot().map(|()| arena.downs.lock().push((machine.name.clone(), SystemTime::now())));
     match fault {
         Fault::KillAgent => signal("KILL", "stoker-agent"),
         Fault::KillController => signal("KILL", "stoker-controller"),
@@ -131,7 +132,7 @@ fn inflict(arena: &Arena, fault: Fault, machine: &Machine) -> anyhow::Result<()>
         // PostgreSQL then ends all of its sessions, and recovers from its log.
         Fault::CrashDatabase => on_machine("pkill -KILL -f '^postgres: .*checkpointer'"),
         Fault::KillClient => {
-            Ok(lock(&arena.client).as_mut().ok_or_else(|| anyhow::anyhow!("no command runs"))?.kill()?)
+            Ok(arena.client.lock().as_mut().ok_or_else(|| anyhow::anyhow!("no command runs"))?.kill()?)
         }
         Fault::CutLink => machine.set_link(false),
         Fault::DropPackets => machine.set_silenced(true),

@@ -9,11 +9,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Child;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, anyhow};
 use fastrand::Rng;
+use parking_lot::Mutex;
 
 use self::operator::Operator;
 use crate::cluster::Cluster;
@@ -33,19 +33,19 @@ struct Arena {
 
 type Counts = BTreeMap<String, usize>;
 
-fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Gives what happened, or the first breach of the promise.
 pub fn run(name: &str, seed: u64, faults: usize, postgres: bool, programs: &Path) -> anyhow::Result<String> {
-    let (mut cluster, started) = (Cluster::boot(name, NODES, programs)?, Instant::now());
+    let mut cluster = Cluster::boot(name, NODES, programs)?;
+    let started = Instant::now();
     if postgres {
         cluster.share()?;
     }
     cluster.enrol(&cluster.nodes, &[])?;
-    let (client, downs, calm) = Default::default();
-    let (arena, mut rng) = (Arena { cluster, client, downs, calm }, Rng::with_seed(seed));
+    let client = Default::default();
+    let downs = Default::default();
+    let calm = Default::default();
+    let arena = Arena { cluster, client, downs, calm };
+    let mut rng = Rng::with_seed(seed);
     let mut operator = Operator::new(&arena, rng.fork())?;
     operator.deploy_in_calm()?;
 
@@ -60,7 +60,8 @@ pub fn run(name: &str, seed: u64, faults: usize, postgres: bool, programs: &Path
 
     let list =
         |counts: &Counts| counts.iter().map(|(what, count)| format!("{count} {what}")).collect::<Vec<_>>().join(", ");
-    let (took, audit) = (humantime::format_duration(Duration::from_secs(started.elapsed().as_secs())), operator.audit);
+    let took = humantime::format_duration(Duration::from_secs(started.elapsed().as_secs()));
+    let audit = operator.audit;
     Ok(format!(
         "seed {seed}, {took}\nfaults: {}\nruns: {}\ntasks: {}\n{} scripts ran, none twice; every result was true",
         list(&struck),

@@ -10,8 +10,8 @@ use anyhow::{Context, ensure};
 use fastrand::Rng;
 use serde_json::Value as Json;
 
+use super::Arena;
 use super::audit::Audit;
-use super::{Arena, lock};
 use crate::command::until;
 
 /// A command that takes longer follows a run that does not end.
@@ -36,7 +36,8 @@ impl<'a> Operator<'a> {
     /// One in five deployments has a script that fails, and one in eight reboots the nodes.
     pub fn deploy_until_calm(&mut self) -> anyhow::Result<()> {
         while !self.arena.calm.load(Ordering::Relaxed) {
-            let (fails, reboots) = (self.rng.u8(..5) == 0, self.rng.u8(..8) == 0);
+            let fails = self.rng.u8(..5) == 0;
+            let reboots = self.rng.u8(..8) == 0;
             self.deploy(fails, reboots)?;
         }
         Ok(())
@@ -55,7 +56,8 @@ impl<'a> Operator<'a> {
     /// Tells whether it succeeded.
     fn deploy(&mut self, fails: bool, reboots: bool) -> anyhow::Result<bool> {
         self.version += 1;
-        let (version, status) = (self.version.to_string(), if fails { 3 } else { 0 });
+        let version = self.version.to_string();
+        let status = if fails { 3 } else { 0 };
         let mut result =
             self.follow(&format!("deploy . -p version={version} -p status={status} -p reboot={reboots}"))?;
         while result.is_none() {
@@ -76,13 +78,15 @@ impl<'a> Operator<'a> {
 
     /// Gives the run's result, or `None` if the command was killed or never got as far as a run.
     fn follow(&self, arguments: &str) -> anyhow::Result<Option<Json>> {
-        let (out, err, started) = (self.folder.join("out"), self.folder.join("err"), Instant::now());
+        let out = self.folder.join("out");
+        let err = self.folder.join("err");
+        let started = Instant::now();
         let mut command = self.arena.cluster.operator();
         command.args(arguments.split(' ')).arg("--json").current_dir(&self.folder).stdin(Stdio::null());
-        *lock(&self.arena.client) = Some(command.stdout(File::create(&out)?).stderr(File::create(&err)?).spawn()?);
+        *self.arena.client.lock() = Some(command.stdout(File::create(&out)?).stderr(File::create(&err)?).spawn()?);
         let status = loop {
             std::thread::sleep(Duration::from_millis(50));
-            let mut client = lock(&self.arena.client);
+            let mut client = self.arena.client.lock();
             let child = client.as_mut().context("the command has gone")?;
             if let Some(status) = child.try_wait()? {
                 *client = None;
@@ -93,7 +97,8 @@ impl<'a> Operator<'a> {
                 anyhow::bail!("a run did not end:\n{}", fs::read_to_string(&err)?);
             }
         };
-        let (result, said) = (serde_json::from_slice::<Json>(&fs::read(out)?).ok(), fs::read_to_string(err)?);
+        let result = serde_json::from_slice::<Json>(&fs::read(out)?).ok();
+        let said = fs::read_to_string(err)?;
         let Some(code) = status.code() else { return Ok(None) };
         ensure!(result.is_some() || !said.contains("(run "), "`{arguments}` lost the run that it followed:\n{said}");
         let succeeded =

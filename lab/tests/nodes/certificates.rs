@@ -39,7 +39,9 @@ fn certificates_are_renewed_during_a_run_and_a_node_that_was_off_too_long_return
     lab.await_that(1, "test -e /runs");
     let identity = |node| lab.sh(node, &format!("cat {STATE}/identity.json"));
     let streams = || lab.sh(1, "ss -Htn state established dport 7470 | tr -s ' ' | cut -d' ' -f3");
-    let (first, off, stream) = (identity(1), identity(2), streams());
+    let first = identity(1);
+    let off = identity(2);
+    let stream = streams();
     // Each command verifies the server's certificate too.
     outlive_certificates(|| drop(lab.run("--config used.toml nodes").ok()));
     assert!(identity(1) != first && streams() == stream);

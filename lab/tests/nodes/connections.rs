@@ -91,7 +91,8 @@ fn the_command_line_is_served_while_a_fleet_dials_and_each_node_is_told_to_sprea
     let lab = Lab::unenrolled(0);
     let token = read_token(&lab.cluster.token(&[]).unwrap());
     on_network(&lab, async || {
-        let (mut enrolment, mut fleet) = (EnrolmentClient::new(connect(&lab, None).await), JoinSet::new());
+        let mut enrolment = EnrolmentClient::new(connect(&lab, None).await);
+        let mut fleet = JoinSet::new();
         let mut agents = Vec::new();
         for number in 0..FLEET {
             let key = KeyPair::generate().unwrap();

@@ -79,7 +79,8 @@ fn the_other_controller_finishes_a_rolling_update_when_the_driver_is_killed() {
 #[test]
 fn a_controller_that_was_frozen_past_its_lease_changes_nothing_and_starts_nothing() {
     let lab = shared(4);
-    let (first, second) = (&lab.cluster.controller, &lab.cluster.others[0]);
+    let first = &lab.cluster.controller;
+    let second = &lab.cluster.others[0];
     let held = (1..=4).find(|node| is_at(&lab, *node, first)).unwrap();
     only_at(&lab, "first", first);
     only_at(&lab, "second", second);
@@ -239,7 +240,8 @@ fn a_fleet_moves_from_sqlite_spreads_over_a_second_controller_and_is_served_alik
 fn nodes_and_the_command_line_move_on_from_a_controller_that_is_cut_off_or_killed() {
     let mut lab = Lab::unenrolled(4);
     lab.cluster.share().unwrap();
-    let (first, second) = (&lab.cluster.controller, &lab.cluster.others[0]);
+    let first = &lab.cluster.controller;
+    let second = &lab.cluster.others[0];
     lab.cluster.enrol(&lab.cluster.nodes[..3], &[]).unwrap();
     lab.file("stack.yaml", "name: app\ngroups: {g: {select: {}}}\nsteps: {a: {nodes: g, run: 'true'}}");
     lab.run("deploy .").ok();
@@ -332,7 +334,8 @@ fn the_database_is_verified_against_the_root_certificate_alone() {
     lab.run("backup saved").ok();
 
     // With a wrong password, a connection that gets past TLS ends at the login, and changes nothing.
-    let (trusted, distrusted) = ("password authentication failed", "invalid peer certificate");
+    let trusted = "password authentication failed";
+    let distrusted = "invalid peer certificate";
     let cases = [
         ("", "sslmode=require", trusted),
         ("", "sslmode=require&sslrootcert=right", trusted),

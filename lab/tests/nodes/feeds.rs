@@ -79,8 +79,8 @@ fn the_api_translates_a_profile_for_a_node_and_watches_for_a_change() {
         };
         let watch = |known: &[&str]| {
             let known = known.iter().map(ToString::to_string).collect();
-            let (mut api, request) =
-                (api.clone(), WatchProfilesRequest { feed: "disks".into(), node: "n1".into(), known });
+            let mut api = api.clone();
+            let request = WatchProfilesRequest { feed: "disks".into(), node: "n1".into(), known };
             tokio::spawn(async move { api.watch_profiles(request).await.unwrap().into_inner().profiles })
         };
         assert_eq!(watch(&[]).await.unwrap(), ["fast"]);

@@ -13,7 +13,8 @@ fn fixtures() -> impl Iterator<Item = (Lab, PathBuf)> {
     let folders: Vec<_> = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")).unwrap().collect();
     assert!(!folders.is_empty());
     folders.into_iter().map(|folder| {
-        let (lab, folder) = (Lab::unenrolled(1), folder.unwrap().path());
+        let lab = Lab::unenrolled(1);
+        let folder = folder.unwrap().path();
         ["stack.yaml", "data"].into_iter().for_each(|name| lab.file(name, fs::read(folder.join(name)).unwrap()));
         lab.on_controller("systemctl stop stoker-controller; rm -r /var/lib/stoker-controller/*");
         lab.sh(1, "systemctl stop stoker-agent");
@@ -73,8 +74,8 @@ fn a_stored_backup_can_be_restored() {
 #[test]
 fn a_stored_backup_can_be_restored_into_postgres() {
     for (mut lab, folder) in fixtures() {
-        let (options, backup) =
-            (lab.cluster.add_database().unwrap(), lab.cluster.controller.copy(&folder.join("backup"), "/tmp").unwrap());
+        let options = lab.cluster.add_database().unwrap();
+        let backup = lab.cluster.controller.copy(&folder.join("backup"), "/tmp").unwrap();
         lab.on_controller(&format!("controller restore {backup} {options}"));
         carry_on(&lab, &folder);
     }

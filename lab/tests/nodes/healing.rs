@@ -19,7 +19,8 @@ const REQUESTS: &str =
 #[test]
 fn a_web_server_loses_its_power_and_a_spare_serves_through_haproxy() {
     let lab = Lab::labelled(&["role=web", "role=web", "role=web", "role=balancer"]);
-    let (deploy, limit) = (format!("deploy {} -p replace_after=20s", example("web")), Duration::from_secs(20));
+    let deploy = format!("deploy {} -p replace_after=20s", example("web"));
+    let limit = Duration::from_secs(20);
     lab.run(&deploy).ok();
     let requests = lab.spawn(lab.node(4).command(&["sh", "-c", REQUESTS]).unwrap());
     requests.await_text("10.77.0.11::");

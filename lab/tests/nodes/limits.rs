@@ -103,7 +103,8 @@ fn received(machine: &Machine) -> u64 {
 #[test]
 fn a_gigabyte_file_resumes_on_both_of_its_ways_and_is_sent_once() {
     let lab = Lab::new(1);
-    let (mut large, mut block) = (File::create(lab.folder().join("large")).unwrap(), vec![0; 1 << 20]);
+    let mut large = File::create(lab.folder().join("large")).unwrap();
+    let mut block = vec![0; 1 << 20];
     fastrand::Rng::with_seed(1).fill(&mut block);
     for number in 0..GIB >> 20 {
         block[..8].copy_from_slice(&number.to_le_bytes());
@@ -116,7 +117,8 @@ fn a_gigabyte_file_resumes_on_both_of_its_ways_and_is_sent_once() {
     };
     stack("");
     let deploy = lab.start("deploy .");
-    let (controller, node) = (&lab.cluster.controller, lab.node(1));
+    let controller = &lab.cluster.controller;
+    let node = lab.node(1);
     until("a third of the upload", || received(controller) > GIB / 3);
     kill(controller, "stoker-controller");
     deploy.await_text("sending the rest of 1 file").await_text("the node is fetching");

@@ -122,7 +122,8 @@ fn copies_of_a_baked_image_boot_while_the_controller_is_down_and_become_two_node
     let user_data = lab.run("cloud-init --uses 2").ok().stdout;
     let token = lab.cluster.token(&[]).unwrap();
     lab.cluster.controller.sh("systemctl stop stoker-controller").unwrap();
-    let (original, copy) = (lab.node(1), lab.node(2));
+    let original = lab.node(1);
+    let copy = lab.node(2);
     boot(original);
     lab.sh(1, &format!("apt-get install --yes {}", original.copy(&agent("deb"), "/tmp").unwrap()));
     // Not even trying to enrol leaves an identity in the image.
@@ -193,7 +194,8 @@ fn a_step_upgrades_the_agent_once_and_neither_that_nor_its_removal_stops_a_servi
     lab.cluster.enrol(&lab.cluster.nodes, &[]).unwrap();
     lab.deploy(&format!("steps:\n  {SERVICE}")).ok();
     let pids = |unit| [1, 2].map(|node| lab.main_pid(node, unit));
-    let (services, agents) = (pids("app"), pids("stoker-agent"));
+    let services = pids("app");
+    let agents = pids("stoker-agent");
 
     let version = format!("{}-2", env!("CARGO_PKG_VERSION"));
     lab.stack(&format!(

@@ -98,8 +98,8 @@ fn renaming_a_step_or_moving_a_file_or_a_service_removes_and_restarts_nothing() 
     const SERVICES: &str = "own: {exec: [sleep, infinity], env: {A: 1}}, installed: {env: {A: 1}}";
     let stack = |[file_at, services_at]: [usize; 2], first: &str| {
         let step = |at: usize, name: &str| {
-            let (file, services) =
-                (if at == file_at { FILE } else { "" }, if at == services_at { SERVICES } else { "" });
+            let file = if at == file_at { FILE } else { "" };
+            let services = if at == services_at { SERVICES } else { "" };
             format!(
                 "  {name}, nodes: all, settle: 0s, files: {{{file} /etc/hosts: {{block: '# {at}'}}}}, services: {{{services}}}}}\n"
             )

@@ -90,7 +90,8 @@ fn a_second_deploy_starts_no_unit_reloads_nothing_and_writes_nothing() {
             "journalctl --sync; journalctl -q _PID=1; find /etc /srv /runs /var/lib/stoker-agent -printf '%p %i %C@\n'",
         )
     };
-    let (before, pid) = (trace(), lab.main_pid(1, "web"));
+    let before = trace();
+    let pid = lab.main_pid(1, "web");
     lab.run("deploy .").ok();
     assert_eq!(lab.states(), ["unchanged"]);
     assert_eq!((trace(), lab.main_pid(1, "web")), (before, pid));

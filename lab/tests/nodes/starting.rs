@@ -18,7 +18,8 @@ fn a_validator_accepts_every_example_and_module_by_the_schema_and_finds_mistakes
     let lab = Lab::unenrolled(0);
     lab.shell("controller init; controller schema --module >module.json; check-jsonschema --check-metaschema *.json")
         .ok();
-    let (stacks, modules) = (example("*/stack.yaml"), example("../controller/modules/*/module.yaml"));
+    let stacks = example("*/stack.yaml");
+    let modules = example("../controller/modules/*/module.yaml");
     lab.shell(&format!("check-jsonschema --schemafile stack.schema.json stack.yaml {stacks}; check-jsonschema --schemafile module.json {modules}")).ok();
     let mistakes = [
         "servces: [a]",

@@ -177,7 +177,8 @@ fn revoking_cuts_an_operators_streams_for_good_and_replaces_admins_file() {
     lab.stack(&format!("steps: {{{GATED}}}"));
     let deploy = lab.start("--config dan.toml deploy .");
     lab.await_that(1, "test -e /runs");
-    let (logs, events) = (lab.start("--config dan.toml logs app -f"), lab.start("--config dan.toml events -f"));
+    let logs = lab.start("--config dan.toml logs app -f");
+    let events = lab.start("--config dan.toml events -f");
     logs.await_text("waiting");
     events.await_text("run.started");
     lab.run("operator revoke dan").ok();
@@ -307,7 +308,8 @@ fn confined_uploads(lab: &Lab) {
         digest: lab.shell(&format!("sha256sum {name}")).ok().stdout[..64].into(),
         size: fs::metadata(lab.folder().join(name)).unwrap().len(),
     };
-    let (key, empty) = (blob("key"), blob("large"));
+    let key = blob("key");
+    let empty = blob("large");
     let config: toml::Table = toml::from_slice(&fs::read(lab.folder().join("ann.toml")).unwrap()).unwrap();
     let ann = Identity::from_pem(config["certificate"].as_str().unwrap(), config["key"].as_str().unwrap());
     on_network(lab, async || {

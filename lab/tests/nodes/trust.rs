@@ -80,7 +80,9 @@ fn as_admin() -> CertificateParams {
 fn only_a_valid_token_enrols() {
     let lab = Lab::unenrolled(2);
     let create = |options: &str| lab.run(&format!("token create {options}")).ok().stdout.trim().to_owned();
-    let (once, revoked, expired) = (create("--uses 1"), create("--ttl 1h"), create("--ttl 1ms"));
+    let once = create("--uses 1");
+    let revoked = create("--ttl 1h");
+    let expired = create("--ttl 1ms");
     lab.run(&format!("token revoke {}", lab.run("token list --json").json()[2]["id"].as_str().unwrap())).ok();
 
     join(&lab, 1, &[&write_token(&JoinToken { secret: vec![0; 24], ..read_token(&once) })])
@@ -146,8 +148,9 @@ fn nothing_is_served_without_this_controllers_certificate() {
 #[test]
 fn a_signing_request_cannot_ask_for_more_than_a_nodes_certificate() {
     let lab = Lab::unenrolled(0);
-    let (token, key, mut wish) =
-        (read_token(&lab.cluster.token(&[]).unwrap()), KeyPair::generate().unwrap(), as_admin());
+    let token = read_token(&lab.cluster.token(&[]).unwrap());
+    let key = KeyPair::generate().unwrap();
+    let mut wish = as_admin();
     wish.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     on_network(&lab, async || {
         let signing_request = wish.serialize_request(&key).unwrap().der().to_vec();
@@ -156,8 +159,8 @@ fn a_signing_request_cannot_ask_for_more_than_a_nodes_certificate() {
         let node = connect(&lab, Some(Identity::from_pem(&granted.certificate, key.serialize_pem()))).await;
         assert_eq!(OperatorClient::new(node).list_nodes(Nothing {}).await.unwrap_err().code(), Code::PermissionDenied);
 
-        let (issuer, second_key) =
-            (rcgen::Issuer::from_ca_cert_pem(&granted.certificate, &key).unwrap(), KeyPair::generate().unwrap());
+        let issuer = rcgen::Issuer::from_ca_cert_pem(&granted.certificate, &key).unwrap();
+        let second_key = KeyPair::generate().unwrap();
         let chain = as_admin().signed_by(&second_key, &issuer).unwrap().pem() + &granted.certificate;
         let minted = connect(&lab, Some(Identity::from_pem(chain, second_key.serialize_pem()))).await;
         assert!(OperatorClient::new(minted).list_nodes(Nothing {}).await.is_err());
@@ -176,8 +179,8 @@ fn a_node_cannot_operate_report_for_another_or_fetch_its_files() {
     let fetch = FetchRequest { digest: lab.sh(1, "sha256sum </key")[..64].into(), offset: 0 };
 
     on_network(&lab, async || {
-        let (owner, other) =
-            (connect(&lab, Some(identity_of(&lab, 1))).await, connect(&lab, Some(identity_of(&lab, 2))).await);
+        let owner = connect(&lab, Some(identity_of(&lab, 1))).await;
+        let other = connect(&lab, Some(identity_of(&lab, 2))).await;
         assert_eq!(
             AgentClient::new(owner)
                 .fetch(fetch.clone())

@@ -247,7 +247,8 @@ impl Applying<'_> {
         if inspect::is_removal(self.job) && !self.job.undo.is_empty() && self.ledger.step(&self.key).script_started {
             self.run_hook("the undo script", &self.job.undo).await?;
             let record = self.ledger.step(&self.key);
-            (record.script_started, record.outputs) = (false, None);
+            record.script_started = false;
+            record.outputs = None;
             self.save()?;
         }
         Ok(())

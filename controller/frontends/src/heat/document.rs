@@ -64,7 +64,8 @@ fn plain(text: &str) -> Option<Value> {
         _ if !text.starts_with(|first: char| first.is_ascii_digit() || "+-.".contains(first)) => return None,
         _ => {}
     }
-    let (form, sign) = (NUMBERS.matches(text).into_iter().next()?, if text.starts_with('-') { -1 } else { 1 });
+    let form = NUMBERS.matches(text).into_iter().next()?;
+    let sign = if text.starts_with('-') { -1 } else { 1 };
     let digits = text.trim_start_matches(['-', '+']).replace('_', "");
     let in_base = |skipped: usize, base| i128::from_str_radix(&digits[skipped..], base).ok();
     let integer = match form {

@@ -40,7 +40,8 @@ pub struct Registry {
 impl Environment {
     /// `main` says which types the parameters have, for merging them.
     pub fn read(paths: &[String], files: &Files, main: &Template) -> Result<Self, Problem> {
-        let (mut environment, mut strategies) = (Self::default(), BTreeMap::new());
+        let mut environment = Self::default();
+        let mut strategies = BTreeMap::new();
         for path in paths {
             let root = document::parse(path, &files.text(path, &Location::new(path, 0))?)?;
             document::only(&root, "an environment", &SECTIONS)?;
@@ -52,7 +53,8 @@ impl Environment {
                 [("parameters", &mut environment.parameters), ("parameter_defaults", &mut environment.defaults)]
             {
                 for (key, node) in root.get(section).map_or(Ok(&[][..]), Node::entries)? {
-                    let (parameter, new) = (name(key).to_owned(), document::value(node));
+                    let parameter = name(key).to_owned();
+                    let new = document::value(node);
                     let strategy =
                         named(&parameter).or(strategies.get(&parameter).cloned()).or_else(|| named("default"));
                     let merged = match (values.get(&parameter), main.parameter(&parameter), strategy.as_deref()) {
@@ -140,7 +142,8 @@ impl Registry {
     /// Follows the mappings. Those that lead to one of the templates that the resource is `inside` are passed over,
     /// so that a template can wrap the type that it stands for.
     pub fn resolve(&self, resource: &str, kind: &str, inside: &[String]) -> Option<String> {
-        let (mut kind, own) = (kind.to_owned(), self.resources.get(resource));
+        let mut kind = kind.to_owned();
+        let own = self.resources.get(resource);
         for _ in 0..100 {
             let exact = own.into_iter().chain([self]).filter_map(|registry| registry.types.get(&kind).cloned());
             let by_prefix = self.types.iter().rev().filter_map(|(pattern, target)| {

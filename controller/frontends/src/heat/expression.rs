@@ -80,7 +80,10 @@ fn sole_entry(node: &Node) -> Option<(&str, &Node)> {
 
 impl<'a> Scope<'a> {
     pub fn new(template: Arc<Template>, parameters: BTreeMap<String, Value>, files: &'a Files, fuel: &'a Fuel) -> Self {
-        let (facade, resources, conditions, depth) = Default::default();
+        let facade = Default::default();
+        let resources = Default::default();
+        let conditions = Default::default();
+        let depth = Default::default();
         Self { template, parameters, facade, resources, files, fuel, conditions, depth }
     }
 
@@ -297,8 +300,8 @@ impl<'a> Scope<'a> {
     }
 
     fn nested_term(&self, node: &Node) -> Result<Value, Problem> {
-        let (at, operands) =
-            (&node.at, |arguments| items(arguments).iter().map(|item| self.term(item)).collect::<Result<Vec<_>, _>>());
+        let at = &node.at;
+        let operands = |arguments| items(arguments).iter().map(|item| self.term(item)).collect::<Result<Vec<_>, _>>();
         Ok(match (sole_entry(node), self.call(node)?, &node.value) {
             (Some(("equals", arguments)), ..) => match operands(arguments)?.as_slice() {
                 [Value::Gap(gap), other] | [other, Value::Gap(gap)] if gap.is_word && !other.is_true() => {
@@ -313,7 +316,9 @@ impl<'a> Scope<'a> {
                 gap => gap,
             },
             (Some((name @ ("and" | "or"), arguments)), ..) => {
-                let (operands, decisive, mut decisions) = (operands(arguments)?, Value::Bool(name == "or"), Vec::new());
+                let operands = operands(arguments)?;
+                let decisive = Value::Bool(name == "or");
+                let mut decisions = Vec::new();
                 if operands.len() < 2 {
                     return Err(at.problem(format!("`{name}` takes a list of at least two conditions")));
                 }

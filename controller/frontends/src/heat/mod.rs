@@ -75,7 +75,8 @@ fn leaves(value: &Value) -> Vec<String> {
 
 impl Program {
     fn read(input: &Input) -> Result<Self, Problem> {
-        let (files, whole) = (Files::new(input.sources.clone()), Location::new(input.main, 0));
+        let files = Files::new(input.sources.clone());
+        let whole = Location::new(input.main, 0);
         let main = files.template(input.main, &whole)?;
         let environment = Environment::read(input.environments, &files, &main)?;
         files.gather([vec![input.main.to_owned()], environment.registry.templates()].concat());
@@ -159,12 +160,11 @@ pub fn compile(input: &Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
         replace_after: None,
         machine: Some(server.machine.clone()),
     };
-    let (groups, steps) = (
-        built.servers.iter().map(group).collect(),
-        slots.iter().map(|(path, slot)| slot.plan(path, &slots, &built)).collect(),
-    );
-    let (name, given, known) =
-        (program.name.clone(), program.given.clone(), BTreeSet::from_iter(built.secrets.iter().cloned()));
+    let groups = built.servers.iter().map(group).collect();
+    let steps = slots.iter().map(|(path, slot)| slot.plan(path, &slots, &built)).collect();
+    let name = program.name.clone();
+    let given = program.given.clone();
+    let known = BTreeSet::from_iter(built.secrets.iter().cloned());
     let secrets = known.iter().cloned().map(Secret::Text).collect();
     let outline = Outline {
         program,
@@ -194,7 +194,8 @@ pub fn remember(
     current: Option<(&Input, &BTreeMap<GroupName, Member>)>,
     seed: [u8; 32],
 ) -> Result<String, Problem> {
-    let (mut program, mut before) = (Program::read(new)?, BTreeMap::new());
+    let mut program = Program::read(new)?;
+    let mut before = BTreeMap::new();
     program.memory = Memory { seed: hex::encode(seed), ..Memory::default() };
     if let Some((current, members)) = current {
         let old = Program::read(current)?;

@@ -113,7 +113,9 @@ pub fn number(value: &Value) -> Option<Value> {
 }
 
 pub fn regex(pattern: &str) -> Result<fancy_regex::Regex, fancy_regex::Error> {
-    let (mut translated, mut characters, mut class) = (String::new(), pattern.chars(), None::<usize>);
+    let mut translated = String::new();
+    let mut characters = pattern.chars();
+    let mut class = None::<usize>;
     let mut groups = Vec::new();
     while let Some(character) = characters.next() {
         let starts_class = class.is_some_and(|start| matches!(&translated[start..], "" | "^"));

@@ -1,10 +1,11 @@
 //! Renders a template's steps for their nodes.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use indexmap::IndexMap;
+use parking_lot::Mutex;
 use stoker_model::digest;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::feed::Documents;
@@ -63,7 +64,7 @@ fn masked<'a>(mut problem: Problem, secrets: impl IntoIterator<Item = &'a String
 impl Bound {
     /// Builds anew only if a step that the caller `reads` has been learnt since the last time.
     fn built(&self, reads: impl Fn(&Path) -> bool) -> Result<Arc<Built>, Problem> {
-        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = self.latest.lock();
         if let Some((built, _)) = latest.as_ref().filter(|(_, learnt)| !learnt.iter().any(&reads)) {
             return Ok(built.clone());
         }
@@ -116,19 +117,20 @@ impl Render for Bound {
             .iter()
             .filter_map(|(node, outputs)| Some((self.server_of(slot, node)?.clone(), (*outputs)?.clone())));
         self.knowledge.results.insert(path.clone(), results.collect());
-        if let Some((_, learnt)) = self.latest.get_mut().unwrap_or_else(PoisonError::into_inner) {
+        if let Some((_, learnt)) = self.latest.get_mut() {
             learnt.insert(path.clone());
         }
     }
 
     fn step(&self, position: usize, node: &Member) -> Result<Rendered, Problem> {
-        let (slot, program) = (&self.outline.slots[position], &self.outline.program);
+        let slot = &self.outline.slots[position];
+        let program = &self.outline.program;
         let is_early = self.outline.slots.get_index_of(&slot.step) != Some(position);
         self.with_step(position, |built, step| {
-            let (server, state) =
-                (self.server_of(slot, node).ok_or("the node is none of its servers")?, program.folder(&slot.step));
-            let (handles, incomplete) =
-                (Vec::from_iter(slot.handles.iter().map(|handle| program.folder(handle))), step.gap().is_some());
+            let server = self.server_of(slot, node).ok_or("the node is none of its servers")?;
+            let state = program.folder(&slot.step);
+            let handles = Vec::from_iter(slot.handles.iter().map(|handle| program.folder(handle)));
+            let incomplete = step.gap().is_some();
             let scripts = match &step.work {
                 Work::Boot { user_data, .. } if incomplete => {
                     script::boot::check(user_data).map(|()| Some(Scripts::default()))?
@@ -152,10 +154,8 @@ impl Render for Bound {
             };
             let work = |Scripts { run, .. }: &Scripts| {
                 let once = matches!(step.work, Work::Boot { .. });
-                let (shell, outputs) = (
-                    Some(Shell { lingers: true, ..Shell::default() }),
-                    (!once).then(|| script::RESULT.into()).into_iter().collect(),
-                );
+                let shell = Some(Shell { lingers: true, ..Shell::default() });
+                let outputs = (!once).then(|| script::RESULT.into()).into_iter().collect();
                 job::Work::Apply(stoker_proto::Step { run: run.clone(), shell, once, outputs, ..Default::default() })
             };
             Ok(Rendered {

@@ -96,13 +96,15 @@ impl Step {
 
 /// For each item, how long the longest chain is of those that it needs. The error is an item in a circle.
 pub fn levels(needs: &[Vec<usize>]) -> Result<Vec<usize>, usize> {
-    let (mut open, mut needed_by) = (Vec::from_iter(needs.iter().map(Vec::len)), vec![Vec::new(); needs.len()]);
+    let mut open = Vec::from_iter(needs.iter().map(Vec::len));
+    let mut needed_by = vec![Vec::new(); needs.len()];
     needs.iter().enumerate().for_each(|(item, needs)| needs.iter().for_each(|needed| needed_by[*needed].push(item)));
-    let (mut levels, mut ready) =
-        (vec![0; needs.len()], Vec::from_iter((0..needs.len()).filter(|item| open[*item] == 0)));
+    let mut levels = vec![0; needs.len()];
+    let mut ready = Vec::from_iter((0..needs.len()).filter(|item| open[*item] == 0));
     while let Some(item) = ready.pop() {
         for &later in &needed_by[item] {
-            (levels[later], open[later]) = (levels[later].max(levels[item] + 1), open[later] - 1);
+            levels[later] = levels[later].max(levels[item] + 1);
+            open[later] -= 1;
             ready.extend((open[later] == 0).then_some(later));
         }
     }
@@ -199,7 +201,8 @@ pub fn arrange(built: &Built) -> Result<IndexMap<Path, Slot>, Problem> {
 }
 
 fn comes_after(step: &Path, other: &Path, slots: &IndexMap<Path, Slot>) -> bool {
-    let (mut next, mut seen) = (vec![step], BTreeSet::new());
+    let mut next = vec![step];
+    let mut seen = BTreeSet::new();
     while let Some(path) = next.pop() {
         next.extend(slots.get(path).into_iter().flat_map(Slot::before).filter(|earlier| seen.insert(*earlier)));
     }
@@ -212,9 +215,8 @@ impl Slot {
     }
 
     pub fn plan(&self, path: &Path, slots: &IndexMap<Path, Slot>, built: &Built) -> StepPlan {
-        let (work, positions) = (&built.steps[&self.step].work, |paths: &BTreeSet<Path>| {
-            paths.iter().filter_map(|path| slots.get_index_of(path)).collect()
-        });
+        let work = &built.steps[&self.step].work;
+        let positions = |paths: &BTreeSet<Path>| paths.iter().filter_map(|path| slots.get_index_of(path)).collect();
         let (rollout, first_rollout) = match work {
             Work::Deploy { rollout, first_rollout, .. } => (*rollout, *first_rollout),
             _ => (Rollout::default(), None),

@@ -1,8 +1,9 @@
 //! A template's file: its version, its sections, and the files that it names.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::yaml::{self, Node};
 
@@ -138,7 +139,7 @@ impl Files {
 
     /// `at` is where it is named.
     pub fn text(&self, path: &str, at: &Location) -> Result<Arc<str>, Problem> {
-        let mut texts = self.texts.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut texts = self.texts.lock();
         if let Some(text) = texts.get(path) {
             return Ok(text.clone());
         }
@@ -147,7 +148,7 @@ impl Files {
     }
 
     pub fn template(&self, path: &str, at: &Location) -> Result<Arc<Template>, Problem> {
-        let mut templates = self.templates.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut templates = self.templates.lock();
         if let Some(template) = templates.get(path) {
             return Ok(template.clone());
         }

@@ -58,7 +58,8 @@ impl Gap {
 
     /// All that these values wait for, if they do.
     pub fn of<'a>(values: impl IntoIterator<Item = &'a Value>) -> Option<Self> {
-        let (mut next, mut all) = (Vec::from_iter(values), None::<Self>);
+        let mut next = Vec::from_iter(values);
+        let mut all = None::<Self>;
         while let Some(value) = next.pop() {
             match value {
                 Value::List(items) => next.extend(items.iter()),
@@ -131,7 +132,8 @@ impl Value {
     /// Python's `self[key]`.
     pub fn item(&self, key: &Self) -> Option<Self> {
         let position = || {
-            let (index, length) = (key.integer()?, self.length()? as i128);
+            let index = key.integer()?;
+            let length = self.length()? as i128;
             usize::try_from(if index < 0 { index + length } else { index }).ok()
         };
         match self {

@@ -27,11 +27,13 @@ pub fn normalise(path: &str) -> String {
 
 /// A path as a file in `folder` names it.
 pub fn within(folder: &str, path: &str) -> String {
-    let (mut folder, mut path) = (folder, normalise(path));
+    let mut folder = folder;
+    let mut path = normalise(path);
     while let (Some(rest), Some((above, last))) = (path.strip_prefix("../"), folder.rsplit_once('/'))
         && last != ".."
     {
-        (folder, path) = (above, rest.into());
+        folder = above;
+        path = rest.into();
     }
     if folder.is_empty() || path.starts_with('/') { path } else { normalise(&format!("{folder}/{path}")) }
 }

@@ -265,7 +265,8 @@ impl Declaration {
 
     /// Each host as `name`, `address`, `index`, and `host`, which is the address as it stands before a port.
     fn hosts(&self, node: &Node) -> Result<Json, Problem> {
-        let (mut hosts, mut next) = (Vec::new(), vec![node]);
+        let mut hosts = Vec::new();
+        let mut next = vec![node];
         while let Some(node) = next.pop() {
             if let Value::List(items) = &node.value {
                 next.extend(items.iter().rev());

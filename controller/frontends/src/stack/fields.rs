@@ -13,7 +13,8 @@ pub struct Fields {
 
 impl Fields {
     pub fn of(node: &Node, shape: &Shape) -> Result<Self, Problem> {
-        let (what, known) = (shape.what, shape.keys().map(|key| key.0));
+        let what = shape.what;
+        let known = shape.keys().map(|key| key.0);
         let entries = node
             .entries()
             .map_err(|_| node.expected(format!("{what}, which is a map with keys such as `{}`", shape.keys[0][0].0)))?;

@@ -72,7 +72,9 @@ pub fn compile(
     let mut stack = Stack { templates, params, outline, outputs, passes_on_outputs: Vec::new() };
 
     let scope = Scope::stand_in(&stack.outline);
-    let (mut steps, mut feeds, mut facts) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+    let mut steps = Vec::new();
+    let mut feeds = BTreeSet::new();
+    let mut facts = BTreeSet::new();
     for (position, outline) in stack.outline.steps.iter().enumerate() {
         let mut reader = stack.reader(&scope, position, Some(scope::stand_in_node()));
         let read = step::read(&mut reader, outline)?;
@@ -116,7 +118,9 @@ pub fn compile(
     let repairs = scalar::either("repair", "report", "report or repair");
     let repairs_drift = stack.reader(&scope, 0, None).field(&top, "drift", repairs)?.unwrap_or_default();
 
-    let (given, groups, secrets) = (stack.params.given(), stack.outline.groups.clone(), stack.params.secrets());
+    let given = stack.params.given();
+    let groups = stack.outline.groups.clone();
+    let secrets = stack.params.secrets();
 
     let secrets = secrets.into_iter().map(stoker_redaction::Secret::Text).collect();
     let has_outputs = stack.outputs.is_some();

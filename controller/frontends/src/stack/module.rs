@@ -57,7 +57,8 @@ impl Module {
 
     /// The module's parameters, from the step's `with` as `reader` renders it, and from the defaults.
     pub(super) fn bind(&self, reader: &mut Reader, with: Option<&Node>) -> Result<Params, Problem> {
-        let (mut given, mut all_known) = (BTreeMap::new(), true);
+        let mut given = BTreeMap::new();
+        let mut all_known = true;
         match with.map(|with| reader.resolve(with)).transpose()? {
             Some(None) => all_known = false,
             with => {
@@ -70,7 +71,8 @@ impl Module {
                 }
             }
         }
-        let (mut bindings, none) = (BTreeMap::new(), Params::new(BTreeMap::new()));
+        let mut bindings = BTreeMap::new();
+        let none = Params::new(BTreeMap::new());
         for (name, declaration) in self.params.iter() {
             let (node, tainted) = match (given.remove(name), declaration.default()) {
                 (Some((node, tainted)), _) if !node.as_ref().is_some_and(Node::is_left_out) => (node, tainted),

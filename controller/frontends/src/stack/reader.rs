@@ -411,7 +411,8 @@ impl<'a> Reader<'a> {
             return Err(node.at.problem("a path that differs by node can hold `{{ }}`, but not `{% %}`"));
         }
         let outer = std::mem::take(&mut self.doubting);
-        let (mut pattern, mut done) = (String::new(), 0);
+        let mut pattern = String::new();
+        let mut done = 0;
         while let Some(found) = next_interpolation(text, done) {
             pattern += &glob::Pattern::escape(&text[done..found.start]);
             match self.evaluate(&Template::expression(&text[found.clone()], &node.at)) {

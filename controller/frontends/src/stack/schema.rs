@@ -19,7 +19,8 @@ pub fn of_module() -> Json {
 fn document(title: &str, top: &Shape) -> Json {
     let mut definitions = Map::new();
     let mut schema = object(top, &mut definitions);
-    (schema["$schema"], schema["title"]) = ("http://json-schema.org/draft-07/schema#".into(), title.into());
+    schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
+    schema["title"] = title.into();
     schema["definitions"] = definitions.into();
     schema
 }
@@ -38,7 +39,8 @@ fn value(form: &Form, definitions: &mut Map<String, Json>) -> Json {
     let or_template =
         |kind: &str, text: &str| json!({"type": [kind, "string"], "pattern": format!("{text}|{TEMPLATE}")});
     let map = |mut map: Json| {
-        (map["type"], map["pattern"]) = (json!(["object", "null", "string"]), TEMPLATE.into());
+        map["type"] = json!(["object", "null", "string"]);
+        map["pattern"] = TEMPLATE.into();
         map
     };
     match form {

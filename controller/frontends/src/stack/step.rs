@@ -107,8 +107,9 @@ pub fn read(reader: &mut Reader, outline: &StepOutline) -> Result<ReadStep, Prob
         reader.seen.secrets.extend(reader.names.scope.computed_secrets.iter().cloned().map(Secret::Text));
     }
     let (rendered, computed) = read.unwrap_or_default();
-    let (incomplete, uncertain, secrets) =
-        (reader.left_blanks(), reader.seen.uncertain, std::mem::take(&mut reader.seen.secrets));
+    let incomplete = reader.left_blanks();
+    let uncertain = reader.seen.uncertain;
+    let secrets = std::mem::take(&mut reader.seen.secrets);
     Ok(ReadStep {
         rendered: Rendered { incomplete, uncertain, secrets, reads_secret_results, ..rendered.unwrap_or_default() },
         needs,

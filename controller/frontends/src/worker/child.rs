@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::io::{self, Read as _, Write};
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::StackFiles;
@@ -121,7 +122,7 @@ fn ask<T: DeserializeOwned>(read: Read) -> Result<T, String> {
 
 impl Sources for ParentsFiles {
     fn text(&self, path: &str) -> Result<String, String> {
-        let mut texts = self.texts.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut texts = self.texts.lock();
         texts.entry(path.into()).or_insert_with(|| ask(Read::Text(path.into()))?).clone()
     }
 

@@ -22,7 +22,7 @@ use crate::input::{Compiled, Sources};
 use crate::limits;
 
 /// How long a worker may take over one request, however many tasks that has.
-const PATIENCE: Duration = Duration::from_secs(10 * 60);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -150,7 +150,7 @@ impl Worker {
             let mut body = vec![0; self.output.read_u32().await? as usize];
             self.output.read_exact(&mut body).await.map(|_| body)
         };
-        let cause = match tokio::time::timeout(PATIENCE, exchange).await {
+        let cause = match tokio::time::timeout(REQUEST_TIMEOUT, exchange).await {
             Ok(Ok(body)) => {
                 return match protocol::decode(&body)? {
                     Reply::Problem(problem) => Err(problem.into()),
@@ -165,7 +165,7 @@ impl Worker {
                 self.child.kill().await?;
                 format!(
                     "the stack takes more than {} to render for all of its nodes",
-                    humantime::format_duration(PATIENCE)
+                    humantime::format_duration(REQUEST_TIMEOUT)
                 )
             }
         };

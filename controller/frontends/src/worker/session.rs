@@ -69,7 +69,8 @@ struct Bound<'a> {
 impl Bound<'_> {
     fn rehearse(&self) -> Result<Rehearsal, Problem> {
         let mut secrets: HashSet<_> = self.plan.secrets.iter().cloned().collect();
-        let (mut steps, mut room) = (Vec::new(), REPLY_SIZE);
+        let mut steps = Vec::new();
+        let mut room = REPLY_SIZE;
         for (position, step) in self.plan.steps.iter().enumerate() {
             let nodes = step.nodes(&self.context.members);
             let meant_for = self.missing_member(position, &nodes);
@@ -97,7 +98,8 @@ impl Bound<'_> {
     fn tasks(&self, step: usize, positions: &[usize]) -> RenderedTasks {
         let nodes = self.plan.steps[step].nodes(&self.context.members);
         let meant_for = self.missing_member(step, &nodes);
-        let (mut tasks, mut total) = (RenderedTasks::default(), 0);
+        let mut tasks = RenderedTasks::default();
+        let mut total = 0;
         for position in positions {
             let rendered = self.task(step, nodes[*position], &meant_for);
             let size = rendered.as_ref().map_or(0, size_of);

@@ -205,7 +205,8 @@ impl Bench {
 
     pub fn try_deploy(&mut self, request: RunRequest, rest: &str) -> Result<RunId, Refusal> {
         let revision = revision(rest);
-        let (plan, id) = (plan_of(&revision), request.id.clone());
+        let plan = plan_of(&revision);
+        let id = request.id.clone();
         self.command(request, |scheduler, request| {
             scheduler.deploy(request, "s".parse().unwrap(), &revision, plan.clone(), true)
         })?;
@@ -287,8 +288,16 @@ impl Bench {
 
     /// Starts again from the records alone. Every node is then offline.
     pub fn crash(&mut self) {
-        let (mut nodes, mut stacks, mut runs, mut open, mut revisions, mut placed) = Default::default();
-        let (mut conditions, mut feeds, mut documents, mut last_event) = Default::default();
+        let mut nodes = Default::default();
+        let mut stacks = Default::default();
+        let mut runs = Default::default();
+        let mut open = Default::default();
+        let mut revisions = Default::default();
+        let mut placed = Default::default();
+        let mut conditions = Default::default();
+        let mut feeds = Default::default();
+        let mut documents = Default::default();
+        let mut last_event = Default::default();
         for record in self.stored.clone() {
             match record {
                 Record::Condition(stack, node, condition) => {

@@ -19,7 +19,8 @@ fn stack(steps: &[(&str, &str)]) -> String {
 }
 
 fn refusal(model: &mut Model, steps: &[(&str, &str)]) -> String {
-    let (request, before) = (model.bench.request(), model.bench.stored.len());
+    let request = model.bench.request();
+    let before = model.bench.stored.len();
     let refusal = model.bench.try_deploy(request, &stack(steps)).unwrap_err().to_string();
     assert_eq!(model.bench.stored.len(), before);
     refusal
@@ -32,7 +33,8 @@ fn a_failed_first_deployment_stays_and_a_rollback_undoes_only_what_the_failed_ru
     assert_eq!((model.waves(), &model.bench.run(&first).rolled_back_by), (vec!["n1 a".into()], &None));
     model.establish(&stack(&[("a", "run: v1")]));
 
-    let (request, left) = (model.bench.request(), revision(&stack(&[("a", "run: v1"), ("left", "run: bad")])));
+    let request = model.bench.request();
+    let left = revision(&stack(&[("a", "run: v1"), ("left", "run: bad")]));
     let plan = plan_of(&left);
     model
         .bench
@@ -52,7 +54,8 @@ fn rollback_goes_back_along_the_revisions_that_really_ran() {
     let mut model = Model::new(1);
     let version = |number: u32| stack(&[("a", &format!("run: v{number}"))]);
     let roll_back = |model: &mut Model| {
-        let (request, before) = (model.bench.request(), model.bench.scheduler.stack("s").unwrap().revision_before()?);
+        let request = model.bench.request();
+        let before = model.bench.scheduler.stack("s").unwrap().revision_before()?;
         let plan = plan_of(&revision(&version(before)));
         model
             .bench
@@ -141,7 +144,8 @@ fn drift_is_repaired_only_where_the_stack_asks_and_ever_more_slowly() {
         let entries = vec![Entry { stack: "s".into(), step: "a".into(), what: "a.service is down".into() }];
         model.bench.say("n1", from_agent::Message::Drift(Drift { entries }));
     };
-    let (mut model, reporting) = (Model::new(1), stack(&[("a", "services: [a]")]));
+    let mut model = Model::new(1);
+    let reporting = stack(&[("a", "services: [a]")]);
     model.establish(&reporting);
     drift(&mut model);
     assert_eq!(model.waves_after(MOMENT * 100), [""; 0]);

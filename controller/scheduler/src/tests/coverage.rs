@@ -209,7 +209,8 @@ fn a_rollback_goes_ahead_without_the_member_that_migrates() {
     model.establish(&release("node.index == 0", "v2"));
     remove(&mut model, "w1");
     assert_eq!(model.live(10), NONE);
-    let (request, plan) = (model.bench.request(), plan_of(&revision(&release("node.index == 0", "v1"))));
+    let request = model.bench.request();
+    let plan = plan_of(&revision(&release("node.index == 0", "v1")));
     let name = "s".parse().unwrap();
     model.bench.command(request, |scheduler, request| scheduler.rollback(request, &name, 1, plan.clone())).unwrap();
     assert_eq!(model.waves(), ["w2 app, w3 app"]);

@@ -11,7 +11,8 @@ const READER: &str = "groups: {all: {select: {}}}
 steps: {plain: {nodes: all, run: x}, reads: {nodes: all, run: x, env: {V: '{{ feeds.f.v }}'}}}";
 
 pub fn with_feed(nodes: usize, format: Format, max_random_wait: Duration) -> Model {
-    let (mut model, (uri, poll, good, error, seen, fetched)) = (Model::new(nodes), Default::default());
+    let mut model = Model::new(nodes);
+    let (uri, poll, good, error, seen, fetched) = Default::default();
     let feed = Feed {
         name: "f".parse().unwrap(),
         id: 0,

@@ -361,7 +361,8 @@ fn an_automatic_rollback_undoes_only_what_its_own_run_first_ran() {
     model.waves();
     assert_eq!(model.undos(), ["w1 data"]);
 
-    let (request, left) = (model.bench.request(), revision(&failing));
+    let request = model.bench.request();
+    let left = revision(&failing);
     let plan = plan_of(&left);
     let deploy = |scheduler: &mut crate::Scheduler, request| {
         scheduler.deploy(request, "s".parse().unwrap(), &left, plan.clone(), false)
@@ -417,7 +418,8 @@ fn a_deploy_that_is_refused_does_not_stop_a_healing_run() {
 
 #[test]
 fn a_removal_that_was_due_at_a_backup_needs_the_flag_again_on_a_node_that_has_had_a_later_run() {
-    let (with, without) = (web("", &format!("{APP}, {}", data(""))), web("", APP));
+    let with = web("", &format!("{APP}, {}", data("")));
+    let without = web("", APP);
     let mut model = deployed(2, &with);
     model.bench.disconnect("w1");
     model.bench.pass(Duration::from_secs(60));

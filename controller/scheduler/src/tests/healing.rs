@@ -206,10 +206,9 @@ fn a_replaced_member_is_stopped_after_a_rollback_too_and_a_deploy_that_needs_it_
 #[test]
 fn a_member_that_another_stack_reboots_is_not_replaced_however_long_that_takes() {
     let mut model = web(4, THREE);
-    let (request, revision) = (
-        model.bench.request(),
-        revision("groups: {g: {select: {role: web}, count: 1}}\nsteps: {k: {nodes: g, reboot: true, run: x}}"),
-    );
+    let request = model.bench.request();
+    let revision =
+        revision("groups: {g: {select: {role: web}, count: 1}}\nsteps: {k: {nodes: g, reboot: true, run: x}}");
     let plan = plan_of(&revision);
     model
         .bench

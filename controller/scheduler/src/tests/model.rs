@@ -214,7 +214,8 @@ impl Model {
     pub fn waves(&mut self) -> Vec<String> {
         let mut waves = Vec::new();
         loop {
-            let (running, before) = (self.running(), self.done.len());
+            let running = self.running();
+            let before = self.done.len();
             if running.iter().filter(|name| self.finish(name)).count() == 0 {
                 return waves;
             }
@@ -284,7 +285,8 @@ impl Model {
 
     /// Whether `controller plan` would find nothing to do.
     pub fn plan_is_empty(&mut self, stack: &str) -> bool {
-        let (request, plan) = (self.bench.request(), bench::plan_of(&bench::revision(stack)));
+        let request = self.bench.request();
+        let plan = bench::plan_of(&bench::revision(stack));
         let preview =
             |scheduler: &mut Scheduler, request| scheduler.preview(request, "s".parse().unwrap(), plan.clone());
         let mut preview = self.bench.command(request, preview).unwrap();

@@ -73,13 +73,15 @@ impl Schedule {
     }
 
     fn judge_start(&mut self, key: AttemptKey, step_name: &str) {
-        let (seed, bench) = (self.seed, &self.model.bench);
+        let seed = self.seed;
+        let bench = &self.model.bench;
         assert!(self.started.insert(key.clone()), "seed {seed}: an attempt was started twice");
         let is_up = |node: &str| {
             self.model.nodes[node].steps.get(step_name.trim_start_matches("remove ")).is_some_and(|step| step.up)
         };
         let Subject::Stack { revision, .. } = bench.run(&key.run).subject else { panic!("not a stack's run") };
-        let (steps, tasks) = (&self.revisions[revision as usize - 1], bench.tasks(&key.run));
+        let steps = &self.revisions[revision as usize - 1];
+        let tasks = bench.tasks(&key.run);
         let has_finished = |step: usize, node: &String| {
             tasks.get(&(step as u32, node.parse().unwrap())).is_some_and(|task| task.state.succeeded() || task.missed)
         };
@@ -164,7 +166,8 @@ pub struct Played {
 }
 
 pub fn one_schedule(seed: u64) -> Played {
-    let (disrupting, started) = Default::default();
+    let disrupting = Default::default();
+    let started = Default::default();
     let mut schedule = Schedule {
         seed,
         rng: Rng::with_seed(seed),

@@ -110,9 +110,11 @@ fn a_deploy_is_rehearsed_again_if_a_member_has_left_meanwhile() {
     let mut model = Model::new(1);
     model.enrol("w1", WEB);
     model.enrol("w2", WEB);
-    let (request, revision) = (model.bench.request(), revision(&site("")));
+    let request = model.bench.request();
+    let revision = revision(&site(""));
     let plan = plan_of(&revision);
-    let (mut rehearsals, mut count) = (Rehearsals::default(), 0);
+    let mut rehearsals = Rehearsals::default();
+    let mut count = 0;
     while let Err(refusal) = model.bench.event(|scheduler| {
         let request = RunRequest { rehearsals: rehearsals.clone(), ..request.clone() };
         scheduler.deploy(request, "s".parse().unwrap(), &revision, plan.clone(), true)

@@ -46,7 +46,8 @@ fn first_batches_first_installs_too() {
 #[test]
 fn in_a_step_that_says_rollout_every_change_is_batched() {
     for (keys, expected) in [("", vec![3]), ("rollout: {}", vec![1, 1, 1])] {
-        let (mut model, stack) = (Model::new(3), |script| web(script, keys).replace("services: [web], ", ""));
+        let mut model = Model::new(3);
+        let stack = |script| web(script, keys).replace("services: [web], ", "");
         model.establish(&stack("v1"));
         model.bench.deploy(&stack("v2"));
         assert_eq!(sizes(model.waves()), expected);

@@ -128,7 +128,8 @@ fn a_timeout_runs_on_the_steady_clock_and_survives_a_restart() {
 #[test]
 fn a_stack_has_one_run_at_a_time_and_a_repeated_request_is_the_same_run() {
     let mut bench = Bench::new(&["n1"]);
-    let (first, second) = (bench.request(), bench.request());
+    let first = bench.request();
+    let second = bench.request();
     bench.try_deploy(first.clone(), &stack(ONE)).unwrap();
     let before = bench.stored.len();
     bench.try_deploy(first.clone(), &stack(ONE)).unwrap();
@@ -140,7 +141,8 @@ fn a_stack_has_one_run_at_a_time_and_a_repeated_request_is_the_same_run() {
 fn a_step_that_cannot_be_rendered_for_one_node_touches_none() {
     let mut bench = Bench::new(&["n2"]);
     bench.enrol("n1", &[("zone", "a")]);
-    let (request, before) = (bench.request(), bench.stored.len());
+    let request = bench.request();
+    let before = bench.stored.len();
     let refusal = bench.try_deploy(
         request,
         &stack("a: {nodes: all, run: x}, b: {nodes: all, run: x, env: {Z: '{{ node.labels.zone }}'}}"),

@@ -25,7 +25,9 @@ fn assert_one_quorum(model: &Model, indexes: &impl Fn(&str) -> BTreeSet<u32>, se
 
 /// Gives how many members were replaced.
 fn one_schedule(seed: u64) -> usize {
-    let (mut rng, mut model, mut count) = (Rng::with_seed(seed), Model::new(NODES), 3);
+    let mut rng = Rng::with_seed(seed);
+    let mut model = Model::new(NODES);
+    let mut count = 3;
     let stack = |count| quorum(count).replace("attribute='name'", "attribute='index'");
     let indexes = |list: &str| list.split(' ').map(|index| index.parse().unwrap()).collect();
     model.establish(&stack(count));
@@ -39,7 +41,8 @@ fn one_schedule(seed: u64) -> usize {
                 model.bench.disconnect(&node);
             }
             5..8 => {
-                let (request, wanted) = (model.bench.request(), rng.usize(2..=6));
+                let request = model.bench.request();
+                let wanted = rng.usize(2..=6);
                 count = model.bench.try_deploy(request, &stack(wanted)).map_or(count, |_| wanted);
             }
             8..20 if seed % 2 == 1 => {

@@ -82,8 +82,10 @@ fn sources(urls: &[String], offered: &PackageList) -> Result<String, String> {
     let newest = offered.packages.iter().filter(|package| seen.insert((&package.format, &package.architecture)));
     let lines = newest.flat_map(|package| {
         offered.addresses.iter().map(move |address| {
-            let (format, architecture, digest, file) =
-                (&package.format, &package.architecture, &package.digest, &package.file);
+            let format = &package.format;
+            let architecture = &package.architecture;
+            let digest = &package.digest;
+            let file = &package.file;
             format!("{format} {architecture} {digest} controller https://{address}/packages/{file}\n")
         })
     });

@@ -11,7 +11,8 @@ use stoker_frontends::stack::schema;
 use super::{Failure, Outcome, text};
 
 pub fn init(folder: &Path, json: bool) -> Outcome {
-    let (stack, schema) = (folder.join("stack.yaml"), folder.join("stack.schema.json"));
+    let stack = folder.join("stack.yaml");
+    let schema = folder.join("stack.schema.json");
     fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
     match File::create_new(&stack).and_then(|mut file| file.write_all(include_bytes!("stack.yaml"))) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {

@@ -44,7 +44,8 @@ fn plain(text: &str) -> String {
 
 impl Entry {
     fn write(&self, scheduler: &mut Scheduler, kind: &'static str, operator: &str, outcome: &str) {
-        let (address, target) = (self.address.to_string(), plain(&self.target));
+        let address = self.address.to_string();
+        let target = plain(&self.target);
         let who = if operator.is_empty() { address.clone() } else { format!("{operator} from {address}") };
         let what = [self.action, &target].join(" ");
         let message =
@@ -133,7 +134,9 @@ impl Api {
             Refused::Operator(name) => (REFUSED, name),
             Refused::Other(name) => (TURNED_AWAY, name),
         };
-        let (written, caller, cause) = (entry.clone(), name.clone(), cause.to_owned());
+        let written = entry.clone();
+        let caller = name.clone();
+        let cause = cause.to_owned();
         if let Err(status) = self.engine.call(move |scheduler| written.write(scheduler, kind, &caller, &cause)).await {
             entry.log_lost(&name, &status);
         }
@@ -143,7 +146,9 @@ impl Api {
 
 impl Entry {
     fn log_lost(&self, operator: &str, status: &Status) {
-        let (address, action, target) = (self.address.to_string(), self.action, plain(&self.target));
+        let address = self.address.to_string();
+        let action = self.action;
+        let target = plain(&self.target);
         tracing::warn!(
             operator,
             address,

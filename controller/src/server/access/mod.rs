@@ -133,8 +133,8 @@ impl Api {
         let operator = operator?;
         self.note_expiry(&operator, require(Party::Operator, peer)?).await;
         let mut request = read_target(rule, request, MAX_MESSAGE, entry).await?;
-        let (revoked, call) =
-            (self.engine.published().revocation(&operator).boxed(), Call { operator, entry: entry.clone() });
+        let revoked = self.engine.published().revocation(&operator).boxed();
+        let call = Call { operator, entry: entry.clone() };
         call.require(role, rule.action)?;
         if rule.of_whole_fleet && !call.access().is_whole() {
             return Err(super::refused(call.access().refuse("this is about the whole fleet")));

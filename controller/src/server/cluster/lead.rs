@@ -9,8 +9,11 @@ use tonic::Status;
 use super::{Roster, Term};
 use crate::server::{Api, describe};
 
-/// How often a controller calls in at the database, and how often while that fails or there is no leader.
-const CALLS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_millis(250));
+/// How often a controller calls in at the database.
+const CALL_INTERVAL: Duration = Duration::from_secs(2);
+
+/// How often it does while that fails, or while there is no leader.
+const URGENT_CALL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// A controller stops leading this long before its lease ends, in case its clock is slower than the database's.
 const MARGIN: Duration = Duration::from_secs(1);
@@ -36,7 +39,8 @@ impl Api {
 
     async fn keep_calling(self, mut candidate: Candidate) -> anyhow::Result<()> {
         loop {
-            let (held, until) = (self.leadership.term(), Instant::now() + LEASE - MARGIN);
+            let held = self.leadership.term();
+            let until = Instant::now() + LEASE - MARGIN;
             let deadline = held.and_then(|term| term.until).unwrap_or(until);
             let called = timeout_at(deadline.into(), candidate.call_in(held.map(|term| term.number))).await;
             let pause = match called
@@ -52,14 +56,14 @@ impl Api {
                         tracing::warn!("{message}");
                     }
                     self.leadership.hold(None);
-                    CALLS.1
+                    URGENT_CALL_INTERVAL
                 }
             };
             // A term that ends between calls is sought again soon, but not in a tight loop.
             match self.leadership.term() {
                 Some(term) if tokio::time::timeout(pause, self.leadership.ended(term.number)).await.is_ok() => {
                     self.leadership.resign(term.number);
-                    sleep(CALLS.1).await
+                    sleep(URGENT_CALL_INTERVAL).await
                 }
                 Some(_) => {}
                 None => sleep(pause).await,
@@ -85,7 +89,7 @@ impl Api {
         if self.leadership.set_outage(None) {
             tracing::info!("the database is back");
         }
-        left.clamp(CALLS.1, CALLS.0)
+        left.clamp(URGENT_CALL_INTERVAL, CALL_INTERVAL)
     }
 
     async fn lead_each_term(&self) -> anyhow::Result<()> {
@@ -108,8 +112,8 @@ impl Api {
     /// Feeds, webhooks and upkeep belong to the term, so they act once for the cluster.
     async fn lead(&self, term: i64, grace: Duration) -> anyhow::Result<()> {
         let mut engine = tokio::task::JoinSet::new();
-        let (driver, ended) =
-            (self.engine.start(self.store.clone(), self.metrics.clone(), grace).await?, self.leadership.ended(term));
+        let driver = self.engine.start(self.store.clone(), self.metrics.clone(), grace).await?;
+        let ended = self.leadership.ended(term);
         engine.spawn(async move {
             tokio::select! {
                 biased;

@@ -176,8 +176,8 @@ mod tests {
     /// As in a process that was frozen between a commit and its messages: no timer has fired, and no task has run.
     #[tokio::test]
     async fn a_message_that_waits_to_be_sent_stays_behind_once_the_lease_is_past() {
-        let (leadership, (outbox, messages)) =
-            (Leadership::default(), tokio::sync::mpsc::unbounded_channel::<Result<Bytes, Status>>());
+        let leadership = Leadership::default();
+        let (outbox, messages) = tokio::sync::mpsc::unbounded_channel::<Result<Bytes, Status>>();
         let term = |until| Term { number: 1, until: Some(until) };
         leadership.hold(Some(term(Instant::now() + Duration::from_secs(3600))));
         let response = Response::new(Body::from_stream(tokio_stream::wrappers::UnboundedReceiverStream::new(messages)));

@@ -100,8 +100,8 @@ fn take_caller(request: &mut Request) -> Result<(), Status> {
     let text = |name| request.headers().get(name).and_then(|value: &HeaderValue| value.to_str().ok());
     let peer = text(CALLER).and_then(|text| {
         let mut words = text.split(' ');
-        let (address, since) =
-            (words.next()?.parse().ok()?, OffsetDateTime::from_unix_timestamp(words.next()?.parse().ok()?).ok()?);
+        let address = words.next()?.parse().ok()?;
+        let since = OffsetDateTime::from_unix_timestamp(words.next()?.parse().ok()?).ok()?;
         let caller = words.next().and_then(|certificate| Caller::of(&BASE64_STANDARD.decode(certificate).ok()?));
         Some(Arc::new(Peer::new(address, caller, since)))
     });
@@ -171,8 +171,8 @@ impl Api {
         let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
         let is_node =
             path == "/stoker.v1.Agent/Attach" && peer.caller.as_ref().is_some_and(|caller| caller.party == Party::Node);
-        (head.uri, head.version) =
-            (format!("{prefix}{path}").parse().map_err(|error| failed(&error))?, Version::HTTP_2);
+        head.uri = format!("{prefix}{path}").parse().map_err(|error| failed(&error))?;
+        head.version = Version::HTTP_2;
         if is_node {
             body = ending_in_silence(body, peer);
         }

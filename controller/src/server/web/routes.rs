@@ -104,7 +104,8 @@ fn entry(connection: &Extensions, action: &'static str, target: &str) -> Entry {
 }
 
 async fn sign_in(State(api): State<Api>, connection: Extensions, code: String) -> Reply {
-    let (entry, sessions) = (entry(&connection, "web sign-in", ""), &api.sessions);
+    let entry = entry(&connection, "web sign-in", "");
+    let sessions = &api.sessions;
     let holder = sessions
         .redeem(&code, Instant::now())
         .ok_or_else(|| Status::unauthenticated("the link has been used, or has expired"));
@@ -160,12 +161,14 @@ async fn session(
     Extension(call): Extension<Call>,
     Extension(holder): Extension<Holder>,
 ) -> Reply {
-    let (operator, pass) = (team::show(&call.operator), api.sessions.pass(&holder, wall_clock()));
+    let operator = team::show(&call.operator);
+    let pass = api.sessions.pass(&holder, wall_clock());
     Ok(Json(json!({"pass": pass, "name": operator.name, "select": operator.select})))
 }
 
 async fn stacks(State(api): State<Api>, Extension(call): Extension<Call>) -> Reply {
-    let (stacks, access) = (api.list_stacks(ask(&call, Nothing {})).await?.into_inner().stacks, call.access());
+    let stacks = api.list_stacks(ask(&call, Nothing {})).await?.into_inner().stacks;
+    let access = call.access();
     let count = move |scheduler: &stoker_scheduler::Scheduler| {
         let offline = scheduler.nodes_in(&access).filter(|node| node.offline_since.is_some()).count();
         json!({"all": scheduler.nodes_in(&access).count(), "offline": offline})

@@ -2,11 +2,11 @@
 //! a screen stays signed in through a restart.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use aws_lc_rs::hmac;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use stoker_model::digest;
 use stoker_proto::SignInLink;
@@ -43,13 +43,13 @@ impl Sessions {
     }
 
     fn offer(&self, code: &str, holder: Holder, now: Instant) {
-        let mut links = self.links.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut links = self.links.lock();
         links.retain(|_, (_, end)| *end > now);
         links.insert(digest::of(code), (holder, now + LINK_LIFE));
     }
 
     pub fn redeem(&self, code: &str, now: Instant) -> Option<Holder> {
-        let (holder, end) = self.links.lock().unwrap_or_else(PoisonError::into_inner).remove(&digest::of(code))?;
+        let (holder, end) = self.links.lock().remove(&digest::of(code))?;
         (now < end).then_some(holder)
     }
 
@@ -77,7 +77,8 @@ impl Api {
         call: Call,
         caller: &Caller,
     ) -> Result<SignInLink, Status> {
-        let (sessions, code) = (&self.sessions, BASE64_URL_SAFE_NO_PAD.encode(random::<24>().map_err(internal)?));
+        let sessions = &self.sessions;
+        let code = BASE64_URL_SAFE_NO_PAD.encode(random::<24>().map_err(internal)?);
         let holder =
             Holder { name: caller.name.clone(), id: caller.id.clone(), until: caller.expires.unix_timestamp() * 1000 };
         sessions.offer(&code, holder, Instant::now());
@@ -101,7 +102,8 @@ mod tests {
 
     #[test]
     fn a_link_works_once_and_not_after_its_time() {
-        let ((sessions, holder), now) = (sessions("a"), Instant::now());
+        let (sessions, holder) = sessions("a");
+        let now = Instant::now();
         for code in ["early", "late"] {
             sessions.offer(code, holder.clone(), now);
         }
@@ -112,8 +114,10 @@ mod tests {
 
     #[test]
     fn a_pass_ends_with_its_time_or_its_certificate_and_cannot_be_altered() {
-        let ((own, holder), (other, _)) = (sessions("a"), sessions("b"));
-        let (first, last) = (own.pass(&holder, 0), own.pass(&holder, holder.until - 1));
+        let (own, holder) = sessions("a");
+        let (other, _) = sessions("b");
+        let first = own.pass(&holder, 0);
+        let last = own.pass(&holder, holder.until - 1);
         assert_eq!(own.verify(&first, PASS_LIFE - 1), Some(holder.clone()));
         let spliced = format!("{}.{}", last.split('.').next().unwrap(), first.split('.').nth(1).unwrap());
         assert_eq!(

@@ -201,7 +201,8 @@ pub fn run(run: &RunStatus, filter: &Filter, now: i64) -> Json {
     let about = run.summary.clone().unwrap_or_default();
     let now = about.ended_at.unwrap_or(now);
     // Tasks come by step, so each node's are in their order.
-    let (mut lanes, mut positions) = (Vec::<Vec<&Task>>::new(), HashMap::new());
+    let mut lanes = Vec::<Vec<&Task>>::new();
+    let mut positions = HashMap::new();
     let mut steps = Vec::from_iter(run.steps.iter().map(|_| (Vec::new(), Vec::new())));
     for task in &run.tasks {
         let position = *positions.entry(&task.node).or_insert(lanes.len());
@@ -259,7 +260,8 @@ mod tests {
         );
         tasks[19_876] =
             Task { message: "x".repeat(10_000), ..task(1, 9876, TaskState::Failed, (Some(2000), Some(3000))) };
-        let (status, find) = (status(tasks), Filter { find: " N123 ".into(), older: 0 });
+        let status = status(tasks);
+        let find = Filter { find: " N123 ".into(), older: 0 };
         let view = run(&status, &Filter::default(), 5000);
         assert_eq!((&view["grid"]["found"], &view["grid"]["shown"][0]["node"]), (&json!(10_000), &json!("n9876")));
         assert_eq!(view["steps"][1]["counts"], json!({"changed": 9999, "failed": 1}));

@@ -96,7 +96,14 @@ async fn rows(store: &Store, table: &str) -> i64 {
 /// A run that has ended, with one attempt at one step.
 fn run(sequence: i64, stack: &str, step_name: &str, reported: bool) -> Vec<Record> {
     let (id, node): (RunId, _) = (format!("{sequence:012x}").parse().unwrap(), "n1".parse().unwrap());
-    let (operator, what, message, steps, ids, removals, removed, spent) = Default::default();
+    let operator = Default::default();
+    let what = Default::default();
+    let message = Default::default();
+    let steps = Default::default();
+    let ids = Default::default();
+    let removals = Default::default();
+    let removed = Default::default();
+    let spent = Default::default();
     let subject =
         Subject::Stack { name: stack.parse().unwrap(), revision: 1, cause: Cause::Deploy { roll_back: true } };
     let key = AttemptKey { node, run: id.clone(), step: 0, number: 1 };
@@ -193,8 +200,8 @@ async fn a_blob_stays_while_a_revision_names_it_or_a_client_has_asked_after_it(p
     }
     let bundle =
         Bundle { sources: [("f".into(), Source { kind: Some(Kind::File(named)) })].into(), ..Bundle::default() };
-    let (stack, revision) =
-        ("s".parse::<stoker_model::names::StackName>().unwrap(), Revision { bundle, params: Default::default() });
+    let stack = "s".parse::<stoker_model::names::StackName>().unwrap();
+    let revision = Revision { bundle, params: Default::default() };
     store.commit(&[Record::Revision { stack: stack.clone(), number: 1, revision }]).await.unwrap();
     let kept_at = async |now| {
         store.prune_blobs(now).await.unwrap();
@@ -264,7 +271,10 @@ async fn a_dump_has_every_table_as_it_was_at_one_moment_while_commits_go_on(plac
 async fn a_flood_of_unauthenticated_clients_pushes_no_other_event_out(place: Place) {
     let store = place.store().await;
     let event = |(sequence, kind): (i64, &str)| {
-        let (at, message, about, scope) = Default::default();
+        let at = Default::default();
+        let message = Default::default();
+        let about = Default::default();
+        let scope = Default::default();
         Record::Event(events::Event { sequence, kind: kind.into(), at, message, about, scope })
     };
     let flood = std::iter::repeat_n(events::TURNED_AWAY, retention::EVENTS as usize + 5);

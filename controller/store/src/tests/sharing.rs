@@ -18,7 +18,8 @@ async fn of_controllers_that_start_together_all_open_the_database_and_one_gets_t
 async fn every_write_is_fenced_and_a_transaction_that_was_left_open_holds_no_successor_up() {
     let place = Place::lab("fenced");
     let database = place.empty("shared");
-    let (old, new) = (open(&database).await, open(&database).await);
+    let old = open(&database).await;
+    let new = open(&database).await;
     let [mut first, mut second] =
         [(&old, "a"), (&new, "b")].map(|(store, name)| store.candidate(controller(name)).unwrap());
     let term = first.call_in(None).await.unwrap().term;
@@ -52,8 +53,8 @@ async fn a_holder_whose_terms_keep_breaking_off_lets_another_go_first() {
     let place = Place::lab("probation");
     let database = place.empty("shared");
     let store = open(&database).await;
-    let (mut failing, mut other) =
-        (store.candidate(controller("a")).unwrap(), open(&database).await.candidate(controller("b")).unwrap());
+    let mut failing = store.candidate(controller("a")).unwrap();
+    let mut other = open(&database).await.candidate(controller("b")).unwrap();
     for taken in [true, true, false] {
         assert_eq!(failing.call_in(None).await.unwrap().is_own, taken);
     }

@@ -24,12 +24,13 @@ fn the_example_is_deployed_updated_shrunk_rolled_back_and_destroyed() {
     let files = format!("{0}/cluster.yaml -e {0}/env.yaml", example("heat"));
     lab.run(&format!("check {files}")).ok().says("cluster is valid");
     lab.run(&format!("deploy {files}")).exits(2).says("--select K=V or --all");
-    let (deploy, plan) =
-        (format!("deploy {files} --select role=test"), format!("plan {files} --select role=test --exit-code"));
+    let deploy = format!("deploy {files} --select role=test");
+    let plan = format!("plan {files} --select role=test --exit-code");
     lab.run(&plan).exits(3).says("Not managed").says("OS::Neutron::Net  network");
     lab.run(&deploy).ok().says("Not managed");
     let outputs = || lab.run("outputs cluster --json").json();
-    let (first, second) = (json!([r#"{"1": "n3 is in rack-0"}"#]), json!([r#"{"1": "n4 is in rack-1"}"#]));
+    let first = json!([r#"{"1": "n3 is in rack-0"}"#]);
+    let second = json!([r#"{"1": "n4 is in rack-1"}"#]);
     assert_eq!(outputs(), json!({"masters": ["10.77.0.11", "10.77.0.12"], "workers": {"0": first, "1": second}}));
     let settings = r#"{"name": "example", "masters": {"0": "n1", "1": "n2"}}"#;
     assert_eq!(lab.sh(4, "cat /etc/example/settings.json; stat -c %a /etc/example/url"), format!("{settings}\n600\n"));

@@ -55,7 +55,8 @@ fn types() -> impl Iterator<Item = String> {
 
 impl Builder<'_> {
     pub(super) fn cloud(&mut self, definition: &Definition) -> Result<Resource, Stop> {
-        let (Definition { kind, properties, at, name, .. }, id) = (definition, self.id(&definition.path));
+        let Definition { kind, properties, at, name, .. } = definition;
+        let id = self.id(&definition.path);
         if types().all(|known| known != *kind) {
             let near =
                 types().chain(["OS::Nova::Server".into()]).find(|known| strsim::damerau_levenshtein(known, kind) <= 2);

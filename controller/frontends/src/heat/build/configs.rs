@@ -74,7 +74,8 @@ fn drafted<'a>(text: String, values: impl IntoIterator<Item = &'a Value>) -> Val
 
 impl Builder<'_> {
     pub(super) fn config(&mut self, definition: &Definition, place: &Place) -> Result<Resource, Stop> {
-        let (properties, mut attribute) = (&definition.properties, "config");
+        let properties = &definition.properties;
+        let mut attribute = "config";
         let whole = |group: String, body: Value| (vec![(None, group, body.clone())], body);
         let (entries, shown) = match definition.kind.trim_start_matches("OS::Heat::") {
             "CloudConfig" => {
@@ -120,7 +121,8 @@ impl Builder<'_> {
     }
 
     fn multipart(&self, properties: &Properties) -> Result<Value, Stop> {
-        let (mut parts, mut bodies) = (Vec::new(), Vec::new());
+        let mut parts = Vec::new();
+        let mut bodies = Vec::new();
         for given in properties.each("parts")? {
             let body = self
                 .text_of(given.only("config filename type subtype")?.require("config")?.typed("config", Type::String)?);
@@ -143,7 +145,9 @@ impl Builder<'_> {
 type Entries = Vec<(Option<Vec<String>>, String, Value)>;
 
 fn components(properties: &Properties) -> Result<(Entries, Value), Stop> {
-    let (mut entries, mut shown, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
+    let mut entries = Vec::new();
+    let mut shown = Vec::new();
+    let mut seen = BTreeSet::new();
     for given in properties.each("configs")? {
         let actions =
             given.only("actions config tool")?.require("tool")?.choices("actions", &ACTIONS, &ACTIONS[..2])?;
@@ -152,7 +156,8 @@ fn components(properties: &Properties) -> Result<(Entries, Value), Stop> {
                 .problem("configs", "must name each action at most once, and one in each entry")
                 .into());
         }
-        let (tool, body) = (given.text("tool", "")?, given.typed("config", Type::String)?);
+        let tool = given.text("tool", "")?;
+        let body = given.typed("config", Type::String)?;
         let listed = actions.iter().map(|action| Value::from(action.as_str())).collect();
         shown.push(Value::from(known([("actions", listed), ("config", body.clone()), ("tool", tool.as_str().into())])));
         entries.push((Some(actions), tool, body));

@@ -62,8 +62,10 @@ impl Builder<'_> {
     }
 
     pub(super) fn deployments(&mut self, definition: &Definition, place: &Place) -> Result<Resource, Stop> {
-        let (properties, inside) = (definition.properties.require("servers")?, self.inside(definition, place)?);
-        let (mut members, mut resources) = (IndexMap::new(), IndexMap::new());
+        let properties = definition.properties.require("servers")?;
+        let inside = self.inside(definition, place)?;
+        let mut members = IndexMap::new();
+        let mut resources = IndexMap::new();
         for (key, server) in properties.whole("servers", Type::Json)?.map().into_iter().flatten() {
             let deployment =
                 self.one_deployment(definition, "servers", &python::text(key), &python::text(server), &inside)?;
@@ -87,7 +89,8 @@ impl Builder<'_> {
                     .unwrap_or_default(),
             )
         };
-        let (is_empty, members) = (members.is_empty(), members.into_values().collect());
+        let is_empty = members.is_empty();
+        let members = members.into_values().collect();
         let work = Work::Deploy {
             members,
             rollout: rollout("rolling_update", false)?,

@@ -49,13 +49,13 @@ impl Builder<'_> {
     pub(super) fn group(&mut self, definition: &Definition, place: &Place) -> Result<Resource, Stop> {
         let properties =
             definition.properties.only("count index_var resource_def removal_policies removal_policies_mode")?;
-        let (count, variable) =
-            (properties.count("count", 1, 0..=MAX_RESOURCES as u32)?, properties.text("index_var", "%index%")?);
+        let count = properties.count("count", 1, 0..=MAX_RESOURCES as u32)?;
+        let variable = properties.text("index_var", "%index%")?;
         if variable.chars().count() < 3 {
             return Err(properties.problem("index_var", "must have at least 3 characters").into());
         }
-        let (member, place) =
-            (properties.require("resource_def")?.inner("resource_def")?, self.inside(definition, place)?);
+        let member = properties.require("resource_def")?.inner("resource_def")?;
+        let place = self.inside(definition, place)?;
         let kind = self.resolve(
             "",
             &member.only("type properties metadata")?.require("type")?.text("type", "")?,
@@ -83,7 +83,8 @@ impl Builder<'_> {
             .map_or(count, |batching| batching.size.min(count.saturating_sub(batching.min_in_service)))
             .max(1);
 
-        let (mut members, mut after) = (IndexMap::new(), definition.after.clone());
+        let mut members = IndexMap::new();
+        let mut after = definition.after.clone();
         for (number, batch) in order.chunks(size).enumerate() {
             if let Some(pause) =
                 batching.as_ref().map(|batching| batching.pause).filter(|pause| number > 0 && !pause.is_zero())
@@ -120,7 +121,8 @@ impl Builder<'_> {
 
     /// A removed member's name is never used again, unless the mode is `update`.
     fn group_memory(&self, definition: &Definition, digest: String) -> Result<GroupMemory, Stop> {
-        let (properties, known) = (&definition.properties, self.program.memory.groups.get(&definition.path));
+        let properties = &definition.properties;
+        let known = self.program.memory.groups.get(&definition.path);
         let appends = properties.choice("removal_policies_mode", &["append", "update"])? == "append";
         let mut named = Vec::new();
         for policy in properties.each("removal_policies")? {

@@ -194,7 +194,8 @@ impl Builder<'_> {
         if place.nesting == MAX_NESTING {
             return Err(definition.at.problem(format!("templates and groups are nested more than {MAX_NESTING} deep")));
         }
-        let (name, id) = (self.physical_name(definition, place), self.id(&definition.path));
+        let name = self.physical_name(definition, place);
+        let id = self.id(&definition.path);
         Ok(Place {
             prefix: format!("{}.", definition.path),
             name,

@@ -25,9 +25,12 @@ pub struct Server {
 
 impl Builder<'_> {
     pub(super) fn server(&mut self, definition: &Definition) -> Result<Resource, Stop> {
-        let (Definition { path, at, .. }, is_nova) = (definition, definition.kind == "OS::Nova::Server");
-        let (properties, id) = (definition.properties.only(if is_nova { NOVA } else { DEPLOYED })?, self.id(path));
-        let (name, address) = (properties.typed("name", Type::String)?, self.address(path));
+        let Definition { path, at, .. } = definition;
+        let is_nova = definition.kind == "OS::Nova::Server";
+        let properties = definition.properties.only(if is_nova { NOVA } else { DEPLOYED })?;
+        let id = self.id(path);
+        let name = properties.typed("name", Type::String)?;
+        let address = self.address(path);
         let node = definition
             .external_id
             .as_deref()
@@ -50,8 +53,9 @@ impl Builder<'_> {
         self.built.servers.insert(path.clone(), Server { at: at.clone(), machine, is_raw, is_borrowed: false });
         self.built.server_paths.insert(id.clone(), path.clone());
 
-        let (own_port, mut ports, mut networks) =
-            (Value::from(self.id(&format!("{path} port"))), Vec::new(), Vec::new());
+        let own_port = Value::from(self.id(&format!("{path} port")));
+        let mut ports = Vec::new();
+        let mut networks = Vec::new();
         for network in properties.each("networks")? {
             ports.extend(Some(network.raw("port")).filter(Value::is_true));
             self.link(&network.raw("floating_ip"), &id.as_str().into());
@@ -77,8 +81,8 @@ impl Builder<'_> {
         ]);
         let mut resource =
             definition.resource(id, Attributes::Server { known, networks, address, port: ports.swap_remove(0) });
-        let (user_data, files) =
-            (self.text_of(properties.typed("user_data", Type::String)?), properties.typed("personality", Type::Json)?);
+        let user_data = self.text_of(properties.typed("user_data", Type::String)?);
+        let files = properties.typed("personality", Type::Json)?;
         if (user_data.is_true() || files.is_true()) && definition.external_id.is_none() {
             let work = Work::Boot { server: path.clone(), user_data, files };
             resource.done = self.add_step(path, Step::new(at, definition.after.clone(), work));

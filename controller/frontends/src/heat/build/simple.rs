@@ -43,7 +43,8 @@ impl Builder<'_> {
 
     pub(super) fn random_string(&mut self, definition: &Definition) -> Result<Resource, Stop> {
         let properties = definition.properties.only("length sequence character_classes character_sequences salt")?;
-        let (length, mut sets) = (properties.count("length", 32, 1..=512)?, Vec::new());
+        let length = properties.count("length", 32, 1..=512)?;
+        let mut sets = Vec::new();
         for given in properties.each("character_sequences")? {
             let characters = given.only("sequence min")?.text("sequence", "")?.chars().collect();
             sets.push((characters, given.count("min", 1, 1..=512)?));
@@ -92,8 +93,8 @@ impl Builder<'_> {
         let properties = definition.properties.only(
             "value update_replace fail client_name entity_name wait_secs action_wait_secs attr_wait_secs constraint_prop_secs update_replace_value",
         )?;
-        let (waits, usual) =
-            (properties.inner("action_wait_secs")?, properties.number("wait_secs", 0.0, -YEAR..=YEAR)?);
+        let waits = properties.inner("action_wait_secs")?;
+        let usual = properties.number("wait_secs", 0.0, -YEAR..=YEAR)?;
         let wait = |action| {
             Ok::<_, Stop>(
                 Duration::try_from_secs_f64(waits.only("create update delete")?.number(action, usual, -YEAR..=YEAR)?)
@@ -105,8 +106,8 @@ impl Builder<'_> {
         } else {
             properties.typed("value", Type::String)?
         };
-        let (first, again) =
-            (wait("create")?, wait(if properties.boolean("update_replace")? { "create" } else { "update" })?);
+        let first = wait("create")?;
+        let again = wait(if properties.boolean("update_replace")? { "create" } else { "update" })?;
         let resource = definition
             .resource(self.physical_name(definition, place), Attributes::Known(known([("output", value.clone())])));
         Ok(self.pausing(

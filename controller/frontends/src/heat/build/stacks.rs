@@ -25,7 +25,8 @@ type Outputs = IndexMap<String, Result<Value, Problem>>;
 
 impl<'a> Builder<'a> {
     pub(super) fn top(&mut self) -> Result<Vec<(String, Value)>, Problem> {
-        let (main, name) = (&self.program.main, self.program.name.to_string());
+        let main = &self.program.main;
+        let name = self.program.name.to_string();
         let place = Place { name, id: self.id(""), templates: vec![main.path.clone()], ..Place::default() };
         let mut scope = self.scope(main.clone(), self.program.parameters.clone(), &place);
         let outputs = self.stack(&mut scope, &place, &Frontier::default(), false)?;
@@ -46,15 +47,16 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn nested(&mut self, definition: &Definition, place: &Place) -> Result<Resource, Stop> {
-        let (template, properties) =
-            (self.program.files.template(&definition.kind, &definition.at)?, &definition.properties);
+        let template = self.program.files.template(&definition.kind, &definition.at)?;
+        let properties = &definition.properties;
         properties
             .only(&Vec::from_iter(template.parameters.iter().map(|parameter| parameter.name.as_str())).join(" "))?;
         let parameters = template
             .parameters
             .iter()
             .map(|parameter| Ok((parameter.name.clone(), self.argument(parameter, properties)?)));
-        let (parameters, mut place) = (parameters.collect::<Result<_, Problem>>()?, self.inside(definition, place)?);
+        let parameters = parameters.collect::<Result<_, Problem>>()?;
+        let mut place = self.inside(definition, place)?;
         place.templates.push(template.path.clone());
 
         let mut scope = self.scope(template, parameters, &place);
@@ -98,7 +100,8 @@ impl<'a> Builder<'a> {
         after: &Frontier,
         retained: bool,
     ) -> Result<Outputs, Problem> {
-        let (template, mut needs) = (scope.template.clone(), IndexMap::new());
+        let template = scope.template.clone();
+        let mut needs = IndexMap::new();
         for (key, node) in &template.resources {
             match node.get("condition").map_or(Ok(Value::Bool(true)), |condition| scope.condition(condition))? {
                 Value::Bool(false) => {}
@@ -159,7 +162,8 @@ impl<'a> Builder<'a> {
         place: &Place,
         after: Frontier,
     ) -> Result<Definition, Stop> {
-        let (at, written) = (&key.at, node.get("type").unwrap_or(node));
+        let at = &key.at;
+        let written = node.get("type").unwrap_or(node);
         let kind =
             self.resolve(name(key), written.text().ok_or_else(|| written.expected("a type"))?, &written.at, place)?;
         let field = |key| {
@@ -214,8 +218,8 @@ fn dependencies(node: &Node, scope: &Scope) -> Result<Vec<(String, Location, boo
 
 /// The outer error is in how it is written, and the inner in what it comes to.
 fn output(node: &Node, scope: &Scope) -> Result<Result<Value, Problem>, Problem> {
-    let (decision, mut read) =
-        (node.get("condition").map_or(Ok(Value::Bool(true)), |condition| scope.condition(condition))?, Vec::new());
+    let decision = node.get("condition").map_or(Ok(Value::Bool(true)), |condition| scope.condition(condition))?;
+    let mut read = Vec::new();
     match (decision, node.get("value")) {
         (Value::Bool(true), Some(value)) => {
             scope.scan(value, &mut read)?;

@@ -11,7 +11,8 @@ use crate::heat::value::{Gap, Value};
 impl Builder<'_> {
     pub(super) fn handle(&mut self, definition: &Definition) -> Result<Resource, Stop> {
         definition.properties.only("signal_transport")?;
-        let (path, id) = (&definition.path, self.id(&definition.path));
+        let path = &definition.path;
+        let id = self.id(&definition.path);
         self.built.handles.insert(id.clone(), path.clone());
         // A gap at first, which shows where it goes.
         let command = match self.knowledge.nodes {
@@ -22,10 +23,8 @@ impl Builder<'_> {
     }
 
     pub(super) fn wait_condition(&mut self, definition: &Definition) -> Result<Resource, Stop> {
-        let (properties, path) = (
-            definition.properties.only("handle timeout count")?.require("handle")?.require("timeout")?,
-            &definition.path,
-        );
+        let properties = definition.properties.only("handle timeout count")?.require("handle")?.require("timeout")?;
+        let path = &definition.path;
         let handle = self.built.handles.get(&properties.text("handle", "")?).cloned();
         let work = Work::Wait {
             handle: handle.ok_or_else(|| properties.problem("handle", "is no WaitConditionHandle of this stack"))?,

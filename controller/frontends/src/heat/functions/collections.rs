@@ -84,9 +84,12 @@ pub fn merge(arguments: &Value, _: Version) -> Outcome {
 
 pub fn rename(arguments: &Value, _: Version) -> Outcome {
     let [map, changes] = exactly(arguments, "a map, and a map of `keys` and `values`")?;
-    let (map, mut changes) = (as_map(map)?, as_map(changes)?);
+    let map = as_map(map)?;
+    let mut changes = as_map(changes)?;
     let mut take = |key: &str| as_map(&changes.swap_remove(&Value::from(key)).unwrap_or_default());
-    let (keys, values, mut renamed) = (take("keys")?, take("values")?, Map::new());
+    let keys = take("keys")?;
+    let values = take("values")?;
+    let mut renamed = Map::new();
     if !changes.is_empty() {
         return Err("its second map may have only `keys` and `values`".into());
     }

@@ -19,7 +19,8 @@ pub fn join(arguments: &Value, version: Version) -> Outcome {
         }
         _ => return Err("it takes a separator and a list".into()),
     };
-    let (mut items, mut size) = (Vec::new(), 0);
+    let mut items = Vec::new();
+    let mut size = 0;
     for list in lists.iter().filter(|list| if version >= LIBERTY { list.is_true() } else { !list.is_null() }) {
         for item in list.list().ok_or_else(|| expected("a list", list))? {
             items.push(match item {
@@ -67,7 +68,8 @@ pub fn replace(arguments: &Value, version: Version, strictness: Strictness) -> O
     // Each piece with whether it is still the template's own, since what is put in is not searched again.
     let mut pieces = vec![(as_text(template)?, true)];
     for (key, value) in &replacements {
-        let (mut next, before) = (Vec::with_capacity(pieces.len()), pieces.len());
+        let mut next = Vec::with_capacity(pieces.len());
+        let before = pieces.len();
         for (piece, is_own) in pieces {
             let mut parts = piece.splitn(if is_own { usize::MAX } else { 1 }, key.as_str());
             next.extend(parts.next().map(|first| (first, is_own)));

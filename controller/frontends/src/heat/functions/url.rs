@@ -28,7 +28,8 @@ pub fn make(arguments: &Value, _: Version) -> Outcome {
     let quote = |text: &str, kept| utf8_percent_encode(text, kept).to_string();
     let after = |mark: &str, text: String| if text.is_empty() { text } else { format!("{mark}{text}") };
 
-    let (scheme, host) = (text("scheme")?, text("host")?);
+    let scheme = text("scheme")?;
+    let host = text("host")?;
     if scheme.contains(':') {
         return Err("a scheme has no `:`".into());
     }

@@ -59,7 +59,8 @@ impl CloudConfig {
         }
         only(&part, "cloud-config", &KEYS)?;
         let how = part.get("merge_how").or(part.get("merge_type")).cloned().unwrap_or("dict(replace)".into());
-        let (of_maps, of_lists) = (settings(&how, "dict"), settings(&how, "list"));
+        let of_maps = settings(&how, "dict");
+        let of_lists = settings(&how, "list");
         let has = |settings: &[String], wanted: &str| settings.iter().any(|setting| setting == wanted);
         for (key, new) in part.map().into_iter().flatten() {
             let old = self.0.get(key);
@@ -128,10 +129,8 @@ impl CloudConfig {
                     .ok_or("an item of `packages` must be a name, or a name and a version")?,
             ),
         };
-        let (names, upgrades) = (
-            self.list("packages")?.iter().map(package).collect::<Result<Vec<_>, _>>()?,
-            self.get("package_upgrade").is_true(),
-        );
+        let names = self.list("packages")?.iter().map(package).collect::<Result<Vec<_>, _>>()?;
+        let upgrades = self.get("package_upgrade").is_true();
         let verbs = [
             (upgrades || !names.is_empty() || self.get("package_update").is_true()).then(|| "update".into()),
             upgrades.then(|| "upgrade".into()),
@@ -163,7 +162,8 @@ pub fn write_file(file: &Value) -> Result<String, String> {
     let mode = mode
         .filter(|mode| (0..=0o7777).contains(mode))
         .ok_or_else(|| format!("the permissions of {path} are no mode"))?;
-    let (content, encoding) = (text("content", ""), text("encoding", "text/plain").to_lowercase());
+    let content = text("content", "");
+    let encoding = text("encoding", "text/plain").to_lowercase();
     let (encoded, gzipped) = match encoding.as_str() {
         "text/plain" => (BASE64_STANDARD.encode(content), false),
         "b64" | "base64" => (content.split_whitespace().collect(), false),
@@ -171,8 +171,8 @@ pub fn write_file(file: &Value) -> Result<String, String> {
         _ => return Err(format!("the encoding of {path} is not supported; these are: text/plain, b64, gz+b64")),
     };
     BASE64_STANDARD.decode(&encoded).map_err(|_| format!("the content of {path} is not Base64"))?;
-    let (path, appends) =
-        (quote(&format!("/{}", path.trim_start_matches('/')))?, file.get("append").is_some_and(Value::is_true));
+    let path = quote(&format!("/{}", path.trim_start_matches('/')))?;
+    let appends = file.get("append").is_some_and(Value::is_true);
     Ok(format!(
         "noting {path} write_file {path} {mode:o} {} {appends} {gzipped} '{encoded}'\n",
         quote(&text("owner", "root:root"))?

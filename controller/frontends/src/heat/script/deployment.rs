@@ -30,8 +30,8 @@ pub fn scripts(deployment: &Deployment, state: &str, handles: &[String]) -> Resu
     let identity =
         [&deployment.server_id, &deployment.key, &deployment.transport].map(|text| Value::from(text.as_str()));
     let identity = fingerprint(identity.into_iter().chain([replacing.collect()]).collect());
-    let (actions, marker) =
-        (actions.join(" ").into(), marker.as_ref().map(|(key, _)| key.as_str().into()).unwrap_or_default());
+    let actions = actions.join(" ").into();
+    let marker = marker.as_ref().map(|(key, _)| key.as_str().into()).unwrap_or_default();
     let definition = fingerprint(deployment.values().cloned().chain([actions, marker, config.path.clone()]).collect());
 
     let common = |state: &str| {
@@ -146,7 +146,8 @@ fn action(deployment: &Deployment, action: &str) -> Result<String, String> {
         // The script puts the opening brace and the id before it.
         return load(&python::json(&derived(deployment, group, body, &inputs), Keys::AsGiven)[1..]);
     }
-    let (mut exported, mut odd) = (String::new(), String::new());
+    let mut exported = String::new();
+    let mut odd = String::new();
     for (name, (_, value)) in inputs.iter().filter(|(name, _)| *name != "heat_outputs_path") {
         if name.is_empty() || name.contains('=') {
             return Err(format!("the input {name:?} cannot be a variable's name"));
@@ -169,7 +170,8 @@ fn action(deployment: &Deployment, action: &str) -> Result<String, String> {
 
 /// What a hook reads, but for its id.
 fn derived(deployment: &Deployment, group: &str, body: Value, inputs: &Inputs) -> Value {
-    let (config, pairs) = (&deployment.config, |pairs: Vec<(&str, Value)>| Value::from_iter(pairs));
+    let config = &deployment.config;
+    let pairs = |pairs: Vec<(&str, Value)>| Value::from_iter(pairs);
     let input = |(name, (kind, value)): (&String, &(String, Value))| {
         pairs(vec![("name", name.as_str().into()), ("type", kind.as_str().into()), ("value", value.clone())])
     };
@@ -204,7 +206,8 @@ fn outputs(deployment: &Deployment) -> Result<String, String> {
 
 /// A map of its attributes. Gives `None` for what is no result.
 pub fn result(outputs: &Outputs, config: &Config) -> Option<Value> {
-    let (files, mut attributes) = (files(outputs)?, Map::new());
+    let files = files(outputs)?;
+    let mut attributes = Map::new();
     // A hook's answers, the oldest first.
     for (_, answer) in files.iter().rev().filter(|(name, _)| name.starts_with("answer.")) {
         attributes.extend(python::load(answer).unwrap_or_default().map().cloned().unwrap_or_default());

@@ -40,7 +40,9 @@ impl Stack {
         };
         let environments =
             files.iter().filter(|(name, _)| name.starts_with("env")).map(|(name, _)| name.to_string()).collect();
-        let (main, texts, mut given) = (files[0].0.into(), files.iter().map(versioned).collect(), Given::default());
+        let main = files[0].0.into();
+        let texts = files.iter().map(versioned).collect();
+        let mut given = Given::default();
         params.iter().for_each(|(name, value)| given.add_option(name, value));
         Self {
             bundle: Bundle { main, texts, environments, select: Some(Selection::default()), ..Bundle::default() },

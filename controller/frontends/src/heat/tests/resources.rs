@@ -36,7 +36,8 @@ fn a_group_has_every_form_of_attribute() {
         "resource.1.resource.server.networks, any",
     ];
     let all = format!("[{}]", forms.map(|form| format!("{{get_attr: [g, {form}]}}")).join(", "));
-    let (a, b) = ("192.0.2.1", "192.0.2.2");
+    let a = "192.0.2.1";
+    let b = "192.0.2.2";
     let expected = json!([["m1", "m2"], {"1": a, "2": b}, ["m1", ["p", "q", "r"]], a, a, {"1": a, "2": b}, ["0"], [a]]);
     assert_eq!(
         group("count: 2, removal_policies: [{resource_list: [0]}]", &all).after(None, 1).unwrap().output(),

@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, Error, ErrorKind};
+use parking_lot::Mutex;
 
 use super::INLINE;
 use super::rewrite::Insertions;
@@ -52,7 +53,7 @@ impl Files {
     }
 
     pub fn get(&self, name: &str) -> Result<Arc<File>, Error> {
-        let parsed = || self.parsed.lock().unwrap_or_else(PoisonError::into_inner);
+        let parsed = || self.parsed.lock();
         if let Some(file) = parsed().get(name) {
             return Ok(file.clone());
         }

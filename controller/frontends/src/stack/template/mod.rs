@@ -23,10 +23,11 @@ mod tests;
 mod tree;
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
+use parking_lot::Mutex;
 use stoker_model::problem::{Location, Problem};
 
 pub use self::extent::holds_undefined;
@@ -133,7 +134,7 @@ impl Templates {
     /// The context matters only where the path of an included file is computed.
     pub fn reads(&self, template: &Template, context: &Value) -> Result<Arc<[Read]>, Problem> {
         crate::limits::note(&template.at);
-        let cache = || self.reads.lock().unwrap_or_else(PoisonError::into_inner);
+        let cache = || self.reads.lock();
         if let Some(reads) = cache().get(&template.name) {
             return Ok(reads.clone());
         }

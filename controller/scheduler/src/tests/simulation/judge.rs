@@ -40,7 +40,8 @@ pub fn batches(schedule: &Schedule) {
 
 /// Once all is calm.
 pub fn promise(schedule: &Schedule) {
-    let (mut results, mut logs) = (BTreeMap::new(), BTreeMap::<_, Vec<u8>>::new());
+    let mut results = BTreeMap::new();
+    let mut logs = BTreeMap::<_, Vec<u8>>::new();
     for record in &schedule.bench.stored {
         match record {
             Record::Attempt { key, .. } => {
@@ -62,7 +63,8 @@ pub fn promise(schedule: &Schedule) {
         }
     }
     for (key, result) in results {
-        let (truths, never) = (schedule.nodes[&key.node].machine.truths.borrow(), Truth::default());
+        let truths = schedule.nodes[&key.node].machine.truths.borrow();
+        let never = Truth::default();
         let truth = truths.get(&attempt_id(&Some(key.attempt())).unwrap()).unwrap_or(&never);
         assert!(truth.runs <= 1, "{key:?} ran twice");
         let result = result.unwrap_or_else(|| panic!("the result of {key:?} never arrived"));

@@ -58,9 +58,12 @@ struct Agent {
 
 impl Machine {
     pub fn new(fate: &Arc<Fate>, flaw: Option<Flaw>, rng: Rng) -> Self {
-        let (files, node, news) = (Files::new(flaw), model::Node::default(), watch::Sender::new(()));
+        let files = Files::new(flaw);
+        let node = model::Node::default();
+        let news = watch::Sender::new(());
         let system = System { files, node, units: BTreeMap::new(), news, power_cut: false, reboot_asked: false };
-        let (running, truths) = Default::default();
+        let running = Default::default();
+        let truths = Default::default();
         Self { system: Arc::new(Mutex::new(system)), fate: fate.clone(), rng, boots: 0, agent: None, running, truths }
     }
 
@@ -141,11 +144,13 @@ impl Machine {
     pub fn work(&mut self) {
         let units = self.system().units.clone();
         let Some((id, unit)) = self.rng.choice(units) else { return self.boot_again(true) };
-        let (process, truths) = (self.process(), self.truths.clone());
+        let process = self.process();
+        let truths = self.truths.clone();
         truths.borrow_mut().entry(id.clone()).or_default();
         let begin = || (process.clone(), apply(process, id.clone(), unit.resume, truths).boxed_local());
         let (process, applying) = self.running.entry(id.clone()).or_insert_with(begin);
-        let (ended, dead) = (applying.now_or_never(), process.system().is_err());
+        let ended = applying.now_or_never();
+        let dead = process.system().is_err();
         let mut truths = self.truths.borrow_mut();
         let truth = truths.entry(id.clone()).or_default();
         truth.met_full_disk |= self.system().files.full;
@@ -160,15 +165,18 @@ impl Machine {
     }
 
     fn boot_again(&mut self, orderly: bool) {
-        (self.agent, self.boots) = (None, self.boots + 1);
+        self.agent = None;
+        self.boots += 1;
         for id in std::mem::take(&mut self.running).into_keys() {
             self.truths.borrow_mut().entry(id).or_default().log_torn = true;
         }
         self.truths.borrow_mut().values_mut().for_each(|truth| truth.disrupting = None);
-        let (mut system, some_written_back) = (self.system.lock().unwrap(), self.rng.u8(..4) == 0);
+        let mut system = self.system.lock().unwrap();
+        let some_written_back = self.rng.u8(..4) == 0;
         system.files.power_off(|| orderly || (some_written_back && self.rng.bool()));
         system.units.clear();
-        (system.power_cut, system.reboot_asked) = (false, false);
+        system.power_cut = false;
+        system.reboot_asked = false;
     }
 }
 

@@ -37,7 +37,8 @@ steps:
 /// A first deployment, and an update that may fail, need its retry, reboot the nodes or be cancelled. If the stack
 /// does not then stand at a revision, the next deploy must bring it there.
 fn play(seed: u64, crashes: Crashes, flaw: Option<Flaw>) -> Schedule {
-    let (mut schedule, mut rng) = (Schedule::new(seed, crashes, flaw), Rng::with_seed(!seed));
+    let mut schedule = Schedule::new(seed, crashes, flaw);
+    let mut rng = Rng::with_seed(!seed);
     schedule.deploy(&stack("v1", "v1", false), None);
     let (first, second) = rng.choice([("v2", "v2"), ("v2", "bad"), ("bad", "v1"), ("flaky", "flaky")]).unwrap();
     let update = schedule.deploy(&stack(first, second, rng.u8(..4) == 0), (rng.u8(..4) == 0).then(|| rng.usize(..80)));
@@ -104,7 +105,8 @@ fn the_promise_holds_and_every_run_ends_under_random_faults() {
     let threads = std::thread::available_parallelism().unwrap().get();
     std::thread::scope(|scope| {
         for thread in 0..threads {
-            let (seeds, counts) = (seeds.clone().skip(thread).step_by(threads), &counts);
+            let seeds = seeds.clone().skip(thread).step_by(threads);
+            let counts = &counts;
             let play = |seed| try_play(seed, random_crashes(seed), None).unwrap_or_else(|failure| panic!("{failure}"));
             scope.spawn(move || seeds.map(play).for_each(|schedule| tally(&schedule, &mut counts.lock().unwrap())));
         }

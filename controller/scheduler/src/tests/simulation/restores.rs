@@ -22,7 +22,8 @@ fn with_data(script: &str) -> String {
 
 /// The backup is made at some commit of the first three runs. What follows the restore repeats them with differences.
 fn play(seed: u64, flaw: Option<Flaw>) -> Schedule {
-    let (mut schedule, mut rng) = (Schedule::new(seed, random_crashes(seed), flaw), Rng::with_seed(!seed));
+    let mut schedule = Schedule::new(seed, random_crashes(seed), flaw);
+    let mut rng = Rng::with_seed(!seed);
     schedule.deploy(FIRST, None);
     let mut backups = vec![schedule.bench.stored.len()];
     schedule.label("n1", "lost");
@@ -70,7 +71,9 @@ fn runs(records: &[Record]) -> BTreeMap<String, &RunRecord> {
 
 fn judge(schedule: &Schedule) {
     let (backup, lost) = schedule.lost.as_ref().unwrap();
-    let (saved, lost, kept) = (runs(&schedule.bench.stored[..*backup]), runs(lost), runs(&schedule.bench.stored));
+    let saved = runs(&schedule.bench.stored[..*backup]);
+    let lost = runs(lost);
+    let kept = runs(&schedule.bench.stored);
     for id in lost.keys().filter(|id| !saved.contains_key(*id)) {
         assert!(!kept.contains_key(id), "the id {id} was used again");
     }

@@ -56,7 +56,8 @@ enum Turn {
 
 impl Schedule {
     pub fn new(seed: u64, crashes: Crashes, flaw: Option<Flaw>) -> Self {
-        let (mut rng, mut bench) = (Rng::with_seed(seed), Bench::new(&NODES));
+        let mut rng = Rng::with_seed(seed);
+        let mut bench = Bench::new(&NODES);
         bench.crash();
         bench.held_renders = Some(Default::default());
         let fate = Arc::new(Fate::new(crashes, rng.fork()));
@@ -69,8 +70,10 @@ impl Schedule {
 
     /// Deploys, and goes on until that run and whatever follows it have ended. It is cancelled after so many turns.
     pub fn deploy(&mut self, stack: &str, cancel_after: Option<usize>) -> RunId {
-        let (request, revision) = (self.bench.request(), bench::revision(stack));
-        let (id, plan) = (request.id.clone(), bench::plan_of(&revision));
+        let request = self.bench.request();
+        let revision = bench::revision(stack);
+        let id = request.id.clone();
+        let plan = bench::plan_of(&revision);
         let deploy = |request: RunRequest, scheduler: &mut Scheduler| {
             bench::rehearsed(|rehearsals| {
                 scheduler.deploy(
@@ -164,7 +167,8 @@ impl Schedule {
     }
 
     fn turn(&mut self) {
-        let (pick, chance) = (self.rng.usize(..), self.rng.u16(..1000));
+        let pick = self.rng.usize(..);
+        let chance = self.rng.u16(..1000);
         // A render takes a while, in which the nodes go on.
         if (self.choices().is_empty() || self.rng.u8(..4) == 0)
             && let Some((ticket, request)) = self.bench.held_renders.as_mut().unwrap().pop_front()
@@ -194,7 +198,8 @@ impl Schedule {
     }
 
     fn take(&mut self, name: &NodeName, turn: Turn) {
-        let (node, repeat) = (self.nodes.get_mut(name).unwrap(), self.hostile && self.rng.u8(..12) == 0);
+        let node = self.nodes.get_mut(name).unwrap();
+        let repeat = self.hostile && self.rng.u8(..12) == 0;
         match turn {
             Turn::Dial => {
                 node.streams.push(Stream { at_agent: true, ..Stream::default() });
@@ -230,7 +235,8 @@ impl Schedule {
             from_agent::Message::Hello(hello) => {
                 let welcome = self.bench.scheduler.connect(name, name, hello).is_ok();
                 for stream in streams.iter_mut().filter(|stream| welcome && stream.at_controller) {
-                    (stream.at_controller, stream.broken) = (false, true);
+                    stream.at_controller = false;
+                    stream.broken = true;
                 }
                 streams[at].at_controller = welcome;
                 streams[at].broken |= !welcome;
@@ -293,7 +299,8 @@ impl Node {
         if let Some(stream) = self.streams.iter_mut().find(|stream| stream.at_agent) {
             stream.send_up(sent);
             if self.machine.is_dialling() {
-                (stream.at_agent, stream.broken) = (false, true);
+                stream.at_agent = false;
+                stream.broken = true;
             }
         }
     }
