@@ -103,6 +103,13 @@ pub struct StepRecord {
     pub inputs: BTreeMap<String, Input>,
 }
 
+impl StepRecord {
+    /// Whether the step's script is marked `once`, and has succeeded here.
+    pub fn has_spent(&self, step: &stoker_proto::Step) -> bool {
+        step.once && self.outputs.is_some()
+    }
+}
+
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Spent {
     pub incarnation: String,

@@ -6,7 +6,7 @@ use std::io::Write;
 use anyhow::Context;
 use sd_notify::NotifyState;
 
-use crate::enrol::Identity;
+use crate::identity::Identity;
 use crate::state::StateDir;
 use crate::systemd::Bus;
 use crate::{cloud_init, durable, service};

@@ -6,9 +6,9 @@ use anyhow::Context;
 use stoker_proto::PackageRequest;
 use stoker_proto::agent_client::AgentClient;
 
-use crate::connection::dial::{self, refused};
-use crate::enrol::Identity;
+use crate::dial::{self, refused};
 use crate::facts;
+use crate::identity::Identity;
 use crate::packages::Manager;
 use crate::state::StateDir;
 

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::Context;
 
-use crate::{command, host, image};
+use crate::{command, host};
 
 /// Packages that are installed together, in a folder of the cache.
 pub struct Set {
@@ -29,14 +29,14 @@ pub const OLD_GLIBC: Set = Set {
 
 impl Set {
     pub fn prefix(&self) -> PathBuf {
-        Path::new(image::CACHE).join(self.folder)
+        Path::new(crate::host::CACHE).join(self.folder)
     }
 
     /// Gives the folder that holds them. Installs them if the cache has none.
     pub fn ensure(&self) -> anyhow::Result<PathBuf> {
         let prefix = self.prefix();
         let names = self.packages.join(" ");
-        fs::create_dir_all(image::CACHE)?;
+        fs::create_dir_all(crate::host::CACHE)?;
         let lock = File::create(prefix.with_extension("lock"))?;
         lock.lock()?;
         let done = prefix.join("installed");

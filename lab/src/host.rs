@@ -7,7 +7,8 @@ use std::process::{Command, Stdio};
 use anyhow::{bail, ensure};
 
 use crate::command;
-use crate::image::CACHE;
+
+pub(crate) const CACHE: &str = "/var/cache/stoker-lab";
 
 /// Each program, with the Debian package that has it.
 pub type Programs = [(&'static str, &'static str)];

@@ -7,9 +7,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::Context;
 
+use crate::host::CACHE;
 use crate::{command, host};
-
-pub(crate) const CACHE: &str = "/var/cache/stoker-lab";
 
 const BASE: &[&str] = &["systemd", "systemd-sysv", "dbus"];
 

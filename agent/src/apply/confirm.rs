@@ -8,12 +8,11 @@ use stoker_proto::{Job, Nothing, job};
 
 use super::failure::Failure;
 use super::{AttemptContext, step};
-use crate::applied;
-use crate::connection::dial;
-use crate::enrol::Identity;
+use crate::identity::Identity;
 use crate::journal::Entry;
 use crate::ledger::StepKey;
 use crate::state::StateDir;
+use crate::{applied, dial};
 
 /// A rule that drops packets makes a try hang, and the next may get through.
 const ONE_TRY: Duration = Duration::from_secs(3);

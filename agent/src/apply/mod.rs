@@ -3,7 +3,6 @@
 //! It claims the attempt, does the job, and stores the result, all without the agent, which may be
 //! restarted or upgraded meanwhile.
 
-pub mod bookkeeping;
 mod check;
 mod command;
 mod confirm;
@@ -15,7 +14,7 @@ mod install;
 mod package_lock;
 mod process;
 mod reboot;
-pub(crate) mod retire;
+mod retire;
 mod script;
 mod services;
 mod step;

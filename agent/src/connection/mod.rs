@@ -1,7 +1,5 @@
 //! `stoker-agent run`: keeps one stream to the controller, dialling again whenever it ends.
 
-pub mod backoff;
-pub(crate) mod dial;
 mod relay;
 mod session;
 
@@ -18,12 +16,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Streaming};
 
 pub use self::session::Session;
-use crate::enrol::{self, Identity};
+use crate::identity::Identity;
 use crate::journal::Journal;
 use crate::ledger::Ledger;
 use crate::state::StateDir;
 use crate::worker::{Node, Worker};
-use crate::{facts, files, needrestart, status, watch};
+use crate::{dial, enrol, facts, files, needrestart, redial, status, watch};
 
 /// How many messages may wait to be sent. With the size of a log chunk, it bounds the memory of a talkative step.
 const BACKLOG: usize = 8;
@@ -65,7 +63,7 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
                 Ok(()) => ("run `stoker-agent join TOKEN`".into(), AWAIT_JOIN),
                 Err(error) => {
                     failures += 1;
-                    (format!("{error:#}"), backoff::pause(failures, spread, fastrand::f64()))
+                    (format!("{error:#}"), redial::pause(failures, spread, fastrand::f64()))
                 }
             };
             status.set(format!("not enrolled: {line}"));
@@ -93,7 +91,7 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
         worker.host.channel.send_replace(None);
         status.set(format!("not connected: {error:#}"));
         failures = if attached.is_some_and(|since| since.elapsed() > STEADY) { 0 } else { failures + 1 };
-        tokio::time::sleep(backoff::pause(failures, spread, fastrand::f64())).await;
+        tokio::time::sleep(redial::pause(failures, spread, fastrand::f64())).await;
     }
 }
 

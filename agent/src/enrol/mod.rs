@@ -1,6 +1,5 @@
 //! From a join token to the node's identity, and back: `join`, a token that was left in a file, and `leave`.
 
-mod identity;
 mod pin;
 
 use std::fs;
@@ -18,11 +17,10 @@ use stoker_proto::enrolment_client::EnrolmentClient;
 use stoker_proto::{EnrolRequest, JoinToken, TOKEN_PREFIX};
 use tonic::transport::Channel;
 
-pub use self::identity::Identity;
 use self::pin::Pinned;
-use crate::connection::{backoff, dial};
+use crate::identity::Identity;
 use crate::state::StateDir;
-use crate::{durable, facts, service};
+use crate::{dial, durable, facts, redial, service};
 
 const TOKEN_FILE: &str = "/etc/stoker/join-token";
 
@@ -160,7 +158,7 @@ async fn enrol(
             }
             _ => break,
         }
-        tokio::time::sleep(backoff::pause(failures, Duration::ZERO, fastrand::f64())).await;
+        tokio::time::sleep(redial::pause(failures, Duration::ZERO, fastrand::f64())).await;
         reply = ask(&channel).await;
     }
     let reply = reply

@@ -1,11 +1,10 @@
 //! Keeps a copy of a managed file that somebody else has changed, before Stoker overwrites or deletes it.
 
-use std::fmt;
 use std::fs::{self, File};
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::{fmt, io};
 
 use stoker_model::digest;
 

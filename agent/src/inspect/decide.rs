@@ -1,16 +1,16 @@
 //! What applying a step would have to do. Pure.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use prost::Message;
 use stoker_model::digest;
-use stoker_proto::file::Form;
 use stoker_proto::{File, Job, Package, Step};
 
+use super::inputs::OwnInputs;
 use super::restart::{Action, Inputs};
-use crate::files;
-use crate::ledger::{Input, Ledger, Slot, StepKey, StepRecord, Version, definition_input};
+use crate::files::{self, Wanted};
+use crate::ledger::{Ledger, Slot, StepKey, StepRecord};
 use crate::systemd::{Activity, UnitStatus};
 
 const VOLATILE: [&str; 4] = ["/run", "/var/run", "/tmp", "/dev/shm"];
@@ -94,87 +94,39 @@ impl Work {
 }
 
 /// A step that is being removed is decided as an empty one.
-pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed: &Observed) -> Work {
-    let blank = StepRecord::default();
-    let record = ledger.steps.get(key).unwrap_or(&blank);
-    let wanted = files::wanted(key, step, ledger);
+pub fn decide(key: &StepKey, step: &Step, ledger: &Ledger, observed: &Observed) -> Work {
+    let never_applied = StepRecord::default();
+    let record = ledger.steps.get(key).unwrap_or(&never_applied);
     let fingerprint = fingerprint(step);
+    let is_redeclared = record.applied.as_ref() != Some(&fingerprint);
+    let needs = Needs::of(key, step, record, ledger);
+    let due = is_redeclared || needs.have_changed;
 
-    let needs: Vec<_> = step.needs.iter().map(|need| StepKey::new(stack, need)).collect();
-    let need_changed = needs.iter().any(|need| match ledger.steps.get(need) {
-        Some(needed) => needed.changed_at > record.succeeded_at,
-        None => record.needs.contains(need),
-    });
-    let needs: BTreeSet<_> = needs.into_iter().filter(|need| ledger.steps.contains_key(need)).collect();
-    let due = record.applied.as_ref() != Some(&fingerprint) || need_changed;
+    let wanted = files::wanted(key, step, ledger);
+    let release = slots_that_left(record, &wanted);
+    let matching = matching_after(&release, &wanted, &observed.files);
+    let write: Vec<_> = (0..wanted.len()).filter(|position| !matching[*position]).collect();
+    let written = || write.iter().map(|position| &wanted[*position].slot);
+    let installs = !observed.missing.is_empty();
 
-    let places: BTreeSet<_> = wanted.iter().map(|wanted| wanted.slot.place()).collect();
-    let release: Vec<_> = record.slots.iter().filter(|slot| !places.contains(&slot.place())).cloned().collect();
-    // What was seen at or through a path that is released first, such as a link, says nothing.
-    let released: BTreeSet<_> = release.iter().map(|slot| slot.path.as_path()).collect();
-    let stays = |path: &Path| released.is_empty() || !path.ancestors().any(|above| released.contains(above));
-    let same: Vec<_> =
-        wanted.iter().zip(&observed.files).map(|(wanted, same)| *same && stays(&wanted.slot.path)).collect();
-    let write: Vec<_> = same.iter().enumerate().filter(|(_, same)| !**same).map(|(at, _)| at).collect();
-    let own_file_differs = write.iter().any(|at| wanted.get(*at).is_some_and(|wanted| wanted.slot.unit.is_none()));
-    let spent = step.once && record.outputs.is_some();
-    let script = !step.run.is_empty() && !spent && (due || own_file_differs || !observed.missing.is_empty());
-
-    let lasts = |wanted: &files::Wanted| !VOLATILE.iter().any(|folder| wanted.slot.path.starts_with(folder));
-    let alters = (script && record.applied.as_ref() != Some(&fingerprint))
-        || !observed.missing.is_empty()
+    // A service's own unit file is no input of the script.
+    let has_drifted = installs || written().any(|slot| slot.unit.is_none());
+    let script = !step.run.is_empty() && !record.has_spent(step) && (due || has_drifted);
+    let alters = (script && is_redeclared)
+        || installs
         || !release.is_empty()
-        || write.iter().filter_map(|at| wanted.get(*at)).any(lasts)
-        || needs.iter().filter_map(|need| ledger.steps.get(need)).any(|needed| needed.altered_at > record.changed_at);
+        || written().any(|slot| outlasts_a_boot(&slot.path))
+        || needs.have_altered;
 
-    let mut own = Drafts { record, now: ledger.clock + 1, inputs: BTreeMap::new() };
-    let held: BTreeSet<_> = record.slots.iter().map(Slot::place).collect();
-    let mut definitions = BTreeMap::new();
-    for (wanted, same) in wanted.iter().zip(&same) {
-        let touch = match same {
-            true => Touch::None,
-            false if held.contains(&wanted.slot.place()) => Touch::Rewrite,
-            false => Touch::New,
-        };
-        match &wanted.slot.unit {
-            // A folder's mode is nothing that a running service has read.
-            None if matches!(wanted.file.form, Some(Form::Directory(_))) => {}
-            None => own.add(wanted.slot.input(), digest::of(wanted.file.encode_to_vec()), touch),
-            Some(unit) => drop(definitions.entry(unit).and_modify(|most| *most = touch.max(*most)).or_insert(touch)),
-        }
-    }
-    for service in &step.services {
-        if let Some(touch) = definitions.get(&service.unit) {
-            own.add(definition_input(service), service.definition.clone(), *touch);
-        }
-    }
-    if !step.packages.is_empty() {
-        let digest = digest::of(Step { packages: step.packages.clone(), ..Step::default() }.encode_to_vec());
-        own.add(
-            format!("the packages of {key}"),
-            digest,
-            if observed.missing.is_empty() { Touch::None } else { Touch::Rewrite },
-        );
-    }
-    let script_input = format!("the script of {key}");
-    if spent {
-        own.inputs.extend(record.inputs.get(&script_input).map(|input| (script_input, input.clone())));
-    } else if !step.run.is_empty() {
-        let digest =
-            digest::of(Step { run: step.run.clone(), shell: step.shell.clone(), ..Step::default() }.encode_to_vec());
-        let differs = record.inputs.get(&script_input).is_none_or(|input| input.version.digest != digest);
-        own.add(script_input, digest, if differs { Touch::New } else { Touch::None });
-    }
-    let inputs = Inputs::new(key, own.inputs, &needs, ledger);
+    let mut own = OwnInputs::new(record, ledger);
+    own.add_files(step, &wanted, &matching);
+    own.add_packages(key, step, installs);
+    own.add_script(key, step);
+    let inputs = Inputs::new(key, own.finish(), &needs.on_node, ledger);
 
     let services = || step.services.iter().zip(&observed.units);
-    let is_unknown =
-        |status: &UnitStatus| !status.loaded && status.file.is_empty() && status.activity == Activity::Down;
-    let unread = services()
-        .filter(|(_, status)| is_unknown(status) && !script && observed.missing.is_empty())
-        .map(|(service, _)| Path::new("/etc/systemd/system").join(&service.unit));
     Work {
-        unread: unread.collect(),
+        unread: if script || installs { BTreeSet::new() } else { files_of_unknown_units(step, &observed.units) },
         fingerprint,
         due,
         install: observed.missing.clone(),
@@ -186,8 +138,62 @@ pub fn decide(stack: &str, key: &StepKey, step: &Step, ledger: &Ledger, observed
         actions: services().map(|(service, status)| inputs.action(service, status, ledger)).collect(),
         boot_differs: services().any(|(service, status)| status.boot_differs(!service.stopped)),
         inputs,
-        needs,
+        needs: needs.on_node,
     }
+}
+
+/// The steps that a step needs, and what has become of them.
+struct Needs {
+    on_node: BTreeSet<StepKey>,
+    /// One has changed the node, or has left it, since this step last succeeded.
+    have_changed: bool,
+    /// One has made a change of the kind that calls for a reboot, since this step last changed the node.
+    have_altered: bool,
+}
+
+impl Needs {
+    fn of(key: &StepKey, step: &Step, record: &StepRecord, ledger: &Ledger) -> Self {
+        let (stack, _) = key.parts();
+        let mut needs = Self { on_node: BTreeSet::new(), have_changed: false, have_altered: false };
+        for need in step.needs.iter().map(|need| StepKey::new(stack, need)) {
+            match ledger.steps.get(&need) {
+                Some(needed) => {
+                    needs.have_changed |= needed.changed_at > record.succeeded_at;
+                    needs.have_altered |= needed.altered_at > record.changed_at;
+                    needs.on_node.insert(need);
+                }
+                None => needs.have_changed |= record.needs.contains(&need),
+            }
+        }
+        needs
+    }
+}
+
+fn slots_that_left(record: &StepRecord, wanted: &[Wanted]) -> Vec<Slot> {
+    let places: BTreeSet<_> = wanted.iter().map(|wanted| wanted.slot.place()).collect();
+    record.slots.iter().filter(|slot| !places.contains(&slot.place())).cloned().collect()
+}
+
+/// For each wanted file, whether it is as declared once the `released` slots are gone. What was seen at or through a
+/// released path, such as a link, says nothing.
+fn matching_after(released: &[Slot], wanted: &[Wanted], observed: &[bool]) -> Vec<bool> {
+    if released.is_empty() {
+        return observed.into();
+    }
+    let released: BTreeSet<_> = released.iter().map(|slot| slot.path.as_path()).collect();
+    let is_affected = |wanted: &Wanted| wanted.slot.path.ancestors().any(|path| released.contains(path));
+    wanted.iter().zip(observed).map(|(wanted, matches)| *matches && !is_affected(wanted)).collect()
+}
+
+fn outlasts_a_boot(path: &Path) -> bool {
+    !VOLATILE.iter().any(|folder| path.starts_with(folder))
+}
+
+fn files_of_unknown_units(step: &Step, observed: &[UnitStatus]) -> BTreeSet<PathBuf> {
+    let is_unknown =
+        |status: &UnitStatus| !status.loaded && status.file.is_empty() && status.activity == Activity::Down;
+    let unknown = step.services.iter().zip(observed).filter(|(_, status)| is_unknown(status));
+    unknown.map(|(service, _)| Path::new("/etc/systemd/system").join(&service.unit)).collect()
 }
 
 /// Whether a mode was given or implied makes no difference to a file, so it makes none here.
@@ -227,38 +233,4 @@ fn retirements(
         .filter(|name| step.services.iter().all(|service| service.unit != **name))
         .map(|name| (name.clone(), fate(name)))
         .collect()
-}
-
-/// What applying does to an input on the node.
-#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
-enum Touch {
-    None,
-    New,
-    /// It overwrites what the step had written.
-    Rewrite,
-}
-
-/// The step's inputs as they will be once it has applied.
-struct Drafts<'a> {
-    record: &'a StepRecord,
-    now: u64,
-    inputs: BTreeMap<String, Input>,
-}
-
-impl Drafts<'_> {
-    fn add(&mut self, name: String, digest: String, touch: Touch) {
-        let previous = self.record.inputs.get(&name);
-        let (repairs, since) = previous.map_or((0, 0), |input| (input.version.repairs, input.since));
-        let version = match previous {
-            // Declared in other words, it is the same on the node.
-            Some(previous) if touch == Touch::None => previous.version.clone(),
-            Some(previous)
-                if touch == Touch::Rewrite && previous.version.digest == digest && self.record.applied.is_some() =>
-            {
-                Version { digest, repairs: repairs + 1 }
-            }
-            _ => Version { digest, repairs },
-        };
-        self.inputs.insert(name, Input { version, since: if touch == Touch::None { since } else { self.now } });
-    }
 }

@@ -1,6 +1,8 @@
 //! Compares a step with the node. It reads and decides; it changes nothing.
 
+pub(crate) mod bookkeeping;
 mod decide;
+mod inputs;
 mod preview;
 mod restart;
 pub(crate) mod units;
@@ -94,7 +96,7 @@ impl Inspector {
     pub async fn inspect(self: Arc<Self>, job: Job) -> Finding {
         let inspect = async {
             if let Some(job::Work::Retire(_)) = job.work {
-                let live = crate::apply::retire::live_units(&job, &*self.ledger()?, &self.bus).await?;
+                let live = units::to_retire(&job, &*self.ledger()?, &self.bus).await?;
                 return Ok(Finding { unchanged: live.is_empty(), ..Finding::default() });
             }
             let Some(step) = declared(&job) else { return Ok(Finding::default()) };
@@ -150,7 +152,7 @@ impl Inspector {
             units: units::observe(step, &ledger, &self.bus).await?,
             missing: packages::missing(&step.packages).await?,
         };
-        let work = decide(&job.stack, &key, step, &ledger, &observed);
+        let work = decide(&key, step, &ledger, &observed);
         let record = ledger.steps.get(&key);
         // A `run` check is a script, and an unchanged step runs none.
         let limit = probe::time_limit(step).min(LONGEST_TRY);

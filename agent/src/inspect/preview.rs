@@ -5,8 +5,7 @@ use std::time::Duration;
 use prost::Message;
 use stoker_proto::{Change, Job, Package, Step};
 
-use super::{Action, Inspection, Leaving, is_removal};
-use crate::apply::bookkeeping;
+use super::{Action, Inspection, Leaving, bookkeeping, is_removal};
 use crate::files::{self, Backup};
 use crate::ledger::{Ledger, StepKey};
 use crate::packages::{self, Installation, Transaction};

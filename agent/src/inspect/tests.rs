@@ -6,7 +6,6 @@ use stoker_proto::file::Form;
 use stoker_proto::{File, Service};
 
 use super::*;
-use crate::apply::bookkeeping;
 use crate::systemd::{Activity, Enablement, UnitStatus};
 
 #[derive(Default)]
@@ -31,13 +30,7 @@ impl Node {
             .collect();
         let units =
             step.services.iter().map(|service| self.units.get(&service.unit).cloned().unwrap_or_default()).collect();
-        decide(
-            "stack",
-            &StepKey::new("stack", name),
-            step,
-            &self.ledger,
-            &Observed { files, units, missing: Vec::new() },
-        )
+        decide(&StepKey::new("stack", name), step, &self.ledger, &Observed { files, units, missing: Vec::new() })
     }
 
     fn apply_until(&mut self, name: &str, step: &Step, gets: Gets) -> Work {

@@ -3,10 +3,10 @@
 use anyhow::ensure;
 use stoker_proto::{Job, Service, Step};
 
-use crate::applied;
 use crate::ledger::{Ledger, StepKey};
 use crate::state::StateDir;
-use crate::systemd::{Bus, UnitStatus};
+use crate::systemd::{Activity, Bus, Enablement, UnitStatus};
+use crate::{applied, service};
 
 /// The unit's status. A member that a step declares by itself is that step's to look after, so it is left out.
 pub async fn status(unit: &str, ledger: &Ledger, bus: &Bus) -> anyhow::Result<UnitStatus> {
@@ -100,4 +100,25 @@ pub fn refuse_conflicts(
         }
     }
     Ok(())
+}
+
+/// How the names begin of the units that an operator needs, to get to the node and fix it.
+const LIFELINES: [&str; 6] = [service::UNIT, "ssh", "systemd-", "dbus", "network", "NetworkManager"];
+
+/// For a node that has been replaced: the step's units that are running or would start at boot, last first. A lifeline that ran before Stoker stays, and
+/// so does a unit that another stack has too.
+pub async fn to_retire(job: &Job, ledger: &Ledger, bus: &Bus) -> anyhow::Result<Vec<(String, UnitStatus)>> {
+    let elsewhere = |unit: &str| ledger.owners(unit).any(|owner| owner.parts().0 != job.stack);
+    let was_running =
+        |unit: &String| unit == service::UNIT || ledger.units.get(unit).is_some_and(|unit| unit.was_running);
+    let is_lifeline = |unit: &String| was_running(unit) && LIFELINES.iter().any(|start| unit.starts_with(start));
+    let units = ledger.steps.get(&StepKey::of(job)).map(|record| record.units.as_slice());
+    let mut live = Vec::new();
+    for unit in units.unwrap_or_default().iter().rev().filter(|unit| !is_lifeline(unit) && !elsewhere(unit)) {
+        let status = status(unit, ledger, bus).await?;
+        if (status.activity != Activity::Down && !status.refuses_stop) || status.enablement == Enablement::Enabled {
+            live.push((unit.clone(), status));
+        }
+    }
+    Ok(live)
 }

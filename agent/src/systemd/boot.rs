@@ -5,25 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
-use super::{Properties, Systemd, UnitStatus, tolerate};
+use super::{Enablement, Properties, Systemd, UnitStatus, tolerate};
 use crate::durable;
 
 const BOOT_WANTS: &str = "/etc/systemd/system/multi-user.target.wants";
 
 /// An init script has a link in each: `S01name` to start it, or `K01name` not to.
 const RUNLEVELS: [&str; 4] = ["/etc/rc2.d", "/etc/rc3.d", "/etc/rc4.d", "/etc/rc5.d"];
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Enablement {
-    #[default]
-    Disabled,
-    Enabled,
-    /// It has no `[Install]` section, or is generated, and nothing starts it at boot.
-    Static,
-    /// A generator or a program made it, and has it start, as for a line of `/etc/fstab`.
-    Foreign,
-    Masked,
-}
 
 impl Systemd {
     /// Read from the disk, where the unit's property would be as old as the last reload.

@@ -5,57 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Activity, Enablement, Properties, Systemd, UnitStatus};
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Companion {
-    pub role: Role,
-    pub status: UnitStatus,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
-    /// The service that a socket starts, and hands itself to.
-    Server,
-    /// What a socket with `Accept=yes` has started for one connection.
-    Connection,
-    /// What a timer, a path or an automount starts when its time comes.
-    Triggered,
-    /// A unit that a target wants, or that is `PartOf` a target or an umbrella service.
-    Member {
-        /// It is both, and is no one-shot, so it is meant to be up whenever the whole is.
-        must_run: bool,
-    },
-}
-
-impl Companion {
-    pub fn is_member(&self) -> bool {
-        matches!(self.role, Role::Member { .. })
-    }
-
-    /// Whether it runs only because a socket has started it.
-    pub fn is_socket_activated(&self) -> bool {
-        matches!(self.role, Role::Server | Role::Connection) && self.status.enablement != Enablement::Enabled
-    }
-
-    /// What is wrong with it. A job whose last run failed is no fault of its timer.
-    pub fn fault(&self) -> Option<String> {
-        let UnitStatus { name, program, .. } = &self.status;
-        match self.role {
-            Role::Server | Role::Triggered if !self.status.loaded => {
-                Some(format!("it starts {name}, which is missing, masked or invalid"))
-            }
-            Role::Server | Role::Triggered if self.status.lacks_program => {
-                Some(format!("it starts {name}, whose program {program} is missing or cannot be executed"))
-            }
-            Role::Member { .. } if self.status.failing => Some(format!("its member {name} has failed")),
-            Role::Member { must_run: true } if self.status.activity == Activity::Down => {
-                Some(format!("its member {name} is down"))
-            }
-            _ => None,
-        }
-    }
-}
+use super::{Companion, Properties, Role, Systemd};
 
 impl Systemd {
     pub(super) async fn companions(&self, all: &Properties) -> zbus::Result<Vec<Companion>> {

@@ -4,6 +4,7 @@ mod boot;
 mod bus;
 mod companions;
 mod properties;
+mod reading;
 mod status;
 
 use std::time::Duration;
@@ -13,11 +14,10 @@ use systemd_zbus::{ManagerProxy, Mode};
 use zbus::proxy::CacheProperties;
 use zbus::zvariant::{OwnedObjectPath, Value};
 
-pub use self::boot::{Enablement, init_script_starts_at_boot};
+pub use self::boot::init_script_starts_at_boot;
 pub use self::bus::Bus;
-pub use self::companions::{Companion, Role};
 use self::properties::Properties;
-pub use self::status::{Activity, Exit, UnitStatus};
+pub use self::status::{Activity, Companion, Enablement, Exit, Role, UnitStatus};
 
 /// How long a stopped step has to end by itself before systemd kills what is left.
 const STOP_GRACE: Duration = Duration::from_secs(10);

@@ -1,17 +1,6 @@
-//! What systemd says of one unit.
+//! What systemd says of one unit, and of its [companions](super::companions).
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::time::Duration;
-
-use super::{Companion, Enablement, Properties, Role, Systemd};
-
-/// Where systemd looks for a program that is given by its bare name.
-const PROGRAM_FOLDERS: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
-
-/// With any of these, the service's program need not be at its path before the service starts.
-const PROVIDE_PROGRAM: [&str; 6] =
-    ["RootDirectory", "RootImage", "BindPaths", "BindReadOnlyPaths", "ExecSearchPath", "ExecStartPre"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Activity {
@@ -86,60 +75,64 @@ impl UnitStatus {
     }
 }
 
-impl Systemd {
-    pub(super) async fn status(&self, unit: &str) -> zbus::Result<UnitStatus> {
-        // One call for all interfaces, so that the answers belong to one moment.
-        let all = self.properties(unit, "").await?;
-        let status = self.status_alone(&all).await?;
-        let mut listening_sockets = Vec::new();
-        for socket in all.names("TriggeredBy").into_iter().filter(|name| name.ends_with(".socket")) {
-            if self.properties(&socket, "Unit").await?.text("ActiveState") == "active" {
-                listening_sockets.push(socket);
-            }
-        }
-        Ok(UnitStatus { companions: self.companions(&all).await?, listening_sockets, ..status })
-    }
-
-    /// Without its companions.
-    pub(super) async fn status_alone(&self, all: &Properties) -> zbus::Result<UnitStatus> {
-        let has_crashed = all.get::<u32>("NRestarts").is_some_and(|count| count > 0);
-        let restarted_at = if has_crashed { all.get::<u64>("ActiveEnterTimestampMonotonic") } else { None };
-        let now = nix::time::ClockId::CLOCK_MONOTONIC.now().ok().map(Duration::from);
-        Ok(UnitStatus {
-            name: all.text("Id").into(),
-            loaded: all.text("LoadState") == "loaded",
-            file: all.text("FragmentPath").into(),
-            is_init_script: super::boot::is_init_script(all),
-            program: all.first_text("ExecStart").unwrap_or_default().into(),
-            lacks_program: lacks_program(all),
-            activity: match (all.text("ActiveState"), all.text("SubState"), all.text("Type")) {
-                ("active", "exited", "oneshot") => Activity::Done,
-                ("active", "exited", _) | ("inactive" | "failed", ..) => Activity::Down,
-                ("active" | "reloading" | "refreshing", ..) => Activity::Up,
-                _ => Activity::Between,
-            },
-            failing: all.text("ActiveState") == "failed" || all.text("SubState").starts_with("auto-restart"),
-            enablement: self.enablement(all).await?,
-            refuses_stop: all.flag("RefuseManualStop"),
-            invocation: hex::encode(all.get::<Vec<u8>>("InvocationID").unwrap_or_default()),
-            recovered: restarted_at.zip(now).map(|(then, now)| now.saturating_sub(Duration::from_micros(then))),
-            stale: all.flag("NeedDaemonReload"),
-            exit: match (all.get("ExecMainCode"), all.get("ExecMainStatus")) {
-                (Some(nix::libc::CLD_EXITED), Some(status)) => Some(Exit::Status(status)),
-                (Some(nix::libc::CLD_KILLED | nix::libc::CLD_DUMPED), Some(signal)) => Some(Exit::Signal(signal)),
-                _ => None,
-            },
-            result: all.text("Result").into(),
-            companions: Vec::new(),
-            listening_sockets: Vec::new(),
-        })
-    }
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Enablement {
+    #[default]
+    Disabled,
+    Enabled,
+    /// It has no `[Install]` section, or is generated, and nothing starts it at boot.
+    Static,
+    /// A generator or a program made it, and has it start, as for a line of `/etc/fstab`.
+    Foreign,
+    Masked,
 }
 
-fn lacks_program(all: &Properties) -> bool {
-    let Some(program) = all.first_text("ExecStart") else { return false };
-    // An absolute path replaces the folder that it is joined to.
-    let found = PROGRAM_FOLDERS.iter().flat_map(|folder| Path::new(folder).join(program).metadata());
-    let is_there = found.into_iter().any(|file| file.is_file() && file.mode() & 0o111 != 0);
-    !is_there && PROVIDE_PROGRAM.iter().all(|name| all.first_text(name).is_none())
+#[derive(Clone, Debug, PartialEq)]
+pub struct Companion {
+    pub role: Role,
+    pub status: UnitStatus,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    /// The service that a socket starts, and hands itself to.
+    Server,
+    /// What a socket with `Accept=yes` has started for one connection.
+    Connection,
+    /// What a timer, a path or an automount starts when its time comes.
+    Triggered,
+    /// A unit that a target wants, or that is `PartOf` a target or an umbrella service.
+    Member {
+        /// It is both, and is no one-shot, so it is meant to be up whenever the whole is.
+        must_run: bool,
+    },
+}
+
+impl Companion {
+    pub fn is_member(&self) -> bool {
+        matches!(self.role, Role::Member { .. })
+    }
+
+    /// Whether it runs only because a socket has started it.
+    pub fn is_socket_activated(&self) -> bool {
+        matches!(self.role, Role::Server | Role::Connection) && self.status.enablement != Enablement::Enabled
+    }
+
+    /// What is wrong with it. A job whose last run failed is no fault of its timer.
+    pub fn fault(&self) -> Option<String> {
+        let UnitStatus { name, program, .. } = &self.status;
+        match self.role {
+            Role::Server | Role::Triggered if !self.status.loaded => {
+                Some(format!("it starts {name}, which is missing, masked or invalid"))
+            }
+            Role::Server | Role::Triggered if self.status.lacks_program => {
+                Some(format!("it starts {name}, whose program {program} is missing or cannot be executed"))
+            }
+            Role::Member { .. } if self.status.failing => Some(format!("its member {name} has failed")),
+            Role::Member { must_run: true } if self.status.activity == Activity::Down => {
+                Some(format!("its member {name} is down"))
+            }
+            _ => None,
+        }
+    }
 }

@@ -18,9 +18,10 @@ use std::sync::Arc;
 
 use serde_json::Value as Json;
 
+use self::decoding::Ending;
 use self::dictionary::Dictionary;
 pub use self::patterns::Patterns;
-use self::search::{Ending, Search};
+use self::search::Search;
 pub use self::secret::{LONGEST_SECRET, SHORTEST_SECRET, Secret};
 pub use self::set::SecretSet;
 

@@ -2,9 +2,8 @@
 
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 
-use super::decoding::Decoding;
+use super::decoding::{Decoding, Ending};
 use super::dictionary::Dictionary;
-use super::search::Ending;
 use super::{LONGEST_SECRET, SHORTEST_SECRET, Secret};
 
 /// A line of a secret that is shorter, such as a brace, is not recognised by itself.

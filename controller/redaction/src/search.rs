@@ -4,16 +4,9 @@ use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::decoding::{Decoding, View, wrapping_context};
+use super::decoding::{Decoding, Ending, View, wrapping_context};
 use super::dictionary::Dictionary;
 use super::patterns::Patterns;
-
-/// Whether more bytes may follow a text.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Ending {
-    Open,
-    Final,
-}
 
 pub struct Search<'a> {
     pub patterns: &'a [Arc<Patterns>],

@@ -6,8 +6,7 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 use stoker_model::digest::Hasher;
 
-use super::Patterns;
-use super::{SHORTEST_SECRET, Secret};
+use super::{Patterns, SHORTEST_SECRET, Secret};
 
 #[derive(Deserialize, Serialize)]
 pub struct SecretSet {

@@ -5,10 +5,10 @@ use std::collections::{BTreeSet, HashSet};
 use stoker_model::names::NodeName;
 use stoker_plan::{GroupRule, Plan, RenderContext};
 
-use super::guard::{self, Destination, Loss, StepsByNode};
+use super::guard::{self, Destination, Loss};
 use super::layout::{Fate, Layout};
 use super::policy::{Initiator, Removals, RunPolicy};
-use super::records::{Membership, Placement, ReconcileState, RunRecord};
+use super::records::{Membership, Placement, ReconcileState, RunRecord, StepsByNode};
 use super::rehearsals::Rehearsals;
 use super::stack::Stack;
 use super::{Node, Refusal, World, coverage, membership};

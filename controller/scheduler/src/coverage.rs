@@ -1,13 +1,8 @@
 //! Finds a step that should run somewhere and runs nowhere, so that it is not skipped in silence.
 
-use std::collections::BTreeMap;
-
-use stoker_plan::Member;
-
 use super::guard::some_of;
 use super::layout::{Layout, TaskId};
 use super::policy::Coverage;
-use super::run::Run;
 
 /// Says why the run cannot go on past the step, if it cannot. `is_missed` tells the tasks that get no turn, because
 /// their nodes are offline or have been removed.
@@ -53,25 +48,5 @@ pub(super) fn gap(
             "the step {name} would run nowhere: all the nodes that its `when` picks are offline or removed ({nodes})"
         )),
         None => None,
-    }
-}
-
-impl Run {
-    /// Notes, for a run that has succeeded, which scripts their conditions give to a single member, as a migration's does.
-    /// Only a deploy adds one, since a class of nodes that shrinks by itself has a last member too.
-    pub(super) fn note_sole_members(&self, sole_members: &mut BTreeMap<String, Member>) {
-        let Some(members) = &self.record.members else { return };
-        let is_release = self.policy.is_release;
-        sole_members.retain(|id, _| self.record.ids.contains(id));
-        for (step, stage) in self.plan.steps.iter().zip(&self.layout.stages).filter(|(step, _)| step.picks_nodes) {
-            let nodes = step.nodes(members).into_iter().zip(&stage.targets);
-            match Vec::from_iter(nodes.filter(|(_, target)| !target.absent).take(2))[..] {
-                [] => {}
-                [(member, _)] if stage.has_script && (is_release || sole_members.contains_key(&stage.id)) => {
-                    sole_members.insert(stage.id.clone(), member.clone());
-                }
-                _ => drop(sole_members.remove(&stage.id)),
-            }
-        }
     }
 }

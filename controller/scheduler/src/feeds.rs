@@ -2,44 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use serde::{Deserialize, Serialize};
 use stoker_model::names::{FeedName, Labels, StackName, selects};
 use stoker_plan::Plan;
-use stoker_plan::feed::{Document, Documents, Format, Profiles};
+use stoker_plan::feed::{Document, Documents};
 
+pub use super::records::Feed;
 use super::records::Record;
 use super::{AccessScope, Refusal, Scheduler, World, bounded};
-
-#[derive(Clone, Deserialize, Serialize)]
-pub struct Feed {
-    pub name: FeedName,
-    /// Random. It tells this feed from an earlier one of its name.
-    pub id: u64,
-    pub uri: String,
-    pub poll: Option<Duration>,
-    pub max_random_wait: Duration,
-    pub format: Format,
-    /// Operators who are confined to nodes with these labels may deploy stacks that read it. `None` is for none.
-    #[serde(default)]
-    pub share: Option<Labels>,
-    /// The digest of the last good document, and when that first came.
-    pub good: Option<(String, i64)>,
-    /// Why the last fetch gave no good document.
-    pub error: String,
-    /// Every profile that it has ever had.
-    pub seen: Profiles,
-    /// When the latest fetch began, and when it ended by the time of day.
-    #[serde(skip)]
-    pub fetched: Option<(Instant, i64)>,
-}
-
-impl std::fmt::Debug for Feed {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Feed").field("name", &self.name).finish_non_exhaustive()
-    }
-}
 
 impl Feed {
     fn accepts(&self, document: Document) -> Result<Document, String> {

@@ -5,7 +5,7 @@
 use stoker_model::names::StackName;
 
 use super::launch::Start;
-use super::reconcile::RunProposal;
+use super::pacing::RunProposal;
 use super::records::{Cause, Record, RunInputs, Subject, Verdict};
 use super::run::Run;
 use super::{Rehearsals, Scheduler};

@@ -8,12 +8,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use stoker_model::names::{GroupName, NodeName, StackName};
 use stoker_plan::{Members, Plan, Rehearsal};
 
-use super::records::{Membership, Placement};
+use super::records::{Membership, Placement, StepsByNode};
 use super::stack::Stack;
 use super::{Refusal, World};
-
-/// Steps on nodes: for each node, what it calls them.
-pub type StepsByNode = BTreeMap<NodeName, BTreeSet<String>>;
 
 /// Where a stack is to end up.
 pub(super) struct Destination<'a> {

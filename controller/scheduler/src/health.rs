@@ -3,45 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use stoker_model::names::{NodeName, StackName};
 
 use super::records::Record;
+pub use super::records::{Condition, Health};
 use super::stack::Stack;
 use super::{Now, World};
 
 /// A spare that has taken a place is on probation until it has been healthy for this long.
 const PROBATION: Duration = Duration::from_secs(10 * 60);
-
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Health {
-    Healthy,
-    Unhealthy,
-    Offline,
-}
-
-impl Health {
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Healthy => "healthy",
-            Self::Unhealthy => "unhealthy",
-            Self::Offline => "offline",
-        }
-    }
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Condition {
-    pub health: Health,
-    pub since: i64,
-    /// Why it is unhealthy.
-    pub trouble: String,
-    /// Since when this controller has seen it healthy, or seen it not healthy, on the steady clock. It is not
-    /// stored, so the time that the controller was down counts for nothing.
-    #[serde(skip)]
-    pub(super) seen_since: Option<Duration>,
-}
 
 impl Condition {
     pub(super) fn failing_for(&self, now: Now) -> Option<Duration> {

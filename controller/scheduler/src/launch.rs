@@ -9,8 +9,8 @@ use stoker_model::names::StackName;
 use stoker_plan::Plan;
 
 use super::arrange::arrange;
+use super::pacing::RunProposal;
 use super::preview::Preview;
-use super::reconcile::RunProposal;
 use super::records::{Cause, Membership, Record, Revision, RunInputs, RunRecord, Subject, Verdict};
 use super::run::Run;
 use super::stack::Stack;

@@ -13,7 +13,6 @@ pub mod events;
 pub mod feeds;
 mod finish;
 mod fleet;
-mod gate;
 mod guard;
 mod healing;
 pub mod health;
@@ -23,21 +22,19 @@ mod machines;
 mod membership;
 mod moves;
 mod nodes;
-mod pauses;
-mod placing;
+mod pacing;
 mod policy;
 pub mod preview;
-mod progress;
 mod reconcile;
 pub mod records;
 mod rehearsals;
-mod rendering;
 mod request;
 mod run;
 mod secrets;
 mod stack;
 pub mod status;
 pub mod team;
+mod ticket;
 mod transitions;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -62,12 +59,12 @@ use self::records::{
     AttemptKey, NodeRecord, Placement, Record, RunRecord, StackRecord, TaskRecord, TokenRecord, Verdict,
 };
 pub use self::rehearsals::Rehearsals;
-pub use self::rendering::Ticket;
 pub use self::request::RunRequest;
 use self::run::Run;
 pub use self::secrets::{OpenLog, SecretOutputs, Secrets};
 pub use self::stack::Stack;
 use self::team::{Operator, Team};
+pub use self::ticket::Ticket;
 
 /// A node's words are kept up to this many bytes.
 const MAX_TEXT: usize = 16 << 10;

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use stoker_model::names::{GroupName, Labels, NodeName, StackName, show_labels};
 use stoker_plan::{Plan, RenderContext};
 
-use super::guard::{self, Destination, Loss, StepsByNode};
-use super::records::{Membership, NodeRecord, Record};
+use super::guard::{self, Destination, Loss};
+use super::records::{Membership, NodeRecord, Record, StepsByNode};
 use super::stack::Stack;
 use super::{Refusal, Rehearsals, Scheduler, World, membership};
 

@@ -7,7 +7,8 @@ use stoker_model::names::NodeName;
 use stoker_proto::{Attempt, Drift, Facts, Finished, Hello, Outcome, Report, Welcome, from_agent, to_agent, welcome};
 
 use super::records::{AttemptKey, Record, Verdict};
-use super::{OpenAttempt, Refusal, Scheduler, Stack, bounded, progress};
+use super::run::progress;
+use super::{OpenAttempt, Refusal, Scheduler, Stack, bounded};
 
 /// The most drift that is kept for one node.
 pub const MAX_DRIFT: usize = 1000;

@@ -5,7 +5,7 @@
 
 use stoker_model::names::RunId;
 
-use super::records::{Cause, Subject};
+use super::records::{Cause, RunRecord, Subject};
 
 #[derive(Clone, Debug)]
 pub struct RunPolicy {
@@ -108,5 +108,12 @@ impl RunPolicy {
     /// Whether it is an *automatic run*: one that no operator's command has led to.
     pub fn is_automatic(&self) -> bool {
         self.initiator == Initiator::Reconciler
+    }
+}
+
+impl RunRecord {
+    /// The controller started it by itself, and not as the rollback of an operator's run.
+    pub fn is_automatic(&self) -> bool {
+        RunPolicy::of(&self.subject).is_automatic()
     }
 }

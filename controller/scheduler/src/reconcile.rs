@@ -2,21 +2,19 @@
 //! differs starts an ordinary run of its current revision. So nothing is queued, and nothing can be lost.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::Duration;
 
-use stoker_model::Backoff;
 use stoker_model::names::{NodeName, RunId, StackName};
 use stoker_model::problem::Problem;
-use stoker_plan::{GroupRule, Plan, RenderContext, RenderReply, RenderRequest};
+use stoker_plan::{GroupRule, Plan, RenderReply, RenderRequest};
 
 use super::healing::{Notice, Replacement};
 use super::launch::Start;
-use super::membership;
-use super::records::{Cause, Membership, RunInputs};
-use super::rendering::{Owner, Ticket};
+use super::pacing::RunProposal;
+use super::records::{Cause, RunInputs};
 use super::stack::Stack;
-use super::{Node, Now, Refusal, Rehearsals, RunRequest, Scheduler, World};
+use super::ticket::Owner;
+use super::{Node, Now, Refusal, Rehearsals, RunRequest, Scheduler, World, membership};
 
 /// A review looks at every node, so a large fleet is reviewed less often.
 const MIN_REVIEW_INTERVAL: Duration = Duration::from_millis(500);
@@ -25,78 +23,8 @@ const REVIEW_INTERVAL_PER_NODE: Duration = Duration::from_micros(500);
 /// If a review is later than this, the controller was as good as down.
 const LOOKED_AWAY: Duration = Duration::from_secs(10);
 
-/// Newcomers are gathered until none has come for this long.
-const GATHERING_LULL: Duration = Duration::from_secs(2);
-const MAX_GATHERING: Duration = Duration::from_secs(15);
-
-/// The pause after an automatic run that has failed, or has only repeated an earlier one.
-const REPEATS: Backoff = Backoff { initial: Duration::from_secs(5), max: Duration::from_secs(300) };
-
-/// After this long without such a run, the pauses start over.
-const FORGET_REPEATS_AFTER: Duration = Duration::from_secs(900);
-
 /// How long a run that cannot be laid out, or the newcomer that was the cause, is left alone.
 const AFTER_REFUSAL: Duration = Duration::from_secs(60);
-
-/// When a stack's automatic runs may start. Every time is on the steady clock, and none is stored.
-#[derive(Default)]
-pub(super) struct Pacing {
-    /// For every run: an operator is waiting for a turn.
-    pub yields_until: Duration,
-    /// For a run that only does again what an earlier one did.
-    quiet_until: Duration,
-    quiet_since: Duration,
-    repeats: u32,
-    /// When the first newcomer and the latest were seen, and how many there are.
-    gathering: Option<(Duration, Duration, usize)>,
-    /// While the one that cannot be laid out is looked for, so many newcomers are taken at once.
-    admitted: Option<usize>,
-    unfit: BTreeMap<NodeName, Duration>,
-    /// Those that have been unfit. A group that has only these still needs a spare, though they are tried again.
-    pub doubtful: BTreeSet<NodeName>,
-    /// By what the run was for.
-    refused: BTreeMap<String, Duration>,
-    last_refusal: String,
-    /// The run that starts once a worker has rehearsed it.
-    rehearsing: Option<(Ticket, Arc<RenderContext>, RunProposal)>,
-}
-
-impl Pacing {
-    pub fn awaited_ticket(&self) -> Option<&Ticket> {
-        self.rehearsing.as_ref().map(|(ticket, ..)| ticket)
-    }
-
-    /// For when another run has started meanwhile.
-    pub fn forget_rehearsal(&mut self) {
-        self.rehearsing = None;
-    }
-
-    /// So that something that keeps failing, or keeps undoing a repair, is not fought without rest.
-    pub fn back_off(&mut self, now: Now) {
-        if now.steady > self.quiet_until + FORGET_REPEATS_AFTER {
-            self.repeats = 0;
-        }
-        self.quiet_since = now.steady;
-        self.quiet_until = now.steady + REPEATS.delay(self.repeats);
-        self.repeats += 1;
-    }
-
-    fn has_gathered(&mut self, newcomers: usize, now: Duration) -> bool {
-        let (first, latest, known) = self.gathering.filter(|_| newcomers > 0).unwrap_or((now, now, newcomers));
-        let latest = if newcomers > known { now } else { latest };
-        self.gathering = (newcomers > 0).then_some((first, latest, newcomers));
-        newcomers == 0 || now >= (latest + GATHERING_LULL).min(first + MAX_GATHERING)
-    }
-}
-
-/// A run that is due.
-#[derive(Clone)]
-pub(super) struct RunProposal {
-    pub cause: Cause,
-    pub what: String,
-    pub membership: Membership,
-    pub inputs: RunInputs,
-}
 
 impl Stack {
     /// Whether automatic runs are paused.

@@ -6,7 +6,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use stoker_model::names::{NodeName, RunId};
 use stoker_plan::{OutputPlan, Outputs};
 use stoker_redaction::{Secret, SecretSet};
@@ -14,51 +13,6 @@ use stoker_redaction::{Secret, SecretSet};
 use super::records::{AttemptKey, Record};
 use super::stack::Stack;
 use super::{Scheduler, World};
-
-/// Of a step's attempts that have not succeeded, the secret outputs of so many are remembered.
-const FAILED_ATTEMPTS: usize = 4;
-
-/// The ids of the sets of secrets that a step has, or may have, put on a node.
-#[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
-pub struct PlacedSecrets {
-    /// Those of its last success, and of the attempts since.
-    latest: BTreeSet<String>,
-    /// Those that its `once` script ran with. They stay in use on the node, whatever the step is given later.
-    of_once_script: BTreeSet<String>,
-    /// The secret outputs of the latest attempts that have not succeeded, the oldest first.
-    of_failures: Vec<String>,
-}
-
-impl PlacedSecrets {
-    fn ids(&self) -> impl Iterator<Item = &String> {
-        self.latest.iter().chain(&self.of_once_script).chain(&self.of_failures)
-    }
-
-    pub fn add(&mut self, ids: impl IntoIterator<Item = String>) {
-        self.latest.extend(ids);
-    }
-
-    /// For a step that takes over some of another's files.
-    pub(super) fn inherit(&mut self, other: &Self) {
-        self.add(other.latest.iter().cloned());
-    }
-
-    pub(super) fn succeeded(&mut self, ids: BTreeSet<String>, is_once: bool) {
-        if !is_once {
-            self.of_once_script.clear();
-        } else if self.of_once_script.is_empty() && !ids.is_empty() {
-            self.of_once_script = &self.latest | &ids;
-        }
-        self.latest = ids;
-        self.of_failures.clear();
-    }
-
-    pub(super) fn failed(&mut self, outputs: String) {
-        self.of_failures.retain(|id| *id != outputs);
-        self.of_failures.push(outputs);
-        self.of_failures.drain(..self.of_failures.len().saturating_sub(FAILED_ATTEMPTS));
-    }
-}
 
 /// What to mask in some text.
 #[derive(Clone, Default)]

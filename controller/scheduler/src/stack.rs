@@ -6,9 +6,8 @@ use stoker_model::names::{NodeName, RunId, StackName, StepName};
 use stoker_plan::{GroupRule, Plan};
 
 use super::claims::Claim;
-use super::health::Condition;
-use super::reconcile::Pacing;
-use super::records::{Placement, ReconcileState, Record, Revision, RevisionRecord, StackRecord};
+use super::pacing::Pacing;
+use super::records::{Condition, Placement, ReconcileState, Record, Revision, RevisionRecord, StackRecord};
 use super::{Effects, Now, Refusal, membership};
 
 /// A stack keeps this many of its latest revisions, and as many of the good ones that led to its present state.

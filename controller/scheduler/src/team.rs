@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use stoker_model::names::Labels;
 use stoker_model::problem::suggestion;
 
 use super::records::Record;
+pub use super::records::{Operator, Role};
 use super::{Refusal, Scheduler};
 
 /// The operator of the server's own `admin.toml`. It is always there, so nobody can be locked out.
@@ -15,29 +15,6 @@ pub const ADMIN: &str = "admin";
 
 /// What the history calls the controller itself.
 pub(super) const AUTOMATIC: &str = "stoker";
-
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, PartialOrd, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Role {
-    Viewer,
-    Deployer,
-    Admin,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Operator {
-    pub name: String,
-    /// Its certificates carry this, so those of a revoked operator do not pass for a later one of its name.
-    pub id: String,
-    pub role: Role,
-    /// It is confined to the nodes with these labels.
-    pub select: Labels,
-    pub added_by: String,
-    /// The last event from before it was added.
-    pub since: i64,
-    /// Of the latest certificate that it has been given at first, or has shown.
-    pub expires_at: Option<i64>,
-}
 
 impl Operator {
     fn admin(id: String) -> Self {

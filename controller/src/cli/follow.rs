@@ -1,9 +1,7 @@
 //! Follows a run to its end, through restarts of the controller.
 
-use std::collections::HashMap;
-
 use serde_json::{Value as Json, json};
-use stoker_proto::{Cause, RunSelector, RunState, RunStatus, RunSummary, Task};
+use stoker_proto::{RunSelector, RunState, StackNodeList, StackRequest};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Mutex;
 use tonic::Status;
@@ -11,66 +9,8 @@ use tonic::Status;
 use super::arguments::Following;
 use super::client::{self, Client, Outage};
 use super::progress::Progress;
-use super::{Failure, Outcome, report, stacks, text};
-
-/// A run as it now is, put together from the updates.
-#[derive(Default)]
-pub struct Run {
-    pub summary: RunSummary,
-    pub waits: Vec<String>,
-    pub steps: Vec<String>,
-    pub tasks: Vec<Task>,
-    positions: HashMap<(u32, String), usize>,
-}
-
-impl Run {
-    /// Takes an update in, and gives the tasks that are not as they were.
-    pub fn update(&mut self, status: RunStatus) -> Vec<Task> {
-        self.summary = status.summary.unwrap_or_default();
-        self.waits = status.waits;
-        self.steps = status.steps;
-        let mut changed = status.tasks;
-        changed.retain(|task| {
-            let position = *self.positions.entry((task.step, task.node.clone())).or_insert(self.tasks.len());
-            match self.tasks.get_mut(position) {
-                Some(known) => std::mem::replace(known, task.clone()) != *task,
-                None => {
-                    self.tasks.push(task.clone());
-                    true
-                }
-            }
-        });
-        changed
-    }
-
-    pub fn has_ended(&self) -> bool {
-        !matches!(self.summary.state(), RunState::Running | RunState::Unspecified)
-    }
-
-    pub fn step_name(&self, task: &Task) -> &str {
-        self.steps.get(task.step as usize).map_or("", String::as_str)
-    }
-
-    /// Each step's name and tasks.
-    pub fn by_step(&self) -> Vec<(&str, Vec<&Task>)> {
-        let mut steps: Vec<_> = self.steps.iter().map(|name| (name.as_str(), Vec::new())).collect();
-        for task in &self.tasks {
-            if let Some((_, tasks)) = steps.get_mut(task.step as usize) {
-                tasks.push(task);
-            }
-        }
-        steps
-    }
-
-    /// What `deploy` exits with. A rollback that it set off is its failure, however well that went.
-    pub fn outcome(&self) -> Outcome {
-        if self.summary.state() == RunState::Succeeded && self.summary.cause() != Cause::AutomaticRollback {
-            Ok(())
-        } else {
-            Err(Failure::Exit(1))
-        }
-    }
-}
+use super::run::Run;
+use super::{Failure, Outcome, outputs, report, text};
 
 pub async fn snapshot(client: &Client, selector: RunSelector) -> Outcome<Run> {
     let mut run = Run::default();
@@ -147,13 +87,13 @@ async fn one_run(client: &Client, selector: RunSelector, json: bool) -> Outcome<
     let mut parts = vec![report::steps(&run)];
     let mut report = report::json(&run);
     if run.outcome().is_ok() && !summary.stack.is_empty() && summary.continued_by.is_empty() {
-        let outputs = stacks::fetch_outputs(client, &summary.stack, false).await?;
-        parts.push(stacks::show_outputs(&outputs));
+        let outputs = outputs::fetch(client, &summary.stack, false).await?;
+        parts.push(outputs::table(&outputs));
         report["outputs"] = outputs.into();
     }
     // Nothing follows that would bring the nodes to one revision.
     if summary.state() != RunState::Succeeded && summary.rolled_back_by.is_empty() && !summary.stack.is_empty() {
-        let nodes = stacks::fetch_nodes(client, &summary.stack).await?.nodes;
+        let nodes = fetch_nodes(client, &summary.stack).await?.nodes;
         parts.push(report::node_states(&nodes));
         report["nodes"] = report::nodes_json(&nodes);
     }
@@ -185,4 +125,11 @@ impl Interrupt {
             }
         }
     }
+}
+
+pub async fn fetch_nodes(client: &Client, stack: &str) -> Outcome<StackNodeList> {
+    Ok(client
+        .insist(|mut api| async move { api.stack_nodes(StackRequest { stack: stack.into() }).await })
+        .await?
+        .into_inner())
 }

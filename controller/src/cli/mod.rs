@@ -15,10 +15,12 @@ mod init;
 mod logs;
 mod modules;
 mod node;
+mod outputs;
 mod plan;
 mod progress;
 mod report;
 mod revert;
+mod run;
 mod serve;
 mod stacks;
 mod team;
@@ -131,7 +133,7 @@ async fn run(Arguments { config, json, command }: Arguments) -> Outcome {
         Command::History { stack } => stacks::history(connect().await?, stack, json).await,
         Command::Status { stack, wait } => stacks::status(connect().await?, stack, wait, json).await,
         Command::Logs(options) => logs::logs(connect().await?, options, json).await,
-        Command::Outputs { stack, reveal } => stacks::outputs(connect().await?, stack, reveal, json).await,
+        Command::Outputs { stack, reveal } => outputs::show(connect().await?, stack, reveal, json).await,
         Command::Cancel { stack } => stacks::cancel(connect().await?, stack, json).await,
         Command::Modules { name } => modules::modules(name, json),
         Command::Exec(options) => exec::exec(connect().await?, options, json).await,

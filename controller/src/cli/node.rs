@@ -5,7 +5,7 @@ use stoker_model::names::{NodeName, show_labels};
 use stoker_proto::{Consequences, LabelRequest, NodeRequest, Nothing, ReplaceRequest};
 
 use super::client::Client;
-use super::{Failure, Outcome, arguments, fleet, report, stacks, text};
+use super::{Failure, Outcome, arguments, fleet, follow, report, text};
 use crate::shown;
 
 pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> Outcome {
@@ -82,7 +82,7 @@ async fn show(mut client: Client, name: &NodeName, json: bool) -> Outcome {
     for stack in
         client.api.list_stacks(Nothing {}).await?.into_inner().stacks.into_iter().filter_map(|stack| stack.last_run)
     {
-        let own = stacks::fetch_nodes(&client, &stack.stack).await?.nodes.into_iter().find(|node| node.name == **name);
+        let own = follow::fetch_nodes(&client, &stack.stack).await?.nodes.into_iter().find(|node| node.name == **name);
         places.extend(own.map(|own| (stack.stack, own)));
     }
     if json {

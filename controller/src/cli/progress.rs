@@ -6,7 +6,7 @@ use console::{Term, style};
 use indicatif::{ProgressBar, ProgressStyle};
 use stoker_proto::{Task, TaskState};
 
-use super::follow::Run;
+use super::run::Run;
 use super::{report, text};
 use crate::shown;
 

@@ -5,7 +5,7 @@ use serde_json::{Value as Json, json};
 use stoker_proto::stack_node_list::Node;
 use stoker_proto::{Cause, RunState, RunSummary, Task, TaskState, stack_node_list};
 
-use super::follow::Run;
+use super::run::Run;
 use super::text;
 use crate::shown::{self, alike, gather, is_failure, is_held_up, member_json, summary_json, task_json, word};
 

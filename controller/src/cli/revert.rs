@@ -4,7 +4,7 @@ use stoker_proto::{DestroyRequest, RollbackRequest};
 
 use super::arguments::Following;
 use super::client::{self, Client};
-use super::{Outcome, follow, stacks, text};
+use super::{Outcome, follow, text};
 
 pub async fn rollback(
     client: Client,
@@ -35,7 +35,7 @@ pub async fn destroy(client: Client, stack: String, yes: bool, following: &Follo
 }
 
 async fn ask(client: &Client, stack: &str) -> Outcome {
-    let nodes = stacks::fetch_nodes(client, stack).await?.nodes;
+    let nodes = follow::fetch_nodes(client, stack).await?.nodes;
     let names: Vec<_> = nodes.iter().map(|node| node.name.as_str()).collect();
     let on = format!("{} ({})", text::count(names.len(), "node"), text::some_of(&names));
     let question = format!(

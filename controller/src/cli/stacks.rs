@@ -1,7 +1,6 @@
 //! `status`, `history`, `outputs` and `cancel`.
 
-use serde_json::{Map, Value as Json};
-use stoker_proto::{Nothing, OutputsRequest, RunState, RunSummary, StackNodeList, StackRequest, stack_list};
+use stoker_proto::{Nothing, RunState, RunSummary, StackNodeList, StackRequest, stack_list};
 
 use super::client::{self, Client};
 use super::follow::{self, Interrupt};
@@ -31,7 +30,7 @@ pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json:
     let StackNodeList { nodes, paused, notices } = if run.summary.stack.is_empty() {
         StackNodeList::default()
     } else {
-        fetch_nodes(&client, &run.summary.stack).await?
+        follow::fetch_nodes(&client, &run.summary.stack).await?
     };
     if json {
         let mut report = report::json(&run);
@@ -97,39 +96,6 @@ pub async fn history(mut client: Client, stack: String, json: bool) -> Outcome {
         format!("{}\t{}\t{}", run.id, run_cells(run), what.join("; "))
     };
     text::print(text::table([format!("RUN\t{RUN_COLUMNS}\tWHAT")].into_iter().chain(runs.iter().map(row))))
-}
-
-pub async fn fetch_nodes(client: &Client, stack: &str) -> Outcome<StackNodeList> {
-    Ok(client
-        .insist(|mut api| async move { api.stack_nodes(StackRequest { stack: stack.into() }).await })
-        .await?
-        .into_inner())
-}
-
-pub async fn fetch_outputs(client: &Client, stack: &str, reveal: bool) -> Outcome<Map<String, Json>> {
-    let reply = client
-        .insist(|mut api| async move { api.outputs(OutputsRequest { stack: stack.into(), reveal }).await })
-        .await?
-        .into_inner();
-    Ok(serde_json::from_str(&reply.json).map_err(anyhow::Error::from)?)
-}
-
-pub fn show_outputs(outputs: &Map<String, Json>) -> String {
-    let line = |(name, value): (&String, &Json)| {
-        format!("{name} = {}", value.as_str().map_or_else(|| value.to_string(), Into::into))
-    };
-    text::harmless(&outputs.iter().map(line).collect::<Vec<_>>().join("\n"))
-}
-
-pub async fn outputs(client: Client, stack: String, reveal: bool, json: bool) -> Outcome {
-    match fetch_outputs(&client, &stack, reveal).await? {
-        outputs if json => text::print_json(&outputs.into()),
-        outputs if outputs.is_empty() => {
-            text::say(format!("{stack} declares no outputs"));
-            Ok(())
-        }
-        outputs => text::print(show_outputs(&outputs)),
-    }
 }
 
 /// Returns once the run's scripts have been stopped.

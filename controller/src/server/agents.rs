@@ -13,13 +13,12 @@ use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::access::{Entry, Refused};
+use super::access::{Entry, Refused, Relayed};
 use super::authority::Caller;
-use super::cluster::{self, Relayed, Roster};
+use super::cluster::{self, Roster};
 use super::engine::Outbox;
 use super::redaction::Redactor;
-use super::refused;
-use super::{Api, internal, invalid, tls};
+use super::{Api, internal, invalid, refused, tls};
 
 fn node<T>(request: &Request<T>) -> Result<(NodeName, Caller), Status> {
     let caller = tls::caller(request)?;

@@ -18,11 +18,10 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tonic::Status;
 
 use super::metrics::Metrics;
-use super::plans;
 use super::published::PublishedState;
-use super::refused;
 use super::renderer::Renderer;
 use super::renders::Renders;
+use super::{plans, refused};
 
 /// The most events in one commit.
 const BATCH: usize = 512;

@@ -13,8 +13,7 @@ use stoker_scheduler::Applicant;
 use tonic::{Request, Response, Status};
 
 use super::authority::{Party, requested_key};
-use super::refused;
-use super::{Api, internal, invalid, listener, tls};
+use super::{Api, internal, invalid, listener, refused, tls};
 
 /// How many calls one address may make in a second, and at once.
 const RATE: NonZeroU32 = NonZeroU32::new(100).unwrap();

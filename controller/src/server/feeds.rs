@@ -13,8 +13,7 @@ use stoker_scheduler::{Refusal, Scheduler};
 use tonic::Status;
 
 use super::access::Call;
-use super::refused;
-use super::{Api, http, internal, invalid, random};
+use super::{Api, http, internal, invalid, random, refused};
 
 const REDIRECTS: u32 = 5;
 

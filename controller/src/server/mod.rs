@@ -28,6 +28,7 @@ mod runs;
 mod state;
 mod team;
 mod tls;
+mod token_id;
 mod tokens;
 mod upkeep;
 mod uploads;

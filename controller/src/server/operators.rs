@@ -13,12 +13,10 @@ use stoker_scheduler::{Scheduler, Stack, status};
 use stoker_store::{Controller, Listed};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::access::Call;
-use super::cluster::Relayed;
+use super::access::{Call, Relayed};
 use super::following::{self, Stream};
 use super::redaction::with_masker;
-use super::refused;
-use super::{Api, events, feeds, internal, invalid, nodes, tls, tokens};
+use super::{Api, events, feeds, internal, invalid, nodes, refused, tls, tokens};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -70,7 +68,7 @@ impl Operator for Api {
 
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<Nothing> {
         let (call, request) = open(request)?;
-        let id = tokens::id(&request.token)
+        let id = crate::server::token_id::of(&request.token)
             .ok_or_else(|| invalid("give a whole token, or the id that `controller token list` shows"))?;
         self.change(call, "", move |scheduler| scheduler.revoke_token(&id)).await.map(nothing)
     }

@@ -15,10 +15,8 @@ use tonic::Status;
 
 use super::access::Call;
 use super::redaction::with_masker;
-use super::refused;
-use super::renderer::Renderer;
-use super::renderer::render_failed;
-use super::{Api, internal, invalid, plans, random};
+use super::renderer::{Renderer, render_failed};
+use super::{Api, internal, invalid, plans, random, refused};
 
 /// A request to deploy, compiled.
 pub struct Submission {

@@ -10,9 +10,8 @@ use stoker_scheduler::{Refusal, Rehearsals, Relabelling, RunRequest, Scheduler};
 use tonic::Status;
 
 use super::access::Call;
-use super::refused;
 use super::revisions::Submission;
-use super::{Api, internal, invalid, plans};
+use super::{Api, internal, invalid, plans, refused};
 
 /// How often a command's rehearsal may be outdated by a change to the fleet before the command is refused.
 const OUTDATED_REHEARSALS: usize = 10;

@@ -10,16 +10,6 @@ use tonic::Status;
 use super::access::Call;
 use super::{Api, internal, invalid, random, wall_clock};
 
-/// Of a token that is given by its id, or whole. Other text may be most of a secret, so it is not repeated anywhere.
-pub fn id(text: &str) -> Option<String> {
-    let mut id = match text.strip_prefix(TOKEN_PREFIX) {
-        Some(text) => digest::of(JoinToken::decode(BASE64_URL_SAFE_NO_PAD.decode(text).ok()?.as_slice()).ok()?.secret),
-        None => text.chars().all(|character| character.is_ascii_hexdigit()).then(|| text.into())?,
-    };
-    id.truncate(12);
-    Some(id)
-}
-
 pub fn show(token: &TokenRecord) -> Token {
     Token {
         id: token.id().into(),

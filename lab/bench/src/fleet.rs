@@ -9,6 +9,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use lab::command::{self, until};
+use lab::database::Database;
+use lab::site::Site;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use prost::Message;
 use stoker_proto::{JoinToken, TOKEN_PREFIX};
@@ -17,9 +20,6 @@ use tokio::task::JoinSet;
 use crate::measure::{median, row, seconds, time, timed};
 use crate::servers::Servers;
 use crate::simulated::{Agent, Fleet};
-use lab::command::{self, until};
-use lab::database::Database;
-use lab::site::Site;
 
 /// How many enrol at once.
 const ENROLLING: usize = 64;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use rcgen::{CertificateParams, KeyPair};
-use stoker_agent::connection::backoff;
+use stoker_agent::redial;
 use stoker_proto::agent_client::AgentClient;
 use stoker_proto::enrolment_client::EnrolmentClient;
 use stoker_proto::*;
@@ -87,7 +87,7 @@ impl Agent {
             let _ = self.session(&mut welcomed).await;
             self.fleet.connected.fetch_sub(welcomed.into(), Ordering::Relaxed);
             failures = if welcomed { 0 } else { failures + 1 };
-            tokio::time::sleep(backoff::pause(failures, self.spread, fastrand::f64())).await;
+            tokio::time::sleep(redial::pause(failures, self.spread, fastrand::f64())).await;
         }
     }
 

@@ -2,8 +2,9 @@
 
 use std::fs;
 
-use crate::measure::{in_proc, median, memory, operate, row, seconds};
 use lab::cluster::Cluster;
+
+use crate::measure::{in_proc, median, memory, operate, row, seconds};
 
 const HEAD: &str = "name: big\ngroups: {all: {select: {}}}\nsteps:\n";
 

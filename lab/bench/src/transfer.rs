@@ -4,10 +4,11 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::process::Command;
 
-use crate::job::ROUNDS;
-use crate::measure::{median, on_all, operate, row, seconds};
 use lab::cluster::Cluster;
 use lab::command;
+
+use crate::job::ROUNDS;
+use crate::measure::{median, on_all, operate, row, seconds};
 
 const STACK: &str =
     "name: big\ngroups: {all: {select: {}}}\nsteps: {file: {nodes: all, files: {/srv/big: {source: big}}}}";

@@ -13,9 +13,9 @@ use stoker_proto::{Job, Outcome, Service, Shell, Step};
 
 use super::failure::Failure;
 use super::services::{Services, in_start_order};
-use super::{AttemptContext, bookkeeping, check, directives, hold, images, reboot, units};
+use super::{AttemptContext, check, directives, hold, images, reboot, units};
 use crate::files::{Digests, forget_originals, recover, refuse_tightening, remove_drafts, wanted};
-use crate::inspect::{self, Action, Observed, Work};
+use crate::inspect::{self, Action, Observed, Work, bookkeeping};
 use crate::journal::Reboot;
 use crate::ledger::{Ledger, StepKey};
 use crate::systemd::{Bus, Enablement, UnitStatus, init_script_starts_at_boot};
@@ -68,7 +68,7 @@ async fn with_step<T>(
         units: inspect::units::observe(&step, &ledger, &bus).await?,
         missing: crate::packages::missing(&step.packages).await?,
     };
-    let work = inspect::decide(&job.stack, &key, &step, &ledger, &observed);
+    let work = inspect::decide(&key, &step, &ledger, &observed);
     // After its own reboot, an attempt's script is still due by the ledger, and asks for no second one.
     let resumed = context.entry.reboot().map_err(anyhow::Error::from)?.is_some();
     let reboots = !resumed && work.reboots(job, &ledger, &facts::boot()?);

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use stoker_model::problem::{Location, Problem, suggestion};
 use stoker_plan::yaml::{self, Node};
 
-use super::document;
 use super::functions::{self, Form, Function};
-use super::python;
 use super::resources::Resource;
-use super::template::{self, Files, LIBERTY, PIKE, Template, WALLABY};
+use super::template::{self, Files, Template};
 use super::value::{Gap, Value};
+use super::version::{LIBERTY, PIKE, WALLABY};
+use super::{document, python, version};
 
 /// The most that all of a stack's functions may give. A part costs one, and so do 64 bytes.
 const FUEL: usize = 20_000_000;
@@ -184,7 +184,7 @@ impl<'a> Scope<'a> {
                 Err(problem("it takes a resource and an attribute".into()))
             }
             // Before Juno, the resource was not shown the path.
-            "get_attr" if self.template.version < template::JUNO && self.resource(name, at)?.is_group() => {
+            "get_attr" if self.template.version < version::JUNO && self.resource(name, at)?.is_group() => {
                 Ok(self.resource(name, at)?.attribute(&path[..1], at)?.select(&path[1..]))
             }
             "get_attr" => self.resource(name, at)?.attribute(path, at),

@@ -4,20 +4,22 @@
 //! data, wait condition and delay becomes one of the [`steps`], with a [`script`] that keeps Heat's rules on the node.
 
 mod build;
+mod deployment;
 mod document;
 mod environment;
 mod expression;
 mod functions;
 mod memory;
 mod mime;
+mod order;
 mod parameter;
-mod python;
 mod recipe;
 mod resources;
 mod script;
 mod steps;
 mod template;
 mod value;
+mod version;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -36,7 +38,7 @@ use self::memory::Memory;
 use self::recipe::Outline;
 use self::steps::Work;
 use self::template::{Files, Template};
-use self::value::{Gap, Value};
+use self::value::{Gap, Value, python};
 use crate::input::{Compiled, Input, Missing, Sources};
 
 /// Heat's, for a stack that is given none.
@@ -137,7 +139,7 @@ impl Program {
 pub fn compile(input: &Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
     let program = Program::read(input)?;
     let built = program.build(Knowledge::default())?;
-    let slots = steps::arrange(&built)?;
+    let slots = order::arrange(&built)?;
     for step in built.steps.values() {
         if let Work::Boot { user_data, .. } = &step.work {
             script::boot::check(user_data).map_err(|cause| step.at.problem(cause))?;

@@ -5,8 +5,8 @@ use stoker_plan::yaml::Node;
 
 use super::document::{self, name};
 use super::python;
-use super::template::{OCATA, QUEENS, Version};
 use super::value::{Gap, Value};
+use super::version::{OCATA, QUEENS, Version};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Type {

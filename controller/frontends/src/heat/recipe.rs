@@ -14,9 +14,10 @@ use stoker_proto::{Shell, job};
 use stoker_redaction::{Masker, Patterns, SHORTEST_SECRET, Secret};
 
 use super::build::{self, Built, Knowledge};
+use super::order::Slot;
 use super::python::{self, Keys};
 use super::script::{self, Scripts};
-use super::steps::{self, Slot, Work};
+use super::steps::{self, Work};
 use super::value::{Path, Value};
 use super::{Program, leaves};
 

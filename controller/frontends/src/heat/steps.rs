@@ -1,24 +1,21 @@
-//! The steps that resources come to, and their order.
+//! The steps that resources come to, and what each comes after.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use indexmap::{IndexMap, IndexSet};
-use stoker_model::names::StepName;
-use stoker_model::problem::{Location, Problem};
-use stoker_plan::{OutputPlan, Rollout, StepPlan};
+use stoker_model::problem::Location;
+use stoker_plan::Rollout;
 
-use super::build::{Built, Deployment};
-use super::script;
+use super::deployment::Deployment;
 use super::value::{Gap, Path, Value};
 
 /// The latest steps that something comes after.
 #[derive(Clone, Default)]
 pub struct Frontier {
-    waits_for: BTreeSet<Path>,
+    pub waits_for: BTreeSet<Path>,
     /// These go first only on the nodes that they share with it. Heat waits for neither a server's user data nor a
     /// deployment without a signal, and one of those may well be waiting for another server.
-    follows: BTreeSet<Path>,
+    pub follows: BTreeSet<Path>,
 }
 
 impl Frontier {
@@ -33,7 +30,7 @@ impl Frontier {
 
 pub struct Step {
     pub at: Location,
-    after: Frontier,
+    pub after: Frontier,
     pub work: Work,
 }
 
@@ -117,127 +114,4 @@ pub fn levels(needs: &[Vec<usize>]) -> Result<Vec<usize>, usize> {
 /// many each must still wait for, and a condition with one server needs none.
 pub fn early(wait: &str) -> Path {
     format!("{wait}.early").into()
-}
-
-/// A step in its place in the plan.
-#[derive(Default)]
-pub struct Slot {
-    /// The step that it is, or that it is the [`early`] one of.
-    pub step: Path,
-    pub servers: IndexSet<Path>,
-    /// The handles that its scripts may signal.
-    pub handles: BTreeSet<Path>,
-    pub reads: BTreeSet<Path>,
-    after: Frontier,
-}
-
-/// By path, in the order in which each node takes them.
-pub fn arrange(built: &Built) -> Result<IndexMap<Path, Slot>, Problem> {
-    let mut slots = IndexMap::new();
-    for (path, step) in &built.steps {
-        let Gap { reads, handles, unknowable, .. } = step.gap().unwrap_or_default();
-        if let Some(Problem { at, message }) = unknowable {
-            return Err(at.problem(format!("{message}, and {path} ({}) needs that on its node; an environment can map the resource to a template that gives it", step.at)));
-        }
-        let servers = match &step.work {
-            Work::Boot { server, .. } => [server.clone()].into(),
-            Work::Deploy { members, .. } => members.iter().map(|member| member.server.clone()).collect(),
-            Work::Wait { .. } | Work::Pause { .. } => IndexSet::new(),
-        };
-        slots.insert(path.clone(), Slot { step: path.clone(), servers, handles, reads, after: step.after.clone() });
-    }
-    let mut signallers = BTreeMap::<_, Vec<_>>::new();
-    slots.iter().for_each(|(path, slot)| {
-        slot.handles.iter().for_each(|handle| signallers.entry(handle.clone()).or_default().push(path.clone()))
-    });
-    for (path, step) in &built.steps {
-        let Work::Wait { handle, .. } = &step.work else { continue };
-        let signallers = Vec::from_iter(
-            signallers.get(handle).into_iter().flatten().filter(|other| !comes_after(other, path, &slots)).cloned(),
-        );
-        let servers = IndexSet::from_iter(signallers.iter().flat_map(|other| slots[other].servers.iter().cloned()));
-        if servers.is_empty() && !built.is_partial {
-            return Err(step.at.problem(format!(
-                "nothing can signal {path}: no user data or deployment before it has the `curl_cli` of its handle"
-            )));
-        }
-        // It holds its nodes, and any of their steps may be the one that uses a command which another has saved.
-        let is_beside = |slot: &Slot| {
-            !matches!(built.steps[&slot.step].work, Work::Wait { .. }) && !slot.servers.is_disjoint(&servers)
-        };
-        let beside = Vec::from_iter(
-            slots
-                .iter()
-                .filter(|(other, slot)| is_beside(slot) && !comes_after(other, path, &slots))
-                .map(|(other, _)| other.clone()),
-        );
-        let slot = &mut slots[path];
-        slot.after.follows.extend(beside);
-        slot.servers = servers.clone();
-        if servers.len() > 1 {
-            let first = Slot { step: path.clone(), servers, after: slot.after.clone(), ..Slot::default() };
-            slot.reads.insert(early(path));
-            slot.after.waits_for.insert(early(path));
-            slots.insert(early(path), first);
-        }
-    }
-
-    let needs = Vec::from_iter(
-        slots.values().map(|slot| Vec::from_iter(slot.before().filter_map(|path| slots.get_index_of(path)))),
-    );
-    let circle = |position: usize| {
-        built.steps[&slots[position].step].at.problem("this waits for a signal from a step that waits for it")
-    };
-    let levels = BTreeMap::from_iter(slots.keys().cloned().zip(levels(&needs).map_err(circle)?));
-    // As Heat's agent orders the deployments that it gets at once.
-    let name = |slot: &Slot| match &built.steps[&slot.step].work {
-        Work::Deploy { members, .. } => {
-            members.first().map(|first| first.name.text().filter(|name| !name.is_empty()).unwrap_or(&first.config.name))
-        }
-        _ => None,
-    };
-    slots.sort_by(|a, one, b, other| (levels[a], name(one)).cmp(&(levels[b], name(other))));
-    Ok(slots)
-}
-
-fn comes_after(step: &Path, other: &Path, slots: &IndexMap<Path, Slot>) -> bool {
-    let mut next = vec![step];
-    let mut seen = BTreeSet::new();
-    while let Some(path) = next.pop() {
-        next.extend(slots.get(path).into_iter().flat_map(Slot::before).filter(|earlier| seen.insert(*earlier)));
-    }
-    seen.contains(other)
-}
-
-impl Slot {
-    fn before(&self) -> impl Iterator<Item = &Path> {
-        self.after.waits_for.iter().chain(&self.after.follows)
-    }
-
-    pub fn plan(&self, path: &Path, slots: &IndexMap<Path, Slot>, built: &Built) -> StepPlan {
-        let work = &built.steps[&self.step].work;
-        let positions = |paths: &BTreeSet<Path>| paths.iter().filter_map(|path| slots.get_index_of(path)).collect();
-        let (rollout, first_rollout) = match work {
-            Work::Deploy { rollout, first_rollout, .. } => (*rollout, *first_rollout),
-            _ => (Rollout::default(), None),
-        };
-        let has_result = matches!(work, Work::Deploy { .. } | Work::Wait { .. });
-        StepPlan {
-            name: StepName::derive(path),
-            groups: self.servers.iter().filter_map(|server| built.servers.get_index_of(server)).collect(),
-            waits_for: positions(&(&self.after.waits_for | &self.reads)),
-            reads_outputs_of: positions(&self.reads),
-            reads_steps: !self.reads.is_empty() || !self.after.waits_for.is_empty(),
-            reads_feeds: false,
-            picks_nodes: false,
-            outputs: has_result
-                .then(|| OutputPlan { name: script::RESULT.into(), secret: false })
-                .into_iter()
-                .collect(),
-            was: None,
-            rollout,
-            first_rollout,
-            is_pause: matches!(work, Work::Pause { .. }),
-        }
-    }
 }

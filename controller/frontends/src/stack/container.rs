@@ -8,7 +8,7 @@ use stoker_plan::yaml::Node;
 use super::keys;
 use super::reader::Reader;
 use super::scalar::{self, Expected};
-use super::unit_file::{Line, command_line};
+use super::unit_syntax::{Line, command_line};
 
 /// The engine is picked on the node, at each start: an earlier step may be what installs it.
 const ENGINE: &str = r#"/bin/sh -c 'exec "$$(command -v docker || command -v podman)" "$$@"' engine"#;

@@ -1,7 +1,7 @@
 //! A map with a fixed set of keys.
 
 use stoker_model::problem::{Location, Problem, suggestion};
-use stoker_plan::yaml::Node;
+use stoker_plan::yaml::{Node, Value};
 
 use super::keys::Shape;
 
@@ -67,5 +67,14 @@ impl Fields {
 
     fn entry(&self, name: &str) -> Option<&(Node, Node)> {
         self.entries.iter().find(|(key, _)| key.text() == Some(name))
+    }
+}
+
+/// A list's items, or a single value as a list of one.
+pub fn one_or_many(node: &Node) -> &[Node] {
+    match &node.value {
+        Value::List(items) => items,
+        _ if node.is_null() => &[],
+        _ => std::slice::from_ref(node),
     }
 }

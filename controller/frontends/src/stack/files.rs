@@ -10,9 +10,8 @@ use stoker_proto::{Block, File, Nothing};
 use stoker_redaction::Secret;
 
 use super::fields::Fields;
-use super::keys;
 use super::reader::{Reader, SHORTEST_DERIVED};
-use super::{scalar, unit_file};
+use super::{keys, scalar, unit_file};
 
 /// The files come in the order of their paths, so a folder comes before what is in it. `owner` names the step.
 pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<File>, Problem> {

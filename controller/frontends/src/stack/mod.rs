@@ -4,6 +4,7 @@
 //! validates the file, finds what each step waits for, and asks for every file that it refers to. With
 //! the real nodes and no outputs it rehearses a run. With outputs it renders a task.
 
+mod binding;
 mod container;
 mod declaration;
 mod fields;
@@ -12,6 +13,8 @@ mod keys;
 pub mod library;
 pub mod module;
 mod outline;
+mod outlining;
+mod outputs;
 mod params;
 mod reader;
 mod reads;
@@ -23,6 +26,7 @@ mod services;
 mod step;
 mod template;
 mod unit_file;
+mod unit_syntax;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -67,7 +71,7 @@ pub fn compile(
     };
     let params = Params::resolve(&Declarations::read(top.get("params"), "", &*sources)?, given, missing)?;
     let templates = Templates::new(sources);
-    let outline = Outline::read(&top, name.clone(), &templates, &params)?;
+    let outline = outlining::read(&top, name.clone(), &templates, &params)?;
     let outputs = top.get("outputs").cloned();
     let mut stack = Stack { templates, params, outline, outputs, passes_on_outputs: Vec::new() };
 

@@ -1,27 +1,22 @@
 //! Modules: a step's parts, written once, with parameters.
 
-use std::collections::BTreeMap;
-
 use serde_json::{Value as Json, json};
 use stoker_model::problem::{Location, Problem, suggestion};
-use stoker_plan::yaml::{self, Node};
-use stoker_redaction::Secret;
+use stoker_plan::yaml;
+use stoker_plan::yaml::Node;
 
 use super::declaration::{Declaration, Declarations};
 use super::fields::Fields;
-use super::keys;
-use super::library;
-use super::params::{self, Binding, Params};
-use super::reader::Reader;
+use super::{keys, library};
 use crate::input::sources::{Sources, normalise};
 
 pub struct Module {
-    name: String,
+    pub name: String,
     pub(super) folder: String,
     pub(super) fields: Fields,
-    params: Declarations,
+    pub params: Declarations,
     /// Where it is named.
-    used_at: Location,
+    pub used_at: Location,
 }
 
 impl Module {
@@ -55,51 +50,6 @@ impl Module {
         Ok(Self { name: name.into(), folder, fields, params, used_at: used_at.clone() })
     }
 
-    /// The module's parameters, from the step's `with` as `reader` renders it, and from the defaults.
-    pub(super) fn bind(&self, reader: &mut Reader, with: Option<&Node>) -> Result<Params, Problem> {
-        let mut given = BTreeMap::new();
-        let mut all_known = true;
-        match with.map(|with| reader.resolve(with)).transpose()? {
-            Some(None) => all_known = false,
-            with => {
-                for (key, value) in with.flatten().as_ref().map(Node::entries).transpose()?.unwrap_or_default() {
-                    let name = key.text().unwrap_or_default();
-                    self.params.get(name, &key.at).map_err(|problem| {
-                        problem.at.problem(format!("in the module {}, {}", self.name, problem.message))
-                    })?;
-                    given.insert(name.to_owned(), reader.tracking_secrets(|reader| reader.tree(value))?);
-                }
-            }
-        }
-        let mut bindings = BTreeMap::new();
-        let none = Params::new(BTreeMap::new());
-        for (name, declaration) in self.params.iter() {
-            let (node, tainted) = match (given.remove(name), declaration.default()) {
-                (Some((node, tainted)), _) if !node.as_ref().is_some_and(Node::is_left_out) => (node, tainted),
-                _ if !all_known => (None, false),
-                (_, Some(default)) => (reader.inside(&none, &self.folder, |reader| reader.tree(default))?, false),
-                (_, None) => {
-                    return Err(self.used_at.problem(format!(
-                        "the module {} needs `{name}` in `with`: {}",
-                        self.name,
-                        declaration.description()
-                    )));
-                }
-            };
-            let value = node
-                .map(|node| declaration.check(&node))
-                .transpose()
-                .map_err(|problem| self.blame_user(params::about(name, problem)))?;
-            let declared_secret =
-                value.iter().filter(|_| declaration.secret).flat_map(crate::input::leaves).map(Secret::Text);
-            reader.seen.secrets.extend(declared_secret);
-            // A password that was not given need not make its files private.
-            let secret = tainted || (declaration.secret && value.as_ref().is_none_or(|value| !value.is_null()));
-            bindings.insert(name.clone(), Binding { value, secret, given: false });
-        }
-        Ok(Params::new(bindings))
-    }
-
     /// A built-in module is not the user's to edit, so what goes wrong inside it is reported where it is used.
     pub(super) fn blame_user(&self, problem: Problem) -> Problem {
         match problem.at.file.starts_with(library::FOLDER) {
@@ -110,7 +60,7 @@ impl Module {
 
     /// For `controller modules`.
     pub fn describe(&self) -> Result<Json, Problem> {
-        let outputs = self.fields.get("outputs").map(super::outline::outputs).transpose()?.unwrap_or_default();
+        let outputs = self.fields.get("outputs").map(super::outputs::read).transpose()?.unwrap_or_default();
         Ok(json!({
             "name": self.name,
             "description": self.fields.get("description").and_then(Node::text).unwrap_or_default().trim(),

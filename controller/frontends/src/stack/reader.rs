@@ -13,9 +13,9 @@ use stoker_model::problem::Problem;
 use stoker_plan::yaml::{Node, Origin, Style, Value};
 use stoker_redaction::Secret;
 
-use super::fields::Fields;
+use super::fields::{Fields, one_or_many};
 use super::keys::Shape;
-use super::outline::{Outline, one_or_many};
+use super::outline::Outline;
 use super::params::Params;
 use super::reads::{Dependence, Names};
 use super::scalar::{self, Expected};

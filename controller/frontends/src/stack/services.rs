@@ -6,12 +6,12 @@ use stoker_model::problem::Problem;
 use stoker_plan::yaml::{Node, Origin, Style, Value};
 use stoker_proto::Service;
 
-use super::container;
 use super::fields::Fields;
-use super::keys;
 use super::reader::Reader;
 use super::scalar::{self, Expected};
-use super::unit_file::{Definition, Directive, Program, is_noncharacter};
+use super::unit_file::{Definition, Directive, Program};
+use super::unit_syntax::is_noncharacter;
+use super::{container, keys};
 
 /// `owner` names the step.
 pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<Service>, Problem> {

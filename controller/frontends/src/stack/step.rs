@@ -10,14 +10,13 @@ use stoker_proto::check::Probe;
 use stoker_proto::{Check, Shell, Step, job};
 use stoker_redaction::Secret;
 
-use super::fields::Fields;
-use super::keys;
-use super::outline::{StepOutline, one_or_many};
+use super::fields::{Fields, one_or_many};
+use super::outline::StepOutline;
 use super::params::Params;
 use super::reader::Reader;
 use super::scalar::Expected;
 use super::scope::Computed;
-use super::{files, scalar, services};
+use super::{files, keys, scalar, services};
 
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const SETTLE: Duration = Duration::from_secs(3);
@@ -47,7 +46,7 @@ impl<'a> Keys<'a> {
             params: outline
                 .module
                 .as_ref()
-                .map(|module| module.bind(reader, outline.fields.get("with")))
+                .map(|module| super::binding::bind(module, reader, outline.fields.get("with")))
                 .transpose()?,
         })
     }

@@ -5,7 +5,12 @@ mod escapes;
 
 use std::ops::Range;
 
-use super::search::Ending;
+/// Whether more bytes may follow a text.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    Open,
+    Final,
+}
 
 /// Tools wrap base64 at 60, 64 or 76 characters.
 const SHORTEST_WRAPPED_LINE: usize = 60;

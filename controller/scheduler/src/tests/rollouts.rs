@@ -4,8 +4,8 @@ use stoker_model::names::RunId;
 
 use super::model::Model;
 use crate::RunRequest;
-use crate::gate::STALL_LIMIT;
 use crate::records::Verdict;
+use crate::run::rollout::STALL_LIMIT;
 
 const MOMENT: Duration = Duration::from_secs(3);
 

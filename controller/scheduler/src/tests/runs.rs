@@ -4,8 +4,8 @@ use stoker_proto::to_agent::Message;
 use stoker_proto::{Facts, Finding, Hello, Log, Outcome, from_agent};
 
 use super::bench::{Bench, name};
-use crate::progress::OFFLINE_LIMIT;
 use crate::records::{Record, TaskState, Verdict};
+use crate::run::progress::OFFLINE_LIMIT;
 use crate::{Now, RunRequest, Scheduler};
 
 fn stack(steps: &str) -> String {

@@ -1,9 +1,8 @@
 //! Groups that grow and shrink.
 
 use super::model::Model;
-use crate::Relabelling;
 use crate::records::Verdict;
-use crate::{Refusal, RunRequest};
+use crate::{Refusal, Relabelling, RunRequest};
 
 pub const WEB: &[(&str, &str)] = &[("role", "web")];
 

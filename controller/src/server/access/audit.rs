@@ -10,8 +10,7 @@ use stoker_scheduler::{AccessScope, Refusal, RunRequest, Scheduler};
 use tonic::{Code, Request, Status};
 
 use crate::server::listener::origin;
-use crate::server::refused;
-use crate::server::{Api, invalid};
+use crate::server::{Api, invalid, refused};
 
 /// How many refusals one address gets in a second, and at once. Further answers wait, which slows a client that loops.
 const RATE: NonZeroU32 = NonZeroU32::new(100).unwrap();

@@ -23,9 +23,15 @@ use tonic::{Code, Status};
 pub use self::audit::{Call, Entry, Refused, limiter};
 use self::rules::{Rule, Who};
 use super::authority::Party;
-use super::cluster::Relayed;
 use super::listener::Peer;
 use super::{Api, MAX_UNAUTHENTICATED_MESSAGE};
+
+/// Marks a request that another controller has sent.
+#[derive(Clone)]
+pub struct Relayed {
+    /// Where that one serves the web page.
+    pub web_url: Option<String>,
+}
 
 /// What gRPC puts before each message: a flag, and its length.
 const PREFIX: usize = 5;

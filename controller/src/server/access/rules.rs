@@ -6,8 +6,6 @@ use stoker_proto::run_selector::Selector;
 use stoker_proto::*;
 use stoker_scheduler::team::Role::{self, Admin, Deployer, Viewer};
 
-use crate::server::tokens;
-
 #[derive(Clone, Copy, PartialEq)]
 pub enum Who {
     Anyone,
@@ -101,7 +99,7 @@ fn of_operator(method: &str) -> Option<Rule> {
         "LabelNode" => on!(changes(Admin, "node label"), |request: LabelRequest| request.node),
         "CreateToken" => on!(changes(Admin, "token create"), |request: CreateTokenRequest| show_labels(&request.labels)),
         "ListTokens" => reads(Admin, "token list"),
-        "RevokeToken" => on!(changes(Admin, "token revoke"), |request: RevokeTokenRequest| tokens::id(&request.token).unwrap_or_default()),
+        "RevokeToken" => on!(changes(Admin, "token revoke"), |request: RevokeTokenRequest| crate::server::token_id::of(&request.token).unwrap_or_default()),
         "AddOperator" => on!(changes(Admin, "operator add"), |request: AddOperatorRequest| request.name),
         "ListOperators" => reads(Admin, "operator list"),
         "RevokeOperator" => on!(changes(Admin, "operator revoke"), |request: OperatorRequest| request.name),

@@ -10,5 +10,5 @@ mod relay;
 mod roster;
 
 pub use self::leadership::{Leadership, Term};
-pub use self::relay::{PRESENCE, Relayed, WEB, calls, pages, presence, silence};
+pub use self::relay::{PRESENCE, WEB, calls, pages, presence, silence};
 pub use self::roster::Roster;

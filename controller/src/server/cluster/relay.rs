@@ -21,7 +21,7 @@ use tonic::transport::server::TcpConnectInfo;
 use tower::ServiceExt;
 
 use super::leadership::{Link, Route};
-use crate::server::access::{Entry, Refused};
+use crate::server::access::{Entry, Refused, Relayed};
 use crate::server::authority::Party;
 use crate::server::listener::Peer;
 use crate::server::{Api, Caller, access};
@@ -41,13 +41,6 @@ const CALLER: &str = "stoker-caller";
 const WEB_URL: &str = "stoker-web-url";
 /// A trailer of a node's stream: how long the node had been silent at the end, in milliseconds.
 const SILENCE: &str = "stoker-silence";
-
-/// Marks a request that another controller has sent.
-#[derive(Clone)]
-pub struct Relayed {
-    /// Where that one serves the web page.
-    pub web_url: Option<String>,
-}
 
 /// For the API's port.
 pub async fn calls(State(api): State<Api>, mut request: Request, next: Next) -> Response {

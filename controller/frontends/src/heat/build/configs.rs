@@ -3,37 +3,19 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::deployments::ACTIONS;
 use super::properties::Properties;
 use super::{Builder, Definition, Place, Stop, known};
+use crate::heat::deployment::{Config, Entries, Input};
 use crate::heat::parameter::{self, Type};
 use crate::heat::resources::{Attributes, Resource};
 use crate::heat::value::{Gap, Value};
 use crate::heat::{document, mime};
 
+pub const ACTIONS: [&str; 5] = ["CREATE", "UPDATE", "DELETE", "SUSPEND", "RESUME"];
+
 pub const UNGROUPED: &str = "Heat::Ungrouped";
 
 const TYPES: [&str; 5] = ["String", "Number", "CommaDelimitedList", "Json", "Boolean"];
-
-#[derive(Default)]
-pub struct Config {
-    pub path: Value,
-    pub name: String,
-    /// What each action runs: its group, and its config. Only a component tells actions apart.
-    pub entries: Entries,
-    pub inputs: Vec<Input>,
-    /// Each with whether it tells of an error.
-    pub outputs: Vec<(String, bool)>,
-    /// All of its properties.
-    pub definition: Value,
-}
-
-pub struct Input {
-    pub name: String,
-    pub kind: String,
-    pub default: Value,
-    pub replaces: bool,
-}
 
 fn input(given: &Properties) -> Result<Input, Stop> {
     let kind = given.only("name description type default replace_on_change")?.choice("type", &TYPES)?;
@@ -141,8 +123,6 @@ impl Builder<'_> {
         Ok(self.fuel.charge(&message, &properties.at).map(|()| message)?)
     }
 }
-
-type Entries = Vec<(Option<Vec<String>>, String, Value)>;
 
 fn components(properties: &Properties) -> Result<(Entries, Value), Stop> {
     let mut entries = Vec::new();

@@ -5,49 +5,17 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use stoker_plan::{Amount, Rollout};
 
-use super::configs::{Config, UNGROUPED};
+use super::configs::{ACTIONS, UNGROUPED};
 use super::groups::Batching;
 use super::{Builder, Definition, Place, Stop};
+use crate::heat::deployment::{Config, Deployment};
 use crate::heat::parameter::Type;
 use crate::heat::resources::{Attributes, Resource};
 use crate::heat::steps::{Step, Work};
-use crate::heat::value::{Gap, Path, Value};
+use crate::heat::value::{Gap, Value};
 use crate::heat::{python, script};
 
-pub const ACTIONS: [&str; 5] = ["CREATE", "UPDATE", "DELETE", "SUSPEND", "RESUME"];
 const TRANSPORTS: [&str; 5] = ["CFN_SIGNAL", "TEMP_URL_SIGNAL", "HEAT_SIGNAL", "NO_SIGNAL", "ZAQAR_SIGNAL"];
-
-#[derive(Clone)]
-pub struct Deployment {
-    pub server: Path,
-    /// As the template has given it.
-    pub server_id: String,
-    /// The resource's name, or in a group its key.
-    pub key: String,
-    /// `NAME/ID`.
-    pub stack: String,
-    pub config: Arc<Config>,
-    pub input_values: Value,
-    pub name: Value,
-    pub actions: Vec<String>,
-    pub transport: String,
-    /// For a structured one: the key that marks an input, and whether an unknown input is an error.
-    pub marker: Option<(String, bool)>,
-    pub retained: bool,
-}
-
-impl Deployment {
-    /// Nothing waits for it, and nothing of its result is seen.
-    pub fn is_unheard(&self) -> bool {
-        self.transport == "NO_SIGNAL"
-    }
-
-    pub fn values(&self) -> impl Iterator<Item = &Value> {
-        [&self.config.definition, &self.input_values, &self.name]
-            .into_iter()
-            .chain(self.config.entries.iter().map(|(.., body)| body))
-    }
-}
 
 impl Builder<'_> {
     pub(super) fn deployment(&mut self, definition: &Definition, place: &Place) -> Result<Resource, Stop> {

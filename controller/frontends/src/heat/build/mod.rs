@@ -21,17 +21,15 @@ use stoker_model::names::NodeName;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::{Member, Outputs};
 
-pub use self::configs::Config;
-pub use self::deployments::Deployment;
 use self::properties::Properties;
 pub use self::servers::Server;
-use super::Program;
+use super::deployment::Config;
 use super::expression::Fuel;
 use super::memory::GroupMemory;
 use super::resources::{Attributes, Resource};
 use super::steps::{Frontier, Step};
-use super::template;
 use super::value::{Gap, Path, Value};
+use super::{Program, template};
 
 const MAX_RESOURCES: usize = 20_000;
 

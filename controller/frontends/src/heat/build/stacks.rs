@@ -14,8 +14,9 @@ use crate::heat::expression::Scope;
 use crate::heat::parameter::{self, Parameter, Type};
 use crate::heat::resources::{Attributes, Resource};
 use crate::heat::steps::{self, Frontier};
-use crate::heat::template::{NEWTON, Template};
+use crate::heat::template::Template;
 use crate::heat::value::{Gap, Value};
+use crate::heat::version::NEWTON;
 use crate::heat::{leaves, python};
 
 /// There is no cloud, and so only one.

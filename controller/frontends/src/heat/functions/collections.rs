@@ -6,8 +6,8 @@ use indexmap::IndexSet;
 
 use super::{MAX_PARTS, Outcome, exactly, expected, within_limit};
 use crate::heat::python;
-use crate::heat::template::{NEWTON, PIKE, Version};
 use crate::heat::value::{Map, Value};
+use crate::heat::version::{NEWTON, PIKE, Version};
 
 /// Null is an empty one.
 fn as_list(value: &Value) -> Result<&[Value], String> {

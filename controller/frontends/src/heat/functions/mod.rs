@@ -4,8 +4,8 @@ mod collections;
 mod text;
 mod url;
 
-use super::template::{JUNO, KILO, LIBERTY, MITAKA, NEWTON, OCATA, PIKE, Version};
 use super::value::{Gap, Value};
+use crate::heat::version::{JUNO, KILO, LIBERTY, MITAKA, NEWTON, OCATA, PIKE, Version};
 
 /// The most text that a function may give, in bytes, and the most parts.
 pub const MAX_TEXT: usize = 16 << 20;

@@ -5,8 +5,8 @@ use md5::Digest;
 
 use super::{Outcome, exactly, expected, within_limit};
 use crate::heat::python::{self, Keys};
-use crate::heat::template::{LIBERTY, Version};
 use crate::heat::value::Value;
+use crate::heat::version::{LIBERTY, Version};
 
 fn as_text(value: &Value) -> Result<&str, String> {
     value.text().ok_or_else(|| expected("text", value))

@@ -4,8 +4,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::{Outcome, expected};
 use crate::heat::python;
-use crate::heat::template::Version;
 use crate::heat::value::Value;
+use crate::heat::version::Version;
 
 const KEYS: [&str; 8] = ["scheme", "username", "password", "host", "port", "path", "query", "fragment"];
 

@@ -7,7 +7,7 @@ use stoker_model::digest;
 use stoker_plan::Outputs;
 
 use super::{Scripts, files, quote, signals, start};
-use crate::heat::build::{Config, Deployment};
+use crate::heat::deployment::{Config, Deployment};
 use crate::heat::python::{self, Keys};
 use crate::heat::value::{Map, Value};
 

@@ -130,7 +130,7 @@ fn confusion(text: &Value, other: &Value) -> Option<Error> {
         ValueKind::Number if Value::from(meaning::number(text)?) == *other => ("number", "`| int` or `| float`"),
         _ => return None,
     };
-    let other = super::printing::print(other);
+    let other = super::text::print(other);
     Some(invalid(format!(
         "the text `{text}` never equals the {name} {other}; convert the text with {filter}, or the {name} with `| string`"
     )))

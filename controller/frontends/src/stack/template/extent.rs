@@ -4,13 +4,7 @@ use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, State, Value};
 
 use super::failure::invalid;
-
-/// The most that one rendering may do. An instruction costs one, and so do 64 bytes that are made or read.
-pub const FUEL: u64 = 20_000_000;
-pub const BYTES_PER_FUEL: usize = 64;
-
-/// The most that one rendering may produce, in bytes.
-pub const MAX_OUTPUT: usize = 16 << 20;
+use super::limits::{BYTES_PER_FUEL, MAX_OUTPUT};
 
 /// How many parts a value may have when it is printed, compared or handed on, and how deep. A list can hold another
 /// many times over at no cost, until then.

@@ -6,8 +6,8 @@ use minijinja::{Error, ErrorKind};
 use stoker_model::problem::Problem;
 
 use super::Template;
-use super::extent::{FUEL, MAX_OUTPUT};
 use super::files::Files;
+use super::limits::{FUEL, MAX_OUTPUT};
 
 /// Why rendering failed.
 pub struct Failure {

@@ -8,7 +8,7 @@ use minijinja::{Environment, Error, ErrorKind, State, Value, filters, tests};
 use super::extent::Extent;
 use super::failure::{invalid, mistake};
 use super::operators::{number_in_text, truth};
-use super::{comparison, meaning, printing};
+use super::{comparison, meaning};
 
 /// Each operator with the names of its test.
 const COMPARISONS: [(&str, &[&str]); 7] = [
@@ -106,7 +106,7 @@ fn is_version(value: &Value, other: &Value, operator: Option<&str>, options: Kwa
 fn version(value: &Value) -> Result<String, Error> {
     let text = match value.kind() {
         ValueKind::Undefined => return Err(ErrorKind::UndefinedError.into()),
-        ValueKind::String | ValueKind::Number => printing::print(value),
+        ValueKind::String | ValueKind::Number => super::text::print(value),
         _ => return Err(invalid(format!("{} is not a version", comparison::kind(value)))),
     };
     let number = text.trim().trim_start_matches(['v', 'V']);

@@ -11,6 +11,7 @@ mod comparison;
 mod extent;
 mod failure;
 mod files;
+mod limits;
 mod logic;
 mod meaning;
 mod names;
@@ -20,6 +21,7 @@ mod rewrite;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod text;
 mod tree;
 
 use std::collections::{BTreeSet, HashMap};
@@ -31,12 +33,13 @@ use parking_lot::Mutex;
 use stoker_model::problem::{Location, Problem};
 
 pub use self::extent::holds_undefined;
-use self::extent::{Bounded, Extent, FUEL};
+use self::extent::{Bounded, Extent};
 pub use self::failure::{Cause, Failure};
 use self::files::Files;
+use self::limits::FUEL;
 use self::names::{Family, Read};
 pub use self::operators::truth;
-pub use self::printing::print;
+pub use self::text::print;
 use crate::input::sources::Sources;
 
 /// Starts the name of a template whose text is the rest of its name. The environment then compiles it once, like a file.

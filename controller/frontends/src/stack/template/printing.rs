@@ -10,8 +10,10 @@ use minijinja::{Environment, Error, ErrorKind, State, Value, filters, tests};
 use minijinja_contrib::pycompat;
 
 use super::comparison;
-use super::extent::{BYTES_PER_FUEL, Extent, defined, is_collection};
+use super::extent::{Extent, defined, is_collection};
 use super::failure::invalid;
+use super::limits::BYTES_PER_FUEL;
+use super::text::print;
 
 const MAX_JSON_INDENT: i64 = 16;
 
@@ -62,18 +64,6 @@ pub fn add_to(environment: &mut Environment<'static>) {
             let arguments = [as_text(state, value)?, as_text(state, part)?];
             builtin.call(state, &arguments).map(|answer| answer.is_true())
         });
-    }
-}
-
-/// Configuration files want `true`, nothing and JSON, where Python prints `True`, `None` and single quotes.
-///
-/// The value must be within the limits of [`Extent`].
-pub fn print(value: &Value) -> String {
-    match value.kind() {
-        ValueKind::Bool => value.is_true().to_string(),
-        ValueKind::None => String::new(),
-        _ if is_collection(value) => serde_json::to_string(value).unwrap_or_else(|_| value.to_string()),
-        _ => value.to_string(),
     }
 }
 

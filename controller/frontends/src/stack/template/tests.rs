@@ -424,13 +424,13 @@ fn a_rendered_step_lists_the_secret_parameters_that_it_read() {
 
 #[test]
 fn a_reader_notes_the_facts_that_are_read() {
-    use crate::stack::{outline::Outline, params::Params, scope, top_level};
+    use crate::stack::{params::Params, scope, top_level};
 
     let sources = Arc::new(stack("run: x", &[]));
     let top = top_level("stack.yaml", &*sources).unwrap();
     let templates = Templates::new(sources);
     let params = Params::new(Default::default());
-    let outline = Outline::read(&top, "s".parse().unwrap(), &templates, &params).unwrap();
+    let outline = crate::stack::outlining::read(&top, "s".parse().unwrap(), &templates, &params).unwrap();
     let scope = scope::Scope::stand_in(&outline);
     let cases = [
         ("[node.name, node.index, node.labels.a, feeds.f, steps.a.outputs.o]", ""),

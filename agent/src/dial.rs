@@ -9,7 +9,7 @@ use rustls::CertificateError;
 use stoker_proto::SERVER_NAME;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Error, Identity as Credentials};
 
-use crate::enrol::Identity;
+use crate::identity::Identity;
 use crate::state::StateDir;
 
 const CONNECT: Duration = Duration::from_secs(10);

@@ -3,32 +3,18 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use stoker_model::names::{RunId, StackName};
 use stoker_model::problem::Problem;
 use stoker_plan::{RenderContext, RenderReply, RenderRequest, RenderTarget, StackOutput};
 
-use super::layout::TaskId;
-use super::records::Verdict;
-use super::rehearsals::Rehearsed;
-use super::run::{Phase, Run};
-use super::{Scheduler, World};
-
-/// Names a request to render, and comes back with the reply.
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub struct Ticket {
-    number: u64,
-    owner: Owner,
-}
-
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub(super) enum Owner {
-    Run(RunId),
-    /// It is for an automatic run that the stack may start.
-    Stack(StackName),
-}
+use super::{Phase, Run};
+use crate::layout::TaskId;
+use crate::records::Verdict;
+use crate::rehearsals::Rehearsed;
+use crate::ticket::{Owner, Ticket};
+use crate::{Scheduler, World};
 
 #[derive(Default)]
-pub(super) struct Rendering {
+pub(crate) struct Rendering {
     /// Until this has been rehearsed, no task is rendered.
     pub rehearsal: Option<Arc<RenderContext>>,
     /// By step, the positions of the nodes whose tasks wait.
@@ -36,15 +22,6 @@ pub(super) struct Rendering {
     /// The stack's outputs, once they have been rendered.
     pub outputs: Option<Result<Vec<StackOutput>, Problem>>,
     sent: Option<(Ticket, RenderTarget)>,
-}
-
-impl World {
-    pub(super) fn request_render(&mut self, owner: Owner, request: RenderRequest) -> Ticket {
-        self.last_ticket += 1;
-        let ticket = Ticket { number: self.last_ticket, owner };
-        self.effects.renders.push((ticket.clone(), request));
-        ticket
-    }
 }
 
 impl Scheduler {
@@ -66,7 +43,7 @@ impl Scheduler {
         stack.map_or("", |stack| &stack.record.reconcile.operator)
     }
 
-    /// Takes the reply to one of [`super::Effects::renders`].
+    /// Takes the reply to one of [`crate::Effects::renders`].
     pub fn rendered(&mut self, ticket: &Ticket, reply: Result<RenderReply, Problem>) {
         if !self.awaits(ticket) {
             return;
@@ -92,7 +69,7 @@ impl Run {
     }
 
     /// Asks for the next thing that is due, unless a request is out.
-    pub(super) fn request_render(&mut self, world: &mut World) {
+    pub(crate) fn request_render(&mut self, world: &mut World) {
         if self.rendering.sent.is_some() {
             return;
         }

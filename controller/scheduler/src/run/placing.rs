@@ -1,29 +1,29 @@
 //! Keeps a stack's placements in step with a run's tasks. A placement is stored before the attempt that may
 //! make it, so whatever is on a node can always be removed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_model::names::NodeName;
-use stoker_plan::Outputs;
+use stoker_plan::{Member, Outputs};
 use stoker_proto::job;
 use stoker_redaction::SecretSet;
 
-use super::World;
-use super::claims::Claim;
-use super::guard::{self, Loss};
-use super::layout::{TaskId, Work};
-use super::policy::Removals;
-use super::records::{Placement, Subject, TaskState};
-use super::run::Run;
-use super::secrets::secret_values;
+use super::Run;
+use crate::World;
+use crate::claims::Claim;
+use crate::guard::{self, Loss};
+use crate::layout::{TaskId, Work};
+use crate::policy::Removals;
+use crate::records::{Placement, Subject, TaskState};
+use crate::secrets::secret_values;
 
 impl Run {
-    pub(super) fn placement<'a>(&self, id: TaskId, world: &'a World) -> Option<&'a Placement> {
+    pub(crate) fn placement<'a>(&self, id: TaskId, world: &'a World) -> Option<&'a Placement> {
         self.stack(world)?.placement(self.node(id), &self.layout.stages[id.step].id)
     }
 
     /// When a task is started, and again with its `outputs` when it has succeeded.
-    pub(super) fn place(&self, id: TaskId, work: &Work, outputs: Option<&Outputs>, world: &mut World) {
+    pub(crate) fn place(&self, id: TaskId, work: &Work, outputs: Option<&Outputs>, world: &mut World) {
         let succeeded = outputs.is_some();
         let Subject::Stack { name, revision, .. } = &self.record.subject else { return };
         let secrets = self.secrets_of(id, work, outputs, world);
@@ -115,7 +115,7 @@ impl Run {
     }
 
     /// For an attempt that has not succeeded. The node has its secret outputs all the same.
-    pub(super) fn place_secret_outputs(&self, id: TaskId, outputs: &Outputs, world: &mut World) {
+    pub(crate) fn place_secret_outputs(&self, id: TaskId, outputs: &Outputs, world: &mut World) {
         let stage = &self.layout.stages[id.step];
         if let Some(set) = SecretSet::new(secret_values(&stage.outputs, outputs))
             && let Some(mut placement) = self.placement(id, world).cloned()
@@ -126,7 +126,7 @@ impl Run {
     }
 
     /// When a step has finished. Its secret outputs on all nodes are from then on secrets of the whole stack.
-    pub(super) fn keep_secret_outputs(&self, step: usize, world: &mut World) {
+    pub(crate) fn keep_secret_outputs(&self, step: usize, world: &mut World) {
         let stage = &self.layout.stages[step];
         let values = self.steps[step].tasks.iter().flat_map(|task| secret_values(&stage.outputs, &task.record.outputs));
         let Some(set) = SecretSet::new(values) else { return };
@@ -139,7 +139,7 @@ impl Run {
     }
 
     /// When the run has been rehearsed, and before its stack's record is stored.
-    pub(super) fn keep_revision_secrets(&self, world: &mut World) {
+    pub(crate) fn keep_revision_secrets(&self, world: &mut World) {
         let Subject::Stack { name, revision, .. } = &self.record.subject else { return };
         let id = self.layout.secrets.as_ref().map(|set| world.keep_secrets(set));
         if let Some(kept) = world.stacks.get_mut(name).and_then(|stack| stack.record.revisions.get_mut(revision)) {
@@ -149,7 +149,7 @@ impl Run {
 
     /// For a step that would be removed in its own turn. Its condition may have read outputs, and so be known only now.
     /// If removing it is a loss that nobody has allowed, an operator's task fails, and any other keeps the step.
-    pub(super) fn guard_removal(&self, id: TaskId, world: &mut World) -> Result<(), String> {
+    pub(crate) fn guard_removal(&self, id: TaskId, world: &mut World) -> Result<(), String> {
         let node = self.node(id);
         let stage = &self.layout.stages[id.step];
         let (Some(stack), Some(placement)) = (self.stack(world), self.placement(id, world)) else { return Ok(()) };
@@ -174,7 +174,7 @@ impl Run {
     }
 
     /// When the run begins, so that a later run stops their services if this one does not get that far.
-    pub(super) fn keep_forbidden_removals(&self, world: &mut World) {
+    pub(crate) fn keep_forbidden_removals(&self, world: &mut World) {
         for removal in self.record.removals.iter().filter(|removal| removal.keeps) {
             for node in &removal.nodes {
                 if let Some(placement) = self.stack(world).and_then(|stack| stack.placement(node, &removal.id)) {
@@ -191,7 +191,7 @@ impl Run {
     }
 
     /// Notes that a removal is due, so that a later run carries it out if this one does not.
-    pub(super) fn mark_pending_removal(&self, id: TaskId, world: &mut World) {
+    pub(crate) fn mark_pending_removal(&self, id: TaskId, world: &mut World) {
         let stage = &self.layout.stages[id.step];
         let placement = self.placement(id, world).filter(|_| stage.is_removal && !stage.only_stops);
         if let Some(placement) = placement {
@@ -209,4 +209,24 @@ fn union(mut claims: Vec<Claim>, more: &[Claim]) -> Vec<Claim> {
     let known: std::collections::HashSet<_> = claims.iter().cloned().collect();
     claims.extend(more.iter().filter(|claim| !known.contains(claim)).cloned());
     claims
+}
+
+impl Run {
+    /// Notes, for a run that has succeeded, which scripts their conditions give to a single member, as a migration's does.
+    /// Only a deploy adds one, since a class of nodes that shrinks by itself has a last member too.
+    pub(crate) fn note_sole_members(&self, sole_members: &mut BTreeMap<String, Member>) {
+        let Some(members) = &self.record.members else { return };
+        let is_release = self.policy.is_release;
+        sole_members.retain(|id, _| self.record.ids.contains(id));
+        for (step, stage) in self.plan.steps.iter().zip(&self.layout.stages).filter(|(step, _)| step.picks_nodes) {
+            let nodes = step.nodes(members).into_iter().zip(&stage.targets);
+            match Vec::from_iter(nodes.filter(|(_, target)| !target.absent).take(2))[..] {
+                [] => {}
+                [(member, _)] if stage.has_script && (is_release || sole_members.contains_key(&stage.id)) => {
+                    sole_members.insert(stage.id.clone(), member.clone());
+                }
+                _ => drop(sole_members.remove(&stage.id)),
+            }
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::value::Value;
+use super::Value;
 
 /// `str(value)`.
 pub fn text(value: &Value) -> String {

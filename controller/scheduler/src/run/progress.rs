@@ -9,18 +9,18 @@ use stoker_proto::file::Form;
 use stoker_proto::to_agent::Message;
 use stoker_proto::{Assignment, Finding, Job, Outcome, Report, job};
 
-use super::layout::{TaskId, Work};
-use super::policy::Initiator;
-use super::records::{AttemptKey, Record, TaskRecord, TaskState, Verdict};
-use super::run::{Lane, Phase, Run};
-use super::{Now, World, abilities, bounded};
+use super::{Lane, Phase, Run};
+use crate::layout::{TaskId, Work};
+use crate::policy::Initiator;
+use crate::records::{AttemptKey, Record, TaskRecord, TaskState, Verdict};
+use crate::{Now, World, abilities, bounded};
 
 /// How long a task waits for its node to come back.
 pub const OFFLINE_LIMIT: Duration = Duration::from_secs(5 * 60);
 
 const RETRIES: Backoff = Backoff { initial: Duration::from_secs(1), max: Duration::from_secs(30) };
 
-pub(super) fn result_of(report: Report, now: Now) -> TaskRecord {
+pub(crate) fn result_of(report: Report, now: Now) -> TaskRecord {
     TaskRecord {
         state: match report.outcome() {
             Outcome::Changed => TaskState::Changed,
@@ -44,7 +44,7 @@ fn ending(state: TaskState, message: impl Into<String>) -> TaskRecord {
 
 impl Run {
     /// The first step that this one waits for and that has not finished.
-    pub(super) fn blocker(&self, step: usize) -> Option<usize> {
+    pub(crate) fn blocker(&self, step: usize) -> Option<usize> {
         self.layout.stages[step].waits_for.iter().copied().find(|earlier| self.steps[*earlier].open > 0)
     }
 
@@ -63,29 +63,29 @@ impl Run {
         self.current(&key.node).filter(|id| self.key(*id) == *key)
     }
 
-    pub(super) fn is_running(&self, key: &AttemptKey) -> bool {
+    pub(crate) fn is_running(&self, key: &AttemptKey) -> bool {
         self.task_of(key).is_some_and(|id| self.task(id).record.state == TaskState::Running)
     }
 
-    pub(super) fn has_sent(&self, node: &NodeName, digest: &str) -> bool {
+    pub(crate) fn has_sent(&self, node: &NodeName, digest: &str) -> bool {
         let Some(Phase::Running(work, _)) = self.current(node).map(|id| &self.task(id).phase) else { return false };
         let Some(job::Work::Apply(step)) = &work.job.work else { return false };
         step.files.iter().any(|file| matches!(&file.form, Some(Form::Blob(blob)) if blob.digest == digest))
     }
 
-    pub(super) fn is_resuming(&self, node: &NodeName) -> bool {
+    pub(crate) fn is_resuming(&self, node: &NodeName) -> bool {
         self.current(node).is_some_and(|id| matches!(self.task(id).phase, Phase::Resuming))
     }
 
     /// Goes on with [`Self::take_rendered`]: at once if the rehearsal has rendered the task, and otherwise later.
-    pub(super) fn render(&mut self, id: TaskId, world: &mut World) {
+    pub(crate) fn render(&mut self, id: TaskId, world: &mut World) {
         match self.layout.target(id).rendered.clone() {
             Some(rendered) => self.take_rendered(id, Ok(&rendered), world),
             None => self.rendering.tasks.entry(id.step).or_default().push(id.target),
         }
     }
 
-    pub(super) fn take_rendered(&mut self, id: TaskId, rendered: Result<&Rendered, String>, world: &mut World) {
+    pub(crate) fn take_rendered(&mut self, id: TaskId, rendered: Result<&Rendered, String>, world: &mut World) {
         let is_resuming = matches!(self.task(id).phase, Phase::Resuming);
         match rendered.and_then(|rendered| self.make_work(id, rendered, world)) {
             Ok(Some(work)) if is_resuming => {
@@ -118,7 +118,7 @@ impl Run {
     }
 
     /// Has the node's next task inspected, if nothing stands in its way.
-    pub(super) fn advance(&mut self, node: &NodeName, world: &mut World) {
+    pub(crate) fn advance(&mut self, node: &NodeName, world: &mut World) {
         let Some(id) = self.current(node) else { return };
         let is_ready = self.rendering.rehearsal.is_none() && self.blocker(id.step).is_none();
         if !is_ready || !matches!(self.task(id).phase, Phase::Idle) {
@@ -156,7 +156,7 @@ impl Run {
 
     /// Whether the task does not wait for a node that is offline. A deployment still waits for one that it has
     /// changed, since that change may be why the node is gone.
-    pub(super) fn skips_offline(&self, id: TaskId) -> bool {
+    pub(crate) fn skips_offline(&self, id: TaskId) -> bool {
         let touched = self.lanes.get(self.node(id)).is_some_and(|lane| lane.touched);
         self.never_waits(id) || (self.record.skip_offline && !touched)
     }
@@ -210,7 +210,7 @@ impl Run {
     }
 
     /// Tells the node what the task's phase asks of it. Saying it twice does no harm.
-    pub(super) fn dispatch(&self, id: TaskId, world: &mut World) {
+    pub(crate) fn dispatch(&self, id: TaskId, world: &mut World) {
         let attempt = self.key(id).attempt();
         if !world.fleet.is_online(self.node(id)) {
             return;
@@ -229,7 +229,7 @@ impl Run {
         world.send(self.node(id), message);
     }
 
-    pub(super) fn node_connected(&mut self, node: &NodeName, world: &mut World) {
+    pub(crate) fn node_connected(&mut self, node: &NodeName, world: &mut World) {
         if let Some(id) = self.current(node) {
             self.set_waiting_reason(&self.key(id), String::new());
             self.dispatch(id, world);
@@ -237,7 +237,7 @@ impl Run {
     }
 
     /// Its other tasks are skipped as their turns come, so that no step finishes before those that it needs.
-    pub(super) fn node_removed(&mut self, node: &NodeName, world: &mut World) {
+    pub(crate) fn node_removed(&mut self, node: &NodeName, world: &mut World) {
         if !self.lanes.contains_key(node) {
             return;
         }
@@ -268,7 +268,7 @@ impl Run {
     }
 
     /// After a restart: the attempts that were running are rendered again, to be sent again.
-    pub(super) fn resume_tasks(&mut self, world: &mut World) {
+    pub(crate) fn resume_tasks(&mut self, world: &mut World) {
         for id in self.current_tasks() {
             if self.task(id).record.state == TaskState::Running {
                 self.mark_disruption(id, self.task(id).record.disrupts, world);
@@ -277,7 +277,7 @@ impl Run {
         }
     }
 
-    pub(super) fn inspected(&mut self, key: &AttemptKey, finding: Finding, world: &mut World) {
+    pub(crate) fn inspected(&mut self, key: &AttemptKey, finding: Finding, world: &mut World) {
         let Some(id) = self.task_of(key).filter(|id| matches!(self.task(*id).phase, Phase::Inspecting(_))) else {
             return;
         };
@@ -318,7 +318,7 @@ impl Run {
     }
 
     /// Starts a task that has been inspected. `admitted` says that it has a slot in the batch.
-    pub(super) fn start_attempt(&mut self, id: TaskId, disrupts: bool, admitted: bool, world: &mut World) {
+    pub(crate) fn start_attempt(&mut self, id: TaskId, disrupts: bool, admitted: bool, world: &mut World) {
         let key = self.key(id);
         let (Phase::Inspecting(work) | Phase::Held(work)) =
             std::mem::replace(&mut self.task_mut(id).phase, Phase::Idle)
@@ -345,23 +345,23 @@ impl Run {
         let stage = &self.layout.stages[id.step];
         let withheld = stage.outputs.iter().any(|output| output.secret);
         world.store(Record::Attempt { key: key.clone(), step_name: stage.title.clone(), withheld });
-        world.open.insert(key, super::OpenAttempt { log_length: 0, received: 0, withheld });
+        world.open.insert(key, crate::OpenAttempt { log_length: 0, received: 0, withheld });
         self.dispatch(id, world);
     }
 
-    pub(super) fn set_waiting_reason(&mut self, key: &AttemptKey, reason: String) {
+    pub(crate) fn set_waiting_reason(&mut self, key: &AttemptKey, reason: String) {
         if let Some(Phase::Running(_, known)) = self.task_of(key).map(|id| &mut self.task_mut(id).phase) {
             *known = bounded(reason);
         }
     }
 
     /// Whether a result that names this digest is of another job than the one that the attempt has.
-    pub(super) fn is_of_another_job(&self, key: &AttemptKey, digest: &str) -> bool {
+    pub(crate) fn is_of_another_job(&self, key: &AttemptKey, digest: &str) -> bool {
         let Some(Phase::Running(work, _)) = self.task_of(key).map(|id| &self.task(id).phase) else { return false };
         !digest.is_empty() && digest != work.digest()
     }
 
-    pub(super) fn attempt_ended(&mut self, key: &AttemptKey, mut result: TaskRecord, world: &mut World) {
+    pub(crate) fn attempt_ended(&mut self, key: &AttemptKey, mut result: TaskRecord, world: &mut World) {
         let Some(id) = self.task_of(key) else { return };
         let Phase::Running(work, _) = &self.task(id).phase else { return };
         if result.state == TaskState::Cancelled && !self.is_stopping() {
@@ -382,7 +382,7 @@ impl Run {
         }
     }
 
-    pub(super) fn fire_task_timers(&mut self, world: &mut World) {
+    pub(crate) fn fire_task_timers(&mut self, world: &mut World) {
         let now = world.now.steady;
         let has_timer = |(node, lane): &(&NodeName, &Lane)| {
             lane.tasks.front().is_some_and(|id| match self.task(*id).phase {
@@ -438,7 +438,7 @@ impl Run {
     }
 
     /// Ends a task that the run will not get to. One that waited for a retry ends as its last attempt did.
-    pub(super) fn drop_waiting(&mut self, id: TaskId, world: &mut World) {
+    pub(crate) fn drop_waiting(&mut self, id: TaskId, world: &mut World) {
         let record = self.task(id).record.clone();
         let result = if record.attempts > 0 {
             TaskRecord { state: if record.interrupted { TaskState::Interrupted } else { TaskState::Failed }, ..record }

@@ -1,5 +1,11 @@
 //! What the scheduler asks to have stored. The JSON form of these types is the database's format.
 
+mod condition;
+mod event;
+mod feed;
+mod operator;
+mod placed_secrets;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,14 +18,13 @@ use stoker_proto::source::Kind;
 use stoker_proto::{Attempt, Bundle, Outcome, Report};
 use stoker_redaction::SecretSet;
 
-use super::claims::Claim;
-use super::events::{Event, Webhook};
-use super::feeds::Feed;
-use super::guard::StepsByNode;
-use super::health::Condition;
-use super::policy::RunPolicy;
-use super::secrets::PlacedSecrets;
-use super::team::Operator;
+pub use self::condition::{Condition, Health};
+pub(crate) use self::event::covers;
+pub use self::event::{Event, Webhook};
+pub use self::feed::Feed;
+pub use self::operator::{Operator, Role};
+pub use self::placed_secrets::PlacedSecrets;
+use crate::claims::Claim;
 
 #[derive(Clone, Debug)]
 pub enum Record {
@@ -120,6 +125,9 @@ pub struct NodeRecord {
     pub facts: Facts,
 }
 
+/// Steps on nodes: for each node, what it calls them.
+pub type StepsByNode = BTreeMap<NodeName, BTreeSet<String>>;
+
 /// For each group, its members and their indexes.
 pub type Membership = BTreeMap<GroupName, BTreeMap<NodeName, u32>>;
 
@@ -153,10 +161,9 @@ pub struct StackRecord {
     pub last_run: RunId,
     /// Of the last run that succeeded.
     pub outputs: Option<Vec<StackOutput>>,
-    #[serde(default, rename = "standing")]
+    #[serde(rename = "standing")]
     pub reconcile: ReconcileState,
     /// That of its last run.
-    #[serde(default)]
     pub scope: Labels,
 }
 
@@ -216,7 +223,6 @@ pub struct RevisionRecord {
     #[serde(default)]
     pub secrets: Option<String>,
     /// That of the run that last deployed it.
-    #[serde(default)]
     pub scope: Labels,
 }
 
@@ -238,10 +244,8 @@ pub struct Placement {
     pub env: BTreeMap<String, String>,
     pub user: String,
     pub timeout_ms: u64,
-    #[serde(default)]
     pub lingers: bool,
     /// As in [`stoker_plan::Rendered`].
-    #[serde(default)]
     pub expendable: bool,
     /// Its removal is due and has passed the guard, so an automatic run may carry it out.
     #[serde(rename = "doomed")]
@@ -250,12 +254,10 @@ pub struct Placement {
     #[serde(default)]
     pub kept: bool,
     /// Its services are stopped, since its node has been replaced or since it is kept.
-    #[serde(default)]
     pub stopped: bool,
     #[serde(default)]
     pub secrets: PlacedSecrets,
     /// What its script gave when it last succeeded.
-    #[serde(default)]
     pub outputs: Outputs,
 }
 
@@ -330,20 +332,11 @@ pub struct RunRecord {
     pub message: String,
     pub ended_at: Option<i64>,
     pub rolled_back_by: Option<RunId>,
-    #[serde(default)]
     pub continued_by: Option<RunId>,
-    #[serde(default, rename = "shift")]
+    #[serde(rename = "shift")]
     pub inputs: RunInputs,
     /// The labels that all of its groups select. It decides which confined operators see the run.
-    #[serde(default)]
     pub scope: Labels,
-}
-
-impl RunRecord {
-    /// The controller started it by itself, and not as the rollback of an operator's run.
-    pub fn is_automatic(&self) -> bool {
-        RunPolicy::of(&self.subject).is_automatic()
-    }
 }
 
 /// What a run changes apart from the revision.
@@ -373,7 +366,6 @@ pub struct Removal {
     pub name: String,
     pub nodes: Vec<NodeName>,
     /// Only the step's services are stopped.
-    #[serde(default)]
     pub only_stops: bool,
     /// That is because removing the step needs `--allow-removal`, and not because the nodes have been replaced.
     #[serde(default)]
@@ -480,7 +472,7 @@ pub struct TaskRecord {
     /// The run goes on without its node, which was offline, or has failed by itself.
     pub missed: bool,
     /// It was missed, and the step's last success there counts in its place, with its outputs.
-    #[serde(default, rename = "stands")]
+    #[serde(rename = "stands")]
     pub uses_last_result: bool,
     /// Its latest attempt makes the node unavailable while it runs.
     pub disrupts: bool,

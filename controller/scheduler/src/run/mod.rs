@@ -1,4 +1,10 @@
-//! A run as a whole: its groups, its verdict and its end. [`super::progress`] moves its tasks.
+//! A run as a whole: its groups, its verdict and its end. [`self::progress`] moves its tasks.
+
+mod pauses;
+mod placing;
+pub(crate) mod progress;
+mod rendering;
+pub(crate) mod rollout;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -8,47 +14,46 @@ use stoker_model::names::{NodeName, RunId};
 use stoker_plan::{Plan, RenderContext};
 use stoker_proto::Finished;
 
-use super::arrange::arrange;
-use super::gate::Gate;
-use super::guard::StepsByNode;
-use super::layout::{Layout, TaskId, Work};
-use super::pauses::Passing;
-use super::policy::RunPolicy;
-use super::records::{Record, RunRecord, TaskRecord, TaskState, Verdict};
-use super::rehearsals::{Rehearsals, Rehearsed};
-use super::rendering::Rendering;
-use super::stack::Stack;
-use super::{Now, Refusal, UnfinishedRun, World, coverage, membership};
+use self::pauses::Passing;
+use self::rendering::Rendering;
+use self::rollout::Gate;
+use crate::arrange::arrange;
+use crate::layout::{Layout, TaskId, Work};
+use crate::policy::RunPolicy;
+use crate::records::{Record, RunRecord, StepsByNode, TaskRecord, TaskState, Verdict};
+use crate::rehearsals::{Rehearsals, Rehearsed};
+use crate::stack::Stack;
+use crate::{Now, Refusal, UnfinishedRun, World, coverage, membership};
 
 /// How often in its course the used part of a run's timeout is stored.
 const TIMEOUT_MARKS: u32 = 20;
 
 pub struct Run {
-    pub(super) record: RunRecord,
-    pub(super) plan: Plan,
-    pub(super) policy: RunPolicy,
+    pub(crate) record: RunRecord,
+    pub(crate) plan: Plan,
+    pub(crate) policy: RunPolicy,
     /// On the steady clock.
     deadline: Option<Duration>,
     /// What the groups lack, until they are full.
-    pub(super) shortfalls: Vec<String>,
+    pub(crate) shortfalls: Vec<String>,
     /// It has no stages until the groups are full.
-    pub(super) layout: Layout,
-    pub(super) steps: Vec<StepState>,
-    pub(super) lanes: BTreeMap<NodeName, Lane>,
+    pub(crate) layout: Layout,
+    pub(crate) steps: Vec<StepState>,
+    pub(crate) lanes: BTreeMap<NodeName, Lane>,
     /// Nodes whose next task may be able to start.
-    pub(super) woken: VecDeque<NodeName>,
+    pub(crate) woken: VecDeque<NodeName>,
     /// The steps that may have a task waiting for a slot in the batch.
-    pub(super) gating: BTreeSet<usize>,
+    pub(crate) gating: BTreeSet<usize>,
     /// The pauses that are not over, by step.
-    pub(super) pauses: BTreeMap<usize, Option<Passing>>,
+    pub(crate) pauses: BTreeMap<usize, Option<Passing>>,
     /// Those, and the tasks that are not over.
-    pub(super) open: usize,
-    pub(super) rendering: Rendering,
+    pub(crate) open: usize,
+    pub(crate) rendering: Rendering,
     /// Results for tasks that are [`Phase::Resuming`]. They are neither stored nor acknowledged yet.
-    pub(super) held_results: BTreeMap<NodeName, Finished>,
+    pub(crate) held_results: BTreeMap<NodeName, Finished>,
 }
 
-pub(super) struct StepState {
+pub(crate) struct StepState {
     /// One for each of the stage's nodes.
     pub tasks: Vec<Task>,
     pub open: usize,
@@ -58,7 +63,7 @@ pub(super) struct StepState {
 
 /// One node's way through the run.
 #[derive(Default)]
-pub(super) struct Lane {
+pub(crate) struct Lane {
     /// Its tasks that are not over, in order.
     pub tasks: VecDeque<TaskId>,
     /// When its first task last had nothing else to wait for. Time offline counts from then at the earliest.
@@ -71,14 +76,14 @@ pub(super) struct Lane {
     pub touched: bool,
 }
 
-pub(super) struct Task {
+pub(crate) struct Task {
     pub record: TaskRecord,
     pub phase: Phase,
     /// The node has said that it had the step before this run, as it may after a restore.
     pub was_there: bool,
 }
 
-pub(super) enum Phase {
+pub(crate) enum Phase {
     Idle,
     /// Until this moment on the steady clock: before a retry, or in the rollout's pause after success.
     Resting(Duration),
@@ -101,7 +106,7 @@ fn own_part(whole: Duration, run: &RunId, node: &NodeName) -> Duration {
 
 impl Run {
     /// Makes a run, or says what is wrong with it. It has no effects until [`Self::begin`].
-    pub(super) fn accept(
+    pub(crate) fn accept(
         mut record: RunRecord,
         plan: Plan,
         stack: Option<&Stack>,
@@ -115,11 +120,11 @@ impl Run {
     }
 
     /// A run that must be stored before it can be rehearsed. [`Self::form_groups`] goes on with it.
-    pub(super) fn unrehearsed(record: RunRecord, plan: Plan, world: &World) -> Self {
+    pub(crate) fn unrehearsed(record: RunRecord, plan: Plan, world: &World) -> Self {
         Self::new(record, plan, world)
     }
 
-    pub(super) fn restore(UnfinishedRun { record, plan, tasks }: UnfinishedRun, world: &mut World) -> Self {
+    pub(crate) fn restore(UnfinishedRun { record, plan, tasks }: UnfinishedRun, world: &mut World) -> Self {
         let mut run = Self::new(record, plan.clone().unwrap_or_else(|_| Plan::empty()), world);
         if let Err(cause) = plan {
             run.cannot_resume(&cause, world);
@@ -150,7 +155,7 @@ impl Run {
     }
 
     /// The rehearsal is for picking the members or, after a restart, for the members that the run has.
-    pub(super) fn take_rehearsal(&mut self, rehearsed: Rehearsed, world: &mut World) {
+    pub(crate) fn take_rehearsal(&mut self, rehearsed: Rehearsed, world: &mut World) {
         if self.record.members.is_none() {
             return self.arrange_with(&rehearsed.into(), world);
         }
@@ -194,18 +199,18 @@ impl Run {
         &self.record
     }
 
-    pub(super) fn stack<'a>(&self, world: &'a World) -> Option<&'a Stack> {
+    pub(crate) fn stack<'a>(&self, world: &'a World) -> Option<&'a Stack> {
         world.stacks.get(self.record.subject.stack()?)
     }
 
     /// The nodes that have to catch up.
-    pub(super) fn missed(&self) -> BTreeSet<NodeName> {
+    pub(crate) fn missed(&self) -> BTreeSet<NodeName> {
         let missed = self.lanes.iter().filter(|(node, lane)| lane.missed && !self.record.removed.contains(*node));
         missed.map(|(node, _)| node.clone()).collect()
     }
 
     /// For each node that was ahead of a restored controller, the steps that this run has started there.
-    pub(super) fn started_on_nodes_ahead(&self) -> StepsByNode {
+    pub(crate) fn started_on_nodes_ahead(&self) -> StepsByNode {
         let started = |node: &NodeName| {
             let tasks =
                 self.layout.lanes.get(node).into_iter().flatten().filter(|id| self.task(**id).record.attempts > 0);
@@ -215,7 +220,7 @@ impl Run {
     }
 
     /// The nodes that have not finished all of their tasks.
-    pub(super) fn left_out(&self) -> BTreeSet<NodeName> {
+    pub(crate) fn left_out(&self) -> BTreeSet<NodeName> {
         let has_finished =
             |record: &TaskRecord| !record.missed && (record.state.succeeded() || record.state == TaskState::Skipped);
         let lanes =
@@ -224,7 +229,7 @@ impl Run {
     }
 
     /// Stores the run, and the membership if its groups are full.
-    pub(super) fn begin(&mut self, world: &mut World) {
+    pub(crate) fn begin(&mut self, world: &mut World) {
         if let Some(members) = &self.record.members {
             self.keep_revision_secrets(world);
             let membership = membership::of_members(&self.plan.groups, members);
@@ -248,7 +253,7 @@ impl Run {
     }
 
     /// Tries again to fill the groups, if they are not full.
-    pub(super) fn form_groups(&mut self, world: &mut World) {
+    pub(crate) fn form_groups(&mut self, world: &mut World) {
         if self.rendering.rehearsal.is_none() {
             self.arrange_with(&Rehearsals::default(), world);
         }
@@ -350,7 +355,7 @@ impl Run {
     }
 
     /// Counts a task or a pause as over, and wakes what has waited for its step.
-    pub(super) fn close_one(&mut self, step: usize, world: &mut World) {
+    pub(crate) fn close_one(&mut self, step: usize, world: &mut World) {
         self.open -= 1;
         self.steps[step].open -= 1;
         if self.learn_if_finished(step) {
@@ -396,7 +401,7 @@ impl Run {
         state.open == 0
     }
 
-    pub(super) fn tick(&mut self, world: &mut World) {
+    pub(crate) fn tick(&mut self, world: &mut World) {
         if let Some((timeout, deadline)) = self.record.timeout.zip(self.deadline).filter(|_| !self.is_stopping()) {
             let spent = timeout.saturating_sub(deadline.saturating_sub(world.now.steady));
             if spent == timeout {
@@ -418,7 +423,7 @@ impl Run {
     }
 
     /// Starts no more tasks. After a failure the running ones finish; otherwise they are stopped.
-    pub(super) fn halt(&mut self, verdict: Verdict, message: String, world: &mut World) {
+    pub(crate) fn halt(&mut self, verdict: Verdict, message: String, world: &mut World) {
         if self.is_stopping() || (self.record.verdict.is_some() && verdict == Verdict::Failed) {
             return;
         }
@@ -435,12 +440,12 @@ impl Run {
         }
     }
 
-    pub(super) fn is_stopping(&self) -> bool {
+    pub(crate) fn is_stopping(&self) -> bool {
         matches!(self.record.verdict, Some(Verdict::Cancelled | Verdict::TimedOut))
     }
 
     /// Starts what can start, and ends the run if nothing is left.
-    pub(super) fn proceed(&mut self, world: &mut World) {
+    pub(crate) fn proceed(&mut self, world: &mut World) {
         while self.work_pauses(world) || !self.woken.is_empty() {
             while let Some(node) = self.woken.pop_front() {
                 self.advance(&node, world);
@@ -486,19 +491,19 @@ impl Run {
     }
 
     /// The task that each node is at.
-    pub(super) fn current_tasks(&self) -> Vec<TaskId> {
+    pub(crate) fn current_tasks(&self) -> Vec<TaskId> {
         self.lanes.values().filter_map(|lane| lane.tasks.front().copied()).collect()
     }
 
-    pub(super) fn task(&self, id: TaskId) -> &Task {
+    pub(crate) fn task(&self, id: TaskId) -> &Task {
         &self.steps[id.step].tasks[id.target]
     }
 
-    pub(super) fn task_mut(&mut self, id: TaskId) -> &mut Task {
+    pub(crate) fn task_mut(&mut self, id: TaskId) -> &mut Task {
         &mut self.steps[id.step].tasks[id.target]
     }
 
-    pub(super) fn node(&self, id: TaskId) -> &NodeName {
+    pub(crate) fn node(&self, id: TaskId) -> &NodeName {
         &self.layout.target(id).node
     }
 }

@@ -1,5 +1,7 @@
 //! A value as Heat's engine has it, which is as Python does, with gaps for what is not known yet.
 
+pub mod python;
+
 use std::collections::BTreeSet;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -172,7 +174,7 @@ impl Value {
             Self::Float(number) => (*number).into(),
             Self::Text(text) => (**text).into(),
             Self::List(items) => items.iter().map(Self::to_json).collect(),
-            Self::Map(map) => map.iter().map(|(key, value)| (super::python::key(key), value.to_json())).collect(),
+            Self::Map(map) => map.iter().map(|(key, value)| (python::key(key), value.to_json())).collect(),
         }
     }
 }

@@ -10,10 +10,10 @@ use stoker_model::names::NodeName;
 use stoker_proto::to_agent::Message;
 use stoker_proto::{Finding, Health, Probe};
 
-use super::layout::TaskId;
-use super::records::{AttemptKey, TaskState, Verdict};
-use super::run::{Phase, Run};
-use super::{World, bounded};
+use super::{Phase, Run};
+use crate::layout::TaskId;
+use crate::records::{AttemptKey, TaskState, Verdict};
+use crate::{World, bounded};
 
 /// How often the nodes are asked again while nothing has changed.
 const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
@@ -28,7 +28,7 @@ pub const STALL_LIMIT: Duration = Duration::from_secs(5 * 60);
 const AUTOMATIC_STALL_LIMIT: Duration = Duration::from_secs(45);
 
 #[derive(Default)]
-pub(super) struct Gate {
+pub(crate) struct Gate {
     rounds: u32,
     round: Option<Round>,
     /// On the steady clock.
@@ -63,7 +63,7 @@ enum ProbeResult {
 
 impl Run {
     /// Starts a task that would change its node, or holds it if that would be a disruption.
-    pub(super) fn request_slot(&mut self, id: TaskId, finding: &Finding, world: &mut World) {
+    pub(crate) fn request_slot(&mut self, id: TaskId, finding: &Finding, world: &mut World) {
         let rollout = self.layout.stages[id.step].rollout;
         let older = |other: &String| {
             let placement =
@@ -89,7 +89,7 @@ impl Run {
     }
 
     /// Tells every run's rollouts that the task has made its node unavailable, or no longer does.
-    pub(super) fn mark_disruption(&self, id: TaskId, disrupts: bool, world: &mut World) {
+    pub(crate) fn mark_disruption(&self, id: TaskId, disrupts: bool, world: &mut World) {
         let runs = world.disrupted.entry(self.node(id).clone()).or_default();
         let task = (self.record.id.clone(), id.step);
         let _ = if disrupts { runs.insert(task) } else { runs.remove(&task) };
@@ -99,7 +99,7 @@ impl Run {
     }
 
     /// A task has ended, so a slot may be free. If it `ran`, what its node has said in a round is out of date.
-    pub(super) fn node_changed(&mut self, id: TaskId, ran: bool) {
+    pub(crate) fn node_changed(&mut self, id: TaskId, ran: bool) {
         let node = self.node(id).clone();
         for step in &self.gating {
             let gate = &mut self.steps[*step].gate;
@@ -112,7 +112,7 @@ impl Run {
         }
     }
 
-    pub(super) fn health_reported(&mut self, key: &AttemptKey, health: Health) {
+    pub(crate) fn health_reported(&mut self, key: &AttemptKey, health: Health) {
         let Some(gate) =
             self.steps.get_mut(key.step as usize).map(|step| &mut step.gate).filter(|gate| gate.rounds == key.number)
         else {
@@ -131,7 +131,7 @@ impl Run {
     }
 
     /// Ends the rounds that are complete, and begins those that are due.
-    pub(super) fn work_gates(&mut self, world: &mut World) {
+    pub(crate) fn work_gates(&mut self, world: &mut World) {
         for step in self.gating.clone() {
             if let Some(round) = self.steps[step].gate.round.take_if(|round| round.awaited.is_empty()) {
                 self.steps[step].gate.last_asked = round.began;
@@ -144,7 +144,7 @@ impl Run {
         }
     }
 
-    pub(super) fn fire_gate_timers(&mut self, world: &mut World) {
+    pub(crate) fn fire_gate_timers(&mut self, world: &mut World) {
         let now = world.now.steady;
         let limit = if self.policy.is_automatic() { AUTOMATIC_STALL_LIMIT } else { STALL_LIMIT };
         for step in self.gating.clone() {
@@ -301,7 +301,7 @@ impl Run {
     }
 
     /// A canary's failure stops the run, whatever `max_failures` says.
-    pub(super) fn is_canary(&self, id: TaskId) -> bool {
+    pub(crate) fn is_canary(&self, id: TaskId) -> bool {
         self.layout.stages[id.step].rollout.canary.is_some()
             && self.task(id).record.admitted
             && !self.steps[id.step].gate.past_canary

@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use stoker_proto::file::Form;
 use stoker_proto::{Job, Service, Step};
 
+use super::{Action, Inputs, Leaving, Work};
 use crate::files;
-use crate::inspect::{Action, Inputs, Leaving, Work};
 use crate::ledger::{Ledger, Spent, StepKey, StepRecord, UnitRecord};
 use crate::systemd::{Enablement, UnitStatus};
 

@@ -1,0 +1,57 @@
+//! Gives a module its parameters.
+
+use std::collections::BTreeMap;
+
+use stoker_model::problem::Problem;
+use stoker_plan::yaml::Node;
+use stoker_redaction::Secret;
+
+use super::module::Module;
+use super::params;
+use super::params::{Binding, Params};
+use super::reader::Reader;
+
+/// The module's parameters, from the step's `with` as `reader` renders it, and from the defaults.
+pub fn bind(module: &Module, reader: &mut Reader, with: Option<&Node>) -> Result<Params, Problem> {
+    let mut given = BTreeMap::new();
+    let mut all_known = true;
+    match with.map(|with| reader.resolve(with)).transpose()? {
+        Some(None) => all_known = false,
+        with => {
+            for (key, value) in with.flatten().as_ref().map(Node::entries).transpose()?.unwrap_or_default() {
+                let name = key.text().unwrap_or_default();
+                module.params.get(name, &key.at).map_err(|problem| {
+                    problem.at.problem(format!("in the module {}, {}", module.name, problem.message))
+                })?;
+                given.insert(name.to_owned(), reader.tracking_secrets(|reader| reader.tree(value))?);
+            }
+        }
+    }
+    let mut bindings = BTreeMap::new();
+    let none = Params::new(BTreeMap::new());
+    for (name, declaration) in module.params.iter() {
+        let (node, tainted) = match (given.remove(name), declaration.default()) {
+            (Some((node, tainted)), _) if !node.as_ref().is_some_and(Node::is_left_out) => (node, tainted),
+            _ if !all_known => (None, false),
+            (_, Some(default)) => (reader.inside(&none, &module.folder, |reader| reader.tree(default))?, false),
+            (_, None) => {
+                return Err(module.used_at.problem(format!(
+                    "the module {} needs `{name}` in `with`: {}",
+                    module.name,
+                    declaration.description()
+                )));
+            }
+        };
+        let value = node
+            .map(|node| declaration.check(&node))
+            .transpose()
+            .map_err(|problem| module.blame_user(params::about(name, problem)))?;
+        let declared_secret =
+            value.iter().filter(|_| declaration.secret).flat_map(crate::input::leaves).map(Secret::Text);
+        reader.seen.secrets.extend(declared_secret);
+        // A password that was not given need not make its files private.
+        let secret = tainted || (declaration.secret && value.as_ref().is_none_or(|value| !value.is_null()));
+        bindings.insert(name.clone(), Binding { value, secret, given: false });
+    }
+    Ok(Params::new(bindings))
+}

@@ -1,0 +1,33 @@
+//! A stack's outputs.
+
+use serde_json::{Map, Value as Json};
+use stoker_proto::OutputsRequest;
+
+use super::client::Client;
+use super::{Outcome, text};
+
+pub async fn fetch(client: &Client, stack: &str, reveal: bool) -> Outcome<Map<String, Json>> {
+    let reply = client
+        .insist(|mut api| async move { api.outputs(OutputsRequest { stack: stack.into(), reveal }).await })
+        .await?
+        .into_inner();
+    Ok(serde_json::from_str(&reply.json).map_err(anyhow::Error::from)?)
+}
+
+pub fn table(outputs: &Map<String, Json>) -> String {
+    let line = |(name, value): (&String, &Json)| {
+        format!("{name} = {}", value.as_str().map_or_else(|| value.to_string(), Into::into))
+    };
+    text::harmless(&outputs.iter().map(line).collect::<Vec<_>>().join("\n"))
+}
+
+pub async fn show(client: Client, stack: String, reveal: bool, json: bool) -> Outcome {
+    match fetch(&client, &stack, reveal).await? {
+        outputs if json => text::print_json(&outputs.into()),
+        outputs if outputs.is_empty() => {
+            text::say(format!("{stack} declares no outputs"));
+            Ok(())
+        }
+        outputs => text::print(table(&outputs)),
+    }
+}
