@@ -35,8 +35,7 @@ fn carry_on(lab: &Lab, folder: &Path) {
     lab.run("logs app").ok().says("n1 first | made with ***").says("n1 last | finished");
     assert_eq!(lab.run("outputs app --reveal --json").json(), json!({"answer": "42", "password": "not-a-real-one"}));
     assert_eq!(lab.run("token list --json").json()[0]["labels"], json!({"role": "web"}));
-    // The first format had none of these.
-    for line in fs::read_to_string(folder.join("answers")).unwrap_or_default().lines() {
+    for line in fs::read_to_string(folder.join("answers")).unwrap().lines() {
         let (asking, answer) = line.split_once('\t').unwrap();
         lab.run(asking).ok().says(answer);
     }
