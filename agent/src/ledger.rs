@@ -347,8 +347,10 @@ impl Ledger {
             record.once = true;
             record.outputs = Some(spent.outputs);
         }
-        for handover in job.handovers.iter().filter(|_| self.steps.contains_key(&key)) {
-            ledger.to_mut().hand_over(&key, &StepKey::new(&job.stack, &handover.to), handover);
+        if self.steps.contains_key(&key) {
+            for handover in &job.handovers {
+                ledger.to_mut().hand_over(&key, &StepKey::new(&job.stack, &handover.to), handover);
+            }
         }
         ledger
     }

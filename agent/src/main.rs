@@ -1,3 +1,5 @@
+//! The agent's command line.
+
 use std::ffi::OsString;
 use std::io::Write;
 use std::net::IpAddr;

@@ -1,3 +1,5 @@
+//! The `controller` program: a worker if it is started as one, and otherwise the command line.
+
 /// With 10,000 nodes, glibc's allocator takes a quarter of the server's time, and keeps what a run has freed.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -1,3 +1,5 @@
+//! The lab's command line, `cargo lab`.
+
 mod demo;
 mod launch;
 mod testing;

@@ -39,7 +39,7 @@ pub fn begin(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {
     let record = ledger.step(key);
     record.applied = None;
     record.changed_at = now;
-    if work.alters {
+    if work.warrants_reboot {
         record.altered_at = now;
     }
     record.needs = work.needs.clone();

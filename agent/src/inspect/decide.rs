@@ -37,12 +37,12 @@ pub struct Work {
     pub release: Vec<Slot>,
     pub retire: Vec<(String, Leaving)>,
     pub script: bool,
-    /// The files of units that systemd has never read. It finds those by itself, and a reload is the costliest thing
-    /// in most steps. Should it not, that shows before the service is started, so nothing else may run in between.
+    /// The files of units that systemd has never loaded. Writing them needs no reload, which is the costliest thing in
+    /// most steps. It is empty if a script or a package could have systemd look for them first.
     unread: BTreeSet<PathBuf>,
-    /// It changes what a boot would find, or a step that it needs has. Starting a service does not, nor does putting
-    /// back a file that every boot loses, with all that follows from that: a reboot for it would call for the next.
-    pub alters: bool,
+    /// This step, or one that it needs, makes a change that outlasts a boot. Starting a service is none. Nor is a file
+    /// that every boot loses, or each reboot would call for another.
+    pub warrants_reboot: bool,
     /// For each service, as things stand before the script has run.
     pub actions: Vec<Action>,
     /// A service would not be as declared after a boot.
@@ -79,7 +79,7 @@ impl Work {
     /// Whether the job reboots the node, which is in this `boot`.
     pub fn reboots(&self, job: &Job, ledger: &Ledger, boot: &str) -> bool {
         let owed = |record: &StepRecord| record.reboot_owed.as_deref() == Some(boot);
-        job.reboot && (self.alters || ledger.steps.get(&StepKey::of(job)).is_none_or(owed))
+        job.reboot && (self.warrants_reboot || ledger.steps.get(&StepKey::of(job)).is_none_or(owed))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -112,7 +112,7 @@ pub fn decide(key: &StepKey, step: &Step, ledger: &Ledger, observed: &Observed) 
     // A service's own unit file is no input of the script.
     let has_drifted = installs || written().any(|slot| slot.unit.is_none());
     let script = !step.run.is_empty() && !record.has_spent(step) && (due || has_drifted);
-    let alters = (script && is_redeclared)
+    let warrants_reboot = (script && is_redeclared)
         || installs
         || !release.is_empty()
         || written().any(|slot| outlasts_a_boot(&slot.path))
@@ -134,7 +134,7 @@ pub fn decide(key: &StepKey, step: &Step, ledger: &Ledger, observed: &Observed) 
         release,
         retire: retirements(key, step, &observed.units, record, &inputs, ledger),
         script,
-        alters,
+        warrants_reboot,
         actions: services().map(|(service, status)| inputs.action(service, status, ledger)).collect(),
         boot_differs: services().any(|(service, status)| status.boot_differs(!service.stopped)),
         inputs,

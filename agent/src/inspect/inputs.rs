@@ -17,9 +17,9 @@ use crate::ledger::{Input, Ledger, Slot, StepKey, StepRecord, Version, definitio
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 enum Effect {
     Untouched,
-    Created,
-    /// What the step had written is overwritten.
-    Rewritten,
+    Changed,
+    /// It is changed, and may have been right before. If its declaration is the same, this is a repair.
+    MayBeRepair,
 }
 
 pub(super) struct OwnInputs<'a> {
@@ -41,8 +41,8 @@ impl<'a> OwnInputs<'a> {
         for (wanted, matches) in wanted.iter().zip(matching) {
             let effect = match matches {
                 true => Effect::Untouched,
-                false if owned.contains(&wanted.slot.place()) => Effect::Rewritten,
-                false => Effect::Created,
+                false if owned.contains(&wanted.slot.place()) => Effect::MayBeRepair,
+                false => Effect::Changed,
             };
             match (&wanted.slot.unit, &wanted.file.form) {
                 (Some(unit), _) => {
@@ -66,7 +66,7 @@ impl<'a> OwnInputs<'a> {
             return;
         }
         let packages = Step { packages: step.packages.clone(), ..Step::default() };
-        let effect = if installs { Effect::Rewritten } else { Effect::Untouched };
+        let effect = if installs { Effect::MayBeRepair } else { Effect::Untouched };
         self.add(format!("the packages of {key}"), digest::of(packages.encode_to_vec()), effect);
     }
 
@@ -80,7 +80,7 @@ impl<'a> OwnInputs<'a> {
             let script = Step { run: step.run.clone(), shell: step.shell.clone(), ..Step::default() };
             let digest = digest::of(script.encode_to_vec());
             let is_same = previous.is_some_and(|input| input.version.digest == digest);
-            self.add(name, digest, if is_same { Effect::Untouched } else { Effect::Created });
+            self.add(name, digest, if is_same { Effect::Untouched } else { Effect::Changed });
         }
     }
 
@@ -93,7 +93,7 @@ impl<'a> OwnInputs<'a> {
             (Some(previous), _) => {
                 // Somebody else has changed it since the step succeeded, and a service may have loaded that change.
                 let is_repair =
-                    effect == Effect::Rewritten && previous.version.digest == digest && self.record.applied.is_some();
+                    effect == Effect::MayBeRepair && previous.version.digest == digest && self.record.applied.is_some();
                 let repairs = previous.version.repairs + u32::from(is_repair);
                 Input { version: Version { digest, repairs }, since: self.now }
             }

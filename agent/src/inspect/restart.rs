@@ -65,7 +65,9 @@ impl Inputs {
         let mut seen = BTreeSet::from([key]);
         let mut next: Vec<_> = needs.iter().collect();
         while let Some(need) = next.pop() {
-            if let Some(record) = ledger.steps.get(need).filter(|_| seen.insert(need)) {
+            if let Some(record) = ledger.steps.get(need)
+                && seen.insert(need)
+            {
                 needed.extend(record.inputs.clone());
                 next.extend(&record.needs);
             }

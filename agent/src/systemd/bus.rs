@@ -65,7 +65,9 @@ impl Bus {
                 anyhow::bail!("systemd did not answer over the system bus within {limit}");
             }
             // A try that lasted long was waiting for a job, and all was well.
-            failing_since = failing_since.filter(|_| began.elapsed() < OUTAGE_LIMIT / 2);
+            if began.elapsed() >= OUTAGE_LIMIT / 2 {
+                failing_since = None;
+            }
             if !answer.as_ref().is_err_and(is_passing)
                 || failing_since.get_or_insert_with(Instant::now).elapsed() > OUTAGE_LIMIT
             {

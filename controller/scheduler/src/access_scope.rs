@@ -82,7 +82,9 @@ impl Scheduler {
     /// A run of the stack would also clean the nodes that have left it, and a failed one goes back to the last good
     /// revision, so all of those must be in reach. A name that no stack has is free.
     pub fn may_change(&self, access: &AccessScope, name: &str) -> Result<(), Refusal> {
-        let Some(stack) = self.world.stacks.get(name).filter(|stack| !access.is_whole() && !self.is_free(stack)) else {
+        let Some(stack) =
+            self.world.stacks.get(name).filter(|stack| !access.is_whole() && !self.is_gone_and_idle(stack))
+        else {
             return Ok(());
         };
         let record = &access.sees_stack(stack)?.record;
@@ -100,7 +102,7 @@ impl Scheduler {
         })
     }
 
-    pub(super) fn is_free(&self, stack: &Stack) -> bool {
+    pub(super) fn is_gone_and_idle(&self, stack: &Stack) -> bool {
         stack.is_gone() && !self.is_running(&stack.record.last_run)
     }
 

@@ -130,14 +130,14 @@ impl RemovalRules<'_> {
         if is_being_replaced || self.reconcile.replaced.contains(node) {
             return (!placement.stopped).then_some(Fate::Stop);
         }
-        // Only an operator's own command removes what an earlier run has left.
+        // A kept step was due for removal before, so it is judged again. Any other leftover waits for an operator's run.
         let is_leaving = is_absent || self.leavers.contains(node) || placement.kept;
         if !is_leaving {
             return None;
         }
         let is_allowed = guard::holds(&self.reconcile.allowed_losses, node, step);
         if guard::holds(self.losses, node, step) && !is_allowed {
-            return (!placement.stopped).then_some(Fate::Keep);
+            return (!placement.stopped).then_some(Fate::StopAndKeep);
         }
         Some(Fate::Remove)
     }

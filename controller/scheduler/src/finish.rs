@@ -35,7 +35,8 @@ impl Scheduler {
         let operator_waits = self.world.now.steady < stack.pacing.yields_until;
         let must_give_way = operator_waits && run.policy.is_automatic();
         if !must_give_way && let Some(proposal) = stack.propose_scaling(&run.plan, &self.world, &mut Vec::new()) {
-            run.record.continued_by = self.start_proposed(name, proposal, Start::AtOnce, Rehearsals::default());
+            run.record.continued_by =
+                self.start_proposed(name, proposal, Start::BeforeRehearsal, Rehearsals::default());
         }
         if run.record.continued_by.is_none() {
             run.record.message =
@@ -64,7 +65,7 @@ impl Scheduler {
         };
         let request = self.world.request_after(&failed.record.id, proposal.what.clone());
         let id = request.id.clone();
-        match self.launch_again(request, name, good_revision, proposal, Start::AtOnce) {
+        match self.launch_again(request, name, good_revision, proposal, Start::BeforeRehearsal) {
             Ok(()) => failed.record.rolled_back_by = Some(id),
             Err(refusal) => failed.record.message += &format!("; it cannot be rolled back: {refusal}"),
         }

@@ -1,7 +1,7 @@
 //! Starts runs. [`super::finish`] ends them.
 //!
 //! Each command first makes its run without changing anything, so that a refusal leaves no trace. Only then does the
-//! stack's record change.
+//! stack's record change. `deploy` has to register its revision first, and puts the record back if the run is refused.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use stoker_plan::Plan;
 use super::arrange::arrange;
 use super::pacing::RunProposal;
 use super::preview::Preview;
-use super::records::{Cause, Membership, Record, Revision, RunInputs, RunRecord, Subject, Verdict};
+use super::records::{Cause, Membership, NO_REVISION, Record, Revision, RunInputs, RunRecord, Subject, Verdict};
 use super::run::Run;
 use super::stack::Stack;
 use super::{Refusal, RunRequest, Scheduler, access_scope, status};
@@ -39,9 +39,9 @@ enum Origin {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Start {
     /// The run is refused unless its rehearsal has succeeded.
-    Rehearsed,
+    AfterRehearsal,
     /// The run follows another in the same commit, so that it is not lost. It fails if its rehearsal does.
-    AtOnce,
+    BeforeRehearsal,
 }
 
 impl Scheduler {
@@ -73,7 +73,8 @@ impl Scheduler {
             self.world.stacks.entry(name.clone()).or_insert_with(|| Stack::new(name.clone(), request.id.clone()));
         let ids = stack.name_steps(&plan);
         let registered = stack.register_revision(revision, &plan, &ids);
-        if stack.record.current == 0 {
+        // A stack that is new, or has been destroyed, begins a new incarnation.
+        if stack.record.current == NO_REVISION {
             stack.record.incarnation = request.id.clone();
         }
 
@@ -114,7 +115,7 @@ impl Scheduler {
     pub fn destroy(&mut self, request: RunRequest, name: &StackName) -> Result<(), Refusal> {
         self.take_turn(&request, name, |scheduler| {
             let goal = Goal {
-                revision: 0,
+                revision: NO_REVISION,
                 plan: Plan::empty(),
                 ids: Vec::new(),
                 cause: Cause::Destroy,
@@ -145,7 +146,7 @@ impl Scheduler {
         self.may_change(&request.access, &name)?;
         let fresh = Stack::new(name.clone(), request.id.clone());
         let stack = self.world.stacks.get(&name).filter(|stack| !stack.is_gone()).unwrap_or(&fresh);
-        let subject = Subject::Stack { name, revision: 0, cause: Cause::Deploy { roll_back: false } };
+        let subject = Subject::Stack { name, revision: NO_REVISION, cause: Cause::Deploy { roll_back: false } };
         let mut record = self.run_record(&request, subject, &plan, stack.name_steps(&plan));
         record.inputs = self.world.operators_inputs(&request, &plan, stack)?;
         let arranged = arrange(&mut record, &plan, Some(stack), &self.world, &request.rehearsals)?;
@@ -153,7 +154,8 @@ impl Scheduler {
     }
 
     /// A stack has one run at a time. An automatic run gives way to an operator's, but only once `launch` has found
-    /// nothing else to refuse. So a command that is refused has stopped no healing.
+    /// nothing else to refuse. So only a command that will be carried out stops any healing. While the automatic run
+    /// finishes its tasks, the answer is [`Refusal::Soon`], and the server asks again.
     fn take_turn(
         &mut self,
         request: &RunRequest,
@@ -190,7 +192,7 @@ impl Scheduler {
 
     fn launch(&mut self, request: RunRequest, name: &StackName, goal: Goal) -> Result<(), Refusal> {
         let revision = goal.revision;
-        let starts_afresh = self.is_free(self.stack(name)?);
+        let starts_afresh = self.is_gone_and_idle(self.stack(name)?);
         let run = self.make_run(&request, name, goal)?;
         if let Some(other) = self.run_of(name) {
             return Err(Refusal::Soon(format!("the automatic run {} is finishing its tasks", other.record().id)));
@@ -225,14 +227,14 @@ impl Scheduler {
         let subject = Subject::Stack { name: name.clone(), revision, cause };
         let mut record = self.run_record(request, subject, &plan, ids);
         // A plan without groups, as that of `destroy`, has no scope of its own.
-        let inherited_scope = if self.is_free(stack) { &request.access.0 } else { &stack.record.scope };
+        let inherited_scope = if self.is_gone_and_idle(stack) { &request.access.0 } else { &stack.record.scope };
         record.scope = access_scope::scope(&plan).unwrap_or_else(|| inherited_scope.clone());
         match origin {
             Origin::Operator => record.inputs = self.world.operators_inputs(request, &plan, stack)?,
             Origin::Proposal { membership, inputs, start } => {
                 record.membership = Some(membership);
                 record.inputs = RunInputs { feeds: self.world.pin_feeds(&plan, &inputs.feeds)?, ..*inputs };
-                if start == Start::AtOnce {
+                if start == Start::BeforeRehearsal {
                     return Ok(Run::unrehearsed(record, plan, &self.world));
                 }
             }

@@ -75,7 +75,7 @@ pub enum Fate {
     /// Its services are stopped, since the node has been replaced.
     Stop,
     /// Its services are stopped, and the rest waits for an operator.
-    Keep,
+    StopAndKeep,
     Remove,
 }
 
@@ -209,7 +209,7 @@ impl Layout {
                     name: placement.name.clone(),
                     nodes: Vec::new(),
                     only_stops: fate != Fate::Remove,
-                    keeps: fate == Fate::Keep,
+                    keeps: fate == Fate::StopAndKeep,
                 };
                 let first = (placement.position, removal);
                 removals.entry((fate, id)).or_insert(first).1.nodes.push(node.clone());
@@ -323,7 +323,9 @@ impl Layout {
     /// Hands a step's results to the templates: for each of its nodes, its outputs if the task succeeded.
     pub fn learn<'a>(&mut self, step: usize, results: impl Iterator<Item = Option<&'a Outputs>>) {
         let stage = &self.stages[step];
-        if let Some(known) = self.results.as_mut().filter(|_| !stage.is_removal) {
+        if !stage.is_removal
+            && let Some(known) = &mut self.results
+        {
             let outputs =
                 stage.targets.iter().zip(results).map(|(target, outputs)| outputs.filter(|_| !target.absent).cloned());
             known.push(Arc::new(StepResults { step, outputs: outputs.collect() }));

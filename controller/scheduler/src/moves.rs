@@ -78,7 +78,9 @@ impl World {
         let reconcile = &stack.record.reconcile;
         let ids = stack.ids_of(stack.record.current, plan);
         let mut absent = StepsByNode::new();
-        if let Some(rehearsals) = rehearsals.filter(|_| plan.steps.iter().any(|step| step.picks_nodes)) {
+        if let Some(rehearsals) = rehearsals
+            && plan.steps.iter().any(|step| step.picks_nodes)
+        {
             let context = RenderContext {
                 source: plan.source.clone(),
                 members: membership::members(&plan.groups, membership, &self.fleet),

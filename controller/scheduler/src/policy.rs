@@ -1,7 +1,7 @@
 //! How a run behaves, given why it was started.
 //!
-//! A run gets its policy once. The rest of the scheduler asks the policy, and never what the cause was. So a new cause
-//! needs one arm here, and the compiler asks for each decision.
+//! The policy follows from the run's subject alone. The rest of the scheduler asks the policy, and never what the cause
+//! was. A new cause needs an arm here; check each default that the arm inherits.
 
 use stoker_model::names::RunId;
 
@@ -18,20 +18,20 @@ pub struct RunPolicy {
     pub counts_offline_quorum_members: bool,
     /// Disruptions wait for a slot in their step's batch.
     pub batches: bool,
-    /// The run brings files and parameters from an operator. Every other run repeats a revision that the stack has.
+    /// The run is a `deploy`. Only that sets a revision's scope, or notes that a script is meant for a single member.
     pub is_release: bool,
     pub rolls_back_on_failure: bool,
     /// When it succeeds, the good revisions after its own are dropped, so that the next rollback goes further back.
     pub rewinds_good_revisions: bool,
     /// It only does again what an earlier run did, so the next such run waits, even after a success.
-    pub is_repeat: bool,
+    pub backs_off_after_success: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Initiator {
     Operator,
     /// The controller, taking back an operator's run that has failed.
-    AutomaticRollback,
+    RollbackAfterFailure,
     /// The controller, having found that the stack differs from the fleet or the feeds.
     Reconciler,
 }
@@ -44,8 +44,8 @@ pub enum Removals {
     Guarded,
     /// Those that this failed run had added.
     AddedBy(RunId),
-    /// Those of nodes that are leaving now, and those whose removal an operator's run has left pending. Where a removal
-    /// would destroy data that nobody has agreed to lose, the step is stopped and kept.
+    /// A step whose removal is pending, whose node leaves a group, or whose `when` is false. On a replaced node, or where
+    /// data would be lost without an operator's leave, the step is only stopped.
     OnlyDue,
 }
 
@@ -73,7 +73,7 @@ impl RunPolicy {
             is_release: false,
             rolls_back_on_failure: false,
             rewinds_good_revisions: false,
-            is_repeat: false,
+            backs_off_after_success: false,
         };
         let by_reconciler = Self {
             initiator: Initiator::Reconciler,
@@ -95,10 +95,12 @@ impl RunPolicy {
             },
             Cause::Rollback => Self { rewinds_good_revisions: true, ..by_operator },
             Cause::Destroy => Self { removals: Removals::All, batches: false, ..by_operator },
-            Cause::AutomaticRollback { of } => {
-                Self { initiator: Initiator::AutomaticRollback, removals: Removals::AddedBy(of.clone()), ..by_operator }
-            }
-            Cause::CatchUp | Cause::Repair => Self { is_repeat: true, ..by_reconciler },
+            Cause::AutomaticRollback { of } => Self {
+                initiator: Initiator::RollbackAfterFailure,
+                removals: Removals::AddedBy(of.clone()),
+                ..by_operator
+            },
+            Cause::CatchUp | Cause::Repair => Self { backs_off_after_success: true, ..by_reconciler },
             Cause::Scale | Cause::Feed => by_reconciler,
             // The member that is being replaced is offline as a rule.
             Cause::Replace => Self { counts_offline_quorum_members: false, ..by_reconciler },

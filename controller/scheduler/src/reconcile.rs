@@ -224,7 +224,7 @@ impl Scheduler {
             (gathered || proposal.cause != Cause::Scale) && !stack.pacing.refused.contains_key(&proposal.what)
         });
         if let Some(proposal) = proposals.into_iter().next() {
-            self.start_proposed(name, proposal, Start::Rehearsed, Rehearsals::default());
+            self.start_proposed(name, proposal, Start::AfterRehearsal, Rehearsals::default());
         }
     }
 
@@ -246,7 +246,7 @@ impl Scheduler {
         {
             let mut rehearsals = Rehearsals::default();
             rehearsals.add(context, reply);
-            self.start_proposed(name, proposal, Start::Rehearsed, rehearsals);
+            self.start_proposed(name, proposal, Start::AfterRehearsal, rehearsals);
         }
     }
 
@@ -281,8 +281,10 @@ impl Scheduler {
             };
         let pacing = &mut self.world.stacks.get_mut(name)?.pacing;
         pacing.admitted = Some(newcomers.len() / 2).filter(|half| *half > 0 && refusal.is_some());
-        pacing.gathering.take_if(|_| refusal.is_none());
-        let Some(refusal) = refusal else { return Some(id) };
+        let Some(refusal) = refusal else {
+            pacing.gathering = None;
+            return Some(id);
+        };
         if pacing.admitted.is_none() {
             pacing.doubtful.extend(newcomers.iter().cloned());
             pacing.unfit.extend(newcomers.into_iter().map(|node| (node, until)));

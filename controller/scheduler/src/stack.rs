@@ -7,7 +7,9 @@ use stoker_plan::{GroupRule, Plan};
 
 use super::claims::Claim;
 use super::pacing::Pacing;
-use super::records::{Condition, Placement, ReconcileState, Record, Revision, RevisionRecord, StackRecord};
+use super::records::{
+    Condition, NO_REVISION, Placement, ReconcileState, Record, Revision, RevisionRecord, StackRecord,
+};
 use super::{Effects, Now, Refusal, membership};
 
 /// A stack keeps this many of its latest revisions, and as many of the good ones that led to its present state.
@@ -67,7 +69,7 @@ impl Stack {
             revisions: BTreeMap::new(),
             generation: 0,
             ahead: BTreeMap::new(),
-            current: 0,
+            current: NO_REVISION,
             good_revisions: Vec::new(),
             membership: BTreeMap::new(),
             good_membership: BTreeMap::new(),
@@ -96,11 +98,11 @@ impl Stack {
 
     /// Destroyed, with nothing left on any node.
     pub fn is_gone(&self) -> bool {
-        self.record.current == 0 && self.placements.is_empty()
+        self.record.current == NO_REVISION && self.placements.is_empty()
     }
 
     pub(super) fn plan(&self, revision: u32) -> Option<Plan> {
-        if revision == 0 { Some(Plan::empty()) } else { self.plans.get(&revision).cloned() }
+        if revision == NO_REVISION { Some(Plan::empty()) } else { self.plans.get(&revision).cloned() }
     }
 
     pub(super) fn placement(&self, node: &str, step: &str) -> Option<&Placement> {

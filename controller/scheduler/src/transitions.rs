@@ -1,8 +1,9 @@
 //! How a stack's record changes in the course of a run: when the run is accepted, when it has its members, and when it
 //! has ended.
 //!
-//! For a quorum, two memberships are kept beside the present one. *Agreed* is what all of its members have been given.
-//! *Proposed* is a step away from that which only some of them may have. [`super::membership::limit_quorum_step`] reads both.
+//! Each group keeps two more memberships. *Agreed* is the last one that every member has been given. *Proposed* is the
+//! next one, which only some may have. They limit how a group with `grow` may change, in
+//! [`super::membership::limit_quorum_step`].
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use stoker_model::names::NodeName;
 use stoker_plan::Plan;
 
 use super::policy::Initiator;
-use super::records::{Membership, Verdict};
+use super::records::{Membership, NO_REVISION, Verdict};
 use super::run::Run;
 use super::stack::Stack;
 use super::{Now, membership};
@@ -35,9 +36,10 @@ impl Stack {
         }
         match run.policy.initiator {
             Initiator::Reconciler => Vec::new(),
-            Initiator::AutomaticRollback => {
+            Initiator::RollbackAfterFailure => {
                 record.steady = false;
-                // No more than one: a restored controller's rollback must stay behind the runs that it has lost.
+                // It does not jump to the clock as an operator's run does. After a restore, this rollback must rank
+                // below the runs that the backup lacks.
                 record.generation = record.generation.saturating_add(1);
                 Vec::new()
             }
@@ -61,7 +63,7 @@ impl Stack {
 
     fn switch_revision(&mut self, revision: u32, plan: Plan) {
         self.record.current = revision;
-        let is_destroy = revision == 0;
+        let is_destroy = revision == NO_REVISION;
         if is_destroy {
             self.record.good_revisions.clear();
             self.record.reconcile.notices.clear();
@@ -99,7 +101,7 @@ impl Stack {
         self.note_proposed_groups();
     }
 
-    /// The spare takes the member's index, so to a quorum it is the same voter, and no step has to be agreed.
+    /// The spare takes the member's index, so to a quorum it is the same voter, and no change has to be agreed.
     fn note_replacement(&mut self, member: &NodeName, spare: &NodeName) {
         let record = &mut self.record;
         record.reconcile.replaced.insert(member.clone());
@@ -138,7 +140,7 @@ impl Stack {
 
         let reconcile = &mut self.record.reconcile;
         reconcile.unfinished = run.policy.is_automatic() && !succeeded;
-        if reconcile.unfinished || run.policy.is_repeat {
+        if reconcile.unfinished || run.policy.backs_off_after_success {
             self.pacing.back_off(now);
         }
         reconcile.newcomers.retain(|node| left_out.contains(node));
@@ -147,8 +149,9 @@ impl Stack {
             reconcile.spread = Duration::ZERO;
         }
 
-        // After a restore, only an operator's own success brings the nodes that were ahead back in line.
-        if !succeeded || run.policy.initiator == Initiator::AutomaticRollback {
+        // An operator's run clears `ahead` when it begins. If that run has failed, or this is its rollback, those nodes
+        // are still ahead of the restored controller.
+        if !succeeded || run.policy.initiator == Initiator::RollbackAfterFailure {
             for node in run.record.inputs.ahead.keys().filter(|node| !run.record.removed.contains(*node)) {
                 self.record.ahead.insert(node.clone(), self.record.generation);
             }
@@ -189,7 +192,7 @@ impl Stack {
         {
             record.good_revisions.truncate(position + 1);
         }
-        let is_destroy = revision == 0;
+        let is_destroy = revision == NO_REVISION;
         if !is_destroy && record.good_revisions.last() != Some(&revision) {
             record.good_revisions.push(revision);
         }

@@ -258,7 +258,9 @@ impl Applying<'_> {
         if !inspect::is_removal(self.job) {
             let record = self.ledger.step(&self.key);
             record.once = self.step.once;
-            record.outputs = record.outputs.take().filter(|_| !self.step.run.is_empty());
+            if self.step.run.is_empty() {
+                record.outputs = None;
+            }
         }
         if !self.work.script {
             let known = self.ledger.step(&self.key).outputs.clone().unwrap_or_default();

@@ -40,7 +40,9 @@ impl Applying<'_> {
         for name in names {
             let status = self.status(name).await?;
             // A new daemon may come with a socket, and each would start the other.
-            if let Some(counterpart) = counterpart(name).filter(|_| !status.loaded) {
+            if !status.loaded
+                && let Some(counterpart) = counterpart(name)
+            {
                 let status = self.status(&counterpart).await?;
                 held.extend((!status.loaded).then_some((counterpart, status)));
             }

@@ -128,6 +128,9 @@ pub struct NodeRecord {
 /// Steps on nodes: for each node, what it calls them.
 pub type StepsByNode = BTreeMap<NodeName, BTreeSet<String>>;
 
+/// The revision of a stack that is new or destroyed. It has no steps.
+pub const NO_REVISION: u32 = 0;
+
 /// For each group, its members and their indexes.
 pub type Membership = BTreeMap<GroupName, BTreeMap<NodeName, u32>>;
 

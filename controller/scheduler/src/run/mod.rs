@@ -46,7 +46,7 @@ pub struct Run {
     pub(crate) gating: BTreeSet<usize>,
     /// The pauses that are not over, by step.
     pub(crate) pauses: BTreeMap<usize, Option<Passing>>,
-    /// Those, and the tasks that are not over.
+    /// The number of pauses and tasks that are not over.
     pub(crate) open: usize,
     pub(crate) rendering: Rendering,
     /// Results for tasks that are [`Phase::Resuming`]. They are neither stored nor acknowledged yet.
@@ -99,7 +99,7 @@ pub(crate) enum Phase {
 }
 
 /// A part of `whole` that is as good as random, and the same for all of a node's tasks in a run.
-fn own_part(whole: Duration, run: &RunId, node: &NodeName) -> Duration {
+fn jitter(whole: Duration, run: &RunId, node: &NodeName) -> Duration {
     let chance = || u32::from_str_radix(&stoker_model::digest::of(format!("{run} {node}"))[..8], 16).unwrap_or(0);
     if whole.is_zero() { whole } else { whole.mul_f64(f64::from(chance()) / f64::from(u32::MAX)) }
 }
@@ -343,7 +343,8 @@ impl Run {
         }
 
         let delay = if record.state == TaskState::Waiting && stage.reads_feeds {
-            own_part(self.record.inputs.spread, &self.record.id, &target.node)
+            // So that the nodes do not all take a new document of a feed at once.
+            jitter(self.record.inputs.spread, &self.record.id, &target.node)
         } else if record.admitted && record.state.succeeded() {
             // How much of the rollout's pause had passed before a restart is not known, so it begins again.
             stage.rollout.pause
@@ -402,7 +403,9 @@ impl Run {
     }
 
     pub(crate) fn tick(&mut self, world: &mut World) {
-        if let Some((timeout, deadline)) = self.record.timeout.zip(self.deadline).filter(|_| !self.is_stopping()) {
+        if !self.is_stopping()
+            && let Some((timeout, deadline)) = self.record.timeout.zip(self.deadline)
+        {
             let spent = timeout.saturating_sub(deadline.saturating_sub(world.now.steady));
             if spent == timeout {
                 let gate = self.gating.first().map(|step| &self.steps[*step].gate.waits_for);

@@ -193,8 +193,10 @@ impl Run {
     /// Notes that a removal is due, so that a later run carries it out if this one does not.
     pub(crate) fn mark_pending_removal(&self, id: TaskId, world: &mut World) {
         let stage = &self.layout.stages[id.step];
-        let placement = self.placement(id, world).filter(|_| stage.is_removal && !stage.only_stops);
-        if let Some(placement) = placement {
+        if stage.is_removal
+            && !stage.only_stops
+            && let Some(placement) = self.placement(id, world)
+        {
             self.replace_placement(
                 self.node(id),
                 &stage.id,

@@ -150,7 +150,7 @@ impl Run {
     /// takes back only what the failed run has done there.
     fn would_take_back_lost_run(&self, id: TaskId) -> bool {
         let started = self.record.inputs.ahead.get(self.node(id));
-        self.policy.initiator == Initiator::AutomaticRollback
+        self.policy.initiator == Initiator::RollbackAfterFailure
             && started.is_some_and(|steps| !steps.contains(&self.layout.stages[id.step].id))
     }
 

@@ -104,7 +104,7 @@ impl Run {
         for step in &self.gating {
             let gate = &mut self.steps[*step].gate;
             gate.next_round = Duration::ZERO;
-            if let Some(round) = gate.round.as_mut().filter(|_| ran) {
+            if ran && let Some(round) = &mut gate.round {
                 round.awaited.remove(&node);
                 let target = self.layout.lanes.get(&node).and_then(|lane| lane.iter().find(|task| task.step == *step));
                 target.map(|task| round.answers.remove(&task.target));
@@ -159,7 +159,7 @@ impl Run {
                 let deadline = round.began + ANSWER_LIMIT + 2 * gate.check_limit;
                 round.awaited.retain(|node, _| world.fleet.is_online(node) && now < deadline);
             }
-            gate.stalled_since = gate.stalled_since.or(Some(now)).filter(|_| !busy);
+            gate.stalled_since = if busy { None } else { gate.stalled_since.or(Some(now)) };
             // With a slow check, one round can take longer than the limit.
             if gate.stalled_since.is_some_and(|since| now >= since + limit && gate.last_asked >= since) {
                 let waited = humantime::format_duration(limit);

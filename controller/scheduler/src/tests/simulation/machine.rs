@@ -189,10 +189,10 @@ async fn apply(process: Process, id: AttemptId, resume: bool, truths: Truths) ->
     let entry = process.journal().entry(&id);
     // This disk can lose both names of a result that is being settled. What follows a reboot may then be done again,
     // as it safely can, when the controller already has the result.
-    let is_repeat = resume && truths.borrow().get(&id).is_some_and(|truth| truth.stored);
+    let backs_off_after_success = resume && truths.borrow().get(&id).is_some_and(|truth| truth.stored);
     let note = |change: &dyn Fn(&mut Truth)| {
         truths.borrow_mut().entry(id.clone()).and_modify(|truth| {
-            if !is_repeat {
+            if !backs_off_after_success {
                 change(truth)
             }
         });
