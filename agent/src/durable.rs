@@ -1,8 +1,8 @@
-//! Writes to the state folder that survive a power cut, whole or not at all.
+//! Writes that survive a power cut, whole or not at all.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 /// Replaces `path` with a file that only its owner can read. A path has one writer at a time.
@@ -13,6 +13,15 @@ pub fn write(path: &Path, mut content: impl Read) -> io::Result<()> {
     file.sync_all()?;
     draft.persist(path)?;
     sync_parent(path)
+}
+
+/// A hidden file beside `path` with this content and mode, on the disk and ready to be renamed to it.
+pub fn draft_with_mode(path: &Path, content: &str, mode: u32) -> io::Result<tempfile::NamedTempFile> {
+    let mut draft = tempfile::Builder::new().prefix(".stoker-").tempfile_in(parent(path))?;
+    draft.write_all(content.as_bytes())?;
+    draft.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
+    draft.as_file().sync_all()?;
+    Ok(draft)
 }
 
 /// Always the same name, so that what crashes leave does not pile up.

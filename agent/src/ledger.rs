@@ -330,6 +330,11 @@ impl Ledger {
         self.steps.iter().filter(move |(_, record)| has(record)).map(|(key, _)| key)
     }
 
+    /// Whether any step has the unit.
+    pub fn is_declared(&self, unit: &str) -> bool {
+        self.owners(unit).next().is_some()
+    }
+
     /// Whether any step but one has the unit.
     pub fn is_shared(&self, unit: &str, with: &StepKey) -> bool {
         self.owners(unit).any(|owner| owner != with)

@@ -5,10 +5,9 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use crate::durable;
 use crate::ledger::Ledger;
 
 /// For every process that a step starts. needrestart's hook in apt then does nothing.
@@ -24,13 +23,7 @@ pub fn configure(ledger: &Ledger) {
         return;
     }
     let text = settings(ledger);
-    let write = || {
-        let mut draft = tempfile::Builder::new().prefix(".stoker-").tempfile_in(FOLDER)?;
-        draft.write_all(text.as_bytes())?;
-        draft.as_file().set_permissions(PermissionsExt::from_mode(0o644))?;
-        draft.as_file().sync_all()?;
-        draft.persist(&path).map(drop).map_err(std::io::Error::from)
-    };
+    let write = || std::io::Result::Ok(durable::draft_with_mode(&path, &text, 0o644)?.persist(&path)?);
     if fs::read(&path).ok().as_deref() != Some(text.as_bytes())
         && let Err(error) = write()
     {

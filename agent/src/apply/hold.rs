@@ -6,8 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::durable::{self, found};
@@ -62,10 +61,7 @@ fn skip_starts(unit: &str, scratch: &Path) -> io::Result<()> {
 }
 
 fn install_policy() -> io::Result<()> {
-    let mut draft = tempfile::Builder::new().prefix(".stoker-").tempfile_in(durable::parent(POLICY.as_ref()))?;
-    draft.write_all(OUR_POLICY.as_bytes())?;
-    draft.as_file().set_permissions(PermissionsExt::from_mode(0o755))?;
-    draft.as_file().sync_all()?;
+    let draft = durable::draft_with_mode(POLICY.as_ref(), OUR_POLICY, 0o755)?;
     // A second name and not a rename, so that the node is never without its own policy.
     found(fs::remove_file(EARLIER_POLICY))?;
     found(fs::hard_link(POLICY, EARLIER_POLICY))?;

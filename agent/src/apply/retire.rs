@@ -28,7 +28,7 @@ pub(super) async fn retire(job: &Job, context: &mut AttemptContext) -> Result<()
             context.log.note(format_args!("{unit} has RefuseManualStop, and runs on until the next boot"));
             continue;
         }
-        let goes = |it: &Companion| it.is_socket_activated() && ledger.owners(&it.status.name).next().is_none();
+        let goes = |it: &Companion| it.is_socket_activated() && !ledger.is_declared(&it.status.name);
         let stop = async {
             units::stop(&bus, &status).await?;
             Ok(units::stop_companions(&bus, &status, goes).await?)

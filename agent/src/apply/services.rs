@@ -92,7 +92,7 @@ impl<'a> Services<'a> {
         log: &mut Log,
     ) -> anyhow::Result<bool> {
         let is_in_step = |name: &str| self.step.services.iter().any(|service| ledger.real_name(&service.unit) == name);
-        let is_undeclared = |companion: &Companion| ledger.owners(&companion.status.name).next().is_none();
+        let is_undeclared = |companion: &Companion| !ledger.is_declared(&companion.status.name);
         match action {
             Action::Keep | Action::Repair(_) => Ok(true),
             Action::Start => {

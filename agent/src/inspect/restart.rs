@@ -128,7 +128,7 @@ impl Inputs {
         };
         if service.unit.ends_with(".socket") && !changed.iter().any(|name| defines(name, &service.unit)) {
             // A server that a step declares is that step's to restart.
-            let has_server = status.live_servers().any(|server| ledger.owners(&server.status.name).next().is_none());
+            let has_server = status.live_servers().any(|server| !ledger.is_declared(&server.status.name));
             return if has_server {
                 Action::RestartServer(reason)
             } else {

@@ -18,9 +18,7 @@ pub async fn status(unit: &str, ledger: &Ledger, bus: &Bus) -> anyhow::Result<Un
             status = real;
         }
     }
-    status
-        .companions
-        .retain(|companion| !companion.is_member() || ledger.owners(&companion.status.name).next().is_none());
+    status.companions.retain(|companion| !companion.is_member() || !ledger.is_declared(&companion.status.name));
     Ok(status)
 }
 

@@ -208,7 +208,8 @@ impl Scheduler {
     }
 
     fn reconcile_stack(&mut self, name: &StackName, plan: &Plan) {
-        let (Some(stack), mut notices) = (self.world.stacks.get(name), Vec::new()) else { return };
+        let Some(stack) = self.world.stacks.get(name) else { return };
+        let mut notices = Vec::new();
         let mut proposals = stack.proposals(plan, &self.world, &mut notices);
         let now = self.world.now.steady;
         // Just after a start, neither the members' failures nor the spares are known.
@@ -231,7 +232,8 @@ impl Scheduler {
     /// Starts the run that has been rehearsed, if it is still due.
     pub(super) fn proposal_rehearsed(&mut self, name: &StackName, reply: Result<RenderReply, Problem>) {
         let rehearsing = self.world.stacks.get_mut(name).and_then(|stack| stack.pacing.rehearsing.take());
-        let (Some((_, context, proposal)), Some(stack)) = (rehearsing, self.world.stacks.get(name)) else { return };
+        let Some((_, context, proposal)) = rehearsing else { return };
+        let Some(stack) = self.world.stacks.get(name) else { return };
         let Some(plan) = stack.plan(stack.record.current) else { return };
         // Further nodes may have come meanwhile. But a member that is to stay after all must not lose its steps.
         let leavers = BTreeSet::from_iter(membership::difference(&stack.record.membership, &proposal.membership));

@@ -45,7 +45,7 @@ impl Applying<'_> {
         let sockets: Vec<_> = status
             .listening_sockets
             .iter()
-            .filter(|socket| had_no_socket && self.ledger.owners(socket).next().is_none())
+            .filter(|socket| had_no_socket && !self.ledger.is_declared(socket))
             .collect();
         let stop = async {
             for socket in sockets {
