@@ -315,3 +315,29 @@ fn what_the_first_release_applied_is_removed_without_disabling_or_deleting_what_
     assert!(lab.holds(1, "grep old /etc/a && getfacl /etc/a | grep user:daemon:rw"));
     assert_eq!(lab.sh(1, "ls /var/lib/stoker-agent/backups"), "");
 }
+
+#[test]
+fn a_path_unit_needs_its_program_and_is_not_restarted_for_new_code() {
+    let lab = Lab::new(1);
+    let deploy = |program: &str| {
+        let path = "[Path]\nPathChanged=/run/inbox\n[Install]\nWantedBy=paths.target\n";
+        let job = format!("[Service]\nType=oneshot\nExecStart={program}\n");
+        lab.deploy(&with_units(&[("job.path", path), ("job.service", &job)], "[job.path]"))
+    };
+    deploy("/does/not/exist").exits(1).says("job.path is not working: it starts job.service, whose program");
+    deploy("/bin/true").ok();
+    let watching = invocation(&lab, "job.path");
+    deploy("/bin/touch /handled").ok();
+    assert_eq!(invocation(&lab, "job.path"), watching);
+    lab.sh(1, "echo >/run/inbox");
+    lab.await_that(1, "test -e /handled");
+}
+
+#[test]
+fn a_system_bus_that_does_not_answer_fails_the_task() {
+    let lab = Lab::new(1);
+    lab.sh(1, "pkill -STOP -x dbus-daemon");
+    lab.run("exec --all -- true").exits(1).says("systemd did not answer over the system bus within 1m");
+    lab.sh(1, "pkill -CONT -x dbus-daemon");
+    lab.run("exec --all -- true").ok();
+}
