@@ -281,16 +281,27 @@ impl Run {
         self.steps[step].gate.past_canary |= canaries.is_none();
         allowed = allowed.min(canaries.unwrap_or(usize::MAX));
 
-        let mut ready: Vec<_> = self
+        // A node that is still being inspected keeps its turn, so that the order does not depend on who answers first.
+        let keeps_its_turn = |id: TaskId| {
+            matches!(self.task(id).phase, Phase::Inspecting(_))
+                && answers.contains_key(&id.target)
+                && self.trouble(id, answers.get(&id.target), first, world).is_none()
+        };
+        let mut queue: Vec<_> = self
             .tasks_of(step)
-            .filter(|id| can_start(self, *id, world) && !world.disrupted.contains_key(self.node(*id)))
+            .filter(|id| can_start(self, *id, world) || keeps_its_turn(*id))
+            .filter(|id| !world.disrupted.contains_key(self.node(*id)))
             .collect();
         if rollout.backwards {
-            ready.reverse();
+            queue.reverse();
         }
-        for id in ready.into_iter().take(allowed) {
-            self.start_attempt(id, true, true, world);
-            unavailable.push(format!("{} is being updated", self.node(id)));
+        for id in queue.into_iter().take(allowed) {
+            if self.is_held(id) {
+                self.start_attempt(id, true, true, world);
+                unavailable.push(format!("{} is being updated", self.node(id)));
+            } else {
+                unavailable.push(format!("{} is next, and is being inspected", self.node(id)));
+            }
         }
         let more = unavailable.drain(unavailable.len().min(3)..).count();
         let more = if more > 0 { format!("; {more} more are unavailable") } else { String::new() };

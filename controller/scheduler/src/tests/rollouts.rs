@@ -69,6 +69,17 @@ fn the_canary_goes_alone_and_a_pause_holds_its_place_even_through_a_crash() {
 }
 
 #[test]
+fn a_node_whose_inspection_is_slow_keeps_its_turn() {
+    let mut model = serving(3);
+    let run = model.bench.deploy(&web("v2", ""));
+    let inspection = model.bench.take("n1").unwrap();
+    assert_eq!(model.running(), [""; 0]);
+    assert_eq!(waits_for(&model, &run), "the batch of 1 is full: n1 is next, and is being inspected");
+    model.bench.inboxes.get_mut("n1").unwrap().push_back(inspection);
+    assert_eq!(model.waves(), ["n1 web", "n2 web", "n3 web"]);
+}
+
+#[test]
 fn nodes_that_are_down_go_first_and_together() {
     let mut model = serving(4);
     ["n3", "n4"].into_iter().for_each(|node| model.node(node).steps.get_mut("web").unwrap().up = false);

@@ -70,7 +70,7 @@ macro_rules! on_both {
                 super::$test(super::Place::Folder(tempfile::tempdir().unwrap())).await
             }
         )*}
-        mod leadershipgres {$(
+        mod postgres {$(
             #[tokio::test]
             async fn $test() {
                 super::$test(super::Place::lab(stringify!($test))).await
