@@ -46,3 +46,21 @@ pub fn of_reader(reader: impl std::io::Read) -> std::io::Result<String> {
     std::io::copy(&mut std::io::BufReader::with_capacity(64 << 10, reader), &mut hasher)?;
     Ok(hasher.finish())
 }
+
+/// It is the same for equal values within one build of the program. Another release may give another.
+pub fn of_value(value: &impl std::hash::Hash) -> String {
+    struct Bytes(Hasher);
+    impl std::hash::Hasher for Bytes {
+        fn write(&mut self, bytes: &[u8]) {
+            self.0.update(bytes);
+        }
+
+        /// `Hash` only writes. The digest is taken from the inner hasher.
+        fn finish(&self) -> u64 {
+            0
+        }
+    }
+    let mut bytes = Bytes(Hasher::new());
+    value.hash(&mut bytes);
+    bytes.0.finish()
+}

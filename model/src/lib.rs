@@ -1,9 +1,14 @@
 //! What the controller and the agent both build on. It knows neither the network nor a database.
 
 mod backoff;
+pub mod bundle;
 pub mod digest;
+pub mod facts;
+pub mod job;
 pub mod names;
 pub mod problem;
+pub mod protocol;
+pub mod step;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

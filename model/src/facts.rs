@@ -1,0 +1,78 @@
+//! What a node says about itself. It is data, and grants nothing.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+/// What a template is taken to read when it passes whole nodes on.
+pub const ALL_FACTS: &str = "*";
+
+/// Templates read these as `node.facts`, by the names of the fields.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Facts {
+    /// Every address but loopback and link-local ones.
+    pub addresses: Vec<String>,
+    pub hostname: String,
+    /// `ID` and `VERSION_ID` of os-release.
+    pub os: String,
+    pub os_version: String,
+    /// As `uname -m` prints it.
+    pub architecture: String,
+    pub cpus: u32,
+    /// In bytes.
+    pub memory: u64,
+    pub boot_id: String,
+    pub agent_version: String,
+    /// `apt`, `dnf`, or empty.
+    pub package_manager: String,
+    /// As in [`crate::job::ABILITIES`]. The controller starts no job that needs more.
+    pub abilities: Vec<String>,
+}
+
+/// The facts, with what the controller itself needs to know of the machine.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ReportedFacts {
+    /// The address by which other nodes reach this one.
+    pub address: String,
+    /// A digest of the machine's id and its hardware's. A node's state on a machine with another is a clone.
+    pub machine: String,
+    pub facts: Facts,
+}
+
+impl Facts {
+    /// The names of the facts that differ. The boot's id and the abilities are left out, since they must start no run.
+    pub fn differences(&self, other: &Self) -> Vec<String> {
+        if self == other {
+            return Vec::new();
+        }
+        let [own, other] = [self, other].map(|facts| serde_json::to_value(facts).unwrap_or_default());
+        let mut names = Vec::new();
+        for (name, value) in own.as_object().into_iter().flatten() {
+            if other.get(name) != Some(value) && name != "boot_id" && name != "abilities" {
+                names.push(name.clone());
+            }
+        }
+        names
+    }
+
+    /// One node's facts end up in other nodes' files, so each is held to its form.
+    pub fn sanitised(self) -> Self {
+        const MAX_ITEMS: usize = 256;
+        let is_plain = |character: &char| character.is_ascii_alphanumeric() || "-_.+~".contains(*character);
+        let word = |text: String| text.chars().filter(is_plain).take(253).collect();
+        let addresses = self.addresses.iter().filter_map(|text| text.parse::<IpAddr>().ok());
+        Self {
+            addresses: addresses.take(MAX_ITEMS).map(|address| address.to_string()).collect(),
+            hostname: word(self.hostname),
+            os: word(self.os),
+            os_version: word(self.os_version),
+            architecture: word(self.architecture),
+            cpus: self.cpus,
+            memory: self.memory,
+            boot_id: word(self.boot_id),
+            agent_version: word(self.agent_version),
+            package_manager: word(self.package_manager),
+            abilities: self.abilities.into_iter().take(MAX_ITEMS).map(word).collect(),
+        }
+    }
+}

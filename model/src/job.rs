@@ -1,0 +1,130 @@
+//! A job: all that a node is given for one task.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::step::{Claim, KillMode, Shell, Step};
+
+/// What an agent of this version can carry out. An older agent would pass over a field that it does not know, so each
+/// new one gets a name here, and a line in [`Job::needed_abilities`].
+pub const ABILITIES: [&str; 7] = ["packages", "containers", "confirm", "drain", "reboot", "retire", "linger"];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Job {
+    /// Empty for a command.
+    pub stack: String,
+    /// What the node calls the step in its records.
+    pub step: String,
+    /// Tells this stack from a destroyed one of the same name, whose `once` scripts do not count.
+    pub incarnation: String,
+    /// Grows with each run that an operator starts on the stack, and each rollback. A controller that was restored from
+    /// a backup learns from it that a node is ahead.
+    pub generation: i64,
+    /// Identifies the work. The node does not read it, and gives it back with the result.
+    pub digest: String,
+    pub work: Work,
+    pub timeout: Duration,
+    /// How long the step's services must stay up.
+    pub settle: Duration,
+    /// Unless it is zero, the node reverts the step if it cannot open a new connection to the controller in this time.
+    pub confirm: Duration,
+    /// If the step changes anything, the node reboots between its script and its services.
+    pub reboot: bool,
+    /// The script for when the step is removed. It is no part of [`Step`], so editing it applies nothing again.
+    pub undo: String,
+    /// Likewise, the script for before the step's services are stopped or restarted.
+    pub drain: String,
+    /// The package manager may remove packages that conflict.
+    pub allow_removal: bool,
+    pub handovers: Vec<Handover>,
+    /// The units that the stack's other steps declare on the node. Given if the step has packages or installed units.
+    pub other_units: Vec<DeclaredUnit>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Hash, PartialEq, Serialize)]
+pub enum Work {
+    Apply(Step),
+    /// Runs a program once, with these arguments. It leaves no record in the node's ledger.
+    Command(Vec<String>),
+    /// Takes the step off the node. The shell is for `undo` and `drain`.
+    Remove(Shell),
+    /// Stops and disables the step's services and leaves all else, as on a node that has been replaced.
+    Retire,
+    /// A kind that only a newer controller knows.
+    #[default]
+    Unknown,
+}
+
+/// What leaves the step only to go to a later one. It changes its owner and stays on the node.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Handover {
+    /// What the node calls the later step.
+    pub to: String,
+    pub what: HandedOver,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum HandedOver {
+    /// The marker is empty unless it is a block.
+    Path {
+        path: String,
+        marker: String,
+    },
+    Unit(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeclaredUnit {
+    pub step: String,
+    pub unit: String,
+    pub stopped: bool,
+    /// That step comes after this one.
+    pub is_later: bool,
+}
+
+impl Work {
+    /// The step that it applies, if it applies one.
+    pub fn step(&self) -> Option<&Step> {
+        match self {
+            Self::Apply(step) => Some(step),
+            _ => None,
+        }
+    }
+
+    pub fn claims(&self) -> Vec<Claim> {
+        self.step().map(Step::claims).unwrap_or_default()
+    }
+}
+
+impl From<&Claim> for HandedOver {
+    fn from(claim: &Claim) -> Self {
+        let (subject, marker) = claim.place();
+        match claim {
+            Claim::OwnUnit(_) | Claim::InstalledUnit { .. } => Self::Unit(subject.into()),
+            _ => Self::Path { path: subject.into(), marker: marker.into() },
+        }
+    }
+}
+
+impl Job {
+    pub fn kill_mode(&self) -> KillMode {
+        match &self.work {
+            Work::Apply(Step { shell, .. }) | Work::Remove(shell) => shell.kill_mode,
+            _ => KillMode::All,
+        }
+    }
+
+    /// Those of [`ABILITIES`] that an agent must have to carry it out.
+    pub fn needed_abilities(&self) -> impl Iterator<Item = &'static str> {
+        let of_step = self.work.step().into_iter().flat_map(Step::needed_abilities);
+        let of_job = [
+            ("confirm", !self.confirm.is_zero()),
+            ("drain", !self.drain.is_empty()),
+            ("reboot", self.reboot),
+            ("linger", self.kill_mode() == KillMode::ScriptOnly),
+            ("retire", self.work == Work::Retire),
+        ];
+        of_step.chain(of_job).filter(|(_, is_needed)| *is_needed).map(|(ability, _)| ability)
+    }
+}

@@ -1,0 +1,73 @@
+//! A file, a folder, a link, a block in a file, or the absence of them all.
+
+use serde::{Deserialize, Serialize};
+
+use super::claim::Claim;
+
+#[derive(Clone, Debug, Default, Deserialize, Hash, PartialEq, Serialize)]
+pub struct File {
+    /// Absolute and normalised.
+    pub path: String,
+    pub form: Form,
+    /// A mode, owner or group that is not given stays as it is on the node.
+    pub mode: Option<u32>,
+    pub owner: String,
+    pub group: String,
+    /// Its content is never sent back for a diff.
+    pub secret: bool,
+    /// It is a secret block, and `mode` is only the default for secrets. The node then refuses to tighten a file that
+    /// others use.
+    pub mode_is_implied: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Hash, PartialEq, Serialize)]
+pub enum Form {
+    Content(#[serde(with = "serde_bytes")] Vec<u8>),
+    Blob(Blob),
+    Block(Block),
+    /// With the link's target.
+    Link(String),
+    Directory,
+    Absent,
+    /// In a rehearsal, a `source` that depends on an output. On a node, a form that only a newer controller knows.
+    #[default]
+    Unknown,
+}
+
+/// The bytes of a `source` file, kept on the controller.
+#[derive(Clone, Debug, Default, Deserialize, Hash, PartialEq, Serialize)]
+pub struct Blob {
+    /// SHA-256, in lower-case hexadecimal.
+    pub digest: String,
+    pub size: u64,
+}
+
+/// A marked section of a file that others write too.
+#[derive(Clone, Debug, Default, Deserialize, Hash, PartialEq, Serialize)]
+pub struct Block {
+    pub marker: String,
+    /// What starts a comment in that file.
+    pub comment: String,
+    pub text: String,
+}
+
+impl File {
+    pub(super) fn claim(&self) -> Claim {
+        let path = self.path.clone();
+        let mode = self.mode.map(|mode| format!("{mode:o}")).unwrap_or_default();
+        let attributes = [mode, self.owner.clone(), self.group.clone()];
+        match &self.form {
+            Form::Directory => Claim::Folder { path, attributes },
+            Form::Block(block) => Claim::Block { path, marker: block.marker.clone(), attributes },
+            _ => Claim::Path(path),
+        }
+    }
+
+    pub(super) fn leave_blank(&mut self) {
+        match &mut self.form {
+            Form::Content(content) => *content = Vec::new(),
+            Form::Block(block) => block.text = String::new(),
+            _ => {}
+        }
+    }
+}
