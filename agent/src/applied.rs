@@ -5,7 +5,8 @@ use std::io;
 use std::path::PathBuf;
 
 use stoker_model::digest;
-use stoker_proto::{Job, Step, job};
+use stoker_model::job::{Job, Work};
+use stoker_model::step::Step;
 
 use crate::ledger::StepKey;
 use crate::state::StateDir;
@@ -17,13 +18,14 @@ fn path(state: &StateDir, key: &StepKey) -> PathBuf {
 
 pub fn load(state: &StateDir, key: &StepKey) -> io::Result<Option<Job>> {
     let path = path(state, key);
-    durable::read(&path)?.map(|bytes| record::decode(&bytes, &path)).transpose()
+    let Some(bytes) = durable::read(&path)? else { return Ok(None) };
+    Ok(Some(record::decode::<stoker_proto::Job>(&bytes, &path)?.into()))
 }
 
 /// What the job declares.
 pub fn step(state: &StateDir, key: &StepKey) -> io::Result<Option<Step>> {
     match load(state, key)? {
-        Some(Job { work: Some(job::Work::Apply(step)), .. }) => Ok(Some(step)),
+        Some(Job { work: Work::Apply(step), .. }) => Ok(Some(step)),
         _ => Ok(None),
     }
 }
@@ -37,7 +39,8 @@ pub fn save(state: &StateDir, job: &Job) -> io::Result<()> {
         allow_removal: false,
         ..job.clone()
     };
-    durable::write(&path(state, &StepKey::of(&job)), record::encode(&job).as_slice())
+    let path = path(state, &StepKey::of(&job));
+    durable::write(&path, record::encode(&stoker_proto::Job::from(job)).as_slice())
 }
 
 pub fn forget(state: &StateDir, key: &StepKey) -> io::Result<()> {

@@ -7,9 +7,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use stoker_model::digest;
+use stoker_model::job::Job;
+use stoker_model::step::{Blob, Step};
+use stoker_proto::FetchRequest;
 use stoker_proto::agent_client::AgentClient;
-use stoker_proto::file::Form;
-use stoker_proto::{Blob, FetchRequest, Job, job};
 use tonic::transport::Channel;
 
 use crate::durable;
@@ -25,14 +26,7 @@ pub fn path(state: &StateDir, blob: &Blob) -> anyhow::Result<PathBuf> {
 
 /// The blobs that a job names, each with a path that it is for.
 pub fn of(job: &Job) -> impl Iterator<Item = (&str, &Blob)> {
-    let files = match &job.work {
-        Some(job::Work::Apply(step)) => step.files.as_slice(),
-        _ => &[],
-    };
-    files.iter().filter_map(|file| match &file.form {
-        Some(Form::Blob(blob)) => Some((file.path.as_str(), blob)),
-        _ => None,
-    })
+    job.work.step().into_iter().flat_map(Step::blobs)
 }
 
 /// Fetches a blob, going on from where an earlier try stopped. If that part turns out wrong, as after a power

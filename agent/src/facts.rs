@@ -6,8 +6,9 @@ use std::time::Duration;
 use anyhow::Context;
 use etc_os_release::OsRelease;
 use nix::net::if_::InterfaceFlags;
-use stoker_proto::Facts;
-use stoker_proto::from_agent::Message;
+use stoker_model::facts::{Facts, ReportedFacts};
+use stoker_model::job::ABILITIES;
+use stoker_model::protocol::FromNode;
 use tokio::sync::mpsc;
 
 use crate::packages::Manager;
@@ -54,11 +55,10 @@ impl AddressSource {
     }
 }
 
-pub fn gather(source: &AddressSource) -> anyhow::Result<Facts> {
+pub fn gather(source: &AddressSource) -> anyhow::Result<ReportedFacts> {
     let addresses = addresses().context("cannot list the network interfaces")?;
     let release = OsRelease::open().ok();
-    Ok(Facts {
-        address: source.address(&addresses)?.to_string(),
+    let facts = Facts {
         addresses: addresses.iter().map(IpAddr::to_string).collect(),
         hostname: hostname()?,
         os: release.as_ref().map_or(UNKNOWN_OS, OsRelease::id).into(),
@@ -67,15 +67,15 @@ pub fn gather(source: &AddressSource) -> anyhow::Result<Facts> {
         cpus: std::thread::available_parallelism()?.get().try_into()?,
         memory: nix::sys::sysinfo::sysinfo()?.ram_total(),
         boot_id: boot()?,
-        machine: machine(),
         package_manager: Manager::of_this_node().map(Manager::name).unwrap_or_default().into(),
         agent_version: env!("CARGO_PKG_VERSION").into(),
-        abilities: stoker_proto::ABILITIES.map(Into::into).into(),
-    })
+        abilities: ABILITIES.map(Into::into).into(),
+    };
+    Ok(ReportedFacts { address: source.address(&addresses)?.to_string(), machine: machine(), facts })
 }
 
 /// Sends the facts whenever they differ from those that were `told` last. Runs for as long as the stream does.
-pub async fn report_changes(source: AddressSource, mut told: Facts, out: mpsc::Sender<Message>) {
+pub async fn report_changes(source: AddressSource, mut told: ReportedFacts, out: mpsc::Sender<FromNode>) {
     loop {
         tokio::time::sleep(BETWEEN_LOOKS).await;
         let Some(changed) = look_again(&source, &told).filter(|facts| *facts != told) else { continue };
@@ -84,27 +84,27 @@ pub async fn report_changes(source: AddressSource, mut told: Facts, out: mpsc::S
             continue;
         }
         told = changed.clone();
-        if out.send(Message::Facts(changed)).await.is_err() {
+        if out.send(FromNode::Facts(Box::new(changed))).await.is_err() {
             return;
         }
     }
 }
 
 /// Gives `None` if the facts cannot be gathered now.
-fn look_again(source: &AddressSource, told: &Facts) -> Option<Facts> {
+fn look_again(source: &AddressSource, told: &ReportedFacts) -> Option<ReportedFacts> {
     let found = gather(source).inspect_err(|error| tracing::debug!("cannot gather the facts: {error:#}")).ok()?;
     Some(fill_gaps(found, told))
 }
 
 /// Keeps what was `told` wherever the node has only a stand-in value now.
-fn fill_gaps(mut found: Facts, told: &Facts) -> Facts {
-    if found.addresses.is_empty() {
+fn fill_gaps(mut found: ReportedFacts, told: &ReportedFacts) -> ReportedFacts {
+    if found.facts.addresses.is_empty() {
         found.address.clone_from(&told.address);
-        found.addresses.clone_from(&told.addresses);
+        found.facts.addresses.clone_from(&told.facts.addresses);
     }
-    if found.os == UNKNOWN_OS {
-        found.os.clone_from(&told.os);
-        found.os_version.clone_from(&told.os_version);
+    if found.facts.os == UNKNOWN_OS {
+        found.facts.os.clone_from(&told.facts.os);
+        found.facts.os_version.clone_from(&told.facts.os_version);
     }
     // It tells a node from its clones, and one stream comes from one machine.
     found.machine.clone_from(&told.machine);
@@ -170,15 +170,16 @@ mod tests {
         let unrelated = IpAddr::from([192, 0, 2, 7]);
         assert!(AddressSource::RouteTo(Vec::new()).address(&[unrelated]).is_err());
 
-        let told = Facts {
-            address: "192.0.2.1".into(),
+        let reported = |address: &str, facts| ReportedFacts { address: address.into(), facts, ..Default::default() };
+        let facts = Facts {
             addresses: vec!["192.0.2.1".into()],
             os: "debian".into(),
             os_version: "12".into(),
             ..Facts::default()
         };
-        let found = Facts { address: "127.0.0.1".into(), os: UNKNOWN_OS.into(), cpus: 4, ..Facts::default() };
-        assert_eq!(fill_gaps(found, &told), Facts { cpus: 4, ..told });
+        let told = reported("192.0.2.1", facts.clone());
+        let found = reported("127.0.0.1", Facts { os: UNKNOWN_OS.into(), cpus: 4, ..Facts::default() });
+        assert_eq!(fill_gaps(found, &told), reported("192.0.2.1", Facts { cpus: 4, ..facts }));
     }
 
     #[tokio::test(start_paused = true)]
@@ -186,9 +187,11 @@ mod tests {
         let source = AddressSource::Chosen(IpAddr::from([192, 0, 2, 1]));
         let now = gather(&source).unwrap();
         let (out, mut sent) = mpsc::channel(1);
-        tokio::spawn(report_changes(source, Facts { hostname: "an old name".into(), ..now.clone() }, out));
+        let mut told = now.clone();
+        told.facts.hostname = "an old name".into();
+        tokio::spawn(report_changes(source, told, out));
         let first = tokio::time::timeout(Duration::from_secs(10), sent.recv()).await.unwrap();
-        assert!(matches!(first, Some(Message::Facts(facts)) if facts.hostname == now.hostname));
+        assert!(matches!(first, Some(FromNode::Facts(sent)) if sent.facts.hostname == now.facts.hostname));
         assert!(tokio::time::timeout(Duration::from_secs(30), sent.recv()).await.is_err());
     }
 }

@@ -8,7 +8,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
-use stoker_proto::{Job, handover};
+use stoker_model::job::{HandedOver, Handover, Job, Work};
+use stoker_model::step::{Service, Step};
 
 use crate::durable;
 use crate::state::StateDir;
@@ -105,8 +106,8 @@ pub struct StepRecord {
 
 impl StepRecord {
     /// Whether the step's script is marked `once`, and has succeeded here.
-    pub fn has_spent(&self, step: &stoker_proto::Step) -> bool {
-        step.once && self.outputs.is_some()
+    pub fn has_spent(&self, step: &Step) -> bool {
+        step.script.once && self.outputs.is_some()
     }
 }
 
@@ -187,7 +188,7 @@ const DEFINITION: &str = "the definition of ";
 
 /// The name of the input that a service's definition is. The digest is in it because several steps may each add a
 /// drop-in to one unit; what follows the tab is not shown.
-pub fn definition_input(service: &stoker_proto::Service) -> String {
+pub fn definition_input(service: &Service) -> String {
     format!("{DEFINITION}{}\t{}", service.unit, service.definition)
 }
 
@@ -344,7 +345,7 @@ impl Ledger {
     pub fn for_job(&self, job: &Job) -> Cow<'_, Self> {
         let key = StepKey::of(job);
         let mut ledger = Cow::Borrowed(self);
-        let returns = matches!(job.work, Some(stoker_proto::job::Work::Apply(_))) && self.spent.contains_key(&key);
+        let returns = matches!(job.work, Work::Apply(_)) && self.spent.contains_key(&key);
         if returns
             && let Some(spent) = ledger.to_mut().spent.remove(&key).filter(|spent| spent.incarnation == job.incarnation)
         {
@@ -360,13 +361,13 @@ impl Ledger {
         ledger
     }
 
-    fn hand_over(&mut self, from: &StepKey, to: &StepKey, handover: &stoker_proto::Handover) {
-        let moves_unit = |name: &str| matches!(&handover.what, Some(handover::What::Unit(unit)) if unit == name);
+    fn hand_over(&mut self, from: &StepKey, to: &StepKey, handover: &Handover) {
+        let moves_unit = |name: &str| matches!(&handover.what, HandedOver::Unit(unit) if unit == name);
         let moves = |slot: &Slot| match &handover.what {
-            Some(handover::What::Path(path)) => {
-                slot.path == *path && slot.block.as_ref().map_or("", |block| &block.marker) == handover.marker
+            HandedOver::Path { path, marker } => {
+                slot.path == *path && slot.block.as_ref().map_or("", |block| &block.marker) == marker
             }
-            _ => slot.unit.as_deref().is_some_and(moves_unit),
+            HandedOver::Unit(_) => slot.unit.as_deref().is_some_and(moves_unit),
         };
         let giver = self.step(from);
         let mut slots: Vec<_> = giver.slots.extract_if(.., |slot| moves(slot)).collect();

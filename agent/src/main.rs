@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use stoker_agent::journal::AttemptId;
 use stoker_agent::state::{self, StateDir};
 use stoker_agent::{apply, connection, enrol, status, upgrade};
+use stoker_model::protocol::AttemptId;
 
 /// Runs Stoker's deployment steps on this node.
 #[derive(Parser)]

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use stoker_proto::Step;
-use stoker_proto::check::Probe;
+use stoker_model::step::{Probe, Step};
 use ureq::tls::{RootCerts, TlsConfig};
 
 /// A try gets at least this long, whatever the check's `timeout`.
@@ -12,7 +11,7 @@ pub const SHORTEST_TRY: Duration = Duration::from_secs(5);
 
 /// How long a try at the step's check may take after the deployment: as long as one that passed the deployment.
 pub fn time_limit(step: &Step) -> Duration {
-    step.check.as_ref().map_or(Duration::ZERO, |check| Duration::from_millis(check.timeout_ms).max(SHORTEST_TRY))
+    step.check.as_ref().map_or(Duration::ZERO, |check| check.timeout.max(SHORTEST_TRY))
 }
 
 pub async fn tcp(address: &str, limit: Duration) -> anyhow::Result<()> {
@@ -44,9 +43,9 @@ pub async fn http(url: &str, limit: Duration) -> anyhow::Result<()> {
 
 /// Tries a `tcp` or `http` check. Any other passes.
 pub async fn network(step: &Step, limit: Duration) -> anyhow::Result<()> {
-    match step.check.as_ref().and_then(|check| check.probe.as_ref()) {
+    match step.check.as_ref().map(|check| &check.probe) {
         Some(Probe::Tcp(address)) => tcp(address, limit).await,
         Some(Probe::Http(url)) => http(url, limit).await,
-        Some(Probe::Run(_)) | None => Ok(()),
+        Some(Probe::Run(_) | Probe::Unknown) | None => Ok(()),
     }
 }

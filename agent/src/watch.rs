@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use stoker_proto::drift::Entry;
-use stoker_proto::from_agent::Message;
-use stoker_proto::{Drift, job};
+use stoker_model::job::Work;
+use stoker_model::protocol::{FromNode, StepNote};
 use tokio::sync::mpsc;
 
 use crate::inspect::{self, Inspector};
@@ -22,30 +21,30 @@ const AFTER_ATTEMPT: Duration = Duration::from_secs(1);
 const NAMED: usize = 10;
 
 /// A managed file was changed, or a managed service is down.
-pub async fn drift(worker: Arc<Worker<Node>>, out: mpsc::Sender<Message>) {
-    report(&worker, &out, Message::Drift, |_| scan(&worker.host.inspector)).await
+pub async fn drift(worker: Arc<Worker<Node>>, out: mpsc::Sender<FromNode>) {
+    report(&worker, &out, FromNode::Drift, |_| scan(&worker.host.inspector)).await
 }
 
 /// A service is down, or a check fails. A service in a crash loop is up now and then, so it takes two good probes in
 /// a row to be healthy again.
-pub async fn health(worker: Arc<Worker<Node>>, out: mpsc::Sender<Message>) {
-    let last = &tokio::sync::Mutex::new(Vec::<Entry>::new());
+pub async fn health(worker: Arc<Worker<Node>>, out: mpsc::Sender<FromNode>) {
+    let last = &tokio::sync::Mutex::new(Vec::<StepNote>::new());
     let look = async |afresh: bool| {
         let mut last = last.lock().await;
         let found = troubles(&worker.host).await?;
-        let is_found = |old: &Entry| found.iter().any(|new| (&new.stack, &new.step) == (&old.stack, &old.step));
+        let is_found = |old: &StepNote| found.iter().any(|new| (&new.stack, &new.step) == (&old.stack, &old.step));
         let lingering: Vec<_> =
             std::mem::replace(&mut *last, found.clone()).into_iter().filter(|old| !afresh && !is_found(old)).collect();
         Ok([found, lingering].concat())
     };
-    report(&worker, &out, Message::Troubles, look).await
+    report(&worker, &out, FromNode::Troubles, look).await
 }
 
 /// Runs for as long as the stream does. `look` is told whether an attempt has ended since its last.
-async fn report<F: Future<Output = anyhow::Result<Vec<Entry>>>>(
+async fn report<F: Future<Output = anyhow::Result<Vec<StepNote>>>>(
     worker: &Worker<Node>,
-    out: &mpsc::Sender<Message>,
-    message: fn(Drift) -> Message,
+    out: &mpsc::Sender<FromNode>,
+    message: fn(Vec<StepNote>) -> FromNode,
     look: impl Fn(bool) -> F,
 ) {
     let mut told = None;
@@ -58,7 +57,7 @@ async fn report<F: Future<Output = anyhow::Result<Vec<Entry>>>>(
             scanned.ok().filter(|entries| told.as_ref() != Some(entries) && !ended.has_changed().unwrap_or(false))
         {
             told = Some(entries.clone());
-            if out.send(message(Drift { entries })).await.is_err() {
+            if out.send(message(entries)).await.is_err() {
                 return;
             }
         }
@@ -72,21 +71,21 @@ async fn report<F: Future<Output = anyhow::Result<Vec<Entry>>>>(
     }
 }
 
-async fn troubles(node: &Node) -> anyhow::Result<Vec<Entry>> {
+async fn troubles(node: &Node) -> anyhow::Result<Vec<StepNote>> {
     let entry = |(key, what): (StepKey, String)| {
         let (stack, step) = key.parts();
-        Entry { stack: stack.into(), step: step.into(), what }
+        StepNote { stack: stack.into(), step: step.into(), what }
     };
     Ok(node.monitor.look(&node.inspector).await?.into_iter().map(entry).collect())
 }
 
-async fn scan(inspector: &Arc<Inspector>) -> anyhow::Result<Vec<Entry>> {
+async fn scan(inspector: &Arc<Inspector>) -> anyhow::Result<Vec<StepNote>> {
     let ledger = inspector.ledger()?;
     let mut entries = Vec::new();
     // A step that is being applied, or has failed, has no state to drift from.
     for (key, _) in ledger.steps.iter().filter(|(_, record)| record.applied.is_some()) {
         let Some(job) = applied::load(&inspector.state, key)? else { continue };
-        let Some(job::Work::Apply(step)) = &job.work else { continue };
+        let Work::Apply(step) = &job.work else { continue };
         let same = inspector.files(key, step, &ledger).await?;
         let changed = files::wanted(key, step, &ledger).into_iter().zip(same).filter(|(_, same)| !same);
         let mut found: Vec<_> = changed.map(|(wanted, _)| format!("{} was changed", wanted.slot.input())).collect();
@@ -98,7 +97,11 @@ async fn scan(inspector: &Arc<Inspector>) -> anyhow::Result<Vec<Entry>> {
             let more = found.drain(NAMED..).count();
             found.push(format!("and {more} more"));
         }
-        entries.extend(found.into_iter().map(|what| Entry { stack: job.stack.clone(), step: job.step.clone(), what }));
+        entries.extend(found.into_iter().map(|what| StepNote {
+            stack: job.stack.clone(),
+            step: job.step.clone(),
+            what,
+        }));
     }
     Ok(entries)
 }

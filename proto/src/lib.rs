@@ -1,8 +1,12 @@
 //! Stoker's gRPC API. The `.proto` files are its reference.
+//!
+//! A node's messages are converted to the types of `stoker_model` as they arrive, and back as they leave.
 
 #![allow(clippy::large_enum_variant, reason = "generated code")]
 
 mod codec;
+mod convert;
+pub mod fingerprint;
 
 tonic::include_proto!("stoker.v1");
 
@@ -17,10 +21,6 @@ pub const TOKEN_PREFIX: &str = "stoker1_";
 
 /// The largest message that either side accepts after authentication, in bytes.
 pub const MAX_MESSAGE: usize = 64 << 20;
-
-/// The [`Facts::abilities`] of an agent of this version. An older agent would pass over a field of a [`Job`] that it
-/// does not know, so each new one gets a name here.
-pub const ABILITIES: [&str; 7] = ["packages", "containers", "confirm", "drain", "reboot", "retire", "linger"];
 
 macro_rules! opaque {
     ($($message:ident),*) => {$(
@@ -49,13 +49,3 @@ opaque!(
     SignInLink,
     Step
 );
-
-impl Job {
-    /// Whether what its scripts leave running lives on.
-    pub fn lingers(&self) -> bool {
-        match &self.work {
-            Some(job::Work::Apply(Step { shell: Some(shell), .. }) | job::Work::Remove(shell)) => shell.lingers,
-            _ => false,
-        }
-    }
-}

@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use anyhow::Context;
 use stoker_model::Backoff;
-use stoker_proto::Step;
-use stoker_proto::check::Probe;
+use stoker_model::step::{Probe, Step};
 use tokio::time::{Instant, sleep};
 
 use super::failure::Failure;
@@ -19,9 +17,8 @@ const LAST_CHANCE: Duration = Duration::from_secs(1);
 
 pub async fn pass(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
     let Some(check) = &step.check else { return Ok(()) };
-    let probe = check.probe.as_ref().context("this agent does not know that kind of check; upgrade it")?;
     let started = Instant::now();
-    let timeout = Duration::from_millis(check.timeout_ms);
+    let timeout = check.timeout;
     let left = || timeout.saturating_sub(started.elapsed());
     let mut script = None;
     let mut failures = 0;
@@ -30,14 +27,16 @@ pub async fn pass(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
     loop {
         let began = Instant::now();
         let limit = patience.min(left().max(probe::SHORTEST_TRY));
-        let tried = match probe {
+        let tried = match &check.probe {
+            Probe::Unknown => {
+                return Err(Failure::failed("this agent does not know that kind of check; upgrade it".into()));
+            }
             Probe::Tcp(address) => probe::tcp(address, limit).await.map_err(Failure::from),
             Probe::Http(url) => probe::http(url, limit).await.map_err(Failure::from),
             Probe::Run(text) => {
-                let command = script.take().map_or_else(
-                    || scripts.command(text, &step.shell.clone().unwrap_or_default()).map(|script| script.command),
-                    Ok,
-                )?;
+                let command = script
+                    .take()
+                    .map_or_else(|| scripts.command(text, &step.shell.clone()).map(|script| script.command), Ok)?;
                 let overdue = async {
                     sleep(left().max(LAST_CHANCE)).await;
                     Failure::failed("its script was still running".into())
@@ -63,12 +62,12 @@ pub async fn pass(step: &Step, scripts: &Scripts) -> Result<(), Failure> {
 
 /// One try at the step's check.
 pub async fn once(step: &Step, limit: Duration, scripts: &Scripts) -> Result<(), Failure> {
-    let Some(Probe::Run(text)) = step.check.as_ref().and_then(|check| check.probe.as_ref()) else {
+    let Some(Probe::Run(text)) = step.check.as_ref().map(|check| &check.probe) else {
         return Ok(probe::network(step, limit).await?);
     };
     let overdue = async {
         sleep(limit).await;
         Failure::failed(format!("its script did not end within {}", humantime::format_duration(limit)))
     };
-    scripts.command(text, &step.shell.clone().unwrap_or_default())?.command.run("its script", None, overdue).await
+    scripts.command(text, &step.shell.clone())?.command.run("its script", None, overdue).await
 }

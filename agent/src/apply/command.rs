@@ -1,6 +1,6 @@
 //! The result of a command from `controller exec`. Its log holds only its output, so all else goes into the message.
 
-use stoker_proto::{Outcome, Report};
+use stoker_model::protocol::{Outcome, Report};
 
 use crate::journal::{COMMAND_OUTPUT, Log, Lost};
 
@@ -9,8 +9,8 @@ use crate::journal::{COMMAND_OUTPUT, Log, Lost};
 pub fn account_for_output(mut report: Report, log: &mut Log) -> Report {
     let (lost, notes) = log.end_command();
     let loss = describe(&lost);
-    if loss.is_some() && report.outcome() == Outcome::Changed {
-        report.set_outcome(Outcome::Failed);
+    if loss.is_some() && report.outcome == Outcome::Changed {
+        report.outcome = Outcome::Failed;
     }
     let own = Some(report.message).filter(|message| !message.is_empty());
     report.message = own.into_iter().chain(loss).chain(notes).collect::<Vec<_>>().join("; ");

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Context;
+use stoker_model::job::{Job, Work};
 use stoker_proto::agent_client::AgentClient;
-use stoker_proto::{Job, Nothing, job};
 
 use super::failure::Failure;
 use super::{AttemptContext, step};
@@ -20,12 +20,8 @@ const BETWEEN_TRIES: Duration = Duration::from_millis(250);
 
 /// Before the step: records the job that would revert it. That is the last good one, or else its removal.
 pub fn prepare(job: &Job, state: &StateDir, entry: &Entry) -> anyhow::Result<()> {
-    let Some(job::Work::Apply(step)) = &job.work else { return Ok(()) };
-    let removal = || Job {
-        work: Some(job::Work::Remove(step.shell.clone().unwrap_or_default())),
-        handovers: Vec::new(),
-        ..job.clone()
-    };
+    let Work::Apply(step) = &job.work else { return Ok(()) };
+    let removal = || Job { work: Work::Remove(step.shell.clone()), handovers: Vec::new(), ..job.clone() };
     let previous = applied::load(state, &StepKey::of(job))?.unwrap_or_else(removal);
     // A drain may need the very network that is gone. A package that the step removed may need the same leave to return.
     entry
@@ -36,7 +32,7 @@ pub fn prepare(job: &Job, state: &StateDir, entry: &Entry) -> anyhow::Result<()>
 /// After the step, however it ended. Gives a failure if the node was cut off.
 pub async fn or_revert(job: &Job, context: &mut AttemptContext) -> Result<(), Failure> {
     let Some(previous) = context.entry.previous().map_err(anyhow::Error::from)? else { return Ok(()) };
-    let window = Duration::from_millis(job.confirm_ms);
+    let window = job.confirm;
     if tokio::time::timeout(window, reach_controller(&context.state)).await.is_ok() {
         context.log.note("confirmed: a new connection to the controller works");
         return Ok(());
@@ -44,7 +40,7 @@ pub async fn or_revert(job: &Job, context: &mut AttemptContext) -> Result<(), Fa
     let cut_off =
         format!("no new connection to the controller could be opened within {}", humantime::format_duration(window));
     context.log.note(format_args!("reverting the step: {cut_off}"));
-    context.stop.allow(Duration::from_millis(job.timeout_ms));
+    context.stop.allow(job.timeout);
     match step::apply(&previous, context).await {
         Ok(_) => Err(Failure::failed(format!("{cut_off}, so the node reverted the step"))),
         Err(failure) => Err(failure.context(&format!("{cut_off}, and reverting the step failed"))),
@@ -55,7 +51,7 @@ pub async fn or_revert(job: &Job, context: &mut AttemptContext) -> Result<(), Fa
 async fn reach_controller(state: &StateDir) {
     let ping = async || {
         let (channel, _) = dial::as_node(state, &Identity::load(state)?.context("not enrolled")?).await?;
-        anyhow::Ok(AgentClient::new(channel).ping(Nothing {}).await?)
+        anyhow::Ok(AgentClient::new(channel).ping(stoker_proto::Nothing {}).await?)
     };
     while !matches!(tokio::time::timeout(ONE_TRY, ping()).await, Ok(Ok(_))) {
         tokio::time::sleep(BETWEEN_TRIES).await;

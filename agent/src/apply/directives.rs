@@ -1,8 +1,7 @@
 //! Finds what systemd would skip in a service's files. It says so only in the journal, and a limit, a sandbox or a
 //! variable that is silently missing is not what was deployed.
 
-use stoker_proto::file::Form;
-use stoker_proto::{Service, Step};
+use stoker_model::step::{Form, Service, Step};
 
 use crate::systemd::{Bus, UnitStatus};
 
@@ -58,7 +57,7 @@ pub async fn verify_environments(step: &Step, bus: &Bus) -> anyhow::Result<()> {
 /// The controller writes each variable as `NAME="VALUE"`, with a backslash before each quote and backslash in the value.
 fn variable_with_control_character(service: &Service) -> Option<String> {
     let file = service.files.iter().find(|file| file.path.ends_with(".env"))?;
-    let Some(Form::Content(content)) = &file.form else { return None };
+    let Form::Content(content) = &file.form else { return None };
     let mut bytes = content.iter().copied();
     loop {
         let name: Vec<_> = bytes.by_ref().take_while(|byte| *byte != b'"').collect();
@@ -78,12 +77,13 @@ fn variable_with_control_character(service: &Service) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use stoker_proto::File;
+
+    use stoker_model::step::File;
 
     use super::*;
 
     fn service_with(path: &str, content: &str) -> Service {
-        let file = File { path: path.into(), form: Some(Form::Content(content.into())), ..File::default() };
+        let file = File { path: path.into(), form: Form::Content(content.into()), ..File::default() };
         Service { files: vec![file], ..Service::default() }
     }
 

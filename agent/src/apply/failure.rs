@@ -1,8 +1,7 @@
 //! Why an attempt did not succeed.
 
 use nix::sys::signal::Signal;
-use stoker_proto::Outcome;
-use stoker_proto::Report;
+use stoker_model::protocol::{Outcome, Report};
 
 use crate::systemd::Exit;
 
@@ -65,7 +64,7 @@ impl Failure {
             None => (None, None),
         };
         Report {
-            outcome: self.outcome.into(),
+            outcome: self.outcome,
             message: self.message,
             exit_status,
             signal,

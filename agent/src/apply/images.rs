@@ -1,7 +1,7 @@
 //! Has a step's container images on the node before any container is stopped.
 
 use anyhow::Context;
-use stoker_proto::{Shell, Step};
+use stoker_model::step::{Shell, Step};
 
 use super::AttemptContext;
 use super::failure::Failure;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use stoker_proto::{Package, Shell};
+use stoker_model::step::{Package, Shell};
 
 use super::AttemptContext;
 use super::failure::Failure;

@@ -29,14 +29,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use stoker_proto::{Job, Outcome, Report, Shell, job};
+use stoker_model::job::{Job, Work};
+use stoker_model::protocol::{AttemptId, Outcome, Report};
+use stoker_model::step::Shell;
 
 use self::failure::Failure;
 pub use self::process::become_user;
 use self::script::Scripts;
 use self::stop::Stop;
 use crate::applied;
-use crate::journal::{AttemptId, Ending, Entry, Journal, Log, Reboot};
+use crate::journal::{Ending, Entry, Journal, Log, Reboot};
 use crate::ledger::StepKey;
 use crate::state::StateDir;
 
@@ -67,7 +69,7 @@ pub async fn run(state: &StateDir, id: &AttemptId, resume: bool) -> anyhow::Resu
     // Before the attempt is claimed, so that from then on SIGTERM leaves a result.
     let mut stop = Stop::new(entry.clone())?;
     let work = async |job: Job, log| {
-        stop.allow(Duration::from_millis(job.timeout_ms));
+        stop.allow(job.timeout);
         let scripts = Scripts::new(format!("/run/{}", name(id)).into());
         let mut context =
             AttemptContext { entry: entry.clone(), state: state.clone(), scripts, log, stop, outputs: BTreeMap::new() };
@@ -79,14 +81,14 @@ pub async fn run(state: &StateDir, id: &AttemptId, resume: bool) -> anyhow::Resu
 
 /// Gives the reboot that must come before the rest, if one must.
 async fn begin(job: &Job, context: &mut AttemptContext) -> Result<Option<Reboot>, Failure> {
-    if let Some(job::Work::Command(command)) = &job.work {
-        let command = process::Command::new(command.arguments.clone(), &Shell::default())?;
+    if let Work::Command(arguments) = &job.work {
+        let command = process::Command::new(arguments.clone(), &Shell::default())?;
         return command.run("the command", Some(&mut context.log), context.stop.arrived()).await.map(|()| None);
     }
-    if let Some(job::Work::Retire(_)) = job.work {
+    if let Work::Retire = job.work {
         return retire::retire(job, context).await.map(|()| None);
     }
-    if job.confirm_ms > 0 {
+    if !job.confirm.is_zero() {
         confirm::prepare(job, &context.state, &context.entry)?;
     }
     step::apply(job, context).await
@@ -101,12 +103,10 @@ async fn go_on(job: &Job, context: &mut AttemptContext) -> Result<Option<Reboot>
 
 async fn conclude(job: &Job, done: Result<Option<Reboot>, Failure>, context: &mut AttemptContext) -> Ending {
     let outputs = std::mem::take(&mut context.outputs);
-    let is_command = matches!(job.work, Some(job::Work::Command(_)));
+    let is_command = matches!(job.work, Work::Command(_));
     let report = match confirm::or_revert(job, context).await.and(done) {
         Ok(Some(reboot)) => return Ending::Reboot(Reboot { outputs, ..reboot }),
-        Ok(None) => {
-            Report { outcome: Outcome::Changed.into(), exit_status: is_command.then_some(0), ..Report::default() }
-        }
+        Ok(None) => Report { outcome: Outcome::Changed, exit_status: is_command.then_some(0), ..Report::default() },
         Err(failure) => failure.into_report(),
     };
     if is_command {
@@ -121,7 +121,7 @@ async fn conclude(job: &Job, done: Result<Option<Reboot>, Failure>, context: &mu
 /// `stoker-agent probe`: one try at the `run` check of a step as it last succeeded.
 pub async fn probe(state: &StateDir, stack: &str, step: &str, limit: Duration) -> anyhow::Result<()> {
     let job = applied::load(state, &StepKey::new(stack, step))?.context("the step has not succeeded here")?;
-    let Some(job::Work::Apply(step)) = &job.work else { return Ok(()) };
+    let Work::Apply(step) = &job.work else { return Ok(()) };
     let scratch = tempfile::Builder::new()
         .prefix("stoker-probe-")
         .permissions(PermissionsExt::from_mode(0o711))

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::Context;
 use nix::sys::signal::Signal;
 use nix::unistd::{Gid, Pid, Uid, User};
-use stoker_proto::Shell;
+use stoker_model::step::{KillMode, Shell};
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -32,7 +32,7 @@ pub struct Command {
     pub arguments: Vec<String>,
     pub env: BTreeMap<String, OsString>,
     pub user: User,
-    lingers: bool,
+    kill_mode: KillMode,
 }
 
 fn user(name: &str) -> anyhow::Result<User> {
@@ -54,7 +54,7 @@ impl Command {
         let suspend = (needrestart::SUSPEND.0, needrestart::SUSPEND.1.into());
         let login = login.into_iter().chain([suspend]).map(|(name, value)| (name.to_owned(), value));
         let env = login.chain(shell.env.iter().map(|(name, value)| (name.clone(), value.into()))).collect();
-        Ok(Self { arguments, env, user, lingers: shell.lingers })
+        Ok(Self { arguments, env, user, kill_mode: shell.kill_mode })
     }
 
     /// Runs it until it ends or `until` does. Any end but status 0 is a failure of `subject`.
@@ -72,7 +72,7 @@ impl Command {
         };
         if stopped.is_some() {
             running.end_all(STOP_GRACE).await;
-        } else if self.lingers {
+        } else if self.kill_mode == KillMode::ScriptOnly {
             running.let_go().await?;
         } else if !running.empties_within(LINGER).await {
             for (pid, name) in running.end_all(LEFTOVER_GRACE).await {

@@ -1,7 +1,7 @@
 //! Stops and disables a step's services on a node that has been replaced. Its files and its record stay, for an
 //! operator's run to remove.
 
-use stoker_proto::Job;
+use stoker_model::job::Job;
 
 use super::failure::Failure;
 use super::{AttemptContext, units};

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
-use stoker_proto::Shell;
+use stoker_model::step::Shell;
 
 use super::process::Command;
 use crate::durable;

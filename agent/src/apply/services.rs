@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use stoker_proto::{Service, Step};
+use stoker_model::step::{Service, Step};
 
 use super::failure::Failure;
 use super::unit_failure::{failure, journal};

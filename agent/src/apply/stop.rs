@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use stoker_proto::Outcome;
+use stoker_model::protocol::Outcome;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::Instant;
 

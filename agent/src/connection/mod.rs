@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use sd_notify::NotifyState;
+use stoker_model::protocol::{ToNode, Welcome};
 use stoker_proto::agent_client::AgentClient;
-use stoker_proto::{FromAgent, MAX_MESSAGE, ToAgent, Welcome, to_agent};
+use stoker_proto::{FromAgent, MAX_MESSAGE, ToAgent};
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
@@ -76,7 +77,7 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
         let mut attached = None;
         let connected = connect(&state, &identity, &worker, left.take(), &mut refusing, |address, welcome| {
             attached = Some(Instant::now());
-            spread = Duration::from_millis(welcome.spread_ms);
+            spread = welcome.spread;
             let version = &welcome.controller_version;
             status.set(format!("{} {address} (controller {version}) as {}{ignored}", status::CONNECTED, identity.name));
         })
@@ -108,7 +109,7 @@ async fn connect(
     let source = facts::AddressSource::new(identity.address, &address).await?;
     let first_facts = facts::gather(&source)?;
     let mut session = Session::open(worker.clone(), first_facts.clone(), out.clone())?;
-    let outgoing = ReceiverStream::new(outgoing).map(|message| FromAgent { message: Some(message) });
+    let outgoing = ReceiverStream::new(outgoing).map(FromAgent::from);
     let mut client = AgentClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE);
     let attached = client.attach(outgoing).await;
     if attached.as_ref().is_err_and(|status| status.code() == Code::Unavailable) {
@@ -129,30 +130,28 @@ async fn connect(
             () = tokio::time::sleep_until(moves_at.unwrap_or_else(tokio::time::Instant::now)), if moves_at.is_some() => return Ok((session, incoming)),
         };
         // A kind of message that this agent does not know is from a newer controller.
-        let Some(message) = message.message else { continue };
+        let Some(message) = message.into_model() else { continue };
         match &message {
-            to_agent::Message::Welcome(welcome) => {
+            ToNode::Welcome(welcome) => {
                 worker.host.channel.send_replace(Some(channel.clone()));
                 Identity::amend(state, |identity| identity.learn_addresses(&address, &welcome.addresses));
                 first = welcome.addresses.first().cloned();
-                spread = Duration::from_millis(welcome.spread_ms);
+                spread = welcome.spread;
                 drop(left.take());
                 refusing.clear();
                 on_welcome(&address, welcome);
             }
-            to_agent::Message::Addresses(given) => {
-                Identity::amend(state, |identity| identity.learn_addresses(&address, &given.addresses));
+            ToNode::Addresses(given) => {
+                Identity::amend(state, |identity| identity.learn_addresses(&address, given));
                 // Only when the first changes, so that a node which cannot reach it does not try without end.
-                if std::mem::replace(&mut first, given.addresses.first().cloned()) != first {
+                if std::mem::replace(&mut first, given.first().cloned()) != first {
                     let when = tokio::time::Instant::now() + spread.mul_f64(fastrand::f64());
                     moves_at = (first.as_ref() != Some(&address)).then_some(when);
                 }
             }
-            to_agent::Message::Certificate(pem) => {
-                Identity::amend(state, |identity| identity.certificate.clone_from(pem))
-            }
+            ToNode::Certificate(pem) => Identity::amend(state, |identity| identity.certificate.clone_from(pem)),
             _ => {}
         }
-        session.receive(message)?;
+        session.receive(message);
     }
 }

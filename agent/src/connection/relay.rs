@@ -1,10 +1,9 @@
 //! Sends one attempt's log as it grows, and then its result.
 
-use stoker_proto::from_agent::Message;
-use stoker_proto::{Finished, Log, Waiting};
+use stoker_model::protocol::{AttemptId, FromNode, LogChunk};
 use tokio::sync::mpsc;
 
-use crate::journal::{AttemptId, Entry};
+use crate::journal::Entry;
 use crate::worker::{Host, Worker};
 
 const CHUNK: usize = 64 << 10;
@@ -14,7 +13,7 @@ pub async fn relay(
     worker: &Worker<impl Host>,
     id: &AttemptId,
     mut offset: u64,
-    out: &mpsc::Sender<Message>,
+    out: &mpsc::Sender<FromNode>,
 ) -> anyhow::Result<()> {
     let entry = worker.journal.entry(id);
     let mut progress = worker.progress();
@@ -25,15 +24,15 @@ pub async fn relay(
         let reason = worker.waiting(id);
         if reason != told {
             told.clone_from(&reason);
-            out.send(Message::Waiting(Waiting { attempt: Some(id.into()), reason })).await?;
+            out.send(FromNode::Waiting(id.clone(), reason)).await?;
         }
         while let Some(data) = read_chunk(&entry, offset) {
             let next = offset + data.len() as u64;
-            out.send(Message::Log(Log { attempt: Some(id.into()), offset, data })).await?;
+            out.send(FromNode::Log(LogChunk { attempt: id.clone(), offset, data })).await?;
             offset = next;
         }
-        if result.is_some() {
-            return Ok(out.send(Message::Finished(Finished { attempt: Some(id.into()), report: result })).await?);
+        if let Some(report) = result {
+            return Ok(out.send(FromNode::Finished(id.clone(), report)).await?);
         }
         progress.changed().await?;
     }

@@ -77,7 +77,10 @@ pub async fn leave(state: &StateDir) -> anyhow::Result<()> {
             let tell = async {
                 let (channel, reached) = dial::as_node(state, &node).await?;
                 let source = facts::AddressSource::new(node.address, &reached).await?;
-                AgentClient::new(channel).leave(facts::gather(&source)?).await.map_err(dial::refused)
+                AgentClient::new(channel)
+                    .leave(stoker_proto::Facts::from(facts::gather(&source)?))
+                    .await
+                    .map_err(dial::refused)
             };
             match tell.await {
                 Ok(_) => eprintln!("This machine is no longer the node {}, and that name is free.", node.name),
@@ -144,7 +147,7 @@ async fn enrol(
         secret: token.secret,
         name: name.clone(),
         signing_request: CertificateParams::default().serialize_request(&key)?.der().to_vec(),
-        facts: Some(facts::gather(&facts::AddressSource::new(address, &reached).await?)?),
+        facts: Some(facts::gather(&facts::AddressSource::new(address, &reached).await?)?.into()),
     };
     let ask = async |channel: &Channel| EnrolmentClient::new(channel.clone()).enrol(request.clone()).await;
     let mut reply = ask(&channel).await;

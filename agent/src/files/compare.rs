@@ -9,7 +9,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, ensure};
 use nix::unistd::{Group, User};
 use stoker_model::digest;
-use stoker_proto::file::Form;
+use stoker_model::step::Form;
 
 use super::place::{Place, attributes};
 use super::{Wanted, block};
@@ -45,10 +45,10 @@ pub fn matches(wanted: &Wanted, ledger: &Ledger, digests: &mut Digests) -> bool 
 }
 
 fn compare(wanted: &Wanted, ledger: &Ledger, digests: &mut Digests) -> anyhow::Result<bool> {
-    let form = wanted.file.form.as_ref().context("no form")?;
+    let form = &wanted.file.form;
     let place = Place::find(&wanted.slot.path, wanted.slot.follows_link)?;
     let metadata = place.as_ref().map(Place::metadata).transpose()?.flatten();
-    let (Some(place), Some(metadata)) = (place, metadata) else { return Ok(matches!(form, Form::Absent(_))) };
+    let (Some(place), Some(metadata)) = (place, metadata) else { return Ok(matches!(form, Form::Absent)) };
     Ok(has_content(wanted, &place, &metadata, digests)?
         && due_attributes(wanted, ledger, &place)? == attributes(&metadata))
 }
@@ -57,17 +57,15 @@ fn compare(wanted: &Wanted, ledger: &Ledger, digests: &mut Digests) -> anyhow::R
 pub fn has_content(wanted: &Wanted, place: &Place, metadata: &Metadata, digests: &mut Digests) -> anyhow::Result<bool> {
     let sized = |size| metadata.is_file() && metadata.len() == size;
     Ok(match &wanted.file.form {
-        Some(Form::Content(content)) => sized(content.len() as u64) && place.read()? == *content,
-        Some(Form::Blob(blob)) => sized(blob.size) && digests.of(&wanted.slot.path, place)? == blob.digest,
-        Some(Form::Block(declared)) => {
+        Form::Content(content) => sized(content.len() as u64) && place.read()? == *content,
+        Form::Blob(blob) => sized(blob.size) && digests.of(&wanted.slot.path, place)? == blob.digest,
+        Form::Block(declared) => {
             let content = place.read()?;
             block::with(&content, wanted.slot.block.as_ref().context("no markers")?, &declared.text)? == content
         }
-        Some(Form::Link(target)) => {
-            metadata.is_symlink() && fs::read_link(place.path())?.as_os_str() == target.as_str()
-        }
-        Some(Form::Directory(_)) => metadata.is_dir(),
-        Some(Form::Absent(_)) | None => false,
+        Form::Link(target) => metadata.is_symlink() && fs::read_link(place.path())?.as_os_str() == target.as_str(),
+        Form::Directory => metadata.is_dir(),
+        Form::Absent | Form::Unknown => false,
     })
 }
 
@@ -75,13 +73,13 @@ pub fn has_content(wanted: &Wanted, place: &Place, metadata: &Metadata, digests:
 pub fn due_attributes(wanted: &Wanted, ledger: &Ledger, place: &Place) -> anyhow::Result<Attributes> {
     let Wanted { file, slot, previously_set, .. } = wanted;
     let (fresh, same_kind): (_, fn(&Metadata) -> bool) = match file.form {
-        Some(Form::Directory(_)) => (place.new_folder()?, Metadata::is_dir),
-        Some(Form::Link(_)) => (Attributes { mode: 0o777, ..place.new_file()? }, Metadata::is_symlink),
+        Form::Directory => (place.new_folder()?, Metadata::is_dir),
+        Form::Link(_) => (Attributes { mode: 0o777, ..place.new_file()? }, Metadata::is_symlink),
         _ => (place.new_file()?, Metadata::is_file),
     };
     let original = match (ledger.originals.get(&slot.path), &file.form) {
-        (Some(Original::Folder(original)), Some(Form::Directory(_)))
-        | (Some(Original::File(original)), Some(Form::Content(_) | Form::Blob(_) | Form::Block(_))) => original.basic,
+        (Some(Original::Folder(original)), Form::Directory)
+        | (Some(Original::File(original)), Form::Content(_) | Form::Blob(_) | Form::Block(_)) => original.basic,
         _ => fresh,
     };
     let current = place.metadata()?.filter(same_kind).as_ref().map_or(original, attributes);

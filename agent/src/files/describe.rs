@@ -7,9 +7,8 @@ use std::fs::{self, Metadata};
 use std::io::Read;
 use std::path::Path;
 
-use stoker_proto::Change;
-use stoker_proto::change::After;
-use stoker_proto::file::Form;
+use stoker_model::protocol::{Change, NewText, TextChange};
+use stoker_model::step::Form;
 
 use super::compare::{due_attributes, due_extended};
 use super::place::{Place, attributes};
@@ -90,30 +89,26 @@ fn showable(reader: impl Read) -> Option<String> {
 }
 
 /// Adds the diff, or says why there is none. One secret block hides all of a file that it shares.
-fn with_diff(summary: String, slot: &Slot, diff: Result<(Before, After), Hidden>, ledger: &Ledger) -> Change {
+fn with_diff(summary: String, slot: &Slot, diff: Result<(Before, NewText), Hidden>, ledger: &Ledger) -> Change {
     let secret = slot.secret || ledger.slots().any(|other| other.secret && other.path == slot.path);
     let diff = if secret { Err(Hidden::Secret) } else { diff };
     match diff {
         Ok((before, after)) => {
             let note = if before.is_block_alone { " (the file is private, so only the block is shown)" } else { "" };
-            Change {
-                summary: format!("{summary}{note}"),
-                path: slot.path.display().to_string(),
-                before: before.text,
-                after: Some(after),
-            }
+            let text = TextChange { path: slot.path.display().to_string(), before: before.text, after };
+            Change { summary: format!("{summary}{note}"), text: Some(text) }
         }
         Err(hidden) => Change { summary: format!("{summary} ({})", hidden.reason()), ..Change::default() },
     }
 }
 
-fn as_text(content: impl Read) -> Result<After, Hidden> {
-    showable(content).map(After::Text).ok_or(Hidden::NotText)
+fn as_text(content: impl Read) -> Result<NewText, Hidden> {
+    showable(content).map(NewText::Text).ok_or(Hidden::NotText)
 }
 
 /// How the attributes of what is at the path would change. Gives `None` if nothing is there to compare with.
 fn changed_attributes(wanted: &Wanted, ledger: &Ledger) -> Option<Vec<String>> {
-    if matches!(wanted.file.form, Some(Form::Absent(_) | Form::Link(_))) {
+    if matches!(wanted.file.form, Form::Absent | Form::Link(_)) {
         return None;
     }
     let place = Place::find(&wanted.slot.path, wanted.slot.follows_link).ok()??;
@@ -143,33 +138,31 @@ pub fn describe_write(wanted: &Wanted, ledger: &Ledger, written: &Written) -> Ch
     });
     let verb = if found.metadata.is_some() { "change" } else { "create" };
     let summary = |what: String| [what].into_iter().chain(details.iter().cloned()).collect::<Vec<_>>().join(", ");
-    if found.metadata.as_ref().is_some_and(Metadata::is_dir)
-        && matches!(file.form, Some(Form::Content(_) | Form::Blob(_)))
-    {
+    if found.metadata.as_ref().is_some_and(Metadata::is_dir) && matches!(file.form, Form::Content(_) | Form::Blob(_)) {
         return Change { summary: format!("replace the folder {} with a file", file.path), ..Change::default() };
     }
     match &file.form {
-        Some(Form::Content(_) | Form::Blob(_) | Form::Block(_)) => {}
+        Form::Content(_) | Form::Blob(_) | Form::Block(_) => {}
         // Somebody else's file, which may hold anything, is not shown.
-        Some(Form::Absent(_)) | None => {
+        Form::Absent | Form::Unknown => {
             return Change { summary: format!("remove {}", file.path), ..Change::default() };
         }
-        Some(Form::Link(target)) => {
+        Form::Link(target) => {
             return Change { summary: summary(format!("link {} to {target}", file.path)), ..Change::default() };
         }
-        Some(Form::Directory(_)) => {
+        Form::Directory => {
             return Change { summary: summary(format!("{verb} the folder {}", file.path)), ..Change::default() };
         }
     }
     with_diff(summary(format!("{verb} {}", file.path)), &wanted.slot, diff_of_write(wanted, found, written), ledger)
 }
 
-fn diff_of_write(wanted: &Wanted, found: Found, written: &Written) -> Result<(Before, After), Hidden> {
+fn diff_of_write(wanted: &Wanted, found: Found, written: &Written) -> Result<(Before, NewText), Hidden> {
     let before = found.before(&wanted.slot, |text| written.has_or_declares(wanted, text))?;
     let after = match (&wanted.file.form, &wanted.slot.block) {
-        (Some(Form::Content(content)), _) => as_text(content.as_slice())?,
-        (Some(Form::Blob(blob)), _) if blob.size <= MAX_SHOWN => After::Blob(blob.clone()),
-        (Some(Form::Block(declared)), Some(markers)) => {
+        (Form::Content(content), _) => as_text(content.as_slice())?,
+        (Form::Blob(blob), _) if blob.size <= MAX_SHOWN => NewText::Blob(blob.clone()),
+        (Form::Block(declared), Some(markers)) => {
             let edited = block::with(before.text.as_bytes(), markers, &declared.text).map_err(|_| Hidden::NotText)?;
             as_text(edited.as_slice())?
         }
@@ -179,7 +172,7 @@ fn diff_of_write(wanted: &Wanted, found: Found, written: &Written) -> Result<(Be
 }
 
 /// The original is shown if everyone could read it when it was replaced, and can reach it once it is back.
-fn original_text(path: &Path, ledger: &Ledger, state: &StateDir) -> Result<After, Hidden> {
+fn original_text(path: &Path, ledger: &Ledger, state: &StateDir) -> Result<NewText, Hidden> {
     let place = Place::find(path, false).ok().flatten();
     if !ledger.public_originals.contains(path) || !place.as_ref().is_some_and(public::everyone_can_reach) {
         return Err(Hidden::PrivateOriginal);

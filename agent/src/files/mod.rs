@@ -17,8 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use stoker_model::digest;
-use stoker_proto::file::Form;
-use stoker_proto::{File, Step};
+use stoker_model::step::{File, Form, Step};
 
 pub use self::backup::Backup;
 pub use self::compare::{Digests, has_several_links, matches, refuse_tightening, verify_links};
@@ -47,12 +46,12 @@ impl Wanted<'_> {
     /// What writing it leaves in its slot.
     pub fn content(&self) -> Content {
         match (&self.file.form, &self.slot.block) {
-            (Some(Form::Content(content)), _) => Content::Digest(digest::of(content)),
-            (Some(Form::Blob(blob)), _) => Content::Digest(blob.digest.clone()),
-            (Some(Form::Block(declared)), Some(markers)) => {
+            (Form::Content(content), _) => Content::Digest(digest::of(content)),
+            (Form::Blob(blob), _) => Content::Digest(blob.digest.clone()),
+            (Form::Block(declared), Some(markers)) => {
                 Content::Digest(digest::of(block::with(b"", markers, &declared.text).unwrap_or_default()))
             }
-            (Some(Form::Absent(_)), _) => Content::Absent,
+            (Form::Absent, _) => Content::Absent,
             _ => Content::LinkOrFolder,
         }
     }
@@ -73,13 +72,11 @@ pub fn wanted<'a>(key: &StepKey, step: &'a Step, ledger: &Ledger) -> Vec<Wanted<
     own.chain(defining)
         .map(|(file, unit)| {
             let block = match &file.form {
-                Some(Form::Block(block)) => {
-                    Some(Markers { comment: block.comment.clone(), marker: block.marker.clone() })
-                }
+                Form::Block(block) => Some(Markers { comment: block.comment.clone(), marker: block.marker.clone() }),
                 _ => None,
             };
             let sets = Sets { mode: file.mode.is_some(), owner: !file.owner.is_empty(), group: !file.group.is_empty() };
-            let follows_link = matches!(file.form, Some(Form::Block(_) | Form::Directory(_)));
+            let follows_link = matches!(file.form, Form::Block(_) | Form::Directory);
             let path = PathBuf::from(&file.path);
             let slot = Slot { path, block, follows_link, unit, sets, secret: file.secret, contents: BTreeSet::new() };
             let previous = known.get(&slot.place());

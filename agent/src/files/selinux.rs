@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, ensure};
-use stoker_proto::file::Form;
+use stoker_model::step::Form;
 
 use super::Wanted;
 use super::extended::{SELINUX_LABEL, if_supported};
@@ -31,11 +31,11 @@ impl Labels {
         for wanted in files {
             let path = wanted.slot.path.as_path();
             let (kind, is_kind): (_, fn(&std::fs::Metadata) -> bool) = match wanted.file.form {
-                Some(Form::Content(_) | Form::Blob(_) | Form::Block(_)) => ("file", std::fs::Metadata::is_file),
-                Some(Form::Directory(_)) => ("dir", std::fs::Metadata::is_dir),
+                Form::Content(_) | Form::Blob(_) | Form::Block(_) => ("file", std::fs::Metadata::is_file),
+                Form::Directory => ("dir", std::fs::Metadata::is_dir),
                 // A link is always made anew.
-                Some(Form::Link(_)) => ("lnk_file", |_| false),
-                Some(Form::Absent(_)) | None => continue,
+                Form::Link(_) => ("lnk_file", |_| false),
+                Form::Absent | Form::Unknown => continue,
             };
             let metadata = if wanted.slot.follows_link { path.metadata() } else { path.symlink_metadata() };
             let folders = || path.ancestors().skip(1);

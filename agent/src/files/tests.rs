@@ -1,7 +1,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 
-use stoker_proto::{Block, Nothing};
+use stoker_model::step::{Block, File, Form, Step};
 
 use super::*;
 use crate::state::StateDir;
@@ -29,7 +29,7 @@ impl Disk {
     }
 
     fn put(&mut self, name: &str, form: Form, mode: Option<u32>) -> anyhow::Result<()> {
-        let file = File { path: self.path(name).to_str().unwrap().into(), form: Some(form), mode, ..File::default() };
+        let file = File { path: self.path(name).to_str().unwrap().into(), form, mode, ..File::default() };
         let step = Step { files: vec![file], ..Step::default() };
         let wanted = wanted(&StepKey::new("stack", name), &step, &self.ledger).remove(0);
         remember_original(&wanted, &mut self.ledger, &self.state)?;
@@ -68,7 +68,7 @@ fn releasing_brings_back_the_original_and_removes_made_folders() {
     let mut disk = Disk::new();
     fs::write(disk.path("f"), "old").unwrap();
     symlink("f", disk.path("link")).unwrap();
-    disk.put("f", Form::Absent(Nothing {}), None).unwrap();
+    disk.put("f", Form::Absent, None).unwrap();
     disk.put("link", content("no link"), None).unwrap();
     disk.put("a/b/c", content("deep"), None).unwrap();
     for name in ["f", "link", "a/b/c"] {
@@ -83,9 +83,9 @@ fn releasing_brings_back_the_original_and_removes_made_folders() {
 #[test]
 fn a_folder_with_foreign_files_is_never_deleted() {
     let mut disk = Disk::new();
-    disk.put("data", Form::Directory(Nothing {}), None).unwrap();
+    disk.put("data", Form::Directory, None).unwrap();
     fs::write(disk.path("data/precious"), "x").unwrap();
-    assert!(disk.put("data", Form::Absent(Nothing {}), None).is_err());
+    assert!(disk.put("data", Form::Absent, None).is_err());
     assert!(disk.put("data", content("a file"), None).is_err());
     disk.release("data");
     assert!(disk.path("data/precious").exists());

@@ -7,8 +7,8 @@ use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, lchown, symlink};
 use std::path::Path;
 
-use anyhow::Context;
-use stoker_proto::file::Form;
+use anyhow::{Context, ensure};
+use stoker_model::step::Form;
 
 use super::compare::{due_attributes, due_extended, refuse_tightening};
 use super::place::{Place, set_attributes};
@@ -37,8 +37,9 @@ impl From<SavedAttributes> for Properties<'_> {
 }
 
 pub fn write(wanted: &Wanted, labels: &Labels, ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
-    let form = wanted.file.form.as_ref().context("this agent does not know the file's form; upgrade it")?;
-    if let Form::Absent(_) = form {
+    let form = &wanted.file.form;
+    ensure!(*form != Form::Unknown, "this agent does not know the file's form; upgrade it");
+    if let Form::Absent = form {
         return Ok(Place::find(&wanted.slot.path, false)?.as_ref().map_or(Ok(()), remove)?);
     }
     refuse_tightening(wanted, ledger)?;
@@ -46,7 +47,7 @@ pub fn write(wanted: &Wanted, labels: &Labels, ledger: &mut Ledger, state: &Stat
     let attributes = due_attributes(wanted, ledger, &place)?;
     let extended = match form {
         Form::Content(_) | Form::Blob(_) | Form::Block(_) => due_extended(wanted, ledger, &place, attributes)?,
-        Form::Link(_) | Form::Directory(_) | Form::Absent(_) => None,
+        Form::Link(_) | Form::Directory | Form::Absent | Form::Unknown => None,
     };
     let properties = Properties { attributes, extended, label: labels.of(&wanted.slot.path) };
     match form {
@@ -57,8 +58,8 @@ pub fn write(wanted: &Wanted, labels: &Labels, ledger: &mut Ledger, state: &Stat
             put_file(&place, block::with(&place.read()?, markers, &declared.text)?.as_slice(), &properties, state)?;
         }
         Form::Link(target) => put_link(&place, Path::new(target), &properties)?,
-        Form::Directory(_) => put_folder(&place, &properties)?,
-        Form::Absent(_) => {}
+        Form::Directory => put_folder(&place, &properties)?,
+        Form::Absent | Form::Unknown => {}
     }
     Ok(())
 }

@@ -3,10 +3,8 @@
 use std::cell::OnceCell;
 use std::collections::HashMap;
 
-use prost::Message;
 use stoker_model::digest;
-use stoker_proto::file::Form;
-use stoker_proto::{Blob, File};
+use stoker_model::step::{Blob, File, Form};
 
 use super::{Wanted, block};
 use crate::applied;
@@ -42,7 +40,7 @@ impl<'a> Written<'a> {
 
     /// As [`Self::has`], and also if `text` is what the stack declares now, or wrote in an attempt that failed.
     pub(super) fn has_or_declares(&self, wanted: &Wanted, text: &str) -> bool {
-        let is_declared = wanted.file.form.as_ref().is_some_and(|form| gives(form, &wanted.slot, text));
+        let is_declared = gives(&wanted.file.form, &wanted.slot, text);
         is_declared || self.has(&wanted.slot, text) || self.was_attempted(wanted, text)
     }
 
@@ -51,7 +49,7 @@ impl<'a> Written<'a> {
         let blob = Blob { digest: digest::of(text), size: text.len() as u64 };
         [Form::Content(text.into()), Form::Blob(blob)]
             .into_iter()
-            .any(|form| digest::of(File { form: Some(form), ..wanted.file.clone() }.encode_to_vec()) == *recorded)
+            .any(|form| stoker_proto::fingerprint::of_file(&File { form, ..wanted.file.clone() }) == *recorded)
     }
 
     /// A record that cannot be read vouches for nothing.
@@ -65,7 +63,7 @@ impl<'a> Written<'a> {
                 let Ok(Some(step)) = applied::step(self.state, &key) else { continue };
                 let of_services = step.services.into_iter().flat_map(|service| service.files);
                 for file in step.files.into_iter().chain(of_services).filter(|file| !file.secret) {
-                    records.forms.entry(file.path).or_default().extend(file.form);
+                    records.forms.entry(file.path).or_default().push(file.form);
                 }
             }
             records

@@ -5,8 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::ensure;
-use stoker_proto::Step;
-use stoker_proto::check::Probe;
+use stoker_model::step::{Probe, Step};
 use tokio::time::Instant;
 
 use crate::ledger::StepKey;
@@ -47,7 +46,7 @@ pub async fn run(state: &StateDir, key: &StepKey, step: &Step, limit: Duration) 
 }
 
 async fn once(state: &StateDir, key: &StepKey, step: &Step, limit: Duration) -> anyhow::Result<()> {
-    if !matches!(step.check.as_ref().and_then(|check| check.probe.as_ref()), Some(Probe::Run(_))) {
+    if !matches!(step.check.as_ref().map(|check| &check.probe), Some(Probe::Run(_))) {
         return crate::probe::network(step, limit).await;
     }
     // In a process of its own, which answers for all that the script starts.

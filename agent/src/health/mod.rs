@@ -6,7 +6,8 @@ mod monitor;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use stoker_proto::{Health, Probe, Step};
+use stoker_model::protocol::{Health, HealthProbe};
+use stoker_model::step::Step;
 
 pub use self::monitor::Monitor;
 use crate::inspect::{self, Inspector};
@@ -17,7 +18,11 @@ use crate::{applied, probe};
 const RECOVERY: Duration = Duration::from_secs(30);
 
 /// Answers a rollout, with a fresh try at the check.
-pub async fn probe(inspector: &Inspector, monitor: &Monitor, Probe { round, stack, step, updated }: Probe) -> Health {
+pub async fn probe(
+    inspector: &Inspector,
+    monitor: &Monitor,
+    HealthProbe { stack, step, updated, .. }: HealthProbe,
+) -> Health {
     let key = StepKey::new(&stack, &step);
     let examine = async |step: Step| {
         services(inspector, &step, updated).await?;
@@ -26,11 +31,11 @@ pub async fn probe(inspector: &Inspector, monitor: &Monitor, Probe { round, stac
         anyhow::Ok(check::run(&inspector.state, &key, &step, limit).await?)
     };
     let health = match applied::step(&inspector.state, &key) {
-        Ok(None) => return Health { round, established: false, trouble: String::new() },
+        Ok(None) => return Health::New,
         Ok(Some(step)) => examine(step).await,
         Err(error) => Err(error.into()),
     };
-    Health { round, established: true, trouble: health.err().map(|error| format!("{error:#}")).unwrap_or_default() }
+    health.map_or_else(|error| Health::Trouble(format!("{error:#}")), |()| Health::Healthy)
 }
 
 /// Gives `None` if the step has never succeeded here.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::{Mutex, MutexGuard};
-use stoker_proto::Step;
+use stoker_model::step::Step;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 

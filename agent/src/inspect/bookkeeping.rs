@@ -5,10 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use stoker_proto::file::Form;
-use stoker_proto::{Job, Service, Step};
+use stoker_model::job::Job;
+use stoker_model::step::{Form, Service, Step};
 
-use super::{Action, Inputs, Leaving, Work};
+use super::{Action, Diff, Inputs, Leaving};
 use crate::files;
 use crate::ledger::{Ledger, Spent, StepKey, StepRecord, UnitRecord};
 use crate::systemd::{Enablement, UnitStatus};
@@ -27,7 +27,7 @@ pub fn found(ledger: &mut Ledger, unit: &str, status: &UnitStatus) {
 }
 
 /// Before anything is touched: the step owns both what it had and what it will have.
-pub fn begin(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {
+pub fn begin(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Diff) {
     let wanted = files::wanted(key, step, ledger);
     let written = work.write.iter().filter_map(|at| wanted.get(*at)).map(|wanted| &wanted.slot);
     ledger.reload_owed |= written.chain(&work.release).any(|slot| work.calls_for_reload(&slot.path));
@@ -70,11 +70,11 @@ pub fn begin(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {
 fn blobs(step: &Step) -> impl Iterator<Item = String> {
     step.files
         .iter()
-        .filter_map(|file| if let Some(Form::Blob(blob)) = &file.form { Some(blob.digest.clone()) } else { None })
+        .filter_map(|file| if let Form::Blob(blob) = &file.form { Some(blob.digest.clone()) } else { None })
 }
 
 /// After what left the step has been dealt with.
-pub fn retired(ledger: &mut Ledger, key: &StepKey, work: &Work) {
+pub fn retired(ledger: &mut Ledger, key: &StepKey, work: &Diff) {
     let record = ledger.step(key);
     record.slots.retain(|slot| !work.release.iter().any(|released| released.same_place(slot)));
     record.units.retain(|unit| work.retire.iter().all(|(leaving, _)| leaving != unit));
@@ -117,7 +117,7 @@ pub fn started(ledger: &mut Ledger, service: &Service, invocation: &str) {
     ledger.restarts_owed.remove(&real_name);
 }
 
-pub fn succeed(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Work) {
+pub fn succeed(ledger: &mut Ledger, key: &StepKey, step: &Step, work: &Diff) {
     for service in &step.services {
         ledger.units.entry(service.unit.clone()).or_default().unproven = false;
     }

@@ -3,9 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use prost::Message;
-use stoker_model::digest;
-use stoker_proto::{File, Job, Package, Step};
+use stoker_model::job::Job;
+use stoker_model::step::{Package, Step};
 
 use super::inputs::OwnInputs;
 use super::restart::{Action, Inputs};
@@ -26,7 +25,7 @@ pub struct Observed {
 }
 
 #[derive(Debug)]
-pub struct Work {
+pub struct Diff {
     pub fingerprint: String,
     /// The step has not succeeded here as it now is, with what it needs as that now is.
     pub due: bool,
@@ -62,7 +61,7 @@ pub enum Leaving {
     Stay,
 }
 
-impl Work {
+impl Diff {
     /// The units that would be restarted, reloaded or stopped, if they are running.
     pub fn disrupted<'a>(&'a self, units: &'a [UnitStatus]) -> impl Iterator<Item = &'a String> {
         let changed = units.iter().zip(&self.actions).filter(|(_, action)| action.disrupts()).map(|(unit, _)| unit);
@@ -94,10 +93,10 @@ impl Work {
 }
 
 /// A step that is being removed is decided as an empty one.
-pub fn decide(key: &StepKey, step: &Step, ledger: &Ledger, observed: &Observed) -> Work {
+pub fn decide(key: &StepKey, step: &Step, ledger: &Ledger, observed: &Observed) -> Diff {
     let never_applied = StepRecord::default();
     let record = ledger.steps.get(key).unwrap_or(&never_applied);
-    let fingerprint = fingerprint(step);
+    let fingerprint = stoker_proto::fingerprint::of_step(step);
     let is_redeclared = record.applied.as_ref() != Some(&fingerprint);
     let needs = Needs::of(key, step, record, ledger);
     let due = is_redeclared || needs.have_changed;
@@ -111,7 +110,7 @@ pub fn decide(key: &StepKey, step: &Step, ledger: &Ledger, observed: &Observed) 
 
     // A service's own unit file is no input of the script.
     let has_drifted = installs || written().any(|slot| slot.unit.is_none());
-    let script = !step.run.is_empty() && !record.has_spent(step) && (due || has_drifted);
+    let script = !step.script.run.is_empty() && !record.has_spent(step) && (due || has_drifted);
     let warrants_reboot = (script && is_redeclared)
         || installs
         || !release.is_empty()
@@ -125,7 +124,7 @@ pub fn decide(key: &StepKey, step: &Step, ledger: &Ledger, observed: &Observed) 
     let inputs = Inputs::new(key, own.finish(), &needs.on_node, ledger);
 
     let services = || step.services.iter().zip(&observed.units);
-    Work {
+    Diff {
         unread: if script || installs { BTreeSet::new() } else { files_of_unknown_units(step, &observed.units) },
         fingerprint,
         due,
@@ -194,15 +193,6 @@ fn files_of_unknown_units(step: &Step, observed: &[UnitStatus]) -> BTreeSet<Path
         |status: &UnitStatus| !status.loaded && status.file.is_empty() && status.activity == Activity::Down;
     let unknown = step.services.iter().zip(observed).filter(|(_, status)| is_unknown(status));
     unknown.map(|(service, _)| Path::new("/etc/systemd/system").join(&service.unit)).collect()
-}
-
-/// Whether a mode was given or implied makes no difference to a file, so it makes none here.
-fn fingerprint(step: &Step) -> String {
-    if step.files.iter().all(|file| !file.mode_is_implied) {
-        return digest::of(step.encode_to_vec());
-    }
-    let files = step.files.iter().map(|file| File { mode_is_implied: false, ..file.clone() }).collect();
-    digest::of(Step { files, ..step.clone() }.encode_to_vec())
 }
 
 /// What becomes of the units that the step lets go of, last first.

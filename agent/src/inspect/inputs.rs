@@ -5,10 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use prost::Message;
-use stoker_model::digest;
-use stoker_proto::Step;
-use stoker_proto::file::Form;
+use stoker_model::step::{Form, Step};
+use stoker_proto::fingerprint;
 
 use crate::files::Wanted;
 use crate::ledger::{Input, Ledger, Slot, StepKey, StepRecord, Version, definition_input};
@@ -50,8 +48,8 @@ impl<'a> OwnInputs<'a> {
                     *greatest = effect.max(*greatest);
                 }
                 // A folder's mode is nothing that a running service has read.
-                (None, Some(Form::Directory(_))) => {}
-                (None, _) => self.add(wanted.slot.input(), digest::of(wanted.file.encode_to_vec()), effect),
+                (None, Form::Directory) => {}
+                (None, _) => self.add(wanted.slot.input(), fingerprint::of_file(wanted.file), effect),
             }
         }
         for service in &step.services {
@@ -65,9 +63,8 @@ impl<'a> OwnInputs<'a> {
         if step.packages.is_empty() {
             return;
         }
-        let packages = Step { packages: step.packages.clone(), ..Step::default() };
         let effect = if installs { Effect::MayBeRepair } else { Effect::Untouched };
-        self.add(format!("the packages of {key}"), digest::of(packages.encode_to_vec()), effect);
+        self.add(format!("the packages of {key}"), fingerprint::of_packages(&step.packages), effect);
     }
 
     pub fn add_script(&mut self, key: &StepKey, step: &Step) {
@@ -76,9 +73,8 @@ impl<'a> OwnInputs<'a> {
         if self.record.has_spent(step) {
             // It never runs again, so editing it changes nothing on the node.
             self.inputs.extend(previous.map(|input| (name, input.clone())));
-        } else if !step.run.is_empty() {
-            let script = Step { run: step.run.clone(), shell: step.shell.clone(), ..Step::default() };
-            let digest = digest::of(script.encode_to_vec());
+        } else if !step.script.run.is_empty() {
+            let digest = fingerprint::of_script(step);
             let is_same = previous.is_some_and(|input| input.version.digest == digest);
             self.add(name, digest, if is_same { Effect::Untouched } else { Effect::Changed });
         }

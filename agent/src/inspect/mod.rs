@@ -15,9 +15,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use stoker_proto::{Change, Finding, Job, Step, job};
+use stoker_model::job::{Job, Work};
+use stoker_model::protocol::{Change, Finding};
+use stoker_model::step::Step;
 
-pub use self::decide::{Leaving, Observed, Work, decide};
+pub use self::decide::{Diff, Leaving, Observed, decide};
 pub use self::restart::{Action, Inputs};
 use crate::files::{self, Digests};
 use crate::ledger::{Ledger, StepKey};
@@ -31,9 +33,9 @@ const LONGEST_TRY: Duration = Duration::from_secs(30);
 /// The step that a job declares. One that is being removed declares nothing.
 pub(crate) fn declared(job: &Job) -> Option<Cow<'_, Step>> {
     match &job.work {
-        Some(job::Work::Apply(step)) => Some(Cow::Borrowed(step)),
-        Some(job::Work::Remove(shell)) => Some(Cow::Owned(Step { shell: Some(shell.clone()), ..Step::default() })),
-        Some(job::Work::Command(_) | job::Work::Retire(_)) | None => None,
+        Work::Apply(step) => Some(Cow::Borrowed(step)),
+        Work::Remove(shell) => Some(Cow::Owned(Step { shell: shell.clone(), ..Step::default() })),
+        Work::Command(_) | Work::Retire | Work::Unknown => None,
     }
 }
 
@@ -45,7 +47,7 @@ pub(crate) fn load_ledger(state: &StateDir) -> anyhow::Result<Ledger> {
 }
 
 pub(crate) fn is_removal(job: &Job) -> bool {
-    matches!(job.work, Some(job::Work::Remove(_)))
+    matches!(job.work, Work::Remove(_))
 }
 
 /// A `once` script counts even if its step has left the node and come back, since it was not undone.
@@ -95,7 +97,7 @@ impl Inspector {
     /// that follows then fails with the reason.
     pub async fn inspect(self: Arc<Self>, job: Job) -> Finding {
         let inspect = async {
-            if let Some(job::Work::Retire(_)) = job.work {
+            if let Work::Retire = job.work {
                 let live = units::to_retire(&job, &*self.ledger()?, &self.bus).await?;
                 return Ok(Finding { unchanged: live.is_empty(), ..Finding::default() });
             }
@@ -160,7 +162,7 @@ impl Inspector {
         let disrupted: BTreeSet<_> = work.disrupted(&observed.units).flat_map(|unit| ledger.owners(unit)).collect();
         let reboots = !work.is_empty() && work.reboots(job, &ledger, &crate::facts::boot()?);
         let finding = Finding {
-            check_limit_ms: if work.is_empty() { 0 } else { self.check_limit(&key, step).as_millis() as u64 },
+            check_limit: if work.is_empty() { Duration::ZERO } else { self.check_limit(&key, step) },
             reboots,
             unchanged: if is_removal(job) { record.is_none() } else { work.is_empty() && check.is_none() },
             outputs: record.and_then(|record| record.outputs.clone()).unwrap_or_default(),
@@ -204,7 +206,7 @@ impl Inspector {
 
 struct Inspection {
     finding: Finding,
-    work: Work,
+    work: Diff,
     observed: Observed,
     /// Why the check fails, where nothing else differs.
     check: Option<anyhow::Error>,

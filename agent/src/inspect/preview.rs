@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use prost::Message;
-use stoker_proto::{Change, Job, Package, Step};
+use stoker_model::job::Job;
+use stoker_model::protocol::{Change, NewText};
+use stoker_model::step::{Package, Step};
 
 use super::{Action, Inspection, Leaving, bookkeeping, is_removal};
 use crate::files::{self, Backup};
@@ -143,9 +144,13 @@ pub(super) fn rehearse(
 
     let mut room = MAX_DIFFS;
     for change in &mut changes {
-        match room.checked_sub(change.encoded_len()) {
+        let size = change.text.as_ref().map_or(0, |text| match &text.after {
+            NewText::Text(after) => text.before.len() + after.len(),
+            NewText::Blob(_) => text.before.len(),
+        });
+        match room.checked_sub(size) {
             Some(left) => room = left,
-            None => *change = note(std::mem::take(&mut change.summary)),
+            None => change.text = None,
         }
     }
     Ok(changes)

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use stoker_proto::Service;
+use stoker_model::step::Service;
 
 use crate::ledger::{Input, Ledger, StepKey, UnitRecord, Version, defined_unit, definition_input};
 use crate::systemd::{Activity, UnitStatus};

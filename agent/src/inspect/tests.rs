@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use stoker_proto::file::Form;
-use stoker_proto::{File, Service};
+use stoker_model::job::{Job, Work};
+use stoker_model::step::{File, Form, Script, Service, Step};
 
 use super::*;
 use crate::systemd::{Activity, Enablement, UnitStatus};
@@ -23,7 +23,7 @@ enum Gets {
 }
 
 impl Node {
-    fn work(&self, name: &str, step: &Step) -> Work {
+    fn work(&self, name: &str, step: &Step) -> Diff {
         let files = files::wanted(&StepKey::new("stack", name), step, &self.ledger)
             .iter()
             .map(|wanted| self.disk.get(&wanted.file.path) == Some(wanted.file))
@@ -33,7 +33,7 @@ impl Node {
         decide(&StepKey::new("stack", name), step, &self.ledger, &Observed { files, units, missing: Vec::new() })
     }
 
-    fn apply_until(&mut self, name: &str, step: &Step, gets: Gets) -> Work {
+    fn apply_until(&mut self, name: &str, step: &Step, gets: Gets) -> Diff {
         let key = StepKey::new("stack", name);
         let work = self.work(name, step);
         if work.is_empty() {
@@ -60,7 +60,7 @@ impl Node {
         work
     }
 
-    fn apply(&mut self, name: &str, step: &Step) -> Work {
+    fn apply(&mut self, name: &str, step: &Step) -> Diff {
         self.apply_until(name, step, Gets::ToTheEnd)
     }
 
@@ -73,7 +73,7 @@ impl Node {
 }
 
 fn file(path: &str, content: &str) -> File {
-    File { path: path.into(), form: Some(Form::Content(content.into())), ..File::default() }
+    File { path: path.into(), form: Form::Content(content.into()), ..File::default() }
 }
 
 fn config(content: &str) -> Step {
@@ -88,6 +88,10 @@ fn serving(mut step: Step, needs: &[&str]) -> Step {
 
 fn restart(reason: &str) -> [Action; 1] {
     [Action::Restart(reason.into())]
+}
+
+fn script(run: &str) -> Script {
+    Script { run: run.into(), ..Script::default() }
 }
 
 #[test]
@@ -125,7 +129,7 @@ fn a_start_that_never_became_healthy_is_repeated() {
 #[test]
 fn a_change_reaches_a_service_through_a_chain_of_needs() {
     let mut node = Node::default();
-    let middle = Step { run: "derive".into(), needs: vec!["config".into()], ..Step::default() };
+    let middle = Step { script: script("derive"), needs: vec!["config".into()], ..Step::default() };
     let last = serving(Step::default(), &["middle"]);
     for (content, expected) in [("a", [Action::Start]), ("b", restart("/app.conf changed"))] {
         node.apply("config", &config(content));
@@ -154,7 +158,7 @@ fn a_file_that_leaves_the_node_restarts_its_service_and_one_that_only_moves_does
 #[test]
 fn a_service_that_is_down_is_started_without_running_the_script() {
     let mut node = Node::default();
-    let step = serving(Step { run: "install".into(), ..Step::default() }, &[]);
+    let step = serving(Step { script: script("install"), ..Step::default() }, &[]);
     node.apply("app", &step);
     node.units.clear();
     let work = node.apply("app", &step);
@@ -164,7 +168,7 @@ fn a_service_that_is_down_is_started_without_running_the_script() {
 #[test]
 fn a_script_marked_once_does_not_run_again_even_when_edited() {
     let mut node = Node::default();
-    let once = |run: &str| serving(Step { run: run.into(), once: true, ..Step::default() }, &[]);
+    let once = |run: &str| serving(Step { script: Script { once: true, ..script(run) }, ..Step::default() }, &[]);
     assert!(node.apply("app", &once("first")).script);
     let work = node.apply("app", &once("second"));
     assert_eq!((work.script, work.actions), (false, vec![Action::Keep]));
@@ -195,8 +199,8 @@ fn a_new_definition_restarts_a_service_that_reloads_for_files() {
 async fn a_finding_says_whether_the_script_has_started_or_is_spent() {
     let folder = tempfile::tempdir().unwrap();
     let state = crate::state::StateDir::new(folder.path().into());
-    let work = stoker_proto::job::Work::Apply(Step { run: "true".into(), ..Step::default() });
-    let job = stoker_proto::Job { stack: "app".into(), step: "a".into(), work: Some(work), ..Default::default() };
+    let work = Work::Apply(Step { script: script("true"), ..Step::default() });
+    let job = Job { stack: "app".into(), step: "a".into(), work, ..Default::default() };
     let key = StepKey::of(&job);
     let has_started = async |ledger: &Ledger| {
         ledger.save(&state).unwrap();

@@ -1,7 +1,8 @@
 //! Looks at the units that steps declare, whichever alias they use.
 
 use anyhow::ensure;
-use stoker_proto::{Job, Service, Step};
+use stoker_model::job::Job;
+use stoker_model::step::{Service, Step};
 
 use crate::ledger::{Ledger, StepKey};
 use crate::state::StateDir;

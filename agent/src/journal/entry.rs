@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use prost::Message;
-use stoker_proto::{Job, Outcome, Report, job};
+use stoker_model::job::{Job, Work};
+use stoker_model::protocol::{AttemptId, Outcome, Report};
 
-use super::{AttemptId, Disk, Log};
+use super::{Disk, Log};
 use crate::durable::{draft_of, found, parent};
 use crate::record;
 use crate::state::StateDir;
@@ -81,7 +82,7 @@ impl Entry {
         }
         // The job's file is not read again, so the result names the very job that was carried out.
         let job_digest = job.digest.clone();
-        let is_command = matches!(job.work, Some(job::Work::Command(_)));
+        let is_command = matches!(job.work, Work::Command(_));
         let (ending, log) = work(job, Log::open(self.disk.clone(), self.file("log"), is_command)).await;
         log.close();
         let report = match ending {
@@ -89,7 +90,7 @@ impl Entry {
             Ending::Reboot(reboot) => match self.put(&self.file("reboot"), &reboot) {
                 Ok(()) => return Ok(()),
                 Err(error) => Report {
-                    outcome: Outcome::Failed.into(),
+                    outcome: Outcome::Failed,
                     message: format!("cannot record the reboot: {error}"),
                     outputs: reboot.outputs,
                     ..Report::default()
@@ -104,20 +105,20 @@ impl Entry {
         if self.started()? {
             return Ok(());
         }
-        self.put(&self.file("job"), job)
+        self.put(&self.file("job"), &stoker_proto::Job::from(job.clone()))
     }
 
     pub fn job(&self) -> io::Result<Option<Job>> {
-        self.get(&self.file("job"))
+        Ok(self.get::<stoker_proto::Job>(&self.file("job"))?.map(Job::from))
     }
 
     /// Keeps the job that a step with `confirm` goes back to.
     pub fn record_previous(&self, job: &Job) -> io::Result<()> {
-        self.put(&self.file("previous"), job)
+        self.put(&self.file("previous"), &stoker_proto::Job::from(job.clone()))
     }
 
     pub fn previous(&self) -> io::Result<Option<Job>> {
-        self.get(&self.file("previous"))
+        Ok(self.get::<stoker_proto::Job>(&self.file("previous"))?.map(Job::from))
     }
 
     pub fn reboot(&self) -> io::Result<Option<Reboot>> {
@@ -178,7 +179,7 @@ impl Entry {
     fn store_result(&self, report: &Report, job_digest: String) -> io::Result<()> {
         let mut outputs = self.reboot().ok().flatten().map(|reboot| reboot.outputs).unwrap_or_default();
         outputs.extend(report.outputs.clone());
-        let report = &Report { outputs, job_digest, ..report.clone() };
+        let report = &stoker_proto::Report::from(Report { outputs, job_digest, ..report.clone() });
         let [on_disk, in_memory] = self.places.each_ref().map(|place| place.folder.join("result"));
         self.put(&on_disk, report).or_else(|error| {
             tracing::error!("cannot write {}, so it is kept in memory: {error}", on_disk.display());
@@ -188,7 +189,8 @@ impl Entry {
 
     pub fn result(&self) -> io::Result<Option<Report>> {
         let paths = self.places.iter().flat_map(|place| [place.folder.join("result"), place.settled.clone()]);
-        paths.map(|path| self.get(&path)).find_map(Result::transpose).transpose()
+        let stored = paths.map(|path| self.get::<stoker_proto::Report>(&path)).find_map(Result::transpose);
+        Ok(stored.transpose()?.map(Report::from))
     }
 
     /// Does nothing to an attempt that has no result.

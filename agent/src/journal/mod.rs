@@ -17,7 +17,6 @@
 
 mod disk;
 mod entry;
-mod id;
 mod log;
 
 use std::collections::BTreeSet;
@@ -25,9 +24,10 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use stoker_model::protocol::AttemptId;
+
 pub use self::disk::{Disk, Local};
 pub use self::entry::{Ending, Entry, Reboot};
-pub use self::id::AttemptId;
 pub use self::log::{COMMAND_OUTPUT, Log, Lost};
 use crate::durable::found;
 use crate::state::StateDir;

@@ -1,14 +1,15 @@
 use std::fs;
 
 use futures_util::FutureExt;
-use stoker_proto::{Attempt, Job, Report};
+use stoker_model::job::Job;
+use stoker_model::protocol::{AttemptId, Report};
 
 use super::*;
 
 fn journal() -> (tempfile::TempDir, Journal, AttemptId) {
     let folder = tempfile::tempdir().unwrap();
     let shelves = ["state", "memory"].map(|name| StateDir::new(folder.path().join(name)));
-    (folder, Journal::on(Arc::new(Local), shelves), "abc-0-1".parse().unwrap())
+    (folder, Journal::on(Arc::new(Local), shelves), "0123456789ab-0-1".parse().unwrap())
 }
 
 /// The stored log of an attempt that prints these pieces.
@@ -111,7 +112,7 @@ fn a_line_without_an_end_is_cut_too() {
 
 #[test]
 fn an_id_cannot_leave_the_journal() {
-    assert!(AttemptId::try_from(Attempt { run: "../x".into(), step: 0, number: 1 }).is_err());
+    assert!("../x-0-1".parse::<AttemptId>().is_err());
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::process::Stdio;
 
 use anyhow::{Context, bail};
-use stoker_proto::Package;
+use stoker_model::step::Package;
 
 use super::pins::Pins;
 use super::{Manager, Transaction};

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::Stdio;
 
 use anyhow::{Context, ensure};
-use stoker_proto::Package;
+use stoker_model::step::Package;
 use tokio::process::Command;
 
 pub use self::installation::{Installation, environment};

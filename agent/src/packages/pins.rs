@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::io::Write;
 
 use anyhow::Context;
-use stoker_proto::Package;
+use stoker_model::step::Package;
 use tempfile::NamedTempFile;
 use tokio::process::Command;
 

@@ -10,6 +10,7 @@ mod status;
 use std::time::Duration;
 
 use anyhow::Context;
+use stoker_model::step::KillMode;
 use systemd_zbus::{ManagerProxy, Mode};
 use zbus::proxy::CacheProperties;
 use zbus::zvariant::{OwnedObjectPath, Value};
@@ -52,7 +53,7 @@ pub struct Transient<'a> {
     /// When systemd stops it, should it not end by itself.
     pub limit: Duration,
     /// Its other processes outlive it.
-    pub lingers: bool,
+    pub kill_mode: KillMode,
 }
 
 impl Systemd {
@@ -74,7 +75,7 @@ impl Systemd {
             ("Description", Value::from(transient.description)),
             ("ExecStart", Value::from(vec![(program, arguments, false)])),
             // Only `apply` gets the SIGTERM, so that it can tell a stop from a script's own death.
-            ("KillMode", Value::from(if transient.lingers { "process" } else { "mixed" })),
+            ("KillMode", Value::from(if transient.kill_mode == KillMode::ScriptOnly { "process" } else { "mixed" })),
             ("TimeoutStopUSec", Value::from(microseconds(STOP_GRACE))),
             ("RuntimeMaxUSec", Value::from(microseconds(transient.limit))),
             ("RuntimeDirectory", Value::from(vec![transient.scratch])),

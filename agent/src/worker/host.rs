@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use futures_util::stream::BoxStream;
-use stoker_proto::{Finding, Health, Job, Probe};
+use stoker_model::job::Job;
+use stoker_model::protocol::{AttemptId, Finding, Health, HealthProbe};
 
-use crate::journal::{AttemptId, Entry};
+use crate::journal::Entry;
 use crate::ledger::Ledger;
 
 /// Says what holds an attempt up.
@@ -16,7 +17,7 @@ pub trait Host: Send + Sync + 'static {
     /// Changes with every boot.
     fn boot(&self) -> &str;
 
-    /// As in [`stoker_proto::Hello`].
+    /// As in [`stoker_model::protocol::Hello`].
     fn generations(&self) -> BTreeMap<String, i64>;
 
     async fn inspect(&self, job: Job) -> Finding;
@@ -24,7 +25,7 @@ pub trait Host: Send + Sync + 'static {
     /// `rehearsal` is the ledger as earlier previews would leave it.
     async fn preview(&self, job: Job, rehearsal: &mut Option<Ledger>) -> Finding;
 
-    async fn probe(&self, probe: Probe) -> Health;
+    async fn probe(&self, probe: HealthProbe) -> Health;
 
     /// Before the attempt takes its turn.
     async fn await_readiness(&self, job: &Job, waiting: Waiting<'_>) -> anyhow::Result<()>;

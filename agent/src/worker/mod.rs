@@ -11,14 +11,15 @@ use std::time::Duration;
 use anyhow::Context;
 use futures_util::StreamExt;
 use parking_lot::{Mutex, MutexGuard};
-use stoker_proto::{Job, Outcome, Report};
+use stoker_model::job::Job;
+use stoker_model::protocol::{AttemptId, Outcome, Report};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 pub use self::host::{Host, Waiting};
 pub use self::node::Node;
 use crate::apply;
-use crate::journal::{AttemptId, Entry, Journal};
+use crate::journal::{Entry, Journal};
 
 /// How often a running attempt's unit is looked at. Its news comes by itself; this finds a unit that died without any.
 const LOOK_IN: Duration = Duration::from_secs(1);
@@ -114,7 +115,7 @@ impl<H: Host> Worker<H> {
     }
 
     pub fn result(&self, id: &AttemptId) -> Option<Report> {
-        let unreadable = |error| Some(report(Outcome::Interrupted, format!("its result cannot be read: {error}")));
+        let unreadable = |error| Some(Report::new(Outcome::Interrupted, format!("its result cannot be read: {error}")));
         self.journal.entry(id).result().unwrap_or_else(unreadable)
     }
 
@@ -166,7 +167,7 @@ impl<H: Host> Worker<H> {
         };
         let unlaunched = tokio::select! {
             biased;
-            _ = cancelled.wait_for(|cancelled| *cancelled) => Some(report(Outcome::Cancelled, "cancelled before it started".into())),
+            _ = cancelled.wait_for(|cancelled| *cancelled) => Some(Report::new(Outcome::Cancelled, "cancelled before it started")),
             launched = launch => launched.err().map(|error| failed(format!("{error:#}"))),
         };
         waiting("");
@@ -219,7 +220,7 @@ impl<H: Host> Worker<H> {
                 Ok(()) = cancelled.changed() => {}
                 _ = look_in.tick() => {
                     if self.host.is_alive(id).await.is_ok_and(|alive| !alive) && self.result(id).is_none() {
-                        let rescued = if cancel { Err(report(Outcome::Cancelled, "cancelled".into())) } else { self.rescue(id, entry, &mut rescue).await };
+                        let rescued = if cancel { Err(Report::new(Outcome::Cancelled, "cancelled")) } else { self.rescue(id, entry, &mut rescue).await };
                         if let Err(report) = rescued {
                             return Some(report);
                         }
@@ -265,14 +266,10 @@ fn vanished(id: &AttemptId, entry: &Entry, cause: Option<anyhow::Error>) -> Repo
     match entry.mark_started() {
         Ok(true) => unbegun(cause),
         Err(error) if entry.started().is_ok_and(|started| !started) => unbegun(Some(error.into())),
-        _ => report(Outcome::Interrupted, format!("{}{}", apply::CUT_SHORT, because(cause))),
+        _ => Report::new(Outcome::Interrupted, format!("{}{}", apply::CUT_SHORT, because(cause))),
     }
 }
 
-fn report(outcome: Outcome, message: String) -> Report {
-    Report { outcome: outcome.into(), message, ..Report::default() }
-}
-
 fn failed(message: String) -> Report {
-    report(Outcome::Failed, message)
+    Report::new(Outcome::Failed, message)
 }

@@ -8,14 +8,15 @@ use anyhow::{Context, anyhow};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use inotify::{Inotify, WatchMask};
-use stoker_proto::{Finding, Health, Job, Probe};
+use stoker_model::job::Job;
+use stoker_model::protocol::{AttemptId, Finding, Health, HealthProbe};
 use tokio::sync::watch;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use super::{Host, Waiting};
 use crate::inspect::Inspector;
-use crate::journal::{AttemptId, Entry};
+use crate::journal::Entry;
 use crate::ledger::Ledger;
 use crate::state::StateDir;
 use crate::systemd::{Bus, Transient};
@@ -92,7 +93,7 @@ impl Host for Node {
         self.inspector.clone().preview(job, rehearsal).await
     }
 
-    async fn probe(&self, probe: Probe) -> Health {
+    async fn probe(&self, probe: HealthProbe) -> Health {
         health::probe(&self.inspector, &self.monitor, probe).await
     }
 
@@ -127,7 +128,7 @@ impl Host for Node {
             }
             Ok(())
         };
-        let timeout = Duration::from_millis(job.timeout_ms);
+        let timeout = job.timeout;
         tokio::time::timeout(timeout, fetch).await.context("timed out while fetching the step's files")?
     }
 
@@ -141,14 +142,14 @@ impl Host for Node {
         let mut command = vec![self.program.clone(), "--state-dir".into(), state, "apply".into(), id.to_string()];
         command.extend(resume.then(|| "--resume".into()));
         // Reverting a step may take as long as applying it.
-        let reverting = if job.confirm_ms > 0 { job.confirm_ms.saturating_add(job.timeout_ms) } else { 0 };
+        let reverting = if !job.confirm.is_zero() { job.confirm.saturating_add(job.timeout) } else { Duration::ZERO };
         let transient = Transient {
             unit: &unit(id),
             description: &description,
             command: &command,
             scratch: &apply::name(id),
-            limit: Duration::from_millis(job.timeout_ms.saturating_add(reverting)) + OVERTIME,
-            lingers: job.lingers(),
+            limit: job.timeout.saturating_add(reverting).saturating_add(OVERTIME),
+            kill_mode: job.kill_mode(),
         };
         tracing::info!(
             stack = job.stack,

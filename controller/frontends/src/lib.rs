@@ -12,10 +12,10 @@ pub mod worker;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use stoker_model::bundle::Bundle;
 use stoker_model::names::GroupName;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::{Member, Recipe};
-use stoker_proto::Bundle;
 
 use crate::input::{Compiled, Input};
 

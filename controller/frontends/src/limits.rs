@@ -74,3 +74,20 @@ pub fn read_note(note: &[u8]) -> Option<Location> {
     let (line, file) = note.split_once(' ')?;
     Some(Location::new(file, line.parse().ok()?))
 }
+
+/// About how many bytes the value takes in a message.
+pub(crate) fn encoded_size(value: &impl serde::Serialize) -> usize {
+    struct Counter(usize);
+    impl std::io::Write for Counter {
+        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+            self.0 += bytes.len();
+            Ok(bytes.len())
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+    let mut counter = Counter(0);
+    rmp_serde::encode::write(&mut counter, value).map_or(usize::MAX, |()| counter.0)
+}

@@ -10,13 +10,15 @@ use std::fmt::Write;
 use std::path::Path;
 use std::sync::Arc;
 
-use prost::Message;
 use stoker_frontends as front;
 use stoker_frontends::input::{Given, Input};
 use stoker_frontends::stack::library;
+use stoker_model::bundle::Bundle;
+use stoker_model::facts::Facts;
+use stoker_model::job::Work;
+use stoker_model::protocol::Outputs;
 use stoker_plan::feed::{Document, Documents, Format};
-use stoker_plan::{Facts, Member, Members, Outputs, Plan};
-use stoker_proto::{Bundle, Selection, job};
+use stoker_plan::{Member, Members, Plan};
 
 /// A bundle of these texts and the whole library.
 fn bundle(main: &str, texts: impl IntoIterator<Item = (String, String)>) -> Bundle {
@@ -75,7 +77,7 @@ fn fingerprints(bundle: &Bundle, given: &Given, feeds: &Documents) -> String {
         let mut results = Vec::new();
         for node in step.nodes(&members) {
             let fingerprint = match render.step(position, node).unwrap().work {
-                Some(job::Work::Apply(step)) => Some(sha256(&step.encode_to_vec())),
+                Some(Work::Apply(step)) => Some(stoker_proto::fingerprint::of_step(&step)),
                 _ => None,
             };
             writeln!(lines, "{} on {}: {}", step.name, node.name, fingerprint.as_deref().unwrap_or("skipped")).unwrap();
@@ -84,10 +86,6 @@ fn fingerprints(bundle: &Bundle, given: &Given, feeds: &Documents) -> String {
         render.learn(position, &results);
     }
     lines
-}
-
-fn sha256(bytes: &[u8]) -> String {
-    hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes))
 }
 
 #[test]
@@ -103,7 +101,7 @@ fn every_example_keeps_its_fingerprints() {
             "heat" => {
                 bundle.main = "cluster.yaml".into();
                 bundle.environments = vec!["env.yaml".into()];
-                bundle.select = Some(Selection::default());
+                bundle.select = Some(Default::default());
                 bundle.memory = front::remember(&Input::stored(&bundle, None, &given), None, [1; 32]).unwrap();
             }
             _ => {}

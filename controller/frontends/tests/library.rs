@@ -7,10 +7,12 @@ use std::sync::Arc;
 
 use stoker_frontends::input::{Given, Missing, Sources};
 use stoker_frontends::stack::{self, library};
+use stoker_model::bundle::Source;
+use stoker_model::facts::Facts;
+use stoker_model::job::Work;
 use stoker_model::problem::Problem;
-use stoker_plan::{Facts, Member};
-use stoker_proto::file::Form;
-use stoker_proto::{job, source};
+use stoker_model::step::{File, Form};
+use stoker_plan::Member;
 
 /// A stack file, and the library.
 struct Stack(String);
@@ -21,7 +23,7 @@ impl Sources for Stack {
             .unwrap_or_else(|| if path == "stack.yaml" { Ok(self.0.clone()) } else { Err("no such file".into()) })
     }
 
-    fn tree(&self, _: &str) -> Result<Vec<(String, source::Kind)>, String> {
+    fn tree(&self, _: &str) -> Result<Vec<(String, Source)>, String> {
         Err("no such file".into())
     }
 
@@ -31,12 +33,12 @@ impl Sources for Stack {
 }
 
 /// The files of a step with this module, on the second of four nodes. `with` starts on line 9.
-fn render(module: &str, with: &str) -> Result<Vec<stoker_proto::File>, Problem> {
+fn render(module: &str, with: &str) -> Result<Vec<File>, Problem> {
     render_on("10.0.0.", module, with)
 }
 
 /// The nodes' addresses are `network` and a number.
-fn render_on(network: &str, module: &str, with: &str) -> Result<Vec<stoker_proto::File>, Problem> {
+fn render_on(network: &str, module: &str, with: &str) -> Result<Vec<File>, Problem> {
     let with: String = with.lines().map(|line| format!("      {line}\n")).collect();
     let text = format!(
         "name: s\nparams: {{password: {{secret: true, default: \"p'w\\\"d\"}}}}\ngroups: {{all: {{select: {{}}}}}}\nsteps:\n  a:\n    nodes: all\n    use: {module}\n    with:\n{with}"
@@ -51,7 +53,7 @@ fn render_on(network: &str, module: &str, with: &str) -> Result<Vec<stoker_proto
     };
     let members = vec![(0..4).map(member).collect()];
     match recipe.bind(&members, &["a".into()], &Default::default()).step(0, &member(1))?.work {
-        Some(job::Work::Apply(step)) => {
+        Some(Work::Apply(step)) => {
             Ok(step.files.into_iter().chain(step.services.into_iter().flat_map(|service| service.files)).collect())
         }
         _ => Ok(Vec::new()),
@@ -85,8 +87,8 @@ fn parse(path: &str, text: &str) {
 
 #[track_caller]
 fn check(name: &str, module: &str, with: &str) {
-    let show = |file: stoker_proto::File| {
-        let text = match file.form.unwrap() {
+    let show = |file: File| {
+        let text = match file.form {
             Form::Content(_) if file.path.ends_with(".sh") => "(a script)\n".into(),
             Form::Content(content) => String::from_utf8(content).unwrap(),
             Form::Block(block) => format!("(a block)\n{}", block.text),
@@ -101,8 +103,8 @@ fn check(name: &str, module: &str, with: &str) {
 
 /// The content of the one file whose path has this end.
 #[track_caller]
-fn content<'a>(files: &'a [stoker_proto::File], end: &str) -> &'a str {
-    match files.iter().find(|file| file.path.ends_with(end)).and_then(|file| file.form.as_ref()) {
+fn content<'a>(files: &'a [File], end: &str) -> &'a str {
+    match files.iter().find(|file| file.path.ends_with(end)).map(|file| &file.form) {
         Some(Form::Content(content)) => std::str::from_utf8(content).unwrap(),
         _ => panic!("there is no file {end}"),
     }

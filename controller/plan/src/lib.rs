@@ -4,19 +4,20 @@ pub mod feed;
 mod render;
 pub mod yaml;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use stoker_model::facts::{ALL_FACTS, Facts};
+use stoker_model::job::Work;
 use stoker_model::names::{FeedName, GroupName, Labels, NodeName, StepName};
 use stoker_model::problem::Location;
-use stoker_proto::job;
 use stoker_redaction::Secret;
 
 pub use self::render::{
-    Recipe, Rehearsal, Render, RenderContext, RenderReply, RenderRequest, RenderTarget, Rendered, RenderedTasks,
-    Source, StackFiles, StepResults, protobuf,
+    Recipe, Rehearsal, RemovalGuard, Render, RenderContext, RenderReply, RenderRequest, RenderTarget, Rendered,
+    RenderedTasks, Source, StackFiles, StepResults,
 };
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -81,11 +82,25 @@ pub struct StepPlan {
     pub outputs: Vec<OutputPlan>,
     /// The name that it had before.
     pub was: Option<StepName>,
-    pub rollout: Rollout,
-    /// It holds in place of the other while the step is on no node yet.
-    pub first_rollout: Option<Rollout>,
-    /// It has no nodes, and is a [`Pause`].
-    pub is_pause: bool,
+    pub kind: StepKind,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub enum StepKind {
+    /// It has a task on each of its nodes.
+    Tasks {
+        rollout: Rollout,
+        /// The rules for as long as no earlier run has put the step on any node, if those are others.
+        install_rollout: Option<Rollout>,
+    },
+    /// It has no nodes, and renders to a [`Pause`].
+    Pause,
+}
+
+impl StepKind {
+    pub fn tasks(rollout: Rollout) -> Self {
+        Self::Tasks { rollout, install_rollout: None }
+    }
 }
 
 /// Time that the controller lets pass, unless it already has for the same fingerprint.
@@ -119,8 +134,14 @@ pub struct Rollout {
     pub max_failures: Amount,
     /// First installs wait for a slot too.
     pub first: bool,
-    /// Slots go to the last node first.
-    pub backwards: bool,
+    pub order: Order,
+}
+
+/// The order in which a step's nodes get their slots, by their indexes.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub enum Order {
+    Ascending,
+    Descending,
 }
 
 impl Default for Rollout {
@@ -132,7 +153,7 @@ impl Default for Rollout {
             pause: Duration::ZERO,
             max_failures: Amount::Count(0),
             first: false,
-            backwards: false,
+            order: Order::Ascending,
         }
     }
 }
@@ -174,59 +195,8 @@ pub struct Member {
     pub index: u32,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-pub struct Facts {
-    pub addresses: Vec<String>,
-    pub hostname: String,
-    pub os: String,
-    pub os_version: String,
-    pub architecture: String,
-    pub cpus: u32,
-    pub memory: u64,
-    pub boot_id: String,
-    pub agent_version: String,
-    pub package_manager: String,
-    pub abilities: Vec<String>,
-}
-
-/// What a template is taken to read when it passes whole nodes on.
-pub const ALL_FACTS: &str = "*";
-
-impl Facts {
-    /// The names of the facts that differ. The boot's id is left out, since a reboot must start no run.
-    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
-        let Self {
-            addresses,
-            hostname,
-            os,
-            os_version,
-            architecture,
-            cpus,
-            memory,
-            agent_version,
-            package_manager,
-            boot_id: _,
-            abilities: _,
-        } = self;
-        let compared = [
-            ("addresses", *addresses != other.addresses),
-            ("hostname", *hostname != other.hostname),
-            ("os", *os != other.os),
-            ("os_version", *os_version != other.os_version),
-            ("architecture", *architecture != other.architecture),
-            ("cpus", *cpus != other.cpus),
-            ("memory", *memory != other.memory),
-            ("agent_version", *agent_version != other.agent_version),
-            ("package_manager", *package_manager != other.package_manager),
-        ];
-        compared.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name).collect()
-    }
-}
-
 /// Each group's members in index order, by the group's position in the plan.
 pub type Members = Vec<Vec<Member>>;
-
-pub type Outputs = BTreeMap<String, String>;
 
 impl StepPlan {
     pub fn nodes<'a>(&self, members: &'a Members) -> Vec<&'a Member> {
@@ -265,7 +235,7 @@ impl Plan {
         arguments: Vec<String>,
         timeout: Duration,
     ) -> Result<Self, stoker_model::names::BadName> {
-        let work = job::Work::Command(stoker_proto::Command { arguments });
+        let work = Work::Command(arguments);
         Ok(Self {
             groups: vec![GroupRule {
                 name: "selected".parse()?,
@@ -287,9 +257,7 @@ impl Plan {
                 picks_nodes: false,
                 outputs: Vec::new(),
                 was: None,
-                first_rollout: None,
-                is_pause: false,
-                rollout: Rollout { max_failures: Amount::Percent(100), ..Rollout::default() },
+                kind: StepKind::tasks(Rollout { max_failures: Amount::Percent(100), ..Rollout::default() }),
             }],
             feeds: BTreeSet::new(),
             repairs_drift: false,

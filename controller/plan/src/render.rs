@@ -6,13 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use stoker_model::bundle::Bundle;
+use stoker_model::facts::Facts;
+use stoker_model::job::Work;
 use stoker_model::names::{NodeName, StackName};
 use stoker_model::problem::Problem;
-use stoker_proto::file::Form;
-use stoker_proto::{Bundle, job};
+use stoker_model::protocol::Outputs;
 use stoker_redaction::{Secret, SecretSet};
 
-use super::{Facts, Member, Members, Outputs, Pause, StackOutput};
+use super::{Member, Members, Pause, StackOutput};
 use crate::feed::Documents;
 
 /// A plan's steps, ready to be rendered for some choice of nodes.
@@ -44,8 +46,7 @@ pub trait Render: Send {
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Rendered {
     /// `None` if the step's condition is false on this node.
-    #[serde(with = "work")]
-    pub work: Option<job::Work>,
+    pub work: Option<Work>,
     /// Something was left blank.
     pub incomplete: bool,
     pub timeout: Duration,
@@ -57,8 +58,7 @@ pub struct Rendered {
     pub drain: String,
     pub confirm: Duration,
     pub reboot: bool,
-    /// It may be dropped without `--allow-removal`, though it has `undo` or `once`.
-    pub expendable: bool,
+    pub removal_guard: RemovalGuard,
     /// The secrets that it reads, and what was rendered from them.
     pub secrets: Vec<Secret>,
     /// It reads a secret, and the results of other steps. Any secret of the stack may have come through those.
@@ -67,21 +67,21 @@ pub struct Rendered {
     pub meant_for: Option<String>,
 }
 
+/// Whether dropping a step that has `undo` or `once` needs `--allow-removal`.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub enum RemovalGuard {
+    #[default]
+    Guarded,
+    /// The front end has written those scripts itself, and knows that they destroy no data.
+    Unguarded,
+}
+
 impl Rendered {
-    /// Drops the content of files and variables. What the step claims, and whether it has a script, stay.
+    /// Keeps only what a rehearsal needs, as [`stoker_model::step::Step::leave_blank`] does.
     pub fn leave_blank(&mut self) {
-        let Some(job::Work::Apply(step)) = &mut self.work else { return };
-        self.incomplete = true;
-        step.shell = None;
-        step.check = None;
-        step.run.truncate(step.run.ceil_char_boundary(1));
-        let of_services = step.services.iter_mut().flat_map(|service| &mut service.files);
-        for file in step.files.iter_mut().chain(of_services) {
-            match &mut file.form {
-                Some(Form::Content(content)) => *content = Vec::new(),
-                Some(Form::Block(block)) => block.text = String::new(),
-                _ => {}
-            }
+        if let Some(Work::Apply(step)) = &mut self.work {
+            step.leave_blank();
+            self.incomplete = true;
         }
     }
 }
@@ -104,7 +104,6 @@ impl Default for Source {
 #[derive(Deserialize, PartialEq, Serialize)]
 pub struct StackFiles {
     pub name: StackName,
-    #[serde(with = "protobuf")]
     pub bundle: Bundle,
     pub params: serde_json::Map<String, serde_json::Value>,
 }
@@ -241,37 +240,5 @@ impl RenderedTasks {
 
     pub fn distinct_mut(&mut self) -> impl Iterator<Item = &mut Rendered> {
         self.distinct.iter_mut().flatten().map(Arc::make_mut)
-    }
-}
-
-/// Serialises a protobuf message as its own encoding.
-pub mod protobuf {
-    use serde::de::Error;
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    pub fn serialize<S: Serializer>(message: &impl prost::Message, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(&message.encode_to_vec())
-    }
-
-    pub fn deserialize<'de, M: prost::Message + Default, D: Deserializer<'de>>(deserializer: D) -> Result<M, D::Error> {
-        M::decode(serde_bytes::ByteBuf::deserialize(deserializer)?.as_slice()).map_err(Error::custom)
-    }
-}
-
-/// Serialises work as a job that has nothing else.
-mod work {
-    use serde::{Deserializer, Serializer};
-    use stoker_proto::{Job, job};
-
-    pub fn serialize<S: Serializer>(work: &Option<job::Work>, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut bytes = Vec::new();
-        if let Some(work) = work {
-            work.encode(&mut bytes);
-        }
-        serializer.serialize_bytes(&bytes)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<job::Work>, D::Error> {
-        super::protobuf::deserialize(deserializer).map(|job: Job| job.work)
     }
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::time::Duration;
 
+use stoker_model::facts::{Facts, ReportedFacts};
 use stoker_model::names::{Labels, NodeName};
-use stoker_plan::Facts;
-use stoker_proto::to_agent::Message;
+use stoker_model::protocol::ToNode;
 
 use super::records::{NodeRecord, Record, TokenRecord};
 use super::{Effects, Now, Refusal};
@@ -73,7 +73,7 @@ pub struct Applicant {
     /// Digests of the token's secret and of the machine's public key.
     pub token: String,
     pub key: String,
-    pub facts: stoker_proto::Facts,
+    pub facts: ReportedFacts,
 }
 
 impl Fleet {
@@ -160,7 +160,7 @@ impl Fleet {
         }
         let is_this = |node: &Node| node.record.key == key && node.record.machine == facts.machine;
         if known.is_some_and(|node| {
-            is_this(node) && node.record.token == token.digest && !node.record.clones.contains(&facts.boot_id)
+            is_this(node) && node.record.token == token.digest && !node.record.clones.contains(&facts.facts.boot_id)
         }) {
             return Ok(());
         }
@@ -208,7 +208,7 @@ impl Fleet {
         &mut self,
         name: &NodeName,
         key: &str,
-        facts: stoker_proto::Facts,
+        facts: ReportedFacts,
         now: Now,
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
@@ -228,7 +228,7 @@ impl Fleet {
     }
 
     /// For facts that change while the node is connected. Only a new stream can show another boot.
-    pub(super) fn update_facts(&mut self, name: &NodeName, facts: stoker_proto::Facts, effects: &mut Effects) {
+    pub(super) fn update_facts(&mut self, name: &NodeName, facts: ReportedFacts, effects: &mut Effects) {
         if let (Some(node), Ok((address, facts))) = (self.nodes.get_mut(name), read_facts(facts))
             && facts.boot_id == node.record.facts.boot_id
             && (&address, &facts) != (&node.record.address, &node.record.facts)
@@ -244,7 +244,7 @@ impl Fleet {
         &mut self,
         name: &NodeName,
         key: &str,
-        facts: stoker_proto::Facts,
+        facts: ReportedFacts,
         now: Now,
         effects: &mut Effects,
     ) -> Result<(&mut Node, String, Facts), Refusal> {
@@ -266,7 +266,7 @@ impl Fleet {
             return Ok((node, address, facts));
         } else if node.offline_since.is_none() && boot != node.record.facts.boot_id {
             // After a power cut the old stream is dead, and writing to it is the quickest way to find that out.
-            effects.messages.push((name.clone(), Message::RollCall(boot.clone())));
+            effects.messages.push((name.clone(), ToNode::RollCall(boot.clone())));
             Refusal::NotNow(format!("{name} is still connected from another boot"))
         } else {
             return Ok((node, address, facts));
@@ -327,25 +327,9 @@ fn push_bounded<T>(clones: &mut Vec<T>, copy: T) {
     clones.drain(..clones.len().saturating_sub(MAX_CLONES));
 }
 
-/// One node's facts end up in other nodes' files, so each is held to its form.
-fn read_facts(facts: stoker_proto::Facts) -> Result<(String, Facts), Refusal> {
-    let address = |text: &String| text.parse::<IpAddr>().map(|address| address.to_string());
-    let word =
-        |text: String| text.chars().filter(|c| c.is_ascii_alphanumeric() || "-_.+~".contains(*c)).take(253).collect();
-    let main =
-        address(&facts.address).map_err(|_| Refusal::Invalid("the node's address is not an IP address".into()))?;
-    let facts = Facts {
-        addresses: facts.addresses.iter().flat_map(address).take(256).collect(),
-        hostname: word(facts.hostname),
-        os: word(facts.os),
-        os_version: word(facts.os_version),
-        architecture: word(facts.architecture),
-        cpus: facts.cpus,
-        memory: facts.memory,
-        boot_id: word(facts.boot_id),
-        agent_version: word(facts.agent_version),
-        package_manager: word(facts.package_manager),
-        abilities: facts.abilities.into_iter().take(256).map(word).collect(),
-    };
-    Ok((main, facts))
+/// Gives the node's address and its facts, each held to its form.
+fn read_facts(reported: ReportedFacts) -> Result<(String, Facts), Refusal> {
+    let address: IpAddr =
+        reported.address.parse().map_err(|_| Refusal::Invalid("the node's address is not an IP address".into()))?;
+    Ok((address.to_string(), reported.facts.sanitised()))
 }

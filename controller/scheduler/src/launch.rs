@@ -14,7 +14,7 @@ use super::preview::Preview;
 use super::records::{Cause, Membership, NO_REVISION, Record, Revision, RunInputs, RunRecord, Subject, Verdict};
 use super::run::Run;
 use super::stack::Stack;
-use super::{Refusal, RunRequest, Scheduler, access_scope, status};
+use super::{Refusal, RunRequest, Scheduler, access_scope};
 
 /// How long an automatic run keeps out of the way of an operator who has had to wait for one.
 const RIGHT_OF_WAY: Duration = Duration::from_secs(10);
@@ -50,13 +50,14 @@ impl Scheduler {
         request: RunRequest,
         name: StackName,
         revision: &Revision,
+        digest: &str,
         plan: Plan,
         roll_back: bool,
     ) -> Result<(), Refusal> {
         request.access.may_deploy(&plan)?;
         self.may_read_feeds(&request.access, &plan)?;
         self.take_turn(&request, &name, |scheduler| {
-            scheduler.launch_revision(request.clone(), name.clone(), revision, plan.clone(), roll_back)
+            scheduler.launch_revision(request.clone(), name.clone(), revision, digest, plan.clone(), roll_back)
         })
     }
 
@@ -65,6 +66,7 @@ impl Scheduler {
         request: RunRequest,
         name: StackName,
         revision: &Revision,
+        digest: &str,
         plan: Plan,
         roll_back: bool,
     ) -> Result<(), Refusal> {
@@ -72,7 +74,7 @@ impl Scheduler {
         let stack =
             self.world.stacks.entry(name.clone()).or_insert_with(|| Stack::new(name.clone(), request.id.clone()));
         let ids = stack.name_steps(&plan);
-        let registered = stack.register_revision(revision, &plan, &ids);
+        let registered = stack.register_revision(digest.into(), &plan, &ids);
         // A stack that is new, or has been destroyed, begins a new incarnation.
         if stack.record.current == NO_REVISION {
             stack.record.incarnation = request.id.clone();
@@ -300,17 +302,14 @@ impl Scheduler {
     }
 
     pub(super) fn emit_run_event(&mut self, kind: &'static str, record: &RunRecord) {
-        let run = status::summary(record);
-        let word = |name: &str| name.trim_start_matches("CAUSE_").trim_start_matches("RUN_STATE_").to_lowercase();
-        let cause = word(run.cause().as_str_name());
-        let state = word(run.state().as_str_name());
-        let detail = if record.ended_at.is_some() { &run.message } else { &run.what };
-        let message =
-            format!("{}: {cause} {}, {state}{}{detail}", run.stack, run.id, if detail.is_empty() { "" } else { ": " });
-        self.world.emit(
-            kind,
-            &[("stack", &run.stack), ("run", &run.id), ("cause", &cause), ("state", &state)],
-            message,
-        );
+        let Subject::Stack { name, cause, .. } = &record.subject else { return };
+        let (state, detail) = match record.verdict.zip(record.ended_at) {
+            Some((verdict, _)) => (verdict.to_string(), &record.message),
+            None => ("running".into(), &record.what),
+        };
+        let id = record.id.to_string();
+        let message = format!("{name}: {cause} {id}, {state}{}{detail}", if detail.is_empty() { "" } else { ": " });
+        let about = [("stack", &**name), ("run", &id), ("cause", &cause.to_string()), ("state", &state)];
+        self.world.emit(kind, &about, message);
     }
 }

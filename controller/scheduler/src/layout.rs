@@ -3,17 +3,21 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use stoker_model::job::{DeclaredUnit, Handover, Job, Work};
 use stoker_model::names::{NodeName, StackName};
+use stoker_model::protocol::Outputs;
+use stoker_model::step::{Claim, KillMode, Shell, Step};
 use stoker_plan::{
-    OutputPlan, Outputs, Plan, Rehearsal, RenderContext, RenderRequest, RenderTarget, Rendered, Rollout, StepResults,
+    OutputPlan, Plan, Rehearsal, RemovalGuard, RenderContext, RenderRequest, RenderTarget, Rendered, Rollout, StepKind,
+    StepResults,
 };
-use stoker_proto::{DeclaredUnit, Job, Nothing, Shell, job};
 use stoker_redaction::SecretSet;
 
 use super::World;
-use super::claims::{Claim, Owner, Register};
+use super::claims::{Owner, Register};
 use super::records::{Placement, Removal};
 use super::stack::Stack;
+use crate::Duration;
 
 pub struct Layout {
     stack: Option<StackName>,
@@ -80,10 +84,10 @@ pub enum Fate {
 }
 
 /// A task, rendered.
-pub struct Work {
+pub struct Assignment {
     pub job: Job,
     pub retries: u32,
-    pub expendable: bool,
+    pub removal_guard: RemovalGuard,
     pub claims: Vec<Claim>,
     /// What goes to later steps, by their position.
     pub handed_over: Vec<(usize, Claim)>,
@@ -92,15 +96,11 @@ pub struct Work {
     pub reads_secret_results: bool,
 }
 
-impl Work {
+impl Assignment {
     /// Identifies what the job does. A node gives it back with the result, so that a result which it has kept cannot
-    /// answer another job, as one of a restored controller might be.
+    /// answer another job, as one of a restored controller might be. It is stored when the attempt starts.
     pub fn digest(&self) -> String {
-        let mut identity = format!("{}/{} ", self.job.stack, self.job.step).into_bytes();
-        if let Some(work) = &self.job.work {
-            work.encode(&mut identity);
-        }
-        stoker_model::digest::of(identity)
+        stoker_model::digest::of_value(&(&self.job.stack, &self.job.step, &self.job.work))
     }
 }
 
@@ -138,7 +138,10 @@ impl Layout {
                 is_removal: false,
                 waits_for: step.waits_for.clone(),
                 outputs: step.outputs.clone(),
-                rollout: step.rollout,
+                rollout: match step.kind {
+                    StepKind::Tasks { rollout, .. } => rollout,
+                    StepKind::Pause => Rollout::default(),
+                },
                 targets: step
                     .nodes(&context.members)
                     .into_iter()
@@ -153,11 +156,12 @@ impl Layout {
         self.secrets = SecretSet::new(rehearsal.secrets.iter().cloned());
         for (stage, tasks) in self.stages.iter_mut().zip(&rehearsal.steps) {
             for (target, rendered) in stage.targets.iter_mut().zip(tasks.iter().flatten()) {
-                target.claims = Claim::of(rendered.work.as_ref());
+                target.claims = rendered.work.as_ref().map(Work::claims).unwrap_or_default();
                 target.provisional = rendered.uncertain;
                 target.absent |= rendered.work.is_none();
                 target.rendered = (!rendered.incomplete).then(|| rendered.clone());
-                stage.has_script |= matches!(&rendered.work, Some(job::Work::Apply(step)) if !step.run.is_empty());
+                stage.has_script |=
+                    rendered.work.as_ref().and_then(Work::step).is_some_and(|step| !step.script.is_empty());
                 stage.meant_for = stage.meant_for.take().or_else(|| rendered.meant_for.clone());
             }
         }
@@ -295,12 +299,11 @@ impl Layout {
     }
 
     /// Takes in a rendered task's claims. Those that waited for outputs are checked now.
-    pub(super) fn settle_claims(&mut self, id: TaskId, work: Option<&Work>, world: &World) -> Result<(), String> {
+    pub(super) fn settle_claims(&mut self, id: TaskId, work: Option<&Assignment>, world: &World) -> Result<(), String> {
         let stage = &mut self.stages[id.step];
         let target = &mut stage.targets[id.target];
         let claims = work.map_or(&[][..], |work| &work.claims);
-        let applies =
-            work.is_some_and(|work| matches!(work.job.work, Some(job::Work::Apply(_) | job::Work::Command(_))));
+        let applies = work.is_some_and(|work| matches!(work.job.work, Work::Apply(_) | Work::Command(_)));
         target.absent = !stage.is_removal && !applies;
         if !target.provisional && target.claims == claims {
             return Ok(());
@@ -341,7 +344,12 @@ impl Layout {
     }
 
     /// Makes a task's job. `placement` is what the node has of the step. Gives `None` if there is nothing to do.
-    pub fn work(&self, id: TaskId, rendered: &Rendered, placement: Option<&Placement>) -> Result<Option<Work>, String> {
+    pub fn work(
+        &self,
+        id: TaskId,
+        rendered: &Rendered,
+        placement: Option<&Placement>,
+    ) -> Result<Option<Assignment>, String> {
         let stage = &self.stages[id.step];
         if rendered.incomplete {
             return Err("the step reads a step that it did not wait for".into());
@@ -351,49 +359,50 @@ impl Layout {
             (None, Some(_)) if !stage.is_removal && !self.removes_in_turn(id, rendered) => return Ok(None),
             (None, Some(placement)) if !stage.is_removal && placement.kept && placement.stopped => return Ok(None),
             (None, Some(placement)) if stage.only_stops || (!stage.is_removal && placement.kept) => {
-                Job { work: Some(job::Work::Retire(Nothing {})), timeout_ms: placement.timeout_ms, ..Job::default() }
+                Job { work: Work::Retire, timeout: Duration::from_millis(placement.timeout_ms), ..Job::default() }
             }
             (None, Some(placement)) => Job {
-                work: Some(job::Work::Remove(Shell {
+                work: Work::Remove(Shell {
                     env: placement.env.clone(),
                     user: placement.user.clone(),
-                    lingers: placement.lingers,
-                })),
-                timeout_ms: placement.timeout_ms,
+                    kill_mode: if placement.lingers { KillMode::ScriptOnly } else { KillMode::All },
+                }),
+                timeout: Duration::from_millis(placement.timeout_ms),
                 undo: placement.undo.clone(),
                 drain: placement.drain.clone(),
                 ..Job::default()
             },
-            (work, _) => Job {
+            (Some(work), _) => Job {
                 work,
-                timeout_ms: rendered.timeout.as_millis() as u64,
-                settle_ms: rendered.settle.as_millis() as u64,
-                confirm_ms: rendered.confirm.as_millis() as u64,
+                timeout: rendered.timeout,
+                settle: rendered.settle,
+                confirm: rendered.confirm,
                 reboot: rendered.reboot,
                 undo: rendered.undo.clone(),
                 drain: rendered.drain.clone(),
                 ..Job::default()
             },
         };
-        let claims = Claim::of(job.work.as_ref());
+        let claims = job.work.claims();
         let handed_over = match placement {
-            Some(placement) if !matches!(job.work, Some(job::Work::Retire(_))) => {
-                self.handed_over(id, &placement.claims, &claims)
-            }
+            Some(placement) if !matches!(job.work, Work::Retire) => self.handed_over(id, &placement.claims, &claims),
             _ => Vec::new(),
         };
         let job = Job {
             stack: self.stack.as_ref().map(ToString::to_string).unwrap_or_default(),
             step: self.stages[id.step].id.clone(),
             incarnation: self.incarnation.clone(),
-            handovers: handed_over.iter().map(|(to, claim)| claim.handover(&self.stages[*to].id)).collect(),
+            handovers: handed_over
+                .iter()
+                .map(|(to, claim)| Handover { to: self.stages[*to].id.clone(), what: claim.into() })
+                .collect(),
             other_units: self.other_units(id, &job, &claims),
             ..job
         };
-        Ok(Some(Work {
+        Ok(Some(Assignment {
             job,
             retries: rendered.retries,
-            expendable: rendered.expendable,
+            removal_guard: rendered.removal_guard,
             claims,
             handed_over,
             secrets: SecretSet::new(rendered.secrets.iter().cloned()),
@@ -403,8 +412,8 @@ impl Layout {
 
     /// What a node needs to keep a package from starting another step's service, and to see through an alias.
     fn other_units(&self, id: TaskId, job: &Job, claims: &[Claim]) -> Vec<DeclaredUnit> {
-        let has_packages = matches!(&job.work, Some(job::Work::Apply(step)) if !step.packages.is_empty());
-        if !has_packages && !claims.iter().any(|claim| matches!(claim, Claim::InstalledUnit { .. })) {
+        let starts_others = job.work.step().is_some_and(Step::may_start_other_units);
+        if !starts_others && !claims.iter().any(|claim| matches!(claim, Claim::InstalledUnit { .. })) {
             return Vec::new();
         }
         let mut units = Vec::new();
@@ -412,7 +421,7 @@ impl Layout {
             for claim in &self.target(*other).claims {
                 let (unit, stopped) = match claim {
                     Claim::InstalledUnit { name, stopped } => (name.clone(), *stopped),
-                    Claim::OwnUnit(name) if has_packages => (name.clone(), false),
+                    Claim::OwnUnit(name) if starts_others => (name.clone(), false),
                     _ => continue,
                 };
                 let step = self.stages[other.step].id.clone();

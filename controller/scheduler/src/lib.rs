@@ -43,9 +43,9 @@ use std::time::Duration;
 
 use stoker_model::names::{FeedName, GroupName, NodeName, RunId, StackName, WebhookName, show_labels};
 use stoker_model::problem::Problem;
+use stoker_model::protocol::ToNode;
 use stoker_plan::feed::Document;
 use stoker_plan::{Member, Plan, RenderContext, RenderRequest};
-use stoker_proto::to_agent;
 use stoker_redaction::SecretSet;
 
 pub use self::access_scope::AccessScope;
@@ -85,7 +85,7 @@ pub struct Now {
 #[derive(Debug, Default)]
 pub struct Effects {
     pub records: Vec<Record>,
-    pub messages: Vec<(NodeName, to_agent::Message)>,
+    pub messages: Vec<(NodeName, ToNode)>,
     /// Each reply goes to [`Scheduler::rendered`].
     pub renders: Vec<(Ticket, RenderRequest)>,
     /// For the controller's own log.
@@ -196,7 +196,7 @@ impl World {
         self.effects.records.push(record);
     }
 
-    fn send(&mut self, node: &NodeName, message: to_agent::Message) {
+    fn send(&mut self, node: &NodeName, message: ToNode) {
         self.effects.messages.push((node.clone(), message));
     }
 
@@ -355,12 +355,10 @@ impl Scheduler {
         Ok(())
     }
 
-    fn with_run(&mut self, key: Option<AttemptKey>, event: impl FnOnce(&mut Run, &AttemptKey, &mut World)) {
-        if let Some(key) = key
-            && let Some(run) = self.runs.get_mut(&key.run)
-        {
-            event(run, &key, &mut self.world);
-            self.proceed(&key.run);
+    fn with_run(&mut self, id: &RunId, event: impl FnOnce(&mut Run, &mut World)) {
+        if let Some(run) = self.runs.get_mut(id) {
+            event(run, &mut self.world);
+            self.proceed(id);
         }
     }
 

@@ -54,7 +54,9 @@ impl World {
             return;
         };
         let mut changed = before.facts.differences(&node.record.facts);
-        changed.extend((before.address != node.record.address).then_some("address"));
+        if before.address != node.record.address {
+            changed.push("address".into());
+        }
         if changed.is_empty() {
             return;
         }

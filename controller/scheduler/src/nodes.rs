@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use stoker_model::facts::ReportedFacts;
 use stoker_model::names::NodeName;
-use stoker_proto::{Attempt, Drift, Facts, Finished, Hello, Outcome, Report, Welcome, from_agent, to_agent, welcome};
+use stoker_model::protocol::{AttemptId, FromNode, Hello, Outcome, Report, StepNote, ToNode, Welcome};
 
 use super::records::{AttemptKey, Record, Verdict};
 use super::run::progress;
@@ -20,10 +21,9 @@ pub const MAX_LOG: u64 = 16 << 20;
 const LOG_CHUNK: usize = 256 << 10;
 
 /// What a node has sent, with its secrets masked.
-#[expect(clippy::large_enum_variant, reason = "it is passed on at once, and most messages are the large one")]
 pub enum NodeMessage {
     Log(MaskedLog),
-    Other(from_agent::Message),
+    Other(FromNode),
 }
 
 pub struct MaskedLog {
@@ -37,30 +37,21 @@ impl Scheduler {
     /// A node has opened a stream, which replaces any that it had. `key` is the digest of its public key.
     pub fn connect(&mut self, node: &NodeName, key: &str, hello: Hello) -> Result<(), Refusal> {
         let before = self.world.fleet.node(node).map(|node| node.record.clone());
-        self.world.fleet.connect(
-            node,
-            key,
-            hello.facts.unwrap_or_default(),
-            self.world.now,
-            &mut self.world.effects,
-        )?;
+        self.world.fleet.connect(node, key, hello.facts, self.world.now, &mut self.world.effects)?;
         self.world.compare_facts(before);
         let is_running = |key: &AttemptKey| self.runs.get(&key.run).is_some_and(|run| run.is_running(key));
-        let open = |attempt: &Attempt| self.world.open.get(&AttemptKey::new(node, attempt)?);
+        let open = |attempt: &AttemptId| self.world.open.get(&AttemptKey::new(node, attempt.clone()));
         // One that has begun and that the controller has no record of is from before a restore, and may finish.
         let unknown = hello.unstarted.into_iter().filter(|attempt| open(attempt).is_none());
         let given_up = self.open_on(node).filter(|key| !is_running(key)).map(AttemptKey::attempt);
         let unwanted: Vec<_> = given_up.chain(unknown).collect();
-        let resume = |attempt| welcome::Resume {
-            offset: open(&attempt).map_or(u64::MAX, |open| open.received),
-            attempt: Some(attempt),
-        };
-        let resume = hello.held.into_iter().map(resume).collect();
-        let spread_ms = self.world.fleet.spread().as_millis() as u64;
-        self.world.send(node, to_agent::Message::Welcome(Welcome { resume, spread_ms, ..Welcome::default() }));
+        let resume = |attempt| (open(&attempt).map_or(u64::MAX, |open| open.received), attempt);
+        let resume = hello.held.into_iter().map(resume).map(|(offset, attempt)| (attempt, offset)).collect();
+        let spread = self.world.fleet.spread();
+        self.world.send(node, ToNode::Welcome(Welcome { resume, spread, ..Welcome::default() }));
         // Given up while the node was unreachable. One that has finished keeps its true result.
         for attempt in unwanted {
-            self.world.send(node, to_agent::Message::Cancel(attempt));
+            self.world.send(node, ToNode::Cancel(attempt));
         }
         for (stack, generation) in hello.generations {
             self.compare_generation(node, &stack, generation);
@@ -95,7 +86,7 @@ impl Scheduler {
         self.world.fleet.assume_online(node);
     }
 
-    pub fn leave(&mut self, node: &NodeName, key: &str, facts: Facts) -> Result<(), Refusal> {
+    pub fn leave(&mut self, node: &NodeName, key: &str, facts: ReportedFacts) -> Result<(), Refusal> {
         self.world.fleet.recognise(node, key, facts, self.world.now, &mut self.world.effects)?;
         self.remove(node)
     }
@@ -118,57 +109,50 @@ impl Scheduler {
     }
 
     /// A message on a node's current stream.
-    pub fn receive(&mut self, node: &NodeName, message: from_agent::Message) {
-        let key = |attempt: Option<Attempt>| AttemptKey::new(node, &attempt?);
+    pub fn receive(&mut self, node: &NodeName, message: FromNode) {
         match message {
-            from_agent::Message::Hello(_) => {}
-            from_agent::Message::Facts(facts) => {
+            FromNode::Hello(_) | FromNode::Preview(..) => {}
+            FromNode::Facts(facts) => {
                 let before = self.world.fleet.node(node).map(|node| node.record.clone());
-                self.world.fleet.update_facts(node, facts, &mut self.world.effects);
+                self.world.fleet.update_facts(node, *facts, &mut self.world.effects);
                 self.world.compare_facts(before);
             }
-            from_agent::Message::Finding(mut finding) => {
-                self.with_run(key(finding.attempt.take()), |run, key, world| run.inspected(key, finding, world));
+            FromNode::Finding(attempt, finding) => {
+                let key = AttemptKey::new(node, attempt);
+                self.with_run(&key.run, |run, world| run.inspected(&key, finding, world));
             }
-            from_agent::Message::Waiting(waiting) => {
-                self.with_run(key(waiting.attempt), |run, key, _| run.set_waiting_reason(key, waiting.reason))
+            FromNode::Waiting(attempt, reason) => {
+                let key = AttemptKey::new(node, attempt);
+                self.with_run(&key.run, |run, _| run.set_waiting_reason(&key, reason))
             }
-            from_agent::Message::Log(log) => {
-                if let Some(key) = key(log.attempt) {
-                    let received = log.offset..log.offset.saturating_add(log.data.len() as u64);
-                    self.append_log(MaskedLog { key, received, data: log.data });
-                }
+            FromNode::Log(log) => {
+                let received = log.offset..log.offset.saturating_add(log.data.len() as u64);
+                self.append_log(MaskedLog { key: AttemptKey::new(node, log.attempt), received, data: log.data });
             }
-            from_agent::Message::Finished(finished) => self.take_result(node, finished),
-            from_agent::Message::Health(mut health) => {
-                self.with_run(key(health.round.take()), |run, key, _| run.health_reported(key, health))
+            FromNode::Finished(attempt, report) => self.take_result(node, attempt, report),
+            FromNode::Health(round, health) => {
+                self.with_run(&round.run, |run, _| run.health_reported(node, &round, health))
             }
-            from_agent::Message::Drift(drift) => {
+            FromNode::Drift(drift) => {
                 self.take_entries(node, &drift, |stack, entries| stack.set_drift(node, |drift| *drift = entries))
             }
-            from_agent::Message::Troubles(troubles) => {
-                self.take_entries(node, &troubles, |stack, entries| drop(stack.troubles.insert(node.clone(), entries)))
-            }
-            from_agent::Message::Present(boot) => self.world.fleet.answered(node, boot, &mut self.world.effects),
+            FromNode::Troubles(troubles) => self.take_entries(node, &troubles, |stack, entries| {
+                stack.troubles.insert(node.clone(), entries);
+            }),
+            FromNode::Present(boot) => self.world.fleet.answered(node, boot, &mut self.world.effects),
         }
     }
 
-    pub(super) fn take_result(&mut self, node: &NodeName, finished: Finished) {
-        let Some(attempt) = finished.attempt.clone() else { return };
-        let key = AttemptKey::new(node, &attempt);
-        if let Some(key) = &key
-            && let Some(run) = self.runs.get_mut(&key.run).filter(|run| run.is_running(key) && run.is_resuming(node))
-        {
-            run.held_results.insert(node.clone(), finished);
+    pub(super) fn take_result(&mut self, node: &NodeName, attempt: AttemptId, mut report: Report) {
+        let key = AttemptKey::new(node, attempt.clone());
+        if let Some(run) = self.runs.get_mut(&key.run).filter(|run| run.is_running(&key) && run.is_resuming(node)) {
+            run.held_results.insert(node.clone(), (attempt, report));
             return;
         }
-        if let Some(key) = key
-            && let Some(open) = self.world.open.remove(&key)
-        {
-            let mut report = finished.report.unwrap_or_default();
+        if let Some(open) = self.world.open.remove(&key) {
             if self.runs.get(&key.run).is_some_and(|run| run.is_of_another_job(&key, &report.job_digest)) {
                 let message = "the node has the result of another job under this attempt's id, as after a restore; this job has not run";
-                report = Report { outcome: Outcome::Failed.into(), message: message.into(), ..Report::default() };
+                report = Report::new(Outcome::Failed, message);
             }
             let result = progress::result_of(report, self.world.now);
             // The run that knew which outputs are secret has given this attempt up.
@@ -176,15 +160,15 @@ impl Scheduler {
                 self.world.keep_late_outputs(node, &result.outputs);
             }
             self.world.store(Record::Ended { key: key.clone(), result: result.clone() });
-            self.with_run(Some(key), |run, key, world| run.attempt_ended(key, result, world));
+            self.with_run(&key.run, |run, world| run.attempt_ended(&key, result, world));
         }
-        self.world.send(node, to_agent::Message::Acknowledge(attempt));
+        self.world.send(node, ToNode::Acknowledge(attempt));
     }
 
     /// A node can speak only of the steps that it has.
-    fn take_entries(&mut self, node: &NodeName, drift: &Drift, keep: impl Fn(&mut Stack, Vec<(String, String)>)) {
+    fn take_entries(&mut self, node: &NodeName, notes: &[StepNote], keep: impl Fn(&mut Stack, Vec<(String, String)>)) {
         for (name, stack) in &mut self.world.stacks {
-            let own = drift.entries.iter().take(MAX_DRIFT).filter(|entry| {
+            let own = notes.iter().take(MAX_DRIFT).filter(|entry| {
                 entry.stack == **name && stack.placement(node, &entry.step).is_some_and(|placement| !placement.kept)
             });
             let entries = own.map(|entry| (entry.step.clone(), bounded(entry.what.clone()))).collect();

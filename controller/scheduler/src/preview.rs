@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use stoker_model::job::{Job, Work};
 use stoker_model::names::{NodeName, RunId};
 use stoker_model::problem::Problem;
-use stoker_plan::{Outputs, Plan, RenderReply, RenderRequest, RenderTarget, Rendered};
-use stoker_proto::{Assignment, Attempt, Change, Finding, Job, job};
+use stoker_model::protocol::{Change, Finding, Outputs, PreviewId};
+use stoker_model::step::{Claim, Step};
+use stoker_plan::{Plan, RenderReply, RenderRequest, RenderTarget, Rendered};
 use stoker_redaction::{Secret, SecretSet};
 
 use super::arrange::Arrangement;
-use super::claims::Claim;
 use super::layout::{Layout, TaskId};
 use super::records::Placement;
 use super::secrets::{Secrets, secret_values};
@@ -125,7 +126,7 @@ impl Preview {
     }
 
     /// What to ask the nodes about the next step; `None` after the last. [`Self::take_answers`] must follow.
-    pub fn questions(&mut self) -> Option<Vec<(NodeName, Assignment)>> {
+    pub fn questions(&mut self) -> Option<Vec<(NodeName, PreviewId, Job)>> {
         let step = self.step;
         let mut questions = Vec::new();
         let stage = self.layout.stages.get(step)?;
@@ -146,16 +147,16 @@ impl Preview {
                             self.shared_files.insert(path.clone());
                         }
                     }
-                    if let Some(job::Work::Apply(step)) = &work.job.work {
-                        names.extend(step.packages.iter().map(|package| package.name.clone()));
-                    }
-                    let undoes = matches!(work.job.work, Some(job::Work::Remove(_))) && !work.job.undo.is_empty();
+                    names.extend(work.job.work.step().into_iter().flat_map(Step::public_names).map(String::from));
+                    let undoes = matches!(work.job.work, Work::Remove(_)) && !work.job.undo.is_empty();
                     let job = Job { allow_removal: self.allow_removal, ..work.job };
-                    let attempt = Attempt { run: self.id.to_string(), step: step as u32, number: 0 };
-                    questions.extend(
-                        (!self.lost.contains(&target.node))
-                            .then(|| (target.node.clone(), Assignment { attempt: Some(attempt), job: Some(job) })),
-                    );
+                    if !self.lost.contains(&target.node) {
+                        questions.push((
+                            target.node.clone(),
+                            PreviewId { plan: self.id.clone(), step: step as u32 },
+                            job,
+                        ));
+                    }
                     Pending::Asked(undoes)
                 }
                 Err(message) => Pending::Unrenderable(message),
@@ -205,10 +206,10 @@ impl Preview {
                 }
                 (Pending::Unrenderable(_), _, Some(doubt)) => (Outlook::Uncertain(doubt, Vec::new()), None),
                 (Pending::Unrenderable(message), ..) => {
-                    (Outlook::Change(vec![Change { summary: format!("fail: {message}"), ..Change::default() }]), None)
+                    (Outlook::Change(vec![Change::new(format!("fail: {message}"))]), None)
                 }
                 (Pending::Asked(undoes), None, _) => {
-                    let undo = Change { summary: "run the undo script".into(), ..Change::default() };
+                    let undo = Change::new("run the undo script");
                     (Outlook::Unknown(Vec::from_iter(undoes.then_some(undo))), None)
                 }
                 (Pending::Asked(_), Some(finding), Some(doubt)) => (Outlook::Uncertain(doubt, finding.changes), None),

@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use stoker_model::names::{NodeName, RunId};
-use stoker_plan::{OutputPlan, Outputs};
+use stoker_model::protocol::Outputs;
+use stoker_plan::OutputPlan;
 use stoker_redaction::{Secret, SecretSet};
 
 use super::records::{AttemptKey, Record};

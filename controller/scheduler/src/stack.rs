@@ -3,13 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_model::names::{NodeName, RunId, StackName, StepName};
+use stoker_model::step::Claim;
 use stoker_plan::{GroupRule, Plan};
 
-use super::claims::Claim;
 use super::pacing::Pacing;
-use super::records::{
-    Condition, NO_REVISION, Placement, ReconcileState, Record, Revision, RevisionRecord, StackRecord,
-};
+use super::records::{Condition, NO_REVISION, Placement, ReconcileState, Record, RevisionRecord, StackRecord};
 use super::{Effects, Now, Refusal, membership};
 
 /// A stack keeps this many of its latest revisions, and as many of the good ones that led to its present state.
@@ -177,8 +175,7 @@ impl Stack {
     }
 
     /// Gives the revision its number. Files that are those of the current or the latest revision keep its number.
-    pub(super) fn register_revision(&mut self, revision: &Revision, plan: &Plan, ids: &[String]) -> Registered {
-        let digest = revision.digest();
+    pub(super) fn register_revision(&mut self, digest: String, plan: &Plan, ids: &[String]) -> Registered {
         let mut renamed = BTreeMap::new();
         for (step, id) in plan.steps.iter().zip(ids) {
             if *step.name != **id {

@@ -8,7 +8,7 @@ use prost::Message;
 use serde_json::json;
 use stoker_frontends::input::{Compiled, Given, Missing};
 use stoker_frontends::worker::{self, Draft, Worker};
-use stoker_proto::{DeployRequest, MAX_MESSAGE, OmittedParams, Selection, StackRequest};
+use stoker_proto::{DeployRequest, MAX_MESSAGE, OmittedParams, StackRequest};
 
 use super::arguments::{Deploy, Following};
 use super::client::{self, Client};
@@ -84,12 +84,12 @@ async fn compile(
     };
     let compiled = worker.compile_draft(draft, &*disk).await;
     disk.gathered().bundle.environments = environments;
-    disk.gathered().bundle.select = select.map(|labels| Selection { labels });
+    disk.gathered().bundle.select = select;
     let compiled = compiled.map_err(|failure| match failure {
         worker::Failure::Problem(problem) => Failure::BadInput(disk.locate(&problem.to_string())),
         worker::Failure::System(_) => Failure::Failed(failure.to_string()),
     })?;
-    if disk.gathered().bundle.encoded_len() > MAX_MESSAGE / 2 {
+    if stoker_proto::Bundle::from(disk.gathered().bundle.clone()).encoded_len() > MAX_MESSAGE / 2 {
         return Err(Failure::BadInput(format!(
             "the stack's templates, scripts and list of files are over {} MiB together",
             MAX_MESSAGE >> 21
@@ -126,7 +126,7 @@ pub async fn prepare(options: &Deploy, connect: impl Future<Output = Outcome<Cli
     };
     let request = DeployRequest {
         run: client::new_run_id()?,
-        bundle: Some(disk.gathered().bundle.clone()),
+        bundle: Some(disk.gathered().bundle.clone().into()),
         params: compiled.given.iter().map(|(name, value)| (name.clone(), value.to_string())).collect(),
         name: compiled.name.to_string(),
         timeout_ms: options.following.timeout_ms(),

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use parking_lot::{Mutex, MutexGuard};
 use stoker_frontends::input::Sources;
 use stoker_frontends::stack::library;
+use stoker_model::bundle::{Bundle, Source};
 use stoker_model::digest::Hasher;
+use stoker_model::step::Blob;
 use stoker_plan::yaml::clean_text;
-use stoker_proto::source::Kind;
-use stoker_proto::{Blob, Bundle, Nothing, Source};
 
 /// The largest stack file, template, script or file of parameters, in bytes.
 const MAX_TEXT: u64 = 8 << 20;
@@ -91,29 +91,26 @@ impl Disk {
                     .ok_or_else(|| unfit("has a name that is not plain UTF-8"))
             };
             let kind = match entry.file_type() {
-                kind if kind.is_dir() => Kind::Folder(Nothing {}),
-                kind if kind.is_symlink() => Kind::Link(text(&fs::read_link(entry.path())?)?),
+                kind if kind.is_dir() => Source::Folder,
+                kind if kind.is_symlink() => Source::Link(text(&fs::read_link(entry.path())?)?),
                 kind if kind.is_file() => self.file(entry.path())?,
                 _ => return Err(unfit("is not a file, a folder or a link")),
             };
             let below = text(entry.path().strip_prefix(&root).map_err(io::Error::other)?)?;
-            found.push((
-                if below.is_empty() { path.into() } else { format!("{path}/{below}") },
-                Source { kind: Some(kind) },
-            ));
+            found.push((if below.is_empty() { path.into() } else { format!("{path}/{below}") }, kind));
         }
         self.gathered().bundle.sources.extend(found);
         Ok(())
     }
 
-    fn file(&self, path: &Path) -> io::Result<Kind> {
+    fn file(&self, path: &Path) -> io::Result<Source> {
         let file = File::open(path)?;
         let mut hasher = Hasher::new();
         let program = file.metadata()?.permissions().mode() & 0o100 != 0;
         let size = io::copy(&mut io::BufReader::with_capacity(256 << 10, file), &mut hasher)?;
         let blob = Blob { digest: hasher.finish(), size };
         self.gathered().blobs.insert(blob.digest.clone(), (blob.clone(), path.into()));
-        Ok(if program { Kind::Program(blob) } else { Kind::File(blob) })
+        Ok(if program { Source::Program(blob) } else { Source::File(blob) })
     }
 }
 
@@ -128,7 +125,7 @@ impl Sources for Disk {
         Ok(text)
     }
 
-    fn tree(&self, path: &str) -> Result<Vec<(String, Kind)>, String> {
+    fn tree(&self, path: &str) -> Result<Vec<(String, Source)>, String> {
         if !self.gathered().bundle.sources.contains_key(path) {
             self.gather(path).map_err(|error| error.to_string())?;
         }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::io::SeekFrom;
 use std::path::PathBuf;
 
+use stoker_model::step::Blob;
 use stoker_proto::upload_part::{Begin, Part};
-use stoker_proto::{Blob, Digests, UploadPart};
+use stoker_proto::{Digests, UploadPart};
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -62,7 +63,7 @@ async fn read(missing: Vec<(&(Blob, PathBuf), u64)>, parts: mpsc::Sender<UploadP
         let unreadable = |error| Failure::BadInput(format!("cannot read {}: {error}", path.display()));
         let mut file = tokio::fs::File::open(path).await.map_err(unreadable)?;
         file.seek(SeekFrom::Start(offset)).await.map_err(unreadable)?;
-        let mut part = Some(Part::Begin(Begin { blob: Some(blob.clone()), offset }));
+        let mut part = Some(Part::Begin(Begin { blob: Some(blob.clone().into()), offset }));
         while part.is_some() {
             if parts.send(UploadPart { part }).await.is_err() {
                 // The call has ended, and its status says why.

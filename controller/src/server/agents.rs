@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use stoker_model::names::NodeName;
+use stoker_model::protocol::{FromNode, ToNode};
 use stoker_proto::agent_server::Agent;
-use stoker_proto::{
-    Addresses, Chunk, Facts, FetchRequest, FromAgent, Nothing, PackageRequest, ToAgent, from_agent, to_agent,
-};
+use stoker_proto::{Chunk, Facts, FetchRequest, FromAgent, Nothing, PackageRequest, ToAgent};
 use stoker_store::StoreError;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -51,17 +50,17 @@ impl Api {
                     if self.authority.is_due(caller.expires) && let Ok(pem) = self.authority.renew(&caller).map_err(internal) {
                         caller = Caller::of_pem(&pem).unwrap_or(caller);
                         _counted = self.metrics.count_certificate(caller.expires);
-                        drop(outbox.send(Ok(to_agent::Message::Certificate(pem).into())));
+                        drop(outbox.send(Ok(ToNode::Certificate(pem).into())));
                     }
                 }
                 Ok(()) = roster.changed(), if self.store.is_shared() => {
                     let addresses = roster.borrow_and_update().addresses_for(node);
-                    drop(outbox.send(Ok(to_agent::Message::Addresses(Addresses { addresses }).into())));
+                    drop(outbox.send(Ok(ToNode::Addresses(addresses).into())));
                 }
                 received = incoming.message() => {
-                    let Some(FromAgent { message }) = received.ok()? else { return cluster::silence(&incoming.trailers().await.ok()??) };
+                    let Some(message) = received.ok()? else { return cluster::silence(&incoming.trailers().await.ok()??) };
                     // A kind of message that this controller does not know is from a newer agent.
-                    let Some(message) = message else { continue };
+                    let Some(message) = message.into_model() else { continue };
                     // If that fails, the node sends it again on its next stream.
                     // The future is boxed, since every idle stream would otherwise hold room for it.
                     let messages = Box::pin(redactor.redact(message)).await.map_err(|status| outbox.send(Err(status))).ok()?;
@@ -89,7 +88,7 @@ impl Agent for Api {
         let peer = tls::peer(&request)?.clone();
         let is_relayed = request.extensions().get::<Relayed>().is_some();
         let mut incoming = request.into_inner();
-        let Some(from_agent::Message::Hello(hello)) = incoming.message().await?.and_then(|first| first.message) else {
+        let Some(FromNode::Hello(hello)) = incoming.message().await?.and_then(FromAgent::into_model) else {
             return Err(invalid("a stream must open with Hello"));
         };
         // Unbounded, so that a slow node never holds the engine up. It gets one message for each that it sends.
@@ -100,7 +99,7 @@ impl Agent for Api {
         let name = node.clone();
         tokio::spawn(async move {
             let mut silence = None;
-            match api.engine.attach(node.clone(), caller.key.clone(), hello, outbox.clone()).await {
+            match api.engine.attach(node.clone(), caller.key.clone(), *hello, outbox.clone()).await {
                 Err(refusal) => {
                     if refusal.code() == Code::PermissionDenied {
                         let entry = Entry { address: peer.address, action: "agent", target: node.to_string() };
@@ -119,12 +118,12 @@ impl Agent for Api {
             let _ = api.engine.detach(node, outbox, silence.saturating_sub(super::PING)).await;
         });
         let api = self.clone();
-        let introduce = move |mut message: Box<to_agent::Message>| {
-            if let to_agent::Message::Welcome(welcome) = &mut *message {
+        let introduce = move |mut message: Box<ToNode>| {
+            if let ToNode::Welcome(welcome) = &mut *message {
                 welcome.controller_version = env!("CARGO_PKG_VERSION").into();
                 welcome.addresses = api.roster.borrow().addresses_for(&name);
             }
-            ToAgent { message: Some(*message) }
+            ToAgent::from(*message)
         };
         Ok(Response::new(UnboundedReceiverStream::new(outgoing).map_ok(introduce).boxed()))
     }
@@ -136,7 +135,7 @@ impl Agent for Api {
 
     async fn leave(&self, request: Request<Facts>) -> Result<Response<Nothing>, Status> {
         let (node, caller) = node(&request)?;
-        let facts = request.into_inner();
+        let facts = request.into_inner().into();
         self.engine.remove(node.clone(), move |scheduler, node| scheduler.leave(node, &caller.key, facts)).await?;
         tracing::info!(node = &*node, "{node} has left");
         Ok(Response::new(Nothing {}))

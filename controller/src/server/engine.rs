@@ -8,9 +8,11 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use stoker_model::job::Job;
 use stoker_model::names::{NodeName, RunId};
+use stoker_model::protocol::{Finding, FromNode, Hello, PreviewId, ToNode};
 use stoker_plan::RenderRequest;
-use stoker_proto::{Assignment, Finding, Hello, RunStatus, from_agent, to_agent};
+use stoker_proto::RunStatus;
 use stoker_scheduler::records::Record;
 use stoker_scheduler::{NodeMessage, Now, Refusal, Scheduler, Ticket};
 use stoker_store::Store;
@@ -37,7 +39,7 @@ type Event = Box<dyn FnOnce(&mut State) -> Answer + Send>;
 type Answer = Box<dyn FnOnce(Result<(), Status>) + Send>;
 
 /// Boxed, since a channel holds room for dozens of messages, and there is one for each node.
-pub type Outbox = mpsc::UnboundedSender<Result<Box<to_agent::Message>, Status>>;
+pub type Outbox = mpsc::UnboundedSender<Result<Box<ToNode>, Status>>;
 
 pub struct Engine {
     /// Each start has an inbox of its own, so what was refused at the end of one is not done in the next.
@@ -52,13 +54,13 @@ struct State {
     /// Each connected node's current stream.
     streams: HashMap<NodeName, Outbox>,
     /// What the scheduler said, bound to the stream that it was meant for.
-    outgoing: Vec<(Outbox, Box<to_agent::Message>)>,
+    outgoing: Vec<(Outbox, Box<ToNode>)>,
     records: Vec<Record>,
     /// What the scheduler wants rendered, and what is being rendered for it.
     to_render: Vec<(Ticket, RenderRequest)>,
     renders: Renders,
     /// Who waits for each node's answer to a preview, by the preview's id. These pass the scheduler by.
-    previews: HashMap<NodeName, HashMap<String, oneshot::Sender<Finding>>>,
+    previews: HashMap<NodeName, HashMap<RunId, oneshot::Sender<Finding>>>,
     /// Something that a watcher can see may have changed.
     changed: bool,
     /// Why the last commit failed, until the store takes writes again.
@@ -89,9 +91,7 @@ impl State {
         if self.stalled.is_some() {
             effects.records.clear();
             effects.renders.clear();
-            effects.messages.retain(|(_, message)| {
-                matches!(message, to_agent::Message::Welcome(_) | to_agent::Message::RollCall(_))
-            });
+            effects.messages.retain(|(_, message)| matches!(message, ToNode::Welcome(_) | ToNode::RollCall(_)));
         }
         self.changed |= !effects.records.is_empty() || !effects.messages.is_empty();
         effects.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -106,12 +106,8 @@ impl State {
 
     fn receive(&mut self, node: &NodeName, message: NodeMessage) {
         match message {
-            // Attempts count from 1, so this answers a preview.
-            NodeMessage::Other(from_agent::Message::Finding(finding))
-                if finding.attempt.as_ref().is_some_and(|attempt| attempt.number == 0) =>
-            {
-                let asker =
-                    finding.attempt.as_ref().and_then(|attempt| self.previews.get_mut(node)?.remove(&attempt.run));
+            NodeMessage::Other(FromNode::Preview(id, finding)) => {
+                let asker = self.previews.get_mut(node).and_then(|askers| askers.remove(&id.plan));
                 asker.map(|asker| asker.send(finding));
                 return;
             }
@@ -198,7 +194,7 @@ impl Engine {
     pub async fn status(&self, id: RunId) -> Result<(Instant, Option<RunStatus>), Status> {
         self.look_at_state(move |state| {
             let began = Instant::now();
-            let mut status = state.scheduler.status(&id);
+            let mut status = state.scheduler.status(&id).map(super::views::run);
             let stalled = state.stalled.as_ref().map(|cause| cause.message().to_owned());
             status.iter_mut().for_each(|status| status.waits.extend(stalled.clone()));
             (began, status)
@@ -247,14 +243,14 @@ impl Engine {
     /// Sends previews to the nodes that are online. An answer that will never come closes its channel.
     pub async fn preview(
         &self,
-        questions: Vec<(NodeName, Assignment)>,
+        questions: Vec<(NodeName, PreviewId, Job)>,
     ) -> Result<Vec<(NodeName, oneshot::Receiver<Finding>)>, Status> {
         self.submit(|state| {
-            let ask = |(node, assignment): (NodeName, Assignment)| {
+            let ask = |(node, id, job): (NodeName, PreviewId, Job)| {
                 let stream = state.streams.get(&node)?.clone();
                 let (asker, answer) = oneshot::channel();
-                state.previews.entry(node.clone()).or_default().insert(assignment.attempt.clone()?.run, asker);
-                state.outgoing.push((stream, to_agent::Message::Preview(assignment).into()));
+                state.previews.entry(node.clone()).or_default().insert(id.plan.clone(), asker);
+                state.outgoing.push((stream, ToNode::Preview(id, Box::new(job)).into()));
                 Some((node, answer))
             };
             questions.into_iter().filter_map(ask).collect()

@@ -39,7 +39,7 @@ impl Enrolment for Api {
             name: name.clone(),
             token: digest::of(&request.secret),
             key: digest::of(key.der_bytes()),
-            facts: request.facts.unwrap_or_default(),
+            facts: request.facts.unwrap_or_default().into(),
         };
         let now = self
             .engine

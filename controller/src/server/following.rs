@@ -6,13 +6,14 @@ use std::time::Instant;
 use stoker_model::names::{NodeName, RunId, StackName};
 use stoker_proto::{LogPart, LogsRequest, RunStatus};
 use stoker_scheduler::records::{AttemptKey, RunRecord};
-use stoker_scheduler::{AccessScope, Scheduler, status};
+use stoker_scheduler::{AccessScope, Scheduler};
 use stoker_store::StoredAttempt;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::{Api, internal};
+use crate::server::views;
 
 pub type Stream<T> = ReceiverStream<Result<T, Status>>;
 
@@ -73,7 +74,7 @@ impl Api {
             let reached = self.reached(&access).await?;
             let Some(mut status) = live else {
                 let mut ended =
-                    status::ended(&self.run_record(&id).await?, self.store.tasks(&id).await.map_err(internal)?);
+                    views::ended_run(&self.run_record(&id).await?, self.store.tasks(&id).await.map_err(internal)?);
                 ended.tasks.retain(|task| reached(&task.node));
                 return out.send(ended).await;
             };

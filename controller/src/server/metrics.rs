@@ -8,13 +8,14 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use parking_lot::Mutex;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
+use stoker_scheduler::Scheduler;
 use stoker_scheduler::health::Health;
 use stoker_scheduler::records::{Record, RunRecord, TaskRecord};
-use stoker_scheduler::{Scheduler, status};
 use time::OffsetDateTime;
 use tonic::Status;
 
 use super::{Api, access, internal};
+use crate::server::views;
 use crate::shown;
 
 /// In seconds.
@@ -62,7 +63,7 @@ impl Metrics {
         for record in stored {
             match record {
                 Record::Run(run @ RunRecord { ended_at: Some(ended), .. }) => {
-                    let run = status::summary(run);
+                    let run = views::summary(run);
                     self.runs
                         .with_label_values(&[
                             &run.stack,
@@ -77,7 +78,7 @@ impl Metrics {
                     ..
                 } => {
                     self.task_times
-                        .with_label_values(&[shown::word((*state).into())])
+                        .with_label_values(&[shown::word(views::task_state(*state))])
                         .observe(seconds(*started, *ended));
                 }
                 _ => {}

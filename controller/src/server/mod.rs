@@ -14,7 +14,6 @@ mod following;
 mod http;
 mod listener;
 mod metrics;
-mod nodes;
 mod operators;
 mod package_repository;
 mod planning;
@@ -32,6 +31,7 @@ mod token_id;
 mod tokens;
 mod upkeep;
 mod uploads;
+mod views;
 pub mod web;
 
 use std::net::{IpAddr, SocketAddr};

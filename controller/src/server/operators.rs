@@ -9,14 +9,15 @@ use stoker_proto::*;
 use stoker_redaction::{MASK, Masker};
 use stoker_scheduler::health::Health;
 use stoker_scheduler::team::Role;
-use stoker_scheduler::{Scheduler, Stack, status};
+use stoker_scheduler::{Scheduler, Stack};
 use stoker_store::{Controller, Listed};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::access::{Call, Relayed};
 use super::following::{self, Stream};
 use super::redaction::with_masker;
-use super::{Api, events, feeds, internal, invalid, nodes, refused, tls, tokens};
+use super::{Api, events, feeds, internal, invalid, refused, tls, tokens};
+use crate::server::views;
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -105,7 +106,7 @@ impl Operator for Api {
         let nodes = self.engine.look(move |scheduler| {
             let mut nodes: Vec<_> = scheduler.nodes_in(&access).collect();
             nodes.sort_by_key(|node| node.record.name.natural());
-            nodes.into_iter().map(|node| nodes::show(node, scheduler.now())).collect()
+            nodes.into_iter().map(|node| views::node(node, scheduler.now())).collect()
         });
         Ok(Response::new(NodeList { nodes: nodes.await? }))
     }
@@ -266,7 +267,7 @@ impl Operator for Api {
             scheduler.cancel(&id, &operator)
         };
         self.change(call, detail, cancel).await?;
-        Ok(Response::new(status::summary(&record)))
+        Ok(Response::new(views::summary(&record)))
     }
 
     async fn list_stacks(&self, request: Request<Nothing>) -> Reply<StackList> {
@@ -302,7 +303,7 @@ impl Operator for Api {
         for (id, stack) in listed {
             let run = self.run_record(&id).await?;
             let paused = stack.paused && run.ended_at.is_some();
-            stacks.push(stack_list::Stack { last_run: Some(status::summary(&run)), paused, ..stack });
+            stacks.push(stack_list::Stack { last_run: Some(views::summary(&run)), paused, ..stack });
         }
         Ok(Response::new(StackList { stacks }))
     }
@@ -312,7 +313,9 @@ impl Operator for Api {
         let access = call.access();
         let mut list = self
             .engine
-            .look(move |scheduler| scheduler.stack_nodes(&access, &request.stack))
+            .look(move |scheduler| {
+                scheduler.stack_in(&access, &request.stack).map(|stack| views::stack_nodes(stack, scheduler))
+            })
             .await?
             .map_err(refused)?;
         let reached = self.reached(&call.access()).await?;
@@ -326,7 +329,7 @@ impl Operator for Api {
         let access = call.access();
         let runs = self.store.runs_of(&name).await.map_err(internal)?;
         let seen = runs.iter().filter(|run| access.covers(&run.scope));
-        Ok(Response::new(RunList { runs: seen.map(status::summary).collect() }))
+        Ok(Response::new(RunList { runs: seen.map(views::summary).collect() }))
     }
 
     async fn watch(&self, request: Request<RunSelector>) -> Reply<Self::WatchStream> {

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use prost::Message;
 use stoker_model::names::NodeName;
-use stoker_proto::change::After;
+use stoker_model::protocol::{Change, NewText, TextChange};
+use stoker_proto::PlanResponse;
 use stoker_proto::plan_response::{Entry, Item, Kind};
-use stoker_proto::{Change, PlanResponse};
 use stoker_redaction::Masker;
 use stoker_scheduler::preview::{Outlook, Preview};
 use stoker_scheduler::{RunRequest, Scheduler, Secrets};
@@ -75,7 +75,7 @@ impl Api {
     ) -> Result<HashMap<String, String>, Status> {
         let mut digests = BTreeSet::new();
         for change in preview.entries.iter().flat_map(|entry| entry.outlook.changes()) {
-            if let Some(After::Blob(blob)) = &change.after {
+            if let Some(TextChange { after: NewText::Blob(blob), .. }) = &change.text {
                 digests.extend(usable.get(&blob.digest));
             }
         }
@@ -109,7 +109,7 @@ fn present(
         };
         let on_node = on_nodes.get(&found.node).unwrap_or(&no_secrets);
         let item = |change: Change| {
-            let is_shared = preview.shared_files.contains(&change.path);
+            let is_shared = change.text.as_ref().is_some_and(|text| preview.shared_files.contains(&text.path));
             item(change, is_shared, &own, on_node, texts)
         };
         let items = changes.into_iter().map(item).collect();
@@ -124,12 +124,12 @@ fn present(
 /// Other stacks' secrets on the node are masked in the lines that would go, and around a block in a file that `is_shared`.
 /// None went into what this stack writes.
 fn item(change: Change, is_shared: bool, own: &Masker, on_node: &Masker, texts: &HashMap<String, String>) -> Item {
-    let Change { mut summary, path, mut before, after } = change;
+    let Change { mut summary, text } = change;
     own.mask(&mut summary);
+    let Some(TextChange { path, mut before, after }) = text else { return Item { summary, diff: String::new() } };
     let after = match after {
-        Some(After::Text(text)) => Some(text),
-        Some(After::Blob(blob)) => texts.get(&blob.digest).cloned(),
-        None => None,
+        NewText::Text(text) => Some(text),
+        NewText::Blob(blob) => texts.get(&blob.digest).cloned(),
     };
     let Some(mut after) = after else { return Item { summary, diff: String::new() } };
     // Before the diff, whose marks would break up a secret of several lines.

@@ -3,10 +3,10 @@
 
 use std::collections::HashMap;
 
-use stoker_model::names::NodeName;
-use stoker_proto::{Attempt, Finished, Log, from_agent};
+use stoker_model::names::{NodeName, RunId};
+use stoker_model::protocol::{FromNode, Health, LogChunk, Report};
 use stoker_redaction::{Masker, Secret, SecretSet};
-use stoker_scheduler::records::{AttemptKey, may_have_lost_outputs};
+use stoker_scheduler::records::AttemptKey;
 use stoker_scheduler::{MAX_LOG, MaskedLog, NodeMessage, OpenLog, Scheduler, SecretOutputs, Secrets};
 use tonic::Status;
 
@@ -51,7 +51,7 @@ struct Pending {
 
 impl Pending {
     /// Takes only what continues the log, so a repeated chunk does no harm.
-    fn append(&mut self, log: &Log) {
+    fn append(&mut self, log: &LogChunk) {
         let length = self.open.received + self.bytes.len() as u64;
         let known = length.checked_sub(log.offset).and_then(|known| usize::try_from(known).ok());
         if let Some(new) = known.and_then(|known| log.data.get(known..)).filter(|_| length < MAX_LOG) {
@@ -70,8 +70,7 @@ impl Pending {
     }
 
     /// Masks the rest of the log, and the report.
-    fn finish(mut self, key: &AttemptKey, mut finished: Finished) -> Vec<NodeMessage> {
-        let report = finished.report.get_or_insert_default();
+    fn finish(mut self, key: &AttemptKey, mut report: Report) -> Vec<NodeMessage> {
         let is_secret = |name: &String| match &self.open.secret_outputs {
             SecretOutputs::None => false,
             SecretOutputs::Named(names) => names.contains(name),
@@ -82,13 +81,13 @@ impl Pending {
             self.open.secrets.sets.push(outputs);
             self.masker = masker(self.open.secrets.clone());
         }
-        if !matches!(self.open.secret_outputs, SecretOutputs::None) && may_have_lost_outputs(report) {
+        if !matches!(self.open.secret_outputs, SecretOutputs::None) && report.may_have_lost_outputs() {
             self.bytes.clear();
         }
         self.masker.mask(&mut report.message);
         self.masker.mask(&mut report.tail);
         let rest = self.take(key, |masker, bytes| masker.bytes(&std::mem::take(bytes)));
-        rest.into_iter().chain([NodeMessage::Other(from_agent::Message::Finished(finished))]).collect()
+        rest.into_iter().chain([NodeMessage::Other(FromNode::Finished(key.attempt(), report))]).collect()
     }
 }
 
@@ -98,28 +97,33 @@ impl<'a> Redactor<'a> {
     }
 
     /// Gives what the scheduler is to get in the message's place, in order.
-    pub async fn redact(&mut self, mut message: from_agent::Message) -> Result<Vec<NodeMessage>, Status> {
-        use from_agent::Message;
-        match &mut message {
-            Message::Log(log) => return self.log(std::mem::take(log)).await,
-            Message::Finished(finished) => return self.finished(std::mem::take(finished)).await,
-            Message::Waiting(waiting) => self.mask_in_run(&waiting.attempt, &mut waiting.reason).await?,
-            Message::Health(health) => self.mask_in_run(&health.round, &mut health.trouble).await?,
-            Message::Troubles(troubles) => {
-                for entry in troubles.entries.iter_mut().take(stoker_scheduler::MAX_DRIFT) {
+    pub async fn redact(&mut self, mut message: FromNode) -> Result<Vec<NodeMessage>, Status> {
+        match message {
+            FromNode::Log(log) => return self.log(log).await,
+            FromNode::Finished(attempt, report) => {
+                return self.finished(AttemptKey::new(self.node, attempt), report).await;
+            }
+            FromNode::Waiting(ref attempt, ref mut reason) => self.mask_in_run(&attempt.run, reason).await?,
+            FromNode::Health(ref round, Health::Trouble(ref mut trouble)) => {
+                self.mask_in_run(&round.run, trouble).await?
+            }
+            FromNode::Troubles(ref mut troubles) => {
+                for entry in troubles.iter_mut().take(stoker_scheduler::MAX_DRIFT) {
                     let node = self.node.clone();
                     let stack = entry.stack.clone();
                     self.mask(&mut entry.what, move |scheduler| scheduler.secrets_on(&node, &stack)).await?;
                 }
             }
             // These hold only names and paths, or outputs. Whoever asks for a preview masks its answer.
-            Message::Hello(_) | Message::Finding(_) | Message::Drift(_) | Message::Present(_) | Message::Facts(_) => {}
+            FromNode::Hello(_)
+            | FromNode::Finding(..)
+            | FromNode::Preview(..)
+            | FromNode::Health(..)
+            | FromNode::Drift(_)
+            | FromNode::Present(_)
+            | FromNode::Facts(_) => {}
         }
         Ok(vec![NodeMessage::Other(message)])
-    }
-
-    fn key(&self, attempt: &Option<Attempt>) -> Option<AttemptKey> {
-        AttemptKey::new(self.node, attempt.as_ref()?)
     }
 
     /// Gives `None` if the attempt is not open, so that nothing of it would be stored.
@@ -133,8 +137,8 @@ impl<'a> Redactor<'a> {
         Ok(Some(Pending { open, masker, bytes: Vec::new() }))
     }
 
-    async fn log(&mut self, log: Log) -> Result<Vec<NodeMessage>, Status> {
-        let Some(key) = self.key(&log.attempt) else { return Ok(Vec::new()) };
+    async fn log(&mut self, log: LogChunk) -> Result<Vec<NodeMessage>, Status> {
+        let key = AttemptKey::new(self.node, log.attempt.clone());
         let Some(mut pending) = self.pending(&key).await? else { return Ok(Vec::new()) };
         pending.append(&log);
         let own = key.clone();
@@ -148,24 +152,21 @@ impl<'a> Redactor<'a> {
         Ok(Vec::from_iter(masked))
     }
 
-    async fn finished(&mut self, finished: Finished) -> Result<Vec<NodeMessage>, Status> {
-        let has_text =
-            finished.report.as_ref().is_some_and(|report| !report.message.is_empty() || !report.tail.is_empty());
-        let key = self.key(&finished.attempt).filter(|key| has_text || self.logs.contains_key(key));
-        if let Some(key) = key
-            && let Some(pending) = self.pending(&key).await?
-        {
+    async fn finished(&mut self, key: AttemptKey, report: Report) -> Result<Vec<NodeMessage>, Status> {
+        let has_text = !report.message.is_empty() || !report.tail.is_empty() || self.logs.contains_key(&key);
+        if has_text && let Some(pending) = self.pending(&key).await? {
             return match (&pending.open.secret_outputs, pending.masker.is_empty()) {
-                (SecretOutputs::None, true) => Ok(pending.finish(&key, finished)),
-                _ => blocking(move || pending.finish(&key, finished)).await,
+                (SecretOutputs::None, true) => Ok(pending.finish(&key, report)),
+                _ => blocking(move || pending.finish(&key, report)).await,
             };
         }
-        Ok(vec![NodeMessage::Other(from_agent::Message::Finished(finished))])
+        Ok(vec![NodeMessage::Other(FromNode::Finished(key.attempt(), report))])
     }
 
-    async fn mask_in_run(&self, attempt: &Option<Attempt>, text: &mut String) -> Result<(), Status> {
-        let Some(key) = self.key(attempt) else { return Ok(()) };
-        self.mask(text, move |scheduler| scheduler.secrets_in_run(&key.node, &key.run)).await
+    async fn mask_in_run(&self, run: &RunId, text: &mut String) -> Result<(), Status> {
+        let node = self.node.clone();
+        let run = run.clone();
+        self.mask(text, move |scheduler| scheduler.secrets_in_run(&node, &run)).await
     }
 
     async fn mask(
@@ -198,7 +199,7 @@ mod tests {
         let key = AttemptKey { node: "n1".parse().unwrap(), run: [0; 6].into(), step: 0, number: 1 };
         let mut stored = Vec::new();
         for (offset, data) in [(0, "a\nb\nses"), (0, "a\n"), (5, "esame"), (20, "gap"), (10, "!\n")] {
-            pending.append(&Log { attempt: None, offset, data: data.into() });
+            pending.append(&LogChunk { attempt: key.attempt(), offset, data: data.into() });
             if let Some(NodeMessage::Log(log)) = pending.take(&key, Masker::drain) {
                 stored.extend(log.data);
             }

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use serde_json::Value as Json;
 use stoker_frontends::worker::{Failure, Remember};
+use stoker_model::bundle::Bundle;
 use stoker_model::names::StackName;
 use stoker_plan::Plan;
-use stoker_proto::{Bundle, DeployRequest, OmittedParams};
+use stoker_proto::{DeployRequest, OmittedParams};
 use stoker_redaction::{Masker, SecretSet};
 use stoker_scheduler::records::Revision;
 use stoker_scheduler::{RunRequest, Scheduler};
@@ -74,7 +75,7 @@ impl Api {
         };
         let params = request.params.into_iter().map(parse).collect::<Result<_, Status>>()?;
         let renderer = self.renderer.for_operator(&call.operator.name);
-        let revision = Revision { bundle: request.bundle.unwrap_or_default(), params };
+        let revision = Revision { bundle: request.bundle.unwrap_or_default().into(), params };
         let current = self.current_revision(call, &name).await?;
         let mut new = match &current {
             Some(current)

@@ -22,9 +22,11 @@ impl Api {
         if self.usable_blobs(&call, &revision).await?.len() < revision.blobs().len() {
             return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
         }
+        let params = serde_json::Value::from(revision.params.clone()).to_string();
+        let digest = stoker_proto::fingerprint::of_revision(&revision.bundle, &params);
         let revision = std::sync::Arc::new(revision);
         self.start_once(call, "", run_request, move |scheduler, run_request| {
-            scheduler.deploy(run_request, name, &revision, plan, roll_back)
+            scheduler.deploy(run_request, name, &revision, &digest, plan, roll_back)
         })
         .await
     }

@@ -25,7 +25,9 @@ impl Api {
         let mut upload = Upload::by(self.blob_user(call).await?, &self.store, wall_clock());
         while let Some(UploadPart { part }) = parts.message().await? {
             match part.ok_or_else(|| invalid("a part is empty"))? {
-                upload_part::Part::Begin(begin) => upload.begin(begin.blob.unwrap_or_default(), begin.offset).await,
+                upload_part::Part::Begin(begin) => {
+                    upload.begin(begin.blob.unwrap_or_default().into(), begin.offset).await
+                }
                 upload_part::Part::Data(data) => upload.append(&data).await,
             }
             .map_err(internal)?;

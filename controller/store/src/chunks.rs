@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::ensure;
 use sqlx::{AssertSqlSafe, query, query_as};
 use stoker_model::digest::{self, Hasher};
-use stoker_proto::Blob;
+use stoker_model::step::Blob;
 
 use super::batch::{ROWS, parameters, values};
 use super::{Store, StoreError};

@@ -5,7 +5,6 @@ use prost::Message;
 use serde::de::DeserializeOwned;
 use sqlx::{AnyConnection, query_as, query_scalar};
 use stoker_model::names::{NodeName, RunId, StackName};
-use stoker_proto::Bundle;
 use stoker_scheduler::events::Event;
 use stoker_scheduler::records::{AttemptKey, Revision, RunRecord, StackRecord, TaskRecord};
 use stoker_scheduler::team::{ADMIN, Operator};
@@ -135,7 +134,10 @@ impl Store {
             .fetch_one(&self.readers())
             .await
             .with_context(|| format!("cannot read revision {number} of {stack}"))?;
-        Ok(Revision { bundle: Bundle::decode(self.seal.open(bundle)?.as_slice())?, params: self.decode(&params)? })
+        Ok(Revision {
+            bundle: stoker_proto::Bundle::decode(self.seal.open(bundle)?.as_slice())?.into(),
+            params: self.decode(&params)?,
+        })
     }
 
     pub(super) async fn records<T: DeserializeOwned>(&self, select: &'static str) -> anyhow::Result<Vec<T>> {

@@ -1,7 +1,7 @@
 //! Takes blobs in. Every upload of a blob cuts it into the same chunks, so one can go on where another stopped.
 
 use anyhow::{Context, ensure};
-use stoker_proto::Blob;
+use stoker_model::step::Blob;
 
 use super::batch::ROWS;
 use super::chunks::{

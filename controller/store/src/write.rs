@@ -78,7 +78,7 @@ impl Store {
             }
             Record::Revision { stack, number, revision } => {
                 let of_revision = |sql| query(sql).bind(&**stack).bind(i64::from(*number));
-                let bundle = self.seal.close(revision.bundle.encode_to_vec())?;
+                let bundle = self.seal.close(stoker_proto::Bundle::from(revision.bundle.clone()).encode_to_vec())?;
                 let params = self.encode(&revision.params)?;
                 of_revision("INSERT INTO revisions VALUES ($1, $2, $3, $4)").bind(bundle).bind(params).execute(&mut *database).await?;
                 for digest in revision.blobs() {

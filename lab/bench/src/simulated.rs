@@ -57,7 +57,7 @@ impl Agent {
             os_version: "12".into(),
             architecture: "x86_64".into(),
             boot_id: format!("{:036x}", fastrand::u128(..)),
-            abilities: ABILITIES.map(Into::into).into(),
+            abilities: stoker_model::job::ABILITIES.map(Into::into).into(),
             ..Facts::default()
         };
         let tls =

@@ -1,6 +1,7 @@
 //! What a step owns on a node, and what two steps may share.
 
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Debug, serde::Deserialize, Eq, Hash, PartialEq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Claim {
     Path(String),
     Folder {

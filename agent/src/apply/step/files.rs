@@ -1,7 +1,7 @@
 //! The part of applying a step that changes its files.
 
 use anyhow::Context;
-use stoker_proto::file::Form;
+use stoker_model::step::Form;
 
 use super::Applying;
 use crate::files::{self, Backup, Labels};
@@ -44,7 +44,7 @@ impl Applying<'_> {
         let labels = Labels::for_new_paths(differing.iter().copied())?;
         for wanted in &differing {
             let (verb, done) =
-                if let Some(Form::Absent(_)) = wanted.file.form { ("remove", "removed") } else { ("write", "wrote") };
+                if let Form::Absent = wanted.file.form { ("remove", "removed") } else { ("write", "wrote") };
             let cannot = || format!("cannot {verb} {}", wanted.file.path);
             self.keep(Backup::before_write(wanted, &self.ledger, &self.context.state).with_context(cannot)?)?;
             self.ledger.reload_owed |= self.work.calls_for_reload(&wanted.slot.path);

@@ -9,13 +9,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Context;
-use stoker_proto::{Job, Outcome, Service, Shell, Step};
+use stoker_model::job::Job;
+use stoker_model::protocol::Outcome;
+use stoker_model::step::{Service, Shell, Step};
 
 use super::failure::Failure;
 use super::services::{Services, in_start_order};
 use super::{AttemptContext, check, directives, hold, images, reboot, units};
 use crate::files::{Digests, forget_originals, recover, refuse_tightening, remove_drafts, wanted};
-use crate::inspect::{self, Action, Observed, Work, bookkeeping};
+use crate::inspect::{self, Action, Diff, Observed, bookkeeping};
 use crate::journal::Reboot;
 use crate::ledger::{Ledger, StepKey};
 use crate::systemd::{Bus, Enablement, UnitStatus, init_script_starts_at_boot};
@@ -72,7 +74,7 @@ async fn with_step<T>(
     // After its own reboot, an attempt's script is still due by the ledger, and asks for no second one.
     let resumed = context.entry.reboot().map_err(anyhow::Error::from)?.is_some();
     let reboots = !resumed && work.reboots(job, &ledger, &facts::boot()?);
-    let shell = step.shell.clone().unwrap_or_default();
+    let shell = step.shell.clone();
     let mut applying =
         Applying { job, key, step: &step, shell, work, ledger, context, bus: &bus, reboots, drained: resumed };
     applying.begin(&observed)?;
@@ -107,7 +109,7 @@ struct Applying<'a> {
     key: StepKey,
     step: &'a Step,
     shell: Shell,
-    work: Work,
+    work: Diff,
     ledger: Ledger,
     context: &'a mut AttemptContext,
     bus: &'a Bus,
@@ -257,14 +259,14 @@ impl Applying<'_> {
     async fn run_script(&mut self) -> Result<(), Failure> {
         if !inspect::is_removal(self.job) {
             let record = self.ledger.step(&self.key);
-            record.once = self.step.once;
-            if self.step.run.is_empty() {
+            record.once = self.step.script.once;
+            if self.step.script.run.is_empty() {
                 record.outputs = None;
             }
         }
         if !self.work.script {
             let known = self.ledger.step(&self.key).outputs.clone().unwrap_or_default();
-            return match self.step.outputs.iter().find(|output| !known.contains_key(*output)) {
+            return match self.step.script.outputs.iter().find(|output| !known.contains_key(*output)) {
                 Some(output) => Err(Failure::failed(format!(
                     "the script is marked `once`, and ran before it had the output {output}"
                 ))),
@@ -273,16 +275,16 @@ impl Applying<'_> {
         }
         // The script may start a unit that the step has just written.
         self.reload_if_owed().await?;
-        let script = self.context.scripts.command(&self.step.run, &self.shell)?;
+        let script = self.context.scripts.command(&self.step.script.run, &self.shell)?;
         if !std::mem::replace(&mut self.ledger.step(&self.key).script_started, true) {
             self.save()?;
         }
         let ran = script.command.run("the script", Some(&mut self.context.log), self.context.stop.arrived()).await;
-        let collected = script.collect(&self.step.outputs, &mut self.context.outputs);
+        let collected = script.collect(&self.step.script.outputs, &mut self.context.outputs);
         ran?;
         collected?;
         self.ledger.step(&self.key).outputs = Some(self.context.outputs.clone());
-        Ok(if self.step.once { self.save() } else { Ok(()) }?)
+        Ok(if self.step.script.once { self.save() } else { Ok(()) }?)
     }
 
     async fn reload_if_owed(&mut self) -> anyhow::Result<()> {
@@ -376,7 +378,7 @@ impl Applying<'_> {
         }
 
         let proof = async {
-            let settled = tokio::time::sleep(Duration::from_millis(if acted { self.job.settle_ms } else { 0 }));
+            let settled = tokio::time::sleep(if acted { self.job.settle } else { Duration::ZERO });
             check::pass(step, &self.context.scripts).await?;
             settled.await;
             Ok(())

@@ -26,10 +26,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value as Json;
+use stoker_model::bundle::Bundle;
 use stoker_model::names::{GroupName, StackName};
 use stoker_model::problem::{Location, Problem, suggestion};
 use stoker_plan::{GroupRule, Member, Plan, Recipe};
-use stoker_proto::Bundle;
 use stoker_redaction::Secret;
 
 use self::build::{Built, Knowledge};

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use indexmap::{IndexMap, IndexSet};
 use stoker_model::names::StepName;
 use stoker_model::problem::Problem;
-use stoker_plan::{OutputPlan, Rollout, StepPlan};
+use stoker_plan::{OutputPlan, Rollout, StepKind, StepPlan};
 
 use super::build::Built;
 use super::script;
@@ -110,9 +110,12 @@ impl Slot {
     pub fn plan(&self, path: &Path, slots: &IndexMap<Path, Slot>, built: &Built) -> StepPlan {
         let work = &built.steps[&self.step].work;
         let positions = |paths: &BTreeSet<Path>| paths.iter().filter_map(|path| slots.get_index_of(path)).collect();
-        let (rollout, first_rollout) = match work {
-            Work::Deploy { rollout, first_rollout, .. } => (*rollout, *first_rollout),
-            _ => (Rollout::default(), None),
+        let kind = match work {
+            Work::Deploy { rollout, install_rollout, .. } => {
+                StepKind::Tasks { rollout: *rollout, install_rollout: *install_rollout }
+            }
+            Work::Pause { .. } => StepKind::Pause,
+            Work::Boot { .. } | Work::Wait { .. } => StepKind::tasks(Rollout::default()),
         };
         let has_result = matches!(work, Work::Deploy { .. } | Work::Wait { .. });
         StepPlan {
@@ -128,9 +131,7 @@ impl Slot {
                 .into_iter()
                 .collect(),
             was: None,
-            rollout,
-            first_rollout,
-            is_pause: matches!(work, Work::Pause { .. }),
+            kind,
         }
     }
 }

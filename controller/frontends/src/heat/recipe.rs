@@ -8,9 +8,10 @@ use indexmap::IndexMap;
 use parking_lot::Mutex;
 use stoker_model::digest;
 use stoker_model::problem::{Location, Problem};
+use stoker_model::protocol::Outputs;
+use stoker_model::step::{KillMode, Script, Shell};
 use stoker_plan::feed::Documents;
-use stoker_plan::{Member, Members, Outputs, Pause, Recipe, Render, Rendered, StackOutput};
-use stoker_proto::{Shell, job};
+use stoker_plan::{Member, Members, Pause, Recipe, RemovalGuard, Render, Rendered, StackOutput};
 use stoker_redaction::{Masker, Patterns, SHORTEST_SECRET, Secret};
 
 use super::build::{self, Built, Knowledge};
@@ -155,13 +156,18 @@ impl Render for Bound {
             };
             let work = |Scripts { run, .. }: &Scripts| {
                 let once = matches!(step.work, Work::Boot { .. });
-                let shell = Some(Shell { lingers: true, ..Shell::default() });
-                let outputs = (!once).then(|| script::RESULT.into()).into_iter().collect();
-                job::Work::Apply(stoker_proto::Step { run: run.clone(), shell, once, outputs, ..Default::default() })
+                let outputs = if once { Vec::new() } else { vec![script::RESULT.into()] };
+                stoker_model::job::Work::Apply(stoker_model::step::Step {
+                    script: Script { run: run.clone(), once, outputs },
+                    // As under Heat's hook, a daemon that the script starts lives on.
+                    shell: Shell { kill_mode: KillMode::ScriptOnly, ..Shell::default() },
+                    ..Default::default()
+                })
             };
+            let deletes = scripts.as_ref().is_some_and(|scripts| scripts.deletes);
             Ok(Rendered {
                 work: scripts.as_ref().map(work),
-                expendable: !scripts.as_ref().is_some_and(|scripts| scripts.deletes),
+                removal_guard: if deletes { RemovalGuard::Guarded } else { RemovalGuard::Unguarded },
                 undo: scripts.map(|scripts| scripts.undo).unwrap_or_default(),
                 incomplete,
                 timeout: STEP_TIMEOUT,

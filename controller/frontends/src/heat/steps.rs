@@ -44,7 +44,7 @@ pub enum Work {
     Deploy {
         members: Vec<Deployment>,
         rollout: Rollout,
-        first_rollout: Option<Rollout>,
+        install_rollout: Option<Rollout>,
     },
     Wait {
         handle: Path,

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
+use stoker_model::bundle::Bundle;
 use stoker_model::names::{Labels, StackName};
 use stoker_plan::Plan;
-use stoker_proto::Bundle;
 
 pub use self::given::{Entry, Given};
 pub use self::sources::Sources;
@@ -46,7 +46,7 @@ impl<'a> Input<'a> {
             given,
             missing: Missing::Refuse,
             environments: &bundle.environments,
-            select: bundle.select.as_ref().map(|select| &select.labels),
+            select: bundle.select.as_ref(),
             memory: &bundle.memory,
         }
     }

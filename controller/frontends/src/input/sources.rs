@@ -1,7 +1,7 @@
 //! Where a stack's files come from: the operator's disk on the client, and the bundle on the server.
 
+use stoker_model::bundle::{Bundle, Source};
 use stoker_plan::yaml::clean_text;
-use stoker_proto::{Bundle, source};
 
 /// Paths are relative to the stack file's folder. An error is a cause, such as "no such file".
 pub trait Sources: Send + Sync {
@@ -9,7 +9,7 @@ pub trait Sources: Send + Sync {
     fn text(&self, path: &str) -> Result<String, String>;
 
     /// A `source` file, or a folder and then all that is in it. Each comes with its path below `path`.
-    fn tree(&self, path: &str) -> Result<Vec<(String, source::Kind)>, String>;
+    fn tree(&self, path: &str) -> Result<Vec<(String, Source)>, String>;
 
     /// The paths that fit a glob pattern.
     fn matching(&self, pattern: &str) -> Vec<String>;
@@ -45,14 +45,14 @@ impl Sources for Bundle {
         self.texts.get(path).map(|text| clean_text(text)).ok_or(ABSENT.into())
     }
 
-    fn tree(&self, path: &str) -> Result<Vec<(String, source::Kind)>, String> {
-        let root = self.sources.get(path).and_then(|source| source.kind.clone()).ok_or(ABSENT)?;
+    fn tree(&self, path: &str) -> Result<Vec<(String, Source)>, String> {
+        let root = self.sources.get(path).cloned().ok_or(ABSENT)?;
         let prefix = format!("{path}/");
         let below = self
             .sources
             .range(prefix.clone()..)
             .map_while(|(name, source)| Some((name.strip_prefix(&prefix)?, source)));
-        let below = below.filter_map(|(name, source)| Some((name.to_owned(), source.kind.clone()?)));
+        let below = below.map(|(name, source)| (name.to_owned(), source.clone()));
         Ok([(String::new(), root)].into_iter().chain(below).collect())
     }
 

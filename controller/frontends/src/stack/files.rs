@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use stoker_model::bundle::Source;
 use stoker_model::problem::Problem;
+use stoker_model::step::{Block, File, Form};
 use stoker_plan::yaml::Node;
-use stoker_proto::file::Form;
-use stoker_proto::source::Kind;
-use stoker_proto::{Block, File, Nothing};
 use stoker_redaction::Secret;
 
 use super::fields::Fields;
@@ -23,9 +22,7 @@ pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<File>, 
             Ok((reader.public(&key, scalar::absolute_path)?, entry(reader, &fields, owner)?))
         })?;
         let Some((Some(path), entries)) = read else { continue };
-        let is_file = |(_, file): &(String, File)| {
-            file.form.as_ref().is_some_and(|form| !matches!(form, Form::Directory(_) | Form::Absent(_)))
-        };
+        let is_file = |(_, file): &(String, File)| !matches!(file.form, Form::Directory | Form::Absent | Form::Unknown);
         if key.text().is_some_and(|path| path.ends_with('/')) && entries.first().is_some_and(is_file) {
             return Err(key.at.problem("the path ends in `/`, and the entry is no folder; give the file's whole path"));
         }
@@ -38,21 +35,30 @@ pub fn read(reader: &mut Reader, node: &Node, owner: &str) -> Result<Vec<File>, 
                 Some((_, other_named)) if *other_named == named && !reader.left_blanks() => {
                     return Err(key.at.problem(format!("{path} is declared twice in this step")));
                 }
-                _ => drop(files.insert(path.clone(), (File { path, ..file }, named))),
+                _ => {
+                    files.insert(path.clone(), (File { path, ..file }, named));
+                }
             }
         }
     }
-    for path in files.keys().filter(|_| !reader.seen.uncertain) {
+    if !reader.seen.uncertain {
+        refuse_paths_inside_files(&files, node)?;
+    }
+    Ok(files.into_values().map(|(file, _)| file).collect())
+}
+
+fn refuse_paths_inside_files(files: &BTreeMap<String, (File, bool)>, node: &Node) -> Result<(), Problem> {
+    for path in files.keys() {
         let holds_nothing = |above: &&str| {
             files
                 .get(*above)
-                .is_some_and(|(file, _)| !matches!(file.form, None | Some(Form::Directory(_) | Form::Link(_))))
+                .is_some_and(|(file, _)| !matches!(file.form, Form::Unknown | Form::Directory | Form::Link(_)))
         };
         if let Some(above) = path.match_indices('/').map(|(at, _)| &path[..at]).find(holds_nothing) {
             return Err(node.at.problem(format!("{path} is inside {above}, which this step does not make a folder")));
         }
     }
-    Ok(files.into_values().map(|(file, _)| file).collect())
+    Ok(())
 }
 
 /// One entry's files, each with its path below the entry's. Only a `source` folder gives more than one.
@@ -70,37 +76,41 @@ fn entry(reader: &mut Reader, fields: &Fields, owner: &str) -> Result<Vec<(Strin
     let (forms, tainted) = reader.tracking_secrets(|reader| forms(reader, fields, form, node, owner))?;
     let marked = reader.field(fields, "secret", scalar::boolean)?.unwrap_or_default();
     let secret = tainted || marked;
-    // All of a marked file is secret. A file that only holds a secret has lines that must stay readable in logs.
-    reader.seen.secrets.extend(forms.iter().filter(|_| marked).filter_map(|(_, form, _)| match form.as_ref()? {
-        Form::Content(content) => Some(Secret::Text(String::from_utf8_lossy(content).into())),
-        Form::Block(block) => Some(Secret::Text(block.text.clone())),
-        Form::Blob(blob) => Some(Secret::Blob(blob.digest.clone())),
-        _ => None,
-    }));
-    // Such as a password in capitals, which masking would not know from the password alone.
-    let plain = reader.names.params.secrets();
-    let derived = forms.iter().filter(|_| tainted && form != "env").filter_map(|(_, form, _)| match form.as_ref()? {
-        Form::Content(content) => String::from_utf8(content.clone()).ok(),
-        Form::Block(block) => Some(block.text.clone()),
-        _ => None,
-    });
-    reader.seen.secrets.extend(
-        derived
-            .filter(|text| text.len() >= SHORTEST_DERIVED && !plain.iter().any(|secret| text.contains(secret)))
-            .map(Secret::Rendered),
-    );
+    for EntryPath { form: given, .. } in &forms {
+        let text = match given {
+            Form::Content(content) => std::str::from_utf8(content).ok(),
+            Form::Block(block) => Some(block.text.as_str()),
+            _ => None,
+        };
+        // All of a marked file is secret. A file that only holds a secret has lines that must stay readable in logs.
+        match (given, text) {
+            (Form::Blob(blob), _) if marked => reader.seen.secrets.push(Secret::Blob(blob.digest.clone())),
+            (_, Some(text)) if marked => reader.seen.secrets.push(Secret::Text(text.into())),
+            _ => {}
+        }
+        // Such as a password in capitals, which masking would not know from the password alone.
+        if let Some(text) = text
+            && tainted
+            && form != "env"
+            && text.len() >= SHORTEST_DERIVED
+            && !reader.names.params.secrets().iter().any(|secret| text.contains(secret))
+        {
+            reader.seen.secrets.push(Secret::Rendered(text.into()));
+        }
+    }
     let mode = reader.field(fields, "mode", scalar::mode)?;
     let owner = reader.public_field(fields, "owner", scalar::account)?.unwrap_or_default();
     let group = reader.public_field(fields, "group", scalar::account)?.unwrap_or_default();
 
     let from_folder = form == "source";
-    let file = |(below, form, program): (String, Option<Form>, bool)| {
-        let mode_is_implied = secret && mode.is_none() && matches!(form, Some(Form::Block(_)));
+    let file = |EntryPath { below, form, is_program }| {
+        let mode_is_implied = secret && mode.is_none() && matches!(form, Form::Block(_));
         let mode = match form {
-            Some(Form::Link(_) | Form::Absent(_)) => None,
+            Form::Link(_) | Form::Absent => None,
             // A `source` folder's mode is for its files: 0644 would lock its folders.
-            Some(Form::Directory(_)) => mode.filter(|_| !from_folder),
-            _ if program => mode.or(Some(if secret { 0o700 } else { 0o755 })),
+            Form::Directory if from_folder => None,
+            Form::Directory => mode,
+            _ if is_program => mode.or(Some(if secret { 0o700 } else { 0o755 })),
             _ => mode.or(secret.then_some(0o600)),
         };
         let path = String::new();
@@ -109,21 +119,35 @@ fn entry(reader: &mut Reader, fields: &Fields, owner: &str) -> Result<Vec<(Strin
     Ok(forms.into_iter().map(file).collect())
 }
 
-/// Each form with its path below the entry's, and whether it is executable where it comes from. A blank has no form.
+/// One of the paths that an entry gives.
+struct EntryPath {
+    /// Its path below the entry's.
+    below: String,
+    form: Form,
+    /// It is executable where it comes from.
+    is_program: bool,
+}
+
+impl EntryPath {
+    fn alone(form: Form) -> Vec<Self> {
+        vec![Self { below: String::new(), form, is_program: false }]
+    }
+}
+
 fn forms(
     reader: &mut Reader,
     fields: &Fields,
     form: &str,
     node: &Node,
     owner: &str,
-) -> Result<Vec<(String, Option<Form>, bool)>, Problem> {
+) -> Result<Vec<EntryPath>, Problem> {
     let form = match form {
         "source" => {
             let tree = |reader: &mut Reader, path: &str| {
                 reader.sources().tree(path).map_err(|cause| node.at.problem(format!("cannot read {path}: {cause}")))
             };
-            let Some(tree) = reader.with_source(node, tree)? else { return Ok(vec![(String::new(), None, false)]) };
-            return Ok(tree.into_iter().map(|(below, kind)| source_form(below, kind)).collect());
+            let Some(tree) = reader.with_source(node, tree)? else { return Ok(EntryPath::alone(Form::Unknown)) };
+            return Ok(tree.into_iter().map(|(below, source)| source_form(below, source)).collect());
         }
         "content" => Form::Content(reader.text(node)?.into()),
         "template" => Form::Content(
@@ -143,18 +167,18 @@ fn forms(
         _ if reader.known(node, scalar::boolean)? == Some(false) => {
             return Err(node.at.problem(format!("`{form}` can only be true; use `when` to leave the entry out")));
         }
-        "directory" => Form::Directory(Nothing {}),
-        _ => Form::Absent(Nothing {}),
+        "directory" => Form::Directory,
+        _ => Form::Absent,
     };
-    Ok(vec![(String::new(), Some(form), false)])
+    Ok(EntryPath::alone(form))
 }
 
-fn source_form(below: String, kind: Kind) -> (String, Option<Form>, bool) {
-    let program = matches!(kind, Kind::Program(_));
-    let form = match kind {
-        Kind::File(blob) | Kind::Program(blob) => Form::Blob(blob),
-        Kind::Link(target) => Form::Link(target),
-        Kind::Folder(nothing) => Form::Directory(nothing),
+fn source_form(below: String, source: Source) -> EntryPath {
+    let is_program = matches!(source, Source::Program(_));
+    let form = match source {
+        Source::File(blob) | Source::Program(blob) => Form::Blob(blob),
+        Source::Link(target) => Form::Link(target),
+        Source::Folder => Form::Directory,
     };
-    (below, Some(form), program)
+    EntryPath { below, form, is_program }
 }

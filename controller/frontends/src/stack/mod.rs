@@ -31,11 +31,13 @@ mod unit_syntax;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use stoker_model::bundle::Bundle;
 use stoker_model::names::StackName;
 use stoker_model::problem::{Location, Problem};
+use stoker_model::protocol::Outputs;
 use stoker_plan::feed::Documents;
 use stoker_plan::yaml::{self, Node};
-use stoker_plan::{Member, Members, OutputPlan, Outputs, Plan, Recipe, Render, Rendered, StackOutput, StepPlan};
+use stoker_plan::{Member, Members, OutputPlan, Plan, Recipe, Render, Rendered, StackOutput, StepKind, StepPlan};
 
 use self::declaration::Declarations;
 use self::outline::Outline;
@@ -51,7 +53,7 @@ fn top_level(main: &str, sources: &dyn Sources) -> Result<fields::Fields, Proble
 }
 
 /// The parameters that a stack declares, and whether each is secret.
-pub fn declared_params(bundle: &stoker_proto::Bundle) -> Result<BTreeMap<String, bool>, Problem> {
+pub fn declared_params(bundle: &Bundle) -> Result<BTreeMap<String, bool>, Problem> {
     let params = Declarations::read(top_level(&bundle.main, bundle)?.get("params"), "", bundle)?;
     Ok(params.iter().map(|(name, declaration)| (name.clone(), declaration.secret)).collect())
 }
@@ -105,9 +107,10 @@ pub fn compile(
                 .map(|output| OutputPlan { name: output.name.clone(), secret: output.secret })
                 .collect(),
             was: outline.was.clone(),
-            first_rollout: None,
-            is_pause: false,
-            rollout: step::rollout(&mut stack.reader(&scope, position, Some(scope::stand_in_node())), outline)?,
+            kind: StepKind::tasks(step::rollout(
+                &mut stack.reader(&scope, position, Some(scope::stand_in_node())),
+                outline,
+            )?),
         });
         feeds.append(&mut reader.seen.feeds);
         facts.append(&mut reader.seen.facts);

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use stoker_model::facts::ALL_FACTS;
 use stoker_model::names::FeedName;
 use stoker_model::problem::suggestion;
-use stoker_plan::ALL_FACTS;
 
 use super::outline::Outline;
 use super::params::Params;

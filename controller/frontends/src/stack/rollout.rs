@@ -2,7 +2,7 @@
 
 use stoker_model::problem::Problem;
 use stoker_plan::yaml::Node;
-use stoker_plan::{Amount, Rollout};
+use stoker_plan::{Amount, Order, Rollout};
 
 use super::keys;
 use super::reader::Reader;
@@ -16,7 +16,7 @@ pub fn read(reader: &mut Reader, node: Option<&Node>) -> Result<Rollout, Problem
         return Ok(default);
     };
     let rollout = Rollout {
-        backwards: false,
+        order: Order::Ascending,
         every_change: true,
         batch: reader.field(&fields, "batch", at_least_one)?.unwrap_or(default.batch),
         canary: reader.field(&fields, "canary", amount)?.filter(|canary| !is_zero(*canary)),

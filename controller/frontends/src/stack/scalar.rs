@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use stoker_model::names::BadName;
 use stoker_model::problem::Problem;
+use stoker_model::step::Package;
 use stoker_plan::yaml::Node;
 
 pub type Expected = &'static str;
@@ -116,7 +117,7 @@ pub fn unit(text: &str) -> Result<String, Expected> {
 }
 
 /// `name` or `name=version`. apt would take a name that ends in `-` for one to remove.
-pub fn package(text: &str) -> Result<stoker_proto::Package, Expected> {
+pub fn package(text: &str) -> Result<Package, Expected> {
     let (name, version) = text.split_once('=').unwrap_or((text, ""));
     let is_word = |word: &str| {
         word.starts_with(|first: char| first.is_ascii_alphanumeric())
@@ -126,7 +127,7 @@ pub fn package(text: &str) -> Result<stoker_proto::Package, Expected> {
         && !text.ends_with('-')
         && (!text.contains('=') || is_word(version.strip_suffix('*').unwrap_or(version)));
     if valid {
-        Ok(stoker_proto::Package { name: name.into(), version: version.into() })
+        Ok(Package { name: name.into(), version: version.into() })
     } else {
         Err("a package, as `name` or `name=version`")
     }

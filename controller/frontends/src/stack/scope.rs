@@ -6,9 +6,11 @@ use std::sync::Arc;
 use minijinja::Value;
 use minijinja::value::{Enumerator, Object, ObjectRepr, Serde};
 use serde_json::Value as Json;
+use stoker_model::facts::Facts;
 use stoker_model::names::{FeedName, Labels, NodeName};
+use stoker_model::protocol::Outputs;
 use stoker_plan::feed::{Document, Documents};
-use stoker_plan::{self as plan, Facts, Member, Members, Outputs};
+use stoker_plan::{self as plan, Member, Members};
 use stoker_redaction::SHORTEST_SECRET;
 
 use super::outline::{Outline, StepOutline};

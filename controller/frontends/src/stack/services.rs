@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use stoker_model::problem::Problem;
+use stoker_model::step::Service;
 use stoker_plan::yaml::{Node, Origin, Style, Value};
-use stoker_proto::Service;
 
 use super::fields::Fields;
 use super::reader::Reader;

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use prost::Message;
+use stoker_model::job::Work;
 use stoker_model::problem::Problem;
+use stoker_model::step::{Check, KillMode, Probe, Script, Shell, Step};
 use stoker_plan::yaml::Node;
 use stoker_plan::{Rendered, Rollout};
-use stoker_proto::check::Probe;
-use stoker_proto::{Check, Shell, Step, job};
 use stoker_redaction::Secret;
 
 use super::fields::{Fields, one_or_many};
@@ -160,7 +159,7 @@ fn work(reader: &mut Reader, keys: &Keys, needs: &[usize]) -> Result<Option<Rend
     let Some((mut step, undo, drain)) = parts else { return Ok(None) };
     step.needs = needs.iter().map(|need| reader.id(*need).to_owned()).collect();
     step.needs.sort();
-    if step.encoded_len() > MAX_RENDERED {
+    if crate::limits::encoded_size(&step) > MAX_RENDERED {
         return Err(own.at.problem(format!(
             "the step renders to more than {} MiB; send large files with `source`",
             MAX_RENDERED >> 20
@@ -180,7 +179,7 @@ fn work(reader: &mut Reader, keys: &Keys, needs: &[usize]) -> Result<Option<Rend
         return Err(own.at.problem("`confirm` cannot revert a reboot; put the two in steps of their own"));
     }
     Ok(Some(Rendered {
-        work: Some(job::Work::Apply(step)),
+        work: Some(Work::Apply(step)),
         timeout,
         settle,
         undo,
@@ -225,7 +224,7 @@ fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, check: Opt
         fields.refuse(&["drain"], "runs before a step's services stop, and this step has none")?;
     }
     let shell = Shell {
-        lingers: false,
+        kill_mode: KillMode::All,
         env: fields.get("env").map(|node| reader.variables(node)).transpose()?.unwrap_or_default(),
         user: reader.public_field(fields, "user", scalar::account)?.unwrap_or_default(),
     };
@@ -235,10 +234,8 @@ fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, check: Opt
     Ok(Step {
         packages: packages.transpose()?.unwrap_or_default(),
         files: fields.get("files").map(|node| files::read(reader, node, &owner)).transpose()?.unwrap_or_default(),
-        shell: Some(shell),
-        run,
-        once: reader.field(fields, "once", scalar::boolean)?.unwrap_or_default(),
-        outputs,
+        shell,
+        script: Script { run, once: reader.field(fields, "once", scalar::boolean)?.unwrap_or_default(), outputs },
         services: fields
             .get("services")
             .map(|node| services::read(reader, node, &owner))
@@ -279,6 +276,6 @@ fn check(reader: &mut Reader, node: &Node) -> Result<Option<Check>, Problem> {
             (_, node) => Probe::Run(script(node)?),
         };
         let timeout = reader.field(&fields, "timeout", scalar::duration)?.unwrap_or(CHECK_TIMEOUT);
-        Ok(Check { probe: Some(probe), timeout_ms: timeout.as_millis() as u64 })
+        Ok(Check { probe, timeout })
     })
 }

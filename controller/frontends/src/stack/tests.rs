@@ -1,8 +1,8 @@
 use serde_json::json;
-use stoker_plan::Facts;
-use stoker_proto::file::Form;
-use stoker_proto::source::Kind;
-use stoker_proto::{Blob, Bundle, Nothing, Source, Step, job};
+use stoker_model::bundle::{Bundle, Source};
+use stoker_model::facts::Facts;
+use stoker_model::job::Work;
+use stoker_model::step::{Blob, File, Form, Step};
 
 use super::*;
 
@@ -48,7 +48,7 @@ pub(super) fn bind(compiled: &Built) -> Box<dyn Render> {
 
 pub(super) fn applied(rendered: Rendered) -> Step {
     match rendered.work {
-        Some(job::Work::Apply(step)) => step,
+        Some(Work::Apply(step)) => step,
         other => panic!("not a step to apply: {other:?}"),
     }
 }
@@ -58,9 +58,9 @@ fn first_step(rest: &str, options: &[(&str, &str)]) -> Step {
     applied(bind(&compile_bundle(bundle(&format!("{HEAD}{rest}")), options).unwrap()).step(0, &member(0)).unwrap())
 }
 
-pub(super) fn content(file: &stoker_proto::File) -> &str {
+pub(super) fn content(file: &File) -> &str {
     match &file.form {
-        Some(Form::Content(content)) => std::str::from_utf8(content).unwrap(),
+        Form::Content(content) => std::str::from_utf8(content).unwrap(),
         other => panic!("no content: {other:?}"),
     }
 }
@@ -192,7 +192,7 @@ fn scalars_arrive_as_typed_and_modes_are_octal() {
            /a: {content: 1.10, mode: 644}, /b: {content: '', mode: 0644}, /c: {content: x, mode: '0644'}}}}",
         &[],
     );
-    assert_eq!(step.shell.unwrap().env.into_values().collect::<Vec<_>>(), ["NO", "1.10", "010", "null", "", "~"]);
+    assert_eq!(step.shell.env.into_values().collect::<Vec<_>>(), ["NO", "1.10", "010", "null", "", "~"]);
     assert!(step.files.iter().all(|file| file.mode == Some(0o644)));
     assert_eq!(content(&step.files[0]), "1.10");
 }
@@ -211,7 +211,7 @@ steps:
     assert_eq!(compiled.plan.steps[1].waits_for, [0]);
     let mut render = bind(&compiled);
     let step = applied(render.step(0, &member(0)).unwrap());
-    assert_eq!((step.run.as_str(), step.shell.unwrap().env["T"].as_str()), ("echo {{ params.text }}", "{{ 7 * 7 }}"));
+    assert_eq!((step.script.run.as_str(), step.shell.env["T"].as_str()), ("echo {{ params.text }}", "{{ 7 * 7 }}"));
     assert!(content(&step.services[0].files[0]).contains("ExecStart=echo \"{{ 7 * 7 }}\"\n"));
 
     assert!(render.step(1, &member(0)).unwrap().incomplete);
@@ -261,24 +261,24 @@ fn a_node_gets_only_its_own_source_and_a_folder_keeps_its_shape() {
     ));
     let blob = |digest: &str| Blob { digest: digest.into(), size: 1 };
     let sources = [
-        ("certs/n1.key", Kind::File(blob("one"))),
-        ("certs/n2.key", Kind::File(blob("two"))),
-        ("app", Kind::Folder(Nothing {})),
-        ("app/conf", Kind::File(blob("conf"))),
-        ("app/run", Kind::Program(blob("run"))),
-        ("app-other", Kind::File(blob("other"))),
+        ("certs/n1.key", Source::File(blob("one"))),
+        ("certs/n2.key", Source::File(blob("two"))),
+        ("app", Source::Folder),
+        ("app/conf", Source::File(blob("conf"))),
+        ("app/run", Source::Program(blob("run"))),
+        ("app-other", Source::File(blob("other"))),
     ];
-    stack.sources = sources.into_iter().map(|(path, kind)| (path.into(), Source { kind: Some(kind) })).collect();
+    stack.sources = sources.into_iter().map(|(path, source)| (path.into(), source)).collect();
     let render = bind(&compile_bundle(stack, &[]).unwrap());
     let files: Vec<_> = applied(render.step(0, &member(1)).unwrap())
         .files
         .into_iter()
-        .map(|file| (file.path, file.form.unwrap(), file.mode))
+        .map(|file| (file.path, file.form, file.mode))
         .collect();
     assert_eq!(
         files,
         [
-            ("/app".into(), Form::Directory(Nothing {}), None),
+            ("/app".into(), Form::Directory, None),
             ("/app/conf".into(), Form::Content("mine".into()), None),
             ("/app/run".into(), Form::Blob(blob("run")), Some(0o755)),
             ("/key".into(), Form::Blob(blob("two")), None),

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use stoker_model::digest;
-use stoker_proto::File;
-use stoker_proto::file::Form;
+use stoker_model::step::{File, Form};
 
 use super::container::{self, Container};
 use super::unit_syntax::{Line, command_line};
@@ -62,7 +61,7 @@ impl Definition {
         };
         let file = |path, text: String, mode| File {
             path,
-            form: Some(Form::Content(text.into())),
+            form: Form::Content(text.into()),
             mode: Some(mode),
             ..File::default()
         };

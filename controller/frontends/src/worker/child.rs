@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
+use stoker_model::bundle::Source;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::StackFiles;
-use stoker_proto::source::Kind;
 
-use super::protocol::{self, Read, Remember, Reply, Request, TreeEntry};
+use super::protocol::{self, Read, Remember, Reply, Request};
 use super::session::Session;
 use crate as front;
 use crate::input::{Given, Input, Sources};
@@ -126,9 +126,8 @@ impl Sources for ParentsFiles {
         texts.entry(path.into()).or_insert_with(|| ask(Read::Text(path.into()))?).clone()
     }
 
-    fn tree(&self, path: &str) -> Result<Vec<(String, Kind)>, String> {
-        let entries: Result<Vec<TreeEntry>, String> = ask(Read::Tree(path.into()))?;
-        Ok(entries?.into_iter().filter_map(|TreeEntry(path, source)| Some((path, source.kind?))).collect())
+    fn tree(&self, path: &str) -> Result<Vec<(String, Source)>, String> {
+        ask(Read::Tree(path.into()))?
     }
 
     fn matching(&self, pattern: &str) -> Vec<String> {

@@ -11,13 +11,13 @@ use std::time::Duration;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::Serialize;
+use stoker_model::bundle::Bundle;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::{RenderContext, RenderReply, RenderRequest, Source, StackFiles};
-use stoker_proto::Bundle;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
-use super::protocol::{self, Draft, Read, Remember, Reply, Request, TreeEntry};
+use super::protocol::{self, Draft, Read, Remember, Reply, Request};
 use crate::input::{Compiled, Sources};
 use crate::limits;
 
@@ -114,11 +114,7 @@ impl Worker {
                 Reply::Compiled(compiled) => return Ok(*compiled),
                 Reply::Read(Read::Text(path)) => self.call(&sources.text(&path), &main).await?,
                 Reply::Read(Read::Matching(pattern)) => self.call(&sources.matching(&pattern), &main).await?,
-                Reply::Read(Read::Tree(path)) => {
-                    let entry = |(path, kind)| TreeEntry(path, stoker_proto::Source { kind: Some(kind) });
-                    let tree = sources.tree(&path).map(|tree| Vec::from_iter(tree.into_iter().map(entry)));
-                    self.call(&tree, &main).await?
-                }
+                Reply::Read(Read::Tree(path)) => self.call(&sources.tree(&path), &main).await?,
                 _ => return Err(out_of_step()),
             };
         }

@@ -7,16 +7,16 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use stoker_model::bundle::Bundle;
 use stoker_model::names::{GroupName, Labels, StackName};
 use stoker_model::problem::Problem;
-use stoker_plan::{Member, RenderContext, RenderReply, RenderTarget, StackFiles, StepResults, protobuf};
-use stoker_proto::Bundle;
+use stoker_plan::{Member, RenderContext, RenderReply, RenderTarget, StackFiles, StepResults};
 
 use crate::input::{Compiled, Given, Missing};
 
 #[derive(Deserialize, Serialize)]
 pub enum Request {
-    DeclaredParams(#[serde(with = "protobuf")] Bundle),
+    DeclaredParams(Bundle),
     Remember(Box<Remember>),
     /// The worker keeps the stack, for the renders that follow.
     Compile(Arc<StackFiles>),
@@ -67,10 +67,6 @@ pub enum Read {
     Tree(String),
     Matching(String),
 }
-
-/// A path in a tree, and what is there.
-#[derive(Deserialize, Serialize)]
-pub struct TreeEntry(pub String, #[serde(with = "protobuf")] pub stoker_proto::Source);
 
 pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut frame = vec![0; 4];

@@ -4,9 +4,10 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use serde_json::Value as Json;
+use stoker_model::facts::Facts;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::{
-    Facts, Member, Plan, Recipe, Rehearsal, Render, RenderContext, RenderReply, RenderTarget, Rendered, RenderedTasks,
+    Member, Plan, Recipe, Rehearsal, Render, RenderContext, RenderReply, RenderTarget, Rendered, RenderedTasks,
     StackOutput, StepResults,
 };
 
@@ -162,7 +163,7 @@ impl Bound<'_> {
 }
 
 fn size_of(rendered: &Rendered) -> usize {
-    rendered.work.as_ref().map_or(0, stoker_proto::job::Work::encoded_len)
+    crate::limits::encoded_size(&rendered.work)
 }
 
 fn depth(value: &Json) -> usize {

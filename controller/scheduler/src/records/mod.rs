@@ -11,11 +11,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use stoker_model::bundle::Bundle;
+use stoker_model::facts::Facts;
 use stoker_model::names::{FeedName, GroupName, Labels, NodeName, RunId, StackName, StepName, WebhookName};
+use stoker_model::protocol::{AttemptId, Outputs};
+use stoker_model::step::Claim;
 use stoker_plan::feed::Document;
-use stoker_plan::{Facts, Member, Members, Outputs, StackOutput};
-use stoker_proto::source::Kind;
-use stoker_proto::{Attempt, Bundle, Outcome, Report};
+use stoker_plan::{Member, Members, StackOutput};
 use stoker_redaction::SecretSet;
 
 pub use self::condition::{Condition, Health};
@@ -24,7 +26,6 @@ pub use self::event::{Event, Webhook};
 pub use self::feed::Feed;
 pub use self::operator::{Operator, Role};
 pub use self::placed_secrets::PlacedSecrets;
-use crate::claims::Claim;
 
 #[derive(Clone, Debug)]
 pub enum Record {
@@ -286,19 +287,7 @@ impl std::fmt::Debug for Revision {
 impl Revision {
     /// The digests of its `source` files.
     pub fn blobs(&self) -> BTreeSet<&str> {
-        let kinds = self.bundle.sources.values().filter_map(|source| source.kind.as_ref());
-        kinds
-            .filter_map(|kind| {
-                if let Kind::File(blob) | Kind::Program(blob) = kind { Some(blob.digest.as_str()) } else { None }
-            })
-            .collect()
-    }
-
-    pub fn digest(&self) -> String {
-        let mut hasher = stoker_model::digest::Hasher::new();
-        hasher.update(&prost::Message::encode_length_delimited_to_vec(&self.bundle));
-        hasher.update(serde_json::Value::from(self.params.clone()).to_string().as_bytes());
-        hasher.finish()
+        self.bundle.blobs().map(|blob| blob.digest.as_str()).collect()
     }
 }
 
@@ -375,8 +364,9 @@ pub struct Removal {
     pub keeps: bool,
 }
 
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Cause {
     Deploy { roll_back: bool },
     Rollback,
@@ -421,8 +411,9 @@ impl Subject {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Verdict {
     Succeeded,
     Failed,
@@ -477,19 +468,15 @@ pub struct TaskRecord {
     /// It was missed, and the step's last success there counts in its place, with its outputs.
     #[serde(rename = "stands")]
     pub uses_last_result: bool,
+    /// That of the job of its running attempt.
+    #[serde(default)]
+    pub job_digest: String,
     /// Its latest attempt makes the node unavailable while it runs.
     pub disrupts: bool,
     /// It has had a slot in the batch.
     pub admitted: bool,
     pub started_at: Option<i64>,
     pub ended_at: Option<i64>,
-}
-
-/// Whether the attempt's unit did not live to report. Its log may then hold a secret output that nothing would mask.
-pub fn may_have_lost_outputs(report: &Report) -> bool {
-    !matches!(report.outcome(), Outcome::Changed | Outcome::Failed)
-        && report.outputs.is_empty()
-        && report.tail.is_empty()
 }
 
 /// Names an attempt in the whole fleet. The node always comes from a certificate.
@@ -502,11 +489,11 @@ pub struct AttemptKey {
 }
 
 impl AttemptKey {
-    pub fn new(node: &NodeName, attempt: &Attempt) -> Option<Self> {
-        Some(Self { node: node.clone(), run: attempt.run.parse().ok()?, step: attempt.step, number: attempt.number })
+    pub fn new(node: &NodeName, AttemptId { run, step, number }: AttemptId) -> Self {
+        Self { node: node.clone(), run, step, number }
     }
 
-    pub fn attempt(&self) -> Attempt {
-        Attempt { run: self.run.to_string(), step: self.step, number: self.number }
+    pub fn attempt(&self) -> AttemptId {
+        AttemptId { run: self.run.clone(), step: self.step, number: self.number }
     }
 }

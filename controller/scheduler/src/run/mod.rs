@@ -11,14 +11,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use stoker_model::names::{NodeName, RunId};
-use stoker_plan::{Plan, RenderContext};
-use stoker_proto::Finished;
+use stoker_model::protocol::{AttemptId, Report};
+use stoker_plan::{Plan, RenderContext, StepKind};
 
 use self::pauses::Passing;
 use self::rendering::Rendering;
 use self::rollout::Gate;
 use crate::arrange::arrange;
-use crate::layout::{Layout, TaskId, Work};
+use crate::layout::{Assignment, Layout, TaskId};
 use crate::policy::RunPolicy;
 use crate::records::{Record, RunRecord, StepsByNode, TaskRecord, TaskState, Verdict};
 use crate::rehearsals::{Rehearsals, Rehearsed};
@@ -50,7 +50,7 @@ pub struct Run {
     pub(crate) open: usize,
     pub(crate) rendering: Rendering,
     /// Results for tasks that are [`Phase::Resuming`]. They are neither stored nor acknowledged yet.
-    pub(crate) held_results: BTreeMap<NodeName, Finished>,
+    pub(crate) held_results: BTreeMap<NodeName, (AttemptId, Report)>,
 }
 
 pub(crate) struct StepState {
@@ -91,11 +91,11 @@ pub(crate) enum Phase {
     Rendering,
     /// Its attempt was running when the controller stopped, and it is being rendered again.
     Resuming,
-    Inspecting(Box<Work>),
+    Inspecting(Box<Assignment>),
     /// It would disrupt the node, and waits for a slot in the batch.
-    Held(Box<Work>),
+    Held(Box<Assignment>),
     /// With what the node says holds it up.
-    Running(Box<Work>, String),
+    Running(Box<Assignment>, String),
 }
 
 /// A part of `whole` that is as good as random, and the same for all of a node's tasks in a run.
@@ -291,7 +291,7 @@ impl Run {
         self.choose_rollouts(world);
         for step in 0..self.layout.stages.len() {
             self.steps.push(StepState { tasks: Vec::new(), open: 0, failures: 0, gate: Gate::default() });
-            let is_pause = self.plan.steps.get(step).is_some_and(|planned| planned.is_pause);
+            let is_pause = self.plan.steps.get(step).is_some_and(|planned| matches!(planned.kind, StepKind::Pause));
             if is_pause && self.record.verdict.is_none() {
                 self.pauses.insert(step, None);
                 self.steps[step].open += 1;
@@ -314,7 +314,7 @@ impl Run {
             placements.filter(|(_, placement)| placement.added_by.as_ref() != Some(&self.record.id));
         let established: BTreeSet<_> = from_earlier_runs.map(|(id, _)| id).collect();
         for (planned, stage) in self.plan.steps.iter().zip(&mut self.layout.stages) {
-            if let Some(rollout) = planned.first_rollout
+            if let StepKind::Tasks { install_rollout: Some(rollout), .. } = planned.kind
                 && !established.contains(&stage.id)
             {
                 stage.rollout = rollout;

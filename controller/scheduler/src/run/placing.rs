@@ -3,16 +3,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use stoker_model::job::Work;
 use stoker_model::names::NodeName;
-use stoker_plan::{Member, Outputs};
-use stoker_proto::job;
+use stoker_model::protocol::Outputs;
+use stoker_model::step::{Claim, KillMode};
+use stoker_plan::{Member, RemovalGuard};
 use stoker_redaction::SecretSet;
 
 use super::Run;
 use crate::World;
-use crate::claims::Claim;
 use crate::guard::{self, Loss};
-use crate::layout::{TaskId, Work};
+use crate::layout::{Assignment, TaskId};
 use crate::policy::Removals;
 use crate::records::{Placement, Subject, TaskState};
 use crate::secrets::secret_values;
@@ -23,7 +24,7 @@ impl Run {
     }
 
     /// When a task is started, and again with its `outputs` when it has succeeded.
-    pub(crate) fn place(&self, id: TaskId, work: &Work, outputs: Option<&Outputs>, world: &mut World) {
+    pub(crate) fn place(&self, id: TaskId, work: &Assignment, outputs: Option<&Outputs>, world: &mut World) {
         let succeeded = outputs.is_some();
         let Subject::Stack { name, revision, .. } = &self.record.subject else { return };
         let secrets = self.secrets_of(id, work, outputs, world);
@@ -42,9 +43,9 @@ impl Run {
             drain: String::new(),
             env: Default::default(),
             user: String::new(),
-            timeout_ms: work.job.timeout_ms,
+            timeout_ms: work.job.timeout.as_millis() as u64,
             lingers: false,
-            expendable: work.expendable,
+            expendable: work.removal_guard == RemovalGuard::Unguarded,
             pending_removal: false,
             kept: false,
             stopped: false,
@@ -63,12 +64,12 @@ impl Run {
         let step_id = &stages[id.step].id;
         let known = stack.placement(node, &stages[id.step].id).cloned();
         let placement = match (&work.job.work, known) {
-            (Some(job::Work::Apply(step)), known) => {
-                let shell = step.shell.clone().unwrap_or_default();
+            (Work::Apply(step), known) => {
+                let shell = step.shell.clone();
                 let known = known.unwrap_or_else(|| blank(id.step));
                 let mut placed_secrets = known.secrets;
                 if succeeded {
-                    placed_secrets.succeeded(secrets, step.once);
+                    placed_secrets.succeeded(secrets, step.script.once);
                 } else {
                     placed_secrets.add(secrets);
                 }
@@ -78,17 +79,17 @@ impl Run {
                     // Until the task has succeeded, the node may have the old ones too.
                     claims: if succeeded { work.claims.clone() } else { union(known.claims, &work.claims) },
                     secrets: placed_secrets,
-                    once: step.once,
+                    once: step.script.once,
                     outputs: outputs.cloned().unwrap_or_default(),
                     undo: work.job.undo.clone(),
                     drain: work.job.drain.clone(),
                     env: shell.env,
                     user: shell.user,
-                    lingers: shell.lingers,
+                    lingers: shell.kill_mode == KillMode::ScriptOnly,
                     ..blank(id.step)
                 })
             }
-            (Some(job::Work::Retire(_)), known) => known.map(|known| Placement { stopped: succeeded, ..known }),
+            (Work::Retire, known) => known.map(|known| Placement { stopped: succeeded, ..known }),
             (_, known) => known.filter(|_| !succeeded).map(|known| Placement { succeeded, ..known }),
         };
         stack.place(node, step_id, placement, &mut world.effects);
@@ -101,7 +102,13 @@ impl Run {
     }
 
     /// The ids of the sets of secrets that the work, and its outputs, put on the node.
-    fn secrets_of(&self, id: TaskId, work: &Work, outputs: Option<&Outputs>, world: &mut World) -> BTreeSet<String> {
+    fn secrets_of(
+        &self,
+        id: TaskId,
+        work: &Assignment,
+        outputs: Option<&Outputs>,
+        world: &mut World,
+    ) -> BTreeSet<String> {
         let declared = &self.layout.stages[id.step].outputs;
         let of_outputs = outputs.and_then(|outputs| SecretSet::new(secret_values(declared, outputs)));
         let mut ids: BTreeSet<_> = work.secrets.iter().chain(&of_outputs).map(|set| world.keep_secrets(set)).collect();

@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use stoker_model::Backoff;
+use stoker_model::job::Job;
 use stoker_model::names::{GroupName, NodeName};
+use stoker_model::protocol::{Finding, Outcome, Report, ToNode};
 use stoker_plan::{Member, Rendered};
-use stoker_proto::file::Form;
-use stoker_proto::to_agent::Message;
-use stoker_proto::{Assignment, Finding, Job, Outcome, Report, job};
 
 use super::{Lane, Phase, Run};
-use crate::layout::{TaskId, Work};
+use crate::layout::{Assignment, TaskId};
 use crate::policy::Initiator;
 use crate::records::{AttemptKey, Record, TaskRecord, TaskState, Verdict};
 use crate::{Now, World, abilities, bounded};
@@ -22,11 +21,11 @@ const RETRIES: Backoff = Backoff { initial: Duration::from_secs(1), max: Duratio
 
 pub(crate) fn result_of(report: Report, now: Now) -> TaskRecord {
     TaskRecord {
-        state: match report.outcome() {
+        state: match report.outcome {
             Outcome::Changed => TaskState::Changed,
             Outcome::Failed => TaskState::Failed,
             Outcome::Cancelled => TaskState::Cancelled,
-            Outcome::Interrupted | Outcome::Unspecified => TaskState::Interrupted,
+            Outcome::Interrupted => TaskState::Interrupted,
         },
         message: bounded(report.message),
         exit_status: report.exit_status,
@@ -69,8 +68,7 @@ impl Run {
 
     pub(crate) fn has_sent(&self, node: &NodeName, digest: &str) -> bool {
         let Some(Phase::Running(work, _)) = self.current(node).map(|id| &self.task(id).phase) else { return false };
-        let Some(job::Work::Apply(step)) = &work.job.work else { return false };
-        step.files.iter().any(|file| matches!(&file.form, Some(Form::Blob(blob)) if blob.digest == digest))
+        work.job.work.step().is_some_and(|step| step.blobs().any(|(_, blob)| blob.digest == digest))
     }
 
     pub(crate) fn is_resuming(&self, node: &NodeName) -> bool {
@@ -107,7 +105,12 @@ impl Run {
     }
 
     /// Gives `None` for a task that is skipped.
-    fn make_work(&mut self, id: TaskId, rendered: &Rendered, world: &mut World) -> Result<Option<Box<Work>>, String> {
+    fn make_work(
+        &mut self,
+        id: TaskId,
+        rendered: &Rendered,
+        world: &mut World,
+    ) -> Result<Option<Box<Assignment>>, String> {
         if self.layout.removes_in_turn(id, rendered) {
             self.layout.stages[id.step].meant_for.clone_from(&rendered.meant_for);
             self.guard_removal(id, world)?;
@@ -216,15 +219,14 @@ impl Run {
             return;
         }
         let generation = self.stack(world).map_or(0, |stack| stack.record.generation);
-        let assignment = |work: &Work, digest| Assignment {
-            attempt: Some(attempt.clone()),
-            job: Some(Job { generation, digest, allow_removal: self.record.allow_removal, ..work.job.clone() }),
+        let job = |assignment: &Assignment, digest| {
+            Box::new(Job { generation, digest, allow_removal: self.record.allow_removal, ..assignment.job.clone() })
         };
         let message = match &self.task(id).phase {
-            Phase::Running(..) | Phase::Resuming if self.is_stopping() => Message::Cancel(attempt),
+            Phase::Running(..) | Phase::Resuming if self.is_stopping() => ToNode::Cancel(attempt),
             Phase::Idle | Phase::Resting(_) | Phase::Rendering | Phase::Resuming | Phase::Held(_) => return,
-            Phase::Inspecting(work) => Message::Inspect(assignment(work, String::new())),
-            Phase::Running(work, _) => Message::Start(assignment(work, work.digest())),
+            Phase::Inspecting(work) => ToNode::Inspect(attempt, job(work, String::new())),
+            Phase::Running(work, _) => ToNode::Start(attempt, job(work, self.task(id).record.job_digest.clone())),
         };
         world.send(self.node(id), message);
     }
@@ -328,6 +330,7 @@ impl Run {
         self.place(id, &work, None, world);
         self.mark_disruption(id, disrupts, world);
         self.lanes.entry(key.node.clone()).or_default().touched = true;
+        let job_digest = work.digest();
         let task = self.task_mut(id);
         task.phase = Phase::Running(work, String::new());
         let started_at = task.record.started_at.or(Some(world.now.wall));
@@ -336,6 +339,7 @@ impl Run {
             state: TaskState::Running,
             attempts: key.number,
             started_at,
+            job_digest,
             disrupts,
             admitted,
             ..TaskRecord::default()
@@ -357,8 +361,9 @@ impl Run {
 
     /// Whether a result that names this digest is of another job than the one that the attempt has.
     pub(crate) fn is_of_another_job(&self, key: &AttemptKey, digest: &str) -> bool {
-        let Some(Phase::Running(work, _)) = self.task_of(key).map(|id| &self.task(id).phase) else { return false };
-        !digest.is_empty() && digest != work.digest()
+        let Some(id) = self.task_of(key) else { return false };
+        let started = &self.task(id).record.job_digest;
+        !digest.is_empty() && !started.is_empty() && digest != started
     }
 
     pub(crate) fn attempt_ended(&mut self, key: &AttemptKey, mut result: TaskRecord, world: &mut World) {
@@ -398,7 +403,7 @@ impl Run {
             let offline_for = offline_since.map(|since| now.saturating_sub(since.max(ready_since))).unwrap_or_default();
             // A server can take longer than the usual limit to boot.
             let rebooting = match &self.task(id).phase {
-                Phase::Running(work, _) if work.job.reboot => Some(Duration::from_millis(work.job.timeout_ms)),
+                Phase::Running(work, _) if work.job.reboot => Some(work.job.timeout),
                 _ => None,
             };
             let limit = OFFLINE_LIMIT.max(rebooting.unwrap_or_default());

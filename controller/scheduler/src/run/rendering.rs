@@ -55,8 +55,8 @@ impl Scheduler {
                 run.take_reply(reply, &mut self.world);
                 let held_results = std::mem::take(&mut run.held_results);
                 self.proceed(id);
-                for (node, finished) in held_results {
-                    self.take_result(&node, finished);
+                for (node, (attempt, report)) in held_results {
+                    self.take_result(&node, attempt, report);
                 }
             }
         }

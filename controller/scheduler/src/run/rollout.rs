@@ -7,12 +7,12 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use stoker_model::names::NodeName;
-use stoker_proto::to_agent::Message;
-use stoker_proto::{Finding, Health, Probe};
+use stoker_model::protocol::{Finding, Health, HealthProbe, RoundId, ToNode};
+use stoker_plan::Order;
 
 use super::{Phase, Run};
 use crate::layout::TaskId;
-use crate::records::{AttemptKey, TaskState, Verdict};
+use crate::records::{TaskState, Verdict};
 use crate::{World, bounded};
 
 /// How often the nodes are asked again while nothing has changed.
@@ -50,15 +50,7 @@ struct Round {
     /// The nodes that have yet to answer, with their positions in the step.
     awaited: HashMap<NodeName, usize>,
     /// By position in the step.
-    answers: HashMap<usize, ProbeResult>,
-}
-
-#[derive(PartialEq)]
-enum ProbeResult {
-    Healthy,
-    /// The step has never succeeded there.
-    New,
-    Trouble(String),
+    answers: HashMap<usize, Health>,
 }
 
 impl Run {
@@ -73,7 +65,7 @@ impl Run {
         let intrudes = !finding.established && (finding.reboots || finding.disrupts_steps.iter().any(older));
         let gate = &mut self.steps[id.step].gate;
         gate.intrudes |= intrudes;
-        gate.check_limit = gate.check_limit.max(Duration::from_millis(finding.check_limit_ms));
+        gate.check_limit = gate.check_limit.max(finding.check_limit);
 
         let disrupts = finding.disrupts || rollout.every_change;
         let first_install = !finding.established && !rollout.first && !intrudes;
@@ -112,21 +104,14 @@ impl Run {
         }
     }
 
-    pub(crate) fn health_reported(&mut self, key: &AttemptKey, health: Health) {
-        let Some(gate) =
-            self.steps.get_mut(key.step as usize).map(|step| &mut step.gate).filter(|gate| gate.rounds == key.number)
-        else {
-            return;
-        };
-        if let Some(round) = &mut gate.round
-            && let Some(target) = round.awaited.remove(&key.node)
+    pub(crate) fn health_reported(&mut self, node: &NodeName, id: &RoundId, health: Health) {
+        let Some(gate) = self.steps.get_mut(id.step as usize).map(|step| &mut step.gate) else { return };
+        if gate.rounds == id.round
+            && let Some(round) = &mut gate.round
+            && let Some(target) = round.awaited.remove(node)
         {
-            let result = match health {
-                Health { established: false, .. } => ProbeResult::New,
-                Health { trouble, .. } if trouble.is_empty() => ProbeResult::Healthy,
-                Health { trouble, .. } => ProbeResult::Trouble(bounded(trouble)),
-            };
-            round.answers.insert(target, result);
+            let health = if let Health::Trouble(trouble) = health { Health::Trouble(bounded(trouble)) } else { health };
+            round.answers.insert(target, health);
         }
     }
 
@@ -170,7 +155,7 @@ impl Run {
         }
     }
 
-    fn tasks_of(&self, step: usize) -> impl Iterator<Item = TaskId> + use<> {
+    pub(crate) fn tasks_of(&self, step: usize) -> impl Iterator<Item = TaskId> + use<> {
         (0..self.steps[step].tasks.len()).map(move |target| TaskId { step, target })
     }
 
@@ -213,7 +198,7 @@ impl Run {
         gate.rounds += 1;
         // A round that finds nothing new need not be followed at once; `node_changed` says when one should.
         gate.next_round = world.now.steady + BETWEEN_ROUNDS;
-        let round = stoker_proto::Attempt { run: self.record.id.to_string(), step: step as u32, number: gate.rounds };
+        let round = RoundId { run: self.record.id.clone(), step: step as u32, round: gate.rounds };
         let stack = self.record.subject.stack().map(ToString::to_string).unwrap_or_default();
         for (target, task) in self.layout.stages[step]
             .targets
@@ -224,8 +209,8 @@ impl Run {
             let updated = task.record.state == TaskState::Changed;
             world.send(
                 &target.node,
-                Message::Probe(Probe {
-                    round: Some(round.clone()),
+                ToNode::Probe(HealthProbe {
+                    round: round.clone(),
                     stack: stack.clone(),
                     step: self.layout.stages[step].id.clone(),
                     updated,
@@ -236,7 +221,7 @@ impl Run {
     }
 
     /// Why a node is unavailable, if it is.
-    fn trouble(&self, id: TaskId, answer: Option<&ProbeResult>, first: bool, world: &World) -> Option<String> {
+    fn trouble(&self, id: TaskId, answer: Option<&Health>, first: bool, world: &World) -> Option<String> {
         let node = self.node(id);
         match (&self.task(id).phase, answer) {
             _ if world.disrupted.contains_key(node) => Some("is being updated".into()),
@@ -246,15 +231,15 @@ impl Run {
             _ if !self.counts(id, world) => None,
             _ if !world.fleet.is_online(node) => Some("is offline".into()),
             (_, None) => Some("has not said that it is healthy".into()),
-            (_, Some(ProbeResult::Trouble(trouble))) => Some(format!("is not healthy: {trouble}")),
-            (_, Some(ProbeResult::New)) if !first || self.task(id).record.attempts > 0 => {
+            (_, Some(Health::Trouble(trouble))) => Some(format!("is not healthy: {trouble}")),
+            (_, Some(Health::New)) if !first || self.task(id).record.attempts > 0 => {
                 Some("has not had the step succeed yet".into())
             }
-            (_, Some(ProbeResult::New | ProbeResult::Healthy)) => None,
+            (_, Some(Health::New | Health::Healthy)) => None,
         }
     }
 
-    fn assign_slots(&mut self, step: usize, answers: &HashMap<usize, ProbeResult>, world: &mut World) {
+    fn assign_slots(&mut self, step: usize, answers: &HashMap<usize, Health>, world: &mut World) {
         let rollout = self.layout.stages[step].rollout;
         let first = rollout.first || self.steps[step].gate.intrudes;
         let can_start = |run: &Self, id: TaskId, world: &World| {
@@ -292,7 +277,7 @@ impl Run {
             .filter(|id| can_start(self, *id, world) || keeps_its_turn(*id))
             .filter(|id| !world.disrupted.contains_key(self.node(*id)))
             .collect();
-        if rollout.backwards {
+        if rollout.order == Order::Descending {
             queue.reverse();
         }
         for id in queue.into_iter().take(allowed) {
@@ -323,7 +308,7 @@ impl Run {
         &self,
         step: usize,
         size: usize,
-        answers: &HashMap<usize, ProbeResult>,
+        answers: &HashMap<usize, Health>,
         world: &World,
     ) -> Option<usize> {
         let wanted = self.layout.stages[step].rollout.canary?.of(size).max(1);

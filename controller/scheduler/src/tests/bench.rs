@@ -8,10 +8,14 @@ use std::time::Duration;
 use stoker_frontends::input::{Given, Missing};
 use stoker_frontends::stack;
 use stoker_frontends::worker::Session;
+use stoker_model::bundle::Bundle;
+use stoker_model::digest;
+use stoker_model::facts::{Facts, ReportedFacts};
+use stoker_model::job::ABILITIES;
 use stoker_model::names::{NodeName, RunId};
 use stoker_model::problem::Problem;
+use stoker_model::protocol::{AttemptId, Finding, FromNode, Hello, Outcome, Report, ToNode};
 use stoker_plan::{Plan, Recipe, RenderReply, RenderRequest, Source, StackFiles};
-use stoker_proto::{Attempt, Bundle, Facts, Finding, Finished, Hello, Outcome, Report, from_agent, to_agent};
 
 use crate::records::{Record, Revision, RunRecord, Subject, TaskRecord, TokenRecord, Verdict};
 use crate::{
@@ -23,7 +27,7 @@ pub struct Bench {
     pub scheduler: Scheduler,
     pub stored: Vec<Record>,
     /// What each node has been sent and has not taken yet.
-    pub inboxes: BTreeMap<NodeName, VecDeque<to_agent::Message>>,
+    pub inboxes: BTreeMap<NodeName, VecDeque<ToNode>>,
     /// While this is `Some`, the renders wait in it. Otherwise each is done at once.
     pub held_renders: Option<VecDeque<(Ticket, RenderRequest)>>,
     now: Now,
@@ -36,8 +40,16 @@ pub fn name(text: &str) -> NodeName {
     text.parse().unwrap()
 }
 
-pub fn facts() -> Facts {
-    Facts { address: "192.0.2.1".into(), abilities: stoker_proto::ABILITIES.map(Into::into).into(), ..Facts::default() }
+pub fn facts() -> ReportedFacts {
+    let facts = Facts { abilities: ABILITIES.map(Into::into).into(), ..Facts::default() };
+    ReportedFacts { address: "192.0.2.1".into(), machine: String::new(), facts }
+}
+
+/// The usual facts, with a change.
+pub fn facts_with(change: impl FnOnce(&mut Facts)) -> ReportedFacts {
+    let mut reported = facts();
+    change(&mut reported.facts);
+    reported
 }
 
 /// `rest` is a stack file without its name.
@@ -118,7 +130,7 @@ impl Bench {
         let effects = self.scheduler.take_effects();
         self.stored.extend(effects.records);
         for (node, message) in effects.messages {
-            if !matches!(message, to_agent::Message::Welcome(_) | to_agent::Message::Acknowledge(_)) {
+            if !matches!(message, ToNode::Welcome(_) | ToNode::Acknowledge(_)) {
                 self.inboxes.entry(node).or_default().push_back(message);
             }
         }
@@ -174,10 +186,10 @@ impl Bench {
         self.connect(node, Vec::new());
     }
 
-    pub fn connect(&mut self, node: &str, held: Vec<Attempt>) {
+    pub fn connect(&mut self, node: &str, held: Vec<AttemptId>) {
         self.inboxes.remove(node);
         self.event(|scheduler| {
-            scheduler.connect(&name(node), node, Hello { facts: Some(facts()), held, ..Hello::default() })
+            scheduler.connect(&name(node), node, Hello { facts: facts(), held, ..Hello::default() })
         })
         .unwrap();
     }
@@ -208,7 +220,14 @@ impl Bench {
         let plan = plan_of(&revision);
         let id = request.id.clone();
         self.command(request, |scheduler, request| {
-            scheduler.deploy(request, "s".parse().unwrap(), &revision, plan.clone(), true)
+            scheduler.deploy(
+                request,
+                "s".parse().unwrap(),
+                &revision,
+                &digest::of_value(&revision.bundle),
+                plan.clone(),
+                true,
+            )
         })?;
         Ok(id)
     }
@@ -218,30 +237,28 @@ impl Bench {
         self.try_deploy(request, rest).unwrap()
     }
 
-    pub fn say(&mut self, node: &str, message: from_agent::Message) {
+    pub fn say(&mut self, node: &str, message: FromNode) {
         self.event(|scheduler| scheduler.receive(&name(node), message));
     }
 
-    pub fn take(&mut self, node: &str) -> Option<to_agent::Message> {
+    pub fn take(&mut self, node: &str) -> Option<ToNode> {
         self.inboxes.get_mut(node)?.pop_front()
     }
 
     /// Answers the node's inspection with "changed", and gives the attempt that is then started.
-    pub fn start(&mut self, node: &str) -> Attempt {
-        let Some(to_agent::Message::Inspect(inspect)) = self.take(node) else {
-            panic!("{node} was not asked to inspect")
-        };
-        self.say(node, from_agent::Message::Finding(Finding { attempt: inspect.attempt, ..Finding::default() }));
-        let Some(to_agent::Message::Start(start)) = self.take(node) else { panic!("{node} was not told to start") };
-        start.attempt.unwrap()
+    pub fn start(&mut self, node: &str) -> AttemptId {
+        let Some(ToNode::Inspect(attempt, _)) = self.take(node) else { panic!("{node} was not asked to inspect") };
+        self.say(node, FromNode::Finding(attempt, Finding::default()));
+        let Some(ToNode::Start(attempt, _)) = self.take(node) else { panic!("{node} was not told to start") };
+        attempt
     }
 
-    pub fn finish(&mut self, node: &str, attempt: Attempt, outcome: Outcome) {
-        self.report(node, attempt, Report { outcome: outcome.into(), ..Report::default() });
+    pub fn finish(&mut self, node: &str, attempt: AttemptId, outcome: Outcome) {
+        self.report(node, attempt, Report { outcome, ..Report::default() });
     }
 
-    pub fn report(&mut self, node: &str, attempt: Attempt, report: Report) {
-        self.say(node, from_agent::Message::Finished(Finished { attempt: Some(attempt), report: Some(report) }));
+    pub fn report(&mut self, node: &str, attempt: AttemptId, report: Report) {
+        self.say(node, FromNode::Finished(attempt, report));
     }
 
     pub fn work(&mut self, node: &str, outcome: Outcome) {

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use stoker_proto::drift::Entry;
-use stoker_proto::{Drift, from_agent};
+use stoker_model::protocol::{FromNode, StepNote};
 
 use super::bench::{plan_of, revision};
 use super::model::Model;
@@ -39,7 +38,14 @@ fn a_failed_first_deployment_stays_and_a_rollback_undoes_only_what_the_failed_ru
     model
         .bench
         .command(request, |scheduler, request| {
-            scheduler.deploy(request, "s".parse().unwrap(), &left, plan.clone(), false)
+            scheduler.deploy(
+                request,
+                "s".parse().unwrap(),
+                &left,
+                &stoker_model::digest::of_value(&left.bundle),
+                plan.clone(),
+                false,
+            )
         })
         .unwrap();
     assert_eq!(model.waves(), ["n1 left"]);
@@ -141,8 +147,8 @@ fn two_owners_of_a_path_or_a_unit_are_refused_and_what_may_be_shared_is_not() {
 fn drift_is_repaired_only_where_the_stack_asks_and_ever_more_slowly() {
     let drift = |model: &mut Model| {
         model.node("n1").steps.get_mut("a").unwrap().up = false;
-        let entries = vec![Entry { stack: "s".into(), step: "a".into(), what: "a.service is down".into() }];
-        model.bench.say("n1", from_agent::Message::Drift(Drift { entries }));
+        let entries = vec![StepNote { stack: "s".into(), step: "a".into(), what: "a.service is down".into() }];
+        model.bench.say("n1", FromNode::Drift(entries));
     };
     let mut model = Model::new(1);
     let reporting = stack(&[("a", "services: [a]")]);

@@ -1,9 +1,11 @@
 //! A fact that changes updates the steps that read it.
 
-use stoker_proto::{Facts, Hello, from_agent};
+use stoker_model::facts::ReportedFacts;
+use stoker_model::protocol::{FromNode, Hello};
 
 use super::bench::{self, facts};
 use super::model::Model;
+use crate::tests::bench::facts_with;
 
 /// `n1` has the value of this expression, which reads the group `other` of `n2`.
 fn reading(expression: &str) -> Model {
@@ -17,15 +19,15 @@ steps:
     model
 }
 
-fn reconnect_with(model: &mut Model, facts: Facts) {
+fn reconnect_with(model: &mut Model, facts: ReportedFacts) {
     model.bench.disconnect("n2");
-    let hello = Hello { facts: Some(facts), ..Hello::default() };
+    let hello = Hello { facts, ..Hello::default() };
     model.bench.event(|scheduler| scheduler.connect(&bench::name("n2"), "n2", hello)).unwrap();
 }
 
 #[test]
 fn a_changed_fact_updates_its_readers_however_they_read_it() {
-    let changed = Facts { address: "192.0.2.9".into(), cpus: 9, ..facts() };
+    let changed = ReportedFacts { address: "192.0.2.9".into(), ..facts_with(|facts| facts.cpus = 9) };
     for (expression, expected) in [
         ("groups.other[0].address", "192.0.2.9"),
         ("groups.other | map(attribute='address') | join", "192.0.2.9"),
@@ -37,7 +39,7 @@ fn a_changed_fact_updates_its_readers_however_they_read_it() {
         for while_connected in [true, false] {
             let mut model = reading(expression);
             match while_connected {
-                true => model.bench.say("n2", from_agent::Message::Facts(changed.clone())),
+                true => model.bench.say("n2", FromNode::Facts(Box::new(changed.clone()))),
                 false => reconnect_with(&mut model, changed.clone()),
             }
             assert_eq!(model.live(30), ["n1 list"], "{expression}");
@@ -50,7 +52,7 @@ fn a_changed_fact_updates_its_readers_however_they_read_it() {
 fn a_fact_that_changes_during_a_run_is_taken_up_after_it() {
     let mut model = reading("groups.other[0].address");
     for address in ["192.0.2.8", "192.0.2.9"] {
-        model.bench.say("n2", from_agent::Message::Facts(Facts { address: address.into(), ..facts() }));
+        model.bench.say("n2", FromNode::Facts(Box::new(ReportedFacts { address: address.into(), ..facts() })));
         model.bench.pass(std::time::Duration::from_secs(1));
         assert_eq!(model.running(), ["n1"]);
     }
@@ -61,9 +63,9 @@ fn a_fact_that_changes_during_a_run_is_taken_up_after_it() {
 #[test]
 fn a_reboot_or_a_fact_that_no_template_reads_starts_no_run() {
     for (expression, changed) in [
-        ("groups.other | tojson", Facts { boot_id: "next".into(), ..facts() }),
-        ("node.address", Facts { cpus: 9, ..facts() }),
-        ("node.facts.cpus", Facts { address: "192.0.2.9".into(), ..facts() }),
+        ("groups.other | tojson", facts_with(|facts| facts.boot_id = "next".into())),
+        ("node.address", facts_with(|facts| facts.cpus = 9)),
+        ("node.facts.cpus", ReportedFacts { address: "192.0.2.9".into(), ..facts() }),
     ] {
         let mut model = reading(expression);
         reconnect_with(&mut model, changed);

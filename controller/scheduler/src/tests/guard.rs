@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use stoker_model::names::RunId;
-use stoker_proto::Hello;
+use stoker_model::protocol::Hello;
 
 use super::bench::{self, plan_of, revision};
 use super::model::Model;
 use super::scaling::WEB;
 use crate::records::Verdict;
-use crate::{AccessScope, Refusal, RunRequest};
+use crate::{Refusal, RunRequest};
 
 const NONE: [&str; 0] = [];
 
@@ -68,7 +68,7 @@ fn deploy_with_flag(model: &mut Model, stack: &str) -> RunId {
 }
 
 fn notices(model: &Model) -> String {
-    model.bench.scheduler.stack_nodes(&AccessScope::default(), "s").unwrap().notices.concat()
+    model.bench.scheduler.stack("s").unwrap().notices().concat()
 }
 
 #[test]
@@ -365,7 +365,14 @@ fn an_automatic_rollback_undoes_only_what_its_own_run_first_ran() {
     let left = revision(&failing);
     let plan = plan_of(&left);
     let deploy = |scheduler: &mut crate::Scheduler, request| {
-        scheduler.deploy(request, "s".parse().unwrap(), &left, plan.clone(), false)
+        scheduler.deploy(
+            request,
+            "s".parse().unwrap(),
+            &left,
+            &stoker_model::digest::of_value(&left.bundle),
+            plan.clone(),
+            false,
+        )
     };
     model.bench.command(request, deploy).unwrap();
     model.waves();
@@ -433,8 +440,7 @@ fn a_removal_that_was_due_at_a_backup_needs_the_flag_again_on_a_node_that_has_ha
     model.establish(&with);
     model.bench.stored.truncate(backup);
     model.bench.crash();
-    let hello =
-        Hello { facts: Some(bench::facts()), generations: model.node("w1").generations.clone(), ..Hello::default() };
+    let hello = Hello { facts: bench::facts(), generations: model.node("w1").generations.clone(), ..Hello::default() };
     model.bench.event(|scheduler| scheduler.connect(&bench::name("w1"), "w1", hello)).unwrap();
     assert_eq!(model.live(60), NONE);
     assert_deploy_refused(&mut model, &without, "step data on w1");

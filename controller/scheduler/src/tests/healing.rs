@@ -9,12 +9,12 @@ use super::scaling::{WEB, quorum, site, web};
 const THREE: &str = "count: 3, replace_after: 30s";
 
 fn health(model: &Model, node: &str) -> (String, i64) {
-    let nodes = model.bench.scheduler.stack_nodes(&Default::default(), "s").unwrap().nodes;
-    nodes.into_iter().find(|listed| listed.name == node).map(|node| (node.health, node.since)).unwrap()
+    let condition = &model.bench.scheduler.stack("s").unwrap().conditions[node];
+    (condition.health.word().into(), condition.since)
 }
 
 fn notices(model: &Model) -> String {
-    model.bench.scheduler.stack_nodes(&Default::default(), "s").unwrap().notices.join("\n")
+    model.bench.scheduler.stack("s").unwrap().notices().join("\n")
 }
 
 fn set_up(model: &mut Model, node: &str, up: bool) {
@@ -213,7 +213,14 @@ fn a_member_that_another_stack_reboots_is_not_replaced_however_long_that_takes()
     model
         .bench
         .command(request, |scheduler, request| {
-            scheduler.deploy(request, "other".parse().unwrap(), &revision, plan.clone(), true)
+            scheduler.deploy(
+                request,
+                "other".parse().unwrap(),
+                &revision,
+                &stoker_model::digest::of_value(&revision.bundle),
+                plan.clone(),
+                true,
+            )
         })
         .unwrap();
     assert_eq!(model.running(), ["w1"]);

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use stoker_model::job::{Job, Work};
 use stoker_model::names::RunId;
-use stoker_proto::drift::Entry;
-use stoker_proto::to_agent::Message;
-use stoker_proto::{Attempt, Drift, Finding, Health, Job, Outcome, Probe, Report, Step, from_agent, job};
+use stoker_model::protocol::{AttemptId, Finding, FromNode, Health, HealthProbe, Outcome, Report, StepNote, ToNode};
+use stoker_model::step::Step;
 
 use super::bench::{self, Bench};
 use crate::Scheduler;
@@ -17,8 +17,8 @@ use crate::records::Verdict;
 pub struct Node {
     /// By what the node calls the step.
     pub steps: BTreeMap<String, Installed>,
-    pub running: Option<(Attempt, Job)>,
-    finished: BTreeSet<(String, u32, u32)>,
+    pub running: Option<(AttemptId, Job)>,
+    finished: BTreeSet<AttemptId>,
     /// Every step fails on it.
     pub broken: bool,
     /// By stack, the latest of the jobs that it has carried out.
@@ -48,7 +48,7 @@ impl Node {
         let installed = self.steps.get(&job.step);
         let (established, up) = installed.map_or((false, false), |step| (step.established, step.up));
         match &job.work {
-            Some(job::Work::Apply(step)) => {
+            Work::Apply(step) => {
                 let same = installed.is_some_and(|installed| installed.applied.as_ref() == Some(step));
                 Finding {
                     unchanged: same && up,
@@ -61,14 +61,14 @@ impl Node {
                     ..Finding::default()
                 }
             }
-            Some(job::Work::Retire(_)) => Finding { unchanged: !up, ..Finding::default() },
+            Work::Retire => Finding { unchanged: !up, ..Finding::default() },
             _ => Finding { unchanged: installed.is_none(), disrupts: up, established, ..Finding::default() },
         }
     }
 
     /// The variable `V` of a step, as it was last applied.
     pub fn value(&self, step: &str) -> Option<&str> {
-        Some(self.steps.get(step)?.applied.as_ref()?.shell.as_ref()?.env.get("V")?)
+        Some(self.steps.get(step)?.applied.as_ref()?.shell.env.get("V")?)
     }
 
     /// A step gives its variable `V` as the output `v`.
@@ -76,10 +76,12 @@ impl Node {
         self.value(step).map(|value| ("v".into(), value.into())).into_iter().collect()
     }
 
-    pub fn health(&self, probe: Probe) -> Health {
-        let step = self.steps.get(&probe.step).filter(|step| step.established);
-        let trouble = if step.is_some_and(|step| !step.up) { "its service is down" } else { "" };
-        Health { round: probe.round, established: step.is_some(), trouble: trouble.into() }
+    pub fn health(&self, probe: &HealthProbe) -> Health {
+        match self.steps.get(&probe.step).filter(|step| step.established) {
+            None => Health::New,
+            Some(step) if step.up => Health::Healthy,
+            Some(_) => Health::Trouble("its service is down".into()),
+        }
     }
 
     /// Takes the step down, as an attempt does until it has succeeded. Tells whether it was up.
@@ -94,12 +96,12 @@ impl Node {
     pub fn apply(&mut self, run: &str, job: &Job) -> Outcome {
         let generation = self.generations.entry(job.stack.clone()).or_default();
         *generation = job.generation.max(*generation);
-        let Some(job::Work::Apply(step)) = &job.work else {
+        let Work::Apply(step) = &job.work else {
             if self.broken {
                 return Outcome::Failed;
             }
             self.begin(job);
-            if !matches!(job.work, Some(job::Work::Retire(_)))
+            if !matches!(job.work, Work::Retire)
                 && let Some(Installed { added_by, .. }) = self.steps.remove(&job.step)
                 && !job.undo.is_empty()
             {
@@ -107,7 +109,7 @@ impl Node {
             }
             return Outcome::Changed;
         };
-        let good = !step.run.contains("bad") && !self.broken;
+        let good = !step.script.run.contains("bad") && !self.broken;
         let established = good || self.steps.get(&job.step).is_some_and(|step| step.established);
         let added_by = self.steps.get(&job.step).map_or(run, |step| &step.added_by).to_string();
         let applied = good.then(|| step.clone());
@@ -163,20 +165,16 @@ impl Model {
         let Some(message) = self.bench.take(name) else { return false };
         let node = self.node(name);
         let answer = match message {
-            Message::Inspect(inspect) => from_agent::Message::Finding(Finding {
-                attempt: inspect.attempt,
-                ..node.inspect(&inspect.job.unwrap())
-            }),
-            Message::Probe(probe) => from_agent::Message::Health(node.health(probe)),
-            Message::Start(start) => {
-                let attempt = start.attempt.unwrap();
-                if !node.finished.contains(&(attempt.run.clone(), attempt.step, attempt.number)) {
-                    let other = node.running.replace((attempt.clone(), start.job.unwrap()));
+            ToNode::Inspect(attempt, job) => FromNode::Finding(attempt, node.inspect(&job)),
+            ToNode::Probe(probe) => FromNode::Health(probe.round.clone(), node.health(&probe)),
+            ToNode::Start(attempt, job) => {
+                if !node.finished.contains(&attempt) {
+                    let other = node.running.replace((attempt.clone(), *job));
                     assert!(other.is_none_or(|(other, _)| other == attempt), "{name} has two attempts at once");
                 }
                 return true;
             }
-            Message::Cancel(attempt) if node.running.as_ref().is_none_or(|(running, _)| *running != attempt) => {
+            ToNode::Cancel(attempt) if node.running.as_ref().is_none_or(|(running, _)| *running != attempt) => {
                 self.bench.finish(name, attempt, Outcome::Cancelled);
                 return true;
             }
@@ -190,12 +188,12 @@ impl Model {
     pub fn finish(&mut self, name: &str) -> bool {
         let node = self.node(name);
         let Some((attempt, job)) = node.running.take() else { return false };
-        node.finished.insert((attempt.run.clone(), attempt.step, attempt.number));
-        let outcome = node.apply(&attempt.run, &job);
-        let report = Report { outcome: outcome.into(), outputs: node.outputs(&job.step), ..Report::default() };
+        node.finished.insert(attempt.clone());
+        let outcome = node.apply(&attempt.run.to_string(), &job);
+        let report = Report { outcome, outputs: node.outputs(&job.step), ..Report::default() };
         let verb = match job.work {
-            Some(job::Work::Remove(_)) => "remove ",
-            Some(job::Work::Retire(_)) => "stop ",
+            Work::Remove(_) => "remove ",
+            Work::Retire => "stop ",
             _ => "",
         };
         self.done.push(format!("{name} {verb}{}", job.step));
@@ -232,8 +230,9 @@ impl Model {
     /// Has the node say which of its steps are down, if it is online.
     pub fn report(&mut self, name: &str) {
         let down = self.nodes[name].steps.iter().filter(|(_, step)| step.established && !step.up);
-        let entries = down.map(|(step, _)| Entry { stack: "s".into(), step: step.clone(), what: "it is down".into() });
-        let troubles = from_agent::Message::Troubles(Drift { entries: entries.collect() });
+        let entries =
+            down.map(|(step, _)| StepNote { stack: "s".into(), step: step.clone(), what: "it is down".into() });
+        let troubles = FromNode::Troubles(entries.collect());
         if self.bench.scheduler.fleet().is_online(name) {
             self.bench.say(name, troubles);
         }
@@ -241,9 +240,9 @@ impl Model {
 
     /// Has the node say that one of its steps has drifted, if it is online.
     pub fn report_drift(&mut self, name: &str, step: &str) {
-        let entry = Entry { stack: "s".into(), step: step.into(), what: "it is down".into() };
+        let entry = StepNote { stack: "s".into(), step: step.into(), what: "it is down".into() };
         if self.bench.scheduler.fleet().is_online(name) {
-            self.bench.say(name, from_agent::Message::Drift(Drift { entries: vec![entry] }));
+            self.bench.say(name, FromNode::Drift(vec![entry]));
         }
     }
 
@@ -296,10 +295,7 @@ impl Model {
             }
             let Some(questions) = preview.questions() else { break };
             preview.take_answers(
-                questions
-                    .into_iter()
-                    .map(|(node, question)| (node.clone(), self.nodes[&*node].inspect(&question.job.unwrap())))
-                    .collect(),
+                questions.into_iter().map(|(node, _, job)| (node.clone(), self.nodes[&*node].inspect(&job))).collect(),
             );
         }
         preview.entries.iter().all(|entry| matches!(entry.outlook, Outlook::Unchanged))

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use stoker_model::names::RunId;
 use stoker_model::problem::Location;
+use stoker_model::protocol::{Outcome, ToNode};
 use stoker_plan::RenderRequest;
-use stoker_proto::Outcome;
-use stoker_proto::to_agent::Message;
 
 use super::bench::{self, plan_of, revision};
 use super::model::Model;
@@ -72,7 +71,7 @@ fn a_node_is_told_to_fetch_later_while_its_task_is_rendered_again() {
 fn a_cancel_reaches_an_attempt_whose_task_is_rendered_again() {
     let (mut model, run) = resuming("second");
     model.bench.event(|scheduler| scheduler.cancel(&run, "admin")).unwrap();
-    let Some(Message::Cancel(attempt)) = model.bench.take("n1") else { panic!("n1 was not told to stop") };
+    let Some(ToNode::Cancel(attempt)) = model.bench.take("n1") else { panic!("n1 was not told to stop") };
     model.bench.finish("n1", attempt, Outcome::Cancelled);
     model.bench.release_renders();
     assert_eq!(model.bench.verdict(&run), Some(Verdict::Cancelled));
@@ -117,7 +116,14 @@ fn a_deploy_is_rehearsed_again_if_a_member_has_left_meanwhile() {
     let mut count = 0;
     while let Err(refusal) = model.bench.event(|scheduler| {
         let request = RunRequest { rehearsals: rehearsals.clone(), ..request.clone() };
-        scheduler.deploy(request, "s".parse().unwrap(), &revision, plan.clone(), true)
+        scheduler.deploy(
+            request,
+            "s".parse().unwrap(),
+            &revision,
+            &stoker_model::digest::of_value(&revision.bundle),
+            plan.clone(),
+            true,
+        )
     }) {
         let Refusal::Unrehearsed(context) = refusal else { panic!("{refusal}") };
         rehearsals.add(context.clone(), bench::render(RenderRequest::rehearsal(context)));

@@ -1,11 +1,12 @@
 use std::time::Duration;
 
-use stoker_proto::to_agent::Message;
-use stoker_proto::{Facts, Finding, Hello, Log, Outcome, from_agent};
+use stoker_model::facts::Facts;
+use stoker_model::protocol::{Finding, FromNode, Hello, LogChunk, Outcome, ToNode};
 
 use super::bench::{Bench, name};
 use crate::records::{Record, TaskState, Verdict};
 use crate::run::progress::OFFLINE_LIMIT;
+use crate::tests::bench::facts_with;
 use crate::{Now, RunRequest, Scheduler};
 
 fn stack(steps: &str) -> String {
@@ -80,7 +81,7 @@ fn an_attempt_that_was_given_up_is_cancelled_when_its_node_returns_and_its_resul
     );
 
     bench.connect("n1", vec![attempt.clone()]);
-    assert_eq!(bench.take("n1"), Some(Message::Cancel(attempt.clone())));
+    assert_eq!(bench.take("n1"), Some(ToNode::Cancel(attempt.clone())));
     bench.finish("n1", attempt, Outcome::Changed);
     assert!(matches!(bench.stored.last(), Some(Record::Ended { result, .. }) if result.state == TaskState::Changed));
 }
@@ -91,7 +92,7 @@ fn a_node_cannot_answer_for_another() {
     let run = bench.deploy(&stack(ONE));
     let attempt = bench.start("n1");
     let before = bench.stored.len();
-    bench.say("n2", from_agent::Message::Log(Log { attempt: Some(attempt.clone()), offset: 0, data: "forged".into() }));
+    bench.say("n2", FromNode::Log(LogChunk { attempt: attempt.clone(), offset: 0, data: "forged".into() }));
     bench.finish("n2", attempt, Outcome::Changed);
     assert_eq!((bench.stored.len(), bench.tasks(&run)[&(0, name("n1"))].state), (before, TaskState::Running));
 }
@@ -102,7 +103,7 @@ fn only_what_continues_a_log_is_stored() {
     bench.deploy(&stack(ONE));
     let attempt = bench.start("n1");
     for (offset, data) in [(0, "abc"), (0, "ab"), (3, "de"), (3, "de"), (9, "gap"), (5, "f")] {
-        bench.say("n1", from_agent::Message::Log(Log { attempt: Some(attempt.clone()), offset, data: data.into() }));
+        bench.say("n1", FromNode::Log(LogChunk { attempt: attempt.clone(), offset, data: data.into() }));
     }
     let stored = bench
         .stored
@@ -155,10 +156,8 @@ fn a_step_that_cannot_be_rendered_for_one_node_touches_none() {
 fn a_step_that_the_agent_cannot_carry_out_is_never_started_unless_it_was_upgraded_meanwhile() {
     for upgraded in [false, true] {
         let mut bench = Bench::new(&["n1"]);
-        let facts = Facts { address: "192.0.2.1".into(), agent_version: "0.0.9".into(), ..Facts::default() };
-        bench
-            .event(|scheduler| scheduler.connect(&name("n1"), "n1", Hello { facts: Some(facts), ..Hello::default() }))
-            .unwrap();
+        let facts = facts_with(|facts| *facts = Facts { agent_version: "0.0.9".into(), ..Facts::default() });
+        bench.event(|scheduler| scheduler.connect(&name("n1"), "n1", Hello { facts, ..Hello::default() })).unwrap();
         let run = bench.deploy(&stack("a: {nodes: all, run: x}, b: {nodes: all, packages: [x], run: x}"));
         bench.work("n1", Outcome::Changed);
         if upgraded {
@@ -167,10 +166,10 @@ fn a_step_that_the_agent_cannot_carry_out_is_never_started_unless_it_was_upgrade
             assert_eq!(bench.verdict(&run), Some(Verdict::Succeeded));
             continue;
         }
-        let Some(Message::Inspect(inspect)) = bench.take("n1") else { panic!("n1 was not asked to inspect") };
+        let Some(ToNode::Inspect(attempt, _)) = bench.take("n1") else { panic!("n1 was not asked to inspect") };
         // It does not see the packages, and so finds all in order.
-        let finding = Finding { attempt: inspect.attempt, unchanged: true, ..Finding::default() };
-        bench.say("n1", from_agent::Message::Finding(finding));
+        let finding = Finding { unchanged: true, ..Finding::default() };
+        bench.say("n1", FromNode::Finding(attempt, finding));
         assert_eq!((bench.take("n1"), bench.verdict(&run)), (None, Some(Verdict::Failed)));
         assert!(bench.tasks(&run)[&(1, name("n1"))].message.contains("version 0.0.9, cannot do `packages`"));
     }

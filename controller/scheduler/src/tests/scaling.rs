@@ -118,11 +118,11 @@ fn a_cancelled_run_pauses_scaling_and_healing_until_the_next_deploy() {
     model.enrol("w3", WEB);
     model.node("w1").steps.get_mut("serve").unwrap().up = false;
     assert_eq!(model.live(100), [""; 0]);
-    assert!(model.bench.scheduler.stack_nodes(&Default::default(), "s").unwrap().paused);
+    assert!(model.bench.scheduler.stack("s").unwrap().is_paused());
 
     model.establish(&site("count: 2, replace_after: 10s"));
     assert_eq!((model.live(100), model.members("web")), (Vec::new(), "w1=0 w2=1".into()));
-    assert!(!model.bench.scheduler.stack_nodes(&Default::default(), "s").unwrap().paused);
+    assert!(!model.bench.scheduler.stack("s").unwrap().is_paused());
 }
 
 #[test]

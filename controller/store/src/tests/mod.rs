@@ -5,10 +5,10 @@ mod sharing;
 use std::collections::BTreeSet;
 
 use sqlx::AssertSqlSafe;
+use stoker_model::bundle::{Bundle, Source};
 use stoker_model::digest;
 use stoker_model::names::RunId;
-use stoker_proto::source::Kind;
-use stoker_proto::{Blob, Bundle, Source};
+use stoker_model::step::Blob;
 use stoker_scheduler::events;
 use stoker_scheduler::records::{AttemptKey, Cause, Record, Revision, RunRecord, Subject, TaskRecord};
 
@@ -198,8 +198,7 @@ async fn a_blob_stays_while_a_revision_names_it_or_a_client_has_asked_after_it(p
     for content in contents.map(str::as_bytes) {
         upload(&store, blob(content), 0, content).await.unwrap();
     }
-    let bundle =
-        Bundle { sources: [("f".into(), Source { kind: Some(Kind::File(named)) })].into(), ..Bundle::default() };
+    let bundle = Bundle { sources: [("f".into(), Source::File(named))].into(), ..Bundle::default() };
     let stack = "s".parse::<stoker_model::names::StackName>().unwrap();
     let revision = Revision { bundle, params: Default::default() };
     store.commit(&[Record::Revision { stack: stack.clone(), number: 1, revision }]).await.unwrap();

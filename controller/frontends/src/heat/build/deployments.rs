@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use stoker_plan::{Amount, Rollout};
+use stoker_plan::{Amount, Order, Rollout};
 
 use super::configs::{ACTIONS, UNGROUPED};
 use super::groups::Batching;
@@ -22,7 +22,7 @@ impl Builder<'_> {
         let server = definition.properties.require("server")?.text("server", "")?;
         let deployment = self.one_deployment(definition, "server", &definition.name, &server, place)?;
         let resource = self.deployed(definition, &deployment);
-        let work = Work::Deploy { members: vec![deployment], rollout: Rollout::default(), first_rollout: None };
+        let work = Work::Deploy { members: vec![deployment], rollout: Rollout::default(), install_rollout: None };
         Ok(Resource {
             done: self.add_step(&definition.path, Step::new(&definition.at, definition.after.clone(), work)),
             ..resource
@@ -48,7 +48,7 @@ impl Builder<'_> {
                 batch: Amount::Count(size as u32),
                 pause,
                 first,
-                backwards: !first,
+                order: if first { Order::Ascending } else { Order::Descending },
                 ..Rollout::default()
             };
             Ok::<_, Stop>(
@@ -62,7 +62,7 @@ impl Builder<'_> {
         let work = Work::Deploy {
             members,
             rollout: rollout("rolling_update", false)?,
-            first_rollout: Some(rollout("batch_create", true)?),
+            install_rollout: Some(rollout("batch_create", true)?),
         };
         let mut resource = definition.resource(inside.id, Attributes::Deployments(resources));
         if !is_empty {

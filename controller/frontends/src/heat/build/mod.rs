@@ -19,7 +19,8 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use stoker_model::names::NodeName;
 use stoker_model::problem::{Location, Problem};
-use stoker_plan::{Member, Outputs};
+use stoker_model::protocol::Outputs;
+use stoker_plan::Member;
 
 use self::properties::Properties;
 pub use self::servers::Server;

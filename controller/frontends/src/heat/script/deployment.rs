@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use indexmap::IndexMap;
 use stoker_model::digest;
-use stoker_plan::Outputs;
+use stoker_model::protocol::Outputs;
 
 use super::{Scripts, files, quote, signals, start};
 use crate::heat::deployment::{Config, Deployment};

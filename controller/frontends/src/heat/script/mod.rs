@@ -7,7 +7,7 @@ pub mod deployment;
 pub mod signals;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use stoker_plan::Outputs;
+use stoker_model::protocol::Outputs;
 
 /// The one output of a step. Each of its lines has a name, a space, and a file in Base64.
 pub const RESULT: &str = "result";

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use stoker_plan::Outputs;
+use stoker_model::protocol::Outputs;
 
 use super::{Scripts, files, quote, start};
 use crate::heat::python::{self, Keys};

@@ -4,9 +4,10 @@ mod resources;
 use std::collections::BTreeMap;
 
 use serde_json::Value as Json;
+use stoker_model::bundle::Bundle;
+use stoker_model::facts::Facts;
 use stoker_model::problem::Problem;
 use stoker_plan::{Member, Members};
-use stoker_proto::{Bundle, Selection};
 
 use crate::input::{Compiled, Given, Input};
 
@@ -18,7 +19,7 @@ struct Stack {
 
 /// Each server's node is named after its position.
 fn members(compiled: &Compiled) -> Members {
-    let (labels, facts) = <(stoker_model::names::Labels, stoker_plan::Facts)>::default();
+    let (labels, facts) = <(stoker_model::names::Labels, Facts)>::default();
     let node = |at: usize| Member {
         name: format!("n{at}").parse().unwrap(),
         address: format!("192.0.2.{at}"),
@@ -45,7 +46,7 @@ impl Stack {
         let mut given = Given::default();
         params.iter().for_each(|(name, value)| given.add_option(name, value));
         Self {
-            bundle: Bundle { main, texts, environments, select: Some(Selection::default()), ..Bundle::default() },
+            bundle: Bundle { main, texts, environments, select: Some(Default::default()), ..Bundle::default() },
             given,
         }
     }

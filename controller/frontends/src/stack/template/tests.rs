@@ -1,6 +1,6 @@
 use minijinja::value::Serde;
 use serde_json::json;
-use stoker_proto::Bundle;
+use stoker_model::bundle::Bundle;
 use stoker_redaction::Secret;
 
 use super::*;

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use stoker_model::names::NodeName;
-use stoker_proto::{Attempt, Outcome};
+use stoker_model::protocol::{AttemptId, Outcome};
 
-use super::machine::{Truth, attempt_id};
+use super::machine::Truth;
 use super::schedule::Schedule;
 use crate::records::{AttemptKey, Cause, Record, TaskRecord, TaskState, Verdict};
 use crate::tests::bench::Bench;
@@ -15,8 +15,8 @@ pub const BATCH: usize = 1;
 pub const RETRIES: u32 = 1;
 
 /// When a node is told that it may drop a result.
-pub fn acknowledged(bench: &Bench, node: &NodeName, attempt: &Attempt) {
-    let key = AttemptKey::new(node, attempt).unwrap();
+pub fn acknowledged(bench: &Bench, node: &NodeName, attempt: &AttemptId) {
+    let key = AttemptKey::new(node, attempt.clone());
     let stored =
         bench.stored.iter().rev().any(|record| matches!(record, Record::Ended { key: ended, .. } if *ended == key));
     assert!(stored, "{key:?} was acknowledged and not stored");
@@ -29,11 +29,11 @@ pub fn batches(schedule: &Schedule) {
         for (id, step) in
             node.machine.truths.borrow().iter().filter_map(|(id, truth)| Some((id, truth.disrupting.clone()?)))
         {
-            *disrupted.entry((Attempt::from(id).run, step)).or_insert(0) += 1;
+            *disrupted.entry((id.run.clone(), step)).or_insert(0) += 1;
         }
     }
     for ((run, step), _) in disrupted.into_iter().filter(|(_, count)| *count > BATCH) {
-        let cause = schedule.bench.run(&run.parse().unwrap()).subject.cause();
+        let cause = schedule.bench.run(&run).subject.cause();
         assert!(!matches!(cause, Some(Cause::Deploy { .. })), "the batch of {step} was exceeded in the run {run}");
     }
 }
@@ -65,7 +65,7 @@ pub fn promise(schedule: &Schedule) {
     for (key, result) in results {
         let truths = schedule.nodes[&key.node].machine.truths.borrow();
         let never = Truth::default();
-        let truth = truths.get(&attempt_id(&Some(key.attempt())).unwrap()).unwrap_or(&never);
+        let truth = truths.get(&key.attempt()).unwrap_or(&never);
         assert!(truth.runs <= 1, "{key:?} ran twice");
         let result = result.unwrap_or_else(|| panic!("the result of {key:?} never arrived"));
         assert!(is_true(result, truth), "{key:?} has an untrue result: {result:?}, for {truth:?}");
@@ -98,7 +98,7 @@ fn has_retries(key: &AttemptKey) -> bool {
 fn is_true(result: &TaskRecord, truth: &Truth) -> bool {
     match (&truth.result, result.state) {
         (Some(real), state) if real.tail == result.tail => matches!(
-            (real.outcome(), state),
+            (real.outcome, state),
             (Outcome::Changed, TaskState::Changed)
                 | (Outcome::Failed, TaskState::Failed)
                 | (Outcome::Cancelled, TaskState::Cancelled)
@@ -115,8 +115,9 @@ fn is_true(result: &TaskRecord, truth: &Truth) -> bool {
 pub fn is_running_everywhere(schedule: &Schedule, script: &str) {
     for (name, node) in &schedule.nodes {
         let steps = &node.machine.system().node.steps;
-        let running =
-            steps.values().filter(|step| step.up && step.applied.as_ref().is_some_and(|step| step.run == script));
+        let running = steps
+            .values()
+            .filter(|step| step.up && step.applied.as_ref().is_some_and(|step| step.script.run == script));
         assert_eq!(running.count(), 2, "the stack is not running on {name}");
     }
 }

@@ -11,9 +11,10 @@ use fastrand::Rng;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use stoker_agent::connection::Session;
-use stoker_agent::journal::{AttemptId, Disk, Ending, Log, Reboot};
+use stoker_agent::journal::{Disk, Ending, Log, Reboot};
 use stoker_agent::worker::{Host, Worker};
-use stoker_proto::{Attempt, Facts, Job, Outcome, Report, from_agent, job, to_agent};
+use stoker_model::job::{Job, Work};
+use stoker_model::protocol::{AttemptId, FromNode, LogChunk, Outcome, Report, ToNode};
 use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};
 
@@ -52,7 +53,7 @@ pub struct Machine {
 struct Agent {
     process: Process,
     worker: Arc<Worker<Process>>,
-    stream: Option<(Session<Process>, mpsc::Receiver<from_agent::Message>)>,
+    stream: Option<(Session<Process>, mpsc::Receiver<FromNode>)>,
     runtime: Runtime,
 }
 
@@ -101,7 +102,7 @@ impl Machine {
             Agent { process, worker, stream: None, runtime }
         });
         let (out, said) = mpsc::channel(1024);
-        let facts = Facts { boot_id: agent.process.boot().into(), ..bench::facts() };
+        let facts = bench::facts_with(|facts| facts.boot_id = agent.process.boot().into());
         agent.stream = Session::open(agent.worker.clone(), facts, out).ok().map(|session| (session, said));
     }
 
@@ -109,24 +110,24 @@ impl Machine {
         self.agent.iter_mut().for_each(|agent| agent.stream = None);
     }
 
-    pub fn receive(&mut self, message: to_agent::Message) {
+    pub fn receive(&mut self, message: ToNode) {
         if let Some(Agent { stream: Some((session, _)), runtime, .. }) = &mut self.agent {
             let _inside = runtime.enter();
-            session.receive(message).unwrap();
+            session.receive(message);
         }
     }
 
     /// Lets the agent run for some time, and gives what it has sent. A crash shows here.
-    pub fn run_agent(&mut self, time: Duration) -> Vec<from_agent::Message> {
+    pub fn run_agent(&mut self, time: Duration) -> Vec<FromNode> {
         let mut sent = Vec::new();
         if let Some(Agent { process, stream, runtime, .. }) = &mut self.agent {
             runtime.block_on(async { tokio::time::sleep(time).await });
             sent.extend(std::iter::from_fn(|| stream.as_mut()?.1.try_recv().ok()));
             // Tokio wakes the relays of two attempts in a random order.
             sent.sort_by_cached_key(|message| match message {
-                from_agent::Message::Log(log) => attempt_id(&log.attempt),
-                from_agent::Message::Waiting(waiting) => attempt_id(&waiting.attempt),
-                from_agent::Message::Finished(finished) => attempt_id(&finished.attempt),
+                FromNode::Log(LogChunk { attempt, .. })
+                | FromNode::Waiting(attempt, _)
+                | FromNode::Finished(attempt, _) => Some(attempt.clone()),
                 _ => None,
             });
             sent.retain(|_| process.point().is_ok());
@@ -180,25 +181,21 @@ impl Machine {
     }
 }
 
-pub fn attempt_id(attempt: &Option<Attempt>) -> Option<AttemptId> {
-    attempt.clone()?.try_into().ok()
-}
-
 /// A unit's whole life. Tells whether it ended well.
 async fn apply(process: Process, id: AttemptId, resume: bool, truths: Truths) -> bool {
     let entry = process.journal().entry(&id);
     // This disk can lose both names of a result that is being settled. What follows a reboot may then be done again,
     // as it safely can, when the controller already has the result.
-    let backs_off_after_success = resume && truths.borrow().get(&id).is_some_and(|truth| truth.stored);
+    let is_repeated = resume && truths.borrow().get(&id).is_some_and(|truth| truth.stored);
     let note = |change: &dyn Fn(&mut Truth)| {
         truths.borrow_mut().entry(id.clone()).and_modify(|truth| {
-            if !backs_off_after_success {
+            if !is_repeated {
                 change(truth)
             }
         });
     };
     let work = async |job: Job, mut log: Log| {
-        let script = if let Some(job::Work::Apply(step)) = &job.work { step.run.as_str() } else { "" };
+        let script = if let Work::Apply(step) = &job.work { step.script.run.as_str() } else { "" };
         if !resume {
             let was_up = process.system().unwrap().node.begin(&job);
             note(&|truth| (truth.runs, truth.disrupting) = (truth.runs + 1, was_up.then(|| job.step.clone())));
@@ -214,10 +211,10 @@ async fn apply(process: Process, id: AttemptId, resume: bool, truths: Truths) ->
             _ if job.reboot && !resume => {
                 return (Ending::Reboot(Reboot { boot: process.boot().into(), ..Reboot::default() }), log);
             }
-            "flaky" if Attempt::from(&id).number == 1 => Outcome::Failed,
-            _ => system.node.apply(&Attempt::from(&id).run, &job),
+            "flaky" if id.number == 1 => Outcome::Failed,
+            _ => system.node.apply(&id.run.to_string(), &job),
         };
-        let report = Report { outcome: outcome.into(), tail: id.to_string(), ..Report::default() };
+        let report = Report { outcome, tail: id.to_string(), ..Report::default() };
         note(&|truth| (truth.result, truth.disrupting) = (Some(report.clone()), None));
         (Ending::Result(report), log)
     };

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use stoker_proto::{from_agent, to_agent};
+use stoker_model::protocol::{FromNode, ToNode};
 
 /// As on TCP, messages come in order, however late. One that is dropped takes all that follow with it, and each end
 /// finds that out in its own time.
 #[derive(Default)]
 pub struct Stream {
-    pub up: VecDeque<from_agent::Message>,
-    pub down: VecDeque<to_agent::Message>,
+    pub up: VecDeque<FromNode>,
+    pub down: VecDeque<ToNode>,
     /// Nothing more gets into it.
     pub broken: bool,
     /// Each end takes it for the node's current stream.
@@ -18,11 +18,11 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn send_up(&mut self, messages: impl IntoIterator<Item = from_agent::Message>) {
+    pub fn send_up(&mut self, messages: impl IntoIterator<Item = FromNode>) {
         self.up.extend(messages.into_iter().filter(|_| !self.broken));
     }
 
-    pub fn send_down(&mut self, message: to_agent::Message) {
+    pub fn send_down(&mut self, message: ToNode) {
         self.down.extend((!self.broken).then_some(message));
     }
 

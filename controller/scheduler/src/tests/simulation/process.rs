@@ -8,11 +8,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use stoker_agent::journal::{AttemptId, Disk, Entry, Journal};
+use stoker_agent::journal::{Disk, Entry, Journal};
 use stoker_agent::ledger::Ledger;
 use stoker_agent::state::StateDir;
 use stoker_agent::worker::{Host, Waiting};
-use stoker_proto::{Finding, Health, Job, Probe};
+use stoker_model::job::Job;
+use stoker_model::protocol::{AttemptId, Finding, Health, HealthProbe};
 use tokio::sync::watch;
 
 use super::disk::Files;
@@ -109,7 +110,7 @@ impl Disk for Process {
     }
 }
 
-#[tonic::async_trait]
+#[async_trait::async_trait]
 impl Host for Process {
     fn boot(&self) -> &str {
         &self.boot
@@ -127,8 +128,8 @@ impl Host for Process {
         self.inspect(job).await
     }
 
-    async fn probe(&self, probe: Probe) -> Health {
-        self.system.lock().unwrap().node.health(probe)
+    async fn probe(&self, probe: HealthProbe) -> Health {
+        self.system.lock().unwrap().node.health(&probe)
     }
 
     async fn await_readiness(&self, _: &Job, _: Waiting<'_>) -> anyhow::Result<()> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use stoker_model::names::{NodeName, RunId};
-use stoker_proto::{from_agent, to_agent};
+use stoker_model::protocol::{FromNode, ToNode};
 
 use super::disk::Flaw;
 use super::fate::{Crashes, Fate};
@@ -80,6 +80,7 @@ impl Schedule {
                     RunRequest { rehearsals, ..request.clone() },
                     "s".parse().unwrap(),
                     &revision,
+                    &stoker_model::digest::of_value(&revision.bundle),
                     plan.clone(),
                     true,
                 )
@@ -124,8 +125,12 @@ impl Schedule {
             self.turn();
         }
         let status = self.bench.scheduler.status(&self.bench.scheduler.stack("s").unwrap().record.last_run);
-        let open: Vec<_> =
-            status.into_iter().flat_map(|status| status.tasks).filter(|task| task.ended_at.is_none()).collect();
+        let open: Vec<_> = status
+            .into_iter()
+            .flat_map(|status| status.tasks)
+            .filter(|task| task.record.ended_at.is_none())
+            .map(|task| (task.node, task.step, task.message))
+            .collect();
         panic!("the run never ended: {open:?}");
     }
 
@@ -210,7 +215,7 @@ impl Schedule {
                 let message = node.streams[at].down.pop_front().unwrap();
                 node.streams[at].down.extend(repeat.then(|| message.clone()));
                 // A restored controller acknowledges the results of runs that it does not know.
-                if let (to_agent::Message::Acknowledge(attempt), None) = (&message, &self.lost) {
+                if let (ToNode::Acknowledge(attempt), None) = (&message, &self.lost) {
                     judge::acknowledged(&self.bench, name, attempt);
                 }
                 node.machine.receive(message);
@@ -232,8 +237,8 @@ impl Schedule {
     fn deliver(&mut self, name: &NodeName, at: usize, repeat: bool) {
         let streams = &mut self.nodes.get_mut(name).unwrap().streams;
         match streams[at].up.pop_front().unwrap() {
-            from_agent::Message::Hello(hello) => {
-                let welcome = self.bench.scheduler.connect(name, name, hello).is_ok();
+            FromNode::Hello(hello) => {
+                let welcome = self.bench.scheduler.connect(name, name, *hello).is_ok();
                 for stream in streams.iter_mut().filter(|stream| welcome && stream.at_controller) {
                     stream.at_controller = false;
                     stream.broken = true;
@@ -242,7 +247,7 @@ impl Schedule {
                 streams[at].broken |= !welcome;
             }
             mut message if streams[at].at_controller => {
-                if let (from_agent::Message::Finding(finding), Some(Flaw::Adoption)) = (&mut message, self.flaw) {
+                if let (FromNode::Finding(_, finding), Some(Flaw::Adoption)) = (&mut message, self.flaw) {
                     finding.established = false;
                     finding.script_started = false;
                 }

@@ -1,0 +1,159 @@
+//! The scheduler's state, as the operator's API shows it.
+
+use std::collections::BTreeSet;
+
+use stoker_model::facts::ReportedFacts;
+use stoker_model::names::NodeName;
+use stoker_proto::{RunState, RunStatus, RunSummary, StackNodeList, stack_node_list};
+use stoker_scheduler::records::{Cause, Placement, RunRecord, Subject, TaskRecord, TaskState, Verdict};
+use stoker_scheduler::status::{self, TaskStatus};
+use stoker_scheduler::{Fleet, Node, Now, Scheduler, Stack};
+
+pub fn node(node: &Node, now: Now) -> stoker_proto::Node {
+    let record = node.record.clone();
+    stoker_proto::Node {
+        name: record.name.to_string(),
+        labels: record.labels,
+        facts: Some(ReportedFacts { address: record.address, machine: record.machine, facts: record.facts }.into()),
+        online: node.offline_since.is_none(),
+        copies: node.clones(now).into_iter().map(Into::into).collect(),
+    }
+}
+
+pub fn stack_nodes(stack: &Stack, scheduler: &Scheduler) -> StackNodeList {
+    StackNodeList {
+        nodes: nodes(stack, scheduler.fleet()),
+        paused: stack.is_paused() && !scheduler.is_running(&stack.record.last_run),
+        notices: stack.notices(),
+    }
+}
+
+pub fn run(status::RunStatus { record, waits, tasks }: status::RunStatus) -> RunStatus {
+    let tasks = tasks.into_iter().map(task).collect();
+    RunStatus { summary: Some(summary(record)), waits, steps: record.steps.clone(), tasks }
+}
+
+/// What a stack has on each node.
+fn nodes(stack: &Stack, fleet: &Fleet) -> Vec<stack_node_list::Node> {
+    let names: BTreeSet<_> = stack
+        .placements
+        .keys()
+        .chain(stack.conditions.keys())
+        .chain(&stack.record.behind)
+        .chain(stack.record.ahead.keys())
+        .collect();
+    let mut names = Vec::from_iter(names);
+    names.sort_by_key(|name| name.natural());
+    let node =
+        |name: &NodeName| {
+            let mut placements: Vec<_> =
+                stack.placements.get(name).into_iter().flat_map(|placements| placements.values()).collect();
+            placements.sort_by_key(|placement| placement.position);
+            let step = |placement: &Placement| stack_node_list::Step {
+                name: placement.name.clone(),
+                revision: placement.revision,
+                succeeded: placement.succeeded,
+            };
+            let drift =
+                stack.drift.get(name).into_iter().flatten().filter_map(|(step, what)| {
+                    Some(format!("{}: {what}", stack.placements.get(name)?.get(step)?.name))
+                });
+            let groups = stack
+                .record
+                .membership
+                .iter()
+                .filter_map(|(group, members)| Some((group.to_string(), *members.get(name)?)));
+            let condition = stack.conditions.get(name);
+            stack_node_list::Node {
+                groups: groups.collect(),
+                health: condition.map(|condition| condition.health.word().into()).unwrap_or_default(),
+                since: condition.map_or(0, |condition| condition.since),
+                trouble: condition.map(|condition| condition.trouble.clone()).unwrap_or_default(),
+                replaced: stack.record.reconcile.replaced.contains(name),
+                name: name.to_string(),
+                online: fleet.is_online(name),
+                behind: stack.record.behind.contains(name),
+                ahead: stack.record.ahead.contains_key(name),
+                steps: placements.into_iter().map(step).collect(),
+                drift: drift.collect(),
+            }
+        };
+    names.into_iter().map(node).collect()
+}
+
+/// A run that has ended, from its records.
+pub fn ended_run(record: &RunRecord, mut tasks: Vec<(u32, NodeName, TaskRecord)>) -> RunStatus {
+    tasks.sort_by(|a, b| (a.0, a.1.natural()).cmp(&(b.0, b.1.natural())));
+    let tasks = tasks.iter().map(|(step, node, task)| TaskStatus::of_record(*step, node, task)).collect();
+    run(status::RunStatus { record, waits: Vec::new(), tasks })
+}
+
+pub fn summary(record: &RunRecord) -> RunSummary {
+    let state = match record.ended_at.and(record.verdict) {
+        None => RunState::Running,
+        Some(Verdict::Succeeded) => RunState::Succeeded,
+        Some(Verdict::Failed) => RunState::Failed,
+        Some(Verdict::Cancelled) => RunState::Cancelled,
+        Some(Verdict::TimedOut) => RunState::TimedOut,
+    };
+    let (stack, revision) = match &record.subject {
+        Subject::Stack { name, revision, .. } => (name.to_string(), *revision),
+        Subject::Command { .. } => (String::new(), 0),
+    };
+    RunSummary {
+        id: record.id.to_string(),
+        stack,
+        revision,
+        state: state.into(),
+        message: record.message.clone(),
+        operator: record.operator.clone(),
+        started_at: record.started_at,
+        ended_at: record.ended_at,
+        cause: match record.subject.cause() {
+            Some(Cause::Deploy { .. }) => stoker_proto::Cause::Deploy,
+            Some(Cause::Rollback) => stoker_proto::Cause::Rollback,
+            Some(Cause::AutomaticRollback { .. }) => stoker_proto::Cause::AutomaticRollback,
+            Some(Cause::Destroy) => stoker_proto::Cause::Destroy,
+            Some(Cause::CatchUp) => stoker_proto::Cause::CatchUp,
+            Some(Cause::Repair) => stoker_proto::Cause::Repair,
+            Some(Cause::Scale) => stoker_proto::Cause::Scale,
+            Some(Cause::Replace) => stoker_proto::Cause::Replace,
+            Some(Cause::Feed) => stoker_proto::Cause::Feed,
+            None => stoker_proto::Cause::Command,
+        }
+        .into(),
+        what: record.what.clone(),
+        continued_by: record.continued_by.as_ref().map(ToString::to_string).unwrap_or_default(),
+        rolled_back_by: record.rolled_back_by.as_ref().map(ToString::to_string).unwrap_or_default(),
+    }
+}
+
+fn task(TaskStatus { step, node, record, message, is_queued }: TaskStatus) -> stoker_proto::Task {
+    stoker_proto::Task {
+        step,
+        node: node.to_string(),
+        state: task_state(record.state).into(),
+        message,
+        attempt: record.attempts,
+        exit_status: record.exit_status,
+        signal: record.signal,
+        tail: record.tail.clone(),
+        started_at: record.started_at,
+        ended_at: record.ended_at,
+        queued: is_queued,
+    }
+}
+
+pub fn task_state(state: TaskState) -> stoker_proto::TaskState {
+    use stoker_proto::TaskState as Shown;
+    match state {
+        TaskState::Waiting => Shown::Waiting,
+        TaskState::Running => Shown::Running,
+        TaskState::Changed => Shown::Changed,
+        TaskState::Unchanged => Shown::Unchanged,
+        TaskState::Skipped => Shown::Skipped,
+        TaskState::Failed => Shown::Failed,
+        TaskState::Interrupted => Shown::Interrupted,
+        TaskState::Cancelled => Shown::Cancelled,
+    }
+}

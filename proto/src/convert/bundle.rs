@@ -1,0 +1,44 @@
+//! A stack's files.
+
+use stoker_model::bundle as model;
+
+use crate::source::Kind;
+use crate::{Bundle, Nothing, Selection, Source};
+
+impl From<model::Bundle> for Bundle {
+    fn from(model::Bundle { main, texts, sources, environments, select, memory }: model::Bundle) -> Self {
+        let sources = sources.into_iter().map(|(path, source)| (path, source.into())).collect();
+        Self { main, texts, sources, environments, select: select.map(|labels| Selection { labels }), memory }
+    }
+}
+
+/// A source of a kind that only a newer client knows is left out. The stack then fails to compile, and names it.
+impl From<Bundle> for model::Bundle {
+    fn from(Bundle { main, texts, sources, environments, select, memory }: Bundle) -> Self {
+        let sources = sources.into_iter().filter_map(|(path, source)| Some((path, source.kind?.into()))).collect();
+        Self { main, texts, sources, environments, select: select.map(|select| select.labels), memory }
+    }
+}
+
+impl From<model::Source> for Source {
+    fn from(source: model::Source) -> Self {
+        let kind = match source {
+            model::Source::File(blob) => Kind::File(blob.into()),
+            model::Source::Program(blob) => Kind::Program(blob.into()),
+            model::Source::Link(target) => Kind::Link(target),
+            model::Source::Folder => Kind::Folder(Nothing {}),
+        };
+        Self { kind: Some(kind) }
+    }
+}
+
+impl From<Kind> for model::Source {
+    fn from(kind: Kind) -> Self {
+        match kind {
+            Kind::File(blob) => Self::File(blob.into()),
+            Kind::Program(blob) => Self::Program(blob.into()),
+            Kind::Link(target) => Self::Link(target),
+            Kind::Folder(_) => Self::Folder,
+        }
+    }
+}

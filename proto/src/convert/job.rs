@@ -1,0 +1,86 @@
+//! A job.
+
+use std::time::Duration;
+
+use stoker_model::job as model;
+
+use super::{each, millis};
+use crate::{Command, DeclaredUnit, Handover, Job, Nothing, handover, job};
+
+same_fields!(model::DeclaredUnit, DeclaredUnit, [step, unit, stopped, is_later]);
+
+impl From<model::Job> for Job {
+    fn from(job: model::Job) -> Self {
+        let work = match job.work {
+            model::Work::Apply(step) => Some(job::Work::Apply(step.into())),
+            model::Work::Command(arguments) => Some(job::Work::Command(Command { arguments })),
+            model::Work::Remove(shell) => Some(job::Work::Remove(shell.into())),
+            model::Work::Retire => Some(job::Work::Retire(Nothing {})),
+            model::Work::Unknown => None,
+        };
+        Self {
+            stack: job.stack,
+            step: job.step,
+            incarnation: job.incarnation,
+            generation: job.generation,
+            digest: job.digest,
+            work,
+            timeout_ms: millis(job.timeout),
+            settle_ms: millis(job.settle),
+            confirm_ms: millis(job.confirm),
+            reboot: job.reboot,
+            undo: job.undo,
+            drain: job.drain,
+            allow_removal: job.allow_removal,
+            handovers: each(job.handovers),
+            other_units: each(job.other_units),
+        }
+    }
+}
+
+impl From<Job> for model::Job {
+    fn from(job: Job) -> Self {
+        let work = match job.work {
+            Some(job::Work::Apply(step)) => model::Work::Apply(step.into()),
+            Some(job::Work::Command(command)) => model::Work::Command(command.arguments),
+            Some(job::Work::Remove(shell)) => model::Work::Remove(shell.into()),
+            Some(job::Work::Retire(_)) => model::Work::Retire,
+            None => model::Work::Unknown,
+        };
+        Self {
+            stack: job.stack,
+            step: job.step,
+            incarnation: job.incarnation,
+            generation: job.generation,
+            digest: job.digest,
+            work,
+            timeout: Duration::from_millis(job.timeout_ms),
+            settle: Duration::from_millis(job.settle_ms),
+            confirm: Duration::from_millis(job.confirm_ms),
+            reboot: job.reboot,
+            undo: job.undo,
+            drain: job.drain,
+            allow_removal: job.allow_removal,
+            handovers: job.handovers.into_iter().filter_map(known_handover).collect(),
+            other_units: each(job.other_units),
+        }
+    }
+}
+
+impl From<model::Handover> for Handover {
+    fn from(model::Handover { to, what }: model::Handover) -> Self {
+        match what {
+            model::HandedOver::Path { path, marker } => Self { to, what: Some(handover::What::Path(path)), marker },
+            model::HandedOver::Unit(unit) => Self { to, what: Some(handover::What::Unit(unit)), marker: String::new() },
+        }
+    }
+}
+
+/// Gives `None` for a kind that only a newer controller knows. No step on this node can own one of those.
+fn known_handover(Handover { to, what, marker }: Handover) -> Option<model::Handover> {
+    let what = match what? {
+        handover::What::Path(path) => model::HandedOver::Path { path, marker },
+        handover::What::Unit(unit) => model::HandedOver::Unit(unit),
+    };
+    Some(model::Handover { to, what })
+}
