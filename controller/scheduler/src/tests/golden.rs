@@ -31,8 +31,9 @@ fn trace(bench: &Bench) -> String {
                 format!("{node} has {step} of revision {}", placement.revision)
             }
             Record::Stack(stack) => {
-                let line =
-                    format!("revision {}, members {:?}", stack.current, stack.membership).replace(['"', '(', ')'], "");
+                let filled = stack.membership.iter().filter(|(_, members)| !members.is_empty());
+                let line = format!("revision {}, members {:?}", stack.current, BTreeMap::from_iter(filled))
+                    .replace(['"', '(', ')'], "");
                 let line = line.replace("GroupName", "").replace("NodeName", "");
                 if std::mem::replace(&mut last_of_stack, line.clone()) == line {
                     continue;
