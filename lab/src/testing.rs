@@ -40,6 +40,7 @@ pub fn run(launcher: &Launcher, arguments: &[OsString]) -> anyhow::Result<()> {
         cargo.args(
             [
                 "stoker-controller",
+                "stoker-engine",
                 "stoker-frontends",
                 "stoker-plan",
                 "stoker-redaction",

@@ -142,3 +142,15 @@ pub fn selects(select: &Labels, labels: &Labels) -> bool {
 pub fn show_labels(labels: &Labels) -> String {
     labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
 }
+
+/// For a message: the first few names, and how many more there are.
+pub fn some_of<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    const SHOWN: usize = 10;
+    let mut names = Vec::from_iter(names);
+    names.sort_by_key(|name| natural(name));
+    names.dedup();
+    match names.split_at_checked(SHOWN) {
+        Some((first, rest)) if !rest.is_empty() => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}

@@ -230,15 +230,11 @@ impl Plan {
     }
 
     /// The plan of `controller exec`: one command on every node that `select` picks.
-    pub fn command(
-        select: Labels,
-        arguments: Vec<String>,
-        timeout: Duration,
-    ) -> Result<Self, stoker_model::names::BadName> {
+    pub fn command(select: Labels, arguments: Vec<String>, timeout: Duration) -> Self {
         let work = Work::Command(arguments);
-        Ok(Self {
+        Self {
             groups: vec![GroupRule {
-                name: "selected".parse()?,
+                name: GroupName::derive("selected"),
                 at: Location::new("exec", 0),
                 select,
                 count: None,
@@ -248,7 +244,7 @@ impl Plan {
                 machine: None,
             }],
             steps: vec![StepPlan {
-                name: "exec".parse()?,
+                name: StepName::derive("exec"),
                 groups: vec![0],
                 waits_for: Vec::new(),
                 reads_outputs_of: Vec::new(),
@@ -265,6 +261,6 @@ impl Plan {
             has_outputs: false,
             facts: BTreeSet::new(),
             source: Source::Fixed(Arc::new(Rendered { work: Some(work), timeout, ..Rendered::default() })),
-        })
+        }
     }
 }

@@ -122,3 +122,18 @@ fn masked(text: &[u8], secrets: &[Range<usize>]) -> Vec<u8> {
     masked.extend_from_slice(&text[done..]);
     masked
 }
+
+/// What to mask in some text.
+#[derive(Clone, Default)]
+pub struct Secrets {
+    pub sets: Vec<Arc<SecretSet>>,
+    /// Paths, units and names that are no secret, though one may be a part of them.
+    pub public_names: Vec<String>,
+}
+
+impl Secrets {
+    /// It may take a while, for sets that have not been masked before.
+    pub fn into_masker(self) -> Masker {
+        Masker::new(self.sets.iter().map(|set| set.patterns()).collect(), self.public_names)
+    }
+}

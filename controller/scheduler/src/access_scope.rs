@@ -6,8 +6,11 @@
 use stoker_model::names::{Labels, selects, show_labels};
 use stoker_plan::Plan;
 
-use super::records::RunRecord;
-use super::{Node, Refusal, Scheduler, Stack};
+use crate::effects::Refusal;
+use crate::feeds::Feeds;
+use crate::fleet::{Fleet, Node};
+use crate::records::RunRecord;
+use crate::stack::Stack;
 
 /// The labels that an operator is confined to. With none, it reaches everything.
 #[derive(Clone, Debug, Default)]
@@ -51,14 +54,46 @@ impl AccessScope {
         self.require(&select, || "the selection names others".into()).map(|()| select)
     }
 
-    pub(super) fn may_return_to(&self, stack: &Stack, revision: u32) -> Result<(), Refusal> {
+    pub(crate) fn may_return_to(&self, stack: &Stack, revision: u32) -> Result<(), Refusal> {
         let kept = stack.record.revisions.get(&revision);
         kept.iter().try_for_each(|kept| {
             self.require(&kept.scope, || format!("revision {revision} of {} is not", stack.record.name))
         })
     }
 
-    pub(super) fn may_deploy(&self, plan: &Plan) -> Result<(), Refusal> {
+    /// A run of the stack would also clean the nodes that have left it, and a failed one goes back to the last good
+    /// revision, so all of those must be in reach.
+    pub(crate) fn may_change(&self, stack: &Stack, fleet: &Fleet) -> Result<(), Refusal> {
+        if self.is_whole() {
+            return Ok(());
+        }
+        let name = &self.sees_stack(stack)?.record.name;
+        let until = "until a run of it by an unconfined operator has succeeded";
+        for scope in stack.plans.values().filter_map(scope) {
+            self.require(&scope, || format!("the last good revision of {name} is not, {until}"))?;
+        }
+        let groups = stack.members.current().values().chain(stack.members.good().values());
+        let names = groups.flat_map(|group| group.keys()).chain(stack.placements.nodes());
+        names.filter_map(|node| fleet.node(node)).try_for_each(|node| {
+            self.require(&node.record.labels, || format!("{name} is still on {}", node.record.name))
+        })
+    }
+
+    /// A template can print what it reads. The refusal is the same whether or not the feed exists.
+    pub(crate) fn may_read_feeds(&self, plan: &Plan, feeds: &Feeds) -> Result<(), Refusal> {
+        match plan.feeds.iter().find(|name| !self.is_whole() && !feeds.is_shared_with(name, &self.0)) {
+            Some(name) => Err(self.refuse(format!(
+                "no feed {name} is shared with you; an admin can share it with `controller feed share`"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn nodes<'a>(&self, fleet: &'a Fleet) -> impl Iterator<Item = &'a Node> {
+        fleet.nodes().filter(|node| self.covers(&node.record.labels))
+    }
+
+    pub(crate) fn may_deploy(&self, plan: &Plan) -> Result<(), Refusal> {
         let advice = "add those labels to its `select`, or for a Heat template to --select";
         plan.groups
             .iter()
@@ -67,56 +102,9 @@ impl AccessScope {
 }
 
 /// Gives `None` for a plan without groups.
-pub(super) fn scope(plan: &Plan) -> Option<Labels> {
+pub(crate) fn scope(plan: &Plan) -> Option<Labels> {
     plan.groups.iter().map(|rule| rule.select.clone()).reduce(|mut common, other| {
         common.retain(|key, value| other.get(key) == Some(value));
         common
     })
-}
-
-impl Scheduler {
-    pub fn nodes_in(&self, access: &AccessScope) -> impl Iterator<Item = &Node> {
-        self.fleet().nodes().filter(|node| access.covers(&node.record.labels))
-    }
-
-    /// A run of the stack would also clean the nodes that have left it, and a failed one goes back to the last good
-    /// revision, so all of those must be in reach. A name that no stack has is free.
-    pub fn may_change(&self, access: &AccessScope, name: &str) -> Result<(), Refusal> {
-        let Some(stack) =
-            self.world.stacks.get(name).filter(|stack| !access.is_whole() && !self.is_gone_and_idle(stack))
-        else {
-            return Ok(());
-        };
-        let record = &access.sees_stack(stack)?.record;
-        let until = "until a run of it by an unconfined operator has succeeded";
-        for scope in stack.plans.values().filter_map(scope) {
-            access.require(&scope, || format!("the last good revision of {name} is not, {until}"))?;
-        }
-        let members = [&record.membership, &record.good_membership]
-            .into_iter()
-            .flat_map(|members| members.values())
-            .flat_map(|members| members.keys());
-        let mut nodes = members.chain(stack.placements.keys()).filter_map(|node| self.fleet().node(node));
-        nodes.try_for_each(|node| {
-            access.require(&node.record.labels, || format!("{name} is still on {}", node.record.name))
-        })
-    }
-
-    pub(super) fn is_gone_and_idle(&self, stack: &Stack) -> bool {
-        stack.is_gone() && !self.is_running(&stack.record.last_run)
-    }
-
-    /// Replacing a node starts a run of each stack that counts it.
-    pub fn may_replace(&self, access: &AccessScope, node: &str) -> Result<(), Refusal> {
-        let node = self.fleet().enrolled(node)?;
-        access.sees_node(node)?;
-        let counts = |stack: &&Stack| {
-            let rules = stack.plans.get(&stack.record.current).into_iter().flat_map(|plan| &plan.groups);
-            let mut membership =
-                rules.filter(|rule| rule.count.is_some()).filter_map(|rule| stack.record.membership.get(&rule.name));
-            membership.any(|members| members.contains_key(&node.record.name))
-                || stack.record.reconcile.pending_replacement.contains(&node.record.name)
-        };
-        self.stacks().filter(counts).try_for_each(|stack| self.may_change(access, &stack.record.name))
-    }
 }

@@ -4,31 +4,60 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use stoker_model::names::{FeedName, Labels, StackName, selects};
+use stoker_model::names::{FeedName, Labels, selects};
 use stoker_plan::Plan;
 use stoker_plan::feed::{Document, Documents};
 
-pub use super::records::Feed;
-use super::records::Record;
-use super::{AccessScope, Refusal, Scheduler, World, bounded};
+use super::effects::{Effects, Refusal};
+use super::records::{EventKind, Feed, Record};
+use super::{Now, bounded};
 
-impl Feed {
-    fn accepts(&self, document: Document) -> Result<Document, String> {
-        let altered = document
-            .profiles(None)
-            .find(|(name, new)| self.seen.get(*name).is_some_and(|old| !old.means_the_same(new)));
-        match altered.map(|(name, _)| name.clone()) {
-            Some(name) => Err(format!(
-                "it changes the profile {name:?}, and a profile can never change; give the new one another name"
-            )),
-            None => Ok(document),
-        }
-    }
+pub struct Feeds {
+    feeds: BTreeMap<FeedName, Feed>,
+    /// By digest: the feeds' last good ones, and those that stacks are at.
+    documents: BTreeMap<String, Arc<Document>>,
 }
 
-impl World {
+/// What one fetch of a feed has given.
+pub struct Fetch {
+    pub feed: FeedName,
+    /// As in the [`Feed`].
+    pub id: u64,
+    pub began: Instant,
+    /// Or why there is none.
+    pub document: Result<Document, String>,
+}
+
+impl Feeds {
+    pub(crate) fn new(feeds: Vec<Feed>, documents: Vec<Document>) -> Self {
+        Self {
+            feeds: feeds.into_iter().map(|feed| (feed.name.clone(), feed)).collect(),
+            documents: documents.into_iter().map(|document| (document.digest(), Arc::new(document))).collect(),
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Feed> {
+        self.feeds.values()
+    }
+
+    pub fn get(&self, name: &str) -> Result<&Feed, Refusal> {
+        let unknown = || Refusal::Unknown(format!("there is no feed {name}; `controller feed list` shows them"));
+        self.feeds.get(name).ok_or_else(unknown)
+    }
+
+    /// The feed's last good document.
+    pub fn document(&self, feed: &Feed) -> Option<&Arc<Document>> {
+        self.documents.get(&feed.good.as_ref()?.0)
+    }
+
+    /// Whether operators who are confined to nodes with these labels may read the feed.
+    pub(crate) fn is_shared_with(&self, name: &FeedName, labels: &Labels) -> bool {
+        let share = self.feeds.get(name).and_then(|feed| feed.share.as_ref());
+        share.is_some_and(|share| selects(share, labels))
+    }
+
     /// The digests of the documents for a run of the plan: those that are `kept`, and otherwise the latest.
-    pub(super) fn pin_feeds(
+    pub(crate) fn pin(
         &self,
         plan: &Plan,
         kept: &BTreeMap<FeedName, String>,
@@ -45,113 +74,84 @@ impl World {
         plan.feeds.iter().map(pin).collect()
     }
 
-    pub(super) fn documents(&self, pins: &BTreeMap<FeedName, String>) -> Documents {
+    pub(crate) fn documents(&self, pins: &BTreeMap<FeedName, String>) -> Documents {
         pins.iter().filter_map(|(name, digest)| Some((name.clone(), self.documents.get(digest)?.clone()))).collect()
     }
 
-    pub(super) fn drop_unused_documents(&mut self) {
-        let latest = self.feeds.values().filter_map(|feed| feed.good.as_ref().map(|(digest, _)| digest));
-        let pins =
-            self.stacks.values().flat_map(|stack| [&stack.record.reconcile.feeds, &stack.record.reconcile.good_feeds]);
-        let used: BTreeSet<_> = pins.flat_map(BTreeMap::values).chain(latest).collect();
-        let unused = self.documents.extract_if(.., |digest, _| !used.contains(digest));
-        self.effects.records.extend(unused.map(|(digest, _)| Record::Document(digest, None)));
-    }
-}
-
-impl Scheduler {
-    pub fn feeds(&self) -> impl Iterator<Item = &Feed> {
-        self.world.feeds.values()
+    /// Keeps the documents with the `pinned` digests, and each feed's last good one.
+    pub(crate) fn drop_documents_but<'a>(&mut self, pinned: impl Iterator<Item = &'a String>, effects: &mut Effects) {
+        let mut used: BTreeSet<_> = pinned.collect();
+        used.extend(self.feeds.values().filter_map(|feed| feed.good.as_ref().map(|(digest, _)| digest)));
+        for (digest, _) in self.documents.extract_if(.., |digest, _| !used.contains(digest)) {
+            effects.store(Record::Document(digest, None));
+        }
     }
 
-    pub fn feed(&self, name: &str) -> Result<&Feed, Refusal> {
-        self.world
-            .feeds
-            .get(name)
-            .ok_or_else(|| Refusal::Unknown(format!("there is no feed {name}; `controller feed list` shows them")))
-    }
-
-    /// Its last good one.
-    pub fn document(&self, feed: &Feed) -> Option<&Arc<Document>> {
-        self.world.documents.get(&feed.good.as_ref()?.0)
-    }
-
-    pub fn readers(&self, feed: &str) -> impl Iterator<Item = &StackName> {
-        self.stacks()
-            .filter(move |stack| stack.record.reconcile.feeds.contains_key(feed))
-            .map(|stack| &stack.record.name)
-    }
-
-    pub fn add_feed(&mut self, feed: Feed) -> Result<(), Refusal> {
-        if self.world.feeds.contains_key(&feed.name) {
+    pub(crate) fn add(&mut self, feed: Feed, effects: &mut Effects) -> Result<(), Refusal> {
+        if self.feeds.contains_key(&feed.name) {
             return Err(Refusal::Invalid(format!("there is a feed {} already; remove it first", feed.name)));
         }
-        self.world.store(Record::Feed(feed.name.clone(), Some(feed.clone())));
-        self.world.feeds.insert(feed.name.clone(), feed);
+        self.put(feed, effects);
         Ok(())
     }
 
-    pub fn share_feed(&mut self, name: &str, share: Option<Labels>) -> Result<(), Refusal> {
-        let feed = Feed { share, ..self.feed(name)?.clone() };
-        self.world.store(Record::Feed(feed.name.clone(), Some(feed.clone())));
-        self.world.feeds.insert(feed.name.clone(), feed);
+    pub(crate) fn share(&mut self, name: &str, share: Option<Labels>, effects: &mut Effects) -> Result<(), Refusal> {
+        self.put(Feed { share, ..self.get(name)?.clone() }, effects);
         Ok(())
     }
 
-    /// A template can print what it reads. The refusal is the same whether or not the feed exists.
-    pub(super) fn may_read_feeds(&self, access: &AccessScope, plan: &Plan) -> Result<(), Refusal> {
-        let is_shared = |name: &FeedName| {
-            let share = self.world.feeds.get(name).and_then(|feed| feed.share.as_ref());
-            share.is_some_and(|share| selects(share, &access.0))
-        };
-        match plan.feeds.iter().find(|name| !access.is_whole() && !is_shared(name)) {
-            Some(name) => Err(access.refuse(format!(
-                "no feed {name} is shared with you; an admin can share it with `controller feed share`"
-            ))),
-            None => Ok(()),
-        }
-    }
-
-    /// The stacks that read it keep the document that they have.
-    pub fn remove_feed(&mut self, name: &str) -> Result<(), Refusal> {
-        let name = self.feed(name)?.name.clone();
-        self.world.feeds.remove(&name);
-        self.world.store(Record::Feed(name, None));
-        self.world.drop_unused_documents();
+    pub(crate) fn remove(&mut self, name: &str, effects: &mut Effects) -> Result<(), Refusal> {
+        let name = self.get(name)?.name.clone();
+        self.feeds.remove(&name);
+        effects.store(Record::Feed(name, None));
         Ok(())
     }
 
-    /// Takes in what a fetch of that feed gave, unless one that `began` later has already ended.
-    pub fn feed_fetched(&mut self, (name, id): (&FeedName, u64), began: Instant, fetched: Result<Document, String>) {
-        let now = self.world.now.wall;
-        let world = &mut self.world;
+    fn put(&mut self, feed: Feed, effects: &mut Effects) {
+        effects.store(Record::Feed(feed.name.clone(), Some(feed.clone())));
+        self.feeds.insert(feed.name.clone(), feed);
+    }
+
+    /// Gives the event, if the fetch is news. A fetch counts for nothing once one that began later has ended.
+    pub(crate) fn take_fetch(&mut self, fetch: Fetch, now: Now, effects: &mut Effects) -> Option<(EventKind, String)> {
+        let Fetch { feed: name, id, began, document } = fetch;
         let is_current = |feed: &&mut Feed| feed.id == id && feed.fetched.is_none_or(|(other, _)| other <= began);
-        let Some(feed) = world.feeds.get_mut(name).filter(is_current) else { return };
-        feed.fetched = Some((began, now));
-        let (kind, message) = match fetched.and_then(|document| feed.accepts(document)).map_err(bounded) {
-            Err(error) if error == feed.error => return,
+        let feed = self.feeds.get_mut(&name).filter(is_current)?;
+        feed.fetched = Some((began, now.wall));
+        let event = match document.and_then(|document| refuse_altered_profiles(feed, document)).map_err(bounded) {
+            Err(error) if error == feed.error => return None,
             Err(error) => {
                 feed.error = error;
-                ("feed.failed", format!("the feed {name} gave no good document: {}", feed.error))
+                Some((EventKind::FeedFailed, format!("the feed {name} gave no good document: {}", feed.error)))
             }
             Ok(document) => {
                 let digest = document.digest();
+                let is_new = feed.good.as_ref().is_none_or(|(good, _)| *good != digest);
                 let had_failed = !std::mem::take(&mut feed.error).is_empty();
-                if feed.good.as_ref().is_some_and(|(good, _)| *good == digest) {
-                    return world
-                        .effects
-                        .records
-                        .extend(had_failed.then(|| Record::Feed(name.clone(), Some(feed.clone()))));
+                if !is_new && !had_failed {
+                    return None;
                 }
-                feed.seen.extend(document.profiles(None).map(|(name, profile)| (name.clone(), profile.clone())));
-                feed.good = Some((digest.clone(), now));
-                let document = world.documents.entry(digest.clone()).or_insert(Arc::new(document)).clone();
-                world.effects.records.push(Record::Document(digest, Some(document)));
-                ("feed.changed", format!("the feed {name} has a new document"))
+                is_new.then(|| {
+                    feed.seen.extend(document.profiles(None).map(|(name, profile)| (name.clone(), profile.clone())));
+                    feed.good = Some((digest.clone(), now.wall));
+                    let document = self.documents.entry(digest.clone()).or_insert(Arc::new(document));
+                    effects.store(Record::Document(digest, Some(document.clone())));
+                    (EventKind::FeedChanged, format!("the feed {name} has a new document"))
+                })
             }
         };
-        world.effects.records.push(Record::Feed(name.clone(), Some(feed.clone())));
-        world.emit(kind, &[("feed", name)], message);
-        world.drop_unused_documents();
+        effects.store(Record::Feed(name, Some(feed.clone())));
+        event
+    }
+}
+
+fn refuse_altered_profiles(feed: &Feed, document: Document) -> Result<Document, String> {
+    let altered =
+        document.profiles(None).find(|(name, new)| feed.seen.get(*name).is_some_and(|old| !old.means_the_same(new)));
+    match altered.map(|(name, _)| name.clone()) {
+        Some(name) => Err(format!(
+            "it changes the profile {name:?}, and a profile can never change; give the new one another name"
+        )),
+        None => Ok(document),
     }
 }

@@ -1,70 +1,73 @@
-//! Decides what happens next. It is a pure state machine: each method is an event, time is an argument, and
-//! what must be stored and sent collects in [`Effects`].
+//! Decides what happens next. It is a pure state machine: [`Scheduler::handle`] takes a [`Command`] and the time, and
+//! gives the [`Effects`] that must be stored and sent.
 //!
 //! Whoever drives it stores the records first and sends the messages after. If storing fails, it drops the
 //! scheduler and restores another, as after a crash.
+//!
+//! | module | owns |
+//! |---|---|
+//! | `fleet` | the nodes, which of them are connected, and the join tokens |
+//! | `feeds` | the feeds and their documents |
+//! | `membership` | a stack's members, and how groups are filled |
+//! | `placement` | which of a stack's steps are on which nodes |
+//! | `stack` | a stack between its runs: its revisions, its members' health, and the pace of its automatic runs |
+//! | `planning` | working out a run before it touches a node. It has no state |
+//! | `run` | one run: its tasks and its rollouts |
+//! | `runs` | the runs that have not ended, with how they start and finish |
+//! | `reconcile` | which automatic run is due. It has no state |
+//!
+//! `nodes`, `labels`, `replacement` and `review` carry out the commands that concern several of those.
 
-mod abilities;
 mod access_scope;
-mod arrange;
-mod claims;
-mod coverage;
-pub mod events;
-pub mod feeds;
-mod finish;
+mod command;
+mod effects;
+mod feeds;
 mod fleet;
-mod guard;
-mod healing;
-pub mod health;
-mod launch;
-mod layout;
-mod machines;
+mod labels;
 mod membership;
-mod moves;
 mod nodes;
-mod pacing;
+mod placement;
+mod planning;
 mod policy;
-pub mod preview;
 mod reconcile;
 pub mod records;
 mod rehearsals;
+mod replacement;
 mod request;
+mod review;
 mod run;
-mod secrets;
+mod runs;
+mod snapshot;
 mod stack;
-pub mod status;
-pub mod team;
-mod ticket;
-mod transitions;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::Arc;
 use std::time::Duration;
 
-use stoker_model::names::{FeedName, GroupName, NodeName, RunId, StackName, WebhookName, show_labels};
-use stoker_model::problem::Problem;
-use stoker_model::protocol::ToNode;
-use stoker_plan::feed::Document;
-use stoker_plan::{Member, Plan, RenderContext, RenderRequest};
-use stoker_redaction::SecretSet;
+use stoker_model::names::{NodeName, RunId, StackName};
+use stoker_model::problem::{Problem, suggestion};
+use stoker_plan::{Plan, RenderReply};
 
 pub use self::access_scope::AccessScope;
-use self::events::Webhook;
-use self::feeds::Feed;
+pub use self::command::{Command, Consequences, Relabelling};
+use self::effects::Owner;
+pub use self::effects::{Effects, Refusal, Ticket};
+pub use self::feeds::{Feeds, Fetch};
 pub use self::fleet::{Applicant, Fleet, Node};
-use self::health::Condition;
-pub use self::moves::{LabelEffects, Relabelling};
-pub use self::nodes::{MAX_DRIFT, MAX_LOG, MaskedLog, NodeMessage};
-use self::records::{
-    AttemptKey, NodeRecord, Placement, Record, RunRecord, StackRecord, TaskRecord, TokenRecord, Verdict,
-};
+pub use self::membership::Members;
+pub use self::nodes::MAX_DRIFT;
+pub use self::placement::Placements;
+pub use self::planning::preview;
+use self::records::{AttemptKey, Event, EventKind, Record};
 pub use self::rehearsals::Rehearsals;
-pub use self::request::RunRequest;
-use self::run::Run;
-pub use self::secrets::{OpenLog, SecretOutputs, Secrets};
+pub use self::request::{Deployment, RunGoal, RunRequest};
+use self::review::Reviewer;
+pub use self::run::{OFFLINE_LIMIT, Run, RunStatus, STALL_LIMIT, TaskStatus};
+use self::runs::Runs;
+pub use self::snapshot::{Snapshot, UnfinishedRun};
 pub use self::stack::Stack;
-use self::team::{Operator, Team};
-pub use self::ticket::Ticket;
+
+/// The operator that the history gives for the controller's own runs.
+pub const AUTOMATIC: &str = "stoker";
 
 /// A node's words are kept up to this many bytes.
 const MAX_TEXT: usize = 16 << 10;
@@ -82,189 +85,119 @@ pub struct Now {
     pub steady: Duration,
 }
 
-#[derive(Debug, Default)]
-pub struct Effects {
-    pub records: Vec<Record>,
-    pub messages: Vec<(NodeName, ToNode)>,
-    /// Each reply goes to [`Scheduler::rendered`].
-    pub renders: Vec<(Ticket, RenderRequest)>,
-    /// For the controller's own log.
-    pub warnings: Vec<String>,
-}
-
-/// Why a request was not carried out. Nothing has changed.
-#[derive(Debug, thiserror::Error)]
-pub enum Refusal {
-    #[error("{0}")]
-    Invalid(String),
-    #[error("{0}")]
-    Unknown(String),
-    #[error("{0}")]
-    Denied(String),
-    /// It may be possible later.
-    #[error("{0}")]
-    NotNow(String),
-    /// It will be possible once an automatic run has given way.
-    #[error("{0}")]
-    Soon(String),
-    /// It is to be asked again with a rehearsal in this context, as [`Rehearsals`] describes.
-    #[error("the stack's nodes keep changing while it is rendered; try again")]
-    Unrehearsed(Arc<RenderContext>),
-}
-
-impl From<Problem> for Refusal {
-    fn from(problem: Problem) -> Self {
-        Self::Invalid(problem.to_string())
-    }
-}
-
-/// What the store had.
-#[derive(Default)]
-pub struct Snapshot {
-    pub tokens: Vec<TokenRecord>,
-    pub nodes: Vec<NodeRecord>,
-    pub stacks: Vec<StackRecord>,
-    pub runs: Vec<UnfinishedRun>,
-    /// Each with its stack, its node and what the node calls the step.
-    pub placements: Vec<(StackName, NodeName, String, Placement)>,
-    /// Those of each stack's current and last good revision.
-    pub plans: Vec<(StackName, u32, Plan)>,
-    pub open: Vec<(AttemptKey, OpenAttempt)>,
-    pub secrets: Vec<Arc<SecretSet>>,
-    pub conditions: Vec<(StackName, NodeName, Condition)>,
-    pub operators: Vec<Operator>,
-    pub webhooks: Vec<Webhook>,
-    pub feeds: Vec<Feed>,
-    pub documents: Vec<Document>,
-    pub last_event: i64,
-    pub last_sequence: i64,
-    /// The ids of automatic runs follow from it. It is random, and new at each start, so that a controller that was
-    /// restored from a backup repeats no id.
-    pub salt: String,
-    /// How much longer than usual the nodes may take to dial, as they may still be waiting on another controller.
-    pub grace: Duration,
-}
-
-/// An attempt that has been started and has no result yet.
-pub struct OpenAttempt {
-    /// Of the log as it is stored, and of the part of the node's own that this stands for.
-    pub log_length: u64,
-    pub received: u64,
-    /// As in [`Record::Attempt`].
-    pub withheld: bool,
-}
-
-pub struct UnfinishedRun {
-    pub record: RunRecord,
-    /// Or why it no longer compiles.
-    pub plan: Result<Plan, String>,
-    pub tasks: Vec<(u32, NodeName, TaskRecord)>,
-}
-
 pub struct Scheduler {
     world: World,
-    /// Those that have not ended.
-    runs: BTreeMap<RunId, Run>,
-    last_sequence: i64,
-    /// When the stacks were last held against the fleet, on the steady clock.
-    reviewed: Duration,
+    runs: Runs,
+    reviewer: Reviewer,
 }
 
 /// All that runs share.
 struct World {
     now: Now,
     fleet: Fleet,
+    feeds: Feeds,
     stacks: BTreeMap<StackName, Stack>,
-    open: BTreeMap<AttemptKey, OpenAttempt>,
+    /// The attempts that have been started and have no result yet, each with whether it has secret outputs.
+    open_attempts: BTreeMap<AttemptKey, bool>,
     /// The nodes that a running attempt makes unavailable, with its run and step.
     disrupted: HashMap<NodeName, HashSet<(RunId, usize)>>,
-    /// By id.
-    secrets: BTreeMap<String, Arc<SecretSet>>,
-    team: Arc<Team>,
-    webhooks: BTreeMap<WebhookName, Webhook>,
-    feeds: BTreeMap<FeedName, Feed>,
-    /// By digest: the feeds' last good ones, and those that stacks are at.
-    documents: BTreeMap<String, Arc<Document>>,
-    last_event: i64,
-    last_ticket: u64,
+    /// As in the [`Snapshot`].
     salt: String,
+    /// Those of the command that is being handled.
     effects: Effects,
-}
-
-impl World {
-    fn store(&mut self, record: Record) {
-        self.effects.records.push(record);
-    }
-
-    fn send(&mut self, node: &NodeName, message: ToNode) {
-        self.effects.messages.push((node.clone(), message));
-    }
-
-    fn update_stack(&mut self, name: Option<&StackName>, update: impl FnOnce(&mut Stack)) {
-        if let Some(stack) = name.and_then(|name| self.stacks.get_mut(name)) {
-            update(stack);
-            self.effects.records.push(Record::Stack(stack.record.clone()));
-        }
-    }
+    last_ticket: u64,
 }
 
 impl Scheduler {
-    pub fn restore(snapshot: Snapshot, now: Now) -> Self {
-        let mut stacks: BTreeMap<_, _> =
-            snapshot.stacks.into_iter().map(|stack| (stack.name.clone(), Stack::restore(stack))).collect();
-        for (name, node, step, placement) in snapshot.placements {
-            if let Some(stack) = stacks.get_mut(&name) {
-                stack.placements.entry(node).or_default().insert(step, placement);
-            }
-        }
-        for (name, revision, plan) in snapshot.plans {
-            if let Some(stack) = stacks.get_mut(&name) {
-                stack.plans.insert(revision, plan);
-            }
-        }
-        for (name, node, condition) in snapshot.conditions {
-            if let Some(stack) = stacks.get_mut(&name) {
-                stack.conditions.insert(node, condition);
-            }
-        }
-        let mut world = World {
-            now,
-            fleet: Fleet::new(snapshot.nodes, snapshot.tokens, now.steady + snapshot.grace),
-            stacks,
-            open: snapshot.open.into_iter().collect(),
-            disrupted: HashMap::new(),
-            secrets: snapshot.secrets.into_iter().map(|set| (set.id().into(), set)).collect(),
-            team: Arc::new(Team::new(snapshot.operators)),
-            webhooks: snapshot.webhooks.into_iter().map(|webhook| (webhook.name.clone(), webhook)).collect(),
-            feeds: snapshot.feeds.into_iter().map(|feed| (feed.name.clone(), feed)).collect(),
-            documents: snapshot.documents.into_iter().map(|document| (document.digest(), Arc::new(document))).collect(),
-            last_event: snapshot.last_event,
-            last_ticket: 0,
-            salt: snapshot.salt,
-            effects: Effects::default(),
-        };
-        let runs =
-            snapshot.runs.into_iter().map(|run| (run.record.id.clone(), Run::restore(run, &mut world))).collect();
-        let mut scheduler = Self { world, runs, last_sequence: snapshot.last_sequence, reviewed: now.steady };
-        scheduler.each_run(Run::form_groups);
-        scheduler
+    /// Every node starts offline. Runs that had not ended go on, and that has effects.
+    pub fn restore(mut snapshot: Snapshot, now: Now) -> (Self, Effects) {
+        let unfinished = std::mem::take(&mut snapshot.runs);
+        let last_sequence = snapshot.last_sequence;
+        let mut world = snapshot.into_world(now);
+        let runs = Runs::restore(unfinished, last_sequence, &mut world);
+        let effects = std::mem::take(&mut world.effects);
+        (Self { world, runs, reviewer: Reviewer::new(now) }, effects)
     }
 
-    /// Sets the time of the events that follow.
-    pub fn set_time(&mut self, now: Now) {
+    /// A command that is refused has changed nothing, apart from the two cases that [`Refusal`] names.
+    pub fn handle(&mut self, command: Command, now: Now) -> (Result<Consequences, Refusal>, Effects) {
         self.world.now = now;
+        let answer = self.carry_out(command);
+        (answer, std::mem::take(&mut self.world.effects))
     }
 
+    fn carry_out(&mut self, command: Command) -> Result<Consequences, Refusal> {
+        let Self { world, runs, reviewer } = self;
+        match command {
+            Command::SetTime => {}
+            Command::Tick => {
+                runs.each(world, Run::tick);
+                reviewer.review(runs, world);
+            }
+            Command::Rendered { ticket, reply } => self.take_rendered(&ticket, reply),
+
+            Command::Enrol(applicant) => nodes::enrol(applicant, runs, world)?,
+            Command::Connect { node, key, hello } => nodes::connect(&node, &key, *hello, runs, world)?,
+            Command::AssumeOnline(node) => world.fleet.assume_online(&node),
+            Command::Disconnect { node, silent } => world.fleet.disconnect(&node, silent, world.now),
+            Command::Receive { node, message } => nodes::receive(&node, message, runs, world),
+            Command::Leave { node, key, facts } => nodes::leave(&node, &key, *facts, runs, world)?,
+
+            Command::AddToken(token) => world.fleet.tokens_mut().add(token, world.now, &mut world.effects),
+            Command::RevokeToken(id) => world.fleet.tokens_mut().revoke(&id, &mut world.effects)?,
+            Command::RemoveNode(node) => nodes::remove(&node, runs, world)?,
+            Command::PreviewLabels(change) => return labels::preview(&change, world),
+            Command::Label(change) => return labels::change(&change, runs, world),
+            Command::Replace { node, access } => return replacement::request(&node, &access, runs, world),
+            Command::CancelReplacement { node, access } => return replacement::cancel(&node, &access, runs, world),
+
+            Command::Start { request, goal } => runs.start_for_operator(*request, goal, world)?,
+            Command::Cancel { run, operator, access } => runs.cancel(&run, &operator, &access, world)?,
+
+            Command::AddFeed(feed) => world.feeds.add(*feed, &mut world.effects)?,
+            Command::ShareFeed { name, share } => world.feeds.share(&name, share, &mut world.effects)?,
+            Command::RemoveFeed(name) => {
+                world.feeds.remove(&name, &mut world.effects)?;
+                world.drop_unused_documents();
+            }
+            Command::FeedFetched(fetch) => {
+                let name = fetch.feed.clone();
+                if let Some((kind, message)) = world.feeds.take_fetch(fetch, world.now, &mut world.effects) {
+                    world.emit(kind, &[("feed", &name)], message);
+                    world.drop_unused_documents();
+                }
+            }
+        }
+        Ok(Consequences::default())
+    }
+
+    fn take_rendered(&mut self, ticket: &Ticket, reply: Result<RenderReply, Problem>) {
+        if !self.awaits(ticket) {
+            return;
+        }
+        let Self { world, runs, .. } = self;
+        match &ticket.owner {
+            Owner::Stack(name) => review::proposal_rehearsed(name, reply, runs, world),
+            Owner::Run(id) => {
+                let held_results = runs.with(id, world, |run, world| run.take_reply(reply, world));
+                for (node, (attempt, report)) in held_results.unwrap_or_default() {
+                    nodes::take_result(&node, attempt, report, runs, world);
+                }
+            }
+        }
+    }
+
+    /// The time of the last command.
     pub fn now(&self) -> Now {
         self.world.now
     }
 
-    pub fn take_effects(&mut self) -> Effects {
-        std::mem::take(&mut self.world.effects)
-    }
-
     pub fn fleet(&self) -> &Fleet {
         &self.world.fleet
+    }
+
+    pub fn feeds(&self) -> &Feeds {
+        &self.world.feeds
     }
 
     pub fn stacks(&self) -> impl Iterator<Item = &Stack> {
@@ -272,116 +205,108 @@ impl Scheduler {
     }
 
     pub fn stack(&self, name: &str) -> Result<&Stack, Refusal> {
-        self.stack_in(&AccessScope::default(), name)
+        self.world.stack(name)
     }
 
     pub fn stack_in(&self, access: &AccessScope, name: &str) -> Result<&Stack, Refusal> {
-        let seen = self.stacks().filter(|stack| access.covers(&stack.record.scope)).map(|stack| &*stack.record.name);
-        let unknown =
-            || Refusal::Unknown(format!("there is no stack {name}{}", stoker_model::problem::suggestion(name, seen)));
-        access.sees_stack(self.world.stacks.get(name).ok_or_else(unknown)?)
+        self.world.stack_in(access, name)
     }
 
-    /// Those of each stack's current and last good revision, as in a [`Snapshot`].
-    pub fn plans(&self) -> Vec<(StackName, u32, Plan)> {
-        let of_stack = |stack: &Stack| {
-            Vec::from_iter(stack.plans.iter().map(|(number, plan)| (stack.record.name.clone(), *number, plan.clone())))
-        };
-        self.stacks().flat_map(of_stack).collect()
+    /// Those that have not ended.
+    pub fn runs(&self) -> impl ExactSizeIterator<Item = &Run> {
+        self.runs.iter()
     }
 
-    /// One member of each of a stack's groups.
-    pub fn first_members(&self, stack: &str) -> BTreeMap<GroupName, Member> {
-        let membership = self.world.stacks.get(stack).into_iter().flat_map(|stack| &stack.record.membership);
-        membership
-            .filter_map(|(group, members)| {
-                Some((group.clone(), membership::member(members.iter().next()?, self.fleet())?))
-            })
-            .collect()
+    /// Gives `None` once the run has ended; the store has it then.
+    pub fn run(&self, id: &RunId) -> Option<&Run> {
+        self.runs.get(id)
     }
 
-    /// Whether [`Self::tick`] has anything to look at.
+    /// Whether the operator may start a run of a stack of this name.
+    pub fn may_change(&self, access: &AccessScope, name: &str) -> Result<(), Refusal> {
+        self.runs.may_change(access, name, &self.world)
+    }
+
+    /// Lays out what a deployment of the plan would run, and changes nothing.
+    pub fn preview(&self, request: &RunRequest, name: StackName, plan: Plan) -> Result<preview::Preview, Refusal> {
+        self.runs.preview(request, name, plan, &self.world)
+    }
+
+    /// A node may fetch the blobs that its running attempts name.
+    pub fn may_fetch(&self, node: &NodeName, key: &str, digest: &str) -> Result<(), Refusal> {
+        nodes::may_fetch(node, key, digest, &self.runs, &self.world)
+    }
+
+    /// Whether [`Command::Tick`] has anything to look at.
     pub fn has_timers(&self) -> bool {
-        !self.runs.is_empty() || self.stacks().any(|stack| !stack.is_gone() || !stack.conditions.is_empty())
+        self.runs().len() > 0 || self.stacks().any(|stack| !stack.is_gone() || !stack.conditions.is_empty())
     }
 
-    /// Fires the timers that are due.
-    pub fn tick(&mut self) {
-        self.each_run(Run::tick);
-        self.review();
+    /// Whether the reply to a render is still wanted. If it is not, the render can be stopped.
+    pub fn awaits(&self, ticket: &Ticket) -> bool {
+        let awaited = match &ticket.owner {
+            Owner::Run(id) => self.run(id).and_then(Run::awaited_ticket),
+            Owner::Stack(name) => self.world.stacks.get(name).and_then(|stack| stack.pacing.awaited_ticket()),
+        };
+        awaited == Some(ticket)
     }
 
-    pub fn add_token(&mut self, token: TokenRecord) {
-        self.world.fleet.add_token(token, self.world.now, &mut self.world.effects);
-    }
-
-    pub fn revoke_token(&mut self, id: &str) -> Result<(), Refusal> {
-        self.world.fleet.revoke_token(id, &mut self.world.effects)
-    }
-
-    pub fn enrol(&mut self, applicant: Applicant) -> Result<(), Refusal> {
-        let node = applicant.name.clone();
-        let before = self.world.fleet.node(&node).map(|node| node.record.clone());
-        self.world.fleet.enrol(applicant, self.world.now, &mut self.world.effects)?;
-        self.world.compare_facts(before.clone());
-        let labels = self.world.fleet.enrolled(&node)?.record.labels.clone();
-        match before {
-            None => {
-                let message = format!("{node} has enrolled, with the labels {}", show_labels(&labels));
-                self.world.emit("node.enrolled", &[("node", &node)], message);
-            }
-            Some(before) if before.labels != labels => self.world.relabelled(&node),
-            Some(_) => {}
-        }
-        self.each_run(Run::form_groups);
-        Ok(())
-    }
-
-    pub fn running(&self) -> usize {
-        self.runs.len()
-    }
-
-    pub fn is_running(&self, run: &RunId) -> bool {
-        self.runs.contains_key(run)
-    }
-
-    pub fn cancel(&mut self, id: &RunId, operator: &str) -> Result<(), Refusal> {
-        let run = self
-            .runs
-            .get_mut(id)
-            .ok_or_else(|| Refusal::NotNow(format!("there is nothing to cancel: the run {id} has ended")))?;
-        run.halt(Verdict::Cancelled, format!("cancelled by {operator}"), &mut self.world);
-        self.proceed(id);
-        Ok(())
-    }
-
-    fn with_run(&mut self, id: &RunId, event: impl FnOnce(&mut Run, &mut World)) {
-        if let Some(run) = self.runs.get_mut(id) {
-            event(run, &mut self.world);
-            self.proceed(id);
-        }
-    }
-
-    fn each_run(&mut self, event: impl Fn(&mut Run, &mut World)) {
-        for id in self.runs.keys().cloned().collect::<Vec<_>>() {
-            if let Some(run) = self.runs.get_mut(&id) {
-                event(run, &mut self.world);
-                self.proceed(&id);
-            }
-        }
-    }
-
-    /// Follows every event: starts what can start, and lets go of a run that has ended.
-    fn proceed(&mut self, id: &RunId) {
-        let Some(run) = self.runs.get_mut(id) else { return };
-        run.proceed(&mut self.world);
-        if run.record().ended_at.is_some()
-            && let Some(run) = self.runs.remove(id)
-        {
-            self.finish_run(run);
-        }
+    /// The operator whose stack the render is for.
+    pub fn operator_of(&self, ticket: &Ticket) -> &str {
+        let stack = match &ticket.owner {
+            Owner::Run(id) => self.run(id).and_then(|run| run.stack(&self.world)),
+            Owner::Stack(name) => self.world.stacks.get(name),
+        };
+        stack.map_or("", |stack| &stack.record.reconcile.operator)
     }
 }
 
-#[cfg(test)]
-mod tests;
+impl World {
+    fn stack(&self, name: &str) -> Result<&Stack, Refusal> {
+        self.stack_in(&AccessScope::default(), name)
+    }
+
+    fn stack_in(&self, access: &AccessScope, name: &str) -> Result<&Stack, Refusal> {
+        let seen = self.stacks.values().filter(|stack| access.covers(&stack.record.scope));
+        let names = seen.map(|stack| &*stack.record.name);
+        let unknown = || Refusal::Unknown(format!("there is no stack {name}{}", suggestion(name, names)));
+        access.sees_stack(self.stacks.get(name).ok_or_else(unknown)?)
+    }
+
+    /// Changes a stack, if it is there, and stores its record and those of its members that have changed.
+    fn update_stack(&mut self, name: Option<&StackName>, update: impl FnOnce(&mut Stack)) {
+        if let Some(stack) = name.and_then(|name| self.stacks.get_mut(name)) {
+            update(stack);
+            stack.store(&mut self.effects);
+        }
+    }
+
+    /// Each stack whose current revision compiles, with its plan.
+    fn deployed(&self) -> impl Iterator<Item = (&Stack, Plan)> {
+        self.stacks.values().filter_map(|stack| Some((stack, stack.plan(stack.record.current)?)))
+    }
+
+    fn drop_unused_documents(&mut self) {
+        let reconcile_states = self.stacks.values().map(|stack| &stack.record.reconcile);
+        let pinned = reconcile_states.flat_map(|state| state.feeds.values().chain(state.good_feeds.values()));
+        self.feeds.drop_documents_but(pinned, &mut self.effects);
+    }
+
+    fn request_render(&mut self, owner: Owner, request: stoker_plan::RenderRequest) -> Ticket {
+        self.last_ticket += 1;
+        let ticket = Ticket { number: self.last_ticket, owner };
+        self.effects.renders.push((ticket.clone(), request));
+        ticket
+    }
+
+    fn emit(&mut self, kind: EventKind, about: &[(&str, &str)], message: String) {
+        let about: BTreeMap<_, _> = about.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+        let scope = match (about.get("stack"), about.get("node")) {
+            (Some(stack), _) => self.stacks.get(&**stack).map(|stack| stack.record.scope.clone()),
+            (None, Some(node)) => self.fleet.node(node).map(|node| node.record.labels.clone()),
+            (None, None) => None,
+        };
+        let event = Event { at: self.now.wall, kind, message, about, scope: scope.unwrap_or_default() };
+        self.effects.store(Record::Event(event));
+    }
+}

@@ -1,203 +1,221 @@
-//! What nodes do: connect, report, and leave the fleet.
-
-use std::ops::Range;
-use std::time::Duration;
+//! What nodes do: enrol, connect, report, and leave the fleet.
 
 use stoker_model::facts::ReportedFacts;
-use stoker_model::names::NodeName;
-use stoker_model::protocol::{AttemptId, FromNode, Hello, Outcome, Report, StepNote, ToNode, Welcome};
+use stoker_model::names::{NodeName, show_labels};
+use stoker_model::protocol::{AttemptId, FromNode, Hello, Outcome, Outputs, Report, StepNote, ToNode};
+use stoker_redaction::{Secret, SecretSet};
 
-use super::records::{AttemptKey, Record, Verdict};
-use super::run::progress;
-use super::{OpenAttempt, Refusal, Scheduler, Stack, bounded};
+use super::effects::Refusal;
+use super::fleet::Applicant;
+use super::records::{AttemptKey, EventKind, NodeRecord, Placement, PlacementEvent, Record, SyncState, Verdict};
+use super::run::Run;
+use super::runs::Runs;
+use super::stack::Stack;
+use super::{World, bounded, labels};
 
 /// The most drift that is kept for one node.
 pub const MAX_DRIFT: usize = 1000;
 
-/// An agent cuts a log well short of this, in bytes. It is for one that does not.
-pub const MAX_LOG: u64 = 16 << 20;
-
-/// The most of a log that one record holds, in bytes.
-const LOG_CHUNK: usize = 256 << 10;
-
-/// What a node has sent, with its secrets masked.
-pub enum NodeMessage {
-    Log(MaskedLog),
-    Other(FromNode),
+pub(crate) fn enrol(applicant: Applicant, runs: &mut Runs, world: &mut World) -> Result<(), Refusal> {
+    let node = applicant.name.clone();
+    let before = record_of(&node, world);
+    world.fleet.enrol(applicant, world.now, &mut world.effects)?;
+    compare_facts(before.as_ref(), world);
+    let labels = &world.fleet.enrolled(&node)?.record.labels;
+    match before {
+        None => {
+            let message = format!("{node} has enrolled, with the labels {}", show_labels(labels));
+            world.emit(EventKind::NodeEnrolled, &[("node", &node)], message);
+        }
+        Some(before) if before.labels != *labels => labels::note_change(&node, world),
+        Some(_) => {}
+    }
+    runs.each(world, Run::form_groups);
+    Ok(())
 }
 
-pub struct MaskedLog {
-    pub key: AttemptKey,
-    /// The part of the node's own log that `data` stands for.
-    pub received: Range<u64>,
-    pub data: Vec<u8>,
+pub(crate) fn connect(
+    node: &NodeName,
+    key: &str,
+    hello: Hello,
+    runs: &mut Runs,
+    world: &mut World,
+) -> Result<(), Refusal> {
+    let before = record_of(node, world);
+    world.fleet.connect(node, key, hello.facts, world.now, &mut world.effects)?;
+    compare_facts(before.as_ref(), world);
+
+    // These were given up while the node was unreachable. One that has finished keeps its true result.
+    let first = AttemptKey { node: node.clone(), run: [0; 6].into(), step: 0, number: 0 };
+    let open = world.open_attempts.range(first..).map(|(key, _)| key).take_while(|key| key.node == *node);
+    let given_up = open.filter(|key| !is_running(key, runs)).map(AttemptKey::attempt);
+    // One that has begun and that the controller has no record of is from before a restore, and may finish.
+    let is_unknown = |attempt: &AttemptId| !world.open_attempts.contains_key(&AttemptKey::new(node, attempt.clone()));
+    for attempt in given_up.chain(hello.unstarted.into_iter().filter(is_unknown)) {
+        world.effects.send(node, ToNode::Cancel(attempt));
+    }
+
+    for (stack, generation) in hello.generations {
+        compare_generation(node, &stack, generation, runs, world);
+    }
+    runs.each(world, |run, world| run.node_connected(node, world));
+    Ok(())
 }
 
-impl Scheduler {
-    /// A node has opened a stream, which replaces any that it had. `key` is the digest of its public key.
-    pub fn connect(&mut self, node: &NodeName, key: &str, hello: Hello) -> Result<(), Refusal> {
-        let before = self.world.fleet.node(node).map(|node| node.record.clone());
-        self.world.fleet.connect(node, key, hello.facts, self.world.now, &mut self.world.effects)?;
-        self.world.compare_facts(before);
-        let is_running = |key: &AttemptKey| self.runs.get(&key.run).is_some_and(|run| run.is_running(key));
-        let open = |attempt: &AttemptId| self.world.open.get(&AttemptKey::new(node, attempt.clone()));
-        // One that has begun and that the controller has no record of is from before a restore, and may finish.
-        let unknown = hello.unstarted.into_iter().filter(|attempt| open(attempt).is_none());
-        let given_up = self.open_on(node).filter(|key| !is_running(key)).map(AttemptKey::attempt);
-        let unwanted: Vec<_> = given_up.chain(unknown).collect();
-        let resume = |attempt| (open(&attempt).map_or(u64::MAX, |open| open.received), attempt);
-        let resume = hello.held.into_iter().map(resume).map(|(offset, attempt)| (attempt, offset)).collect();
-        let spread = self.world.fleet.spread();
-        self.world.send(node, ToNode::Welcome(Welcome { resume, spread, ..Welcome::default() }));
-        // Given up while the node was unreachable. One that has finished keeps its true result.
-        for attempt in unwanted {
-            self.world.send(node, ToNode::Cancel(attempt));
+fn record_of(node: &NodeName, world: &World) -> Option<NodeRecord> {
+    world.fleet.node(node).map(|node| node.record.clone())
+}
+
+fn is_running(key: &AttemptKey, runs: &Runs) -> bool {
+    runs.get(&key.run).is_some_and(|run| run.is_running(key))
+}
+
+/// Has each stack rendered again that reads a fact which differs from the node's record `before`.
+fn compare_facts(before: Option<&NodeRecord>, world: &mut World) {
+    let Some(before) = before else { return };
+    let Some(node) = world.fleet.node(&before.name) else { return };
+    let mut changed = before.facts.differences(&node.record.facts);
+    if before.address != node.record.address {
+        changed.push("address".into());
+    }
+    if changed.is_empty() {
+        return;
+    }
+    for stack in world.stacks.values_mut().filter(|stack| stack.is_member(&before.name)) {
+        let Some(plan) = stack.current_plan() else { continue };
+        if let Some(fact) = changed.iter().rev().find(|fact| plan.reads_fact(fact)) {
+            stack.record.reconcile.stale = Some(format!("the fact `{fact}` of {} has changed", before.name));
+            stack.store(&mut world.effects);
         }
-        for (stack, generation) in hello.generations {
-            self.compare_generation(node, &stack, generation);
+    }
+}
+
+/// A node that is ahead of a restored controller must not be taken back to an older revision by an automatic run.
+fn compare_generation(node: &NodeName, stack: &str, generation: i64, runs: &mut Runs, world: &mut World) {
+    let is_behind_node = |stack: &&mut Stack| stack.record.generation < generation && stack.has(node);
+    let Some(stack) = world.stacks.get_mut(stack).filter(is_behind_node) else { return };
+    stack.members.set_sync(node, SyncState::Ahead { generation });
+    stack.store(&mut world.effects);
+    // A run that was lost may have put new data where a removal was due, so each removal has to be allowed again.
+    stack.placements.update_node(node, &mut world.effects, |placement| {
+        Some(Placement { state: placement.state.after(PlacementEvent::RemovalWithdrawn), ..placement })
+    });
+    if let Some(run) = runs.get_mut(&stack.record.last_run) {
+        let message = format!("{node} has had a later run, which the restored controller does not know");
+        run.halt(Verdict::Cancelled, message, world);
+    }
+}
+
+pub(crate) fn leave(
+    node: &NodeName,
+    key: &str,
+    facts: ReportedFacts,
+    runs: &mut Runs,
+    world: &mut World,
+) -> Result<(), Refusal> {
+    world.fleet.recognise(node, key, facts, world.now, &mut world.effects)?;
+    remove(node, runs, world)
+}
+
+pub(crate) fn remove(node: &NodeName, runs: &mut Runs, world: &mut World) -> Result<(), Refusal> {
+    let runs_on = world.fleet.is_online(node);
+    world.fleet.remove(node, &mut world.effects)?;
+    world.open_attempts.retain(|key, _| key.node != *node);
+    for stack in world.stacks.values_mut() {
+        stack.forget(node, runs_on, &mut world.effects);
+    }
+    world.emit(EventKind::NodeRemoved, &[("node", node)], format!("{node} was removed"));
+    runs.each(world, |run, world| run.node_removed(node, world));
+    Ok(())
+}
+
+pub(crate) fn receive(node: &NodeName, message: FromNode, runs: &mut Runs, world: &mut World) {
+    match message {
+        FromNode::Hello(_) | FromNode::Preview(..) | FromNode::Log(_) => {}
+        FromNode::Facts(facts) => {
+            let before = record_of(node, world);
+            world.fleet.update_facts(node, *facts, &mut world.effects);
+            compare_facts(before.as_ref(), world);
         }
-        self.each_run(|run, world| run.node_connected(node, world));
+        FromNode::Finding(attempt, finding) => {
+            let key = AttemptKey::new(node, attempt);
+            runs.with(&key.run, world, |run, world| run.inspected(&key, finding, world));
+        }
+        FromNode::Waiting(attempt, reason) => {
+            let key = AttemptKey::new(node, attempt);
+            runs.with(&key.run, world, |run, _| run.set_waiting_reason(&key, reason));
+        }
+        FromNode::Finished(attempt, report) => take_result(node, attempt, report, runs, world),
+        FromNode::Health(round, health) => {
+            runs.with(&round.run, world, |run, _| run.health_reported(node, &round, health));
+        }
+        FromNode::Drift(notes) => {
+            for stack in world.stacks.values_mut() {
+                let own = own_notes(stack, node, &notes);
+                stack.set_drift(node, |drift| *drift = own);
+            }
+        }
+        FromNode::Troubles(notes) => {
+            for stack in world.stacks.values_mut() {
+                let own = own_notes(stack, node, &notes);
+                stack.troubles.insert(node.clone(), own);
+            }
+        }
+        FromNode::Present(boot) => world.fleet.answered(node, boot, &mut world.effects),
+    }
+}
+
+/// Each as the step and what is said of it. A node can speak only of the steps that it has.
+fn own_notes(stack: &Stack, node: &NodeName, notes: &[StepNote]) -> Vec<(String, String)> {
+    let is_own = |note: &&StepNote| {
+        note.stack == *stack.record.name
+            && stack.placements.get(node, &note.step).is_some_and(|placement| !placement.state.is_kept())
+    };
+    notes.iter().take(MAX_DRIFT).filter(is_own).map(|note| (note.step.clone(), bounded(note.what.clone()))).collect()
+}
+
+pub(crate) fn take_result(node: &NodeName, attempt: AttemptId, mut report: Report, runs: &mut Runs, world: &mut World) {
+    let key = AttemptKey::new(node, attempt.clone());
+    if let Some(run) = runs.get_mut(&key.run).filter(|run| run.is_running(&key) && run.is_resuming(node)) {
+        return run.hold_result(node, attempt, report);
+    }
+    if let Some(has_secret_outputs) = world.open_attempts.remove(&key) {
+        if runs.get(&key.run).is_some_and(|run| run.is_of_another_job(&key, &report.job_digest)) {
+            let message = "the node has the result of another job under this attempt's id, as after a restore; this job has not run";
+            report = Report::new(Outcome::Failed, message);
+        }
+        let report = Report { message: bounded(report.message), tail: bounded(report.tail), ..report };
+        if has_secret_outputs && !is_running(&key, runs) {
+            keep_late_outputs(node, &report.outputs, world);
+        }
+        world.effects.store(Record::Ended { key: key.clone(), report: report.clone(), at: world.now.wall });
+        runs.with(&key.run, world, |run, world| run.attempt_ended(&key, report.into(), world));
+    }
+    world.effects.send(node, ToNode::Acknowledge(attempt));
+}
+
+/// For an attempt that its run has given up, so that its step is not known any more. All of its outputs count as
+/// secrets of each step that has not succeeded on the node.
+fn keep_late_outputs(node: &NodeName, outputs: &Outputs, world: &mut World) {
+    let Some(set) = SecretSet::new(outputs.values().cloned().map(Secret::Text)) else { return };
+    let id = world.effects.keep_secrets(&set);
+    for stack in world.stacks.values_mut() {
+        stack.placements.update_node(node, &mut world.effects, |mut placement| {
+            if !placement.state.has_succeeded() {
+                placement.secrets.failed(id.clone());
+            }
+            Some(placement)
+        });
+    }
+}
+
+pub(crate) fn may_fetch(node: &NodeName, key: &str, digest: &str, runs: &Runs, world: &World) -> Result<(), Refusal> {
+    world.fleet.verify(node, key)?;
+    if runs.iter().any(|run| run.has_sent(node, digest)) {
         Ok(())
-    }
-
-    fn open_on(&self, node: &NodeName) -> impl Iterator<Item = &AttemptKey> {
-        let first = AttemptKey { node: node.clone(), run: [0; 6].into(), step: 0, number: 0 };
-        self.world.open.range(first..).map(|(key, _)| key).take_while(move |key| key.node == *node)
-    }
-
-    /// A node that is ahead of a restored controller must not be taken back to an older revision by an automatic run.
-    fn compare_generation(&mut self, node: &NodeName, stack: &str, generation: i64) {
-        let behind =
-            self.world.stacks.get(stack).filter(|stack| stack.record.generation < generation && stack.has(node));
-        let Some((name, last_run)) = behind.map(|stack| (stack.record.name.clone(), stack.record.last_run.clone()))
-        else {
-            return;
-        };
-        self.world.update_stack(Some(&name), |stack| stack.record.ahead.extend([(node.clone(), generation)]));
-        self.world.withdraw_removals(&name, node);
-        if let Some(run) = self.runs.get_mut(&last_run) {
-            let message = format!("{node} has had a later run, which the restored controller does not know");
-            run.halt(Verdict::Cancelled, message, &mut self.world);
-        }
-    }
-
-    /// For a stream that outlives the scheduler which welcomed it. The node is shown as online, and is told nothing.
-    pub fn assume_online(&mut self, node: &NodeName) {
-        self.world.fleet.assume_online(node);
-    }
-
-    pub fn leave(&mut self, node: &NodeName, key: &str, facts: ReportedFacts) -> Result<(), Refusal> {
-        self.world.fleet.recognise(node, key, facts, self.world.now, &mut self.world.effects)?;
-        self.remove(node)
-    }
-
-    /// Forgets the node everywhere, so that a machine that takes its name inherits nothing.
-    pub fn remove(&mut self, node: &NodeName) -> Result<(), Refusal> {
-        let runs_on = self.world.fleet.is_online(node);
-        self.world.fleet.remove(node, &mut self.world.effects)?;
-        self.world.open.retain(|key, _| key.node != *node);
-        self.world.stacks.values_mut().for_each(|stack| stack.forget(node, runs_on, &mut self.world.effects));
-        self.world.emit("node.removed", &[("node", node)], format!("{node} was removed"));
-        self.each_run(|run, world| run.node_removed(node, world));
-        self.world.forget_unused_secrets();
-        Ok(())
-    }
-
-    /// The node is known to have been gone for `silent` already.
-    pub fn disconnect(&mut self, node: &NodeName, silent: Duration) {
-        self.world.fleet.disconnect(node, silent, self.world.now);
-    }
-
-    /// A message on a node's current stream.
-    pub fn receive(&mut self, node: &NodeName, message: FromNode) {
-        match message {
-            FromNode::Hello(_) | FromNode::Preview(..) => {}
-            FromNode::Facts(facts) => {
-                let before = self.world.fleet.node(node).map(|node| node.record.clone());
-                self.world.fleet.update_facts(node, *facts, &mut self.world.effects);
-                self.world.compare_facts(before);
-            }
-            FromNode::Finding(attempt, finding) => {
-                let key = AttemptKey::new(node, attempt);
-                self.with_run(&key.run, |run, world| run.inspected(&key, finding, world));
-            }
-            FromNode::Waiting(attempt, reason) => {
-                let key = AttemptKey::new(node, attempt);
-                self.with_run(&key.run, |run, _| run.set_waiting_reason(&key, reason))
-            }
-            FromNode::Log(log) => {
-                let received = log.offset..log.offset.saturating_add(log.data.len() as u64);
-                self.append_log(MaskedLog { key: AttemptKey::new(node, log.attempt), received, data: log.data });
-            }
-            FromNode::Finished(attempt, report) => self.take_result(node, attempt, report),
-            FromNode::Health(round, health) => {
-                self.with_run(&round.run, |run, _| run.health_reported(node, &round, health))
-            }
-            FromNode::Drift(drift) => {
-                self.take_entries(node, &drift, |stack, entries| stack.set_drift(node, |drift| *drift = entries))
-            }
-            FromNode::Troubles(troubles) => self.take_entries(node, &troubles, |stack, entries| {
-                stack.troubles.insert(node.clone(), entries);
-            }),
-            FromNode::Present(boot) => self.world.fleet.answered(node, boot, &mut self.world.effects),
-        }
-    }
-
-    pub(super) fn take_result(&mut self, node: &NodeName, attempt: AttemptId, mut report: Report) {
-        let key = AttemptKey::new(node, attempt.clone());
-        if let Some(run) = self.runs.get_mut(&key.run).filter(|run| run.is_running(&key) && run.is_resuming(node)) {
-            run.held_results.insert(node.clone(), (attempt, report));
-            return;
-        }
-        if let Some(open) = self.world.open.remove(&key) {
-            if self.runs.get(&key.run).is_some_and(|run| run.is_of_another_job(&key, &report.job_digest)) {
-                let message = "the node has the result of another job under this attempt's id, as after a restore; this job has not run";
-                report = Report::new(Outcome::Failed, message);
-            }
-            let result = progress::result_of(report, self.world.now);
-            // The run that knew which outputs are secret has given this attempt up.
-            if open.withheld && !self.runs.get(&key.run).is_some_and(|run| run.is_running(&key)) {
-                self.world.keep_late_outputs(node, &result.outputs);
-            }
-            self.world.store(Record::Ended { key: key.clone(), result: result.clone() });
-            self.with_run(&key.run, |run, world| run.attempt_ended(&key, result, world));
-        }
-        self.world.send(node, ToNode::Acknowledge(attempt));
-    }
-
-    /// A node can speak only of the steps that it has.
-    fn take_entries(&mut self, node: &NodeName, notes: &[StepNote], keep: impl Fn(&mut Stack, Vec<(String, String)>)) {
-        for (name, stack) in &mut self.world.stacks {
-            let own = notes.iter().take(MAX_DRIFT).filter(|entry| {
-                entry.stack == **name && stack.placement(node, &entry.step).is_some_and(|placement| !placement.kept)
-            });
-            let entries = own.map(|entry| (entry.step.clone(), bounded(entry.what.clone()))).collect();
-            keep(stack, entries);
-        }
-    }
-
-    /// Keeps only what continues the stored log, so a repeated chunk does no harm.
-    pub fn append_log(&mut self, MaskedLog { key, received, data }: MaskedLog) {
-        let continues = |open: &&mut OpenAttempt| open.received == received.start && received.start < MAX_LOG;
-        let Some(open) = self.world.open.get_mut(&key).filter(continues) else { return };
-        open.received = received.end;
-        for chunk in data.chunks(LOG_CHUNK) {
-            let record =
-                Record::Log { key: key.clone(), offset: open.log_length, data: chunk.into(), received: received.end };
-            open.log_length += chunk.len() as u64;
-            self.world.effects.records.push(record);
-        }
-    }
-
-    /// A node may fetch the blobs that its running attempts name.
-    pub fn may_fetch(&self, node: &NodeName, key: &str, digest: &str) -> Result<(), Refusal> {
-        self.world.fleet.verify(node, key)?;
-        if self.runs.values().any(|run| run.has_sent(node, digest)) {
-            Ok(())
-        } else if self.runs.values().any(|run| run.is_resuming(node)) {
-            Err(Refusal::Soon("the controller has restarted, and is rendering the node's task again".into()))
-        } else {
-            Err(Refusal::Denied("no running task of this node has that file".into()))
-        }
+    } else if runs.iter().any(|run| run.is_resuming(node)) {
+        Err(Refusal::Soon("the controller has restarted, and is rendering the node's task again".into()))
+    } else {
+        Err(Refusal::Denied("no running task of this node has that file".into()))
     }
 }

@@ -5,7 +5,7 @@
 
 use stoker_model::names::RunId;
 
-use super::records::{Cause, RunRecord, Subject};
+use crate::records::{Cause, RunRecord, Subject};
 
 #[derive(Clone, Debug)]
 pub struct RunPolicy {

@@ -9,14 +9,14 @@ use std::sync::Arc;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::{Plan, Rehearsal, RenderContext, RenderReply, RenderedTasks, Source};
 
-use super::Refusal;
+use crate::effects::Refusal;
 
 /// The rehearsals that have been made for one command.
 #[derive(Clone, Default)]
 pub struct Rehearsals(Vec<Rehearsed>);
 
 #[derive(Clone)]
-pub(super) struct Rehearsed {
+pub(crate) struct Rehearsed {
     pub context: Arc<RenderContext>,
     pub result: Result<Arc<Rehearsal>, Problem>,
 }
@@ -50,11 +50,11 @@ impl Rehearsals {
         self.0.push(Rehearsed::new(context, reply));
     }
 
-    pub(super) fn latest(&self) -> Option<&RenderContext> {
+    pub(crate) fn latest(&self) -> Option<&RenderContext> {
         self.0.last().map(|rehearsed| &*rehearsed.context)
     }
 
-    pub(super) fn find(&self, plan: &Plan, context: RenderContext) -> Result<Rehearsed, Refusal> {
+    pub(crate) fn find(&self, plan: &Plan, context: RenderContext) -> Result<Rehearsed, Refusal> {
         let context = Arc::new(context);
         let made = || self.0.iter().find(|rehearsed| rehearsed.context.is_same(&context)).cloned();
         Rehearsed::of_fixed(plan, &context).or_else(made).ok_or(Refusal::Unrehearsed(context))

@@ -2,10 +2,10 @@
 
 use rcgen::{CertificateParams, KeyPair};
 use serde_json::{Value as Json, json};
+use stoker_engine::team::ADMIN;
 use stoker_model::names::show_labels;
 use stoker_proto::operator_list::Operator;
 use stoker_proto::{AddOperatorRequest, AddOperatorResponse, Nothing, OperatorRequest, Role};
-use stoker_scheduler::team::ADMIN;
 
 use super::client::Client;
 use super::{Outcome, arguments, fleet, text};

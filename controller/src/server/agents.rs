@@ -3,28 +3,45 @@
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use stoker_engine::{Outbox, StreamEnd};
 use stoker_model::names::NodeName;
 use stoker_model::protocol::{FromNode, ToNode};
 use stoker_proto::agent_server::Agent;
 use stoker_proto::{Chunk, Facts, FetchRequest, FromAgent, Nothing, PackageRequest, ToAgent};
-use stoker_store::StoreError;
+use stoker_scheduler::Command;
+use stoker_store::{Store, StoreError};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::access::{Entry, Refused, Relayed};
-use super::authority::Caller;
+use super::access::{Audit, Entry, Refused, Relayed};
+use super::authority::{Authority, Caller};
 use super::cluster::{self, Roster};
-use super::engine::Outbox;
+use super::engine::Engine;
+use super::metrics::Metrics;
+use super::package_repository::PackageRepository;
 use super::redaction::Redactor;
-use super::{Api, internal, invalid, refused, tls};
+use super::status::{internal, invalid, of_engine, of_stream_end, refused};
+use super::tls;
+use crate::server::Arc;
 
 fn node<T>(request: &Request<T>) -> Result<(NodeName, Caller), Status> {
     let caller = tls::caller(request)?;
     Ok((caller.name.parse().map_err(invalid)?, caller))
 }
 
-impl Api {
+#[derive(Clone)]
+pub struct AgentService {
+    pub engine: Engine,
+    pub store: Store,
+    pub audit: Audit,
+    pub authority: Arc<Authority>,
+    pub roster: watch::Receiver<Roster>,
+    pub metrics: Metrics,
+    pub packages: PackageRepository,
+}
+
+impl AgentService {
     /// A removed node's certificate is as good as ever, so every call is held against the fleet.
     async fn require_enrolled(&self, (node, Caller { key, .. }): (NodeName, Caller)) -> Result<(), Status> {
         self.engine.look(move |scheduler| scheduler.fleet().verify(&node, &key)).await?.map_err(refused)
@@ -40,13 +57,13 @@ impl Api {
         outbox: &Outbox,
         mut roster: watch::Receiver<Roster>,
     ) -> Option<Duration> {
-        let mut looks = tokio::time::interval(self.authority.between_looks());
+        let mut renewal_checks = tokio::time::interval(self.authority.between_looks());
         let mut redactor = Redactor::new(&self.engine, node);
         let mut _counted = self.metrics.count_certificate(caller.expires);
         loop {
             tokio::select! {
                 biased;
-                _ = looks.tick() => {
+                _ = renewal_checks.tick() => {
                     if self.authority.is_due(caller.expires) && let Ok(pem) = self.authority.renew(&caller).map_err(internal) {
                         caller = Caller::of_pem(&pem).unwrap_or(caller);
                         _counted = self.metrics.count_certificate(caller.expires);
@@ -63,12 +80,12 @@ impl Api {
                     let Some(message) = message.into_model() else { continue };
                     // If that fails, the node sends it again on its next stream.
                     // The future is boxed, since every idle stream would otherwise hold room for it.
-                    let messages = Box::pin(redactor.redact(message)).await.map_err(|status| outbox.send(Err(status))).ok()?;
+                    let messages = Box::pin(redactor.redact(message)).await.map_err(|status| outbox.send(Err(StreamEnd::Failed(status.into())))).ok()?;
                     if messages.is_empty() {
                         continue;
                     }
                     // After a commit that failed, the engine ends the stream itself once it can store again.
-                    if matches!(self.engine.receive(node.clone(), outbox.clone(), messages).await, Ok(false)) {
+                    if matches!(self.engine.inner.receive(node.clone(), outbox.clone(), messages).await, Ok(false)) {
                         return None;
                     }
                 }
@@ -78,7 +95,7 @@ impl Api {
 }
 
 #[tonic::async_trait]
-impl Agent for Api {
+impl Agent for AgentService {
     type AttachStream = BoxStream<'static, Result<ToAgent, Status>>;
     type FetchPackageStream = BoxStream<'static, Result<Chunk, Status>>;
     type FetchStream = BoxStream<'static, Result<Chunk, Status>>;
@@ -93,39 +110,46 @@ impl Agent for Api {
         };
         // Unbounded, so that a slow node never holds the engine up. It gets one message for each that it sends.
         let (outbox, outgoing) = mpsc::unbounded_channel();
-        let api = self.clone();
+        let service = self.clone();
         // A task of its own, so that a node that is attached is detached, whenever its call is dropped.
-        let roster = self.roster.subscribe();
+        let mut roster = self.roster.clone();
+        roster.mark_unchanged();
         let name = node.clone();
         tokio::spawn(async move {
             let mut silence = None;
-            match api.engine.attach(node.clone(), caller.key.clone(), *hello, outbox.clone()).await {
+            match service
+                .engine
+                .inner
+                .attach(node.clone(), caller.key.clone(), hello, outbox.clone())
+                .await
+                .map_err(of_engine)
+            {
                 Err(refusal) => {
                     if refusal.code() == Code::PermissionDenied {
                         let entry = Entry { address: peer.address, action: "agent", target: node.to_string() };
-                        api.note_refusal(Refused::Other(String::new()), entry, &refusal).await;
+                        service.audit.note_refusal(Refused::Other(String::new()), entry, &refusal).await;
                     }
-                    drop(outbox.send(Err(refusal)))
+                    drop(outbox.send(Err(StreamEnd::Failed(refusal.into()))))
                 }
                 Ok(()) => {
-                    silence = api.serve_stream(&node, caller, incoming, &outbox, roster).await;
+                    silence = service.serve_stream(&node, caller, incoming, &outbox, roster).await;
                     tracing::info!(node = &*node, "the stream of {node} has ended");
                 }
             }
             // If the controller that relayed has gone, nothing is known against the node.
             let silence = if is_relayed { silence.unwrap_or_default() } else { peer.silence() };
-            // A node that is well may be silent until it is pinged. This has its effect even if its batch cannot be stored.
-            let _ = api.engine.detach(node, outbox, silence.saturating_sub(super::PING)).await;
+            // A node that is well may be silent until it is pinged.
+            service.engine.inner.detach(node, outbox, silence.saturating_sub(super::PING)).await;
         });
-        let api = self.clone();
+        let service = self.clone();
         let introduce = move |mut message: Box<ToNode>| {
             if let ToNode::Welcome(welcome) = &mut *message {
                 welcome.controller_version = env!("CARGO_PKG_VERSION").into();
-                welcome.addresses = api.roster.borrow().addresses_for(&name);
+                welcome.addresses = service.roster.borrow().addresses_for(&name);
             }
             ToAgent::from(*message)
         };
-        Ok(Response::new(UnboundedReceiverStream::new(outgoing).map_ok(introduce).boxed()))
+        Ok(Response::new(UnboundedReceiverStream::new(outgoing).map_ok(introduce).map_err(of_stream_end).boxed()))
     }
 
     async fn ping(&self, request: Request<Nothing>) -> Result<Response<Nothing>, Status> {
@@ -135,8 +159,8 @@ impl Agent for Api {
 
     async fn leave(&self, request: Request<Facts>) -> Result<Response<Nothing>, Status> {
         let (node, caller) = node(&request)?;
-        let facts = request.into_inner().into();
-        self.engine.remove(node.clone(), move |scheduler, node| scheduler.leave(node, &caller.key, facts)).await?;
+        let facts = Box::new(request.into_inner().into());
+        self.engine.command(Command::Leave { node: node.clone(), key: caller.key, facts }).await?;
         tracing::info!(node = &*node, "{node} has left");
         Ok(Response::new(Nothing {}))
     }

@@ -163,7 +163,7 @@ fn params(name: &str, life: Duration, names: Vec<String>) -> anyhow::Result<Cert
     let now = OffsetDateTime::now_utc();
     params.not_before = now - SKEW;
     params.not_after = now + life;
-    params.serial_number = Some(super::random::<16>()?.to_vec().into());
+    params.serial_number = Some(stoker_model::random::<16>()?.to_vec().into());
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params.use_authority_key_identifier_extension = true;
     params.distinguished_name = DistinguishedName::new();

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use stoker_model::wall_clock;
 use stoker_proto::BackupPart;
 use stoker_proto::backup_part::{Header, Part};
 use stoker_store::{Server, Store};
@@ -13,16 +14,23 @@ use tonic::Status;
 
 use super::following::Out;
 use super::state::{KEYS, StateDir};
-use super::{Api, internal, wall_clock};
+use super::status::internal;
 use crate::config::{ADMIN_FILE, write_private};
+use crate::server::Arc;
 
 /// The folder that a restore is put together in has the first name, and the second once it is whole. The files are
 /// then moved one by one, so a server must not start while that is there.
 const DRAFT: &str = "restore.draft";
 const READY: &str = "restore.ready";
 
-impl Api {
-    pub(super) async fn send_backup(self, out: Out<BackupPart>) -> Result<(), Status> {
+#[derive(Clone)]
+pub struct Backups {
+    pub store: Store,
+    pub state: Arc<StateDir>,
+}
+
+impl Backups {
+    pub async fn send(self, out: Out<BackupPart>) -> Result<(), Status> {
         let out = &out;
         let send = |part| async move { Ok(out.send(BackupPart { part: Some(part) }).await?) };
         let whole = async {
@@ -33,7 +41,7 @@ impl Api {
     }
 }
 
-pub(super) fn refuse_half_restored(state: &StateDir) -> anyhow::Result<()> {
+pub fn refuse_half_restored(state: &StateDir) -> anyhow::Result<()> {
     ensure!(
         !state.root().join(READY).try_exists()?,
         "a restore into {} was cut short; run it again",

@@ -5,15 +5,20 @@ use std::num::NonZeroU32;
 
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use rcgen::PublicKeyData;
-use stoker_model::digest;
 use stoker_model::names::NodeName;
+use stoker_model::{digest, wall_clock};
 use stoker_proto::enrolment_server::Enrolment;
 use stoker_proto::{EnrolRequest, EnrolResponse};
-use stoker_scheduler::Applicant;
+use stoker_scheduler::{Applicant, Command};
+use tokio::sync::watch;
 use tonic::{Request, Response, Status};
 
-use super::authority::{Party, requested_key};
-use super::{Api, internal, invalid, listener, refused, tls};
+use super::authority::{Authority, Party, requested_key};
+use super::cluster::Roster;
+use super::engine::Engine;
+use super::status::{internal, invalid};
+use super::{listener, tls};
+use crate::server::Arc;
 
 /// How many calls one address may make in a second, and at once.
 const RATE: NonZeroU32 = NonZeroU32::new(100).unwrap();
@@ -23,8 +28,16 @@ pub fn limiter() -> DefaultKeyedRateLimiter<IpAddr> {
     RateLimiter::keyed(Quota::per_second(RATE).allow_burst(BURST))
 }
 
+#[derive(Clone)]
+pub struct EnrolmentService {
+    pub engine: Engine,
+    pub authority: Arc<Authority>,
+    pub roster: watch::Receiver<Roster>,
+    pub enrolments: Arc<DefaultKeyedRateLimiter<IpAddr>>,
+}
+
 #[tonic::async_trait]
-impl Enrolment for Api {
+impl Enrolment for EnrolmentService {
     async fn enrol(&self, request: Request<EnrolRequest>) -> Result<Response<EnrolResponse>, Status> {
         if self.enrolments.check_key(&listener::origin(tls::peer(&request)?.address)).is_err() {
             return Err(Status::resource_exhausted(format!(
@@ -41,16 +54,12 @@ impl Enrolment for Api {
             key: digest::of(key.der_bytes()),
             facts: request.facts.unwrap_or_default().into(),
         };
-        let now = self
-            .engine
-            .call(|scheduler| scheduler.enrol(applicant).map(|()| scheduler.now().wall))
-            .await?
-            .map_err(refused)?;
+        self.engine.command(Command::Enrol(applicant)).await?;
         let certificate = self.authority.certify(Party::Node, &name, "", &key).map_err(internal)?;
         Ok(Response::new(EnrolResponse {
             certificate,
             authority: self.authority.pem.clone(),
-            now,
+            now: wall_clock(),
             addresses: self.roster.borrow().addresses_for(&name),
         }))
     }

@@ -5,15 +5,21 @@ use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
-use stoker_model::names::{Labels, check_label};
+use stoker_model::names::{Labels, check_label, show_labels};
+use stoker_model::random;
 use stoker_plan::feed::{Document, Format, MAX_DOCUMENT, Profiles};
-use stoker_proto::{DiskProfile, FeedFormat, FeedRequest, FeedShare, TranslateRequest, WatchProfilesRequest};
-use stoker_scheduler::feeds::Feed;
-use stoker_scheduler::{Refusal, Scheduler};
+use stoker_proto::{
+    DiskProfile, FeedFormat, FeedList, FeedRequest, FeedShare, ShareFeedRequest, TranslateRequest, WatchProfilesRequest,
+};
+use stoker_scheduler::records::Feed;
+use stoker_scheduler::{Command, Fetch, Refusal, Scheduler};
 use tonic::Status;
 
-use super::access::Call;
-use super::{Api, http, internal, invalid, random, refused};
+use super::access::{Audit, Call};
+use super::cluster::Leadership;
+use super::engine::Engine;
+use super::http;
+use super::status::{internal, invalid, refused, stopping};
 
 const REDIRECTS: u32 = 5;
 
@@ -39,13 +45,15 @@ fn fetch(feed: &Feed) -> Result<Document, String> {
     Document::parse(&bytes, feed.format)
 }
 
-pub(super) fn show(feed: &Feed, scheduler: &Scheduler) -> stoker_proto::Feed {
+fn show(feed: &Feed, scheduler: &Scheduler) -> stoker_proto::Feed {
     let active: BTreeSet<_> = scheduler
+        .feeds()
         .document(feed)
         .into_iter()
         .flat_map(|document| document.profiles(None))
         .map(|(name, _)| name)
         .collect();
+    let readers = scheduler.stacks().filter(|stack| stack.record.reconcile.feeds.contains_key(&feed.name));
     stoker_proto::Feed {
         name: feed.name.to_string(),
         uri: http::shown(&feed.uri),
@@ -58,11 +66,11 @@ pub(super) fn show(feed: &Feed, scheduler: &Scheduler) -> stoker_proto::Feed {
         document: String::new(),
         inactive: feed.seen.keys().filter(|name| !active.contains(name)).cloned().collect(),
         share: feed.share.clone().map(|labels| FeedShare { labels }),
-        stacks: scheduler.readers(&feed.name).map(ToString::to_string).collect(),
+        stacks: readers.map(|stack| stack.record.name.to_string()).collect(),
     }
 }
 
-pub(super) fn read_share(share: Option<FeedShare>) -> Result<Option<Labels>, Status> {
+fn read_share(share: Option<FeedShare>) -> Result<Option<Labels>, Status> {
     let labels = share.map(|share| share.labels);
     labels.iter().flatten().try_for_each(|(key, value)| check_label(key, value)).map_err(invalid)?;
     Ok(labels)
@@ -70,36 +78,43 @@ pub(super) fn read_share(share: Option<FeedShare>) -> Result<Option<Labels>, Sta
 
 /// The active profiles that select the node, and the feed's longest random wait.
 fn profiles_of(scheduler: &Scheduler, feed: &str, node: &str) -> Result<(Profiles, Duration), Refusal> {
-    let feed = scheduler.feed(feed)?;
+    let feed = scheduler.feeds().get(feed)?;
     let labels = &scheduler.fleet().enrolled(node)?.record.labels;
     if feed.format != Format::DiskProfiles {
         return Err(Refusal::Invalid(format!("the feed {} does not have the format disk-profiles", feed.name)));
     }
-    let profiles = scheduler.document(feed).into_iter().flat_map(|document| document.profiles(Some(labels)));
+    let profiles = scheduler.feeds().document(feed).into_iter().flat_map(|document| document.profiles(Some(labels)));
     Ok((profiles.map(|(name, profile)| (name.clone(), profile.clone())).collect(), feed.max_random_wait))
 }
 
-impl Api {
+#[derive(Clone)]
+pub struct Feeds {
+    pub engine: Engine,
+    pub audit: Audit,
+    pub leadership: Leadership,
+}
+
+impl Feeds {
     /// One that is read once has been, unless the controller stopped just then.
-    pub(super) async fn resume_feeds(&self) -> Result<(), Status> {
-        let feeds = self.engine.look(|scheduler| Vec::from_iter(scheduler.feeds().cloned())).await?;
+    pub async fn resume(&self) -> Result<(), Status> {
+        let feeds = self.engine.look(|scheduler| Vec::from_iter(scheduler.feeds().iter().cloned())).await?;
         for feed in
             feeds.into_iter().filter(|feed| feed.poll.is_some() || (feed.good.is_none() && feed.error.is_empty()))
         {
-            self.spawn_in_term(self.clone().poll_feed(feed, Duration::ZERO));
+            self.leadership.spawn_in_term(self.clone().poll(feed, Duration::ZERO));
         }
         Ok(())
     }
 
     /// Until the feed is removed.
-    async fn poll_feed(self, feed: Feed, first_pause: Duration) {
+    async fn poll(self, feed: Feed, first_pause: Duration) {
         let mut pause = Some(first_pause);
         while let Some(due) = pause {
             tokio::time::sleep(due).await;
             let name = feed.name.clone();
             let id = feed.id;
             if let Ok(false) =
-                self.engine.look(move |scheduler| scheduler.feed(&name).is_ok_and(|feed| feed.id == id)).await
+                self.engine.look(move |scheduler| scheduler.feeds().get(&name).is_ok_and(|feed| feed.id == id)).await
             {
                 return;
             }
@@ -113,11 +128,11 @@ impl Api {
         let name = feed.name.clone();
         let id = feed.id;
         let began = Instant::now();
-        let fetched = tokio::task::spawn_blocking(move || fetch(&feed)).await.map_err(internal)?;
-        self.engine.call(move |scheduler| scheduler.feed_fetched((&name, id), began, fetched)).await
+        let document = tokio::task::spawn_blocking(move || fetch(&feed)).await.map_err(internal)?;
+        self.engine.command(Command::FeedFetched(Fetch { feed: name, id, began, document })).await.map(drop)
     }
 
-    pub(super) async fn new_feed(&self, call: Call, given: stoker_proto::Feed) -> Result<stoker_proto::Feed, Status> {
+    pub async fn add(&self, call: Call, given: stoker_proto::Feed) -> Result<stoker_proto::Feed, Status> {
         if file_path(&given.uri).is_none() && !http::is_url(&given.uri) {
             return Err(invalid("a feed's URI is http://…, https://… or an absolute path"));
         }
@@ -138,41 +153,63 @@ impl Api {
             fetched: None,
         };
         // A task of its own, so that a feed that was added is polled though its caller has gone.
-        let api = self.clone();
+        let feeds = self.clone();
         let stored = feed.clone();
         let added = tokio::spawn(async move {
-            api.change(call, "", |scheduler| scheduler.add_feed(stored)).await?;
-            feed.poll.into_iter().for_each(|poll| api.spawn_in_term(api.clone().poll_feed(feed.clone(), poll)));
-            api.refresh(given.name).await
+            feeds.audit.change(&call, "", Command::AddFeed(Box::new(stored))).await?;
+            if let Some(poll) = feed.poll {
+                feeds.leadership.spawn_in_term(feeds.clone().poll(feed.clone(), poll));
+            }
+            feeds.fetch_now(feed).await
         });
         added.await.map_err(internal)?
     }
 
-    pub(super) async fn refresh(&self, feed: String) -> Result<stoker_proto::Feed, Status> {
-        let name = feed.clone();
-        self.fetch_feed(self.engine.look(move |scheduler| scheduler.feed(&name).cloned()).await?.map_err(refused)?)
-            .await?;
-        self.engine
-            .look(move |scheduler| scheduler.feed(&feed).map(|feed| show(feed, scheduler)))
-            .await?
-            .map_err(refused)
+    pub async fn list(&self) -> Result<FeedList, Status> {
+        let list = |scheduler: &Scheduler| scheduler.feeds().iter().map(|feed| show(feed, scheduler)).collect();
+        Ok(FeedList { feeds: self.engine.look(list).await? })
     }
 
-    pub(super) async fn feed_with_document(
+    pub async fn share(&self, call: &Call, ShareFeedRequest { feed, share }: ShareFeedRequest) -> Result<(), Status> {
+        let share = read_share(share)?;
+        let detail = share.as_ref().map_or("with nobody".into(), |labels| format!("with {{{}}}", show_labels(labels)));
+        self.audit.change(call, &detail, Command::ShareFeed { name: feed, share }).await.map(drop)
+    }
+
+    pub async fn remove(&self, call: &Call, name: String) -> Result<(), Status> {
+        self.audit.change(call, "", Command::RemoveFeed(name)).await.map(drop)
+    }
+
+    pub async fn refresh(&self, call: &Call, name: String) -> Result<stoker_proto::Feed, Status> {
+        let feed = self.engine.look(move |scheduler| scheduler.feeds().get(&name).cloned()).await?.map_err(refused)?;
+        self.audit.note(call, "").await;
+        self.fetch_now(feed).await
+    }
+
+    /// Gives the feed as it is afterwards.
+    async fn fetch_now(&self, feed: Feed) -> Result<stoker_proto::Feed, Status> {
+        let name = feed.name.clone();
+        self.fetch_feed(feed).await?;
+        let shown = move |scheduler: &Scheduler| scheduler.feeds().get(&name).map(|feed| show(feed, scheduler));
+        self.engine.look(shown).await?.map_err(refused)
+    }
+
+    pub async fn show_with_document(
         &self,
         FeedRequest { feed, node }: FeedRequest,
     ) -> Result<stoker_proto::Feed, Status> {
         let found = self.engine.look(move |scheduler| {
-            let feed = scheduler.feed(&feed)?;
+            let feed = scheduler.feeds().get(&feed)?;
             let node = (!node.is_empty()).then(|| scheduler.fleet().enrolled(&node)).transpose()?;
-            let view = scheduler.document(feed).map(|document| document.view(node.map(|node| &node.record.labels)));
+            let view =
+                scheduler.feeds().document(feed).map(|document| document.view(node.map(|node| &node.record.labels)));
             Ok::<_, Refusal>((show(feed, scheduler), view))
         });
         let (shown, view) = found.await?.map_err(refused)?;
         Ok(stoker_proto::Feed { document: view.map(|view| view.to_string()).unwrap_or_default(), ..shown })
     }
 
-    pub(super) async fn translate(
+    pub async fn translate(
         &self,
         TranslateRequest { feed, node, profile }: TranslateRequest,
     ) -> Result<DiskProfile, Status> {
@@ -185,7 +222,7 @@ impl Api {
         Ok(DiskProfile { volume_capabilities, create_parameters: profile.create_parameters })
     }
 
-    pub(super) async fn await_profiles(
+    pub async fn await_profiles(
         &self,
         WatchProfilesRequest { feed, node, known }: WatchProfilesRequest,
     ) -> Result<Vec<String>, Status> {
@@ -198,7 +235,7 @@ impl Api {
             let (profiles, longest) =
                 self.engine.look(move |scheduler| profiles_of(scheduler, &feed, &node)).await?.map_err(refused)?;
             if profiles.keys().eq(&known) {
-                changes.changed().await.map_err(|_| Status::unavailable("the controller is stopping"))?;
+                changes.changed().await.map_err(|_| stopping())?;
                 has_waited = true;
             } else if std::mem::take(&mut has_waited) {
                 let chance = f64::from(u32::from_le_bytes(random().map_err(internal)?)) / f64::from(u32::MAX);

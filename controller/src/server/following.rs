@@ -1,18 +1,23 @@
 //! Streams a run's state and its logs as they change.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Instant;
 
+use stoker_engine::State;
 use stoker_model::names::{NodeName, RunId, StackName};
-use stoker_proto::{LogPart, LogsRequest, RunStatus};
+use stoker_model::problem::suggestion;
+use stoker_proto::run_selector::Selector;
+use stoker_proto::{LogPart, LogsRequest, RunSelector, RunStatus};
 use stoker_scheduler::records::{AttemptKey, RunRecord};
 use stoker_scheduler::{AccessScope, Scheduler};
-use stoker_store::StoredAttempt;
+use stoker_store::{Store, StoredAttempt};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{Api, internal};
+use super::access::Call;
+use super::engine::Engine;
+use super::status::{internal, invalid, refused, stopping};
 use crate::server::views;
 
 pub type Stream<T> = ReceiverStream<Result<T, Status>>;
@@ -48,29 +53,90 @@ async fn next_change(changes: &mut watch::Receiver<()>, looked: Instant) -> Resu
     if pause.as_millis() > 10 {
         tokio::time::sleep(pause.min(std::time::Duration::from_secs(1))).await;
     }
-    changes.changed().await.map_err(|_| Status::unavailable("the controller is stopping"))
+    changes.changed().await.map_err(|_| stopping())
 }
 
-impl Api {
-    pub(super) async fn run_record(&self, id: &RunId) -> Result<RunRecord, Status> {
+#[derive(Clone)]
+pub struct Following {
+    pub engine: Engine,
+    pub store: Store,
+}
+
+impl Following {
+    pub async fn run_record(&self, id: &RunId) -> Result<RunRecord, Status> {
         self.store.run(id).await.map_err(internal)?.ok_or_else(|| Status::not_found(format!("there is no run {id}")))
     }
 
     /// Tells the operator's nodes. A stack that is its own may have had others, and its run then cleans those too.
-    pub(super) async fn reached(&self, access: &AccessScope) -> Result<impl Fn(&str) -> bool + use<>, Status> {
+    pub async fn reached(&self, access: &AccessScope) -> Result<impl Fn(&str) -> bool + use<>, Status> {
         let asked = access.clone();
         let names =
-            move |scheduler: &Scheduler| scheduler.nodes_in(&asked).map(|node| node.record.name.clone()).collect();
+            move |scheduler: &Scheduler| asked.nodes(scheduler.fleet()).map(|node| node.record.name.clone()).collect();
         let own: Option<HashSet<NodeName>> =
             if access.is_whole() { None } else { Some(self.engine.look(names).await?) };
         Ok(move |node: &str| own.as_ref().is_none_or(|own| own.contains(node)))
     }
 
-    pub(super) async fn watch_run(self, id: RunId, access: AccessScope, out: Out<RunStatus>) -> Result<(), Status> {
+    /// The run that a selector means, and the stack if it named one.
+    pub async fn select(&self, call: &Call, selector: RunSelector) -> Result<(RunId, Option<StackName>), Status> {
+        let (id, stack) = match selector.selector.ok_or_else(|| invalid("name a stack or a run"))? {
+            Selector::Run(id) => (id.parse().map_err(invalid)?, None),
+            Selector::Stack(name) => {
+                let as_run = name.parse().map(|id| (id, None));
+                let as_stack = self.engine.look_at_stack(call.access(), name, |stack| {
+                    (stack.record.last_run.clone(), Some(stack.record.name.clone()))
+                });
+                as_stack.await.or_else(|unknown| as_run.map_err(|_| unknown))?
+            }
+        };
+        // The record of a large run takes time to read.
+        if !call.access().is_whole() {
+            call.access().sees_run(&self.run_record(&id).await?).map_err(refused)?;
+        }
+        Ok((id, stack))
+    }
+
+    /// Refuses a step or a node that is not there, so that a typo does not look like an empty log.
+    pub async fn logs(&self, call: &Call, mut request: LogsRequest) -> Result<Stream<LogPart>, Status> {
+        let (id, stack) = self.select(call, request.of.take().unwrap_or_default()).await?;
+        if !request.step.is_empty() {
+            let mut steps = BTreeSet::from_iter(self.run_record(&id).await?.steps);
+            if let Some(stack) = &stack
+                && !steps.contains(&request.step)
+            {
+                let attempts = self.store.latest_attempts(stack).await.map_err(internal)?;
+                steps.extend(attempts.into_iter().map(|attempt| attempt.step_name));
+            }
+            if !steps.contains(&request.step) {
+                let hint = suggestion(&request.step, &steps);
+                return Err(Status::not_found(format!("there is no step {}{hint}", request.step)));
+            }
+        }
+        if !request.node.is_empty() {
+            let node = request.node.clone();
+            self.engine.look(move |scheduler| scheduler.fleet().enrolled(&node).map(drop)).await?.map_err(refused)?;
+        }
+        Ok(stream(|out| self.clone().stream_logs(id, stack, call.access(), request, out)))
+    }
+
+    /// With the moment at which the look began. Gives no status once the run has ended.
+    async fn live_status(&self, id: RunId) -> Result<(Instant, Option<RunStatus>), Status> {
+        let look = move |State { scheduler, stalled, .. }: &State| {
+            let began = Instant::now();
+            let mut status = scheduler.run(&id).map(|run| views::run(run.status(scheduler.fleet())));
+            if let (Some(status), Some(cause)) = (&mut status, stalled) {
+                status.waits.push(stoker_store::describe(cause));
+            }
+            (began, status)
+        };
+        self.engine.look_at_state(look).await
+    }
+
+    pub async fn watch_run(self, id: RunId, access: AccessScope, out: Out<RunStatus>) -> Result<(), Status> {
         let mut changes = self.engine.changes();
         let mut known = None::<RunStatus>;
         loop {
-            let (looked, live) = self.engine.status(id.clone()).await?;
+            let (looked, live) = self.live_status(id.clone()).await?;
             let reached = self.reached(&access).await?;
             let Some(mut status) = live else {
                 let mut ended =
@@ -101,7 +167,7 @@ impl Api {
     }
 
     /// With `stack`, and unless a run is being followed, each task's logs come from the last run that it had any in.
-    pub(super) async fn stream_logs(
+    async fn stream_logs(
         self,
         id: RunId,
         mut stack: Option<StackName>,
@@ -115,9 +181,11 @@ impl Api {
             request.received.iter().map(|part| ((&*part.step, &*part.node, part.attempt), part)).collect();
         loop {
             let asked = id.clone();
-            let more = request.follow && self.engine.look(move |scheduler| scheduler.is_running(&asked)).await?;
+            let more = request.follow && self.engine.look(move |scheduler| scheduler.run(&asked).is_some()).await?;
             let looked = Instant::now();
-            stack = stack.filter(|_| !more);
+            if more {
+                stack = None;
+            }
             let attempts = match &stack {
                 Some(stack) => self.store.latest_attempts(stack).await,
                 None => self.store.attempts_of_run(&id, &request.node).await,

@@ -9,12 +9,17 @@ use axum::response::{IntoResponse, Response};
 use parking_lot::Mutex;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 use stoker_scheduler::Scheduler;
-use stoker_scheduler::health::Health;
-use stoker_scheduler::records::{Record, RunRecord, TaskRecord};
+use stoker_scheduler::records::{Health, Record, RunRecord, TaskRecord};
 use time::OffsetDateTime;
+use tokio::sync::watch;
 use tonic::Status;
 
-use super::{Api, access, internal};
+use super::access;
+use super::authority::Authority;
+use super::cluster::Roster;
+use super::engine::Engine;
+use super::status::internal;
+use super::tls::OwnCertificate;
 use crate::server::views;
 use crate::shown;
 
@@ -58,9 +63,10 @@ impl Metrics {
         })
     }
 
-    pub fn count(&self, stored: &[Record]) {
+    pub fn count(&self, stored: &[stoker_engine::Record]) {
         let seconds = |from: i64, to: i64| to.saturating_sub(from).max(0) as f64 / 1000.0;
         for record in stored {
+            let stoker_engine::Record::Scheduler(record) = record else { continue };
             match record {
                 Record::Run(run @ RunRecord { ended_at: Some(ended), .. }) => {
                     let run = views::summary(run);
@@ -78,7 +84,7 @@ impl Metrics {
                     ..
                 } => {
                     self.task_times
-                        .with_label_values(&[shown::word(views::task_state(*state))])
+                        .with_label_values(&[shown::word(views::task_state(state))])
                         .observe(seconds(*started, *ended));
                 }
                 _ => {}
@@ -109,11 +115,11 @@ fn of_fleet(scheduler: &Scheduler) -> Vec<Gauge> {
     let members = stacks().flat_map(|stack| {
         [Health::Healthy, Health::Unhealthy, Health::Offline].map(|health| {
             let count = stack.conditions.values().filter(|condition| condition.health == health).count();
-            (vec![stack.record.name.to_string(), health.word().into()], count as i64)
+            (vec![stack.record.name.to_string(), health.to_string()], count as i64)
         })
     });
     let is_paused = |stack: &stoker_scheduler::Stack| {
-        usize::from(stack.is_paused() && !scheduler.is_running(&stack.record.last_run))
+        usize::from(stack.is_paused() && scheduler.run(&stack.record.last_run).is_none())
     };
     vec![
         ("stoker_nodes", "Enrolled nodes.", &["state"], nodes.into()),
@@ -128,18 +134,27 @@ fn of_fleet(scheduler: &Scheduler) -> Vec<Gauge> {
             "stoker_stack_behind_nodes",
             "Nodes that missed a stack's last run.",
             &["stack"],
-            each_stack(&|stack| stack.record.behind.len()),
+            each_stack(&|stack| stack.members.behind().count()),
         ),
         ("stoker_stack_paused", "1 if nothing is done automatically for a stack.", &["stack"], each_stack(&is_paused)),
-        ("stoker_runs_active", "Runs that have not ended.", &[], vec![(Vec::new(), scheduler.running() as i64)]),
+        ("stoker_runs_active", "Runs that have not ended.", &[], vec![(Vec::new(), scheduler.runs().len() as i64)]),
     ]
 }
 
-impl Api {
+/// Answers `/metrics`.
+#[derive(Clone)]
+pub struct Exporter {
+    pub engine: Engine,
+    pub metrics: Metrics,
+    pub authority: Arc<Authority>,
+    pub certificate: Arc<OwnCertificate>,
+    pub roster: watch::Receiver<Roster>,
+}
+
+impl Exporter {
     fn of_controller(&self) -> [Gauge; 3] {
         let node = self.metrics.expiries.lock().keys().next().copied();
-        let operator =
-            self.engine.published().team.borrow().operators().filter_map(|operator| operator.expires_at).min();
+        let operator = self.engine.operators().into_iter().filter_map(|operator| operator.expires_at).min();
         let expiries =
             [("authority", Some(self.authority.expires)), ("server", Some(self.certificate.expires())), ("node", node)];
         let expiries = expiries
@@ -147,7 +162,7 @@ impl Api {
             .into_iter()
             .chain([("operator", operator.map(|at| at / 1000))]);
         let expiries = expiries.filter_map(|(of, at)| Some((vec![of.into()], at?))).collect();
-        let storing = i64::from(*self.engine.published().storing.borrow());
+        let storing = i64::from(!*self.engine.is_stalled().borrow());
         let controllers = [("alive", true), ("silent", false)].map(|(state, alive)| {
             (
                 vec![state.into()],
@@ -166,7 +181,7 @@ impl Api {
         ]
     }
 
-    async fn metrics(&self) -> Result<String, Status> {
+    async fn export(&self) -> Result<String, Status> {
         let gauges = self.engine.look(of_fleet).await?.into_iter().chain(self.of_controller());
         let encode = || {
             let registry = Registry::new();
@@ -185,8 +200,8 @@ impl Api {
     }
 }
 
-pub async fn serve(State(api): State<Api>) -> Response {
-    match api.metrics().await {
+pub async fn serve(State(exporter): State<Exporter>) -> Response {
+    match exporter.export().await {
         Ok(text) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
         Err(status) => access::plain_answer(&status),
     }

@@ -14,7 +14,7 @@ use tokio::fs::{self, File};
 use tokio_util::io::ReaderStream;
 use tonic::Status;
 
-use super::internal;
+use super::status::internal;
 
 /// A folder. It is read at each request, so a package can be added while the server runs.
 #[derive(Clone)]

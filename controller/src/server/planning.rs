@@ -4,19 +4,24 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use prost::Message;
+use stoker_engine::State;
 use stoker_model::names::NodeName;
 use stoker_model::protocol::{Change, NewText, TextChange};
-use stoker_proto::PlanResponse;
 use stoker_proto::plan_response::{Entry, Item, Kind};
-use stoker_redaction::Masker;
+use stoker_proto::{DeployRequest, PlanResponse};
+use stoker_redaction::{Masker, Secrets};
+use stoker_scheduler::RunRequest;
 use stoker_scheduler::preview::{Outlook, Preview};
-use stoker_scheduler::{RunRequest, Scheduler, Secrets};
+use stoker_store::Store;
 use tonic::Status;
 
 use super::access::Call;
-use super::redaction::{blocking, masker};
-use super::revisions::Submission;
-use super::{Api, internal};
+use super::engine::Engine;
+use super::redaction::blocking;
+use super::renderer::Renderer;
+use super::revisions::{Revisions, Submission};
+use super::status::{internal, of_engine};
+use super::uploads::Blobs;
 
 /// How long the nodes have to answer about one step. Hashing large files takes its time.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -24,28 +29,37 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 /// The largest `source` file that gets a diff, in bytes.
 pub const MAX_DIFFED: usize = 256 << 10;
 
-impl Api {
-    pub(super) async fn preview(&self, call: &Call, submission: Submission) -> Result<PlanResponse, Status> {
-        let Submission { run_request, name, plan, revision, .. } = submission;
+#[derive(Clone)]
+pub struct Planner {
+    pub engine: Engine,
+    pub store: Store,
+    pub renderer: Renderer,
+    pub revisions: Revisions,
+    pub blobs: Blobs,
+}
+
+impl Planner {
+    pub async fn plan(&self, call: &Call, request: DeployRequest) -> Result<PlanResponse, Status> {
+        let Submission { run_request, name, plan, revision, .. } = self.revisions.submission(call, request).await?;
         let attempt = |rehearsals| {
             let run_request = RunRequest { rehearsals, ..run_request.clone() };
             let name = name.clone();
             let plan = plan.clone();
-            self.engine.look(|scheduler| scheduler.preview(run_request, name, plan))
+            self.engine.look(move |scheduler| scheduler.preview(&run_request, name, plan))
         };
-        let mut preview = self.with_rehearsals(call, 1, attempt).await?;
+        let mut preview = self.renderer.for_operator(&call.operator.name).with_rehearsals(1, attempt).await?;
         self.ask_nodes(call, &mut preview).await?;
 
         let changing = preview.entries.iter().filter(|entry| !entry.outlook.changes().is_empty());
         let nodes: BTreeSet<_> = changing.map(|entry| entry.node.clone()).collect();
-        let look = move |scheduler: &Scheduler| {
-            let on_nodes = nodes.iter().map(|node| (node.clone(), scheduler.secrets_on(node, "")));
-            (scheduler.secrets_of_stack(&name), Vec::from_iter(on_nodes))
+        let look = move |State { scheduler, secrets, .. }: &State| {
+            let on_nodes = nodes.iter().map(|node| (node.clone(), secrets.on_node(node, "", scheduler)));
+            (secrets.of_stack(&name, scheduler), Vec::from_iter(on_nodes))
         };
-        let (known, on_nodes) = self.engine.look(look).await?;
+        let (known, on_nodes) = self.engine.look_at_state(look).await?;
         let mut own = preview.take_secrets();
         own.sets.extend(known.sets);
-        let texts = self.source_texts(&preview, &self.usable_blobs(call, &revision).await?).await?;
+        let texts = self.source_texts(&preview, &self.blobs.usable(call, &revision).await?).await?;
         blocking(move || present(preview, own, on_nodes, &texts)).await
     }
 
@@ -58,7 +72,7 @@ impl Api {
             let Some(questions) = preview.questions() else { return Ok(()) };
             let deadline = tokio::time::Instant::now() + ANSWER_TIMEOUT;
             let mut answers = BTreeMap::new();
-            for (node, answer) in self.engine.preview(questions).await? {
+            for (node, answer) in self.engine.inner.preview(questions).await.map_err(of_engine)? {
                 if let Ok(Ok(finding)) = tokio::time::timeout_at(deadline, answer).await {
                     answers.insert(node, finding);
                 }
@@ -95,9 +109,9 @@ fn present(
     on_nodes: Vec<(NodeName, Secrets)>,
     texts: &HashMap<String, String>,
 ) -> PlanResponse {
-    let own = masker(own);
+    let own = own.into_masker();
     let no_secrets = Masker::default();
-    let on_nodes: HashMap<_, _> = on_nodes.into_iter().map(|(node, secrets)| (node, masker(secrets))).collect();
+    let on_nodes: HashMap<_, _> = on_nodes.into_iter().map(|(node, secrets)| (node, secrets.into_masker())).collect();
     let mut entries = Vec::<Entry>::new();
     let mut positions = HashMap::new();
     for found in preview.entries {

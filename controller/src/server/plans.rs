@@ -1,15 +1,12 @@
 //! Makes plans from what the store keeps.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeSet;
 
-use anyhow::Context;
 use futures_util::future::join_all;
 use stoker_frontends::worker::Failure;
 use stoker_model::names::StackName;
 use stoker_plan::{Plan, StackFiles};
-use stoker_scheduler::records::{Revision, Subject};
-use stoker_scheduler::{Now, Scheduler, Snapshot, UnfinishedRun};
+use stoker_scheduler::records::Revision;
 use stoker_store::Store;
 
 use super::renderer::Renderer;
@@ -55,29 +52,4 @@ pub async fn compile_all(store: &Store, renderer: &Renderer) -> anyhow::Result<V
         }
     }
     Ok(plans)
-}
-
-/// The scheduler as it was at the last commit, with the plans that [`compile_all`] gave for that commit. It compiles
-/// nothing, so the engine's loop can wait for it.
-pub async fn restore(
-    store: &Store,
-    plans: Vec<(StackName, u32, Plan)>,
-    now: impl FnOnce() -> Now,
-    grace: Duration,
-) -> anyhow::Result<Scheduler> {
-    let by_revision: BTreeMap<_, _> = plans.iter().map(|(name, number, plan)| ((name, *number), plan)).collect();
-    let mut runs = Vec::new();
-    for record in store.unfinished_runs().await? {
-        let plan = match &record.subject {
-            Subject::Stack { name, revision, .. } => match by_revision.get(&(name, *revision)) {
-                Some(plan) => Ok(Plan::clone(plan)),
-                None => Err(format!("revision {revision} of {name} no longer compiles; the controller's log says why")),
-            },
-            Subject::Command { select, arguments, timeout } => {
-                Ok(Plan::command(select.clone(), arguments.clone(), *timeout).context("a command's plan")?)
-            }
-        };
-        runs.push(UnfinishedRun { tasks: store.tasks(&record.id).await?, record, plan });
-    }
-    Ok(Scheduler::restore(Snapshot { grace, plans, runs, ..store.snapshot().await? }, now()))
 }

@@ -3,15 +3,17 @@
 
 use std::collections::HashMap;
 
+use stoker_engine::logs::{MAX_LOG, MaskedLog};
+use stoker_engine::secrets::{OpenLog, SecretOutputs};
+use stoker_engine::{NodeMessage, State};
 use stoker_model::names::{NodeName, RunId};
 use stoker_model::protocol::{FromNode, Health, LogChunk, Report};
-use stoker_redaction::{Masker, Secret, SecretSet};
+use stoker_redaction::{Masker, Secret, SecretSet, Secrets};
 use stoker_scheduler::records::AttemptKey;
-use stoker_scheduler::{MAX_LOG, MaskedLog, NodeMessage, OpenLog, Scheduler, SecretOutputs, Secrets};
 use tonic::Status;
 
 use super::engine::Engine;
-use super::internal;
+use super::status::internal;
 
 /// Runs `work` with the masker for those secrets. Both may take a while, so it is on a thread that may block.
 pub async fn with_masker<T: Send + 'static>(
@@ -21,12 +23,7 @@ pub async fn with_masker<T: Send + 'static>(
     if secrets.sets.is_empty() {
         return Ok(work(Masker::default()));
     }
-    blocking(move || work(masker(secrets))).await
-}
-
-/// It may take a while, for secrets that have not been masked before.
-pub fn masker(Secrets { sets, public_names }: Secrets) -> Masker {
-    Masker::new(sets.iter().map(|set| set.patterns()).collect(), public_names)
+    blocking(move || work(secrets.into_masker())).await
 }
 
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Status> {
@@ -79,7 +76,7 @@ impl Pending {
         let values = report.outputs.iter().filter(|(name, _)| is_secret(name));
         if let Some(outputs) = SecretSet::new(values.map(|(_, value)| Secret::Text(value.clone()))) {
             self.open.secrets.sets.push(outputs);
-            self.masker = masker(self.open.secrets.clone());
+            self.masker = self.open.secrets.clone().into_masker();
         }
         if !matches!(self.open.secret_outputs, SecretOutputs::None) && report.may_have_lost_outputs() {
             self.bytes.clear();
@@ -111,7 +108,8 @@ impl<'a> Redactor<'a> {
                 for entry in troubles.iter_mut().take(stoker_scheduler::MAX_DRIFT) {
                     let node = self.node.clone();
                     let stack = entry.stack.clone();
-                    self.mask(&mut entry.what, move |scheduler| scheduler.secrets_on(&node, &stack)).await?;
+                    self.mask(&mut entry.what, move |state| state.secrets.on_node(&node, &stack, &state.scheduler))
+                        .await?;
                 }
             }
             // These hold only names and paths, or outputs. Whoever asks for a preview masks its answer.
@@ -132,7 +130,7 @@ impl<'a> Redactor<'a> {
             return Ok(Some(pending));
         }
         let asked = key.clone();
-        let Some(open) = self.engine.look(move |scheduler| scheduler.open_log(&asked)).await? else { return Ok(None) };
+        let Some(open) = self.engine.look_at_state(move |state| state.open_log(&asked)).await? else { return Ok(None) };
         let masker = with_masker(open.secrets.clone(), |masker| masker).await?;
         Ok(Some(Pending { open, masker, bytes: Vec::new() }))
     }
@@ -166,13 +164,13 @@ impl<'a> Redactor<'a> {
     async fn mask_in_run(&self, run: &RunId, text: &mut String) -> Result<(), Status> {
         let node = self.node.clone();
         let run = run.clone();
-        self.mask(text, move |scheduler| scheduler.secrets_in_run(&node, &run)).await
+        self.mask(text, move |state| state.secrets.in_run(&node, &run, &state.scheduler)).await
     }
 
     async fn mask(
         &self,
         text: &mut String,
-        secrets: impl FnOnce(&Scheduler) -> Secrets + Clone + Send + 'static,
+        secrets: impl FnOnce(&State) -> Secrets + Clone + Send + 'static,
     ) -> Result<(), Status> {
         if !text.is_empty() {
             let mut own = std::mem::take(text);
@@ -180,7 +178,7 @@ impl<'a> Redactor<'a> {
                 masker.mask(&mut own);
                 own
             };
-            *text = with_masker(self.engine.look(secrets).await?, mask).await?;
+            *text = with_masker(self.engine.look_at_state(secrets).await?, mask).await?;
         }
         Ok(())
     }
@@ -195,7 +193,7 @@ mod tests {
         let secrets =
             Secrets { sets: Vec::from_iter(SecretSet::new([Secret::Text("sesame".into())])), ..Secrets::default() };
         let open = OpenLog { secrets: secrets.clone(), received: 2, secret_outputs: SecretOutputs::None };
-        let mut pending = Pending { open, masker: masker(secrets), bytes: Vec::new() };
+        let mut pending = Pending { open, masker: secrets.into_masker(), bytes: Vec::new() };
         let key = AttemptKey { node: "n1".parse().unwrap(), run: [0; 6].into(), step: 0, number: 1 };
         let mut stored = Vec::new();
         for (offset, data) in [(0, "a\nb\nses"), (0, "a\n"), (5, "esame"), (20, "gap"), (10, "!\n")] {

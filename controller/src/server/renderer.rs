@@ -11,9 +11,12 @@ use stoker_model::bundle::Bundle;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::{RenderReply, RenderRequest, Source, StackFiles};
 use stoker_redaction::{LONGEST_SECRET, Masker, Secret};
+use stoker_scheduler::{Refusal, Rehearsals};
 use stoker_store::Store;
 use tokio::sync::Semaphore;
 use tonic::Status;
+
+use super::status::refused;
 
 /// How many workers may be busy at once, in all and for one operator's commands and stacks.
 const WORKERS: usize = 24;
@@ -22,6 +25,9 @@ const WORKERS_OF_AN_OPERATOR: usize = 8;
 /// How many workers wait for work, and for how long.
 const IDLE_WORKERS: usize = 4;
 const IDLE_TIME: Duration = Duration::from_secs(60);
+
+/// How often a command's rehearsal may be outdated by a change to the fleet before the command is refused.
+const OUTDATED_REHEARSALS: usize = 10;
 
 #[derive(Clone)]
 pub struct Renderer {
@@ -94,7 +100,7 @@ impl Renderer {
             Failure::System(_) => main.problem(failure),
         })?;
         let unreadable =
-            |error| main.problem(format!("cannot read a secret `source` file: {}", super::describe(&error)));
+            |error| main.problem(format!("cannot read a secret `source` file: {}", stoker_store::describe(&error)));
         self.read_secret_files(&mut reply).await.map_err(unreadable)?;
         Ok(reply)
     }
@@ -125,6 +131,25 @@ impl Renderer {
             *secret = Secret::Text(texts[digest].clone());
         }
         Ok(())
+    }
+
+    /// Repeats `attempt` with each rehearsal that the scheduler asks for. It may be about so many `stacks`.
+    pub async fn with_rehearsals<T, F: Future<Output = Result<Result<T, Refusal>, Status>>>(
+        &self,
+        stacks: usize,
+        attempt: impl Fn(Rehearsals) -> F,
+    ) -> Result<T, Status> {
+        let mut rehearsals = Rehearsals::default();
+        for _ in 0..stacks + OUTDATED_REHEARSALS {
+            match attempt(rehearsals.clone()).await? {
+                Err(Refusal::Unrehearsed(context)) => {
+                    let reply = self.render(RenderRequest::rehearsal(context.clone())).await;
+                    rehearsals.add(context, reply);
+                }
+                decided => return decided.map_err(refused),
+            }
+        }
+        attempt(rehearsals).await?.map_err(refused)
     }
 
     pub fn stop_idle_workers(&self) {
@@ -159,6 +184,13 @@ impl Renderer {
         idle.retain_mut(|(worker, _)| worker.is_alive());
         let warm = files.and_then(|files| idle.iter().rposition(|(worker, _)| worker.has_compiled(files)));
         (!idle.is_empty()).then(|| idle.remove(warm.unwrap_or(0)).0)
+    }
+}
+
+impl stoker_engine::Renderer for Renderer {
+    fn render(&self, operator: &str, request: RenderRequest) -> stoker_engine::Rendering {
+        let renderer = self.for_operator(operator);
+        Box::pin(async move { renderer.render(request).await })
     }
 }
 

@@ -7,17 +7,21 @@ use serde_json::Value as Json;
 use stoker_frontends::worker::{Failure, Remember};
 use stoker_model::bundle::Bundle;
 use stoker_model::names::StackName;
+use stoker_model::random;
 use stoker_plan::Plan;
-use stoker_proto::{DeployRequest, OmittedParams};
+use stoker_proto::{DeployRequest, OmittedParams, Params};
 use stoker_redaction::{Masker, SecretSet};
 use stoker_scheduler::records::Revision;
 use stoker_scheduler::{RunRequest, Scheduler};
+use stoker_store::Store;
 use tonic::Status;
 
 use super::access::Call;
+use super::engine::Engine;
+use super::plans;
 use super::redaction::with_masker;
 use super::renderer::{Renderer, render_failed};
-use super::{Api, internal, invalid, plans, random, refused};
+use super::status::{internal, invalid, refused};
 
 /// A request to deploy, compiled.
 pub struct Submission {
@@ -29,8 +33,8 @@ pub struct Submission {
 }
 
 /// A revision, with its declared parameters and whether each is secret.
-pub struct Declared {
-    pub revision: Revision,
+struct Declared {
+    revision: Revision,
     params: BTreeMap<String, bool>,
 }
 
@@ -44,13 +48,27 @@ impl Declared {
         Ok(Self { params, revision })
     }
 
-    pub fn is_secret(&self, name: &str) -> bool {
+    fn is_secret(&self, name: &str) -> bool {
         self.params.get(name) != Some(&false)
     }
 }
 
-impl Api {
-    pub(super) async fn current_revision(&self, call: &Call, name: &StackName) -> Result<Option<Declared>, Status> {
+#[derive(Clone)]
+pub struct Revisions {
+    pub engine: Engine,
+    pub store: Store,
+    pub renderer: Renderer,
+}
+
+impl Revisions {
+    /// The parameters that the stack's current revision was given, without the secret ones.
+    pub async fn given_params(&self, call: &Call, name: &StackName) -> Result<Params, Status> {
+        let Some(current) = self.current_revision(call, name).await? else { return Ok(Params::default()) };
+        let public = current.revision.params.iter().filter(|(name, _)| !current.is_secret(name));
+        Ok(Params { params: public.map(|(name, value)| (name.clone(), value.to_string())).collect() })
+    }
+
+    async fn current_revision(&self, call: &Call, name: &StackName) -> Result<Option<Declared>, Status> {
         let asked = name.clone();
         let access = call.access();
         let current = move |scheduler: &Scheduler| {
@@ -67,7 +85,7 @@ impl Api {
         }
     }
 
-    pub(super) async fn submission(&self, call: &Call, request: DeployRequest) -> Result<Submission, Status> {
+    pub async fn submission(&self, call: &Call, request: DeployRequest) -> Result<Submission, Status> {
         let name: StackName = request.name.parse().map_err(invalid)?;
         let omitted = request.omitted_params();
         let parse = |(name, json): (String, String)| {
@@ -101,7 +119,10 @@ impl Api {
         let seed = random().map_err(internal)?;
         let look = move |scheduler: &Scheduler| {
             let left = scheduler.stack(&asked).ok().filter(|stack| stack.record.current == 0 && !stack.is_gone());
-            (scheduler.first_members(&asked), left.and_then(|stack| stack.record.revisions.keys().next_back().copied()))
+            (
+                scheduler.stack(&asked).map(|stack| stack.members.firsts(scheduler.fleet())).unwrap_or_default(),
+                left.and_then(|stack| stack.record.revisions.keys().next_back().copied()),
+            )
         };
         // What a `destroy` has failed to remove is still of the last revision.
         let (members, current) = match self.engine.look(look).await? {
@@ -137,7 +158,8 @@ impl Api {
             return Ok(what);
         }
         let stack = name.clone();
-        let mut secrets = self.engine.look(move |scheduler| scheduler.secrets_of_stack(&stack)).await?;
+        let mut secrets =
+            self.engine.look_at_state(move |state| state.secrets.of_stack(&stack, &state.scheduler)).await?;
         secrets.sets.extend(SecretSet::new(plan.secrets.iter().cloned()));
         let names = revision.params.keys().map(|param| format!("{param}="));
         secrets.public_names.extend(names.chain(revision.params.keys().map(|param| format!("{param} changed"))));

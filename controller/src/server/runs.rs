@@ -1,39 +1,48 @@
 //! The operator's commands that start runs, or that lead to them. Each is rehearsed outside the engine's loop.
 
-use std::time::Duration;
-
-use stoker_model::names::{self, show_labels};
-use stoker_plan::{Plan, RenderRequest};
-use stoker_proto::{Consequences, DeployRequest, DestroyRequest, ExecRequest, LabelRequest, RollbackRequest};
-use stoker_scheduler::records::Subject;
-use stoker_scheduler::{Refusal, Rehearsals, Relabelling, RunRequest, Scheduler};
+use stoker_model::names::{self, NodeName, RunId, show_labels};
+use stoker_proto::{DeployRequest, DestroyRequest, ExecRequest, LabelRequest, ReplaceRequest, RollbackRequest};
+use stoker_scheduler::{Command, Consequences, Deployment, Refusal, Rehearsals, Relabelling, RunGoal, RunRequest};
+use stoker_store::Store;
 use tonic::Status;
 
-use super::access::Call;
-use super::revisions::Submission;
-use super::{Api, internal, invalid, plans, refused};
+use super::access::{Audit, Call};
+use super::engine::Engine;
+use super::plans;
+use super::renderer::Renderer;
+use super::revisions::{Revisions, Submission};
+use super::status::{internal, invalid, refused, stopping};
+use super::uploads::Blobs;
+use crate::server::{Arc, Duration};
 
-/// How often a command's rehearsal may be outdated by a change to the fleet before the command is refused.
-const OUTDATED_REHEARSALS: usize = 10;
+#[derive(Clone)]
+pub struct Runs {
+    pub engine: Engine,
+    pub store: Store,
+    pub renderer: Renderer,
+    pub audit: Audit,
+    pub revisions: Revisions,
+    pub blobs: Blobs,
+    /// Held while a run is being started.
+    pub starting: Arc<tokio::sync::Mutex<()>>,
+}
 
-impl Api {
-    pub(super) async fn start_deploy(&self, call: Call, request: DeployRequest) -> Result<(), Status> {
-        let Submission { run_request, name, revision, plan, roll_back } = self.submission(&call, request).await?;
-        if self.usable_blobs(&call, &revision).await?.len() < revision.blobs().len() {
+impl Runs {
+    pub async fn deploy(&self, call: &Call, request: DeployRequest) -> Result<(), Status> {
+        let Submission { run_request, name, revision, plan, roll_back } =
+            self.revisions.submission(call, request).await?;
+        if self.blobs.usable(call, &revision).await?.len() < revision.blobs().len() {
             return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
         }
         let params = serde_json::Value::from(revision.params.clone()).to_string();
         let digest = stoker_proto::fingerprint::of_revision(&revision.bundle, &params);
-        let revision = std::sync::Arc::new(revision);
-        self.start_once(call, "", run_request, move |scheduler, run_request| {
-            scheduler.deploy(run_request, name, &revision, &digest, plan, roll_back)
-        })
-        .await
+        let deployment = Deployment { stack: name, revision: Arc::new(revision), digest, plan, roll_back };
+        self.start_once(call, "", run_request, RunGoal::Deploy(Box::new(deployment))).await
     }
 
-    pub(super) async fn start_rollback(&self, call: Call, request: RollbackRequest) -> Result<(), Status> {
+    pub async fn rollback(&self, call: &Call, request: RollbackRequest) -> Result<(), Status> {
         let RollbackRequest { run, stack, revision, timeout_ms, allow_removal } = request;
-        let chosen = self.about(&call, stack, move |stack| {
+        let chosen = self.engine.look_at_stack(call.access(), stack, move |stack| {
             let name = stack.record.name.clone();
             let none =
                 || format!("{name} has no earlier good revision; name one of those in `controller history {name}`");
@@ -51,21 +60,17 @@ impl Api {
             what,
             ..call.run_request(&run)?
         };
-        self.start_once(call, "", run_request, move |scheduler, run_request| {
-            scheduler.rollback(run_request, &name, revision, plan)
-        })
-        .await
+        self.start_once(call, "", run_request, RunGoal::Rollback { stack: name, revision, plan: Box::new(plan) }).await
     }
 
-    pub(super) async fn start_destroy(&self, call: Call, request: DestroyRequest) -> Result<(), Status> {
-        let name = self.about(&call, request.stack, |stack| stack.record.name.clone()).await?;
+    pub async fn destroy(&self, call: &Call, request: DestroyRequest) -> Result<(), Status> {
+        let name = self.engine.look_at_stack(call.access(), request.stack, |stack| stack.record.name.clone()).await?;
         let run_request =
             RunRequest { timeout: request.timeout_ms.map(Duration::from_millis), ..call.run_request(&request.run)? };
-        self.start_once(call, "", run_request, move |scheduler, run_request| scheduler.destroy(run_request, &name))
-            .await
+        self.start_once(call, "", run_request, RunGoal::Destroy(name)).await
     }
 
-    pub(super) async fn start_exec(&self, call: Call, request: ExecRequest) -> Result<(), Status> {
+    pub async fn exec(&self, call: &Call, request: ExecRequest) -> Result<(), Status> {
         let ExecRequest { run, select, arguments, timeout_ms, skip_offline } = request;
         let Some(program) = arguments.first().filter(|_| timeout_ms > 0) else {
             return Err(invalid("a command and a timeout above zero are needed"));
@@ -75,90 +80,67 @@ impl Api {
         let run_request = RunRequest { skip_offline, ..call.run_request(&run)? };
         let select = call.access().narrow(select).map_err(refused)?;
         let timeout = Duration::from_millis(timeout_ms);
-        let plan = Plan::command(select.clone(), arguments.clone(), timeout).map_err(invalid)?;
-        let subject = Subject::Command { select, arguments, timeout };
-        self.start_once(call, &more, run_request, move |scheduler, run_request| {
-            scheduler.exec(run_request, subject, plan)
-        })
-        .await
+        self.start_once(call, &more, run_request, RunGoal::Exec { select, arguments, timeout }).await
     }
 
-    pub(super) async fn relabel(&self, call: Call, request: LabelRequest) -> Result<Consequences, Status> {
+    pub async fn cancel(&self, call: &Call, run: RunId) -> Result<(), Status> {
+        let detail = format!("the run {run}");
+        let cancel = Command::Cancel { run, operator: call.operator.name.clone(), access: call.access() };
+        self.audit.change(call, &detail, cancel).await.map(drop)
+    }
+
+    pub async fn label(&self, call: &Call, request: LabelRequest) -> Result<Consequences, Status> {
         let LabelRequest { node, set, unset, dry_run, allow_removal } = request;
         set.iter().try_for_each(|(key, value)| names::check_label(key, value)).map_err(invalid)?;
         let detail = show_labels(&set) + &String::from_iter(unset.iter().map(|key| format!(" without {key}")));
-        let change = Relabelling { node: node.parse().map_err(invalid)?, set, unset, allow_removal };
-        let stacks = self.engine.look(|scheduler| scheduler.stacks().count()).await?;
-        let attempt = |rehearsals: Rehearsals| {
-            let call = call.clone();
-            let change = change.clone();
-            let detail = detail.clone();
-            self.engine.call(move |scheduler| match dry_run {
-                true => scheduler.preview_labels(&change, &rehearsals),
-                false => call.make(scheduler, detail.trim(), |scheduler| scheduler.label(&change, &rehearsals)),
+        let node: NodeName = node.parse().map_err(invalid)?;
+        let attempt = |rehearsals| {
+            let change =
+                Relabelling { node: node.clone(), set: set.clone(), unset: unset.clone(), allow_removal, rehearsals };
+            self.engine.attempt(match dry_run {
+                true => Command::PreviewLabels(change).into(),
+                false => call.audited(detail.trim(), Command::Label(change)),
             })
         };
-        let effects = self.with_rehearsals(&call, stacks, attempt).await?;
-        Ok(Consequences { needs_allow_removal: effects.needs_allow_removal(), lines: effects.lines })
+        let stacks = self.engine.look(|scheduler| scheduler.stacks().count()).await?;
+        self.renderer.for_operator(&call.operator.name).with_rehearsals(stacks, attempt).await
     }
 
-    /// Repeats `attempt` with each rehearsal that the scheduler asks for. It may be about so many `stacks`.
-    pub(super) async fn with_rehearsals<T, F: Future<Output = Result<Result<T, Refusal>, Status>>>(
+    pub async fn replace(
         &self,
         call: &Call,
-        stacks: usize,
-        attempt: impl Fn(Rehearsals) -> F,
-    ) -> Result<T, Status> {
-        let renderer = self.renderer.for_operator(&call.operator.name);
-        let mut rehearsals = Rehearsals::default();
-        for _ in 0..stacks + OUTDATED_REHEARSALS {
-            match attempt(rehearsals.clone()).await? {
-                Err(Refusal::Unrehearsed(context)) => {
-                    let reply = renderer.render(RenderRequest::rehearsal(context.clone())).await;
-                    rehearsals.add(context, reply);
-                }
-                decided => return decided.map_err(refused),
-            }
+        ReplaceRequest { node, cancel }: ReplaceRequest,
+    ) -> Result<Consequences, Status> {
+        let node = node.parse().map_err(invalid)?;
+        let access = call.access();
+        match cancel {
+            true => self.audit.change(call, "taken back", Command::CancelReplacement { node, access }).await,
+            false => self.audit.change(call, "", Command::Replace { node, access }).await,
         }
-        attempt(rehearsals).await?.map_err(refused)
     }
 
     /// Starts a run, unless an earlier copy of the same request did. It waits for an automatic run to give way. The
     /// audit gets the run's id, and `more`.
-    async fn start_once(
-        &self,
-        call: Call,
-        more: &str,
-        run_request: RunRequest,
-        start: impl FnOnce(&mut Scheduler, RunRequest) -> Result<(), Refusal> + Clone + Send + Sync + 'static,
-    ) -> Result<(), Status> {
-        let detail = format!("the run {}{more}", run_request.id);
-        let call = &call;
-        let run_request = &run_request;
-        let start = &start;
-        let detail = &detail;
+    async fn start_once(&self, call: &Call, more: &str, request: RunRequest, goal: RunGoal) -> Result<(), Status> {
+        let detail = &format!("the run {}{more}", request.id);
+        let request = &request;
+        let goal = &goal;
         let attempt = move |rehearsals: Rehearsals| async move {
             let mut changes = self.engine.changes();
             loop {
                 // Held from the look to the commit, so that two copies cannot both find no run.
                 let starting = self.starting.lock().await;
-                if self.store.run(&run_request.id).await.map_err(internal)?.is_some() {
+                if self.store.run(&request.id).await.map_err(internal)?.is_some() {
                     return Ok(Ok(()));
                 }
-                let call = call.clone();
-                let start = start.clone();
-                let detail = detail.clone();
-                let run_request = RunRequest { rehearsals: rehearsals.clone(), ..run_request.clone() };
-                let make = move |scheduler: &mut Scheduler| {
-                    call.make(scheduler, &detail, |scheduler| start(scheduler, run_request))
-                };
-                match self.engine.call(make).await? {
+                let request = Box::new(RunRequest { rehearsals: rehearsals.clone(), ..request.clone() });
+                match self.engine.attempt(call.audited(detail, Command::Start { request, goal: goal.clone() })).await? {
                     Err(Refusal::Soon(_)) => drop(starting),
-                    started => return Ok(started),
+                    started => return Ok(started.map(drop)),
                 }
-                changes.changed().await.map_err(|_| Status::unavailable("the controller is stopping"))?;
+                changes.changed().await.map_err(|_| stopping())?;
             }
         };
-        self.with_rehearsals(call, 1, attempt).await
+        self.renderer.for_operator(&call.operator.name).with_rehearsals(1, attempt).await
     }
 }

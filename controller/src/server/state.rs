@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use rcgen::KeyPair;
-use stoker_scheduler::team::ADMIN;
+use stoker_engine::team::ADMIN;
 use stoker_store::{Database, Seal, Server};
 
 use super::authority::{Authority, Caller, Party};
@@ -74,7 +74,7 @@ impl StateDir {
         self.key(
             STORAGE_KEY,
             "the database could not be read",
-            || Ok(hex::encode(super::random::<32>()?)),
+            || Ok(hex::encode(stoker_model::random::<32>()?)),
             |text| Seal::new(&hex::decode(text.trim())?),
         )
     }

@@ -1,13 +1,20 @@
 //! Operators, as admins add, list and revoke them.
 
+use stoker_engine::Command;
+use stoker_engine::team::{ADMIN, Operator, Role};
 use stoker_model::names::{self, OperatorName, show_labels};
+use stoker_model::random;
 use stoker_proto::{AddOperatorRequest, AddOperatorResponse, OperatorList, operator_list};
-use stoker_scheduler::team::{ADMIN, Operator, Role};
+use tokio::sync::watch;
 use tonic::Status;
 
-use super::access::Call;
-use super::authority::{Party, requested_key};
-use super::{Api, Caller, internal, invalid, random};
+use super::access::{Audit, Call};
+use super::admin_file::AdminFile;
+use super::authority::{Authority, Party, requested_key};
+use super::cluster::Roster;
+use super::engine::Engine;
+use super::status::{internal, invalid};
+use crate::server::Arc;
 use crate::shown;
 
 const ROLES: [(stoker_proto::Role, Role); 3] = [
@@ -20,18 +27,23 @@ fn fresh_id() -> Result<String, Status> {
     random::<16>().map(hex::encode).map_err(internal)
 }
 
-pub(super) fn show(operator: &Operator) -> operator_list::Operator {
+pub fn show(operator: &Operator) -> operator_list::Operator {
     let Operator { name, role, select, added_by, expires_at, .. } = operator.clone();
     let role = ROLES.iter().find(|(_, known)| *known == role).map_or(0, |(shown, _)| (*shown).into());
     operator_list::Operator { name, role, select, added_by, expires_at }
 }
 
-impl Api {
-    pub(super) async fn new_operator(
-        &self,
-        call: Call,
-        request: AddOperatorRequest,
-    ) -> Result<AddOperatorResponse, Status> {
+#[derive(Clone)]
+pub struct Team {
+    pub engine: Engine,
+    pub audit: Audit,
+    pub authority: Arc<Authority>,
+    pub roster: watch::Receiver<Roster>,
+    pub admin_file: AdminFile,
+}
+
+impl Team {
+    pub async fn add(&self, call: &Call, request: AddOperatorRequest) -> Result<AddOperatorResponse, Status> {
         let name: OperatorName = request.name.parse().map_err(invalid)?;
         let (_, role) =
             ROLES.into_iter().find(|(role, _)| *role == request.role()).ok_or_else(|| invalid("name a role"))?;
@@ -45,7 +57,7 @@ impl Api {
         let expires_at = Some(self.authority.expiry().unix_timestamp() * 1000);
         let operator =
             Operator { name: name.to_string(), id, role, select: request.select, added_by, since: 0, expires_at };
-        self.change(call, detail.trim_end(), |scheduler| scheduler.add_operator(operator)).await?;
+        self.audit.change(call, detail.trim_end(), Command::AddOperator(operator)).await?;
         Ok(AddOperatorResponse {
             certificate,
             authority: self.authority.pem.clone(),
@@ -53,25 +65,14 @@ impl Api {
         })
     }
 
-    pub(super) fn operators(&self) -> OperatorList {
-        OperatorList { operators: self.engine.published().team.borrow().operators().map(show).collect() }
+    pub fn list(&self) -> OperatorList {
+        OperatorList { operators: self.engine.operators().iter().map(show).collect() }
     }
 
-    pub(super) async fn revoke(&self, call: Call, name: String) -> Result<(), Status> {
+    pub async fn revoke(&self, call: &Call, name: String) -> Result<(), Status> {
         let is_admin = name == ADMIN;
         let fresh = fresh_id()?;
-        let id = fresh.clone();
-        self.change(call, "", move |scheduler| scheduler.revoke_operator(&name, id)).await?;
-        if is_admin { self.keep_admin(&fresh).map_err(internal) } else { Ok(()) }
-    }
-
-    /// Only now is it known that the client has kept a renewed certificate.
-    pub(super) async fn note_expiry(&self, operator: &Operator, shown: &Caller) {
-        let operator = operator.clone();
-        let expires_at = shown.expires.unix_timestamp() * 1000;
-        if operator.expires_at.is_some_and(|known| known < expires_at) {
-            // If it cannot be stored, the next call tries again.
-            let _ = self.engine.call(move |scheduler| scheduler.operator_renewed(operator, expires_at)).await;
-        }
+        self.audit.change(call, "", Command::RevokeOperator { name, fresh_id: fresh.clone() }).await?;
+        if is_admin { self.admin_file.write(&fresh).map_err(internal) } else { Ok(()) }
     }
 }

@@ -2,50 +2,31 @@
 
 use std::time::Duration;
 
+use governor::DefaultKeyedRateLimiter;
+use stoker_model::wall_clock;
+use stoker_store::Store;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
-use super::{Api, addresses, wall_clock};
+use super::access::Audit;
+use super::authority::Authority;
+use super::engine::Engine;
+use super::renderer::Renderer;
+use crate::server::{Arc, IpAddr};
 
 const EVERY: Duration = Duration::from_secs(60);
 
-impl Api {
-    pub(super) fn keep_admin(&self, id: &str) -> anyhow::Result<()> {
-        self.state.keep_admin(
-            &self.authority,
-            id,
-            &addresses::for_local_client(self.bound, &self.roster.borrow().addresses()),
-        )
-    }
+#[derive(Clone)]
+pub struct Upkeep {
+    pub store: Store,
+    pub renderer: Renderer,
+    pub audit: Audit,
+    pub authority: Arc<Authority>,
+    pub enrolments: Arc<DefaultKeyedRateLimiter<IpAddr>>,
+}
 
-    /// Every controller has an `admin.toml` of its own. One that has been taken away is made again only at the next start.
-    pub(super) async fn keep_admin_file(self) {
-        let mut roster = self.roster.subscribe();
-        loop {
-            drop(tokio::time::timeout(EVERY.min(self.authority.between_looks()), roster.changed()).await);
-            // Read anew, since an id that is out of date would undo a revocation in the file.
-            if self.state.admin_file().exists()
-                && let Ok(Ok(id)) = tokio::time::timeout(EVERY, self.store.admin_id()).await
-                && let Err(error) = self.keep_admin(&id)
-            {
-                tracing::warn!("{error:#}");
-            }
-        }
-    }
-
-    /// gRPC's health service says whether changes can be stored.
-    pub(super) async fn report_health(self, reporter: HealthReporter) {
-        let mut storing = self.engine.published().storing.subscribe();
-        loop {
-            let status = if *storing.borrow_and_update() { ServingStatus::Serving } else { ServingStatus::NotServing };
-            for service in ["", stoker_proto::operator_server::SERVICE_NAME] {
-                reporter.set_service_status(service, status).await;
-            }
-            drop(storing.changed().await);
-        }
-    }
-
-    pub(super) async fn keep_up(self) {
+impl Upkeep {
+    pub async fn run(self) {
         let mut pruned_after = None;
         loop {
             let prune = async {
@@ -62,8 +43,20 @@ impl Api {
             }
             self.renderer.stop_idle_workers();
             self.enrolments.retain_recent();
-            self.refusals.retain_recent();
+            self.audit.tidy();
             tokio::time::sleep(EVERY.min(self.authority.between_looks())).await;
         }
+    }
+}
+
+/// gRPC's health service says whether changes can be stored.
+pub async fn report_health(engine: Engine, reporter: HealthReporter) {
+    let mut is_stalled = engine.is_stalled();
+    loop {
+        let status = if *is_stalled.borrow_and_update() { ServingStatus::NotServing } else { ServingStatus::Serving };
+        for service in ["", stoker_proto::operator_server::SERVICE_NAME] {
+            reporter.set_service_status(service, status).await;
+        }
+        drop(is_stalled.changed().await);
     }
 }

@@ -3,25 +3,33 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_model::names::StackName;
+use stoker_model::wall_clock;
 use stoker_proto::{Remainders, UploadPart, upload_part};
 use stoker_scheduler::records::Revision;
 use stoker_scheduler::{AccessScope, Scheduler};
-use stoker_store::{BlobUser, Upload};
+use stoker_store::{BlobUser, Store, Upload};
 use tonic::{Status, Streaming};
 
 use super::access::Call;
-use super::{Api, internal, invalid, wall_clock};
+use super::engine::Engine;
+use super::status::{internal, invalid};
 
-impl Api {
+#[derive(Clone)]
+pub struct Blobs {
+    pub engine: Engine,
+    pub store: Store,
+}
+
+impl Blobs {
     /// For each file that the caller has yet to send, the offset to send it from.
-    pub(super) async fn remainders(&self, call: &Call, digests: Vec<String>) -> Result<Remainders, Status> {
+    pub async fn remainders(&self, call: &Call, digests: Vec<String>) -> Result<Remainders, Status> {
         let user = self.blob_user(call).await?;
         let digests: Vec<_> = digests.iter().map(String::as_str).collect();
         let offsets = self.store.blob_remainders(&user, &digests, wall_clock()).await.map_err(internal)?;
         Ok(Remainders { offsets: offsets.into_iter().collect() })
     }
 
-    pub(super) async fn receive_upload(&self, call: &Call, mut parts: Streaming<UploadPart>) -> Result<(), Status> {
+    pub async fn receive(&self, call: &Call, mut parts: Streaming<UploadPart>) -> Result<(), Status> {
         let mut upload = Upload::by(self.blob_user(call).await?, &self.store, wall_clock());
         while let Some(UploadPart { part }) = parts.message().await? {
             match part.ok_or_else(|| invalid("a part is empty"))? {
@@ -36,7 +44,7 @@ impl Api {
     }
 
     /// The digests of the revision's `source` files that are stored whole, and that the caller may use.
-    pub(super) async fn usable_blobs(&self, call: &Call, revision: &Revision) -> Result<BTreeSet<String>, Status> {
+    pub async fn usable(&self, call: &Call, revision: &Revision) -> Result<BTreeSet<String>, Status> {
         let user = self.blob_user(call).await?;
         let digests = Vec::from_iter(revision.blobs());
         self.store.usable_blobs(&user, &digests).await.map_err(internal)

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use stoker_model::facts::ReportedFacts;
 use stoker_model::names::NodeName;
 use stoker_proto::{RunState, RunStatus, RunSummary, StackNodeList, stack_node_list};
-use stoker_scheduler::records::{Cause, Placement, RunRecord, Subject, TaskRecord, TaskState, Verdict};
-use stoker_scheduler::status::{self, TaskStatus};
-use stoker_scheduler::{Fleet, Node, Now, Scheduler, Stack};
+use stoker_scheduler::records::{
+    Cause, MemberState, Placement, RunRecord, Subject, SyncState, TaskRecord, TaskState, Verdict,
+};
+use stoker_scheduler::{Fleet, Node, Now, Scheduler, Stack, TaskStatus};
 
 pub fn node(node: &Node, now: Now) -> stoker_proto::Node {
     let record = node.record.clone();
@@ -23,12 +24,12 @@ pub fn node(node: &Node, now: Now) -> stoker_proto::Node {
 pub fn stack_nodes(stack: &Stack, scheduler: &Scheduler) -> StackNodeList {
     StackNodeList {
         nodes: nodes(stack, scheduler.fleet()),
-        paused: stack.is_paused() && !scheduler.is_running(&stack.record.last_run),
+        paused: stack.is_paused() && scheduler.run(&stack.record.last_run).is_none(),
         notices: stack.notices(),
     }
 }
 
-pub fn run(status::RunStatus { record, waits, tasks }: status::RunStatus) -> RunStatus {
+pub fn run(stoker_scheduler::RunStatus { record, waits, tasks }: stoker_scheduler::RunStatus) -> RunStatus {
     let tasks = tasks.into_iter().map(task).collect();
     RunStatus { summary: Some(summary(record)), waits, steps: record.steps.clone(), tasks }
 }
@@ -37,47 +38,47 @@ pub fn run(status::RunStatus { record, waits, tasks }: status::RunStatus) -> Run
 fn nodes(stack: &Stack, fleet: &Fleet) -> Vec<stack_node_list::Node> {
     let names: BTreeSet<_> = stack
         .placements
-        .keys()
+        .nodes()
         .chain(stack.conditions.keys())
-        .chain(&stack.record.behind)
-        .chain(stack.record.ahead.keys())
+        .chain(stack.members.behind())
+        .chain(stack.members.ahead().map(|(node, _)| node))
         .collect();
     let mut names = Vec::from_iter(names);
     names.sort_by_key(|name| name.natural());
-    let node =
-        |name: &NodeName| {
-            let mut placements: Vec<_> =
-                stack.placements.get(name).into_iter().flat_map(|placements| placements.values()).collect();
-            placements.sort_by_key(|placement| placement.position);
-            let step = |placement: &Placement| stack_node_list::Step {
-                name: placement.name.clone(),
-                revision: placement.revision,
-                succeeded: placement.succeeded,
-            };
-            let drift =
-                stack.drift.get(name).into_iter().flatten().filter_map(|(step, what)| {
-                    Some(format!("{}: {what}", stack.placements.get(name)?.get(step)?.name))
-                });
-            let groups = stack
-                .record
-                .membership
-                .iter()
-                .filter_map(|(group, members)| Some((group.to_string(), *members.get(name)?)));
-            let condition = stack.conditions.get(name);
-            stack_node_list::Node {
-                groups: groups.collect(),
-                health: condition.map(|condition| condition.health.word().into()).unwrap_or_default(),
-                since: condition.map_or(0, |condition| condition.since),
-                trouble: condition.map(|condition| condition.trouble.clone()).unwrap_or_default(),
-                replaced: stack.record.reconcile.replaced.contains(name),
-                name: name.to_string(),
-                online: fleet.is_online(name),
-                behind: stack.record.behind.contains(name),
-                ahead: stack.record.ahead.contains_key(name),
-                steps: placements.into_iter().map(step).collect(),
-                drift: drift.collect(),
-            }
+    let node = |name: &NodeName| {
+        let mut placements: Vec<_> = stack.placements.on(name).collect();
+        placements.sort_by_key(|placement| placement.position);
+        let step = |placement: &Placement| stack_node_list::Step {
+            name: placement.name.clone(),
+            revision: placement.revision,
+            succeeded: placement.state.has_succeeded(),
         };
+        let drift = stack
+            .drift
+            .get(name)
+            .into_iter()
+            .flatten()
+            .filter_map(|(step, what)| Some(format!("{}: {what}", stack.placements.get(name, step)?.name)));
+        let groups = stack
+            .members
+            .current()
+            .iter()
+            .filter_map(|(group, members)| Some((group.to_string(), *members.get(name)?)));
+        let condition = stack.conditions.get(name);
+        stack_node_list::Node {
+            groups: groups.collect(),
+            health: condition.map(|condition| condition.health.to_string()).unwrap_or_default(),
+            since: condition.map_or(0, |condition| condition.since),
+            trouble: condition.map(|condition| condition.trouble.clone()).unwrap_or_default(),
+            replaced: stack.members.state(name) == MemberState::Replaced,
+            name: name.to_string(),
+            online: fleet.is_online(name),
+            behind: stack.members.sync(name) == SyncState::Behind,
+            ahead: matches!(stack.members.sync(name), SyncState::Ahead { .. }),
+            steps: placements.into_iter().map(step).collect(),
+            drift: drift.collect(),
+        }
+    };
     names.into_iter().map(node).collect()
 }
 
@@ -85,7 +86,7 @@ fn nodes(stack: &Stack, fleet: &Fleet) -> Vec<stack_node_list::Node> {
 pub fn ended_run(record: &RunRecord, mut tasks: Vec<(u32, NodeName, TaskRecord)>) -> RunStatus {
     tasks.sort_by(|a, b| (a.0, a.1.natural()).cmp(&(b.0, b.1.natural())));
     let tasks = tasks.iter().map(|(step, node, task)| TaskStatus::of_record(*step, node, task)).collect();
-    run(status::RunStatus { record, waits: Vec::new(), tasks })
+    run(stoker_scheduler::RunStatus { record, waits: Vec::new(), tasks })
 }
 
 pub fn summary(record: &RunRecord) -> RunSummary {
@@ -132,28 +133,28 @@ fn task(TaskStatus { step, node, record, message, is_queued }: TaskStatus) -> st
     stoker_proto::Task {
         step,
         node: node.to_string(),
-        state: task_state(record.state).into(),
+        state: task_state(&record.state).into(),
         message,
         attempt: record.attempts,
-        exit_status: record.exit_status,
-        signal: record.signal,
-        tail: record.tail.clone(),
+        exit_status: record.report.exit_status,
+        signal: record.report.signal,
+        tail: record.report.tail.clone(),
         started_at: record.started_at,
         ended_at: record.ended_at,
         queued: is_queued,
     }
 }
 
-pub fn task_state(state: TaskState) -> stoker_proto::TaskState {
+pub fn task_state(state: &TaskState) -> stoker_proto::TaskState {
     use stoker_proto::TaskState as Shown;
     match state {
-        TaskState::Waiting => Shown::Waiting,
-        TaskState::Running => Shown::Running,
+        TaskState::Waiting | TaskState::Retrying { .. } => Shown::Waiting,
+        TaskState::Running { .. } => Shown::Running,
         TaskState::Changed => Shown::Changed,
         TaskState::Unchanged => Shown::Unchanged,
-        TaskState::Skipped => Shown::Skipped,
-        TaskState::Failed => Shown::Failed,
-        TaskState::Interrupted => Shown::Interrupted,
+        TaskState::Skipped(_) => Shown::Skipped,
+        TaskState::Failed { .. } => Shown::Failed,
+        TaskState::Interrupted { .. } => Shown::Interrupted,
         TaskState::Cancelled => Shown::Cancelled,
     }
 }

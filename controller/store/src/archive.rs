@@ -13,7 +13,7 @@ use stoker_proto::backup_part::{Cell, Row};
 use super::{Database, MIGRATIONS, Seal, Store};
 
 /// Each comes after those that it refers to.
-pub(super) const TABLES: [&str; 20] = [
+pub(super) const TABLES: [&str; 21] = [
     "tokens",
     "nodes",
     "stacks",
@@ -34,6 +34,7 @@ pub(super) const TABLES: [&str; 20] = [
     "documents",
     "operators",
     "secret_sets",
+    "members",
 ];
 
 pub(super) const NOT_DUMPED: [&str; 4] = ["commits", "lease", "controllers", "_sqlx_migrations"];

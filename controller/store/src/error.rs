@@ -53,3 +53,12 @@ impl StoreError {
         }
     }
 }
+
+/// Any error of the controller, in words for an operator.
+pub fn describe(error: &anyhow::Error) -> String {
+    match StoreError::of(error) {
+        Some(_) if error.is::<StoreError>() => format!("{error:#}"),
+        Some(kind) => format!("{kind}: {}", cause(error)),
+        None => format!("the controller failed: {error:#}"),
+    }
+}

@@ -7,6 +7,7 @@ mod chunks;
 mod database;
 mod database_tls;
 mod error;
+mod format;
 mod holdings;
 mod lease;
 mod logs;
@@ -26,15 +27,14 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use parking_lot::RwLock;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use sqlx::any::AnyConnectOptions;
 use sqlx::migrate::{Migration, MigrationType, Migrator};
 use sqlx::{Any, AnyPool, ConnectOptions, Connection, SqlSafeStr, Transaction, query, query_scalar};
 
 use self::database::Pools;
 pub use self::database::{Database, Server};
-pub use self::error::{StoreError, cause};
+pub use self::error::{StoreError, cause, describe};
+use self::format::Stored;
 pub use self::holdings::BlobUser;
 pub use self::lease::{Candidate, Controller, LEASE, Listed, Roll};
 pub use self::logs::StoredAttempt;
@@ -49,6 +49,7 @@ static MIGRATIONS: LazyLock<Migrator> = LazyLock::new(|| {
         ("team", include_str!("../../migrations/0003_team.sql")),
         ("controllers", include_str!("../../migrations/0004_controllers.sql")),
         ("masking", include_str!("../../migrations/0005_masking.sql")),
+        ("members", include_str!("../../migrations/0006_members.sql")),
     ];
     let migration = |(version, (name, sql)): (i64, (&'static str, &'static str))| {
         Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
@@ -190,8 +191,8 @@ impl Store {
         self.writer().close().await;
     }
 
-    fn encode(&self, record: &impl Serialize) -> anyhow::Result<Vec<u8>> {
-        self.seal.close(serde_json::to_vec(record)?)
+    fn encode(&self, record: &impl Stored) -> anyhow::Result<Vec<u8>> {
+        self.seal.close(format::to_json(record)?)
     }
 
     /// What a chunk of a log or a blob, with its start, has from `offset` on.
@@ -201,8 +202,30 @@ impl Store {
         Ok(data)
     }
 
-    fn decode<T: DeserializeOwned>(&self, bytes: &[u8]) -> anyhow::Result<T> {
-        serde_json::from_slice(&self.seal.open(bytes.into())?).context(StoreError::Damaged)
+    fn decode<T: Stored>(&self, bytes: &[u8]) -> anyhow::Result<T> {
+        format::from_json(&self.seal.open(bytes.into())?).context(StoreError::Damaged)
+    }
+}
+
+impl stoker_engine::Store for Store {
+    async fn load(&self) -> anyhow::Result<stoker_engine::Snapshot> {
+        self.in_time(self.snapshot()).await
+    }
+
+    async fn commit(&self, records: &[stoker_engine::Record]) -> anyhow::Result<()> {
+        self.commit(records).await
+    }
+
+    async fn try_writing(&self) -> anyhow::Result<()> {
+        self.try_writing().await
+    }
+
+    fn describe(&self, error: &anyhow::Error) -> String {
+        describe(error)
+    }
+
+    fn is_shared(&self) -> bool {
+        self.is_shared()
     }
 }
 

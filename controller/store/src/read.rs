@@ -1,16 +1,17 @@
-//! Reads the scheduler's records back.
+//! Reads the engine's records back.
 
 use anyhow::Context;
 use prost::Message;
-use serde::de::DeserializeOwned;
 use sqlx::{AnyConnection, query_as, query_scalar};
+use stoker_engine::events::Event;
+use stoker_engine::logs::LogPosition;
+use stoker_engine::team::{ADMIN, Operator};
 use stoker_model::names::{NodeName, RunId, StackName};
-use stoker_scheduler::events::Event;
+use stoker_scheduler::UnfinishedRun;
 use stoker_scheduler::records::{AttemptKey, Revision, RunRecord, StackRecord, TaskRecord};
-use stoker_scheduler::team::{ADMIN, Operator};
-use stoker_scheduler::{OpenAttempt, Snapshot};
 
 use super::Store;
+use super::format::Stored;
 
 pub(super) fn attempt_key(run: &str, step: i64, node: &str, number: i64) -> anyhow::Result<AttemptKey> {
     Ok(AttemptKey {
@@ -22,56 +23,69 @@ pub(super) fn attempt_key(run: &str, step: i64, node: &str, number: i64) -> anyh
 }
 
 impl Store {
-    /// All but the plans and the unfinished runs, which need a front end.
-    pub async fn snapshot(&self) -> anyhow::Result<Snapshot> {
-        let open: Vec<(String, i64, String, i64, i64, i64, i64)> = query_as(
-            "SELECT run, step, node, number, log_length, received, withheld FROM attempts WHERE result IS NULL AND former = 0",
-        )
-        .fetch_all(&self.readers())
-        .await?;
-        let open = open.iter().map(|(run, step, node, number, length, received, withheld)| {
-            Ok((
-                attempt_key(run, *step, node, *number)?,
-                OpenAttempt {
-                    log_length: u64::try_from(*length)?,
-                    received: u64::try_from(*received)?,
-                    withheld: *withheld != 0,
-                },
-            ))
-        });
+    /// All but the plans, which need a front end.
+    pub async fn snapshot(&self) -> anyhow::Result<stoker_engine::Snapshot> {
+        let logs = self.open_logs().await?;
         let placements: Vec<(String, String, String, Vec<u8>)> =
             query_as("SELECT stack, node, step, record FROM placements").fetch_all(&self.readers()).await?;
         let placements = placements
             .into_iter()
             .map(|(stack, node, step, record)| Ok((stack.parse()?, node.parse()?, step, self.decode(&record)?)));
-        let conditions: Vec<(String, String, Vec<u8>)> =
-            query_as("SELECT stack, node, record FROM conditions").fetch_all(&self.readers()).await?;
-        let conditions = conditions
-            .into_iter()
-            .map(|(stack, node, record)| Ok((stack.parse()?, node.parse()?, self.decode(&record)?)));
-        Ok(Snapshot {
-            conditions: conditions.collect::<anyhow::Result<_>>()?,
-            operators: self.records("SELECT record FROM operators").await?,
-            webhooks: self.records("SELECT record FROM webhooks").await?,
-            feeds: self.records("SELECT record FROM feeds").await?,
-            documents: self.records("SELECT record FROM documents").await?,
-            last_event: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM events")
-                .fetch_one(&self.readers())
-                .await?,
+        let mut runs = Vec::new();
+        for record in self.unfinished_runs().await? {
+            runs.push(UnfinishedRun { tasks: self.tasks(&record.id).await?, record });
+        }
+        let scheduler = stoker_scheduler::Snapshot {
             tokens: self.records("SELECT record FROM tokens").await?,
             nodes: self.records("SELECT record FROM nodes").await?,
             stacks: self.stacks().await?,
-            runs: Vec::new(),
-            grace: Default::default(),
-            salt: hex::encode(stoker_model::random::<16>()?),
-            plans: Vec::new(),
+            members: self.by_stack_and_node("SELECT stack, node, record FROM members").await?,
+            conditions: self.by_stack_and_node("SELECT stack, node, record FROM conditions").await?,
             placements: placements.collect::<anyhow::Result<_>>()?,
-            secrets: self.records("SELECT record FROM secret_sets").await?,
-            open: open.collect::<anyhow::Result<_>>()?,
+            plans: Vec::new(),
+            runs,
+            open_attempts: logs.iter().map(|(key, position)| (key.clone(), position.is_withheld)).collect(),
+            feeds: self.records("SELECT record FROM feeds").await?,
+            documents: self.records("SELECT record FROM documents").await?,
             last_sequence: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM runs")
                 .fetch_one(&self.readers())
                 .await?,
+            salt: hex::encode(stoker_model::random::<16>()?),
+            grace: Default::default(),
+        };
+        Ok(stoker_engine::Snapshot {
+            scheduler,
+            last_event: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM events")
+                .fetch_one(&self.readers())
+                .await?,
+            logs,
+            operators: self.records("SELECT record FROM operators").await?,
+            webhooks: self.records("SELECT record FROM webhooks").await?,
+            secrets: self.records("SELECT record FROM secret_sets").await?,
         })
+    }
+
+    async fn open_logs(&self) -> anyhow::Result<Vec<(AttemptKey, LogPosition)>> {
+        let select = "SELECT run, step, node, number, log_length, received, withheld FROM attempts
+                      WHERE result IS NULL AND former = 0";
+        let rows: Vec<(String, i64, String, i64, i64, i64, i64)> = query_as(select).fetch_all(&self.readers()).await?;
+        let mut logs = Vec::new();
+        for (run, step, node, number, length, received, withheld) in rows {
+            let position =
+                LogPosition { length: length.try_into()?, received: received.try_into()?, is_withheld: withheld != 0 };
+            logs.push((attempt_key(&run, step, &node, number)?, position));
+        }
+        Ok(logs)
+    }
+
+    async fn by_stack_and_node<T: Stored>(
+        &self,
+        select: &'static str,
+    ) -> anyhow::Result<Vec<(StackName, NodeName, T)>> {
+        let rows: Vec<(String, String, Vec<u8>)> = query_as(select).fetch_all(&self.readers()).await?;
+        rows.into_iter()
+            .map(|(stack, node, record)| Ok((stack.parse()?, node.parse()?, self.decode(&record)?)))
+            .collect()
     }
 
     pub async fn stacks(&self) -> anyhow::Result<Vec<StackRecord>> {
@@ -140,7 +154,7 @@ impl Store {
         })
     }
 
-    pub(super) async fn records<T: DeserializeOwned>(&self, select: &'static str) -> anyhow::Result<Vec<T>> {
+    pub(super) async fn records<T: Stored>(&self, select: &'static str) -> anyhow::Result<Vec<T>> {
         let rows: Vec<Vec<u8>> = query_scalar(select).fetch_all(&self.readers()).await?;
         rows.iter().map(|row| self.decode(row)).collect()
     }

@@ -2,7 +2,7 @@
 //! a wrong clock loses no history.
 
 use sqlx::{query, query_scalar};
-use stoker_scheduler::events::{DONE, REFUSED, TURNED_AWAY};
+use stoker_engine::events::audit_kinds;
 
 use super::Store;
 
@@ -59,7 +59,7 @@ impl Store {
     }
 
     pub async fn prune_events(&self) -> anyhow::Result<()> {
-        for series in ["", DONE, REFUSED, TURNED_AWAY] {
+        for series in audit_kinds().chain([""]) {
             self.execute(query(OLD_EVENTS).bind(series).bind(EVENTS)).await?;
         }
         Ok(())

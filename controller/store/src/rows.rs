@@ -4,9 +4,13 @@
 use std::collections::BTreeMap;
 
 use sqlx::{AnyConnection, AssertSqlSafe, query};
-use stoker_scheduler::records::{AttemptKey, Record};
+use stoker_engine::Record;
+use stoker_engine::logs::LogRecord;
+use stoker_scheduler::records::{self, AttemptKey, Ending, TaskRecord};
 
 use super::Store;
+use super::batch::values;
+use super::format::Stored;
 
 const ROWS_IN_A_STATEMENT: usize = 256;
 
@@ -16,8 +20,12 @@ enum Statement {
     Token,
     Node,
     Event,
+    Member,
+    MemberGone,
     Condition,
+    ConditionGone,
     Placement,
+    PlacementGone,
     Task,
     Attempt,
     LogChunk,
@@ -37,6 +45,12 @@ impl Statement {
             Self::Token => ("INSERT INTO tokens ", " ON CONFLICT (digest) DO UPDATE SET record = excluded.record"),
             Self::Node => ("INSERT INTO nodes ", " ON CONFLICT (name) DO UPDATE SET record = excluded.record"),
             Self::Event => ("INSERT INTO events ", ""),
+            Self::Member => {
+                ("INSERT INTO members ", " ON CONFLICT (stack, node) DO UPDATE SET record = excluded.record")
+            }
+            Self::MemberGone => ("DELETE FROM members WHERE (stack, node) IN (", ")"),
+            Self::ConditionGone => ("DELETE FROM conditions WHERE (stack, node) IN (", ")"),
+            Self::PlacementGone => ("DELETE FROM placements WHERE (stack, node, step) IN (", ")"),
             Self::Condition => {
                 ("INSERT INTO conditions ", " ON CONFLICT (stack, node) DO UPDATE SET record = excluded.record")
             }
@@ -69,16 +83,12 @@ fn text(value: &impl ToString) -> Cell {
     Cell::Text(value.to_string())
 }
 
-fn attempt(key: &AttemptKey) -> Vec<Cell> {
-    vec![text(&key.run), Cell::Number(key.step.into()), text(&key.node), Cell::Number(key.number.into())]
+fn sealed(record: &impl Stored, store: &Store) -> anyhow::Result<Cell> {
+    store.encode(record).map(Cell::Sealed)
 }
 
-/// Such as `VALUES ($1, $2), ($3, $4)`.
-fn values(rows: usize, columns: usize) -> String {
-    let row = |row: usize| {
-        format!("({})", Vec::from_iter((1..=columns).map(|column| format!("${}", row * columns + column))).join(", "))
-    };
-    format!("VALUES {}", Vec::from_iter((0..rows).map(row)).join(", "))
+fn attempt(key: &AttemptKey) -> Vec<Cell> {
+    vec![text(&key.run), Cell::Number(key.step.into()), text(&key.node), Cell::Number(key.number.into())]
 }
 
 /// For each statement, its rows by their key. A later row takes the place of an earlier one.
@@ -88,51 +98,80 @@ pub(super) struct Rows(BTreeMap<Statement, BTreeMap<Vec<Cell>, Vec<Cell>>>);
 impl Rows {
     /// Tells whether the record is of a kind that it takes.
     pub fn gather(&mut self, record: &Record, store: &Store) -> anyhow::Result<bool> {
-        use Cell::{Number, Sealed};
-        let (statement, key, rest) = match record {
-            Record::Token(token) => (Statement::Token, vec![text(&token.digest)], vec![Sealed(store.encode(token)?)]),
-            Record::Node(node) => (Statement::Node, vec![text(&node.name)], vec![Sealed(store.encode(node)?)]),
+        match record {
+            Record::Scheduler(record) => return self.gather_for_scheduler(record, store),
             Record::Event(event) => {
                 let series = Cell::Text(if event.is_audit() { event.kind.clone() } else { String::new() });
-                (Statement::Event, vec![Number(event.sequence)], vec![Sealed(store.encode(event)?), series])
+                self.put(Statement::Event, vec![Cell::Number(event.sequence)], vec![sealed(event, store)?, series]);
             }
-            Record::Condition(stack, node, Some(condition)) => {
-                (Statement::Condition, vec![text(stack), text(node)], vec![Sealed(store.encode(condition)?)])
-            }
-            Record::Placement { stack, node, step, placement: Some(placement) } => (
-                Statement::Placement,
-                vec![text(stack), text(node), text(step)],
-                vec![Sealed(store.encode(placement)?)],
-            ),
-            Record::Task { run, step, node, task } => (
-                Statement::Task,
-                vec![text(run), Number((*step).into()), text(node)],
-                vec![Sealed(store.encode(task)?)],
-            ),
-            Record::Attempt { key, step_name, withheld } => (
-                Statement::Attempt,
-                attempt(key),
-                vec![text(step_name), Number((*withheld).into()), Number(0), Number(0)],
-            ),
-            Record::Log { key, offset, data, received } => {
+            Record::Log(LogRecord { key, offset, data, received }) => {
                 let start = i64::try_from(*offset)?;
                 let mut chunk = attempt(key);
-                chunk.push(Number(start));
-                self.0
-                    .entry(Statement::LogChunk)
-                    .or_default()
-                    .insert(chunk, vec![Sealed(store.seal.close(data.clone())?)]);
-                (
-                    Statement::LogLength,
-                    attempt(key),
-                    vec![Number(start + i64::try_from(data.len())?), Number(i64::try_from(*received)?)],
-                )
+                chunk.push(Cell::Number(start));
+                self.put(Statement::LogChunk, chunk, vec![Cell::Sealed(store.seal.close(data.clone())?)]);
+                let lengths = [start + i64::try_from(data.len())?, i64::try_from(*received)?];
+                self.put(Statement::LogLength, attempt(key), lengths.map(Cell::Number).into());
             }
-            Record::Ended { key, result } => (Statement::Result, attempt(key), vec![Sealed(store.encode(result)?)]),
-            _ => return Ok(false),
-        };
-        self.0.entry(statement).or_default().insert(key, rest);
+            Record::Operator(..) | Record::Webhook(..) | Record::Secrets(..) => return Ok(false),
+        }
         Ok(true)
+    }
+
+    fn gather_for_scheduler(&mut self, record: &records::Record, store: &Store) -> anyhow::Result<bool> {
+        use Statement::*;
+        use records::Record;
+        match record {
+            Record::Token(token) => self.put(Token, vec![text(&token.digest)], vec![sealed(token, store)?]),
+            Record::Node(node) => self.put(Node, vec![text(&node.name)], vec![sealed(node, store)?]),
+            Record::Member(stack, node, member) => {
+                self.put_or_delete(Member, MemberGone, vec![text(stack), text(node)], member, store)?
+            }
+            Record::Condition(stack, node, condition) => {
+                self.put_or_delete(Condition, ConditionGone, vec![text(stack), text(node)], condition, store)?
+            }
+            Record::Placement { stack, node, step, placement } => {
+                let key = vec![text(stack), text(node), text(step)];
+                self.put_or_delete(Placement, PlacementGone, key, placement, store)?
+            }
+            Record::Task { run, step, node, task } => {
+                self.put(Task, vec![text(run), Cell::Number((*step).into()), text(node)], vec![sealed(task, store)?])
+            }
+            Record::Attempt { key, step_name, has_secret_outputs } => {
+                let [withheld, log_length, former] = [(*has_secret_outputs).into(), 0, 0].map(Cell::Number);
+                self.put(Attempt, attempt(key), vec![text(step_name), withheld, log_length, former])
+            }
+            Record::Ended { key, report, at } => {
+                let Ending { state, report } = report.clone().into();
+                let result = TaskRecord { state, report, ended_at: Some(*at), ..TaskRecord::default() };
+                self.put(Result, attempt(key), vec![sealed(&result, store)?])
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn put(&mut self, statement: Statement, key: Vec<Cell>, rest: Vec<Cell>) {
+        self.0.entry(statement).or_default().insert(key, rest);
+    }
+
+    /// Whichever comes last for a key is the one that counts.
+    fn put_or_delete(
+        &mut self,
+        upsert: Statement,
+        delete: Statement,
+        key: Vec<Cell>,
+        record: &Option<impl Stored>,
+        store: &Store,
+    ) -> anyhow::Result<()> {
+        let outdated = if record.is_some() { delete } else { upsert };
+        if let Some(rows) = self.0.get_mut(&outdated) {
+            rows.remove(&key);
+        }
+        match record {
+            Some(record) => self.put(upsert, key, vec![sealed(record, store)?]),
+            None => self.put(delete, key, Vec::new()),
+        }
+        Ok(())
     }
 
     pub async fn write(&mut self, database: &mut AnyConnection) -> sqlx::Result<()> {
@@ -146,7 +185,8 @@ impl Rows {
                         .take(count)
                         .flat_map(|(key, rest)| key.into_iter().chain(rest)),
                 );
-                let mut query = query(AssertSqlSafe(format!("{before}{}{after}", values(count, cells.len() / count))));
+                let mut query =
+                    query(AssertSqlSafe(format!("{before}VALUES {}{after}", values(count, cells.len() / count))));
                 for cell in cells {
                     query = match cell {
                         Cell::Text(text) => query.bind(text),

@@ -1,19 +1,28 @@
-//! Stores the scheduler's records.
+//! Stores the engine's records.
 
 use std::os::unix::fs::FileExt;
 
+use anyhow::bail;
 use prost::Message;
-use serde::Serialize;
 use sqlx::any::AnyArguments;
 use sqlx::query::Query;
 use sqlx::{Any, AnyConnection, AssertSqlSafe, query, query_scalar};
-use stoker_scheduler::records::Record;
+use stoker_engine::Record;
+use stoker_scheduler::records::{self, Revision};
 
+use super::format::Stored;
 use super::rows::Rows;
 use super::{Kind, Store};
 
 /// More than a batch of events is likely to write, in bytes.
 const TRIAL: usize = 4 << 20;
+
+const UPSERT_STACK: &str =
+    "INSERT INTO stacks VALUES ($1, $2, 6) ON CONFLICT (name) DO UPDATE SET record = $2, format = 6";
+const UPSERT_RUN: &str =
+    "INSERT INTO runs VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (id) DO UPDATE SET ended_at = $4, record = $5";
+
+const NOT_ALONE: &str = "a record that goes in rows was written alone";
 
 impl Store {
     /// Stores all of the records or none, with one sync.
@@ -51,12 +60,75 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
+    /// For the records that come one at a time. [`Rows`] takes all others.
+    async fn write(&self, record: &Record, database: &mut AnyConnection) -> anyhow::Result<()> {
+        let statement = match record {
+            Record::Scheduler(record) => return self.write_for_scheduler(record, database).await,
+            Record::Secrets(id, set) => self.by_name("secret_sets", self.seal.name(id.as_bytes()), set.as_ref())?,
+            Record::Operator(name, operator) => self.by_name("operators", name.clone(), operator.as_ref())?,
+            Record::Webhook(name, webhook) => self.by_name("webhooks", name.to_string(), webhook.as_ref())?,
+            Record::Event(_) | Record::Log(_) => bail!(NOT_ALONE),
+        };
+        statement.execute(database).await?;
+        Ok(())
+    }
+
+    async fn write_for_scheduler(&self, record: &records::Record, database: &mut AnyConnection) -> anyhow::Result<()> {
+        use records::Record;
+        let statement = match record {
+            Record::Stack(stack) => query(UPSERT_STACK).bind(&*stack.name).bind(self.encode(stack)?),
+            Record::TokenDropped(digest) => query("DELETE FROM tokens WHERE digest = $1").bind(digest),
+            Record::NodeRemoved(name) => {
+                query("UPDATE attempts SET former = 1 WHERE node = $1").bind(&**name).execute(&mut *database).await?;
+                query("DELETE FROM nodes WHERE name = $1").bind(&**name)
+            }
+            Record::Revision { stack, number, revision: Some(revision) } => {
+                return self.write_revision(stack, *number, revision, database).await;
+            }
+            Record::Revision { stack, number, revision: None } => {
+                query("DELETE FROM revisions WHERE stack = $1 AND number = $2").bind(&**stack).bind(i64::from(*number))
+            }
+            Record::Run(run) => query(UPSERT_RUN)
+                .bind(run.id.to_string())
+                .bind(run.sequence)
+                .bind(run.subject.stack().map(|name| &**name))
+                .bind(run.ended_at)
+                .bind(self.encode(run)?)
+                .bind(i64::from(run.is_automatic())),
+            Record::Feed(name, feed) => self.by_name("feeds", name.to_string(), feed.as_ref())?,
+            Record::Document(digest, document) => {
+                self.by_name("documents", self.blob_name(digest), document.as_deref())?
+            }
+            _ => bail!(NOT_ALONE),
+        };
+        statement.execute(database).await?;
+        Ok(())
+    }
+
+    async fn write_revision(
+        &self,
+        stack: &str,
+        number: u32,
+        revision: &Revision,
+        database: &mut AnyConnection,
+    ) -> anyhow::Result<()> {
+        let of_revision = |sql| query(sql).bind(stack).bind(i64::from(number));
+        let bundle = self.seal.close(stoker_proto::Bundle::from(revision.bundle.clone()).encode_to_vec())?;
+        let insert = of_revision("INSERT INTO revisions VALUES ($1, $2, $3, $4)");
+        insert.bind(bundle).bind(self.encode(&revision.params)?).execute(&mut *database).await?;
+        for digest in revision.blobs() {
+            let insert = of_revision("INSERT INTO revision_blobs VALUES ($1, $2, $3)");
+            insert.bind(self.blob_name(digest)).execute(&mut *database).await?;
+        }
+        Ok(())
+    }
+
     /// Puts a record into a table of names and records, or with `None` takes it out.
     fn by_name(
         &self,
         table: &'static str,
         name: String,
-        record: &Option<impl Serialize>,
+        record: Option<&impl Stored>,
     ) -> anyhow::Result<Query<'static, Any, AnyArguments>> {
         Ok(match record {
             Some(record) => {
@@ -66,44 +138,5 @@ impl Store {
             }
             None => query(AssertSqlSafe(format!("DELETE FROM {table} WHERE name = $1"))).bind(name),
         })
-    }
-
-    async fn write(&self, record: &Record, database: &mut AnyConnection) -> anyhow::Result<()> {
-        let statement = match record {
-            Record::Stack(stack) => query("INSERT INTO stacks VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = $2").bind(&*stack.name).bind(self.encode(stack)?),
-            Record::TokenDropped(digest) => query("DELETE FROM tokens WHERE digest = $1").bind(digest),
-            Record::NodeRemoved(name) => {
-                query("UPDATE attempts SET former = 1 WHERE node = $1").bind(&**name).execute(&mut *database).await?;
-                query("DELETE FROM nodes WHERE name = $1").bind(&**name)
-            }
-            Record::Revision { stack, number, revision } => {
-                let of_revision = |sql| query(sql).bind(&**stack).bind(i64::from(*number));
-                let bundle = self.seal.close(stoker_proto::Bundle::from(revision.bundle.clone()).encode_to_vec())?;
-                let params = self.encode(&revision.params)?;
-                of_revision("INSERT INTO revisions VALUES ($1, $2, $3, $4)").bind(bundle).bind(params).execute(&mut *database).await?;
-                for digest in revision.blobs() {
-                    of_revision("INSERT INTO revision_blobs VALUES ($1, $2, $3)").bind(self.blob_name(digest)).execute(&mut *database).await?;
-                }
-                return Ok(());
-            }
-            Record::RevisionDropped { stack, number } => query("DELETE FROM revisions WHERE stack = $1 AND number = $2").bind(&**stack).bind(i64::from(*number)),
-            Record::Run(run) => query("INSERT INTO runs VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (id) DO UPDATE SET ended_at = $4, record = $5")
-                .bind(run.id.to_string())
-                .bind(run.sequence)
-                .bind(run.subject.stack().map(|name| &**name))
-                .bind(run.ended_at)
-                .bind(self.encode(run)?)
-                .bind(i64::from(run.is_automatic())),
-            Record::Placement { stack, node, step, placement: None } => query("DELETE FROM placements WHERE stack = $1 AND node = $2 AND step = $3").bind(&**stack).bind(&**node).bind(step),
-            Record::Secrets(id, set) => self.by_name("secret_sets", self.seal.name(id.as_bytes()), set)?,
-            Record::Condition(stack, node, None) => query("DELETE FROM conditions WHERE stack = $1 AND node = $2").bind(&**stack).bind(&**node),
-            Record::Operator(name, operator) => self.by_name("operators", name.clone(), operator)?,
-            Record::Webhook(name, webhook) => self.by_name("webhooks", name.to_string(), webhook)?,
-            Record::Feed(name, feed) => self.by_name("feeds", name.to_string(), feed)?,
-            Record::Document(digest, document) => self.by_name("documents", self.blob_name(digest), document)?,
-            Record::Token(_) | Record::Node(_) | Record::Event(_) | Record::Condition(..) | Record::Placement { .. } | Record::Task { .. } | Record::Attempt { .. } | Record::Log { .. } | Record::Ended { .. } => anyhow::bail!("a record that goes in rows was written alone"),
-        };
-        statement.execute(database).await?;
-        Ok(())
     }
 }

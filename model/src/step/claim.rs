@@ -1,7 +1,6 @@
 //! What a step owns on a node, and what two steps may share.
 
-#[derive(Clone, Debug, serde::Deserialize, Eq, Hash, PartialEq, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub enum Claim {
     Path(String),
     Folder {

@@ -1,47 +1,49 @@
-//! An event, and a webhook that is told of events.
+//! Something that has happened to the fleet, for operators and their webhooks.
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-use stoker_model::names::{Labels, WebhookName};
+use stoker_model::names::Labels;
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug)]
 pub struct Event {
-    pub sequence: i64,
     pub at: i64,
-    pub kind: String,
+    pub kind: EventKind,
     pub message: String,
+    /// Such as its `stack` and its `node`.
     pub about: BTreeMap<String, String>,
-    /// That of its stack, or else its node's labels.
+    /// That of its stack, or else its node's labels. It decides which confined operators see the event.
     pub scope: Labels,
 }
 
-impl Event {
-    pub fn is_audit(&self) -> bool {
-        covers("audit", &self.kind)
-    }
-}
-
-#[derive(Clone, Deserialize, Serialize)]
-pub struct Webhook {
-    pub name: WebhookName,
-    pub url: String,
-    /// Each a kind, or the part of one before its dot. Empty for all but the audit.
-    pub kinds: Vec<String>,
-    /// Random, so it also tells this webhook from an earlier one of its name.
-    pub key: Vec<u8>,
-    /// The last event that it has dealt with.
-    pub cursor: i64,
-    /// Why the last try failed.
-    pub error: String,
-}
-
-impl std::fmt::Debug for Webhook {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Webhook").field("name", &self.name).finish_non_exhaustive()
-    }
-}
-
-pub(crate) fn covers(wanted: &str, kind: &str) -> bool {
-    kind == wanted || kind.split('.').next() == Some(wanted)
+/// Scripts read these names, so they never change.
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::VariantNames)]
+pub enum EventKind {
+    #[strum(serialize = "node.enrolled")]
+    NodeEnrolled,
+    #[strum(serialize = "node.labelled")]
+    NodeLabelled,
+    #[strum(serialize = "node.removed")]
+    NodeRemoved,
+    #[strum(serialize = "member.healthy")]
+    MemberHealthy,
+    #[strum(serialize = "member.unhealthy")]
+    MemberUnhealthy,
+    #[strum(serialize = "member.offline")]
+    MemberOffline,
+    #[strum(serialize = "member.replaced")]
+    MemberReplaced,
+    #[strum(serialize = "group.needs_spare")]
+    GroupNeedsSpare,
+    #[strum(serialize = "group.held")]
+    GroupHeld,
+    #[strum(serialize = "run.started")]
+    RunStarted,
+    #[strum(serialize = "run.ended")]
+    RunEnded,
+    #[strum(serialize = "run.refused")]
+    RunRefused,
+    #[strum(serialize = "feed.changed")]
+    FeedChanged,
+    #[strum(serialize = "feed.failed")]
+    FeedFailed,
 }

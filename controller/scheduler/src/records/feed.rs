@@ -2,11 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
 use stoker_model::names::{FeedName, Labels};
 use stoker_plan::feed::{Format, Profiles};
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone)]
 pub struct Feed {
     pub name: FeedName,
     /// Random. It tells this feed from an earlier one of its name.
@@ -16,7 +15,6 @@ pub struct Feed {
     pub max_random_wait: Duration,
     pub format: Format,
     /// Operators who are confined to nodes with these labels may deploy stacks that read it. `None` is for none.
-    #[serde(default)]
     pub share: Option<Labels>,
     /// The digest of the last good document, and when that first came.
     pub good: Option<(String, i64)>,
@@ -25,7 +23,6 @@ pub struct Feed {
     /// Every profile that it has ever had.
     pub seen: Profiles,
     /// When the latest fetch began, and when it ended by the time of day.
-    #[serde(skip)]
     pub fetched: Option<(Instant, i64)>,
 }
 

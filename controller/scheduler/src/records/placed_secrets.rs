@@ -2,24 +2,22 @@
 
 use std::collections::BTreeSet;
 
-use serde::{Deserialize, Serialize};
-
 /// Of a step's attempts that have not succeeded, the secret outputs of so many are remembered.
 const FAILED_ATTEMPTS: usize = 4;
 
 /// The ids of the sets of secrets that a step has, or may have, put on a node.
-#[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Default, PartialEq)]
 pub struct PlacedSecrets {
     /// Those of its last success, and of the attempts since.
-    latest: BTreeSet<String>,
+    pub latest: BTreeSet<String>,
     /// Those that its `once` script ran with. They stay in use on the node, whatever the step is given later.
-    pub(crate) of_once_script: BTreeSet<String>,
+    pub of_once_script: BTreeSet<String>,
     /// The secret outputs of the latest attempts that have not succeeded, the oldest first.
-    of_failures: Vec<String>,
+    pub of_failures: Vec<String>,
 }
 
 impl PlacedSecrets {
-    pub(crate) fn ids(&self) -> impl Iterator<Item = &String> {
+    pub fn ids(&self) -> impl Iterator<Item = &String> {
         self.latest.iter().chain(&self.of_once_script).chain(&self.of_failures)
     }
 

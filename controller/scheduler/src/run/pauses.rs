@@ -9,7 +9,7 @@ use crate::World;
 use crate::records::Verdict;
 
 /// A pause that has begun.
-pub(crate) struct Passing {
+pub(super) struct Passing {
     pause: Pause,
     length: Duration,
     /// On the steady clock.
@@ -18,7 +18,7 @@ pub(crate) struct Passing {
 
 impl Run {
     /// Ends the pauses that are over. Tells whether any has ended.
-    pub(crate) fn work_pauses(&mut self, world: &mut World) -> bool {
+    pub(super) fn work_pauses(&mut self, world: &mut World) -> bool {
         let due: Vec<_> = self.pauses.keys().copied().collect();
         let mut ended = false;
         for step in due {
@@ -54,12 +54,12 @@ impl Run {
     }
 
     /// A pause that can begin as soon as it has been rendered.
-    pub(crate) fn due_pause(&self) -> Option<usize> {
+    pub(super) fn due_pause(&self) -> Option<usize> {
         let mut waiting = self.pauses.iter().filter(|(_, passing)| passing.is_none()).map(|(step, _)| *step);
         waiting.find(|step| self.blocker(*step).is_none())
     }
 
-    pub(crate) fn begin_pause(&mut self, step: usize, mut pause: Pause, world: &mut World) {
+    pub(super) fn begin_pause(&mut self, step: usize, mut pause: Pause, world: &mut World) {
         if !self.pauses.contains_key(&step) {
             return;
         }
@@ -71,7 +71,7 @@ impl Run {
     }
 
     /// A line for each pause that has begun.
-    pub(crate) fn passing(&self) -> impl Iterator<Item = String> {
+    pub(super) fn passing(&self) -> impl Iterator<Item = String> {
         self.pauses.iter().filter_map(|(step, passing)| {
             let length = passing.as_ref()?.length;
             let length =

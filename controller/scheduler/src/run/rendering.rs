@@ -3,73 +3,49 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use stoker_model::names::NodeName;
 use stoker_model::problem::Problem;
+use stoker_model::protocol::{AttemptId, Report};
 use stoker_plan::{RenderContext, RenderReply, RenderRequest, RenderTarget, StackOutput};
 
 use super::{Phase, Run};
-use crate::layout::TaskId;
+use crate::World;
+use crate::effects::{Owner, Ticket};
+use crate::planning::layout::TaskId;
 use crate::records::Verdict;
 use crate::rehearsals::Rehearsed;
-use crate::ticket::{Owner, Ticket};
-use crate::{Scheduler, World};
 
 #[derive(Default)]
-pub(crate) struct Rendering {
+pub(super) struct Rendering {
     /// Until this has been rehearsed, no task is rendered.
     pub rehearsal: Option<Arc<RenderContext>>,
     /// By step, the positions of the nodes whose tasks wait.
     pub tasks: BTreeMap<usize, Vec<usize>>,
     /// The stack's outputs, once they have been rendered.
     pub outputs: Option<Result<Vec<StackOutput>, Problem>>,
+    held_results: HeldResults,
     sent: Option<(Ticket, RenderTarget)>,
 }
 
-impl Scheduler {
-    /// Whether the reply is still wanted. If it is not, the render can be stopped.
-    pub fn awaits(&self, ticket: &Ticket) -> bool {
-        let awaited = match &ticket.owner {
-            Owner::Run(id) => self.runs.get(id).and_then(|run| run.rendering.sent.as_ref()).map(|(sent, _)| sent),
-            Owner::Stack(name) => self.world.stacks.get(name).and_then(|stack| stack.pacing.awaited_ticket()),
-        };
-        awaited == Some(ticket)
-    }
-
-    /// The operator whose stack the render is for.
-    pub fn operator_of(&self, ticket: &Ticket) -> &str {
-        let stack = match &ticket.owner {
-            Owner::Run(id) => self.runs.get(id).and_then(|run| run.stack(&self.world)),
-            Owner::Stack(name) => self.world.stacks.get(name),
-        };
-        stack.map_or("", |stack| &stack.record.reconcile.operator)
-    }
-
-    /// Takes the reply to one of [`crate::Effects::renders`].
-    pub fn rendered(&mut self, ticket: &Ticket, reply: Result<RenderReply, Problem>) {
-        if !self.awaits(ticket) {
-            return;
-        }
-        match &ticket.owner {
-            Owner::Stack(name) => self.proposal_rehearsed(name, reply),
-            Owner::Run(id) => {
-                let Some(run) = self.runs.get_mut(id) else { return };
-                run.take_reply(reply, &mut self.world);
-                let held_results = std::mem::take(&mut run.held_results);
-                self.proceed(id);
-                for (node, (attempt, report)) in held_results {
-                    self.take_result(&node, attempt, report);
-                }
-            }
-        }
-    }
-}
+/// By node, results that came while their tasks were being rendered again. They are neither stored nor acknowledged yet.
+pub(crate) type HeldResults = BTreeMap<NodeName, (AttemptId, Report)>;
 
 impl Run {
+    pub(crate) fn awaited_ticket(&self) -> Option<&Ticket> {
+        self.rendering.sent.as_ref().map(|(ticket, _)| ticket)
+    }
+
+    /// For a task that is [`Phase::Resuming`]. The result comes back from [`Self::take_reply`].
+    pub(crate) fn hold_result(&mut self, node: &NodeName, attempt: AttemptId, report: Report) {
+        self.rendering.held_results.insert(node.clone(), (attempt, report));
+    }
+
     fn awaits_render(&self, id: TaskId) -> bool {
         matches!(self.task(id).phase, Phase::Rendering | Phase::Resuming)
     }
 
     /// Asks for the next thing that is due, unless a request is out.
-    pub(crate) fn request_render(&mut self, world: &mut World) {
+    pub(super) fn request_render(&mut self, world: &mut World) {
         if self.rendering.sent.is_some() {
             return;
         }
@@ -96,8 +72,15 @@ impl Run {
         (self.open == 0 && self.record.members.is_some()).then_some(RenderTarget::Outputs)
     }
 
-    fn take_reply(&mut self, reply: Result<RenderReply, Problem>, world: &mut World) {
-        let Some((_, target)) = self.rendering.sent.take() else { return };
+    /// Gives the results that have waited for it, to be taken in again.
+    pub(crate) fn take_reply(&mut self, reply: Result<RenderReply, Problem>, world: &mut World) -> HeldResults {
+        if let Some((_, target)) = self.rendering.sent.take() {
+            self.take_rendered_target(target, reply, world);
+        }
+        std::mem::take(&mut self.rendering.held_results)
+    }
+
+    fn take_rendered_target(&mut self, target: RenderTarget, reply: Result<RenderReply, Problem>, world: &mut World) {
         match (target, reply) {
             (RenderTarget::Rehearsal, reply) => {
                 if let Some(context) = self.rendering.rehearsal.take() {

@@ -11,7 +11,7 @@ use stoker_model::protocol::{Finding, Health, HealthProbe, RoundId, ToNode};
 use stoker_plan::Order;
 
 use super::{Phase, Run};
-use crate::layout::TaskId;
+use crate::planning::layout::TaskId;
 use crate::records::{TaskState, Verdict};
 use crate::{World, bounded};
 
@@ -28,7 +28,7 @@ pub const STALL_LIMIT: Duration = Duration::from_secs(5 * 60);
 const AUTOMATIC_STALL_LIMIT: Duration = Duration::from_secs(45);
 
 #[derive(Default)]
-pub(crate) struct Gate {
+pub(super) struct Gate {
     rounds: u32,
     round: Option<Round>,
     /// On the steady clock.
@@ -55,11 +55,12 @@ struct Round {
 
 impl Run {
     /// Starts a task that would change its node, or holds it if that would be a disruption.
-    pub(crate) fn request_slot(&mut self, id: TaskId, finding: &Finding, world: &mut World) {
+    pub(super) fn request_slot(&mut self, id: TaskId, finding: &Finding, world: &mut World) {
         let rollout = self.layout.stages[id.step].rollout;
         let older = |other: &String| {
-            let placement =
-                other.split_once('/').and_then(|(stack, step)| world.stacks.get(stack)?.placement(self.node(id), step));
+            let placement = other
+                .split_once('/')
+                .and_then(|(stack, step)| world.stacks.get(stack)?.placements.get(self.node(id), step));
             placement.is_some_and(|placement| placement.added_by.as_ref() != Some(&self.record.id))
         };
         let intrudes = !finding.established && (finding.reboots || finding.disrupts_steps.iter().any(older));
@@ -81,25 +82,32 @@ impl Run {
     }
 
     /// Tells every run's rollouts that the task has made its node unavailable, or no longer does.
-    pub(crate) fn mark_disruption(&self, id: TaskId, disrupts: bool, world: &mut World) {
+    pub(super) fn mark_disruption(&self, id: TaskId, disrupts: bool, world: &mut World) {
         let runs = world.disrupted.entry(self.node(id).clone()).or_default();
         let task = (self.record.id.clone(), id.step);
-        let _ = if disrupts { runs.insert(task) } else { runs.remove(&task) };
+        if disrupts {
+            runs.insert(task);
+        } else {
+            runs.remove(&task);
+        }
         if runs.is_empty() {
             world.disrupted.remove(self.node(id));
         }
     }
 
     /// A task has ended, so a slot may be free. If it `ran`, what its node has said in a round is out of date.
-    pub(crate) fn node_changed(&mut self, id: TaskId, ran: bool) {
+    pub(super) fn node_changed(&mut self, id: TaskId, ran: bool) {
         let node = self.node(id).clone();
         for step in &self.gating {
             let gate = &mut self.steps[*step].gate;
             gate.next_round = Duration::ZERO;
             if ran && let Some(round) = &mut gate.round {
                 round.awaited.remove(&node);
-                let target = self.layout.lanes.get(&node).and_then(|lane| lane.iter().find(|task| task.step == *step));
-                target.map(|task| round.answers.remove(&task.target));
+                if let Some(task) =
+                    self.layout.lanes.get(&node).and_then(|lane| lane.iter().find(|task| task.step == *step))
+                {
+                    round.answers.remove(&task.target);
+                }
             }
         }
     }
@@ -116,7 +124,7 @@ impl Run {
     }
 
     /// Ends the rounds that are complete, and begins those that are due.
-    pub(crate) fn work_gates(&mut self, world: &mut World) {
+    pub(super) fn work_gates(&mut self, world: &mut World) {
         for step in self.gating.clone() {
             if let Some(round) = self.steps[step].gate.round.take_if(|round| round.awaited.is_empty()) {
                 self.steps[step].gate.last_asked = round.began;
@@ -129,7 +137,7 @@ impl Run {
         }
     }
 
-    pub(crate) fn fire_gate_timers(&mut self, world: &mut World) {
+    pub(super) fn fire_gate_timers(&mut self, world: &mut World) {
         let now = world.now.steady;
         let limit = if self.policy.is_automatic() { AUTOMATIC_STALL_LIMIT } else { STALL_LIMIT };
         for step in self.gating.clone() {
@@ -138,7 +146,7 @@ impl Run {
                 .steps
                 .iter()
                 .flat_map(|step| &step.tasks)
-                .any(|task| task.record.state == TaskState::Running || resting(&task.phase));
+                .any(|task| task.record.state.is_running() || resting(&task.phase));
             let gate = &mut self.steps[step].gate;
             if let Some(round) = &mut gate.round {
                 let deadline = round.began + ANSWER_LIMIT + 2 * gate.check_limit;
@@ -155,7 +163,7 @@ impl Run {
         }
     }
 
-    pub(crate) fn tasks_of(&self, step: usize) -> impl Iterator<Item = TaskId> + use<> {
+    pub(super) fn tasks_of(&self, step: usize) -> impl Iterator<Item = TaskId> + use<> {
         (0..self.steps[step].tasks.len()).map(move |target| TaskId { step, target })
     }
 
@@ -174,7 +182,7 @@ impl Run {
             Some(lane) if lane.failed => stage.is_elastic,
             _ if stage.is_quorum && self.policy.counts_offline_quorum_members => false,
             Some(lane) if lane.touched => false,
-            _ => record.missed || (self.skips_offline(id) && world.fleet.is_unreachable(node, world.now)),
+            _ => record.state.is_missed() || (self.skips_offline(id) && world.fleet.is_unreachable(node, world.now)),
         };
         !left_out
             && !self.record.removed.contains(node)
@@ -207,7 +215,7 @@ impl Run {
             .filter(|(target, _)| awaited.contains_key(&target.node))
         {
             let updated = task.record.state == TaskState::Changed;
-            world.send(
+            world.effects.send(
                 &target.node,
                 ToNode::Probe(HealthProbe {
                     round: round.clone(),
@@ -259,7 +267,8 @@ impl Run {
             Some(format!("{} {}", self.node(id), self.trouble(id, answers.get(&id.target), first, world)?))
         };
         let mut unavailable: Vec<_> = self.tasks_of(step).filter_map(trouble).collect();
-        let size = self.tasks_of(step).filter(|id| self.counts(*id, world) || self.task(*id).record.admitted).count();
+        let size =
+            self.tasks_of(step).filter(|id| self.counts(*id, world) || self.task(*id).record.has_had_slot).count();
         let batch = rollout.batch.of(size).max(1);
         let mut allowed = batch.saturating_sub(unavailable.len());
         let canaries = self.canaries_allowed(step, size, answers, world);
@@ -297,9 +306,9 @@ impl Run {
     }
 
     /// A canary's failure stops the run, whatever `max_failures` says.
-    pub(crate) fn is_canary(&self, id: TaskId) -> bool {
+    pub(super) fn is_canary(&self, id: TaskId) -> bool {
         self.layout.stages[id.step].rollout.canary.is_some()
-            && self.task(id).record.admitted
+            && self.task(id).record.has_had_slot
             && !self.steps[id.step].gate.past_canary
     }
 
@@ -314,7 +323,7 @@ impl Run {
         let wanted = self.layout.stages[step].rollout.canary?.of(size).max(1);
         let tried: Vec<_> = self
             .tasks_of(step)
-            .filter(|id| self.task(*id).record.admitted && !self.task(*id).record.state.failed())
+            .filter(|id| self.task(*id).record.has_had_slot && !self.task(*id).record.state.failed())
             .collect();
         let proved = tried.iter().filter(|id| {
             self.task(**id).record.state.succeeded()

@@ -4,13 +4,16 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
-use stoker_scheduler::events::{DONE, REFUSED, TURNED_AWAY};
-use stoker_scheduler::team::{Operator, Role};
-use stoker_scheduler::{AccessScope, Refusal, RunRequest, Scheduler};
+use stoker_engine::Command;
+use stoker_engine::events::{AuditEntry, AuditKind};
+use stoker_engine::team::{Operator, Role};
+use stoker_scheduler::{AccessScope, Consequences, RunRequest};
 use tonic::{Code, Request, Status};
 
+use crate::server::Arc;
+use crate::server::engine::Engine;
 use crate::server::listener::origin;
-use crate::server::{Api, invalid, refused};
+use crate::server::status::invalid;
 
 /// How many refusals one address gets in a second, and at once. Further answers wait, which slows a client that loops.
 const RATE: NonZeroU32 = NonZeroU32::new(100).unwrap();
@@ -18,10 +21,6 @@ const BURST: NonZeroU32 = NonZeroU32::new(1000).unwrap();
 
 /// Of a caller's own words, so many characters are kept.
 const LONGEST: usize = 300;
-
-pub fn limiter() -> DefaultKeyedRateLimiter<IpAddr> {
-    RateLimiter::keyed(Quota::per_second(RATE).allow_burst(BURST))
-}
 
 #[derive(Clone)]
 pub struct Entry {
@@ -42,7 +41,7 @@ fn plain(text: &str) -> String {
 }
 
 impl Entry {
-    fn write(&self, scheduler: &mut Scheduler, kind: &'static str, operator: &str, outcome: &str) {
+    fn worded(&self, kind: AuditKind, operator: &str, outcome: &str) -> AuditEntry {
         let address = self.address.to_string();
         let target = plain(&self.target);
         let who = if operator.is_empty() { address.clone() } else { format!("{operator} from {address}") };
@@ -50,7 +49,7 @@ impl Entry {
         let message =
             format!("{who}: {}{}{}", what.trim_end(), if outcome.is_empty() { "" } else { ": " }, plain(outcome));
         let about = [("operator", operator), ("address", &address), ("action", self.action), ("target", &target)];
-        scheduler.audit(kind, &about, message);
+        AuditEntry { kind, message, about: about.map(|(key, value)| (key.into(), value.into())).into() }
     }
 }
 
@@ -88,41 +87,40 @@ impl Call {
         Err(Status::permission_denied(format!("`{action}` is for {whom}, and {name} is a {own}")))
     }
 
-    /// Makes a change and its entry, which then go into one commit.
-    pub fn make<T>(
-        &self,
-        scheduler: &mut Scheduler,
-        detail: &str,
-        change: impl FnOnce(&mut Scheduler) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
-        scheduler.team().recognise(&self.operator.name, &self.operator.id)?;
-        let made = change(scheduler)?;
-        self.entry.write(scheduler, DONE, &self.operator.name, detail);
-        Ok(made)
+    /// The change with its entry, which go into one commit.
+    pub fn audited(&self, detail: &str, change: impl Into<Command>) -> Command {
+        let entry = self.entry.worded(AuditKind::Done, &self.operator.name, detail);
+        Command::Audited { operator: self.operator.clone(), change: Box::new(change.into()), entry }
     }
 }
 
-impl Api {
-    pub(in crate::server) async fn change<T: Send + 'static>(
-        &self,
-        call: Call,
-        detail: impl Into<String>,
-        change: impl FnOnce(&mut Scheduler) -> Result<T, Refusal> + Send + 'static,
-    ) -> Result<T, Status> {
-        let detail = detail.into();
-        self.engine.call(move |scheduler| call.make(scheduler, &detail, change)).await?.map_err(refused)
+#[derive(Clone)]
+pub struct Audit {
+    engine: Engine,
+    refusals: Arc<DefaultKeyedRateLimiter<IpAddr>>,
+}
+
+impl Audit {
+    pub fn new(engine: Engine) -> Self {
+        Self { engine, refusals: Arc::new(RateLimiter::keyed(Quota::per_second(RATE).allow_burst(BURST))) }
+    }
+
+    /// Forgets the addresses that have had no refusal lately.
+    pub fn tidy(&self) {
+        self.refusals.retain_recent();
+    }
+
+    pub async fn change(&self, call: &Call, detail: &str, change: impl Into<Command>) -> Result<Consequences, Status> {
+        self.engine.command(call.audited(detail, change)).await
     }
 
     /// For what must work on a full disk too, such as a backup. The log has the entry then.
-    pub(in crate::server) async fn note(&self, call: Call, detail: &'static str) {
-        let Call { operator, entry } = call.clone();
-        if let Err(status) = self.change(call, detail, |_| Ok(())).await {
-            entry.log_lost(&operator.name, &status);
-        }
+    pub async fn note(&self, call: &Call, detail: &str) {
+        self.write(&call.entry, AuditKind::Done, &call.operator.name, detail).await;
     }
 
     /// Only a denial's words are kept. Those of another refusal may quote a value.
-    pub(in crate::server) async fn note_refusal(&self, who: Refused, entry: Entry, status: &Status) {
+    pub async fn note_refusal(&self, who: Refused, entry: Entry, status: &Status) {
         let cause = match status.code() {
             Code::InvalidArgument => "the request is not valid",
             Code::NotFound => "it names something that is not there",
@@ -130,24 +128,20 @@ impl Api {
             _ => status.message(),
         };
         let (kind, name) = match who {
-            Refused::Operator(name) => (REFUSED, name),
-            Refused::Other(name) => (TURNED_AWAY, name),
+            Refused::Operator(name) => (AuditKind::Refused, name),
+            Refused::Other(name) => (AuditKind::TurnedAway, name),
         };
-        let written = entry.clone();
-        let caller = name.clone();
-        let cause = cause.to_owned();
-        if let Err(status) = self.engine.call(move |scheduler| written.write(scheduler, kind, &caller, &cause)).await {
-            entry.log_lost(&name, &status);
-        }
+        self.write(&entry, kind, &name, cause).await;
         self.refusals.until_key_ready(&origin(entry.address)).await;
     }
-}
 
-impl Entry {
-    fn log_lost(&self, operator: &str, status: &Status) {
-        let address = self.address.to_string();
-        let action = self.action;
-        let target = plain(&self.target);
+    async fn write(&self, entry: &Entry, kind: AuditKind, operator: &str, outcome: &str) {
+        let Err(status) = self.engine.command(Command::Audit(entry.worded(kind, operator, outcome))).await else {
+            return;
+        };
+        let address = entry.address.to_string();
+        let action = entry.action;
+        let target = plain(&entry.target);
         tracing::warn!(
             operator,
             address,

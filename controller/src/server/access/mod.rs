@@ -16,15 +16,18 @@ use futures_util::future::{BoxFuture, Either, select};
 use futures_util::{FutureExt, StreamExt, stream};
 use http_body::Frame;
 use http_body_util::{BodyStream, StreamBody};
+use stoker_engine::Command;
+use stoker_engine::team::Operator;
 use stoker_proto::MAX_MESSAGE;
-use stoker_scheduler::team::Operator;
 use tonic::{Code, Status};
 
-pub use self::audit::{Call, Entry, Refused, limiter};
+pub use self::audit::{Audit, Call, Entry, Refused};
 use self::rules::{Rule, Who};
-use super::authority::Party;
+use super::MAX_UNAUTHENTICATED_MESSAGE;
+use super::authority::{Caller, Party};
+use super::engine::Engine;
 use super::listener::Peer;
-use super::{Api, MAX_UNAUTHENTICATED_MESSAGE};
+use super::status::refused;
 
 /// Marks a request that another controller has sent.
 #[derive(Clone)]
@@ -36,16 +39,16 @@ pub struct Relayed {
 /// What gRPC puts before each message: a flag, and its length.
 const PREFIX: usize = 5;
 
-pub async fn guard(State(api): State<Api>, request: Request, next: Next) -> Response {
+pub async fn guard(State(guard): State<Guard>, request: Request, next: Next) -> Response {
     let answer = answerer(&request);
     let (Some(rule), Some(peer)) = (rules::of(request.uri().path()), request.extensions().get::<Arc<Peer>>().cloned())
     else {
         return answer(Status::unimplemented("this controller has no such call"));
     };
     let mut entry = Entry { address: peer.address, action: rule.action, target: String::new() };
-    let operator = api.operator(&peer);
+    let operator = guard.operator(&peer);
     let known = operator.as_ref().ok().map(|operator| Refused::Operator(operator.name.clone()));
-    let response = api.admit(rule, &peer, operator, &mut entry, request, next).await;
+    let response = guard.admit(rule, &peer, operator, &mut entry, request, next).await;
 
     let status = match &response {
         Ok(response) => Status::from_header_map(response.headers()),
@@ -58,7 +61,7 @@ pub async fn guard(State(api): State<Api>, request: Request, next: Next) -> Resp
     };
     if let Some(status) = status.filter(is_refusal) {
         let named = peer.caller.iter().filter(|caller| caller.party == Party::Operator).map(|caller| &*caller.name);
-        api.note_refusal(known.unwrap_or(Refused::Other(named.collect())), entry, &status).await;
+        guard.audit.note_refusal(known.unwrap_or(Refused::Other(named.collect())), entry, &status).await;
     }
     response.unwrap_or_else(answer)
 }
@@ -85,7 +88,7 @@ pub fn plain_answer(status: &Status) -> Response {
 
 /// A node's certificate may have expired: the handshake has proved its key, and the fleet says whether that is still
 /// the node's.
-fn require(party: Party, peer: &Peer) -> Result<&super::Caller, Status> {
+fn require(party: Party, peer: &Peer) -> Result<&Caller, Status> {
     match peer
         .caller
         .as_ref()
@@ -101,12 +104,18 @@ fn require(party: Party, peer: &Peer) -> Result<&super::Caller, Status> {
     }
 }
 
-impl Api {
+#[derive(Clone)]
+pub struct Guard {
+    pub engine: Engine,
+    pub audit: Audit,
+}
+
+impl Guard {
     fn operator(&self, peer: &Peer) -> Result<Operator, Status> {
         let caller = require(Party::Operator, peer)?;
         if caller.expires < peer.since {
             let advice = match &*caller.name {
-                stoker_scheduler::team::ADMIN => "copy the server's admin.toml again",
+                stoker_engine::team::ADMIN => "copy the server's admin.toml again",
                 _ => "ask an admin for a new one",
             };
             return Err(Status::unauthenticated(format!(
@@ -115,7 +124,17 @@ impl Api {
                 caller.expires.date()
             )));
         }
-        self.engine.published().recognise(&caller.name, &caller.id)
+        self.engine.recognise(&caller.name, &caller.id)
+    }
+
+    /// Only now is it known that the client has kept a renewed certificate.
+    async fn note_expiry(&self, operator: &Operator, shown: &Caller) {
+        let operator = operator.clone();
+        let expires_at = shown.expires.unix_timestamp() * 1000;
+        if operator.expires_at.is_some_and(|known| known < expires_at) {
+            // If it cannot be stored, the next call tries again.
+            let _ = self.engine.command(Command::OperatorRenewed { operator, expires_at }).await;
+        }
     }
 
     async fn admit(
@@ -139,11 +158,11 @@ impl Api {
         let operator = operator?;
         self.note_expiry(&operator, require(Party::Operator, peer)?).await;
         let mut request = read_target(rule, request, MAX_MESSAGE, entry).await?;
-        let revoked = self.engine.published().revocation(&operator).boxed();
+        let revoked = self.engine.revocation(&operator).boxed();
         let call = Call { operator, entry: entry.clone() };
         call.require(role, rule.action)?;
         if rule.of_whole_fleet && !call.access().is_whole() {
-            return Err(super::refused(call.access().refuse("this is about the whole fleet")));
+            return Err(refused(call.access().refuse("this is about the whole fleet")));
         }
         request.extensions_mut().insert(call);
         // A change is short, and is held against the team as it is made. So one who revokes itself gets the answer.

@@ -1,10 +1,10 @@
 //! Who may make each call. A path that is not here is served to nobody.
 
 use prost::Message;
+use stoker_engine::team::Role::{self, Admin, Deployer, Viewer};
 use stoker_model::names::{Labels, show_labels};
 use stoker_proto::run_selector::Selector;
 use stoker_proto::*;
-use stoker_scheduler::team::Role::{self, Admin, Deployer, Viewer};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Who {

@@ -9,28 +9,37 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use http_body_util::BodyExt;
 use rcgen::KeyPair;
+use tokio::sync::watch;
 use tonic::body::Body;
 use tower::ServiceExt;
 
-use super::leadership::Link;
+use super::leadership::{Leadership, Link};
 use super::relay::{PRESENCE, TERM};
+use super::roster::Roster;
 use crate::config::ClientConfig;
 use crate::dial;
-use crate::server::Api;
-use crate::server::authority::Party;
+use crate::server::Arc;
+use crate::server::authority::{Authority, Party};
 
 const BETWEEN_TRIES: Duration = Duration::from_millis(250);
 
-impl Api {
-    pub(super) async fn follow(self) {
-        let mut roster = self.roster.subscribe();
+#[derive(Clone)]
+pub struct Follower {
+    pub leadership: Leadership,
+    pub authority: Arc<Authority>,
+    pub roster: watch::Receiver<Roster>,
+}
+
+impl Follower {
+    pub async fn follow(self) {
+        let mut roster = self.roster.clone();
         loop {
             if let Some(own) = self.leadership.term() {
                 self.leadership.ended(own.number).await;
             }
             let known = roster.borrow_and_update().clone();
             let mut tries: FuturesUnordered<_> =
-                known.others().into_iter().map(|address| self.await_driver(address)).collect();
+                known.others().into_iter().map(|address| self.await_leader(address)).collect();
             let (link, presence, address) = tokio::select! {
                 Some(found) = tries.next() => found,
                 _ = roster.changed() => continue,
@@ -49,7 +58,7 @@ impl Api {
     }
 
     /// With a body that ends when that controller's term does.
-    async fn await_driver(&self, address: String) -> (Link, Body, String) {
+    async fn await_leader(&self, address: String) -> (Link, Body, String) {
         loop {
             match self.ask(&address).await {
                 Ok((link, presence)) if link.term >= self.roster.borrow().term => return (link, presence, address),

@@ -2,12 +2,23 @@
 
 use std::time::{Duration, Instant};
 
-use stoker_store::{self as store, Candidate, LEASE, Roll, StoreError};
+use stoker_engine::Setup;
+use stoker_store::{self as store, Candidate, LEASE, Roll, Store, StoreError, describe};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout_at};
 use tonic::Status;
 
+use super::follow::Follower;
+use super::leadership::Leadership;
 use super::{Roster, Term};
-use crate::server::{Api, describe};
+use crate::server::engine::Engine;
+use crate::server::events::Events;
+use crate::server::feeds::Feeds;
+use crate::server::metrics::Metrics;
+use crate::server::plans;
+use crate::server::renderer::Renderer;
+use crate::server::upkeep::Upkeep;
+use crate::server::webhooks::Webhooks;
 
 /// How often a controller calls in at the database.
 const CALL_INTERVAL: Duration = Duration::from_secs(2);
@@ -21,14 +32,30 @@ const MARGIN: Duration = Duration::from_secs(1);
 /// An agent takes this long to give up a controller that has fallen silent.
 const SILENT_CONTROLLER: Duration = Duration::from_secs(20);
 
-impl Api {
+/// Takes this controller's part in the cluster. All below `follower` is started anew for each term.
+#[derive(Clone)]
+pub struct Leader {
+    pub leadership: Leadership,
+    pub roster: watch::Sender<Roster>,
+    pub follower: Follower,
+    pub engine: Engine,
+    pub store: Store,
+    pub renderer: Renderer,
+    pub metrics: Metrics,
+    pub upkeep: Upkeep,
+    pub events: Events,
+    pub feeds: Feeds,
+    pub webhooks: Webhooks,
+}
+
+impl Leader {
     /// Ends only with a fault that waiting will not fix.
-    pub(in crate::server) async fn take_part(self, candidate: Option<Candidate>) -> anyhow::Result<()> {
+    pub async fn take_part(self, candidate: Option<Candidate>) -> anyhow::Result<()> {
         let Some(candidate) = candidate else {
             self.leadership.hold(Some(Term { number: 0, until: None }));
             return self.lead(0, Duration::ZERO).await;
         };
-        tokio::spawn(self.clone().follow());
+        tokio::spawn(self.follower.clone().follow());
         // A task of its own, so that no long turn of the scheduler holds a renewal up.
         let calling = tokio::spawn(self.clone().keep_calling(candidate));
         tokio::select! {
@@ -112,7 +139,16 @@ impl Api {
     /// Feeds, webhooks and upkeep belong to the term, so they act once for the cluster.
     async fn lead(&self, term: i64, grace: Duration) -> anyhow::Result<()> {
         let mut engine = tokio::task::JoinSet::new();
-        let driver = self.engine.start(self.store.clone(), self.metrics.clone(), grace).await?;
+        self.store.finish_migrations().await?;
+        let metrics = self.metrics.clone();
+        let setup = Setup {
+            plans: plans::compile_all(&self.store, &self.renderer).await?,
+            store: self.store.clone(),
+            renderer: self.renderer.clone(),
+            grace,
+            on_commit: Box::new(move |records| metrics.count(records)),
+        };
+        let driver = self.engine.inner.start(setup).await?;
         let ended = self.leadership.ended(term);
         engine.spawn(async move {
             tokio::select! {
@@ -121,23 +157,11 @@ impl Api {
                 ended = driver => ended,
             }
         });
-        self.spawn_in_term(self.clone().keep_up());
-        self.log_events();
-        self.resume_feeds().await?;
-        self.resume_webhooks().await?;
+        self.leadership.spawn_in_term(self.upkeep.clone().run());
+        self.leadership.spawn_in_term(self.events.clone().log());
+        self.feeds.resume().await?;
+        self.webhooks.resume().await?;
         self.leadership.open(term);
         engine.join_next().await.transpose()?.unwrap_or(Ok(()))
-    }
-
-    /// The task ends with the present term.
-    pub(in crate::server) fn spawn_in_term(&self, task: impl Future + Send + 'static) {
-        let Some(ended) = self.leadership.term().map(|term| self.leadership.ended(term.number)) else { return };
-        tokio::spawn(async move {
-            tokio::select! {
-                biased;
-                _ = ended => {}
-                _ = task => {}
-            }
-        });
     }
 }

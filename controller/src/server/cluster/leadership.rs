@@ -155,11 +155,23 @@ impl Leadership {
         }
     }
 
+    /// The task ends with the present term.
+    pub fn spawn_in_term(&self, task: impl Future + Send + 'static) {
+        let Some(ended) = self.term().map(|term| self.ended(term.number)) else { return };
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                _ = ended => {}
+                _ = task => {}
+            }
+        });
+    }
+
     pub fn unlinked(&self, term: i64) -> impl Future<Output = Status> + use<> {
         let mut changes = self.0.subscribe();
         async move {
             drop(changes.wait_for(|state| state.link.as_ref().is_none_or(|link| link.term != term)).await);
-            Status::unavailable("the controller that drove has gone")
+            Status::unavailable("the leader has gone")
         }
     }
 }

@@ -9,6 +9,8 @@ mod leadership;
 mod relay;
 mod roster;
 
+pub use self::follow::Follower;
+pub use self::lead::Leader;
 pub use self::leadership::{Leadership, Term};
-pub use self::relay::{PRESENCE, WEB, calls, pages, presence, silence};
+pub use self::relay::{PRESENCE, Relay, WEB, calls, pages, presence, silence};
 pub use self::roster::Roster;

@@ -20,11 +20,11 @@ use tonic::metadata::MetadataMap;
 use tonic::transport::server::TcpConnectInfo;
 use tower::ServiceExt;
 
-use super::leadership::{Link, Route};
-use crate::server::access::{Entry, Refused, Relayed};
-use crate::server::authority::Party;
+use super::leadership::{Leadership, Link, Route};
+use crate::server::access;
+use crate::server::access::{Audit, Entry, Refused, Relayed};
+use crate::server::authority::{Caller, Party};
 use crate::server::listener::Peer;
-use crate::server::{Api, Caller, access};
 
 /// Answers, without end, while this controller is the leader.
 pub const PRESENCE: &str = "/relay/presence";
@@ -43,7 +43,7 @@ const WEB_URL: &str = "stoker-web-url";
 const SILENCE: &str = "stoker-silence";
 
 /// For the API's port.
-pub async fn calls(State(api): State<Api>, mut request: Request, next: Next) -> Response {
+pub async fn calls(State(relay): State<Relay>, mut request: Request, next: Next) -> Response {
     let answer = access::answerer(&request);
     let is_controller = |peer: &Arc<Peer>| {
         peer.caller.as_ref().is_some_and(|caller| caller.party == Party::Controller && caller.expires >= peer.since)
@@ -53,34 +53,35 @@ pub async fn calls(State(api): State<Api>, mut request: Request, next: Next) -> 
         _ if request.uri().path().starts_with("/packages/") => return next.run(request).await,
         Some(peer) if is_controller(peer) => {
             // Nothing is relayed twice.
-            let here = api.leadership.route_now().filter(|route| matches!(route, Route::Here(_)));
+            let here = relay.leadership.route_now().filter(|route| matches!(route, Route::Here(_)));
             let address = peer.address;
             if let Err(refusal) = take_caller(&mut request) {
                 let entry = Entry { address, action: "relay", target: String::new() };
-                api.note_refusal(Refused::Other(String::new()), entry, &refusal).await;
+                relay.audit.note_refusal(Refused::Other(String::new()), entry, &refusal).await;
                 return answer(refusal);
             }
-            here.ok_or_else(|| Status::unavailable("the controller that drove has stopped"))
+            here.ok_or_else(|| Status::unavailable("that controller is no longer the leader"))
         }
         // Passed on, it would look like this controller's own.
         _ if request.uri().path().starts_with("/relay/") => {
-            api.audit_refusal(request, next).await;
+            relay.audit_refusal(request, next).await;
             return answer(Status::permission_denied("this call is for controllers"));
         }
-        _ => api.leadership.route().await,
+        _ => relay.leadership.route().await,
     };
-    api.serve_by(route, request, next, "").await.unwrap_or_else(answer)
+    relay.serve_by(route, request, next, "").await.unwrap_or_else(answer)
 }
 
 /// For the web page's port.
-pub async fn pages(State(api): State<Api>, request: Request, next: Next) -> Response {
-    api.serve_by(api.leadership.route().await, request, next, WEB)
+pub async fn pages(State(relay): State<Relay>, request: Request, next: Next) -> Response {
+    relay
+        .serve_by(relay.leadership.route().await, request, next, WEB)
         .await
         .unwrap_or_else(|status| access::plain_answer(&status))
 }
 
-pub async fn presence(State(api): State<Api>) -> Response {
-    let term = api.leadership.term().map_or(0, |term| term.number);
+pub async fn presence(State(relay): State<Relay>) -> Response {
+    let term = relay.leadership.term().map_or(0, |term| term.number);
     ([(TERM, term.to_string())], Body::from_stream(stream::pending::<Result<Bytes, Infallible>>())).into_response()
 }
 
@@ -108,7 +109,15 @@ fn take_caller(request: &mut Request) -> Result<(), Status> {
     Ok(())
 }
 
-impl Api {
+#[derive(Clone)]
+pub struct Relay {
+    pub leadership: Leadership,
+    pub audit: Audit,
+    pub web_url: Option<String>,
+    pub is_shared: bool,
+}
+
+impl Relay {
     /// Of the refused request, only its caller goes any further.
     async fn audit_refusal(&self, refused: Request, next: Next) {
         let Some(peer) = refused.extensions().get::<Arc<Peer>>().cloned() else { return };
@@ -131,7 +140,7 @@ impl Api {
     ) -> Result<Response, Status> {
         let (response, end): (BoxFuture<_>, _) = match route? {
             // Its term has no end.
-            Route::Here(_) if !self.store.is_shared() => return Ok(next.run(request).await),
+            Route::Here(_) if !self.is_shared => return Ok(next.run(request).await),
             Route::Here(term) => (next.run(request).map(Ok).boxed(), self.leadership.ended(term).boxed()),
             Route::Elsewhere(link) => {
                 let end = self.leadership.unlinked(link.term).boxed();

@@ -14,10 +14,11 @@ use tokio::net::TcpListener;
 use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 
-pub(super) use self::routes::data;
+pub(super) use self::routes::{Pages, data};
 pub use self::sessions::Sessions;
 use super::authority::Authority;
-use super::{Api, listener, tls};
+use super::cluster::Relay;
+use super::{listener, tls};
 
 pub struct Options {
     /// The first that can be bound is used.
@@ -76,8 +77,9 @@ pub(super) fn bind(
 }
 
 impl Site {
-    pub async fn serve(self, api: Api) -> Result<(), tonic::transport::Error> {
-        let server = tonic::transport::Server::builder().accept_http1(true).add_routes(Routes::from(routes::all(api)));
+    pub(super) async fn serve(self, pages: Pages, relay: Relay) -> Result<(), tonic::transport::Error> {
+        let server =
+            tonic::transport::Server::builder().accept_http1(true).add_routes(Routes::from(routes::all(pages, relay)));
         match self.tls {
             Some(tls) => server.serve_with_incoming(listener::incoming(self.listener, tls)).await,
             None => server.serve_with_incoming(TcpIncoming::from(self.listener).with_nodelay(Some(true))).await,

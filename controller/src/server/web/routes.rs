@@ -11,21 +11,26 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use futures_util::{StreamExt, TryStreamExt};
 use include_dir::{Dir, include_dir};
 use serde_json::{Value, json};
+use stoker_model::wall_clock;
 use stoker_proto::operator_server::Operator;
 use stoker_proto::run_selector::Selector;
 use stoker_proto::{LogPart, LogsRequest, Nothing, RunSelector, RunStatus, StackNodeList, StackRequest};
 use tonic::transport::server::TcpConnectInfo;
 use tonic::{Code, Status};
 
-use super::sessions::Holder;
+use super::sessions::{Holder, Sessions};
 use super::views::{self, Filter};
-use crate::server::access::{self, Call, Entry, Refused};
+use crate::server::access::{self, Audit, Call, Entry, Refused};
+use crate::server::cluster::Relay;
+use crate::server::engine::Engine;
 use crate::server::listener::Peer;
-use crate::server::{Api, cluster, team, wall_clock};
+use crate::server::operators::OperatorService;
+use crate::server::status::stopping;
+use crate::server::{cluster, team};
 use crate::shown;
 
 static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/web");
@@ -41,17 +46,26 @@ const HEADERS: [(HeaderName, &str); 4] = [
     (header::CACHE_CONTROL, "no-store"),
 ];
 
-pub fn all(api: Api) -> Router {
+/// What the page's requests are answered from.
+#[derive(Clone)]
+pub struct Pages {
+    pub engine: Engine,
+    pub audit: Audit,
+    pub sessions: Arc<Sessions>,
+    pub operators: OperatorService,
+}
+
+pub fn all(pages: Pages, relay: Relay) -> Router {
     let with_headers = async |mut response: Response| {
         response.headers_mut().extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
         response
     };
-    let data = data(api.clone()).route_layer(middleware::from_fn_with_state(api, cluster::pages));
+    let data = data(pages).route_layer(middleware::from_fn_with_state(relay, cluster::pages));
     data.fallback(get(file)).layer(middleware::map_response(with_headers))
 }
 
 /// What the leader answers.
-pub fn data(api: Api) -> Router {
+pub fn data(pages: Pages) -> Router {
     Router::new()
         .route("/api/session", get(session))
         .route("/api/stacks", get(stacks))
@@ -61,9 +75,9 @@ pub fn data(api: Api) -> Router {
         .route("/api/runs/{id}/{step}/{node}/log", get(log))
         .route("/api/nodes", get(nodes))
         .route("/api/nodes/{name}", get(node))
-        .route_layer(middleware::from_fn_with_state(api.clone(), require_pass))
+        .route_layer(middleware::from_fn_with_state(pages.clone(), require_pass))
         .route("/sign-in", post(sign_in).layer(DefaultBodyLimit::max(1024)))
-        .with_state(api)
+        .with_state(pages)
 }
 
 struct Failure(Status);
@@ -103,33 +117,33 @@ fn entry(connection: &Extensions, action: &'static str, target: &str) -> Entry {
     Entry { address: address.unwrap_or(IpAddr::V4(Ipv4Addr::UNSPECIFIED)), action, target: target.into() }
 }
 
-async fn sign_in(State(api): State<Api>, connection: Extensions, code: String) -> Reply {
+async fn sign_in(State(pages): State<Pages>, connection: Extensions, code: String) -> Reply {
     let entry = entry(&connection, "web sign-in", "");
-    let sessions = &api.sessions;
+    let sessions = &pages.sessions;
     let holder = sessions
         .redeem(&code, Instant::now())
         .ok_or_else(|| Status::unauthenticated("the link has been used, or has expired"));
-    match holder.and_then(|holder| Ok((api.engine.published().recognise(&holder.name, &holder.id)?, holder))) {
+    match holder.and_then(|holder| Ok((pages.engine.recognise(&holder.name, &holder.id)?, holder))) {
         Ok((operator, holder)) => {
-            api.note(Call { operator, entry }, "").await;
+            pages.audit.note(&Call { operator, entry }, "").await;
             Ok(Json(json!({"pass": sessions.pass(&holder, wall_clock())})))
         }
         Err(status) => {
-            api.note_refusal(Refused::Other(String::new()), entry, &status).await;
+            pages.audit.note_refusal(Refused::Other(String::new()), entry, &status).await;
             Err(status.into())
         }
     }
 }
 
-async fn require_pass(State(api): State<Api>, mut request: Request, next: Next) -> Response {
+async fn require_pass(State(pages): State<Pages>, mut request: Request, next: Next) -> Response {
     let entry = entry(request.extensions(), "web", request.uri().path());
     let pass =
         request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
-    let holder = pass.and_then(|pass| api.sessions.verify(pass, wall_clock()));
+    let holder = pass.and_then(|pass| pages.sessions.verify(pass, wall_clock()));
     let name = holder.as_ref().map(|holder| holder.name.clone()).unwrap_or_default();
     let holder = holder.ok_or_else(|| Status::unauthenticated("the page is not signed in"));
     let (who, response) =
-        match holder.and_then(|holder| Ok((api.engine.published().recognise(&holder.name, &holder.id)?, holder))) {
+        match holder.and_then(|holder| Ok((pages.engine.recognise(&holder.name, &holder.id)?, holder))) {
             Ok((operator, holder)) => {
                 request.extensions_mut().insert(Call { operator, entry: entry.clone() });
                 request.extensions_mut().insert(holder);
@@ -141,7 +155,7 @@ async fn require_pass(State(api): State<Api>, mut request: Request, next: Next) 
     if let Some(status) =
         status.filter(|status| matches!(status.code(), Code::PermissionDenied | Code::Unauthenticated)).cloned()
     {
-        api.note_refusal(who, entry, &status).await;
+        pages.audit.note_refusal(who, entry, &status).await;
     }
     response
 }
@@ -157,60 +171,56 @@ fn of_run(id: String) -> RunSelector {
 }
 
 async fn session(
-    State(api): State<Api>,
+    State(pages): State<Pages>,
     Extension(call): Extension<Call>,
     Extension(holder): Extension<Holder>,
 ) -> Reply {
     let operator = team::show(&call.operator);
-    let pass = api.sessions.pass(&holder, wall_clock());
+    let pass = pages.sessions.pass(&holder, wall_clock());
     Ok(Json(json!({"pass": pass, "name": operator.name, "select": operator.select})))
 }
 
-async fn stacks(State(api): State<Api>, Extension(call): Extension<Call>) -> Reply {
-    let stacks = api.list_stacks(ask(&call, Nothing {})).await?.into_inner().stacks;
+async fn stacks(State(pages): State<Pages>, Extension(call): Extension<Call>) -> Reply {
+    let stacks = pages.operators.list_stacks(ask(&call, Nothing {})).await?.into_inner().stacks;
     let access = call.access();
     let count = move |scheduler: &stoker_scheduler::Scheduler| {
-        let offline = scheduler.nodes_in(&access).filter(|node| node.offline_since.is_some()).count();
-        json!({"all": scheduler.nodes_in(&access).count(), "offline": offline})
+        let offline = access.nodes(scheduler.fleet()).filter(|node| node.offline_since.is_some()).count();
+        json!({"all": access.nodes(scheduler.fleet()).count(), "offline": offline})
     };
-    Ok(Json(json!({"stacks": views::stacks(stacks), "nodes": api.engine.look(count).await?})))
+    Ok(Json(json!({"stacks": views::stacks(stacks), "nodes": pages.engine.look(count).await?})))
 }
 
 async fn stack(
-    State(api): State<Api>,
+    State(pages): State<Pages>,
     Extension(call): Extension<Call>,
     Path(stack): Path<String>,
     Query(filter): Query<Filter>,
 ) -> Reply {
     let request = || ask(&call, StackRequest { stack: stack.clone() });
-    let (members, history) = tokio::try_join!(api.stack_nodes(request()), api.history(request()))?;
+    let (members, history) =
+        tokio::try_join!(pages.operators.stack_nodes(request()), pages.operators.history(request()))?;
     Ok(Json(views::stack(members.get_ref(), &history.get_ref().runs, &filter)))
 }
 
-async fn status(api: &Api, call: &Call, id: String) -> Result<RunStatus, Status> {
-    api.watch(ask(call, of_run(id)))
-        .await?
-        .into_inner()
-        .next()
-        .await
-        .unwrap_or_else(|| Err(Status::unavailable("the controller is stopping")))
+async fn status(pages: &Pages, call: &Call, id: String) -> Result<RunStatus, Status> {
+    pages.operators.watch(ask(call, of_run(id))).await?.into_inner().next().await.unwrap_or_else(|| Err(stopping()))
 }
 
 async fn run(
-    State(api): State<Api>,
+    State(pages): State<Pages>,
     Extension(call): Extension<Call>,
     Path(id): Path<String>,
     Query(filter): Query<Filter>,
 ) -> Reply {
-    Ok(Json(views::run(&status(&api, &call, id).await?, &filter, wall_clock())))
+    Ok(Json(views::run(&status(&pages, &call, id).await?, &filter, wall_clock())))
 }
 
 async fn task(
-    State(api): State<Api>,
+    State(pages): State<Pages>,
     Extension(call): Extension<Call>,
     Path((id, step, node)): Path<(String, String, String)>,
 ) -> Reply {
-    let run = status(&api, &call, id).await?;
+    let run = status(&pages, &call, id).await?;
     let task = run.tasks.iter().find(|task| task.node == node && run.steps.get(task.step as usize) == Some(&step));
     let task = task.ok_or_else(|| Status::not_found("the run has no such task, or no longer keeps its tasks"))?;
     Ok(Json(json!({"run": shown::summary_json(&run.summary.clone().unwrap_or_default()), "task": views::task(task)})))
@@ -218,11 +228,12 @@ async fn task(
 
 /// A line of JSON for each part, until the run ends, and then `null`.
 async fn log(
-    State(api): State<Api>,
+    State(pages): State<Pages>,
     Extension(call): Extension<Call>,
     Path((id, step, node)): Path<(String, String, String)>,
 ) -> Result<Body, Failure> {
-    let parts = api
+    let parts = pages
+        .operators
         .logs(ask(&call, LogsRequest { of: Some(of_run(id)), step, node, follow: true, received: Vec::new() }))
         .await?;
     let line =
@@ -232,29 +243,30 @@ async fn log(
             .into_inner()
             .map_ok(line)
             .chain(futures_util::stream::iter([Ok("null\n".into())]))
-            .take_until(api.engine.published().revocation(&call.operator)),
+            .take_until(pages.engine.revocation(&call.operator)),
     ))
 }
 
 /// What each stack has on the nodes.
-async fn places(api: &Api, call: &Call) -> Result<Vec<(String, StackNodeList)>, Status> {
+async fn places(pages: &Pages, call: &Call) -> Result<Vec<(String, StackNodeList)>, Status> {
     let mut places = Vec::new();
-    for stack in api.list_stacks(ask(call, Nothing {})).await?.into_inner().stacks {
+    for stack in pages.operators.list_stacks(ask(call, Nothing {})).await?.into_inner().stacks {
         let stack = stack.last_run.unwrap_or_default().stack;
-        places.push((stack.clone(), api.stack_nodes(ask(call, StackRequest { stack })).await?.into_inner()));
+        places
+            .push((stack.clone(), pages.operators.stack_nodes(ask(call, StackRequest { stack })).await?.into_inner()));
     }
     Ok(places)
 }
 
-async fn nodes(State(api): State<Api>, Extension(call): Extension<Call>, Query(filter): Query<Filter>) -> Reply {
-    let nodes = api.list_nodes(ask(&call, Nothing {})).await?.into_inner().nodes;
-    Ok(Json(views::nodes(&nodes, &places(&api, &call).await?, &filter)))
+async fn nodes(State(pages): State<Pages>, Extension(call): Extension<Call>, Query(filter): Query<Filter>) -> Reply {
+    let nodes = pages.operators.list_nodes(ask(&call, Nothing {})).await?.into_inner().nodes;
+    Ok(Json(views::nodes(&nodes, &places(&pages, &call).await?, &filter)))
 }
 
-async fn node(State(api): State<Api>, Extension(call): Extension<Call>, Path(name): Path<String>) -> Reply {
-    let mut nodes = api.list_nodes(ask(&call, Nothing {})).await?.into_inner().nodes;
+async fn node(State(pages): State<Pages>, Extension(call): Extension<Call>, Path(name): Path<String>) -> Reply {
+    let mut nodes = pages.operators.list_nodes(ask(&call, Nothing {})).await?.into_inner().nodes;
     nodes.retain(|node| node.name == name);
     let found =
-        views::nodes(&nodes, &places(&api, &call).await?, &Filter::default()).pointer("/nodes/shown/0").cloned();
+        views::nodes(&nodes, &places(&pages, &call).await?, &Filter::default()).pointer("/nodes/shown/0").cloned();
     Ok(Json(found.ok_or_else(|| Status::not_found("there is no such node"))?))
 }

@@ -8,12 +8,12 @@ use aws_lc_rs::hmac;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use stoker_model::digest;
+use stoker_model::{digest, random, wall_clock};
 use stoker_proto::SignInLink;
 use tonic::Status;
 
-use crate::server::access::Call;
-use crate::server::{Api, Caller, internal, random, wall_clock};
+use crate::server::authority::Caller;
+use crate::server::status::internal;
 
 const LINK_LIFE: Duration = Duration::from_secs(5 * 60);
 
@@ -42,6 +42,19 @@ impl Sessions {
         Self { key: hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes()), links: Mutex::default() }
     }
 
+    /// `page` is the address of the web page.
+    pub fn link(&self, page: &str, caller: &Caller) -> Result<SignInLink, Status> {
+        let code = BASE64_URL_SAFE_NO_PAD.encode(random::<24>().map_err(internal)?);
+        let holder =
+            Holder { name: caller.name.clone(), id: caller.id.clone(), until: caller.expires.unix_timestamp() * 1000 };
+        self.offer(&code, holder, Instant::now());
+        // A browser sends what follows `#` to no server, so it is in no proxy's log and no preview uses it up.
+        Ok(SignInLink {
+            url: format!("{page}#/sign-in/{code}"),
+            expires_at: wall_clock() + LINK_LIFE.as_millis() as i64,
+        })
+    }
+
     fn offer(&self, code: &str, holder: Holder, now: Instant) {
         let mut links = self.links.lock();
         links.retain(|_, (_, end)| *end > now);
@@ -66,28 +79,6 @@ impl Sessions {
         hmac::verify(&self.key, &claim, &BASE64_URL_SAFE_NO_PAD.decode(signature).ok()?).ok()?;
         let (holder, end): (Holder, i64) = serde_json::from_slice(&claim).ok()?;
         (now < end).then_some(holder)
-    }
-}
-
-impl Api {
-    /// `page` is the address of the web page.
-    pub(in crate::server) async fn sign_in_link(
-        &self,
-        page: String,
-        call: Call,
-        caller: &Caller,
-    ) -> Result<SignInLink, Status> {
-        let sessions = &self.sessions;
-        let code = BASE64_URL_SAFE_NO_PAD.encode(random::<24>().map_err(internal)?);
-        let holder =
-            Holder { name: caller.name.clone(), id: caller.id.clone(), until: caller.expires.unix_timestamp() * 1000 };
-        sessions.offer(&code, holder, Instant::now());
-        self.note(call, "a sign-in link").await;
-        // A browser sends what follows `#` to no server, so it is in no proxy's log and no preview uses it up.
-        Ok(SignInLink {
-            url: format!("{page}#/sign-in/{code}"),
-            expires_at: wall_clock() + LINK_LIFE.as_millis() as i64,
-        })
     }
 }
 

@@ -5,12 +5,13 @@ mod sharing;
 use std::collections::BTreeSet;
 
 use sqlx::AssertSqlSafe;
+use stoker_engine::logs::LogRecord;
+use stoker_engine::{Record, events};
 use stoker_model::bundle::{Bundle, Source};
 use stoker_model::digest;
 use stoker_model::names::RunId;
 use stoker_model::step::Blob;
-use stoker_scheduler::events;
-use stoker_scheduler::records::{AttemptKey, Cause, Record, Revision, RunRecord, Subject, TaskRecord};
+use stoker_scheduler::records::{self, AttemptKey, Cause, Revision, RunRecord, Subject, TaskRecord};
 
 use super::*;
 
@@ -133,12 +134,22 @@ fn run(sequence: i64, stack: &str, step_name: &str, reported: bool) -> Vec<Recor
         scope: Default::default(),
     };
     let mut records = vec![
-        Record::Run(run),
-        Record::Task { run: id, step: 0, node: key.node.clone(), task: TaskRecord::default() },
-        Record::Attempt { key: key.clone(), step_name: step_name.into(), withheld: false },
-        Record::Log { key: key.clone(), offset: 0, data: vec![b'x'; 5000], received: 5000 },
+        Record::Scheduler(records::Record::Run(run)),
+        Record::Scheduler(records::Record::Task {
+            run: id,
+            step: 0,
+            node: key.node.clone(),
+            task: TaskRecord::default(),
+        }),
+        Record::Scheduler(records::Record::Attempt {
+            key: key.clone(),
+            step_name: step_name.into(),
+            has_secret_outputs: false,
+        }),
+        Record::Log(LogRecord { key: key.clone(), offset: 0, data: vec![b'x'; 5000], received: 5000 }),
     ];
-    records.extend(reported.then(|| Record::Ended { key, result: TaskRecord::default() }));
+    records
+        .extend(reported.then(|| Record::Scheduler(records::Record::Ended { key, report: Default::default(), at: 0 })));
     records
 }
 
@@ -177,7 +188,8 @@ async fn automatic_runs_push_out_no_run_or_log_of_an_operator(place: Place) {
     let store = place.store().await;
     let mut retries = Vec::from_iter((2..1200).flat_map(|sequence| run(sequence, "s", "a", true)));
     for record in &mut retries {
-        if let Record::Run(RunRecord { subject: Subject::Stack { cause, .. }, .. }) = record {
+        if let Record::Scheduler(records::Record::Run(RunRecord { subject: Subject::Stack { cause, .. }, .. })) = record
+        {
             *cause = Cause::CatchUp;
         }
     }
@@ -201,7 +213,14 @@ async fn a_blob_stays_while_a_revision_names_it_or_a_client_has_asked_after_it(p
     let bundle = Bundle { sources: [("f".into(), Source::File(named))].into(), ..Bundle::default() };
     let stack = "s".parse::<stoker_model::names::StackName>().unwrap();
     let revision = Revision { bundle, params: Default::default() };
-    store.commit(&[Record::Revision { stack: stack.clone(), number: 1, revision }]).await.unwrap();
+    store
+        .commit(&[Record::Scheduler(records::Record::Revision {
+            stack: stack.clone(),
+            number: 1,
+            revision: Some(revision.into()),
+        })])
+        .await
+        .unwrap();
     let kept_at = async |now| {
         store.prune_blobs(now).await.unwrap();
         let mut kept = Vec::new();
@@ -214,7 +233,7 @@ async fn a_blob_stays_while_a_revision_names_it_or_a_client_has_asked_after_it(p
     assert_eq!(kept_at(day).await, contents);
     assert_eq!(store.blob_remainder(&asked.digest, day).await.unwrap(), None);
     assert_eq!(kept_at(day + 1).await, ["named", "asked"]);
-    store.commit(&[Record::RevisionDropped { stack, number: 1 }]).await.unwrap();
+    store.commit(&[Record::Scheduler(records::Record::Revision { stack, number: 1, revision: None })]).await.unwrap();
     assert_eq!(kept_at(3 * day).await, [""; 0]);
     assert_eq!(rows(&store, "blob_chunks").await, 0);
 }
@@ -264,7 +283,7 @@ async fn a_dump_has_every_table_as_it_was_at_one_moment_while_commits_go_on(plac
     for table in ["runs", "tasks", "attempts", "log_chunks"] {
         assert_eq!((rows(&copy, table).await, rows(&store, table).await), (2, 10), "{table}");
     }
-    assert_eq!(copy.snapshot().await.unwrap().open.len(), 1);
+    assert_eq!(copy.snapshot().await.unwrap().logs.len(), 1);
 }
 
 async fn a_flood_of_unauthenticated_clients_pushes_no_other_event_out(place: Place) {
@@ -276,8 +295,8 @@ async fn a_flood_of_unauthenticated_clients_pushes_no_other_event_out(place: Pla
         let scope = Default::default();
         Record::Event(events::Event { sequence, kind: kind.into(), at, message, about, scope })
     };
-    let flood = std::iter::repeat_n(events::TURNED_AWAY, retention::EVENTS as usize + 5);
-    let kinds = ["node.enrolled", events::DONE, events::REFUSED].into_iter().chain(flood);
+    let flood = std::iter::repeat_n("audit.turned_away", retention::EVENTS as usize + 5);
+    let kinds = ["node.enrolled", "audit.done", "audit.refused"].into_iter().chain(flood);
     store.commit(&Vec::from_iter((1..).zip(kinds).map(event))).await.unwrap();
     store.prune_events().await.unwrap();
     let kept = store.events_after(0).await.unwrap();

@@ -1,0 +1,153 @@
+//! Picks the nodes for a plan's groups.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use stoker_model::names::{NodeName, selects, show_labels};
+use stoker_model::problem::Problem;
+use stoker_plan::{GroupRule, Machine};
+
+use super::Group;
+use super::machines::Machines;
+use crate::World;
+use crate::fleet::Node;
+use crate::records::Membership;
+
+pub struct Selection {
+    pub membership: Membership,
+    /// For each group, how many nodes it lacks of its count.
+    pub lacking: Vec<usize>,
+}
+
+impl Selection {
+    /// A line for each counted group that waits for nodes to enrol. An empty group without a count is an error.
+    pub fn short(&self, rules: &[GroupRule]) -> Result<Vec<String>, Problem> {
+        let mut short = Vec::new();
+        for (rule, lacking) in rules.iter().zip(&self.lacking) {
+            let wanted =
+                if rule.select.is_empty() { String::new() } else { format!(" with {}", show_labels(&rule.select)) };
+            match rule.count {
+                Some(count) if *lacking > 0 => short.push(match &rule.machine {
+                    Some(Machine { name: Some(name), only_by_name: true, .. }) => {
+                        format!("{} waits for the node {name}{wanted}", rule.name)
+                    }
+                    Some(Machine { likes, .. }) => {
+                        let likes = if likes.is_empty() {
+                            String::new()
+                        } else {
+                            format!(", whose labels do not contradict {}", show_labels(likes))
+                        };
+                        format!("{} lacks a node; enrol one{wanted} that no stack has taken{likes}", rule.name)
+                    }
+                    None => format!("the group {} lacks {lacking} of its {count} nodes; enrol more{wanted}", rule.name),
+                }),
+                None if self.membership.get(&rule.name).is_none_or(Group::is_empty) && !rule.optional => {
+                    if let Some(Machine { name: Some(name), .. }) = &rule.machine {
+                        return Err(rule.at.problem(format!("no node {name}{wanted} is enrolled")));
+                    }
+                    return Err(rule.at.problem(format!(
+                        "the group {} is empty: no node{wanted} is enrolled; enrol one, or say `optional: true`",
+                        rule.name
+                    )));
+                }
+                _ => {}
+            }
+        }
+        Ok(short)
+    }
+}
+
+/// Members stay, with their indexes, as long as they match and there is room. A newcomer takes the lowest free index.
+/// Only the nodes that a group `admits` are thought of for it.
+pub fn choose(
+    rules: &[GroupRule],
+    previous: &Membership,
+    world: &World,
+    admits: impl Fn(&GroupRule, &Node) -> bool,
+) -> Selection {
+    let mut nodes = Vec::from_iter(world.fleet.nodes());
+    let machines = Machines::new(rules, previous, world);
+    nodes.sort_by_key(|node| (node.offline_since.is_some(), node.record.name.natural()));
+    let nobody = BTreeMap::new();
+    let before = |rule: &GroupRule| previous.get(&rule.name).unwrap_or(&nobody);
+    let matching = |rule: &GroupRule| {
+        let fits = |node: &&Node| selects(&rule.select, &node.record.labels) && admits(rule, node);
+        let member = before(rule).keys().next().and_then(|name| world.fleet.node(name));
+        match member.filter(fits) {
+            Some(member) if rule.machine.is_some() => vec![member],
+            _ => machines.narrow(rule, nodes.iter().copied().filter(fits).collect()),
+        }
+    };
+    let matches: Vec<Vec<_>> = rules.iter().map(matching).collect();
+
+    let mut counted = Counted { matches: &matches, taken: HashMap::new(), looked: vec![0; rules.len()] };
+    let mut lacking = vec![0; rules.len()];
+    for (group, rule) in rules.iter().enumerate() {
+        let Some(count) = rule.count else { continue };
+        let free = matches[group].iter().filter(|node| !counted.taken.contains_key(&node.record.name));
+        let mut staying: Vec<_> = free
+            .filter_map(|node| {
+                Some((node.offline_since.is_some(), before(rule).get(&node.record.name)?, &node.record.name))
+            })
+            .collect();
+        staying.sort();
+        lacking[group] = count.saturating_sub(staying.len());
+        counted.taken.extend(staying.into_iter().take(count).map(|(.., name)| (name, Taken { group, movable: false })));
+    }
+    for (group, lacking) in lacking.iter_mut().enumerate() {
+        while *lacking > 0 && counted.take_one(group, &mut BTreeSet::new()) {
+            *lacking -= 1;
+        }
+    }
+    let membership = rules.iter().enumerate().map(|(group, rule)| {
+        let members = |name: &&NodeName| {
+            rule.count.is_none() || counted.taken.get(name).is_some_and(|taken| taken.group == group)
+        };
+        let names = matches[group].iter().map(|node| &node.record.name).filter(members);
+        (rule.name.clone(), number(names.collect(), before(rule)))
+    });
+    Selection { membership: membership.collect(), lacking }
+}
+
+struct Taken {
+    group: usize,
+    /// It is new to its group, so it can still go to another.
+    movable: bool,
+}
+
+/// Shares nodes out among the counted groups, none twice.
+struct Counted<'a> {
+    matches: &'a [Vec<&'a Node>],
+    taken: HashMap<&'a NodeName, Taken>,
+    /// For each group, how many of its matches are known to be taken.
+    looked: Vec<usize>,
+}
+
+impl Counted<'_> {
+    /// Takes a free node, or else a newcomer from a group that can take another in its place. So a broad
+    /// selector never starves a narrow one.
+    fn take_one(&mut self, group: usize, asked: &mut BTreeSet<usize>) -> bool {
+        asked.insert(group);
+        let matches = &self.matches[group];
+        self.looked[group] +=
+            matches[self.looked[group]..].iter().take_while(|node| self.taken.contains_key(&node.record.name)).count();
+        let found = matches.get(self.looked[group]).or_else(|| {
+            matches.iter().find(|node| match self.taken.get(&node.record.name) {
+                Some(&Taken { group: holder, movable: true }) if !asked.contains(&holder) => {
+                    self.take_one(holder, asked)
+                }
+                _ => false,
+            })
+        });
+        found.map(|node| self.taken.insert(&node.record.name, Taken { group, movable: true })).is_some()
+    }
+}
+
+fn number(mut names: Vec<&NodeName>, before: &Group) -> Group {
+    names.sort_by_key(|name| name.natural());
+    let kept: BTreeSet<_> = names.iter().filter_map(|name| before.get(*name)).collect();
+    let mut free = (0..).filter(|index| !kept.contains(index));
+    names
+        .into_iter()
+        .map(|name| (name.clone(), before.get(name).copied().or_else(|| free.next()).unwrap_or_default()))
+        .collect()
+}

@@ -1,0 +1,183 @@
+//! Works out a run before it touches a node: its members, its tasks and its removals, and whether it may go ahead.
+
+use std::collections::{BTreeSet, HashSet};
+
+use stoker_model::names::NodeName;
+use stoker_plan::{GroupRule, Plan, RenderContext};
+
+use super::coverage;
+use super::guard::{self, Destination, Loss};
+use super::layout::{Fate, Layout};
+use crate::World;
+use crate::effects::Refusal;
+use crate::fleet::Node;
+use crate::membership::{self, Members, quorum, selection};
+use crate::policy::{Initiator, Removals, RunPolicy};
+use crate::records::{MemberState, Membership, Placement, ReconcileState, RunRecord, StepsByNode};
+use crate::rehearsals::Rehearsals;
+use crate::stack::Stack;
+
+pub(crate) struct Arrangement {
+    /// Or what the groups lack. The run then waits for nodes to enrol.
+    pub layout: Result<Layout, Vec<String>>,
+    /// Why an operator's run must not go ahead. `plan` shows the changes all the same.
+    pub objection: Option<Refusal>,
+}
+
+impl Arrangement {
+    pub fn approved(self) -> Result<Result<Layout, Vec<String>>, Refusal> {
+        self.objection.map_or(Ok(self.layout), Err)
+    }
+}
+
+/// Fills in the record's members, removals and steps, if the groups are full and nothing is objected to.
+pub(crate) fn arrange(
+    record: &mut RunRecord,
+    plan: &Plan,
+    stack: Option<&Stack>,
+    world: &World,
+    rehearsals: &Rehearsals,
+) -> Result<Arrangement, Refusal> {
+    // A command has no stack, and so starts with no members.
+    let no_members = Members::default();
+    let no_state = ReconcileState::default();
+    let members = stack.map_or(&no_members, |stack| &stack.members);
+    let reconcile = stack.map_or(&no_state, |stack| &stack.record.reconcile);
+    let policy = RunPolicy::of(&record.subject);
+    let is_guarded = policy.removals == Removals::Guarded;
+
+    // A group with `grow` takes several runs from the membership of this one to the one that is wanted in the end.
+    let (wanted, short) = match &record.membership {
+        Some(given) => (given.clone(), Vec::new()),
+        None => pick_members(record, plan, members, world, rehearsals)?,
+    };
+    let losses = |absent: StepsByNode| {
+        let to = Destination { plan, ids: &record.ids, membership: &wanted, absent };
+        stack.map(|stack| guard::losses(stack, &to)).unwrap_or_default()
+    };
+    let refuse = |losses: &[Loss]| {
+        let losses =
+            Vec::from_iter(losses.iter().filter(|loss| !loss.is_excused_by(&record.inputs.dismissed)).cloned());
+        (is_guarded && !record.allow_removal && !losses.is_empty()).then(|| guard::refusal(&losses, &record.ids))
+    };
+    if !short.is_empty() {
+        return Ok(Arrangement { layout: Err(short), objection: refuse(&losses(StepsByNode::new())) });
+    }
+    let mut membership = wanted.clone();
+    let partial = match record.membership {
+        Some(_) => record.inputs.partial,
+        None => quorum::limit_step(&plan.groups, members, &mut membership, &world.fleet),
+    };
+    let leavers: BTreeSet<_> = membership::difference(members.current(), &membership).map(|(_, node)| node).collect();
+    let context = RenderContext {
+        source: plan.source.clone(),
+        members: membership::members(&plan.groups, &membership, &world.fleet),
+        former_members: stack.map(|stack| stack.former_members_with(leavers.iter().copied())).unwrap_or_default(),
+        sole_members: reconcile.sole_members.clone(),
+        ids: record.ids.clone(),
+        feeds: world.feeds.documents(&record.inputs.feeds),
+    };
+    let rehearsed = rehearsals.find(plan, context)?;
+    let context = rehearsed.context;
+    let rehearsal = rehearsed.result?;
+
+    let losses = losses(guard::absent_steps(plan, &record.ids, &context.members, &rehearsal));
+    let mut objection = refuse(&losses);
+    let losses = guard::by_node(&losses);
+    let rules =
+        RemovalRules { policy: &policy.removals, record, members, reconcile, leavers: &leavers, losses: &losses };
+    let fate = |node: &NodeName, id: &str, placement: &Placement, is_absent| rules.fate(node, id, placement, is_absent);
+    let mut layout = Layout::new(stack, plan, context.clone());
+    layout.take_rehearsal(&rehearsal);
+    let removals = stack.map(|stack| layout.removals(stack, fate)).unwrap_or_default();
+    let layout = layout.with_removals(&removals);
+    layout.check_claims(world).map_err(Refusal::Invalid)?;
+
+    if policy.initiator == Initiator::Operator {
+        let is_missed = |id| record.skip_offline && world.fleet.is_unreachable(&layout.target(id).node, world.now);
+        let gap = (0..plan.steps.len()).find_map(|step| coverage::gap(&layout, step, policy.coverage, is_missed));
+        objection = objection.or(gap.map(Refusal::NotNow));
+    }
+    if objection.is_none() {
+        record.steps = layout.stages.iter().map(|stage| stage.title.clone()).collect();
+        record.members = Some(context.members.clone());
+        record.membership = None;
+        record.removals = removals;
+        record.inputs.partial = partial;
+        record.inputs.allowed_losses = if is_guarded { losses } else { StepsByNode::new() };
+    }
+    Ok(Arrangement { layout: Ok(layout), objection })
+}
+
+/// Decides what becomes of each step that is on a node where the run does not put it.
+struct RemovalRules<'a> {
+    policy: &'a Removals,
+    record: &'a RunRecord,
+    members: &'a Members,
+    reconcile: &'a ReconcileState,
+    /// The nodes that leave a group in this run.
+    leavers: &'a BTreeSet<&'a NodeName>,
+    /// The removals that would destroy data.
+    losses: &'a StepsByNode,
+}
+
+impl RemovalRules<'_> {
+    /// `is_absent` says that the node is still one of the step's, and the step's condition is false there. Gives
+    /// `None` for a step that is left as it is.
+    fn fate(&self, node: &NodeName, step: &str, placement: &Placement, is_absent: bool) -> Option<Fate> {
+        match self.policy {
+            Removals::All | Removals::Guarded => Some(Fate::Remove),
+            Removals::AddedBy(run) => (placement.added_by.as_ref() == Some(run)).then_some(Fate::Remove),
+            Removals::OnlyDue if placement.state.is_removal_due() => Some(Fate::Remove),
+            Removals::OnlyDue => self.automatic_fate(node, step, placement, is_absent),
+        }
+    }
+
+    fn automatic_fate(&self, node: &NodeName, step: &str, placement: &Placement, is_absent: bool) -> Option<Fate> {
+        let is_being_replaced = self.record.inputs.replacement.as_ref().is_some_and(|(member, _)| member == node);
+        if is_being_replaced || self.members.state(node) == MemberState::Replaced {
+            return (!placement.state.is_stopped()).then_some(Fate::Stop);
+        }
+        // A kept step was due for removal before, so it is judged again. Any other leftover waits for an operator's run.
+        let is_leaving = is_absent || self.leavers.contains(node) || placement.state.is_kept();
+        if !is_leaving {
+            return None;
+        }
+        let is_allowed = guard::holds(&self.reconcile.allowed_losses, node, step);
+        if guard::holds(self.losses, node, step) && !is_allowed {
+            return (!placement.state.is_stopped()).then_some(Fate::StopAndKeep);
+        }
+        Some(Fate::Remove)
+    }
+}
+
+/// The membership that an operator's run is to reach, and a line for each group that is not full.
+fn pick_members(
+    record: &RunRecord,
+    plan: &Plan,
+    members: &Members,
+    world: &World,
+    rehearsals: &Rehearsals,
+) -> Result<(Membership, Vec<String>), Refusal> {
+    // A node that has enrolled since the rehearsal joins by an automatic run. Otherwise a fleet that is growing fast
+    // would outdate every rehearsal.
+    let rehearsed: Option<HashSet<_>> =
+        rehearsals.latest().map(|context| context.members.iter().flatten().map(|member| &member.name).collect());
+    let is_late = |rule: &GroupRule, node: &NodeName| {
+        rule.count.is_none() && rule.grow.is_none() && rehearsed.as_ref().is_some_and(|nodes| !nodes.contains(node))
+    };
+    let admits = |rule: &GroupRule, node: &Node| {
+        let is_dismissed = rule.count.is_some() && record.inputs.dismissed.contains(&node.record.name);
+        !is_dismissed && !is_late(rule, &node.record.name)
+    };
+    let is_replaced = |node: &Node| members.state(&node.record.name) == MemberState::Replaced;
+    let mut selection = selection::choose(&plan.groups, members.current(), world, |rule, node| {
+        admits(rule, node) && !is_replaced(node)
+    });
+    // A replaced node is a last resort. Otherwise the run that would clean it could not start without it.
+    if !selection.short(&plan.groups).is_ok_and(|short| short.is_empty()) {
+        selection = selection::choose(&plan.groups, members.current(), world, admits);
+    }
+    let short = selection.short(&plan.groups)?;
+    Ok((selection.membership, short))
+}

@@ -1,0 +1,453 @@
+//! A plan laid over its nodes: which tasks there are, and the job of each. A run and a preview share it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use stoker_model::job::{DeclaredUnit, Handover, Job, Work};
+use stoker_model::names::{NodeName, StackName};
+use stoker_model::protocol::Outputs;
+use stoker_model::step::{Claim, Step};
+use stoker_plan::{
+    OutputPlan, Plan, Rehearsal, RemovalGuard, RenderContext, RenderRequest, RenderTarget, Rendered, Rollout, StepKind,
+    StepResults,
+};
+use stoker_redaction::{Secret, SecretSet};
+
+use crate::World;
+use crate::placement::claims::{Owner, Register};
+use crate::records::{Placement, Removal};
+use crate::stack::Stack;
+
+pub struct Layout {
+    stack: Option<StackName>,
+    incarnation: String,
+    /// The plan's steps, and then the removals.
+    pub stages: Vec<Stage>,
+    /// Each node's tasks, in order.
+    pub lanes: BTreeMap<NodeName, Vec<TaskId>>,
+    /// Those that the rehearsal has come across.
+    pub secrets: Option<Arc<SecretSet>>,
+    context: Arc<RenderContext>,
+    /// Those of the steps that have finished. `None` if no template reads any.
+    results: Option<Vec<Arc<StepResults>>>,
+}
+
+pub struct Stage {
+    pub title: String,
+    /// What the nodes call the step.
+    pub id: String,
+    pub is_removal: bool,
+    /// It is a removal that only stops the step's services.
+    pub only_stops: bool,
+    /// One of its groups has `grow`.
+    pub is_quorum: bool,
+    /// None of its groups has a `count` or `grow`, so no member is one that the others cannot do without.
+    pub is_elastic: bool,
+    pub reads_feeds: bool,
+    /// These two are as in a [`stoker_plan::StepPlan`] and in a [`Rendered`].
+    pub picks_nodes: bool,
+    pub meant_for: Option<String>,
+    pub has_script: bool,
+    pub waits_for: Vec<usize>,
+    pub outputs: Vec<OutputPlan>,
+    pub rollout: Rollout,
+    pub targets: Vec<Target>,
+}
+
+pub struct Target {
+    pub node: NodeName,
+    /// The task, if it need not be rendered again.
+    pub rendered: Option<Arc<Rendered>>,
+    /// As far as they are known without outputs, until the task has been rendered.
+    claims: Vec<Claim>,
+    /// The claims may still change.
+    provisional: bool,
+    /// The step's condition is false here.
+    pub absent: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TaskId {
+    pub step: usize,
+    pub target: usize,
+}
+
+/// What a run does about a step on a node that is no longer to have it.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Fate {
+    /// Its services are stopped, since the node has been replaced.
+    Stop,
+    /// Its services are stopped, and the rest waits for an operator.
+    StopAndKeep,
+    Remove,
+}
+
+/// A task, rendered.
+pub struct Assignment {
+    pub job: Job,
+    pub retries: u32,
+    pub removal_guard: RemovalGuard,
+    pub claims: Vec<Claim>,
+    /// What goes to later steps, by their position.
+    pub handed_over: Vec<(usize, Claim)>,
+    pub secrets: Option<Arc<SecretSet>>,
+    /// As in [`Rendered`].
+    pub reads_secret_results: bool,
+}
+
+impl Assignment {
+    /// Identifies what the job does. A node gives it back with the result, so that a result which it has kept cannot
+    /// answer another job, as one of a restored controller might be. It is stored when the attempt starts.
+    pub fn digest(&self) -> String {
+        stoker_model::digest::of_value(&(&self.job.stack, &self.job.step, &self.job.work))
+    }
+}
+
+impl Target {
+    fn new(node: &NodeName, rendered: Option<Arc<Rendered>>) -> Self {
+        Self { node: node.clone(), rendered, claims: Vec::new(), provisional: false, absent: false }
+    }
+}
+
+impl Layout {
+    /// What each task claims, and whether its condition holds, is not known before [`Self::take_rehearsal`].
+    pub fn new(stack: Option<&Stack>, plan: &Plan, context: Arc<RenderContext>) -> Self {
+        let is_read = plan.has_outputs || plan.steps.iter().any(|step| step.reads_steps);
+        let mut layout = Self {
+            stack: stack.map(|stack| stack.record.name.clone()),
+            incarnation: stack.map(|stack| stack.record.incarnation.to_string()).unwrap_or_default(),
+            stages: Vec::new(),
+            lanes: BTreeMap::new(),
+            secrets: None,
+            context: context.clone(),
+            results: is_read.then(Vec::new),
+        };
+        for (step, id) in plan.steps.iter().zip(&context.ids) {
+            let rules = || step.groups.iter().map(|group| &plan.groups[*group]);
+            layout.push(Stage {
+                only_stops: false,
+                is_quorum: rules().any(|rule| rule.grow.is_some()),
+                is_elastic: rules().all(|rule| rule.grow.is_none() && rule.count.is_none()),
+                reads_feeds: step.reads_feeds,
+                picks_nodes: step.picks_nodes,
+                meant_for: None,
+                has_script: false,
+                title: step.name.to_string(),
+                id: id.clone(),
+                is_removal: false,
+                waits_for: step.waits_for.clone(),
+                outputs: step.outputs.clone(),
+                rollout: match step.kind {
+                    StepKind::Tasks { rollout, .. } => rollout,
+                    StepKind::Pause => Rollout::default(),
+                },
+                targets: step
+                    .nodes(&context.members)
+                    .into_iter()
+                    .map(|member| Target::new(&member.name, None))
+                    .collect(),
+            });
+        }
+        layout
+    }
+
+    pub fn take_rehearsal(&mut self, rehearsal: &Rehearsal) {
+        self.secrets = SecretSet::new(rehearsal.secrets.iter().cloned());
+        for (stage, tasks) in self.stages.iter_mut().zip(&rehearsal.steps) {
+            for (target, rendered) in stage.targets.iter_mut().zip(tasks.iter().flatten()) {
+                target.claims = rendered.work.as_ref().map(Work::claims).unwrap_or_default();
+                target.provisional = rendered.uncertain;
+                target.absent |= rendered.work.is_none();
+                target.rendered = (!rendered.incomplete).then(|| rendered.clone());
+                stage.has_script |=
+                    rendered.work.as_ref().and_then(Work::step).is_some_and(|step| !step.script.is_empty());
+                stage.meant_for = stage.meant_for.take().or_else(|| rendered.meant_for.clone());
+            }
+        }
+    }
+
+    pub fn request(&self, target: RenderTarget) -> RenderRequest {
+        RenderRequest {
+            context: self.context.clone(),
+            results: self.results.clone().unwrap_or_default(),
+            target,
+            secrets: self.secrets.clone(),
+        }
+    }
+
+    fn push(&mut self, stage: Stage) {
+        for (target, Target { node, .. }) in stage.targets.iter().enumerate() {
+            self.lanes.entry(node.clone()).or_default().push(TaskId { step: self.stages.len(), target });
+        }
+        self.stages.push(stage);
+    }
+
+    /// The steps that leave nodes, last first: the placements that have no task, each by its `fate`. That is also told
+    /// whether the step leaves only because its condition is false.
+    pub fn removals(
+        &self,
+        stack: &Stack,
+        fate: impl Fn(&NodeName, &str, &Placement, bool) -> Option<Fate>,
+    ) -> Vec<Removal> {
+        let targets: HashMap<_, _> = self
+            .stages
+            .iter()
+            .flat_map(|stage| stage.targets.iter().map(move |target| ((&target.node, &stage.id), target)))
+            .collect();
+        let mut removals: BTreeMap<(Fate, &String), (usize, Removal)> = BTreeMap::new();
+        for (node, id, placement) in stack.placements.iter() {
+            let target = targets.get(&(node, id));
+            if target.is_some_and(|target| !target.absent) {
+                continue;
+            }
+            let Some(fate) = fate(node, id, placement, target.is_some()) else { continue };
+            // A step whose condition has turned false is removed in its own turn, unless it has an `undo`. No
+            // rollback can take that back, so it waits until all else has succeeded.
+            if target.is_some() && fate == Fate::Remove && placement.undo.is_empty() && !placement.state.is_kept() {
+                continue;
+            }
+            let removal = Removal {
+                id: id.clone(),
+                name: placement.name.clone(),
+                nodes: Vec::new(),
+                only_stops: fate != Fate::Remove,
+                keeps: fate == Fate::StopAndKeep,
+            };
+            let first = (placement.position, removal);
+            removals.entry((fate, id)).or_insert(first).1.nodes.push(node.clone());
+        }
+        let mut removals: Vec<_> = removals.into_values().collect();
+        removals.sort_by_key(|(position, removal)| (!removal.only_stops, std::cmp::Reverse(*position)));
+        removals.into_iter().map(|(_, removal)| removal).collect()
+    }
+
+    /// Nothing is removed until all that stays is up, and then one step at a time across the fleet. But a quorum's
+    /// replaced member is stopped at once, since its spare has the same index.
+    pub fn with_removals(mut self, removals: &[Removal]) -> Self {
+        let steps = self.stages.len();
+        let is_quorum = |id: &String| self.stages.iter().any(|stage| stage.is_quorum && stage.id == *id);
+        let stops_at_once =
+            removals.iter().any(|removal| removal.only_stops && !removal.keeps && is_quorum(&removal.id));
+        for (number, removal) in removals.iter().enumerate() {
+            let nothing = Arc::new(Rendered::default());
+            let target = |node| Target::new(node, Some(nothing.clone()));
+            let starts_at_once = removal.only_stops && stops_at_once;
+            let mut waits_for = if starts_at_once { Vec::new() } else { Vec::from_iter(0..steps) };
+            waits_for.extend(number.checked_sub(1).map(|before| steps + before));
+            self.push(Stage {
+                title: format!("{} {}", if removal.only_stops { "stop" } else { "remove" }, removal.name),
+                only_stops: removal.only_stops,
+                is_quorum: false,
+                is_elastic: false,
+                reads_feeds: false,
+                picks_nodes: false,
+                meant_for: None,
+                has_script: false,
+                id: removal.id.clone(),
+                is_removal: true,
+                waits_for,
+                outputs: Vec::new(),
+                rollout: Rollout::default(),
+                targets: removal.nodes.iter().map(target).collect(),
+            });
+        }
+        self
+    }
+
+    /// That of a run whose groups are not full.
+    pub fn empty() -> Self {
+        let context = RenderContext {
+            source: Default::default(),
+            members: Vec::new(),
+            former_members: Vec::new(),
+            sole_members: Default::default(),
+            ids: Vec::new(),
+            feeds: Default::default(),
+        };
+        Self::new(None, &Plan::empty(), Arc::new(context))
+    }
+
+    pub fn target(&self, id: TaskId) -> &Target {
+        &self.stages[id.step].targets[id.target]
+    }
+
+    /// Refuses a path or a unit that has two owners on a node.
+    pub(crate) fn check_claims(&self, world: &World) -> Result<(), String> {
+        self.lanes.keys().try_for_each(|node| self.check_claims_on(node, world))
+    }
+
+    fn check_claims_on(&self, node: &NodeName, world: &World) -> Result<(), String> {
+        let Some(name) = &self.stack else { return Ok(()) };
+        let mut register = Register::default();
+        for (stack, other) in world.stacks.iter().filter(|(other, _)| *other != name) {
+            let placed = other.placements.on(node).map(|placement| (&placement.name, &placement.claims));
+            let intended = other.intents.get(node).into_iter().flatten().map(|(step, claims)| (step, claims));
+            placed.chain(intended).for_each(|(step, claims)| register.grant(Owner { stack, step }, claims));
+        }
+        let mut certain = self.lanes.get(node).into_iter().flatten().filter(|id| !self.target(**id).provisional);
+        certain.try_for_each(|id| {
+            register.apply(Owner { stack: name, step: &self.stages[id.step].title }, &self.target(*id).claims, node)
+        })
+    }
+
+    /// Takes in a rendered task's claims. Those that waited for outputs are checked now.
+    pub(crate) fn settle_claims(&mut self, id: TaskId, work: Option<&Assignment>, world: &World) -> Result<(), String> {
+        let stage = &mut self.stages[id.step];
+        let target = &mut stage.targets[id.target];
+        let claims = work.map_or(&[][..], |work| &work.claims);
+        let applies = work.is_some_and(|work| matches!(work.job.work, Work::Apply(_) | Work::Command(_)));
+        target.absent = !stage.is_removal && !applies;
+        if !target.provisional && target.claims == claims {
+            return Ok(());
+        }
+        target.claims = claims.into();
+        target.provisional = false;
+        self.check_claims_on(&self.target(id).node, world)
+    }
+
+    /// By node and step, what is going to be claimed.
+    pub(crate) fn intents(&self) -> BTreeMap<NodeName, Vec<(String, Vec<Claim>)>> {
+        let intent = |id: &TaskId| {
+            Some(self.target(*id))
+                .filter(|target| !target.provisional && !target.claims.is_empty())
+                .map(|target| (self.stages[id.step].title.clone(), target.claims.clone()))
+        };
+        self.lanes.iter().map(|(node, lane)| (node.clone(), lane.iter().filter_map(intent).collect())).collect()
+    }
+
+    /// Hands a step's results to the templates: for each of its nodes, its outputs if the task succeeded.
+    pub fn learn<'a>(&mut self, step: usize, results: impl Iterator<Item = Option<&'a Outputs>>) {
+        let stage = &self.stages[step];
+        if !stage.is_removal
+            && let Some(known) = &mut self.results
+        {
+            let of_target =
+                |(target, outputs): (&Target, Option<&Outputs>)| if target.absent { None } else { outputs.cloned() };
+            known.push(Arc::new(StepResults {
+                step,
+                outputs: stage.targets.iter().zip(results).map(of_target).collect(),
+            }));
+        }
+    }
+
+    /// Whether the task's own turn would take the step off the node, as its condition is false there.
+    pub fn removes_in_turn(&self, id: TaskId, rendered: &Rendered) -> bool {
+        let stage = &self.stages[id.step];
+        rendered.work.is_none()
+            && !stage.is_removal
+            && self.later(id).all(|later| self.stages[later.step].id != stage.id)
+    }
+
+    /// Makes a task's job. `placement` is what the node has of the step. Gives `None` if there is nothing to do.
+    pub fn work(
+        &self,
+        id: TaskId,
+        rendered: &Rendered,
+        placement: Option<&Placement>,
+    ) -> Result<Option<Assignment>, String> {
+        let stage = &self.stages[id.step];
+        if rendered.incomplete {
+            return Err("the step reads a step that it did not wait for".into());
+        }
+        let job = match (rendered.work.clone(), placement) {
+            (None, None) => return Ok(None),
+            (None, Some(_)) if !stage.is_removal && !self.removes_in_turn(id, rendered) => return Ok(None),
+            (None, Some(placement))
+                if !stage.is_removal && placement.state.is_kept() && placement.state.is_stopped() =>
+            {
+                return Ok(None);
+            }
+            (None, Some(placement)) if stage.only_stops || (!stage.is_removal && placement.state.is_kept()) => {
+                Job { work: Work::Retire, timeout: placement.timeout, ..Job::default() }
+            }
+            (None, Some(placement)) => Job {
+                work: Work::Remove(placement.shell.clone()),
+                timeout: placement.timeout,
+                undo: placement.undo.clone(),
+                drain: placement.drain.clone(),
+                ..Job::default()
+            },
+            (Some(work), _) => Job {
+                work,
+                timeout: rendered.timeout,
+                settle: rendered.settle,
+                confirm: rendered.confirm,
+                reboot: rendered.reboot,
+                undo: rendered.undo.clone(),
+                drain: rendered.drain.clone(),
+                ..Job::default()
+            },
+        };
+        let claims = job.work.claims();
+        let handed_over = match placement {
+            Some(placement) if !matches!(job.work, Work::Retire) => self.handed_over(id, &placement.claims, &claims),
+            _ => Vec::new(),
+        };
+        let job = Job {
+            stack: self.stack.as_ref().map(ToString::to_string).unwrap_or_default(),
+            step: self.stages[id.step].id.clone(),
+            incarnation: self.incarnation.clone(),
+            handovers: handed_over
+                .iter()
+                .map(|(to, claim)| Handover { to: self.stages[*to].id.clone(), what: claim.into() })
+                .collect(),
+            other_units: self.other_units(id, &job, &claims),
+            ..job
+        };
+        Ok(Some(Assignment {
+            job,
+            retries: rendered.retries,
+            removal_guard: rendered.removal_guard,
+            claims,
+            handed_over,
+            secrets: SecretSet::new(rendered.secrets.iter().cloned()),
+            reads_secret_results: rendered.reads_secret_results,
+        }))
+    }
+
+    /// What a node needs to keep a package from starting another step's service, and to see through an alias.
+    fn other_units(&self, id: TaskId, job: &Job, claims: &[Claim]) -> Vec<DeclaredUnit> {
+        let starts_others = job.work.step().is_some_and(Step::may_start_other_units);
+        if !starts_others && !claims.iter().any(|claim| matches!(claim, Claim::InstalledUnit { .. })) {
+            return Vec::new();
+        }
+        let mut units = Vec::new();
+        for other in self.lanes.get(&self.target(id).node).into_iter().flatten().filter(|other| **other != id) {
+            for claim in &self.target(*other).claims {
+                let (unit, stopped) = match claim {
+                    Claim::InstalledUnit { name, stopped } => (name.clone(), *stopped),
+                    Claim::OwnUnit(name) if starts_others => (name.clone(), false),
+                    _ => continue,
+                };
+                let step = self.stages[other.step].id.clone();
+                units.push(DeclaredUnit { step, unit, stopped, is_later: other.step > id.step });
+            }
+        }
+        units
+    }
+
+    /// The tasks that follow one on its node.
+    fn later(&self, id: TaskId) -> impl Iterator<Item = TaskId> {
+        self.lanes.get(&self.target(id).node).into_iter().flatten().copied().filter(move |later| later.step > id.step)
+    }
+
+    /// What a step had, no longer has, and a later step on the node will. Removing that in between would be an outage.
+    fn handed_over(&self, id: TaskId, had: &[Claim], has: &[Claim]) -> Vec<(usize, Claim)> {
+        let mut leaving: HashMap<_, _> = had.iter().map(|claim| (claim.place(), claim)).collect();
+        for claim in has {
+            leaving.remove(&claim.place());
+        }
+        if leaving.is_empty() {
+            return Vec::new();
+        }
+        let claimed =
+            self.later(id).flat_map(|later| self.target(later).claims.iter().map(move |claim| (later.step, claim)));
+        claimed.filter_map(|(step, claim)| Some((step, leaving.remove(&claim.place())?.clone()))).collect()
+    }
+}
+
+/// The values of those outputs that are declared secret.
+pub fn secret_values<'a>(declared: &'a [OutputPlan], outputs: &'a Outputs) -> impl Iterator<Item = Secret> + 'a {
+    let values = declared.iter().filter(|output| output.secret).filter_map(|output| outputs.get(&output.name));
+    values.cloned().map(Secret::Text)
+}

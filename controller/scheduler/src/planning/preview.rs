@@ -1,0 +1,234 @@
+//! What a deployment would change. It goes through the steps one at a time, asks each node, and starts nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use stoker_model::job::{Job, Work};
+use stoker_model::names::{NodeName, RunId};
+use stoker_model::problem::Problem;
+use stoker_model::protocol::{Change, Finding, Outputs, PreviewId};
+use stoker_model::step::{Claim, Step};
+use stoker_plan::{Plan, RenderReply, RenderRequest, RenderTarget, Rendered};
+use stoker_redaction::{Secret, SecretSet, Secrets};
+
+use super::arrange::Arrangement;
+use super::layout::{Layout, TaskId, secret_values};
+use crate::placement::Placements;
+
+pub struct Preview {
+    id: RunId,
+    plan: Plan,
+    layout: Layout,
+    placements: Placements,
+    /// The next step to ask about.
+    step: usize,
+    allow_removal: bool,
+    /// For the first few of that step's nodes, as they are rendered.
+    rendered: Vec<Result<Arc<Rendered>, Problem>>,
+    /// For each of them, once the nodes have been asked.
+    pending: Vec<Pending>,
+    /// The steps with outputs that only a run would produce.
+    unproduced: BTreeSet<usize>,
+    /// Nodes that have failed to answer. Their later steps cannot be told either.
+    lost: BTreeSet<NodeName>,
+    pub entries: Vec<Entry>,
+    /// What the groups lack.
+    pub waits: Vec<String>,
+    /// Why a deployment would be refused.
+    pub warning: Option<String>,
+    /// What the new revision has, and the stack may not know yet.
+    secrets: Secrets,
+    secret_outputs: Vec<Secret>,
+    /// The files in which the stack has only a block, so that others have written the rest.
+    pub shared_files: BTreeSet<String>,
+}
+
+enum Pending {
+    Nothing,
+    /// With whether the job would run an `undo` script.
+    Asked(bool),
+    Unrenderable(String),
+}
+
+pub struct Entry {
+    pub step: String,
+    pub node: NodeName,
+    pub outlook: Outlook,
+}
+
+pub enum Outlook {
+    Unchanged,
+    Change(Vec<Change>),
+    /// With the reason, and the changes as far as they can be told.
+    Uncertain(String, Vec<Change>),
+    /// The node is offline, or did not answer. With what is known all the same.
+    Unknown(Vec<Change>),
+}
+
+impl Outlook {
+    pub fn changes(&self) -> &[Change] {
+        match self {
+            Self::Unchanged => &[],
+            Self::Change(changes) | Self::Uncertain(_, changes) | Self::Unknown(changes) => changes,
+        }
+    }
+}
+
+impl Preview {
+    pub(crate) fn new(
+        id: RunId,
+        plan: Plan,
+        Arrangement { layout, objection }: Arrangement,
+        placements: Placements,
+        allow_removal: bool,
+    ) -> Self {
+        let (layout, waits) = layout.map_or_else(|short| (Layout::empty(), short), |layout| (layout, Vec::new()));
+        Self {
+            id,
+            secrets: Secrets { sets: Vec::from_iter(layout.secrets.clone()), public_names: Vec::new() },
+            secret_outputs: Vec::new(),
+            shared_files: BTreeSet::new(),
+            plan,
+            layout,
+            placements,
+            step: 0,
+            allow_removal,
+            rendered: Vec::new(),
+            pending: Vec::new(),
+            unproduced: BTreeSet::new(),
+            lost: BTreeSet::new(),
+            entries: Vec::new(),
+            waits,
+            warning: objection.map(|refusal| refusal.to_string()),
+        }
+    }
+
+    /// What must be rendered before [`Self::questions`], if anything. [`Self::take_rendered`] must follow.
+    pub fn render_request(&mut self) -> Option<RenderRequest> {
+        let targets = &self.layout.stages.get(self.step)?.targets;
+        self.rendered.extend(targets[self.rendered.len()..].iter().map_while(|target| target.rendered.clone()).map(Ok));
+        let nodes = Vec::from_iter(self.rendered.len()..targets.len());
+        (!nodes.is_empty()).then(|| self.layout.request(RenderTarget::Tasks { step: self.step, nodes }))
+    }
+
+    pub fn take_rendered(&mut self, reply: Result<RenderReply, Problem>) {
+        let problem = match reply {
+            Ok(RenderReply::Tasks(tasks)) => return self.rendered.extend(tasks.iter().cloned()),
+            Ok(_) => stoker_model::problem::Location::default().problem("the reply has no tasks"),
+            Err(problem) => problem,
+        };
+        self.rendered.resize(self.layout.stages[self.step].targets.len(), Err(problem));
+    }
+
+    /// What to ask the nodes about the next step; `None` after the last. [`Self::take_answers`] must follow.
+    pub fn questions(&mut self) -> Option<Vec<(NodeName, PreviewId, Job)>> {
+        let step = self.step;
+        let mut questions = Vec::new();
+        let stage = self.layout.stages.get(step)?;
+        self.pending.clear();
+        let mut names = BTreeSet::from([stage.title.clone()]);
+        for (position, (target, rendered)) in stage.targets.iter().zip(self.rendered.drain(..)).enumerate() {
+            let placement = self.placements.get(&target.node, &stage.id);
+            let rendered = rendered.map_err(|problem| problem.to_string());
+            let id = TaskId { step, target: position };
+            self.pending.push(match rendered.and_then(|rendered| self.layout.work(id, &rendered, placement)) {
+                Ok(None) => Pending::Nothing,
+                Ok(Some(work)) => {
+                    // The rehearsal has given those of the tasks that it could render.
+                    if target.rendered.is_none() {
+                        self.secrets.sets.extend(work.secrets);
+                    }
+                    let claims = work.claims.iter().chain(placement.iter().flat_map(|placement| &placement.claims));
+                    for claim in claims {
+                        names.insert(claim.place().0.to_owned());
+                        if let Claim::Block { path, .. } = claim {
+                            self.shared_files.insert(path.clone());
+                        }
+                    }
+                    names.extend(work.job.work.step().into_iter().flat_map(Step::public_names).map(String::from));
+                    let undoes = matches!(work.job.work, Work::Remove(_)) && !work.job.undo.is_empty();
+                    let job = Job { allow_removal: self.allow_removal, ..work.job };
+                    if !self.lost.contains(&target.node) {
+                        questions.push((
+                            target.node.clone(),
+                            PreviewId { plan: self.id.clone(), step: step as u32 },
+                            job,
+                        ));
+                    }
+                    Pending::Asked(undoes)
+                }
+                Err(message) => Pending::Unrenderable(message),
+            });
+        }
+        self.secrets.public_names.extend(names);
+        Some(questions)
+    }
+
+    /// Those of the new revision, once every step has been asked about.
+    pub fn take_secrets(&mut self) -> Secrets {
+        let mut secrets = std::mem::take(&mut self.secrets);
+        secrets.sets.extend(SecretSet::new(self.secret_outputs.drain(..)));
+        secrets.sets.sort_by(|one, other| one.id().cmp(other.id()));
+        secrets.sets.dedup_by(|one, other| one.id() == other.id());
+        secrets
+    }
+
+    /// Takes the findings of the nodes that answered.
+    pub fn take_answers(&mut self, mut answers: BTreeMap<NodeName, Finding>) {
+        let stage = &self.layout.stages[self.step];
+        let awaited = self
+            .plan
+            .steps
+            .get(self.step)
+            .into_iter()
+            .flat_map(|step| &step.reads_outputs_of)
+            .find(|read| self.unproduced.contains(read));
+        let doubt = awaited.map(|step| {
+            format!("it depends on an output of {} that has not been produced yet", self.layout.stages[*step].title)
+        });
+        let stand_ins = || {
+            stage
+                .outputs
+                .iter()
+                .map(|output| (output.name.clone(), format!("(not known yet: {}.{})", stage.title, output.name)))
+                .collect()
+        };
+        let mut results: Vec<Option<Outputs>> = Vec::new();
+        for (target, pending) in stage.targets.iter().zip(self.pending.drain(..)) {
+            let (outlook, outputs) = match (pending, answers.remove(&target.node), doubt.clone()) {
+                // With the real output, its condition may hold after all.
+                (Pending::Nothing, _, Some(doubt)) if !target.absent => (Outlook::Uncertain(doubt, Vec::new()), None),
+                (Pending::Nothing, ..) => {
+                    results.push(None);
+                    continue;
+                }
+                (Pending::Unrenderable(_), _, Some(doubt)) => (Outlook::Uncertain(doubt, Vec::new()), None),
+                (Pending::Unrenderable(message), ..) => {
+                    (Outlook::Change(vec![Change::new(format!("fail: {message}"))]), None)
+                }
+                (Pending::Asked(undoes), None, _) => {
+                    let undo = Change::new("run the undo script");
+                    (Outlook::Unknown(Vec::from_iter(undoes.then_some(undo))), None)
+                }
+                (Pending::Asked(_), Some(finding), Some(doubt)) => (Outlook::Uncertain(doubt, finding.changes), None),
+                (Pending::Asked(_), Some(finding), None) if finding.unchanged => {
+                    (Outlook::Unchanged, Some(finding.outputs))
+                }
+                (Pending::Asked(_), Some(finding), None) => {
+                    (Outlook::Change(finding.changes), (!finding.runs_script).then_some(finding.outputs))
+                }
+            };
+            if let Outlook::Unknown(_) = outlook {
+                self.lost.insert(target.node.clone());
+            }
+            if outputs.is_none() {
+                self.unproduced.insert(self.step);
+            }
+            self.secret_outputs.extend(outputs.iter().flat_map(|outputs| secret_values(&stage.outputs, outputs)));
+            results.push(Some(outputs.unwrap_or_else(stand_ins)));
+            self.entries.push(Entry { step: stage.title.clone(), node: target.node.clone(), outlook });
+        }
+        self.layout.learn(self.step, results.iter().map(Option::as_ref));
+        self.step += 1;
+    }
+}

@@ -1,0 +1,39 @@
+//! A node, and a token that admits nodes.
+
+use stoker_model::facts::Facts;
+use stoker_model::names::{Labels, NodeName};
+
+#[derive(Clone, Debug)]
+pub struct TokenRecord {
+    /// Of the secret, which is not kept.
+    pub digest: String,
+    pub labels: Labels,
+    pub uses: Option<u32>,
+    pub used: u32,
+    pub expires_at: i64,
+    pub revoked: bool,
+}
+
+impl TokenRecord {
+    pub fn id(&self) -> &str {
+        self.digest.get(..12).unwrap_or(&self.digest)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeRecord {
+    pub name: NodeName,
+    pub labels: Labels,
+    /// The digest of its public key.
+    pub key: String,
+    /// As in the facts that it enrolled with.
+    pub machine: String,
+    /// The ids of boots that dialled as this node while it was connected from another.
+    pub clones: Vec<String>,
+    /// The id of the boot before the one in its facts.
+    pub previous_boot: String,
+    /// The digest of the token that enrolled it.
+    pub token: String,
+    pub address: String,
+    pub facts: Facts,
+}

@@ -1,0 +1,103 @@
+//! The runs that have not ended. [`launch`] starts them and [`finish`] ends them, and both change the stack's record as
+//! [`transitions`] says.
+
+mod finish;
+mod launch;
+mod transitions;
+
+use std::collections::BTreeMap;
+
+use stoker_model::names::RunId;
+
+pub(crate) use self::launch::Start;
+use crate::World;
+use crate::access_scope::AccessScope;
+use crate::effects::Refusal;
+use crate::records::Verdict;
+use crate::run::Run;
+use crate::snapshot::UnfinishedRun;
+use crate::stack::Stack;
+
+pub(crate) struct Runs {
+    active: BTreeMap<RunId, Run>,
+    /// That of the latest run, ended or not.
+    last_sequence: i64,
+}
+
+impl Runs {
+    pub fn restore(unfinished: Vec<UnfinishedRun>, last_sequence: i64, world: &mut World) -> Self {
+        let restore = |run: UnfinishedRun| (run.record.id.clone(), Run::restore(run.record, run.tasks, world));
+        let mut runs = Self { active: unfinished.into_iter().map(restore).collect(), last_sequence };
+        runs.each(world, Run::form_groups);
+        runs
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Run> {
+        self.active.values()
+    }
+
+    pub fn get(&self, id: &RunId) -> Option<&Run> {
+        self.active.get(id)
+    }
+
+    /// For a change that can start no task and end no run. Any other goes through [`Self::with`].
+    pub fn get_mut(&mut self, id: &RunId) -> Option<&mut Run> {
+        self.active.get_mut(id)
+    }
+
+    /// A stack has one run at a time.
+    pub fn of_stack(&self, stack: &Stack) -> Option<&Run> {
+        self.get(&stack.record.last_run)
+    }
+
+    /// Gives a run an event. Then it starts what can start, and finishes the run if that has ended.
+    pub fn with<T>(
+        &mut self,
+        id: &RunId,
+        world: &mut World,
+        event: impl FnOnce(&mut Run, &mut World) -> T,
+    ) -> Option<T> {
+        let run = self.active.get_mut(id)?;
+        let answer = event(run, world);
+        run.proceed(world);
+        if run.record().ended_at.is_some()
+            && let Some(run) = self.active.remove(id)
+        {
+            self.finish(run, world);
+        }
+        Some(answer)
+    }
+
+    pub fn each(&mut self, world: &mut World, event: impl Fn(&mut Run, &mut World)) {
+        for id in Vec::from_iter(self.active.keys().cloned()) {
+            self.with(&id, world, &event);
+        }
+    }
+
+    pub fn cancel(
+        &mut self,
+        id: &RunId,
+        operator: &str,
+        access: &AccessScope,
+        world: &mut World,
+    ) -> Result<(), Refusal> {
+        let has_ended = || Refusal::NotNow(format!("there is nothing to cancel: the run {id} has ended"));
+        if let Some(stack) = self.get(id).ok_or_else(has_ended)?.record().subject.stack() {
+            self.may_change(access, stack, world)?;
+        }
+        self.with(id, world, |run, world| run.halt(Verdict::Cancelled, format!("cancelled by {operator}"), world));
+        Ok(())
+    }
+
+    /// Whether the operator may start a run of a stack of this name. A name that no stack has is free.
+    pub fn may_change(&self, access: &AccessScope, name: &str, world: &World) -> Result<(), Refusal> {
+        match world.stacks.get(name) {
+            Some(stack) if !self.is_gone_and_idle(stack) => access.may_change(stack, &world.fleet),
+            _ => Ok(()),
+        }
+    }
+
+    fn is_gone_and_idle(&self, stack: &Stack) -> bool {
+        stack.is_gone() && self.of_stack(stack).is_none()
+    }
+}

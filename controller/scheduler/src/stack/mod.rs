@@ -1,0 +1,194 @@
+//! What the scheduler knows of one stack between its runs.
+
+mod health;
+mod pacing;
+mod revisions;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use stoker_model::names::{NodeName, RunId, StackName, some_of};
+use stoker_model::step::Claim;
+use stoker_plan::{GroupRule, Plan};
+
+pub(crate) use self::health::update_health;
+use self::pacing::Pacing;
+pub(crate) use self::pacing::RunProposal;
+use crate::Now;
+use crate::effects::Effects;
+use crate::membership::Members;
+use crate::placement::Placements;
+use crate::records::{Condition, MemberState, NO_REVISION, ReconcileState, Record, RemovalState, StackRecord};
+
+/// How many of the nodes that have left a stack it remembers.
+const FORMER_MEMBERS: usize = 32;
+
+pub struct Stack {
+    pub record: StackRecord,
+    pub members: Members,
+    pub placements: Placements,
+    /// Each member's health.
+    pub conditions: BTreeMap<NodeName, Condition>,
+    /// As each node last reported it: the step's id, and what differs.
+    pub drift: BTreeMap<NodeName, Vec<(String, String)>>,
+    /// Likewise, what is not up. A node has no entry until it has reported.
+    pub(crate) troubles: BTreeMap<NodeName, Vec<(String, String)>>,
+    /// Those of the current and the last good revision.
+    pub(crate) plans: BTreeMap<u32, Plan>,
+    /// What its run is going to claim on each node, by step. Other stacks must keep off that too.
+    pub(crate) intents: BTreeMap<NodeName, Vec<(String, Vec<Claim>)>>,
+    pub(crate) pacing: Pacing,
+}
+
+impl Stack {
+    pub(crate) fn new(name: StackName, first_run: RunId) -> Self {
+        Self::restore(StackRecord {
+            name,
+            incarnation: first_run.clone(),
+            revisions: BTreeMap::new(),
+            generation: 0,
+            current: NO_REVISION,
+            good_revisions: Vec::new(),
+            ids: BTreeMap::new(),
+            steady: false,
+            last_run: first_run,
+            outputs: None,
+            reconcile: ReconcileState::default(),
+            scope: Default::default(),
+        })
+    }
+
+    pub(crate) fn restore(record: StackRecord) -> Self {
+        Self {
+            members: Members::default(),
+            placements: Placements::new(record.name.clone()),
+            conditions: BTreeMap::new(),
+            drift: BTreeMap::new(),
+            troubles: BTreeMap::new(),
+            plans: BTreeMap::new(),
+            intents: BTreeMap::new(),
+            pacing: Pacing::default(),
+            record,
+        }
+    }
+
+    /// Stores its record, and those of its members that have changed.
+    pub(crate) fn store(&mut self, effects: &mut Effects) {
+        for (node, member) in self.members.take_unstored() {
+            effects.store(Record::Member(self.record.name.clone(), node, member));
+        }
+        effects.store(Record::Stack(self.record.clone()));
+    }
+
+    /// Destroyed, with nothing left on any node.
+    pub fn is_gone(&self) -> bool {
+        self.record.current == NO_REVISION && self.placements.is_empty()
+    }
+
+    /// Whether automatic runs are paused.
+    pub fn is_paused(&self) -> bool {
+        !self.record.steady || self.members.ahead().next().is_some()
+    }
+
+    pub(crate) fn may_reconcile(&self, now: Now) -> bool {
+        !self.is_paused() && self.pacing.yields_until <= now.steady
+    }
+
+    /// Those of its current and its last good revision, by number.
+    pub fn plans(&self) -> &BTreeMap<u32, Plan> {
+        &self.plans
+    }
+
+    pub(crate) fn plan(&self, revision: u32) -> Option<Plan> {
+        if revision == NO_REVISION { Some(Plan::empty()) } else { self.plans.get(&revision).cloned() }
+    }
+
+    pub(crate) fn current_plan(&self) -> Option<&Plan> {
+        self.plans.get(&self.record.current)
+    }
+
+    pub(crate) fn is_member(&self, node: &str) -> bool {
+        self.members.state(node).is_member()
+    }
+
+    /// Whether the node is a member, or has something of the stack.
+    pub fn has(&self, node: &str) -> bool {
+        self.placements.has_node(node) || self.is_member(node)
+    }
+
+    /// A node is in at most one group with a `count`.
+    pub(crate) fn counted_group_of(&self, node: &str) -> Option<&GroupRule> {
+        let mut rules = self.current_plan()?.groups.iter();
+        rules.find(|rule| rule.count.is_some() && self.members.group(&rule.name).contains_key(node))
+    }
+
+    /// Whether an automatic run may have the node in the group.
+    pub(crate) fn admits(&self, rule: &GroupRule, node: &str) -> bool {
+        let is_dismissed = rule.count.is_some() && self.record.reconcile.dismissed.contains(node);
+        !is_dismissed && self.members.state(node) != MemberState::Replaced
+    }
+
+    /// What [`ReconcileState::former_members`] is once these nodes have left too.
+    pub(crate) fn former_members_with<'a>(&self, leavers: impl IntoIterator<Item = &'a NodeName>) -> Vec<NodeName> {
+        let leavers: BTreeSet<_> = leavers.into_iter().collect();
+        let earlier = self.record.reconcile.former_members.iter().filter(|node| !leavers.contains(node));
+        let mut former: Vec<_> = earlier.chain(leavers.iter().copied()).cloned().collect();
+        former.split_off(former.len().saturating_sub(FORMER_MEMBERS))
+    }
+
+    /// The ids of the stack's own sets of secrets, apart from what only some node has.
+    pub fn own_secrets(&self) -> impl Iterator<Item = &String> {
+        let of_revisions = self.record.revisions.values().filter_map(|revision| revision.secrets.as_ref());
+        of_revisions.chain(self.record.reconcile.secret_outputs.values())
+    }
+
+    /// Why a member is not replaced or a place not filled, and what waits for an operator.
+    pub fn notices(&self) -> Vec<String> {
+        let mut notices = Vec::from_iter(self.record.reconcile.notices.iter().cloned());
+        let kept = || self.placements.iter().filter(|(.., placement)| placement.state.removal == RemovalState::Kept);
+        if kept().next().is_some() {
+            let steps = some_of(kept().map(|(.., placement)| placement.name.as_str()));
+            let nodes = some_of(kept().map(|(node, ..)| &**node));
+            notices.push(format!(
+                "waiting for an operator: {steps} should leave {nodes}; the services are stopped and the rest is kept until a deploy with --allow-removal"
+            ));
+        }
+        notices
+    }
+
+    /// Tells an operator what the stack will do about a command.
+    pub(crate) fn consequence(&self, what: &str) -> String {
+        let later = if self.is_paused() { " (once a deploy has succeeded)" } else { "" };
+        format!("{}: {what}{later}", self.record.name)
+    }
+
+    pub(crate) fn set_drift(&mut self, node: &NodeName, update: impl FnOnce(&mut Vec<(String, String)>)) {
+        let drift = self.drift.entry(node.clone()).or_default();
+        update(drift);
+        if drift.is_empty() {
+            self.drift.remove(node);
+        }
+    }
+
+    /// For a node that has been removed from the fleet. `runs_on` says that it was online then.
+    pub(crate) fn forget(&mut self, node: &NodeName, runs_on: bool, effects: &mut Effects) {
+        self.placements.update_node(node, effects, |_| None);
+        self.pacing.doubtful.remove(node);
+        self.intents.remove(node);
+        self.drift.remove(node);
+        self.troubles.remove(node);
+        if self.conditions.remove(node).is_some() {
+            effects.store(Record::Condition(self.record.name.clone(), node.clone(), None));
+        }
+
+        if self.is_member(node) {
+            self.record.reconcile.former_members = self.former_members_with([node]);
+            self.record.reconcile.stale = Some(format!("{node} was removed"));
+        }
+        let was_dismissed = self.record.reconcile.dismissed.remove(node);
+        let had_losses = self.record.reconcile.allowed_losses.remove(node).is_some();
+        self.members.forget(node, runs_on);
+        if was_dismissed || had_losses || self.members.has_unstored() {
+            self.store(effects);
+        }
+    }
+}

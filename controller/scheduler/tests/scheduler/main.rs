@@ -1,0 +1,21 @@
+//! The scheduler through its commands: on a bench with model nodes, and in a simulation with the real agent.
+
+#![cfg(test)]
+
+mod bench;
+mod changes;
+mod coverage;
+mod facts;
+mod feeds;
+mod golden;
+mod groups;
+mod guard;
+mod healing;
+mod model;
+mod random;
+mod rendering;
+mod rollouts;
+mod runs;
+mod scaling;
+mod simulation;
+mod turnover;

@@ -1,0 +1,308 @@
+//! Model nodes on the bench. Each has steps that are up or down, and does what an agent would, a message at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use stoker_model::job::{Job, Work};
+use stoker_model::names::RunId;
+use stoker_model::protocol::{AttemptId, Finding, FromNode, Health, HealthProbe, Outcome, Report, StepNote, ToNode};
+use stoker_model::step::Step;
+use stoker_scheduler::RunRequest;
+use stoker_scheduler::preview::Outlook;
+use stoker_scheduler::records::Verdict;
+
+use crate::bench::{self, Bench};
+
+#[derive(Default)]
+pub struct Node {
+    /// By what the node calls the step.
+    pub steps: BTreeMap<String, Installed>,
+    pub running: Option<(AttemptId, Job)>,
+    finished: BTreeSet<AttemptId>,
+    /// Every step fails on it.
+    pub broken: bool,
+    /// By stack, the latest of the jobs that it has carried out.
+    pub generations: BTreeMap<String, i64>,
+    pub undos: Vec<Undo>,
+}
+
+/// An `undo` script that has run.
+#[derive(Debug)]
+pub struct Undo {
+    pub step: String,
+    /// The run that undid the step, and the run that had brought it to the node.
+    pub run: String,
+    pub added_by: String,
+}
+
+pub struct Installed {
+    /// `None` after a failure.
+    pub applied: Option<Step>,
+    established: bool,
+    pub up: bool,
+    added_by: String,
+}
+
+impl Node {
+    pub fn inspect(&self, job: &Job) -> Finding {
+        let installed = self.steps.get(&job.step);
+        let (established, up) = installed.map_or((false, false), |step| (step.established, step.up));
+        match &job.work {
+            Work::Apply(step) => {
+                let same = installed.is_some_and(|installed| installed.applied.as_ref() == Some(step));
+                Finding {
+                    unchanged: same && up,
+                    only_drift: same,
+                    disrupts: job.reboot || (up && !step.services.is_empty()),
+                    established,
+                    script_started: installed.is_some(),
+                    outputs: if same { self.outputs(&job.step) } else { BTreeMap::new() },
+                    reboots: job.reboot,
+                    ..Finding::default()
+                }
+            }
+            Work::Retire => Finding { unchanged: !up, ..Finding::default() },
+            _ => Finding { unchanged: installed.is_none(), disrupts: up, established, ..Finding::default() },
+        }
+    }
+
+    /// The variable `V` of a step, as it was last applied.
+    pub fn value(&self, step: &str) -> Option<&str> {
+        Some(self.steps.get(step)?.applied.as_ref()?.shell.env.get("V")?)
+    }
+
+    /// A step gives its variable `V` as the output `v`.
+    fn outputs(&self, step: &str) -> BTreeMap<String, String> {
+        self.value(step).map(|value| ("v".into(), value.into())).into_iter().collect()
+    }
+
+    pub fn health(&self, probe: &HealthProbe) -> Health {
+        match self.steps.get(&probe.step).filter(|step| step.established) {
+            None => Health::New,
+            Some(step) if step.up => Health::Healthy,
+            Some(_) => Health::Trouble("its service is down".into()),
+        }
+    }
+
+    /// Takes the step down, as an attempt does until it has succeeded. Tells whether it was up.
+    pub fn begin(&mut self, job: &Job) -> bool {
+        self.steps.get_mut(&job.step).is_some_and(|step| {
+            step.applied = None;
+            std::mem::take(&mut step.up)
+        })
+    }
+
+    /// A step whose script says `bad` fails, and leaves its service down.
+    pub fn apply(&mut self, run: &str, job: &Job) -> Outcome {
+        let generation = self.generations.entry(job.stack.clone()).or_default();
+        *generation = job.generation.max(*generation);
+        let Work::Apply(step) = &job.work else {
+            if self.broken {
+                return Outcome::Failed;
+            }
+            self.begin(job);
+            if !matches!(job.work, Work::Retire)
+                && let Some(Installed { added_by, .. }) = self.steps.remove(&job.step)
+                && !job.undo.is_empty()
+            {
+                self.undos.push(Undo { step: job.step.clone(), run: run.into(), added_by });
+            }
+            return Outcome::Changed;
+        };
+        let good = !step.script.run.contains("bad") && !self.broken;
+        let established = good || self.steps.get(&job.step).is_some_and(|step| step.established);
+        let added_by = self.steps.get(&job.step).map_or(run, |step| &step.added_by).to_string();
+        let applied = good.then(|| step.clone());
+        self.steps.insert(job.step.clone(), Installed { applied, established, up: good, added_by });
+        if good { Outcome::Changed } else { Outcome::Failed }
+    }
+}
+
+pub struct Model {
+    pub bench: Bench,
+    pub nodes: BTreeMap<String, Node>,
+    /// Each job that a node has carried out, as "NODE STEP", "NODE remove STEP" or "NODE stop STEP".
+    pub done: Vec<String>,
+}
+
+impl Model {
+    /// With the nodes `n1` and so on, each labelled `is` with its name.
+    pub fn new(count: usize) -> Self {
+        let nodes: BTreeMap<_, _> = (1..=count).map(|number| (format!("n{number}"), Node::default())).collect();
+        let mut bench = Bench::new(&[]);
+        nodes.keys().for_each(|node| bench.enrol(node, &[("is", node)]));
+        Self { bench, nodes, done: Vec::new() }
+    }
+
+    pub fn enrol(&mut self, name: &str, labels: &[(&str, &str)]) -> &mut Node {
+        self.bench.enrol(name, labels);
+        self.nodes.entry(name.into()).or_default()
+    }
+
+    /// As `stoker-agent join` does with a new token.
+    pub fn enrol_again(&mut self, name: &str, labels: &[(&str, &str)]) {
+        let token = format!("token-{}", self.bench.stored.len());
+        self.bench.enrol_with_token(name, &token, labels);
+    }
+
+    pub fn node(&mut self, name: &str) -> &mut Node {
+        self.nodes.get_mut(name).unwrap()
+    }
+
+    pub fn reconnect(&mut self, name: &str) {
+        let held = self.node(name).running.iter().map(|(attempt, _)| attempt.clone()).collect();
+        self.bench.connect(name, held);
+    }
+
+    pub fn reconnect_all(&mut self) {
+        for name in Vec::from_iter(self.nodes.keys().cloned()) {
+            self.reconnect(&name);
+        }
+    }
+
+    /// Has the node deal with its next message. Tells whether there was one.
+    pub fn deliver(&mut self, name: &str) -> bool {
+        let Some(message) = self.bench.take(name) else { return false };
+        let node = self.node(name);
+        let answer = match message {
+            ToNode::Inspect(attempt, job) => FromNode::Finding(attempt, node.inspect(&job)),
+            ToNode::Probe(probe) => FromNode::Health(probe.round.clone(), node.health(&probe)),
+            ToNode::Start(attempt, job) => {
+                if !node.finished.contains(&attempt) {
+                    let other = node.running.replace((attempt.clone(), *job));
+                    assert!(other.is_none_or(|(other, _)| other == attempt), "{name} has two attempts at once");
+                }
+                return true;
+            }
+            ToNode::Cancel(attempt) if node.running.as_ref().is_none_or(|(running, _)| *running != attempt) => {
+                self.bench.finish(name, attempt, Outcome::Cancelled);
+                return true;
+            }
+            _ => return true,
+        };
+        self.bench.say(name, answer);
+        true
+    }
+
+    /// Ends the node's attempt, if it has one.
+    pub fn finish(&mut self, name: &str) -> bool {
+        let node = self.node(name);
+        let Some((attempt, job)) = node.running.take() else { return false };
+        node.finished.insert(attempt.clone());
+        let outcome = node.apply(&attempt.run.to_string(), &job);
+        let report = Report { outcome, outputs: node.outputs(&job.step), ..Report::default() };
+        let verb = match job.work {
+            Work::Remove(_) => "remove ",
+            Work::Retire => "stop ",
+            _ => "",
+        };
+        self.done.push(format!("{name} {verb}{}", job.step));
+        self.bench.report(name, attempt, report);
+        true
+    }
+
+    /// Delivers messages until there are none, and gives the nodes that then have an attempt running.
+    pub fn running(&mut self) -> Vec<String> {
+        let names: Vec<_> = self.nodes.keys().cloned().collect();
+        while names.iter().filter(|name| self.deliver(name)).count() > 0 {}
+        names.into_iter().filter(|name| self.nodes[name].running.is_some()).collect()
+    }
+
+    /// Goes on until only time could bring more, and gives the jobs that were done in each wave.
+    pub fn waves(&mut self) -> Vec<String> {
+        let mut waves = Vec::new();
+        loop {
+            let running = self.running();
+            let before = self.done.len();
+            if running.iter().filter(|name| self.finish(name)).count() == 0 {
+                return waves;
+            }
+            waves.push(self.done[before..].join(", "));
+        }
+    }
+
+    /// As [`Self::waves`], after some time.
+    pub fn waves_after(&mut self, time: Duration) -> Vec<String> {
+        self.bench.pass(time);
+        self.waves()
+    }
+
+    /// Has the node say which of its steps are down, if it is online.
+    pub fn report(&mut self, name: &str) {
+        let down = self.nodes[name].steps.iter().filter(|(_, step)| step.established && !step.up);
+        let entries =
+            down.map(|(step, _)| StepNote { stack: "s".into(), step: step.clone(), what: "it is down".into() });
+        let troubles = FromNode::Troubles(entries.collect());
+        if self.bench.scheduler.fleet().is_online(name) {
+            self.bench.say(name, troubles);
+        }
+    }
+
+    /// Has the node say that one of its steps has drifted, if it is online.
+    pub fn report_drift(&mut self, name: &str, step: &str) {
+        let entry = StepNote { stack: "s".into(), step: step.into(), what: "it is down".into() };
+        if self.bench.scheduler.fleet().is_online(name) {
+            self.bench.say(name, FromNode::Drift(vec![entry]));
+        }
+    }
+
+    /// Lets the seconds pass one by one, while the nodes work and report. Gives the waves.
+    pub fn live(&mut self, seconds: u32) -> Vec<String> {
+        let names: Vec<_> = self.nodes.keys().cloned().collect();
+        let second = |_| {
+            names.iter().for_each(|name| self.report(name));
+            self.waves_after(Duration::from_secs(1))
+        };
+        (0..seconds).flat_map(second).collect()
+    }
+
+    /// A group's members, as `name=index`.
+    pub fn members(&self, group: &str) -> String {
+        let mut membership = Vec::from_iter(self.bench.scheduler.stack("s").unwrap().members.group(group));
+        membership.sort_by_key(|(_, index)| **index);
+        membership.iter().map(|(node, index)| format!("{node}={index}")).collect::<Vec<_>>().join(" ")
+    }
+
+    /// The variable `V` of a step, as it was last applied on the node.
+    pub fn value(&self, node: &str, step: &str) -> Option<&str> {
+        self.nodes[node].value(step)
+    }
+
+    /// Each `undo` script that has run, as "NODE STEP".
+    pub fn undos(&self) -> Vec<String> {
+        let undos = self.nodes.iter().flat_map(|(name, node)| node.undos.iter().map(move |undo| (name, undo)));
+        undos.map(|(name, undo)| format!("{name} {}", undo.step)).collect()
+    }
+
+    /// Deploys, and expects that to succeed.
+    pub fn establish(&mut self, stack: &str) -> RunId {
+        let run = self.bench.deploy(stack);
+        self.waves();
+        assert_eq!(self.bench.verdict(&run), Some(Verdict::Succeeded));
+        run
+    }
+
+    /// Whether `controller plan` would find nothing to do.
+    pub fn plan_is_empty(&mut self, stack: &str) -> bool {
+        let request = self.bench.request();
+        let plan = bench::plan_of(&bench::revision(stack));
+        let preview = |rehearsals| {
+            self.bench.scheduler.preview(
+                &RunRequest { rehearsals, ..request.clone() },
+                "s".parse().unwrap(),
+                plan.clone(),
+            )
+        };
+        let mut preview = bench::rehearsed(preview).unwrap();
+        loop {
+            while let Some(request) = preview.render_request() {
+                preview.take_rendered(bench::render(request));
+            }
+            let Some(questions) = preview.questions() else { break };
+            preview.take_answers(
+                questions.into_iter().map(|(node, _, job)| (node.clone(), self.nodes[&*node].inspect(&job))).collect(),
+            );
+        }
+        preview.entries.iter().all(|entry| matches!(entry.outlook, Outlook::Unchanged))
+    }
+}

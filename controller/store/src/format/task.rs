@@ -1,0 +1,119 @@
+//! The rows of `tasks`, and the `result` of an attempt, which has the same form.
+
+use serde::{Deserialize, Serialize};
+use stoker_model::protocol::Outputs;
+use stoker_scheduler::records::{Skip, TaskRecord, TaskReport, TaskState};
+
+converted_to!(TaskRecord, TaskRow);
+
+#[derive(Default, Deserialize, Serialize)]
+struct TaskRow {
+    state: State,
+    attempts: u32,
+    message: String,
+    exit_status: Option<i32>,
+    signal: Option<i32>,
+    tail: String,
+    outputs: Outputs,
+    /// With `waiting`: its last attempt was interrupted.
+    interrupted: bool,
+    absent: bool,
+    /// The run goes on without its node.
+    missed: bool,
+    /// With `skipped`: an earlier success counts in its place.
+    stands: bool,
+    /// These two are for `running`.
+    disrupts: bool,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    job_digest: String,
+    /// It has had a slot.
+    admitted: bool,
+    started_at: Option<i64>,
+    ended_at: Option<i64>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum State {
+    #[default]
+    Waiting,
+    Running,
+    Changed,
+    Unchanged,
+    Skipped,
+    Failed,
+    Interrupted,
+    Cancelled,
+}
+
+impl From<TaskRecord> for TaskRow {
+    fn from(task: TaskRecord) -> Self {
+        let TaskRecord { state, report, attempts, has_had_slot, is_absent, started_at, ended_at } = task;
+        let TaskReport { message, exit_status, signal, tail, outputs } = report;
+        let row = Self {
+            attempts,
+            message,
+            exit_status,
+            signal,
+            tail,
+            outputs,
+            absent: is_absent,
+            missed: state.is_missed(),
+            admitted: has_had_slot,
+            started_at,
+            ended_at,
+            ..Self::default()
+        };
+        match state {
+            TaskState::Waiting => row,
+            TaskState::Retrying { was_interrupted } => Self { interrupted: was_interrupted, ..row },
+            TaskState::Running { job_digest, disrupts } => Self { state: State::Running, job_digest, disrupts, ..row },
+            TaskState::Changed => Self { state: State::Changed, ..row },
+            TaskState::Unchanged => Self { state: State::Unchanged, ..row },
+            TaskState::Skipped(Skip::NothingToDo | Skip::Missed) => Self { state: State::Skipped, ..row },
+            TaskState::Skipped(Skip::MissedAfterSuccess | Skip::NewerOnNode) => {
+                Self { state: State::Skipped, stands: true, ..row }
+            }
+            TaskState::Failed { .. } => Self { state: State::Failed, ..row },
+            TaskState::Interrupted { .. } => Self { state: State::Interrupted, ..row },
+            TaskState::Cancelled => Self { state: State::Cancelled, ..row },
+        }
+    }
+}
+
+impl From<TaskRow> for TaskRecord {
+    fn from(row: TaskRow) -> Self {
+        let state = match row.state {
+            State::Waiting if row.attempts == 0 => TaskState::Waiting,
+            State::Waiting => TaskState::Retrying { was_interrupted: row.interrupted },
+            State::Running => TaskState::Running { job_digest: row.job_digest, disrupts: row.disrupts },
+            State::Changed => TaskState::Changed,
+            State::Unchanged => TaskState::Unchanged,
+            State::Skipped => TaskState::Skipped(match (row.missed, row.stands) {
+                (false, false) => Skip::NothingToDo,
+                (true, false) => Skip::Missed,
+                (true, true) => Skip::MissedAfterSuccess,
+                (false, true) => Skip::NewerOnNode,
+            }),
+            State::Failed => TaskState::Failed { alone: row.missed },
+            State::Interrupted => TaskState::Interrupted { alone: row.missed },
+            State::Cancelled => TaskState::Cancelled,
+        };
+        let report = TaskReport {
+            message: row.message,
+            exit_status: row.exit_status,
+            signal: row.signal,
+            tail: row.tail,
+            outputs: row.outputs,
+        };
+        Self {
+            state,
+            report,
+            attempts: row.attempts,
+            has_had_slot: row.admitted,
+            is_absent: row.absent,
+            started_at: row.started_at,
+            ended_at: row.ended_at,
+        }
+    }
+}
