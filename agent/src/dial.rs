@@ -6,11 +6,12 @@ use anyhow::{Context, anyhow, bail};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use rustls::CertificateError;
+use stoker_node::state::StateDir;
 use stoker_proto::SERVER_NAME;
+use stoker_proto::agent_client::AgentClient;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Error, Identity as Credentials};
 
 use crate::identity::Identity;
-use crate::state::StateDir;
 
 const CONNECT: Duration = Duration::from_secs(10);
 
@@ -31,6 +32,14 @@ pub async fn as_node(state: &StateDir, identity: &Identity) -> anyhow::Result<(C
         .ca_certificate(Certificate::from_pem(&identity.authority))
         .identity(Credentials::from_pem(&identity.certificate, key));
     first(&identity.controllers, |endpoint| endpoint.tls_config(tls.clone())).await
+}
+
+/// Opens a new connection as the node, and makes one call on it.
+pub async fn ping(state: &StateDir) -> anyhow::Result<()> {
+    let identity = Identity::load(state)?.context("not enrolled")?;
+    let (channel, _) = as_node(state, &identity).await?;
+    AgentClient::new(channel).ping(stoker_proto::Nothing {}).await?;
+    Ok(())
 }
 
 /// Connects to the first address that completes a handshake, and tells which that was.

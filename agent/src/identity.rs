@@ -4,9 +4,8 @@ use std::net::IpAddr;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
-
-use crate::durable;
-use crate::state::StateDir;
+use stoker_node::durable;
+use stoker_node::state::StateDir;
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Identity {
@@ -32,7 +31,7 @@ impl Identity {
 
     /// As [`Self::load`], and a copy of another machine's identity counts as none.
     pub fn own(state: &StateDir) -> anyhow::Result<Option<Self>> {
-        Ok(Self::load(state)?.filter(|identity| identity.machine == crate::facts::machine()))
+        Ok(Self::load(state)?.filter(|identity| identity.machine == stoker_node::facts::machine()))
     }
 
     pub fn save(&self, state: &StateDir) -> anyhow::Result<()> {

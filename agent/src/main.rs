@@ -7,9 +7,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use stoker_agent::state::{self, StateDir};
-use stoker_agent::{apply, connection, enrol, status, upgrade};
+use stoker_agent::{connection, dial, enrol, status, upgrade};
 use stoker_model::protocol::AttemptId;
+use stoker_node::apply;
+use stoker_node::state::{self, StateDir};
 
 /// Runs Stoker's deployment steps on this node.
 #[derive(Parser)]
@@ -90,7 +91,7 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         Command::Probe { stack, step, limit } => runtime()?.block_on(apply::probe(&state, &stack, &step, *limit)),
         Command::Apply { attempt, resume } => {
             let runtime = runtime()?;
-            let ended = runtime.block_on(apply::run(&state, &attempt, resume));
+            let ended = runtime.block_on(apply::run(&state, &attempt, resume, async || dial::ping(&state).await));
             // A check that is still dialling must not keep the unit alive.
             runtime.shutdown_background();
             ended

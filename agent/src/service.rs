@@ -4,10 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, ensure};
-
-use crate::state::StateDir;
-
-pub const UNIT: &str = "stoker-agent.service";
+use stoker_node::state::StateDir;
 
 /// Whether systemd is there, with a unit that runs an agent on this folder.
 pub fn serves(state: &StateDir) -> bool {
@@ -23,7 +20,11 @@ pub fn stop() -> anyhow::Result<()> {
 }
 
 fn systemctl(arguments: &[&str]) -> anyhow::Result<()> {
-    let ended = Command::new("systemctl").args(arguments).arg(UNIT).output().context("cannot run systemctl")?;
+    let ended = Command::new("systemctl")
+        .args(arguments)
+        .arg(stoker_node::AGENT_UNIT)
+        .output()
+        .context("cannot run systemctl")?;
     ensure!(ended.status.success(), "{}", String::from_utf8_lossy(&ended.stderr).trim());
     Ok(())
 }

@@ -5,11 +5,11 @@ use std::io::Write;
 
 use anyhow::Context;
 use sd_notify::NotifyState;
+use stoker_node::state::StateDir;
+use stoker_node::systemd::Bus;
+use stoker_node::{cloud_init, durable};
 
 use crate::identity::Identity;
-use crate::state::StateDir;
-use crate::systemd::Bus;
-use crate::{cloud_init, durable, service};
 
 /// What the line starts with while the agent has a stream.
 pub const CONNECTED: &str = "connected to";
@@ -51,7 +51,7 @@ pub async fn show(state: &StateDir) -> anyhow::Result<bool> {
     let line = if state.root().exists() && state.claim()?.is_none() {
         durable::found(fs::read_to_string(state.status()))?.unwrap_or("running, and cannot say more".into())
     } else if identity.is_some() {
-        format!("not running; start it with `systemctl enable --now {}`", service::UNIT)
+        format!("not running; start it with `systemctl enable --now {}`", stoker_node::AGENT_UNIT)
     } else {
         "not running; run `stoker-agent join TOKEN`".into()
     };

@@ -3,14 +3,14 @@
 use std::io::Write;
 
 use anyhow::Context;
+use stoker_node::facts;
+use stoker_node::packages::Manager;
+use stoker_node::state::StateDir;
 use stoker_proto::PackageRequest;
 use stoker_proto::agent_client::AgentClient;
 
 use crate::dial::{self, refused};
-use crate::facts;
 use crate::identity::Identity;
-use crate::packages::Manager;
-use crate::state::StateDir;
 
 /// Writes the package that suits this node to standard output.
 pub async fn download(state: &StateDir, version: String) -> anyhow::Result<()> {

@@ -3,14 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use stoker_model::job::Work;
 use stoker_model::protocol::{FromNode, StepNote};
+use stoker_node::inspect::Inspector;
+use stoker_node::ledger::StepKey;
 use tokio::sync::mpsc;
 
-use crate::inspect::{self, Inspector};
-use crate::ledger::StepKey;
 use crate::worker::{Node, Worker};
-use crate::{applied, files};
 
 const EVERY: Duration = Duration::from_secs(5);
 
@@ -71,37 +69,25 @@ async fn report<F: Future<Output = anyhow::Result<Vec<StepNote>>>>(
     }
 }
 
-async fn troubles(node: &Node) -> anyhow::Result<Vec<StepNote>> {
-    let entry = |(key, what): (StepKey, String)| {
-        let (stack, step) = key.parts();
-        StepNote { stack: stack.into(), step: step.into(), what }
-    };
-    Ok(node.monitor.look(&node.inspector).await?.into_iter().map(entry).collect())
+fn note(key: &StepKey, what: String) -> StepNote {
+    StepNote { stack: key.stack().into(), step: key.step().into(), what }
 }
 
-async fn scan(inspector: &Arc<Inspector>) -> anyhow::Result<Vec<StepNote>> {
+async fn troubles(node: &Node) -> anyhow::Result<Vec<StepNote>> {
+    Ok(node.monitor.look(&node.inspector).await?.into_iter().map(|(key, what)| note(&key, what)).collect())
+}
+
+async fn scan(inspector: &Inspector) -> anyhow::Result<Vec<StepNote>> {
     let ledger = inspector.ledger()?;
     let mut entries = Vec::new();
     // A step that is being applied, or has failed, has no state to drift from.
     for (key, _) in ledger.steps.iter().filter(|(_, record)| record.applied.is_some()) {
-        let Some(job) = applied::load(&inspector.state, key)? else { continue };
-        let Work::Apply(step) = &job.work else { continue };
-        let same = inspector.files(key, step, &ledger).await?;
-        let changed = files::wanted(key, step, &ledger).into_iter().zip(same).filter(|(_, same)| !same);
-        let mut found: Vec<_> = changed.map(|(wanted, _)| format!("{} was changed", wanted.slot.input())).collect();
-
-        let amiss = inspect::units::amiss(step, &ledger, &inspector.bus).await?;
-        found.splice(..0, amiss.into_iter().map(|(_, what)| what));
-
+        let mut found = inspector.drift(key, &ledger).await?;
         if found.len() > NAMED {
             let more = found.drain(NAMED..).count();
             found.push(format!("and {more} more"));
         }
-        entries.extend(found.into_iter().map(|what| StepNote {
-            stack: job.stack.clone(),
-            step: job.step.clone(),
-            what,
-        }));
+        entries.extend(found.into_iter().map(|what| note(key, what)));
     }
     Ok(entries)
 }

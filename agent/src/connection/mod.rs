@@ -9,6 +9,9 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use sd_notify::NotifyState;
 use stoker_model::protocol::{ToNode, Welcome};
+use stoker_node::journal::Journal;
+use stoker_node::state::StateDir;
+use stoker_node::{facts, files, needrestart};
 use stoker_proto::agent_client::AgentClient;
 use stoker_proto::{FromAgent, MAX_MESSAGE, ToAgent};
 use tokio::sync::mpsc;
@@ -18,11 +21,8 @@ use tonic::{Code, Streaming};
 
 pub use self::session::Session;
 use crate::identity::Identity;
-use crate::journal::Journal;
-use crate::ledger::Ledger;
-use crate::state::StateDir;
 use crate::worker::{Node, Worker};
-use crate::{dial, enrol, facts, files, needrestart, redial, status, watch};
+use crate::{dial, enrol, redial, status, watch};
 
 /// How many messages may wait to be sent. With the size of a log chunk, it bounds the memory of a talkative step.
 const BACKLOG: usize = 8;
@@ -45,7 +45,7 @@ pub async fn run(state: StateDir) -> anyhow::Result<()> {
     if let Err(error) = files::recover(&state) {
         tracing::warn!("{error:#}");
     }
-    if let Ok(ledger) = Ledger::load(&state) {
+    if let Ok(ledger) = stoker_node::load::ledger(&state) {
         needrestart::configure(&ledger);
     }
     tokio::spawn(files::backup::keep_pruning(state.clone()));

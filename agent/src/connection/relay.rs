@@ -1,9 +1,9 @@
 //! Sends one attempt's log as it grows, and then its result.
 
 use stoker_model::protocol::{AttemptId, FromNode, LogChunk};
+use stoker_node::journal::Entry;
 use tokio::sync::mpsc;
 
-use crate::journal::Entry;
 use crate::worker::{Host, Worker};
 
 const CHUNK: usize = 64 << 10;

@@ -7,11 +7,11 @@ use anyhow::Context;
 use stoker_model::facts::ReportedFacts;
 use stoker_model::names::RunId;
 use stoker_model::protocol::{AttemptId, FromNode, Hello, ToNode};
+use stoker_node::ledger::Ledger;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::relay::relay;
-use crate::ledger::Ledger;
 use crate::worker::{Host, Worker};
 
 /// How many plans can be made at once.

@@ -12,6 +12,8 @@ use anyhow::{Context, anyhow, bail, ensure};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use prost::Message;
 use rcgen::{CertificateParams, KeyPair};
+use stoker_node::state::StateDir;
+use stoker_node::{durable, facts};
 use stoker_proto::agent_client::AgentClient;
 use stoker_proto::enrolment_client::EnrolmentClient;
 use stoker_proto::{EnrolRequest, JoinToken, TOKEN_PREFIX};
@@ -19,8 +21,7 @@ use tonic::transport::Channel;
 
 use self::pin::Pinned;
 use crate::identity::Identity;
-use crate::state::StateDir;
-use crate::{dial, durable, facts, redial, service};
+use crate::{dial, redial, service};
 
 const TOKEN_FILE: &str = "/etc/stoker/join-token";
 
@@ -33,10 +34,10 @@ const BUSY_TRIES: u32 = 10;
 pub async fn join(state: &StateDir, token: &str, name: Option<String>, address: Option<IpAddr>) -> anyhow::Result<()> {
     enrol(state, read_token(token)?, name, address).await?;
     if !service::serves(state) {
-        eprintln!("No {} runs on this state folder, so start `stoker-agent run` yourself.", service::UNIT);
+        eprintln!("No {} runs on this state folder, so start `stoker-agent run` yourself.", stoker_node::AGENT_UNIT);
         return Ok(());
     }
-    service::start().with_context(|| format!("cannot start {}", service::UNIT))
+    service::start().with_context(|| format!("cannot start {}", stoker_node::AGENT_UNIT))
 }
 
 /// The token is for the machine's own agent, and not for one that somebody runs on another folder.
@@ -68,7 +69,7 @@ pub async fn use_left_token(state: &StateDir) -> anyhow::Result<()> {
 pub async fn leave(state: &StateDir) -> anyhow::Result<()> {
     state.create()?;
     if service::serves(state) {
-        service::stop().with_context(|| format!("cannot stop {}", service::UNIT))?;
+        service::stop().with_context(|| format!("cannot stop {}", stoker_node::AGENT_UNIT))?;
     }
     let _claim = state.claim()?.context("an agent is running on this state folder; stop it first")?;
     match Identity::own(state)? {

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use futures_util::stream::BoxStream;
 use stoker_model::job::Job;
 use stoker_model::protocol::{AttemptId, Finding, Health, HealthProbe};
-
-use crate::journal::Entry;
-use crate::ledger::Ledger;
+use stoker_node::journal::Entry;
+use stoker_node::ledger::Ledger;
 
 /// Says what holds an attempt up.
 pub type Waiting<'a> = &'a (dyn Fn(&str) + Sync);

@@ -1,6 +1,7 @@
 //! Sees attempts through, one at a time, whether or not the controller is there. It keeps to the journal, and
 //! leaves all else on the node to its [`Host`].
 
+mod fetch;
 mod host;
 mod node;
 
@@ -13,13 +14,13 @@ use futures_util::StreamExt;
 use parking_lot::{Mutex, MutexGuard};
 use stoker_model::job::Job;
 use stoker_model::protocol::{AttemptId, Outcome, Report};
+use stoker_node::apply;
+use stoker_node::journal::{Entry, Journal};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 pub use self::host::{Host, Waiting};
 pub use self::node::Node;
-use crate::apply;
-use crate::journal::{Entry, Journal};
 
 /// How often a running attempt's unit is looked at. Its news comes by itself; this finds a unit that died without any.
 const LOOK_IN: Duration = Duration::from_secs(1);

@@ -10,17 +10,18 @@ use futures_util::stream::{self, BoxStream};
 use inotify::{Inotify, WatchMask};
 use stoker_model::job::Job;
 use stoker_model::protocol::{AttemptId, Finding, Health, HealthProbe};
+use stoker_node::inspect::Inspector;
+use stoker_node::journal::Entry;
+use stoker_node::ledger::Ledger;
+use stoker_node::state::StateDir;
+use stoker_node::systemd::{Bus, Transient};
+use stoker_node::{apply, blobs, cloud_init, facts, health};
 use tokio::sync::watch;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
+use super::fetch::fetch;
 use super::{Host, Waiting};
-use crate::inspect::Inspector;
-use crate::journal::Entry;
-use crate::ledger::Ledger;
-use crate::state::StateDir;
-use crate::systemd::{Bus, Transient};
-use crate::{apply, blobs, cloud_init, facts, health};
 
 /// How long after its timeout systemd stops a unit whose `apply` has not stopped by itself.
 const OVERTIME: Duration = Duration::from_secs(30);
@@ -82,15 +83,15 @@ impl Host for Node {
 
     /// A ledger that cannot be read fails each of the node's tasks with the reason, so it need not keep the node away.
     fn generations(&self) -> BTreeMap<String, i64> {
-        self.inspector.ledger().map(|ledger| ledger.generations.clone()).unwrap_or_default()
+        self.inspector.ledger().map(|ledger| ledger.node.generations.clone()).unwrap_or_default()
     }
 
     async fn inspect(&self, job: Job) -> Finding {
-        self.inspector.clone().inspect(job).await
+        self.inspector.inspect(&job).await
     }
 
     async fn preview(&self, job: Job, rehearsal: &mut Option<Ledger>) -> Finding {
-        self.inspector.clone().preview(job, rehearsal).await
+        self.inspector.preview(&job, rehearsal).await
     }
 
     async fn probe(&self, probe: HealthProbe) -> Health {
@@ -118,7 +119,7 @@ impl Host for Node {
                 while !blobs::path(&self.state, blob)?.try_exists()? {
                     waiting("the node is fetching the step's files");
                     let channel = channels.wait_for(Option::is_some).await?.clone().context("no connection")?;
-                    match blobs::fetch(&self.state, channel, blob).await {
+                    match fetch(&self.state, channel, blob).await {
                         Err(error) if error.downcast_ref::<Status>().is_some_and(is_passing) => {
                             tokio::time::sleep(BETWEEN_TRIES).await
                         }

@@ -282,21 +282,20 @@ fn a_unit_that_refuses_to_be_stopped_is_started_and_removed() {
     assert!(!lab.holds(1, "pgrep -f '^sleep 900'"));
 }
 
-/// Turns the ledger into what the first release would have written.
-const AS_FIRST_RELEASE: &str = r#"python3 - <<'END'
+/// Turns the ledger of one step into what the first release would have written.
+const AS_FIRST_RELEASE: &str = r#"cd /var/lib/stoker-agent; python3 - <<'END'
 import json
-path = '/var/lib/stoker-agent/ledger.json'
-ledger = json.load(open(path))
-del ledger['aliases'], ledger['restarts_owed'], ledger['starts_owed']
-for unit in ledger['units'].values():
-    del unit['had_no_socket']
-    unit['was_enabled'] = False
-for step in ledger['steps'].values():
-    for slot in step['slots']: del slot['contents']
-for original in ledger['originals'].values():
-    if original != 'missing': del original['file']['extended']
-json.dump(ledger, open(path, 'w'))
+index = json.load(open('ledger.json'))
+[(key, name)] = index['steps'].items()
+stored = json.load(open('ledger/' + name))
+step, owned = stored['record'], stored['owned']
+by_path = lambda inputs: {input['file']: value for input, value in inputs}
+step.update(slots=step['paths'], inputs=by_path(step['inputs']), script_started=False, once=False, outputs=None)
+for unit in owned['units'].values():
+    unit.update(was_enabled=False, started_with=by_path(unit['started_with']))
+json.dump({'format': 1, 'steps': {key: step}, **index['node'], **owned}, open('ledger.json', 'w'))
 END
+rm -r ledger
 systemctl restart stoker-agent"#;
 
 #[test]

@@ -11,10 +11,10 @@ use fastrand::Rng;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use stoker_agent::connection::Session;
-use stoker_agent::journal::{Disk, Ending, Log, Reboot};
 use stoker_agent::worker::{Host, Worker};
 use stoker_model::job::{Job, Work};
 use stoker_model::protocol::{AttemptId, FromNode, LogChunk, Outcome, Report, ToNode};
+use stoker_node::journal::{Disk, Ending, Log, Reboot};
 use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};
 

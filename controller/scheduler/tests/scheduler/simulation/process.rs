@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use stoker_agent::journal::{Disk, Entry, Journal};
-use stoker_agent::ledger::Ledger;
-use stoker_agent::state::StateDir;
 use stoker_agent::worker::{Host, Waiting};
 use stoker_model::job::Job;
 use stoker_model::protocol::{AttemptId, Finding, Health, HealthProbe};
+use stoker_node::journal::{Disk, Entry, Journal};
+use stoker_node::ledger::Ledger;
+use stoker_node::state::StateDir;
 use tokio::sync::watch;
 
 use super::disk::Files;

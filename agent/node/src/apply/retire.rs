@@ -1,0 +1,37 @@
+//! Stops and disables a step's services on a node that has been replaced. Its files and its record stay, for an
+//! operator's run to remove.
+
+use stoker_model::job::Job;
+
+use crate::attempt::{AttemptContext, Failure};
+use crate::ledger::StepKey;
+use crate::systemd::{Bus, Companion, Enablement};
+use crate::{applied, load, units};
+
+pub(super) async fn retire(job: &Job, context: &mut AttemptContext) -> Result<(), Failure> {
+    let key = StepKey::of(job);
+    let bus = Bus::default();
+    let mut ledger = load::ledger_to_change(&context.state, &bus).await?;
+    let live = units::to_retire(job, &ledger, &bus).await?;
+    // The step is no longer as declared on purpose, so it has neither drift nor health.
+    if let Some(record) = ledger.steps.get_mut(&key) {
+        record.applied = None;
+    }
+    ledger.note_generation(job);
+    ledger.save(&context.state)?;
+    applied::forget(&context.state, &key).map_err(anyhow::Error::from)?;
+    for (unit, status) in live {
+        context.log.note(format_args!("stopping {unit}, since the node has been replaced"));
+        if status.enablement != Enablement::Masked {
+            units::set_boot(&bus, &status, false).await?;
+        }
+        if status.refuses_stop {
+            context.log.note(format_args!("{unit} has RefuseManualStop, and runs on until the next boot"));
+            continue;
+        }
+        let goes = |it: &Companion| it.is_socket_activated() && !ledger.is_declared(&it.status.name);
+        let stop = async { Ok(units::stop_with_companions(&bus, &status, goes).await?) };
+        context.stop.or(stop).await?;
+    }
+    Ok(())
+}

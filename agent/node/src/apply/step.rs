@@ -1,0 +1,134 @@
+//! Applies one step, or removes it: compares it with the node, and takes its resources through the phases.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use stoker_model::job::Job;
+
+use super::reboot;
+use crate::attempt::{AttemptContext, Failure};
+use crate::journal::Reboot;
+use crate::resources::{self, Applying, Declared, Diff, Inspecting, Phase, SharedDigests, hold};
+use crate::systemd::Bus;
+use crate::{applied, durable, facts, files, load, needrestart};
+
+/// Gives the reboot that must come before the step's services, if one must. [`after_boot`] then does the rest.
+pub async fn apply(job: &Job, context: &mut AttemptContext) -> Result<Option<Reboot>, Failure> {
+    with_step(job, context, async |attempt| {
+        for phase in Phase::UP_TO_REBOOT {
+            attempt.run(phase).await?;
+        }
+        if attempt.reboots {
+            return attempt.prepare_reboot().await.map(Some);
+        }
+        attempt.run(Phase::Start).await?;
+        attempt.succeed()?;
+        Ok(None)
+    })
+    .await
+}
+
+/// It runs no script but the check, so it can be repeated.
+pub async fn after_boot(job: &Job, reboot: &Reboot, context: &mut AttemptContext) -> Result<(), Failure> {
+    context.log.note("the node has booted");
+    with_step(job, context, async |attempt| {
+        attempt.run(Phase::AfterBoot).await?;
+        attempt.run(Phase::Start).await?;
+        reboot::await_return(reboot, attempt.applying.context).await?;
+        Ok(attempt.succeed()?)
+    })
+    .await
+}
+
+/// Compares the step with the node and saves its intent. After `act`, however that ends, it saves the ledger.
+async fn with_step<T>(
+    job: &Job,
+    context: &mut AttemptContext,
+    act: impl AsyncFnOnce(&mut StepAttempt) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let declared = Declared::by(job)?;
+    let bus = Bus::default();
+    let mut ledger = load::ledger_to_change(&context.state, &bus).await?;
+    // What a crash has left of an earlier attempt.
+    hold::end(&mut ledger, &context.state)?;
+    files::recover(&context.state)?;
+
+    let ledger = Arc::new(ledger.for_job(job).into_owned());
+    let observed = resources::observe(&declared, &ledger, &bus, &SharedDigests::default()).await?;
+    let ledger = Arc::unwrap_or_clone(ledger);
+    let diff = Diff::new(&declared, &ledger, observed);
+    let impact = &diff.impact;
+    diff.verify(&Inspecting { declared: &declared, ledger: &ledger, state: &context.state, bus: &bus }).await?;
+
+    // After its own reboot, an attempt's script is still due by the ledger, and asks for no second one.
+    let has_rebooted = context.entry.reboot().map_err(anyhow::Error::from)?.is_some();
+    let reboots = !has_rebooted && diff.reboots(&declared, &ledger, &facts::boot()?);
+    let Declared { key, step, .. } = &declared;
+    let applying = Applying { job, key, step, impact, ledger, context, bus: &bus, drained: has_rebooted };
+    let mut attempt = StepAttempt { declared: &declared, diff: &diff, applying, reboots };
+    attempt.begin().await?;
+    let done = act(&mut attempt).await;
+    let saved = attempt.end();
+    let done = done?;
+    saved?;
+    Ok(done)
+}
+
+struct StepAttempt<'a> {
+    declared: &'a Declared<'a>,
+    diff: &'a Diff,
+    applying: Applying<'a>,
+    reboots: bool,
+}
+
+impl StepAttempt<'_> {
+    async fn run(&mut self, phase: Phase) -> Result<(), Failure> {
+        for resource in self.diff.turns(phase) {
+            resource.apply(phase, &mut self.applying).await?;
+        }
+        Ok(())
+    }
+
+    /// Records what is there and what is about to change.
+    async fn begin(&mut self) -> Result<(), Failure> {
+        self.run(Phase::Preserve).await?;
+        self.diff.record_intent(self.declared, &mut self.applying.ledger);
+        self.applying.ledger.note_generation(self.declared.job);
+        if self.reboots {
+            self.applying.record().reboot_owed = Some(facts::boot()?);
+        }
+        self.applying.save()?;
+        needrestart::configure(&self.applying.ledger);
+        Ok(())
+    }
+
+    async fn prepare_reboot(&mut self) -> Result<Reboot, Failure> {
+        let reboot = reboot::prepare(&self.declared.key, &self.applying.ledger, self.applying.context).await?;
+        self.run(Phase::BeforeReboot).await?;
+        self.applying.context.log.note("rebooting");
+        Ok(reboot)
+    }
+
+    fn succeed(&mut self) -> anyhow::Result<()> {
+        let state = &self.applying.context.state;
+        if self.declared.is_removal() {
+            applied::forget(state, &self.declared.key)?;
+        } else {
+            applied::save(state, self.declared.job).context("cannot record the step as applied")?;
+            self.applying.context.outputs = self.applying.record().script.outputs.clone().unwrap_or_default();
+        }
+        self.diff.record_success(self.declared, &mut self.applying.ledger);
+        Ok(())
+    }
+
+    fn end(&mut self) -> anyhow::Result<()> {
+        let Applying { ledger, context, .. } = &mut self.applying;
+        needrestart::configure(ledger);
+        let unused_copies = files::forget_originals(ledger, &context.state);
+        ledger.save(&context.state)?;
+        for copy in unused_copies {
+            durable::found(std::fs::remove_file(copy))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! The SELinux labels that the node's policy assigns to new paths.
+//!
+//! The kernel gives a new file its folder's label. The policy often wants another, and a confined service can then
+//! not read the file.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+use stoker_model::step::Form;
+
+use super::Wanted;
+use super::extended::{SELINUX_LABEL, if_supported};
+use crate::durable::found;
+
+/// Keeps a command line well below the kernel's limit.
+const PATHS_PER_LOOKUP: usize = 256;
+
+/// What `matchpathcon` prints for a path that the policy leaves alone.
+const NO_LABEL: &str = "<<none>>";
+
+#[derive(Default)]
+pub struct Labels(BTreeMap<PathBuf, String>);
+
+impl Labels {
+    /// Looks up the paths that writing `files` would create, their missing folders included. On a node without labels
+    /// it runs no program.
+    pub fn for_new_paths<'a>(files: impl Iterator<Item = &'a Wanted<'a>>) -> anyhow::Result<Self> {
+        let mut by_kind: BTreeMap<&str, BTreeSet<&Path>> = BTreeMap::new();
+        for wanted in files {
+            let path = wanted.owned.path.as_path();
+            let (kind, is_kind): (_, fn(&std::fs::Metadata) -> bool) = match wanted.file.form {
+                Form::Content(_) | Form::Blob(_) | Form::Block(_) => ("file", std::fs::Metadata::is_file),
+                Form::Directory => ("dir", std::fs::Metadata::is_dir),
+                // A link is always made anew.
+                Form::Link(_) => ("lnk_file", |_| false),
+                Form::Absent | Form::Unknown => continue,
+            };
+            let metadata = if wanted.owned.follows_link { path.metadata() } else { path.symlink_metadata() };
+            let folders = || path.ancestors().skip(1);
+            let is_new = !metadata.is_ok_and(|metadata| is_kind(&metadata));
+            if is_new && folders().find(|folder| folder.exists()).is_some_and(has_label) {
+                by_kind.entry(kind).or_default().insert(path);
+                by_kind.entry("dir").or_default().extend(folders().take_while(|folder| !folder.exists()));
+            }
+        }
+        let mut labels = Self::default();
+        for (kind, paths) in by_kind {
+            for paths in Vec::from_iter(paths).chunks(PATHS_PER_LOOKUP) {
+                labels.look_up(kind, paths).context("cannot look up the SELinux labels of the new paths")?;
+            }
+        }
+        Ok(labels)
+    }
+
+    fn look_up(&mut self, kind: &str, paths: &[&Path]) -> anyhow::Result<()> {
+        let Some(output) = found(Command::new("matchpathcon").args(["-n", "-m", kind]).args(paths).output())? else {
+            return Ok(());
+        };
+        let printed = String::from_utf8_lossy(&output.stdout);
+        if printed.lines().count() != paths.len() {
+            // A disk may have labels from a policy that is no longer installed.
+            let is_enabled = Path::new("/sys/fs/selinux/enforce").exists();
+            ensure!(!is_enabled, "matchpathcon says: {}", String::from_utf8_lossy(&output.stderr).trim());
+            return Ok(());
+        }
+        let assigned = paths.iter().zip(printed.lines()).filter(|(_, label)| *label != NO_LABEL);
+        self.0.extend(assigned.map(|(path, label)| (path.into(), label.into())));
+        Ok(())
+    }
+
+    pub fn of(&self, path: &Path) -> Option<&str> {
+        self.0.get(path).map(String::as_str)
+    }
+}
+
+fn has_label(folder: &Path) -> bool {
+    xattr::get_deref(folder, SELINUX_LABEL).is_ok_and(|label| label.is_some())
+}
+
+/// Does not follow a link at `path`. A file system that is mounted with one label for all takes no other.
+pub fn set_label(path: &Path, label: Option<&str>) -> std::io::Result<()> {
+    let Some(label) = label else { return Ok(()) };
+    if_supported(xattr::set(path, SELINUX_LABEL, format!("{label}\0").as_bytes())).map(drop)
+}

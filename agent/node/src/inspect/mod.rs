@@ -1,0 +1,179 @@
+//! Compares steps with the node for the running agent: before a task, for a plan, and for drift. It changes nothing.
+
+mod preview;
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use stoker_model::job::{Job, Work};
+use stoker_model::protocol::Finding;
+use stoker_model::step::Step;
+
+use self::preview::Extras;
+use crate::files::Written;
+use crate::ledger::{Ledger, StepKey};
+use crate::resources::{self, Declared, Diff, Inspecting, SharedDigests, change};
+use crate::state::StateDir;
+use crate::systemd::Bus;
+use crate::{applied, durable, facts, load, probe, units};
+
+/// A check that takes longer than this is left to an attempt, so that a plan gets its answer in time.
+const LONGEST_TRY: Duration = Duration::from_secs(30);
+
+/// The running agent's view of the node. It rereads only what has changed.
+pub struct Inspector {
+    pub(crate) state: StateDir,
+    pub(crate) bus: Arc<Bus>,
+    ledger: Mutex<Option<(Stamp, Arc<Ledger>)>>,
+    digests: SharedDigests,
+}
+
+/// Tells one version of the ledger's index from the next, each being a new file.
+type Stamp = Option<(u64, u64, i64, i64)>;
+
+struct Inspection {
+    finding: Finding,
+    diff: Diff,
+    extras: Extras,
+}
+
+impl Inspector {
+    pub fn new(state: StateDir, bus: Arc<Bus>) -> Self {
+        Self { state, bus, ledger: Mutex::default(), digests: SharedDigests::default() }
+    }
+
+    pub fn ledger(&self) -> anyhow::Result<Arc<Ledger>> {
+        let metadata = durable::found(std::fs::metadata(self.state.ledger_index()))?;
+        let stamp = metadata.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
+        let mut cached = self.ledger.lock();
+        match &*cached {
+            Some((known, ledger)) if *known == stamp => Ok(ledger.clone()),
+            _ => Ok(cached.insert((stamp, Arc::new(load::ledger(&self.state)?))).1.clone()),
+        }
+    }
+
+    /// Makes the next reading come from the disk.
+    pub fn forget_ledger(&self) {
+        *self.ledger.lock() = None;
+    }
+
+    /// Tells whether the node is as the job declares. If that cannot be told, it is not: the attempt that follows
+    /// then fails with the reason.
+    pub async fn inspect(&self, job: &Job) -> Finding {
+        self.try_inspect(job).await.unwrap_or_else(|error| {
+            tracing::warn!("cannot inspect {}: {error:#}", StepKey::of(job));
+            // If the ledger cannot tell, the safe answer is the one that keeps a rollback from running `undo`.
+            let script_started = self.ledger().map_or(true, |ledger| has_started_script(job, &ledger.for_job(job)));
+            Finding { disrupts: true, reboots: job.reboot, script_started, ..Finding::default() }
+        })
+    }
+
+    async fn try_inspect(&self, job: &Job) -> anyhow::Result<Finding> {
+        match job.work {
+            Work::Apply(_) | Work::Remove(_) => {
+                let ledger = prepared_for(job, self.ledger()?);
+                Ok(self.examine(&Declared::by(job)?, &ledger).await?.finding)
+            }
+            Work::Retire => {
+                let live = units::to_retire(job, &*self.ledger()?, &self.bus).await?;
+                Ok(Finding { unchanged: live.is_empty(), ..Finding::default() })
+            }
+            Work::Command(_) | Work::Unknown => Ok(Finding::default()),
+        }
+    }
+
+    /// As [`Self::inspect`], with a list of the changes. `rehearsal` is the ledger as earlier previews would leave it,
+    /// and this one's effect is added.
+    pub async fn preview(&self, job: &Job, rehearsal: &mut Option<Ledger>) -> Finding {
+        self.try_preview(job, rehearsal).await.unwrap_or_else(|error| Finding {
+            changes: vec![change(format!("fail: {error:#}"))],
+            runs_script: true,
+            ..Finding::default()
+        })
+    }
+
+    async fn try_preview(&self, job: &Job, rehearsal: &mut Option<Ledger>) -> anyhow::Result<Finding> {
+        let declared = Declared::by(job)?;
+        let stored = self.ledger()?;
+        let ledger = prepared_for(job, rehearsal.take().map_or_else(|| stored.clone(), Arc::new));
+        let inspection = self.examine(&declared, &ledger).await;
+        let ledger = rehearsal.insert(Arc::unwrap_or_clone(ledger));
+        let Inspection { mut finding, diff, extras } = inspection?;
+        if !finding.unchanged {
+            let inspecting = Inspecting { declared: &declared, ledger, state: &self.state, bus: &self.bus };
+            let written = Written::new(&job.stack, &stored, &self.state);
+            finding.changes = preview::changes(&diff, &extras, &inspecting, &written).await?;
+            diff.rehearse(&declared, ledger);
+        }
+        Ok(finding)
+    }
+
+    async fn examine(&self, declared: &Declared<'_>, ledger: &Arc<Ledger>) -> anyhow::Result<Inspection> {
+        let Declared { job, key, step } = declared;
+        let observed = resources::observe(declared, ledger, &self.bus, &self.digests).await?;
+        let diff = Diff::new(declared, ledger, observed);
+        let impact = &diff.impact;
+        let record = ledger.steps.get(key);
+
+        let mut extras = Extras { reboots: false, failing_check: None };
+        let mut check_limit = Duration::ZERO;
+        if diff.is_empty() {
+            // A `run` check is a script, and an unchanged step runs none.
+            extras.failing_check = probe::network(step, probe::time_limit(step).min(LONGEST_TRY)).await.err();
+        } else {
+            extras.reboots = diff.reboots(declared, ledger, &facts::boot()?);
+            check_limit = self.check_limit(key, step);
+        }
+        let is_as_declared = diff.is_empty() && extras.failing_check.is_none();
+        let finding = Finding {
+            check_limit,
+            reboots: extras.reboots,
+            unchanged: if declared.is_removal() { record.is_none() } else { is_as_declared },
+            outputs: record.and_then(|record| record.script.outputs.clone()).unwrap_or_default(),
+            disrupts: extras.reboots || impact.installs || !impact.disrupted_units.is_empty(),
+            disrupts_steps: other_steps_with(&impact.disrupted_units, key, ledger),
+            established: record.is_some_and(|record| record.succeeded_at > 0),
+            only_drift: !impact.is_due,
+            runs_script: impact.runs_script,
+            script_started: has_started_script(job, ledger),
+            ..Finding::default()
+        };
+        Ok(Inspection { finding, diff, extras })
+    }
+
+    /// How long a probe's try at the check may take, before the job or after it.
+    fn check_limit(&self, key: &StepKey, step: &Step) -> Duration {
+        let before = applied::step(&self.state, key).ok().flatten();
+        before.iter().chain([step]).map(probe::time_limit).max().unwrap_or_default()
+    }
+
+    /// How the node differs from a step as that last succeeded.
+    pub async fn drift(&self, key: &StepKey, ledger: &Arc<Ledger>) -> anyhow::Result<Vec<String>> {
+        match applied::step(&self.state, key)? {
+            Some(step) => resources::drift(key, &step, ledger, &self.bus, &self.digests).await,
+            None => Ok(Vec::new()),
+        }
+    }
+}
+
+fn prepared_for(job: &Job, ledger: Arc<Ledger>) -> Arc<Ledger> {
+    match ledger.for_job(job) {
+        Cow::Owned(prepared) => Arc::new(prepared),
+        Cow::Borrowed(_) => ledger,
+    }
+}
+
+fn has_started_script(job: &Job, ledger: &Ledger) -> bool {
+    ledger.steps.get(&StepKey::of(job)).is_some_and(|record| record.script.has_ever_started())
+}
+
+/// The steps other than `key` that have succeeded here, and have one of the units.
+fn other_steps_with(units: &[String], key: &StepKey, ledger: &Ledger) -> Vec<String> {
+    let owners: BTreeSet<_> = units.iter().flat_map(|unit| ledger.owners(unit)).collect();
+    let has_succeeded = |owner: &StepKey| ledger.steps.get(owner).is_some_and(|record| record.succeeded_at > 0);
+    owners.into_iter().filter(|owner| *owner != key && has_succeeded(owner)).map(ToString::to_string).collect()
+}

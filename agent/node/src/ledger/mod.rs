@@ -1,0 +1,155 @@
+//! The *ledger*: what steps have done to this node. It has what each step owns, what was there before, and what each
+//! service was last started with.
+//!
+//! Only an attempt's own process writes it, and a node runs one attempt at a time. Each entry is saved before the change
+//! that it describes. So a crash leaves a ledger that asks for too much to be done again, never too little.
+//!
+//! [`storage`] has its layout on the disk. Read it with [`crate::load`], which also converts earlier formats.
+
+mod input;
+mod key;
+mod path;
+mod records;
+pub mod storage;
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use stoker_model::job::{HandedOver, Handover, Job, Work};
+
+pub use self::input::{Input, InputKey, Version};
+pub use self::key::StepKey;
+pub use self::path::{Attributes, Content, ExtendedAttributes, Markers, Original, OwnedPath, SavedAttributes, Sets};
+pub use self::records::{ScriptRecord, Spent, StepRecord, UnitRecord};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ledger {
+    pub steps: BTreeMap<StepKey, StepRecord>,
+    /// By declared name. Several steps may have one unit.
+    pub units: BTreeMap<String, UnitRecord>,
+    /// What was at each owned path before a step first wrote there.
+    pub originals: BTreeMap<PathBuf, Original>,
+    /// The paths whose original is a file that every user could read. A plan shows no other original.
+    pub public_originals: BTreeSet<PathBuf>,
+    pub node: NodeRecord,
+}
+
+/// What belongs to no one step.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct NodeRecord {
+    /// Counts the attempts that have changed the node.
+    pub clock: u64,
+    /// For each stack, the latest generation of a job that has changed the node.
+    pub generations: BTreeMap<String, i64>,
+    /// The real names of the aliases that steps have used. They are never forgotten, since disabling a unit removes its
+    /// aliases from the disk.
+    pub aliases: BTreeMap<String, String>,
+    /// Folders that Stoker made and no step declares. They go when they become empty.
+    pub folders: BTreeSet<PathBuf>,
+    pub spent: BTreeMap<StepKey, Spent>,
+    /// A unit file changed and systemd has not read it yet.
+    pub reload_owed: bool,
+    /// By real name, the units that a package's upgrade would have restarted. That is left to their steps.
+    pub restarts_owed: BTreeSet<String>,
+    /// Units that ran before Stoker, and that the removal of a step could not bring back. Later removals try again.
+    pub starts_owed: BTreeSet<String>,
+}
+
+impl Ledger {
+    /// The step's record, which is added if it has none.
+    pub fn step(&mut self, key: &StepKey) -> &mut StepRecord {
+        self.steps.entry(key.clone()).or_default()
+    }
+
+    pub fn note_generation(&mut self, job: &Job) {
+        let latest = self.node.generations.entry(job.stack.clone()).or_default();
+        *latest = job.generation.max(*latest);
+    }
+
+    /// The unit that a name stood for when it was last seen.
+    pub fn real_name<'a>(&'a self, unit: &'a str) -> &'a str {
+        self.node.aliases.get(unit).map_or(unit, String::as_str)
+    }
+
+    pub fn note_real_name(&mut self, unit: &str, real_name: &str) {
+        if unit == real_name {
+            self.node.aliases.remove(unit);
+        } else {
+            self.node.aliases.insert(unit.into(), real_name.into());
+        }
+    }
+
+    /// The steps that have the unit, by this name or another.
+    pub fn owners<'a>(&'a self, unit: &'a str) -> impl Iterator<Item = &'a StepKey> {
+        let real_name = self.real_name(unit);
+        let has = move |record: &StepRecord| record.units.iter().any(|held| self.real_name(held) == real_name);
+        self.steps.iter().filter(move |(_, record)| has(record)).map(|(key, _)| key)
+    }
+
+    /// Whether any step has the unit.
+    pub fn is_declared(&self, unit: &str) -> bool {
+        self.owners(unit).next().is_some()
+    }
+
+    /// Whether any step but one has the unit.
+    pub fn is_shared(&self, unit: &str, with: &StepKey) -> bool {
+        self.owners(unit).any(|owner| owner != with)
+    }
+
+    /// Brings the records into the state that a job starts from. For most jobs it is `self` as it is.
+    pub fn for_job(&self, job: &Job) -> Cow<'_, Self> {
+        let key = StepKey::of(job);
+        let mut ledger = Cow::Borrowed(self);
+        let returns = matches!(job.work, Work::Apply(_)) && self.node.spent.contains_key(&key);
+        if returns
+            && let Some(spent) =
+                ledger.to_mut().node.spent.remove(&key).filter(|spent| spent.incarnation == job.incarnation)
+        {
+            let record = ledger.to_mut().step(&key);
+            record.script.once = true;
+            record.script.outputs = Some(spent.outputs);
+        }
+        if self.steps.contains_key(&key) {
+            for handover in &job.handovers {
+                ledger.to_mut().hand_over(&key, &StepKey::new(&job.stack, &handover.to), handover);
+            }
+        }
+        ledger
+    }
+
+    fn hand_over(&mut self, from: &StepKey, to: &StepKey, handover: &Handover) {
+        let moves_unit = |name: &str| matches!(&handover.what, HandedOver::Unit(unit) if unit == name);
+        let moves = |owned: &OwnedPath| match &handover.what {
+            HandedOver::Path { path, marker } => {
+                owned.path == *path && owned.block.as_ref().map_or("", |block| &block.marker) == marker
+            }
+            HandedOver::Unit(_) => owned.unit.as_deref().is_some_and(moves_unit),
+        };
+        let giver = self.step(from);
+        let mut paths: Vec<_> = giver.paths.extract_if(.., |owned| moves(owned)).collect();
+        let mut units: Vec<_> = giver.units.extract_if(.., |unit| moves_unit(unit)).collect();
+        let goes_along = |input: &InputKey| {
+            paths.iter().any(|owned| owned.input_key() == *input) || input.defined_unit().is_some_and(moves_unit)
+        };
+        let inputs: Vec<_> = giver.inputs.extract_if(.., |input, _| goes_along(input)).collect();
+
+        let taker = self.step(to);
+        paths.retain(|owned| !taker.paths.iter().any(|held| held.same_place(owned)));
+        units.retain(|unit| !taker.units.contains(unit));
+        taker.paths.extend(paths);
+        taker.units.extend(units);
+        taker.inputs.extend(inputs);
+    }
+
+    /// The records of every step but one.
+    pub fn others<'a>(&'a self, than: &'a StepKey) -> impl Iterator<Item = &'a StepRecord> {
+        self.steps.iter().filter(move |(key, _)| *key != than).map(|(_, record)| record)
+    }
+
+    /// The paths of every step.
+    pub fn owned_paths(&self) -> impl Iterator<Item = &OwnedPath> {
+        self.steps.values().flat_map(|record| &record.paths)
+    }
+}

@@ -1,0 +1,87 @@
+//! The ledger's record of one step, and of one unit. Every `_at` is a reading of the ledger's clock.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use serde_with::{As, Same, Seq};
+use stoker_model::step::Script;
+
+use super::input::{Input, InputKey, Version};
+use super::key::StepKey;
+use super::path::OwnedPath;
+
+/// A JSON object's keys are strings, so a map with other keys is stored as a list of pairs.
+type Pairs = As<Seq<(Same, Same)>>;
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct StepRecord {
+    /// The fingerprint of the last attempt, if that succeeded.
+    pub applied: Option<String>,
+    /// When its last attempt began.
+    pub changed_at: u64,
+    /// When it last made a change of the kind that calls for a reboot.
+    pub altered_at: u64,
+    /// 0 if it never has.
+    pub succeeded_at: u64,
+    /// The steps that it needs and that were on this node when it last applied.
+    pub needs: BTreeSet<StepKey>,
+    /// The boot in which it made a change that asks for a reboot.
+    pub reboot_owed: Option<String>,
+    /// What it gives to services.
+    #[serde(with = "Pairs")]
+    pub inputs: BTreeMap<InputKey, Input>,
+
+    pub paths: Vec<OwnedPath>,
+    /// The digests of its `source` files, whose copies the node keeps.
+    pub blobs: BTreeSet<String>,
+    pub script: ScriptRecord,
+    /// The units that it has, by their declared names.
+    pub units: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct ScriptRecord {
+    /// It has been started here, so there may be something to undo.
+    pub started: bool,
+    pub once: bool,
+    /// What it gave, once it has succeeded.
+    pub outputs: Option<BTreeMap<String, String>>,
+}
+
+impl ScriptRecord {
+    /// Whether the script is marked `once`, and has succeeded here.
+    pub fn has_spent(&self, script: &Script) -> bool {
+        script.once && self.outputs.is_some()
+    }
+
+    /// A `once` script counts even if its step has left the node and come back, since it was not undone.
+    pub fn has_ever_started(&self) -> bool {
+        self.started || (self.once && self.outputs.is_some())
+    }
+}
+
+/// A `once` script that succeeded and was not undone, of a step that has left the node.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Spent {
+    /// The stack's incarnation. A stack that is destroyed and deployed again runs the script again.
+    pub incarnation: String,
+    pub outputs: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct UnitRecord {
+    /// Before Stoker first touched it.
+    pub was_running: bool,
+    pub was_enabled: bool,
+    /// It is known that no socket was listening for it then.
+    pub had_no_socket: bool,
+
+    /// The inputs that it was last started or reloaded with.
+    #[serde(with = "Pairs")]
+    pub started_with: BTreeMap<InputKey, Version>,
+    pub started_at: u64,
+    /// systemd's id of that start.
+    pub invocation: String,
+    /// That start has not yet been seen to be healthy.
+    pub unproven: bool,
+}

@@ -1,0 +1,90 @@
+use serde_json::json;
+
+use super::*;
+use crate::load;
+
+fn input(digest: &str) -> serde_json::Value {
+    json!({"version": {"digest": digest, "repairs": 1}, "since": 3})
+}
+
+/// A step with an input of every kind, and a unit that was started with a block which has since left the node.
+fn format_1() -> String {
+    let sets = json!({"mode": true, "owner": false, "group": false});
+    let block = json!({"comment": "#", "marker": "logs in /var"});
+    let step = json!({
+        "applied": "fingerprint", "changed_at": 3, "altered_at": 2, "succeeded_at": 3, "needs": ["app/base"],
+        "script_started": true, "once": true, "reboot_owed": null, "outputs": {"answer": "42"},
+        "slots": [
+            {"path": "/etc/a", "block": null, "follows_link": false, "unit": null, "sets": sets, "secret": true},
+            {"path": "/etc/b", "block": block, "follows_link": true, "unit": null, "sets": sets, "secret": false},
+        ],
+        "units": ["web.service"], "blobs": ["abc"],
+        "inputs": {
+            "/etc/a": input("file"),
+            "the block logs in /var in /etc/b": input("block"),
+            "the definition of web.service\td1": input("d1"),
+            "the packages of app/web": input("packages"),
+            "the script of app/web": input("script"),
+        },
+    });
+    let unit = json!({
+        "was_running": true, "was_enabled": false, "started_at": 3, "invocation": "i1", "unproven": false,
+        "started_with": {"the block gone in /etc/c": {"digest": "old", "repairs": 0}},
+    });
+    let ledger = json!({
+        "format": 1, "clock": 3, "steps": {"app/web": step}, "units": {"web.service": unit},
+        "originals": {"/etc/a": {"file": {"mode": 420, "uid": 1, "gid": 2}}, "/etc/b": "missing"},
+        "folders": ["/srv/app"], "spent": {"app/gone": {"incarnation": "first", "outputs": {}}},
+        "reload_owed": true, "generations": {"app": 7},
+    });
+    ledger.to_string()
+}
+
+fn state_with_format_1() -> (tempfile::TempDir, StateDir) {
+    let folder = tempfile::tempdir().unwrap();
+    let state = StateDir::new(folder.path().into());
+    state.create().unwrap();
+    std::fs::write(state.ledger_index(), format_1()).unwrap();
+    (folder, state)
+}
+
+#[test]
+fn every_phrase_becomes_the_input_that_it_named() {
+    let (_folder, state) = state_with_format_1();
+    let ledger = load::ledger(&state).unwrap();
+    let web = StepKey::new("app", "web");
+    let inputs: Vec<_> = ledger.steps[&web].inputs.iter().map(|(key, it)| (key.clone(), &*it.version.digest)).collect();
+    assert_eq!(
+        inputs,
+        [
+            (InputKey::File("/etc/a".into()), "file"),
+            (InputKey::Block { path: "/etc/b".into(), marker: "logs in /var".into() }, "block"),
+            (InputKey::Definition { unit: "web.service".into(), digest: "d1".into() }, "d1"),
+            (InputKey::Packages(web.clone()), "packages"),
+            (InputKey::Script(web.clone()), "script"),
+        ]
+    );
+    let started_with: Vec<_> = ledger.units["web.service"].started_with.keys().cloned().collect();
+    assert_eq!(started_with, [InputKey::Block { path: "/etc/c".into(), marker: "gone".into() }]);
+}
+
+#[test]
+fn reading_leaves_the_old_file_for_an_old_program_that_still_runs() {
+    let (_folder, state) = state_with_format_1();
+    load::ledger(&state).unwrap();
+    assert_eq!(std::fs::read_to_string(state.ledger_index()).unwrap(), format_1());
+}
+
+/// The snapshot is format 2. If it changes, nodes need a new format and a migration to it.
+#[test]
+fn a_converted_ledger_is_stored_whole() {
+    let (_folder, state) = state_with_format_1();
+    let converted = load::ledger(&state).unwrap();
+    converted.save(&state).unwrap();
+    assert_eq!(load::ledger(&state).unwrap(), converted);
+
+    let step_files = std::fs::read_dir(state.ledger_steps()).unwrap().map(|entry| entry.unwrap().path());
+    let files = [state.ledger_index()].into_iter().chain(step_files);
+    let texts: Vec<_> = files.map(|path| std::fs::read_to_string(path).unwrap()).collect();
+    insta::assert_snapshot!(texts.join("\n"));
+}

@@ -1,0 +1,311 @@
+//! A step's files, and those that define its services. The work on each path is in [`crate::files`].
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Context;
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use stoker_model::protocol::Change;
+use stoker_model::step::{Form, Step};
+use stoker_proto::fingerprint;
+
+use super::applying::Applying;
+use super::declared::Declared;
+use super::impact::{Comparison, Effect, Impact};
+use super::interface::{Inspecting, Phase, Resource, change};
+use crate::attempt::Failure;
+use crate::files::{self, Backup, Digests, Labels, Wanted, Written};
+use crate::ledger::{InputKey, Ledger, OwnedPath, StepKey, StepRecord};
+
+/// The folders whose content no boot keeps.
+const VOLATILE: [&str; 4] = ["/run", "/var/run", "/tmp", "/dev/shm"];
+
+/// Spares hashing a file again that has not changed.
+pub type SharedDigests = Arc<Mutex<Digests>>;
+
+/// For each of the step's [wanted files](files::wanted), whether it is as declared.
+pub type Observed = Vec<bool>;
+
+/// Off the main thread, since a large file takes long to hash.
+pub async fn observe(
+    key: &StepKey,
+    step: &Step,
+    ledger: &Arc<Ledger>,
+    digests: &SharedDigests,
+) -> anyhow::Result<Observed> {
+    let key = key.clone();
+    let step = step.clone();
+    let ledger = ledger.clone();
+    let digests = digests.clone();
+    let observe = move || {
+        let mut digests = digests.lock();
+        files::wanted(&key, &step, &ledger).iter().map(|wanted| files::matches(wanted, &ledger, &mut digests)).collect()
+    };
+    Ok(tokio::task::spawn_blocking(observe).await?)
+}
+
+pub async fn drift(
+    key: &StepKey,
+    step: &Step,
+    ledger: &Arc<Ledger>,
+    digests: &SharedDigests,
+) -> anyhow::Result<Vec<String>> {
+    let matching = observe(key, step, ledger, digests).await?;
+    let changed = files::wanted(key, step, ledger).into_iter().zip(matching).filter(|(_, matches)| !matches);
+    Ok(changed.map(|(wanted, _)| format!("{} was changed", wanted.owned.input_key())).collect())
+}
+
+pub struct Files {
+    /// Positions among the wanted files.
+    to_write: BTreeSet<usize>,
+    /// What has left the step. A folder comes after what is in it.
+    to_release: Vec<OwnedPath>,
+}
+
+impl Files {
+    pub fn diff(comparison: &Comparison, observed: &Observed, impact: &mut Impact) -> Self {
+        let wanted = files::wanted(comparison.key, comparison.step, comparison.ledger);
+        let to_release = paths_that_left(comparison.record, &wanted);
+        let matching = matching_after(&to_release, &wanted, observed);
+        let to_write: BTreeSet<_> = (0..wanted.len()).filter(|position| !matching[*position]).collect();
+        let written = || to_write.iter().map(|position| &wanted[*position].owned);
+
+        add_inputs(comparison, &wanted, &matching, impact);
+        // A service's own unit file is nothing that the script reads.
+        impact.repeats_script |= written().any(|owned| owned.unit.is_none());
+        impact.warrants_reboot |= !to_release.is_empty() || written().any(|owned| outlasts_a_boot(&owned.path));
+        impact.writes_files = !to_write.is_empty();
+        impact.released = to_release.clone();
+        Self { to_write, to_release }
+    }
+
+    /// Whether what is at the step's paths changes before its files are written: by a package that brings its own, or
+    /// by the release of a link that they led through. The originals are then kept only after that.
+    fn is_way_cleared_first(&self, impact: &Impact) -> bool {
+        !self.to_release.is_empty() || impact.installs
+    }
+
+    fn preserve(&self, applying: &mut Applying) -> anyhow::Result<()> {
+        if let Some(record) = applying.ledger.steps.get(applying.key)
+            && record.applied.is_none()
+        {
+            files::remove_drafts(&record.paths);
+        }
+        if !self.is_way_cleared_first(applying.impact) {
+            remember_originals(applying)?;
+        }
+        Ok(())
+    }
+
+    fn release(&self, applying: &mut Applying) -> anyhow::Result<()> {
+        for owned in &self.to_release {
+            let cannot = || format!("cannot put back {}", owned.path.display());
+            let backup = Backup::before_release(owned, &applying.ledger, &applying.context.state);
+            keep(backup.with_context(cannot)?, applying)?;
+            applying.record().paths.retain(|held| !held.same_place(owned));
+            if let Err(error) = files::release(owned, &mut applying.ledger, &applying.context.state) {
+                applying.record().paths.push(owned.clone());
+                return Err(error.context(cannot()));
+            }
+            applying.context.log.note(format_args!("released {}", owned.input_key()));
+        }
+        Ok(())
+    }
+
+    fn configure(&self, applying: &mut Applying) -> anyhow::Result<()> {
+        if self.is_way_cleared_first(applying.impact) {
+            remember_originals(applying)?;
+            applying.save()?;
+        }
+        self.write(applying)
+    }
+
+    fn write(&self, applying: &mut Applying) -> anyhow::Result<()> {
+        let wanted = files::wanted(applying.key, applying.step, &applying.ledger);
+        let mut digests = Digests::default();
+        let mut differing = Vec::new();
+        for (position, wanted) in wanted.iter().enumerate() {
+            let was_changed_by_package =
+                applying.impact.installs && !files::matches(wanted, &applying.ledger, &mut digests);
+            if self.to_write.contains(&position) || was_changed_by_package {
+                differing.push(wanted);
+            }
+        }
+        let labels = Labels::for_new_paths(differing.iter().copied())?;
+        for wanted in &differing {
+            write_one(wanted, &labels, applying)?;
+        }
+        if differing.iter().any(|wanted| files::has_several_links(wanted)) {
+            files::verify_links(&wanted, &applying.ledger)?;
+        }
+        applying.record().paths = wanted.into_iter().map(Wanted::into_owned_path).collect();
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Resource for Files {
+    fn is_unchanged(&self) -> bool {
+        self.to_write.is_empty() && self.to_release.is_empty()
+    }
+
+    async fn verify(&self, Inspecting { declared, ledger, .. }: &Inspecting) -> anyhow::Result<()> {
+        let wanted = files::wanted(&declared.key, &declared.step, ledger);
+        wanted.iter().try_for_each(|wanted| files::refuse_tightening(wanted, ledger))
+    }
+
+    fn record_intent(&self, Declared { key, step, .. }: &Declared, impact: &Impact, ledger: &mut Ledger) {
+        let wanted = files::wanted(key, step, ledger);
+        let written = self.to_write.iter().map(|position| &wanted[*position].owned);
+        ledger.node.reload_owed |= written.chain(&self.to_release).any(|owned| impact.calls_for_reload(&owned.path));
+
+        let record = ledger.step(key);
+        let secret_paths: BTreeSet<_> =
+            wanted.iter().filter(|wanted| wanted.owned.secret).map(|wanted| wanted.owned.path.clone()).collect();
+        let positions: BTreeMap<_, _> = record.paths.iter().enumerate().map(|(at, held)| (held.place(), at)).collect();
+        let held_at: Vec<_> = wanted.iter().map(|wanted| positions.get(&wanted.owned.place()).copied()).collect();
+        for (wanted, held_at) in wanted.into_iter().zip(held_at) {
+            match held_at {
+                // Either the old content or the new may be there after a crash.
+                Some(at) => record.paths[at].contents.extend([wanted.content()]),
+                None => record.paths.push(wanted.into_owned_path()),
+            }
+        }
+        for held in &mut record.paths {
+            held.secret |= secret_paths.contains(&held.path);
+        }
+        // The last good job's stay too, for `confirm` to go back to.
+        record.blobs.extend(blob_digests(step));
+    }
+
+    async fn apply(&self, phase: Phase, applying: &mut Applying) -> Result<(), Failure> {
+        match phase {
+            Phase::Preserve => self.preserve(applying)?,
+            Phase::Remove => self.release(applying)?,
+            Phase::Configure => self.configure(applying)?,
+            // Those that the boot has lost.
+            Phase::AfterBoot => self.write(applying)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn describe(&self, phase: Phase, inspecting: &Inspecting, written: &Written) -> Vec<Change> {
+        let Inspecting { declared, ledger, state, .. } = inspecting;
+        // What cannot be read gets no copy here. Its write fails with the reason.
+        let keep = |backup: std::io::Result<Option<Backup>>| Some(change(format!("keep {}", backup.ok()??)));
+        let mut changes = Vec::new();
+        match phase {
+            Phase::Remove => {
+                let of_others: BTreeSet<_> =
+                    ledger.others(&declared.key).flat_map(|other| &other.paths).map(OwnedPath::place).collect();
+                for owned in self.to_release.iter().filter(|owned| !of_others.contains(&owned.place())) {
+                    changes.extend(keep(Backup::before_release(owned, ledger, state)));
+                    changes.extend(files::describe_release(owned, ledger, state, written));
+                }
+            }
+            Phase::Configure => {
+                let wanted = files::wanted(&declared.key, &declared.step, ledger);
+                for wanted in self.to_write.iter().map(|position| &wanted[*position]) {
+                    changes.extend(keep(Backup::before_write(wanted, ledger, state)));
+                    changes.push(files::describe_write(wanted, ledger, written));
+                }
+            }
+            _ => {}
+        }
+        changes
+    }
+
+    fn rehearse(&self, declared: &Declared, ledger: &mut Ledger) {
+        let released: BTreeSet<_> = self.to_release.iter().map(OwnedPath::place).collect();
+        ledger.step(&declared.key).paths.retain(|held| !released.contains(&held.place()));
+    }
+
+    fn record_success(&self, declared: &Declared, ledger: &mut Ledger) {
+        ledger.step(&declared.key).blobs = blob_digests(&declared.step).collect();
+    }
+}
+
+fn paths_that_left(record: &StepRecord, wanted: &[Wanted]) -> Vec<OwnedPath> {
+    let places: BTreeSet<_> = wanted.iter().map(|wanted| wanted.owned.place()).collect();
+    let mut left: Vec<_> = record.paths.iter().filter(|held| !places.contains(&held.place())).cloned().collect();
+    left.sort_by(|a, b| b.path.cmp(&a.path));
+    left
+}
+
+/// For each wanted file, whether it is as declared once the `released` paths are gone. What was seen at or through a
+/// released path, such as a link, says nothing.
+fn matching_after(released: &[OwnedPath], wanted: &[Wanted], observed: &[bool]) -> Vec<bool> {
+    if released.is_empty() {
+        return observed.into();
+    }
+    let released: BTreeSet<_> = released.iter().map(|owned| owned.path.as_path()).collect();
+    let is_affected = |wanted: &Wanted| wanted.owned.path.ancestors().any(|path| released.contains(path));
+    wanted.iter().zip(observed).map(|(wanted, matches)| *matches && !is_affected(wanted)).collect()
+}
+
+fn outlasts_a_boot(path: &Path) -> bool {
+    !VOLATILE.iter().any(|folder| path.starts_with(folder))
+}
+
+/// `matching` says for each wanted file whether it is as declared. A service's files are one input together.
+fn add_inputs(comparison: &Comparison, wanted: &[Wanted], matching: &[bool], impact: &mut Impact) {
+    let held: BTreeSet<_> = comparison.record.paths.iter().map(OwnedPath::place).collect();
+    let mut definitions = BTreeMap::new();
+    for (wanted, matches) in wanted.iter().zip(matching) {
+        let effect = match matches {
+            true => Effect::Untouched,
+            false if held.contains(&wanted.owned.place()) => Effect::MayBeRepair,
+            false => Effect::Changed,
+        };
+        match (&wanted.owned.unit, &wanted.file.form) {
+            (Some(unit), _) => {
+                let greatest = definitions.entry(unit).or_insert(effect);
+                *greatest = effect.max(*greatest);
+            }
+            // A folder's mode is nothing that a running service has read.
+            (None, Form::Directory) => {}
+            (None, _) => {
+                impact.add_input(comparison, wanted.owned.input_key(), fingerprint::of_file(wanted.file), effect)
+            }
+        }
+    }
+    for service in &comparison.step.services {
+        if let Some(effect) = definitions.get(&service.unit) {
+            impact.add_input(comparison, InputKey::definition_of(service), service.definition.clone(), *effect);
+        }
+    }
+}
+
+fn blob_digests(step: &Step) -> impl Iterator<Item = String> {
+    step.blobs().map(|(_, blob)| blob.digest.clone())
+}
+
+fn remember_originals(applying: &mut Applying) -> anyhow::Result<()> {
+    for wanted in files::wanted(applying.key, applying.step, &applying.ledger) {
+        files::remember_original(&wanted, &mut applying.ledger, &applying.context.state)
+            .with_context(|| format!("cannot take over {}", wanted.file.path))?;
+    }
+    Ok(())
+}
+
+fn write_one(wanted: &Wanted, labels: &Labels, applying: &mut Applying) -> anyhow::Result<()> {
+    let (verb, done) = if let Form::Absent = wanted.file.form { ("remove", "removed") } else { ("write", "wrote") };
+    let cannot = || format!("cannot {verb} {}", wanted.file.path);
+    let backup = Backup::before_write(wanted, &applying.ledger, &applying.context.state);
+    keep(backup.with_context(cannot)?, applying)?;
+    applying.ledger.node.reload_owed |= applying.impact.calls_for_reload(&wanted.owned.path);
+    files::write(wanted, labels, &mut applying.ledger, &applying.context.state).with_context(cannot)?;
+    applying.context.log.note(format_args!("{done} {}", wanted.owned.input_key()));
+    Ok(())
+}
+
+fn keep(backup: Option<Backup>, applying: &mut Applying) -> anyhow::Result<()> {
+    if let Some(backup) = backup {
+        backup.keep().with_context(|| format!("cannot keep {backup}"))?;
+        applying.context.log.note(format_args!("kept {backup}"));
+    }
+    Ok(())
+}

@@ -1,0 +1,92 @@
+//! What the kinds of resource tell each other while they are compared with the node. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use stoker_model::step::Step;
+
+use crate::files;
+use crate::ledger::{Input, InputKey, Ledger, OwnedPath, StepKey, StepRecord, Version};
+
+/// What each kind's `diff` reads, beside its own observations.
+pub struct Comparison<'a> {
+    pub key: &'a StepKey,
+    pub step: &'a Step,
+    pub ledger: &'a Ledger,
+    /// An empty one if the step has never been applied here.
+    pub record: &'a StepRecord,
+    /// The step has not succeeded here as it is now declared.
+    pub is_redeclared: bool,
+    /// The steps that it needs, and that are on this node.
+    pub needs: &'a BTreeSet<StepKey>,
+}
+
+/// What applying the step would do, as far as that concerns another kind or the controller. Each kind's `diff` reads
+/// what earlier kinds have put here, and adds its own part.
+#[derive(Default)]
+pub struct Impact {
+    /// The step is redeclared, or a step that it needs has changed the node since it last succeeded.
+    pub is_due: bool,
+    /// The step's inputs, as they will be once it has applied.
+    pub inputs: BTreeMap<InputKey, Input>,
+    /// Something that the script may read is not as declared, so the script runs again.
+    pub repeats_script: bool,
+    /// This step, or one that it needs, makes a change that outlasts a boot. Starting a service is no such change. Nor
+    /// is a file that every boot loses, or each reboot would call for another.
+    pub warrants_reboot: bool,
+
+    /// A package may change any file, and may restart any unit.
+    pub installs: bool,
+    pub writes_files: bool,
+    /// The paths that have left the step.
+    pub released: Vec<OwnedPath>,
+    pub runs_script: bool,
+    /// The running units that would be restarted, reloaded or stopped.
+    pub disrupted_units: Vec<String>,
+    /// A process would be stopped, so `drain` runs first.
+    pub halts_a_service: bool,
+    /// The files of units that systemd has never loaded. Writing them needs no reload, which is the costliest thing in
+    /// most steps.
+    pub unread_unit_files: BTreeSet<PathBuf>,
+}
+
+/// What applying does to an input on the node, from the least to the most.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Effect {
+    Untouched,
+    Changed,
+    /// It is changed, and may have been right before. If its declaration is the same, this is a repair.
+    MayBeRepair,
+}
+
+impl Impact {
+    /// `digest` is that of the input's declaration.
+    pub fn add_input(&mut self, comparison: &Comparison, key: InputKey, digest: String, effect: Effect) {
+        let Comparison { record, ledger, .. } = comparison;
+        let during_attempt = ledger.node.clock + 1;
+        let input = match (record.inputs.get(&key), effect) {
+            // It may be declared in other words, and is the same on the node.
+            (Some(previous), Effect::Untouched) => previous.clone(),
+            (None, Effect::Untouched) => Input { version: Version { digest, repairs: 0 }, since: 0 },
+            (None, _) => Input { version: Version { digest, repairs: 0 }, since: during_attempt },
+            (Some(previous), _) => {
+                // Somebody else has changed it since the step succeeded, and a service may have loaded that change.
+                let is_repair =
+                    effect == Effect::MayBeRepair && previous.version.digest == digest && record.applied.is_some();
+                let repairs = previous.version.repairs + u32::from(is_repair);
+                Input { version: Version { digest, repairs }, since: during_attempt }
+            }
+        };
+        self.inputs.insert(key, input);
+    }
+
+    /// Whether systemd must reload its unit files after a change at the path.
+    pub fn calls_for_reload(&self, path: &Path) -> bool {
+        files::is_unit_path(path) && !self.unread_unit_files.contains(path)
+    }
+
+    /// Whether the step may put units or files on the node that it does not declare.
+    pub fn may_change_anything(&self) -> bool {
+        self.installs || self.runs_script
+    }
+}

@@ -1,0 +1,114 @@
+//! Installs packages: never interactively, in one transaction, and after whoever holds the manager's lock.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use stoker_model::step::{Package, Shell};
+
+use super::lock::{LOOK_AGAIN, await_lock, was_locked_out};
+use crate::attempt::{AttemptContext, Command, Failure};
+use crate::packages::{self, Installation, Manager};
+
+/// Without the last option, apt takes a source that it cannot reach for a success.
+const APT_UPDATE: &str = "apt-get update --quiet -o APT::Update::Error-Mode=any";
+
+pub struct Installer<'a> {
+    wanted: &'a [Package],
+    allow_removal: bool,
+    manager: Manager,
+    shell: Shell,
+    /// Why the lists could not be refreshed. One broken source need not keep the packages away, but it is the likely
+    /// cause if they cannot be installed.
+    stale_lists: Option<String>,
+}
+
+impl<'a> Installer<'a> {
+    /// `variables` reach the packages' own scripts.
+    pub fn new(
+        wanted: &'a [Package],
+        allow_removal: bool,
+        variables: BTreeMap<String, String>,
+    ) -> anyhow::Result<Self> {
+        let manager = Manager::required()?;
+        let env = packages::environment(manager)?.into_iter().chain(variables).collect();
+        Ok(Self { wanted, allow_removal, manager, shell: Shell { env, ..Shell::default() }, stale_lists: None })
+    }
+
+    /// Refreshes the manager's lists. Without `allow_removal`, it fails if the installation would remove a package.
+    pub async fn prepare(&mut self, context: &mut AttemptContext) -> Result<Installation, Failure> {
+        context.log.note(format_args!("installing {}", packages::list(self.wanted)));
+        match self.manager {
+            Manager::Apt => self.prepare_apt(context).await?,
+            Manager::Dnf => self.run(words("dnf makecache --assumeyes --refresh"), context).await?,
+        }
+        await_lock(context).await?;
+        let rehearsal = context.stop.or(async { Ok(Installation::rehearse(self.wanted).await?) });
+        let installation = rehearsal.await.map_err(|failure| self.blame_lists(failure))?;
+        let removed = &installation.transaction.remove;
+        if self.allow_removal || removed.is_empty() {
+            return Ok(installation);
+        }
+        Err(Failure::failed(format!(
+            "installing {} would remove {}, so nothing was installed; pass --allow-removal if that is what you want",
+            packages::list(self.wanted),
+            Vec::from_iter(removed.iter().cloned()).join(", ")
+        )))
+    }
+
+    async fn prepare_apt(&mut self, context: &mut AttemptContext) -> Result<(), Failure> {
+        await_lock(context).await?;
+        // apt does nothing while an earlier dpkg, cut short, has left its journal.
+        if fs::read_dir("/var/lib/dpkg/updates").is_ok_and(|mut journal| journal.next().is_some()) {
+            self.run(words("dpkg --configure --pending --force-confdef --force-confold"), context).await?;
+        }
+        match self.run(words(APT_UPDATE), context).await {
+            Err(failure) if failure.has_exit() => {
+                context.log.note(format_args!("{}; going on with the lists that there are", failure.message()));
+                let first_error = failure.tail().lines().find_map(|line| line.strip_prefix("E: "));
+                self.stale_lists = Some(first_error.unwrap_or(failure.message()).into());
+                Ok(())
+            }
+            updated => updated,
+        }
+    }
+
+    pub async fn install(&self, installation: &Installation, context: &mut AttemptContext) -> Result<(), Failure> {
+        match self.run(installation.command(self.allow_removal), context).await {
+            Err(failure) if failure.tail().contains("Failed to fetch") => return Err(self.blame_lists(failure)),
+            installed => installed?,
+        }
+        match packages::missing(self.wanted).await?.as_slice() {
+            [] => Ok(()),
+            missing => Err(Failure::failed(format!(
+                "{} succeeded, and yet this is not installed: {}",
+                self.manager.name(),
+                packages::list(missing)
+            ))),
+        }
+    }
+
+    fn blame_lists(&self, failure: Failure) -> Failure {
+        match &self.stale_lists {
+            Some(cause) if failure.is_failed() => {
+                failure.context(&format!("apt-get update failed ({cause}), and then"))
+            }
+            _ => failure,
+        }
+    }
+
+    async fn run(&self, arguments: Vec<String>, context: &mut AttemptContext) -> Result<(), Failure> {
+        let command = Command::new(arguments, &self.shell)?;
+        let subject = command.arguments[..2].join(" ");
+        loop {
+            await_lock(context).await?;
+            match command.run(&subject, Some(&mut context.log), context.stop.arrived()).await {
+                Err(failure) if was_locked_out(&failure) => tokio::time::sleep(LOOK_AGAIN).await,
+                ended => return ended,
+            }
+        }
+    }
+}
+
+fn words(command: &str) -> Vec<String> {
+    command.split_whitespace().map(Into::into).collect()
+}

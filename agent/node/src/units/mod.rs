@@ -1,0 +1,11 @@
+//! systemd's units as steps see them: with their aliases and companions, and with the ledger's record of each.
+
+mod control;
+mod directives;
+mod failure;
+mod observe;
+
+pub use self::control::{reload, restart, set_boot, stop, stop_with_companions};
+pub use self::directives::{verify_directives, verify_environments};
+pub use self::failure::{failure, journal};
+pub use self::observe::{amiss, is_wanted_by_others, observe, refuse_conflicts, status, to_retire};
