@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
+use anyhow::{Context, anyhow};
+use futures_util::TryFutureExt;
 use rustls::CertificateError;
+use stoker_io::dial;
+use stoker_model::timeouts;
 use stoker_node::state::StateDir;
 use stoker_proto::SERVER_NAME;
 use stoker_proto::agent_client::AgentClient;
@@ -14,12 +15,6 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Error, I
 use crate::identity::Identity;
 
 const CONNECT: Duration = Duration::from_secs(10);
-
-/// The head start of each address over the next.
-const STAGGER: Duration = Duration::from_millis(250);
-
-/// A silent connection is pinged this often, and given up if the answer takes as long again.
-const PING: Duration = Duration::from_secs(10);
 
 pub fn tls() -> ClientTlsConfig {
     ClientTlsConfig::new().domain_name(SERVER_NAME).timeout(CONNECT)
@@ -47,38 +42,21 @@ pub async fn first(
     addresses: &[String],
     secure: impl Fn(Endpoint) -> Result<Endpoint, Error>,
 ) -> anyhow::Result<(Channel, String)> {
-    let secure = &secure;
-    let mut tries: FuturesUnordered<_> = (0..)
-        .zip(addresses)
-        .map(|(position, address)| async move {
-            let connect = async {
-                tokio::time::sleep(STAGGER * position).await;
-                let endpoint = Endpoint::from_shared(format!("https://{address}"))?
-                    .connect_timeout(CONNECT)
-                    .http2_keep_alive_interval(PING)
-                    .keep_alive_timeout(PING)
-                    .keep_alive_while_idle(true);
-                anyhow::Ok(secure(endpoint)?.connect().await?)
-            };
-            (address, connect.await)
-        })
-        .collect();
-    let mut failures = Vec::new();
-    while let Some((address, connected)) = tries.next().await {
-        match connected {
-            Ok(channel) => return Ok((channel, address.clone())),
-            Err(error) => failures.push(format!("{address}: {}", cause(&error))),
-        }
-    }
-    bail!("cannot reach the controller at {}", failures.join("; "))
+    let connect = async |address: &str| {
+        let endpoint = Endpoint::from_shared(format!("https://{address}"))?
+            .connect_timeout(CONNECT)
+            .http2_keep_alive_interval(timeouts::AGENT_PING)
+            .keep_alive_timeout(timeouts::AGENT_PING)
+            .keep_alive_while_idle(true);
+        anyhow::Ok(secure(endpoint)?.connect().await?)
+    };
+    let (position, channel) = dial::first(addresses, |address| connect(address).map_err(|error| cause(&error))).await?;
+    Ok((channel, addresses[position].clone()))
 }
 
 /// A failed call's own words, without the code and the metadata that a status would print.
 pub fn refused(status: tonic::Status) -> anyhow::Error {
-    match std::iter::successors(std::error::Error::source(&status), |error| error.source()).last() {
-        Some(root) => anyhow!("the connection failed: {root}"),
-        None => anyhow!("{}", status.message()),
-    }
+    anyhow!(dial::transport_failure(&status).unwrap_or_else(|| status.message().into()))
 }
 
 fn cause(error: &anyhow::Error) -> String {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
-use stoker_node::durable;
+use stoker_io::durable;
 use stoker_node::state::StateDir;
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]

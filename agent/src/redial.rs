@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use stoker_model::Backoff;
-
-const REDIAL: Backoff = Backoff { initial: Duration::from_millis(200), max: Duration::from_secs(5) };
+use stoker_model::timeouts::REDIAL;
 
 /// Doubles with each failure up to a cap. `chance`, from 0 to 1, spreads a fleet over the upper half of that, and
 /// over the further time that the controller has asked for.

@@ -5,9 +5,10 @@ use std::io::Write;
 
 use anyhow::Context;
 use sd_notify::NotifyState;
+use stoker_io::durable;
+use stoker_node::cloud_init;
 use stoker_node::state::StateDir;
 use stoker_node::systemd::Bus;
-use stoker_node::{cloud_init, durable};
 
 use crate::identity::Identity;
 

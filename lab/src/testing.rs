@@ -39,12 +39,15 @@ pub fn run(launcher: &Launcher, arguments: &[OsString]) -> anyhow::Result<()> {
         // That would take minutes, and only the agent's size is tested.
         cargo.args(
             [
+                "stoker-cli",
+                "stoker-client",
                 "stoker-controller",
                 "stoker-engine",
                 "stoker-frontends",
                 "stoker-plan",
                 "stoker-redaction",
                 "stoker-scheduler",
+                "stoker-server",
                 "stoker-store",
                 "libsqlite3-sys",
             ]

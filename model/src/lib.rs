@@ -9,6 +9,7 @@ pub mod names;
 pub mod problem;
 pub mod protocol;
 pub mod step;
+pub mod timeouts;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

@@ -9,6 +9,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+/// The operator of the server's own `admin.toml`. It is always there, so nobody can be locked out.
+pub const ADMIN: &str = "admin";
+
 /// Says what a name must look like. It does not repeat the text, which may be anything.
 #[derive(Debug, thiserror::Error)]
 #[error("{kind} has 1 to {longest} letters, digits and characters of `{extra}`, and starts with a letter or digit")]

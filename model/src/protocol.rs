@@ -13,6 +13,9 @@ use crate::job::Job;
 use crate::names::RunId;
 use crate::step::Blob;
 
+/// The largest file that gets a diff in a plan, in bytes.
+pub const MAX_DIFFED: usize = 256 << 10;
+
 /// A script's outputs, by name.
 pub type Outputs = BTreeMap<String, String>;
 

@@ -4,13 +4,14 @@
 use std::io;
 use std::path::PathBuf;
 
+use stoker_io::durable;
 use stoker_model::digest;
 use stoker_model::job::{Job, Work};
 use stoker_model::step::Step;
 
 use crate::ledger::StepKey;
+use crate::record;
 use crate::state::StateDir;
-use crate::{durable, record};
 
 fn path(state: &StateDir, key: &StepKey) -> PathBuf {
     state.applied().join(digest::of(key.to_string()))

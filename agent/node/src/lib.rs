@@ -11,7 +11,6 @@ pub mod apply;
 mod attempt;
 pub mod blobs;
 pub mod cloud_init;
-pub mod durable;
 pub mod facts;
 pub mod files;
 pub mod health;

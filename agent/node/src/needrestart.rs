@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use crate::durable;
+use stoker_io::durable;
+
 use crate::ledger::Ledger;
 
 /// For every process that a step starts. needrestart's hook in apt then does nothing.
@@ -23,7 +24,7 @@ pub fn configure(ledger: &Ledger) {
         return;
     }
     let text = settings(ledger);
-    let write = || std::io::Result::Ok(durable::draft_with_mode(&path, &text, 0o644)?.persist(&path)?);
+    let write = || durable::put_in_place(durable::draft_with_mode(&path, &text, 0o644)?, &path);
     if fs::read(&path).ok().as_deref() != Some(text.as_bytes())
         && let Err(error) = write()
     {

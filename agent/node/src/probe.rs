@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use stoker_model::step::{Probe, Step};
-use ureq::tls::{RootCerts, TlsConfig};
 
 /// A try gets at least this long, whatever the check's `timeout`.
 pub const SHORTEST_TRY: Duration = Duration::from_secs(5);
@@ -21,19 +20,8 @@ pub async fn tcp(address: &str, limit: Duration) -> anyhow::Result<()> {
 }
 
 pub async fn http(url: &str, limit: Duration) -> anyhow::Result<()> {
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-        .build();
     // Neither a proxy nor a redirect: the check is about the service at this URL.
-    let client = ureq::Agent::config_builder()
-        .proxy(None)
-        .max_redirects(0)
-        .http_status_as_error(false)
-        .timeout_global(Some(limit))
-        .tls_config(tls)
-        .build()
-        .new_agent();
+    let client = stoker_io::http::client(limit).proxy(None).max_redirects(0).build().new_agent();
     let request = client.get(url);
     let answer = tokio::task::spawn_blocking(move || request.call().map(|response| response.status())).await?;
     let status = answer.with_context(|| format!("no answer from {url}"))?;

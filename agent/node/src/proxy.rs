@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Context;
-
-use crate::durable;
+use stoker_io::durable;
 
 /// The later wins. The second is root's alone, and the module `add-proxy` writes it.
 const FILES: [&str; 2] = ["/etc/environment", "/etc/stoker/proxy.env"];

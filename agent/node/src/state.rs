@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
-
-use crate::durable;
+use stoker_io::durable;
 
 pub const DEFAULT: &str = "/var/lib/stoker-agent";
 

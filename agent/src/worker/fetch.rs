@@ -4,10 +4,11 @@ use std::fs::{self, File};
 use std::io::Write;
 
 use anyhow::{Context, ensure};
+use stoker_io::durable;
 use stoker_model::digest;
 use stoker_model::step::Blob;
+use stoker_node::blobs;
 use stoker_node::state::StateDir;
-use stoker_node::{blobs, durable};
 use stoker_proto::FetchRequest;
 use stoker_proto::agent_client::AgentClient;
 use tonic::transport::Channel;

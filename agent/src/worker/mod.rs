@@ -173,8 +173,13 @@ impl<H: Host> Worker<H> {
         };
         waiting("");
         // Whoever makes the start mark writes the result. Without the mark, a unit may be running after all.
-        let own_result = match unlaunched.filter(|_| self.result(&id).is_none()) {
-            Some(report) if entry.mark_started().unwrap_or_else(|_| matches!(entry.job(), Ok(None))) => Some(report),
+        let own_result = match unlaunched {
+            Some(report)
+                if self.result(&id).is_none()
+                    && entry.mark_started().unwrap_or_else(|_| matches!(entry.job(), Ok(None))) =>
+            {
+                Some(report)
+            }
             _ => self.follow(&id, &entry, cancelled).await,
         };
         while let Some(Err(error)) = own_result.as_ref().map(|report| entry.finish(report)) {

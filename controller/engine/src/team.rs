@@ -2,12 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use stoker_model::names::Labels;
+use stoker_model::names::{ADMIN, Labels};
 use stoker_model::problem::suggestion;
 use stoker_scheduler::{AUTOMATIC, Refusal};
-
-/// The operator of the server's own `admin.toml`. It is always there, so nobody can be locked out.
-pub const ADMIN: &str = "admin";
 
 /// Each may do all that the one before it may.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]

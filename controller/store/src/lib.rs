@@ -44,12 +44,12 @@ pub use self::upload::Upload;
 /// Listed by hand: `sqlx::migrate!` would have every build compile sqlx and SQLite twice.
 static MIGRATIONS: LazyLock<Migrator> = LazyLock::new(|| {
     let files = [
-        ("initial", include_str!("../../migrations/0001_initial.sql")),
-        ("fleet", include_str!("../../migrations/0002_fleet.sql")),
-        ("team", include_str!("../../migrations/0003_team.sql")),
-        ("controllers", include_str!("../../migrations/0004_controllers.sql")),
-        ("masking", include_str!("../../migrations/0005_masking.sql")),
-        ("members", include_str!("../../migrations/0006_members.sql")),
+        ("initial", include_str!("../migrations/0001_initial.sql")),
+        ("fleet", include_str!("../migrations/0002_fleet.sql")),
+        ("team", include_str!("../migrations/0003_team.sql")),
+        ("controllers", include_str!("../migrations/0004_controllers.sql")),
+        ("masking", include_str!("../migrations/0005_masking.sql")),
+        ("members", include_str!("../migrations/0006_members.sql")),
     ];
     let migration = |(version, (name, sql)): (i64, (&'static str, &'static str))| {
         Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)

@@ -5,8 +5,8 @@ use prost::Message;
 use sqlx::{AnyConnection, query_as, query_scalar};
 use stoker_engine::events::Event;
 use stoker_engine::logs::LogPosition;
-use stoker_engine::team::{ADMIN, Operator};
-use stoker_model::names::{NodeName, RunId, StackName};
+use stoker_engine::team::Operator;
+use stoker_model::names::{ADMIN, NodeName, RunId, StackName};
 use stoker_scheduler::UnfinishedRun;
 use stoker_scheduler::records::{AttemptKey, Revision, RunRecord, StackRecord, TaskRecord};
 

@@ -71,7 +71,9 @@ impl<'a> Audit<'a> {
             let mut notes = Notes::new();
             for line in until("a node's notes", || node.sh("cat /var/lib/chaos").ok())?.lines() {
                 match line.split(' ').collect::<Vec<_>>()[..] {
-                    ["end", attempt, status] => drop(notes.insert(attempt.into(), Some(status.into()))),
+                    ["end", attempt, status] => {
+                        notes.insert(attempt.into(), Some(status.into()));
+                    }
                     [_, attempt] => {
                         ensure!(notes.insert(attempt.into(), None).is_none(), "{attempt} ran twice on {}", node.name)
                     }

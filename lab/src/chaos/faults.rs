@@ -58,8 +58,10 @@ pub fn strike(arena: &Arena, mut rng: Rng, count: usize, give_up: impl Fn() -> b
     let machines: Vec<_> = cluster.nodes.iter().chain(cluster.controllers()).chain(database).collect();
     let nodes = 0..cluster.nodes.len();
     let controllers = cluster.nodes.len()..cluster.nodes.len() + cluster.controllers().count();
-    let mut deck =
-        Vec::from_iter(FAULTS.into_iter().chain(WITH_DATABASE.into_iter().filter(|_| cluster.database.is_some())));
+    let mut deck = Vec::from(FAULTS);
+    if cluster.database.is_some() {
+        deck.extend(WITH_DATABASE);
+    }
     let mut counts = Counts::new();
     let mut repair_at = vec![None; machines.len()];
     let repair = |machine: &Machine| {

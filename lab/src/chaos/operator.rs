@@ -68,9 +68,11 @@ impl<'a> Operator<'a> {
             .as_str()
             .is_some_and(|what| what.ends_with(&format!("version={version}")) || self.version == 1);
         let succeeded = result["state"] == "succeeded" && result["cause"] == "deploy" && is_this_version;
-        for node in self.arena.cluster.nodes.iter().filter(|_| succeeded) {
-            let serves = || node.sh("curl -sf http://127.0.0.1:8080/").ok().filter(|served| *served == version);
-            until(&format!("{} to serve version {version}, whose deployment has succeeded", node.name), serves)?;
+        if succeeded {
+            for node in &self.arena.cluster.nodes {
+                let serves = || node.sh("curl -sf http://127.0.0.1:8080/").ok().filter(|served| *served == version);
+                until(&format!("{} to serve version {version}, whose deployment has succeeded", node.name), serves)?;
+            }
         }
         self.audit.ended_runs()?;
         Ok(succeeded)

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Context;
+use stoker_io::durable;
 use stoker_model::job::Job;
 
 use super::reboot;
@@ -10,7 +11,7 @@ use crate::attempt::{AttemptContext, Failure};
 use crate::journal::Reboot;
 use crate::resources::{self, Applying, Declared, Diff, Inspecting, Phase, SharedDigests, hold};
 use crate::systemd::Bus;
-use crate::{applied, durable, facts, files, load, needrestart};
+use crate::{applied, facts, files, load, needrestart};
 
 /// Gives the reboot that must come before the step's services, if one must. [`after_boot`] then does the rest.
 pub async fn apply(job: &Job, context: &mut AttemptContext) -> Result<Option<Reboot>, Failure> {

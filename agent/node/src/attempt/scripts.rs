@@ -9,10 +9,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, ensure};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
+use stoker_io::durable;
 use stoker_model::step::Shell;
 
 use super::process::Command;
-use crate::durable;
 
 /// The most that a step's outputs may hold together, in bytes.
 const MAX_OUTPUTS: usize = 1 << 20;

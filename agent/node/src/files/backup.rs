@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{fmt, io};
 
+use stoker_io::durable;
 use stoker_model::digest;
 
 use super::place::Place;
 use super::restore::copy_of;
 use super::{Wanted, block};
-use crate::durable;
 use crate::ledger::{Content, Ledger, Original, OwnedPath};
 use crate::state::StateDir;
 

@@ -7,7 +7,7 @@ use std::fs::{self, Metadata};
 use std::io::Read;
 use std::path::Path;
 
-use stoker_model::protocol::{Change, NewText, TextChange};
+use stoker_model::protocol::{Change, MAX_DIFFED, NewText, TextChange};
 use stoker_model::step::Form;
 
 use super::compare::{due_attributes, due_extended};
@@ -16,9 +16,6 @@ use super::restore::{copy_of, has_appeared};
 use super::{Wanted, Written, block, public};
 use crate::ledger::{ExtendedAttributes, Ledger, Original, OwnedPath};
 use crate::state::StateDir;
-
-/// The largest file that gets a diff, in bytes.
-const MAX_SHOWN: u64 = 256 << 10;
 
 /// What is at a path now.
 struct Found {
@@ -84,8 +81,8 @@ impl Hidden {
 }
 
 fn showable(reader: impl Read) -> Option<String> {
-    let text = std::io::read_to_string(reader.take(MAX_SHOWN + 1)).ok()?;
-    (text.len() as u64 <= MAX_SHOWN && !text.contains('\0')).then_some(text)
+    let text = std::io::read_to_string(reader.take(MAX_DIFFED as u64 + 1)).ok()?;
+    (text.len() <= MAX_DIFFED && !text.contains('\0')).then_some(text)
 }
 
 /// Adds the diff, or says why there is none. One secret block hides all of a file that it shares.
@@ -161,7 +158,7 @@ fn diff_of_write(wanted: &Wanted, found: Found, written: &Written) -> Result<(Be
     let before = found.before(&wanted.owned, |text| written.has_or_declares(wanted, text))?;
     let after = match (&wanted.file.form, &wanted.owned.block) {
         (Form::Content(content), _) => as_text(content.as_slice())?,
-        (Form::Blob(blob), _) if blob.size <= MAX_SHOWN => NewText::Blob(blob.clone()),
+        (Form::Blob(blob), _) if blob.size <= MAX_DIFFED as u64 => NewText::Blob(blob.clone()),
         (Form::Block(declared), Some(markers)) => {
             let edited = block::with(before.text.as_bytes(), markers, &declared.text).map_err(|_| Hidden::NotText)?;
             as_text(edited.as_slice())?

@@ -11,9 +11,9 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
+use stoker_io::durable;
 
 use super::place::{Place, attributes, set_attributes};
-use crate::durable;
 use crate::ledger::{Attributes, ExtendedAttributes};
 use crate::state::StateDir;
 

@@ -11,8 +11,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Component, Path, PathBuf};
 
 use nix::libc::{O_DIRECTORY, O_NOFOLLOW, O_NONBLOCK, S_ISGID};
+use stoker_io::durable::found;
 
-use crate::durable::found;
 use crate::ledger::{Attributes, ExtendedAttributes};
 
 const MAX_LINKS: u32 = 40;

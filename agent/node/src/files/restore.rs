@@ -6,12 +6,12 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::bail;
+use stoker_io::durable;
 use stoker_model::digest;
 
 use super::place::{Place, attributes};
 use super::write::{Properties, put_file, put_folder, put_link, remove};
 use super::{Wanted, block, public};
-use crate::durable;
 use crate::ledger::{
     Attributes, Content, ExtendedAttributes, Ledger, Markers, Original, OwnedPath, SavedAttributes, Sets,
 };

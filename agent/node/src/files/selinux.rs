@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, ensure};
+use stoker_io::durable::found;
 use stoker_model::step::Form;
 
 use super::Wanted;
 use super::extended::{SELINUX_LABEL, if_supported};
-use crate::durable::found;
 
 /// Keeps a command line well below the kernel's limit.
 const PATHS_PER_LOOKUP: usize = 256;

@@ -43,7 +43,7 @@ impl Disk {
         let owned = self.ledger.step(&StepKey::new("stack", name)).paths.remove(0);
         release(&owned, &mut self.ledger, &self.state).unwrap();
         for copy in forget_originals(&mut self.ledger, &self.state) {
-            crate::durable::found(std::fs::remove_file(copy)).unwrap();
+            stoker_io::durable::found(std::fs::remove_file(copy)).unwrap();
         }
     }
 }

@@ -61,8 +61,12 @@ impl Monitor {
                         started.push(latest);
                     }
                 }
-                Ok(None) => drop(self.checks().remove(key)),
-                Err(trouble) => drop(troubles.insert(key.clone(), format!("{trouble:#}"))),
+                Ok(None) => {
+                    self.checks().remove(key);
+                }
+                Err(trouble) => {
+                    troubles.insert(key.clone(), format!("{trouble:#}"));
+                }
             }
         }
         drop(timeout(LOOK_LIMIT, join_all(started.into_iter().map(ended))).await);

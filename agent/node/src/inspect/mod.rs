@@ -9,9 +9,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use stoker_io::durable;
 use stoker_model::job::{Job, Work};
 use stoker_model::protocol::Finding;
 use stoker_model::step::Step;
+use stoker_model::timeouts::PLAN_CHECK;
 
 use self::preview::Extras;
 use crate::files::Written;
@@ -19,10 +21,7 @@ use crate::ledger::{Ledger, StepKey};
 use crate::resources::{self, Declared, Diff, Inspecting, SharedDigests, change};
 use crate::state::StateDir;
 use crate::systemd::Bus;
-use crate::{applied, durable, facts, load, probe, units};
-
-/// A check that takes longer than this is left to an attempt, so that a plan gets its answer in time.
-const LONGEST_TRY: Duration = Duration::from_secs(30);
+use crate::{applied, facts, load, probe, units};
 
 /// The running agent's view of the node. It rereads only what has changed.
 pub struct Inspector {
@@ -123,7 +122,7 @@ impl Inspector {
         let mut check_limit = Duration::ZERO;
         if diff.is_empty() {
             // A `run` check is a script, and an unchanged step runs none.
-            extras.failing_check = probe::network(step, probe::time_limit(step).min(LONGEST_TRY)).await.err();
+            extras.failing_check = probe::network(step, probe::time_limit(step).min(PLAN_CHECK)).await.err();
         } else {
             extras.reboots = diff.reboots(declared, ledger, &facts::boot()?);
             check_limit = self.check_limit(key, step);

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use prost::Message;
+use stoker_io::durable::{draft_of, found, parent};
 use stoker_model::job::{Job, Work};
 use stoker_model::protocol::{AttemptId, Outcome, Report};
 
 use super::{Disk, Log};
-use crate::durable::{draft_of, found, parent};
 use crate::record;
 use crate::state::StateDir;
 
@@ -206,7 +206,12 @@ impl Entry {
                 over = true;
             }
         }
-        self.places.iter().filter(|_| over).try_for_each(|place| found(self.disk.remove(&place.folder)).map(drop))
+        if over {
+            for place in self.places.iter() {
+                found(self.disk.remove(&place.folder))?;
+            }
+        }
+        Ok(())
     }
 
     fn has(&self, path: &Path) -> io::Result<bool> {

@@ -24,12 +24,12 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use stoker_io::durable::found;
 use stoker_model::protocol::AttemptId;
 
 pub use self::disk::{Disk, Local};
 pub use self::entry::{Ending, Entry, Reboot};
 pub use self::log::{COMMAND_OUTPUT, Log, Lost};
-use crate::durable::found;
 use crate::state::StateDir;
 
 /// How many acknowledged results are kept.

@@ -10,10 +10,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
+use stoker_io::durable;
 use stoker_model::digest;
 
 use super::{Ledger, NodeRecord, Original, StepKey, StepRecord, UnitRecord};
-use crate::durable;
 use crate::state::StateDir;
 
 const FORMAT: u32 = 2;

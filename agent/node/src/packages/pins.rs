@@ -7,11 +7,10 @@ use std::collections::BTreeSet;
 use std::io::Write;
 
 use anyhow::Context;
+use stoker_io::durable;
 use stoker_model::step::Package;
 use tempfile::NamedTempFile;
 use tokio::process::Command;
-
-use crate::durable;
 
 /// The file that the pins stand in for. Those in `preferences.d` still count.
 const PREFERENCES: &str = "/etc/apt/preferences";

@@ -12,7 +12,7 @@ use crate::ledger::Ledger;
 use crate::state::StateDir;
 use crate::systemd::Bus;
 
-/// The stages of an attempt, in order. Every kind has its turn in one phase before the next phase begins.
+/// The parts of an attempt, in order. Every kind has its turn in one phase before the next phase begins.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Phase {
     /// Keeps copies of what would be lost. Its entries in the ledger are saved together with the step's intent.

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use stoker_io::durable;
 
 use super::{Enablement, Properties, Systemd, UnitStatus, tolerate};
-use crate::durable;
 
 const BOOT_WANTS: &str = "/etc/systemd/system/multi-user.target.wants";
 

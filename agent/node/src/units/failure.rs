@@ -7,7 +7,7 @@ use crate::systemd::{Activity, Exit, UnitStatus};
 
 /// `what` is a sentence about the unit, to which the cause is added.
 pub fn failure(what: &str, status: &UnitStatus, since: SystemTime) -> Failure {
-    let exit = status.exit.filter(|_| status.activity != Activity::Up);
+    let exit = if status.activity == Activity::Up { None } else { status.exit };
     let cause = match (exit, status.result.as_str()) {
         (Some(Exit::Status(203)), _) => {
             format!(": its program {} is missing or cannot be executed (status 203)", status.program)

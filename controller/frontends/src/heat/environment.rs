@@ -93,10 +93,11 @@ fn join(old: &Value, new: &Value, deep: bool) -> Value {
         (Value::Map(old), Value::Map(new)) => {
             let mut joined = Map::clone(old);
             for (key, value) in new.iter().filter(|(_, value)| !value.is_null()) {
-                joined.insert(
-                    key.clone(),
-                    old.get(key).filter(|_| deep).map_or(value.clone(), |old| join(old, value, deep)),
-                );
+                let value = match old.get(key) {
+                    Some(old) if deep => join(old, value, deep),
+                    _ => value.clone(),
+                };
+                joined.insert(key.clone(), value);
             }
             joined.into()
         }
@@ -122,7 +123,9 @@ impl Registry {
                         self.resources.entry(name(resource).into()).or_default().add(mappings, file)?;
                     }
                 }
-                kind if target.is_null() => drop(self.types.remove(kind)),
+                kind if target.is_null() => {
+                    self.types.remove(kind);
+                }
                 kind => {
                     let text = target.text().ok_or_else(|| target.expected("a type or a template's path"))?;
                     let located =

@@ -207,11 +207,10 @@ impl<'a> Scope<'a> {
             _ => {
                 let unknown =
                     || problem(format!("there is no parameter `{name}`{}", suggestion(name, self.parameters.keys())));
-                let step =
-                    |value: Value, key: &Value| match key.text().filter(|_| value.map().is_none() && !value.is_gap()) {
-                        Some(_) => value.item(&Value::Int(python::integer(key)?)),
-                        None => value.item(key),
-                    };
+                let step = |value: Value, key: &Value| {
+                    let is_index_as_text = key.text().is_some() && value.map().is_none() && !value.is_gap();
+                    if is_index_as_text { value.item(&Value::Int(python::integer(key)?)) } else { value.item(key) }
+                };
                 Ok(path
                     .iter()
                     .try_fold(self.parameters.get(name).ok_or_else(unknown)?.clone(), step)

@@ -145,8 +145,9 @@ pub fn compile(input: &Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
             script::boot::check(user_data).map_err(|cause| step.at.problem(cause))?;
         }
     }
-    if let Some(server) =
-        built.servers.values().next().filter(|_| input.select.is_none() && input.missing == Missing::Refuse)
+    if input.select.is_none()
+        && input.missing == Missing::Refuse
+        && let Some(server) = built.servers.values().next()
     {
         return Err(server
             .at

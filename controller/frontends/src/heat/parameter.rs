@@ -48,7 +48,8 @@ enum Constraint {
 type Bounds = std::ops::RangeInclusive<f64>;
 
 pub fn split(text: &str) -> Value {
-    text.split(',').filter(|_| !text.is_empty()).map(Value::from).collect()
+    let items = if text.is_empty() { Vec::new() } else { text.split(',').map(Value::from).collect() };
+    items.into()
 }
 
 impl Type {

@@ -46,9 +46,9 @@ pub fn bind(module: &Module, reader: &mut Reader, with: Option<&Node>) -> Result
             .map(|node| declaration.check(&node))
             .transpose()
             .map_err(|problem| module.blame_user(params::about(name, problem)))?;
-        let declared_secret =
-            value.iter().filter(|_| declaration.secret).flat_map(crate::input::leaves).map(Secret::Text);
-        reader.seen.secrets.extend(declared_secret);
+        if declaration.secret {
+            reader.seen.secrets.extend(value.iter().flat_map(crate::input::leaves).map(Secret::Text));
+        }
         // A password that was not given need not make its files private.
         let secret = tainted || (declaration.secret && value.as_ref().is_none_or(|value| !value.is_null()));
         bindings.insert(name.clone(), Binding { value, secret, given: false });

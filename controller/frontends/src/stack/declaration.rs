@@ -160,7 +160,8 @@ impl Declaration {
             regex::Regex::new(&pattern).map_err(|_| node.expected("a regular expression"))
         });
         // A file of keys lets several modules take the same settings.
-        let keys = fields.get("keys").map(|node| match node.text().filter(|_| !node.is_null()) {
+        let keys = fields.get("keys").map(|node| match node.text() {
+            _ if node.is_null() => Declarations::read_in(node, context),
             Some(_) if context.files >= MAX_FILES => Err(node.at.problem("files of keys name each other without end")),
             Some(path) => {
                 let path = within(context.folder, path);

@@ -191,7 +191,8 @@ impl<'a> Reader<'a> {
         self.doubting |= holds != Some(true);
         let read = read(self);
         self.doubting = outer;
-        Ok(Some(read?).filter(|_| holds != Some(false)))
+        let read = read?;
+        Ok(if holds == Some(false) { None } else { Some(read) })
     }
 
     fn dependence(&mut self, template: &Template) -> Result<Dependence, Problem> {

@@ -251,10 +251,9 @@ fn computed(reader: &mut Reader, outline: &StepOutline) -> Result<Computed, Prob
     let mut computed = Computed::new();
     for (output, node) in outline.outputs.iter().filter_map(|output| Some((output, output.value.as_ref()?))) {
         let (value, tainted) = reader.tracking_secrets(|reader| reader.json(node))?;
-        reader
-            .seen
-            .secrets
-            .extend(crate::input::leaves(&value).into_iter().filter(|_| output.secret).map(Secret::Text));
+        if output.secret {
+            reader.seen.secrets.extend(crate::input::leaves(&value).into_iter().map(Secret::Text));
+        }
         computed.insert(output.name.clone(), (value, tainted));
     }
     Ok(computed)

@@ -118,8 +118,11 @@ impl Definition {
             });
             lines.splice(..0, defaults);
         }
-        let user = self.user.iter().filter(|_| !matches!(self.program, Program::Container(_)));
-        lines.extend(user.map(|user| ("Service", "User", user.clone())));
+        if let Some(user) = &self.user
+            && !matches!(self.program, Program::Container(_))
+        {
+            lines.push(("Service", "User", user.clone()));
+        }
         lines.extend((!own.is_empty()).then(|| ("Service", "EnvironmentFile", env_path.into())));
         lines.extend(
             self.directives.iter().map(|directive| (&*directive.section, &*directive.name, directive.value.clone())),

@@ -125,7 +125,10 @@ impl Bound<'_> {
 
     /// Describes a member that has left, and that the step's condition picks by its index, by its name, or as the only one.
     fn missing_member(&self, step: usize, nodes: &[&Member]) -> Option<String> {
-        let model = *nodes.first().filter(|_| self.plan.steps[step].picks_nodes)?;
+        if !self.plan.steps[step].picks_nodes {
+            return None;
+        }
+        let model = *nodes.first()?;
         let applies = |node: Member| {
             limits::restart_clock();
             self.render.applies(step, &node)
@@ -148,7 +151,8 @@ impl Bound<'_> {
         let mut former = self.context.former_members.iter();
         // A condition such as `node.name != 'n1'` is true for any name, and so picks no member.
         let picked = former.find(|name| nodes.iter().all(|node| node.name != **name) && named(name));
-        picked.filter(|_| !named("no-such-node")).map(ToString::to_string)
+        let picked = picked?;
+        if named("no-such-node") { None } else { Some(picked.to_string()) }
     }
 
     fn outputs(&self) -> Result<Vec<StackOutput>, Problem> {

@@ -9,14 +9,12 @@ use std::time::Duration;
 use stoker_model::facts::{Facts, ReportedFacts};
 use stoker_model::names::{Labels, NodeName};
 use stoker_model::protocol::ToNode;
+use stoker_model::timeouts::RECONNECT;
 
 use self::tokens::Tokens;
 use crate::Now;
 use crate::effects::{Effects, Refusal};
 use crate::records::{NodeRecord, Record, TokenRecord};
-
-/// An agent that can reach the controller dials again within this, and the fleet's spread.
-const REDIAL: Duration = Duration::from_secs(8);
 
 /// The time over which the nodes spread their dialling grows with the fleet.
 const SPREAD_PER_NODE: Duration = Duration::from_millis(1);
@@ -124,7 +122,7 @@ impl Fleet {
 
     /// A node that can reach the controller is back within this.
     pub fn redial(&self) -> Duration {
-        REDIAL + self.spread()
+        RECONNECT + self.spread()
     }
 
     pub fn tokens(&self) -> impl Iterator<Item = &TokenRecord> {

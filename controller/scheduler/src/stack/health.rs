@@ -13,7 +13,10 @@ const PROBATION: Duration = Duration::from_secs(10 * 60);
 
 impl Condition {
     pub(crate) fn failing_for(&self, now: Now) -> Option<Duration> {
-        self.seen_since.filter(|_| self.health != Health::Healthy).map(|since| now.steady.saturating_sub(since))
+        if self.health == Health::Healthy {
+            return None;
+        }
+        self.seen_since.map(|since| now.steady.saturating_sub(since))
     }
 }
 

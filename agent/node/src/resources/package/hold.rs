@@ -9,7 +9,8 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::durable::{self, found};
+use stoker_io::durable::{self, found};
+
 use crate::ledger::Ledger;
 use crate::packages::Manager;
 use crate::state::StateDir;
@@ -65,8 +66,7 @@ fn install_policy() -> io::Result<()> {
     // A second name and not a rename, so that the node is never without its own policy.
     found(fs::remove_file(EARLIER_POLICY))?;
     found(fs::hard_link(POLICY, EARLIER_POLICY))?;
-    draft.persist(POLICY)?;
-    durable::sync_parent(POLICY.as_ref())
+    durable::put_in_place(draft, POLICY.as_ref())
 }
 
 /// Ends a hold, which may be one that a crash has left. The restarts that it turned away are then owed.

@@ -7,13 +7,13 @@ mod install;
 mod lock;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use anyhow::Context;
 use async_trait::async_trait;
 use stoker_model::job::Job;
 use stoker_model::protocol::Change;
 use stoker_model::step::{Package, Step};
+use stoker_model::timeouts::PLAN_PACKAGES;
 use stoker_proto::fingerprint;
 
 use self::install::Installer;
@@ -26,9 +26,6 @@ use crate::ledger::InputKey;
 use crate::packages::{self, Installation, Transaction};
 use crate::systemd::{Activity, Enablement, UnitStatus};
 use crate::units;
-
-/// How long a plan waits for the package manager. It leaves room for the other steps of the node.
-const PACKAGE_MANAGER_LIMIT: Duration = Duration::from_secs(20);
 
 /// The step's packages that are not installed as declared.
 pub type Observed = Vec<Package>;
@@ -103,7 +100,7 @@ impl Resource for Packages {
 /// What the package manager would do. It answers from the lists that the node has, which a deployment refreshes first.
 async fn describe(job: &Job, wanted: &[Package]) -> Vec<String> {
     let mut changes = vec![format!("install {}", packages::list(wanted))];
-    let rehearsal = tokio::time::timeout(PACKAGE_MANAGER_LIMIT, Installation::rehearse(wanted)).await;
+    let rehearsal = tokio::time::timeout(PLAN_PACKAGES, Installation::rehearse(wanted)).await;
     match rehearsal.unwrap_or_else(|_| Err(anyhow::anyhow!("the package manager did not answer"))) {
         Ok(Installation { transaction: Transaction { install, upgrade, remove }, .. }) => {
             let later = job.other_units.iter().filter(|other| other.is_later && !other.stopped && !upgrade.is_empty());

@@ -154,10 +154,8 @@ impl Builder<'_> {
             known.referred.get(&given).or_else(found).cloned().map(|name| (given, name))
         };
         let referred = BTreeMap::from_iter(references.into_iter().filter_map(member));
-        let removed = names
-            .into_iter()
-            .chain(referred.values().chain(known.removed.iter().filter(|_| appends)).cloned())
-            .collect();
+        let removed_before = if appends { known.removed.clone() } else { Default::default() };
+        let removed = names.into_iter().chain(referred.values().cloned()).chain(removed_before).collect();
         let change = if known.definition == digest { Change::Same } else { Change::Other };
         Ok(GroupMemory { removed, referred, definition: digest, change })
     }

@@ -106,7 +106,9 @@ impl<'a> Builder<'a> {
         for (key, node) in &template.resources {
             match node.get("condition").map_or(Ok(Value::Bool(true)), |condition| scope.condition(condition))? {
                 Value::Bool(false) => {}
-                decision => drop(needs.insert(name(key), (key, node, decision, dependencies(node, scope)?))),
+                decision => {
+                    needs.insert(name(key), (key, node, decision, dependencies(node, scope)?));
+                }
             }
         }
         let mut edges = Vec::new();
@@ -167,12 +169,9 @@ impl<'a> Builder<'a> {
         let written = node.get("type").unwrap_or(node);
         let kind =
             self.resolve(name(key), written.text().ok_or_else(|| written.expected("a type"))?, &written.at, place)?;
-        let field = |key| {
-            node.get(key)
-                .filter(|_| kind != "OS::Heat::None")
-                .map(|node| scope.value(node))
-                .transpose()
-                .map(Option::unwrap_or_default)
+        let field = |key| match node.get(key) {
+            Some(node) if kind != "OS::Heat::None" => scope.value(node),
+            _ => Ok(Value::default()),
         };
         let map = |key| Properties::new(&field(key)?, node.get(key), at);
         let fields = ["deletion_policy", "external_id"].map(|key| Ok((key, field(key)?)));

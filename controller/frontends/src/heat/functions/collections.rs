@@ -22,15 +22,16 @@ fn as_map(value: &Value) -> Result<Map, String> {
 pub fn repeat(arguments: &Value, version: Version) -> Outcome {
     let (each, template) =
         arguments.get("for_each").zip(arguments.get("template")).ok_or("it takes `for_each` and `template`")?;
-    let permutes = match arguments.get("permutations").filter(|_| version >= PIKE) {
+    let permutes = match arguments.get("permutations") {
+        _ if version < PIKE => true,
         None => true,
         Some(Value::Bool(permutes)) => *permutes,
         Some(other) => return Err(expected("a boolean as `permutations`", other)),
     };
     let each = each.map().filter(|each| !each.is_empty()).ok_or("`for_each` must be a map with at least one key")?;
-    let values = |given: &Value| match given.map().filter(|_| permutes && version >= NEWTON) {
-        Some(map) => Ok(Vec::from_iter(map.keys().cloned())),
-        None => as_list(given).map(Vec::from),
+    let values = |given: &Value| match given.map() {
+        Some(map) if permutes && version >= NEWTON => Ok(Vec::from_iter(map.keys().cloned())),
+        _ => as_list(given).map(Vec::from),
     };
     let lists = each.values().map(values).collect::<Result<Vec<_>, _>>()?;
     if !permutes && IndexSet::<_>::from_iter(each.values().filter_map(Value::length)).len() > 1 {

@@ -94,12 +94,12 @@ impl Function {
             !items.iter().any(|item| item.is_gap() || item.map().is_some_and(|map| map.keys().any(Value::is_gap)))
         };
         let moves = matches!(self.name, "map_merge" | "list_concat") && arguments.list().is_some_and(is_open);
-        Some(match Gap::of([arguments]).filter(|_| !moves) {
-            Some(gap) => {
-                let template = arguments.get("template").filter(|_| self.name.starts_with("str_replace"));
+        Some(match Gap::of([arguments]) {
+            Some(gap) if !moves => {
+                let template = if self.name.starts_with("str_replace") { arguments.get("template") } else { None };
                 Ok(Gap { sketch: template.and_then(Value::sketch).map(Into::into), ..gap }.into())
             }
-            None => apply(arguments, version),
+            _ => apply(arguments, version),
         })
     }
 }

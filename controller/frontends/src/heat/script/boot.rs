@@ -32,7 +32,9 @@ fn read(text: &str, is_sketch: bool) -> Result<UserData, String> {
             None if is("cloud-boothook", "#cloud-boothook") => data
                 .boothooks
                 .push(text.trim_start().strip_prefix("#cloud-boothook").map_or(text.as_str(), str::trim_start).into()),
-            None if is("x-shellscript", "#!") => drop(data.scripts.insert(name, text.trim_start().into())),
+            None if is("x-shellscript", "#!") => {
+                data.scripts.insert(name, text.trim_start().into());
+            }
             None if is("cloud-config", "#cloud-config") => match cloud_config::parse(&name, &text) {
                 Err(_) if is_sketch => {}
                 parsed => data.config.merge(parsed?)?,

@@ -64,10 +64,9 @@ impl CloudConfig {
         let has = |settings: &[String], wanted: &str| settings.iter().any(|setting| setting == wanted);
         for (key, new) in part.map().into_iter().flatten() {
             let old = self.0.get(key);
-            let lists = old
-                .and_then(Value::list)
-                .zip(new.list())
-                .filter(|_| has(&of_maps, "recurse_array") || has(&of_maps, "recurse_list"));
+            let lists = old.and_then(Value::list).zip(new.list());
+            let merges_lists = has(&of_maps, "recurse_array") || has(&of_maps, "recurse_list");
+            let lists = if merges_lists { lists } else { None };
             let merged = match lists {
                 _ if old.is_none() || has(&of_maps, "replace") => new.clone(),
                 Some((old, new)) if has(&of_lists, "append") => [old, new].concat().into(),

@@ -1,0 +1,132 @@
+//! A channel to whichever of some addresses answers first. It picks anew whenever its connection breaks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use stoker_proto::SERVER_NAME;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tonic::body::Body;
+use tonic::transport::{Channel, Endpoint};
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, ServiceExt};
+
+use crate::config::ClientConfig;
+
+const CONNECT: Duration = Duration::from_secs(5);
+
+/// A silent connection is pinged this often.
+const PING_INTERVAL: Duration = Duration::from_secs(3);
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Streams have this much on their way each, in bytes. Together they have no bound, so a slow one holds up no other.
+const WINDOW: u32 = 2 << 20;
+
+/// Marks the refusal of a controller that has done nothing about the call, where another may.
+pub const UNTRIED: &str = "stoker-untried";
+
+/// The one call whose request may not fit in memory.
+const UPLOAD: &str = "/stoker.v1.Operator/Upload";
+
+pub type Failover = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>;
+
+/// With the one that was last reached first.
+type Addresses = Arc<Mutex<Vec<String>>>;
+
+pub async fn channel(config: &ClientConfig) -> anyhow::Result<Channel> {
+    open(tls(config)?, Arc::new(config.addresses.clone().into())).await
+}
+
+/// It also moves on from a controller that answers and cannot serve, and takes the call to the next.
+pub async fn failover(config: &ClientConfig) -> anyhow::Result<Failover> {
+    let tls = tls(config)?;
+    let addresses: Addresses = Arc::new(config.addresses.clone().into());
+    let current = Arc::new(Mutex::new(open(tls.clone(), addresses.clone()).await?));
+    let call = move |request: Request<Body>| {
+        let tls = tls.clone();
+        let addresses = addresses.clone();
+        let current = current.clone();
+        async move {
+            let (head, body) = request.into_parts();
+            let (mut stream, whole) = if head.uri.path() == UPLOAD {
+                (Some(body), None)
+            } else {
+                (None, Some(body.collect().await?.to_bytes()))
+            };
+            let mut tries = if whole.is_some() { addresses.lock().len() } else { 1 };
+            loop {
+                let channel = current.lock().clone();
+                let body = stream.take().unwrap_or_else(|| Body::new(Full::new(whole.clone().unwrap_or_default())));
+                let response = channel.oneshot(Request::from_parts(head.clone(), body)).await?;
+                if !response.headers().contains_key(UNTRIED) {
+                    return Ok(response);
+                }
+                addresses.lock().rotate_left(1);
+                let Ok(next) = open(tls.clone(), addresses.clone()).await else { return Ok(response) };
+                *current.lock() = next;
+                tries -= 1;
+                if tries == 0 {
+                    return Ok(response);
+                }
+            }
+        }
+    };
+    Ok(Failover::new(tower::service_fn(call)))
+}
+
+fn tls(config: &ClientConfig) -> anyhow::Result<TlsConnector> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_slice(config.authority.as_bytes())?)?;
+    let certificate = CertificateDer::from_pem_slice(config.certificate.as_bytes())?;
+    let key = PrivateKeyDer::from_pem_slice(config.key.as_bytes())?;
+    let mut tls = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_root_certificates(roots)
+        .with_client_auth_cert(vec![certificate], key)?;
+    tls.alpn_protocols = vec![b"h2".to_vec()];
+    Ok(Arc::new(tls).into())
+}
+
+async fn open(tls: TlsConnector, addresses: Addresses) -> anyhow::Result<Channel> {
+    let connector = tower::service_fn(move |_| {
+        let tls = tls.clone();
+        let addresses = addresses.clone();
+        async move {
+            let mut order = addresses.lock().clone();
+            let (reached, stream) = stoker_io::dial::first(&order, |address| connect(address, &tls)).await?;
+            order.rotate_left(reached);
+            *addresses.lock() = order;
+            anyhow::Ok(TokioIo::new(stream))
+        }
+    });
+    // `http`, since the connector has done the TLS.
+    let endpoint = Endpoint::from_shared(format!("http://{SERVER_NAME}"))?
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .initial_stream_window_size(WINDOW)
+        .initial_connection_window_size(i32::MAX as u32);
+    endpoint
+        .connect_with_connector(connector)
+        .await
+        .map_err(|error| anyhow!("{}", anyhow::Error::from(error).root_cause()))
+}
+
+async fn connect(address: &str, tls: &TlsConnector) -> Result<TlsStream<TcpStream>, String> {
+    let handshake = async {
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        anyhow::Ok(tls.connect(SERVER_NAME.try_into()?, stream).await?)
+    };
+    match tokio::time::timeout(CONNECT, handshake).await {
+        Ok(connected) => connected.map_err(|error| error.to_string()),
+        Err(_) => Err("it does not answer".into()),
+    }
+}

@@ -1,0 +1,128 @@
+//! Who may make each call. A path that is not here is served to nobody.
+
+use prost::Message;
+use stoker_engine::team::Role::{self, Admin, Deployer, Viewer};
+use stoker_model::names::{Labels, show_labels};
+use stoker_proto::run_selector::Selector;
+use stoker_proto::*;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Who {
+    Anyone,
+    /// The call is made only to be refused, and so to be in the audit.
+    Nobody,
+    Node,
+    /// Another controller, for itself or for a browser.
+    Controller,
+    /// With this role, or a higher one.
+    Operator(Role),
+}
+
+#[derive(Clone, Copy)]
+pub struct Rule {
+    pub who: Who,
+    /// For the audit, in the command line's words.
+    pub action: &'static str,
+    /// It asks for a change, so the audit has it whatever it is refused for.
+    pub changes: bool,
+    /// It is not for a confined operator.
+    pub of_whole_fleet: bool,
+    /// Says what an encoded request is about, and never a secret.
+    pub target: Option<fn(&[u8]) -> String>,
+}
+
+fn reads(role: Role, action: &'static str) -> Rule {
+    open_to(Who::Operator(role), action)
+}
+
+fn open_to(who: Who, action: &'static str) -> Rule {
+    Rule { who, action, changes: false, of_whole_fleet: false, target: None }
+}
+
+fn changes(role: Role, action: &'static str) -> Rule {
+    Rule { changes: true, ..reads(role, action) }
+}
+
+macro_rules! on {
+    ($rule:expr, |$request:ident: $type:ty| $target:expr) => {
+        Rule { target: Some(|bytes| <$type>::decode(bytes).map(|$request| $target).unwrap_or_default()), ..$rule }
+    };
+}
+
+pub fn of(path: &str) -> Option<Rule> {
+    Some(match path.strip_prefix('/')?.split_once('/').unwrap_or((path, "")) {
+        ("stoker.v1.Operator", method) => of_operator(method)?,
+        ("stoker.v1.Agent", "Attach" | "Ping" | "Leave" | "Fetch" | "FetchPackage") => open_to(Who::Node, "agent"),
+        ("stoker.v1.Enrolment", "Enrol") => on!(open_to(Who::Anyone, "join"), |request: EnrolRequest| request.name),
+        ("relay", "refused") => open_to(Who::Nobody, "relay"),
+        ("relay", _) => open_to(Who::Controller, "relay"),
+        ("packages", _) => open_to(Who::Anyone, "download"),
+        ("grpc.health.v1.Health", "Check" | "Watch") => reads(Viewer, "health"),
+        (
+            "grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection",
+            "ServerReflectionInfo",
+        ) => reads(Viewer, "reflection"),
+        ("/metrics", _) => Rule { of_whole_fleet: true, ..reads(Viewer, "metrics") },
+        _ => return None,
+    })
+}
+
+#[rustfmt::skip]
+fn of_operator(method: &str) -> Option<Rule> {
+    Some(match method {
+        "ListNodes" => reads(Viewer, "nodes"),
+        "ListStacks" => reads(Viewer, "status"),
+        "ListControllers" => reads(Viewer, "controllers"),
+        "ListPackages" => reads(Viewer, "packages"),
+        "Events" => reads(Viewer, "events"),
+        "StackNodes" => on!(reads(Viewer, "status"), |request: StackRequest| request.stack),
+        "History" => on!(reads(Viewer, "history"), |request: StackRequest| request.stack),
+        "Watch" => on!(reads(Viewer, "status"), |request: RunSelector| run(request)),
+        "Logs" => on!(reads(Viewer, "logs"), |request: LogsRequest| run(request.of.unwrap_or_default())),
+        // Its `reveal` takes a deployer.
+        "Outputs" => on!(reads(Viewer, "outputs"), |request: OutputsRequest| request.stack),
+        "Renew" => changes(Viewer, "renew"),
+        "SignIn" => changes(Viewer, "web"),
+
+        // It shows as a diff any file that all users of a node can read.
+        "Plan" => on!(reads(Deployer, "plan"), |request: DeployRequest| request.name),
+        "GivenParams" => on!(reads(Deployer, "deploy"), |request: StackRequest| request.stack),
+        "MissingBlobs" | "Upload" => reads(Deployer, "deploy"),
+        "Deploy" => on!(changes(Deployer, "deploy"), |request: DeployRequest| request.name),
+        "Rollback" => on!(changes(Deployer, "rollback"), |request: RollbackRequest| request.stack),
+        "Destroy" => on!(changes(Deployer, "destroy"), |request: DestroyRequest| request.stack),
+        "Cancel" => on!(changes(Deployer, "cancel"), |request: RunSelector| run(request)),
+        "Exec" => on!(changes(Deployer, "exec"), |request: ExecRequest| nodes(&request.select)),
+        "ReplaceNode" => on!(changes(Deployer, "node replace"), |request: ReplaceRequest| request.node),
+
+        "RemoveNode" => on!(changes(Admin, "node remove"), |request: NodeRequest| request.node),
+        "LabelNode" => on!(changes(Admin, "node label"), |request: LabelRequest| request.node),
+        "CreateToken" => on!(changes(Admin, "token create"), |request: CreateTokenRequest| show_labels(&request.labels)),
+        "ListTokens" => reads(Admin, "token list"),
+        "RevokeToken" => on!(changes(Admin, "token revoke"), |request: RevokeTokenRequest| crate::token_id::of(&request.token).unwrap_or_default()),
+        "AddOperator" => on!(changes(Admin, "operator add"), |request: AddOperatorRequest| request.name),
+        "ListOperators" => reads(Admin, "operator list"),
+        "RevokeOperator" => on!(changes(Admin, "operator revoke"), |request: OperatorRequest| request.name),
+        "AddWebhook" => on!(changes(Admin, "webhook add"), |request: Webhook| request.name),
+        "ListWebhooks" => reads(Admin, "webhook list"),
+        "RemoveWebhook" => on!(changes(Admin, "webhook remove"), |request: Webhook| request.name),
+        "AddFeed" => on!(changes(Admin, "feed add"), |request: Feed| request.name),
+        "ListFeeds" => reads(Admin, "feed list"),
+        "ShowFeed" => on!(reads(Admin, "feed show"), |request: FeedRequest| request.feed),
+        "RefreshFeed" => on!(changes(Admin, "feed refresh"), |request: FeedRequest| request.feed),
+        "ShareFeed" => on!(changes(Admin, "feed share"), |request: ShareFeedRequest| request.feed),
+        "RemoveFeed" => on!(changes(Admin, "feed remove"), |request: FeedRequest| request.feed),
+        "TranslateProfile" => on!(reads(Admin, "feed translate"), |request: TranslateRequest| request.feed),
+        "WatchProfiles" => on!(reads(Admin, "feed watch"), |request: WatchProfilesRequest| request.feed),
+        "Backup" => changes(Admin, "backup"),
+        _ => return None,
+    })
+}
+
+fn run(selector: RunSelector) -> String {
+    selector.selector.map(|(Selector::Run(name) | Selector::Stack(name))| name).unwrap_or_default()
+}
+
+fn nodes(select: &Labels) -> String {
+    if select.is_empty() { "all".into() } else { show_labels(select) }
+}

@@ -1,0 +1,193 @@
+//! The service that nodes call. Who they are comes from the certificate alone.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use stoker_engine::{Outbox, StreamEnd};
+use stoker_model::names::NodeName;
+use stoker_model::protocol::{FromNode, ToNode};
+use stoker_pki::{Authority, Caller};
+use stoker_proto::agent_server::Agent;
+use stoker_proto::{Chunk, Facts, FetchRequest, FromAgent, Nothing, PackageRequest, ToAgent};
+use stoker_scheduler::Command;
+use stoker_store::{Store, StoreError};
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{Code, Request, Response, Status, Streaming};
+
+use super::access::{Audit, Entry, Refused, Relayed};
+use super::cluster::{self, Roster};
+use super::engine::Engine;
+use super::metrics::Metrics;
+use super::package_repository::PackageRepository;
+use super::redaction::Redactor;
+use super::status::{internal, invalid, of_engine, of_stream_end, refused};
+use super::tls;
+
+fn node<T>(request: &Request<T>) -> Result<(NodeName, Caller), Status> {
+    let caller = tls::caller(request)?;
+    Ok((caller.name.parse().map_err(invalid)?, caller))
+}
+
+#[derive(Clone)]
+pub struct AgentService {
+    pub engine: Engine,
+    pub store: Store,
+    pub audit: Audit,
+    pub authority: Arc<Authority>,
+    pub roster: watch::Receiver<Roster>,
+    pub metrics: Metrics,
+    pub packages: PackageRepository,
+}
+
+impl AgentService {
+    /// A removed node's certificate is as good as ever, so every call is held against the fleet.
+    async fn require_enrolled(&self, (node, Caller { key, .. }): (NodeName, Caller)) -> Result<(), Status> {
+        self.engine.look(move |scheduler| scheduler.fleet().verify(&node, &key)).await?.map_err(refused)
+    }
+
+    /// Passes a node's messages to the engine, and sends it a new certificate or new addresses whenever those are
+    /// due. If the stream was relayed, it gives how long the node had been silent at the end.
+    async fn serve_stream(
+        &self,
+        node: &NodeName,
+        mut caller: Caller,
+        mut incoming: Streaming<FromAgent>,
+        outbox: &Outbox,
+        mut roster: watch::Receiver<Roster>,
+    ) -> Option<Duration> {
+        let mut renewal_checks = tokio::time::interval(self.authority.check_interval());
+        let mut redactor = Redactor::new(&self.engine, node);
+        let mut _counted = self.metrics.count_certificate(caller.expires);
+        loop {
+            tokio::select! {
+                biased;
+                _ = renewal_checks.tick() => {
+                    if self.authority.is_due(caller.expires) && let Ok(pem) = self.authority.renew(&caller).map_err(internal) {
+                        caller = Caller::of_pem(&pem).unwrap_or(caller);
+                        _counted = self.metrics.count_certificate(caller.expires);
+                        drop(outbox.send(Ok(ToNode::Certificate(pem).into())));
+                    }
+                }
+                Ok(()) = roster.changed(), if self.store.is_shared() => {
+                    let addresses = roster.borrow_and_update().addresses_for(node);
+                    drop(outbox.send(Ok(ToNode::Addresses(addresses).into())));
+                }
+                received = incoming.message() => {
+                    let Some(message) = received.ok()? else { return cluster::silence(&incoming.trailers().await.ok()??) };
+                    // A kind of message that this controller does not know is from a newer agent.
+                    let Some(message) = message.into_model() else { continue };
+                    // If that fails, the node sends it again on its next stream.
+                    // The future is boxed, since every idle stream would otherwise hold room for it.
+                    let messages = Box::pin(redactor.redact(message)).await.map_err(|status| outbox.send(Err(StreamEnd::Failed(status.into())))).ok()?;
+                    if messages.is_empty() {
+                        continue;
+                    }
+                    // After a commit that failed, the engine ends the stream itself once it can store again.
+                    if matches!(self.engine.inner.receive(node.clone(), outbox.clone(), messages).await, Ok(false)) {
+                        return None;
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Agent for AgentService {
+    type AttachStream = BoxStream<'static, Result<ToAgent, Status>>;
+    type FetchPackageStream = BoxStream<'static, Result<Chunk, Status>>;
+    type FetchStream = BoxStream<'static, Result<Chunk, Status>>;
+
+    async fn attach(&self, request: Request<Streaming<FromAgent>>) -> Result<Response<Self::AttachStream>, Status> {
+        let (node, caller) = node(&request)?;
+        let peer = tls::peer(&request)?.clone();
+        let is_relayed = request.extensions().get::<Relayed>().is_some();
+        let mut incoming = request.into_inner();
+        let Some(FromNode::Hello(hello)) = incoming.message().await?.and_then(FromAgent::into_model) else {
+            return Err(invalid("a stream must open with Hello"));
+        };
+        // Unbounded, so that a slow node never holds the engine up. It gets one message for each that it sends.
+        let (outbox, outgoing) = mpsc::unbounded_channel();
+        let service = self.clone();
+        // A task of its own, so that a node that is attached is detached, whenever its call is dropped.
+        let mut roster = self.roster.clone();
+        roster.mark_unchanged();
+        let name = node.clone();
+        tokio::spawn(async move {
+            let mut silence = None;
+            match service
+                .engine
+                .inner
+                .attach(node.clone(), caller.key.clone(), hello, outbox.clone())
+                .await
+                .map_err(of_engine)
+            {
+                Err(refusal) => {
+                    if refusal.code() == Code::PermissionDenied {
+                        let entry = Entry { address: peer.address, action: "agent", target: node.to_string() };
+                        service.audit.note_refusal(Refused::Other(String::new()), entry, &refusal).await;
+                    }
+                    drop(outbox.send(Err(StreamEnd::Failed(refusal.into()))))
+                }
+                Ok(()) => {
+                    silence = service.serve_stream(&node, caller, incoming, &outbox, roster).await;
+                    tracing::info!(node = &*node, "the stream of {node} has ended");
+                }
+            }
+            // If the controller that relayed has gone, nothing is known against the node.
+            let silence = if is_relayed { silence.unwrap_or_default() } else { peer.silence() };
+            // A node that is well may be silent until it is pinged.
+            service.engine.inner.detach(node, outbox, silence.saturating_sub(super::PING)).await;
+        });
+        let service = self.clone();
+        let introduce = move |mut message: Box<ToNode>| {
+            if let ToNode::Welcome(welcome) = &mut *message {
+                welcome.controller_version = env!("CARGO_PKG_VERSION").into();
+                welcome.addresses = service.roster.borrow().addresses_for(&name);
+            }
+            ToAgent::from(*message)
+        };
+        Ok(Response::new(UnboundedReceiverStream::new(outgoing).map_ok(introduce).map_err(of_stream_end).boxed()))
+    }
+
+    async fn ping(&self, request: Request<Nothing>) -> Result<Response<Nothing>, Status> {
+        self.require_enrolled(node(&request)?).await?;
+        Ok(Response::new(Nothing {}))
+    }
+
+    async fn leave(&self, request: Request<Facts>) -> Result<Response<Nothing>, Status> {
+        let (node, caller) = node(&request)?;
+        let facts = Box::new(request.into_inner().into());
+        self.engine.command(Command::Leave { node: node.clone(), key: caller.key, facts }).await?;
+        tracing::info!(node = &*node, "{node} has left");
+        Ok(Response::new(Nothing {}))
+    }
+
+    async fn fetch_package(
+        &self,
+        request: Request<PackageRequest>,
+    ) -> Result<Response<Self::FetchPackageStream>, Status> {
+        self.require_enrolled(node(&request)?).await?;
+        let content = self.packages.matching(request.get_ref()).await?;
+        Ok(Response::new(content.map(|data| Ok(Chunk { data: data?.into() })).boxed()))
+    }
+
+    async fn fetch(&self, request: Request<FetchRequest>) -> Result<Response<Self::FetchStream>, Status> {
+        let (node, Caller { key, .. }) = node(&request)?;
+        let FetchRequest { digest, offset } = request.into_inner();
+        let wanted = digest.clone();
+        self.engine.look(move |scheduler| scheduler.may_fetch(&node, &key, &wanted)).await?.map_err(refused)?;
+        let chunks = stream::try_unfold((self.store.clone(), digest, offset), |(store, digest, offset)| async move {
+            let data = store.blob_chunk(&digest, offset).await;
+            if data.as_ref().is_err_and(|error| StoreError::of(error) == Some(StoreError::Damaged)) {
+                store.drop_blob(&digest).await.map_err(internal)?;
+            }
+            let data = data.map_err(internal)?;
+            let next = offset + data.len() as u64;
+            Ok((next > offset).then_some((Chunk { data }, (store, digest, next))))
+        });
+        Ok(Response::new(chunks.boxed()))
+    }
+}

@@ -1,0 +1,248 @@
+//! Streams a run's state and its logs as they change.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::time::Instant;
+
+use stoker_engine::State;
+use stoker_model::names::{NodeName, RunId, StackName};
+use stoker_model::problem::suggestion;
+use stoker_proto::run_selector::Selector;
+use stoker_proto::{LogPart, LogsRequest, RunSelector, RunStatus};
+use stoker_scheduler::records::{AttemptKey, RunRecord};
+use stoker_scheduler::{AccessScope, Scheduler};
+use stoker_store::{Store, StoredAttempt};
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::access::Call;
+use super::engine::Engine;
+use super::status::{internal, invalid, refused, stopping};
+use crate::views;
+
+pub type Stream<T> = ReceiverStream<Result<T, Status>>;
+
+pub struct Out<T>(mpsc::Sender<Result<T, Status>>);
+
+impl<T> Out<T> {
+    pub async fn send(&self, item: T) -> Result<(), Status> {
+        self.0.send(Ok(item)).await.map_err(|_| Status::cancelled("the client has gone"))
+    }
+}
+
+/// Streams what `produce` sends, and its error if it fails. It is dropped when the client goes.
+pub fn stream<T: Send + 'static, F: Future<Output = Result<(), Status>> + Send + 'static>(
+    produce: impl FnOnce(Out<T>) -> F,
+) -> Stream<T> {
+    let (sender, receiver) = mpsc::channel(4);
+    let producing = produce(Out(sender.clone()));
+    tokio::spawn(async move {
+        tokio::select! {
+            () = sender.closed() => {}
+            produced = producing => if let Err(status) = produced {
+                drop(sender.send(Err(status)).await);
+            },
+        }
+    });
+    ReceiverStream::new(receiver)
+}
+
+/// Waits for the next change. A look at a large run is costly, so a pause keeps looking to a fifth of the time.
+async fn next_change(changes: &mut watch::Receiver<()>, looked: Instant) -> Result<(), Status> {
+    let pause = looked.elapsed() * 4;
+    if pause.as_millis() > 10 {
+        tokio::time::sleep(pause.min(std::time::Duration::from_secs(1))).await;
+    }
+    changes.changed().await.map_err(|_| stopping())
+}
+
+#[derive(Clone)]
+pub struct Following {
+    pub engine: Engine,
+    pub store: Store,
+}
+
+impl Following {
+    pub async fn run_record(&self, id: &RunId) -> Result<RunRecord, Status> {
+        self.store.run(id).await.map_err(internal)?.ok_or_else(|| Status::not_found(format!("there is no run {id}")))
+    }
+
+    /// Tells the operator's nodes. A stack that is its own may have had others, and its run then cleans those too.
+    pub async fn reached(&self, access: &AccessScope) -> Result<impl Fn(&str) -> bool + use<>, Status> {
+        let asked = access.clone();
+        let names =
+            move |scheduler: &Scheduler| asked.nodes(scheduler.fleet()).map(|node| node.record.name.clone()).collect();
+        let own: Option<HashSet<NodeName>> =
+            if access.is_whole() { None } else { Some(self.engine.look(names).await?) };
+        Ok(move |node: &str| own.as_ref().is_none_or(|own| own.contains(node)))
+    }
+
+    /// The run that a selector means, and the stack if it named one.
+    pub async fn select(&self, call: &Call, selector: RunSelector) -> Result<(RunId, Option<StackName>), Status> {
+        let (id, stack) = match selector.selector.ok_or_else(|| invalid("name a stack or a run"))? {
+            Selector::Run(id) => (id.parse().map_err(invalid)?, None),
+            Selector::Stack(name) => {
+                let as_run = name.parse().map(|id| (id, None));
+                let as_stack = self.engine.look_at_stack(call.access(), name, |stack| {
+                    (stack.record.last_run.clone(), Some(stack.record.name.clone()))
+                });
+                as_stack.await.or_else(|unknown| as_run.map_err(|_| unknown))?
+            }
+        };
+        // The record of a large run takes time to read.
+        if !call.access().is_whole() {
+            call.access().sees_run(&self.run_record(&id).await?).map_err(refused)?;
+        }
+        Ok((id, stack))
+    }
+
+    /// Refuses a step or a node that is not there, so that a typo does not look like an empty log.
+    pub async fn logs(&self, call: &Call, mut request: LogsRequest) -> Result<Stream<LogPart>, Status> {
+        let (id, stack) = self.select(call, request.of.take().unwrap_or_default()).await?;
+        if !request.step.is_empty() {
+            let mut steps = BTreeSet::from_iter(self.run_record(&id).await?.steps);
+            if let Some(stack) = &stack
+                && !steps.contains(&request.step)
+            {
+                let attempts = self.store.latest_attempts(stack).await.map_err(internal)?;
+                steps.extend(attempts.into_iter().map(|attempt| attempt.step_name));
+            }
+            if !steps.contains(&request.step) {
+                let hint = suggestion(&request.step, &steps);
+                return Err(Status::not_found(format!("there is no step {}{hint}", request.step)));
+            }
+        }
+        if !request.node.is_empty() {
+            let node = request.node.clone();
+            self.engine.look(move |scheduler| scheduler.fleet().enrolled(&node).map(drop)).await?.map_err(refused)?;
+        }
+        Ok(stream(|out| self.clone().stream_logs(id, stack, call.access(), request, out)))
+    }
+
+    /// With the moment at which the look began. Gives no status once the run has ended.
+    async fn live_status(&self, id: RunId) -> Result<(Instant, Option<RunStatus>), Status> {
+        let look = move |State { scheduler, stalled, .. }: &State| {
+            let began = Instant::now();
+            let mut status = scheduler.run(&id).map(|run| views::run(run.status(scheduler.fleet())));
+            if let (Some(status), Some(cause)) = (&mut status, stalled) {
+                status.waits.push(stoker_store::describe(cause));
+            }
+            (began, status)
+        };
+        self.engine.look_at_state(look).await
+    }
+
+    pub async fn watch_run(self, id: RunId, access: AccessScope, out: Out<RunStatus>) -> Result<(), Status> {
+        let mut changes = self.engine.changes();
+        let mut known = None::<RunStatus>;
+        loop {
+            let (looked, live) = self.live_status(id.clone()).await?;
+            let reached = self.reached(&access).await?;
+            let Some(mut status) = live else {
+                let mut ended =
+                    views::ended_run(&self.run_record(&id).await?, self.store.tasks(&id).await.map_err(internal)?);
+                ended.tasks.retain(|task| reached(&task.node));
+                return out.send(ended).await;
+            };
+            status.tasks.retain(|task| reached(&task.node));
+            if known.as_ref() != Some(&status) {
+                let before = known.map(|known| known.tasks).unwrap_or_default();
+                let changed = status
+                    .tasks
+                    .iter()
+                    .enumerate()
+                    .filter(|(at, task)| before.get(*at) != Some(task))
+                    .map(|(_, task)| task.clone());
+                out.send(RunStatus {
+                    tasks: changed.collect(),
+                    summary: status.summary.clone(),
+                    waits: status.waits.clone(),
+                    steps: status.steps.clone(),
+                })
+                .await?;
+            }
+            known = Some(status);
+            next_change(&mut changes, looked).await?;
+        }
+    }
+
+    /// With `stack`, and unless a run is being followed, each task's logs come from the last run that it had any in.
+    async fn stream_logs(
+        self,
+        id: RunId,
+        mut stack: Option<StackName>,
+        access: AccessScope,
+        request: LogsRequest,
+        out: Out<LogPart>,
+    ) -> Result<(), Status> {
+        let mut changes = self.engine.changes();
+        let mut sent = HashMap::<AttemptKey, Option<u64>>::new();
+        let received: HashMap<_, _> =
+            request.received.iter().map(|part| ((&*part.step, &*part.node, part.attempt), part)).collect();
+        loop {
+            let asked = id.clone();
+            let more = request.follow && self.engine.look(move |scheduler| scheduler.run(&asked).is_some()).await?;
+            let looked = Instant::now();
+            if more {
+                stack = None;
+            }
+            let attempts = match &stack {
+                Some(stack) => self.store.latest_attempts(stack).await,
+                None => self.store.attempts_of_run(&id, &request.node).await,
+            };
+            let wanted = |filter: &str, value: &str| filter.is_empty() || filter == value;
+            let mut attempts = attempts.map_err(internal)?;
+            let reached = self.reached(&access).await?;
+            attempts.retain(|attempt| reached(&attempt.key.node));
+            for attempt in attempts
+                .iter()
+                .filter(|attempt| wanted(&request.step, &attempt.step_name) && wanted(&request.node, &attempt.key.node))
+            {
+                let cursor = sent.entry(attempt.key.clone()).or_insert_with(|| {
+                    match received.get(&(&*attempt.step_name, &*attempt.key.node, attempt.key.number)) {
+                        Some(part) => (!part.last).then_some(part.position),
+                        None => Some(0),
+                    }
+                });
+                if let Some(from) = cursor.take() {
+                    *cursor = self.send_log(attempt, from, attempt.ended || !more, &out).await?;
+                }
+            }
+            if !more {
+                return Ok(());
+            }
+            next_change(&mut changes, looked).await?;
+        }
+    }
+
+    /// Sends what there is from `offset` on. Gives the new offset, or `None` if that was the `last` of it.
+    async fn send_log(
+        &self,
+        attempt: &StoredAttempt,
+        mut offset: u64,
+        last: bool,
+        out: &Out<LogPart>,
+    ) -> Result<Option<u64>, Status> {
+        let key = &attempt.key;
+        let part = |data, position, last| LogPart {
+            position,
+            step: attempt.step_name.clone(),
+            node: key.node.to_string(),
+            attempt: key.number,
+            data,
+            last,
+        };
+        while offset < attempt.log_length {
+            let data = self.store.log(key, offset).await.map_err(internal)?;
+            if data.is_empty() {
+                return Err(Status::data_loss("part of the log is missing from the database"));
+            }
+            offset += data.len() as u64;
+            out.send(part(data, offset, false)).await?;
+        }
+        if last {
+            out.send(part(Vec::new(), offset, true)).await?;
+        }
+        Ok((!last).then_some(offset))
+    }
+}

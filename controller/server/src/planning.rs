@@ -1,0 +1,155 @@
+//! `plan`: drives a preview over the live nodes, and puts its findings into diffs.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use prost::Message;
+use stoker_engine::State;
+use stoker_model::names::NodeName;
+use stoker_model::protocol::{Change, MAX_DIFFED, NewText, TextChange};
+use stoker_model::timeouts::PLAN_ANSWER;
+use stoker_proto::plan_response::{Entry, Item, Kind};
+use stoker_proto::{DeployRequest, PlanResponse};
+use stoker_redaction::{Masker, Secrets};
+use stoker_scheduler::RunRequest;
+use stoker_scheduler::preview::{Outlook, Preview};
+use stoker_store::Store;
+use tonic::Status;
+
+use super::access::Call;
+use super::engine::Engine;
+use super::redaction::blocking;
+use super::renderer::Renderer;
+use super::revisions::{Revisions, Submission};
+use super::status::{internal, of_engine};
+use super::uploads::Blobs;
+
+#[derive(Clone)]
+pub struct Planner {
+    pub engine: Engine,
+    pub store: Store,
+    pub renderer: Renderer,
+    pub revisions: Revisions,
+    pub blobs: Blobs,
+}
+
+impl Planner {
+    pub async fn plan(&self, call: &Call, request: DeployRequest) -> Result<PlanResponse, Status> {
+        let Submission { run_request, name, plan, revision, .. } = self.revisions.submission(call, request).await?;
+        let attempt = |rehearsals| {
+            let run_request = RunRequest { rehearsals, ..run_request.clone() };
+            let name = name.clone();
+            let plan = plan.clone();
+            self.engine.look(move |scheduler| scheduler.preview(&run_request, name, plan))
+        };
+        let mut preview = self.renderer.for_operator(&call.operator.name).with_rehearsals(1, attempt).await?;
+        self.ask_nodes(call, &mut preview).await?;
+
+        let changing = preview.entries.iter().filter(|entry| !entry.outlook.changes().is_empty());
+        let nodes: BTreeSet<_> = changing.map(|entry| entry.node.clone()).collect();
+        let look = move |State { scheduler, secrets, .. }: &State| {
+            let on_nodes = nodes.iter().map(|node| (node.clone(), secrets.on_node(node, "", scheduler)));
+            (secrets.of_stack(&name, scheduler), Vec::from_iter(on_nodes))
+        };
+        let (known, on_nodes) = self.engine.look_at_state(look).await?;
+        let mut own = preview.take_secrets();
+        own.sets.extend(known.sets);
+        let texts = self.source_texts(&preview, &self.blobs.usable(call, &revision).await?).await?;
+        blocking(move || present(preview, own, on_nodes, &texts)).await
+    }
+
+    async fn ask_nodes(&self, call: &Call, preview: &mut Preview) -> Result<(), Status> {
+        let renderer = self.renderer.for_operator(&call.operator.name);
+        loop {
+            while let Some(request) = preview.render_request() {
+                preview.take_rendered(renderer.render(request).await);
+            }
+            let Some(questions) = preview.questions() else { return Ok(()) };
+            let deadline = tokio::time::Instant::now() + PLAN_ANSWER;
+            let mut answers = BTreeMap::new();
+            for (node, answer) in self.engine.inner.preview(questions).await.map_err(of_engine)? {
+                if let Ok(Ok(finding)) = tokio::time::timeout_at(deadline, answer).await {
+                    answers.insert(node, finding);
+                }
+            }
+            preview.take_answers(answers);
+        }
+    }
+
+    /// By digest, the `source` files that the changes name. A node may name any, so only the `usable` ones are read.
+    async fn source_texts(
+        &self,
+        preview: &Preview,
+        usable: &BTreeSet<String>,
+    ) -> Result<HashMap<String, String>, Status> {
+        let mut digests = BTreeSet::new();
+        for change in preview.entries.iter().flat_map(|entry| entry.outlook.changes()) {
+            if let Some(TextChange { after: NewText::Blob(blob), .. }) = &change.text {
+                digests.extend(usable.get(&blob.digest));
+            }
+        }
+        let mut texts = HashMap::new();
+        for digest in digests {
+            let text = self.store.blob_text(digest, MAX_DIFFED).await.map_err(internal)?;
+            texts.extend(text.map(|text| (digest.clone(), text)));
+        }
+        Ok(texts)
+    }
+}
+
+/// Nodes with the same change to a step share one entry. `own` has the stack's secrets.
+fn present(
+    preview: Preview,
+    own: Secrets,
+    on_nodes: Vec<(NodeName, Secrets)>,
+    texts: &HashMap<String, String>,
+) -> PlanResponse {
+    let own = own.into_masker();
+    let no_secrets = Masker::default();
+    let on_nodes: HashMap<_, _> = on_nodes.into_iter().map(|(node, secrets)| (node, secrets.into_masker())).collect();
+    let mut entries = Vec::<Entry>::new();
+    let mut positions = HashMap::new();
+    for found in preview.entries {
+        let (kind, note, changes) = match found.outlook {
+            Outlook::Unchanged => (Kind::Unchanged, String::new(), Vec::new()),
+            Outlook::Change(changes) => (Kind::Change, String::new(), changes),
+            Outlook::Uncertain(note, changes) => (Kind::Uncertain, note, changes),
+            Outlook::Unknown(changes) => (Kind::Unknown, "the node is offline, or did not answer".into(), changes),
+        };
+        let on_node = on_nodes.get(&found.node).unwrap_or(&no_secrets);
+        let item = |change: Change| {
+            let is_shared = change.text.as_ref().is_some_and(|text| preview.shared_files.contains(&text.path));
+            item(change, is_shared, &own, on_node, texts)
+        };
+        let items = changes.into_iter().map(item).collect();
+        let entry = Entry { step: found.step, nodes: Vec::new(), kind: kind.into(), note, items };
+        let position = *positions.entry(stoker_model::digest::of(entry.encode_to_vec())).or_insert(entries.len());
+        entries.extend((position == entries.len()).then_some(entry));
+        entries[position].nodes.push(found.node.to_string());
+    }
+    PlanResponse { entries, waits: preview.waits, warnings: preview.warning.into_iter().collect() }
+}
+
+/// Other stacks' secrets on the node are masked in the lines that would go, and around a block in a file that `is_shared`.
+/// None went into what this stack writes.
+fn item(change: Change, is_shared: bool, own: &Masker, on_node: &Masker, texts: &HashMap<String, String>) -> Item {
+    let Change { mut summary, text } = change;
+    own.mask(&mut summary);
+    let Some(TextChange { path, mut before, after }) = text else { return Item { summary, diff: String::new() } };
+    let after = match after {
+        NewText::Text(text) => Some(text),
+        NewText::Blob(blob) => texts.get(&blob.digest).cloned(),
+    };
+    let Some(mut after) = after else { return Item { summary, diff: String::new() } };
+    // Before the diff, whose marks would break up a secret of several lines.
+    own.mask(&mut before);
+    own.mask(&mut after);
+    let diff = similar::TextDiff::configure().timeout(Duration::from_secs(1)).diff_lines(&before, &after);
+    let mut lines =
+        Vec::from_iter(diff.unified_diff().header(&path, &path).to_string().split_inclusive('\n').map(String::from));
+    // The first line is the header, which starts with `---`.
+    for line in lines.iter_mut().skip(1).filter(|line| line.starts_with('-') || (is_shared && line.starts_with(' '))) {
+        on_node.mask(line);
+    }
+    Item { summary, diff: lines.concat() }
+}

@@ -1,0 +1,147 @@
+//! The operator's commands that start runs, or that lead to them. Each is rehearsed outside the engine's loop.
+
+use stoker_model::names::{self, NodeName, RunId, show_labels};
+use stoker_proto::{DeployRequest, DestroyRequest, ExecRequest, LabelRequest, ReplaceRequest, RollbackRequest};
+use stoker_scheduler::{Command, Consequences, Deployment, Refusal, Rehearsals, Relabelling, RunGoal, RunRequest};
+use stoker_store::Store;
+use tonic::Status;
+
+use super::access::{Audit, Call};
+use super::engine::Engine;
+use super::plans;
+use super::renderer::Renderer;
+use super::revisions::{Revisions, Submission};
+use super::status::{internal, invalid, refused, stopping};
+use super::uploads::Blobs;
+use crate::{Arc, Duration};
+
+#[derive(Clone)]
+pub struct Runs {
+    pub engine: Engine,
+    pub store: Store,
+    pub renderer: Renderer,
+    pub audit: Audit,
+    pub revisions: Revisions,
+    pub blobs: Blobs,
+    /// Held while a run is being started.
+    pub starting: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Runs {
+    pub async fn deploy(&self, call: &Call, request: DeployRequest) -> Result<(), Status> {
+        let Submission { run_request, name, revision, plan, roll_back } =
+            self.revisions.submission(call, request).await?;
+        if self.blobs.usable(call, &revision).await?.len() < revision.blobs().len() {
+            return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
+        }
+        let params = serde_json::Value::from(revision.params.clone()).to_string();
+        let digest = stoker_proto::fingerprint::of_revision(&revision.bundle, &params);
+        let deployment = Deployment { stack: name, revision: Arc::new(revision), digest, plan, roll_back };
+        self.start_once(call, "", run_request, RunGoal::Deploy(Box::new(deployment))).await
+    }
+
+    pub async fn rollback(&self, call: &Call, request: RollbackRequest) -> Result<(), Status> {
+        let RollbackRequest { run, stack, revision, timeout_ms, allow_removal } = request;
+        let chosen = self.engine.look_at_stack(call.access(), stack, move |stack| {
+            let name = stack.record.name.clone();
+            let none =
+                || format!("{name} has no earlier good revision; name one of those in `controller history {name}`");
+            let revision = revision.or(stack.revision_before()).ok_or_else(|| Refusal::NotNow(none()))?;
+            stack.keeps(revision).map(|()| (name, revision, stack.record.current))
+        });
+        let (name, revision, current) = chosen.await?.map_err(refused)?;
+        let renderer = self.renderer.for_operator(&call.operator.name);
+        let plan =
+            plans::of_revision(&name, revision, &self.store, &renderer).await.map_err(internal)?.map_err(invalid)?;
+        let what = if current == 0 { "after destroy".into() } else { format!("from revision {current}") };
+        let run_request = RunRequest {
+            timeout: timeout_ms.map(Duration::from_millis),
+            allow_removal,
+            what,
+            ..call.run_request(&run)?
+        };
+        self.start_once(call, "", run_request, RunGoal::Rollback { stack: name, revision, plan: Box::new(plan) }).await
+    }
+
+    pub async fn destroy(&self, call: &Call, request: DestroyRequest) -> Result<(), Status> {
+        let name = self.engine.look_at_stack(call.access(), request.stack, |stack| stack.record.name.clone()).await?;
+        let run_request =
+            RunRequest { timeout: request.timeout_ms.map(Duration::from_millis), ..call.run_request(&request.run)? };
+        self.start_once(call, "", run_request, RunGoal::Destroy(name)).await
+    }
+
+    pub async fn exec(&self, call: &Call, request: ExecRequest) -> Result<(), Status> {
+        let ExecRequest { run, select, arguments, timeout_ms, skip_offline } = request;
+        let program = arguments.first().ok_or_else(|| invalid("a command is needed"))?;
+        if timeout_ms == 0 {
+            return Err(invalid("the timeout must be above zero"));
+        }
+        // Its arguments may hold a password.
+        let more = format!(", of {}", program.split([' ', '=']).next().unwrap_or_default());
+        let run_request = RunRequest { skip_offline, ..call.run_request(&run)? };
+        let select = call.access().narrow(select).map_err(refused)?;
+        let timeout = Duration::from_millis(timeout_ms);
+        self.start_once(call, &more, run_request, RunGoal::Exec { select, arguments, timeout }).await
+    }
+
+    pub async fn cancel(&self, call: &Call, run: RunId) -> Result<(), Status> {
+        let detail = format!("the run {run}");
+        let cancel = Command::Cancel { run, operator: call.operator.name.clone(), access: call.access() };
+        self.audit.change(call, &detail, cancel).await.map(drop)
+    }
+
+    pub async fn label(&self, call: &Call, request: LabelRequest) -> Result<Consequences, Status> {
+        let LabelRequest { node, set, unset, dry_run, allow_removal } = request;
+        set.iter().try_for_each(|(key, value)| names::check_label(key, value)).map_err(invalid)?;
+        let detail = show_labels(&set) + &String::from_iter(unset.iter().map(|key| format!(" without {key}")));
+        let node: NodeName = node.parse().map_err(invalid)?;
+        let attempt = |rehearsals| {
+            let change =
+                Relabelling { node: node.clone(), set: set.clone(), unset: unset.clone(), allow_removal, rehearsals };
+            self.engine.attempt(match dry_run {
+                true => Command::PreviewLabels(change).into(),
+                false => call.audited(detail.trim(), Command::Label(change)),
+            })
+        };
+        let stacks = self.engine.look(|scheduler| scheduler.stacks().count()).await?;
+        self.renderer.for_operator(&call.operator.name).with_rehearsals(stacks, attempt).await
+    }
+
+    pub async fn replace(
+        &self,
+        call: &Call,
+        ReplaceRequest { node, cancel }: ReplaceRequest,
+    ) -> Result<Consequences, Status> {
+        let node = node.parse().map_err(invalid)?;
+        let access = call.access();
+        match cancel {
+            true => self.audit.change(call, "taken back", Command::CancelReplacement { node, access }).await,
+            false => self.audit.change(call, "", Command::Replace { node, access }).await,
+        }
+    }
+
+    /// Starts a run, unless an earlier copy of the same request did. It waits for an automatic run to give way. The
+    /// audit gets the run's id, and `more`.
+    async fn start_once(&self, call: &Call, more: &str, request: RunRequest, goal: RunGoal) -> Result<(), Status> {
+        let detail = &format!("the run {}{more}", request.id);
+        let request = &request;
+        let goal = &goal;
+        let attempt = move |rehearsals: Rehearsals| async move {
+            let mut changes = self.engine.changes();
+            loop {
+                // Held from the look to the commit, so that two copies cannot both find no run.
+                let starting = self.starting.lock().await;
+                if self.store.run(&request.id).await.map_err(internal)?.is_some() {
+                    return Ok(Ok(()));
+                }
+                let request = Box::new(RunRequest { rehearsals: rehearsals.clone(), ..request.clone() });
+                match self.engine.attempt(call.audited(detail, Command::Start { request, goal: goal.clone() })).await? {
+                    Err(Refusal::Soon(_)) => drop(starting),
+                    started => return Ok(started.map(drop)),
+                }
+                changes.changed().await.map_err(|_| stopping())?;
+            }
+        };
+        self.renderer.for_operator(&call.operator.name).with_rehearsals(1, attempt).await
+    }
+}

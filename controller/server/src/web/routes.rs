@@ -1,0 +1,272 @@
+//! The page's files, and the JSON that it asks for. Only the files are served without a pass, and they hold no data.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::body::Body;
+use axum::extract::{DefaultBodyLimit, Path, Query, Request, State};
+use axum::http::{Extensions, HeaderName, HeaderValue, StatusCode, Uri, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Json, Router};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use futures_util::{StreamExt, TryStreamExt};
+use include_dir::{Dir, include_dir};
+use serde_json::{Value, json};
+use stoker_client::shown;
+use stoker_model::wall_clock;
+use stoker_proto::operator_server::Operator;
+use stoker_proto::run_selector::Selector;
+use stoker_proto::{LogPart, LogsRequest, Nothing, RunSelector, RunStatus, StackNodeList, StackRequest};
+use tonic::transport::server::TcpConnectInfo;
+use tonic::{Code, Status};
+
+use super::views::{self, Filter};
+use crate::access::{self, Audit, Call, Entry, Refused};
+use crate::cluster::Relay;
+use crate::engine::Engine;
+use crate::listener::Peer;
+use crate::operators::OperatorService;
+use crate::sessions::{Holder, Sessions};
+use crate::status::stopping;
+use crate::{cluster, team};
+
+static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/web");
+
+const HEADERS: [(HeaderName, &str); 4] = [
+    (
+        header::CONTENT_SECURITY_POLICY,
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; \
+         form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'",
+    ),
+    (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    (header::REFERRER_POLICY, "no-referrer"),
+    (header::CACHE_CONTROL, "no-store"),
+];
+
+/// What the page's requests are answered from.
+#[derive(Clone)]
+pub struct Pages {
+    pub engine: Engine,
+    pub audit: Audit,
+    pub sessions: Arc<Sessions>,
+    pub operators: OperatorService,
+}
+
+pub fn all(pages: Pages, relay: Relay) -> Router {
+    let with_headers = async |mut response: Response| {
+        response.headers_mut().extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    };
+    let data = data(pages).route_layer(middleware::from_fn_with_state(relay, cluster::pages));
+    data.fallback(get(file)).layer(middleware::map_response(with_headers))
+}
+
+/// What the leader answers.
+pub fn data(pages: Pages) -> Router {
+    Router::new()
+        .route("/api/session", get(session))
+        .route("/api/stacks", get(stacks))
+        .route("/api/stacks/{name}", get(stack))
+        .route("/api/runs/{id}", get(run))
+        .route("/api/runs/{id}/{step}/{node}", get(task))
+        .route("/api/runs/{id}/{step}/{node}/log", get(log))
+        .route("/api/nodes", get(nodes))
+        .route("/api/nodes/{name}", get(node))
+        .route_layer(middleware::from_fn_with_state(pages.clone(), require_pass))
+        .route("/sign-in", post(sign_in).layer(DefaultBodyLimit::max(1024)))
+        .with_state(pages)
+}
+
+struct Failure(Status);
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        Self(status)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let mut response = access::plain_answer(&self.0);
+        response.extensions_mut().insert(self.0);
+        response
+    }
+}
+
+type Reply = Result<Json<Value>, Failure>;
+
+async fn file(uri: Uri) -> Response {
+    let name = Some(uri.path().trim_start_matches('/')).filter(|name| !name.is_empty()).unwrap_or("index.html");
+    let kind = match name.rsplit('.').next() {
+        Some("js") => "text/javascript; charset=utf-8",
+        Some("css") => "text/css; charset=utf-8",
+        Some("svg") => "image/svg+xml",
+        _ => "text/html; charset=utf-8",
+    };
+    FILES.get_file(name).map_or(StatusCode::NOT_FOUND.into_response(), |file| {
+        ([(header::CONTENT_TYPE, kind)], file.contents()).into_response()
+    })
+}
+
+fn entry(connection: &Extensions, action: &'static str, target: &str) -> Entry {
+    let plain = || Some(connection.get::<TcpConnectInfo>()?.remote_addr()?.ip());
+    let address = connection.get::<Arc<Peer>>().map(|peer| peer.address).or_else(plain);
+    Entry { address: address.unwrap_or(IpAddr::V4(Ipv4Addr::UNSPECIFIED)), action, target: target.into() }
+}
+
+async fn sign_in(State(pages): State<Pages>, connection: Extensions, code: String) -> Reply {
+    let entry = entry(&connection, "web sign-in", "");
+    let sessions = &pages.sessions;
+    let holder = sessions
+        .redeem(&code, Instant::now())
+        .ok_or_else(|| Status::unauthenticated("the link has been used, or has expired"));
+    match holder.and_then(|holder| Ok((pages.engine.recognise(&holder.name, &holder.id)?, holder))) {
+        Ok((operator, holder)) => {
+            pages.audit.note(&Call { operator, entry }, "").await;
+            Ok(Json(json!({"pass": sessions.pass(&holder, wall_clock())})))
+        }
+        Err(status) => {
+            pages.audit.note_refusal(Refused::Other(String::new()), entry, &status).await;
+            Err(status.into())
+        }
+    }
+}
+
+async fn require_pass(State(pages): State<Pages>, mut request: Request, next: Next) -> Response {
+    let entry = entry(request.extensions(), "web", request.uri().path());
+    let pass =
+        request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+    let holder = pass.and_then(|pass| pages.sessions.verify(pass, wall_clock()));
+    let name = holder.as_ref().map(|holder| holder.name.clone()).unwrap_or_default();
+    let holder = holder.ok_or_else(|| Status::unauthenticated("the page is not signed in"));
+    let (who, response) =
+        match holder.and_then(|holder| Ok((pages.engine.recognise(&holder.name, &holder.id)?, holder))) {
+            Ok((operator, holder)) => {
+                request.extensions_mut().insert(Call { operator, entry: entry.clone() });
+                request.extensions_mut().insert(holder);
+                (Refused::Operator(name), next.run(request).await)
+            }
+            Err(status) => (Refused::Other(name), Failure(status).into_response()),
+        };
+    let status = response.extensions().get::<Status>();
+    if let Some(status) =
+        status.filter(|status| matches!(status.code(), Code::PermissionDenied | Code::Unauthenticated)).cloned()
+    {
+        pages.audit.note_refusal(who, entry, &status).await;
+    }
+    response
+}
+
+fn ask<T>(call: &Call, message: T) -> tonic::Request<T> {
+    let mut request = tonic::Request::new(message);
+    request.extensions_mut().insert(call.clone());
+    request
+}
+
+fn of_run(id: String) -> RunSelector {
+    RunSelector { selector: Some(Selector::Run(id)) }
+}
+
+async fn session(
+    State(pages): State<Pages>,
+    Extension(call): Extension<Call>,
+    Extension(holder): Extension<Holder>,
+) -> Reply {
+    let operator = team::show(&call.operator);
+    let pass = pages.sessions.pass(&holder, wall_clock());
+    Ok(Json(json!({"pass": pass, "name": operator.name, "select": operator.select})))
+}
+
+async fn stacks(State(pages): State<Pages>, Extension(call): Extension<Call>) -> Reply {
+    let stacks = pages.operators.list_stacks(ask(&call, Nothing {})).await?.into_inner().stacks;
+    let access = call.access();
+    let count = move |scheduler: &stoker_scheduler::Scheduler| {
+        let offline = access.nodes(scheduler.fleet()).filter(|node| node.offline_since.is_some()).count();
+        json!({"all": access.nodes(scheduler.fleet()).count(), "offline": offline})
+    };
+    Ok(Json(json!({"stacks": views::stacks(stacks), "nodes": pages.engine.look(count).await?})))
+}
+
+async fn stack(
+    State(pages): State<Pages>,
+    Extension(call): Extension<Call>,
+    Path(stack): Path<String>,
+    Query(filter): Query<Filter>,
+) -> Reply {
+    let request = || ask(&call, StackRequest { stack: stack.clone() });
+    let (members, history) =
+        tokio::try_join!(pages.operators.stack_nodes(request()), pages.operators.history(request()))?;
+    Ok(Json(views::stack(members.get_ref(), &history.get_ref().runs, &filter)))
+}
+
+async fn status(pages: &Pages, call: &Call, id: String) -> Result<RunStatus, Status> {
+    pages.operators.watch(ask(call, of_run(id))).await?.into_inner().next().await.unwrap_or_else(|| Err(stopping()))
+}
+
+async fn run(
+    State(pages): State<Pages>,
+    Extension(call): Extension<Call>,
+    Path(id): Path<String>,
+    Query(filter): Query<Filter>,
+) -> Reply {
+    Ok(Json(views::run(&status(&pages, &call, id).await?, &filter, wall_clock())))
+}
+
+async fn task(
+    State(pages): State<Pages>,
+    Extension(call): Extension<Call>,
+    Path((id, step, node)): Path<(String, String, String)>,
+) -> Reply {
+    let run = status(&pages, &call, id).await?;
+    let task = run.tasks.iter().find(|task| task.node == node && run.steps.get(task.step as usize) == Some(&step));
+    let task = task.ok_or_else(|| Status::not_found("the run has no such task, or no longer keeps its tasks"))?;
+    Ok(Json(json!({"run": shown::summary_json(&run.summary.clone().unwrap_or_default()), "task": views::task(task)})))
+}
+
+/// A line of JSON for each part, until the run ends, and then `null`.
+async fn log(
+    State(pages): State<Pages>,
+    Extension(call): Extension<Call>,
+    Path((id, step, node)): Path<(String, String, String)>,
+) -> Result<Body, Failure> {
+    let parts = pages
+        .operators
+        .logs(ask(&call, LogsRequest { of: Some(of_run(id)), step, node, follow: true, received: Vec::new() }))
+        .await?;
+    let line =
+        |part: LogPart| format!("{}\n", json!({"attempt": part.attempt, "data": BASE64_STANDARD.encode(part.data)}));
+    Ok(Body::from_stream(
+        parts
+            .into_inner()
+            .map_ok(line)
+            .chain(futures_util::stream::iter([Ok("null\n".into())]))
+            .take_until(pages.engine.revocation(&call.operator)),
+    ))
+}
+
+/// What each stack has on the nodes.
+async fn places(pages: &Pages, call: &Call) -> Result<Vec<(String, StackNodeList)>, Status> {
+    let mut places = Vec::new();
+    for stack in pages.operators.list_stacks(ask(call, Nothing {})).await?.into_inner().stacks {
+        let stack = stack.last_run.unwrap_or_default().stack;
+        places
+            .push((stack.clone(), pages.operators.stack_nodes(ask(call, StackRequest { stack })).await?.into_inner()));
+    }
+    Ok(places)
+}
+
+async fn nodes(State(pages): State<Pages>, Extension(call): Extension<Call>, Query(filter): Query<Filter>) -> Reply {
+    let nodes = pages.operators.list_nodes(ask(&call, Nothing {})).await?.into_inner().nodes;
+    Ok(Json(views::nodes(&nodes, &places(&pages, &call).await?, &filter)))
+}
+
+async fn node(State(pages): State<Pages>, Extension(call): Extension<Call>, Path(name): Path<String>) -> Reply {
+    let mut nodes = pages.operators.list_nodes(ask(&call, Nothing {})).await?.into_inner().nodes;
+    nodes.retain(|node| node.name == name);
+    let found =
+        views::nodes(&nodes, &places(&pages, &call).await?, &Filter::default()).pointer("/nodes/shown/0").cloned();
+    Ok(Json(found.ok_or_else(|| Status::not_found("there is no such node"))?))
+}

@@ -1,0 +1,5 @@
+//! The input and output that both programs need, and that is not particular to deploying.
+
+pub mod dial;
+pub mod durable;
+pub mod http;
