@@ -94,15 +94,12 @@ impl Diff {
             warrants_reboot: needs.have_altered,
             ..Impact::default()
         };
-        Self {
-            packages: Packages::diff(&comparison, observed.packages, &mut impact),
-            files: Files::diff(&comparison, &observed.files, &mut impact),
-            script: Script::diff(&comparison, declared, &mut impact),
-            services: Services::diff(&comparison, observed.services, &mut impact),
-            impact,
-            fingerprint,
-            needs: needs.on_node,
-        }
+        // The order matters. Each kind reads what the earlier kinds have added to `impact`.
+        let packages = Packages::diff(&comparison, observed.packages, &mut impact);
+        let files = Files::diff(&comparison, &observed.files, &mut impact);
+        let script = Script::diff(&comparison, declared, &mut impact);
+        let services = Services::diff(&comparison, observed.services, &mut impact);
+        Self { impact, fingerprint, needs: needs.on_node, packages, files, script, services }
     }
 
     fn resources(&self) -> [&dyn Resource; 4] {

@@ -164,9 +164,9 @@ impl Members {
         self.apply(spare, MemberEvent::TookAPlace);
         let mut agreed = self.agreed.clone();
         for (name, group) in &mut agreed {
-            if let Some(index) = group.remove(member)
-                && self.group(name).contains_key(spare)
-            {
+            let Some(index) = group.remove(member) else { continue };
+            let spare_joins_group = self.group(name).contains_key(spare);
+            if spare_joins_group {
                 group.insert(spare.clone(), index);
             }
         }

@@ -27,15 +27,21 @@ pub fn limit_step(
         let mut joiners: Vec<_> = wanted.iter().filter(|(name, _)| !base.contains_key(*name)).collect();
         joiners.sort_by_key(|(_, index)| **index);
 
+        // A step never both adds and removes. Members leave first, so that their indexes are free for the joiners.
         let mut next = base.clone();
         if leavers.is_empty() {
             next.extend(joiners.into_iter().take(grow).map(|(name, index)| (name.clone(), *index)));
         } else {
-            next.retain(|name, _| leavers.iter().take(grow).all(|(leaver, _)| *leaver != name));
+            for (leaver, _) in leavers.into_iter().take(grow) {
+                next.remove(leaver);
+            }
         }
+        // Some members may already have a different step. That step is taken back before this one starts.
+        let is_other_step_pending = proposed.get(&rule.name).is_some_and(|pending| *pending != next);
         // A member that was removed from the fleet cannot be given any list, so its leaving is a step by itself.
         let is_enrolled = |name: &NodeName| fleet.node(name).is_some();
-        if proposed.get(&rule.name).is_some_and(|proposed| *proposed != next) || !base.keys().all(is_enrolled) {
+        let has_removed_member = !base.keys().all(is_enrolled);
+        if is_other_step_pending || has_removed_member {
             next = base.clone();
             next.retain(|name, _| is_enrolled(name));
         }

@@ -89,6 +89,7 @@ pub fn choose(
                 Some((node.offline_since.is_some(), before(rule).get(&node.record.name)?, &node.record.name))
             })
             .collect();
+        // If the group must shrink, offline members leave first, and then those with the highest indexes.
         staying.sort();
         lacking[group] = count.saturating_sub(staying.len());
         counted.taken.extend(staying.into_iter().take(count).map(|(.., name)| (name, Taken { group, movable: false })));
@@ -138,7 +139,9 @@ impl Counted<'_> {
                 _ => false,
             })
         });
-        found.map(|node| self.taken.insert(&node.record.name, Taken { group, movable: true })).is_some()
+        let Some(node) = found else { return false };
+        self.taken.insert(&node.record.name, Taken { group, movable: true });
+        true
     }
 }
 

@@ -18,15 +18,20 @@ use crate::rehearsals::Rehearsals;
 use crate::stack::Stack;
 
 pub(crate) struct Arrangement {
-    /// Or what the groups lack. The run then waits for nodes to enrol.
-    pub layout: Result<Layout, Vec<String>>,
+    pub readiness: Readiness,
     /// Why an operator's run must not go ahead. `plan` shows the changes all the same.
     pub objection: Option<Refusal>,
 }
 
+pub(crate) enum Readiness {
+    LaidOut(Box<Layout>),
+    /// With a line for each group that is not full.
+    WaitsForNodes(Vec<String>),
+}
+
 impl Arrangement {
-    pub fn approved(self) -> Result<Result<Layout, Vec<String>>, Refusal> {
-        self.objection.map_or(Ok(self.layout), Err)
+    pub fn approved(self) -> Result<Readiness, Refusal> {
+        self.objection.map_or(Ok(self.readiness), Err)
     }
 }
 
@@ -51,17 +56,20 @@ pub(crate) fn arrange(
         Some(given) => (given.clone(), Vec::new()),
         None => pick_members(record, plan, members, world, rehearsals)?,
     };
-    let losses = |absent: StepsByNode| {
+    let find_losses = |absent: StepsByNode| {
         let to = Destination { plan, ids: &record.ids, membership: &wanted, absent };
         stack.map(|stack| guard::losses(stack, &to)).unwrap_or_default()
     };
-    let refuse = |losses: &[Loss]| {
+    let objection_to = |losses: &[Loss]| {
         let losses =
             Vec::from_iter(losses.iter().filter(|loss| !loss.is_excused_by(&record.inputs.dismissed)).cloned());
         (is_guarded && !record.allow_removal && !losses.is_empty()).then(|| guard::refusal(&losses, &record.ids))
     };
     if !short.is_empty() {
-        return Ok(Arrangement { layout: Err(short), objection: refuse(&losses(StepsByNode::new())) });
+        return Ok(Arrangement {
+            readiness: Readiness::WaitsForNodes(short),
+            objection: objection_to(&find_losses(StepsByNode::new())),
+        });
     }
     let mut membership = wanted.clone();
     let partial = match record.membership {
@@ -81,11 +89,17 @@ pub(crate) fn arrange(
     let context = rehearsed.context;
     let rehearsal = rehearsed.result?;
 
-    let losses = losses(guard::absent_steps(plan, &record.ids, &context.members, &rehearsal));
-    let mut objection = refuse(&losses);
-    let losses = guard::by_node(&losses);
-    let rules =
-        RemovalRules { policy: &policy.removals, record, members, reconcile, leavers: &leavers, losses: &losses };
+    let losses = find_losses(guard::absent_steps(plan, &record.ids, &context.members, &rehearsal));
+    let mut objection = objection_to(&losses);
+    let losses_by_node = guard::by_node(&losses);
+    let rules = RemovalRules {
+        policy: &policy.removals,
+        record,
+        members,
+        reconcile,
+        leavers: &leavers,
+        losses: &losses_by_node,
+    };
     let fate = |node: &NodeName, id: &str, placement: &Placement, is_absent| rules.fate(node, id, placement, is_absent);
     let mut layout = Layout::new(stack, plan, context.clone());
     layout.take_rehearsal(&rehearsal);
@@ -99,14 +113,15 @@ pub(crate) fn arrange(
         objection = objection.or(gap.map(Refusal::NotNow));
     }
     if objection.is_none() {
-        record.steps = layout.stages.iter().map(|stage| stage.title.clone()).collect();
+        record.steps = layout.steps.iter().map(|run_step| run_step.title.clone()).collect();
         record.members = Some(context.members.clone());
+        // The membership that the controller chose is needed only until the run has its members.
         record.membership = None;
         record.removals = removals;
         record.inputs.partial = partial;
-        record.inputs.allowed_losses = if is_guarded { losses } else { StepsByNode::new() };
+        record.inputs.allowed_losses = if is_guarded { losses_by_node } else { StepsByNode::new() };
     }
-    Ok(Arrangement { layout: Ok(layout), objection })
+    Ok(Arrangement { readiness: Readiness::LaidOut(Box::new(layout)), objection })
 }
 
 /// Decides what becomes of each step that is on a node where the run does not put it.

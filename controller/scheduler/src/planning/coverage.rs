@@ -13,21 +13,21 @@ pub(crate) fn gap(
     coverage: Coverage,
     is_missed: impl Fn(TaskId) -> bool,
 ) -> Option<String> {
-    let stage = &layout.stages[step];
-    if stage.is_removal || coverage == Coverage::Unchecked {
+    let run_step = &layout.steps[step];
+    if run_step.is_removal || coverage == Coverage::Unchecked {
         return None;
     }
     let checks_picked = coverage == Coverage::NeededAndPickedSteps;
     let tasks_of = |step: usize| {
-        let tasks = (0..layout.stages[step].targets.len()).map(move |target| TaskId { step, target });
+        let tasks = (0..layout.steps[step].targets.len()).map(move |target| TaskId { step, target });
         tasks.filter(|id| !layout.target(*id).absent)
     };
-    let name = &stage.title;
+    let name = &run_step.title;
     if tasks_of(step).next().is_none() {
         if !checks_picked {
             return None;
         }
-        let member = stage.meant_for.as_ref()?;
+        let member = run_step.meant_for.as_ref()?;
         return Some(format!(
             "the step {name} would run nowhere: its `when` picks {member}, which has left the group; pick a present member, as with `when: node.name == peers[0].name`, or take the step out"
         ));
@@ -37,15 +37,15 @@ pub(crate) fn gap(
     }
     let nodes = some_of(tasks_of(step).map(|id| &*layout.target(id).node));
     let needs_it = |later: &usize| {
-        let waits = !layout.stages[*later].is_removal && layout.stages[*later].waits_for.contains(&step);
+        let waits = !layout.steps[*later].is_removal && layout.steps[*later].waits_for.contains(&step);
         waits && !tasks_of(*later).all(&is_missed)
     };
-    match (step + 1..layout.stages.len()).find(needs_it) {
+    match (step + 1..layout.steps.len()).find(needs_it) {
         Some(later) => Some(format!(
             "the step {} needs the step {name}, which would run nowhere: all of its nodes are offline or removed ({nodes})",
-            layout.stages[later].title
+            layout.steps[later].title
         )),
-        None if checks_picked && stage.picks_nodes && stage.has_script => Some(format!(
+        None if checks_picked && run_step.picks_nodes && run_step.has_script => Some(format!(
             "the step {name} would run nowhere: all the nodes that its `when` picks are offline or removed ({nodes})"
         )),
         None => None,

@@ -22,7 +22,7 @@ pub struct Layout {
     stack: Option<StackName>,
     incarnation: String,
     /// The plan's steps, and then the removals.
-    pub stages: Vec<Stage>,
+    pub steps: Vec<RunStep>,
     /// Each node's tasks, in order.
     pub lanes: BTreeMap<NodeName, Vec<TaskId>>,
     /// Those that the rehearsal has come across.
@@ -32,7 +32,7 @@ pub struct Layout {
     results: Option<Vec<Arc<StepResults>>>,
 }
 
-pub struct Stage {
+pub struct RunStep {
     pub title: String,
     /// What the nodes call the step.
     pub id: String,
@@ -116,7 +116,7 @@ impl Layout {
         let mut layout = Self {
             stack: stack.map(|stack| stack.record.name.clone()),
             incarnation: stack.map(|stack| stack.record.incarnation.to_string()).unwrap_or_default(),
-            stages: Vec::new(),
+            steps: Vec::new(),
             lanes: BTreeMap::new(),
             secrets: None,
             context: context.clone(),
@@ -124,7 +124,7 @@ impl Layout {
         };
         for (step, id) in plan.steps.iter().zip(&context.ids) {
             let rules = || step.groups.iter().map(|group| &plan.groups[*group]);
-            layout.push(Stage {
+            layout.push(RunStep {
                 only_stops: false,
                 is_quorum: rules().any(|rule| rule.grow.is_some()),
                 is_elastic: rules().all(|rule| rule.grow.is_none() && rule.count.is_none()),
@@ -153,15 +153,15 @@ impl Layout {
 
     pub fn take_rehearsal(&mut self, rehearsal: &Rehearsal) {
         self.secrets = SecretSet::new(rehearsal.secrets.iter().cloned());
-        for (stage, tasks) in self.stages.iter_mut().zip(&rehearsal.steps) {
-            for (target, rendered) in stage.targets.iter_mut().zip(tasks.iter().flatten()) {
+        for (run_step, tasks) in self.steps.iter_mut().zip(&rehearsal.steps) {
+            for (target, rendered) in run_step.targets.iter_mut().zip(tasks.iter().flatten()) {
                 target.claims = rendered.work.as_ref().map(Work::claims).unwrap_or_default();
                 target.provisional = rendered.uncertain;
                 target.absent |= rendered.work.is_none();
                 target.rendered = (!rendered.incomplete).then(|| rendered.clone());
-                stage.has_script |=
+                run_step.has_script |=
                     rendered.work.as_ref().and_then(Work::step).is_some_and(|step| !step.script.is_empty());
-                stage.meant_for = stage.meant_for.take().or_else(|| rendered.meant_for.clone());
+                run_step.meant_for = run_step.meant_for.take().or_else(|| rendered.meant_for.clone());
             }
         }
     }
@@ -175,11 +175,11 @@ impl Layout {
         }
     }
 
-    fn push(&mut self, stage: Stage) {
-        for (target, Target { node, .. }) in stage.targets.iter().enumerate() {
-            self.lanes.entry(node.clone()).or_default().push(TaskId { step: self.stages.len(), target });
+    fn push(&mut self, run_step: RunStep) {
+        for (target, Target { node, .. }) in run_step.targets.iter().enumerate() {
+            self.lanes.entry(node.clone()).or_default().push(TaskId { step: self.steps.len(), target });
         }
-        self.stages.push(stage);
+        self.steps.push(run_step);
     }
 
     /// The steps that leave nodes, last first: the placements that have no task, each by its `fate`. That is also told
@@ -190,9 +190,9 @@ impl Layout {
         fate: impl Fn(&NodeName, &str, &Placement, bool) -> Option<Fate>,
     ) -> Vec<Removal> {
         let targets: HashMap<_, _> = self
-            .stages
+            .steps
             .iter()
-            .flat_map(|stage| stage.targets.iter().map(move |target| ((&target.node, &stage.id), target)))
+            .flat_map(|run_step| run_step.targets.iter().map(move |target| ((&target.node, &run_step.id), target)))
             .collect();
         let mut removals: BTreeMap<(Fate, &String), (usize, Removal)> = BTreeMap::new();
         for (node, id, placement) in stack.placements.iter() {
@@ -224,8 +224,8 @@ impl Layout {
     /// Nothing is removed until all that stays is up, and then one step at a time across the fleet. But a quorum's
     /// replaced member is stopped at once, since its spare has the same index.
     pub fn with_removals(mut self, removals: &[Removal]) -> Self {
-        let steps = self.stages.len();
-        let is_quorum = |id: &String| self.stages.iter().any(|stage| stage.is_quorum && stage.id == *id);
+        let steps = self.steps.len();
+        let is_quorum = |id: &String| self.steps.iter().any(|run_step| run_step.is_quorum && run_step.id == *id);
         let stops_at_once =
             removals.iter().any(|removal| removal.only_stops && !removal.keeps && is_quorum(&removal.id));
         for (number, removal) in removals.iter().enumerate() {
@@ -234,7 +234,7 @@ impl Layout {
             let starts_at_once = removal.only_stops && stops_at_once;
             let mut waits_for = if starts_at_once { Vec::new() } else { Vec::from_iter(0..steps) };
             waits_for.extend(number.checked_sub(1).map(|before| steps + before));
-            self.push(Stage {
+            self.push(RunStep {
                 title: format!("{} {}", if removal.only_stops { "stop" } else { "remove" }, removal.name),
                 only_stops: removal.only_stops,
                 is_quorum: false,
@@ -268,7 +268,7 @@ impl Layout {
     }
 
     pub fn target(&self, id: TaskId) -> &Target {
-        &self.stages[id.step].targets[id.target]
+        &self.steps[id.step].targets[id.target]
     }
 
     /// Refuses a path or a unit that has two owners on a node.
@@ -286,17 +286,17 @@ impl Layout {
         }
         let mut certain = self.lanes.get(node).into_iter().flatten().filter(|id| !self.target(**id).provisional);
         certain.try_for_each(|id| {
-            register.apply(Owner { stack: name, step: &self.stages[id.step].title }, &self.target(*id).claims, node)
+            register.apply(Owner { stack: name, step: &self.steps[id.step].title }, &self.target(*id).claims, node)
         })
     }
 
     /// Takes in a rendered task's claims. Those that waited for outputs are checked now.
     pub(crate) fn settle_claims(&mut self, id: TaskId, work: Option<&Assignment>, world: &World) -> Result<(), String> {
-        let stage = &mut self.stages[id.step];
-        let target = &mut stage.targets[id.target];
+        let run_step = &mut self.steps[id.step];
+        let target = &mut run_step.targets[id.target];
         let claims = work.map_or(&[][..], |work| &work.claims);
         let applies = work.is_some_and(|work| matches!(work.job.work, Work::Apply(_) | Work::Command(_)));
-        target.absent = !stage.is_removal && !applies;
+        target.absent = !run_step.is_removal && !applies;
         if !target.provisional && target.claims == claims {
             return Ok(());
         }
@@ -310,32 +310,32 @@ impl Layout {
         let intent = |id: &TaskId| {
             Some(self.target(*id))
                 .filter(|target| !target.provisional && !target.claims.is_empty())
-                .map(|target| (self.stages[id.step].title.clone(), target.claims.clone()))
+                .map(|target| (self.steps[id.step].title.clone(), target.claims.clone()))
         };
         self.lanes.iter().map(|(node, lane)| (node.clone(), lane.iter().filter_map(intent).collect())).collect()
     }
 
     /// Hands a step's results to the templates: for each of its nodes, its outputs if the task succeeded.
     pub fn learn<'a>(&mut self, step: usize, results: impl Iterator<Item = Option<&'a Outputs>>) {
-        let stage = &self.stages[step];
-        if !stage.is_removal
+        let run_step = &self.steps[step];
+        if !run_step.is_removal
             && let Some(known) = &mut self.results
         {
             let of_target =
                 |(target, outputs): (&Target, Option<&Outputs>)| if target.absent { None } else { outputs.cloned() };
             known.push(Arc::new(StepResults {
                 step,
-                outputs: stage.targets.iter().zip(results).map(of_target).collect(),
+                outputs: run_step.targets.iter().zip(results).map(of_target).collect(),
             }));
         }
     }
 
     /// Whether the task's own turn would take the step off the node, as its condition is false there.
     pub fn removes_in_turn(&self, id: TaskId, rendered: &Rendered) -> bool {
-        let stage = &self.stages[id.step];
+        let run_step = &self.steps[id.step];
         rendered.work.is_none()
-            && !stage.is_removal
-            && self.later(id).all(|later| self.stages[later.step].id != stage.id)
+            && !run_step.is_removal
+            && self.later(id).all(|later| self.steps[later.step].id != run_step.id)
     }
 
     /// Makes a task's job. `placement` is what the node has of the step. Gives `None` if there is nothing to do.
@@ -345,19 +345,19 @@ impl Layout {
         rendered: &Rendered,
         placement: Option<&Placement>,
     ) -> Result<Option<Assignment>, String> {
-        let stage = &self.stages[id.step];
+        let run_step = &self.steps[id.step];
         if rendered.incomplete {
             return Err("the step reads a step that it did not wait for".into());
         }
         let job = match (rendered.work.clone(), placement) {
             (None, None) => return Ok(None),
-            (None, Some(_)) if !stage.is_removal && !self.removes_in_turn(id, rendered) => return Ok(None),
+            (None, Some(_)) if !run_step.is_removal && !self.removes_in_turn(id, rendered) => return Ok(None),
             (None, Some(placement))
-                if !stage.is_removal && placement.state.is_kept() && placement.state.is_stopped() =>
+                if !run_step.is_removal && placement.state.is_kept() && placement.state.is_stopped() =>
             {
                 return Ok(None);
             }
-            (None, Some(placement)) if stage.only_stops || (!stage.is_removal && placement.state.is_kept()) => {
+            (None, Some(placement)) if run_step.only_stops || (!run_step.is_removal && placement.state.is_kept()) => {
                 Job { work: Work::Retire, timeout: placement.timeout, ..Job::default() }
             }
             (None, Some(placement)) => Job {
@@ -385,11 +385,11 @@ impl Layout {
         };
         let job = Job {
             stack: self.stack.as_ref().map(ToString::to_string).unwrap_or_default(),
-            step: self.stages[id.step].id.clone(),
+            step: self.steps[id.step].id.clone(),
             incarnation: self.incarnation.clone(),
             handovers: handed_over
                 .iter()
-                .map(|(to, claim)| Handover { to: self.stages[*to].id.clone(), what: claim.into() })
+                .map(|(to, claim)| Handover { to: self.steps[*to].id.clone(), what: claim.into() })
                 .collect(),
             other_units: self.other_units(id, &job, &claims),
             ..job
@@ -419,7 +419,7 @@ impl Layout {
                     Claim::OwnUnit(name) if starts_others => (name.clone(), false),
                     _ => continue,
                 };
-                let step = self.stages[other.step].id.clone();
+                let step = self.steps[other.step].id.clone();
                 units.push(DeclaredUnit { step, unit, stopped, is_later: other.step > id.step });
             }
         }

@@ -11,7 +11,7 @@ use stoker_model::step::{Claim, Step};
 use stoker_plan::{Plan, RenderReply, RenderRequest, RenderTarget, Rendered};
 use stoker_redaction::{Secret, SecretSet, Secrets};
 
-use super::arrange::Arrangement;
+use super::arrange::{Arrangement, Readiness};
 use super::layout::{Layout, TaskId, secret_values};
 use crate::placement::Placements;
 
@@ -78,11 +78,14 @@ impl Preview {
     pub(crate) fn new(
         id: RunId,
         plan: Plan,
-        Arrangement { layout, objection }: Arrangement,
+        Arrangement { readiness, objection }: Arrangement,
         placements: Placements,
         allow_removal: bool,
     ) -> Self {
-        let (layout, waits) = layout.map_or_else(|short| (Layout::empty(), short), |layout| (layout, Vec::new()));
+        let (layout, waits) = match readiness {
+            Readiness::LaidOut(layout) => (*layout, Vec::new()),
+            Readiness::WaitsForNodes(shortfalls) => (Layout::empty(), shortfalls),
+        };
         Self {
             id,
             secrets: Secrets { sets: Vec::from_iter(layout.secrets.clone()), public_names: Vec::new() },
@@ -105,7 +108,7 @@ impl Preview {
 
     /// What must be rendered before [`Self::questions`], if anything. [`Self::take_rendered`] must follow.
     pub fn render_request(&mut self) -> Option<RenderRequest> {
-        let targets = &self.layout.stages.get(self.step)?.targets;
+        let targets = &self.layout.steps.get(self.step)?.targets;
         self.rendered.extend(targets[self.rendered.len()..].iter().map_while(|target| target.rendered.clone()).map(Ok));
         let nodes = Vec::from_iter(self.rendered.len()..targets.len());
         (!nodes.is_empty()).then(|| self.layout.request(RenderTarget::Tasks { step: self.step, nodes }))
@@ -117,18 +120,18 @@ impl Preview {
             Ok(_) => stoker_model::problem::Location::default().problem("the reply has no tasks"),
             Err(problem) => problem,
         };
-        self.rendered.resize(self.layout.stages[self.step].targets.len(), Err(problem));
+        self.rendered.resize(self.layout.steps[self.step].targets.len(), Err(problem));
     }
 
     /// What to ask the nodes about the next step; `None` after the last. [`Self::take_answers`] must follow.
     pub fn questions(&mut self) -> Option<Vec<(NodeName, PreviewId, Job)>> {
         let step = self.step;
         let mut questions = Vec::new();
-        let stage = self.layout.stages.get(step)?;
+        let run_step = self.layout.steps.get(step)?;
         self.pending.clear();
-        let mut names = BTreeSet::from([stage.title.clone()]);
-        for (position, (target, rendered)) in stage.targets.iter().zip(self.rendered.drain(..)).enumerate() {
-            let placement = self.placements.get(&target.node, &stage.id);
+        let mut names = BTreeSet::from([run_step.title.clone()]);
+        for (position, (target, rendered)) in run_step.targets.iter().zip(self.rendered.drain(..)).enumerate() {
+            let placement = self.placements.get(&target.node, &run_step.id);
             let rendered = rendered.map_err(|problem| problem.to_string());
             let id = TaskId { step, target: position };
             self.pending.push(match rendered.and_then(|rendered| self.layout.work(id, &rendered, placement)) {
@@ -175,7 +178,7 @@ impl Preview {
 
     /// Takes the findings of the nodes that answered.
     pub fn take_answers(&mut self, mut answers: BTreeMap<NodeName, Finding>) {
-        let stage = &self.layout.stages[self.step];
+        let run_step = &self.layout.steps[self.step];
         let awaited = self
             .plan
             .steps
@@ -184,17 +187,17 @@ impl Preview {
             .flat_map(|step| &step.reads_outputs_of)
             .find(|read| self.unproduced.contains(read));
         let doubt = awaited.map(|step| {
-            format!("it depends on an output of {} that has not been produced yet", self.layout.stages[*step].title)
+            format!("it depends on an output of {} that has not been produced yet", self.layout.steps[*step].title)
         });
         let stand_ins = || {
-            stage
+            run_step
                 .outputs
                 .iter()
-                .map(|output| (output.name.clone(), format!("(not known yet: {}.{})", stage.title, output.name)))
+                .map(|output| (output.name.clone(), format!("(not known yet: {}.{})", run_step.title, output.name)))
                 .collect()
         };
         let mut results: Vec<Option<Outputs>> = Vec::new();
-        for (target, pending) in stage.targets.iter().zip(self.pending.drain(..)) {
+        for (target, pending) in run_step.targets.iter().zip(self.pending.drain(..)) {
             let (outlook, outputs) = match (pending, answers.remove(&target.node), doubt.clone()) {
                 // With the real output, its condition may hold after all.
                 (Pending::Nothing, _, Some(doubt)) if !target.absent => (Outlook::Uncertain(doubt, Vec::new()), None),
@@ -224,9 +227,9 @@ impl Preview {
             if outputs.is_none() {
                 self.unproduced.insert(self.step);
             }
-            self.secret_outputs.extend(outputs.iter().flat_map(|outputs| secret_values(&stage.outputs, outputs)));
+            self.secret_outputs.extend(outputs.iter().flat_map(|outputs| secret_values(&run_step.outputs, outputs)));
             results.push(Some(outputs.unwrap_or_else(stand_ins)));
-            self.entries.push(Entry { step: stage.title.clone(), node: target.node.clone(), outlook });
+            self.entries.push(Entry { step: run_step.title.clone(), node: target.node.clone(), outlook });
         }
         self.layout.learn(self.step, results.iter().map(Option::as_ref));
         self.step += 1;

@@ -29,8 +29,8 @@ pub struct StackRecord {
     pub good_revisions: Vec<u32>,
     /// What the nodes call each step that the stack has had.
     pub ids: BTreeMap<StepName, String>,
-    /// The last run that an operator started, or its rollback, succeeded. Only then is anything done automatically.
-    pub steady: bool,
+    /// The last run that an operator started has succeeded, or its rollback has, and no run has been cancelled since.
+    pub allows_automatic_runs: bool,
     /// The id of its most recent run, finished or not.
     pub last_run: RunId,
     /// Of the last run that succeeded.

@@ -44,7 +44,7 @@ pub struct Run {
     deadline: Option<Duration>,
     /// What the groups lack, until they are full.
     shortfalls: Vec<String>,
-    /// It has no stages until the groups are full.
+    /// It has no steps until the groups are full.
     layout: Layout,
     steps: Vec<StepState>,
     lanes: BTreeMap<NodeName, Lane>,
@@ -60,7 +60,7 @@ pub struct Run {
 }
 
 struct StepState {
-    /// One for each of the stage's nodes.
+    /// One for each of the step's nodes.
     tasks: Vec<Task>,
     open: usize,
     failures: usize,
@@ -124,7 +124,7 @@ impl Run {
         let started = |node: &NodeName| {
             let tasks =
                 self.layout.lanes.get(node).into_iter().flatten().filter(|id| self.task(**id).record.attempts > 0);
-            tasks.map(|id| self.layout.stages[id.step].id.clone()).collect()
+            tasks.map(|id| self.layout.steps[id.step].id.clone()).collect()
         };
         self.record.inputs.ahead.keys().map(|node| (node.clone(), started(node))).collect()
     }
@@ -148,8 +148,8 @@ impl Run {
             if let Some(gap) = self.gap(step, world) {
                 return self.halt(Verdict::Failed, gap, world);
             }
-            let waiting = self.layout.stages.iter().filter(|stage| stage.waits_for.contains(&step));
-            self.woken.extend(waiting.flat_map(|stage| &stage.targets).map(|target| target.node.clone()));
+            let waiting = self.layout.steps.iter().filter(|run_step| run_step.waits_for.contains(&step));
+            self.woken.extend(waiting.flat_map(|run_step| &run_step.targets).map(|target| target.node.clone()));
         }
     }
 

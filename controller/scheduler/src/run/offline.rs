@@ -20,7 +20,7 @@ impl Run {
     }
 
     fn never_waits(&self, id: TaskId) -> bool {
-        self.layout.stages[id.step].is_removal || !self.policy.waits_for_offline_nodes
+        self.layout.steps[id.step].is_removal || !self.policy.waits_for_offline_nodes
     }
 
     pub(super) fn miss(&mut self, id: TaskId, world: &mut World) {
@@ -35,7 +35,7 @@ impl Run {
         };
         self.mark_pending_removal(id, world);
         // Otherwise a database that is out of reach for a moment would be taken out of its clients' settings by an automatic run.
-        let declared = &self.layout.stages[id.step].outputs;
+        let declared = &self.layout.steps[id.step].outputs;
         let last = self.placement(id, world).filter(|placement| {
             self.policy.is_automatic()
                 && placement.state.has_succeeded()

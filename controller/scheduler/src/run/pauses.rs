@@ -33,7 +33,7 @@ impl Run {
                     world,
                 ),
                 Some(Pause { fingerprint, .. }) => {
-                    let id = self.layout.stages[step].id.clone();
+                    let id = self.layout.steps[step].id.clone();
                     if self.last_pause(step, world) != Some(&fingerprint) {
                         world.update_stack(self.record.subject.stack(), |stack| {
                             stack.record.reconcile.pauses.extend([(id, fingerprint)])
@@ -50,7 +50,7 @@ impl Run {
     }
 
     fn last_pause<'a>(&self, step: usize, world: &'a World) -> Option<&'a String> {
-        self.stack(world)?.record.reconcile.pauses.get(&self.layout.stages[step].id)
+        self.stack(world)?.record.reconcile.pauses.get(&self.layout.steps[step].id)
     }
 
     /// A pause that can begin as soon as it has been rendered.

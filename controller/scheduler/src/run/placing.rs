@@ -22,7 +22,7 @@ use crate::records::{NO_REVISION, PlacedSecrets, Placement, PlacementEvent, Plac
 
 impl Run {
     pub(super) fn placement<'a>(&self, id: TaskId, world: &'a World) -> Option<&'a Placement> {
-        self.stack(world)?.placements.get(self.node(id), &self.layout.stages[id.step].id)
+        self.stack(world)?.placements.get(self.node(id), &self.layout.steps[id.step].id)
     }
 
     /// When a task is started, and again with its `outputs` when it has succeeded.
@@ -31,7 +31,7 @@ impl Run {
         let secrets = self.secrets_of(id, work, outputs, world);
         let Some(stack) = world.stacks.get_mut(name) else { return };
         let node = self.node(id);
-        let step_id = &self.layout.stages[id.step].id;
+        let step_id = &self.layout.steps[id.step].id;
         self.hand_over(id, work, &mut stack.placements, &mut world.effects);
 
         let succeeded = outputs.is_some();
@@ -66,10 +66,10 @@ impl Run {
     fn hand_over(&self, id: TaskId, work: &Assignment, placements: &mut Placements, effects: &mut Effects) {
         let node = self.node(id);
         for (later, claim) in &work.handed_over {
-            let taker_id = &self.layout.stages[*later].id;
+            let taker_id = &self.layout.steps[*later].id;
             let mut taker =
                 placements.get(node, taker_id).cloned().unwrap_or_else(|| self.blank_placement(*later, work));
-            if let Some(giver) = placements.get(node, &self.layout.stages[id.step].id) {
+            if let Some(giver) = placements.get(node, &self.layout.steps[id.step].id) {
                 taker.secrets.inherit(&giver.secrets);
             }
             taker.claims = union(taker.claims, std::slice::from_ref(claim));
@@ -81,7 +81,7 @@ impl Run {
     fn blank_placement(&self, step: usize, work: &Assignment) -> Placement {
         Placement {
             state: PlacementState::default(),
-            name: self.layout.stages[step].title.clone(),
+            name: self.layout.steps[step].title.clone(),
             position: step,
             revision: if let Subject::Stack { revision, .. } = self.record.subject { revision } else { NO_REVISION },
             added_by: Some(self.record.id.clone()),
@@ -131,7 +131,7 @@ impl Run {
         outputs: Option<&Outputs>,
         world: &mut World,
     ) -> BTreeSet<String> {
-        let declared = &self.layout.stages[id.step].outputs;
+        let declared = &self.layout.steps[id.step].outputs;
         let of_outputs = outputs.and_then(|outputs| SecretSet::new(secret_values(declared, outputs)));
         let mut ids: BTreeSet<_> =
             work.secrets.iter().chain(&of_outputs).map(|set| world.effects.keep_secrets(set)).collect();
@@ -146,27 +146,29 @@ impl Run {
 
     /// For an attempt that has not succeeded. The node has its secret outputs all the same.
     pub(super) fn place_secret_outputs(&self, id: TaskId, outputs: &Outputs, world: &mut World) {
-        let stage = &self.layout.stages[id.step];
-        if let Some(set) = SecretSet::new(secret_values(&stage.outputs, outputs))
+        let run_step = &self.layout.steps[id.step];
+        if let Some(set) = SecretSet::new(secret_values(&run_step.outputs, outputs))
             && let Some(mut placement) = self.placement(id, world).cloned()
         {
             placement.secrets.failed(world.effects.keep_secrets(&set));
             if let Some(stack) = self.record.subject.stack().and_then(|name| world.stacks.get_mut(name)) {
-                stack.placements.put(self.node(id), &stage.id, Some(placement), &mut world.effects);
+                stack.placements.put(self.node(id), &run_step.id, Some(placement), &mut world.effects);
             }
         }
     }
 
     /// When a step has finished. Its secret outputs on all nodes are from then on secrets of the whole stack.
     pub(super) fn keep_secret_outputs(&self, step: usize, world: &mut World) {
-        let stage = &self.layout.stages[step];
-        let values =
-            self.steps[step].tasks.iter().flat_map(|task| secret_values(&stage.outputs, &task.record.report.outputs));
+        let run_step = &self.layout.steps[step];
+        let values = self.steps[step]
+            .tasks
+            .iter()
+            .flat_map(|task| secret_values(&run_step.outputs, &task.record.report.outputs));
         let Some(set) = SecretSet::new(values) else { return };
         let id = world.effects.keep_secrets(&set);
-        if self.stack(world).is_some_and(|stack| stack.record.reconcile.secret_outputs.get(&stage.id) != Some(&id)) {
+        if self.stack(world).is_some_and(|stack| stack.record.reconcile.secret_outputs.get(&run_step.id) != Some(&id)) {
             world.update_stack(self.record.subject.stack(), |stack| {
-                stack.record.reconcile.secret_outputs.insert(stage.id.clone(), id);
+                stack.record.reconcile.secret_outputs.insert(run_step.id.clone(), id);
             });
         }
     }
@@ -184,17 +186,17 @@ impl Run {
     /// If removing it is a loss that nobody has allowed, an operator's task fails, and any other keeps the step.
     pub(super) fn guard_removal(&self, id: TaskId, world: &mut World) -> Result<(), String> {
         let node = self.node(id);
-        let stage = &self.layout.stages[id.step];
+        let run_step = &self.layout.steps[id.step];
         let (Some(stack), Some(placement)) = (self.stack(world), self.placement(id, world)) else { return Ok(()) };
         let Some(reason) = placement.loss() else { return Ok(()) };
         let is_allowed = match &self.policy.removals {
             Removals::AddedBy(run) => placement.added_by.as_ref() == Some(run),
-            _ => self.record.allow_removal || guard::holds(&stack.record.reconcile.allowed_losses, node, &stage.id),
+            _ => self.record.allow_removal || guard::holds(&stack.record.reconcile.allowed_losses, node, &run_step.id),
         };
         let event = match &self.policy.removals {
             _ if is_allowed || placement.state.is_removal_due() => PlacementEvent::Released,
             Removals::Guarded => {
-                let loss = Loss { reason, step: stage.title.clone(), id: stage.id.clone(), node: node.clone() };
+                let loss = Loss { reason, step: run_step.title.clone(), id: run_step.id.clone(), node: node.clone() };
                 let loss = guard::describe(&[loss]).concat();
                 return Err(format!(
                     "its `when` has turned false, which would {loss}; to go ahead, pass --allow-removal"
@@ -202,7 +204,7 @@ impl Run {
             }
             _ => PlacementEvent::Kept,
         };
-        self.update_placement(node, &stage.id, event, world);
+        self.update_placement(node, &run_step.id, event, world);
         Ok(())
     }
 
@@ -223,9 +225,9 @@ impl Run {
 
     /// Notes that a removal is due, so that a later run carries it out if this one does not.
     pub(super) fn mark_pending_removal(&self, id: TaskId, world: &mut World) {
-        let stage = &self.layout.stages[id.step];
-        if stage.is_removal && !stage.only_stops {
-            self.update_placement(self.node(id), &stage.id, PlacementEvent::RemovalDue, world);
+        let run_step = &self.layout.steps[id.step];
+        if run_step.is_removal && !run_step.only_stops {
+            self.update_placement(self.node(id), &run_step.id, PlacementEvent::RemovalDue, world);
         }
     }
 
@@ -235,15 +237,15 @@ impl Run {
         let Some(members) = &self.record.members else { return };
         let is_release = self.policy.is_release;
         sole_members.retain(|id, _| self.record.ids.contains(id));
-        for (step, stage) in self.plan.steps.iter().zip(&self.layout.stages).filter(|(step, _)| step.picks_nodes) {
-            let nodes = step.nodes(members).into_iter().zip(&stage.targets);
+        for (step, run_step) in self.plan.steps.iter().zip(&self.layout.steps).filter(|(step, _)| step.picks_nodes) {
+            let nodes = step.nodes(members).into_iter().zip(&run_step.targets);
             match Vec::from_iter(nodes.filter(|(_, target)| !target.absent).take(2))[..] {
                 [] => {}
-                [(member, _)] if stage.has_script && (is_release || sole_members.contains_key(&stage.id)) => {
-                    sole_members.insert(stage.id.clone(), member.clone());
+                [(member, _)] if run_step.has_script && (is_release || sole_members.contains_key(&run_step.id)) => {
+                    sole_members.insert(run_step.id.clone(), member.clone());
                 }
                 _ => {
-                    sole_members.remove(&stage.id);
+                    sole_members.remove(&run_step.id);
                 }
             }
         }

@@ -19,7 +19,7 @@ const RETRIES: Backoff = Backoff { initial: Duration::from_secs(1), max: Duratio
 impl Run {
     /// The first step that this one waits for and that has not finished.
     pub(super) fn blocker(&self, step: usize) -> Option<usize> {
-        self.layout.stages[step].waits_for.iter().copied().find(|earlier| self.steps[*earlier].open > 0)
+        self.layout.steps[step].waits_for.iter().copied().find(|earlier| self.steps[*earlier].open > 0)
     }
 
     pub(super) fn current(&self, node: &NodeName) -> Option<TaskId> {
@@ -43,7 +43,7 @@ impl Run {
 
     /// The names of a running attempt's secret outputs.
     pub fn secret_outputs(&self, key: &AttemptKey) -> Option<Vec<String>> {
-        let declared = self.is_running(key).then(|| &self.layout.stages[key.step as usize].outputs)?;
+        let declared = self.is_running(key).then(|| &self.layout.steps[key.step as usize].outputs)?;
         Some(declared.iter().filter(|output| output.secret).map(|output| output.name.clone()).collect())
     }
 
@@ -93,7 +93,7 @@ impl Run {
         world: &mut World,
     ) -> Result<Option<Box<Assignment>>, String> {
         if self.layout.removes_in_turn(id, rendered) {
-            self.layout.stages[id.step].meant_for.clone_from(&rendered.meant_for);
+            self.layout.steps[id.step].meant_for.clone_from(&rendered.meant_for);
             self.guard_removal(id, world)?;
         }
         let work = self.layout.work(id, rendered, self.placement(id, world))?;
@@ -139,13 +139,13 @@ impl Run {
     fn would_take_back_lost_run(&self, id: TaskId) -> bool {
         let started = self.record.inputs.ahead.get(self.node(id));
         self.policy.initiator == Initiator::RollbackAfterFailure
-            && started.is_some_and(|steps| !steps.contains(&self.layout.stages[id.step].id))
+            && started.is_some_and(|steps| !steps.contains(&self.layout.steps[id.step].id))
     }
 
     /// In an automatic run, a newcomer fails by itself, unless the others may be counting on its outputs. So does a
     /// replaced node, which is likely to be broken.
     fn fails_alone(&self, id: TaskId, world: &World) -> bool {
-        let stage = &self.layout.stages[id.step];
+        let run_step = &self.layout.steps[id.step];
         let is_new = self.stack(world).is_some_and(|stack| stack.members.state(self.node(id)).is_newcomer());
         let mut rest = self
             .layout
@@ -154,9 +154,11 @@ impl Run {
             .into_iter()
             .flatten()
             .filter(|task| task.step >= id.step)
-            .map(|task| &self.layout.stages[task.step]);
-        stage.only_stops
-            || (self.policy.is_automatic() && is_new && rest.all(|stage| stage.is_elastic || stage.outputs.is_empty()))
+            .map(|task| &self.layout.steps[task.step]);
+        run_step.only_stops
+            || (self.policy.is_automatic()
+                && is_new
+                && rest.all(|run_step| run_step.is_elastic || run_step.outputs.is_empty()))
     }
 
     /// Tells the node what the task's phase asks of it. Saying it twice does no harm.
@@ -253,9 +255,13 @@ impl Run {
         task.record.apply(TaskEvent::AttemptStarted { job_digest, disrupts, has_slot }, world.now.wall);
         self.store_task(id, world);
 
-        let stage = &self.layout.stages[id.step];
-        let has_secret_outputs = stage.outputs.iter().any(|output| output.secret);
-        world.effects.store(Record::Attempt { key: key.clone(), step_name: stage.title.clone(), has_secret_outputs });
+        let run_step = &self.layout.steps[id.step];
+        let has_secret_outputs = run_step.outputs.iter().any(|output| output.secret);
+        world.effects.store(Record::Attempt {
+            key: key.clone(),
+            step_name: run_step.title.clone(),
+            has_secret_outputs,
+        });
         world.open_attempts.insert(key, has_secret_outputs);
         self.dispatch(id, world);
     }
@@ -316,16 +322,16 @@ impl Run {
             let lane = self.lanes.entry(node.clone()).or_default();
             *alone = true;
             lane.missed = true;
-            lane.failed = !self.layout.stages[id.step].only_stops;
+            lane.failed = !self.layout.steps[id.step].only_stops;
         }
         let is_absent = self.layout.target(id).absent;
         self.record_result(id, TaskEvent::Ended { ending, is_absent }, world);
-        let stage = &self.layout.stages[id.step];
+        let run_step = &self.layout.steps[id.step];
         let record = &self.task(id).record;
         let failed = record.state.failed() && !record.state.is_missed();
-        let tolerated = stage.rollout.max_failures.of(stage.targets.len());
+        let tolerated = run_step.rollout.max_failures.of(run_step.targets.len());
         if record.has_had_slot && record.state.succeeded() {
-            self.task_mut(id).phase = Phase::Resting(world.now.steady + stage.rollout.pause);
+            self.task_mut(id).phase = Phase::Resting(world.now.steady + run_step.rollout.pause);
         }
 
         let lane = self.lanes.entry(node.clone()).or_default();

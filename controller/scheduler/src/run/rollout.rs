@@ -56,7 +56,7 @@ struct Round {
 impl Run {
     /// Starts a task that would change its node, or holds it if that would be a disruption.
     pub(super) fn request_slot(&mut self, id: TaskId, finding: &Finding, world: &mut World) {
-        let rollout = self.layout.stages[id.step].rollout;
+        let rollout = self.layout.steps[id.step].rollout;
         let older = |other: &String| {
             let placement = other
                 .split_once('/')
@@ -175,12 +175,12 @@ impl Run {
     fn counts(&self, id: TaskId, world: &World) -> bool {
         let record = &self.task(id).record;
         let node = self.node(id);
-        let stage = &self.layout.stages[id.step];
+        let run_step = &self.layout.steps[id.step];
         let lane = self.lanes.get(node);
-        let leaving = self.layout.target(id).absent || stage.is_removal;
+        let leaving = self.layout.target(id).absent || run_step.is_removal;
         let left_out = match lane {
-            Some(lane) if lane.failed => stage.is_elastic,
-            _ if stage.is_quorum && self.policy.counts_offline_quorum_members => false,
+            Some(lane) if lane.failed => run_step.is_elastic,
+            _ if run_step.is_quorum && self.policy.counts_offline_quorum_members => false,
             Some(lane) if lane.touched => false,
             _ => record.state.is_missed() || (self.skips_offline(id) && world.fleet.is_unreachable(node, world.now)),
         };
@@ -208,7 +208,7 @@ impl Run {
         gate.next_round = world.now.steady + BETWEEN_ROUNDS;
         let round = RoundId { run: self.record.id.clone(), step: step as u32, round: gate.rounds };
         let stack = self.record.subject.stack().map(ToString::to_string).unwrap_or_default();
-        for (target, task) in self.layout.stages[step]
+        for (target, task) in self.layout.steps[step]
             .targets
             .iter()
             .zip(&self.steps[step].tasks)
@@ -220,7 +220,7 @@ impl Run {
                 ToNode::Probe(HealthProbe {
                     round: round.clone(),
                     stack: stack.clone(),
-                    step: self.layout.stages[step].id.clone(),
+                    step: self.layout.steps[step].id.clone(),
                     updated,
                 }),
             );
@@ -248,7 +248,7 @@ impl Run {
     }
 
     fn assign_slots(&mut self, step: usize, answers: &HashMap<usize, Health>, world: &mut World) {
-        let rollout = self.layout.stages[step].rollout;
+        let rollout = self.layout.steps[step].rollout;
         let first = rollout.first || self.steps[step].gate.intrudes;
         let can_start = |run: &Self, id: TaskId, world: &World| {
             run.is_held(id) && answers.contains_key(&id.target) && world.fleet.is_online(run.node(id))
@@ -307,7 +307,7 @@ impl Run {
 
     /// A canary's failure stops the run, whatever `max_failures` says.
     pub(super) fn is_canary(&self, id: TaskId) -> bool {
-        self.layout.stages[id.step].rollout.canary.is_some()
+        self.layout.steps[id.step].rollout.canary.is_some()
             && self.task(id).record.has_had_slot
             && !self.steps[id.step].gate.past_canary
     }
@@ -320,7 +320,7 @@ impl Run {
         answers: &HashMap<usize, Health>,
         world: &World,
     ) -> Option<usize> {
-        let wanted = self.layout.stages[step].rollout.canary?.of(size).max(1);
+        let wanted = self.layout.steps[step].rollout.canary?.of(size).max(1);
         let tried: Vec<_> = self
             .tasks_of(step)
             .filter(|id| self.task(*id).record.has_had_slot && !self.task(*id).record.state.failed())

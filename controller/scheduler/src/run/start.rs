@@ -7,7 +7,7 @@ use super::rendering::Rendering;
 use super::rollout::Gate;
 use super::{Phase, Run, StepState, Task};
 use crate::effects::Refusal;
-use crate::planning::arrange::arrange;
+use crate::planning::arrange::{Readiness, arrange};
 use crate::planning::layout::{Layout, TaskId};
 use crate::policy::RunPolicy;
 use crate::records::{MemberEvent, Membership, Record, RunRecord, Subject, TaskRecord, Verdict};
@@ -183,10 +183,10 @@ impl Run {
         }
     }
 
-    fn take(&mut self, arranged: Result<Layout, Vec<String>>, world: &World) {
-        match arranged {
-            Ok(layout) => self.lay_out(layout, BTreeMap::new(), world),
-            Err(short) => self.shortfalls = short,
+    fn take(&mut self, readiness: Readiness, world: &World) {
+        match readiness {
+            Readiness::LaidOut(layout) => self.lay_out(*layout, BTreeMap::new(), world),
+            Readiness::WaitsForNodes(shortfalls) => self.shortfalls = shortfalls,
         }
     }
 
@@ -195,14 +195,14 @@ impl Run {
         self.layout = layout;
         self.shortfalls.clear();
         self.choose_rollouts(world);
-        for step in 0..self.layout.stages.len() {
+        for step in 0..self.layout.steps.len() {
             self.steps.push(StepState { tasks: Vec::new(), open: 0, failures: 0, gate: Gate::default() });
             let is_pause = self.plan.steps.get(step).is_some_and(|planned| matches!(planned.kind, StepKind::Pause));
             if is_pause && self.record.verdict.is_none() {
                 self.pauses.insert(step, None);
                 self.steps[step].open += 1;
             }
-            for target in 0..self.layout.stages[step].targets.len() {
+            for target in 0..self.layout.steps[step].targets.len() {
                 let id = TaskId { step, target };
                 let record = stored.remove(&(step, self.node(id).clone())).unwrap_or_default();
                 self.add_task(id, record, world.now);
@@ -219,24 +219,24 @@ impl Run {
         let from_earlier_runs =
             placements.filter(|(.., placement)| placement.added_by.as_ref() != Some(&self.record.id));
         let established: BTreeSet<_> = from_earlier_runs.map(|(_, id, _)| id).collect();
-        for (planned, stage) in self.plan.steps.iter().zip(&mut self.layout.stages) {
+        for (planned, run_step) in self.plan.steps.iter().zip(&mut self.layout.steps) {
             if let StepKind::Tasks { install_rollout: Some(rollout), .. } = planned.kind
-                && !established.contains(&stage.id)
+                && !established.contains(&run_step.id)
             {
-                stage.rollout = rollout;
+                run_step.rollout = rollout;
             }
         }
     }
 
     /// Adds the next task of a step, and counts what its record says has happened already.
     fn add_task(&mut self, id: TaskId, record: TaskRecord, now: Now) {
-        let stage = &mut self.layout.stages[id.step];
-        let target = &mut stage.targets[id.target];
+        let run_step = &mut self.layout.steps[id.step];
+        let target = &mut run_step.targets[id.target];
         target.absent |= record.is_absent;
 
         let lane = self.lanes.entry(target.node.clone()).or_default();
         lane.missed |= record.state.is_missed();
-        lane.failed |= record.state.is_missed() && record.state.failed() && !stage.only_stops;
+        lane.failed |= record.state.is_missed() && record.state.failed() && !run_step.only_stops;
         lane.touched |= record.attempts > 0;
 
         let step = &mut self.steps[id.step];
@@ -248,12 +248,12 @@ impl Run {
             lane.tasks.push_back(id);
         }
 
-        let delay = if record.state.is_waiting() && stage.reads_feeds {
+        let delay = if record.state.is_waiting() && run_step.reads_feeds {
             // So that the nodes do not all take a new document of a feed at once.
             jitter(self.record.inputs.spread, &self.record.id, &target.node)
         } else if record.has_had_slot && record.state.succeeded() {
             // How much of the rollout's pause had passed before a restart is not known, so it begins again.
-            stage.rollout.pause
+            run_step.rollout.pause
         } else {
             Duration::ZERO
         };

@@ -183,6 +183,7 @@ impl Runs {
             return launch(self, world);
         };
         let id = run.record().id.clone();
+        // The same request has arrived again, and its run has already started.
         if id == request.id {
             return Ok(());
         }
@@ -192,6 +193,7 @@ impl Runs {
                 format!("follow it with `controller status {name} --wait`, or stop it with `controller cancel {name}`");
             return Err(Refusal::NotNow(format!("{name} already has a run, {id}, which {operator} started; {advice}")));
         }
+        // While the automatic run is active, `launch` only checks the command. `Soon` says that every other check has passed.
         let soon = match launch(self, world) {
             Err(soon @ Refusal::Soon(_)) => soon,
             other => return other,
@@ -202,6 +204,7 @@ impl Runs {
         self.with(&id, world, |run, world| {
             run.halt(Verdict::Failed, format!("it gave way to {}", request.operator), world)
         });
+        // An automatic run with no running task ends at once, and the operator's run can then start.
         if self.active.contains_key(&id) { Err(soon) } else { launch(self, world) }
     }
 

@@ -30,14 +30,14 @@ impl Stack {
         match run.policy.initiator {
             Initiator::Reconciler => Vec::new(),
             Initiator::RollbackAfterFailure => {
-                record.steady = false;
+                record.allows_automatic_runs = false;
                 // It does not jump to the clock as an operator's run does. After a restore, this rollback must rank
                 // below the runs that the backup lacks.
                 record.generation = record.generation.saturating_add(1);
                 Vec::new()
             }
             Initiator::Operator => {
-                record.steady = false;
+                record.allows_automatic_runs = false;
                 record.reconcile.operator = run.record.operator.clone();
                 self.begin_generation(now);
                 self.drop_old_revisions()
@@ -107,7 +107,7 @@ impl Stack {
             self.record_success(run, revision);
             self.members.agree(&left_out);
         } else if run.record.verdict == Some(Verdict::Cancelled) {
-            self.record.steady = false;
+            self.record.allows_automatic_runs = false;
         }
     }
 
@@ -125,7 +125,7 @@ impl Stack {
     /// What the run has reached is from now on what a rollback goes back to.
     fn record_success(&mut self, run: &Run, revision: u32) {
         let record = &mut self.record;
-        record.steady = true;
+        record.allows_automatic_runs = true;
         self.members.set_behind(&run.missed());
         self.members.mark_good();
         record.reconcile.good_feeds = record.reconcile.feeds.clone();

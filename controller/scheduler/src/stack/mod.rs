@@ -49,7 +49,7 @@ impl Stack {
             current: NO_REVISION,
             good_revisions: Vec::new(),
             ids: BTreeMap::new(),
-            steady: false,
+            allows_automatic_runs: false,
             last_run: first_run,
             outputs: None,
             reconcile: ReconcileState::default(),
@@ -86,7 +86,7 @@ impl Stack {
 
     /// Whether automatic runs are paused.
     pub fn is_paused(&self) -> bool {
-        !self.record.steady || self.members.ahead().next().is_some()
+        !self.record.allows_automatic_runs || self.members.ahead().next().is_some()
     }
 
     pub(crate) fn may_reconcile(&self, now: Now) -> bool {

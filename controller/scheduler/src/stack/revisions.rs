@@ -99,7 +99,7 @@ impl Stack {
     /// otherwise the one before that.
     pub fn revision_before(&self) -> Option<u32> {
         match self.record.good_revisions.as_slice() {
-            [.., good] if !self.record.steady => Some(*good),
+            [.., good] if !self.record.allows_automatic_runs => Some(*good),
             [.., before, _] => Some(*before),
             _ => None,
         }

@@ -145,7 +145,7 @@ impl Schedule {
             let stack = &self.model.bench.scheduler.stack("s").unwrap();
             match self.rng.u16(..400) {
                 _ if self.model.bench.scheduler.run(&stack.record.last_run).is_none()
-                    && (stack.members.behind().next().is_none() || !stack.record.steady) =>
+                    && (stack.members.behind().next().is_none() || !stack.record.allows_automatic_runs) =>
                 {
                     return;
                 }

@@ -24,7 +24,8 @@ struct StackRow {
     #[serde(rename = "trail")]
     good_revisions: Vec<u32>,
     ids: BTreeMap<StepName, String>,
-    steady: bool,
+    #[serde(rename = "steady")]
+    allows_automatic_runs: bool,
     last_run: RunId,
     outputs: Option<Vec<StackOutput>>,
     #[serde(rename = "standing", with = "nested")]

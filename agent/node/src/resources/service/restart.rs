@@ -171,9 +171,11 @@ impl Inputs {
     ) -> BTreeSet<&'a InputKey> {
         let succeeded_at = ledger.steps.get(&self.key).map_or(0, |record| record.succeeded_at);
         // Started by somebody else since, it may have read a change that was later taken back.
-        let restarted = unit.invocation != status.invocation;
+        let was_started_by_another = unit.invocation != status.invocation;
         let differs = |(name, input): &(&InputKey, &Input)| match unit.started_with.get(*name) {
-            Some(version) => *version != input.version || (restarted && input.since > unit.started_at),
+            Some(version) => *version != input.version || (was_started_by_another && input.since > unit.started_at),
+            // The service has no recorded version of it. It counts only if it has changed after both the service's last
+            // start and the step's last success.
             None => input.since > unit.started_at.max(succeeded_at),
         };
         let gone = unit
@@ -199,10 +201,9 @@ impl Inputs {
         let installed = !service.files.iter().any(|file| file.path.ends_with(&format!("/{}", service.unit)));
         if installed && ledger.is_shared(&service.unit, &self.key) {
             for (name, version) in ledger.units.get(&service.unit).into_iter().flat_map(|unit| &unit.started_with) {
-                let current = self.current(name, ledger);
-                versions.extend(current.map(|input| {
-                    (name.clone(), if *action == Action::Keep { version } else { &input.version }.clone())
-                }));
+                let Some(input) = self.current(name, ledger) else { continue };
+                let running_version = if *action == Action::Keep { version } else { &input.version };
+                versions.insert(name.clone(), running_version.clone());
             }
         }
         versions.extend(self.watched(service).map(|(name, input)| (name.clone(), input.version.clone())));
@@ -221,9 +222,10 @@ pub fn leaving_units(comparison: &Comparison, observed: &[UnitStatus], inputs: &
         loses_input && ledger.owners(name).all(|owner| owner.stack() != key.stack())
     });
     let leaving = record.units.iter().rev().chain(left_running.map(|(name, _)| name));
-    let is_renamed = |name: &str| observed.iter().any(|status| status.name == ledger.real_name(name));
+    // The step still has the unit under another name, such as an alias.
+    let is_still_declared = |name: &str| observed.iter().any(|status| status.name == ledger.real_name(name));
     let fate = |name: &String| match ledger.units.get(name) {
-        _ if is_renamed(name) => Fate::Stay,
+        _ if is_still_declared(name) => Fate::Stay,
         Some(unit) if !unit.was_running && !ledger.is_shared(name, key) => Fate::Stop,
         Some(unit) if inputs.outlived(name, unit, ledger) => Fate::Restart,
         _ => Fate::Stay,

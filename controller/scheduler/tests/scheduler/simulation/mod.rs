@@ -43,7 +43,7 @@ fn play(seed: u64, crashes: Crashes, flaw: Option<Flaw>) -> Schedule {
     let (first, second) = rng.choice([("v2", "v2"), ("v2", "bad"), ("bad", "v1"), ("flaky", "flaky")]).unwrap();
     let update = schedule.deploy(&stack(first, second, rng.u8(..4) == 0), (rng.u8(..4) == 0).then(|| rng.usize(..80)));
     schedule.calm_down();
-    match schedule.bench.scheduler.stack("s").unwrap().record.steady {
+    match schedule.bench.scheduler.stack("s").unwrap().record.allows_automatic_runs {
         true if schedule.bench.verdict(&update) == Some(Verdict::Succeeded) => {
             judge::is_running_everywhere(&schedule, first)
         }
