@@ -173,6 +173,11 @@ impl Members {
         replace(&mut self.agreed, agreed, &mut self.unstored);
     }
 
+    /// Whether all of the group's members have been given a list with the node in it.
+    pub(crate) fn has_agreed_on(&self, group: &GroupName, node: &NodeName) -> bool {
+        self.agreed.get(group).is_some_and(|members| members.contains_key(node))
+    }
+
     /// From now on, an automatic rollback goes back to the current membership.
     pub(crate) fn mark_good(&mut self) {
         replace(&mut self.good, self.current.clone(), &mut self.unstored);

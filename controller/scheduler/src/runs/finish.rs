@@ -2,7 +2,7 @@
 //!
 //! What follows starts in the same commit as the end, so a crash cannot lose it.
 
-use stoker_model::names::StackName;
+use stoker_model::names::{NodeName, StackName};
 
 use super::Runs;
 use super::launch::{Start, emit_run_event};
@@ -53,10 +53,15 @@ impl Runs {
         if good_revision == failed_revision {
             return;
         }
-        // A newcomer that has never finished a run would stop the rollback too. It joins again afterwards.
+        // A newcomer that has never finished a run would stop the rollback too. It joins again afterwards. A quorum
+        // that has agreed on it keeps it, since a quorum changes only one step at a time.
         let mut membership = stack.members.good().clone();
-        for members in membership.values_mut() {
-            members.retain(|node, _| !stack.members.state(node).is_newcomer());
+        for (group, members) in &mut membership {
+            let has_quorum = stack
+                .plan(good_revision)
+                .is_some_and(|plan| plan.groups.iter().any(|rule| rule.name == *group && rule.grow.is_some()));
+            let is_voter = |node: &NodeName| has_quorum && stack.members.has_agreed_on(group, node);
+            members.retain(|node, _| is_voter(node) || !stack.members.state(node).is_newcomer());
         }
         let ahead = failed.started_on_nodes_ahead();
         let proposal = RunProposal {

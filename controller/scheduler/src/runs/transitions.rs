@@ -90,7 +90,10 @@ impl Stack {
         if reconcile.unfinished || run.policy.backs_off_after_success {
             self.pacing.back_off(now);
         }
-        self.members.apply_to(MemberEvent::FinishedARun, |node| !left_out.contains(node));
+        // A run that ended while it waited for nodes has had no tasks, so no member has finished it.
+        if run.record.members.is_some() {
+            self.members.apply_to(MemberEvent::FinishedARun, |node| !left_out.contains(node));
+        }
         // Once the established members have the feeds' documents, there is no load left to spread.
         if succeeded || left_out.iter().all(|node| self.members.state(node).is_newcomer()) {
             self.record.reconcile.spread = Duration::ZERO;

@@ -208,3 +208,39 @@ fn a_quorum_agrees_that_a_removed_member_has_left_before_its_index_is_given_out(
     model.bench.handle(Command::RemoveNode("n1".parse().unwrap())).unwrap();
     assert_eq!(model.live(20), ["n2 q", "n3 q", "n4 q", "n2 q", "n3 q"]);
 }
+
+#[test]
+fn a_run_that_only_waited_for_nodes_does_not_make_a_newcomer_established() {
+    let mut model = web(1, "");
+    model.enrol("w2", WEB).broken = true;
+    model.live(4);
+    let waiting = model.bench.deploy(&site("count: 9"));
+    model.bench.cancel(&waiting).unwrap();
+    model.waves();
+    assert_eq!(model.bench.verdict(&waiting), Some(Verdict::Cancelled));
+
+    model.bench.deploy(&site("").replace("run: x", "run: y"));
+    model.waves();
+    assert_eq!(model.bench.history().last().unwrap(), "automatic_rollback succeeded");
+}
+
+#[test]
+fn a_rollback_keeps_voters_that_are_newcomers_to_another_group() {
+    let stack = |script: &str| {
+        let groups = "groups: {q: {select: {}, count: 5, grow: 1}, web: {select: {role: web}}}";
+        format!("{groups}\nsteps: {{q: {{nodes: q, run: x}}, serve: {{nodes: web, run: {script}, services: [serve]}}}}")
+    };
+    let mut model = Model::new(4);
+    model.enrol("w1", WEB);
+    model.establish(&stack("x"));
+    let voters = model.members("q");
+    for node in ["n1", "n2"] {
+        model.node(node).broken = true;
+        model.bench.label(node, "role", "web", false).unwrap();
+    }
+    model.live(4);
+    model.bench.deploy(&stack("y"));
+    model.waves();
+    assert_eq!(model.bench.history()[1..], ["scale failed", "deploy failed", "automatic_rollback succeeded"]);
+    assert_eq!(model.members("q"), voters);
+}
