@@ -218,7 +218,7 @@ async fn a_finding_says_whether_the_script_has_started_or_is_spent() {
     let work = Work::Apply(Step { script: script("true"), ..Step::default() });
     let job = Job { stack: "app".into(), step: "a".into(), work, ..Default::default() };
     let key = StepKey::of(&job);
-    let has_started = async |ledger: &Ledger| {
+    let has_started = async |ledger: &mut Ledger| {
         ledger.save(&state).unwrap();
         let inspector = Inspector::new(state.clone(), Default::default());
         inspector.inspect(&job).await.script_started
@@ -226,14 +226,28 @@ async fn a_finding_says_whether_the_script_has_started_or_is_spent() {
 
     let mut ledger = Ledger::default();
     ledger.step(&key);
-    assert!(!has_started(&ledger).await);
+    assert!(!has_started(&mut ledger).await);
     ledger.step(&key).script.started = true;
-    assert!(has_started(&ledger).await);
+    assert!(has_started(&mut ledger).await);
 
     for (incarnation, counts) in [("", true), ("of a destroyed stack", false)] {
         let mut ledger = Ledger::default();
         let spent = crate::ledger::Spent { incarnation: incarnation.into(), outputs: Default::default() };
         ledger.node.spent.insert(key.clone(), spent);
-        assert_eq!(has_started(&ledger).await, counts);
+        assert_eq!(has_started(&mut ledger).await, counts);
     }
+}
+
+#[test]
+fn repairing_a_shared_unit_leaves_another_steps_restart_due() {
+    let mut node = Node::default();
+    let other = serving(Step::default(), &[]);
+    node.apply("app", &serving(config("a"), &[]));
+    node.apply("other", &other);
+    node.apply_until("app", &serving(config("b"), &[]), Gets::ThroughFiles);
+
+    let mut repair = node.diff("other", &other);
+    repair.services.actions = vec![Action::Repair("a member is down".into())];
+    repair.rehearse(&Declared::by(&job("other", &other)).unwrap(), &mut node.ledger);
+    assert_eq!(node.diff("app", &serving(config("b"), &[])).services.actions, restart("/app.conf changed"));
 }

@@ -33,6 +33,11 @@ impl Action {
         matches!(self, Self::Restart(_) | Self::RestartServer(_) | Self::Stop)
     }
 
+    /// Whether the unit goes on with the inputs that it was started with.
+    fn leaves_it_running(&self) -> bool {
+        matches!(self, Self::Keep | Self::Repair(_))
+    }
+
     pub fn disrupts(&self) -> bool {
         self.halts() || matches!(self, Self::Reload(_))
     }
@@ -202,7 +207,7 @@ impl Inputs {
         if installed && ledger.is_shared(&service.unit, &self.key) {
             for (name, version) in ledger.units.get(&service.unit).into_iter().flat_map(|unit| &unit.started_with) {
                 let Some(input) = self.current(name, ledger) else { continue };
-                let running_version = if *action == Action::Keep { version } else { &input.version };
+                let running_version = if action.leaves_it_running() { version } else { &input.version };
                 versions.insert(name.clone(), running_version.clone());
             }
         }
