@@ -188,7 +188,10 @@ impl Host for Node {
 
     fn tidy(&self, job: Option<&Job>) {
         self.inspector.forget_ledger();
-        if let Some(Err(error)) = job.map(|job| self.prune_blobs(job)) {
+        let Some(job) = job else { return };
+        // The attempt may have been killed before it could.
+        stoker_node::ledger::storage::remove_unused(&self.state);
+        if let Err(error) = self.prune_blobs(job) {
             tracing::warn!("cannot remove unused source files: {error:#}");
         }
     }

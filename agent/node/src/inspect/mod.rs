@@ -27,12 +27,19 @@ use crate::{applied, facts, load, probe, units};
 pub struct Inspector {
     pub(crate) state: StateDir,
     pub(crate) bus: Arc<Bus>,
-    ledger: Mutex<Option<(Stamp, Arc<Ledger>)>>,
+    ledger: Mutex<CachedLedger>,
     digests: SharedDigests,
 }
 
 /// Tells one version of the ledger's index from the next, each being a new file.
 type Stamp = Option<(u64, u64, i64, i64)>;
+
+#[derive(Default)]
+struct CachedLedger {
+    ledger: Arc<Ledger>,
+    /// `None` if the ledger must be read again.
+    stamp: Option<Stamp>,
+}
 
 struct Inspection {
     finding: Finding,
@@ -49,15 +56,16 @@ impl Inspector {
         let metadata = durable::found(std::fs::metadata(self.state.ledger_index()))?;
         let stamp = metadata.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
         let mut cached = self.ledger.lock();
-        match &*cached {
-            Some((known, ledger)) if *known == stamp => Ok(ledger.clone()),
-            _ => Ok(cached.insert((stamp, Arc::new(load::ledger(&self.state)?))).1.clone()),
+        if cached.stamp != Some(stamp) {
+            cached.ledger = Arc::new(load::ledger_again(&self.state, &cached.ledger.files)?);
+            cached.stamp = Some(stamp);
         }
+        Ok(cached.ledger.clone())
     }
 
     /// Makes the next reading come from the disk.
     pub fn forget_ledger(&self) {
-        *self.ledger.lock() = None;
+        self.ledger.lock().stamp = None;
     }
 
     /// Tells whether the node is as the job declares. If that cannot be told, it is not: the attempt that follows

@@ -34,6 +34,8 @@ pub struct Ledger {
     /// The paths whose original is a file that every user could read. A plan shows no other original.
     pub public_originals: BTreeSet<PathBuf>,
     pub node: NodeRecord,
+    /// What it was last read from or saved to.
+    pub files: storage::KnownFiles,
 }
 
 /// What belongs to no one step.

@@ -5,8 +5,10 @@
 //! index. So it writes only what has changed, and a change to several steps is stored whole or not at all.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::fs;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -18,6 +20,12 @@ use crate::state::StateDir;
 
 const FORMAT: u32 = 2;
 
+/// What every format has.
+#[derive(Deserialize)]
+struct Header {
+    format: u32,
+}
+
 #[derive(Deserialize, Serialize)]
 struct Index {
     format: u32,
@@ -28,14 +36,27 @@ struct Index {
     unowned: Shareable,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Debug, Deserialize, PartialEq, Serialize)]
 struct StepFile {
+    /// With it, no two steps have the same file.
+    key: StepKey,
     record: StepRecord,
     owned: Shareable,
 }
 
+/// The step files as they were last read or written. A file never changes, so a step that is as it
+/// was is neither read nor written again.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct KnownFiles(BTreeMap<StepKey, Arc<KnownFile>>);
+
+#[derive(Debug, PartialEq)]
+struct KnownFile {
+    name: String,
+    file: StepFile,
+}
+
 /// Entries for units and paths. An entry that several steps share is in the file of each.
-#[derive(Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 struct Shareable {
     units: BTreeMap<String, UnitRecord>,
     originals: BTreeMap<PathBuf, Original>,
@@ -85,11 +106,7 @@ pub enum Stored {
 }
 
 /// It may run while an attempt saves.
-pub fn read(state: &StateDir) -> anyhow::Result<Stored> {
-    #[derive(Deserialize)]
-    struct Header {
-        format: u32,
-    }
+pub fn read(state: &StateDir, known: &KnownFiles) -> anyhow::Result<Stored> {
     loop {
         let Some(json) = durable::read(&state.ledger_index())? else {
             let applied = durable::found(fs::read_dir(state.applied()))?;
@@ -102,7 +119,7 @@ pub fn read(state: &StateDir) -> anyhow::Result<Stored> {
             1 => return Ok(Stored::Format1(json)),
             format => bail!("it has format {format}, from a newer agent"),
         }
-        match read_steps(serde_json::from_slice(&json)?, state) {
+        match read_steps(serde_json::from_slice(&json)?, state, known) {
             Ok(ledger) => return Ok(Stored::Current(Box::new(ledger))),
             // A save has replaced the index meanwhile, and has removed a file that the old one named.
             Err(_) if durable::read(&state.ledger_index())? != Some(json) => {}
@@ -111,51 +128,98 @@ pub fn read(state: &StateDir) -> anyhow::Result<Stored> {
     }
 }
 
-fn read_steps(index: Index, state: &StateDir) -> anyhow::Result<Ledger> {
+fn read_steps(index: Index, state: &StateDir, known: &KnownFiles) -> anyhow::Result<Ledger> {
     let mut ledger = Ledger { node: index.node, ..Ledger::default() };
     index.unowned.add_to(&mut ledger);
     for (key, name) in index.steps {
-        let path = state.ledger_steps().join(&name);
-        let subject = || format!("the record of {key}, {}", path.display());
-        let json = fs::read(&path).with_context(subject)?;
-        ensure!(digest::of(&json) == name, "{}, is damaged", subject());
-        let file: StepFile = serde_json::from_slice(&json).with_context(subject)?;
-        file.owned.add_to(&mut ledger);
-        ledger.steps.insert(key, file.record);
+        let step = match known.0.get(&key) {
+            Some(known) if known.name == name => known.clone(),
+            _ => Arc::new(KnownFile { file: read_step(&key, &name, state)?, name }),
+        };
+        step.file.owned.clone().add_to(&mut ledger);
+        ledger.steps.insert(key.clone(), step.file.record.clone());
+        ledger.files.0.insert(key, step);
     }
     Ok(ledger)
 }
 
+fn read_step(key: &StepKey, name: &str, state: &StateDir) -> anyhow::Result<StepFile> {
+    let path = state.ledger_steps().join(name);
+    let subject = || format!("the record of {key}, {}", path.display());
+    let json = fs::read(&path).with_context(subject)?;
+    ensure!(digest::of(&json) == name, "{}, is damaged", subject());
+    serde_json::from_slice(&json).with_context(subject)
+}
+
 impl Ledger {
-    pub fn save(&self, state: &StateDir) -> anyhow::Result<()> {
-        write(self, state).with_context(|| format!("cannot write {}", state.ledger_index().display()))
+    pub fn save(&mut self, state: &StateDir) -> anyhow::Result<()> {
+        match write(self, state) {
+            Ok(files) => {
+                let before = std::mem::replace(&mut self.files, files);
+                let is_replaced =
+                    |key: &StepKey, old: &KnownFile| self.files.0.get(key).is_none_or(|new| new.name != old.name);
+                for (_, old) in before.0.iter().filter(|(key, old)| is_replaced(key, old)) {
+                    // The save has taken effect. The agent removes a file that stays, once the attempt has ended.
+                    let _ = fs::remove_file(state.ledger_steps().join(&old.name));
+                }
+                Ok(())
+            }
+            Err(error) => {
+                remove_unused(state);
+                // The index may have been replaced all the same, and then some of the old files are gone.
+                self.files.0.retain(|_, known| state.ledger_steps().join(&known.name).exists());
+                Err(error.context(format!("cannot write {}", state.ledger_index().display())))
+            }
+        }
     }
 }
 
-fn write(ledger: &Ledger, state: &StateDir) -> anyhow::Result<()> {
-    let folder = state.ledger_steps();
-    let present: BTreeSet<_> = fs::read_dir(&folder)?.map(|entry| Ok(entry?.path())).collect::<anyhow::Result<_>>()?;
-    let mut unused = present.clone();
-    let mut steps = BTreeMap::new();
+fn write(ledger: &Ledger, state: &StateDir) -> anyhow::Result<KnownFiles> {
+    let mut files = KnownFiles::default();
     for (key, record) in &ledger.steps {
-        let json =
-            serde_json::to_vec(&StepFile { record: record.clone(), owned: Shareable::owned_by(record, ledger) })?;
-        let name = digest::of(&json);
-        let path = folder.join(&name);
-        if !present.contains(&path) {
-            durable::write(&path, json.as_slice())?;
-        }
-        unused.remove(&path);
-        steps.insert(key.clone(), name);
+        let owned = Shareable::owned_by(record, ledger);
+        let known = match ledger.files.0.get(key) {
+            Some(known) if known.file.record == *record && known.file.owned == owned => known.clone(),
+            _ => Arc::new(write_step(StepFile { key: key.clone(), record: record.clone(), owned }, state)?),
+        };
+        files.0.insert(key.clone(), known);
     }
-    // A process that was killed may have left a file whose name is not on the disk yet.
-    durable::sync_folder(&folder)?;
+    let steps = files.0.iter().map(|(key, known)| (key.clone(), known.name.clone())).collect();
     let index = Index { format: FORMAT, steps, node: ledger.node.clone(), unowned: Shareable::unowned(ledger) };
     durable::write(&state.ledger_index(), serde_json::to_vec(&index)?.as_slice())?;
-    for path in unused {
-        durable::found(fs::remove_file(path))?;
+    Ok(files)
+}
+
+fn write_step(file: StepFile, state: &StateDir) -> anyhow::Result<KnownFile> {
+    // After an upgrade, an attempt may begin before the new agent has set up the state folder.
+    fs::create_dir_all(state.ledger_steps())?;
+    let json = serde_json::to_vec(&file)?;
+    let name = digest::of(&json);
+    durable::write(&state.ledger_steps().join(&name), json.as_slice())?;
+    Ok(KnownFile { name, file })
+}
+
+/// Removes the step files that the index on the disk does not name: earlier versions, which may hold a script's secret
+/// outputs, and what a failed save has left. No attempt but the caller's may be running.
+pub fn remove_unused(state: &StateDir) {
+    let remove = || {
+        let Some(json) = durable::read(&state.ledger_index())? else { return anyhow::Ok(()) };
+        let used: BTreeSet<_> = match serde_json::from_slice::<Header>(&json)?.format {
+            FORMAT => serde_json::from_slice::<Index>(&json)?.steps.into_values().map(OsString::from).collect(),
+            1 => BTreeSet::new(),
+            _ => return Ok(()),
+        };
+        for entry in durable::found(fs::read_dir(state.ledger_steps()))?.into_iter().flatten() {
+            let entry = entry?;
+            if !used.contains(&entry.file_name()) {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        Ok(())
+    };
+    if let Err(error) = remove() {
+        tracing::warn!("cannot remove unused files from {}: {error:#}", state.ledger_steps().display());
     }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -183,7 +247,7 @@ mod tests {
     }
 
     fn current(state: &StateDir) -> anyhow::Result<Ledger> {
-        let Stored::Current(ledger) = read(state)? else { panic!("it has an old format") };
+        let Stored::Current(ledger) = read(state, &KnownFiles::default())? else { panic!("it has an old format") };
         Ok(*ledger)
     }
 
@@ -230,6 +294,19 @@ mod tests {
         );
         fs::remove_file(&path).unwrap();
         assert!(current(&state).unwrap_err().to_string().starts_with("the record of app/0"));
+    }
+
+    #[test]
+    fn a_save_that_fails_leaves_the_ledger_as_it_was_and_no_file_behind() {
+        let (_folder, state) = new_state();
+        let mut ledger = with_steps(1);
+        ledger.save(&state).unwrap();
+        let before = step_files(&state);
+        fs::create_dir(durable::draft_of(&state.ledger_index())).unwrap();
+        ledger.step(&StepKey::new("app", "new"));
+        ledger.save(&state).unwrap_err();
+        assert_eq!(step_files(&state), before);
+        assert_eq!(current(&state).unwrap().steps, with_steps(1).steps);
     }
 
     #[test]

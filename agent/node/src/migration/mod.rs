@@ -8,8 +8,8 @@ use anyhow::Context;
 
 use self::format_1 as old;
 use crate::ledger::{
-    Attributes, Input, InputKey, Ledger, Markers, NodeRecord, Original, OwnedPath, SavedAttributes, ScriptRecord, Sets,
-    Spent, StepKey, StepRecord, UnitRecord, Version,
+    Attributes, Content, Input, InputKey, Ledger, Markers, NodeRecord, Original, OwnedPath, SavedAttributes,
+    ScriptRecord, Sets, Spent, StepKey, StepRecord, UnitRecord, Version,
 };
 use crate::state::StateDir;
 use crate::systemd::{Bus, Enablement, init_script_starts_at_boot};
@@ -64,7 +64,11 @@ fn complete_contents(key: &StepKey, record: &mut StepRecord, state: &StateDir) {
     let wanted = files::wanted(key, &step, &Ledger::default());
     let contents: BTreeMap<_, _> = wanted.iter().map(|wanted| (wanted.owned.place(), wanted.content())).collect();
     for owned in &mut record.paths {
-        owned.contents = contents.get(&owned.place()).cloned().into_iter().collect();
+        owned.contents = match contents.get(&owned.place()) {
+            // An attempt that has failed since may have written there. That file must not pass for somebody else's.
+            Some(Content::Absent) if record.applied.is_none() => BTreeSet::new(),
+            content => content.cloned().into_iter().collect(),
+        };
     }
 }
 

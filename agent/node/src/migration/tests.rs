@@ -1,6 +1,9 @@
 use serde_json::json;
+use stoker_model::job::{Job, Work};
+use stoker_model::step::{File, Form, Step};
 
 use super::*;
+use crate::ledger::Content;
 use crate::load;
 
 fn input(digest: &str) -> serde_json::Value {
@@ -79,7 +82,7 @@ fn reading_leaves_the_old_file_for_an_old_program_that_still_runs() {
 #[test]
 fn a_converted_ledger_is_stored_whole() {
     let (_folder, state) = state_with_format_1();
-    let converted = load::ledger(&state).unwrap();
+    let mut converted = load::ledger(&state).unwrap();
     converted.save(&state).unwrap();
     assert_eq!(load::ledger(&state).unwrap(), converted);
 
@@ -87,4 +90,18 @@ fn a_converted_ledger_is_stored_whole() {
     let files = [state.ledger_index()].into_iter().chain(step_files);
     let texts: Vec<_> = files.map(|path| std::fs::read_to_string(path).unwrap()).collect();
     insta::assert_snapshot!(texts.join("\n"));
+}
+
+#[test]
+fn a_path_is_not_taken_for_absent_if_a_later_attempt_may_have_written_it() {
+    let contents = |ledger: String| {
+        let (_folder, state) = state_with_format_1();
+        std::fs::write(state.ledger_index(), ledger).unwrap();
+        let files = vec![File { path: "/etc/a".into(), form: Form::Absent, ..File::default() }];
+        let work = Work::Apply(Step { files, ..Step::default() });
+        applied::save(&state, &Job { stack: "app".into(), step: "web".into(), work, ..Job::default() }).unwrap();
+        load::ledger(&state).unwrap().steps[&StepKey::new("app", "web")].paths[0].contents.clone()
+    };
+    assert_eq!(contents(format_1()), [Content::Absent].into());
+    assert_eq!(contents(format_1().replace(r#""fingerprint""#, "null")), [].into());
 }

@@ -27,7 +27,7 @@ impl Applying<'_> {
         self.ledger.step(self.key)
     }
 
-    pub fn save(&self) -> anyhow::Result<()> {
+    pub fn save(&mut self) -> anyhow::Result<()> {
         self.ledger.save(&self.context.state)
     }
 
