@@ -286,8 +286,7 @@ fn a_unit_that_refuses_to_be_stopped_is_started_and_removed() {
 const AS_FIRST_RELEASE: &str = r#"cd /var/lib/stoker-agent; python3 - <<'END'
 import json
 index = json.load(open('ledger.json'))
-[(key, name)] = index['steps'].items()
-stored = json.load(open('ledger/' + name))
+[(key, stored)] = index['inline'].items()
 step, owned = stored['record'], stored['owned']
 by_path = lambda inputs: {input['file']: value for input, value in inputs}
 step.update(slots=step['paths'], inputs=by_path(step['inputs']), script_started=False, once=False, outputs=None)

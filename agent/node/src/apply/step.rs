@@ -1,5 +1,6 @@
 //! Applies one step, or removes it: compares it with the node, and takes its resources through the phases.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -54,7 +55,10 @@ async fn with_step<T>(
     hold::end(&mut ledger, &context.state)?;
     files::recover(&context.state)?;
 
-    let ledger = Arc::new(ledger.for_job(job).into_owned());
+    if let Cow::Owned(prepared) = ledger.for_job(job) {
+        ledger = prepared;
+    }
+    let ledger = Arc::new(ledger);
     let observed = resources::observe(&declared, &ledger, &bus, &SharedDigests::default()).await?;
     let ledger = Arc::unwrap_or_clone(ledger);
     let diff = Diff::new(&declared, &ledger, observed);

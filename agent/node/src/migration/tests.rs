@@ -86,10 +86,7 @@ fn a_converted_ledger_is_stored_whole() {
     converted.save(&state).unwrap();
     assert_eq!(load::ledger(&state).unwrap(), converted);
 
-    let step_files = std::fs::read_dir(state.ledger_steps()).unwrap().map(|entry| entry.unwrap().path());
-    let files = [state.ledger_index()].into_iter().chain(step_files);
-    let texts: Vec<_> = files.map(|path| std::fs::read_to_string(path).unwrap()).collect();
-    insta::assert_snapshot!(texts.join("\n"));
+    insta::assert_snapshot!(std::fs::read_to_string(state.ledger_index()).unwrap());
 }
 
 #[test]

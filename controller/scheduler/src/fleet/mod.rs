@@ -56,6 +56,14 @@ impl Node {
         Self { record, offline_since, online_since: Duration::ZERO, contenders: Vec::new() }
     }
 
+    fn set_facts(&mut self, address: String, facts: Facts, effects: &mut Effects) {
+        if (&address, &facts) != (&self.record.address, &self.record.facts) {
+            self.record.address = address;
+            self.record.facts = facts;
+            effects.store(Record::Node(self.record.clone()));
+        }
+    }
+
     /// The addresses of the clones that have lately dialled.
     pub fn clones(&self, now: Now) -> BTreeSet<&str> {
         let is_clone = |contender: &&Contender| contender.other_machine || self.record.clones.contains(&contender.boot);
@@ -187,14 +195,10 @@ impl Fleet {
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
         let (node, address, facts) = self.recognise(name, key, facts, now, effects)?;
-        if (&address, &facts) != (&node.record.address, &node.record.facts) {
-            if facts.boot_id != node.record.facts.boot_id {
-                node.record.previous_boot.clone_from(&node.record.facts.boot_id);
-            }
-            node.record.address = address;
-            node.record.facts = facts;
-            effects.store(Record::Node(node.record.clone()));
+        if facts.boot_id != node.record.facts.boot_id {
+            node.record.previous_boot.clone_from(&node.record.facts.boot_id);
         }
+        node.set_facts(address, facts, effects);
         if node.offline_since.take().is_some() {
             node.online_since = now.steady;
         }
@@ -205,11 +209,8 @@ impl Fleet {
     pub(crate) fn update_facts(&mut self, name: &NodeName, facts: ReportedFacts, effects: &mut Effects) {
         if let (Some(node), Ok((address, facts))) = (self.nodes.get_mut(name), read_facts(facts))
             && facts.boot_id == node.record.facts.boot_id
-            && (&address, &facts) != (&node.record.address, &node.record.facts)
         {
-            node.record.address = address;
-            node.record.facts = facts;
-            effects.store(Record::Node(node.record.clone()));
+            node.set_facts(address, facts, effects);
         }
     }
 
