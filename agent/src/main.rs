@@ -9,8 +9,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use stoker_agent::{connection, dial, enrol, status, upgrade};
 use stoker_model::protocol::AttemptId;
-use stoker_node::apply;
 use stoker_node::state::{self, StateDir};
+use stoker_node::{apply, standalone};
 
 /// Runs Stoker's deployment steps on this node.
 #[derive(Parser)]
@@ -58,9 +58,9 @@ enum Command {
         #[arg(long)]
         resume: bool,
     },
-    /// Try a step's `run` check once
+    /// Run one script outside any attempt, such as a `run` check; the agent starts this
     #[command(hide = true)]
-    Probe { stack: String, step: String, limit: humantime::Duration },
+    Script,
     /// Become a user, with that user's groups, and execute a command
     #[command(hide = true)]
     Become {
@@ -88,7 +88,7 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         }
         Command::Manual { folder } => Ok(clap_mangen::generate_to(Arguments::command(), folder)?),
         Command::Download { version } => runtime()?.block_on(upgrade::download(&state, version)),
-        Command::Probe { stack, step, limit } => runtime()?.block_on(apply::probe(&state, &stack, &step, *limit)),
+        Command::Script => runtime()?.block_on(standalone::serve()),
         Command::Apply { attempt, resume } => {
             let runtime = runtime()?;
             let ended = runtime.block_on(apply::run(&state, &attempt, resume, async || dial::ping(&state).await));

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use stoker_model::protocol::{FromNode, StepNote};
+use stoker_node::health::Monitor;
 use stoker_node::inspect::Inspector;
 use stoker_node::ledger::StepKey;
 use tokio::sync::mpsc;
@@ -20,30 +21,27 @@ const NAMED: usize = 10;
 
 /// A managed file was changed, or a managed service is down.
 pub async fn drift(worker: Arc<Worker<Node>>, out: mpsc::Sender<FromNode>) {
-    report(&worker, &out, FromNode::Drift, |_| scan(&worker.host.inspector)).await
-}
-
-/// A service is down, or a check fails. A service in a crash loop is up now and then, so it takes two good probes in
-/// a row to be healthy again.
-pub async fn health(worker: Arc<Worker<Node>>, out: mpsc::Sender<FromNode>) {
-    let last = &tokio::sync::Mutex::new(Vec::<StepNote>::new());
-    let look = async |afresh: bool| {
-        let mut last = last.lock().await;
-        let found = troubles(&worker.host).await?;
-        let is_found = |old: &StepNote| found.iter().any(|new| (&new.stack, &new.step) == (&old.stack, &old.step));
-        let lingering: Vec<_> =
-            std::mem::replace(&mut *last, found.clone()).into_iter().filter(|old| !afresh && !is_found(old)).collect();
-        Ok([found, lingering].concat())
+    let pause = async || {
+        tokio::time::sleep(EVERY).await;
+        false
     };
-    report(&worker, &out, FromNode::Troubles, look).await
+    report(&worker, &out, FromNode::Drift, |_| scan(&worker.host.inspector), pause).await
 }
 
-/// Runs for as long as the stream does. `look` is told whether an attempt has ended since its last.
-async fn report<F: Future<Output = anyhow::Result<Vec<StepNote>>>>(
+/// A service is down, or a check fails.
+pub async fn health(worker: Arc<Worker<Node>>, out: mpsc::Sender<FromNode>) {
+    let monitor = &worker.host.monitor;
+    report(&worker, &out, FromNode::Troubles, |afresh| troubles(monitor, afresh), || monitor.await_next_survey()).await
+}
+
+/// Runs for as long as the stream does. `pause` waits for the next look, and says whether that must be reported even if
+/// it finds the same. `look` is told so too.
+async fn report<F: Future<Output = anyhow::Result<Vec<StepNote>>>, P: Future<Output = bool>>(
     worker: &Worker<Node>,
     out: &mpsc::Sender<FromNode>,
     message: fn(Vec<StepNote>) -> FromNode,
     look: impl Fn(bool) -> F,
+    pause: impl Fn() -> P,
 ) {
     let mut told = None;
     let mut ended = worker.ended();
@@ -59,8 +57,12 @@ async fn report<F: Future<Output = anyhow::Result<Vec<StepNote>>>>(
                 return;
             }
         }
-        if tokio::time::timeout(EVERY, ended.changed()).await.is_ok() {
-            // The controller takes a task's success to mean that all is well with its step, so it must be told anew.
+        // The controller takes a task's success or a probe's answer for the step's state, so it must then be told anew.
+        let is_outdated = tokio::select! {
+            is_outdated = pause() => is_outdated,
+            _ = ended.changed() => true,
+        };
+        if is_outdated {
             told = None;
             let lull = async { while tokio::time::timeout(AFTER_ATTEMPT, ended.changed()).await.is_ok() {} };
             drop(tokio::time::timeout(EVERY, lull).await);
@@ -73,8 +75,8 @@ fn note(key: &StepKey, what: String) -> StepNote {
     StepNote { stack: key.stack().into(), step: key.step().into(), what }
 }
 
-async fn troubles(node: &Node) -> anyhow::Result<Vec<StepNote>> {
-    Ok(node.monitor.look(&node.inspector).await?.into_iter().map(|(key, what)| note(&key, what)).collect())
+async fn troubles(monitor: &Monitor, afresh: bool) -> anyhow::Result<Vec<StepNote>> {
+    Ok(monitor.survey(afresh).await?.into_iter().map(|(key, what)| note(&key, what)).collect())
 }
 
 async fn scan(inspector: &Inspector) -> anyhow::Result<Vec<StepNote>> {

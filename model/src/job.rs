@@ -8,7 +8,7 @@ use crate::step::{Claim, KillMode, Shell, Step};
 
 /// What an agent of this version can carry out. An older agent would pass over a field that it does not know, so each
 /// new one gets a name here, and a line in [`Job::needed_abilities`].
-pub const ABILITIES: [&str; 7] = ["packages", "containers", "confirm", "drain", "reboot", "retire", "linger"];
+pub const ABILITIES: [&str; 8] = ["packages", "containers", "confirm", "drain", "reboot", "retire", "linger", "checks"];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Job {

@@ -8,6 +8,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::facts::ReportedFacts;
 use crate::job::Job;
 use crate::names::RunId;
@@ -131,6 +133,8 @@ pub struct Finding {
     pub script_started: bool,
     /// How long one try at the step's check may take in a probe, before the job or after it.
     pub check_limit: Duration,
+    /// For a step that is unchanged, if the inspection has shown all that a probe would. A preview always does.
+    pub health: Option<Health>,
     /// For a preview.
     pub changes: Vec<Change>,
 }
@@ -172,7 +176,19 @@ pub enum Health {
     Healthy,
     /// The step has never succeeded on the node.
     New,
-    Trouble(String),
+    Unhealthy {
+        reason: String,
+        /// How long it may yet take to recover by itself, as a service that is starting does. Zero if it will not.
+        grace: Duration,
+    },
+}
+
+/// How a script that ran outside any attempt has ended. The text says why, with its last lines.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub enum ScriptEnding {
+    Succeeded,
+    Failed(String),
+    TimedOut(String),
 }
 
 /// Something that a node has noticed about one of its steps.

@@ -25,6 +25,7 @@ mod probe;
 mod proxy;
 mod record;
 mod resources;
+pub mod standalone;
 pub mod state;
 pub mod systemd;
 mod units;

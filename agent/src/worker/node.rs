@@ -10,12 +10,14 @@ use futures_util::stream::{self, BoxStream};
 use inotify::{Inotify, WatchMask};
 use stoker_model::job::Job;
 use stoker_model::protocol::{AttemptId, Finding, Health, HealthProbe};
+use stoker_model::timeouts::PLAN_CHECK;
+use stoker_node::health::Monitor;
 use stoker_node::inspect::Inspector;
 use stoker_node::journal::Entry;
-use stoker_node::ledger::Ledger;
+use stoker_node::ledger::{Ledger, StepKey};
 use stoker_node::state::StateDir;
 use stoker_node::systemd::{Bus, Transient};
-use stoker_node::{apply, blobs, cloud_init, facts, health};
+use stoker_node::{apply, blobs, cloud_init, facts};
 use tokio::sync::watch;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
@@ -33,7 +35,7 @@ const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 
 pub struct Node {
     pub inspector: Arc<Inspector>,
-    pub monitor: health::Monitor,
+    pub monitor: Monitor,
     /// The connection that blobs are fetched over, while there is one.
     pub channel: watch::Sender<Option<Channel>>,
     state: StateDir,
@@ -47,9 +49,10 @@ impl Node {
     pub fn new(state: &StateDir) -> anyhow::Result<Self> {
         let bus = Arc::new(Bus::default());
         let program = std::env::current_exe()?.into_os_string();
+        let inspector = Arc::new(Inspector::new(state.clone(), bus.clone()));
         Ok(Self {
-            inspector: Arc::new(Inspector::new(state.clone(), bus.clone())),
-            monitor: health::Monitor::default(),
+            monitor: Monitor::new(inspector.clone()),
+            inspector,
             channel: watch::Sender::new(None),
             state: state.clone(),
             program: program.into_string().map_err(|_| anyhow!("the agent's path is not UTF-8"))?,
@@ -91,11 +94,16 @@ impl Host for Node {
     }
 
     async fn preview(&self, job: Job, rehearsal: &mut Option<Ledger>) -> Finding {
-        self.inspector.preview(&job, rehearsal).await
+        let mut finding = self.inspector.preview(&job, rehearsal).await;
+        if finding.unchanged && finding.health.is_none() {
+            let health = tokio::time::timeout(PLAN_CHECK, self.monitor.health(&StepKey::of(&job), false)).await;
+            finding.health = health.ok();
+        }
+        finding
     }
 
     async fn probe(&self, probe: HealthProbe) -> Health {
-        health::probe(&self.inspector, &self.monitor, probe).await
+        self.monitor.probe(&probe).await
     }
 
     /// A command does not wait, so that an operator can look into a first boot that hangs.

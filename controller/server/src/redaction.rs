@@ -103,8 +103,8 @@ impl<'a> Redactor<'a> {
                 return self.finished(AttemptKey::new(self.node, attempt), report).await;
             }
             FromNode::Waiting(ref attempt, ref mut reason) => self.mask_in_run(&attempt.run, reason).await?,
-            FromNode::Health(ref round, Health::Trouble(ref mut trouble)) => {
-                self.mask_in_run(&round.run, trouble).await?
+            FromNode::Health(ref round, Health::Unhealthy { ref mut reason, .. }) => {
+                self.mask_in_run(&round.run, reason).await?
             }
             FromNode::Troubles(ref mut troubles) => {
                 for entry in troubles.iter_mut().take(stoker_scheduler::MAX_DRIFT) {

@@ -1,4 +1,4 @@
-//! A step, rendered for one node: an ordered list of *resources*, and the check that proves them.
+//! A step, rendered for one node: an ordered list of *resources*, and the checks that prove them.
 //!
 //! Each kind of resource has a module here, with what it claims on a node. The scheduler knows a step only by the
 //! methods of [`Step`], so a new kind needs no change there.
@@ -12,7 +12,7 @@ mod service;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::check::{Check, Probe};
+pub use self::check::{Check, HttpProbe, Probe};
 pub use self::claim::{Attributes, Claim};
 pub use self::file::{Blob, Block, File, Form};
 pub use self::package::Package;
@@ -28,7 +28,8 @@ pub struct Step {
     pub script: Script,
     /// In the order in which they start.
     pub services: Vec<Service>,
-    pub check: Option<Check>,
+    /// They are tried in this order.
+    pub checks: Vec<Check>,
     /// How all of the step's scripts run.
     pub shell: Shell,
     /// Steps of the same stack whose changes on this node apply this one again.
@@ -59,21 +60,27 @@ impl Step {
         self.packages.iter().map(|package| package.name.as_str())
     }
 
+    /// How long one try at all of its checks may take after the deployment. It is zero if there are none.
+    pub fn check_limit(&self) -> std::time::Duration {
+        self.checks.iter().map(Check::try_limit).fold(std::time::Duration::ZERO, std::time::Duration::saturating_add)
+    }
+
     /// Whether applying it may start or restart a unit that it does not declare, as a package does.
     pub fn may_start_other_units(&self) -> bool {
         !self.packages.is_empty()
     }
 
     /// Those of [`crate::job::ABILITIES`] that its resources need.
-    pub(crate) fn needed_abilities(&self) -> [(&'static str, bool); 2] {
+    pub(crate) fn needed_abilities(&self) -> [(&'static str, bool); 3] {
         let has_containers = self.services.iter().any(|service| !service.image.is_empty());
-        [("packages", !self.packages.is_empty()), ("containers", has_containers)]
+        let has_rich_checks = self.checks.len() > 1 || self.checks.iter().any(Check::has_settings);
+        [("packages", !self.packages.is_empty()), ("containers", has_containers), ("checks", has_rich_checks)]
     }
 
     /// Drops the content of files, scripts and variables. What the step claims, and whether it has a script, stay.
     pub fn leave_blank(&mut self) {
         self.shell = Shell::default();
-        self.check = None;
+        self.checks = Vec::new();
         self.script.run.truncate(self.script.run.ceil_char_boundary(1));
         let of_services = self.services.iter_mut().flat_map(|service| &mut service.files);
         self.files.iter_mut().chain(of_services).for_each(File::leave_blank);

@@ -15,6 +15,8 @@ use crate::{
 };
 
 const PREVIEW: u32 = 0;
+/// For an agent that does not say how long a step may take to recover.
+const USUAL_GRACE: Duration = Duration::from_secs(30);
 
 same_fields!(model::StepNote, drift::Entry, [stack, step, what]);
 
@@ -76,11 +78,7 @@ impl From<FromNode> for FromAgent {
             FromNode::Finished(attempt, report) => {
                 Message::Finished(Finished { attempt: Some(attempt.into()), report: Some(report.into()) })
             }
-            FromNode::Health(round, health) => {
-                let established = health != model::Health::New;
-                let trouble = if let model::Health::Trouble(trouble) = health { trouble } else { String::new() };
-                Message::Health(Health { round: Some(round.into()), established, trouble })
-            }
+            FromNode::Health(round, health) => Message::Health(Health { round: Some(round.into()), ..health.into() }),
             FromNode::Drift(notes) => Message::Drift(Drift { entries: each(notes) }),
             FromNode::Troubles(notes) => Message::Troubles(Drift { entries: each(notes) }),
             FromNode::Present(boot) => Message::Present(boot),
@@ -107,14 +105,7 @@ impl FromAgent {
             Message::Finished(Finished { attempt, report }) => {
                 FromNode::Finished(attempt?.id()?, report.unwrap_or_default().into())
             }
-            Message::Health(Health { round, established, trouble }) => {
-                let health = match established {
-                    false => model::Health::New,
-                    true if trouble.is_empty() => model::Health::Healthy,
-                    true => model::Health::Trouble(trouble),
-                };
-                FromNode::Health(round?.round_id()?, health)
-            }
+            Message::Health(mut health) => FromNode::Health(health.round.take()?.round_id()?, health.into()),
             Message::Drift(drift) => FromNode::Drift(each(drift.entries)),
             Message::Troubles(troubles) => FromNode::Troubles(each(troubles.entries)),
             Message::Present(boot) => FromNode::Present(boot),
@@ -197,6 +188,7 @@ impl Finding {
             reboots: finding.reboots,
             script_started: finding.script_started,
             check_limit_ms: millis(finding.check_limit),
+            health: finding.health.map(Into::into),
             changes: each(finding.changes),
         }
     }
@@ -215,7 +207,30 @@ impl From<Finding> for model::Finding {
             reboots: finding.reboots,
             script_started: finding.script_started,
             check_limit: Duration::from_millis(finding.check_limit_ms),
+            health: finding.health.map(Into::into),
             changes: each(finding.changes),
+        }
+    }
+}
+
+impl From<model::Health> for Health {
+    fn from(health: model::Health) -> Self {
+        match health {
+            model::Health::New => Self::default(),
+            model::Health::Healthy => Self { established: true, ..Self::default() },
+            model::Health::Unhealthy { reason, grace } => {
+                Self { round: None, established: true, trouble: reason, grace_ms: Some(millis(grace)) }
+            }
+        }
+    }
+}
+
+impl From<Health> for model::Health {
+    fn from(Health { established, trouble, grace_ms, round: _ }: Health) -> Self {
+        match established {
+            false => Self::New,
+            true if trouble.is_empty() => Self::Healthy,
+            true => Self::Unhealthy { reason: trouble, grace: grace_ms.map_or(USUAL_GRACE, Duration::from_millis) },
         }
     }
 }

@@ -12,7 +12,7 @@ same_fields!(model::Blob, Blob, [digest, size]);
 same_fields!(model::Block, Block, [marker, comment, text]);
 
 impl From<model::Step> for Step {
-    fn from(model::Step { packages, files, script, services, check, shell, needs }: model::Step) -> Self {
+    fn from(model::Step { packages, files, script, services, checks, shell, needs }: model::Step) -> Self {
         Self {
             packages: each(packages),
             files: each(files),
@@ -20,7 +20,7 @@ impl From<model::Step> for Step {
             once: script.once,
             outputs: script.outputs,
             services: each(services),
-            check: check.map(Into::into),
+            checks: each(checks),
             shell: Some(shell.into()),
             needs,
         }
@@ -28,13 +28,13 @@ impl From<model::Step> for Step {
 }
 
 impl From<Step> for model::Step {
-    fn from(Step { packages, files, run, once, outputs, services, check, shell, needs }: Step) -> Self {
+    fn from(Step { packages, files, run, once, outputs, services, checks, shell, needs }: Step) -> Self {
         Self {
             packages: each(packages),
             files: each(files),
             script: model::Script { run, once, outputs },
             services: each(services),
-            check: check.map(Into::into),
+            checks: each(checks),
             shell: shell.unwrap_or_default().into(),
             needs,
         }
@@ -98,25 +98,37 @@ impl From<Service> for model::Service {
 }
 
 impl From<model::Check> for Check {
-    fn from(model::Check { probe, timeout }: model::Check) -> Self {
-        let probe = match probe {
-            model::Probe::Tcp(address) => Some(check::Probe::Tcp(address)),
-            model::Probe::Http(url) => Some(check::Probe::Http(url)),
-            model::Probe::Run(script) => Some(check::Probe::Run(script)),
-            model::Probe::Unknown => None,
+    fn from(model::Check { probe, timeout, interval, probe_timeout }: model::Check) -> Self {
+        let check = Self {
+            timeout_ms: millis(timeout),
+            interval_ms: interval.map(millis),
+            probe_timeout_ms: probe_timeout.map(millis),
+            ..Self::default()
         };
-        Self { probe, timeout_ms: millis(timeout) }
+        match probe {
+            model::Probe::Tcp(address) => Self { probe: Some(check::Probe::Tcp(address)), ..check },
+            model::Probe::Http(model::HttpProbe { url, statuses, body }) => {
+                Self { probe: Some(check::Probe::Http(url)), statuses, body, ..check }
+            }
+            model::Probe::Run(script) => Self { probe: Some(check::Probe::Run(script)), ..check },
+            model::Probe::Unknown => check,
+        }
     }
 }
 
 impl From<Check> for model::Check {
-    fn from(Check { probe, timeout_ms }: Check) -> Self {
+    fn from(Check { probe, timeout_ms, statuses, body, interval_ms, probe_timeout_ms }: Check) -> Self {
         let probe = match probe {
             Some(check::Probe::Tcp(address)) => model::Probe::Tcp(address),
-            Some(check::Probe::Http(url)) => model::Probe::Http(url),
+            Some(check::Probe::Http(url)) => model::Probe::Http(model::HttpProbe { url, statuses, body }),
             Some(check::Probe::Run(script)) => model::Probe::Run(script),
             None => model::Probe::Unknown,
         };
-        Self { probe, timeout: Duration::from_millis(timeout_ms) }
+        Self {
+            probe,
+            timeout: Duration::from_millis(timeout_ms),
+            interval: interval_ms.map(Duration::from_millis),
+            probe_timeout: probe_timeout_ms.map(Duration::from_millis),
+        }
     }
 }

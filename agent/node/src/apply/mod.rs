@@ -10,25 +10,17 @@ mod retire;
 mod step;
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::PermissionsExt;
-use std::time::Duration;
 
-use anyhow::{Context, bail};
 use stoker_model::job::{Job, Work};
 use stoker_model::protocol::{AttemptId, Outcome, Report};
 use stoker_model::step::Shell;
 
-use crate::applied;
 pub use crate::attempt::become_user;
-use crate::attempt::{AttemptContext, Command, Failure, Scripts, Stop, check};
+use crate::attempt::{AttemptContext, Command, Failure, Scripts, Stop};
 use crate::journal::{Ending, Journal, Log, Reboot};
-use crate::ledger::StepKey;
 use crate::state::StateDir;
 
 pub const CUT_SHORT: &str = "it started and left no result, as after a power cut; how far it got is not known";
-
-/// How many of a failing check's last lines go into a node's health.
-const SHOWN_LINES: usize = 3;
 
 /// The name of the attempt's unit without its suffix, and of its scratch folder under `/run`.
 pub fn name(id: &AttemptId) -> String {
@@ -101,20 +93,4 @@ fn conclude(
         log.note(&report.message);
     }
     Ending::Result(Report { outputs, ..report })
-}
-
-/// `stoker-agent probe`: one try at the `run` check of a step as it last succeeded.
-pub async fn probe(state: &StateDir, stack: &str, step: &str, limit: Duration) -> anyhow::Result<()> {
-    let job = applied::load(state, &StepKey::new(stack, step))?.context("the step has not succeeded here")?;
-    let Work::Apply(step) = &job.work else { return Ok(()) };
-    let scratch = tempfile::Builder::new()
-        .prefix("stoker-probe-")
-        .permissions(PermissionsExt::from_mode(0o711))
-        .tempdir_in("/run")?;
-    let Err(failure) = check::once(step, limit, &Scripts::new(scratch.path().into())).await else { return Ok(()) };
-    let lines: Vec<_> = failure.tail().lines().filter(|line| !line.trim().is_empty()).collect();
-    match &lines[lines.len().saturating_sub(SHOWN_LINES)..] {
-        [] => bail!("{}", failure.message()),
-        last => bail!("{}: {}", failure.message(), last.join("\n")),
-    }
 }

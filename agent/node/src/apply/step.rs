@@ -120,6 +120,7 @@ impl StepAttempt<'_> {
             applied::forget(state, &self.declared.key)?;
         } else {
             applied::save(state, self.declared.job).context("cannot record the step as applied")?;
+            self.applying.record().succeeded_in = facts::boot()?;
             self.applying.context.outputs = self.applying.record().script.outputs.clone().unwrap_or_default();
         }
         self.diff.record_success(self.declared, &mut self.applying.ledger);

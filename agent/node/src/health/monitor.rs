@@ -1,120 +1,147 @@
-//! Runs the steps' checks side by side between deployments, so that a slow one hides no other step's failure.
+//! Answers for the health of the node's steps: of one step when it is asked, and of all from time to time.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use parking_lot::{Mutex, MutexGuard};
-use stoker_model::step::Step;
-use tokio::sync::{Semaphore, watch};
+use parking_lot::Mutex;
+use stoker_model::protocol::{Health, HealthProbe};
+use stoker_model::step::{Check, Step};
+use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::check::{self, CheckFailure};
+use super::crashes::Crashes;
+use super::running_checks::{CheckId, Latest, RunningChecks};
+use super::trouble::Trouble;
+use super::{check, services};
 use crate::inspect::Inspector;
 use crate::ledger::StepKey;
-use crate::{applied, probe};
-
-/// How many checks may be running at once.
-const AT_ONCE: usize = 64;
+use crate::{applied, facts};
 
 /// A check has this long to itself before the next starts. So quick checks take turns, and cause no spike of load.
 const HEAD_START: Duration = Duration::from_millis(100);
+/// How long a survey waits for the checks that it has started. A slower one counts with its previous result.
+const SURVEY_LIMIT: Duration = Duration::from_secs(1);
 
-/// How long a probe waits for the checks that it has started. A slower one counts with its previous result.
-const LOOK_LIMIT: Duration = Duration::from_secs(1);
+/// What is wrong with each step that is not healthy.
+type Troubles = BTreeMap<StepKey, String>;
 
 /// It outlives the streams to the controller, so that a check which hangs is not started over with each.
 pub struct Monitor {
-    checks: Mutex<BTreeMap<StepKey, Watched>>,
-    places: Arc<Semaphore>,
+    inspector: Arc<Inspector>,
+    checks: Mutex<RunningChecks>,
+    crashes: Mutex<Crashes>,
+    last_survey: Mutex<Survey>,
+    contradicted: Notify,
 }
 
-struct Watched {
-    /// The step's success that the check belongs to. What was found before a later one says nothing.
-    succeeded_at: u64,
-    latest: Latest,
-}
-
-/// The latest result of a check. Its sender is dropped when the running try ends.
-type Latest = watch::Receiver<Result<(), CheckFailure>>;
-
-impl Default for Monitor {
-    fn default() -> Self {
-        Self { checks: Mutex::default(), places: Arc::new(Semaphore::new(AT_ONCE)) }
-    }
+#[derive(Default)]
+struct Survey {
+    found: Troubles,
+    /// With what the survey before had found.
+    reported: Troubles,
 }
 
 impl Monitor {
-    /// What is wrong with each step that is not healthy.
-    pub async fn look(&self, inspector: &Inspector) -> anyhow::Result<BTreeMap<StepKey, String>> {
-        let ledger = inspector.ledger()?;
-        self.checks()
-            .retain(|key, watched| ledger.steps.get(key).is_some_and(|it| it.succeeded_at == watched.succeeded_at));
-        let mut troubles = BTreeMap::new();
+    pub fn new(inspector: Arc<Inspector>) -> Self {
+        Self {
+            inspector,
+            checks: Mutex::default(),
+            crashes: Mutex::default(),
+            last_survey: Mutex::default(),
+            contradicted: Notify::new(),
+        }
+    }
+
+    /// Answers the controller, with a fresh try at the checks.
+    pub async fn probe(&self, probe: &HealthProbe) -> Health {
+        let key = StepKey::new(&probe.stack, &probe.step);
+        let health = self.health(&key, probe.updated && self.has_succeeded_in_this_boot(&key)).await;
+        if matches!(health, Health::Unhealthy { .. }) != self.last_survey.lock().reported.contains_key(&key) {
+            self.contradicted.notify_one();
+        }
+        health
+    }
+
+    /// A service may crash once at boot, before what it needs is up. That says nothing of its update.
+    fn has_succeeded_in_this_boot(&self, key: &StepKey) -> bool {
+        let (Ok(ledger), Ok(boot)) = (self.inspector.ledger(), facts::boot()) else { return false };
+        ledger.steps.get(key).is_some_and(|record| record.succeeded_in == boot)
+    }
+
+    /// With `is_updated`, a run has just changed the step, so even one crash counts.
+    pub async fn health(&self, key: &StepKey, is_updated: bool) -> Health {
+        match applied::step(&self.inspector.state, key) {
+            Ok(None) => Health::New,
+            Ok(Some(step)) => {
+                self.examine(key, &step, is_updated).await.map_or_else(Health::from, |()| Health::Healthy)
+            }
+            Err(error) => Trouble::lasting(error.to_string()).into(),
+        }
+    }
+
+    async fn examine(&self, key: &StepKey, step: &Step, is_updated: bool) -> Result<(), Trouble> {
+        services::examine(step, is_updated, &self.inspector, &self.crashes).await?;
+        for (position, check) in step.checks.iter().enumerate() {
+            let id = CheckId { step: key.clone(), position };
+            // Every round waits for every node, so a check that is known to hang is not given its whole time again.
+            let hangs = self.checks.lock().hangs(&id);
+            let limit = if hangs { check.try_limit().min(Check::SHORTEST_TRY) } else { check.try_limit() };
+            check::run(check, &step.shell, limit).await.map_err(|failure| failure.trouble)?;
+        }
+        Ok(())
+    }
+
+    /// Looks at every step, and tries the checks that are due. A step that flaps is up now and then, so it takes two good
+    /// surveys in a row to be healthy again. With `afresh`, every check is due and earlier surveys count for nothing.
+    pub async fn survey(&self, afresh: bool) -> anyhow::Result<Troubles> {
+        let ledger = self.inspector.ledger()?;
+        self.checks.lock().forget_outdated(&ledger);
+        if afresh {
+            self.checks.lock().make_all_due();
+        }
+        let mut found = Troubles::new();
         let mut started = Vec::new();
         for (key, record) in &ledger.steps {
-            match step_to_check(inspector, key).await {
-                Ok(Some(step)) => {
-                    if let Some(latest) = self.start(inspector, key, step, record.succeeded_at) {
-                        drop(timeout(HEAD_START, ended(latest.clone())).await);
-                        started.push(latest);
-                    }
-                }
-                Ok(None) => {
-                    self.checks().remove(key);
-                }
-                Err(trouble) => {
-                    troubles.insert(key.clone(), format!("{trouble:#}"));
+            let step = self.step_to_check(key).await.unwrap_or_else(|trouble| {
+                self.checks.lock().forget(key);
+                found.insert(key.clone(), trouble.reason);
+                Step::default()
+            });
+            for (position, check) in step.checks.iter().enumerate() {
+                let id = CheckId { step: key.clone(), position };
+                let latest = self.checks.lock().start(id, check, &step.shell, record.succeeded_at);
+                if let Some(latest) = latest {
+                    drop(timeout(HEAD_START, ended(latest.clone())).await);
+                    started.push(latest);
                 }
             }
         }
-        drop(timeout(LOOK_LIMIT, join_all(started.into_iter().map(ended))).await);
-        for (key, watched) in self.checks().iter() {
-            if let Err(failure) = &*watched.latest.borrow() {
-                troubles.entry(key.clone()).or_insert_with(|| failure.to_string());
-            }
+        drop(timeout(SURVEY_LIMIT, join_all(started.into_iter().map(ended))).await);
+        for (key, reason) in self.checks.lock().failures() {
+            found.entry(key).or_insert(reason);
         }
-        Ok(troubles)
+        let mut last = self.last_survey.lock();
+        let mut reported = if afresh { Troubles::new() } else { std::mem::take(&mut last.found) };
+        reported.extend(found.clone());
+        *last = Survey { found, reported: reported.clone() };
+        Ok(reported)
     }
 
-    /// Whether the last try at the step's check used up its time.
-    pub fn hangs(&self, key: &StepKey) -> bool {
-        self.checks()
-            .get(key)
-            .is_some_and(|watched| watched.latest.borrow().as_ref().is_err_and(|failure| failure.hangs))
+    /// Fails if a service of the step is not up. A step that has never succeeded is an empty one.
+    async fn step_to_check(&self, key: &StepKey) -> Result<Step, Trouble> {
+        let step = applied::step(&self.inspector.state, key).map_err(anyhow::Error::from)?.unwrap_or_default();
+        services::examine(&step, false, &self.inspector, &self.crashes).await?;
+        Ok(step)
     }
 
-    /// Gives `None` if the previous try is still running.
-    fn start(&self, inspector: &Inspector, key: &StepKey, step: Step, succeeded_at: u64) -> Option<Latest> {
-        let mut checks = self.checks();
-        let previous = match checks.get(key) {
-            Some(watched) if watched.latest.has_changed().is_ok() => return None,
-            Some(watched) => watched.latest.borrow().clone(),
-            None => Ok(()),
-        };
-        let (result, latest) = watch::channel(previous);
-        checks.insert(key.clone(), Watched { succeeded_at, latest: latest.clone() });
-        let places = self.places.clone();
-        let state = inspector.state.clone();
-        let key = key.clone();
-        tokio::spawn(async move {
-            let _place = places.acquire().await;
-            drop(result.send(check::run(&state, &key, &step, probe::time_limit(&step)).await));
-        });
-        Some(latest)
+    /// Waits until the next survey is due. Gives `true` if that must be made afresh, because a probe has contradicted the
+    /// last one.
+    pub async fn await_next_survey(&self) -> bool {
+        let interval = self.checks.lock().shortest_interval();
+        timeout(interval, self.contradicted.notified()).await.is_ok()
     }
-
-    fn checks(&self) -> MutexGuard<'_, BTreeMap<StepKey, Watched>> {
-        self.checks.lock()
-    }
-}
-
-/// Fails if a service of the step is not up. Gives `None` if there is no check to try.
-async fn step_to_check(inspector: &Inspector, key: &StepKey) -> anyhow::Result<Option<Step>> {
-    let Some(step) = applied::step(&inspector.state, key)? else { return Ok(None) };
-    super::services(inspector, &step, false).await?;
-    Ok(step.check.is_some().then_some(step))
 }
 
 async fn ended(mut latest: Latest) {

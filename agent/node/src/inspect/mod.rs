@@ -11,8 +11,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use stoker_io::durable;
 use stoker_model::job::{Job, Work};
-use stoker_model::protocol::Finding;
-use stoker_model::step::Step;
+use stoker_model::protocol::{Finding, Health};
+use stoker_model::step::{Check, Step};
 use stoker_model::timeouts::PLAN_CHECK;
 
 use self::preview::Extras;
@@ -129,14 +129,15 @@ impl Inspector {
         let mut extras = Extras { reboots: false, failing_check: None };
         let mut check_limit = Duration::ZERO;
         if diff.is_empty() {
-            // A `run` check is a script, and an unchanged step runs none.
-            extras.failing_check = probe::network(step, probe::time_limit(step).min(PLAN_CHECK)).await.err();
+            extras.failing_check = try_network_checks(step).await.err();
         } else {
             extras.reboots = diff.reboots(declared, ledger, &facts::boot()?);
             check_limit = self.check_limit(key, step);
         }
         let is_as_declared = diff.is_empty() && extras.failing_check.is_none();
+        let has_seen_all = !impact.has_crashed_service && !step.checks.iter().any(Check::is_script);
         let finding = Finding {
+            health: (is_as_declared && has_seen_all).then_some(Health::Healthy),
             check_limit,
             reboots: extras.reboots,
             unchanged: if declared.is_removal() { record.is_none() } else { is_as_declared },
@@ -152,10 +153,10 @@ impl Inspector {
         Ok(Inspection { finding, diff, extras })
     }
 
-    /// How long a probe's try at the check may take, before the job or after it.
+    /// How long a probe's try at the checks may take, before the job or after it.
     fn check_limit(&self, key: &StepKey, step: &Step) -> Duration {
         let before = applied::step(&self.state, key).ok().flatten();
-        before.iter().chain([step]).map(probe::time_limit).max().unwrap_or_default()
+        before.iter().chain([step]).map(Step::check_limit).max().unwrap_or_default()
     }
 
     /// How the node differs from a step as that last succeeded.
@@ -165,6 +166,12 @@ impl Inspector {
             None => Ok(Vec::new()),
         }
     }
+}
+
+/// A `run` check is left to the probe at the end of the run.
+async fn try_network_checks(step: &Step) -> anyhow::Result<()> {
+    let tries = step.checks.iter().map(|check| probe::network(&check.probe, check.try_limit().min(PLAN_CHECK)));
+    futures_util::future::try_join_all(tries).await.map(drop)
 }
 
 fn prepared_for(job: &Job, ledger: Arc<Ledger>) -> Arc<Ledger> {

@@ -23,6 +23,9 @@ pub struct StepRecord {
     pub altered_at: u64,
     /// 0 if it never has.
     pub succeeded_at: u64,
+    /// The id of the boot in which it last succeeded.
+    #[serde(default)]
+    pub succeeded_in: String,
     /// The steps that it needs and that were on this node when it last applied.
     pub needs: BTreeSet<StepKey>,
     /// The boot in which it made a change that asks for a reboot.

@@ -113,6 +113,7 @@ fn step(old: old::Step, blocks: &Blocks) -> anyhow::Result<StepRecord> {
         inputs.insert(input_key(&phrase, blocks)?, Input { version: version(input.version), since: input.since });
     }
     Ok(StepRecord {
+        succeeded_in: String::new(),
         applied: old.applied,
         changed_at: old.changed_at,
         altered_at: old.altered_at,

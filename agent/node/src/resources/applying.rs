@@ -7,7 +7,7 @@ use super::impact::Impact;
 use crate::attempt::{AttemptContext, Failure, check};
 use crate::ledger::{Ledger, StepKey, StepRecord};
 use crate::systemd::{Bus, UnitStatus};
-use crate::{applied, probe, units};
+use crate::{applied, units};
 
 pub struct Applying<'a> {
     pub job: &'a Job,
@@ -56,15 +56,18 @@ impl Applying<'_> {
         }
     }
 
-    /// Whether the unit never became healthy, or fails the check that it last passed.
+    /// Whether the unit never became healthy, or fails a check that it last passed.
     async fn is_broken(&self, unit: &str) -> bool {
-        let unproven = self.ledger.units.get(unit).is_some_and(|unit| unit.unproven);
-        match applied::step(&self.context.state, self.key) {
-            Ok(Some(last)) if !unproven => {
-                check::once(&last, probe::time_limit(&last), &self.context.scripts).await.is_err()
-            }
-            _ => unproven,
+        if self.ledger.units.get(unit).is_some_and(|unit| unit.unproven) {
+            return true;
         }
+        let Ok(Some(last)) = applied::step(&self.context.state, self.key) else { return false };
+        for check in &last.checks {
+            if check::once(check, &last.shell, check.try_limit(), &self.context.scripts).await.is_err() {
+                return true;
+            }
+        }
+        false
     }
 
     pub async fn reload_if_owed(&mut self) -> anyhow::Result<()> {

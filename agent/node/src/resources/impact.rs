@@ -45,6 +45,8 @@ pub struct Impact {
     pub disrupted_units: Vec<String>,
     /// A process would be stopped, so `drain` runs first.
     pub halts_a_service: bool,
+    /// systemd has restarted one of the services after a crash. Only a probe can tell whether that is over.
+    pub has_crashed_service: bool,
     /// The files of units that systemd has never loaded. Writing them needs no reload, which is the costliest thing in
     /// most steps.
     pub unread_unit_files: BTreeSet<PathBuf>,

@@ -131,6 +131,11 @@ impl Bus {
         self.call(|systemd| async move { Ok(systemd.with_process(units).await?) }).await
     }
 
+    /// As [`UnitStatus::restarts`], for much less than a status costs.
+    pub async fn restarts(&self, service: &str) -> anyhow::Result<u32> {
+        self.call(|systemd| async move { Ok(systemd.restarts(service).await?) }).await
+    }
+
     pub async fn has_job(&self, unit: &str) -> anyhow::Result<bool> {
         self.call(|systemd| async move { systemd.has_job(unit).await }).await
     }

@@ -151,6 +151,15 @@ impl Systemd {
         Ok(listed.into_iter().filter(has_process).map(|(name, ..)| name).collect())
     }
 
+    async fn restarts(&self, service: &str) -> zbus::Result<u32> {
+        let path = self.manager.load_unit(service).await?;
+        let bus = self.manager.inner().connection();
+        let properties = Some("org.freedesktop.DBus.Properties");
+        let name = ("org.freedesktop.systemd1.Service", "NRestarts");
+        let reply = bus.call_method(Some("org.freedesktop.systemd1"), &path, properties, "Get", &name).await?;
+        Ok(reply.body().deserialize::<zbus::zvariant::OwnedValue>()?.try_into()?)
+    }
+
     async fn properties(&self, unit: &str, interface: &str) -> zbus::Result<Properties> {
         let path = self.manager.load_unit(unit).await?;
         let interface =

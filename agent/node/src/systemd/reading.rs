@@ -29,8 +29,8 @@ impl Systemd {
 
     /// Without its companions.
     pub(super) async fn status_alone(&self, all: &Properties) -> zbus::Result<UnitStatus> {
-        let has_crashed = all.get::<u32>("NRestarts").is_some_and(|count| count > 0);
-        let restarted_at = if has_crashed { all.get::<u64>("ActiveEnterTimestampMonotonic") } else { None };
+        let restarts = all.get::<u32>("NRestarts").unwrap_or_default();
+        let restarted_at = if restarts > 0 { all.get::<u64>("ActiveEnterTimestampMonotonic") } else { None };
         let now = nix::time::ClockId::CLOCK_MONOTONIC.now().ok().map(Duration::from);
         Ok(UnitStatus {
             name: all.text("Id").into(),
@@ -49,6 +49,7 @@ impl Systemd {
             enablement: self.enablement(all).await?,
             refuses_stop: all.flag("RefuseManualStop"),
             invocation: hex::encode(all.get::<Vec<u8>>("InvocationID").unwrap_or_default()),
+            restarts,
             recovered: restarted_at.zip(now).map(|(then, now)| now.saturating_sub(Duration::from_micros(then))),
             stale: all.flag("NeedDaemonReload"),
             exit: match (all.get("ExecMainCode"), all.get("ExecMainStatus")) {

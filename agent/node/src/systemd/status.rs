@@ -34,7 +34,9 @@ pub struct UnitStatus {
     pub refuses_stop: bool,
     /// Changes with every start.
     pub invocation: String,
-    /// How long ago systemd last restarted it after a crash, if it has since it was started.
+    /// How often systemd has restarted it after a crash, since somebody last started it.
+    pub restarts: u32,
+    /// How long ago the last of those restarts was.
     pub recovered: Option<Duration>,
     /// Its file changed since systemd read it.
     pub stale: bool,
@@ -66,6 +68,13 @@ impl UnitStatus {
     /// Why it cannot do its work, though it may be active itself.
     pub fn fault(&self) -> Option<String> {
         self.companions.iter().find_map(Companion::fault)
+    }
+
+    /// The unit, and those of its companions that are meant to keep running.
+    pub fn with_servers(&self) -> impl Iterator<Item = &Self> {
+        let keeps_running =
+            |companion: &&Companion| matches!(companion.role, Role::Server | Role::Member { must_run: true });
+        [self].into_iter().chain(self.companions.iter().filter(keeps_running).map(|companion| &companion.status))
     }
 
     /// If it is a socket, its services that are not down. systemd does not start a socket whose service is up.

@@ -32,7 +32,7 @@ pub async fn observe(step: &Step, ledger: &Ledger, bus: &Bus) -> anyhow::Result<
 }
 
 /// How each of the step's services is not in its declared state. It is cheap while they all have a process.
-pub async fn amiss<'a>(step: &'a Step, ledger: &Ledger, bus: &Bus) -> anyhow::Result<Vec<(&'a Service, String)>> {
+pub async fn amiss(step: &Step, ledger: &Ledger, bus: &Bus) -> anyhow::Result<Vec<String>> {
     let names: Vec<_> = step.services.iter().map(|service| ledger.real_name(&service.unit)).collect();
     let with_process = bus.with_process(&names).await?;
     let mut amiss = Vec::new();
@@ -45,9 +45,9 @@ pub async fn amiss<'a>(step: &'a Step, ledger: &Ledger, bus: &Bus) -> anyhow::Re
             (status.running(), status.fault())
         };
         match (service.stopped, is_running, fault) {
-            (true, true, _) => amiss.push((service, format!("{unit} is running"))),
-            (false, false, _) => amiss.push((service, format!("{unit} is down"))),
-            (false, true, Some(fault)) => amiss.push((service, format!("{unit} is not working: {fault}"))),
+            (true, true, _) => amiss.push(format!("{unit} is running")),
+            (false, false, _) => amiss.push(format!("{unit} is down")),
+            (false, true, Some(fault)) => amiss.push(format!("{unit} is not working: {fault}")),
             _ => {}
         }
     }

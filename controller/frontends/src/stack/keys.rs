@@ -24,6 +24,7 @@ pub enum Form {
     Module,
     /// A list of values, or a single one.
     List,
+    ListOf(&'static Form),
     Fixed(&'static Shape),
     /// A map from names of the user's choosing.
     Named(&'static Form),
@@ -108,7 +109,11 @@ pub static PARTS: [Key; 11] = [
 
 /// What a step can say in place of its module.
 static LIMITS: [Key; 7] = [
-    Key("check", Fixed(&CHECK), "What must pass for the step to succeed. It keeps running afterwards."),
+    Key(
+        "check",
+        Either(&[Fixed(&CHECK), ListOf(&Fixed(&CHECK))]),
+        "What must pass for the step to succeed. It keeps running afterwards.",
+    ),
     Key("timeout", Duration, "For each attempt. The default is 30m."),
     Key("retries", Number, "Further attempts after one that failed or was interrupted."),
     Key("settle", Duration, "How long the services must stay up. The default is 3s."),
@@ -191,7 +196,11 @@ pub static CHECK: Shape = Shape { what: "a check", required: &[], keys: &[&[
     Key("tcp", Text, "A port, or `host:port`, that must accept a connection."),
     Key("http", Text, "A URL that must answer with success."),
     Key("run", Text, "A script that must exit with 0."),
+    Key("status", List, "For `http`: the statuses that pass. The default is 200 to 399."),
+    Key("body", Text, "For `http`: text that the answer must contain."),
     Key("timeout", Duration, "How long it is tried. The default is 60s."),
+    Key("interval", Duration, "The time between tries after the deployment. The default is 5s."),
+    Key("probe_timeout", Duration, "How long each of those tries may take. The default is `timeout`."),
     WHEN,
 ]] };
 

@@ -5,6 +5,7 @@
 //! the real nodes and no outputs it rehearses a run. With outputs it renders a task.
 
 mod binding;
+mod checks;
 mod container;
 mod declaration;
 mod fields;

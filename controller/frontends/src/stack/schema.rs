@@ -50,6 +50,7 @@ fn value(form: &Form, definitions: &mut Map<String, Json>) -> Json {
             json!({"anyOf": [{"enum": library::names().collect::<Vec<_>>()}, {"type": "string", "pattern": "/"}]})
         }
         Form::List => json!({"type": ["array", "string", "number", "boolean", "null"]}),
+        Form::ListOf(form) => json!({"type": "array", "items": value(form, definitions)}),
         Form::Either(forms) => json!({"anyOf": forms.iter().map(|form| value(form, definitions)).collect::<Json>()}),
         Form::Boolean => or_template(
             "boolean",

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use stoker_model::job::Work;
 use stoker_model::problem::Problem;
-use stoker_model::step::{Check, KillMode, Probe, Script, Shell, Step};
-use stoker_plan::yaml::Node;
+use stoker_model::step::{Check, KillMode, Script, Shell, Step};
 use stoker_plan::{Rendered, Rollout};
 use stoker_redaction::Secret;
 
@@ -15,11 +14,11 @@ use super::params::Params;
 use super::reader::Reader;
 use super::scalar::Expected;
 use super::scope::Computed;
-use super::{files, keys, scalar, services};
+use super::{files, scalar, services};
+use crate::stack::checks;
 
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const SETTLE: Duration = Duration::from_secs(3);
-const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The most that a step may render to for one node, `source` files apart.
 const MAX_RENDERED: usize = 32 << 20;
@@ -145,14 +144,17 @@ pub fn picks_nodes(reader: &mut Reader, outline: &StepOutline) -> Result<bool, P
 /// Gives `None` if the module's own condition is false.
 fn work(reader: &mut Reader, keys: &Keys, needs: &[usize]) -> Result<Option<Rendered>, Problem> {
     let own = &keys.outline.fields;
-    // The step's own check is outside the module's condition, and the module's is inside.
-    let own_check = own.get("check").map(|node| check(reader, node)).transpose()?;
+    // The step's own checks are outside the module's condition, and the module's are inside.
+    let own_checks = own.get("check").map(|node| checks::read(reader, node)).transpose()?;
     let parts = keys.parts(reader, |reader, fields| {
         let read = |reader: &mut Reader| {
-            let check =
-                own_check.map_or_else(|| fields.get("check").map_or(Ok(None), |node| check(reader, node)), Ok)?;
-            let hook = |name| Ok(fields.get(name).map(script).transpose()?.unwrap_or_default());
-            Ok((parts(reader, fields, keys.outline, check)?, hook("undo")?, hook("drain")?))
+            let checks = match (own_checks, fields.get("check")) {
+                (Some(own), _) => own,
+                (None, Some(node)) => checks::read(reader, node)?,
+                (None, None) => Vec::new(),
+            };
+            let hook = |name| Ok(fields.get(name).map(scalar::script).transpose()?.unwrap_or_default());
+            Ok((parts(reader, fields, keys.outline, checks)?, hook("undo")?, hook("drain")?))
         };
         if keys.params.is_some() { reader.when(fields, read) } else { read(reader).map(Some) }
     })?;
@@ -191,7 +193,7 @@ fn work(reader: &mut Reader, keys: &Keys, needs: &[usize]) -> Result<Option<Rend
     }))
 }
 
-fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, check: Option<Check>) -> Result<Step, Problem> {
+fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, checks: Vec<Check>) -> Result<Step, Problem> {
     if ["packages", "files", "run", "script", "services", "check", "reboot"]
         .iter()
         .all(|part| fields.get(part).is_none())
@@ -203,7 +205,7 @@ fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, check: Opt
     let outputs: Vec<_> =
         outline.outputs.iter().filter(|output| output.value.is_none()).map(|output| output.name.clone()).collect();
     let run = match fields.at_most_one(&["run", "script"])? {
-        Some(("run", node)) => script(node)?,
+        Some(("run", node)) => scalar::script(node)?,
         Some((_, node)) => reader.with_source(node, |reader, path| reader.source_text(path, node))?.unwrap_or_default(),
         None => {
             let keys: &[_] = if outputs.is_empty() { &["once", "undo"] } else { &["outputs", "once", "undo"] };
@@ -212,10 +214,9 @@ fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, check: Opt
                 .map(|()| String::new())?
         }
     };
-    let checks_by_script =
-        |check: &Node| check.entries().map_or(true, |entries| entries.iter().any(|(key, _)| key.text() == Some("run")));
+
     if ["run", "script", "drain"].iter().all(|script| fields.get(script).is_none())
-        && !fields.get("check").is_some_and(checks_by_script)
+        && !fields.get("check").is_some_and(checks::may_have_script)
     {
         fields
             .refuse(&["env", "user"], "applies to a step's scripts, and this step has none; a service takes its own")?;
@@ -241,7 +242,7 @@ fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, check: Opt
             .map(|node| services::read(reader, node, &owner))
             .transpose()?
             .unwrap_or_default(),
-        check,
+        checks,
         needs: Vec::new(),
     })
 }
@@ -257,24 +258,4 @@ fn computed(reader: &mut Reader, outline: &StepOutline) -> Result<Computed, Prob
         computed.insert(output.name.clone(), (value, tainted));
     }
     Ok(computed)
-}
-
-/// A script is never a template, so no value can become code.
-fn script(node: &Node) -> Result<String, Problem> {
-    node.text().filter(|text| !text.trim().is_empty()).map(Into::into).ok_or_else(|| node.expected("a script"))
-}
-
-/// `check: null` switches a module's check off.
-fn check(reader: &mut Reader, node: &Node) -> Result<Option<Check>, Problem> {
-    let fields = if node.is_null() { None } else { reader.fields(node, &keys::CHECK)? };
-    let Some(fields) = fields else { return Ok(None) };
-    reader.when(&fields, |reader| {
-        let probe = match fields.one(&["tcp", "http", "run"])? {
-            ("tcp", node) => Probe::Tcp(reader.known(node, scalar::socket_address)?.unwrap_or_default()),
-            ("http", node) => Probe::Http(reader.known(node, scalar::url)?.unwrap_or_default()),
-            (_, node) => Probe::Run(script(node)?),
-        };
-        let timeout = reader.field(&fields, "timeout", scalar::duration)?.unwrap_or(CHECK_TIMEOUT);
-        Ok(Check { probe, timeout })
-    })
 }

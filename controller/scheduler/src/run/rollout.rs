@@ -118,7 +118,11 @@ impl Run {
             && let Some(round) = &mut gate.round
             && let Some(target) = round.awaited.remove(node)
         {
-            let health = if let Health::Trouble(trouble) = health { Health::Trouble(bounded(trouble)) } else { health };
+            let health = if let Health::Unhealthy { reason, grace } = health {
+                Health::Unhealthy { reason: bounded(reason), grace }
+            } else {
+                health
+            };
             round.answers.insert(target, health);
         }
     }
@@ -239,7 +243,7 @@ impl Run {
             _ if !self.counts(id, world) => None,
             _ if !world.fleet.is_online(node) => Some("is offline".into()),
             (_, None) => Some("has not said that it is healthy".into()),
-            (_, Some(Health::Trouble(trouble))) => Some(format!("is not healthy: {trouble}")),
+            (_, Some(Health::Unhealthy { reason, .. })) => Some(format!("is not healthy: {reason}")),
             (_, Some(Health::New)) if !first || self.task(id).record.attempts > 0 => {
                 Some("has not had the step succeed yet".into())
             }

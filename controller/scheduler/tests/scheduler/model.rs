@@ -80,7 +80,7 @@ impl Node {
         match self.steps.get(&probe.step).filter(|step| step.established) {
             None => Health::New,
             Some(step) if step.up => Health::Healthy,
-            Some(_) => Health::Trouble("its service is down".into()),
+            Some(_) => Health::Unhealthy { reason: "its service is down".into(), grace: Duration::ZERO },
         }
     }
 

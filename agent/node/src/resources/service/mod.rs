@@ -35,7 +35,7 @@ pub async fn observe(step: &Step, ledger: &Ledger, bus: &Bus) -> anyhow::Result<
 }
 
 pub async fn drift(step: &Step, ledger: &Ledger, bus: &Bus) -> anyhow::Result<Vec<String>> {
-    Ok(units::amiss(step, ledger, bus).await?.into_iter().map(|(_, what)| what).collect())
+    units::amiss(step, ledger, bus).await
 }
 
 pub struct Services {
@@ -63,6 +63,8 @@ impl Services {
             impact.disrupted_units.push(status.name.clone());
             impact.disrupted_units.extend(status.companions.iter().map(|companion| companion.status.name.clone()));
         }
+        impact.has_crashed_service =
+            observed.iter().flat_map(UnitStatus::with_servers).any(|status| status.restarts > 0);
         impact.halts_a_service = actions.iter().any(Action::halts);
         for leaving in leaving.iter().filter(|leaving| leaving.fate != Fate::Stay) {
             impact.disrupted_units.push(leaving.unit.clone());
