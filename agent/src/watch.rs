@@ -57,16 +57,18 @@ async fn report<F: Future<Output = anyhow::Result<Vec<StepNote>>>, P: Future<Out
                 return;
             }
         }
-        // The controller takes a task's success or a probe's answer for the step's state, so it must then be told anew.
+        // The controller takes a task's success to mean that all is well with its step, so it must then be told anew.
         let is_outdated = tokio::select! {
             is_outdated = pause() => is_outdated,
-            _ = ended.changed() => true,
+            _ = ended.changed() => {
+                let lull = async { while tokio::time::timeout(AFTER_ATTEMPT, ended.changed()).await.is_ok() {} };
+                drop(tokio::time::timeout(EVERY, lull).await);
+                ended.mark_unchanged();
+                true
+            }
         };
         if is_outdated {
             told = None;
-            let lull = async { while tokio::time::timeout(AFTER_ATTEMPT, ended.changed()).await.is_ok() {} };
-            drop(tokio::time::timeout(EVERY, lull).await);
-            ended.mark_unchanged();
         }
     }
 }

@@ -1,5 +1,6 @@
 //! A job: all that a node is given for one task.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +9,11 @@ use crate::step::{Claim, KillMode, Shell, Step};
 
 /// What an agent of this version can carry out. An older agent would pass over a field that it does not know, so each
 /// new one gets a name here, and a line in [`Job::needed_abilities`].
-pub const ABILITIES: [&str; 8] = ["packages", "containers", "confirm", "drain", "reboot", "retire", "linger", "checks"];
+pub const ABILITIES: [&str; 10] =
+    ["packages", "containers", "confirm", "drain", "reboot", "retire", "linger", "checks", "reboot-drain", TRAFFIC];
+
+/// The ability to run a balancer's `traffic` scripts. No job needs it.
+pub const TRAFFIC: &str = "traffic";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Job {
@@ -25,6 +30,8 @@ pub struct Job {
     pub digest: String,
     pub work: Work,
     pub timeout: Duration,
+    /// How much of the timeout had passed when the job was sent. A command's timeout counts from its request.
+    pub spent: Duration,
     /// How long the step's services must stay up.
     pub settle: Duration,
     /// Unless it is zero, the node reverts the step if it cannot open a new connection to the controller in this time.
@@ -35,11 +42,23 @@ pub struct Job {
     pub undo: String,
     /// Likewise, the script for before the step's services are stopped or restarted.
     pub drain: String,
+    /// By `stack/step`, the `drain` scripts of the node's other steps. The node runs those of the steps that it takes down.
+    pub other_drains: BTreeMap<String, String>,
+    pub turn: Turn,
     /// The package manager may remove packages that conflict.
     pub allow_removal: bool,
     pub handovers: Vec<Handover>,
     /// The units that the stack's other steps declare on the node. Given if the step has packages or installed units.
     pub other_units: Vec<DeclaredUnit>,
+}
+
+/// When a job may begin on a node that is busy. A command never waits.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Turn {
+    /// It goes ahead of the jobs that are waiting.
+    pub is_urgent: bool,
+    /// It need not wait for steps of its stack that are only settling.
+    pub overlaps_settling: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Hash, PartialEq, Serialize)]
@@ -122,6 +141,10 @@ impl Job {
             ("confirm", !self.confirm.is_zero()),
             ("drain", !self.drain.is_empty()),
             ("reboot", self.reboot),
+            (
+                "reboot-drain",
+                self.reboot && !self.drain.is_empty() && self.work.step().is_some_and(|step| step.services.is_empty()),
+            ),
             ("linger", self.kill_mode() == KillMode::ScriptOnly),
             ("retire", self.work == Work::Retire),
         ];

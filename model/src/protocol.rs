@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::facts::ReportedFacts;
 use crate::job::Job;
 use crate::names::RunId;
-use crate::step::Blob;
+use crate::step::{Blob, Shell};
 
 /// The largest file that gets a diff in a plan, in bytes.
 pub const MAX_DIFFED: usize = 256 << 10;
@@ -33,6 +33,8 @@ pub enum ToNode {
     /// The log and the result are stored, so the node may drop them.
     Acknowledge(AttemptId),
     Probe(HealthProbe),
+    /// Run one of a balancer's `traffic` scripts, beside any attempt. It is answered with [`FromNode::TrafficScriptEnded`].
+    TrafficScript(Box<TrafficScript>),
     /// As `Inspect`, and the finding lists the changes. It sees the node as the plan's earlier previews would leave it.
     Preview(PreviewId, Box<Job>),
     /// Another boot claims to be this node, and this is its id. If this stream still answers, one of them is a clone.
@@ -50,10 +52,14 @@ pub enum FromNode {
     Preview(PreviewId, Finding),
     /// What holds a started attempt up. It is empty once nothing does.
     Waiting(AttemptId, String),
+    /// The attempt's checks have passed, and it only watches its services settle. It is sent again on every stream.
+    Settling(AttemptId),
     Log(LogChunk),
     /// It follows the whole of the attempt's log, on every stream until it is acknowledged.
     Finished(AttemptId, Report),
-    Health(RoundId, Health),
+    Health(ProbeId, Health),
+    /// With the script's id.
+    TrafficScriptEnded(u64, ScriptEnding),
     /// Everything on the node that is no longer as a step left it. It is sent whenever that changes.
     Drift(Vec<StepNote>),
     /// Every step whose services or check are not up, and why. It is sent whenever that changes.
@@ -74,12 +80,13 @@ pub struct AttemptId {
     pub number: u32,
 }
 
-/// One round of probes to the nodes of a step.
+/// One probe in a round of them.
 #[derive(Clone, Debug, PartialEq)]
-pub struct RoundId {
+pub struct ProbeId {
     pub run: RunId,
-    pub step: u32,
     pub round: u32,
+    /// Among the round's probes.
+    pub position: u32,
 }
 
 /// One step of one plan.
@@ -120,6 +127,8 @@ pub struct Finding {
     pub outputs: Outputs,
     /// A running service would be restarted, reloaded or stopped.
     pub disrupts: bool,
+    /// It disrupts them by reloading them, and stops no process.
+    pub only_reloads: bool,
     /// The other steps, each as `stack/step`, that have proved such a service healthy.
     pub disrupts_steps: Vec<String>,
     /// The step has succeeded here as it is now, and the node has changed since.
@@ -164,7 +173,7 @@ pub enum NewText {
 /// Asks whether the services and the check of a step are up, as they were declared when it last succeeded.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HealthProbe {
-    pub round: RoundId,
+    pub id: ProbeId,
     pub stack: String,
     pub step: String,
     /// This run has changed the step here, so a service that has just been restarted after a crash is not healthy.
@@ -181,6 +190,18 @@ pub enum Health {
         /// How long it may yet take to recover by itself, as a service that is starting does. Zero if it will not.
         grace: Duration,
     },
+}
+
+/// Takes a member out of a balancer's traffic, or puts it back.
+#[derive(Clone, PartialEq)]
+pub struct TrafficScript {
+    pub id: u64,
+    /// The node runs the scripts for one member one at a time, in the order in which they came.
+    pub member: String,
+    pub text: String,
+    /// With the member's variables.
+    pub shell: Shell,
+    pub timeout: Duration,
 }
 
 /// How a script that ran outside any attempt has ended. The text says why, with its last lines.
@@ -284,4 +305,4 @@ macro_rules! opaque_debug {
     )*};
 }
 
-opaque_debug!(Finding, LogChunk, Report);
+opaque_debug!(Finding, LogChunk, Report, TrafficScript);

@@ -38,6 +38,8 @@ pub fn save(state: &StateDir, job: &Job) -> io::Result<()> {
         other_units: Vec::new(),
         digest: String::new(),
         allow_removal: false,
+        other_drains: Default::default(),
+        turn: Default::default(),
         ..job.clone()
     };
     let path = path(state, &StepKey::of(&job));

@@ -18,6 +18,7 @@ pub async fn relay(
     let entry = worker.journal.entry(id);
     let mut progress = worker.progress();
     let mut told = String::new();
+    let mut has_told_settling = false;
     loop {
         // Read first: whatever was logged before the result is then sure to be sent before it.
         let result = worker.result(id);
@@ -33,6 +34,10 @@ pub async fn relay(
         }
         if let Some(report) = result {
             return Ok(out.send(FromNode::Finished(id.clone(), report)).await?);
+        }
+        if !has_told_settling && entry.is_settling() {
+            has_told_settling = true;
+            out.send(FromNode::Settling(id.clone())).await?;
         }
         progress.changed().await?;
     }

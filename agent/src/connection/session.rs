@@ -67,7 +67,12 @@ impl<H: Host> Session<H> {
                 });
             }
             ToNode::Probe(probe) => {
-                self.answer(async move { FromNode::Health(probe.round.clone(), worker.host.probe(probe).await) });
+                self.answer(async move { FromNode::Health(probe.id.clone(), worker.host.probe(probe).await) });
+            }
+            ToNode::TrafficScript(script) => {
+                let id = script.id;
+                let ending = worker.host.run_traffic_script(*script);
+                self.answer(async move { FromNode::TrafficScriptEnded(id, ending.await) });
             }
             ToNode::RollCall(boot) => self.answer(async { FromNode::Present(boot) }),
             // That is for whoever dials.

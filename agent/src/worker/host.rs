@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use stoker_model::job::Job;
-use stoker_model::protocol::{AttemptId, Finding, Health, HealthProbe};
+use stoker_model::protocol::{AttemptId, Finding, Health, HealthProbe, ScriptEnding, TrafficScript};
 use stoker_node::journal::Entry;
 use stoker_node::ledger::Ledger;
 
@@ -26,6 +27,8 @@ pub trait Host: Send + Sync + 'static {
 
     async fn probe(&self, probe: HealthProbe) -> Health;
 
+    /// The script takes its place among those for its member before this returns, and goes on if the future is dropped.
+    fn run_traffic_script(&self, script: TrafficScript) -> BoxFuture<'static, ScriptEnding>;
     /// Before the attempt takes its turn.
     async fn await_readiness(&self, job: &Job, waiting: Waiting<'_>) -> anyhow::Result<()>;
 
@@ -45,6 +48,6 @@ pub trait Host: Send + Sync + 'static {
     /// Asking twice does no harm.
     async fn reboot(&self) -> anyhow::Result<()>;
 
-    /// After an attempt; with its job, if it had its turn.
+    /// After an attempt; with its job, if it had its turn and no other attempt has.
     fn tidy(&self, job: Option<&Job>);
 }

@@ -1,9 +1,11 @@
-//! Sees attempts through, one at a time, whether or not the controller is there. It keeps to the journal, and
+//! Sees attempts through, each in its turn, whether or not the controller is there. It keeps to the journal, and
 //! leaves all else on the node to its [`Host`].
 
 mod fetch;
 mod host;
 mod node;
+mod traffic;
+mod turns;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -12,7 +14,7 @@ use std::time::Duration;
 use anyhow::Context;
 use futures_util::StreamExt;
 use parking_lot::{Mutex, MutexGuard};
-use stoker_model::job::Job;
+use stoker_model::job::{Job, Work};
 use stoker_model::protocol::{AttemptId, Outcome, Report};
 use stoker_node::apply;
 use stoker_node::journal::{Entry, Journal};
@@ -21,6 +23,7 @@ use tokio::time::Instant;
 
 pub use self::host::{Host, Waiting};
 pub use self::node::Node;
+use self::turns::{Turn, Turns};
 
 /// How often a running attempt's unit is looked at. Its news comes by itself; this finds a unit that died without any.
 const LOOK_IN: Duration = Duration::from_secs(1);
@@ -31,8 +34,7 @@ const SHUTDOWN: Duration = Duration::from_secs(10 * 60);
 pub struct Worker<H> {
     pub journal: Journal,
     pub host: H,
-    /// Held by the attempt that runs. Tokio's lock is first come, first served.
-    turn: tokio::sync::Mutex<()>,
+    turns: Turns,
     attempts: Mutex<HashMap<AttemptId, Active>>,
     progress: watch::Sender<()>,
     ended: watch::Sender<()>,
@@ -57,7 +59,7 @@ impl<H: Host> Worker<H> {
         let worker = Arc::new(Self {
             journal,
             host,
-            turn: tokio::sync::Mutex::default(),
+            turns: Turns::default(),
             attempts: Mutex::default(),
             progress: watch::Sender::new(()),
             ended: watch::Sender::new(()),
@@ -65,7 +67,7 @@ impl<H: Host> Worker<H> {
         for id in worker.journal.held()? {
             let entry = worker.journal.entry(&id);
             if entry.started()? {
-                worker.take_up(id, Job::default(), entry.cancelled()?);
+                worker.take_up(id, entry.job().ok().flatten().unwrap_or_default(), entry.cancelled()?);
             } else if let Ok(Some(job)) = entry.job() {
                 tokio::spawn(worker.clone().adopt(id, job));
             }
@@ -149,14 +151,18 @@ impl<H: Host> Worker<H> {
     async fn see_through(self: Arc<Self>, id: AttemptId, job: Job, mut cancelled: watch::Receiver<bool>) {
         let entry = self.journal.entry(&id);
         let waiting = |reason: &str| self.set_waiting(&id, reason);
-        let mut turn = None;
+        // A command changes nothing that steps keep track of, and an operator may need it while a step hangs.
+        let takes_turns = !matches!(job.work, Work::Command(_));
+        let mut turn = (takes_turns && entry.started().unwrap_or(false)).then(|| self.turns.join(&id, &job, true));
         let launch = async {
             // A unit that the last agent started may begin, and even be settled, during any of these waits.
             let unbegun = || anyhow::Ok(!entry.started()? && self.result(&id).is_none());
             if unbegun()? {
                 self.host.await_readiness(&job, &waiting).await?;
             }
-            turn = Some(self.await_turn(&id).await);
+            if takes_turns {
+                turn.get_or_insert_with(|| self.turns.join(&id, &job, false)).wait(waiting).await;
+            }
             if unbegun()? {
                 self.host.fetch_files(&job, &waiting).await?;
             }
@@ -180,14 +186,14 @@ impl<H: Host> Worker<H> {
             {
                 Some(report)
             }
-            _ => self.follow(&id, &entry, cancelled).await,
+            _ => self.follow(&id, &entry, turn.as_ref(), cancelled).await,
         };
         while let Some(Err(error)) = own_result.as_ref().map(|report| entry.finish(report)) {
             waiting(&format!("the node cannot store the result: {error}"));
             tokio::time::sleep(LOOK_IN).await;
         }
         self.attempts().remove(&id);
-        self.host.tidy(turn.as_ref().map(|_| &job));
+        self.host.tidy(turn.as_ref().is_some_and(Turn::is_alone).then_some(&job));
         self.progress.send_replace(());
     }
 
@@ -200,21 +206,24 @@ impl<H: Host> Worker<H> {
         }
     }
 
-    async fn await_turn(&self, id: &AttemptId) -> tokio::sync::MutexGuard<'_, ()> {
-        if let Ok(turn) = self.turn.try_lock() {
-            return turn;
-        }
-        self.set_waiting(id, "the node is busy with another task");
-        self.turn.lock().await
-    }
-
     /// Waits for `apply` to store a result. If none can come, gives the result to store.
-    async fn follow(&self, id: &AttemptId, entry: &Entry, mut cancelled: watch::Receiver<bool>) -> Option<Report> {
+    async fn follow(
+        &self,
+        id: &AttemptId,
+        entry: &Entry,
+        turn: Option<&Turn>,
+        mut cancelled: watch::Receiver<bool>,
+    ) -> Option<Report> {
         let mut news = self.host.news(entry);
         let mut look_in = tokio::time::interval_at(Instant::now() + LOOK_IN, LOOK_IN);
         let mut stopping = false;
         let mut rescue = Rescue::default();
         while self.result(id).is_none() {
+            if let Some(turn) = turn
+                && entry.is_settling()
+            {
+                turn.begin_settling();
+            }
             self.progress.send_replace(());
             let cancel = *cancelled.borrow_and_update();
             if cancel && !stopping {

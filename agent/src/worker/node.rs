@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use inotify::{Inotify, WatchMask};
 use stoker_model::job::Job;
-use stoker_model::protocol::{AttemptId, Finding, Health, HealthProbe};
+use stoker_model::protocol::{AttemptId, Finding, Health, HealthProbe, ScriptEnding, TrafficScript};
 use stoker_model::timeouts::PLAN_CHECK;
 use stoker_node::health::Monitor;
 use stoker_node::inspect::Inspector;
@@ -23,6 +24,7 @@ use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use super::fetch::fetch;
+use super::traffic::TrafficScripts;
 use super::{Host, Waiting};
 
 /// How long after its timeout systemd stops a unit whose `apply` has not stopped by itself.
@@ -38,6 +40,7 @@ pub struct Node {
     pub monitor: Monitor,
     /// The connection that blobs are fetched over, while there is one.
     pub channel: watch::Sender<Option<Channel>>,
+    traffic: TrafficScripts,
     state: StateDir,
     /// Taken at start, because the kernel's name for the file changes when an upgrade replaces it.
     program: String,
@@ -54,6 +57,7 @@ impl Node {
             monitor: Monitor::new(inspector.clone()),
             inspector,
             channel: watch::Sender::new(None),
+            traffic: TrafficScripts::default(),
             state: state.clone(),
             program: program.into_string().map_err(|_| anyhow!("the agent's path is not UTF-8"))?,
             boot: facts::boot()?,
@@ -104,6 +108,10 @@ impl Host for Node {
 
     async fn probe(&self, probe: HealthProbe) -> Health {
         self.monitor.probe(&probe).await
+    }
+
+    fn run_traffic_script(&self, script: TrafficScript) -> BoxFuture<'static, ScriptEnding> {
+        self.traffic.start(script)
     }
 
     /// A command does not wait, so that an operator can look into a first boot that hangs.

@@ -14,11 +14,13 @@ pub async fn plan(mut client: Client, stack: Stack, exit_code: bool, json: bool)
     stack.upload(&client, MAX_DIFFED as u64).await?;
     let plan = client.api.plan(stack.request.clone()).await.map_err(|status| stack.failure(status))?.into_inner();
     let settled = plan.waits.is_empty() && plan.entries.iter().all(|entry| entry.kind() == Kind::Unchanged);
+    let has_changes = !plan.waits.is_empty()
+        || plan.entries.iter().any(|entry| !matches!(entry.kind(), Kind::Unchanged | Kind::Unhealthy));
     plan.warnings.iter().for_each(|warning| text::say(format!("`deploy` would be refused: {warning}")));
     if json {
         let entries: Json = plan.entries.iter().map(entry_json).collect();
         text::print_json(
-            &json!({"stack": stack.request.name, "changes": !settled, "waits": plan.waits, "warnings": plan.warnings, "entries": entries, "unmanaged": stack.unmanaged.json()}),
+            &json!({"stack": stack.request.name, "changes": has_changes, "waits": plan.waits, "warnings": plan.warnings, "entries": entries, "unmanaged": stack.unmanaged.json()}),
         )?;
     } else {
         plan.entries.iter().filter(|entry| entry.kind() != Kind::Unchanged).map(show).try_for_each(text::print)?;
@@ -38,7 +40,7 @@ fn show(entry: &Entry) -> String {
     let mut lines = vec![if entry.note.is_empty() {
         headline.to_string()
     } else {
-        format!("{headline} {}: {}", word(entry.kind()), entry.note)
+        format!("{headline} {}: {}", word(entry.kind()), text::harmless(&entry.note))
     }];
     for item in &entry.items {
         lines.push(format!("  {}", text::harmless(&item.summary)));
@@ -61,7 +63,7 @@ fn totals(plan: &PlanResponse) -> String {
     }
     let count =
         |kind| plan.entries.iter().filter(|entry| entry.kind() == kind).map(|entry| entry.nodes.len()).sum::<usize>();
-    let others = [Kind::Uncertain, Kind::Unknown, Kind::Unchanged]
+    let others = [Kind::Unhealthy, Kind::Uncertain, Kind::Unknown, Kind::Unchanged]
         .into_iter()
         .filter(|kind| count(*kind) > 0)
         .map(|kind| format!(", {} {}", count(kind), word(kind)));

@@ -110,6 +110,24 @@ pub fn member_cells(node: &Node) -> String {
     format!("{}\t{health}", groups.join(","))
 }
 
+/// The first line of `status`. It is empty if no member is unhealthy or offline.
+pub fn unhealthy(stack: &str, nodes: &[Node]) -> String {
+    let part = |health: &str| {
+        let names: Vec<_> = nodes
+            .iter()
+            .filter(|node| node.health == health && !node.replaced)
+            .map(|node| node.name.as_str())
+            .collect();
+        let verb = if names.len() == 1 { "is" } else { "are" };
+        (!names.is_empty()).then(|| format!("{} {verb} {health}", text::some_of(&names)))
+    };
+    let parts: Vec<_> = ["unhealthy", "offline"].into_iter().filter_map(part).collect();
+    if parts.is_empty() {
+        return String::new();
+    }
+    style(format!("{stack} is not healthy: {}", parts.join("; "))).red().bold().to_string()
+}
+
 /// Of a large stack, only the members that are not healthy have a line.
 pub fn members(nodes: &[Node]) -> String {
     let members = nodes.iter().filter(|node| node.replaced || !node.health.is_empty());

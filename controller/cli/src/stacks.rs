@@ -40,12 +40,16 @@ pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json:
         return text::print_json(&report);
     }
     let states = (run.has_ended() && run.summary.state() != RunState::Succeeded).then(|| report::node_states(&nodes));
-    let parts = [report::steps(&run)].into_iter().chain(report::failures(&run, false)).chain(states).chain([
-        report::verdict(&run),
-        report::members(&nodes),
-        report::node_troubles(&nodes),
-        if paused { PAUSED.into() } else { notices.join("\n") },
-    ]);
+    let parts = [report::unhealthy(&run.summary.stack, &nodes), report::steps(&run)]
+        .into_iter()
+        .chain(report::failures(&run, false))
+        .chain(states)
+        .chain([
+            report::verdict(&run),
+            report::members(&nodes),
+            report::node_troubles(&nodes),
+            if paused { PAUSED.into() } else { notices.join("\n") },
+        ]);
     parts.filter(|part| !part.is_empty()).try_for_each(text::print)
 }
 

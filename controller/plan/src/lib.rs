@@ -17,7 +17,7 @@ use stoker_redaction::Secret;
 
 pub use self::render::{
     Recipe, Rehearsal, RemovalGuard, Render, RenderContext, RenderReply, RenderRequest, RenderTarget, Rendered,
-    RenderedTasks, Source, StackFiles, StepResults,
+    RenderedTasks, Source, StackFiles, StepResults, Traffic,
 };
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -213,6 +213,11 @@ pub fn nodes_of<'a>(groups: &[usize], members: &'a Members) -> Vec<&'a Member> {
 impl Plan {
     pub fn reads_fact(&self, name: &str) -> bool {
         self.facts.contains(name) || self.facts.contains(ALL_FACTS)
+    }
+
+    /// Whether none of the step's groups has a `count` or `grow`, so that no member is one that the others cannot do without.
+    pub fn is_elastic(&self, step: &StepPlan) -> bool {
+        step.groups.iter().map(|group| &self.groups[*group]).all(|rule| rule.grow.is_none() && rule.count.is_none())
     }
 
     /// The plan of a stack that has been destroyed.

@@ -56,6 +56,7 @@ pub struct Rendered {
     pub uncertain: bool,
     pub undo: String,
     pub drain: String,
+    pub traffic: Option<Traffic>,
     pub confirm: Duration,
     pub reboot: bool,
     pub removal_guard: RemovalGuard,
@@ -65,6 +66,17 @@ pub struct Rendered {
     pub reads_secret_results: bool,
     /// The condition is false here, but would be true for this member, which has left the group.
     pub meant_for: Option<String>,
+}
+
+/// Makes a step a *balancer*: its nodes take the members of other steps out of traffic while those are disrupted.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Traffic {
+    /// What the nodes call those steps.
+    pub steps: Vec<String>,
+    pub drain: String,
+    pub resume: String,
+    /// For each run of a script.
+    pub timeout: Duration,
 }
 
 /// Whether dropping a step that has `undo` or `once` needs `--allow-removal`.

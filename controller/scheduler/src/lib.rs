@@ -8,6 +8,8 @@
 //! |---|---|
 //! | `fleet` | the nodes, which of them are connected, and the join tokens |
 //! | `feeds` | the feeds and their documents |
+//! | `disruptions` | which nodes runs are making unavailable, and which rollouts wait for each other |
+//! | `traffic` | which members the balancers have taken out of traffic, and putting them back |
 //! | `membership` | a stack's members, and how groups are filled |
 //! | `placement` | which of a stack's steps are on which nodes |
 //! | `stack` | a stack between its runs: its revisions, its members' health, and the pace of its automatic runs |
@@ -20,6 +22,7 @@
 
 mod access_scope;
 mod command;
+mod disruptions;
 mod effects;
 mod feeds;
 mod fleet;
@@ -29,6 +32,7 @@ mod nodes;
 mod placement;
 mod planning;
 mod policy;
+mod probes;
 mod reconcile;
 pub mod records;
 mod rehearsals;
@@ -39,8 +43,9 @@ mod run;
 mod runs;
 mod snapshot;
 mod stack;
+mod traffic;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use stoker_model::names::{NodeName, RunId, StackName};
@@ -49,6 +54,7 @@ use stoker_plan::{Plan, RenderReply};
 
 pub use self::access_scope::AccessScope;
 pub use self::command::{Command, Consequences, Relabelling};
+use self::disruptions::Disruptions;
 use self::effects::Owner;
 pub use self::effects::{Effects, Refusal, Ticket};
 pub use self::feeds::{Feeds, Fetch};
@@ -57,7 +63,7 @@ pub use self::membership::Members;
 pub use self::nodes::MAX_DRIFT;
 pub use self::placement::Placements;
 pub use self::planning::preview;
-use self::records::{AttemptKey, Event, EventKind, Record};
+use self::records::{AttemptKey, Event, EventKind, Placement, Record, StepRef};
 pub use self::rehearsals::Rehearsals;
 pub use self::request::{Deployment, RunGoal, RunRequest};
 use self::review::Reviewer;
@@ -65,6 +71,7 @@ pub use self::run::{OFFLINE_LIMIT, Run, RunStatus, STALL_LIMIT, TaskStatus};
 use self::runs::Runs;
 pub use self::snapshot::{Snapshot, UnfinishedRun};
 pub use self::stack::Stack;
+use self::traffic::Traffic;
 
 /// The operator that the history gives for the controller's own runs.
 pub const AUTOMATIC: &str = "stoker";
@@ -99,8 +106,8 @@ struct World {
     stacks: BTreeMap<StackName, Stack>,
     /// The attempts that have been started and have no result yet, each with whether it has secret outputs.
     open_attempts: BTreeMap<AttemptKey, bool>,
-    /// The nodes that a running attempt makes unavailable, with its run and step.
-    disrupted: HashMap<NodeName, HashSet<(RunId, usize)>>,
+    disruptions: Disruptions,
+    traffic: Traffic,
     /// As in the [`Snapshot`].
     salt: String,
     /// Those of the command that is being handled.
@@ -123,6 +130,7 @@ impl Scheduler {
     pub fn handle(&mut self, command: Command, now: Now) -> (Result<Consequences, Refusal>, Effects) {
         self.world.now = now;
         let answer = self.carry_out(command);
+        self.runs.spread_news(&mut self.world);
         (answer, std::mem::take(&mut self.world.effects))
     }
 
@@ -132,6 +140,7 @@ impl Scheduler {
             Command::SetTime => {}
             Command::Tick => {
                 runs.each(world, Run::tick);
+                world.traffic.look_at_all();
                 reviewer.review(runs, world);
             }
             Command::Rendered { ticket, reply } => self.take_rendered(&ticket, reply),
@@ -180,7 +189,7 @@ impl Scheduler {
             Owner::Stack(name) => review::proposal_rehearsed(name, reply, runs, world),
             Owner::Run(id) => {
                 let held_results = runs.with(id, world, |run, world| run.take_reply(reply, world));
-                for (node, (attempt, report)) in held_results.unwrap_or_default() {
+                for (node, attempt, report) in held_results.unwrap_or_default() {
                     nodes::take_result(&node, attempt, report, runs, world);
                 }
             }
@@ -239,7 +248,9 @@ impl Scheduler {
 
     /// Whether [`Command::Tick`] has anything to look at.
     pub fn has_timers(&self) -> bool {
-        self.runs().len() > 0 || self.stacks().any(|stack| !stack.is_gone() || !stack.conditions.is_empty())
+        self.runs().len() > 0
+            || !self.world.traffic.is_idle()
+            || self.stacks().any(|stack| !stack.is_gone() || !stack.conditions.is_empty())
     }
 
     /// Whether the reply to a render is still wanted. If it is not, the render can be stopped.
@@ -271,6 +282,26 @@ impl World {
         let names = seen.map(|stack| &*stack.record.name);
         let unknown = || Refusal::Unknown(format!("there is no stack {name}{}", suggestion(name, names)));
         access.sees_stack(self.stacks.get(name).ok_or_else(unknown)?)
+    }
+
+    fn placement(&self, node: &str, step: &StepRef) -> Option<&Placement> {
+        self.stacks.get(&step.stack)?.placements.get(node, &step.id)
+    }
+
+    /// The steps of every stack that are on the node.
+    fn steps_on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = (StepRef, &'a Placement)> {
+        self.stacks.iter().flat_map(move |(name, stack)| {
+            stack
+                .placements
+                .steps_on(node)
+                .map(move |(id, placement)| (StepRef { stack: name.clone(), id: id.clone() }, placement))
+        })
+    }
+
+    /// The node's attempts that have no result yet.
+    fn open_attempts_on<'a>(&'a self, node: &'a NodeName) -> impl Iterator<Item = &'a AttemptKey> {
+        let first = AttemptKey { node: node.clone(), run: [0; 6].into(), step: 0, number: 0 };
+        self.open_attempts.range(first..).map(|(key, _)| key).take_while(move |key| key.node == *node)
     }
 
     /// Changes a stack, if it is there, and stores its record and those of its members that have changed.

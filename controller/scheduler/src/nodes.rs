@@ -12,6 +12,7 @@ use super::run::Run;
 use super::runs::Runs;
 use super::stack::Stack;
 use super::{World, bounded, labels};
+use crate::traffic;
 
 /// The most drift that is kept for one node.
 pub const MAX_DRIFT: usize = 1000;
@@ -46,18 +47,18 @@ pub(crate) fn connect(
     compare_facts(before.as_ref(), world);
 
     // These were given up while the node was unreachable. One that has finished keeps its true result.
-    let first = AttemptKey { node: node.clone(), run: [0; 6].into(), step: 0, number: 0 };
-    let open = world.open_attempts.range(first..).map(|(key, _)| key).take_while(|key| key.node == *node);
-    let given_up = open.filter(|key| !is_running(key, runs)).map(AttemptKey::attempt);
+    let given_up =
+        Vec::from_iter(world.open_attempts_on(node).filter(|key| !is_running(key, runs)).map(AttemptKey::attempt));
     // One that has begun and that the controller has no record of is from before a restore, and may finish.
     let is_unknown = |attempt: &AttemptId| !world.open_attempts.contains_key(&AttemptKey::new(node, attempt.clone()));
-    for attempt in given_up.chain(hello.unstarted.into_iter().filter(is_unknown)) {
+    for attempt in given_up.into_iter().chain(hello.unstarted.into_iter().filter(is_unknown)) {
         world.effects.send(node, ToNode::Cancel(attempt));
     }
 
     for (stack, generation) in hello.generations {
         compare_generation(node, &stack, generation, runs, world);
     }
+    world.traffic.node_connected(node);
     runs.each(world, |run, world| run.node_connected(node, world));
     Ok(())
 }
@@ -121,6 +122,7 @@ pub(crate) fn remove(node: &NodeName, runs: &mut Runs, world: &mut World) -> Res
     let runs_on = world.fleet.is_online(node);
     world.fleet.remove(node, &mut world.effects)?;
     world.open_attempts.retain(|key, _| key.node != *node);
+    world.disruptions.forget_node(node);
     for stack in world.stacks.values_mut() {
         stack.forget(node, runs_on, &mut world.effects);
     }
@@ -146,9 +148,15 @@ pub(crate) fn receive(node: &NodeName, message: FromNode, runs: &mut Runs, world
             runs.with(&key.run, world, |run, _| run.set_waiting_reason(&key, reason));
         }
         FromNode::Finished(attempt, report) => take_result(node, attempt, report, runs, world),
-        FromNode::Health(round, health) => {
-            runs.with(&round.run, world, |run, _| run.health_reported(node, &round, health));
+        FromNode::Settling(attempt) => {
+            let key = AttemptKey::new(node, attempt);
+            runs.with(&key.run, world, |run, _| run.attempt_settles(&key));
         }
+        FromNode::Health(probe, health) if runs.get(&probe.run).is_some() => {
+            runs.with(&probe.run, world, |run, _| run.health_reported(node, &probe, health));
+        }
+        FromNode::Health(probe, health) => world.traffic.health_reported(node, &probe, health),
+        FromNode::TrafficScriptEnded(id, ending) => traffic::script_ended(node, id, ending, world),
         FromNode::Drift(notes) => {
             for stack in world.stacks.values_mut() {
                 let own = own_notes(stack, node, &notes);
@@ -188,6 +196,7 @@ pub(crate) fn take_result(node: &NodeName, attempt: AttemptId, mut report: Repor
         if has_secret_outputs && !is_running(&key, runs) {
             keep_late_outputs(node, &report.outputs, world);
         }
+        world.disruptions.note_result(node);
         world.effects.store(Record::Ended { key: key.clone(), report: report.clone(), at: world.now.wall });
         runs.with(&key.run, world, |run, world| run.attempt_ended(&key, report.into(), world));
     }

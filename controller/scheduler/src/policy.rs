@@ -18,6 +18,13 @@ pub struct RunPolicy {
     pub counts_offline_quorum_members: bool,
     /// Disruptions wait for a slot in their step's batch.
     pub batches: bool,
+    /// It goes ahead of other runs that wait for a slot, or for a node.
+    pub is_urgent: bool,
+    /// A task fails if a balancer fails to take its node out of traffic.
+    pub insists_on_draining: bool,
+    pub verifies: Verified,
+    /// Not when going back, since a removal may then be the fix.
+    pub verifies_before_removals: bool,
     /// The run is a `deploy`. Only that sets a revision's scope, or notes that a script is meant for a single member.
     pub is_release: bool,
     pub rolls_back_on_failure: bool,
@@ -49,6 +56,19 @@ pub enum Removals {
     OnlyDue,
 }
 
+/// What must be healthy for the run to succeed. On a node that it has changed, other stacks' steps that were healthy
+/// before always must.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verified {
+    /// Every step of the stack, on every node that took part.
+    AllSteps,
+    /// Those, and the other stacks' steps that were healthy before the failed runs that it takes back.
+    AllStepsAndEarlierNeighbours,
+    /// On the nodes that it has changed, the steps that it has changed or has found healthy. A member that was failing
+    /// already must not keep the stack from healing or scaling.
+    WhatItMayHaveBroken,
+}
+
 /// Whether a step may turn out to run on no node.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Coverage {
@@ -70,6 +90,10 @@ impl RunPolicy {
             waits_for_offline_nodes: false,
             counts_offline_quorum_members: false,
             batches: true,
+            is_urgent: false,
+            insists_on_draining: true,
+            verifies: Verified::AllSteps,
+            verifies_before_removals: true,
             is_release: false,
             rolls_back_on_failure: false,
             rewinds_good_revisions: false,
@@ -80,6 +104,14 @@ impl RunPolicy {
             removals: Removals::OnlyDue,
             coverage: Coverage::NeededSteps,
             counts_offline_quorum_members: true,
+            verifies: Verified::WhatItMayHaveBroken,
+            ..by_operator.clone()
+        };
+        let going_back = Self {
+            is_urgent: true,
+            insists_on_draining: false,
+            verifies: Verified::AllStepsAndEarlierNeighbours,
+            verifies_before_removals: false,
             ..by_operator.clone()
         };
         let Subject::Stack { cause, .. } = subject else {
@@ -93,12 +125,12 @@ impl RunPolicy {
                 rolls_back_on_failure: *roll_back,
                 ..by_operator
             },
-            Cause::Rollback => Self { rewinds_good_revisions: true, ..by_operator },
-            Cause::Destroy => Self { removals: Removals::All, batches: false, ..by_operator },
+            Cause::Rollback => Self { rewinds_good_revisions: true, ..going_back },
+            Cause::Destroy => Self { removals: Removals::All, batches: false, is_urgent: false, ..going_back },
             Cause::AutomaticRollback { of } => Self {
                 initiator: Initiator::RollbackAfterFailure,
                 removals: Removals::AddedBy(of.clone()),
-                ..by_operator
+                ..going_back
             },
             Cause::CatchUp | Cause::Repair => Self { backs_off_after_success: true, ..by_reconciler },
             Cause::Scale | Cause::Feed => by_reconciler,

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use stoker_model::names::StackName;
+use stoker_model::names::{NodeName, StackName};
 use stoker_model::problem::Problem;
 use stoker_plan::{Plan, RenderReply};
 
@@ -42,7 +42,7 @@ impl Reviewer {
             stack::update_health(&name, is_running, world);
             let Some(stack) = world.stacks.get_mut(&name) else { continue };
             let Some(plan) = stack.plan(stack.record.current) else { continue };
-            let is_excused = |node: &_| lateness > MAX_LATENESS || world.disrupted.contains_key(node);
+            let is_excused = |node: &NodeName| lateness > MAX_LATENESS || world.disruptions.has(node);
             reconcile::hold_timers(stack, &plan, is_excused, now);
             stack.pacing.forget_old_refusals(now);
             if !is_running && stack.may_reconcile(now) && stack.pacing.rehearsing.is_none() {

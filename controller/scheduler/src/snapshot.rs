@@ -1,6 +1,6 @@
 //! What the store had, from which a scheduler is restored.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use stoker_model::names::{NodeName, StackName};
@@ -15,6 +15,8 @@ use super::records::{
 };
 use super::stack::Stack;
 use super::{Now, World};
+use crate::disruptions::Disruptions;
+use crate::traffic::Traffic;
 
 #[derive(Default)]
 pub struct Snapshot {
@@ -68,13 +70,15 @@ impl Snapshot {
                 stack.plans.insert(revision, plan);
             }
         }
+        let traffic = Traffic::restore(stacks.values(), now);
         World {
             now,
             fleet: Fleet::new(self.nodes, self.tokens, now.steady + self.grace),
             feeds: Feeds::new(self.feeds, self.documents),
             stacks,
             open_attempts: self.open_attempts.into_iter().collect(),
-            disrupted: HashMap::new(),
+            disruptions: Disruptions::default(),
+            traffic,
             salt: self.salt,
             effects: Effects::default(),
             last_ticket: 0,

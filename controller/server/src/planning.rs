@@ -45,7 +45,10 @@ impl Planner {
         let mut preview = self.renderer.for_operator(&call.operator.name).with_rehearsals(1, attempt).await?;
         self.ask_nodes(call, &mut preview).await?;
 
-        let changing = preview.entries.iter().filter(|entry| !entry.outlook.changes().is_empty());
+        let changing = preview
+            .entries
+            .iter()
+            .filter(|entry| !entry.outlook.changes().is_empty() || matches!(entry.outlook, Outlook::Unhealthy(_)));
         let nodes: BTreeSet<_> = changing.map(|entry| entry.node.clone()).collect();
         let look = move |State { scheduler, secrets, .. }: &State| {
             let on_nodes = nodes.iter().map(|node| (node.clone(), secrets.on_node(node, "", scheduler)));
@@ -110,13 +113,18 @@ fn present(
     let mut entries = Vec::<Entry>::new();
     let mut positions = HashMap::new();
     for found in preview.entries {
+        let on_node = on_nodes.get(&found.node).unwrap_or(&no_secrets);
         let (kind, note, changes) = match found.outlook {
+            Outlook::Unhealthy(mut reason) => {
+                own.mask(&mut reason);
+                on_node.mask(&mut reason);
+                (Kind::Unhealthy, reason, Vec::new())
+            }
             Outlook::Unchanged => (Kind::Unchanged, String::new(), Vec::new()),
             Outlook::Change(changes) => (Kind::Change, String::new(), changes),
             Outlook::Uncertain(note, changes) => (Kind::Uncertain, note, changes),
             Outlook::Unknown(changes) => (Kind::Unknown, "the node is offline, or did not answer".into(), changes),
         };
-        let on_node = on_nodes.get(&found.node).unwrap_or(&no_secrets);
         let item = |change: Change| {
             let is_shared = change.text.as_ref().is_some_and(|text| preview.shared_files.contains(&text.path));
             item(change, is_shared, &own, on_node, texts)

@@ -7,7 +7,7 @@ use stoker_engine::logs::{MAX_LOG, MaskedLog};
 use stoker_engine::secrets::{OpenLog, SecretOutputs};
 use stoker_engine::{NodeMessage, State};
 use stoker_model::names::{NodeName, RunId};
-use stoker_model::protocol::{FromNode, Health, LogChunk, Report};
+use stoker_model::protocol::{FromNode, Health, LogChunk, Report, ScriptEnding};
 use stoker_redaction::{Masker, Secret, SecretSet, Secrets};
 use stoker_scheduler::records::AttemptKey;
 use tonic::Status;
@@ -106,6 +106,13 @@ impl<'a> Redactor<'a> {
             FromNode::Health(ref round, Health::Unhealthy { ref mut reason, .. }) => {
                 self.mask_in_run(&round.run, reason).await?
             }
+            FromNode::TrafficScriptEnded(
+                _,
+                ScriptEnding::Failed(ref mut why) | ScriptEnding::TimedOut(ref mut why),
+            ) => {
+                let node = self.node.clone();
+                self.mask(why, move |state| state.secrets.on_node(&node, "", &state.scheduler)).await?
+            }
             FromNode::Troubles(ref mut troubles) => {
                 for entry in troubles.iter_mut().take(stoker_scheduler::MAX_DRIFT) {
                     let node = self.node.clone();
@@ -119,6 +126,8 @@ impl<'a> Redactor<'a> {
             | FromNode::Finding(..)
             | FromNode::Preview(..)
             | FromNode::Health(..)
+            | FromNode::Settling(_)
+            | FromNode::TrafficScriptEnded(..)
             | FromNode::Drift(_)
             | FromNode::Present(_)
             | FromNode::Facts(_) => {}

@@ -25,7 +25,7 @@ pub fn stack_nodes(stack: &Stack, scheduler: &Scheduler) -> StackNodeList {
     StackNodeList {
         nodes: nodes(stack, scheduler.fleet()),
         paused: stack.is_paused() && scheduler.run(&stack.record.last_run).is_none(),
-        notices: stack.notices(),
+        notices: stack.notices(scheduler.fleet()),
     }
 }
 

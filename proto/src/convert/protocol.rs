@@ -1,17 +1,17 @@
 //! The messages of a node's stream.
 //!
-//! On the wire, an [`Attempt`] also names a round of probes and a preview. A preview has the number 0, and its answer is
+//! On the wire, an [`Attempt`] also names a probe and a preview. A preview has the number 0, and its answer is
 //! a [`Finding`] like any other. Nothing outside this module knows that.
 
 use std::time::Duration;
 
 use stoker_model::job::Job;
-use stoker_model::protocol::{self as model, AttemptId, FromNode, PreviewId, RoundId, ToNode};
+use stoker_model::protocol::{self as model, AttemptId, FromNode, PreviewId, ProbeId, ToNode};
 
 use super::{each, millis};
 use crate::{
     Addresses, Assignment, Attempt, Change, Drift, Finding, Finished, FromAgent, Health, Hello, Log, Outcome, Probe,
-    Report, ToAgent, Waiting, Welcome, change, drift, from_agent, to_agent, welcome,
+    Report, ToAgent, TrafficScript, TrafficScriptEnded, Waiting, Welcome, change, drift, from_agent, to_agent, welcome,
 };
 
 const PREVIEW: u32 = 0;
@@ -31,9 +31,10 @@ impl From<ToNode> for ToAgent {
             ToNode::Preview(preview, job) => Message::Preview(assignment(preview.into(), job)),
             ToNode::Cancel(attempt) => Message::Cancel(attempt.into()),
             ToNode::Acknowledge(attempt) => Message::Acknowledge(attempt.into()),
-            ToNode::Probe(model::HealthProbe { round, stack, step, updated }) => {
-                Message::Probe(Probe { round: Some(round.into()), stack, step, updated })
+            ToNode::Probe(model::HealthProbe { id, stack, step, updated }) => {
+                Message::Probe(Probe { round: Some(id.into()), stack, step, updated })
             }
+            ToNode::TrafficScript(script) => Message::TrafficScript((*script).into()),
             ToNode::RollCall(boot) => Message::RollCall(boot),
             ToNode::Certificate(pem) => Message::Certificate(pem),
             ToNode::Addresses(addresses) => Message::Addresses(Addresses { addresses }),
@@ -55,8 +56,9 @@ impl ToAgent {
             Message::Cancel(attempt) => ToNode::Cancel(attempt.id()?),
             Message::Acknowledge(attempt) => ToNode::Acknowledge(attempt.id()?),
             Message::Probe(Probe { round, stack, step, updated }) => {
-                ToNode::Probe(model::HealthProbe { round: round?.round_id()?, stack, step, updated })
+                ToNode::Probe(model::HealthProbe { id: round?.probe_id()?, stack, step, updated })
             }
+            Message::TrafficScript(script) => ToNode::TrafficScript(Box::new(script.into())),
             Message::RollCall(boot) => ToNode::RollCall(boot),
             Message::Certificate(pem) => ToNode::Certificate(pem),
             Message::Addresses(given) => ToNode::Addresses(given.addresses),
@@ -79,6 +81,8 @@ impl From<FromNode> for FromAgent {
                 Message::Finished(Finished { attempt: Some(attempt.into()), report: Some(report.into()) })
             }
             FromNode::Health(round, health) => Message::Health(Health { round: Some(round.into()), ..health.into() }),
+            FromNode::Settling(attempt) => Message::Settling(attempt.into()),
+            FromNode::TrafficScriptEnded(id, ending) => Message::TrafficScriptEnded(TrafficScriptEnded::of(id, ending)),
             FromNode::Drift(notes) => Message::Drift(Drift { entries: each(notes) }),
             FromNode::Troubles(notes) => Message::Troubles(Drift { entries: each(notes) }),
             FromNode::Present(boot) => Message::Present(boot),
@@ -105,7 +109,9 @@ impl FromAgent {
             Message::Finished(Finished { attempt, report }) => {
                 FromNode::Finished(attempt?.id()?, report.unwrap_or_default().into())
             }
-            Message::Health(mut health) => FromNode::Health(health.round.take()?.round_id()?, health.into()),
+            Message::Health(mut health) => FromNode::Health(health.round.take()?.probe_id()?, health.into()),
+            Message::Settling(attempt) => FromNode::Settling(attempt.id()?),
+            Message::TrafficScriptEnded(ended) => FromNode::TrafficScriptEnded(ended.id, ended.into()),
             Message::Drift(drift) => FromNode::Drift(each(drift.entries)),
             Message::Troubles(troubles) => FromNode::Troubles(each(troubles.entries)),
             Message::Present(boot) => FromNode::Present(boot),
@@ -119,8 +125,8 @@ impl Attempt {
         Some(AttemptId { run: self.run.parse().ok()?, step: self.step, number: self.number })
     }
 
-    fn round_id(self) -> Option<RoundId> {
-        Some(RoundId { run: self.run.parse().ok()?, step: self.step, round: self.number })
+    fn probe_id(self) -> Option<ProbeId> {
+        Some(ProbeId { run: self.run.parse().ok()?, round: self.number, position: self.step })
     }
 
     fn preview_id(self) -> Option<PreviewId> {
@@ -134,9 +140,9 @@ impl From<AttemptId> for Attempt {
     }
 }
 
-impl From<RoundId> for Attempt {
-    fn from(RoundId { run, step, round }: RoundId) -> Self {
-        Self { run: run.to_string(), step, number: round }
+impl From<ProbeId> for Attempt {
+    fn from(ProbeId { run, round, position }: ProbeId) -> Self {
+        Self { run: run.to_string(), step: position, number: round }
     }
 }
 
@@ -181,6 +187,7 @@ impl Finding {
             unchanged: finding.unchanged,
             outputs: finding.outputs,
             disrupts: finding.disrupts,
+            only_reloads: finding.only_reloads,
             disrupts_steps: finding.disrupts_steps,
             only_drift: finding.only_drift,
             runs_script: finding.runs_script,
@@ -200,6 +207,7 @@ impl From<Finding> for model::Finding {
             unchanged: finding.unchanged,
             outputs: finding.outputs,
             disrupts: finding.disrupts,
+            only_reloads: finding.only_reloads,
             disrupts_steps: finding.disrupts_steps,
             only_drift: finding.only_drift,
             runs_script: finding.runs_script,
@@ -231,6 +239,38 @@ impl From<Health> for model::Health {
             false => Self::New,
             true if trouble.is_empty() => Self::Healthy,
             true => Self::Unhealthy { reason: trouble, grace: grace_ms.map_or(USUAL_GRACE, Duration::from_millis) },
+        }
+    }
+}
+
+impl From<model::TrafficScript> for TrafficScript {
+    fn from(model::TrafficScript { id, member, text, shell, timeout }: model::TrafficScript) -> Self {
+        Self { id, member, text, shell: Some(shell.into()), timeout_ms: millis(timeout) }
+    }
+}
+
+impl From<TrafficScript> for model::TrafficScript {
+    fn from(TrafficScript { id, member, text, shell, timeout_ms }: TrafficScript) -> Self {
+        Self { id, member, text, shell: shell.unwrap_or_default().into(), timeout: Duration::from_millis(timeout_ms) }
+    }
+}
+
+impl TrafficScriptEnded {
+    fn of(id: u64, ending: model::ScriptEnding) -> Self {
+        match ending {
+            model::ScriptEnding::Succeeded => Self { id, failure: String::new(), timed_out: false },
+            model::ScriptEnding::Failed(failure) => Self { id, failure, timed_out: false },
+            model::ScriptEnding::TimedOut(failure) => Self { id, failure, timed_out: true },
+        }
+    }
+}
+
+impl From<TrafficScriptEnded> for model::ScriptEnding {
+    fn from(TrafficScriptEnded { failure, timed_out, id: _ }: TrafficScriptEnded) -> Self {
+        match timed_out {
+            true => Self::TimedOut(failure),
+            false if failure.is_empty() => Self::Succeeded,
+            false => Self::Failed(failure),
         }
     }
 }

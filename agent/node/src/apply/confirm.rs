@@ -23,7 +23,13 @@ pub fn prepare(job: &Job, state: &StateDir, entry: &Entry) -> anyhow::Result<()>
     let previous = applied::load(state, &StepKey::of(job))?.unwrap_or_else(removal);
     // A drain may need the very network that is gone. A package that the step removed may need the same leave to return.
     entry
-        .record_previous(&Job { drain: String::new(), reboot: false, allow_removal: job.allow_removal, ..previous })
+        .record_previous(&Job {
+            drain: String::new(),
+            other_drains: Default::default(),
+            reboot: false,
+            allow_removal: job.allow_removal,
+            ..previous
+        })
         .context("cannot record what to revert to")
 }
 
@@ -42,7 +48,7 @@ pub async fn or_revert(
     let cut_off =
         format!("no new connection to the controller could be opened within {}", humantime::format_duration(window));
     context.log.note(format_args!("reverting the step: {cut_off}"));
-    context.stop.allow(job.timeout);
+    context.stop.allow(job);
     match step::apply(&previous, context).await {
         Ok(_) => Err(Failure::failed(format!("{cut_off}, so the node reverted the step"))),
         Err(failure) => Err(failure.context(&format!("{cut_off}, and reverting the step failed"))),

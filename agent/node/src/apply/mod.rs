@@ -39,7 +39,7 @@ pub async fn run(
     // Before the attempt is claimed, so that from then on SIGTERM leaves a result.
     let mut stop = Stop::new(entry.clone())?;
     let work = async |job: Job, log| {
-        stop.allow(job.timeout);
+        stop.allow(&job);
         let scripts = Scripts::new(format!("/run/{}", name(id)).into());
         let mut context =
             AttemptContext { entry: entry.clone(), state: state.clone(), scripts, log, stop, outputs: BTreeMap::new() };

@@ -1,16 +1,17 @@
 //! Applies one step, or removes it: compares it with the node, and takes its resources through the phases.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Context;
-use stoker_io::durable;
 use stoker_model::job::Job;
 
 use super::reboot;
 use crate::attempt::{AttemptContext, Failure};
 use crate::journal::Reboot;
-use crate::resources::{self, Applying, Declared, Diff, Inspecting, Phase, SharedDigests, hold};
+use crate::ledger::Ledger;
+use crate::resources::{self, Applying, Declared, Diff, Inspecting, LedgerAccess, Phase, SharedDigests, hold};
 use crate::systemd::Bus;
 use crate::{applied, facts, files, load, needrestart};
 
@@ -69,7 +70,10 @@ async fn with_step<T>(
     let has_rebooted = context.entry.reboot().map_err(anyhow::Error::from)?.is_some();
     let reboots = !has_rebooted && diff.reboots(&declared, &ledger, &facts::boot()?);
     let Declared { key, step, .. } = &declared;
-    let applying = Applying { job, key, step, impact, ledger, context, bus: &bus, drained: has_rebooted };
+    let drained = if has_rebooted { ledger.steps.keys().cloned().collect() } else { BTreeSet::new() };
+    let may_revert = context.entry.previous().map_err(anyhow::Error::from)?.is_some();
+    let access = if has_rebooted || may_revert { LedgerAccess::Kept } else { LedgerAccess::UntilSettling };
+    let applying = Applying { job, key, step, impact, ledger, context, bus: &bus, drained, access };
     let mut attempt = StepAttempt { declared: &declared, diff: &diff, applying, reboots };
     attempt.begin().await?;
     let done = act(&mut attempt).await;
@@ -120,21 +124,26 @@ impl StepAttempt<'_> {
             applied::forget(state, &self.declared.key)?;
         } else {
             applied::save(state, self.declared.job).context("cannot record the step as applied")?;
-            self.applying.record().succeeded_in = facts::boot()?;
+
             self.applying.context.outputs = self.applying.record().script.outputs.clone().unwrap_or_default();
         }
-        self.diff.record_success(self.declared, &mut self.applying.ledger);
+        let boot = facts::boot()?;
+        let record_success = |ledger: &mut Ledger| {
+            self.diff.record_success(self.declared, ledger);
+            ledger.steps.entry(self.declared.key.clone()).and_modify(|record| record.succeeded_in = boot);
+        };
+        let Applying { ledger, context, access, .. } = &mut self.applying;
+        if *access == LedgerAccess::Released {
+            return ledger.amend(&context.state, record_success);
+        }
+        record_success(ledger);
         Ok(())
     }
 
     fn end(&mut self) -> anyhow::Result<()> {
-        let Applying { ledger, context, .. } = &mut self.applying;
-        needrestart::configure(ledger);
-        let unused_copies = files::forget_originals(ledger, &context.state);
-        ledger.save(&context.state)?;
-        for copy in unused_copies {
-            durable::found(std::fs::remove_file(copy))?;
+        match self.applying.access {
+            LedgerAccess::Released => Ok(()),
+            LedgerAccess::Kept | LedgerAccess::UntilSettling => self.applying.save_for_good(),
         }
-        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use stoker_model::job::Job;
 use stoker_model::protocol::Outcome;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::Instant;
@@ -13,6 +14,8 @@ pub struct Stop {
     entry: Entry,
     started: Instant,
     timeout: Duration,
+    /// The part of the timeout that had passed by then.
+    spent: Duration,
     terminate: Signal,
 }
 
@@ -22,19 +25,21 @@ impl Stop {
             entry,
             started: Instant::now(),
             timeout: Duration::ZERO,
+            spent: Duration::ZERO,
             terminate: signal(SignalKind::terminate())?,
         })
     }
 
-    /// Gives what follows this much time.
-    pub fn allow(&mut self, timeout: Duration) {
+    /// Gives what follows the job's time.
+    pub fn allow(&mut self, job: &Job) {
         self.started = Instant::now();
-        self.timeout = timeout;
+        self.timeout = job.timeout;
+        self.spent = job.spent;
     }
 
     pub async fn arrived(&mut self) -> Failure {
         tokio::select! {
-            () = tokio::time::sleep(self.timeout.saturating_sub(self.started.elapsed())) => {
+            () = tokio::time::sleep(self.timeout.saturating_sub(self.spent + self.started.elapsed())) => {
                 Failure::failed(format!("timed out after {}", humantime::format_duration(self.timeout)))
             }
             _ = self.terminate.recv() => match self.entry.cancelled() {

@@ -105,7 +105,7 @@ impl Monitor {
         let mut started = Vec::new();
         for (key, record) in &ledger.steps {
             let step = self.step_to_check(key).await.unwrap_or_else(|trouble| {
-                self.checks.lock().forget(key);
+                self.checks.lock().make_due(key);
                 found.insert(key.clone(), trouble.reason);
                 Step::default()
             });

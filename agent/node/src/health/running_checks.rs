@@ -98,7 +98,7 @@ impl RunningChecks {
     }
 
     /// For a step whose services are down. Once they are up, its checks are tried at once.
-    pub fn forget(&mut self, step: &StepKey) {
-        self.checks.retain(|id, _| id.step != *step);
+    pub fn make_due(&mut self, step: &StepKey) {
+        self.checks.iter_mut().filter(|(id, _)| id.step == *step).for_each(|(_, watched)| watched.last_try = None);
     }
 }

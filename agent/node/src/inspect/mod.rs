@@ -143,6 +143,10 @@ impl Inspector {
             unchanged: if declared.is_removal() { record.is_none() } else { is_as_declared },
             outputs: record.and_then(|record| record.script.outputs.clone()).unwrap_or_default(),
             disrupts: extras.reboots || impact.installs || !impact.disrupted_units.is_empty(),
+            only_reloads: !impact.disrupted_units.is_empty()
+                && !impact.halts_a_service
+                && !impact.installs
+                && !extras.reboots,
             disrupts_steps: other_steps_with(&impact.disrupted_units, key, ledger),
             established: record.is_some_and(|record| record.succeeded_at > 0),
             only_drift: !impact.is_due,

@@ -24,7 +24,7 @@ pub async fn changes(
 ) -> anyhow::Result<Vec<Change>> {
     diff.verify(inspecting).await?;
     let mut changes = Vec::new();
-    if diff.impact.halts_a_service && !inspecting.declared.job.drain.is_empty() {
+    if (diff.impact.halts_a_service || extras.reboots) && !inspecting.declared.job.drain.is_empty() {
         changes.push(change("run the drain script"));
     }
     for phase in Phase::UP_TO_REBOOT.into_iter().chain([Phase::Start]) {

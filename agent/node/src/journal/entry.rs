@@ -156,6 +156,16 @@ impl Entry {
         String::from_utf8_lossy(&self.disk.read(&self.file("waiting"), 0, usize::MAX).unwrap_or_default()).into()
     }
 
+    /// Says that the attempt has saved the ledger and only watches its services, so another may begin beside it. It
+    /// need not survive a crash. If it cannot be made, the other waits.
+    pub fn mark_settling(&self) {
+        drop(self.disk.append(&self.file("settling"), b"\n"));
+    }
+
+    pub fn is_settling(&self) -> bool {
+        self.has(&self.file("settling")).unwrap_or(false)
+    }
+
     /// In memory, so that a full disk does not keep it from being made.
     pub fn mark_cancelled(&self) -> io::Result<()> {
         self.put(&self.places[1].folder.join("cancelled"), &())

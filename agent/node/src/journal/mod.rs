@@ -8,6 +8,7 @@
 //! | `started` | either | it must never run again; whoever made this mark gives the result |
 //! | `previous` | apply | with `confirm`, the job to go back to |
 //! | `log` | apply | what it has printed so far |
+//! | `settling` | apply | its checks have passed, and another attempt may begin |
 //! | `reboot` | apply | it goes on after the next boot |
 //! | `result` | either | it is over |
 //!

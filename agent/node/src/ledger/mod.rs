@@ -1,8 +1,8 @@
 //! The *ledger*: what steps have done to this node. It has what each step owns, what was there before, and what each
 //! service was last started with.
 //!
-//! Only an attempt's own process writes it, and a node runs one attempt at a time. Each entry is saved before the change
-//! that it describes. So a crash leaves a ledger that asks for too much to be done again, never too little.
+//! Only an attempt's own process writes it, and one attempt at a time changes the node. Each entry is saved before the
+//! change that it describes. So a crash leaves a ledger that asks for too much to be done again, never too little.
 //!
 //! [`storage`] has its layout on the disk. Read it with [`crate::load`], which also converts earlier formats.
 

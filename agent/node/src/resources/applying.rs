@@ -1,13 +1,15 @@
 //! What the resources of a step share while they apply.
 
+use stoker_io::durable;
 use stoker_model::job::Job;
-use stoker_model::step::Step;
+use stoker_model::step::{Shell, Step};
 
 use super::impact::Impact;
-use crate::attempt::{AttemptContext, Failure, check};
+use crate::attempt::{AttemptContext, Failure};
 use crate::ledger::{Ledger, StepKey, StepRecord};
+use crate::resources::BTreeSet;
 use crate::systemd::{Bus, UnitStatus};
-use crate::{applied, units};
+use crate::{files, needrestart, units};
 
 pub struct Applying<'a> {
     pub job: &'a Job,
@@ -17,8 +19,19 @@ pub struct Applying<'a> {
     pub ledger: Ledger,
     pub context: &'a mut AttemptContext,
     pub bus: &'a Bus,
-    /// The attempt has run `drain`, or is past the point where it would.
-    pub drained: bool,
+    /// The steps whose `drain` the attempt has run, or has no need to run.
+    pub drained: BTreeSet<StepKey>,
+    pub access: LedgerAccess,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum LedgerAccess {
+    /// The attempt keeps the ledger to its end, since it may yet revert its step or wait for others.
+    Kept,
+    /// It has the ledger until it only watches its services settle.
+    UntilSettling,
+    /// Another attempt may be at work, so the attempt's copy may be out of date.
+    Released,
 }
 
 impl Applying<'_> {
@@ -31,43 +44,35 @@ impl Applying<'_> {
         self.ledger.save(&self.context.state)
     }
 
+    /// Saves the ledger, without what the attempt has made unnecessary.
+    pub fn save_for_good(&mut self) -> anyhow::Result<()> {
+        needrestart::configure(&self.ledger);
+        let unused_copies = files::forget_originals(&mut self.ledger, &self.context.state);
+        self.save()?;
+        for copy in unused_copies {
+            durable::found(std::fs::remove_file(copy))?;
+        }
+        Ok(())
+    }
+
+    /// Lets the next attempt begin, if this one can do without the ledger.
+    pub fn begin_settling(&mut self) -> anyhow::Result<()> {
+        if self.access == LedgerAccess::UntilSettling {
+            self.save_for_good()?;
+            self.access = LedgerAccess::Released;
+            self.context.entry.mark_settling();
+        }
+        Ok(())
+    }
+
     pub async fn status(&self, unit: &str) -> anyhow::Result<UnitStatus> {
         units::status(unit, &self.ledger, self.bus).await
     }
 
-    pub async fn run_hook(&mut self, subject: &str, text: &str) -> Result<(), Failure> {
+    pub async fn run_hook(&mut self, subject: &str, text: &str, shell: &Shell) -> Result<(), Failure> {
         self.context.log.note(format_args!("running {subject}"));
-        let script = self.context.scripts.command(text, &self.step.shell)?;
+        let script = self.context.scripts.command(text, shell)?;
         script.command.run(subject, Some(&mut self.context.log), self.context.stop.arrived()).await
-    }
-
-    /// Runs `drain`, once, before the first running service is stopped or restarted.
-    pub async fn drain(&mut self, unit: &str) -> Result<(), Failure> {
-        if self.job.drain.is_empty() || std::mem::replace(&mut self.drained, true) {
-            return Ok(());
-        }
-        match self.run_hook("the drain script", &self.job.drain).await {
-            // A broken service may be past draining, and that must not keep its fix or its rollback out.
-            Err(failure) if failure.has_exit() && self.is_broken(unit).await => {
-                self.context.log.note(format_args!("{}; going on, since {unit} is not healthy", failure.message()));
-                Ok(())
-            }
-            drained => drained,
-        }
-    }
-
-    /// Whether the unit never became healthy, or fails a check that it last passed.
-    async fn is_broken(&self, unit: &str) -> bool {
-        if self.ledger.units.get(unit).is_some_and(|unit| unit.unproven) {
-            return true;
-        }
-        let Ok(Some(last)) = applied::step(&self.context.state, self.key) else { return false };
-        for check in &last.checks {
-            if check::once(check, &last.shell, check.try_limit(), &self.context.scripts).await.is_err() {
-                return true;
-            }
-        }
-        false
     }
 
     pub async fn reload_if_owed(&mut self) -> anyhow::Result<()> {

@@ -6,6 +6,7 @@
 
 mod applying;
 mod declared;
+mod drain;
 mod file;
 mod impact;
 mod interface;
@@ -19,7 +20,7 @@ use std::sync::Arc;
 
 use stoker_model::step::Step;
 
-pub use self::applying::Applying;
+pub use self::applying::{Applying, LedgerAccess};
 pub use self::declared::Declared;
 use self::file::Files;
 pub use self::file::SharedDigests;
@@ -152,10 +153,9 @@ impl Diff {
         if declared.is_removal() {
             return record_removal(declared, ledger);
         }
-        let now = ledger.node.clock;
         let record = ledger.step(&declared.key);
         record.applied = Some(self.fingerprint.clone());
-        record.succeeded_at = now;
+        record.succeeded_at = record.changed_at;
         record.reboot_owed = None;
         for resource in self.resources() {
             resource.record_success(declared, ledger);

@@ -84,7 +84,7 @@ impl Resource for Script {
 }
 
 async fn undo(applying: &mut Applying<'_>) -> Result<(), Failure> {
-    applying.run_hook("the undo script", &applying.job.undo).await?;
+    applying.run_hook("the undo script", &applying.job.undo, &applying.step.shell).await?;
     let record = &mut applying.record().script;
     record.started = false;
     record.outputs = None;

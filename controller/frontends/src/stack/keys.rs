@@ -104,11 +104,11 @@ pub static PARTS: [Key; 11] = [
     Key("outputs", Either(&[Named(&Either(&[Fixed(&OUTPUT), List])), List]), "The files that the script writes in `$STOKER_OUTPUTS`, or expressions."),
     Key("once", Boolean, "Never run the script again on a node where it has succeeded."),
     Key("undo", Text, "A script that runs when the step leaves a node."),
-    Key("drain", Text, "A script that runs before the step's services stop or restart."),
+    Key("drain", Text, "A script that runs before the step's services stop or restart, or before its reboot."),
 ];
 
 /// What a step can say in place of its module.
-static LIMITS: [Key; 7] = [
+static LIMITS: [Key; 8] = [
     Key(
         "check",
         Either(&[Fixed(&CHECK), ListOf(&Fixed(&CHECK))]),
@@ -120,6 +120,7 @@ static LIMITS: [Key; 7] = [
     Key("confirm", Duration, "Revert the step unless the node reaches the controller again within this."),
     Key("reboot", Boolean, "Reboot the node when the step has changed it."),
     Key("rollout", Fixed(&ROLLOUT), "How an update goes over the nodes."),
+    Key("traffic", Fixed(&TRAFFIC), "How its nodes take a member of another step out of traffic, and put it back."),
 ];
 
 pub static STEP: Shape = Shape { what: "a step", required: &["nodes"], keys: &[&OWN, &PARTS, &LIMITS] };
@@ -211,4 +212,12 @@ pub static ROLLOUT: Shape = Shape { what: "a rollout", required: &[], keys: &[&[
     Key("pause", Duration, "How long a node keeps its slot in the batch after it is healthy again."),
     Key("max_failures", Text, "How many tasks may fail before the run stops."),
     Key("first", Boolean, "First installs wait for a slot in the batch too."),
+]] };
+
+#[rustfmt::skip]
+pub static TRAFFIC: Shape = Shape { what: "`traffic`", required: &[], keys: &[&[
+    Key("for", List, "The steps whose members it balances. The default is the steps that this one reads."),
+    Key("drain", Text, "A script that stops new requests to the member, and waits for those in flight."),
+    Key("resume", Text, "A script that puts the member back."),
+    Key("timeout", Duration, "How long each script may take. The default is 30s."),
 ]] };

@@ -26,6 +26,7 @@ mod scope;
 mod services;
 mod step;
 mod template;
+mod traffic;
 mod unit_file;
 mod unit_syntax;
 

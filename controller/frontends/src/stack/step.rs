@@ -5,7 +5,7 @@ use std::time::Duration;
 use stoker_model::job::Work;
 use stoker_model::problem::Problem;
 use stoker_model::step::{Check, KillMode, Script, Shell, Step};
-use stoker_plan::{Rendered, Rollout};
+use stoker_plan::{Rendered, Rollout, Traffic};
 use stoker_redaction::Secret;
 
 use super::fields::{Fields, one_or_many};
@@ -14,7 +14,7 @@ use super::params::Params;
 use super::reader::Reader;
 use super::scalar::Expected;
 use super::scope::Computed;
-use super::{files, scalar, services};
+use super::{files, scalar, services, traffic};
 use crate::stack::checks;
 
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -75,6 +75,18 @@ impl<'a> Keys<'a> {
         } else {
             self.parts(reader, read)
         }
+    }
+
+    fn traffic(&self, reader: &mut Reader) -> Result<Option<Traffic>, Problem> {
+        let own = match self.outline.fields.get("traffic").map(|node| traffic::read(reader, node)).transpose()? {
+            Some(None) => return Ok(None),
+            own => own.flatten(),
+        };
+        let read = |reader: &mut Reader, fields: &Fields| {
+            fields.get("traffic").map_or(Ok(None), |node| traffic::read(reader, node))
+        };
+        let of_module = if self.params.is_some() { self.parts(reader, read)? } else { None };
+        traffic::combine(own, of_module, reader)
     }
 
     fn scalar<T>(
@@ -180,8 +192,10 @@ fn work(reader: &mut Reader, keys: &Keys, needs: &[usize]) -> Result<Option<Rend
     if reboot && !confirm.is_zero() {
         return Err(own.at.problem("`confirm` cannot revert a reboot; put the two in steps of their own"));
     }
+    let traffic = keys.traffic(reader)?;
     Ok(Some(Rendered {
         work: Some(Work::Apply(step)),
+        traffic,
         timeout,
         settle,
         undo,
@@ -194,7 +208,7 @@ fn work(reader: &mut Reader, keys: &Keys, needs: &[usize]) -> Result<Option<Rend
 }
 
 fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, checks: Vec<Check>) -> Result<Step, Problem> {
-    if ["packages", "files", "run", "script", "services", "check", "reboot"]
+    if ["packages", "files", "run", "script", "services", "check", "reboot", "traffic"]
         .iter()
         .all(|part| fields.get(part).is_none())
     {
@@ -215,14 +229,15 @@ fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, checks: Ve
         }
     };
 
-    if ["run", "script", "drain"].iter().all(|script| fields.get(script).is_none())
+    if ["run", "script", "drain", "traffic"].iter().all(|script| fields.get(script).is_none())
         && !fields.get("check").is_some_and(checks::may_have_script)
     {
         fields
             .refuse(&["env", "user"], "applies to a step's scripts, and this step has none; a service takes its own")?;
     }
-    if fields.get("services").is_none() {
-        fields.refuse(&["drain"], "runs before a step's services stop, and this step has none")?;
+    if fields.get("services").is_none() && fields.get("reboot").is_none() && outline.fields.get("reboot").is_none() {
+        fields
+            .refuse(&["drain"], "runs before a step's services stop or before its reboot, and this step has neither")?;
     }
     let shell = Shell {
         kill_mode: KillMode::All,

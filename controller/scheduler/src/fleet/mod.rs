@@ -104,6 +104,10 @@ impl Fleet {
         self.node(name).is_some_and(|node| node.offline_since.is_none())
     }
 
+    pub(crate) fn has_ability(&self, name: &str, ability: &str) -> bool {
+        self.node(name).is_some_and(|node| node.record.facts.abilities.iter().any(|has| has == ability))
+    }
+
     /// Offline, and not only because the controller has just started and the node has yet to dial.
     pub fn is_unreachable(&self, name: &str, now: Now) -> bool {
         let since = self.node(name).map_or(Some(Duration::MAX), |node| node.offline_since);

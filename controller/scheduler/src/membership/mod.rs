@@ -21,7 +21,7 @@ use stoker_model::names::{GroupName, NodeName};
 use stoker_plan::{GroupRule, Member};
 
 use crate::fleet::Fleet;
-use crate::records::{Indexes, MemberEvent, MemberRecord, MemberState, Membership, SyncState};
+use crate::records::{Drain, Indexes, MemberEvent, MemberRecord, MemberState, Membership, SyncState};
 
 /// One group's members and their indexes.
 pub(crate) type Group = BTreeMap<NodeName, u32>;
@@ -38,6 +38,8 @@ pub struct Members {
     states: BTreeMap<NodeName, MemberState>,
     /// Without the nodes that are [`SyncState::InSync`].
     out_of_sync: BTreeMap<NodeName, SyncState>,
+    /// The nodes that are out of traffic. One that has left stays so, to be put back if a node of its name returns.
+    drains: BTreeMap<NodeName, Vec<Drain>>,
     /// The nodes whose records have changed since they were last stored.
     unstored: BTreeSet<NodeName>,
 }
@@ -220,6 +222,19 @@ impl Members {
         }
     }
 
+    pub(crate) fn drains(&self) -> &BTreeMap<NodeName, Vec<Drain>> {
+        &self.drains
+    }
+
+    pub(crate) fn update_drains(&mut self, node: &NodeName, update: impl FnOnce(&mut Vec<Drain>)) {
+        let mut drains = self.drains.remove(node).unwrap_or_default();
+        update(&mut drains);
+        if !drains.is_empty() {
+            self.drains.insert(node.clone(), drains);
+        }
+        self.unstored.insert(node.clone());
+    }
+
     pub(crate) fn has_unstored(&self) -> bool {
         !self.unstored.is_empty()
     }
@@ -245,10 +260,18 @@ impl Members {
         note(&self.good, |indexes| &mut indexes.good);
         note(&self.agreed, |indexes| &mut indexes.agreed);
         note(&self.proposed, |indexes| &mut indexes.proposed);
-        MemberRecord { state: self.state(node), sync: self.sync(node), groups }
+        MemberRecord {
+            state: self.state(node),
+            sync: self.sync(node),
+            groups,
+            drains: self.drains.get(node).cloned().unwrap_or_default(),
+        }
     }
 
-    pub(crate) fn restore(&mut self, node: NodeName, MemberRecord { state, sync, groups }: MemberRecord) {
+    pub(crate) fn restore(&mut self, node: NodeName, MemberRecord { state, sync, groups, drains }: MemberRecord) {
+        if !drains.is_empty() {
+            self.drains.insert(node.clone(), drains);
+        }
         for (name, Indexes { current, good, agreed, proposed }) in groups {
             let indexes = [
                 (&mut self.current, current),

@@ -2,7 +2,7 @@
 
 pub(crate) mod claims;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_model::names::{NodeName, StackName};
 
@@ -15,14 +15,19 @@ pub struct Placements {
     stack: StackName,
     /// A node without steps has no entry.
     by_node: BTreeMap<NodeName, BTreeMap<String, Placement>>,
+    /// The placements that have `traffic`, by node and step.
+    balancers: BTreeSet<(NodeName, String)>,
 }
 
 impl Placements {
     pub(crate) fn new(stack: StackName) -> Self {
-        Self { stack, by_node: BTreeMap::new() }
+        Self { stack, by_node: BTreeMap::new(), balancers: BTreeSet::new() }
     }
 
     pub(crate) fn restore(&mut self, node: NodeName, step: String, placement: Placement) {
+        if placement.traffic.is_some() {
+            self.balancers.insert((node.clone(), step.clone()));
+        }
         self.by_node.entry(node).or_default().insert(step, placement);
     }
 
@@ -52,6 +57,17 @@ impl Placements {
         self.by_node.get(node).into_iter().flat_map(BTreeMap::values)
     }
 
+    /// Each with its step.
+    pub(crate) fn steps_on(&self, node: &str) -> impl Iterator<Item = (&String, &Placement)> + use<'_> {
+        self.by_node.get(node).into_iter().flatten()
+    }
+
+    /// Those that have `traffic` and are not stopped, each with its node and its step.
+    pub(crate) fn balancers(&self) -> impl Iterator<Item = (&NodeName, &String, &Placement)> {
+        let placed = self.balancers.iter().filter_map(|(node, step)| Some((node, step, self.get(node, step)?)));
+        placed.filter(|(.., placement)| !placement.state.is_stopped())
+    }
+
     /// Each with its node and its step.
     pub fn iter(&self) -> impl Iterator<Item = (&NodeName, &String, &Placement)> {
         self.by_node.iter().flat_map(|(node, steps)| steps.iter().map(move |(step, placement)| (node, step, placement)))
@@ -61,6 +77,11 @@ impl Placements {
     pub(crate) fn put(&mut self, node: &NodeName, step: &str, placement: Option<Placement>, effects: &mut Effects) {
         if self.get(node, step) == placement.as_ref() {
             return;
+        }
+        if placement.as_ref().is_some_and(|placement| placement.traffic.is_some()) {
+            self.balancers.insert((node.clone(), step.into()));
+        } else if !self.balancers.is_empty() {
+            self.balancers.remove(&(node.clone(), step.into()));
         }
         let steps = self.by_node.entry(node.clone()).or_default();
         match &placement {

@@ -9,7 +9,7 @@ use stoker_model::protocol::Outputs;
 use stoker_model::step::{Claim, Step};
 use stoker_plan::{
     OutputPlan, Plan, Rehearsal, RemovalGuard, RenderContext, RenderRequest, RenderTarget, Rendered, Rollout, StepKind,
-    StepResults,
+    StepResults, Traffic,
 };
 use stoker_redaction::{Secret, SecretSet};
 
@@ -41,7 +41,7 @@ pub struct RunStep {
     pub only_stops: bool,
     /// One of its groups has `grow`.
     pub is_quorum: bool,
-    /// None of its groups has a `count` or `grow`, so no member is one that the others cannot do without.
+    /// As [`Plan::is_elastic`] says.
     pub is_elastic: bool,
     pub reads_feeds: bool,
     /// These two are as in a [`stoker_plan::StepPlan`] and in a [`Rendered`].
@@ -87,6 +87,7 @@ pub struct Assignment {
     pub job: Job,
     pub retries: u32,
     pub removal_guard: RemovalGuard,
+    pub traffic: Option<Traffic>,
     pub claims: Vec<Claim>,
     /// What goes to later steps, by their position.
     pub handed_over: Vec<(usize, Claim)>,
@@ -127,7 +128,7 @@ impl Layout {
             layout.push(RunStep {
                 only_stops: false,
                 is_quorum: rules().any(|rule| rule.grow.is_some()),
-                is_elastic: rules().all(|rule| rule.grow.is_none() && rule.count.is_none()),
+                is_elastic: plan.is_elastic(step),
                 reads_feeds: step.reads_feeds,
                 picks_nodes: step.picks_nodes,
                 meant_for: None,
@@ -398,6 +399,7 @@ impl Layout {
             job,
             retries: rendered.retries,
             removal_guard: rendered.removal_guard,
+            traffic: rendered.traffic.clone(),
             claims,
             handed_over,
             secrets: SecretSet::new(rendered.secrets.iter().cloned()),

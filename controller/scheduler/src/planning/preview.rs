@@ -6,20 +6,24 @@ use std::sync::Arc;
 use stoker_model::job::{Job, Work};
 use stoker_model::names::{NodeName, RunId};
 use stoker_model::problem::Problem;
-use stoker_model::protocol::{Change, Finding, Outputs, PreviewId};
+use stoker_model::protocol::{Change, Finding, Health, Outputs, PreviewId};
 use stoker_model::step::{Claim, Step};
 use stoker_plan::{Plan, RenderReply, RenderRequest, RenderTarget, Rendered};
 use stoker_redaction::{Secret, SecretSet, Secrets};
 
 use super::arrange::{Arrangement, Readiness};
 use super::layout::{Layout, TaskId, secret_values};
+use crate::bounded;
 use crate::placement::Placements;
+use crate::stack::Stack;
 
 pub struct Preview {
     id: RunId,
     plan: Plan,
     layout: Layout,
     placements: Placements,
+    /// What the nodes have reported, for a step whose health a node does not tell in time.
+    troubles: BTreeMap<NodeName, Vec<(String, String)>>,
     /// The next step to ask about.
     step: usize,
     allow_removal: bool,
@@ -58,6 +62,8 @@ pub struct Entry {
 
 pub enum Outlook {
     Unchanged,
+    /// Nothing would change, and the step is not healthy. With the reason.
+    Unhealthy(String),
     Change(Vec<Change>),
     /// With the reason, and the changes as far as they can be told.
     Uncertain(String, Vec<Change>),
@@ -68,7 +74,7 @@ pub enum Outlook {
 impl Outlook {
     pub fn changes(&self) -> &[Change] {
         match self {
-            Self::Unchanged => &[],
+            Self::Unchanged | Self::Unhealthy(_) => &[],
             Self::Change(changes) | Self::Uncertain(_, changes) | Self::Unknown(changes) => changes,
         }
     }
@@ -79,7 +85,7 @@ impl Preview {
         id: RunId,
         plan: Plan,
         Arrangement { readiness, objection }: Arrangement,
-        placements: Placements,
+        stack: &Stack,
         allow_removal: bool,
     ) -> Self {
         let (layout, waits) = match readiness {
@@ -93,7 +99,8 @@ impl Preview {
             shared_files: BTreeSet::new(),
             plan,
             layout,
-            placements,
+            placements: stack.placements.clone(),
+            troubles: stack.troubles.clone(),
             step: 0,
             allow_removal,
             rendered: Vec::new(),
@@ -215,7 +222,13 @@ impl Preview {
                 }
                 (Pending::Asked(_), Some(finding), Some(doubt)) => (Outlook::Uncertain(doubt, finding.changes), None),
                 (Pending::Asked(_), Some(finding), None) if finding.unchanged => {
-                    (Outlook::Unchanged, Some(finding.outputs))
+                    let reported = || self.troubles.get(&target.node)?.iter().find(|(step, _)| *step == run_step.id);
+                    let trouble = match finding.health {
+                        Some(Health::Unhealthy { reason, .. }) => Some(bounded(reason)),
+                        Some(Health::Healthy | Health::New) => None,
+                        None => reported().map(|(_, reason)| reason.clone()),
+                    };
+                    (trouble.map_or(Outlook::Unchanged, Outlook::Unhealthy), Some(finding.outputs))
                 }
                 (Pending::Asked(_), Some(finding), None) => {
                     (Outlook::Change(finding.changes), (!finding.runs_script).then_some(finding.outputs))

@@ -13,6 +13,18 @@ pub struct MemberRecord {
     pub state: MemberState,
     pub sync: SyncState,
     pub groups: BTreeMap<GroupName, Indexes>,
+    pub drains: Vec<Drain>,
+}
+
+/// A balancer has taken the node out of traffic, or may have. It is stored before the `drain` script is sent, and
+/// dropped when `resume` has succeeded.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Drain {
+    /// The balancer's node, and what that calls its step.
+    pub balancer: NodeName,
+    pub step: String,
+    /// The address that the script was given.
+    pub address: String,
 }
 
 /// The node's index in a group, in each of the four memberships that [`crate::Members`] keeps.

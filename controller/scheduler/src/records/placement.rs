@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use stoker_model::names::RunId;
+use stoker_model::names::{RunId, StackName};
 use stoker_model::protocol::Outputs;
 use stoker_model::step::{Claim, Shell};
-use stoker_plan::RemovalGuard;
+use stoker_plan::{RemovalGuard, Traffic};
 
 use super::placed_secrets::PlacedSecrets;
 
@@ -24,12 +24,36 @@ pub struct Placement {
     pub removal_guard: RemovalGuard,
     pub undo: String,
     pub drain: String,
-    /// How those two scripts run, and for how long.
+    /// As of its last success, since the scripts may need what the step has put on the node.
+    pub traffic: Option<Traffic>,
+    /// How long a try at its checks may take. It is zero if it has none.
+    pub check_limit: Duration,
+    /// How those scripts run, and for how long `undo` and `drain` may.
     pub shell: Shell,
     pub timeout: Duration,
     pub secrets: PlacedSecrets,
     /// What its script gave when it last succeeded.
     pub outputs: Outputs,
+}
+
+/// Names a step in the whole fleet.
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct StepRef {
+    pub stack: StackName,
+    /// What the nodes call it.
+    pub id: String,
+}
+
+impl Placement {
+    /// Whether it keeps a service running.
+    pub(crate) fn has_services(&self) -> bool {
+        self.claims.iter().any(|claim| matches!(claim, Claim::OwnUnit(_) | Claim::InstalledUnit { stopped: false, .. }))
+    }
+
+    /// Whether a probe could find it unhealthy.
+    pub(crate) fn has_health(&self) -> bool {
+        !self.state.is_stopped() && (self.has_services() || !self.check_limit.is_zero())
+    }
 }
 
 /// What is on the node, and whether it is to stay there. Each changes without the other.

@@ -6,6 +6,7 @@ use stoker_model::bundle::Bundle;
 use stoker_model::names::{FeedName, Labels, NodeName, RunId, StackName, StepName};
 use stoker_plan::{Member, StackOutput};
 
+use super::placement::StepRef;
 use crate::Duration;
 
 /// Steps on nodes: for each node, what it calls them.
@@ -35,6 +36,9 @@ pub struct StackRecord {
     pub last_run: RunId,
     /// Of the last run that succeeded.
     pub outputs: Option<Vec<StackOutput>>,
+    /// The other stacks' steps that were healthy on each node before a run changed it, for the runs that have failed
+    /// since the last success. A rollback or `destroy` must leave them healthy.
+    pub neighbours: BTreeMap<NodeName, Vec<StepRef>>,
     pub reconcile: ReconcileState,
     /// The labels that all groups of its most recent run select.
     pub scope: Labels,

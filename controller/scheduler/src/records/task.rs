@@ -2,6 +2,8 @@
 
 use stoker_model::protocol::{Outcome, Outputs, Report};
 
+use super::placement::StepRef;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TaskRecord {
     pub state: TaskState,
@@ -11,6 +13,8 @@ pub struct TaskRecord {
     pub attempts: u32,
     /// One of them has had a slot in the step's batch.
     pub has_had_slot: bool,
+    /// In the node's first task that has had an attempt: the other stacks' steps that were healthy there just before.
+    pub neighbours: Vec<StepRef>,
     /// It has ended, and the step's condition was false on the node.
     pub is_absent: bool,
     pub started_at: Option<i64>,

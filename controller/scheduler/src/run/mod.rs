@@ -1,36 +1,66 @@
 //! One run: its state, its verdict and its end.
 //!
-//! [`start`] fills its groups and lays out its tasks. [`progress`] moves each task, [`rollout`] gives out slots, [`offline`]
-//! deals with nodes that are unreachable, and [`placing`] keeps the stack's placements in step.
+//! | module | does |
+//! |---|---|
+//! | [`start`] | fills the groups and lays out the tasks |
+//! | [`progress`] | moves each task |
+//! | [`settling`] | lets a node's next task begin while an earlier one settles |
+//! | [`rollout`] | holds the tasks that disrupt, and probes their steps |
+//! | [`slots`] | gives out slots, by the [`budget`] of each step that a task takes down |
+//! | [`draining`] | has the balancers take a node out of traffic before its attempt starts |
+//! | [`verification`] | lets the run succeed only if all is up, with the [`neighbours`] that were up before |
+//! | [`suspects`] | decides when a step that is not healthy fails the run |
+//! | [`probing`] | keeps the rounds of probes that those ask for |
+//! | [`offline`] | deals with nodes that are unreachable |
+//! | [`placing`] | keeps the stack's placements in step |
 
 mod abilities;
+mod availability;
+mod budget;
+mod command;
+mod draining;
+mod impact;
+mod neighbours;
 mod offline;
 mod pauses;
 mod placing;
+mod probing;
 mod progress;
 mod rendering;
 mod rollout;
+mod settling;
+mod slots;
 mod start;
 mod status;
+mod suspects;
+mod verification;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use stoker_model::names::NodeName;
+use stoker_model::names::{NodeName, selects};
 use stoker_plan::Plan;
 
+use self::command::CommandClock;
+use self::draining::Draining;
+use self::impact::Impact;
+use self::neighbours::Neighbours;
 pub use self::offline::OFFLINE_LIMIT;
 use self::pauses::Passing;
+use self::probing::Rounds;
 use self::rendering::Rendering;
 use self::rollout::Gate;
 pub use self::rollout::STALL_LIMIT;
 pub use self::status::{RunStatus, TaskStatus};
+use self::verification::Verification;
 use crate::World;
+use crate::disruptions::RolloutId;
 use crate::planning::coverage;
 use crate::planning::layout::{Assignment, Layout, TaskId};
 use crate::policy::RunPolicy;
-use crate::records::{Record, RunRecord, Skip, StepsByNode, TaskRecord, TaskState, Verdict};
+use crate::probes::Subject;
+use crate::records::{Record, RunRecord, Skip, StepRef, StepsByNode, TaskRecord, TaskState, Verdict};
 use crate::stack::Stack;
 
 /// How often in its course the used part of a run's timeout is stored.
@@ -57,6 +87,10 @@ pub struct Run {
     /// The number of pauses and tasks that are not over.
     open: usize,
     rendering: Rendering,
+    rounds: Rounds,
+    verification: Verification,
+    /// For `controller exec`.
+    command_clock: Option<CommandClock>,
 }
 
 struct StepState {
@@ -70,8 +104,13 @@ struct StepState {
 /// One node's way through the run.
 #[derive(Default)]
 struct Lane {
-    /// Its tasks that are not over, in order.
+    /// Its tasks that are not over, in order, without those that are `settling`.
     tasks: VecDeque<TaskId>,
+    /// Those whose attempts only watch their services settle, so that the next may begin.
+    settling: Vec<TaskId>,
+    /// The next task has turned out to be one that cannot.
+    awaits_settling: bool,
+    neighbours: Neighbours,
     /// When its first task last had nothing else to wait for. Time offline counts from then at the earliest.
     ready_since: Duration,
     /// It has missed a task, so it must not get the later ones.
@@ -87,6 +126,19 @@ struct Task {
     phase: Phase,
     /// The node has said that it had the step before this run, as it may after a restore.
     was_there: bool,
+    /// The step was unchanged, and healthy as far as was known then.
+    was_healthy: bool,
+    /// When the inspection showed all that a probe would, and all was well. On the steady clock.
+    proved_at: Option<Duration>,
+    /// As the last inspection found it.
+    impact: Impact,
+}
+
+impl Lane {
+    /// The tasks that the node is at.
+    fn active(&self) -> impl Iterator<Item = TaskId> {
+        self.settling.iter().chain(self.tasks.front()).copied()
+    }
 }
 
 enum Phase {
@@ -100,6 +152,8 @@ enum Phase {
     Inspecting(Box<Assignment>),
     /// It would disrupt the node, and waits for a slot in the batch.
     Held(Box<Assignment>),
+    /// It may start, once the balancers have done their part.
+    Draining(Box<Draining>),
     /// With what the node says holds it up.
     Running(Box<Assignment>, String),
 }
@@ -188,7 +242,8 @@ impl Run {
             let spent = timeout.saturating_sub(deadline.saturating_sub(world.now.steady));
             if spent == timeout {
                 let gate = self.gating.first().map(|step| &self.steps[*step].gate.waits_for);
-                let cause = self.shortfalls.first().or(gate).filter(|cause| !cause.is_empty());
+                let unverified = self.verification.waits.first();
+                let cause = self.shortfalls.first().or(unverified).or(gate).filter(|cause| !cause.is_empty());
                 let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
                 self.halt(
                     Verdict::TimedOut,
@@ -200,7 +255,9 @@ impl Run {
                 world.effects.store(Record::Run(self.record.clone()));
             }
         }
+        self.fire_command_timer(world);
         self.fire_task_timers(world);
+        self.rounds.give_up_on_silent_nodes(world);
         self.fire_gate_timers(world);
     }
 
@@ -213,7 +270,10 @@ impl Run {
         self.record.message = message;
         world.effects.store(Record::Run(self.record.clone()));
         self.open -= std::mem::take(&mut self.pauses).len();
-        for id in self.lanes.values().flat_map(|lane| lane.tasks.iter().copied()).collect::<Vec<_>>() {
+        self.close_gates(world);
+        for id in
+            self.lanes.values().flat_map(|lane| lane.settling.iter().chain(&lane.tasks).copied()).collect::<Vec<_>>()
+        {
             match self.task(id).record.state {
                 TaskState::Running { .. } if self.is_stopping() => self.dispatch(id, world),
                 TaskState::Running { .. } => {}
@@ -228,17 +288,24 @@ impl Run {
 
     /// Starts what can start, and ends the run if nothing is left.
     pub(crate) fn proceed(&mut self, world: &mut World) {
-        while self.work_pauses(world) || !self.woken.is_empty() {
+        loop {
             while let Some(node) = self.woken.pop_front() {
                 self.advance(&node, world);
             }
+            if self.work_pauses(world) || self.end_complete_rounds(world) {
+                continue;
+            }
+            self.begin_gate_rounds(world);
+            self.begin_verification_round(world);
+            if self.woken.is_empty() && !self.rounds.has_complete() {
+                break;
+            }
         }
-        self.work_gates(world);
-        let awaits_render = self.record.members.is_none()
-            || self.rendering.rehearsal.is_some()
-            || (self.plan.has_outputs && self.rendering.outputs.is_none());
-        if self.open > 0 || (awaits_render && self.record.verdict.is_none()) {
+        if self.open > 0 || (self.awaits_last_render() && self.record.verdict.is_none()) {
             return self.request_render(world);
+        }
+        if self.record.verdict.is_none() && !self.verification.has_passed {
+            return;
         }
         if self.record.verdict.is_none() {
             self.record.verdict = Some(match self.conclude(world) {
@@ -252,14 +319,29 @@ impl Run {
         self.record.ended_at = Some(world.now.wall);
     }
 
+    /// Whether the run has yet to be rehearsed, or to have the stack's outputs rendered.
+    fn awaits_last_render(&self) -> bool {
+        self.record.members.is_none()
+            || self.rendering.rehearsal.is_some()
+            || (self.plan.has_outputs && self.rendering.outputs.is_none())
+    }
+
+    /// For nodes whose tasks may have waited for another run or for a balancer.
+    pub(crate) fn wake<'a>(&mut self, nodes: impl Iterator<Item = &'a NodeName>) {
+        self.woken.extend(nodes.filter(|node| self.lanes.contains_key(*node)).cloned());
+    }
+
     /// Judges a run whose tasks all had their turn.
     fn conclude(&mut self, world: &mut World) -> Result<(), String> {
         let failures: usize = self.steps.iter().map(|step| step.failures).sum();
         if self.record.subject.stack().is_none() && failures > 0 {
             return Err(format!("the command failed on {failures} of {} nodes", self.lanes.len()));
         }
-        if failures > 0 {
-            self.record.message = format!("{failures} of its tasks failed, as `max_failures` allows");
+        let tolerated =
+            [(failures > 0).then(|| format!("{failures} of its tasks failed")), self.verification.tolerated.take()];
+        if tolerated.iter().any(Option::is_some) {
+            self.record.message =
+                format!("{}, as `max_failures` allows", Vec::from_iter(tolerated.into_iter().flatten()).join(", and "));
         }
         let outputs = self.rendering.outputs.take().unwrap_or(Ok(Vec::new())).map_err(|problem| problem.to_string())?;
         world.update_stack(self.record.subject.stack(), |stack| stack.record.outputs = Some(outputs));
@@ -272,9 +354,9 @@ impl Run {
         }
     }
 
-    /// The task that each node is at.
+    /// The tasks that the nodes are at.
     fn current_tasks(&self) -> Vec<TaskId> {
-        self.lanes.values().filter_map(|lane| lane.tasks.front().copied()).collect()
+        self.lanes.values().flat_map(Lane::active).collect()
     }
 
     fn task(&self, id: TaskId) -> &Task {
@@ -283,6 +365,42 @@ impl Run {
 
     fn task_mut(&mut self, id: TaskId) -> &mut Task {
         &mut self.steps[id.step].tasks[id.target]
+    }
+
+    /// Gives `None` for a command.
+    fn step_ref(&self, step: usize) -> Option<StepRef> {
+        Some(StepRef { stack: self.record.subject.stack()?.clone(), id: self.layout.steps[step].id.clone() })
+    }
+
+    fn subject(&self, id: TaskId) -> Option<Subject> {
+        Some(Subject { node: self.node(id).clone(), step: self.step_ref(id.step)? })
+    }
+
+    fn rollout_id(&self, step: usize) -> RolloutId {
+        RolloutId { run: self.record.id.clone(), step }
+    }
+
+    /// Names one of the run's steps, for the messages of other runs.
+    fn title_for_others(&self, step: usize) -> String {
+        format!(
+            "the step {} of the stack {}",
+            self.record.steps[step],
+            self.record.subject.stack().map_or("", |name| name)
+        )
+    }
+
+    /// Whether every operator who can see this run can see the step's stack too.
+    fn may_describe(&self, step: &StepRef, world: &World) -> bool {
+        world.stacks.get(&step.stack).is_some_and(|stack| selects(&self.record.scope, &stack.record.scope))
+    }
+
+    /// Names a step that is on the node, for a message.
+    fn title(&self, node: &str, step: &StepRef, world: &World) -> String {
+        let name = world.placement(node, step).map_or(&step.id, |placement| &placement.name);
+        match self.record.subject.stack() {
+            Some(own) if *own == step.stack => format!("the step {name}"),
+            _ => format!("the step {name} of the stack {}", step.stack),
+        }
     }
 
     fn node(&self, id: TaskId) -> &NodeName {

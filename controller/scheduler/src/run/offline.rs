@@ -19,7 +19,7 @@ impl Run {
         self.never_waits(id) || (self.record.skip_offline && !touched)
     }
 
-    fn never_waits(&self, id: TaskId) -> bool {
+    pub(super) fn never_waits(&self, id: TaskId) -> bool {
         self.layout.steps[id.step].is_removal || !self.policy.waits_for_offline_nodes
     }
 
@@ -61,13 +61,14 @@ impl Run {
             let message = format!("the group {group} has lost its last member: {node} was removed");
             self.halt(Verdict::Failed, message, world);
         }
-        let Some(id) = self.current(node) else { return };
-        if self.task(id).record.state.is_running() {
-            let message = "the node was removed, and how its attempt ended is not known";
-            self.end_task(id, Ending::new(TaskState::INTERRUPTED, message), world);
-        } else {
-            self.task_mut(id).phase = Phase::Idle;
-            self.woken.push_back(node.clone());
+        for id in self.active_on(node) {
+            if self.task(id).record.state.is_running() {
+                let message = "the node was removed, and how its attempt ended is not known";
+                self.end_task(id, Ending::new(TaskState::INTERRUPTED, message), world);
+            } else if !self.task(id).record.state.is_over() {
+                self.task_mut(id).phase = Phase::Idle;
+                self.woken.push_back(node.clone());
+            }
         }
     }
 
@@ -83,15 +84,16 @@ impl Run {
 
     pub(super) fn fire_task_timers(&mut self, world: &mut World) {
         let now = world.now.steady;
-        let has_timer = |(node, lane): &(&NodeName, &Lane)| {
-            lane.tasks.front().is_some_and(|id| match self.task(*id).phase {
-                Phase::Idle | Phase::Rendering | Phase::Resuming => false,
-                Phase::Resting(_) => true,
-                _ => !world.fleet.is_online(node),
-            })
+        let has_timer = |id: &TaskId| match self.task(*id).phase {
+            Phase::Idle | Phase::Rendering | Phase::Resuming => false,
+            Phase::Resting(_) | Phase::Draining(_) => true,
+            _ => !world.fleet.is_online(self.node(*id)),
         };
-        for node in self.lanes.iter().filter(has_timer).map(|(node, _)| node.clone()).collect::<Vec<_>>() {
-            let Some(id) = self.current(&node) else { continue };
+        for id in Vec::from_iter(self.lanes.values().flat_map(Lane::active).filter(has_timer)) {
+            if self.task(id).record.state.is_over() {
+                continue;
+            }
+            let node = self.node(id).clone();
             let offline_since = world.fleet.node(&node).map_or(Some(Duration::ZERO), |node| node.offline_since);
             let ready_since = self.lanes.get(&node).map_or(now, |lane| lane.ready_since);
             let offline_for = offline_since.map(|since| now.saturating_sub(since.max(ready_since))).unwrap_or_default();
@@ -110,14 +112,15 @@ impl Run {
                     self.task_mut(id).phase = Phase::Idle;
                     self.woken.push_back(node);
                 }
-                Phase::Inspecting(_) | Phase::Held(_)
+                Phase::Inspecting(_) | Phase::Held(_) | Phase::Draining(_)
                     if self.skips_offline(id) && world.fleet.is_unreachable(&node, world.now) =>
                 {
                     self.miss(id, world)
                 }
-                Phase::Inspecting(_) | Phase::Held(_) if offline_for >= limit => {
+                Phase::Inspecting(_) | Phase::Held(_) | Phase::Draining(_) if offline_for >= limit => {
                     self.end_task(id, Ending::new(TaskState::FAILED, gone()), world)
                 }
+                Phase::Draining(_) => self.woken.push_back(node),
                 Phase::Running(..) if self.is_stopping() && gone_for_now => {
                     self.end_task(
                         id,

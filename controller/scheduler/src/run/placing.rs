@@ -7,11 +7,10 @@ use stoker_model::job::Work;
 use stoker_model::names::NodeName;
 use stoker_model::protocol::Outputs;
 use stoker_model::step::{Claim, Shell, Step};
-use stoker_plan::Member;
+use stoker_plan::{Member, Traffic};
 use stoker_redaction::SecretSet;
 
 use super::Run;
-use crate::World;
 use crate::effects::Effects;
 use crate::placement::Placements;
 use crate::planning::guard;
@@ -19,6 +18,7 @@ use crate::planning::guard::Loss;
 use crate::planning::layout::{Assignment, TaskId, secret_values};
 use crate::policy::Removals;
 use crate::records::{NO_REVISION, PlacedSecrets, Placement, PlacementEvent, PlacementState, Subject};
+use crate::{Duration, World, traffic};
 
 impl Run {
     pub(super) fn placement<'a>(&self, id: TaskId, world: &'a World) -> Option<&'a Placement> {
@@ -29,6 +29,7 @@ impl Run {
     pub(super) fn place(&self, id: TaskId, work: &Assignment, outputs: Option<&Outputs>, world: &mut World) {
         let Some(name) = self.record.subject.stack() else { return };
         let secrets = self.secrets_of(id, work, outputs, world);
+        let traffic = outputs.map(|_| self.traffic_after(id, work, world));
         let Some(stack) = world.stacks.get_mut(name) else { return };
         let node = self.node(id);
         let step_id = &self.layout.steps[id.step].id;
@@ -42,6 +43,9 @@ impl Run {
                 let known =
                     placements.get(node, step_id).cloned().unwrap_or_else(|| self.blank_placement(id.step, work));
                 let mut placement = self.applying(id, work, step, known, outputs);
+                if let Some(traffic) = traffic {
+                    placement.traffic = traffic;
+                }
                 if succeeded {
                     placement.secrets.succeeded(secrets, step.script.once);
                 } else {
@@ -60,6 +64,14 @@ impl Run {
             let checked = self.task(id).record.state.is_running();
             stack.troubles.entry(node.clone()).or_default().retain(|(step, _)| step != step_id || !checked);
         }
+    }
+
+    /// For a task that has succeeded. A balancer that loses its `traffic` keeps the scripts while it has a member to put back.
+    fn traffic_after(&self, id: TaskId, work: &Assignment, world: &World) -> Option<Traffic> {
+        let earlier = || self.placement(id, world)?.traffic.clone();
+        let is_needed =
+            |_: &Traffic| self.subject(id).is_some_and(|balancer| traffic::has_members_out(&balancer, world));
+        work.traffic.clone().or_else(|| earlier().filter(is_needed).map(traffic::leaving))
     }
 
     /// What leaves the step for a later one belongs to that one's placement from now on.
@@ -90,6 +102,8 @@ impl Run {
             removal_guard: work.removal_guard,
             undo: String::new(),
             drain: String::new(),
+            traffic: None,
+            check_limit: Duration::ZERO,
             shell: Shell::default(),
             timeout: work.job.timeout,
             secrets: PlacedSecrets::default(),
@@ -116,6 +130,8 @@ impl Run {
             once: step.script.once,
             undo: work.job.undo.clone(),
             drain: work.job.drain.clone(),
+            traffic: known.traffic,
+            check_limit: if succeeded { step.check_limit() } else { step.check_limit().max(known.check_limit) },
             shell: step.shell.clone(),
             secrets: known.secrets,
             outputs: outputs.cloned().unwrap_or_default(),

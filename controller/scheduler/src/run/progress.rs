@@ -1,18 +1,20 @@
-//! How a task goes from waiting to its end: render, inspect, perhaps wait for a slot, start, result, and perhaps again.
+//! How a task goes from waiting to its end: render, inspect, perhaps wait for a slot and for the balancers, start,
+//! result, and perhaps again.
 
 use std::time::Duration;
 
 use stoker_model::Backoff;
-use stoker_model::job::Job;
+use stoker_model::job::{Job, Turn};
 use stoker_model::names::NodeName;
-use stoker_model::protocol::{Finding, ToNode};
+use stoker_model::protocol::{Finding, Health, ToNode};
 use stoker_plan::Rendered;
 
-use super::{Phase, Run, abilities};
+use super::draining::Draining;
+use super::{Lane, Phase, Run, abilities};
 use crate::planning::layout::{Assignment, TaskId};
 use crate::policy::Initiator;
 use crate::records::{AttemptKey, Ending, Record, Skip, SyncState, TaskEvent, TaskState, Verdict};
-use crate::{World, bounded};
+use crate::{BTreeMap, World, bounded};
 
 const RETRIES: Backoff = Backoff { initial: Duration::from_secs(1), max: Duration::from_secs(30) };
 
@@ -27,14 +29,19 @@ impl Run {
     }
 
     /// The attempt that the task is in, or that it would start next.
-    fn key(&self, id: TaskId) -> AttemptKey {
+    pub(super) fn key(&self, id: TaskId) -> AttemptKey {
         let record = &self.task(id).record;
         let number = record.attempts + u32::from(!record.state.is_running());
         AttemptKey { node: self.node(id).clone(), run: self.record.id.clone(), step: id.step as u32, number }
     }
 
-    fn task_of(&self, key: &AttemptKey) -> Option<TaskId> {
-        self.current(&key.node).filter(|id| self.key(*id) == *key)
+    pub(super) fn task_of(&self, key: &AttemptKey) -> Option<TaskId> {
+        self.lanes.get(&key.node)?.active().find(|id| self.key(*id) == *key)
+    }
+
+    /// The tasks that the node is at: those that settle, and then the next.
+    pub(super) fn active_on(&self, node: &NodeName) -> Vec<TaskId> {
+        self.lanes.get(node).into_iter().flat_map(Lane::active).collect()
     }
 
     pub(crate) fn is_running(&self, key: &AttemptKey) -> bool {
@@ -53,7 +60,7 @@ impl Run {
     }
 
     pub(crate) fn is_resuming(&self, node: &NodeName) -> bool {
-        self.current(node).is_some_and(|id| matches!(self.task(id).phase, Phase::Resuming))
+        self.lanes.get(node).into_iter().flat_map(Lane::active).any(|id| matches!(self.task(id).phase, Phase::Resuming))
     }
 
     /// Goes on with [`Self::take_rendered`]: at once if the rehearsal has rendered the task, and otherwise later.
@@ -68,6 +75,7 @@ impl Run {
         let is_resuming = matches!(self.task(id).phase, Phase::Resuming);
         match rendered.and_then(|rendered| self.make_work(id, rendered, world)) {
             Ok(Some(work)) if is_resuming => {
+                self.keep_traffic_scripts_off(id, &work.job, world);
                 self.task_mut(id).phase = Phase::Running(work, String::new());
                 self.dispatch(id, world);
             }
@@ -104,7 +112,14 @@ impl Run {
     /// Has the node's next task inspected, if nothing stands in its way.
     pub(super) fn advance(&mut self, node: &NodeName, world: &mut World) {
         let Some(id) = self.current(node) else { return };
-        let is_ready = self.rendering.rehearsal.is_none() && self.blocker(id.step).is_none();
+        if let Phase::Draining(_) = self.task(id).phase {
+            return self.continue_draining(id, world);
+        }
+        let awaits_settling = self.lanes.get(node).is_some_and(|lane| lane.awaits_settling);
+        let is_ready = self.rendering.rehearsal.is_none()
+            && self.blocker(id.step).is_none()
+            && !awaits_settling
+            && !self.awaits_verification(id.step);
         if !is_ready || !matches!(self.task(id).phase, Phase::Idle) {
             return;
         }
@@ -168,23 +183,51 @@ impl Run {
             return;
         }
         let generation = self.stack(world).map_or(0, |stack| stack.record.generation);
-        let job = |assignment: &Assignment, digest| {
-            Box::new(Job { generation, digest, allow_removal: self.record.allow_removal, ..assignment.job.clone() })
+        let job = |assignment: &Assignment, digest| Job {
+            generation,
+            digest,
+            allow_removal: self.record.allow_removal,
+            ..assignment.job.clone()
         };
         let message = match &self.task(id).phase {
-            Phase::Running(..) | Phase::Resuming if self.is_stopping() => ToNode::Cancel(attempt),
-            Phase::Idle | Phase::Resting(_) | Phase::Rendering | Phase::Resuming | Phase::Held(_) => return,
-            Phase::Inspecting(work) => ToNode::Inspect(attempt, job(work, String::new())),
+            Phase::Running(..) | Phase::Resuming if self.is_stopping() || self.too_late(world.now).is_some() => {
+                ToNode::Cancel(attempt)
+            }
+            Phase::Idle
+            | Phase::Resting(_)
+            | Phase::Rendering
+            | Phase::Resuming
+            | Phase::Held(_)
+            | Phase::Draining(_) => return,
+            Phase::Inspecting(work) => ToNode::Inspect(attempt, Box::new(job(work, String::new()))),
             Phase::Running(work, _) => {
-                let TaskState::Running { job_digest, .. } = &self.task(id).record.state else { return };
-                ToNode::Start(attempt, job(work, job_digest.clone()))
+                let TaskState::Running { job_digest, disrupts } = &self.task(id).record.state else { return };
+                let turn =
+                    Turn { is_urgent: self.policy.is_urgent, overlaps_settling: !self.settling_before(id).is_empty() };
+                let other_drains = if *disrupts { self.other_drains(id, world) } else { BTreeMap::new() };
+                let spent = self.spent(world.now);
+                ToNode::Start(attempt, Box::new(Job { turn, other_drains, spent, ..job(work, job_digest.clone()) }))
             }
         };
         world.effects.send(self.node(id), message);
     }
 
+    /// Editing a `drain` script applies nothing, so the node's own record of a step may have an older one.
+    fn other_drains(&self, id: TaskId, world: &World) -> BTreeMap<String, String> {
+        let own = self.step_ref(id.step);
+        let steps = world
+            .steps_on(self.node(id))
+            .filter(|(step, placement)| !placement.drain.is_empty() && Some(step) != own.as_ref());
+        steps.map(|(step, placement)| (format!("{}/{}", step.stack, step.id), placement.drain.clone())).collect()
+    }
+
     pub(crate) fn node_connected(&mut self, node: &NodeName, world: &mut World) {
-        if let Some(id) = self.current(node) {
+        self.rounds.ask_again(node, world);
+        if self.lanes.contains_key(node) {
+            self.woken.push_back(node.clone());
+            self.verification.hasten_if_it_awaits(node);
+        }
+        for id in self.active_on(node) {
             self.set_waiting_reason(&self.key(id), String::new());
             self.dispatch(id, world);
         }
@@ -194,7 +237,9 @@ impl Run {
     pub(super) fn resume_tasks(&mut self, world: &mut World) {
         for id in self.current_tasks() {
             if let TaskState::Running { disrupts, .. } = self.task(id).record.state {
-                self.mark_disruption(id, disrupts, world);
+                if disrupts {
+                    world.disruptions.begin(self.node(id), self.rollout_id(id.step), self.title_for_others(id.step));
+                }
                 self.task_mut(id).phase = Phase::Resuming;
             }
         }
@@ -211,7 +256,10 @@ impl Run {
             && let Err(message) = abilities::check(&work.job, &node.record.facts)
         {
             self.end_task(id, Ending::new(TaskState::FAILED, message), world);
+        } else if let Some(ending) = self.too_late(world.now) {
+            self.end_task(id, ending, world);
         } else if finding.unchanged {
+            self.note_health(id, &finding, world);
             // If an earlier attempt left the node so, the task did change it.
             let state = if self.task(id).record.attempts > 0 { TaskState::Changed } else { TaskState::Unchanged };
             self.end_task(id, Ending::new(state, "").with_outputs(finding.outputs), world);
@@ -223,8 +271,36 @@ impl Run {
                     .with_outputs(finding.outputs),
                 world,
             );
+        } else if let Some(finding) = self.learn_neighbours(id, finding, world) {
+            self.prepare_change(id, &finding, world);
+        }
+    }
+
+    /// For a step that is unchanged.
+    fn note_health(&mut self, id: TaskId, finding: &Finding, world: &World) {
+        let is_proved = finding.health == Some(Health::Healthy);
+        let reported = self
+            .stack(world)
+            .and_then(|stack| stack.is_reported_unhealthy(self.node(id), &self.layout.steps[id.step].id));
+        let task = self.task_mut(id);
+        task.proved_at = is_proved.then_some(world.now.steady);
+        task.was_healthy = is_proved || reported == Some(false);
+    }
+
+    /// For a task that would change its node.
+    fn prepare_change(&mut self, id: TaskId, finding: &Finding, world: &mut World) {
+        let Phase::Inspecting(work) = &self.task(id).phase else { return };
+        self.task_mut(id).impact = self.impact(id, &work.job.work, finding, world);
+        if matches!(&self.task(id).phase, Phase::Inspecting(work) if self.must_await_settling(id, work, finding, world))
+        {
+            // It is inspected again afterwards.
+            self.task_mut(id).phase = Phase::Idle;
+            self.lanes.entry(self.node(id).clone()).or_default().awaits_settling = true;
+        } else if self.lanes.get(self.node(id)).is_some_and(|lane| lane.missed) {
+            // An earlier step has failed while it settled.
+            self.miss(id, world);
         } else {
-            self.request_slot(id, &finding, world);
+            self.request_slot(id, finding, world);
         }
     }
 
@@ -238,17 +314,17 @@ impl Run {
             && !self.stack(world).is_some_and(|stack| stack.members.sync(node) == SyncState::Behind)
     }
 
-    /// Starts a task that has been inspected. `has_slot` says that it has a slot in the batch.
-    pub(super) fn start_attempt(&mut self, id: TaskId, disrupts: bool, has_slot: bool, world: &mut World) {
+    /// For a task that has been admitted, once the balancers have done their part.
+    pub(super) fn start_attempt(&mut self, id: TaskId, world: &mut World) {
         let key = self.key(id);
-        let (Phase::Inspecting(work) | Phase::Held(work)) =
-            std::mem::replace(&mut self.task_mut(id).phase, Phase::Idle)
-        else {
-            return;
-        };
+        let Phase::Draining(draining) = std::mem::replace(&mut self.task_mut(id).phase, Phase::Idle) else { return };
+        let Draining { work, disrupts, has_slot, .. } = *draining;
         self.place(id, &work, None, world);
-        self.mark_disruption(id, disrupts, world);
-        self.lanes.entry(key.node.clone()).or_default().touched = true;
+        self.keep_traffic_scripts_off(id, &work.job, world);
+        let lane = self.lanes.entry(key.node.clone()).or_default();
+        if !std::mem::replace(&mut lane.touched, true) {
+            self.task_mut(id).record.neighbours = lane.neighbours.healthy().to_vec();
+        }
         let job_digest = work.digest();
         let task = self.task_mut(id);
         task.phase = Phase::Running(work, String::new());
@@ -282,7 +358,12 @@ impl Run {
     pub(crate) fn attempt_ended(&mut self, key: &AttemptKey, mut ending: Ending, world: &mut World) {
         let Some(id) = self.task_of(key) else { return };
         let Phase::Running(work, _) = &self.task(id).phase else { return };
-        if ending.state == TaskState::Cancelled && !self.is_stopping() {
+        if ending.state == TaskState::Cancelled
+            && ending.report.tail.is_empty()
+            && let Some(too_late) = self.too_late(world.now)
+        {
+            ending = too_late;
+        } else if ending.state == TaskState::Cancelled && !self.is_stopping() {
             // Nobody asked for that, so it must not pass for a task that had its turn.
             ending.state = TaskState::INTERRUPTED;
         }
@@ -335,6 +416,8 @@ impl Run {
         }
 
         let lane = self.lanes.entry(node.clone()).or_default();
+        lane.settling.retain(|task| *task != id);
+        lane.awaits_settling &= !lane.settling.is_empty();
         if let Some(position) = lane.tasks.iter().position(|task| *task == id) {
             lane.tasks.remove(position);
         }
@@ -359,7 +442,10 @@ impl Run {
             self.place_secret_outputs(id, &record.report.outputs, world);
         }
         self.store_task(id, world);
-        self.mark_disruption(id, false, world);
+        let rollout = self.rollout_id(id.step);
+        world.disruptions.end(self.node(id), &rollout);
+        world.traffic.end_change(self.node(id), &rollout);
+        world.traffic.wake(self.node(id));
         self.node_changed(id, was_running);
     }
 

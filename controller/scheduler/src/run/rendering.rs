@@ -27,8 +27,8 @@ pub(super) struct Rendering {
     sent: Option<(Ticket, RenderTarget)>,
 }
 
-/// By node, results that came while their tasks were being rendered again. They are neither stored nor acknowledged yet.
-pub(crate) type HeldResults = BTreeMap<NodeName, (AttemptId, Report)>;
+/// Results that came while their tasks were being rendered again. They are neither stored nor acknowledged yet.
+pub(crate) type HeldResults = Vec<(NodeName, AttemptId, Report)>;
 
 impl Run {
     pub(crate) fn awaited_ticket(&self) -> Option<&Ticket> {
@@ -37,7 +37,7 @@ impl Run {
 
     /// For a task that is [`Phase::Resuming`]. The result comes back from [`Self::take_reply`].
     pub(crate) fn hold_result(&mut self, node: &NodeName, attempt: AttemptId, report: Report) {
-        self.rendering.held_results.insert(node.clone(), (attempt, report));
+        self.rendering.held_results.push((node.clone(), attempt, report));
     }
 
     fn awaits_render(&self, id: TaskId) -> bool {

@@ -3,8 +3,13 @@
 use stoker_model::names::{NodeName, RunId};
 use stoker_plan::{Plan, RenderContext, StepKind};
 
+use super::command::CommandClock;
+use super::impact::Impact;
+use super::neighbours::Neighbours;
+use super::probing::Rounds;
 use super::rendering::Rendering;
 use super::rollout::Gate;
+use super::verification::Verification;
 use super::{Phase, Run, StepState, Task};
 use crate::effects::Refusal;
 use crate::planning::arrange::{Readiness, arrange};
@@ -12,7 +17,7 @@ use crate::planning::layout::{Layout, TaskId};
 use crate::policy::RunPolicy;
 use crate::records::{MemberEvent, Membership, Record, RunRecord, Subject, TaskRecord, Verdict};
 use crate::rehearsals::{Rehearsals, Rehearsed};
-use crate::run::{Arc, BTreeSet, VecDeque};
+use crate::run::{Arc, BTreeSet, TaskState, VecDeque};
 use crate::stack::Stack;
 use crate::{BTreeMap, Duration, Now, World, membership};
 
@@ -101,6 +106,9 @@ impl Run {
             record.timeout.map(|timeout| world.now.steady.saturating_add(timeout.saturating_sub(record.spent)));
         Self {
             policy: RunPolicy::of(&record.subject),
+            command_clock: CommandClock::of(&record, world.now),
+            rounds: Rounds::new(world.now),
+            verification: Verification::default(),
             record,
             plan,
             deadline,
@@ -237,7 +245,18 @@ impl Run {
         let lane = self.lanes.entry(target.node.clone()).or_default();
         lane.missed |= record.state.is_missed();
         lane.failed |= record.state.is_missed() && record.state.failed() && !run_step.only_stops;
-        lane.touched |= record.attempts > 0;
+        if record.attempts > 0 && !std::mem::replace(&mut lane.touched, true) {
+            lane.neighbours = Neighbours::Healthy(record.neighbours.clone());
+        }
+        // A task has begun only if the earlier ones that are still running had begun to settle.
+        if record.state != TaskState::Waiting {
+            while let Some(earlier) = lane
+                .tasks
+                .pop_front_if(|earlier| self.steps[earlier.step].tasks[earlier.target].record.state.is_running())
+            {
+                lane.settling.push(earlier);
+            }
+        }
 
         let step = &mut self.steps[id.step];
         if record.state.failed() && !record.state.is_missed() {
@@ -258,7 +277,14 @@ impl Run {
             Duration::ZERO
         };
         let phase = if delay.is_zero() { Phase::Idle } else { Phase::Resting(now.steady + delay) };
-        step.tasks.push(Task { record, phase, was_there: false });
+        step.tasks.push(Task {
+            record,
+            phase,
+            was_there: false,
+            was_healthy: false,
+            proved_at: None,
+            impact: Impact::default(),
+        });
     }
 }
 

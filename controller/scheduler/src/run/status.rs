@@ -37,7 +37,13 @@ impl Run {
         let ids = (0..self.steps.len()).flat_map(|step| self.tasks_of(step));
         RunStatus {
             record: &self.record,
-            waits: self.shortfalls.iter().cloned().chain(self.passing()).collect(),
+            waits: self
+                .shortfalls
+                .iter()
+                .cloned()
+                .chain(self.passing())
+                .chain(self.verification.waits.iter().cloned())
+                .collect(),
             tasks: ids.map(|id| self.task_status(id, fleet)).collect(),
         }
     }
@@ -50,7 +56,10 @@ impl Run {
         if task.record.state.is_over() {
             return shown;
         }
-        let earlier = self.lanes.get(node).and_then(|lane| lane.tasks.front()).filter(|current| **current != id);
+        let lane = self.lanes.get(node);
+        let settling = lane.filter(|lane| lane.awaits_settling).and_then(|lane| lane.settling.last());
+        let earlier = lane.and_then(|lane| lane.tasks.front()).filter(|current| **current != id).or(settling);
+        let earlier = earlier.filter(|_| !task.record.state.is_running());
         let message = match (earlier, self.blocker(id.step), &task.phase) {
             (Some(earlier), ..) => format!("comes after the step {}", steps[earlier.step]),
             (_, Some(needed), _) => format!("needs the step {} on all of its nodes", steps[needed]),
@@ -65,6 +74,7 @@ impl Run {
                 format!("will try again; attempt {} failed: {}", task.record.attempts, task.record.report.message)
             }
             (.., Phase::Held(_)) => self.steps[id.step].gate.waits_for.clone(),
+            (.., Phase::Draining(draining)) => draining.waits_for.clone(),
             (.., Phase::Running(_, reason)) => reason.clone(),
             (.., Phase::Idle | Phase::Rendering | Phase::Resuming | Phase::Inspecting(_)) => String::new(),
         };

@@ -15,6 +15,7 @@ use crate::{World, reconcile, stack};
 
 impl Runs {
     pub(super) fn finish(&mut self, mut run: Run, world: &mut World) {
+        world.disruptions.forget_waiting(&run.record.id);
         if let Subject::Stack { name, revision, .. } = run.record.subject.clone() {
             let now = world.now;
             emit_run_event(EventKind::RunEnded, &run.record, world);

@@ -165,7 +165,7 @@ impl Runs {
         let mut record = self.run_record(request, subject, &plan, stack.name_steps(&plan), world.now);
         record.inputs = request.inputs(&plan, stack, world)?;
         let arranged = arrange(&mut record, &plan, Some(stack), world, &request.rehearsals)?;
-        Ok(Preview::new(record.id, plan, arranged, stack.placements.clone(), request.allow_removal))
+        Ok(Preview::new(record.id, plan, arranged, stack, request.allow_removal))
     }
 
     /// A stack has one run at a time. An automatic run gives way to an operator's, but only once `launch` has found

@@ -10,13 +10,13 @@ use std::collections::BTreeMap;
 use stoker_model::names::RunId;
 
 pub(crate) use self::launch::Start;
-use crate::World;
 use crate::access_scope::AccessScope;
 use crate::effects::Refusal;
 use crate::records::Verdict;
 use crate::run::Run;
 use crate::snapshot::UnfinishedRun;
 use crate::stack::Stack;
+use crate::{World, traffic};
 
 pub(crate) struct Runs {
     active: BTreeMap<RunId, Run>,
@@ -68,9 +68,31 @@ impl Runs {
         Some(answer)
     }
 
+    /// The urgent runs come first.
     pub fn each(&mut self, world: &mut World, event: impl Fn(&mut Run, &mut World)) {
-        for id in Vec::from_iter(self.active.keys().cloned()) {
+        let mut ids = Vec::from_iter(self.active.keys().cloned());
+        ids.sort_by_key(|id| !self.active[id].policy.is_urgent);
+        for id in ids {
             self.with(&id, world, &event);
+        }
+    }
+
+    /// Lets runs and balancers go on that have waited for each other. Call it after every command.
+    pub fn spread_news(&mut self, world: &mut World) {
+        loop {
+            let ended = world.disruptions.take_ended();
+            let has_slot_news = world.disruptions.take_news();
+            let with_traffic_news = traffic::work(&ended, world);
+            let concerns_other_runs = self.active.len() > 1 && !ended.is_empty();
+            if with_traffic_news.is_empty() && !has_slot_news && !concerns_other_runs {
+                return;
+            }
+            self.each(world, |run, _| {
+                run.wake(ended.union(&with_traffic_news));
+                if !with_traffic_news.is_empty() {
+                    run.hasten_rounds_that_await_traffic();
+                }
+            });
         }
     }
 

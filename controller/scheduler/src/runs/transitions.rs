@@ -107,6 +107,16 @@ impl Stack {
             }
         }
         if succeeded {
+            self.record.neighbours.clear();
+        } else if !run.policy.is_automatic() {
+            for (node, steps) in run.neighbours() {
+                let known = self.record.neighbours.entry(node.clone()).or_default();
+                known.extend(steps.iter().cloned());
+                known.sort();
+                known.dedup();
+            }
+        }
+        if succeeded {
             self.record_success(run, revision);
             self.members.agree(&left_out);
         } else if run.record.verdict == Some(Verdict::Cancelled) {

@@ -90,7 +90,7 @@ fn observe(stack: &Stack, node: &NodeName, is_running: bool, world: &World) -> O
         |placement: &&Placement| !placement.state.has_succeeded() && placement.state.removal == RemovalState::NotDue;
     let unfinished = stack.placements.on(node).find(is_unfinished);
     let is_new = !stack.placements.has_node(node) || stack.members.state(node).is_newcomer();
-    if world.disrupted.contains_key(node) || (is_running && (is_new || unfinished.is_some())) {
+    if world.disruptions.has(node) || (is_running && (is_new || unfinished.is_some())) {
         return None;
     }
     let named = |(step, what): &(String, String)| Some(format!("{}: {what}", stack.placements.get(node, step)?.name));

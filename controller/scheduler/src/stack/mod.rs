@@ -6,18 +6,19 @@ mod revisions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use stoker_model::job::TRAFFIC;
 use stoker_model::names::{NodeName, RunId, StackName, some_of};
 use stoker_model::step::Claim;
-use stoker_plan::{GroupRule, Plan};
+use stoker_plan::{GroupRule, Plan, Rollout, StepKind};
 
 pub(crate) use self::health::update_health;
 use self::pacing::Pacing;
 pub(crate) use self::pacing::RunProposal;
-use crate::Now;
 use crate::effects::Effects;
 use crate::membership::Members;
 use crate::placement::Placements;
 use crate::records::{Condition, MemberState, NO_REVISION, ReconcileState, Record, RemovalState, StackRecord};
+use crate::{Fleet, Now};
 
 /// How many of the nodes that have left a stack it remembers.
 const FORMER_MEMBERS: usize = 32;
@@ -52,6 +53,7 @@ impl Stack {
             allows_automatic_runs: false,
             last_run: first_run,
             outputs: None,
+            neighbours: BTreeMap::new(),
             reconcile: ReconcileState::default(),
             scope: Default::default(),
         })
@@ -73,10 +75,14 @@ impl Stack {
 
     /// Stores its record, and those of its members that have changed.
     pub(crate) fn store(&mut self, effects: &mut Effects) {
+        self.store_members(effects);
+        effects.store(Record::Stack(self.record.clone()));
+    }
+
+    pub(crate) fn store_members(&mut self, effects: &mut Effects) {
         for (node, member) in self.members.take_unstored() {
             effects.store(Record::Member(self.record.name.clone(), node, member));
         }
-        effects.store(Record::Stack(self.record.clone()));
     }
 
     /// Destroyed, with nothing left on any node.
@@ -104,6 +110,24 @@ impl Stack {
 
     pub(crate) fn current_plan(&self) -> Option<&Plan> {
         self.plans.get(&self.record.current)
+    }
+
+    /// The rollout rules of a step of the current revision, and whether its groups are all without `count` and `grow`.
+    /// A step that is still on nodes and has left the revision has the defaults.
+    pub(crate) fn rollout_of(&self, id: &str) -> (Rollout, bool) {
+        let find = || {
+            let plan = self.current_plan()?;
+            let step =
+                plan.steps.iter().find(|step| self.record.ids.get(&step.name).is_some_and(|known| known == id))?;
+            let StepKind::Tasks { rollout, .. } = step.kind else { return None };
+            Some((rollout, plan.is_elastic(step)))
+        };
+        find().unwrap_or((Rollout::default(), true))
+    }
+
+    /// Whether the node has said that the step is not healthy. Gives `None` if it has not reported yet.
+    pub(crate) fn is_reported_unhealthy(&self, node: &str, id: &str) -> Option<bool> {
+        Some(self.troubles.get(node)?.iter().any(|(step, _)| step == id))
     }
 
     pub(crate) fn is_member(&self, node: &str) -> bool {
@@ -142,8 +166,13 @@ impl Stack {
     }
 
     /// Why a member is not replaced or a place not filled, and what waits for an operator.
-    pub fn notices(&self) -> Vec<String> {
+    pub fn notices(&self, fleet: &Fleet) -> Vec<String> {
         let mut notices = Vec::from_iter(self.record.reconcile.notices.iter().cloned());
+        let balancers = self.placements.balancers().map(|(node, ..)| &**node);
+        let outdated = some_of(balancers.filter(|node| !fleet.has_ability(node, TRAFFIC)));
+        if !outdated.is_empty() {
+            notices.push(format!("the agent on {outdated} is too old to take members out of traffic; upgrade it with the module upgrade-agent"));
+        }
         let kept = || self.placements.iter().filter(|(.., placement)| placement.state.removal == RemovalState::Kept);
         if kept().next().is_some() {
             let steps = some_of(kept().map(|(.., placement)| placement.name.as_str()));
@@ -174,6 +203,7 @@ impl Stack {
         self.placements.update_node(node, effects, |_| None);
         self.pacing.doubtful.remove(node);
         self.intents.remove(node);
+        let had_neighbours = self.record.neighbours.remove(node).is_some();
         self.drift.remove(node);
         self.troubles.remove(node);
         if self.conditions.remove(node).is_some() {
@@ -187,7 +217,7 @@ impl Stack {
         let was_dismissed = self.record.reconcile.dismissed.remove(node);
         let had_losses = self.record.reconcile.allowed_losses.remove(node).is_some();
         self.members.forget(node, runs_on);
-        if was_dismissed || had_losses || self.members.has_unstored() {
+        if was_dismissed || had_losses || had_neighbours || self.members.has_unstored() {
             self.store(effects);
         }
     }

@@ -253,6 +253,14 @@ impl Bench {
         self.try_deploy(request, rest).unwrap()
     }
 
+    /// A further stack. Model nodes tell steps apart by name alone, so its steps need names of their own.
+    pub fn deploy_as(&mut self, stack: &str, rest: &str) -> RunId {
+        let request = self.request();
+        let id = request.id.clone();
+        self.start_run(request, deployment(stack, &revision(rest), true)).unwrap();
+        id
+    }
+
     pub fn say(&mut self, node: &str, message: FromNode) {
         self.handle(Command::Receive { node: name(node), message }).unwrap();
     }

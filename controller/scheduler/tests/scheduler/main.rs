@@ -3,7 +3,9 @@
 #![cfg(test)]
 
 mod bench;
+mod budgets;
 mod changes;
+mod commands;
 mod coverage;
 mod facts;
 mod feeds;
@@ -17,5 +19,8 @@ mod rendering;
 mod rollouts;
 mod runs;
 mod scaling;
+mod settling;
 mod simulation;
+mod traffic;
 mod turnover;
+mod verification;

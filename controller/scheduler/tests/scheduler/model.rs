@@ -1,11 +1,13 @@
 //! Model nodes on the bench. Each has steps that are up or down, and does what an agent would, a message at a time.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use stoker_model::job::{Job, Work};
 use stoker_model::names::RunId;
-use stoker_model::protocol::{AttemptId, Finding, FromNode, Health, HealthProbe, Outcome, Report, StepNote, ToNode};
+use stoker_model::protocol::{
+    AttemptId, Finding, FromNode, Health, HealthProbe, Outcome, Report, ScriptEnding, StepNote, ToNode, TrafficScript,
+};
 use stoker_model::step::Step;
 use stoker_scheduler::RunRequest;
 use stoker_scheduler::preview::Outlook;
@@ -18,7 +20,15 @@ pub struct Node {
     /// By what the node calls the step.
     pub steps: BTreeMap<String, Installed>,
     pub running: Option<(AttemptId, Job)>,
+    /// The attempts of other runs, which wait for their turn.
+    queued: VecDeque<(AttemptId, Job)>,
     finished: BTreeSet<AttemptId>,
+    /// As a balancer: the members that it has out of traffic.
+    pub drained: BTreeSet<String>,
+    /// Its `traffic` scripts with this text fail.
+    pub failing_script: &'static str,
+    /// How long a step that is down may take to recover.
+    pub grace: Duration,
     /// Every step fails on it.
     pub broken: bool,
     /// By stack, the latest of the jobs that it has carried out.
@@ -40,6 +50,7 @@ pub struct Installed {
     pub applied: Option<Step>,
     established: bool,
     pub up: bool,
+    stack: String,
     added_by: String,
 }
 
@@ -80,8 +91,21 @@ impl Node {
         match self.steps.get(&probe.step).filter(|step| step.established) {
             None => Health::New,
             Some(step) if step.up => Health::Healthy,
-            Some(_) => Health::Unhealthy { reason: "its service is down".into(), grace: Duration::ZERO },
+            Some(_) => Health::Unhealthy { reason: "its service is down".into(), grace: self.grace },
         }
+    }
+
+    /// The scripts are called `drain` and `resume`.
+    pub fn run_traffic_script(&mut self, script: &TrafficScript) -> ScriptEnding {
+        let member = script.shell.env["STOKER_MEMBER_NAME"].clone();
+        match script.text.as_str() {
+            text if text == self.failing_script => {
+                return ScriptEnding::Failed("the script exited with status 1".into());
+            }
+            "drain" => self.drained.insert(member),
+            _ => self.drained.remove(&member),
+        };
+        ScriptEnding::Succeeded
     }
 
     /// Takes the step down, as an attempt does until it has succeeded. Tells whether it was up.
@@ -92,7 +116,7 @@ impl Node {
         })
     }
 
-    /// A step whose script says `bad` fails, and leaves its service down.
+    /// A step whose script says `bad` fails, and leaves its service down. The script `stop NAME` stops that step's service.
     pub fn apply(&mut self, run: &str, job: &Job) -> Outcome {
         let generation = self.generations.entry(job.stack.clone()).or_default();
         *generation = job.generation.max(*generation);
@@ -110,10 +134,14 @@ impl Node {
             return Outcome::Changed;
         };
         let good = !step.script.run.contains("bad") && !self.broken;
+        if let Some(other) = step.script.run.strip_prefix("stop ").and_then(|name| self.steps.get_mut(name)) {
+            other.up = false;
+        }
         let established = good || self.steps.get(&job.step).is_some_and(|step| step.established);
         let added_by = self.steps.get(&job.step).map_or(run, |step| &step.added_by).to_string();
         let applied = good.then(|| step.clone());
-        self.steps.insert(job.step.clone(), Installed { applied, established, up: good, added_by });
+        self.steps
+            .insert(job.step.clone(), Installed { applied, established, up: good, stack: job.stack.clone(), added_by });
         if good { Outcome::Changed } else { Outcome::Failed }
     }
 }
@@ -166,15 +194,23 @@ impl Model {
         let node = self.node(name);
         let answer = match message {
             ToNode::Inspect(attempt, job) => FromNode::Finding(attempt, node.inspect(&job)),
-            ToNode::Probe(probe) => FromNode::Health(probe.round.clone(), node.health(&probe)),
+            ToNode::Probe(probe) => FromNode::Health(probe.id.clone(), node.health(&probe)),
+            ToNode::TrafficScript(script) => FromNode::TrafficScriptEnded(script.id, node.run_traffic_script(&script)),
             ToNode::Start(attempt, job) => {
-                if !node.finished.contains(&attempt) {
-                    let other = node.running.replace((attempt.clone(), *job));
-                    assert!(other.is_none_or(|(other, _)| other == attempt), "{name} has two attempts at once");
+                let is_known = node.finished.contains(&attempt)
+                    || node.running.iter().chain(&node.queued).any(|(known, _)| *known == attempt);
+                match &node.running {
+                    _ if is_known => {}
+                    None => node.running = Some((attempt, *job)),
+                    Some((_, other)) => {
+                        assert!(other.stack != job.stack, "{name} has two attempts of one stack at once");
+                        node.queued.push_back((attempt, *job));
+                    }
                 }
                 return true;
             }
             ToNode::Cancel(attempt) if node.running.as_ref().is_none_or(|(running, _)| *running != attempt) => {
+                node.queued.retain(|(queued, _)| *queued != attempt);
                 self.bench.finish(name, attempt, Outcome::Cancelled);
                 return true;
             }
@@ -189,6 +225,7 @@ impl Model {
         let node = self.node(name);
         let Some((attempt, job)) = node.running.take() else { return false };
         node.finished.insert(attempt.clone());
+        node.running = node.queued.pop_front();
         let outcome = node.apply(&attempt.run.to_string(), &job);
         let report = Report { outcome, outputs: node.outputs(&job.step), ..Report::default() };
         let verb = match job.work {
@@ -230,8 +267,11 @@ impl Model {
     /// Has the node say which of its steps are down, if it is online.
     pub fn report(&mut self, name: &str) {
         let down = self.nodes[name].steps.iter().filter(|(_, step)| step.established && !step.up);
-        let entries =
-            down.map(|(step, _)| StepNote { stack: "s".into(), step: step.clone(), what: "it is down".into() });
+        let entries = down.map(|(step, installed)| StepNote {
+            stack: installed.stack.clone(),
+            step: step.clone(),
+            what: "it is down".into(),
+        });
         let troubles = FromNode::Troubles(entries.collect());
         if self.bench.scheduler.fleet().is_online(name) {
             self.bench.say(name, troubles);
@@ -280,6 +320,24 @@ impl Model {
         self.waves();
         assert_eq!(self.bench.verdict(&run), Some(Verdict::Succeeded));
         run
+    }
+
+    /// As [`Self::establish`], for [`Bench::deploy_as`].
+    pub fn establish_as(&mut self, name: &str, stack: &str) {
+        let run = self.bench.deploy_as(name, stack);
+        self.waves();
+        assert_eq!(self.bench.verdict(&run), Some(Verdict::Succeeded));
+    }
+
+    pub fn set_up(&mut self, node: &str, step: &str, up: bool) {
+        self.node(node).steps.get_mut(step).unwrap().up = up;
+    }
+
+    /// What the run's tasks wait for, without repeats.
+    pub fn reasons(&self, run: &RunId) -> Vec<String> {
+        let tasks =
+            self.bench.status(run).tasks.into_iter().filter(|task| !task.is_queued && !task.record.state.is_over());
+        Vec::from_iter(BTreeSet::from_iter(tasks.map(|task| task.message).filter(|message| !message.is_empty())))
     }
 
     /// Whether `controller plan` would find nothing to do.

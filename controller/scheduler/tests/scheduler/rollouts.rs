@@ -87,17 +87,51 @@ fn nodes_that_are_down_go_first_and_together() {
 }
 
 #[test]
-fn a_node_that_breaks_after_its_update_keeps_its_place_until_the_run_gives_up() {
+fn a_node_that_breaks_after_its_update_stops_the_rollout_although_the_batch_has_room() {
+    let mut model = serving(8);
+    let run = model.bench.deploy(&web("v2", "rollout: {batch: 2}"));
+    assert_eq!(model.running(), ["n1", "n2"]);
+    model.finish("n1");
+    model.finish("n2");
+    model.set_up("n1", "web", false);
+    assert_eq!(model.waves(), ["n1 web, n2 web"], "the rollback");
+    let message =
+        "the step web on n1 is not healthy: its service is down; the run's last change on n1 was the step web";
+    assert_eq!(model.bench.run(&run).message, message);
+}
+
+#[test]
+fn a_rollout_waits_for_an_updated_node_that_may_recover_and_goes_on_if_it_does() {
+    for (recovers, verdict) in [(true, Verdict::Succeeded), (false, Verdict::Failed)] {
+        let mut model = serving(4);
+        let run = model.bench.deploy(&web("v2", "rollout: {batch: 2}"));
+        model.running().iter().for_each(|node| assert!(model.finish(node)));
+        model.node("n1").grace = Duration::from_secs(20);
+        model.set_up("n1", "web", false);
+        assert_eq!(model.live(15), [""; 0]);
+        assert_eq!(
+            waits_for(&model, &run),
+            "the rollout has stopped: the step web on n1 is not healthy: its service is down"
+        );
+        model.set_up("n1", "web", recovers);
+        model.live(15);
+        assert_eq!(model.bench.verdict(&run), Some(verdict));
+    }
+}
+
+#[test]
+fn a_node_that_stays_down_keeps_its_slot_until_the_run_gives_up() {
     let mut model = serving(3);
-    let run = model.bench.deploy(&web("v2", ""));
+    model.bench.pass(MOMENT);
+    let run = model.bench.deploy(&web("v2", "rollout: {max_failures: 1}"));
     assert_eq!(model.running(), ["n1"]);
     model.finish("n1");
-    model.node("n1").steps.get_mut("web").unwrap().up = false;
+    model.set_up("n1", "web", false);
     assert_eq!(model.waves_after(MOMENT), [""; 0]);
     assert_eq!(waits_for(&model, &run), "the batch of 1 is full: n1 is not healthy: its service is down");
+    model.waves_after(MOMENT);
     model.bench.pass(STALL_LIMIT);
-    assert!(model.bench.run(&run).message.contains("n1 is not healthy"));
-    assert_eq!(model.waves(), ["n1 web"], "the rollback repairs it");
+    assert!(model.bench.run(&run).message.contains("waited 5m in vain"));
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use stoker_model::names::GroupName;
-use stoker_scheduler::records::{Indexes, MemberRecord, MemberState, SyncState, Tenure};
+use stoker_model::names::{GroupName, NodeName};
+use stoker_scheduler::records::{Drain, Indexes, MemberRecord, MemberState, SyncState, Tenure};
 
 use super::nested;
 
@@ -19,6 +19,18 @@ struct MemberRow {
     sync: SyncState,
     #[serde(with = "nested")]
     groups: BTreeMap<GroupName, Indexes>,
+    #[serde(default, with = "nested", skip_serializing_if = "Vec::is_empty")]
+    drains: Vec<Drain>,
+}
+
+stored_as!(Drain, DrainRow);
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "Drain")]
+struct DrainRow {
+    balancer: NodeName,
+    step: String,
+    address: String,
 }
 
 stored_as!(MemberState, MemberStateRow);

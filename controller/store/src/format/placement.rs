@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use stoker_model::names::RunId;
+use stoker_model::names::{RunId, StackName};
 use stoker_model::protocol::Outputs;
 use stoker_model::step::{Attributes, Claim, KillMode, Shell};
-use stoker_plan::RemovalGuard;
-use stoker_scheduler::records::{PlacedSecrets, Placement, PlacementState, Presence, RemovalState};
+use stoker_plan::{RemovalGuard, Traffic};
+use stoker_scheduler::records::{PlacedSecrets, Placement, PlacementState, Presence, RemovalState, StepRef};
 
 use super::nested;
 
@@ -34,6 +34,10 @@ struct PlacementRow {
     expendable: bool,
     undo: String,
     drain: String,
+    #[serde(default, with = "nested", skip_serializing_if = "Option::is_none")]
+    traffic: Option<Traffic>,
+    #[serde(default = "unknown_check_limit")]
+    check_limit: Duration,
     env: BTreeMap<String, String>,
     user: String,
     /// Only a script itself ends with it.
@@ -42,6 +46,31 @@ struct PlacementRow {
     #[serde(default, with = "PlacedSecretsRow")]
     secrets: PlacedSecrets,
     outputs: Outputs,
+}
+
+/// A row of format 4 does not say whether the step has a check, so it counts as having a usual one.
+fn unknown_check_limit() -> Duration {
+    Duration::from_secs(60)
+}
+
+stored_as!(Traffic, TrafficRow);
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "Traffic")]
+struct TrafficRow {
+    steps: Vec<String>,
+    drain: String,
+    resume: String,
+    timeout: Duration,
+}
+
+stored_as!(StepRef, StepRefRow);
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "StepRef")]
+struct StepRefRow {
+    stack: StackName,
+    id: String,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -78,6 +107,8 @@ impl From<Placement> for PlacementRow {
             expendable: placement.removal_guard == RemovalGuard::Unguarded,
             undo: placement.undo,
             drain: placement.drain,
+            traffic: placement.traffic,
+            check_limit: placement.check_limit,
             env: placement.shell.env,
             user: placement.shell.user,
             lingers: placement.shell.kill_mode == KillMode::ScriptOnly,
@@ -112,6 +143,8 @@ impl From<PlacementRow> for Placement {
             removal_guard: if row.expendable { RemovalGuard::Unguarded } else { RemovalGuard::Guarded },
             undo: row.undo,
             drain: row.drain,
+            traffic: row.traffic,
+            check_limit: row.check_limit,
             shell: Shell { env: row.env, user: row.user, kill_mode },
             timeout: Duration::from_millis(row.timeout_ms),
             secrets: row.secrets,

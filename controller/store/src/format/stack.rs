@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use stoker_model::names::{FeedName, Labels, NodeName, RunId, StackName, StepName};
 use stoker_plan::{Member, StackOutput};
-use stoker_scheduler::records::{ReconcileState, RevisionRecord, StackRecord, StepsByNode};
+use stoker_scheduler::records::{ReconcileState, RevisionRecord, StackRecord, StepRef, StepsByNode};
 
 use super::nested;
 
@@ -28,6 +28,8 @@ struct StackRow {
     allows_automatic_runs: bool,
     last_run: RunId,
     outputs: Option<Vec<StackOutput>>,
+    #[serde(default, with = "nested")]
+    neighbours: BTreeMap<NodeName, Vec<StepRef>>,
     #[serde(rename = "standing", with = "nested")]
     reconcile: ReconcileState,
     scope: Labels,

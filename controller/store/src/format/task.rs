@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 use stoker_model::protocol::Outputs;
-use stoker_scheduler::records::{Skip, TaskRecord, TaskReport, TaskState};
+use stoker_scheduler::records::{Skip, StepRef, TaskRecord, TaskReport, TaskState};
+
+use super::nested;
 
 converted_to!(TaskRecord, TaskRow);
 
@@ -28,6 +30,8 @@ struct TaskRow {
     job_digest: String,
     /// It has had a slot.
     admitted: bool,
+    #[serde(default, with = "nested", skip_serializing_if = "Vec::is_empty")]
+    neighbours: Vec<StepRef>,
     started_at: Option<i64>,
     ended_at: Option<i64>,
 }
@@ -48,7 +52,7 @@ enum State {
 
 impl From<TaskRecord> for TaskRow {
     fn from(task: TaskRecord) -> Self {
-        let TaskRecord { state, report, attempts, has_had_slot, is_absent, started_at, ended_at } = task;
+        let TaskRecord { state, report, attempts, has_had_slot, neighbours, is_absent, started_at, ended_at } = task;
         let TaskReport { message, exit_status, signal, tail, outputs } = report;
         let row = Self {
             attempts,
@@ -60,6 +64,7 @@ impl From<TaskRecord> for TaskRow {
             absent: is_absent,
             missed: state.is_missed(),
             admitted: has_had_slot,
+            neighbours,
             started_at,
             ended_at,
             ..Self::default()
@@ -111,6 +116,7 @@ impl From<TaskRow> for TaskRecord {
             report,
             attempts: row.attempts,
             has_had_slot: row.admitted,
+            neighbours: row.neighbours,
             is_absent: row.absent,
             started_at: row.started_at,
             ended_at: row.ended_at,

@@ -4,11 +4,10 @@
 //! other step has a file in the folder `ledger`, named by the SHA-256 of its content. So most saves write only the
 //! index, which stays small, and a change to several steps is stored whole or not at all.
 //!
-//! A save leaves alone the steps that the saving process has not changed. So an attempt that has settled can record its
+//! A save leaves alone the steps and units that the saving process has not changed. So an attempt that has settled can record its
 //! success while another attempt is at work.
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -35,6 +34,9 @@ struct Header {
 #[derive(Default, Deserialize, Serialize)]
 struct Index {
     format: u32,
+    /// Counts the saves, so that a process can tell that another has saved.
+    #[serde(default)]
+    version: u64,
     /// The name of each step's file, unless the step is `inline`.
     steps: BTreeMap<StepKey, String>,
     /// What those steps' files would hold.
@@ -56,7 +58,11 @@ struct StepFile {
 /// The steps as they were last read or written. A step that is as it was is not written again, and a file is not read
 /// again, since it never changes.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct KnownFiles(BTreeMap<StepKey, Arc<KnownFile>>);
+pub struct KnownFiles {
+    steps: BTreeMap<StepKey, Arc<KnownFile>>,
+    /// The [`Index::version`] that they are of.
+    version: u64,
+}
 
 #[derive(Debug, PartialEq)]
 struct KnownFile {
@@ -141,7 +147,7 @@ pub fn read(state: &StateDir, known: &KnownFiles) -> anyhow::Result<Stored> {
 fn read_steps(index: Index, state: &StateDir, known: &KnownFiles) -> anyhow::Result<Ledger> {
     let mut steps = Vec::new();
     for (key, name) in index.steps {
-        steps.push(match known.0.get(&key) {
+        steps.push(match known.steps.get(&key) {
             Some(known) if known.name.as_ref() == Some(&name) => known.clone(),
             _ => Arc::new(KnownFile { file: read_step(&key, &name, state)?, name: Some(name) }),
         });
@@ -151,11 +157,12 @@ fn read_steps(index: Index, state: &StateDir, known: &KnownFiles) -> anyhow::Res
         steps.push(Arc::new(KnownFile { file, name: None }));
     }
     let mut ledger = Ledger { node: index.node, ..Ledger::default() };
+    ledger.files.version = index.version;
     index.unowned.add_to(&mut ledger);
     for step in steps {
         step.file.owned.clone().add_to(&mut ledger);
         ledger.steps.insert(step.file.key.clone(), step.file.record.clone());
-        ledger.files.0.insert(step.file.key.clone(), step);
+        ledger.files.steps.insert(step.file.key.clone(), step);
     }
     Ok(ledger)
 }
@@ -192,12 +199,29 @@ impl Ledger {
         saved.with_context(|| format!("cannot write {}", state.ledger_index().display()))
     }
 
+    /// Changes the ledger as it is on the disk now, for a process that another may have overtaken. `change` must touch
+    /// only one step and its units.
+    pub fn amend(&mut self, state: &StateDir, change: impl FnOnce(&mut Self)) -> anyhow::Result<()> {
+        let amend = || {
+            let _lock = lock(state)?;
+            *self = read_steps(read_index(state)?, state, &self.files)?;
+            change(self);
+            self.write(state)
+        };
+        amend().with_context(|| format!("cannot write {}", state.ledger_index().display()))
+    }
+
     fn write(&mut self, state: &StateDir) -> anyhow::Result<()> {
+        let stored = read_index(state)?;
+        if stored.version != self.files.version {
+            self.catch_up(read_steps(read_index(state)?, state, &self.files)?);
+        }
         let changed = self.take_changed_steps();
-        let written = read_index(state).and_then(|stored| self.replace_index(stored, &changed, state));
+        let written = self.replace_index(stored, &changed, state);
         if written.is_ok() {
+            self.files.version += 1;
             self.files
-                .0
+                .steps
                 .extend(changed.into_iter().map(|file| (file.key.clone(), Arc::new(KnownFile { name: None, file }))));
         } else {
             remove_unnamed(state);
@@ -205,15 +229,35 @@ impl Ledger {
         written
     }
 
+    /// Takes over what another process has saved, for the steps and units that this one has not changed since it read them.
+    fn catch_up(&mut self, stored: Self) {
+        for known in self.files.steps.values() {
+            let StepFile { key, record, owned } = &known.file;
+            if let Some((own, newer)) = self.steps.get_mut(key).zip(stored.steps.get(key))
+                && own == record
+            {
+                own.clone_from(newer);
+            }
+            for (unit, record) in &owned.units {
+                if let Some((own, newer)) = self.units.get_mut(unit).zip(stored.units.get(unit))
+                    && own == record
+                {
+                    own.clone_from(newer);
+                }
+            }
+        }
+        self.files = stored.files;
+    }
+
     /// They count as changed until a save has succeeded, since one that fails may have taken effect all the same.
     fn take_changed_steps(&mut self) -> Vec<StepFile> {
-        let mut known = std::mem::take(&mut self.files.0);
+        let mut known = std::mem::take(&mut self.files.steps);
         let mut changed = Vec::new();
         for (key, record) in &self.steps {
             let owned = Shareable::owned_by(record, self);
             match known.remove_entry(key) {
                 Some((key, step)) if step.file.record == *record && step.file.owned == owned => {
-                    self.files.0.insert(key, step);
+                    self.files.steps.insert(key, step);
                 }
                 _ => changed.push(StepFile { key: key.clone(), record: record.clone(), owned }),
             }
@@ -222,8 +266,14 @@ impl Ledger {
     }
 
     fn replace_index(&self, stored: Index, changed: &[StepFile], state: &StateDir) -> anyhow::Result<()> {
-        let is_unchanged = |key: &StepKey| self.files.0.contains_key(key);
-        let mut index = Index { format: FORMAT, node: self.node.clone(), unowned: Shareable::unowned(self), ..stored };
+        let is_unchanged = |key: &StepKey| self.files.steps.contains_key(key);
+        let mut index = Index {
+            format: FORMAT,
+            version: stored.version + 1,
+            node: self.node.clone(),
+            unowned: Shareable::unowned(self),
+            ..stored
+        };
         let replaced: Vec<_> = index.steps.extract_if(.., |key, _| !is_unchanged(key)).collect();
         let mut inline = std::mem::take(&mut index.inline);
         inline.retain(|key, _| is_unchanged(key));

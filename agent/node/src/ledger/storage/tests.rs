@@ -65,6 +65,19 @@ fn a_save_keeps_what_another_process_has_saved_for_another_step() {
     }
 }
 
+#[test]
+fn a_save_of_a_step_keeps_what_another_process_has_saved_for_one_of_its_units() {
+    let (_folder, state) = new_state();
+    let mut ledger = with_steps(2);
+    ledger.step(&StepKey::new("app", "both")).units = vec!["0.service".into(), "1.service".into()];
+    ledger.save(&state).unwrap();
+    let [mut one, mut other] = [(); 2].map(|()| current(&state).unwrap());
+    other.amend(&state, |ledger| ledger.units.get_mut("0.service").unwrap().started_at = 7).unwrap();
+    one.units.get_mut("1.service").unwrap().started_at = 8;
+    one.save(&state).unwrap();
+    assert_eq!(Vec::from_iter(current(&state).unwrap().units.values().map(|unit| unit.started_at)), [7, 8]);
+}
+
 fn assert_same(read: Ledger, saved: Ledger) {
     assert_eq!(Ledger { files: saved.files.clone(), ..read }, saved);
 }

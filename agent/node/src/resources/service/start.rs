@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use stoker_model::protocol::Outcome;
 use stoker_model::step::Service;
+use tokio::time::Instant;
 
 use super::records;
 use super::restart::{Action, Inputs};
@@ -16,11 +17,9 @@ use crate::units;
 /// Leaves the services for the boot to start, with all that the step has written.
 pub async fn prepare_for_reboot(applying: &mut Applying<'_>) -> Result<(), Failure> {
     reload_if_stale(applying).await?;
+    applying.drain_for_reboot().await?;
     for service in &applying.step.services {
         let status = applying.status(&service.unit).await?;
-        if status.running() {
-            applying.drain(&service.unit).await?;
-        }
         units::set_boot(applying.bus, &status, !service.stopped).await?;
     }
     Ok(())
@@ -89,13 +88,18 @@ async fn start_and_prove(applying: &mut Applying<'_>, inputs: &Inputs) -> Result
         acted |= !service.stopped && (action != Action::Keep || applying.impact.is_due);
     }
 
-    let proof = async {
-        let settled = tokio::time::sleep(if acted { applying.job.settle } else { Duration::ZERO });
-        check::pass(step, &applying.context.scripts).await?;
-        settled.await;
+    let settled_at = Instant::now() + if acted { applying.job.settle } else { Duration::ZERO };
+    let checks = check::pass(step, &applying.context.scripts);
+    applying.context.stop.or(supervisor.stay_up_through(&applying.ledger, checks)).await?;
+    if settled_at <= Instant::now() {
+        return Ok(());
+    }
+    applying.begin_settling()?;
+    let settled = async {
+        tokio::time::sleep_until(settled_at).await;
         Ok(())
     };
-    applying.context.stop.or(supervisor.stay_up_through(&applying.ledger, proof)).await
+    applying.context.stop.or(supervisor.stay_up_through(&applying.ledger, settled)).await
 }
 
 /// The script may have installed or changed a unit.

@@ -15,6 +15,8 @@ pub enum Flaw {
     Salt,
     /// The controller does not hear that a node already had a step.
     Adoption,
+    /// Every probe is answered as healthy.
+    Probes,
 }
 
 #[derive(Clone)]

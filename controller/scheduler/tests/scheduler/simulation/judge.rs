@@ -39,6 +39,50 @@ pub fn batches(schedule: &Schedule) {
     }
 }
 
+/// At every turn: the step `a` is taken down on one node at a time, whichever stack's deployment does so.
+pub fn budget_across_stacks(schedule: &Schedule) {
+    let is_awaited = |node: &NodeName, id: &AttemptId| {
+        schedule.bench.scheduler.run(&id.run).is_some_and(|run| {
+            let is_running = run.secret_outputs(&AttemptKey::new(node, id.clone())).is_some();
+            is_running && matches!(run.record().subject.cause(), Some(Cause::Deploy { .. }))
+        })
+    };
+    let down = schedule.nodes.iter().filter(|(name, node)| {
+        node.machine
+            .truths
+            .borrow()
+            .iter()
+            .any(|(id, truth)| truth.takes_down_a && truth.result.is_none() && is_awaited(name, id))
+    });
+    let down = Vec::from_iter(down.map(|(name, _)| name));
+
+    assert!(down.len() <= BATCH, "the step a was taken down on {down:?}");
+}
+
+/// When the records from this position on have been stored: a run that has succeeded has all of its services up. A node
+/// that the controller cannot reach is left out only by a run that never waits for one.
+pub fn successes(schedule: &Schedule, first_record: usize) {
+    for record in &schedule.bench.stored[first_record..] {
+        let Record::Run(run) = record else { continue };
+        if run.ended_at.is_none() || run.verdict != Some(Verdict::Succeeded) || run.is_automatic() {
+            continue;
+        }
+        let tasks = schedule.bench.tasks(&run.id);
+        for (step, node) in tasks.keys().filter(|(step, _)| (*step as usize) < run.ids.len()) {
+            let has_taken_part = tasks.iter().all(|((_, other), task)| other != node || !task.state.is_missed());
+            let is_deploy = matches!(run.subject.cause(), Some(Cause::Deploy { .. }));
+            let is_judged = has_taken_part && (is_deploy || schedule.bench.scheduler.fleet().is_online(node));
+            let id = &run.ids[*step as usize];
+            let is_up = schedule.nodes[node].machine.system().node.steps.get(id).is_some_and(|step| step.up);
+            assert!(
+                !is_judged || is_up || tasks[&(*step, node.clone())].is_absent,
+                "{} succeeded with {id} down on {node}",
+                run.id
+            );
+        }
+    }
+}
+
 /// Once all is calm.
 pub fn promise(schedule: &Schedule) {
     let mut results = BTreeMap::new();
@@ -89,7 +133,7 @@ pub fn promise(schedule: &Schedule) {
         assert!(schedule.bench.verdict(&run.id).is_some(), "the run {} never ended", run.id);
         let succeeded = run.ended_at.is_some() && run.verdict == Some(Verdict::Succeeded);
         assert!(
-            !succeeded || tasks().all(|task| task.state.succeeded() || task.state.is_missed()),
+            !succeeded || tasks().all(|task| task.state.succeeded() || task.state.is_missed() || task.is_absent),
             "{} succeeded with a task that did not",
             run.id
         );

@@ -33,6 +33,10 @@ pub struct Truth {
     pub stored: bool,
     /// It is in the middle of a step that was up.
     pub disrupting: Option<String>,
+    /// It has begun to reboot the node or to restart the step `a`, which was up.
+    pub takes_down_a: bool,
+    /// It began while another attempt was settling.
+    pub overlapped: bool,
     met_full_disk: bool,
     /// One of its units was cut short.
     pub log_torn: bool,
@@ -197,6 +201,9 @@ async fn apply(process: Process, id: AttemptId, resume: bool, truths: Truths) ->
     let work = async |job: Job, mut log: Log| {
         let script = if let Work::Apply(step) = &job.work { step.script.run.as_str() } else { "" };
         if !resume {
+            let is_a_up = process.system().unwrap().node.steps.get("a").is_some_and(|step| step.up);
+            note(&|truth| truth.takes_down_a = is_a_up && (job.reboot || job.step == "a"));
+            note(&|truth| truth.overlapped = job.turn.overlaps_settling);
             let was_up = process.system().unwrap().node.begin(&job);
             note(&|truth| (truth.runs, truth.disrupting) = (truth.runs + 1, was_up.then(|| job.step.clone())));
         }
@@ -205,7 +212,13 @@ async fn apply(process: Process, id: AttemptId, resume: bool, truths: Truths) ->
             log.write(line.as_bytes());
             yield_once().await;
         }
-        let mut system = process.system().unwrap();
+        if !job.reboot && !job.settle.is_zero() {
+            entry.mark_settling();
+            for _ in 0..3 {
+                yield_once().await;
+            }
+        }
+        let Ok(mut system) = process.system() else { return (Ending::Result(Report::default()), log) };
         let outcome = match script {
             _ if system.units[&id].stopping => Outcome::Cancelled,
             _ if job.reboot && !resume => {

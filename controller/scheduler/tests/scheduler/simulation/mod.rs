@@ -10,6 +10,7 @@ mod network;
 mod process;
 mod restores;
 mod schedule;
+mod stacks;
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -30,7 +31,8 @@ fn stack(first: &str, second: &str, reboot: bool) -> String {
         "groups: {{all: {{select: {{}}}}}}
 steps:
   a: {{{common}, run: {first}, services: [a], retries: {RETRIES}}}
-  b: {{{common}, run: {second}, services: [b], reboot: {reboot}}}"
+  b: {{{common}, run: {second}, services: [b], reboot: {reboot}}}
+  c: {{{common}, services: [c]}}"
     )
 }
 
@@ -40,8 +42,9 @@ fn play(seed: u64, crashes: Crashes, flaw: Option<Flaw>) -> Schedule {
     let mut schedule = Schedule::new(seed, crashes, flaw);
     let mut rng = Rng::with_seed(!seed);
     schedule.deploy(&stack("v1", "v1", false), None);
-    let (first, second) = rng.choice([("v2", "v2"), ("v2", "bad"), ("bad", "v1"), ("flaky", "flaky")]).unwrap();
-    let update = schedule.deploy(&stack(first, second, rng.u8(..4) == 0), (rng.u8(..4) == 0).then(|| rng.usize(..80)));
+    let (first, second) =
+        rng.choice([("v2", "v2"), ("v2", "bad"), ("bad", "v1"), ("flaky", "flaky"), ("v2", "stop a")]).unwrap();
+    let update = schedule.deploy(&stack(first, second, rng.u8(..4) == 0), (rng.u8(..3) == 0).then(|| rng.usize(..120)));
     schedule.calm_down();
     match schedule.bench.scheduler.stack("s").unwrap().record.allows_automatic_runs {
         true if schedule.bench.verdict(&update) == Some(Verdict::Succeeded) => {
@@ -86,6 +89,9 @@ fn try_play(seed: u64, crashes: Crashes, flaw: Option<Flaw>) -> Result<Schedule,
 fn tally(schedule: &Schedule, counts: &mut BTreeMap<String, usize>) {
     let mut count = |what: String, times| *counts.entry(what).or_default() += times;
     count("crashes".into(), schedule.fate.counts().1);
+    for node in schedule.nodes.values() {
+        count("overlaps".into(), node.machine.truths.borrow().values().filter(|truth| truth.overlapped).count());
+    }
     for record in &schedule.bench.stored {
         match record {
             Record::Ended { report, .. } => count(format!("attempts {:?}", report.outcome), 1),
@@ -113,9 +119,15 @@ fn the_promise_holds_and_every_run_ends_under_random_faults() {
     });
     let (counts, schedules): (BTreeMap<_, _>, _) = (counts.into_inner().unwrap(), seeds.count());
     println!("{schedules} schedules: {counts:?}");
-    for what in
-        ["crashes", "rollbacks", "runs Cancelled", "runs Succeeded", "attempts Interrupted", "attempts Cancelled"]
-    {
+    for what in [
+        "crashes",
+        "overlaps",
+        "rollbacks",
+        "runs Cancelled",
+        "runs Succeeded",
+        "attempts Interrupted",
+        "attempts Cancelled",
+    ] {
         assert!(counts.get(what).copied().unwrap_or(0) >= schedules / 20, "too few {what}: {counts:?}");
     }
 }
@@ -142,8 +154,8 @@ fn a_seed_gives_the_same_schedule_every_time() {
 }
 
 #[test]
-fn the_simulation_fails_without_the_duplicate_check_or_without_a_sync() {
-    for flaw in [Flaw::DuplicateCheck, Flaw::FolderSync, Flaw::FileSync] {
+fn the_simulation_fails_without_the_duplicate_check_a_sync_or_true_probes() {
+    for flaw in [Flaw::DuplicateCheck, Flaw::FolderSync, Flaw::FileSync, Flaw::Probes] {
         let failure = (0..SCHEDULES).find_map(|seed| try_play(seed, random_crashes(seed), Some(flaw)).err());
         println!("{flaw:?}: {}", failure.unwrap_or_else(|| panic!("{flaw:?} went unnoticed")));
     }

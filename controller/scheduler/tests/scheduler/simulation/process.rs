@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use stoker_agent::worker::{Host, Waiting};
 use stoker_model::job::Job;
-use stoker_model::protocol::{AttemptId, Finding, Health, HealthProbe};
+use stoker_model::protocol::{AttemptId, Finding, Health, HealthProbe, ScriptEnding, TrafficScript};
 use stoker_node::journal::{Disk, Entry, Journal};
 use stoker_node::ledger::Ledger;
 use stoker_node::state::StateDir;
@@ -130,6 +131,11 @@ impl Host for Process {
 
     async fn probe(&self, probe: HealthProbe) -> Health {
         self.system.lock().unwrap().node.health(&probe)
+    }
+
+    fn run_traffic_script(&self, script: TrafficScript) -> BoxFuture<'static, ScriptEnding> {
+        let ending = self.point().map(|mut system| system.node.run_traffic_script(&script));
+        Box::pin(async { ending.unwrap_or(ScriptEnding::Failed("dead".into())) })
     }
 
     async fn await_readiness(&self, _: &Job, _: Waiting<'_>) -> anyhow::Result<()> {

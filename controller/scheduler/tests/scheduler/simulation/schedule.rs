@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use stoker_engine::logs::{LogPosition, LogRecord, Logs, MaskedLog};
 use stoker_model::names::{NodeName, RunId};
-use stoker_model::protocol::{FromNode, Hello, LogChunk, ToNode, Welcome};
+use stoker_model::protocol::{FromNode, Health, Hello, LogChunk, ToNode, Welcome};
 use stoker_scheduler::records::{AttemptKey, Record};
 use stoker_scheduler::{Command, Consequences, Effects, Refusal, Relabelling, RunRequest};
 
@@ -94,10 +94,17 @@ impl Schedule {
 
     /// Deploys, and goes on until that run and whatever follows it have ended. It is cancelled after so many turns.
     pub fn deploy(&mut self, stack: &str, cancel_after: Option<usize>) -> RunId {
+        let id = self.start("s", stack);
+        self.settle(cancel_after.map(|turns| (turns, &id)));
+        id
+    }
+
+    /// Only starts the run.
+    pub fn start(&mut self, name: &str, stack: &str) -> RunId {
         let request = self.bench.request();
         let revision = bench::revision(stack);
         let id = request.id.clone();
-        let goal = bench::deployment("s", &revision, true);
+        let goal = bench::deployment(name, &revision, true);
         // The time of day tells a run from those that a restore has lost.
         self.bench.move_clocks(Duration::ZERO, 1000);
         // As the client does, until the run is there.
@@ -111,7 +118,6 @@ impl Schedule {
             bench::rehearsed(start).unwrap();
             self.commit();
         }
-        self.settle(cancel_after.map(|turns| (turns, &id)));
         id
     }
 
@@ -142,7 +148,7 @@ impl Schedule {
     }
 
     /// `cancel` has a run, and after how many turns it is cancelled.
-    fn settle(&mut self, cancel: Option<(usize, &RunId)>) {
+    pub fn settle(&mut self, cancel: Option<(usize, &RunId)>) {
         for turn in 0..TURNS {
             if self.is_idle() {
                 return;
@@ -152,9 +158,10 @@ impl Schedule {
             }
             self.turn();
         }
-        let last_run = self.bench.scheduler.run(&self.bench.scheduler.stack("s").unwrap().record.last_run);
-        let open: Vec<_> = last_run
-            .into_iter()
+        let open: Vec<_> = self
+            .bench
+            .scheduler
+            .runs()
             .flat_map(|run| run.status(self.bench.scheduler.fleet()).tasks)
             .filter(|task| task.record.ended_at.is_none())
             .map(|task| (task.node, task.step, task.message))
@@ -180,7 +187,7 @@ impl Schedule {
     fn is_idle(&self) -> bool {
         let stack = self.bench.scheduler.stack("s").unwrap();
         let is_due = stack.members.behind().next().is_some() || stack.record.reconcile.stale.is_some();
-        self.bench.scheduler.run(&stack.record.last_run).is_none() && (!is_due || stack.is_paused())
+        self.bench.scheduler.runs().len() == 0 && (!is_due || stack.is_paused())
     }
 
     fn choices(&self) -> Vec<(&NodeName, Turn)> {
@@ -241,7 +248,9 @@ impl Schedule {
             Turn::Work => node.machine.work(),
             Turn::Down(at) => {
                 let message = node.streams[at].down.pop_front().unwrap();
-                node.streams[at].down.extend(repeat.then(|| message.clone()));
+                // A stream keeps its order, and a repeat on a later stream has a new id.
+                let may_come_late = !matches!(message, ToNode::TrafficScript(_));
+                node.streams[at].down.extend((repeat && may_come_late).then(|| message.clone()));
                 // A restored controller acknowledges the results of runs that it does not know.
                 if let (ToNode::Acknowledge(attempt), None) = (&message, &self.lost) {
                     judge::acknowledged(&self.bench, name, attempt);
@@ -259,6 +268,7 @@ impl Schedule {
         node.run_agent(INSTANT);
         if self.lost.is_none() {
             judge::batches(self);
+            judge::budget_across_stacks(self);
         }
     }
 
@@ -270,6 +280,9 @@ impl Schedule {
                 if let (FromNode::Finding(_, finding), Some(Flaw::Adoption)) = (&mut message, self.flaw) {
                     finding.established = false;
                     finding.script_started = false;
+                }
+                if let (FromNode::Health(_, health), Some(Flaw::Probes)) = (&mut message, self.flaw) {
+                    *health = Health::Healthy;
                 }
                 stream.up.extend(repeat.then(|| message.clone()));
                 self.receive(name, message);
@@ -305,7 +318,7 @@ impl Schedule {
         }
     }
 
-    fn pass(&mut self, seconds: u64) {
+    pub fn pass(&mut self, seconds: u64) {
         self.bench.move_clocks(Duration::from_secs(seconds), seconds as i64 * 1000);
         self.event(Command::Tick);
         self.nodes.values_mut().for_each(|node| node.run_agent(Duration::from_secs(1)));
@@ -334,7 +347,11 @@ impl Schedule {
                 return self.crash();
             }
             self.stored_logs.extend(logs.into_iter().map(|log| (self.bench.stored.len(), log)));
+            let known = self.bench.stored.len();
             self.bench.stored.extend(effects.records);
+            if self.lost.is_none() {
+                judge::successes(self, known);
+            }
             self.commits.push(self.bench.stored.len());
         }
         self.bench.held_renders.as_mut().unwrap().extend(effects.renders);

@@ -1,0 +1,65 @@
+//! What a task would do to its node, beyond changing its own step.
+
+use stoker_model::job::Work;
+use stoker_model::protocol::Finding;
+
+use super::{Phase, Run};
+use crate::planning::layout::TaskId;
+use crate::records::{Placement, StepRef};
+use crate::{World, traffic};
+
+#[derive(Default)]
+pub(super) struct Impact {
+    /// The other steps that it takes down, by a reboot or through a unit that they share, and that must be kept available.
+    pub others: Vec<StepRef>,
+    /// The steps for which the node must be out of traffic meanwhile. Each has a balancer.
+    pub interrupted: Vec<StepRef>,
+    /// What they were worked out from.
+    finding: Finding,
+}
+
+impl Run {
+    pub(super) fn impact(&self, id: TaskId, work: &Work, finding: &Finding, world: &World) -> Impact {
+        let node = self.node(id);
+        let Some(own) = self.step_ref(id.step) else { return Impact::default() };
+        let mut others = Vec::new();
+        if finding.reboots || !finding.disrupts_steps.is_empty() {
+            let shares_a_unit =
+                |step: &StepRef| finding.disrupts_steps.contains(&format!("{}/{}", step.stack, step.id));
+            let is_taken_down = |(step, placement): &(StepRef, &Placement)| {
+                shares_a_unit(step) || (finding.reboots && serves(step, placement, world))
+            };
+            others.extend(world.steps_on(node).filter(is_taken_down).map(|(step, _)| step).filter(|step| *step != own));
+        }
+        let leaves = matches!(work, Work::Remove(_) | Work::Retire);
+        // A step that says `rollout` may restart what it runs in its script.
+        let may_restart_by_script = finding.runs_script && self.layout.steps[id.step].rollout.every_change;
+        let stops_something = (finding.disrupts && !finding.only_reloads) || leaves || may_restart_by_script;
+        let mut interrupted = Vec::new();
+        if stops_something {
+            interrupted
+                .extend((finding.established || leaves).then_some(own).into_iter().chain(others.iter().cloned()));
+            interrupted.retain(|step| traffic::balancers_of(step, world).next().is_some());
+        }
+        others.retain(|step| self.is_protected(node, step, world));
+        Impact { others, interrupted, finding: Finding { outputs: Default::default(), ..finding.clone() } }
+    }
+
+    /// Steps and balancers may have come to the nodes while their tasks were held.
+    pub(super) fn refresh_impacts(&mut self, step: usize, world: &World) {
+        for id in self.tasks_of(step) {
+            if let Phase::Held(work) = &self.task(id).phase {
+                self.task_mut(id).impact = self.impact(id, &work.job.work, &self.task(id).impact.finding, world);
+            }
+        }
+    }
+}
+
+/// Whether a reboot takes the step down. A step without services may start its own daemon, and then it has a balancer,
+/// or a check and a `rollout`.
+fn serves(step: &StepRef, placement: &Placement, world: &World) -> bool {
+    let says_rollout = || world.stacks.get(&step.stack).is_some_and(|stack| stack.rollout_of(&step.id).0.every_change);
+    placement.has_services()
+        || (placement.has_health() && says_rollout())
+        || traffic::balancers_of(step, world).next().is_some()
+}

@@ -1,0 +1,407 @@
+//! Takes members out of their balancers' traffic, and puts them back.
+//!
+//! A run only ever takes a member out. Putting it back belongs to no run: any member that is out, is not being
+//! disrupted and answers a probe as healthy is put back. So it comes back after a failure, a cancel or a crash too.
+//!
+//! A balancer's scripts never run while its own step is applied or its node reboots, since a reload could lose their effect.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use stoker_model::job::TRAFFIC;
+use stoker_model::names::NodeName;
+use stoker_model::protocol::{Health, ProbeId, ScriptEnding, ToNode, TrafficScript};
+
+use crate::disruptions::RolloutId;
+use crate::probes::{BETWEEN_ROUNDS, Question, Round, Subject};
+use crate::records::{Drain, StepRef};
+use crate::stack::Stack;
+use crate::{Now, World, bounded};
+
+/// While a stack has more members than this out of traffic, it forgets those that were removed from the fleet.
+const REMEMBERED_MEMBERS: usize = 1000;
+
+/// A step with `traffic`, on one of its nodes.
+pub(crate) type Balancer = Subject;
+
+pub(crate) struct Traffic {
+    /// An entry for each stored [`Drain`], by member and balancer.
+    routes: BTreeMap<NodeName, BTreeMap<Balancer, State>>,
+    /// The member and the balancer of each script that is running.
+    scripts: HashMap<u64, (NodeName, Balancer)>,
+    /// The nodes whose balancers are being changed, each with the tasks that do so.
+    busy: HashMap<NodeName, Vec<RolloutId>>,
+    /// The members whose routes may be able to move on.
+    woken: BTreeSet<NodeName>,
+    /// The members and balancers' nodes for which a script or a probe has ended.
+    news: BTreeSet<NodeName>,
+    /// Numbers scripts and rounds.
+    last_id: u64,
+}
+
+enum State {
+    /// Its balancer has been changed, and may have forgotten that it is out.
+    InDoubt,
+    Draining,
+    Drained,
+    DrainFailed(String),
+    /// It is probed at this moment on the steady clock, or as soon after as can be. `failure` is that of the last `resume`.
+    Waiting {
+        until: Duration,
+        failure: Option<String>,
+    },
+    Probing {
+        round: Box<Round>,
+        failure: Option<String>,
+        /// The last probe found it unhealthy, or its `resume` failed.
+        is_repeat: bool,
+    },
+    Resuming {
+        failure: Option<String>,
+    },
+}
+
+const DUE: State = State::Waiting { until: Duration::ZERO, failure: None };
+
+/// How far taking a member out has got.
+pub(crate) enum Draining {
+    Done,
+    /// The balancer is being changed.
+    NotBegun,
+    Running,
+    Failed(String),
+}
+
+impl State {
+    /// Whether a script is running, or is likely to be about to.
+    fn is_active(&self) -> bool {
+        matches!(self, Self::Draining | Self::Probing { is_repeat: false, .. } | Self::Resuming { .. })
+    }
+
+    fn resume_failure(&self) -> Option<&String> {
+        match self {
+            Self::Waiting { failure, .. } | Self::Probing { failure, .. } | Self::Resuming { failure } => {
+                failure.as_ref()
+            }
+            Self::InDoubt | Self::Draining | Self::Drained | Self::DrainFailed(_) => None,
+        }
+    }
+}
+
+impl Traffic {
+    pub fn restore<'a>(stacks: impl Iterator<Item = &'a Stack>, now: Now) -> Self {
+        let mut routes = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for stack in stacks {
+            for (member, drains) in stack.members.drains() {
+                for Drain { balancer, step, .. } in drains {
+                    let step = StepRef { stack: stack.record.name.clone(), id: step.clone() };
+                    routes.entry(member.clone()).or_default().insert(Balancer { node: balancer.clone(), step }, DUE);
+                }
+            }
+        }
+        // A stream can outlive a scheduler, and an answer to the last one must not pass for an answer to this one.
+        let last_id = now.wall.unsigned_abs();
+        Self {
+            routes,
+            scripts: HashMap::new(),
+            busy: HashMap::new(),
+            woken: BTreeSet::new(),
+            news: BTreeSet::new(),
+            last_id,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.routes.is_empty()
+    }
+
+    /// For when time has passed.
+    pub fn look_at_all(&mut self) {
+        self.woken.extend(self.routes.keys().cloned());
+    }
+
+    pub fn wake(&mut self, member: &NodeName) {
+        if let Some(routes) = self.routes.get_mut(member) {
+            self.woken.insert(member.clone());
+            for state in routes.values_mut() {
+                if let State::Waiting { until, .. } = state {
+                    *until = Duration::ZERO;
+                }
+            }
+        }
+    }
+
+    /// What was asked on the node's last stream is not answered any more, so it is asked again.
+    pub fn node_connected(&mut self, node: &NodeName) {
+        for (_, (member, balancer)) in self.scripts.extract_if(|_, (_, balancer)| balancer.node == *node) {
+            self.routes.entry(member.clone()).or_default().insert(balancer, DUE);
+            self.news.insert(member);
+        }
+        let states = self.routes.get_mut(node).into_iter().flat_map(BTreeMap::values_mut);
+        states.filter(|state| matches!(state, State::Probing { .. })).for_each(|state| *state = DUE);
+    }
+
+    pub fn health_reported(&mut self, member: &NodeName, id: &ProbeId, health: Health) {
+        for state in self.routes.get_mut(member).into_iter().flat_map(BTreeMap::values_mut) {
+            if let State::Probing { round, .. } = state {
+                round.take_answer(member, id, health.clone());
+                self.woken.insert(member.clone());
+            }
+        }
+    }
+
+    /// Whether a script is running on the node, or may be about to. A change to its balancer must wait for that.
+    pub fn is_active_on(&self, node: &NodeName) -> bool {
+        self.routes.values().flatten().any(|(balancer, state)| balancer.node == *node && state.is_active())
+    }
+
+    /// Whether the member is being put back, and nothing has gone wrong with that.
+    pub fn is_returning(&self, member: &NodeName) -> bool {
+        let mut states = self.routes.get(member).into_iter().flat_map(BTreeMap::values);
+        states.any(|state| state.is_active() && state.resume_failure().is_none())
+    }
+
+    /// Whether the member is out, and cannot be put back before an attempt on its balancer has ended.
+    pub fn awaits_busy_balancer(&self, member: &NodeName) -> bool {
+        self.routes
+            .get(member)
+            .into_iter()
+            .flat_map(BTreeMap::keys)
+            .any(|balancer| self.busy.contains_key(&balancer.node))
+    }
+
+    pub fn begin_change(&mut self, node: &NodeName, id: RolloutId) {
+        self.busy.entry(node.clone()).or_default().push(id);
+    }
+
+    /// Does nothing if it had not begun.
+    pub fn end_change(&mut self, node: &NodeName, id: &RolloutId) {
+        if let Some(mut tasks) = self.busy.remove(node) {
+            tasks.retain(|task| task != id);
+            self.busy.extend((!tasks.is_empty()).then(|| (node.clone(), tasks)));
+            let routes = self.routes.values_mut().flatten().filter(|(balancer, _)| balancer.node == *node);
+            for (_, state) in routes.filter(|(_, state)| !matches!(state, State::Draining | State::Resuming { .. })) {
+                *state = State::InDoubt;
+            }
+            self.look_at_all();
+        }
+    }
+
+    fn set(&mut self, member: &NodeName, balancer: &Balancer, state: State) {
+        self.routes.entry(member.clone()).or_default().insert(balancer.clone(), state);
+    }
+
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+}
+
+fn rule<'a>(balancer: &Balancer, world: &'a World) -> Option<&'a stoker_plan::Traffic> {
+    world.placement(&balancer.node, &balancer.step)?.traffic.as_ref()
+}
+
+/// What is kept of a `traffic` that has left its step, for as long as a member has to be put back.
+pub(crate) fn leaving(rule: stoker_plan::Traffic) -> stoker_plan::Traffic {
+    stoker_plan::Traffic { drain: String::new(), ..rule }
+}
+
+fn is_leaving(rule: &stoker_plan::Traffic) -> bool {
+    rule.drain.is_empty()
+}
+
+/// The balancers of a step, without those whose agent is too old.
+pub(crate) fn balancers_of<'a>(step: &'a StepRef, world: &'a World) -> impl Iterator<Item = Balancer> {
+    let placed = world.stacks.get(&step.stack).into_iter().flat_map(|stack| stack.placements.balancers());
+    placed
+        .filter(|(.., placement)| {
+            placement.traffic.as_ref().is_some_and(|traffic| !is_leaving(traffic) && traffic.steps.contains(&step.id))
+        })
+        .filter(|(node, ..)| world.fleet.has_ability(node, TRAFFIC))
+        .map(|(node, id, _)| Balancer {
+            node: node.clone(),
+            step: StepRef { stack: step.stack.clone(), id: id.clone() },
+        })
+}
+
+/// Says which balancer has the member of the step out of traffic, if one that is online has.
+pub(crate) fn why_out(member: &NodeName, step: &StepRef, world: &World) -> Option<String> {
+    let serves = |balancer: &Balancer| {
+        balancer.step.stack == step.stack && rule(balancer, world).is_some_and(|rule| rule.steps.contains(&step.id))
+    };
+    let mut routes = world.traffic.routes.get(member)?.iter();
+    let (balancer, state) = routes.find(|(balancer, _)| serves(balancer) && world.fleet.is_online(&balancer.node))?;
+    let cause = state.resume_failure().map(|failure| format!(": `resume` failed: {failure}")).unwrap_or_default();
+    Some(format!("is not back in the traffic of {}{cause}", balancer.node))
+}
+
+/// Whether the balancer has yet to put back a node that the stack is still on.
+pub(crate) fn has_members_out(balancer: &Balancer, world: &World) -> bool {
+    let is_placed = |member: &NodeName| {
+        world.stacks.get(&balancer.step.stack).is_some_and(|stack| stack.placements.has_node(member))
+    };
+    world.traffic.routes.iter().any(|(member, routes)| routes.contains_key(balancer) && is_placed(member))
+}
+
+/// Call it, for a balancer that is online, until it is done. The member stays out for as long as it is disrupted.
+pub(crate) fn take_out(member: &NodeName, balancer: &Balancer, world: &mut World) -> Draining {
+    match world.traffic.routes.get(member).and_then(|routes| routes.get(balancer)) {
+        Some(State::Drained) => return Draining::Done,
+        Some(State::DrainFailed(failure)) => return Draining::Failed(failure.clone()),
+        Some(State::Draining | State::Resuming { .. }) => return Draining::Running,
+        _ if world.traffic.busy.contains_key(&balancer.node) => return Draining::NotBegun,
+        Some(State::InDoubt | State::Waiting { .. } | State::Probing { .. }) => {}
+        None => {
+            let address = world.fleet.node(member).map(|node| node.record.address.clone()).unwrap_or_default();
+            let drain = Drain { balancer: balancer.node.clone(), step: balancer.step.id.clone(), address };
+            update_drains(member, balancer, world, |drains| drains.push(drain));
+        }
+    }
+    run_script(member, balancer, |rule| &rule.drain, world);
+    world.traffic.set(member, balancer, State::Draining);
+    Draining::Running
+}
+
+fn update_drains(member: &NodeName, balancer: &Balancer, world: &mut World, update: impl FnOnce(&mut Vec<Drain>)) {
+    if let Some(stack) = world.stacks.get_mut(&balancer.step.stack) {
+        stack.members.update_drains(member, update);
+        stack.store_members(&mut world.effects);
+    }
+}
+
+fn is_by(drain: &Drain, balancer: &Balancer) -> bool {
+    drain.balancer == balancer.node && drain.step == balancer.step.id
+}
+
+fn run_script(member: &NodeName, balancer: &Balancer, pick: fn(&stoker_plan::Traffic) -> &String, world: &mut World) {
+    let id = world.traffic.next_id();
+    let script = || {
+        let placement = world.placement(&balancer.node, &balancer.step)?;
+        let rule = placement.traffic.as_ref()?;
+        let drains = world.stacks.get(&balancer.step.stack)?.members.drains().get(member)?;
+        let address = &drains.iter().find(|drain| is_by(drain, balancer))?.address;
+        let mut shell = placement.shell.clone();
+        shell.env.insert("STOKER_MEMBER_NAME".into(), member.to_string());
+        shell.env.insert("STOKER_MEMBER_ADDRESS".into(), address.clone());
+        Some(TrafficScript { id, member: member.to_string(), text: pick(rule).clone(), shell, timeout: rule.timeout })
+    };
+    if let Some(script) = script() {
+        world.effects.send(&balancer.node, ToNode::TrafficScript(Box::new(script)));
+        world.traffic.scripts.insert(id, (member.clone(), balancer.clone()));
+    }
+}
+
+pub(crate) fn script_ended(node: &NodeName, id: u64, ending: ScriptEnding, world: &mut World) {
+    let Some((member, balancer)) =
+        world.traffic.scripts.get(&id).filter(|(_, balancer)| balancer.node == *node).cloned()
+    else {
+        return;
+    };
+    let has_left_its_step = rule(&balancer, world).is_some_and(is_leaving);
+    let traffic = &mut world.traffic;
+    traffic.scripts.remove(&id);
+    traffic.woken.insert(member.clone());
+    traffic.news.extend([member.clone(), node.clone()]);
+    let was_drain =
+        matches!(traffic.routes.get(&member).and_then(|routes| routes.get(&balancer)), Some(State::Draining));
+    let state = match (was_drain, ending) {
+        // The timeout is the limit on waiting for the requests in flight.
+        (true, ScriptEnding::Succeeded | ScriptEnding::TimedOut(_)) => State::Drained,
+        (true, ScriptEnding::Failed(failure)) => State::DrainFailed(bounded(failure)),
+        (false, ScriptEnding::Succeeded) => return forget(&member, &balancer, world),
+        // What the script needs may have left the node with it.
+        (false, _) if has_left_its_step => return forget(&member, &balancer, world),
+        (false, ScriptEnding::Failed(failure) | ScriptEnding::TimedOut(failure)) => {
+            State::Waiting { until: world.now.steady + BETWEEN_ROUNDS, failure: Some(bounded(failure)) }
+        }
+    };
+    traffic.set(&member, &balancer, state);
+}
+
+fn forget(member: &NodeName, balancer: &Balancer, world: &mut World) {
+    update_drains(member, balancer, world, |drains| drains.retain(|drain| !is_by(drain, balancer)));
+    let traffic = &mut world.traffic;
+    traffic.scripts.retain(|_, route| (&route.0, &route.1) != (member, balancer));
+    if let Some(mut routes) = traffic.routes.remove(member) {
+        routes.remove(balancer);
+        traffic.routes.extend((!routes.is_empty()).then(|| (member.clone(), routes)));
+    }
+    traffic.news.insert(member.clone());
+}
+
+/// Moves on the routes that can. `undisrupted` are the nodes on which a disruption has ended. Gives the nodes whose
+/// tasks may now be able to start.
+pub(crate) fn work(undisrupted: &BTreeSet<NodeName>, world: &mut World) -> BTreeSet<NodeName> {
+    undisrupted.iter().for_each(|member| world.traffic.wake(member));
+    for member in std::mem::take(&mut world.traffic.woken) {
+        let balancers = world.traffic.routes.get(&member).into_iter().flat_map(BTreeMap::keys);
+        for balancer in Vec::from_iter(balancers.cloned()) {
+            let is_crowded = world
+                .stacks
+                .get(&balancer.step.stack)
+                .is_some_and(|stack| stack.members.drains().len() > REMEMBERED_MEMBERS);
+            if rule(&balancer, world).is_none() || (is_crowded && world.fleet.node(&member).is_none()) {
+                forget(&member, &balancer, world);
+            } else if let Some(state) =
+                world.traffic.routes.get_mut(&member).and_then(|routes| routes.remove(&balancer))
+            {
+                let state = next_state(state, &member, &balancer, world);
+                world.traffic.set(&member, &balancer, state);
+            }
+        }
+    }
+    std::mem::take(&mut world.traffic.news)
+}
+
+fn next_state(state: State, member: &NodeName, balancer: &Balancer, world: &mut World) -> State {
+    let is_disrupted = world.disruptions.has(member);
+    let is_ready = world.fleet.is_online(&balancer.node) && !world.traffic.busy.contains_key(&balancer.node);
+    let can_resume = is_ready && !is_disrupted;
+    match state {
+        State::InDoubt if is_ready => {
+            if rule(balancer, world).is_some_and(is_leaving) || served_steps(member, balancer, world).next().is_none() {
+                return next_state(DUE, member, balancer, world);
+            }
+            run_script(member, balancer, |rule| &rule.drain, world);
+            State::Draining
+        }
+        State::Drained | State::DrainFailed(_) if !is_disrupted => next_state(DUE, member, balancer, world),
+        State::Waiting { until, failure }
+            if can_resume && until <= world.now.steady && world.fleet.is_online(member) =>
+        {
+            let questions: Vec<_> =
+                served_steps(member, balancer, world).map(|subject| Question { subject, updated: false }).collect();
+            if questions.is_empty() {
+                return State::Waiting { until, failure };
+            }
+            // No run has this id.
+            let round = Round::begin([0; 6].into(), world.traffic.next_id() as u32, questions, Duration::ZERO, world);
+            State::Probing { round: Box::new(round), failure, is_repeat: !until.is_zero() }
+        }
+        State::Probing { mut round, failure, is_repeat } => {
+            round.give_up_on_silent_nodes(world);
+            if can_resume && !round.is_complete() {
+                return State::Probing { round, failure, is_repeat };
+            }
+            world.traffic.news.insert(balancer.node.clone());
+            let answers = round.into_answers(world);
+            let health: Vec<_> =
+                served_steps(member, balancer, world).map(|it| answers.get(member, &it.step)).collect();
+            if can_resume && !health.is_empty() && health.iter().all(|health| *health == Some(&Health::Healthy)) {
+                run_script(member, balancer, |rule| &rule.resume, world);
+                return State::Resuming { failure };
+            }
+            State::Waiting { until: world.now.steady + BETWEEN_ROUNDS, failure }
+        }
+        other => other,
+    }
+}
+
+/// Those of the balancer's steps that are on the member. A member that has left has none, and stays out.
+fn served_steps(member: &NodeName, balancer: &Balancer, world: &World) -> impl Iterator<Item = Subject> {
+    let ids = rule(balancer, world).into_iter().flat_map(|rule| &rule.steps);
+    let steps = ids.map(|id| StepRef { stack: balancer.step.stack.clone(), id: id.clone() });
+    let is_placed =
+        |step: &StepRef| world.placement(member, step).is_some_and(|placement| !placement.state.is_stopped());
+    steps.filter(is_placed).map(|step| Subject { node: member.clone(), step })
+}
