@@ -19,6 +19,7 @@ const PACKAGES: &[&str] = &[
     "busybox",
     "nftables",
     "haproxy",
+    "socat",
     "zookeeperd",
     "nginx",
     "podman",

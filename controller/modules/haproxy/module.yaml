@@ -1,6 +1,7 @@
 description: |
   A load balancer: round robin over some nodes, with a TCP or HTTP monitor.
-  It is reloaded, without dropping a connection, when they change.
+  It is reloaded, without dropping a connection, when they change. If they come from a step, each is taken out of traffic
+  before it is restarted, rebooted or removed.
 
 params:
   backends: {type: hosts, description: "Usually \"{{ steps.STEP.nodes }}\": the nodes where a step has succeeded"}
@@ -15,13 +16,23 @@ params:
   monitor_retries: {type: integer, default: 3, min: 1, description: How many failed tests take a backend out}
   idle_timeout: {<<: *duration, default: 60s, description: How long a connection may be silent}
 
-packages: [haproxy]
+packages: [haproxy, socat]
 
 files:
   /etc/haproxy/haproxy.cfg: {template: haproxy.cfg.j2}
+  /etc/stoker/haproxy-traffic.sh: {template: traffic.sh}
 
 services:
   haproxy: {on_change: reload}
+
+env:
+  # haproxy takes a server's port from its saved state, so each port has a file of its own.
+  STATE: "/var/lib/haproxy/stoker-{{ params.backend_port or params.port }}.state"
+traffic:
+  drain: sh /etc/stoker/haproxy-traffic.sh drain
+  resume: sh /etc/stoker/haproxy-traffic.sh resume
+# So that a later stack on this node does not begin with this one's drained servers.
+drain: test "$STOKER_DRAIN_REASON" != removal || rm -f /var/lib/haproxy/stoker-*.state
 
 check:
   tcp: "{{ {'0.0.0.0': '127.0.0.1', '::': '[::1]'}.get(params.bind, '[' ~ params.bind ~ ']' if ':' in params.bind else params.bind) }}:{{ params.port }}"

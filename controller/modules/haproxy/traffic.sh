@@ -1,0 +1,61 @@
+#!/bin/sh
+# Written by Stoker, which overwrites changes.
+# Takes a member out of haproxy's traffic with `drain`, and puts it back with `resume`.
+set -eu
+
+# For awk, on a line of the servers' state.
+# shellcheck disable=SC2016
+IS_MEMBER='$4 == ENVIRON["STOKER_MEMBER_NAME"] || $5 == ENVIRON["STOKER_MEMBER_ADDRESS"]'
+
+ask() {
+  echo "$1" | socat -t 5 - UNIX-CONNECT:/var/lib/haproxy/stoker.sock
+}
+
+# Only the drained servers are saved for the next reload. 8 is that administrative state.
+save_state() {
+  all=$(ask 'show servers state service')
+  echo "$all" | awk 'NR == 1 || $7 == 8' >"$STATE.new"
+  rm -f /var/lib/haproxy/stoker-*.state
+  mv "$STATE.new" "$STATE"
+}
+
+has_sessions() {
+  ask 'show stat' | awk -F, -v server="$1" '$1 == "service" && $2 == server && $5 > 0 { busy = 1 } END { exit !busy }'
+}
+
+# After a reload, the previous process finishes its own requests, and the new one does not count those.
+has_old_process() {
+  master=$(systemctl show --value --property MainPID haproxy)
+  [ "$(grep -ls "^PPid:[[:space:]]*$master\$" /proc/[0-9]*/status | wc -l)" -gt 1 ]
+}
+
+exec 9>/run/stoker-haproxy.lock
+flock 9
+if ! systemctl --quiet is-active haproxy; then
+  # It sends no requests. It must not start with a healthy member drained.
+  if [ "$1" = resume ] && [ -e "$STATE" ]; then
+    awk "!($IS_MEMBER)" "$STATE" >"$STATE.new"
+    mv "$STATE.new" "$STATE"
+  fi
+  exit 0
+fi
+# There is none if the member is not listed yet, or not any more.
+state=$(ask 'show servers state service')
+servers=$(echo "$state" | awk "$IS_MEMBER"' { print $4 }')
+for server in $servers; do
+  if [ "$1" = drain ]; then
+    ask "set server service/$server state drain"
+  else
+    # Stoker has just found it healthy, and the next member must not go before the monitor has noticed.
+    ask "set server service/$server state ready; set server service/$server health up"
+  fi
+done
+save_state
+flock -u 9
+
+if [ "$1" = drain ]; then
+  for server in $servers; do
+    while has_sessions "$server"; do sleep 0.1; done
+  done
+  while has_old_process; do sleep 0.1; done
+fi
