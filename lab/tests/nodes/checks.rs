@@ -72,3 +72,41 @@ steps:
         .never_says("sesame");
     assert_eq!(lab.sh(1, "pgrep -cfx 'sleep 3000'"), "3\n", "a check is not started while its last try runs");
 }
+
+#[test]
+fn a_body_check_catches_a_reload_that_nginx_accepts_and_does_not_apply() {
+    let lab = Lab::new(1);
+    lab.stack(
+        r#"
+params: {version: {default: v1}, also: {default: "8003"}}
+steps:
+  taken: {nodes: all, settle: 0s, services: {taken: {exec: [busybox, httpd, -f, -p, "8002"]}}, check: {tcp: 8002}}
+  site:
+    nodes: all
+    settle: 0s
+    files:
+      /etc/nginx/conf.d/site.conf:
+        content: "server { listen 8001; listen {{ params.also }}; location /gone { return 410; } location / { return 200 {{ params.version }}; } }"
+    services: {nginx: {on_change: reload}}
+    check:
+      - {http: "http://127.0.0.1:8001/gone", status: [404, 410]}
+      - {http: "http://127.0.0.1:8001/", body: "{{ params.version }}", timeout: 2s}
+"#,
+    );
+    lab.run("deploy .").ok();
+    lab.run("deploy . -p version=v2 -p also=8002").exits(1).says("does not contain `v2`; it is `v1`");
+    lab.run("deploy . -p version=v2").ok();
+}
+
+#[test]
+fn each_check_is_tried_at_its_own_interval_and_for_its_own_time() {
+    let lab = Lab::new(1);
+    let checks = "[{run: 'echo >>/often; test ! -e /hang || sleep 3000', interval: 1s, probe_timeout: 1s}, {run: echo >>/seldom, interval: 1h}]";
+    lab.deploy(&format!("steps: {{a: {{nodes: all, check: {checks}}}}}")).ok();
+    lab.await_that(1, "test $(wc -l </often) -ge 6");
+    let seldom = lab.sh(1, "wc -l </seldom");
+    lab.await_that(1, "test $(wc -l </often) -ge 13");
+    assert_eq!(lab.sh(1, "wc -l </seldom"), seldom);
+    lab.sh(1, "touch /hang");
+    until("the check to time out", || lab.run("status app").stdout.contains("its script did not end within 1s"));
+}
