@@ -85,5 +85,24 @@ pub fn run(cluster: &Cluster) -> anyhow::Result<()> {
     // An unchanged deploy has really looked.
     on_all(&cluster.nodes, "echo >/etc/job/proxy; systemctl stop job")?;
     deploy("0s", "20 changed")?;
-    destroy()
+    destroy()?;
+    six_services(cluster)
+}
+
+/// Each is a step of its own, with the default `settle`.
+fn six_services(cluster: &Cluster) -> anyhow::Result<()> {
+    let steps = (1..=6).map(|number| {
+        format!("  s{number}: {{nodes: all, services: {{s{number}: {{exec: [/bin/sleep, infinity]}}}}}}\n")
+    });
+    fs::write(
+        cluster.site.folder().join("six.yaml"),
+        format!("name: six\ngroups: {{all: {{select: {{}}}}}}\nsteps:\n{}", String::from_iter(steps)),
+    )?;
+    let time = median(ROUNDS, || {
+        let time = operate(cluster, "deploy six.yaml", "60 changed")?;
+        on_all(&cluster.nodes, "for number in 1 2 3 4 5 6; do systemctl --quiet is-active s$number; done")?;
+        operate(cluster, "destroy six --yes", "succeeded").map(|_| time)
+    })?;
+    row("Stoker, six services with the default settle", format_args!("first {}", seconds(time)));
+    Ok(())
 }

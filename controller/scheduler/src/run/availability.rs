@@ -42,7 +42,7 @@ impl Run {
         let node = self.node(id);
         let task = self.task(id);
         match (&task.phase, answers.get(node, step)) {
-            _ if world.disruptions.has(node) => Some(being_updated()),
+            _ if world.disruptions.has(node) => unavailability(node, step, &self.record.id, answers, world),
             (Phase::Resting(until), _) if *until > world.now.steady && task.record.state.succeeded() => {
                 Some(Unavailable::because("is in its pause"))
             }
@@ -50,7 +50,7 @@ impl Run {
             (_, Some(Health::New)) if new_is_available && task.record.attempts == 0 && world.fleet.is_online(node) => {
                 None
             }
-            _ => unavailability(node, step, answers, world),
+            _ => unavailability(node, step, &self.record.id, answers, world),
         }
     }
 
@@ -102,7 +102,7 @@ impl Run {
         let nodes = self.nodes_of_other(step, world);
         let rollout = world.stacks.get(&step.stack).map(|stack| stack.rollout_of(&step.id).0).unwrap_or_default();
         let batch = rollout.batch.of(nodes.len()).max(1);
-        let unavailable = |node: &NodeName| match unavailability(node, step, answers, world)? {
+        let unavailable = |node: &NodeName| match unavailability(node, step, &self.record.id, answers, world)? {
             Unavailable { is_down: true, .. } if self.may_be_coming_up(node, step, answers, world) => {
                 Some(being_updated())
             }
@@ -128,7 +128,17 @@ pub(super) fn being_updated() -> Unavailable {
     Unavailable::because("is being updated")
 }
 
-fn unavailability(node: &NodeName, step: &StepRef, answers: &Answers, world: &World) -> Option<Unavailable> {
+/// For a rollout of that `run`.
+fn unavailability(
+    node: &NodeName,
+    step: &StepRef,
+    run: &RunId,
+    answers: &Answers,
+    world: &World,
+) -> Option<Unavailable> {
+    if let Some(other) = world.disruptions.of_other_run(node, run) {
+        return Some(Unavailable::because(format!("is being updated by {other}")));
+    }
     match answers.get(node, step) {
         _ if world.disruptions.has(node) => Some(being_updated()),
         _ if !world.fleet.is_online(node) => Some(Unavailable::because("is offline")),

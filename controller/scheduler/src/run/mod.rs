@@ -8,7 +8,7 @@
 //! | [`rollout`] | holds the tasks that disrupt, and probes their steps |
 //! | [`slots`] | gives out slots, by the [`budget`] of each step that a task takes down |
 //! | [`draining`] | has the balancers take a node out of traffic before its attempt starts |
-//! | [`verification`] | lets the run succeed only if all is up, with the [`neighbours`] that were up before |
+//! | [`verification`] | lets the run succeed only if all is up, by the [`watchlist`], which has the [`neighbours`] that were up before |
 //! | [`suspects`] | decides when a step that is not healthy fails the run |
 //! | [`probing`] | keeps the rounds of probes that those ask for |
 //! | [`offline`] | deals with nodes that are unreachable |
@@ -34,6 +34,7 @@ mod start;
 mod status;
 mod suspects;
 mod verification;
+mod watchlist;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;

@@ -11,7 +11,6 @@ use stoker_model::protocol::{Finding, Health};
 
 use super::probing::Purpose;
 use super::suspects::{Suspect, Suspects};
-use super::verification::is_in_service;
 use super::{Phase, Run};
 use crate::World;
 use crate::disruptions::Mark;
@@ -176,27 +175,6 @@ impl Run {
         questions.extend(more);
         questions.retain(|question| !world.disruptions.has(&question.subject.node));
         questions
-    }
-
-    /// What must stay healthy on the nodes that the step has updated: the step, the earlier ones, and the neighbours.
-    fn watched(&self, step: usize, world: &World) -> Vec<Question> {
-        let mut watched = Vec::new();
-        for id in self.tasks_of(step).filter(|id| self.task(*id).record.state == TaskState::Changed) {
-            let node = self.node(id);
-            let tasks = self.layout.lanes.get(node).into_iter().flatten().take_while(|task| task.step <= step);
-            watched.extend(
-                tasks.filter(|task| self.has_been_healthy(**task)).filter_map(|task| self.question_about(*task, world)),
-            );
-            let neighbours = self.lanes.get(node).into_iter().flat_map(|lane| lane.neighbours.healthy());
-            let neighbours = neighbours.filter(|step| is_in_service(node, step, world));
-            watched.extend(
-                neighbours.map(|step| Question {
-                    subject: Subject { node: node.clone(), step: step.clone() },
-                    updated: false,
-                }),
-            );
-        }
-        watched
     }
 
     pub(super) fn end_gate_round(&mut self, step: usize, answers: &Answers, world: &mut World) {

@@ -57,6 +57,12 @@ fn runs_that_want_the_same_slot_take_turns_and_none_gives_up() {
         model.bench.deploy_as("b", &kernel("kb")),
     ];
     let before = model.done.len();
+    assert_eq!(model.running(), ["n1"]);
+    assert!(
+        model.reasons(&runs[2])[0].ends_with("n1 is being updated by the step vote of the stack s"),
+        "{:?}",
+        model.reasons(&runs[2])
+    );
     for _ in 0..9 {
         let running = model.running();
         assert_eq!(running.len(), 1);
