@@ -176,7 +176,7 @@ pub struct HealthProbe {
     pub id: ProbeId,
     pub stack: String,
     pub step: String,
-    /// This run has changed the step here, so a service that has just been restarted after a crash is not healthy.
+    /// A service that has just been restarted after one crash is not healthy, as where this run has changed the step.
     pub updated: bool,
 }
 

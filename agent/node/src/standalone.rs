@@ -52,6 +52,8 @@ pub async fn serve() -> anyhow::Result<()> {
         .permissions(PermissionsExt::from_mode(0o711))
         .tempdir_in("/run")?;
     let script = Scripts::new(scratch.path().into()).command(&text, &shell)?;
+    // The script's path is new each time, and would make one failure look like many.
+    let describe = |failure: &Failure| with_last_lines(failure).replace(&format!("{}/", scratch.path().display()), "");
     let mut has_timed_out = false;
     let overdue = async {
         tokio::time::sleep(limit).await;
@@ -60,8 +62,8 @@ pub async fn serve() -> anyhow::Result<()> {
     };
     let ending = match script.command.run(&subject, None, overdue).await {
         Ok(()) => ScriptEnding::Succeeded,
-        Err(failure) if has_timed_out => ScriptEnding::TimedOut(with_last_lines(&failure)),
-        Err(failure) => ScriptEnding::Failed(with_last_lines(&failure)),
+        Err(failure) if has_timed_out => ScriptEnding::TimedOut(describe(&failure)),
+        Err(failure) => ScriptEnding::Failed(describe(&failure)),
     };
     Ok(serde_json::to_writer(std::io::stdout(), &ending)?)
 }

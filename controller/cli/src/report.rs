@@ -75,7 +75,7 @@ pub fn node_states(nodes: &[Node]) -> String {
     node_lines(nodes.iter().map(|node| (node, state(node))))
 }
 
-/// The nodes that have drifted, have yet to catch up, or are ahead.
+/// The nodes that have drifted, have yet to catch up, are ahead, or are out of traffic.
 pub fn node_troubles(nodes: &[Node]) -> String {
     let troubles = nodes.iter().flat_map(|node| {
         let behind =
@@ -84,6 +84,7 @@ pub fn node_troubles(nodes: &[Node]) -> String {
         behind
             .into_iter()
             .chain(ahead)
+            .chain((!node.traffic.is_empty()).then(|| text::harmless(&node.traffic)))
             .chain(node.drift.iter().map(|drift| format!("drift in {}", text::harmless(drift))))
             .map(move |line| (node, line))
     });

@@ -94,7 +94,7 @@ pub fn member_json(node: &stack_node_list::Node) -> Json {
         "groups": node.groups,
         "health": health,
         "since": health.map(|_| time(node.since)),
-        "trouble": node.trouble,
+        "trouble": node.trouble, "traffic": node.traffic,
         "replaced": node.replaced,
         "behind": node.behind,
         "ahead": node.ahead,

@@ -16,7 +16,7 @@ params:
   monitor_retries: {type: integer, default: 3, min: 1, description: How many failed tests take a backend out}
   idle_timeout: {<<: *duration, default: 60s, description: How long a connection may be silent}
 
-packages: [haproxy, socat]
+packages: [haproxy, socat, "{{ 'iproute2' if node.facts.package_manager == 'apt' else 'iproute' }}"]
 
 files:
   /etc/haproxy/haproxy.cfg: {template: haproxy.cfg.j2}

@@ -24,9 +24,14 @@ has_sessions() {
 }
 
 # After a reload, the previous process finishes its own requests, and the new one does not count those.
-has_old_process() {
-  master=$(systemctl show --value --property MainPID haproxy)
-  [ "$(grep -ls "^PPid:[[:space:]]*$master\$" /proc/[0-9]*/status | wc -l)" -gt 1 ]
+has_old_connections() {
+  current=$(ask 'show info' | awk '$1 == "Pid:" { print $2 }')
+  case $STOKER_MEMBER_ADDRESS in
+    *:*) member="[$STOKER_MEMBER_ADDRESS]" ;;
+    *) member=$STOKER_MEMBER_ADDRESS ;;
+  esac
+  connections=$(ss --no-header --tcp --numeric --processes dst "$member") || exit
+  echo "$connections" | grep '"haproxy"' | grep -qv "pid=$current,"
 }
 
 exec 9>/run/stoker-haproxy.lock
@@ -57,5 +62,5 @@ if [ "$1" = drain ]; then
   for server in $servers; do
     while has_sessions "$server"; do sleep 0.1; done
   done
-  while has_old_process; do sleep 0.1; done
+  while has_old_connections; do sleep 0.1; done
 fi

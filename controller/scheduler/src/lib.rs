@@ -221,6 +221,11 @@ impl Scheduler {
         self.world.stack_in(access, name)
     }
 
+    /// Says which of the stack's balancers have the member out of traffic, if any has.
+    pub fn traffic_of(&self, member: &NodeName, stack: &StackName) -> Option<String> {
+        traffic::describe(member, stack, &self.world)
+    }
+
     /// Those that have not ended.
     pub fn runs(&self) -> impl ExactSizeIterator<Item = &Run> {
         self.runs.iter()

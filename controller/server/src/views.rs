@@ -8,7 +8,7 @@ use stoker_proto::{RunState, RunStatus, RunSummary, StackNodeList, stack_node_li
 use stoker_scheduler::records::{
     Cause, MemberState, Placement, RunRecord, Subject, SyncState, TaskRecord, TaskState, Verdict,
 };
-use stoker_scheduler::{Fleet, Node, Now, Scheduler, Stack, TaskStatus};
+use stoker_scheduler::{Node, Now, Scheduler, Stack, TaskStatus};
 
 pub fn node(node: &Node, now: Now) -> stoker_proto::Node {
     let record = node.record.clone();
@@ -23,7 +23,7 @@ pub fn node(node: &Node, now: Now) -> stoker_proto::Node {
 
 pub fn stack_nodes(stack: &Stack, scheduler: &Scheduler) -> StackNodeList {
     StackNodeList {
-        nodes: nodes(stack, scheduler.fleet()),
+        nodes: nodes(stack, scheduler),
         paused: stack.is_paused() && scheduler.run(&stack.record.last_run).is_none(),
         notices: stack.notices(scheduler.fleet()),
     }
@@ -35,7 +35,7 @@ pub fn run(stoker_scheduler::RunStatus { record, waits, tasks }: stoker_schedule
 }
 
 /// What a stack has on each node.
-fn nodes(stack: &Stack, fleet: &Fleet) -> Vec<stack_node_list::Node> {
+fn nodes(stack: &Stack, scheduler: &Scheduler) -> Vec<stack_node_list::Node> {
     let names: BTreeSet<_> = stack
         .placements
         .nodes()
@@ -72,7 +72,8 @@ fn nodes(stack: &Stack, fleet: &Fleet) -> Vec<stack_node_list::Node> {
             trouble: condition.map(|condition| condition.trouble.clone()).unwrap_or_default(),
             replaced: stack.members.state(name) == MemberState::Replaced,
             name: name.to_string(),
-            online: fleet.is_online(name),
+            online: scheduler.fleet().is_online(name),
+            traffic: scheduler.traffic_of(name, &stack.record.name).unwrap_or_default(),
             behind: stack.members.sync(name) == SyncState::Behind,
             ahead: matches!(stack.members.sync(name), SyncState::Ahead { .. }),
             steps: placements.into_iter().map(step).collect(),

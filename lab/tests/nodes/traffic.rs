@@ -10,7 +10,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(500 if sys.argv[1] == 'bad' else 200); self.end_headers()
         self.wfile.write(f'{sys.argv[1]} {sys.argv[2]}'.encode())
     def do_POST(self):
-        self.rfile.read(int(self.headers['Content-Length'])); time.sleep(1); self.do_GET()
+        self.rfile.read(int(self.headers['Content-Length']))
+        if self.path == '/slow': open('/slow', 'w')
+        time.sleep(8 if self.path == '/slow' else 1); self.do_GET()
 http.server.ThreadingHTTPServer(('', 8080), Handler).serve_forever()
 ";
 
@@ -66,14 +68,23 @@ fn statuses(lab: &Lab) -> String {
 fn no_request_is_lost_through_a_release_a_bad_release_a_rolling_reboot_and_a_scale_in() {
     let lab = shop();
     let clients = clients(&lab);
-    lab.run("deploy . -p version=v2").ok().says("its balancer n4 is taking it out of traffic");
+    lab.run("deploy . -p version=v2").ok().says("the balancer n4 is taking the node out of traffic");
     clients.await_text("v2 n3");
     lab.run("deploy . -p version=bad").exits(1).says("the rollback of app to revision 2 succeeded");
     assert_eq!(statuses(&lab), "UP UP UP");
 
     lab.file("os/stack.yaml", "name: os\ngroups: {web: {select: {role: web}}}\nsteps: {kernel: {nodes: web, reboot: true, rollout: {batch: 100%}}}");
     lab.run("deploy os").ok().says("3 changed");
+    // These outlast the balancer's reload, so its previous process has them. One is for the member that leaves.
+    let slow = lab.spawn(
+        lab.cluster
+            .controller
+            .command(&["sh", "-c", "for _ in $(seq 20); do curl -sSf -d order 10.77.0.14/slow & done; wait"])
+            .unwrap(),
+    );
+    lab.await_that(3, "test -e /slow");
     lab.run("deploy . -p version=v2 -p servers=2").ok();
+    slow.wait().says("v2 n3").never_says("curl");
     assert!(!lab.holds(3, "systemctl is-active api"));
     until("the two to serve alone", || statuses(&lab) == "UP UP");
     lab.on_controller("touch /stop");
@@ -85,6 +96,7 @@ fn a_broken_member_stays_out_through_a_reload_and_a_crash_and_comes_back_when_it
     let lab = shop();
     lab.run("deploy . -p version=bad --no-rollback").exits(1);
     assert_eq!(statuses(&lab), "DRAIN UP UP");
+    lab.run("status app").says("n1: out of the traffic of n4");
     let worker = || lab.sh(4, "echo show info | socat - /var/lib/haproxy/stoker.sock | grep ^Pid: || true");
     let before = worker();
     lab.sh(4, "systemctl reload haproxy");
@@ -134,7 +146,7 @@ steps:
     // The timeout limits the wait for requests in flight.
     lab.run("deploy . -p version=1 -p limit=1s").ok();
     lab.sh(2, "rm /idle");
-    lab.run("deploy . -p version=2 -p limit=1s").ok();
+    lab.run("deploy . -p version=2 -p limit=1s").ok().says("requests to n1 may have been lost");
     assert_ne!(lab.main_pid(1, "api"), server);
 
     lab.stop_agent(2);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use stoker_model::problem::Problem;
 use stoker_model::step::{Check, HttpProbe, Probe};
-use stoker_plan::yaml::Node;
+use stoker_plan::yaml::{Node, Value};
 
 use super::fields::{Fields, one_or_many};
 use super::keys;
@@ -35,6 +35,11 @@ fn one(reader: &mut Reader, fields: &Fields) -> Result<Check, Problem> {
     let (kind, node) = fields.one(&["tcp", "http", "run"])?;
     if kind != "http" {
         fields.refuse(&["status", "body"], "belongs to an `http` check")?;
+    }
+    if let Some(node @ Node { value: Value::List(statuses), .. }) = fields.get("status")
+        && statuses.is_empty()
+    {
+        return Err(node.expected("at least one status"));
     }
     let probe = match kind {
         "tcp" => Probe::Tcp(reader.known(node, scalar::socket_address)?.unwrap_or_default()),

@@ -122,6 +122,7 @@ fn each_mistake_is_reported_at_its_line_with_its_cause() {
         ("check: {tcp: 80, body: x}", 8, "belongs to an `http` check"),
         ("check:\n- tcp: 80\n- {http: 'http://a/', status: 2000}", 10, "an HTTP status"),
         ("check: {http: 'http://a/', body: ''}", 8, "text that the answer must contain"),
+        ("check: {http: 'http://a/', status: []}", 8, "at least one status"),
         ("check: {tcp: 80, interval: 10ms}", 8, "at least 1s"),
         ("run: x\ndrain: y", 9, "has neither"),
         ("traffic: {drain: x, resume: y}", 8, "`traffic` needs `for`"),

@@ -9,7 +9,7 @@ use super::{Phase, Run};
 use crate::World;
 use crate::planning::layout::{Assignment, TaskId};
 use crate::records::{Ending, TaskState};
-use crate::traffic::{self, Balancer};
+use crate::traffic::{self, Balancer, HOW_TO_FIX};
 
 pub(super) struct Draining {
     pub work: Box<Assignment>,
@@ -23,6 +23,8 @@ pub(super) struct Draining {
 
 enum Progress {
     Done,
+    /// The task goes on, though requests may be in flight.
+    GaveUp,
     Waits(String),
     Failed(String),
 }
@@ -51,17 +53,19 @@ impl Run {
         let Phase::Draining(draining) = &self.task(id).phase else { return };
         let node = self.node(id);
         let mut waits = Vec::new();
+        let mut is_drained = self.balancers(id, world).iter().all(|balancer| world.fleet.is_online(&balancer.node));
         if let Some(balancer) = self.awaited_offline_balancer(id, world) {
             if draining.was_held {
                 return self.give_slot_back(id, world);
             }
-            waits.push(format!("its balancer {balancer} is offline"));
+            waits.push(format!("the balancer {balancer} is offline"));
         }
         for balancer in Vec::from_iter(
             self.balancers(id, world).into_iter().filter(|balancer| world.fleet.is_online(&balancer.node)),
         ) {
             match self.take_out(id, draining, &balancer, world) {
                 Progress::Done => {}
+                Progress::GaveUp => is_drained = false,
                 Progress::Waits(reason) => waits.push(reason),
                 Progress::Failed(message) => return self.end_task(id, Ending::new(TaskState::FAILED, message), world),
             }
@@ -77,6 +81,8 @@ impl Run {
             waits.push(format!("the node is busy with {other}"));
         }
         if waits.is_empty() && world.fleet.is_online(node) {
+            let undrained = (!is_drained).then(|| node.clone());
+            self.undrained.extend(undrained);
             return self.start_attempt(id, world);
         }
         if let Phase::Draining(draining) = &mut self.task_mut(id).phase {
@@ -109,13 +115,18 @@ impl Run {
         let name = &balancer.node;
 
         match traffic::take_out(self.node(id), balancer, world) {
-            traffic::Draining::NotBegun => Progress::Waits(format!("its balancer {name} is being updated")),
-            traffic::Draining::Running => Progress::Waits(format!("its balancer {name} is taking it out of traffic")),
+            traffic::Draining::NotBegun => Progress::Waits(format!("the balancer {name} is being updated")),
+            traffic::Draining::Running => {
+                Progress::Waits(format!("the balancer {name} is taking the node out of traffic"))
+            }
             // A node without a slot is down already, and its fix must not be kept out.
             traffic::Draining::Failed(failure) if draining.has_slot && self.policy.insists_on_draining => {
-                Progress::Failed(format!("its balancer {name} could not take it out of traffic: {failure}"))
+                Progress::Failed(format!(
+                    "the balancer {name} could not take the node out of traffic: {failure}; {HOW_TO_FIX}"
+                ))
             }
-            traffic::Draining::Done | traffic::Draining::Failed(_) => Progress::Done,
+            traffic::Draining::Failed(_) | traffic::Draining::TimedOut => Progress::GaveUp,
+            traffic::Draining::Done => Progress::Done,
         }
     }
 

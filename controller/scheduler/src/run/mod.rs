@@ -40,7 +40,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use stoker_model::names::{NodeName, selects};
+use stoker_model::names::{NodeName, selects, some_of};
 use stoker_plan::Plan;
 
 use self::command::CommandClock;
@@ -90,6 +90,8 @@ pub struct Run {
     rendering: Rendering,
     rounds: Rounds,
     verification: Verification,
+    /// The nodes that were disrupted although a balancer had not drained them.
+    undrained: BTreeSet<NodeName>,
     /// For `controller exec`.
     command_clock: Option<CommandClock>,
 }
@@ -343,6 +345,13 @@ impl Run {
         if tolerated.iter().any(Option::is_some) {
             self.record.message =
                 format!("{}, as `max_failures` allows", Vec::from_iter(tolerated.into_iter().flatten()).join(", and "));
+        }
+        if !self.undrained.is_empty() {
+            let nodes = some_of(self.undrained.iter().map(|node| &**node));
+            let separator = if self.record.message.is_empty() { "" } else { "; " };
+            self.record.message += &format!(
+                "{separator}requests to {nodes} may have been lost, since a balancer was offline, or its `drain` failed or timed out"
+            );
         }
         let outputs = self.rendering.outputs.take().unwrap_or(Ok(Vec::new())).map_err(|problem| problem.to_string())?;
         world.update_stack(self.record.subject.stack(), |stack| stack.record.outputs = Some(outputs));

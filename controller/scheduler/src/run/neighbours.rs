@@ -40,7 +40,8 @@ impl Run {
             Neighbours::Healthy(_) => return Some(finding),
             Neighbours::Asked(_) => Neighbours::Asked(Box::new(finding)),
             Neighbours::Unknown => {
-                let question = |step| Question { subject: Subject { node: node.clone(), step }, updated: false };
+                // A service that has just crashed may be at the start of a loop, which is none of this run's doing.
+                let question = |step| Question { subject: Subject { node: node.clone(), step }, updated: true };
                 let questions: Vec<_> = self.possible_neighbours(&node, world).map(question).collect();
                 if questions.is_empty() {
                     self.lanes.get_mut(&node)?.neighbours = Neighbours::Healthy(Vec::new());

@@ -4,7 +4,8 @@
 //! A task that would disrupt is *held* at its step's *gate*. [Slots](super::slots) are given out only at the end of a
 //! round of probes. So a node frees its slot by being seen healthy, and never by its task having ended.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use stoker_model::protocol::{Finding, Health};
@@ -43,6 +44,8 @@ pub(super) struct Gate {
     suspects: Suspects,
     /// Why the held tasks got no slot in the last round.
     pub waits_for: String,
+    /// The same for each task that was refused, by its position in the step.
+    pub reasons: BTreeMap<usize, Arc<str>>,
 }
 
 impl Run {

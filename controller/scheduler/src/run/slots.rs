@@ -1,8 +1,9 @@
 //! Decides which of a step's held tasks start, from the answers of one round.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
-use stoker_model::names::NodeName;
+use stoker_model::names::{NodeName, some_of};
 use stoker_plan::Order;
 
 use super::availability::being_updated;
@@ -22,6 +23,7 @@ struct Budgets {
 }
 
 /// Why a held task gets no slot.
+#[derive(Eq, Hash, PartialEq)]
 enum Obstacle {
     /// A node that the step has updated has become unhealthy.
     Stopped(String),
@@ -30,6 +32,8 @@ enum Obstacle {
     BatchOf(StepRef),
     /// A slot would be of no use before this node is back, and could keep a rollback out.
     OfflineBalancer(NodeName),
+    /// With the title of the other stack's step. The node would be out of traffic for as long as that takes.
+    BusyNode(String),
     /// With the title of a rollout of another run, which has waited longer.
     Queue(String),
 }
@@ -46,20 +50,20 @@ impl Run {
         self.refresh_impacts(step, world);
         let mut budgets = self.budgets(step, answers, world);
         self.steps[step].gate.past_canary |= budgets.canaries.is_none();
-        let mut first_obstacle = None;
+        let mut refused = Vec::new();
         let mut has_yielded = false;
         let mut has_started = false;
         for id in self.candidates(step, answers, &budgets.own, world) {
             let node = self.node(id).clone();
             if let Some(obstacle) = self.obstacle(id, &budgets, stop.as_ref(), world) {
                 has_yielded |= match &obstacle {
-                    Obstacle::Queue(_) => true,
+                    Obstacle::Queue(_) | Obstacle::BusyNode(_) => true,
                     Obstacle::OfflineBalancer(balancer) => {
                         world.disruptions.of_other_run(balancer, &self.record.id).is_some()
                     }
                     _ => false,
                 };
-                first_obstacle = first_obstacle.or(self.is_held(id).then_some((id, obstacle)));
+                refused.extend(self.is_held(id).then_some((id, obstacle)));
                 continue;
             }
             let has_slot = self.policy.batches && !budgets.own.is_down(&node);
@@ -75,10 +79,7 @@ impl Run {
             has_started = true;
             self.admit(id, true, has_slot, world);
         }
-        self.steps[step].gate.waits_for = match &first_obstacle {
-            Some((id, obstacle)) => self.explain(*id, obstacle, &budgets, world),
-            None => budgets.own.describe(),
-        };
+        self.note_reasons(step, &refused, &budgets, world);
         self.take_place_in_queue(step, &budgets, answers, has_started, has_yielded, world)
     }
 
@@ -132,9 +133,40 @@ impl Run {
         if let Some(balancer) = self.awaited_offline_balancer(id, world).filter(|_| self.is_held(id)) {
             return Some(Obstacle::OfflineBalancer(balancer));
         }
+        let leaves_traffic = self.is_held(id) && !self.task(id).impact.interrupted.is_empty();
+        if leaves_traffic
+            && !self.policy.is_urgent
+            && let Some(title) = self.other_stacks_attempt(node, world)
+        {
+            return Some(Obstacle::BusyNode(title));
+        }
         let harms_nothing = budgets.own.is_down(node) && others().all(|(_, budget)| budget.is_down(node));
         let ahead = world.disruptions.ahead_of(&self.rollout_id(id.step), self.policy.is_urgent, node);
         ahead.filter(|_| !harms_nothing).map(|waiter| Obstacle::Queue(waiter.title.clone()))
+    }
+
+    /// The title of the step.
+    fn other_stacks_attempt(&self, node: &NodeName, world: &World) -> Option<String> {
+        world.open_attempts_on(node).filter(|key| key.run != self.record.id).find_map(|key| {
+            let stack = world.stacks.values().find(|stack| stack.record.last_run == key.run)?;
+            let step = stack.current_plan()?.steps.get(key.step as usize)?;
+            Some(format!("the step {} of the stack {}", step.name, stack.record.name))
+        })
+    }
+
+    /// Most tasks have the same obstacle, which is put into words once.
+    fn note_reasons(&mut self, step: usize, refused: &[(TaskId, Obstacle)], budgets: &Budgets, world: &World) {
+        let mut explained = HashMap::<_, Arc<str>>::new();
+        let mut reasons = BTreeMap::new();
+        for (id, obstacle) in refused {
+            let reason =
+                explained.entry(obstacle).or_insert_with(|| self.explain(*id, obstacle, budgets, world).into());
+            reasons.insert(id.target, reason.clone());
+        }
+        let gate = &mut self.steps[step].gate;
+        gate.waits_for =
+            refused.first().map_or_else(|| budgets.own.describe(), |(id, _)| reasons[&id.target].to_string());
+        gate.reasons = reasons;
     }
 
     fn explain(&self, id: TaskId, obstacle: &Obstacle, budgets: &Budgets, world: &World) -> String {
@@ -147,11 +179,20 @@ impl Run {
                 let title = self.title(self.node(id), other, world);
                 let details = match self.may_describe(other, world) {
                     true => format!(": {}", budget.describe()),
-                    false => format!(" (see `controller status {}`)", other.stack),
+                    false => {
+                        let known = budget.unavailable_nodes().iter().filter(|node| self.lanes.contains_key(*node));
+                        let known = Some(some_of(known.map(|node| &**node))).filter(|nodes| !nodes.is_empty());
+                        format!(
+                            " with {} (see `controller status {}`)",
+                            known.as_deref().unwrap_or("other nodes"),
+                            other.stack
+                        )
+                    }
                 };
                 format!("it takes down {title}, whose batch of {} is full{details}", budget.batch())
             }
-            Obstacle::OfflineBalancer(node) => format!("its balancer {node} is offline"),
+            Obstacle::OfflineBalancer(node) => format!("the balancer {node} is offline"),
+            Obstacle::BusyNode(title) => format!("the node is busy with {title}"),
             Obstacle::Queue(title) => format!("it is the turn of {title}"),
         }
     }

@@ -108,6 +108,7 @@ impl Run {
             policy: RunPolicy::of(&record.subject),
             command_clock: CommandClock::of(&record, world.now),
             rounds: Rounds::new(world.now),
+            undrained: BTreeSet::new(),
             verification: Verification::default(),
             record,
             plan,

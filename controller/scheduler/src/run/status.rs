@@ -73,7 +73,10 @@ impl Run {
             (.., Phase::Resting(_)) => {
                 format!("will try again; attempt {} failed: {}", task.record.attempts, task.record.report.message)
             }
-            (.., Phase::Held(_)) => self.steps[id.step].gate.waits_for.clone(),
+            (.., Phase::Held(_)) => {
+                let gate = &self.steps[id.step].gate;
+                gate.reasons.get(&id.target).map_or_else(|| gate.waits_for.clone(), ToString::to_string)
+            }
             (.., Phase::Draining(draining)) => draining.waits_for.clone(),
             (.., Phase::Running(_, reason)) => reason.clone(),
             (.., Phase::Idle | Phase::Rendering | Phase::Resuming | Phase::Inspecting(_)) => String::new(),

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use stoker_model::job::TRAFFIC;
-use stoker_model::names::NodeName;
+use stoker_model::names::{NodeName, StackName, some_of};
 use stoker_model::protocol::{Health, ScriptEnding, ToNode, TrafficScript};
 
 pub(crate) use self::routes::{Balancer, Traffic};
@@ -20,12 +20,16 @@ use crate::probes::{BETWEEN_ROUNDS, Question, Round, Subject};
 use crate::records::{Drain, StepRef};
 use crate::{World, bounded};
 
+/// A balancer gets new scripts with its own step, which may come after the step that waits for them.
+pub(crate) const HOW_TO_FIX: &str = "to correct the script, deploy that change alone";
 /// While a stack has more members than this out of traffic, it forgets those that were removed from the fleet.
 const REMEMBERED_MEMBERS: usize = 1000;
 
 /// How far taking a member out has got.
 pub(crate) enum Draining {
     Done,
+    /// The script has reached its timeout, so requests may still be in flight.
+    TimedOut,
     /// The balancer is being changed.
     NotBegun,
     Running,
@@ -66,8 +70,21 @@ pub(crate) fn why_out(member: &NodeName, step: &StepRef, world: &World) -> Optio
     };
     let mut routes = world.traffic.routes.get(member)?.iter();
     let (balancer, state) = routes.find(|(balancer, _)| serves(balancer) && world.fleet.is_online(&balancer.node))?;
-    let cause = state.resume_failure().map(|failure| format!(": `resume` failed: {failure}")).unwrap_or_default();
+    let cause =
+        state.resume_failure().map(|failure| format!(": `resume` failed: {failure}; {HOW_TO_FIX}")).unwrap_or_default();
     Some(format!("is not back in the traffic of {}{cause}", balancer.node))
+}
+
+/// Says which of the stack's balancers have the member out of traffic, if any has.
+pub(crate) fn describe(member: &NodeName, stack: &StackName, world: &World) -> Option<String> {
+    let routes = world.traffic.routes.get(member)?.iter().filter(|(balancer, _)| balancer.step.stack == *stack);
+    let routes: Vec<_> =
+        routes.filter(|(balancer, _)| served_steps(member, balancer, world).next().is_some()).collect();
+    let failure = routes.iter().find_map(|(_, state)| state.resume_failure());
+    let cause = failure.map(|failure| format!(": `resume` failed: {failure}")).unwrap_or_default();
+    (!routes.is_empty()).then(|| {
+        format!("out of the traffic of {}{cause}", some_of(routes.iter().map(|(balancer, _)| &*balancer.node)))
+    })
 }
 
 /// Whether the balancer has yet to put back a node that the stack is still on.
@@ -81,7 +98,8 @@ pub(crate) fn has_members_out(balancer: &Balancer, world: &World) -> bool {
 /// Call it, for a balancer that is online, until it is done. The member stays out for as long as it is disrupted.
 pub(crate) fn take_out(member: &NodeName, balancer: &Balancer, world: &mut World) -> Draining {
     match world.traffic.routes.get(member).and_then(|routes| routes.get(balancer)) {
-        Some(State::Drained) => return Draining::Done,
+        Some(State::Drained { in_time: true }) => return Draining::Done,
+        Some(State::Drained { in_time: false }) => return Draining::TimedOut,
         Some(State::DrainFailed(failure)) => return Draining::Failed(failure.clone()),
         Some(State::Draining | State::Resuming { .. }) => return Draining::Running,
         _ if world.traffic.busy.contains_key(&balancer.node) => return Draining::NotBegun,
@@ -141,7 +159,8 @@ pub(crate) fn script_ended(node: &NodeName, id: u64, ending: ScriptEnding, world
         matches!(traffic.routes.get(&member).and_then(|routes| routes.get(&balancer)), Some(State::Draining));
     let state = match (was_drain, ending) {
         // The timeout is the limit on waiting for the requests in flight.
-        (true, ScriptEnding::Succeeded | ScriptEnding::TimedOut(_)) => State::Drained,
+        (true, ScriptEnding::TimedOut(_)) => State::Drained { in_time: false },
+        (true, ScriptEnding::Succeeded) => State::Drained { in_time: true },
         (true, ScriptEnding::Failed(failure)) => State::DrainFailed(bounded(failure)),
         (false, ScriptEnding::Succeeded) => return forget(&member, &balancer, world),
         // What the script needs may have left the node with it.
@@ -200,7 +219,7 @@ fn next_state(state: State, member: &NodeName, balancer: &Balancer, world: &mut 
             run_script(member, balancer, |rule| &rule.drain, world);
             State::Draining
         }
-        State::Drained | State::DrainFailed(_) if !is_disrupted => next_state(DUE, member, balancer, world),
+        State::Drained { .. } | State::DrainFailed(_) if !is_disrupted => next_state(DUE, member, balancer, world),
         State::Waiting { until, failure }
             if can_resume && until <= world.now.steady && world.fleet.is_online(member) =>
         {

@@ -34,7 +34,9 @@ pub(super) enum State {
     /// Its balancer has been changed, and may have forgotten that it is out.
     InDoubt,
     Draining,
-    Drained,
+    Drained {
+        in_time: bool,
+    },
     DrainFailed(String),
     /// It is probed at this moment on the steady clock, or as soon after as can be. `failure` is that of the last `resume`.
     Waiting {
@@ -65,7 +67,7 @@ impl State {
             Self::Waiting { failure, .. } | Self::Probing { failure, .. } | Self::Resuming { failure } => {
                 failure.as_ref()
             }
-            Self::InDoubt | Self::Draining | Self::Drained | Self::DrainFailed(_) => None,
+            Self::InDoubt | Self::Draining | Self::Drained { .. } | Self::DrainFailed(_) => None,
         }
     }
 }

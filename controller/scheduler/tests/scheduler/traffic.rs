@@ -50,7 +50,7 @@ fn each_member_is_out_of_traffic_for_its_update_and_back_before_the_next_goes() 
     for _ in 0..3 {
         ["n1", "n2", "n3"].iter().for_each(|member| while model.deliver(member) {});
     }
-    assert!(model.reasons(&run).contains(&"its balancer lb is taking it out of traffic".into()));
+    assert!(model.reasons(&run).contains(&"the balancer lb is taking the node out of traffic".into()));
     assert!(model.nodes["n1"].running.is_none());
     assert_rolls_out_of_traffic(&mut model);
     assert_eq!(model.bench.verdict(&run), Some(Verdict::Succeeded));
@@ -111,7 +111,7 @@ fn an_offline_balancer_holds_a_deploy_and_not_a_rollback() {
     model.bench.disconnect("lb");
     let run = model.bench.deploy(&stack("v3", 3));
     assert_eq!(model.live(5), [""; 0]);
-    assert!(model.reasons(&run).contains(&"its balancer lb is offline".into()));
+    assert!(model.reasons(&run).contains(&"the balancer lb is offline".into()));
     assert_eq!(model.waves_after(STALL_LIMIT), [""; 0]);
     assert_eq!(model.bench.verdict(&run), Some(Verdict::Failed));
 
@@ -136,9 +136,11 @@ fn a_drain_that_fails_leaves_the_member_untouched_and_a_resume_that_fails_holds_
     model.node("lb").failing_script = "resume";
     let run = model.bench.deploy(&stack("v2", 3));
     assert_eq!(model.live(10), ["n1 api"]);
-    let reason =
-        "the batch of 1 is full: n1 is not back in the traffic of lb: `resume` failed: the script exited with status 1";
+    let reason = "the batch of 1 is full: n1 is not back in the traffic of lb: `resume` failed: the script exited with status 1; \
+        to correct the script, deploy that change alone";
     assert!(model.reasons(&run).contains(&reason.into()), "{:?}", model.reasons(&run));
+    let shown = model.bench.scheduler.traffic_of(&bench::name("n1"), &"s".parse().unwrap());
+    assert_eq!(shown.unwrap(), "out of the traffic of lb: `resume` failed: the script exited with status 1");
     model.node("lb").failing_script = "";
     assert_eq!(model.live(5), ["n2 api", "n3 api"]);
 }
@@ -152,7 +154,7 @@ fn no_script_runs_on_a_balancer_while_its_own_step_is_applied() {
         .bench
         .deploy_as("os", "groups: {web: {select: {role: web}}}\nsteps: {kernel: {nodes: web, reboot: true}}");
     assert_eq!((model.running(), drained(&model)), (vec!["lb".into()], vec![]));
-    assert!(model.reasons(&run).contains(&"its balancer lb is being updated".into()));
+    assert!(model.reasons(&run).contains(&"the balancer lb is being updated".into()));
     model.finish("lb");
     model.bench.pass(std::time::Duration::from_secs(1));
     assert_rolls_out_of_traffic(&mut model);
@@ -194,4 +196,21 @@ fn a_broken_member_is_taken_out_again_after_a_reboot_that_its_balancer_forgets_i
     model.node("lb").drained.clear();
     model.live(5);
     assert_eq!(drained(&model), ["n1"]);
+}
+
+#[test]
+fn a_member_stays_in_traffic_while_its_node_is_busy_and_the_others_go_first() {
+    let mut model = serving();
+    model
+        .bench
+        .deploy_as("jobs", "groups: {web: {select: {role: web}, count: 1}}\nsteps: {backup: {nodes: web, run: long}}");
+    assert_eq!(model.running(), ["n1"]);
+    let run = model.bench.deploy(&stack("v2", 3));
+    for member in ["n2", "n3"] {
+        assert_eq!((model.running(), drained(&model)), (vec!["n1".into(), member.into()], vec![member]));
+        model.finish(member);
+    }
+    model.running();
+    assert!(model.reasons(&run).contains(&"the node is busy with the step backup of the stack jobs".into()));
+    assert_eq!(model.live(3), ["n1 backup", "n1 api"]);
 }
