@@ -45,8 +45,8 @@ if ! systemctl --quiet is-active haproxy; then
   exit 0
 fi
 # There is none if the member is not listed yet, or not any more.
-state=$(ask 'show servers state service')
-servers=$(echo "$state" | awk "$IS_MEMBER"' { print $4 }')
+listed=$(ask 'show servers state service')
+servers=$(echo "$listed" | awk "$IS_MEMBER"' { print $4 }')
 for server in $servers; do
   if [ "$1" = drain ]; then
     ask "set server service/$server state drain"
