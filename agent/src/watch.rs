@@ -84,8 +84,8 @@ async fn troubles(monitor: &Monitor, afresh: bool) -> anyhow::Result<Vec<StepNot
 async fn scan(inspector: &Inspector) -> anyhow::Result<Vec<StepNote>> {
     let ledger = inspector.ledger()?;
     let mut entries = Vec::new();
-    // A step that is being applied, or has failed, has no state to drift from.
-    for (key, _) in ledger.steps.iter().filter(|(_, record)| record.applied.is_some()) {
+    // A step that is being applied, has failed or is drained has no state to drift from.
+    for (key, _) in ledger.steps.iter().filter(|(_, record)| record.applied.is_some() && !record.drained) {
         let mut found = inspector.drift(key, &ledger).await?;
         if found.len() > NAMED {
             let more = found.drain(NAMED..).count();

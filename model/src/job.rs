@@ -1,6 +1,6 @@
 //! A job: all that a node is given for one task.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use crate::step::{Claim, KillMode, Kind, Shell, Step};
 
 /// What an agent of this version can carry out. An older agent would pass over a field that it does not know, so each
 /// new one gets a name here, and a line in [`Job::needed_abilities`].
-pub const ABILITIES: [&str; 22] = [
+pub const ABILITIES: [&str; 26] = [
     "packages",
     "containers",
     "confirm",
@@ -32,10 +32,17 @@ pub const ABILITIES: [&str; 22] = [
     "sysctl",
     "unless",
     "instances",
+    "service-actions",
+    "rerun",
+    "one-off",
+    TRANSFERS,
 ];
 
 /// The ability to run a balancer's `traffic` scripts. No job needs it.
 pub const TRAFFIC: &str = "traffic";
+
+/// The ability to stream a file or a journal. No job needs it.
+pub const TRANSFERS: &str = "transfers";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Job {
@@ -66,12 +73,45 @@ pub struct Job {
     pub drain: String,
     /// By `stack/step`, the `drain` scripts of the node's other steps. The node runs those of the steps that it takes down.
     pub other_drains: BTreeMap<String, String>,
+    pub recurrence: Recurrence,
+    pub disclosure: Disclosure,
     pub turn: Turn,
     /// The package manager may remove packages that conflict.
     pub allow_removal: bool,
     pub handovers: Vec<Handover>,
     /// The units that the stack's other steps declare on the node. Given if the step has packages or installed units.
     pub other_units: Vec<DeclaredUnit>,
+}
+
+/// What a plan may show of a step's scripts.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Disclosure {
+    /// They are as the user wrote them, so no secret has been put into their text.
+    pub shows_scripts: bool,
+    /// The names of their variables that hold a secret.
+    pub secret_variables: BTreeSet<String>,
+}
+
+/// When a step applies, and what the node keeps of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Recurrence {
+    /// It applies if it differs from the node, and the node owns its resources afterwards.
+    #[default]
+    OnChange,
+    /// As [`Self::OnChange`], and it counts as changed: its script runs, and its services restart.
+    Rerun,
+    /// Its script always runs. What it has put on the node stays there, and nothing owns that afterwards.
+    OneOff,
+}
+
+/// What an operator can do to the services of a step, without applying the step.
+#[derive(Clone, Copy, Debug, Deserialize, Hash, PartialEq, Serialize)]
+pub enum ServiceAction {
+    Restart,
+    /// Stops and disables them, for the node's maintenance.
+    Stop,
+    /// Takes [`Self::Stop`] back.
+    Start,
 }
 
 /// When a job may begin on a node that is busy. A command never waits.
@@ -93,6 +133,8 @@ pub enum Work {
     Remove(Shell),
     /// Stops and disables the step's services and leaves all else, as on a node that has been replaced.
     Retire,
+    /// Acts on the services of the step, as that last succeeded on the node.
+    Services(ServiceAction),
     /// A kind that only a newer controller knows.
     #[default]
     Unknown,
@@ -172,6 +214,9 @@ impl Job {
             ),
             ("linger", self.kill_mode() == KillMode::ScriptOnly),
             ("retire", self.work == Work::Retire),
+            ("service-actions", matches!(self.work, Work::Services(_))),
+            ("rerun", self.recurrence == Recurrence::Rerun),
+            ("one-off", self.recurrence == Recurrence::OneOff),
         ];
         of_step.chain(of_job).filter(|(_, is_needed)| *is_needed).map(|(ability, _)| ability)
     }

@@ -40,6 +40,7 @@ pub fn save(state: &StateDir, job: &Job) -> io::Result<()> {
         allow_removal: false,
         other_drains: Default::default(),
         turn: Default::default(),
+        recurrence: Default::default(),
         ..job.clone()
     };
     let path = path(state, &StepKey::of(&job));

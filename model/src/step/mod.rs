@@ -88,6 +88,11 @@ impl Step {
         })
     }
 
+    /// Whether it declares anything but checks.
+    pub fn has_resources(&self) -> bool {
+        !self.script.is_empty() || !self.claims().is_empty()
+    }
+
     /// Whether anything must accept its files.
     pub fn validates(&self) -> bool {
         !self.validate.is_empty()

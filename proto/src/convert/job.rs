@@ -6,7 +6,7 @@ use stoker_model::job as model;
 use stoker_model::step::Kind;
 
 use super::{each, millis};
-use crate::{Command, DeclaredUnit, Handover, Job, Nothing, handover, job};
+use crate::{Command, DeclaredUnit, Handover, Job, Nothing, Recurrence, ServiceAction, handover, job};
 
 same_fields!(model::DeclaredUnit, DeclaredUnit, [step, unit, stopped, is_later]);
 
@@ -17,6 +17,7 @@ impl From<model::Job> for Job {
             model::Work::Command(arguments) => Some(job::Work::Command(Command { arguments })),
             model::Work::Remove(shell) => Some(job::Work::Remove(shell.into())),
             model::Work::Retire => Some(job::Work::Retire(Nothing {})),
+            model::Work::Services(action) => Some(job::Work::Services(ServiceAction::from(action).into())),
             model::Work::Unknown => None,
         };
         Self {
@@ -29,6 +30,9 @@ impl From<model::Job> for Job {
             timeout_ms: millis(job.timeout),
             spent_ms: millis(job.spent),
             other_drains: job.other_drains,
+            recurrence: Recurrence::from(job.recurrence).into(),
+            shows_scripts: job.disclosure.shows_scripts,
+            secret_variables: job.disclosure.secret_variables.into_iter().collect(),
             is_urgent: job.turn.is_urgent,
             overlaps_settling: job.turn.overlaps_settling,
             settle_ms: millis(job.settle),
@@ -45,11 +49,15 @@ impl From<model::Job> for Job {
 
 impl From<Job> for model::Job {
     fn from(job: Job) -> Self {
+        let recurrence = job.recurrence().into();
         let work = match job.work {
             Some(job::Work::Apply(step)) => model::Work::Apply(step.into()),
             Some(job::Work::Command(command)) => model::Work::Command(command.arguments),
             Some(job::Work::Remove(shell)) => model::Work::Remove(shell.into()),
             Some(job::Work::Retire(_)) => model::Work::Retire,
+            Some(job::Work::Services(action)) => {
+                known_action(action).map_or(model::Work::Unknown, model::Work::Services)
+            }
             None => model::Work::Unknown,
         };
         Self {
@@ -62,6 +70,11 @@ impl From<Job> for model::Job {
             timeout: Duration::from_millis(job.timeout_ms),
             spent: Duration::from_millis(job.spent_ms),
             other_drains: job.other_drains,
+            recurrence,
+            disclosure: model::Disclosure {
+                shows_scripts: job.shows_scripts,
+                secret_variables: job.secret_variables.into_iter().collect(),
+            },
             turn: model::Turn { is_urgent: job.is_urgent, overlaps_settling: job.overlaps_settling },
             settle: Duration::from_millis(job.settle_ms),
             confirm: Duration::from_millis(job.confirm_ms),
@@ -72,6 +85,45 @@ impl From<Job> for model::Job {
             handovers: job.handovers.into_iter().filter_map(known_handover).collect(),
             other_units: each(job.other_units),
         }
+    }
+}
+
+impl From<model::Recurrence> for Recurrence {
+    fn from(recurrence: model::Recurrence) -> Self {
+        match recurrence {
+            model::Recurrence::OnChange => Self::OnChange,
+            model::Recurrence::Rerun => Self::Rerun,
+            model::Recurrence::OneOff => Self::OneOff,
+        }
+    }
+}
+
+impl From<Recurrence> for model::Recurrence {
+    fn from(recurrence: Recurrence) -> Self {
+        match recurrence {
+            Recurrence::OnChange => Self::OnChange,
+            Recurrence::Rerun => Self::Rerun,
+            Recurrence::OneOff => Self::OneOff,
+        }
+    }
+}
+
+impl From<model::ServiceAction> for ServiceAction {
+    fn from(action: model::ServiceAction) -> Self {
+        match action {
+            model::ServiceAction::Restart => Self::Restart,
+            model::ServiceAction::Stop => Self::Stop,
+            model::ServiceAction::Start => Self::Start,
+        }
+    }
+}
+
+fn known_action(number: i32) -> Option<model::ServiceAction> {
+    match ServiceAction::try_from(number).ok()? {
+        ServiceAction::Restart => Some(model::ServiceAction::Restart),
+        ServiceAction::Stop => Some(model::ServiceAction::Stop),
+        ServiceAction::Start => Some(model::ServiceAction::Start),
+        ServiceAction::Unspecified => None,
     }
 }
 

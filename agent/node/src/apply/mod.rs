@@ -7,11 +7,12 @@ mod command;
 mod confirm;
 mod reboot;
 mod retire;
+mod services;
 mod step;
 
 use std::collections::BTreeMap;
 
-use stoker_model::job::{Job, Work};
+use stoker_model::job::{Job, Recurrence, Work};
 use stoker_model::protocol::{AttemptId, Outcome, Report};
 use stoker_model::step::Shell;
 
@@ -47,7 +48,12 @@ pub async fn run(
         // Taken first, since reverting the step would leave other outputs.
         let outputs = std::mem::take(&mut context.outputs);
         let confirmed = confirm::or_revert(&job, &mut context, ping).await;
-        (conclude(&job, confirmed.and(done), outputs, &mut context.log), context.log)
+        let mut done = confirmed.and(done);
+        if job.recurrence == Recurrence::OneOff && !matches!(done, Ok(Some(_))) {
+            let disowned = step::disown(&job, state).map_err(Failure::from);
+            done = done.and_then(|reboot| disowned.map(|()| reboot));
+        }
+        (conclude(&job, done, outputs, &mut context.log), context.log)
     };
     entry.carry_out(resume, work).await
 }
@@ -60,6 +66,9 @@ async fn begin(job: &Job, context: &mut AttemptContext) -> Result<Option<Reboot>
     }
     if let Work::Retire = job.work {
         return retire::retire(job, context).await.map(|()| None);
+    }
+    if let Work::Services(action) = job.work {
+        return services::act(action, job, context).await.map(|()| None);
     }
     if !job.confirm.is_zero() {
         confirm::prepare(job, &context.state, &context.entry)?;

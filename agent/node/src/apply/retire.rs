@@ -5,7 +5,7 @@ use stoker_model::job::Job;
 
 use crate::attempt::{AttemptContext, Failure};
 use crate::ledger::StepKey;
-use crate::systemd::{Bus, Companion, Enablement};
+use crate::systemd::Bus;
 use crate::{applied, load, units};
 
 pub(super) async fn retire(job: &Job, context: &mut AttemptContext) -> Result<(), Failure> {
@@ -22,15 +22,7 @@ pub(super) async fn retire(job: &Job, context: &mut AttemptContext) -> Result<()
     applied::forget(&context.state, &key).map_err(anyhow::Error::from)?;
     for (unit, status) in live {
         context.log.note(format_args!("stopping {unit}, since the node has been replaced"));
-        if status.enablement != Enablement::Masked {
-            units::set_boot(&bus, &status, false).await?;
-        }
-        if status.refuses_stop {
-            context.log.note(format_args!("{unit} has RefuseManualStop, and runs on until the next boot"));
-            continue;
-        }
-        let goes = |it: &Companion| it.is_socket_activated() && !ledger.is_declared(&it.status.name);
-        let stop = async { Ok(units::stop_with_companions(&bus, &status, goes).await?) };
+        let stop = async { Ok(units::stop_and_disable(&bus, &status, &ledger, &mut context.log).await?) };
         context.stop.or(stop).await?;
     }
     Ok(())

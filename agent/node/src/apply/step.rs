@@ -5,13 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::Context;
-use stoker_model::job::Job;
+use stoker_io::durable;
+use stoker_model::job::{Job, Recurrence};
 
 use super::reboot;
 use crate::attempt::{AttemptContext, Failure};
 use crate::journal::Reboot;
-use crate::ledger::{Input, InputKey, Ledger};
+use crate::ledger::{Input, InputKey, Ledger, StepKey};
 use crate::resources::{self, Applying, Cache, Declared, Diff, Inspecting, LedgerAccess, Observer, Phase, hold};
+use crate::state::StateDir;
 use crate::systemd::Bus;
 use crate::{applied, facts, files, load, needrestart};
 
@@ -39,13 +41,31 @@ pub async fn apply(job: &Job, context: &mut AttemptContext) -> Result<Option<Reb
 /// It runs no script but the check, so it can be repeated.
 pub async fn after_boot(job: &Job, reboot: &Reboot, context: &mut AttemptContext) -> Result<(), Failure> {
     context.log.note("the node has booted");
-    with_step(job, context, async |attempt| {
+    // The boot has restarted the services already.
+    let recurrence = if job.recurrence == Recurrence::Rerun { Recurrence::OnChange } else { job.recurrence };
+    with_step(&Job { recurrence, ..job.clone() }, context, async |attempt| {
         attempt.run(Phase::AfterBoot).await?;
         attempt.run(Phase::Start).await?;
         reboot::await_return(reboot, attempt.applying.context).await?;
         Ok(attempt.succeed()?)
     })
     .await
+}
+
+/// After a one-off step, however that has ended.
+pub fn disown(job: &Job, state: &StateDir) -> anyhow::Result<()> {
+    let key = StepKey::of(job);
+    let boot = facts::boot()?;
+    let mut ledger = load::ledger(state)?;
+    ledger.step(&key).reboot_owed.take_if(|owed_in| *owed_in != boot);
+    ledger.disown(&key);
+    let unused_copies = files::forget_originals(&mut ledger, state);
+    ledger.save(state)?;
+    needrestart::configure(&ledger);
+    for copy in unused_copies {
+        durable::found(std::fs::remove_file(copy))?;
+    }
+    Ok(())
 }
 
 /// Compares the step with the node and saves its intent. After `act`, however that ends, it saves the ledger.
@@ -78,7 +98,11 @@ async fn with_step<T>(
     let Declared { key, step, .. } = &declared;
     let drained = if has_rebooted { ledger.steps.keys().cloned().collect() } else { BTreeSet::new() };
     let may_revert = context.entry.previous().map_err(anyhow::Error::from)?.is_some();
-    let access = if has_rebooted || may_revert { LedgerAccess::Kept } else { LedgerAccess::UntilSettling };
+    let access = if has_rebooted || may_revert || declared.is_one_off() {
+        LedgerAccess::Kept
+    } else {
+        LedgerAccess::UntilSettling
+    };
     let inputs_before = ledger.steps.get(key).map(|record| record.inputs.clone()).unwrap_or_default();
     let applying =
         Applying { job, key, step, impact, ledger, context, bus: &bus, drained, access, initial_files: Vec::new() };
@@ -150,7 +174,9 @@ impl StepAttempt<'_> {
         if self.declared.is_removal() {
             applied::forget(state, &self.declared.key)?;
         } else {
-            applied::save(state, self.declared.job).context("cannot record the step as applied")?;
+            if !self.declared.is_one_off() {
+                applied::save(state, self.declared.job).context("cannot record the step as applied")?;
+            }
 
             self.applying.context.outputs = self.applying.record().script.outputs.clone().unwrap_or_default();
         }

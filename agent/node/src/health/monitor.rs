@@ -82,6 +82,7 @@ impl Monitor {
     }
 
     async fn examine(&self, key: &StepKey, step: &Step, is_updated: bool) -> Result<(), Trouble> {
+        self.refuse_drained(key)?;
         services::examine(step, is_updated, &self.inspector, &self.crashes).await?;
         for (position, check) in step.checks.iter().enumerate() {
             let id = CheckId { step: key.clone(), position };
@@ -132,8 +133,16 @@ impl Monitor {
     /// Fails if a service of the step is not up. A step that has never succeeded is an empty one.
     async fn step_to_check(&self, key: &StepKey) -> Result<Step, Trouble> {
         let step = applied::step(&self.inspector.state, key).map_err(anyhow::Error::from)?.unwrap_or_default();
+        self.refuse_drained(key)?;
         services::examine(&step, false, &self.inspector, &self.crashes).await?;
         Ok(step)
+    }
+
+    fn refuse_drained(&self, key: &StepKey) -> Result<(), Trouble> {
+        if self.inspector.ledger()?.is_drained(key) {
+            return Err(Trouble::lasting("its services are stopped, since the node was drained".into()));
+        }
+        Ok(())
     }
 
     /// Waits until the next survey is due. Gives `true` if that must be made afresh, because a probe has contradicted the

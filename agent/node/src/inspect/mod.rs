@@ -1,6 +1,7 @@
 //! Compares steps with the node for the running agent: before a task, for a plan, and for drift. It changes nothing.
 
 mod preview;
+mod scripts;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -10,7 +11,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use stoker_io::durable;
-use stoker_model::job::{Job, Work};
+use stoker_model::job::{Job, ServiceAction, Work};
 use stoker_model::protocol::{Finding, Health};
 use stoker_model::step::{Check, Step};
 use stoker_model::timeouts::PLAN_CHECK;
@@ -89,8 +90,37 @@ impl Inspector {
                 let live = units::to_retire(job, &*self.ledger()?, &self.bus).await?;
                 Ok(Finding { unchanged: live.is_empty(), ..Finding::default() })
             }
+            Work::Services(action) => self.inspect_services(action, job).await,
             Work::Command(_) | Work::Unknown => Ok(Finding::default()),
         }
+    }
+
+    async fn inspect_services(&self, action: ServiceAction, job: &Job) -> anyhow::Result<Finding> {
+        let key = StepKey::of(job);
+        let ledger = self.ledger()?;
+        let Some(record) = ledger.steps.get(&key) else { return Ok(Finding { unchanged: true, ..Finding::default() }) };
+        let step = applied::step(&self.state, &key)?.unwrap_or_default();
+        let statuses = match action {
+            ServiceAction::Restart => units::observe(&step, &ledger, &self.bus).await?,
+            ServiceAction::Stop => {
+                units::to_drain(job, &ledger, &self.bus).await?.into_iter().map(|(_, status)| status).collect()
+            }
+            ServiceAction::Start => Vec::new(),
+        };
+        let running = statuses.iter().filter(|status| status.running());
+        let disrupted: Vec<_> = running.map(|status| status.name.clone()).collect();
+        Ok(Finding {
+            unchanged: match action {
+                ServiceAction::Restart => statuses.is_empty(),
+                ServiceAction::Stop => record.drained && statuses.is_empty(),
+                ServiceAction::Start => !record.drained,
+            },
+            disrupts: !disrupted.is_empty(),
+            disrupts_steps: other_steps_with(&disrupted, &key, &ledger),
+            established: record.succeeded_at > 0,
+            check_limit: step.check_limit(),
+            ..Finding::default()
+        })
     }
 
     /// As [`Self::inspect`], with a list of the changes. `rehearsal` is the ledger as earlier previews would leave it,

@@ -2,8 +2,10 @@
 
 use stoker_model::protocol::{Change, NewText};
 
+use super::scripts;
+use crate::applied;
 use crate::files::Written;
-use crate::resources::{Diff, Inspecting, Phase, change};
+use crate::resources::{Declared, Diff, Inspecting, Phase, change};
 
 /// The most text that one step's diffs carry, in bytes. Further files are only named.
 const MAX_DIFFS: usize = 2 << 20;
@@ -23,8 +25,10 @@ pub async fn changes(
     written: &Written<'_>,
 ) -> anyhow::Result<Vec<Change>> {
     diff.verify(inspecting).await?;
-    let mut changes = Vec::new();
-    if (diff.impact.halts_a_service || extras.reboots) && !inspecting.declared.job.drain.is_empty() {
+    let Declared { job, key, .. } = inspecting.declared;
+    let last = applied::load(inspecting.state, key)?;
+    let mut changes = last.map(|last| scripts::changes(&last, job)).unwrap_or_default();
+    if (diff.impact.halts_a_service || extras.reboots) && !job.drain.is_empty() {
         changes.push(change("run the drain script"));
     }
     for phase in Phase::UP_TO_REBOOT.into_iter().chain([Phase::Start]) {

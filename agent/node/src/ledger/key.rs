@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use stoker_model::job::Job;
+use stoker_model::job::{Job, Recurrence};
 
 /// A step's name on the node: `stack/step`.
 #[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
@@ -14,8 +14,12 @@ impl StepKey {
         Self(format!("{stack}/{step}"))
     }
 
+    /// A one-off step is kept apart from an ordinary one that has had its name.
     pub fn of(job: &Job) -> Self {
-        Self::new(&job.stack, &job.step)
+        match job.recurrence {
+            Recurrence::OneOff => Self::new(&job.stack, &format!("{} (one-off)", job.step)),
+            Recurrence::OnChange | Recurrence::Rerun => Self::new(&job.stack, &job.step),
+        }
     }
 
     pub fn stack(&self) -> &str {

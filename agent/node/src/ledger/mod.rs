@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use stoker_model::job::{HandedOver, Handover, Job, Work};
+use stoker_model::job::{HandedOver, Handover, Job, Recurrence, Work};
 use stoker_model::step::{Kind, Step};
 
 pub use self::accounts::{LocalGroup, Origin, Setting, Settings, UserRecord};
@@ -125,6 +125,10 @@ impl Ledger {
     pub fn for_job(&self, job: &Job) -> Cow<'_, Self> {
         let key = StepKey::of(job);
         let mut ledger = Cow::Borrowed(self);
+        // An earlier attempt was cut short before it could let go.
+        if job.recurrence == Recurrence::OneOff && job.work.step().is_some() && self.steps.contains_key(&key) {
+            ledger.to_mut().disown(&key);
+        }
         let returns = matches!(job.work, Work::Apply(_)) && self.node.spent.contains_key(&key);
         if returns
             && let Some(spent) =
@@ -214,6 +218,35 @@ impl Ledger {
         taker.paths.extend(paths);
         taker.units.extend(units);
         taker.inputs.extend(inputs);
+    }
+
+    /// Forgets a step, and leaves on the node all that the step has put there. Only a reboot that it owes is remembered.
+    pub fn disown(&mut self, key: &StepKey) {
+        let Some(record) = self.steps.remove(key) else { return };
+        for unit in &record.units {
+            if !self.is_declared(unit) {
+                self.units.remove(unit);
+            } else if let Some(unit) = self.units.get_mut(unit) {
+                unit.started_with.retain(|input, _| !record.inputs.contains_key(input));
+            }
+        }
+        for (kind, name) in &record.named {
+            match kind {
+                _ if self.is_name_shared(*kind, name, key) => {}
+                Kind::Package => drop(self.node.removed_packages.take(name)),
+                Kind::Sysctl => drop(self.node.original_sysctls.remove(name)),
+                Kind::User => drop(self.node.users.remove(name)),
+                Kind::UserGroup => drop(self.node.original_groups.remove(name)),
+            }
+        }
+        if record.reboot_owed.is_some() {
+            self.step(key).reboot_owed = record.reboot_owed;
+        }
+    }
+
+    /// Whether the step's services are stopped for the node's maintenance.
+    pub fn is_drained(&self, key: &StepKey) -> bool {
+        self.steps.get(key).is_some_and(|record| record.drained)
     }
 
     /// The records of every step but one.

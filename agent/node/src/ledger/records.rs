@@ -32,6 +32,9 @@ pub struct StepRecord {
     pub needs: BTreeSet<StepKey>,
     /// The boot in which it made a change that asks for a reboot.
     pub reboot_owed: Option<String>,
+    /// Its services are stopped for the node's maintenance. It has no drift then, and is not healthy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub drained: bool,
     /// What it gives to services.
     #[serde(with = "Pairs")]
     pub inputs: BTreeMap<InputKey, Input>,

@@ -116,6 +116,7 @@ fn step(old: old::Step, blocks: &Blocks) -> anyhow::Result<StepRecord> {
         );
     }
     Ok(StepRecord {
+        drained: false,
         archives: Default::default(),
         lines: Vec::new(),
         named: Default::default(),

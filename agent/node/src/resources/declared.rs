@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use anyhow::Context;
-use stoker_model::job::{Job, Work};
+use stoker_model::job::{Job, Recurrence, Work};
 use stoker_model::step::Step;
 
 use crate::ledger::StepKey;
@@ -20,10 +20,18 @@ impl<'a> Declared<'a> {
         let step = match &job.work {
             Work::Apply(step) => Some(Cow::Borrowed(step)),
             Work::Remove(shell) => Some(Cow::Owned(Step { shell: shell.clone(), ..Step::default() })),
-            Work::Command(_) | Work::Retire | Work::Unknown => None,
+            Work::Command(_) | Work::Retire | Work::Services(_) | Work::Unknown => None,
         };
         let step = step.context("this agent does not know that kind of job; upgrade it")?;
         Ok(Self { job, key: StepKey::of(job), step })
+    }
+
+    pub fn is_one_off(&self) -> bool {
+        self.job.recurrence == Recurrence::OneOff
+    }
+
+    pub fn is_rerun(&self) -> bool {
+        self.job.recurrence == Recurrence::Rerun
     }
 
     pub fn is_removal(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use stoker_model::job::Work;
+use stoker_model::job::{ServiceAction, Work};
 use stoker_model::step::{Shell, Step};
 
 use super::applying::Applying;
@@ -13,7 +13,11 @@ use crate::ledger::StepKey;
 impl Applying<'_> {
     /// Before a running service is stopped or restarted.
     pub async fn drain(&mut self, unit: &str) -> Result<(), Failure> {
-        let reason = if matches!(self.job.work, Work::Remove(_)) { "removal" } else { "restart" };
+        let reason = match self.job.work {
+            Work::Remove(_) => "removal",
+            Work::Services(ServiceAction::Stop) => "maintenance",
+            _ => "restart",
+        };
         self.drain_own(reason).await?;
         if self.job.other_drains.is_empty() {
             return Ok(());

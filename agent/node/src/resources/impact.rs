@@ -17,6 +17,8 @@ pub struct Comparison<'a> {
     pub record: &'a StepRecord,
     /// The step has not succeeded here as it is now declared.
     pub is_redeclared: bool,
+    /// An operator has asked for it to apply although it has not changed.
+    pub is_rerun: bool,
     /// The steps that it needs, and that are on this node.
     pub needs: &'a BTreeSet<StepKey>,
 }

@@ -26,7 +26,7 @@ mod validation;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use stoker_model::step::Step;
+use stoker_model::step::{Check, Step};
 
 pub use self::applying::{Applying, LedgerAccess};
 use self::archive::Archives;
@@ -34,7 +34,8 @@ pub use self::declared::Declared;
 use self::download::Downloads;
 use self::file::Files;
 use self::file::SharedDigests;
-use self::impact::{Comparison, Impact};
+use self::impact::Comparison;
+pub use self::impact::Impact;
 pub use self::interface::{Inspecting, Phase, Resource, change};
 use self::lines::Lines;
 use self::needs::Needs;
@@ -43,6 +44,7 @@ use self::package::{KnownPackages, Packages};
 use self::repository::Repositories;
 use self::script::{RecentAnswers, Script};
 use self::service::Services;
+pub use self::service::{restart_services, start_services};
 use self::sysctl::Sysctls;
 use self::user::Users;
 use self::user_group::UserGroups;
@@ -121,6 +123,8 @@ impl Observer<'_> {
 /// What applying a step would have to do.
 pub struct Diff {
     pub impact: Impact,
+    /// The step is stopped for maintenance, and applying it ends that.
+    was_drained: bool,
     fingerprint: String,
     needs: BTreeSet<StepKey>,
     repositories: Repositories,
@@ -143,15 +147,14 @@ impl Diff {
         let never_applied = StepRecord::default();
         let record = ledger.steps.get(key).unwrap_or(&never_applied);
         let fingerprint = stoker_proto::fingerprint::of_step(step);
-        let is_redeclared = record.applied.as_ref() != Some(&fingerprint);
+        let is_rerun = declared.is_rerun();
+        let is_redeclared = is_rerun || record.applied.as_ref() != Some(&fingerprint);
         let needs = Needs::of(key, step, record, ledger);
 
-        let comparison = Comparison { key, step, ledger, record, is_redeclared, needs: &needs.on_node };
-        let mut impact = Impact {
-            is_due: is_redeclared || needs.have_changed,
-            warrants_reboot: needs.have_altered,
-            ..Impact::default()
-        };
+        let comparison = Comparison { key, step, ledger, record, is_redeclared, is_rerun, needs: &needs.on_node };
+        let is_due =
+            if declared.is_one_off() { is_one_off_due(declared, record) } else { is_redeclared || needs.have_changed };
+        let mut impact = Impact { is_due, warrants_reboot: needs.have_altered, ..Impact::default() };
         // The order matters. Each kind reads what the earlier kinds have added to `impact`.
         let packages = Packages::diff(&comparison, observed.packages, &mut impact);
         let user_groups = UserGroups::diff(&comparison, observed.user_groups, &mut impact);
@@ -167,6 +170,7 @@ impl Diff {
         let needs = needs.on_node;
         Self {
             impact,
+            was_drained: record.drained,
             fingerprint,
             needs,
             repositories,
@@ -206,13 +210,16 @@ impl Diff {
     }
 
     pub fn is_empty(&self) -> bool {
-        !self.impact.is_due && self.resources().iter().all(|resource| resource.is_unchanged())
+        !self.impact.is_due && !self.was_drained && self.resources().iter().all(|resource| resource.is_unchanged())
     }
 
     /// Whether the job reboots the node, which is in this `boot`.
     pub fn reboots(&self, declared: &Declared, ledger: &Ledger, boot: &str) -> bool {
         let is_owed = |record: &StepRecord| record.reboot_owed.as_deref() == Some(boot);
-        declared.job.reboot && (self.impact.warrants_reboot || ledger.steps.get(&declared.key).is_none_or(is_owed))
+        let record = ledger.steps.get(&declared.key);
+        // A one-off step is new every time, so it reboots only for a change, unless a reboot is all that it asks for.
+        let is_reason_enough = if declared.is_one_off() { !declared.step.has_resources() } else { record.is_none() };
+        declared.job.reboot && (self.impact.warrants_reboot || is_reason_enough || record.is_some_and(is_owed))
     }
 
     pub async fn verify(&self, inspecting: &Inspecting<'_>) -> anyhow::Result<()> {
@@ -227,6 +234,7 @@ impl Diff {
         let now = ledger.node.clock;
         let record = ledger.step(&declared.key);
         record.applied = None;
+        record.drained = false;
         record.changed_at = now;
         if self.impact.warrants_reboot {
             record.altered_at = now;
@@ -259,6 +267,12 @@ impl Diff {
         }
         self.record_success(declared, ledger);
     }
+}
+
+/// Whether a one-off step needs an attempt even though its resources are as declared.
+fn is_one_off_due(Declared { job, step, .. }: &Declared, record: &StepRecord) -> bool {
+    let must_reboot = job.reboot && (!step.has_resources() || record.reboot_owed.is_some());
+    must_reboot || step.checks.iter().any(Check::is_script)
 }
 
 /// Only a `once` script that was not undone is remembered.

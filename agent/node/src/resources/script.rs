@@ -105,9 +105,10 @@ impl Script {
             return if impact.runs_script { Self::Unless { is_satisfied } } else { Self::Skip };
         }
         let is_same = previous.is_some_and(|input| input.version.digest == digest);
-        impact.add_input(comparison, input_key, digest, if is_same { Effect::Untouched } else { Effect::Changed });
+        impact.add_input(comparison, input_key, digest, Effect::of(is_same && !comparison.is_rerun, is_same));
 
         let reason = match &record.applied {
+            _ if comparison.is_rerun => "--rerun names the step",
             None if record.succeeded_at == 0 => "it has not succeeded here yet",
             None => "its last attempt did not succeed",
             Some(_) if comparison.is_redeclared => "the step changed",

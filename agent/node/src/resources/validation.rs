@@ -75,8 +75,15 @@ pub async fn put_files_back(
     let ledger = Arc::new(applying.ledger.clone());
     let digests = SharedDigests::default();
     let record = applying.record().clone();
-    let comparison =
-        Comparison { key, step: &step, ledger: &ledger, record: &record, is_redeclared: true, needs: &record.needs };
+    let comparison = Comparison {
+        key,
+        step: &step,
+        ledger: &ledger,
+        record: &record,
+        is_redeclared: true,
+        is_rerun: false,
+        needs: &record.needs,
+    };
     let mut impact = Impact::default();
     let observed = archive::observe(key, &step, &ledger, &applying.context.state, &digests).await?;
     let archives = Archives::diff(&comparison, observed, &mut impact);

@@ -3,6 +3,8 @@
 use anyhow::{Context, ensure};
 
 use super::directives;
+use crate::journal::Log;
+use crate::ledger::Ledger;
 use crate::systemd::{Activity, Bus, Companion, Enablement, UnitStatus, Verb};
 
 pub async fn set_boot(bus: &Bus, status: &UnitStatus, should_start: bool) -> anyhow::Result<()> {
@@ -70,6 +72,19 @@ async fn run(bus: &Bus, verb: Verb, status: &UnitStatus) -> anyhow::Result<bool>
 
 async fn reset_failed(bus: &Bus, status: &UnitStatus) -> anyhow::Result<()> {
     bus.call(|systemd| async move { systemd.reset_failed(&status.name).await }).await
+}
+
+/// Leaves a unit down, now and after a boot.
+pub async fn stop_and_disable(bus: &Bus, status: &UnitStatus, ledger: &Ledger, log: &mut Log) -> anyhow::Result<()> {
+    if status.enablement != Enablement::Masked {
+        set_boot(bus, status, false).await?;
+    }
+    if status.refuses_stop {
+        log.note(format_args!("{} has RefuseManualStop, and runs on until the next boot", status.name));
+        return Ok(());
+    }
+    let goes = |it: &Companion| it.is_socket_activated() && !ledger.is_declared(&it.status.name);
+    stop_with_companions(bus, status, goes).await.map(drop)
 }
 
 /// Stops a unit, and then those of its companions that `goes` picks. Gives their names.

@@ -5,7 +5,7 @@ mod directives;
 mod failure;
 mod observe;
 
-pub use self::control::{reload, restart, set_boot, stop, stop_with_companions};
+pub use self::control::{reload, restart, set_boot, stop, stop_and_disable, stop_with_companions};
 pub use self::directives::{verify_directives, verify_environments};
 pub use self::failure::{failure, journal};
-pub use self::observe::{amiss, is_wanted_by_others, observe, refuse_conflicts, status, to_retire};
+pub use self::observe::{amiss, is_wanted_by_others, observe, refuse_conflicts, status, to_drain, to_retire};

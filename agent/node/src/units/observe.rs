@@ -110,9 +110,31 @@ pub async fn to_retire(job: &Job, ledger: &Ledger, bus: &Bus) -> anyhow::Result<
     let elsewhere = |unit: &str| ledger.owners(unit).any(|owner| owner.stack() != job.stack);
     let was_running = |unit: &String| unit == AGENT_UNIT || ledger.units.get(unit).is_some_and(|unit| unit.was_running);
     let is_lifeline = |unit: &String| was_running(unit) && LIFELINES.iter().any(|start| unit.starts_with(start));
-    let units = ledger.steps.get(&StepKey::of(job)).map(|record| record.units.as_slice());
+    live_units(&StepKey::of(job), |unit| is_lifeline(unit) || elsewhere(unit), ledger, bus).await
+}
+
+/// How the names begin of the units that keep the node closed to outsiders.
+const FIREWALLS: [&str; 7] =
+    ["stoker-firewall", "nftables", "firewalld", "ufw", "iptables", "ip6tables", "netfilter-persistent"];
+
+/// As [`to_retire`], for the node's maintenance. Lifelines, firewalls and file systems stay.
+pub async fn to_drain(job: &Job, ledger: &Ledger, bus: &Bus) -> anyhow::Result<Vec<(String, UnitStatus)>> {
+    let stays = |unit: &String| {
+        LIFELINES.iter().chain(&FIREWALLS).any(|start| unit.starts_with(start))
+            || [".mount", ".automount", ".swap"].iter().any(|kind| unit.ends_with(kind))
+    };
+    live_units(&StepKey::of(job), stays, ledger, bus).await
+}
+
+async fn live_units(
+    key: &StepKey,
+    stays: impl Fn(&String) -> bool,
+    ledger: &Ledger,
+    bus: &Bus,
+) -> anyhow::Result<Vec<(String, UnitStatus)>> {
+    let units = ledger.steps.get(key).map(|record| record.units.as_slice());
     let mut live = Vec::new();
-    for unit in units.unwrap_or_default().iter().rev().filter(|unit| !is_lifeline(unit) && !elsewhere(unit)) {
+    for unit in units.unwrap_or_default().iter().rev().filter(|unit| !stays(unit)) {
         let status = status(unit, ledger, bus).await?;
         if (status.activity != Activity::Down && !status.refuses_stop) || status.enablement == Enablement::Enabled {
             live.push((unit.clone(), status));

@@ -38,6 +38,30 @@ pub async fn drift(step: &Step, ledger: &Ledger, bus: &Bus) -> anyhow::Result<Ve
     units::amiss(step, ledger, bus).await
 }
 
+/// Restarts the services of a step that is not being applied, and proves them as applying it would.
+pub async fn restart_services(applying: &mut Applying<'_>) -> Result<(), Failure> {
+    let mut inputs = recorded_inputs(applying);
+    inputs.forces_restart = true;
+    start_as_recorded(applying, &inputs).await
+}
+
+/// As [`restart_services`], for those that are not running.
+pub async fn start_services(applying: &mut Applying<'_>) -> Result<(), Failure> {
+    let inputs = recorded_inputs(applying);
+    start_as_recorded(applying, &inputs).await
+}
+
+fn recorded_inputs(applying: &mut Applying) -> Inputs {
+    let record = applying.record().clone();
+    Inputs::new(applying.key, record.inputs, &record.needs, &applying.ledger)
+}
+
+async fn start_as_recorded(applying: &mut Applying<'_>, inputs: &Inputs) -> Result<(), Failure> {
+    start::start(applying, inputs).await?;
+    records::proved(&mut applying.ledger, applying.step);
+    Ok(())
+}
+
 pub struct Services {
     observed: Observed,
     /// For each service, as things stand. The attempt decides again when it gets there, since its script may have
@@ -53,7 +77,8 @@ pub struct Services {
 impl Services {
     pub fn diff(comparison: &Comparison, observed: Observed, impact: &mut Impact) -> Self {
         let Comparison { key, step, ledger, needs, .. } = comparison;
-        let inputs = Inputs::new(key, impact.inputs.clone(), needs, ledger);
+        let mut inputs = Inputs::new(key, impact.inputs.clone(), needs, ledger);
+        inputs.forces_restart = comparison.is_rerun;
         let services = || step.services.iter().zip(&observed);
         let actions: Vec<_> = services().map(|(service, status)| inputs.action(service, status, ledger)).collect();
         let boot_differs = services().any(|(service, status)| status.boot_differs(!service.stopped));
@@ -149,9 +174,7 @@ impl Resource for Services {
     }
 
     fn record_success(&self, declared: &Declared, ledger: &mut Ledger) {
-        for service in &declared.step.services {
-            ledger.units.entry(service.unit.clone()).or_default().unproven = false;
-        }
+        records::proved(ledger, &declared.step);
     }
 }
 

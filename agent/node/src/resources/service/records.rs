@@ -1,6 +1,6 @@
 //! How the ledger's records of units change as a step applies. Pure.
 
-use stoker_model::step::Service;
+use stoker_model::step::{Service, Step};
 
 use super::restart::{Action, Fate, Inputs, LeavingUnit};
 use crate::ledger::{Ledger, StepKey, UnitRecord};
@@ -51,4 +51,11 @@ pub fn started(ledger: &mut Ledger, service: &Service, invocation: &str) {
     ledger.units.entry(service.unit.clone()).or_default().invocation = invocation.into();
     let real_name = ledger.real_name(&service.unit).to_owned();
     ledger.node.restarts_owed.remove(&real_name);
+}
+
+/// After the step's services have stayed up, and its checks have passed.
+pub fn proved(ledger: &mut Ledger, step: &Step) {
+    for service in &step.services {
+        ledger.units.entry(service.unit.clone()).or_default().unproven = false;
+    }
 }

@@ -62,7 +62,11 @@ pub enum Fate {
 /// Whether a change of the input calls for a restart of the unit, or of the service behind a socket. A timer or a
 /// mount runs none of the step's code, so it depends on its own unit files alone.
 fn concerns(input: &InputKey, unit: &str) -> bool {
-    [".service", ".target", ".socket"].iter().any(|kind| unit.ends_with(kind)) || defines(input, unit)
+    runs_code(unit) || defines(input, unit)
+}
+
+fn runs_code(unit: &str) -> bool {
+    [".service", ".target", ".socket"].iter().any(|kind| unit.ends_with(kind))
 }
 
 /// Whether the input is the unit's file, its template, or a drop-in for either.
@@ -81,6 +85,8 @@ pub struct Inputs {
     own: BTreeMap<InputKey, Input>,
     /// Those of the steps that it needs, and of the steps that they need.
     needed: BTreeMap<InputKey, Input>,
+    /// An operator wants the services restarted, whatever they were started with.
+    pub forces_restart: bool,
 }
 
 impl Inputs {
@@ -96,7 +102,7 @@ impl Inputs {
                 next.extend(&record.needs);
             }
         }
-        Self { key: key.clone(), own, needed }
+        Self { key: key.clone(), own, needed, forces_restart: false }
     }
 
     /// The inputs of one service: not its siblings' definitions, nor the files that are nothing to it.
@@ -139,6 +145,14 @@ impl Inputs {
         let unit = ledger.units.get(&service.unit).unwrap_or(&blank);
         if ledger.node.restarts_owed.contains(&status.name) && !status.refuses_stop {
             return Action::Restart("its package was upgraded".into());
+        }
+        if self.forces_restart && runs_code(&service.unit) && !status.refuses_stop {
+            let reason = "an operator asked for it".into();
+            return if service.unit.ends_with(".socket") {
+                Action::RestartServer(reason)
+            } else {
+                Action::Restart(reason)
+            };
         }
         let changed = self.changed(service, unit, status, ledger);
         // A mount is either there or not, and making it anew stops all that uses it.
