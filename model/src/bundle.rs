@@ -22,6 +22,8 @@ pub struct Bundle {
     pub select: Option<Labels>,
     /// What the front end carries over from earlier revisions. The controller sets it.
     pub memory: String,
+    /// Which of the stack file's `stages` it is for. Empty for none.
+    pub stage: String,
 }
 
 #[derive(Clone, Debug, Deserialize, Hash, PartialEq, Serialize)]

@@ -1,4 +1,4 @@
-//! `check` and `deploy`, and what `plan` shares with them: from files on the operator's disk to a run.
+//! `check`, `deploy`, `promote` and `run`, and what `plan` shares with them: from files on the operator's disk to a run.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -8,9 +8,9 @@ use prost::Message;
 use serde_json::json;
 use stoker_frontends::input::{Compiled, Given, Missing};
 use stoker_frontends::worker::{self, Draft, Worker};
-use stoker_proto::{DeployRequest, MAX_MESSAGE, OmittedParams, StackRequest};
+use stoker_proto::{DeployRequest, MAX_MESSAGE, OmittedParams, PromoteRequest, StackRequest};
 
-use super::arguments::{Deploy, Following};
+use super::arguments::{Deploy, Following, Promote, Sources};
 use super::client::{self, Client};
 use super::disk::{self, Disk};
 use super::{Failure, Outcome, fleet, follow, text, upload};
@@ -62,7 +62,7 @@ impl Stack {
 
 async fn compile(
     worker: &mut Worker,
-    options: &Deploy,
+    options: &Sources,
     given: &Given,
     missing: Missing,
 ) -> Outcome<(Compiled, Arc<Disk>)> {
@@ -74,7 +74,9 @@ async fn compile(
     };
     let environments: Vec<_> = options.environments.iter().map(name).collect::<Outcome<_>>()?;
     let select = Some(fleet::labels(options.select.clone())?).filter(|labels| options.all || !labels.is_empty());
+    let stage = options.stage.as_ref().map(ToString::to_string).unwrap_or_default();
     let draft = Draft {
+        stage: stage.clone(),
         main: main.into(),
         name: options.name.clone(),
         given: given.clone(),
@@ -85,6 +87,7 @@ async fn compile(
     let compiled = worker.compile_draft(draft, &*disk).await;
     disk.gathered().bundle.environments = environments;
     disk.gathered().bundle.select = select;
+    disk.gathered().bundle.stage = stage;
     let compiled = compiled.map_err(|failure| match failure {
         worker::Failure::Problem(problem) => Failure::BadInput(disk.locate(&problem.to_string())),
         worker::Failure::System(_) => Failure::Failed(failure.to_string()),
@@ -107,8 +110,12 @@ pub async fn prepare(options: &Deploy, connect: impl Future<Output = Outcome<Cli
     // The secret parameters that are reused never leave the controller.
     let missing = if options.reuse_params { Missing::Allow } else { Missing::Refuse };
     let mut worker = Worker::start().map_err(anyhow::Error::from)?;
-    let mut given = given(options)?;
-    let (mut compiled, mut disk) = compile(&mut worker, options, &given, missing).await?;
+    let mut given = given(&options.sources)?;
+    let (mut compiled, mut disk) = compile(&mut worker, &options.sources, &given, missing).await?;
+    if options.sources.stage.is_none() && !compiled.stages.is_empty() {
+        // It is refused with the reason, as it is without --reuse-params.
+        compile(&mut worker, &options.sources, &given, Missing::Refuse).await?;
+    }
     let mut client = connect.await?;
     if options.reuse_params {
         // A reused value may name a file that has to go along.
@@ -121,7 +128,7 @@ pub async fn prepare(options: &Deploy, connect: impl Future<Output = Outcome<Cli
         {
             given.add_json(name, &serde_json::from_str(json).map_err(anyhow::Error::from)?);
         }
-        (compiled, disk) = compile(&mut worker, options, &given, missing).await?;
+        (compiled, disk) = compile(&mut worker, &options.sources, &given, missing).await?;
     }
     warnings(&compiled, &disk).iter().for_each(text::warn);
     let omitted = match (options.reuse_params, options.reset_params) {
@@ -140,11 +147,14 @@ pub async fn prepare(options: &Deploy, connect: impl Future<Output = Outcome<Cli
         allow_removal: options.allow_removal,
         omitted_params: omitted.into(),
         remove: options.remove.clone(),
+        limit: Some(fleet::node_filter(&options.limit)?),
+        rerun: options.rerun.clone(),
+        rotate: options.rotate.clone(),
     };
     Ok((client, Stack { request, unmanaged: Unmanaged(compiled.unmanaged), disk }))
 }
 
-fn given(options: &Deploy) -> Outcome<Given> {
+fn given(options: &Sources) -> Outcome<Given> {
     let mut given = Given::default();
     for file in &options.files {
         let name = file.display().to_string();
@@ -175,10 +185,18 @@ fn given(options: &Deploy) -> Outcome<Given> {
     Ok(given)
 }
 
-pub async fn check(options: &Deploy, json: bool) -> Outcome {
+pub async fn check(options: &Sources, json: bool) -> Outcome {
     let mut worker = Worker::start().map_err(anyhow::Error::from)?;
-    let (compiled, disk) = compile(&mut worker, options, &given(options)?, Missing::Allow).await?;
-    let warnings = warnings(&compiled, &disk);
+    let given = given(options)?;
+    let (compiled, disk) = compile(&mut worker, options, &given, Missing::Allow).await?;
+    let mut warnings = warnings(&compiled, &disk);
+    let stages = if options.stage.is_none() { compiled.stages.clone() } else { Vec::new() };
+    for stage in &stages {
+        let of_stage = Sources { stage: stage.parse().ok(), ..options.clone() };
+        let (compiled, disk) = compile(&mut worker, &of_stage, &given, Missing::Allow).await?;
+        let more: Vec<_> = self::warnings(&compiled, &disk).into_iter().filter(|it| !warnings.contains(it)).collect();
+        warnings.extend(more);
+    }
     warnings.iter().for_each(text::warn);
     let Compiled { name, plan, unmanaged, .. } = compiled;
     let unmanaged = Unmanaged(unmanaged);
@@ -186,12 +204,13 @@ pub async fn check(options: &Deploy, json: bool) -> Outcome {
         let groups: Vec<_> = plan.groups.iter().map(|group| &group.name).collect();
         let steps: Vec<_> = plan.steps.iter().map(|step| &step.name).collect();
         return text::print_json(
-            &json!({"stack": name, "valid": true, "groups": groups, "steps": steps, "unmanaged": unmanaged.json(), "warnings": warnings}),
+            &json!({"stack": name, "valid": true, "groups": groups, "steps": steps, "stages": stages, "unmanaged": unmanaged.json(), "warnings": warnings}),
         );
     }
     unmanaged.text().map_or(Ok(()), text::print)?;
+    let stages = if stages.is_empty() { String::new() } else { format!(", and the stages {}", stages.join(", ")) };
     text::print(format!(
-        "{name} is valid: {}, {}",
+        "{name} is valid: {}, {}{stages}",
         text::count(plan.groups.len(), "group"),
         text::count(plan.steps.len(), "step")
     ))
@@ -208,4 +227,29 @@ pub async fn deploy(client: Client, stack: Stack, following: &Following, json: b
             .map_err(|status| stack.failure(status))
     };
     follow::start_and_follow(&client, &request.name, &request.run, start, following, json).await
+}
+
+pub async fn run_job(client: Client, stack: Stack, following: &Following, json: bool) -> Outcome {
+    stack.upload(&client, u64::MAX).await?;
+    let request = &stack.request;
+    let start = async {
+        client
+            .insist(|mut api| async move { api.run_job(request.clone()).await })
+            .await
+            .map_err(|status| stack.failure(status))
+    };
+    follow::start_and_follow(&client, &request.name, &request.run, start, following, json).await
+}
+
+pub async fn promote(client: Client, options: Promote, json: bool) -> Outcome {
+    let request = &PromoteRequest {
+        run: client::new_run_id()?,
+        stack: options.stack,
+        timeout_ms: options.following.timeout_ms(),
+        skip_offline: options.skip_offline,
+        allow_removal: options.allow_removal,
+        limit: Some(fleet::node_filter(&options.limit)?),
+    };
+    let start = async { Ok(client.insist(|mut api| async move { api.promote(request.clone()).await }).await?) };
+    follow::start_and_follow(&client, &request.stack, &request.run, start, &options.following, json).await
 }

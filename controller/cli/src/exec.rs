@@ -15,6 +15,8 @@ pub async fn exec(client: Client, options: arguments::Exec, json: bool) -> Outco
         run: client::new_run_id()?,
         select: fleet::labels(options.select)?,
         arguments: options.command,
+        nodes: options.nodes.iter().map(ToString::to_string).collect(),
+        batch: options.batch,
         skip_offline: options.skip_offline,
         timeout_ms: options.timeout.as_millis() as u64,
     };

@@ -4,10 +4,16 @@ use serde_json::{Value as Json, json};
 use stoker_client::shown::{self, node_json, presence};
 use stoker_model::names::{Labels, show_labels};
 use stoker_proto::controller_list::Controller;
-use stoker_proto::{CreateTokenRequest, CreateTokenResponse, Node, Nothing, RevokeTokenRequest, Token};
+use stoker_proto::{CreateTokenRequest, CreateTokenResponse, Node, NodeFilter, Nothing, RevokeTokenRequest, Token};
 
+use super::arguments::NodeOrLabel;
 use super::client::Client;
 use super::{Failure, Outcome, arguments, text};
+
+/// Such as "online, drained".
+pub fn state(node: &Node) -> String {
+    format!("{}{}", presence(node), if node.drained { ", drained" } else { "" })
+}
 
 pub async fn nodes(mut client: Client, json: bool) -> Outcome {
     let nodes = client.api.list_nodes(Nothing {}).await?.into_inner().nodes;
@@ -20,7 +26,7 @@ pub async fn nodes(mut client: Client, json: bool) -> Outcome {
             "{}\t{}\t{}\t{} {}\t{}\t{}",
             node.name,
             facts.address,
-            presence(node),
+            state(node),
             facts.os,
             facts.os_version,
             facts.agent_version,
@@ -63,6 +69,18 @@ pub fn labels(pairs: Vec<(String, String)>) -> Outcome<Labels> {
         }
     }
     Ok(labels)
+}
+
+pub fn node_filter(picks: &[NodeOrLabel]) -> Outcome<NodeFilter> {
+    let mut names = Vec::new();
+    let mut pairs = Vec::new();
+    for pick in picks {
+        match pick {
+            NodeOrLabel::Node(name) => names.push(name.to_string()),
+            NodeOrLabel::Label(key, value) => pairs.push((key.clone(), value.clone())),
+        }
+    }
+    Ok(NodeFilter { names, labels: labels(pairs)? })
 }
 
 pub async fn create_token(client: &mut Client, options: arguments::NewToken) -> Outcome<CreateTokenResponse> {

@@ -1,7 +1,7 @@
 //! Follows a run to its end, through restarts of the controller.
 
 use serde_json::{Value as Json, json};
-use stoker_proto::{RunSelector, RunState, StackNodeList, StackRequest};
+use stoker_proto::{Cause, RunSelector, RunState, StackNodeList, StackRequest};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Mutex;
 use tonic::Status;
@@ -80,29 +80,34 @@ pub async fn to_the_end(client: &Client, selector: RunSelector, json: bool) -> O
 }
 
 /// Prints the result, unless it is wanted as JSON.
-async fn one_run(client: &Client, selector: RunSelector, json: bool) -> Outcome<(Run, Json)> {
+pub async fn one_run(client: &Client, selector: RunSelector, json: bool) -> Outcome<(Run, Json)> {
     let run = watch(client, selector, Progress::for_stderr()).await?;
     report::failures(&run, true).into_iter().for_each(text::say);
     let summary = &run.summary;
     let mut parts = vec![report::steps(&run)];
     let mut report = report::json(&run);
-    if run.outcome().is_ok() && !summary.stack.is_empty() && summary.continued_by.is_empty() {
+    let has_outputs = run.applies_revision() || summary.cause() == Cause::Job;
+    if run.outcome().is_ok() && has_outputs && summary.continued_by.is_empty() {
         let outputs = outputs::fetch(client, &summary.stack, false).await?;
         parts.push(outputs::table(&outputs));
         report["outputs"] = outputs.into();
     }
+    let mut verdict = vec![report::verdict(&run)];
     // Nothing follows that would bring the nodes to one revision.
-    if summary.state() != RunState::Succeeded && summary.rolled_back_by.is_empty() && !summary.stack.is_empty() {
-        let nodes = fetch_nodes(client, &summary.stack).await?.nodes;
-        parts.push(report::node_states(&nodes));
-        report["nodes"] = report::nodes_json(&nodes);
+    if summary.state() != RunState::Succeeded && summary.rolled_back_by.is_empty() && run.applies_revision() {
+        let list = fetch_nodes(client, &summary.stack).await?;
+        match list.awaiting_promotion {
+            Some(_) => verdict.push(report::promotion(&summary.stack, &list)),
+            None => parts.push(report::node_states(&list.nodes)),
+        }
+        report["nodes"] = report::nodes_json(&list.nodes);
     }
-    parts.push(report::verdict(&run));
+    parts.append(&mut verdict);
     parts.into_iter().filter(|part| !json && !part.is_empty()).try_for_each(text::print)?;
     Ok((run, report))
 }
 
-fn how_to_follow(name: &str) -> String {
+pub fn how_to_follow(name: &str) -> String {
     format!("Follow it with `controller status {name} --wait`, or stop it with `controller cancel {name}`.")
 }
 

@@ -13,6 +13,7 @@ mod fleet;
 mod follow;
 mod init;
 mod logs;
+mod maintenance;
 mod modules;
 mod node;
 mod outputs;
@@ -122,7 +123,7 @@ async fn run<S: Server>(Arguments { config, json, command }: Arguments) -> Outco
         Command::Feed(command) => feeds::feed(connect().await?, command, json).await,
         Command::Backup { file } => backup::backup(connect().await?, file, json).await,
         Command::Restore { file, state } => backup::restore::<S>(file, state, json).await,
-        Command::Check(options) => deploy::check(&options, json).await,
+        Command::Check(options) => deploy::check(&options.sources, json).await,
         Command::Plan { options, exit_code } => {
             let (client, stack) = deploy::prepare(&options, connect()).await?;
             plan::plan(client, stack, exit_code, json).await
@@ -131,6 +132,13 @@ async fn run<S: Server>(Arguments { config, json, command }: Arguments) -> Outco
             let (client, stack) = deploy::prepare(&options, connect()).await?;
             deploy::deploy(client, stack, &options.following, json).await
         }
+        Command::Run(options) => {
+            let options = options.into();
+            let (client, stack) = deploy::prepare(&options, connect()).await?;
+            deploy::run_job(client, stack, &options.following, json).await
+        }
+        Command::Promote(options) => deploy::promote(connect().await?, options, json).await,
+        Command::Restart(options) => maintenance::restart(connect().await?, options, json).await,
         Command::Rollback { stack, revision, allow_removal, following } => {
             revert::rollback(connect().await?, stack, revision, allow_removal, &following, json).await
         }

@@ -1,4 +1,4 @@
-//! `node show`, `label`, `replace` and `remove`.
+//! `node show`, `label`, `replace` and `remove`, and the way to its other commands.
 
 use serde_json::json;
 use stoker_client::shown;
@@ -6,7 +6,7 @@ use stoker_model::names::{NodeName, show_labels};
 use stoker_proto::{Consequences, LabelRequest, NodeRequest, Nothing, ReplaceRequest};
 
 use super::client::Client;
-use super::{Failure, Outcome, arguments, fleet, follow, report, text};
+use super::{Failure, Outcome, arguments, fleet, follow, maintenance, report, text};
 
 pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> Outcome {
     match command {
@@ -19,7 +19,7 @@ pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> O
                 dry_run: true,
                 allow_removal,
             };
-            let Consequences { lines: effects, needs_allow_removal } =
+            let Consequences { lines: effects, needs_allow_removal, .. } =
                 client.api.label_node(request.clone()).await?.into_inner();
             // The controller then refuses it, so there is nothing to ask.
             let is_refused = needs_allow_removal && !allow_removal;
@@ -48,6 +48,8 @@ pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> O
                 Ok(())
             }
         }
+        arguments::Node::Drain { name, following } => maintenance::drain(client, name, &following, json).await,
+        arguments::Node::Resume { name, following } => maintenance::resume(client, name, &following, json).await,
         arguments::Node::Replace { name, cancel } => {
             let effects =
                 client.api.replace_node(ReplaceRequest { node: name.to_string(), cancel }).await?.into_inner().lines;
@@ -93,7 +95,7 @@ async fn show(mut client: Client, name: &NodeName, json: bool) -> Outcome {
     let facts = node.facts.clone().unwrap_or_default();
     let rows = [
         format!("name\t{name}"),
-        format!("state\t{}", shown::presence(&node)),
+        format!("state\t{}", fleet::state(&node)),
         format!("address\t{}", facts.address),
         format!("labels\t{}", show_labels(&node.labels)),
         format!(

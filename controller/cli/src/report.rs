@@ -4,7 +4,7 @@ use console::style;
 use serde_json::{Value as Json, json};
 use stoker_client::shown::{self, alike, gather, is_failure, is_held_up, member_json, summary_json, task_json, word};
 use stoker_proto::stack_node_list::Node;
-use stoker_proto::{Cause, RunState, RunSummary, Task, TaskState, stack_node_list};
+use stoker_proto::{Cause, RunState, RunSummary, StackNodeList, Task, TaskState, stack_node_list};
 
 use super::run::Run;
 use super::text;
@@ -42,13 +42,20 @@ fn subject(summary: &RunSummary) -> String {
         Cause::Scale => format!("the scaling of {stack}"),
         Cause::Replace => format!("the replacement in {stack}"),
         Cause::Feed => format!("the update of {stack} from its feeds"),
+        Cause::SharedOutputs => format!("the update of {stack} from the outputs that it reads"),
+        Cause::Promote => format!("the promotion of {stack} revision {revision}"),
+        Cause::Restart => format!("the restart of {stack}"),
+        Cause::Drain => format!("the drain in {stack}"),
+        Cause::Resume => format!("the resumption in {stack}"),
+        Cause::Job => format!("the job {stack}"),
     }
 }
 
 pub fn title(run: &Run) -> String {
-    let is_automatic =
-        matches!(run.summary.cause(), Cause::CatchUp | Cause::Repair | Cause::Scale | Cause::Replace | Cause::Feed);
-    let why = if is_automatic { format!(": {}", text::harmless(&run.summary.what)) } else { String::new() };
+    use Cause::*;
+    let has_reason =
+        matches!(run.summary.cause(), CatchUp | Repair | Scale | Replace | Feed | SharedOutputs | Drain | Resume);
+    let why = if has_reason { format!(": {}", text::harmless(&run.summary.what)) } else { String::new() };
     format!("{} (run {}){why}", subject(&run.summary), run.summary.id)
 }
 
@@ -73,6 +80,20 @@ pub fn node_states(nodes: &[Node]) -> String {
         )
     };
     node_lines(nodes.iter().map(|node| (node, state(node))))
+}
+
+/// Which node has which revision, and how to go on. It is empty unless a revision awaits promotion.
+pub fn promotion(stack: &str, list: &StackNodeList) -> String {
+    let Some(awaiting) = list.awaiting_promotion else { return String::new() };
+    let revision = |node: &Node| match node.revision {
+        0 => "nothing yet".into(),
+        revision if revision == awaiting => format!("revision {revision}, which awaits promotion"),
+        revision => format!("revision {revision}"),
+    };
+    let nodes = node_lines(list.nodes.iter().map(|node| (node, revision(node))));
+    format!(
+        "{nodes}\nTo update the other nodes, run `controller promote {stack}`. To abandon revision {awaiting}, run `controller rollback {stack}`."
+    )
 }
 
 /// The nodes that have drifted, have yet to catch up, are ahead, or are out of traffic.
@@ -210,6 +231,7 @@ pub fn verdict(run: &Run) -> String {
     let state = match summary.state() {
         RunState::Succeeded => style(format!("succeeded in {took}")).green(),
         RunState::Running => style(format!("has been running for {took}")),
+        RunState::AwaitingPromotion => style(format!("awaits promotion after {took}")).yellow(),
         RunState::Cancelled => style(format!("was cancelled after {took}")).yellow(),
         RunState::TimedOut => style(format!("timed out after {took}")).red(),
         RunState::Failed | RunState::Unspecified => style(format!("failed after {took}")).red(),

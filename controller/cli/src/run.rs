@@ -6,6 +6,9 @@ use stoker_proto::{Cause, RunState, RunStatus, RunSummary, Task};
 
 use super::{Failure, Outcome};
 
+/// The exit status.
+const AWAITS_PROMOTION: u8 = 4;
+
 /// A run as it now is, put together from the updates.
 #[derive(Default)]
 pub struct Run {
@@ -57,10 +60,15 @@ impl Run {
 
     /// What `deploy` exits with. A rollback that it set off is its failure, however well that went.
     pub fn outcome(&self) -> Outcome {
-        if self.summary.state() == RunState::Succeeded && self.summary.cause() != Cause::AutomaticRollback {
-            Ok(())
-        } else {
-            Err(Failure::Exit(1))
+        match self.summary.state() {
+            RunState::Succeeded if self.summary.cause() != Cause::AutomaticRollback => Ok(()),
+            RunState::AwaitingPromotion => Err(Failure::Exit(AWAITS_PROMOTION)),
+            _ => Err(Failure::Exit(1)),
         }
+    }
+
+    /// Whether it brings a stack's nodes to a revision.
+    pub fn applies_revision(&self) -> bool {
+        !matches!(self.summary.cause(), Cause::Command | Cause::Job | Cause::Restart | Cause::Drain | Cause::Resume)
     }
 }

@@ -27,19 +27,23 @@ pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json:
             .await;
     }
     let run = follow::snapshot(&client, client::of_stack(&stack)).await?;
-    let StackNodeList { nodes, paused, notices } = if run.summary.stack.is_empty() {
+    let list = if run.summary.stack.is_empty() {
         StackNodeList::default()
     } else {
         follow::fetch_nodes(&client, &run.summary.stack).await?
     };
+    let promotion = report::promotion(&run.summary.stack, &list);
+    let StackNodeList { nodes, paused, notices, awaiting_promotion } = list;
     if json {
         let mut report = report::json(&run);
         report["nodes"] = report::nodes_json(&nodes);
         report["paused"] = paused.into();
+        report["awaiting_promotion"] = awaiting_promotion.into();
         report["notices"] = notices.into();
         return text::print_json(&report);
     }
-    let states = (run.has_ended() && run.summary.state() != RunState::Succeeded).then(|| report::node_states(&nodes));
+    let is_mixed = run.has_ended() && run.summary.state() != RunState::Succeeded && run.applies_revision();
+    let states = (is_mixed && promotion.is_empty()).then(|| report::node_states(&nodes));
     let parts = [report::unhealthy(&run.summary.stack, &nodes), report::steps(&run)]
         .into_iter()
         .chain(report::failures(&run, false))
@@ -48,6 +52,7 @@ pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json:
             report::verdict(&run),
             report::members(&nodes),
             report::node_troubles(&nodes),
+            promotion,
             if paused { PAUSED.into() } else { notices.join("\n") },
         ]);
     parts.filter(|part| !part.is_empty()).try_for_each(text::print)
@@ -62,17 +67,25 @@ fn list(stacks: &[stack_list::Stack], json: bool) -> Outcome {
             described["behind"] = stack.behind.into();
             described["failing"] = stack.failing.into();
             described["paused"] = stack.paused.into();
+            described["drained"] = stack.drained.into();
+            described["awaiting_promotion"] = stack.awaiting_promotion.into();
             described
         };
         return text::print_json(&stacks.iter().map(describe).collect());
     }
     let row = |stack: &stack_list::Stack| {
-        let counts = [(stack.failing, "not healthy"), (stack.drifted, "with drift"), (stack.behind, "behind")];
+        let counts = [
+            (stack.failing, "not healthy"),
+            (stack.drifted, "with drift"),
+            (stack.behind, "behind"),
+            (stack.drained, "drained"),
+        ];
         let counts = counts
             .into_iter()
             .filter(|(count, _)| *count > 0)
             .map(|(count, what)| format!("{} {what}", text::count(count as usize, "node")));
-        let notes: Vec<_> = stack.paused.then(|| "paused".into()).into_iter().chain(counts).collect();
+        let promotion = stack.awaiting_promotion.map(|revision| format!("revision {revision} awaits promotion"));
+        let notes: Vec<_> = stack.paused.then(|| "paused".into()).into_iter().chain(promotion).chain(counts).collect();
         format!("{}\t{}\t{}", run(stack).stack, run_cells(&run(stack)), notes.join(", "))
     };
     text::print(text::table([format!("STACK\t{RUN_COLUMNS}\tNOTES")].into_iter().chain(stacks.iter().map(row))))

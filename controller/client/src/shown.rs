@@ -96,6 +96,7 @@ pub fn member_json(node: &stack_node_list::Node) -> Json {
         "since": health.map(|_| time(node.since)),
         "trouble": node.trouble, "traffic": node.traffic,
         "replaced": node.replaced,
+        "revision": node.revision,
         "behind": node.behind,
         "ahead": node.ahead,
         "drift": node.drift,
@@ -117,6 +118,7 @@ pub fn node_json(node: &Node) -> Json {
         "address": facts.address,
         "labels": node.labels,
         "state": presence(node),
+        "drained": node.drained,
         "copies": node.copies,
         "facts": {
             "addresses": facts.addresses,

@@ -70,7 +70,9 @@ impl SecretSets {
     pub fn in_run(&self, node: &NodeName, run: &RunId, scheduler: &Scheduler) -> Secrets {
         match scheduler.run(run) {
             Some(run) => self.on_node(node, run.record().subject.stack().map_or("", |name| name), scheduler),
-            None => self.gather(node, |stack| stack.placements.has_node(node), scheduler),
+            None => {
+                self.gather(node, |stack| stack.placements.has_node(node) || stack.record.last_run == *run, scheduler)
+            }
         }
     }
 

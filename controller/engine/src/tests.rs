@@ -103,8 +103,12 @@ impl Node {
     /// Starts a command, and gives the attempt that the node is asked to inspect.
     async fn get_a_command(&mut self, engine: &Engine) -> AttemptId {
         let request = Box::new(RunRequest::new([1; 6].into(), "admin".into()));
-        let goal =
-            RunGoal::Exec { select: Labels::new(), arguments: vec!["true".into()], timeout: Duration::from_secs(9) };
+        let goal = RunGoal::Exec(stoker_scheduler::records::CommandLine {
+            select: Labels::new(),
+            arguments: vec!["true".into()],
+            timeout: Duration::from_secs(9),
+            batch: None,
+        });
         engine.command(scheduler::Command::Start { request, goal }).await.unwrap();
         let Ok(ToNode::Inspect(attempt, _)) = self.next().await else { panic!("the node was not asked to inspect") };
         attempt

@@ -17,22 +17,27 @@ use stoker_model::names::GroupName;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::{Member, Recipe};
 
-use crate::input::{Compiled, Input};
+use crate::input::{Compiled, DeclaredParams, Input};
 
 /// This runs the user's templates, so outside tests only a worker calls it.
 pub fn compile(input: Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
     if heat::is_template(input.main, &*input.sources) {
+        if !input.stage.is_empty() {
+            return Err(
+                Location::new(input.main, 0).problem("--stage is for stack files; give a Heat template -e and --name")
+            );
+        }
         return heat::compile(&input);
     }
     if !input.environments.is_empty() || input.select.is_some() {
         let message = "-e, --select and --all are for Heat templates, and this file has no `heat_template_version`";
         return Err(Location::new(input.main, 0).problem(message));
     }
-    stack::compile(input.main, input.sources, input.name, input.given, input.missing)
+    stack::compile(input)
 }
 
-/// The parameters that a stack declares, and whether each is secret.
-pub fn declared_params(bundle: &Bundle) -> Result<BTreeMap<String, bool>, Problem> {
+/// The parameters that a stack declares.
+pub fn declared_params(bundle: &Bundle) -> Result<DeclaredParams, Problem> {
     if heat::is_template(&bundle.main, bundle) { heat::declared_params(bundle) } else { stack::declared_params(bundle) }
 }
 

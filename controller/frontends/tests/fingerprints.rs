@@ -70,7 +70,12 @@ fn fingerprints(bundle: &Bundle, given: &Given, feeds: &Documents) -> String {
     let plan = compiled.plan;
     let members = members(&plan);
     let ids: Vec<_> = plan.steps.iter().map(|step| step.name.to_string()).collect();
-    let mut render = recipe.bind(&members, &ids, feeds);
+    let mut render = recipe.bind(&stoker_plan::RenderContext {
+        members: members.clone(),
+        ids,
+        feeds: feeds.clone(),
+        ..Default::default()
+    });
     let mut lines = String::new();
     for (position, step) in plan.steps.iter().enumerate() {
         let outputs: Outputs = step.outputs.iter().map(|output| (output.name.clone(), output.name.clone())).collect();

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use stoker_frontends::input::{Given, Missing, Sources};
+use stoker_frontends::input::{Given, Input, Missing, Sources};
 use stoker_frontends::stack::{self, library};
 use stoker_model::bundle::Source;
 use stoker_model::facts::Facts;
@@ -43,7 +43,8 @@ fn render_on(network: &str, module: &str, with: &str) -> Result<Vec<File>, Probl
     let text = format!(
         "name: s\nparams: {{password: {{secret: true, default: \"p'w\\\"d\"}}}}\ngroups: {{all: {{select: {{}}}}}}\nsteps:\n  a:\n    nodes: all\n    use: {module}\n    with:\n{with}"
     );
-    let (_, recipe) = stack::compile("stack.yaml", Arc::new(Stack(text)), None, &Given::default(), Missing::Refuse)?;
+    let (_, recipe) =
+        stack::compile(Input::new("stack.yaml", Arc::new(Stack(text)), &Given::default(), Missing::Refuse))?;
     let member = |index| Member {
         name: format!("n{index}").parse().unwrap(),
         address: format!("{network}{}", index + 1),
@@ -52,7 +53,11 @@ fn render_on(network: &str, module: &str, with: &str) -> Result<Vec<File>, Probl
         index,
     };
     let members = vec![(0..4).map(member).collect()];
-    match recipe.bind(&members, &["a".into()], &Default::default()).step(0, &member(1))?.work {
+    match recipe
+        .bind(&stoker_plan::RenderContext { members, ids: vec!["a".into()], ..Default::default() })
+        .step(0, &member(1))?
+        .work
+    {
         Some(Work::Apply(step)) => {
             Ok(step.files.into_iter().chain(step.services.into_iter().flat_map(|service| service.files)).collect())
         }

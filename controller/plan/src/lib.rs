@@ -4,14 +4,14 @@ pub mod feed;
 mod render;
 pub mod yaml;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use stoker_model::facts::{ALL_FACTS, Facts};
 use stoker_model::job::Work;
-use stoker_model::names::{FeedName, GroupName, Labels, NodeName, StepName};
+use stoker_model::names::{FeedName, GroupName, Labels, NodeName, StackName, StepName};
 use stoker_model::problem::Location;
 use stoker_redaction::Secret;
 
@@ -27,6 +27,8 @@ pub struct Plan {
     pub steps: Vec<StepPlan>,
     /// Those that its steps and outputs read.
     pub feeds: BTreeSet<FeedName>,
+    /// The outputs of other stacks that it reads, by stack.
+    pub stacks: BTreeMap<StackName, BTreeSet<String>>,
     /// Automatic runs repair drift.
     pub repairs_drift: bool,
     /// The values of its secret parameters.
@@ -80,6 +82,8 @@ pub struct StepPlan {
     pub picks_nodes: bool,
     /// Those that its script writes.
     pub outputs: Vec<OutputPlan>,
+    /// Its script runs on one node, once for this value.
+    pub once_per: Option<String>,
     /// The name that it had before.
     pub was: Option<StepName>,
     pub kind: StepKind,
@@ -135,6 +139,15 @@ pub struct Rollout {
     /// First installs wait for a slot too.
     pub first: bool,
     pub order: Order,
+    pub promotion: Promotion,
+}
+
+/// What follows once the canaries have succeeded.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub enum Promotion {
+    Automatic,
+    /// The step's other nodes get no change until an operator promotes the revision.
+    Manual,
 }
 
 /// The order in which a step's nodes get their slots, by their indexes.
@@ -154,6 +167,7 @@ impl Default for Rollout {
             max_failures: Amount::Count(0),
             first: false,
             order: Order::Ascending,
+            promotion: Promotion::Automatic,
         }
     }
 }
@@ -183,7 +197,13 @@ pub struct StackOutput {
     /// A script's output went into it, so it may hold a secret that no template has read.
     #[serde(default)]
     pub from_scripts: bool,
+    /// Stacks that keep to the nodes with these labels may read it. `None` is for no stack.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share: Option<Labels>,
 }
+
+/// The outputs that a stack reads from others, by their stacks and their names.
+pub type SharedOutputs = BTreeMap<StackName, BTreeMap<String, StackOutput>>;
 
 /// A node as a member of a group. Templates see exactly this.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -199,6 +219,13 @@ pub struct Member {
 pub type Members = Vec<Vec<Member>>;
 
 impl StepPlan {
+    pub fn rollout(&self) -> Rollout {
+        match self.kind {
+            StepKind::Tasks { rollout, .. } => rollout,
+            StepKind::Pause => Rollout::default(),
+        }
+    }
+
     pub fn nodes<'a>(&self, members: &'a Members) -> Vec<&'a Member> {
         nodes_of(&self.groups, members)
     }
@@ -226,6 +253,7 @@ impl Plan {
             groups: Vec::new(),
             steps: Vec::new(),
             feeds: BTreeSet::new(),
+            stacks: BTreeMap::new(),
             repairs_drift: false,
             secrets: Vec::new(),
             has_outputs: false,
@@ -235,7 +263,7 @@ impl Plan {
     }
 
     /// The plan of `controller exec`: one command on every node that `select` picks.
-    pub fn command(select: Labels, arguments: Vec<String>, timeout: Duration) -> Self {
+    pub fn command(select: Labels, arguments: Vec<String>, timeout: Duration, max_failures: Amount) -> Self {
         let work = Work::Command(arguments);
         Self {
             groups: vec![GroupRule {
@@ -257,15 +285,12 @@ impl Plan {
                 reads_feeds: false,
                 picks_nodes: false,
                 outputs: Vec::new(),
+                once_per: None,
                 was: None,
-                kind: StepKind::tasks(Rollout { max_failures: Amount::Percent(100), ..Rollout::default() }),
+                kind: StepKind::tasks(Rollout { max_failures, ..Rollout::default() }),
             }],
-            feeds: BTreeSet::new(),
-            repairs_drift: false,
-            secrets: Vec::new(),
-            has_outputs: false,
-            facts: BTreeSet::new(),
             source: Source::Fixed(Arc::new(Rendered { work: Some(work), timeout, ..Rendered::default() })),
+            ..Self::empty()
         }
     }
 }

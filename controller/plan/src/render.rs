@@ -8,19 +8,18 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use stoker_model::bundle::Bundle;
 use stoker_model::facts::Facts;
-use stoker_model::job::Work;
+use stoker_model::job::{Disclosure, Work};
 use stoker_model::names::{NodeName, StackName};
 use stoker_model::problem::Problem;
 use stoker_model::protocol::Outputs;
 use stoker_redaction::{Secret, SecretSet};
 
-use super::{Member, Members, Pause, StackOutput};
+use super::{Member, Members, Pause, SharedOutputs, StackOutput};
 use crate::feed::Documents;
 
 /// A plan's steps, ready to be rendered for some choice of nodes.
 pub trait Recipe: Send + Sync {
-    /// `ids` has, for each step, what the nodes call it. That stays the same when the step is renamed.
-    fn bind(self: Arc<Self>, members: &Members, ids: &[String], feeds: &Documents) -> Box<dyn Render>;
+    fn bind(self: Arc<Self>, context: &RenderContext) -> Box<dyn Render>;
 }
 
 pub trait Render: Send {
@@ -62,6 +61,7 @@ pub struct Rendered {
     pub removal_guard: RemovalGuard,
     /// The secrets that it reads, and what was rendered from them.
     pub secrets: Vec<Secret>,
+    pub disclosure: Disclosure,
     /// It reads a secret, and the results of other steps. Any secret of the stack may have come through those.
     pub reads_secret_results: bool,
     /// The condition is false here, but would be true for this member, which has left the group.
@@ -121,7 +121,7 @@ pub struct StackFiles {
 }
 
 /// All that a run's templates can read, apart from its steps' results.
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 pub struct RenderContext {
     #[serde(skip)]
     pub source: Source,
@@ -133,6 +133,7 @@ pub struct RenderContext {
     /// What the nodes call each step.
     pub ids: Vec<String>,
     pub feeds: Documents,
+    pub shared: SharedOutputs,
 }
 
 impl RenderContext {
@@ -148,6 +149,7 @@ impl RenderContext {
         let documents = |context: &Self| Vec::from_iter(context.feeds.values().map(Arc::as_ptr));
         matches!((&self.source, &other.source), (Source::Files(own), Source::Files(other)) if Arc::ptr_eq(own, other))
             && self.ids == other.ids
+            && self.shared == other.shared
             && self.former_members == other.former_members
             && documents(self) == documents(other)
             && self.members.iter().zip(&other.members).all(same_group)

@@ -73,6 +73,17 @@ pub enum Command {
         access: AccessScope,
     },
 
+    /// Takes the node out of service. It starts a run of each stack that has services there, with ids that follow from the
+    /// request's.
+    Drain {
+        node: NodeName,
+        request: Box<RunRequest>,
+    },
+    /// Takes [`Self::Drain`] back, with runs in the same way.
+    Resume {
+        node: NodeName,
+        request: Box<RunRequest>,
+    },
     /// Starts an operator's run. Giving it again while the run lasts starts no second one.
     Start {
         request: Box<RunRequest>,
@@ -104,10 +115,12 @@ pub struct Relabelling {
     pub rehearsals: Rehearsals,
 }
 
-/// What the stacks will do about a command. It is empty for all but labels and replacements.
+/// What the stacks will do about a command. It is empty for all but labels, replacements and maintenance.
 #[derive(Debug, Default)]
 pub struct Consequences {
     /// Each starts with a stack's name.
     pub lines: Vec<String>,
     pub needs_allow_removal: bool,
+    /// Those that the command has started.
+    pub runs: Vec<RunId>,
 }

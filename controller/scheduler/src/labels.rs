@@ -27,7 +27,7 @@ struct Outlook {
 
 impl From<Outlook> for Consequences {
     fn from(outlook: Outlook) -> Self {
-        Self { lines: outlook.lines, needs_allow_removal: !outlook.losses.is_empty() }
+        Self { lines: outlook.lines, needs_allow_removal: !outlook.losses.is_empty(), runs: Vec::new() }
     }
 }
 
@@ -143,10 +143,11 @@ fn losses(
         let context = RenderContext {
             source: plan.source.clone(),
             members: membership::members(&plan.groups, membership, &world.fleet),
-            former_members: Vec::new(),
-            sole_members: Default::default(),
+
             ids: ids.clone(),
             feeds: world.feeds.documents(&reconcile.feeds),
+            shared: reconcile.shared.clone(),
+            ..RenderContext::default()
         };
         let rehearsed = rehearsals.find(plan, context)?;
         // A stack that cannot be rendered starts no run, and so loses nothing by its conditions.

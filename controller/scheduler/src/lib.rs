@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `fleet` | the nodes, which of them are connected, and the join tokens |
 //! | `feeds` | the feeds and their documents |
+//! | `sharing` | which stack may read which output of another. It has no state |
 //! | `disruptions` | which nodes runs are making unavailable, and which rollouts wait for each other |
 //! | `traffic` | which members the balancers have taken out of traffic, and putting them back |
 //! | `membership` | a stack's members, and how groups are filled |
@@ -41,6 +42,7 @@ mod request;
 mod review;
 mod run;
 mod runs;
+mod sharing;
 mod snapshot;
 mod stack;
 mod traffic;
@@ -65,7 +67,7 @@ pub use self::placement::Placements;
 pub use self::planning::preview;
 use self::records::{AttemptKey, Event, EventKind, Placement, Record, StepRef};
 pub use self::rehearsals::Rehearsals;
-pub use self::request::{Deployment, RunGoal, RunRequest};
+pub use self::request::{Deployment, NodeFilter, RunGoal, RunRequest};
 use self::review::Reviewer;
 pub use self::run::{OFFLINE_LIMIT, Run, RunStatus, STALL_LIMIT, TaskStatus};
 use self::runs::Runs;
@@ -160,6 +162,8 @@ impl Scheduler {
             Command::Replace { node, access } => return replacement::request(&node, &access, runs, world),
             Command::CancelReplacement { node, access } => return replacement::cancel(&node, &access, runs, world),
 
+            Command::Drain { node, request } => return runs.drain(&node, &request, world),
+            Command::Resume { node, request } => return runs.resume(&node, &request, world),
             Command::Start { request, goal } => runs.start_for_operator(*request, goal, world)?,
             Command::Cancel { run, operator, access } => runs.cancel(&run, &operator, &access, world)?,
 
@@ -224,6 +228,12 @@ impl Scheduler {
     /// Says which of the stack's balancers have the member out of traffic, if any has.
     pub fn traffic_of(&self, member: &NodeName, stack: &StackName) -> Option<String> {
         traffic::describe(member, stack, &self.world)
+    }
+
+    /// Why a member is not replaced or a place not filled, and what waits for an operator.
+    pub fn notices_of(&self, stack: &Stack) -> Vec<String> {
+        let withdrawn = stack.current_plan().into_iter().flat_map(|plan| sharing::withdrawn(plan, &self.world));
+        stack.notices(&self.world.fleet).into_iter().chain(withdrawn).collect()
     }
 
     /// Those that have not ended.
@@ -293,6 +303,12 @@ impl World {
         self.stacks.get(&step.stack)?.placements.get(node, &step.id)
     }
 
+    /// As [`Stack::is_meant_to_run`]. It is false if the step is not on the node.
+    fn is_meant_to_run(&self, node: &str, step: &StepRef) -> bool {
+        let stack = self.stacks.get(&step.stack);
+        stack.zip(self.placement(node, step)).is_some_and(|(stack, placement)| stack.is_meant_to_run(node, placement))
+    }
+
     /// The steps of every stack that are on the node.
     fn steps_on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = (StepRef, &'a Placement)> {
         self.stacks.iter().flat_map(move |(name, stack)| {
@@ -317,9 +333,12 @@ impl World {
         }
     }
 
-    /// Each stack whose current revision compiles, with its plan.
+    /// Each stack whose current revision compiles, with its plan. A job that is running is not among them.
     fn deployed(&self) -> impl Iterator<Item = (&Stack, Plan)> {
-        self.stacks.values().filter_map(|stack| Some((stack, stack.plan(stack.record.current)?)))
+        self.stacks
+            .values()
+            .filter(|stack| !stack.is_job())
+            .filter_map(|stack| Some((stack, stack.plan(stack.record.current)?)))
     }
 
     fn drop_unused_documents(&mut self) {

@@ -1,7 +1,7 @@
 //! What nodes do: enrol, connect, report, and leave the fleet.
 
 use stoker_model::facts::ReportedFacts;
-use stoker_model::names::{NodeName, show_labels};
+use stoker_model::names::{NodeName, StackName, show_labels};
 use stoker_model::protocol::{AttemptId, FromNode, Hello, Outcome, Outputs, Report, StepNote, ToNode};
 use stoker_redaction::{Secret, SecretSet};
 
@@ -197,10 +197,25 @@ pub(crate) fn take_result(node: &NodeName, attempt: AttemptId, mut report: Repor
             keep_late_outputs(node, &report.outputs, world);
         }
         world.disruptions.note_result(node);
+        note_once_per_result(&key, &report, runs, world);
         world.effects.store(Record::Ended { key: key.clone(), report: report.clone(), at: world.now.wall });
         runs.with(&key.run, world, |run, world| run.attempt_ended(&key, report.into(), world));
     }
     world.effects.send(node, ToNode::Acknowledge(attempt));
+}
+
+/// A result that comes after its run has ended may be of any stack.
+fn note_once_per_result(key: &AttemptKey, report: &Report, runs: &Runs, world: &mut World) {
+    let stacks = match runs.get(&key.run).map(|run| run.record().subject.stack()) {
+        Some(Some(name)) => world.stacks.range_mut(name.clone()..=name.clone()),
+        Some(None) => return,
+        None => world.stacks.range_mut::<StackName, _>(..),
+    };
+    for (_, stack) in stacks {
+        if stack.record.once_per.end(key, report) {
+            stack.store(&mut world.effects);
+        }
+    }
 }
 
 /// For an attempt that its run has given up, so that its step is not known any more. All of its outputs count as

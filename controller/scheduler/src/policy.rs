@@ -10,6 +10,7 @@ use crate::records::{Cause, RunRecord, Subject};
 #[derive(Clone, Debug)]
 pub struct RunPolicy {
     pub initiator: Initiator,
+    pub applies: Applies,
     pub removals: Removals,
     pub coverage: Coverage,
     /// A task waits for its offline node. Otherwise the node is left out, and catches up later.
@@ -25,8 +26,11 @@ pub struct RunPolicy {
     pub verifies: Verified,
     /// Not when going back, since a removal may then be the fix.
     pub verifies_before_removals: bool,
-    /// The run is a `deploy`. Only that sets a revision's scope, or notes that a script is meant for a single member.
+    /// The run brings an operator's files to the nodes. Only such a run sets a revision's scope, runs a `once_per` script,
+    /// or notes that a script is meant for a single member.
     pub is_release: bool,
+    /// It stops after the canaries of the steps with `promote: manual`.
+    pub awaits_manual_promotion: bool,
     pub rolls_back_on_failure: bool,
     /// When it succeeds, the good revisions after its own are dropped, so that the next rollback goes further back.
     pub rewinds_good_revisions: bool,
@@ -41,6 +45,18 @@ pub enum Initiator {
     RollbackAfterFailure,
     /// The controller, having found that the stack differs from the fleet or the feeds.
     Reconciler,
+}
+
+/// What the run's tasks do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Applies {
+    /// They bring the stack's members to a revision.
+    Revision,
+    /// They run a job's steps, and nothing owns the result. Each change takes its whole node out of service.
+    OneOffSteps,
+    /// They restart, stop or start services, whichever revision those are from.
+    ServiceActions,
+    Command,
 }
 
 /// Which steps the run takes off nodes where they no longer belong.
@@ -67,6 +83,8 @@ pub enum Verified {
     /// On the nodes that it has changed, the steps that it has changed or has found healthy. A member that was failing
     /// already must not keep the stack from healing or scaling.
     WhatItMayHaveBroken,
+    /// The run takes a node out of service.
+    Nothing,
 }
 
 /// Whether a step may turn out to run on no node.
@@ -85,6 +103,7 @@ impl RunPolicy {
     pub fn of(subject: &Subject) -> Self {
         let by_operator = Self {
             initiator: Initiator::Operator,
+            applies: Applies::Revision,
             removals: Removals::Guarded,
             coverage: Coverage::Unchecked,
             waits_for_offline_nodes: false,
@@ -95,6 +114,7 @@ impl RunPolicy {
             verifies: Verified::AllSteps,
             verifies_before_removals: true,
             is_release: false,
+            awaits_manual_promotion: false,
             rolls_back_on_failure: false,
             rewinds_good_revisions: false,
             backs_off_after_success: false,
@@ -115,15 +135,33 @@ impl RunPolicy {
             ..by_operator.clone()
         };
         let Subject::Stack { cause, .. } = subject else {
-            return Self { removals: Removals::All, waits_for_offline_nodes: true, ..by_operator };
-        };
-        match cause {
-            Cause::Deploy { roll_back } => Self {
-                coverage: Coverage::NeededAndPickedSteps,
+            return Self {
+                applies: Applies::Command,
+                removals: Removals::All,
                 waits_for_offline_nodes: true,
-                is_release: true,
-                rolls_back_on_failure: *roll_back,
                 ..by_operator
+            };
+        };
+        let release = Self {
+            coverage: Coverage::NeededAndPickedSteps,
+            waits_for_offline_nodes: true,
+            is_release: true,
+            ..by_operator.clone()
+        };
+        let on_services = Self { applies: Applies::ServiceActions, waits_for_offline_nodes: true, ..by_operator };
+        match cause {
+            Cause::Deploy { roll_back } => {
+                Self { awaits_manual_promotion: true, rolls_back_on_failure: *roll_back, ..release }
+            }
+            Cause::Promote { roll_back } => Self { rolls_back_on_failure: *roll_back, ..release },
+            Cause::Job => Self { applies: Applies::OneOffSteps, ..release },
+            Cause::Restart | Cause::Resume { catches_up: false } => on_services,
+            Cause::Drain { by_operator: true } => Self { verifies: Verified::Nothing, ..on_services },
+            Cause::Drain { by_operator: false } => Self {
+                initiator: Initiator::Reconciler,
+                verifies: Verified::Nothing,
+                backs_off_after_success: true,
+                ..on_services
             },
             Cause::Rollback => Self { rewinds_good_revisions: true, ..going_back },
             Cause::Destroy => Self { removals: Removals::All, batches: false, is_urgent: false, ..going_back },
@@ -133,7 +171,7 @@ impl RunPolicy {
                 ..going_back
             },
             Cause::CatchUp | Cause::Repair => Self { backs_off_after_success: true, ..by_reconciler },
-            Cause::Scale | Cause::Feed => by_reconciler,
+            Cause::Scale | Cause::Feed | Cause::SharedOutputs | Cause::Resume { catches_up: true } => by_reconciler,
             // The member that is being replaced is offline as a rule.
             Cause::Replace => Self { counts_offline_quorum_members: false, ..by_reconciler },
         }

@@ -34,7 +34,7 @@ pub(crate) fn request(
     for name in &stacks {
         world.update_stack(Some(name), |stack| stack.members.apply(node, MemberEvent::ReplacementRequested));
     }
-    Ok(Consequences { lines, needs_allow_removal: false })
+    Ok(Consequences { lines, ..Consequences::default() })
 }
 
 pub(crate) fn cancel(
@@ -53,7 +53,7 @@ pub(crate) fn cancel(
     if lines.is_empty() {
         return Err(Refusal::NotNow(format!("no replacement of {node} is waiting")));
     }
-    Ok(Consequences { lines, needs_allow_removal: false })
+    Ok(Consequences { lines, ..Consequences::default() })
 }
 
 /// Replacing a node starts a run of each stack that counts it.

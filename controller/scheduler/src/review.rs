@@ -38,6 +38,7 @@ impl Reviewer {
         let Some(lateness) = now.steady.checked_sub(self.last_review + interval) else { return };
         self.last_review = now.steady;
         for name in Vec::from_iter(world.stacks.keys().cloned()) {
+            runs.finish_drains(&name, world);
             let is_running = world.stacks.get(&name).is_some_and(|stack| runs.of_stack(stack).is_some());
             stack::update_health(&name, is_running, world);
             let Some(stack) = world.stacks.get_mut(&name) else { continue };

@@ -3,7 +3,7 @@
 use stoker_pki::Authority;
 use stoker_proto::operator_server::Operator;
 use stoker_proto::*;
-use stoker_scheduler::Command;
+use stoker_scheduler::{Command, RunGoal};
 use stoker_store::{Controller, Listed};
 use tokio::sync::watch;
 use tonic::{Request, Response, Status, Streaming};
@@ -40,9 +40,9 @@ fn nothing((): ()) -> Response<Nothing> {
 }
 
 fn consequences(
-    stoker_scheduler::Consequences { lines, needs_allow_removal }: stoker_scheduler::Consequences,
+    stoker_scheduler::Consequences { lines, needs_allow_removal, runs }: stoker_scheduler::Consequences,
 ) -> Response<Consequences> {
-    Response::new(Consequences { lines, needs_allow_removal })
+    Response::new(Consequences { lines, needs_allow_removal, runs: runs.iter().map(ToString::to_string).collect() })
 }
 
 /// It hands each call to the part that owns its subject.
@@ -160,6 +160,16 @@ impl Operator for OperatorService {
         self.runs.replace(&call, request).await.map(consequences)
     }
 
+    async fn drain_node(&self, request: Request<MaintenanceRequest>) -> Reply<Consequences> {
+        let (call, request) = open(request)?;
+        self.runs.maintain(&call, request, |node, request| Command::Drain { node, request }).await.map(consequences)
+    }
+
+    async fn resume_node(&self, request: Request<MaintenanceRequest>) -> Reply<Consequences> {
+        let (call, request) = open(request)?;
+        self.runs.maintain(&call, request, |node, request| Command::Resume { node, request }).await.map(consequences)
+    }
+
     async fn events(&self, request: Request<EventsRequest>) -> Reply<Self::EventsStream> {
         let (call, request) = open(request)?;
         Ok(Response::new(following::stream(|out| self.events.clone().stream(call, request, out))))
@@ -237,7 +247,22 @@ impl Operator for OperatorService {
 
     async fn deploy(&self, request: Request<DeployRequest>) -> Reply<Nothing> {
         let (call, request) = open(request)?;
-        self.runs.deploy(&call, request).await.map(nothing)
+        self.runs.deploy(&call, request, RunGoal::Deploy).await.map(nothing)
+    }
+
+    async fn run_job(&self, request: Request<DeployRequest>) -> Reply<Nothing> {
+        let (call, request) = open(request)?;
+        self.runs.deploy(&call, request, RunGoal::Job).await.map(nothing)
+    }
+
+    async fn promote(&self, request: Request<PromoteRequest>) -> Reply<Nothing> {
+        let (call, request) = open(request)?;
+        self.runs.promote(&call, request).await.map(nothing)
+    }
+
+    async fn restart(&self, request: Request<RestartRequest>) -> Reply<Nothing> {
+        let (call, request) = open(request)?;
+        self.runs.restart(&call, request).await.map(nothing)
     }
 
     async fn plan(&self, request: Request<DeployRequest>) -> Reply<PlanResponse> {

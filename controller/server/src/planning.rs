@@ -120,6 +120,9 @@ fn present(
                 on_node.mask(&mut reason);
                 (Kind::Unhealthy, reason, Vec::new())
             }
+            Outlook::Drained => {
+                (Kind::Unknown, "the node is drained, and would catch up when it is resumed".into(), Vec::new())
+            }
             Outlook::Unchanged => (Kind::Unchanged, String::new(), Vec::new()),
             Outlook::Change(changes) => (Kind::Change, String::new(), changes),
             Outlook::Uncertain(note, changes) => (Kind::Uncertain, note, changes),

@@ -1,11 +1,11 @@
 //! The server's pool of worker processes, which compile and render stacks.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use stoker_frontends::input::Compiled;
+use stoker_frontends::input::{Compiled, DeclaredParams};
 use stoker_frontends::worker::{Failure, Remember, Worker};
 use stoker_model::bundle::Bundle;
 use stoker_model::problem::{Location, Problem};
@@ -60,7 +60,7 @@ impl Renderer {
         Self { pool: self.pool.clone(), share: Some(share) }
     }
 
-    pub async fn declared_params(&self, bundle: Bundle) -> Result<BTreeMap<String, bool>, Failure> {
+    pub async fn declared_params(&self, bundle: Bundle) -> Result<DeclaredParams, Failure> {
         self.with_worker(None, async move |worker| worker.declared_params(bundle).await).await
     }
 

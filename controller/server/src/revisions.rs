@@ -1,18 +1,20 @@
 //! Makes a revision from a request, in the light of the stack's current one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde_json::Value as Json;
+use stoker_frontends::input::DeclaredParams;
 use stoker_frontends::worker::{Failure, Remember};
 use stoker_model::bundle::Bundle;
-use stoker_model::names::StackName;
+use stoker_model::names::{StackName, check_label, some_of};
+use stoker_model::problem::suggestion;
 use stoker_model::random;
 use stoker_plan::Plan;
 use stoker_proto::{DeployRequest, OmittedParams, Params};
 use stoker_redaction::{Masker, SecretSet};
 use stoker_scheduler::records::Revision;
-use stoker_scheduler::{RunRequest, Scheduler};
+use stoker_scheduler::{NodeFilter, RunRequest, Scheduler};
 use stoker_store::Store;
 use tonic::Status;
 
@@ -32,24 +34,24 @@ pub struct Submission {
     pub roll_back: bool,
 }
 
-/// A revision, with its declared parameters and whether each is secret.
+/// A revision, with its declared parameters.
 struct Declared {
     revision: Revision,
-    params: BTreeMap<String, bool>,
+    params: DeclaredParams,
 }
 
 impl Declared {
     /// If its declarations cannot be read, every parameter is taken for a secret.
     async fn new(revision: Revision, renderer: &Renderer) -> Result<Self, Status> {
         let params = match renderer.declared_params(revision.bundle.clone()).await {
-            Err(Failure::Problem(_)) => BTreeMap::new(),
+            Err(Failure::Problem(_)) => DeclaredParams::new(),
             params => params.map_err(render_failed)?,
         };
         Ok(Self { params, revision })
     }
 
     fn is_secret(&self, name: &str) -> bool {
-        self.params.get(name) != Some(&false)
+        self.params.get(name).is_none_or(|param| param.is_secret)
     }
 }
 
@@ -72,9 +74,9 @@ impl Revisions {
         let asked = name.clone();
         let access = call.access();
         let current = move |scheduler: &Scheduler| {
-            scheduler
-                .may_change(&access, &asked)
-                .map(|()| scheduler.stack(&asked).map_or(0, |stack| stack.record.current))
+            scheduler.may_change(&access, &asked).map(|()| {
+                scheduler.stack(&asked).map_or(0, |stack| if stack.is_job() { 0 } else { stack.latest_revision() })
+            })
         };
         match self.engine.look(current).await?.map_err(refused)? {
             0 => Ok(None),
@@ -104,15 +106,23 @@ impl Revisions {
             }
             _ => Declared::new(revision, &renderer).await?,
         };
+        self.fill_generated(&name, current.as_ref(), &mut new, &request.rotate).await?;
         if let Some(current) = &current {
+            refuse_other_stage(&name, &current.revision.bundle, &new.revision.bundle)?;
             carry_params(current, &mut new, omitted)?;
+        }
+        let mut what = current.as_ref().map_or("first deployment".into(), |current| differences(current, &new));
+        if !request.rerun.is_empty() {
+            what += &format!("; rerun {}", some_of(request.rerun.iter().map(String::as_str)));
         }
         let run_request = RunRequest {
             timeout: request.timeout_ms.map(Duration::from_millis),
             skip_offline: request.skip_offline,
             allow_removal: request.allow_removal,
             remove: request.remove,
-            what: current.as_ref().map_or("first deployment".into(), |current| differences(current, &new)),
+            limit: node_filter(request.limit)?,
+            rerun: request.rerun,
+            what,
             ..call.run_request(&request.run)?
         };
         let asked = name.clone();
@@ -146,6 +156,46 @@ impl Revisions {
         Ok(Submission { run_request, name, revision, plan: compiled.plan, roll_back })
     }
 
+    /// Gives each parameter with `generate` the value that it has had, or a new one.
+    async fn fill_generated(
+        &self,
+        name: &StackName,
+        current: Option<&Declared>,
+        new: &mut Declared,
+        rotate: &[String],
+    ) -> Result<(), Status> {
+        let generated = || new.params.iter().filter_map(|(name, param)| Some((name, param.generated_length?)));
+        for param in rotate {
+            if generated().all(|(name, _)| name != param) {
+                let hint = suggestion(param, generated().map(|(name, _)| name));
+                return Err(invalid(format!("--rotate: no parameter `{param}` has `generate`{hint}")));
+            } else if new.revision.params.contains_key(param) {
+                return Err(invalid(format!("--rotate: `{param}` is given a value too")));
+            }
+        }
+        let lacking: Vec<_> = generated().filter(|(name, _)| !new.revision.params.contains_key(*name)).collect();
+        let mut kept = current.map(|current| current.revision.params.clone()).unwrap_or_default();
+        // A `once` script of a revision that was rolled back may have used the value that was made for that revision.
+        if current.is_some() && lacking.iter().any(|(name, _)| !kept.contains_key(*name)) {
+            let asked = name.clone();
+            let latest =
+                move |scheduler: &Scheduler| scheduler.stack(&asked).ok()?.record.revisions.keys().next_back().copied();
+            if let Some(latest) = self.engine.look(latest).await? {
+                kept =
+                    self.store.revision(name, latest).await.map_err(internal)?.params.into_iter().chain(kept).collect();
+            }
+        }
+        for (param, length) in lacking {
+            let value = match kept.remove(param).filter(|value| value.is_string() && !rotate.contains(param)) {
+                Some(value) => value,
+                None => generate(length).map_err(internal)?.into(),
+            };
+            new.revision.params.insert(param.clone(), value);
+        }
+        new.revision.params.sort_keys();
+        Ok(())
+    }
+
     /// For the history's line about a revision, since an ordinary parameter may have been given a secret.
     async fn masked(
         &self,
@@ -170,6 +220,33 @@ impl Revisions {
         };
         with_masker(secrets, mask).await
     }
+}
+
+pub fn node_filter(filter: Option<stoker_proto::NodeFilter>) -> Result<NodeFilter, Status> {
+    let stoker_proto::NodeFilter { names, labels } = filter.unwrap_or_default();
+    labels.iter().try_for_each(|(key, value)| check_label(key, value)).map_err(invalid)?;
+    Ok(NodeFilter { names: names.iter().map(|name| name.parse()).collect::<Result<_, _>>().map_err(invalid)?, labels })
+}
+
+/// Letters and digits, which need no quoting in a URL, a shell or a settings file. Each is equally likely.
+fn generate(length: usize) -> anyhow::Result<String> {
+    let mut secret = String::new();
+    while secret.len() < length {
+        secret.extend(random::<64>()?.into_iter().filter(u8::is_ascii_alphanumeric).map(char::from));
+    }
+    secret.truncate(length);
+    Ok(secret)
+}
+
+/// `--name` could otherwise send one stage's values to another's stack.
+fn refuse_other_stage(name: &StackName, current: &Bundle, new: &Bundle) -> Result<(), Status> {
+    if current.stage.is_empty() || new.stage.is_empty() || current.stage == new.stage {
+        return Ok(());
+    }
+    Err(Status::failed_precondition(format!(
+        "{name} is of the stage {}, and these values are for {}",
+        current.stage, new.stage
+    )))
 }
 
 fn has_same_sources(one: &Revision, other: &Revision) -> bool {

@@ -1,7 +1,11 @@
 //! The operator's commands that start runs, or that lead to them. Each is rehearsed outside the engine's loop.
 
-use stoker_model::names::{self, NodeName, RunId, show_labels};
-use stoker_proto::{DeployRequest, DestroyRequest, ExecRequest, LabelRequest, ReplaceRequest, RollbackRequest};
+use stoker_model::names::{self, NodeName, RunId, show_labels, some_of};
+use stoker_proto::{
+    DeployRequest, DestroyRequest, ExecRequest, LabelRequest, MaintenanceRequest, PromoteRequest, ReplaceRequest,
+    RestartRequest, RollbackRequest,
+};
+use stoker_scheduler::records::CommandLine;
 use stoker_scheduler::{Command, Consequences, Deployment, Refusal, Rehearsals, Relabelling, RunGoal, RunRequest};
 use stoker_store::Store;
 use tonic::Status;
@@ -10,7 +14,7 @@ use super::access::{Audit, Call};
 use super::engine::Engine;
 use super::plans;
 use super::renderer::Renderer;
-use super::revisions::{Revisions, Submission};
+use super::revisions::{Revisions, Submission, node_filter};
 use super::status::{internal, invalid, refused, stopping};
 use super::uploads::Blobs;
 use crate::{Arc, Duration};
@@ -28,7 +32,13 @@ pub struct Runs {
 }
 
 impl Runs {
-    pub async fn deploy(&self, call: &Call, request: DeployRequest) -> Result<(), Status> {
+    /// `goal` says whether the files are a stack or a job.
+    pub async fn deploy(
+        &self,
+        call: &Call,
+        request: DeployRequest,
+        goal: fn(Box<Deployment>) -> RunGoal,
+    ) -> Result<(), Status> {
         let Submission { run_request, name, revision, plan, roll_back } =
             self.revisions.submission(call, request).await?;
         if self.blobs.usable(call, &revision).await?.len() < revision.blobs().len() {
@@ -37,7 +47,7 @@ impl Runs {
         let params = serde_json::Value::from(revision.params.clone()).to_string();
         let digest = stoker_proto::fingerprint::of_revision(&revision.bundle, &params);
         let deployment = Deployment { stack: name, revision: Arc::new(revision), digest, plan, roll_back };
-        self.start_once(call, "", run_request, RunGoal::Deploy(Box::new(deployment))).await
+        self.start_once(call, "", run_request, goal(Box::new(deployment))).await
     }
 
     pub async fn rollback(&self, call: &Call, request: RollbackRequest) -> Result<(), Status> {
@@ -47,7 +57,7 @@ impl Runs {
             let none =
                 || format!("{name} has no earlier good revision; name one of those in `controller history {name}`");
             let revision = revision.or(stack.revision_before()).ok_or_else(|| Refusal::NotNow(none()))?;
-            stack.keeps(revision).map(|()| (name, revision, stack.record.current))
+            stack.keeps(revision).map(|()| (name, revision, stack.latest_revision()))
         });
         let (name, revision, current) = chosen.await?.map_err(refused)?;
         let renderer = self.renderer.for_operator(&call.operator.name);
@@ -63,6 +73,56 @@ impl Runs {
         self.start_once(call, "", run_request, RunGoal::Rollback { stack: name, revision, plan: Box::new(plan) }).await
     }
 
+    pub async fn promote(&self, call: &Call, request: PromoteRequest) -> Result<(), Status> {
+        let PromoteRequest { run, stack, timeout_ms, skip_offline, allow_removal, limit } = request;
+        let timeout = timeout_ms.map(Duration::from_millis);
+        let limit = node_filter(limit)?;
+        let run_request = RunRequest { timeout, skip_offline, allow_removal, limit, ..call.run_request(&run)? };
+        // Nothing awaits promotion any more if an earlier copy of the request has started the run.
+        if self.store.run(&run_request.id).await.map_err(internal)?.is_some() {
+            return Ok(());
+        }
+        let chosen = self.engine.look_at_stack(call.access(), stack, |stack| {
+            stack.candidate().map(|candidate| (stack.record.name.clone(), candidate.run.subject.revision()))
+        });
+        let (name, revision) = chosen.await?.map_err(refused)?;
+        let renderer = self.renderer.for_operator(&call.operator.name);
+        let plan =
+            plans::of_revision(&name, revision, &self.store, &renderer).await.map_err(internal)?.map_err(invalid)?;
+        self.start_once(call, "", run_request, RunGoal::Promote { stack: name, revision, plan: Box::new(plan) }).await
+    }
+
+    pub async fn restart(&self, call: &Call, request: RestartRequest) -> Result<(), Status> {
+        let RestartRequest { run, stack, steps, nodes, timeout_ms, skip_offline } = request;
+        let name = self.engine.look_at_stack(call.access(), stack, |stack| stack.record.name.clone()).await?;
+        let limit = node_filter(nodes)?;
+        let mut what = if steps.is_empty() { "all services".into() } else { some_of(steps.iter().map(String::as_str)) };
+        if !limit.names.is_empty() {
+            what += &format!(" on {}", some_of(limit.names.iter().map(|node| &**node)));
+        }
+        let timeout = timeout_ms.map(Duration::from_millis);
+        let run_request = RunRequest { timeout, skip_offline, limit, what, ..call.run_request(&run)? };
+        self.start_once(call, "", run_request, RunGoal::Restart { stack: name, steps }).await
+    }
+
+    /// Drains or resumes a node, as `command` says. It waits for automatic runs to give way.
+    pub async fn maintain(
+        &self,
+        call: &Call,
+        MaintenanceRequest { run, node, timeout_ms }: MaintenanceRequest,
+        command: fn(NodeName, Box<RunRequest>) -> Command,
+    ) -> Result<Consequences, Status> {
+        let node: NodeName = node.parse().map_err(invalid)?;
+        let request = RunRequest { timeout: timeout_ms.map(Duration::from_millis), ..call.run_request(&run)? };
+        let mut changes = self.engine.changes();
+        loop {
+            match self.engine.attempt(call.audited("", command(node.clone(), Box::new(request.clone())))).await? {
+                Err(Refusal::Soon(_)) => changes.changed().await.map_err(|_| stopping())?,
+                decided => return decided.map_err(refused),
+            }
+        }
+    }
+
     pub async fn destroy(&self, call: &Call, request: DestroyRequest) -> Result<(), Status> {
         let name = self.engine.look_at_stack(call.access(), request.stack, |stack| stack.record.name.clone()).await?;
         let run_request =
@@ -71,17 +131,25 @@ impl Runs {
     }
 
     pub async fn exec(&self, call: &Call, request: ExecRequest) -> Result<(), Status> {
-        let ExecRequest { run, select, arguments, timeout_ms, skip_offline } = request;
+        let ExecRequest { run, select, arguments, timeout_ms, skip_offline, nodes, batch } = request;
         let program = arguments.first().ok_or_else(|| invalid("a command is needed"))?;
         if timeout_ms == 0 {
             return Err(invalid("the timeout must be above zero"));
         }
+        if batch == Some(0) {
+            return Err(invalid("the batch must be above zero"));
+        }
+        if !nodes.is_empty() && !select.is_empty() {
+            return Err(invalid("name nodes or labels, and not both"));
+        }
+        let limit = node_filter(Some(stoker_proto::NodeFilter { names: nodes, labels: Default::default() }))?;
         // Its arguments may hold a password.
         let more = format!(", of {}", program.split([' ', '=']).next().unwrap_or_default());
-        let run_request = RunRequest { skip_offline, ..call.run_request(&run)? };
+        let run_request = RunRequest { skip_offline, limit, ..call.run_request(&run)? };
         let select = call.access().narrow(select).map_err(refused)?;
         let timeout = Duration::from_millis(timeout_ms);
-        self.start_once(call, &more, run_request, RunGoal::Exec { select, arguments, timeout }).await
+        self.start_once(call, &more, run_request, RunGoal::Exec(CommandLine { select, arguments, timeout, batch }))
+            .await
     }
 
     pub async fn cancel(&self, call: &Call, run: RunId) -> Result<(), Status> {

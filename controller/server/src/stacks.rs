@@ -96,7 +96,9 @@ fn counts(stack: &Stack) -> stack_list::Stack {
     stack_list::Stack {
         last_run: None,
         members: stack.conditions.len() as u32,
-        failing: stack.conditions.values().filter(|condition| condition.health != Health::Healthy).count() as u32,
+        failing: stack.conditions.values().filter(|condition| condition.health.is_failing()).count() as u32,
+        drained: stack.conditions.values().filter(|condition| condition.health == Health::Drained).count() as u32,
+        awaiting_promotion: views::awaiting_promotion(stack),
         drifted: stack.drift.len() as u32,
         behind: stack.members.behind().count() as u32,
         paused: stack.is_paused(),

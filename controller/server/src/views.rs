@@ -17,6 +17,7 @@ pub fn node(node: &Node, now: Now) -> stoker_proto::Node {
         labels: record.labels,
         facts: Some(ReportedFacts { address: record.address, machine: record.machine, facts: record.facts }.into()),
         online: node.offline_since.is_none(),
+        drained: record.drained,
         copies: node.clones(now).into_iter().map(Into::into).collect(),
     }
 }
@@ -25,7 +26,27 @@ pub fn stack_nodes(stack: &Stack, scheduler: &Scheduler) -> StackNodeList {
     StackNodeList {
         nodes: nodes(stack, scheduler),
         paused: stack.is_paused() && scheduler.run(&stack.record.last_run).is_none(),
-        notices: stack.notices(scheduler.fleet()),
+        notices: scheduler.notices_of(stack),
+        awaiting_promotion: awaiting_promotion(stack),
+    }
+}
+
+pub fn awaiting_promotion(stack: &Stack) -> Option<u32> {
+    stack.record.candidate.as_ref().map(|candidate| candidate.run.subject.revision())
+}
+
+/// A step that a run finds unchanged counts as being of that run's revision, even on a node that is held back.
+fn revision_on(node: &NodeName, stack: &Stack) -> u32 {
+    let revisions = || stack.placements.on(node).map(|placement| placement.revision);
+    match (stack.canary_steps(node), stack.record.good_revisions.last()) {
+        (Some(steps), _) => {
+            let of_canary = steps.iter().filter_map(|step| stack.placements.get(node, step)).map(|it| it.revision);
+            of_canary.max().or(revisions().min()).unwrap_or_default()
+        }
+        (None, Some(good)) if stack.record.candidate.is_some() => {
+            revisions().min().map_or(0, |oldest| oldest.min(*good))
+        }
+        (None, _) => revisions().min().unwrap_or_default(),
     }
 }
 
@@ -71,6 +92,7 @@ fn nodes(stack: &Stack, scheduler: &Scheduler) -> Vec<stack_node_list::Node> {
             since: condition.map_or(0, |condition| condition.since),
             trouble: condition.map(|condition| condition.trouble.clone()).unwrap_or_default(),
             replaced: stack.members.state(name) == MemberState::Replaced,
+            revision: revision_on(name, stack),
             name: name.to_string(),
             online: scheduler.fleet().is_online(name),
             traffic: scheduler.traffic_of(name, &stack.record.name).unwrap_or_default(),
@@ -97,10 +119,11 @@ pub fn summary(record: &RunRecord) -> RunSummary {
         Some(Verdict::Failed) => RunState::Failed,
         Some(Verdict::Cancelled) => RunState::Cancelled,
         Some(Verdict::TimedOut) => RunState::TimedOut,
+        Some(Verdict::AwaitingPromotion) => RunState::AwaitingPromotion,
     };
     let (stack, revision) = match &record.subject {
         Subject::Stack { name, revision, .. } => (name.to_string(), *revision),
-        Subject::Command { .. } => (String::new(), 0),
+        Subject::Command(_) => (String::new(), 0),
     };
     RunSummary {
         id: record.id.to_string(),
@@ -121,6 +144,12 @@ pub fn summary(record: &RunRecord) -> RunSummary {
             Some(Cause::Scale) => stoker_proto::Cause::Scale,
             Some(Cause::Replace) => stoker_proto::Cause::Replace,
             Some(Cause::Feed) => stoker_proto::Cause::Feed,
+            Some(Cause::Promote { .. }) => stoker_proto::Cause::Promote,
+            Some(Cause::SharedOutputs) => stoker_proto::Cause::SharedOutputs,
+            Some(Cause::Restart) => stoker_proto::Cause::Restart,
+            Some(Cause::Drain { .. }) => stoker_proto::Cause::Drain,
+            Some(Cause::Resume { .. }) => stoker_proto::Cause::Resume,
+            Some(Cause::Job) => stoker_proto::Cause::Job,
             None => stoker_proto::Cause::Command,
         }
         .into(),

@@ -88,7 +88,7 @@ impl Store {
             Record::Revision { stack, number, revision: None } => {
                 query("DELETE FROM revisions WHERE stack = $1 AND number = $2").bind(&**stack).bind(i64::from(*number))
             }
-            Record::Run(run) => query(UPSERT_RUN)
+            Record::Run(run) | Record::RunAmended(run) => query(UPSERT_RUN)
                 .bind(run.id.to_string())
                 .bind(run.sequence)
                 .bind(run.subject.stack().map(|name| &**name))

@@ -6,17 +6,17 @@ use crate::source::Kind;
 use crate::{Bundle, Nothing, Selection, Source};
 
 impl From<model::Bundle> for Bundle {
-    fn from(model::Bundle { main, texts, sources, environments, select, memory }: model::Bundle) -> Self {
+    fn from(model::Bundle { main, texts, sources, environments, select, memory, stage }: model::Bundle) -> Self {
         let sources = sources.into_iter().map(|(path, source)| (path, source.into())).collect();
-        Self { main, texts, sources, environments, select: select.map(|labels| Selection { labels }), memory }
+        Self { main, texts, sources, environments, select: select.map(|labels| Selection { labels }), memory, stage }
     }
 }
 
 /// A source of a kind that only a newer client knows is left out. The stack then fails to compile, and names it.
 impl From<Bundle> for model::Bundle {
-    fn from(Bundle { main, texts, sources, environments, select, memory }: Bundle) -> Self {
+    fn from(Bundle { main, texts, sources, environments, select, memory, stage }: Bundle) -> Self {
         let sources = sources.into_iter().filter_map(|(path, source)| Some((path, source.kind?.into()))).collect();
-        Self { main, texts, sources, environments, select: select.map(|select| select.labels), memory }
+        Self { main, texts, sources, environments, select: select.map(|select| select.labels), memory, stage }
     }
 }
 

@@ -39,7 +39,7 @@ use self::recipe::Outline;
 use self::steps::Work;
 use self::template::{Files, Template};
 use self::value::{Gap, Value, python};
-use crate::input::{Compiled, Input, Missing, Sources};
+use crate::input::{Compiled, DeclaredParam, DeclaredParams, Input, Missing, Sources};
 
 /// Heat's, for a stack that is given none.
 const TIMEOUT: Duration = Duration::from_secs(3600);
@@ -65,9 +65,15 @@ pub fn is_template(main: &str, sources: &dyn Sources) -> bool {
     sources.text(main).is_ok_and(is_one)
 }
 
-pub fn declared_params(bundle: &Bundle) -> Result<BTreeMap<String, bool>, Problem> {
+pub fn declared_params(bundle: &Bundle) -> Result<DeclaredParams, Problem> {
     let main = Files::new(Arc::new(bundle.clone())).template(&bundle.main, &Location::new(&bundle.main, 0))?;
-    Ok(main.parameters.iter().map(|parameter| (parameter.name.clone(), parameter.hidden)).collect())
+    Ok(main
+        .parameters
+        .iter()
+        .map(|parameter| {
+            (parameter.name.clone(), DeclaredParam { is_secret: parameter.hidden, generated_length: None })
+        })
+        .collect())
 }
 
 /// The text of a secret value, or of each value in it.
@@ -177,6 +183,7 @@ pub fn compile(input: &Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
         secrets: known,
     };
     let plan = Plan {
+        stacks: BTreeMap::new(),
         groups,
         steps,
         feeds: BTreeSet::new(),
@@ -187,6 +194,7 @@ pub fn compile(input: &Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
         source: Default::default(),
     };
     let compiled = Compiled {
+        stages: Vec::new(),
         name,
         plan,
         given,

@@ -119,6 +119,7 @@ impl Slot {
         };
         let has_result = matches!(work, Work::Deploy { .. } | Work::Wait { .. });
         StepPlan {
+            once_per: None,
             name: StepName::derive(path),
             groups: self.servers.iter().filter_map(|server| built.servers.get_index_of(server)).collect(),
             waits_for: positions(&(&self.after.waits_for | &self.reads)),

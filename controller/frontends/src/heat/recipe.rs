@@ -10,8 +10,8 @@ use stoker_model::digest;
 use stoker_model::problem::{Location, Problem};
 use stoker_model::protocol::Outputs;
 use stoker_model::step::{KillMode, Script, Shell};
-use stoker_plan::feed::Documents;
-use stoker_plan::{Member, Members, Pause, Recipe, RemovalGuard, Render, Rendered, StackOutput};
+
+use stoker_plan::{Member, Pause, Recipe, RemovalGuard, Render, RenderContext, Rendered, StackOutput};
 use stoker_redaction::{Masker, Patterns, SHORTEST_SECRET, Secret};
 
 use super::build::{self, Built, Knowledge};
@@ -44,11 +44,11 @@ struct Bound {
 }
 
 impl Recipe for Outline {
-    fn bind(self: Arc<Self>, members: &Members, _: &[String], _: &Documents) -> Box<dyn Render> {
+    fn bind(self: Arc<Self>, context: &RenderContext) -> Box<dyn Render> {
         let nodes = self
             .servers
             .iter()
-            .zip(members)
+            .zip(&context.members)
             .filter_map(|(server, members)| Some((server.clone(), members.first()?.clone())));
         let knowledge =
             Knowledge { attached: Some(self.attached.clone()), nodes: Some(nodes.collect()), ..Knowledge::default() };
@@ -197,6 +197,7 @@ impl Render for Bound {
                 .any(|secret| *secret == text || (secret.len() >= SHORTEST_SECRET && text.contains(secret)))
         };
         let output = |(name, value): &(String, Value)| StackOutput {
+            share: None,
             name: name.clone(),
             value: value.to_json(),
             secret: leaves(value).into_iter().any(holds_secret),

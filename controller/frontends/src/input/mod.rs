@@ -3,6 +3,7 @@
 mod given;
 pub mod sources;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,13 +32,19 @@ pub struct Input<'a> {
     pub name: Option<StackName>,
     pub given: &'a Given,
     pub missing: Missing,
-    /// These three are as in a [`Bundle`].
+    /// These four are as in a [`Bundle`].
     pub environments: &'a [String],
     pub select: Option<&'a Labels>,
     pub memory: &'a str,
+    pub stage: &'a str,
 }
 
 impl<'a> Input<'a> {
+    /// Of a stack file, with nothing but its parameters.
+    pub fn new(main: &'a str, sources: Arc<dyn Sources>, given: &'a Given, missing: Missing) -> Self {
+        Self { main, sources, name: None, given, missing, environments: &[], select: None, memory: "", stage: "" }
+    }
+
     /// Of a revision, with its parameters.
     pub fn stored(bundle: &'a Bundle, name: Option<StackName>, given: &'a Given) -> Self {
         Self {
@@ -49,6 +56,7 @@ impl<'a> Input<'a> {
             environments: &bundle.environments,
             select: bundle.select.as_ref(),
             memory: &bundle.memory,
+            stage: &bundle.stage,
         }
     }
 }
@@ -65,9 +73,22 @@ pub struct Compiled {
     pub timeout: Option<Duration>,
     /// What the sources declare and Stoker leaves to others, each with its kind.
     pub unmanaged: Vec<(String, String)>,
+    /// The names of the stack file's `stages`.
+    pub stages: Vec<String>,
     /// What is valid, and is probably a mistake.
     pub warnings: Vec<Problem>,
 }
+
+/// What the controller must know of a parameter before it can compile a stack.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub struct DeclaredParam {
+    pub is_secret: bool,
+    /// The controller makes up a value of so many characters.
+    pub generated_length: Option<usize>,
+}
+
+/// By name.
+pub type DeclaredParams = BTreeMap<String, DeclaredParam>;
 
 /// The text of a secret value, or of each value in it.
 pub fn leaves(json: &Json) -> Vec<String> {

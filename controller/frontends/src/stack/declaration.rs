@@ -1,6 +1,7 @@
 //! What a parameter may be, and holding a value to that.
 
 use std::net::Ipv6Addr;
+use std::ops::RangeInclusive;
 
 use serde_json::{Value as Json, json};
 use stoker_model::problem::{Location, Problem, suggestion};
@@ -13,6 +14,10 @@ use crate::input::sources::{Sources, within};
 
 /// How deep `keys` may name files that name further files.
 const MAX_FILES: usize = 8;
+
+/// How many characters a generated secret has by default, and may have.
+const GENERATED_LENGTH: usize = 32;
+const GENERATED_LENGTHS: RangeInclusive<usize> = 16..=1024;
 
 const TYPES: [(&str, Type); 7] = [
     ("string", Type::String),
@@ -59,6 +64,8 @@ pub struct Declaration {
     pub at: Location,
     pub kind: Type,
     pub secret: bool,
+    /// The controller makes up a value of so many characters.
+    pub generated_length: Option<usize>,
     pub choices: Option<Vec<Json>>,
     /// Of each item of a list, or each value of a map.
     pub items: Option<Box<Declaration>>,
@@ -89,6 +96,12 @@ impl Declarations {
             Ok((scalar::literal(key, scalar::key)?, Declaration::read(&key.at, node, context)?))
         };
         node.entries()?.iter().map(one).collect::<Result<_, _>>().map(Self)
+    }
+
+    /// For the declarations of a module, or of a map's keys.
+    pub fn refuse_generate(self) -> Result<Self, Problem> {
+        self.0.iter().try_for_each(|(_, declaration)| declaration.refuse_generate())?;
+        Ok(self)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&String, &Declaration)> {
@@ -133,6 +146,25 @@ fn number(text: &str) -> Result<serde_json::Number, Expected> {
     text.parse::<i64>().ok().map(Into::into).or_else(fraction).ok_or("a number")
 }
 
+fn generated_length(fields: &Fields, is_secret: bool) -> Result<Option<usize>, Problem> {
+    let Some(node) = fields.get("generate") else { return Ok(None) };
+    let in_range = |text: &str| {
+        text.parse().ok().filter(|length| GENERATED_LENGTHS.contains(length)).ok_or("a number from 16 to 1024")
+    };
+    let length = match &node.value {
+        Value::Map(_) => {
+            Fields::of(node, &keys::GENERATE)?.get("length").map(|node| scalar::literal(node, in_range)).transpose()?
+        }
+        _ if scalar::literal(node, scalar::boolean)? => None,
+        _ => return Ok(None),
+    };
+    if !is_secret {
+        return Err(node.at.problem("`generate` needs `secret: true`"));
+    }
+    fields.refuse(&["default", "choices"], "cannot go with `generate`")?;
+    Ok(Some(length.unwrap_or(GENERATED_LENGTH)))
+}
+
 impl Declaration {
     fn read(at: &Location, node: &Node, context: Context) -> Result<Self, Problem> {
         let fields = Fields::of(node, &keys::PARAMETER)?;
@@ -173,22 +205,28 @@ impl Declaration {
             }
             None => Declarations::read_in(node, context),
         });
+        let secret =
+            fields.get("secret").map(|node| scalar::literal(node, scalar::boolean)).transpose()?.unwrap_or_default();
+        only_for(&["generate"], &[Type::String])?;
+        let items = fields.get("items").map(|node| Self::read(&node.at, node, context)).transpose()?;
+        items.iter().try_for_each(Self::refuse_generate)?;
         Ok(Self {
             at: at.clone(),
             kind,
-            secret: fields
-                .get("secret")
-                .map(|node| scalar::literal(node, scalar::boolean))
-                .transpose()?
-                .unwrap_or_default(),
+            secret,
+            generated_length: generated_length(&fields, secret)?,
             choices: choices.transpose()?,
-            items: fields.get("items").map(|node| Self::read(&node.at, node, context).map(Box::new)).transpose()?,
-            keys: keys.transpose()?,
+            items: items.map(Box::new),
+            keys: keys.transpose()?.map(Declarations::refuse_generate).transpose()?,
             min: bound("min")?,
             max: bound("max")?,
             pattern: pattern.transpose()?,
             fields,
         })
+    }
+
+    fn refuse_generate(&self) -> Result<(), Problem> {
+        self.fields.refuse(&["generate"], "is only for a stack's own parameters")
     }
 
     pub fn default(&self) -> Option<&Node> {

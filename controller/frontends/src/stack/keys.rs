@@ -65,8 +65,22 @@ pub static STACK: Shape = Shape { what: "a stack", required: &["groups", "steps"
 
     Key("groups", Named(&Fixed(&GROUP)), "The sets of nodes that steps go to."),
     Key("steps", Named(&Fixed(&STEP)), "Each node takes its steps from top to bottom."),
-    Key("outputs", Named(&Any), "What `controller outputs` prints."),
+    Key("stages", Named(&Fixed(&STAGE)), "Such as staging and production. `deploy --stage NAME` deploys the stack STACK-NAME."),
+    Key("rollback", Boolean, "With `false`, a failed update stays in place."),
+    Key("outputs", Named(&Any), "What `controller outputs` prints. As `{value: VALUE, share: LABELS}`, stacks on the nodes with those labels may read it."),
     Key("drift", Words(&["report", "repair"]), "What to do when a node no longer has what was deployed. The default is `report`."),
+]] };
+
+#[rustfmt::skip]
+pub static STAGE: Shape = Shape { what: "a stage", required: &[], keys: &[&[
+    Key("select", Named(&Text), "Labels that every group selects too."),
+    Key("params", Named(&Any), "Values that take the place of the parameters' defaults."),
+    DESCRIPTION,
+]] };
+
+#[rustfmt::skip]
+pub static GENERATE: Shape = Shape { what: "`generate`", required: &[], keys: &[&[
+    Key("length", Number, "How many letters and digits it has. The default is 32."),
 ]] };
 
 #[rustfmt::skip]
@@ -81,6 +95,7 @@ pub static PARAMETER: Shape = Shape { what: "a parameter", required: &[], keys: 
     Key("type", Words(&["string", "integer", "number", "boolean", "list", "map", "hosts"]), "The default is `string`."),
     DESCRIPTION,
     Key("secret", Boolean, "Mask its value wherever text is shown."),
+    Key("generate", Either(&[Boolean, Fixed(&GENERATE)]), "The controller makes up this secret once, and keeps it with the stack."),
     Key("choices", List, "The allowed values; for a list, the allowed items."),
     Key("min", Number, "The least value, or length."),
     Key("max", Number, "The greatest value, or length."),
@@ -113,7 +128,7 @@ static OWN: [Key; 7] = [
 
 /// What a step says, or else its module.
 #[rustfmt::skip]
-pub static PARTS: [Key; 17] = [
+pub static PARTS: [Key; 18] = [
     Key("repositories", Named(&Fixed(&REPOSITORY)), "Where apt or dnf gets packages from, by names of your choosing."),
     Key("packages", Either(&[Named(&Either(&[Fixed(&PACKAGE), Text])), List]), "What apt or dnf must have installed: a list of `name` or `name=version`, or a map."),
     Key("user_groups", Either(&[Named(&Fixed(&USER_GROUP)), List]), "Local groups, by their names."),
@@ -129,6 +144,7 @@ pub static PARTS: [Key; 17] = [
     Key("user", Text, "Who runs the step's scripts. The default is root."),
     Key("outputs", Either(&[Named(&Either(&[Fixed(&OUTPUT), List])), List]), "The files that the script writes in `$STOKER_OUTPUTS`, or expressions."),
     Key("once", Boolean, "Never run the script again on a node where it has succeeded."),
+    Key("once_per", Text, "Run the script on one node, once for each value of this, such as a version."),
     Key("undo", Text, "A script that runs when the step leaves a node."),
     Key("drain", Text, "A script that runs before the step's services stop or restart, or before its reboot."),
 ];
@@ -310,6 +326,7 @@ pub static ROLLOUT: Shape = Shape { what: "a rollout", required: &[], keys: &[&[
     Key("canary", Text, "How many nodes must succeed before the rest start."),
     Key("pause", Duration, "How long a node keeps its slot in the batch after it is healthy again."),
     Key("max_failures", Text, "How many tasks may fail before the run stops."),
+    Key("promote", Words(&["automatic", "manual"]), "With `manual`, only the canaries are updated until `controller promote`."),
     Key("first", Boolean, "First installs wait for a slot in the batch too."),
 ]] };
 

@@ -31,6 +31,7 @@ pub mod schema;
 mod scope;
 mod scripts;
 mod services;
+mod stages;
 mod step;
 mod sysctl;
 mod template;
@@ -39,121 +40,126 @@ mod unit_file;
 mod unit_syntax;
 mod vars;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use stoker_model::bundle::Bundle;
 use stoker_model::names::StackName;
 use stoker_model::problem::{Location, Problem};
 use stoker_model::protocol::Outputs;
-use stoker_plan::feed::Documents;
+
 use stoker_plan::yaml::{self, Node};
-use stoker_plan::{Member, Members, OutputPlan, Plan, Recipe, Render, Rendered, StackOutput, StepKind, StepPlan};
+use stoker_plan::{
+    Member, OutputPlan, Plan, Recipe, Render, RenderContext, Rendered, Rollout, StackOutput, StepKind, StepPlan,
+};
 
 use self::declaration::Declarations;
 use self::outline::Outline;
 use self::params::Params;
-use self::reader::Reader;
+use self::reader::{Reader, Seen};
 use self::scope::Scope;
+use self::stages::Stages;
 use self::template::Templates;
-use crate::input::{Compiled, Given, Missing, Sources};
+use crate::input::{Compiled, DeclaredParam, DeclaredParams, Input, Missing, Sources};
 
 fn top_level(main: &str, sources: &dyn Sources) -> Result<fields::Fields, Problem> {
     let text = sources.text(main).map_err(|cause| Location::new(main, 0).problem(cause))?;
     fields::Fields::of(&yaml::parse(main, &text)?, &keys::STACK)
 }
 
-/// The parameters that a stack declares, and whether each is secret.
-pub fn declared_params(bundle: &Bundle) -> Result<BTreeMap<String, bool>, Problem> {
+/// The parameters that a stack declares.
+pub fn declared_params(bundle: &Bundle) -> Result<DeclaredParams, Problem> {
     let params = Declarations::read(top_level(&bundle.main, bundle)?.get("params"), "", bundle)?;
-    Ok(params.iter().map(|(name, declaration)| (name.clone(), declaration.secret)).collect())
+    let declared =
+        |it: &declaration::Declaration| DeclaredParam { is_secret: it.secret, generated_length: it.generated_length };
+    Ok(params.iter().map(|(name, declaration)| (name.clone(), declared(declaration))).collect())
 }
 
-/// Reads the stack file `main`. `name` replaces the one in the file.
 pub fn compile(
-    main: &str,
-    sources: Arc<dyn Sources>,
-    name: Option<StackName>,
-    given: &Given,
-    missing: Missing,
+    Input { main, sources, name, given, missing, stage, .. }: Input,
 ) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
     let top = top_level(main, &*sources)?;
+    let declarations = Declarations::read(top.get("params"), "", &*sources)?;
+    let stages = Stages::read(&top, &declarations)?;
+    let stage = stages.pick(stage, missing == Missing::Refuse, &top)?;
     let name = match name {
         Some(name) => name,
         None => {
             let unnamed = || top.at.problem("the stack has no name; give it `name`, or pass --name");
-            scalar::name(top.get("name").ok_or_else(unnamed)?)?
+            let name: StackName = scalar::name(top.get("name").ok_or_else(unnamed)?)?;
+            stage.map_or(Ok(name.clone()), |stage| stage.stack_name(&name, &top))?
         }
     };
-    let params = Params::resolve(&Declarations::read(top.get("params"), "", &*sources)?, given, missing)?;
+    let params = Params::resolve(&declarations, stage, given, missing)?;
     let templates = Templates::new(sources);
-    let outline = outlining::read(&top, name.clone(), &templates, &params)?;
+    let mut outline = outlining::read(&top, name.clone(), &templates, &params)?;
+    if let Some(stage) = stage {
+        outline.groups.iter_mut().try_for_each(|group| stage.narrow(group))?;
+    }
     let outputs = top.get("outputs").cloned();
     let mut stack = Stack { templates, params, outline, outputs, passes_on_outputs: Vec::new() };
 
     let scope = Scope::stand_in(&stack.outline);
     stack.reader(&scope, 0, Some(scope::stand_in_node())).check_vars()?;
-    let mut steps = Vec::new();
-    let mut feeds = BTreeSet::new();
-    let mut facts = BTreeSet::new();
+    let mut plan = Plan::empty();
     let mut warnings = Vec::new();
-    for (position, outline) in stack.outline.steps.iter().enumerate() {
-        let mut reader = stack.reader(&scope, position, Some(scope::stand_in_node()));
-        step::read(&mut reader, outline)?;
-        steps.push(StepPlan {
-            name: outline.name.clone(),
-            groups: outline.groups.clone(),
-            waits_for: reader
-                .seen
-                .steps
-                .iter()
-                .copied()
-                .chain(outline.needs.iter().copied())
-                .collect::<BTreeSet<_>>()
-                .into_iter()
-                .collect(),
-            reads_outputs_of: reader.seen.outputs_of.iter().copied().collect(),
-            reads_steps: !reader.seen.steps.is_empty(),
-            picks_nodes: step::picks_nodes(&mut stack.reader(&scope, position, Some(scope::stand_in_node())), outline)?,
-            reads_feeds: !reader.seen.feeds.is_empty(),
-            outputs: outline
-                .outputs
-                .iter()
-                .filter(|output| output.value.is_none())
-                .map(|output| OutputPlan { name: output.name.clone(), secret: output.secret })
-                .collect(),
-            was: outline.was.clone(),
-            kind: StepKind::tasks(step::rollout(
-                &mut stack.reader(&scope, position, Some(scope::stand_in_node())),
-                outline,
-            )?),
-        });
-        feeds.append(&mut reader.seen.feeds);
-        facts.append(&mut reader.seen.facts);
-        warnings.append(&mut reader.seen.warnings);
+    for position in 0..stack.outline.steps.len() {
+        let (step, mut seen) = stack.plan_step(&scope, position)?;
+        plan.steps.push(step);
+        warnings.append(&mut seen.warnings);
+        add_reads(&mut plan, seen);
     }
     let computes = |outline: &outline::StepOutline| outline.outputs.iter().any(|output| output.value.is_some());
-    stack.passes_on_outputs =
-        steps.iter().zip(&stack.outline.steps).map(|(step, outline)| step.reads_steps && computes(outline)).collect();
-    let mut reader = stack.reader(&scope, steps.len(), None);
+    stack.passes_on_outputs = plan
+        .steps
+        .iter()
+        .zip(&stack.outline.steps)
+        .map(|(step, outline)| step.reads_steps && computes(outline))
+        .collect();
+    let mut reader = stack.reader(&scope, plan.steps.len(), None);
     stack.outputs(&mut reader)?;
-    feeds.append(&mut reader.seen.feeds);
-    facts.append(&mut reader.seen.facts);
-    let repairs = scalar::either("repair", "report", "report or repair");
-    let repairs_drift = stack.reader(&scope, 0, None).field(&top, "drift", repairs)?.unwrap_or_default();
+    add_reads(&mut plan, reader.seen);
 
-    let given = stack.params.given();
-    let groups = stack.outline.groups.clone();
-    let secrets = stack.params.secrets();
-
-    let secrets = secrets.into_iter().map(stoker_redaction::Secret::Text).collect();
-    let has_outputs = stack.outputs.is_some();
-    let plan = Plan { groups, steps, feeds, repairs_drift, secrets, has_outputs, facts, source: Default::default() };
+    let mut reader = stack.reader(&scope, 0, None);
+    plan.repairs_drift =
+        reader.field(&top, "drift", scalar::either("repair", "report", "report or repair"))?.unwrap_or_default();
+    let rolls_back = reader.field(&top, "rollback", scalar::boolean)?.unwrap_or(true);
+    plan.groups = stack.outline.groups.clone();
+    plan.secrets = stack.params.secrets().into_iter().map(stoker_redaction::Secret::Text).collect();
+    plan.has_outputs = stack.outputs.is_some();
     // Steps that share a module or a file share its warnings.
     let mut said = BTreeSet::new();
     warnings.retain(|warning| said.insert(warning.to_string()));
-    let compiled = Compiled { name, given, plan, rolls_back: true, timeout: None, unmanaged: Vec::new(), warnings };
+    let given = stack.params.given();
+    let compiled = Compiled {
+        name,
+        given,
+        plan,
+        rolls_back,
+        timeout: None,
+        unmanaged: Vec::new(),
+        stages: stages.names(),
+        warnings,
+    };
     Ok((compiled, Arc::new(stack)))
+}
+
+fn add_reads(plan: &mut Plan, Seen { feeds, facts, stacks, .. }: Seen) {
+    plan.feeds.extend(feeds);
+    plan.facts.extend(facts);
+    for (stack, outputs) in stacks {
+        plan.stacks.entry(stack).or_default().extend(outputs);
+    }
+}
+
+/// An output is `{value, share}` only if it has exactly those keys. Any other map is the value itself.
+fn value_and_share(node: &Node) -> (&Node, Option<&Node>) {
+    let entries = node.entries().unwrap_or_default();
+    let get = |name| entries.iter().find(|(key, _)| key.text() == Some(name)).map(|(_, value)| value);
+    match (get("value"), get("share"), entries.len()) {
+        (Some(value), Some(share), 2) => (value, Some(share)),
+        _ => (node, None),
+    }
 }
 
 struct Stack {
@@ -170,23 +176,54 @@ impl Stack {
         Reader::new(&self.templates, &self.outline, &self.params, scope, position, node)
     }
 
+    /// Validates the step, and gives what it reads too.
+    fn plan_step(&self, scope: &Scope, position: usize) -> Result<(StepPlan, Seen), Problem> {
+        let outline = &self.outline.steps[position];
+        let reader = || self.reader(scope, position, Some(scope::stand_in_node()));
+        let once_per = step::once_per(&mut reader(), outline)?;
+        let mut whole = reader();
+        step::read(&mut whole, outline)?;
+        let seen = whole.seen;
+        let written = outline.outputs.iter().filter(|output| output.value.is_none());
+        let step = StepPlan {
+            name: outline.name.clone(),
+            groups: outline.groups.clone(),
+            waits_for: Vec::from_iter(&seen.steps | &outline.needs.iter().copied().collect()),
+            reads_outputs_of: seen.outputs_of.iter().copied().collect(),
+            reads_steps: !seen.steps.is_empty(),
+            picks_nodes: step::picks_nodes(&mut reader(), outline)?,
+            reads_feeds: !seen.feeds.is_empty(),
+            outputs: written.map(|output| OutputPlan { name: output.name.clone(), secret: output.secret }).collect(),
+            was: outline.was.clone(),
+            kind: StepKind::tasks(if once_per.is_some() {
+                Rollout::default()
+            } else {
+                step::rollout(&mut reader(), outline)?
+            }),
+            once_per,
+        };
+        Ok((step, seen))
+    }
+
     fn outputs(&self, reader: &mut Reader) -> Result<Vec<StackOutput>, Problem> {
         let declared = self.outputs.as_ref().map(Node::entries).transpose()?.unwrap_or_default();
         let output = |(key, value): &(Node, Node)| {
             reader.seen.steps.clear();
             reader.seen.outputs_of.clear();
+            let (value, share) = value_and_share(value);
             let (value, secret) = reader.tracking_secrets(|reader| reader.json(value))?;
             let passes_on = |step: &usize| self.passes_on_outputs.get(*step) == Some(&true);
             let from_scripts = !reader.seen.outputs_of.is_empty() || reader.seen.steps.iter().any(passes_on);
-            Ok(StackOutput { name: reader.text(key)?, value, secret, from_scripts })
+            let share = share.map(|share| reader.labels(share, "labels, or `{}` for every stack")).transpose()?;
+            Ok(StackOutput { name: reader.text(key)?, value, secret, from_scripts, share })
         };
         declared.iter().map(output).collect()
     }
 }
 
 impl Recipe for Stack {
-    fn bind(self: Arc<Self>, members: &Members, ids: &[String], feeds: &Documents) -> Box<dyn Render> {
-        Box::new(Bound { scope: Scope::new(&self.outline, members, ids, feeds, self.params.secrets()), stack: self })
+    fn bind(self: Arc<Self>, context: &RenderContext) -> Box<dyn Render> {
+        Box::new(Bound { scope: Scope::new(&self.outline, context, self.params.secrets()), stack: self })
     }
 }
 

@@ -53,7 +53,7 @@ impl Module {
         }
         let vars = vars::read(&fields)?;
         let whitespace = jinja::read(&fields)?;
-        let params = Declarations::read(fields.get("params"), &folder, sources)?;
+        let params = Declarations::read(fields.get("params"), &folder, sources)?.refuse_generate()?;
         Ok(Self { name: name.into(), folder, fields, params, vars, whitespace, used_at: used_at.clone() })
     }
 

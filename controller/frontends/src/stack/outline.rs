@@ -1,5 +1,6 @@
 //! The names that a stack declares, which must be known before any step can be read.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use stoker_model::names::{StackName, StepName};
@@ -44,6 +45,17 @@ pub struct StepOutline {
     pub was: Option<StepName>,
     /// The positions of the steps in its `needs`, and in those of its parents.
     pub needs: Vec<usize>,
+}
+
+impl StepOutline {
+    /// Where the step's parts are written: in its module, if it has one.
+    pub fn parts(&self) -> &Fields {
+        self.entry.module.as_ref().map_or(&*self.entry.fields, |module| &module.fields)
+    }
+
+    pub fn has_once_per(&self) -> bool {
+        self.parts().get("once_per").is_some()
+    }
 }
 
 /// What a step is called inside the module that `module_step` uses. `None` if it is not inside.
@@ -108,6 +120,20 @@ impl Outline {
         };
         let found = self.steps_above(within, name, from)?.into_iter().find(answers_to_it);
         found.ok_or(format!("`{name}` is one step for each of its items; read one of them, as in steps['{name}/ITEM']"))
+    }
+
+    /// The steps whose changes on a node apply this one again. A `once_per` step leaves no trace on a node, so the steps
+    /// that it needs count in its place.
+    pub fn needs_on_node(&self, step: &StepOutline) -> BTreeSet<usize> {
+        let mut found = BTreeSet::new();
+        let mut next = step.needs.clone();
+        while let Some(need) = next.pop() {
+            if found.insert(need) && self.steps[need].has_once_per() {
+                next.extend(&self.steps[need].needs);
+            }
+        }
+        found.retain(|need| !self.steps[*need].has_once_per());
+        found
     }
 
     pub fn names_above(&self, within: Option<&str>, from: usize) -> Vec<&str> {

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use stoker_model::names::{self, Labels, StackName, StepName};
+use stoker_model::names::{StackName, StepName};
 use stoker_model::problem::Problem;
 use stoker_plan::GroupRule;
 use stoker_plan::yaml::Node;
@@ -200,18 +200,7 @@ impl Steps<'_> {
 
 fn group(reader: &mut Reader, key: &Node, node: &Node) -> Result<GroupRule, Problem> {
     let fields = Fields { at: key.at.clone(), ..Fields::of(node, &keys::GROUP)? };
-    // Said outright, because forgetting the labels would deploy to every node.
-    let selector = fields.required("select")?;
-    if selector.is_null() {
-        return Err(selector.expected("labels, or `{}` for every node"));
-    }
-    let mut select = Labels::new();
-    for (key, value) in reader.entries(selector)? {
-        if let (Some(label), Some(value)) = (reader.known(&key, scalar::text)?, reader.known(&value, scalar::text)?) {
-            names::check_label(&label, &value).map_err(|cause| key.at.problem(cause))?;
-            select.insert(label, value);
-        }
-    }
+    let select = reader.labels(fields.required("select")?, "labels, or `{}` for every node")?;
     if fields.get("count").is_none() {
         fields.refuse(&["replace_after"], "needs a `count`, since a group without one has no spares")?;
     }
@@ -226,5 +215,9 @@ fn group(reader: &mut Reader, key: &Node, node: &Node) -> Result<GroupRule, Prob
         count: reader.field(&fields, "count", scalar::count)?.map(|count| count as usize),
         optional: reader.field(&fields, "optional", scalar::boolean)?.unwrap_or_default(),
     };
-    if reader.seen.feeds.is_empty() { Ok(rule) } else { Err(key.at.problem("a group can read only `params`")) }
+    if reader.seen.feeds.is_empty() && reader.seen.stacks.is_empty() {
+        Ok(rule)
+    } else {
+        Err(key.at.problem("a group can read only `params`"))
+    }
 }

@@ -8,6 +8,7 @@ use stoker_model::problem::Problem;
 use stoker_plan::yaml::{self, Node, Origin, Style};
 
 use super::declaration::{Declaration, Declarations, Type};
+use super::stages::Stage;
 use crate::input::{Entry, Given, Missing, leaves};
 
 pub struct Params {
@@ -25,15 +26,21 @@ pub struct Binding {
 
 impl Params {
     /// A stack's own parameters.
-    pub fn resolve(declarations: &Declarations, given: &Given, missing: Missing) -> Result<Self, Problem> {
+    pub fn resolve(
+        declarations: &Declarations,
+        stage: Option<&Stage>,
+        given: &Given,
+        missing: Missing,
+    ) -> Result<Self, Problem> {
         given.iter().try_for_each(|(name, entry)| declarations.get(name, &entry.at).map(drop))?;
         let mut bindings = BTreeMap::new();
         for (name, declaration) in declarations.iter() {
             let check = |node: Node| declaration.check(&node).map_err(|problem| about(name, problem));
-            let default = declaration.default().cloned().map(check).transpose()?;
+            let default =
+                stage.and_then(|stage| stage.param(name)).or(declaration.default()).cloned().map(check).transpose()?;
             let entry = given.get(name);
             let value = entry.map(|entry| typed(entry, declaration).and_then(check)).transpose()?.or(default);
-            if value.is_none() && missing == Missing::Refuse {
+            if value.is_none() && missing == Missing::Refuse && declaration.generated_length.is_none() {
                 let advice = format!(
                     "give it with `-p {name}=VALUE` or in a `-f` file, or keep its last value with --reuse-params"
                 );

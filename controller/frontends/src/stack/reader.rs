@@ -9,7 +9,7 @@ use std::ops::Range;
 use minijinja::value::Serde;
 use minijinja::{Value as Jinja, context};
 use serde_json::Value as Json;
-use stoker_model::names::FeedName;
+use stoker_model::names::{FeedName, Labels, StackName, check_label};
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::yaml::{Node, Origin, Style, Value};
 use stoker_redaction::Secret;
@@ -20,10 +20,10 @@ use super::library;
 use super::module::Module;
 use super::outline::Outline;
 use super::params::Params;
-use super::reads::{Dependence, Names, TOP_LEVEL};
+use super::reads::{Dependence, Names};
 use super::scalar::{self, Expected};
 use super::scope::Scope;
-use super::template::{self, Cause, Template, Templates, Whitespace, holds_undefined};
+use super::template::{self, COMPUTED, CONTEXT, Cause, Template, Templates, Whitespace, holds_undefined};
 use super::vars::{Var, Vars};
 use crate::input::leaves;
 use crate::input::sources::{Sources, within};
@@ -88,7 +88,9 @@ pub struct Seen {
     pub steps: BTreeSet<usize>,
     pub outputs_of: BTreeSet<usize>,
     pub feeds: BTreeSet<FeedName>,
-    /// Whether `node`, `peers`, `groups` or a feed has been read.
+    /// The outputs of other stacks that have been read, by stack.
+    pub stacks: BTreeMap<StackName, BTreeSet<String>>,
+    /// Whether `node`, `peers`, `groups`, a feed or another stack has been read.
     pub nodes: bool,
     /// The facts that have been read, as in [`Dependence::facts`].
     pub facts: BTreeSet<String>,
@@ -113,6 +115,7 @@ impl<'a> Reader<'a> {
             groups => scope.groups.clone(),
             steps => scope.steps.clone(),
             feeds => scope.feeds(node.as_ref()),
+            stacks => scope.stacks.clone(),
         };
         Self {
             templates,
@@ -219,7 +222,7 @@ impl<'a> Reader<'a> {
                     self.vars.named(path.get(1).map(String::as_str)).map_err(|message| at.problem(message))?
                 {
                     let var = self.var(position)?;
-                    dependence.unset_param |= var.value.is_none();
+                    dependence.is_unknown |= var.value.is_none();
                     dependence.secret |= var.is_secret;
                     self.seen.nodes |= var.reads_nodes;
                 }
@@ -227,12 +230,62 @@ impl<'a> Reader<'a> {
             Some(name @ ("steps" | "feeds")) if self.vars.rendering.is_some() => {
                 return Err(at.problem(format!("`vars` cannot read `{name}`; read it in the step that needs it")));
             }
-            Some(name) if self.vars.declares(name) && !TOP_LEVEL.contains(&name) => {
+            Some("stacks") => self.follow_shared_output(path, &at, dependence)?,
+            Some(name) if self.vars.declares(name) && !CONTEXT.contains(&name) => {
                 return Err(at.problem(format!("`{name}` is undefined; the variable is written `vars.{name}`")));
             }
             _ => self.names.follow(path, dependence).map_err(|message| at.problem(message))?,
         }
         Ok(())
+    }
+
+    /// For `stacks.STACK.outputs.NAME`. Which outputs a stack reads must be known before it is rendered.
+    fn follow_shared_output(
+        &mut self,
+        path: &[String],
+        at: &Location,
+        dependence: &mut Dependence,
+    ) -> Result<(), Problem> {
+        let (stack, output) = match path {
+            [_, stack, outputs, output, ..] if outputs == "outputs" => (stack, output),
+            _ => return Err(at.problem("name the stack and the output, as in `stacks.STACK.outputs.NAME`")),
+        };
+        // Only a server has the value.
+        dependence.nodes = true;
+        let Some(stack) = self.stack_name(stack, at)? else {
+            dependence.is_unknown = true;
+            return Ok(());
+        };
+        match self.scope.shared_output(&stack, output) {
+            Some(output) if output.secret => {
+                dependence.secret = true;
+                self.note_secrets(&output.value);
+            }
+            Some(_) => {}
+            None => dependence.is_unknown = true,
+        }
+        self.seen.stacks.entry(stack).or_default().insert(output.clone());
+        Ok(())
+    }
+
+    /// Gives `None` while a parameter that the name is computed from is not set.
+    fn stack_name(&mut self, key: &str, at: &Location) -> Result<Option<StackName>, Problem> {
+        let name = match key.strip_prefix(COMPUTED).map(|expression| Template::expression(expression, at)) {
+            None => key.into(),
+            Some(expression) => {
+                let was_doubting = std::mem::take(&mut self.doubting);
+                let found = self.dependence(&expression).and_then(|read| Ok((read, self.evaluate(&expression)?)));
+                self.doubting = was_doubting;
+                match found? {
+                    (read, _) if read.nodes || read.secret || !read.steps.is_empty() => {
+                        return Err(at.problem("the name of a stack can read only `params` that are not secret"));
+                    }
+                    (_, Some((value, _))) => template::print(&value),
+                    (_, None) => return Ok(None),
+                }
+            }
+        };
+        name.parse().map(Some).map_err(|bad| at.problem(bad))
     }
 
     pub fn sources(&self) -> &'a dyn Sources {
@@ -352,8 +405,13 @@ impl<'a> Reader<'a> {
     }
 
     fn note_secret_param(&mut self, name: &str) {
-        let value = self.names.params.get(name).and_then(|binding| binding.value.as_ref());
-        for secret in value.into_iter().flat_map(leaves).map(Secret::Text) {
+        if let Some(value) = self.names.params.get(name).and_then(|binding| binding.value.as_ref()) {
+            self.note_secrets(value);
+        }
+    }
+
+    fn note_secrets(&mut self, value: &Json) {
+        for secret in leaves(value).into_iter().map(Secret::Text) {
             if !self.seen.secrets.contains(&secret) {
                 self.seen.secrets.push(secret);
             }
@@ -365,7 +423,7 @@ impl<'a> Reader<'a> {
         let dependence = self.dependence(template)?;
         let origin = if dependence.secret { Origin::Secret } else { Origin::Data };
         let unknowable =
-            self.doubting || dependence.unset_param || dependence.steps.iter().any(|step| !self.scope.knows(*step));
+            self.doubting || dependence.is_unknown || dependence.steps.iter().any(|step| !self.scope.knows(*step));
         let made_up = dependence.nodes && self.scope.stand_in;
         match (!unknowable).then(|| self.templates.evaluate(template, self.context())) {
             Some(Ok(value)) if !made_up => return Ok(Some((value, origin))),
@@ -478,9 +536,33 @@ impl<'a> Reader<'a> {
         self.present(Some(node))?.map(|node| Fields::of(&node, shape)).transpose()
     }
 
+    /// An empty map must be written out, since it selects everything. `expected` says so.
+    pub fn labels(&mut self, node: &Node, expected: &str) -> Result<Labels, Problem> {
+        if node.is_null() {
+            return Err(node.expected(expected));
+        }
+        let mut labels = Labels::new();
+        for (key, value) in self.entries(node)? {
+            if let (Some(label), Some(value)) = (self.known(&key, scalar::text)?, self.known(&value, scalar::text)?) {
+                check_label(&label, &value).map_err(|cause| key.at.problem(cause))?;
+                labels.insert(label, value);
+            }
+        }
+        Ok(labels)
+    }
+
     /// Environment variables.
     pub fn variables(&mut self, node: &Node) -> Result<BTreeMap<String, String>, Problem> {
+        self.variables_and_secret_ones(node).map(|(variables, _)| variables)
+    }
+
+    /// With the names of those that hold a secret.
+    pub fn variables_and_secret_ones(
+        &mut self,
+        node: &Node,
+    ) -> Result<(BTreeMap<String, String>, BTreeSet<String>), Problem> {
         let mut variables = BTreeMap::new();
+        let mut secret_ones = BTreeSet::new();
         for (key, value) in self.entries(node)? {
             let (resolved, secret) = self.tracking_secrets(|reader| reader.resolve(&value))?;
             if resolved.as_ref().is_some_and(Node::is_left_out) {
@@ -496,11 +578,12 @@ impl<'a> Reader<'a> {
                     MAX_VARIABLE >> 10
                 )));
             }
+            secret_ones.extend(secret.then(|| name.clone()));
             if variables.insert(name.clone(), text).is_some() {
                 return Err(key.at.problem(format!("the variable {name} is set twice")));
             }
         }
-        Ok(variables)
+        Ok((variables, secret_ones))
     }
 
     /// A value of any shape. A blank is null.

@@ -9,8 +9,8 @@ use stoker_model::problem::suggestion;
 use super::outline::Outline;
 use super::params::Params;
 use super::scope::Scope;
+use super::template::CONTEXT;
 
-pub const TOP_LEVEL: [&str; 8] = ["params", "vars", "secret_params", "node", "peers", "groups", "steps", "feeds"];
 const NODE_KEYS: [&str; 5] = ["name", "address", "labels", "facts", "index"];
 const FACTS: [&str; 16] = [
     "fqdn",
@@ -50,7 +50,8 @@ pub struct Dependence {
     pub outputs_of: BTreeSet<usize>,
     pub feeds: BTreeSet<FeedName>,
     pub nodes: bool,
-    pub unset_param: bool,
+    /// It reads a value that is not known here, such as a parameter that is not set.
+    pub is_unknown: bool,
     pub secret: bool,
     /// The names of the secret parameters that it reads.
     pub secret_params: BTreeSet<String>,
@@ -84,7 +85,7 @@ impl Names<'_> {
                     among(1, self.params.iter().map(|(name, _)| name.as_str()).collect())?;
                 }
                 for (name, binding) in self.params.iter().filter(|(name, _)| named.is_none_or(|named| named == *name)) {
-                    dependence.unset_param |= binding.value.is_none();
+                    dependence.is_unknown |= binding.value.is_none();
                     dependence.secret |= binding.secret;
                     dependence.secret_params.extend(binding.secret.then(|| name.clone()));
                 }
@@ -122,7 +123,7 @@ impl Names<'_> {
                 dependence.feeds.insert(named.parse::<FeedName>().map_err(|bad| bad.to_string())?);
                 // What a node sees of it may depend on the node, and only a server has it.
                 dependence.nodes = true;
-                dependence.unset_param |= self.scope.stand_in;
+                dependence.is_unknown |= self.scope.stand_in;
             }
             "steps" => match key(1).filter(|name| self.outline.has_step(self.module_step, name)) {
                 Some(name) => {
@@ -156,7 +157,7 @@ impl Names<'_> {
             name if name.starts_with("ansible_") || name == "inventory_hostname" => {
                 return Err(format!("`{name}` is undefined; a node is described by `node.name` and `node.facts`"));
             }
-            _ => return unknown(0, TOP_LEVEL.into()),
+            _ => return unknown(0, CONTEXT.into()),
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use stoker_model::problem::Problem;
 use stoker_plan::yaml::Node;
-use stoker_plan::{Amount, Order, Rollout};
+use stoker_plan::{Amount, Order, Promotion, Rollout};
 
 use super::keys;
 use super::reader::Reader;
@@ -15,7 +15,9 @@ pub fn read(reader: &mut Reader, node: Option<&Node>) -> Result<Rollout, Problem
     let Some(fields) = reader.fields(node, &keys::ROLLOUT)? else {
         return Ok(default);
     };
+    let is_manual = reader.field(&fields, "promote", scalar::either("manual", "automatic", "automatic or manual"))?;
     let rollout = Rollout {
+        promotion: if is_manual == Some(true) { Promotion::Manual } else { Promotion::Automatic },
         order: Order::Ascending,
         every_change: true,
         batch: reader.field(&fields, "batch", at_least_one)?.unwrap_or(default.batch),

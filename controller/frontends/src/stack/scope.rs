@@ -1,4 +1,4 @@
-//! The values of `node`, `groups`, `steps` and `feeds` in templates. Each list is built once and shared by all nodes.
+//! The values of `node`, `groups`, `steps`, `feeds` and `stacks` in templates. Each list is built once and shared by all nodes.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -7,10 +7,10 @@ use minijinja::Value;
 use minijinja::value::{Enumerator, Object, ObjectRepr, Serde};
 use serde_json::Value as Json;
 use stoker_model::facts::{Facts, Interface};
-use stoker_model::names::{FeedName, Labels, NodeName};
+use stoker_model::names::{FeedName, Labels, NodeName, StackName};
 use stoker_model::protocol::Outputs;
-use stoker_plan::feed::{Document, Documents};
-use stoker_plan::{self as plan, Member, Members};
+use stoker_plan::feed::Document;
+use stoker_plan::{self as plan, Member, RenderContext, SharedOutputs, StackOutput};
 use stoker_redaction::SHORTEST_SECRET;
 
 use super::outline::{Outline, StepOutline, local_name};
@@ -22,6 +22,8 @@ pub struct Scope {
     pub stand_in: bool,
     pub groups: Value,
     pub steps: Value,
+    pub stacks: Value,
+    shared: SharedOutputs,
     /// Each step's nodes.
     pub peers: Vec<Value>,
     /// What the nodes call each step.
@@ -40,7 +42,14 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub fn new(outline: &Outline, members: &Members, ids: &[String], feeds: &Documents, secrets: Vec<String>) -> Self {
+    pub fn new(outline: &Outline, context: &RenderContext, mut secrets: Vec<String>) -> Self {
+        let RenderContext { members, ids, feeds, shared, .. } = context;
+        let shared_secrets = shared.values().flat_map(BTreeMap::values).filter(|output| output.secret);
+        secrets.extend(shared_secrets.flat_map(|output| crate::input::leaves(&output.value)));
+        let stack = |(name, outputs): (&StackName, &BTreeMap<String, StackOutput>)| {
+            let values = outputs.iter().map(|(name, output)| (name.clone(), Value::from(Serde(&output.value))));
+            (name.to_string(), Value::from_pairs([("outputs", Value::from_pairs(values))]))
+        };
         let nodes: HashMap<_, _> =
             members.iter().flatten().map(|member| (member_key(member), Value::from(Serde(member)))).collect();
         let list = |members: Vec<&Member>| {
@@ -57,7 +66,9 @@ impl Scope {
             stand_in: false,
             peers: peers.collect(),
             groups: Value::from_pairs(groups),
-            ids: ids.into(),
+            ids: ids.clone(),
+            stacks: Value::from_pairs(shared.iter().map(stack)),
+            shared: shared.clone(),
             feeds: feeds
                 .iter()
                 .map(|(name, document)| (name.clone(), document.clone(), Value::from(Serde(document.view(None)))))
@@ -79,6 +90,8 @@ impl Scope {
             steps: Value::from(BTreeMap::<String, Value>::new()),
             ids: outline.steps.iter().map(|step| step.name.to_string()).collect(),
             feeds: Vec::new(),
+            stacks: Value::from(BTreeMap::<String, Value>::new()),
+            shared: SharedOutputs::new(),
             nodes: HashMap::new(),
             learnt: BTreeMap::new(),
             positions: BTreeSet::new(),
@@ -151,6 +164,10 @@ impl Scope {
         Value::from_pairs(self.feeds.iter().map(|(name, document, whole)| {
             (name.to_string(), if document.varies() && node.is_some() { view(document) } else { whole.clone() })
         }))
+    }
+
+    pub fn shared_output(&self, stack: &StackName, name: &str) -> Option<&StackOutput> {
+        self.shared.get(stack)?.get(name)
     }
 
     pub fn holds_secret(&self, step: usize, output: &str) -> bool {

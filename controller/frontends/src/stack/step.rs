@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use stoker_model::job::Work;
+use stoker_model::job::{Disclosure, Work};
 use stoker_model::problem::Problem;
 use stoker_model::step::{Check, KillMode, Script, Shell, Step};
 use stoker_plan::{Rendered, Rollout, Traffic};
@@ -23,6 +23,27 @@ const SETTLE: Duration = Duration::from_secs(3);
 
 /// The most that a step may render to for one node, `source` files apart.
 const MAX_RENDERED: usize = 32 << 20;
+
+/// The keys that a step with `once_per` cannot have.
+const BESIDE_ONCE_PER: [&str; 17] = [
+    "repositories",
+    "packages",
+    "user_groups",
+    "users",
+    "files",
+    "validate",
+    "sysctl",
+    "services",
+    "once",
+    "undo",
+    "unless",
+    "drain",
+    "check",
+    "reboot",
+    "confirm",
+    "rollout",
+    "traffic",
+];
 
 pub struct ReadStep {
     pub rendered: Rendered,
@@ -155,6 +176,31 @@ pub fn rollout(reader: &mut Reader, outline: &StepOutline) -> Result<Rollout, Pr
     Ok(enter(reader, outline, of_module)?.unwrap_or_default())
 }
 
+/// It is one value for all of the step's nodes. It is empty while a parameter is not set.
+pub fn once_per(reader: &mut Reader, outline: &StepOutline) -> Result<Option<String>, Problem> {
+    let Some(node) = outline.parts().get("once_per") else { return Ok(None) };
+    let why = "cannot go with `once_per`, which is for a script alone; put it in a step of its own";
+    outline.parts().refuse(&BESIDE_ONCE_PER, why)?;
+    outline.entry.fields.refuse(&BESIDE_ONCE_PER, why)?;
+    let is_param_missing = reader.names.params.iter().any(|(_, param)| param.value.is_none() && !param.secret);
+    let read = &mut |reader: &mut Reader, inherited: &Inherited| {
+        nesting::with_item_of(&outline.entry, reader, |reader| {
+            Keys::new(reader, outline, inherited)?.parts(reader, |reader, _| {
+                match reader.tracking_secrets(|reader| reader.known(node, scalar::line))? {
+                    (_, true) => {
+                        Err(node.at.problem("`once_per` is shown in plans and messages, so it cannot hold a secret"))
+                    }
+                    (value, false) => Ok(value),
+                }
+            })
+        })
+    };
+    match nesting::enter(reader, &outline.parents, Conditions::Ignored, Vec::new(), read)? {
+        None if !is_param_missing => Err(node.at.problem("`once_per` can read only `params`")),
+        value => Ok(Some(value.unwrap_or_default())),
+    }
+}
+
 /// Whether the step's condition, and its module's, may be true. Nothing else of the step is rendered.
 pub fn applies(reader: &mut Reader, outline: &StepOutline) -> Result<bool, Problem> {
     let has_condition = |entry: &Entry| {
@@ -190,14 +236,18 @@ fn work(reader: &mut Reader, keys: &Keys) -> Result<Option<Rendered>, Problem> {
                 (None, Some(node)) => checks::read(reader, node)?,
                 (None, None) => Vec::new(),
             };
-            let step = parts(reader, fields, keys.outline, checks)?;
+            let (step, disclosure) = parts(reader, fields, keys.outline, checks)?;
             let mut hook = |name| fields.get(name).map_or(Ok(String::new()), |node| scripts::inline(reader, node));
-            Ok((step, hook("undo")?, hook("drain")?))
+            Ok((step, disclosure, hook("undo")?, hook("drain")?))
         };
         if keys.params.is_some() { reader.when(fields, read) } else { read(reader).map(Some) }
     })?;
-    let Some((mut step, undo, drain)) = parts else { return Ok(None) };
-    step.needs = keys.outline.needs.iter().map(|need| reader.id(*need).to_owned()).collect();
+    let Some((mut step, disclosure, undo, drain)) = parts else { return Ok(None) };
+    // One that is named twice is listed twice, since the list is a part of the step's fingerprint.
+    let outline = reader.names.outline;
+    let named = keys.outline.needs.iter().copied().filter(|need| !outline.steps[*need].has_once_per());
+    let inherited = outline.needs_on_node(keys.outline).into_iter().filter(|need| !keys.outline.needs.contains(need));
+    step.needs = named.chain(inherited).map(|need| reader.id(need).to_owned()).collect();
     step.needs.sort();
     if crate::limits::encoded_size(&step) > MAX_RENDERED {
         return Err(own.at.problem(format!(
@@ -221,6 +271,7 @@ fn work(reader: &mut Reader, keys: &Keys) -> Result<Option<Rendered>, Problem> {
     let traffic = keys.traffic(reader)?;
     Ok(Some(Rendered {
         work: Some(Work::Apply(step)),
+        disclosure,
         traffic,
         timeout,
         settle,
@@ -249,14 +300,21 @@ const SUBSTANCE: [&str; 12] = [
     "traffic",
 ];
 
-fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, checks: Vec<Check>) -> Result<Step, Problem> {
+fn parts(
+    reader: &mut Reader,
+    fields: &Fields,
+    outline: &StepOutline,
+    checks: Vec<Check>,
+) -> Result<(Step, Disclosure), Problem> {
     refuse_idle_keys(fields, outline)?;
     // It is a part of files' names.
     let owner = format!("{}.{}", reader.names.outline.name, reader.id(reader.names.position).replace('/', "."));
     let mut step = Step { checks, script: script(reader, fields, outline)?, ..Step::default() };
+    let (env, secret_variables) =
+        fields.get("env").map(|node| reader.variables_and_secret_ones(node)).transpose()?.unwrap_or_default();
     step.shell = Shell {
         kill_mode: KillMode::All,
-        env: fields.get("env").map(|node| reader.variables(node)).transpose()?.unwrap_or_default(),
+        env,
         user: reader.public_field(fields, "user", scalar::account)?.unwrap_or_default(),
     };
     // Files come before services, which must know whether one of them asks for a reload.
@@ -276,7 +334,7 @@ fn parts(reader: &mut Reader, fields: &Fields, outline: &StepOutline, checks: Ve
     }
     step.files.extend(sysctl::boot_file(&step.sysctls, &owner));
     services::tie_instances(&mut step);
-    Ok(step)
+    Ok((step, Disclosure { shows_scripts: true, secret_variables }))
 }
 
 /// Refuses a step that has nothing to do, and the keys that would have no effect.
@@ -306,7 +364,7 @@ fn script(reader: &mut Reader, fields: &Fields, outline: &StepOutline) -> Result
         Some(("run", node)) => scripts::inline(reader, node)?,
         Some((_, node)) => scripts::from_file(reader, node)?,
         None => {
-            let keys = [written_outputs, &["once", "undo", "unless"]].concat();
+            let keys = [written_outputs, &["once", "once_per", "undo", "unless"]].concat();
             fields.refuse(&keys, "belongs to a script, and this step has no `run` or `script`")?;
             String::new()
         }

@@ -5,6 +5,7 @@ use stoker_model::job::Work;
 use stoker_model::step::{Blob, File, Form, Step};
 
 use super::*;
+use crate::input::Given;
 
 const HEAD: &str = "name: s\ngroups: {all: {select: {}}}\n";
 
@@ -23,7 +24,7 @@ pub(super) fn compile_bundle(bundle: Bundle, options: &[(&str, &str)]) -> Result
     let mut given = Given::default();
     options.iter().for_each(|(name, text)| given.add_option(name, text));
     let (Compiled { plan, given, .. }, recipe) =
-        compile("stack.yaml", Arc::new(bundle), None, &given, Missing::Refuse)?;
+        compile(Input::new("stack.yaml", Arc::new(bundle), &given, Missing::Refuse))?;
     Ok(Built { plan, given, recipe })
 }
 
@@ -39,11 +40,11 @@ pub(super) fn member(index: u32) -> Member {
 }
 
 pub(super) fn bind(compiled: &Built) -> Box<dyn Render> {
-    compiled.recipe.clone().bind(
-        &vec![vec![member(0), member(1)]],
-        &compiled.plan.steps.iter().map(|step| step.name.to_string()).collect::<Vec<_>>(),
-        &Default::default(),
-    )
+    compiled.recipe.clone().bind(&RenderContext {
+        members: vec![vec![member(0), member(1)]],
+        ids: compiled.plan.steps.iter().map(|step| step.name.to_string()).collect(),
+        ..RenderContext::default()
+    })
 }
 
 pub(super) fn applied(rendered: Rendered) -> Step {
@@ -206,7 +207,7 @@ fn a_missing_parameter_stops_a_deployment_but_not_a_check() {
         "{HEAD}params:\n  port: {{type: integer}}\nsteps: {{a: {{nodes: all, check: {{tcp: '{{{{ params.port + 1 }}}}'}}}}}}"
     ));
     assert_eq!(compile_bundle(stack.clone(), &[]).err().unwrap().at.line, 4);
-    assert!(compile("stack.yaml", Arc::new(stack), None, &Given::default(), Missing::Allow).is_ok());
+    assert!(compile(Input::new("stack.yaml", Arc::new(stack), &Given::default(), Missing::Allow)).is_ok());
 }
 
 #[test]

@@ -74,6 +74,7 @@ fn answer(request: Request, session: &mut Option<Session>) -> Result<Reply, Prob
                 environments: &draft.environments,
                 select: draft.select.as_ref(),
                 memory: "",
+                stage: &draft.stage,
             })?;
             Ok(Reply::Compiled(compiled.into()))
         }

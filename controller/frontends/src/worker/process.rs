@@ -1,6 +1,5 @@
 //! A worker as its parent sees it. Dropping it ends the process, and so whatever it was rendering.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
@@ -18,7 +17,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
 use super::protocol::{self, Draft, Read, Remember, Reply, Request};
-use crate::input::{Compiled, Sources};
+use crate::input::{Compiled, DeclaredParams, Sources};
 use crate::limits;
 
 /// How long a worker may take over one request, however many tasks that has.
@@ -75,8 +74,8 @@ impl Worker {
         self.files.as_ref().is_some_and(|own| Arc::ptr_eq(own, files))
     }
 
-    /// The parameters that a stack declares, and whether each is secret.
-    pub async fn declared_params(&mut self, bundle: Bundle) -> Result<BTreeMap<String, bool>, Failure> {
+    /// The parameters that a stack declares.
+    pub async fn declared_params(&mut self, bundle: Bundle) -> Result<DeclaredParams, Failure> {
         let main = bundle.main.clone();
         match self.call(&Request::DeclaredParams(bundle), &main).await? {
             Reply::Params(params) => Ok(params),

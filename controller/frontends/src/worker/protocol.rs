@@ -12,7 +12,7 @@ use stoker_model::names::{GroupName, Labels, StackName};
 use stoker_model::problem::Problem;
 use stoker_plan::{Member, RenderContext, RenderReply, RenderTarget, StackFiles, StepResults};
 
-use crate::input::{Compiled, Given, Missing};
+use crate::input::{Compiled, DeclaredParams, Given, Missing};
 
 #[derive(Deserialize, Serialize)]
 pub enum Request {
@@ -39,6 +39,7 @@ pub struct Draft {
     pub missing: Missing,
     pub environments: Vec<String>,
     pub select: Option<Labels>,
+    pub stage: String,
 }
 
 /// The arguments of [`crate::remember`].
@@ -52,7 +53,7 @@ pub struct Remember {
 
 #[derive(Deserialize, Serialize)]
 pub enum Reply {
-    Params(BTreeMap<String, bool>),
+    Params(DeclaredParams),
     Memory(String),
     Compiled(Box<Compiled>),
     Rendered(RenderReply),

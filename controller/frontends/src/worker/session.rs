@@ -41,7 +41,7 @@ impl Session {
         target: RenderTarget,
     ) -> Result<RenderReply, Problem> {
         if let Some(context) = context {
-            let render = self.recipe.clone().bind(&context.members, &context.ids, &context.feeds);
+            let render = self.recipe.clone().bind(&context);
             self.bound = Some((context, render));
         }
         let (context, render) = self.bound.as_mut().ok_or_else(|| Location::default().problem("no nodes are given"))?;

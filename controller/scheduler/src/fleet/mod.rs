@@ -27,6 +27,8 @@ const MAX_CLONES: usize = 16;
 pub struct Fleet {
     nodes: BTreeMap<NodeName, Node>,
     tokens: Tokens,
+    /// The names of the nodes whose records say so.
+    drained: BTreeSet<NodeName>,
     /// From when a node that has not dialled counts as offline, on the steady clock.
     started: Duration,
 }
@@ -87,6 +89,7 @@ impl Fleet {
     pub(crate) fn new(nodes: Vec<NodeRecord>, tokens: Vec<TokenRecord>, started: Duration) -> Self {
         Self {
             started,
+            drained: nodes.iter().filter(|node| node.drained).map(|node| node.name.clone()).collect(),
             nodes: nodes.into_iter().map(|record| (record.name.clone(), Node::new(record, Some(started)))).collect(),
             tokens: Tokens::new(tokens),
         }
@@ -104,7 +107,31 @@ impl Fleet {
         self.node(name).is_some_and(|node| node.offline_since.is_none())
     }
 
-    pub(crate) fn has_ability(&self, name: &str, ability: &str) -> bool {
+    pub fn is_drained(&self, name: &str) -> bool {
+        self.drained.contains(name)
+    }
+
+    pub(crate) fn drained(&self) -> &BTreeSet<NodeName> {
+        &self.drained
+    }
+
+    /// Online, and not drained.
+    pub(crate) fn is_in_service(&self, name: &str) -> bool {
+        self.is_online(name) && !self.is_drained(name)
+    }
+
+    pub(crate) fn set_drained(&mut self, name: &NodeName, is_drained: bool, effects: &mut Effects) {
+        let Some(node) = self.nodes.get_mut(name) else { return };
+        node.record.drained = is_drained;
+        if is_drained {
+            self.drained.insert(name.clone());
+        } else {
+            self.drained.remove(name);
+        }
+        effects.store(Record::Node(node.record.clone()));
+    }
+
+    pub fn has_ability(&self, name: &str, ability: &str) -> bool {
         self.node(name).is_some_and(|node| node.record.facts.abilities.iter().any(|has| has == ability))
     }
 
@@ -183,6 +210,7 @@ impl Fleet {
             token: token.digest.clone(),
             address,
             facts,
+            drained: self.drained.contains(&name),
         };
         effects.records.extend([Record::Token(token.clone()), Record::Node(record.clone())]);
         let offline_since = known.map_or(Some(now.steady), |node| node.offline_since);
@@ -280,6 +308,7 @@ impl Fleet {
     pub(crate) fn remove(&mut self, name: &NodeName, effects: &mut Effects) -> Result<(), Refusal> {
         self.enrolled(name)?;
         self.nodes.remove(name);
+        self.drained.remove(name);
         effects.store(Record::NodeRemoved(name.clone()));
         Ok(())
     }

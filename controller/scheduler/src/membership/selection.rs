@@ -66,7 +66,7 @@ pub fn choose(
 ) -> Selection {
     let mut nodes = Vec::from_iter(world.fleet.nodes());
     let machines = Machines::new(rules, previous, world);
-    nodes.sort_by_key(|node| (node.offline_since.is_some(), node.record.name.natural()));
+    nodes.sort_by_key(|node| (!world.fleet.is_in_service(&node.record.name), node.record.name.natural()));
     let nobody = BTreeMap::new();
     let before = |rule: &GroupRule| previous.get(&rule.name).unwrap_or(&nobody);
     let matching = |rule: &GroupRule| {

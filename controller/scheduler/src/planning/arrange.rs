@@ -5,14 +5,16 @@ use std::collections::{BTreeSet, HashSet};
 use stoker_model::names::NodeName;
 use stoker_plan::{GroupRule, Plan, RenderContext};
 
-use super::coverage;
+use super::coverage::{self, Absence};
 use super::guard::{self, Destination, Loss};
 use super::layout::{Fate, Layout};
+use super::limit;
+use super::once_per::{self, Need};
 use crate::World;
 use crate::effects::Refusal;
 use crate::fleet::Node;
 use crate::membership::{self, Members, quorum, selection};
-use crate::policy::{Initiator, Removals, RunPolicy};
+use crate::policy::{Applies, Initiator, Removals, RunPolicy};
 use crate::records::{MemberState, Membership, Placement, ReconcileState, RunRecord, StepsByNode};
 use crate::rehearsals::Rehearsals;
 use crate::stack::Stack;
@@ -84,6 +86,7 @@ pub(crate) fn arrange(
         sole_members: reconcile.sole_members.clone(),
         ids: record.ids.clone(),
         feeds: world.feeds.documents(&record.inputs.feeds),
+        shared: record.inputs.shared.clone(),
     };
     let rehearsed = rehearsals.find(plan, context)?;
     let context = rehearsed.context;
@@ -95,6 +98,7 @@ pub(crate) fn arrange(
     let rules = RemovalRules {
         policy: &policy.removals,
         record,
+        stack,
         members,
         reconcile,
         leavers: &leavers,
@@ -104,13 +108,16 @@ pub(crate) fn arrange(
     let mut layout = Layout::new(stack, plan, context.clone());
     layout.take_rehearsal(&rehearsal);
     let removals = stack.map(|stack| layout.removals(stack, fate)).unwrap_or_default();
-    let layout = layout.with_removals(&removals);
+    let layout = layout.with_removals(&removals).for_run(record, stack);
     layout.check_claims(world).map_err(Refusal::Invalid)?;
 
+    if let Some(limit) = &record.inputs.limit {
+        limit::check(limit, &layout)?;
+    }
+    check_reruns(record, &layout)?;
     if policy.initiator == Initiator::Operator {
-        let is_missed = |id| record.skip_offline && world.fleet.is_unreachable(&layout.target(id).node, world.now);
-        let gap = (0..plan.steps.len()).find_map(|step| coverage::gap(&layout, step, policy.coverage, is_missed));
-        objection = objection.or(gap.map(Refusal::NotNow));
+        let obstacle = (0..plan.steps.len()).find_map(|step| obstacle(step, &layout, record, stack, world));
+        objection = objection.or(obstacle.map(Refusal::NotNow));
     }
     if objection.is_none() {
         record.steps = layout.steps.iter().map(|run_step| run_step.title.clone()).collect();
@@ -119,15 +126,54 @@ pub(crate) fn arrange(
         record.membership = None;
         record.removals = removals;
         record.inputs.partial = partial;
+        if policy.awaits_manual_promotion && record.inputs.limit.is_none() {
+            record.inputs.limit = stack.and_then(|stack| limit::canaries(&layout, stack, &world.fleet));
+        }
         record.inputs.allowed_losses = if is_guarded { losses_by_node } else { StepsByNode::new() };
     }
     Ok(Arrangement { readiness: Readiness::LaidOut(Box::new(layout)), objection })
+}
+
+/// A `once` script never runs again, so `--rerun` must name more than that.
+fn check_reruns(record: &RunRecord, layout: &Layout) -> Result<(), Refusal> {
+    let mut reruns = layout.steps.iter().filter(|step| !step.is_removal && record.inputs.rerun.contains(&step.id));
+    match reruns.clone().next() {
+        Some(first) if reruns.all(|step| step.is_once) => Err(Refusal::Invalid(format!(
+            "--rerun: the step {} has `once`, so its script never runs again on a node",
+            first.title
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// Says why an operator's run would not get past the step, if that is known before it starts.
+fn obstacle(step: usize, layout: &Layout, record: &RunRecord, stack: Option<&Stack>, world: &World) -> Option<String> {
+    match stack.and_then(|stack| once_per::need(&layout.steps[step], record, stack)) {
+        Some(Need::Unknown(question)) => return Some(question),
+        Some(Need::Done(_) | Need::NotNow) => return None,
+        Some(Need::Due) | None => {}
+    }
+    let policy = RunPolicy::of(&record.subject);
+    let is_drained = |node: &NodeName| policy.applies == Applies::Revision && world.fleet.is_drained(node);
+    let is_missed = |id| {
+        let node = &layout.target(id).node;
+        is_drained(node) || (record.skip_offline && world.fleet.is_unreachable(node, world.now))
+    };
+    let has_drained = layout.steps[step].targets.iter().any(|target| is_drained(&target.node));
+    coverage::gap(
+        layout,
+        step,
+        policy.coverage,
+        is_missed,
+        if has_drained { Absence::Drained } else { Absence::Offline },
+    )
 }
 
 /// Decides what becomes of each step that is on a node where the run does not put it.
 struct RemovalRules<'a> {
     policy: &'a Removals,
     record: &'a RunRecord,
+    stack: Option<&'a Stack>,
     members: &'a Members,
     reconcile: &'a ReconcileState,
     /// The nodes that leave a group in this run.
@@ -152,6 +198,9 @@ impl RemovalRules<'_> {
         let is_being_replaced = self.record.inputs.replacement.as_ref().is_some_and(|(member, _)| member == node);
         if is_being_replaced || self.members.state(node) == MemberState::Replaced {
             return (!placement.state.is_stopped()).then_some(Fate::Stop);
+        }
+        if self.stack.is_some_and(|stack| stack.is_canary_step(node, step)) && !self.leavers.contains(node) {
+            return None;
         }
         // A kept step was due for removal before, so it is judged again. Any other leftover waits for an operator's run.
         let is_leaving = is_absent || self.leavers.contains(node) || placement.state.is_kept();

@@ -5,13 +5,23 @@ use stoker_model::names::some_of;
 use super::layout::{Layout, TaskId};
 use crate::policy::Coverage;
 
+/// Why tasks get no turn.
+#[derive(Clone, Copy, PartialEq, strum::Display)]
+pub(crate) enum Absence {
+    #[strum(serialize = "offline or removed")]
+    Offline,
+    #[strum(serialize = "drained, offline or removed")]
+    Drained,
+}
+
 /// Says why the run cannot go on past the step, if it cannot. `is_missed` tells the tasks that get no turn, because
-/// their nodes are offline or have been removed.
+/// of `why`.
 pub(crate) fn gap(
     layout: &Layout,
     step: usize,
     coverage: Coverage,
     is_missed: impl Fn(TaskId) -> bool,
+    why: Absence,
 ) -> Option<String> {
     let run_step = &layout.steps[step];
     if run_step.is_removal || coverage == Coverage::Unchecked {
@@ -42,12 +52,15 @@ pub(crate) fn gap(
     };
     match (step + 1..layout.steps.len()).find(needs_it) {
         Some(later) => Some(format!(
-            "the step {} needs the step {name}, which would run nowhere: all of its nodes are offline or removed ({nodes})",
+            "the step {} needs the step {name}, which would run nowhere: all of its nodes are {why} ({nodes})",
             layout.steps[later].title
         )),
-        None if checks_picked && run_step.picks_nodes && run_step.has_script => Some(format!(
-            "the step {name} would run nowhere: all the nodes that its `when` picks are offline or removed ({nodes})"
-        )),
+        None if run_step.once_per.is_some() => {
+            Some(format!("the step {name} would run nowhere: all of its nodes are {why} ({nodes})"))
+        }
+        None if checks_picked && run_step.picks_nodes && run_step.has_script => {
+            Some(format!("the step {name} would run nowhere: all the nodes that its `when` picks are {why} ({nodes})"))
+        }
         None => None,
     }
 }

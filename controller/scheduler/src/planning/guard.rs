@@ -97,7 +97,9 @@ impl Destination<'_> {
 
     fn gives(&self, position: usize, node: &NodeName) -> bool {
         let mut groups = self.plan.steps[position].groups.iter().map(|group| &self.plan.groups[*group].name);
-        groups.any(|group| self.has_member(group, node)) && !holds(&self.absent, node, &self.ids[position])
+        self.plan.steps[position].once_per.is_none()
+            && groups.any(|group| self.has_member(group, node))
+            && !holds(&self.absent, node, &self.ids[position])
     }
 }
 

@@ -3,19 +3,20 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use stoker_model::job::{DeclaredUnit, Handover, Job, Work};
+use stoker_model::job::{DeclaredUnit, Handover, Job, Recurrence, ServiceAction, Work};
 use stoker_model::names::{NodeName, StackName};
 use stoker_model::protocol::Outputs;
 use stoker_model::step::{Claim, Step};
 use stoker_plan::{
-    OutputPlan, Plan, Rehearsal, RemovalGuard, RenderContext, RenderRequest, RenderTarget, Rendered, Rollout, StepKind,
+    OutputPlan, Plan, Rehearsal, RemovalGuard, RenderContext, RenderRequest, RenderTarget, Rendered, Rollout,
     StepResults, Traffic,
 };
 use stoker_redaction::{Secret, SecretSet};
 
 use crate::World;
 use crate::placement::claims::{Owner, Register};
-use crate::records::{Placement, Removal};
+use crate::policy::{Applies, RunPolicy};
+use crate::records::{Placement, Removal, RunRecord};
 use crate::stack::Stack;
 
 pub struct Layout {
@@ -32,6 +33,7 @@ pub struct Layout {
     results: Option<Vec<Arc<StepResults>>>,
 }
 
+#[derive(Default)]
 pub struct RunStep {
     pub title: String,
     /// What the nodes call the step.
@@ -48,6 +50,12 @@ pub struct RunStep {
     pub picks_nodes: bool,
     pub meant_for: Option<String>,
     pub has_script: bool,
+    /// Its script is marked `once`.
+    pub is_once: bool,
+    /// As in a [`stoker_plan::StepPlan`].
+    pub once_per: Option<String>,
+    /// It only acts on services, and is not from the plan.
+    pub service_action: Option<ServiceAction>,
     pub waits_for: Vec<usize>,
     pub outputs: Vec<OutputPlan>,
     pub rollout: Rollout,
@@ -64,6 +72,7 @@ pub struct Target {
     provisional: bool,
     /// The step's condition is false here.
     pub absent: bool,
+    pub recurrence: Recurrence,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -106,7 +115,14 @@ impl Assignment {
 
 impl Target {
     fn new(node: &NodeName, rendered: Option<Arc<Rendered>>) -> Self {
-        Self { node: node.clone(), rendered, claims: Vec::new(), provisional: false, absent: false }
+        Self {
+            node: node.clone(),
+            rendered,
+            claims: Vec::new(),
+            provisional: false,
+            absent: false,
+            recurrence: Recurrence::OnChange,
+        }
     }
 }
 
@@ -126,27 +142,22 @@ impl Layout {
         for (step, id) in plan.steps.iter().zip(&context.ids) {
             let rules = || step.groups.iter().map(|group| &plan.groups[*group]);
             layout.push(RunStep {
-                only_stops: false,
                 is_quorum: rules().any(|rule| rule.grow.is_some()),
                 is_elastic: plan.is_elastic(step),
                 reads_feeds: step.reads_feeds,
                 picks_nodes: step.picks_nodes,
-                meant_for: None,
-                has_script: false,
                 title: step.name.to_string(),
                 id: id.clone(),
-                is_removal: false,
+                once_per: step.once_per.clone(),
                 waits_for: step.waits_for.clone(),
                 outputs: step.outputs.clone(),
-                rollout: match step.kind {
-                    StepKind::Tasks { rollout, .. } => rollout,
-                    StepKind::Pause => Rollout::default(),
-                },
+                rollout: step.rollout(),
                 targets: step
                     .nodes(&context.members)
                     .into_iter()
                     .map(|member| Target::new(&member.name, None))
                     .collect(),
+                ..RunStep::default()
             });
         }
         layout
@@ -162,6 +173,7 @@ impl Layout {
                 target.rendered = (!rendered.incomplete).then(|| rendered.clone());
                 run_step.has_script |=
                     rendered.work.as_ref().and_then(Work::step).is_some_and(|step| !step.script.is_empty());
+                run_step.is_once |= rendered.work.as_ref().and_then(Work::step).is_some_and(|step| step.script.once);
                 run_step.meant_for = run_step.meant_for.take().or_else(|| rendered.meant_for.clone());
             }
         }
@@ -193,6 +205,7 @@ impl Layout {
         let targets: HashMap<_, _> = self
             .steps
             .iter()
+            .filter(|run_step| run_step.once_per.is_none())
             .flat_map(|run_step| run_step.targets.iter().map(move |target| ((&target.node, &run_step.id), target)))
             .collect();
         let mut removals: BTreeMap<(Fate, &String), (usize, Removal)> = BTreeMap::new();
@@ -238,18 +251,41 @@ impl Layout {
             self.push(RunStep {
                 title: format!("{} {}", if removal.only_stops { "stop" } else { "remove" }, removal.name),
                 only_stops: removal.only_stops,
-                is_quorum: false,
-                is_elastic: false,
-                reads_feeds: false,
-                picks_nodes: false,
-                meant_for: None,
-                has_script: false,
                 id: removal.id.clone(),
                 is_removal: true,
                 waits_for,
-                outputs: Vec::new(),
-                rollout: Rollout::default(),
                 targets: removal.nodes.iter().map(target).collect(),
+                ..RunStep::default()
+            });
+        }
+        self
+    }
+
+    /// Adds what the run's record asks for beside the plan and the removals.
+    pub(crate) fn for_run(mut self, record: &RunRecord, stack: Option<&Stack>) -> Self {
+        let is_job = RunPolicy::of(&record.subject).applies == Applies::OneOffSteps;
+        for run_step in self.steps.iter_mut().filter(|run_step| !run_step.is_removal) {
+            let is_rerun = record.inputs.rerun.contains(&run_step.id);
+            for target in &mut run_step.targets {
+                if is_job || run_step.once_per.is_some() {
+                    target.recurrence = Recurrence::OneOff;
+                } else if is_rerun && !record.has_rerun_on_canary(&target.node, &run_step.id) {
+                    target.recurrence = Recurrence::Rerun;
+                }
+            }
+        }
+        for step in &record.service_steps {
+            let (rollout, is_elastic) = stack.map(|stack| stack.rollout_of(&step.id)).unwrap_or_default();
+            let work = Arc::new(Rendered { work: Some(Work::Services(step.action)), ..Rendered::default() });
+            self.push(RunStep {
+                title: step.name.clone(),
+                id: step.id.clone(),
+                service_action: Some(step.action),
+                is_elastic,
+                rollout,
+                waits_for: Vec::from_iter(self.steps.len().checked_sub(1)),
+                targets: step.nodes.iter().map(|node| Target::new(node, Some(work.clone()))).collect(),
+                ..RunStep::default()
             });
         }
         self
@@ -257,15 +293,7 @@ impl Layout {
 
     /// That of a run whose groups are not full.
     pub fn empty() -> Self {
-        let context = RenderContext {
-            source: Default::default(),
-            members: Vec::new(),
-            former_members: Vec::new(),
-            sole_members: Default::default(),
-            ids: Vec::new(),
-            feeds: Default::default(),
-        };
-        Self::new(None, &Plan::empty(), Arc::new(context))
+        Self::new(None, &Plan::empty(), Arc::default())
     }
 
     pub fn target(&self, id: TaskId) -> &Target {
@@ -296,7 +324,8 @@ impl Layout {
         let run_step = &mut self.steps[id.step];
         let target = &mut run_step.targets[id.target];
         let claims = work.map_or(&[][..], |work| &work.claims);
-        let applies = work.is_some_and(|work| matches!(work.job.work, Work::Apply(_) | Work::Command(_)));
+        let applies =
+            work.is_some_and(|work| matches!(work.job.work, Work::Apply(_) | Work::Command(_) | Work::Services(_)));
         target.absent = !run_step.is_removal && !applies;
         if !target.provisional && target.claims == claims {
             return Ok(());
@@ -335,6 +364,7 @@ impl Layout {
     pub fn removes_in_turn(&self, id: TaskId, rendered: &Rendered) -> bool {
         let run_step = &self.steps[id.step];
         rendered.work.is_none()
+            && self.target(id).recurrence != Recurrence::OneOff
             && !run_step.is_removal
             && self.later(id).all(|later| self.steps[later.step].id != run_step.id)
     }
@@ -350,6 +380,9 @@ impl Layout {
         if rendered.incomplete {
             return Err("the step reads a step that it did not wait for".into());
         }
+        let recurrence = self.target(id).recurrence;
+        // What the node has under a one-off step's name is from an earlier revision, and has a removal of its own.
+        let placement = placement.filter(|_| recurrence != Recurrence::OneOff);
         let job = match (rendered.work.clone(), placement) {
             (None, None) => return Ok(None),
             (None, Some(_)) if !run_step.is_removal && !self.removes_in_turn(id, rendered) => return Ok(None),
@@ -368,8 +401,14 @@ impl Layout {
                 drain: placement.drain.clone(),
                 ..Job::default()
             },
+            (Some(Work::Services(_)), None) => return Ok(None),
+            (Some(work @ Work::Services(_)), Some(placement)) => {
+                Job { work, timeout: placement.timeout, drain: placement.drain.clone(), ..Job::default() }
+            }
             (Some(work), _) => Job {
                 work,
+                recurrence,
+                disclosure: rendered.disclosure.clone(),
                 timeout: rendered.timeout,
                 settle: rendered.settle,
                 confirm: rendered.confirm,
@@ -381,7 +420,9 @@ impl Layout {
         };
         let claims = job.work.claims();
         let handed_over = match placement {
-            Some(placement) if !matches!(job.work, Work::Retire) => self.handed_over(id, &placement.claims, &claims),
+            Some(placement) if !matches!(job.work, Work::Retire | Work::Services(_)) => {
+                self.handed_over(id, &placement.claims, &claims)
+            }
             _ => Vec::new(),
         };
         let job = Job {

@@ -12,9 +12,12 @@ use stoker_plan::{Plan, RenderReply, RenderRequest, RenderTarget, Rendered};
 use stoker_redaction::{Secret, SecretSet, Secrets};
 
 use super::arrange::{Arrangement, Readiness};
-use super::layout::{Layout, TaskId, secret_values};
+use super::layout::{Layout, RunStep, TaskId, secret_values};
+use super::once_per::{self, Need};
 use crate::bounded;
+use crate::fleet::Fleet;
 use crate::placement::Placements;
+use crate::records::RunRecord;
 use crate::stack::Stack;
 
 pub struct Preview {
@@ -33,6 +36,9 @@ pub struct Preview {
     pending: Vec<Pending>,
     /// The steps with outputs that only a run would produce.
     unproduced: BTreeSet<usize>,
+    /// By step, whether its `once_per` script would run.
+    once_per: BTreeMap<usize, Need>,
+    drained: BTreeSet<NodeName>,
     /// Nodes that have failed to answer. Their later steps cannot be told either.
     lost: BTreeSet<NodeName>,
     pub entries: Vec<Entry>,
@@ -52,6 +58,9 @@ enum Pending {
     /// With whether the job would run an `undo` script.
     Asked(bool),
     Unrenderable(String),
+    /// The controller knows the answer.
+    Answered(Box<Finding>),
+    Drained,
 }
 
 pub struct Entry {
@@ -69,12 +78,14 @@ pub enum Outlook {
     Uncertain(String, Vec<Change>),
     /// The node is offline, or did not answer. With what is known all the same.
     Unknown(Vec<Change>),
+    /// The node would get the step when it is resumed.
+    Drained,
 }
 
 impl Outlook {
     pub fn changes(&self) -> &[Change] {
         match self {
-            Self::Unchanged | Self::Unhealthy(_) => &[],
+            Self::Unchanged | Self::Unhealthy(_) | Self::Drained => &[],
             Self::Change(changes) | Self::Uncertain(_, changes) | Self::Unknown(changes) => changes,
         }
     }
@@ -82,18 +93,21 @@ impl Outlook {
 
 impl Preview {
     pub(crate) fn new(
-        id: RunId,
+        record: &RunRecord,
         plan: Plan,
         Arrangement { readiness, objection }: Arrangement,
         stack: &Stack,
-        allow_removal: bool,
+        fleet: &Fleet,
     ) -> Self {
         let (layout, waits) = match readiness {
             Readiness::LaidOut(layout) => (*layout, Vec::new()),
             Readiness::WaitsForNodes(shortfalls) => (Layout::empty(), shortfalls),
         };
+        let needs = layout.steps.iter().map(|run_step| once_per::need(run_step, record, stack));
         Self {
-            id,
+            id: record.id.clone(),
+            once_per: needs.enumerate().filter_map(|(step, need)| Some((step, need?))).collect(),
+            drained: fleet.drained().clone(),
             secrets: Secrets { sets: Vec::from_iter(layout.secrets.clone()), public_names: Vec::new() },
             secret_outputs: Vec::new(),
             shared_files: BTreeSet::new(),
@@ -102,7 +116,7 @@ impl Preview {
             placements: stack.placements.clone(),
             troubles: stack.troubles.clone(),
             step: 0,
-            allow_removal,
+            allow_removal: record.allow_removal,
             rendered: Vec::new(),
             pending: Vec::new(),
             unproduced: BTreeSet::new(),
@@ -137,12 +151,15 @@ impl Preview {
         let run_step = self.layout.steps.get(step)?;
         self.pending.clear();
         let mut names = BTreeSet::from([run_step.title.clone()]);
+        let mut once_per = self.once_per.get(&step).cloned();
         for (position, (target, rendered)) in run_step.targets.iter().zip(self.rendered.drain(..)).enumerate() {
             let placement = self.placements.get(&target.node, &run_step.id);
             let rendered = rendered.map_err(|problem| problem.to_string());
             let id = TaskId { step, target: position };
             self.pending.push(match rendered.and_then(|rendered| self.layout.work(id, &rendered, placement)) {
                 Ok(None) => Pending::Nothing,
+                Ok(Some(_)) if once_per.is_some() => answer_once_per(&mut once_per, run_step),
+                Ok(Some(_)) if self.drained.contains(&target.node) => Pending::Drained,
                 Ok(Some(work)) => {
                     // The rehearsal has given those of the tasks that it could render.
                     if target.rendered.is_none() {
@@ -206,6 +223,12 @@ impl Preview {
         let mut results: Vec<Option<Outputs>> = Vec::new();
         for (target, pending) in run_step.targets.iter().zip(self.pending.drain(..)) {
             let (outlook, outputs) = match (pending, answers.remove(&target.node), doubt.clone()) {
+                (Pending::Answered(finding), ..) if finding.unchanged => (Outlook::Unchanged, Some(finding.outputs)),
+                (Pending::Answered(finding), ..) => (Outlook::Change(finding.changes), None),
+                (Pending::Drained, ..) => {
+                    let last = self.placements.get(&target.node, &run_step.id);
+                    (Outlook::Drained, last.map(|placement| placement.outputs.clone()))
+                }
                 // With the real output, its condition may hold after all.
                 (Pending::Nothing, _, Some(doubt)) if !target.absent => (Outlook::Uncertain(doubt, Vec::new()), None),
                 (Pending::Nothing, ..) => {
@@ -247,4 +270,19 @@ impl Preview {
         self.layout.learn(self.step, results.iter().map(Option::as_ref));
         self.step += 1;
     }
+}
+
+/// The change is shown for the step's first node alone, though any of them may get it.
+fn answer_once_per(need: &mut Option<Need>, run_step: &RunStep) -> Pending {
+    let finding = match need {
+        Some(Need::Done(outputs)) => Finding { unchanged: true, outputs: outputs.clone(), ..Finding::default() },
+        Some(Need::Due | Need::Unknown(_)) => {
+            *need = Some(Need::NotNow);
+            let value = run_step.once_per.as_deref().unwrap_or_default();
+            let change = Change::new(format!("run the script for {value:?}, here or on another of the step's nodes"));
+            Finding { changes: vec![change], ..Finding::default() }
+        }
+        Some(Need::NotNow) | None => return Pending::Nothing,
+    };
+    Pending::Answered(Box::new(finding))
 }

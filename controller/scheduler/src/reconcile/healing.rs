@@ -41,6 +41,7 @@ pub(crate) struct Replacement {
 pub(super) fn may_join(stack: &Stack, rule: &GroupRule, node: &Node) -> bool {
     let name = &node.record.name;
     node.offline_since.is_none()
+        && !node.record.drained
         && stack.admits(rule, name)
         && !stack.members.state(name).awaits_replacement()
         && !stack.pacing.unfit.contains_key(name)
@@ -57,7 +58,7 @@ fn conditions_in<'a>(
 fn mostly_fails(stack: &Stack, rule: &GroupRule) -> bool {
     let failing = conditions_in(stack, rule)
         .filter_map(|(_, condition)| condition)
-        .filter(|condition| condition.health != Health::Healthy);
+        .filter(|condition| condition.health.is_failing());
     let size = conditions_in(stack, rule).count();
     size >= 3 && failing.count() * 2 > size
 }
@@ -68,8 +69,7 @@ pub(crate) fn hold_timers(stack: &mut Stack, plan: &Plan, excused: impl Fn(&Node
     let failed = plan.groups.iter().filter(|rule| mostly_fails(stack, rule));
     let held = failed.flat_map(|rule| conditions_in(stack, rule)).map(|(node, _)| node);
     for node in held.chain(stack.conditions.keys().filter(|node| excused(node))).cloned().collect::<Vec<_>>() {
-        if let Some(condition) = stack.conditions.get_mut(&node).filter(|condition| condition.health != Health::Healthy)
-        {
+        if let Some(condition) = stack.conditions.get_mut(&node).filter(|condition| condition.health.is_failing()) {
             condition.seen_since = Some(now.steady);
         }
     }

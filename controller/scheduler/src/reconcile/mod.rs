@@ -9,10 +9,10 @@ use stoker_plan::{GroupRule, Plan};
 
 pub(crate) use self::healing::{Notice, hold_timers, spares};
 use self::healing::{Replacement, may_join};
-use crate::World;
 use crate::membership::{self, quorum, selection};
 use crate::records::{Cause, MemberState, RunInputs};
 use crate::stack::{RunProposal, Stack};
+use crate::{World, sharing};
 
 /// The runs that are due, the most urgent first.
 pub(crate) fn proposals(stack: &Stack, plan: &Plan, world: &World, notices: &mut Vec<Notice>) -> Vec<RunProposal> {
@@ -25,6 +25,7 @@ pub(crate) fn proposals(stack: &Stack, plan: &Plan, world: &World, notices: &mut
         [
             propose_scaling(stack, plan, world, notices),
             propose_feed_update(stack, world),
+            propose_shared_outputs(stack, plan, world),
             propose_repeat(stack, plan, world),
         ]
         .into_iter()
@@ -49,7 +50,7 @@ pub(crate) fn wanted_membership(
     })
 }
 
-fn proposal(stack: &Stack, cause: Cause, what: String) -> RunProposal {
+pub(crate) fn proposal(stack: &Stack, cause: Cause, what: String) -> RunProposal {
     let reconcile = &stack.record.reconcile;
     let inputs =
         RunInputs { dismissed: reconcile.dismissed.clone(), feeds: reconcile.feeds.clone(), ..RunInputs::default() };
@@ -104,7 +105,11 @@ pub(crate) fn propose_scaling(
         plan.groups.iter().filter(|rule| rule.grow.is_some()).filter_map(|rule| current.get_key_value(&rule.name))
     {
         let stays = |node: &&NodeName| membership.get(group).is_some_and(|members| members.contains_key(*node));
-        if present.keys().filter(stays).any(|node| !world.fleet.is_online(node)) {
+        if present
+            .keys()
+            .filter(stays)
+            .any(|node| !world.fleet.is_in_service(node) || stack.canary_steps(node).is_some())
+        {
             membership.insert(group.clone(), present.clone());
         }
     }
@@ -136,11 +141,16 @@ fn propose_feed_update(stack: &Stack, world: &World) -> Option<RunProposal> {
     (!news.is_empty()).then(|| RunProposal { what: news.join(", "), ..due })
 }
 
+fn propose_shared_outputs(stack: &Stack, plan: &Plan, world: &World) -> Option<RunProposal> {
+    let news = sharing::news(stack, plan, world);
+    (!news.is_empty()).then(|| proposal(stack, Cause::SharedOutputs, news.join(", ")))
+}
+
 /// A run that only does again what an earlier one did: another try, a catch-up or a repair.
 fn propose_repeat(stack: &Stack, plan: &Plan, world: &World) -> Option<RunProposal> {
-    let is_online = |node: &&NodeName| world.fleet.is_online(node);
+    let is_in_service = |node: &&NodeName| world.fleet.is_in_service(node);
     let runs_on = |node: &&NodeName| stack.placements.on(node).any(|placement| !placement.state.is_stopped());
-    let replaced = stack.members.such_that(|state| state == MemberState::Replaced).filter(is_online).find(runs_on);
+    let replaced = stack.members.such_that(|state| state == MemberState::Replaced).filter(is_in_service).find(runs_on);
     // A replaced node that has just returned has the same index as its spare.
     let is_urgent = replaced
         .and_then(|node| world.fleet.node(node))
@@ -153,13 +163,14 @@ fn propose_repeat(stack: &Stack, plan: &Plan, world: &World) -> Option<RunPropos
         retry.inputs.spread = stack.record.reconcile.spread;
         return Some(retry);
     }
-    if let Some(node) = replaced.or_else(|| stack.members.behind().find(is_online)) {
+    if let Some(node) = replaced.or_else(|| stack.members.behind().find(is_in_service)) {
         return Some(proposal(stack, Cause::CatchUp, format!("{node} returned")));
     }
     if !plan.repairs_drift {
         return None;
     }
-    let (node, drift) = stack.drift.iter().find(|(node, _)| is_online(node) && stack.is_member(node))?;
-    let (_, what) = drift.first()?;
+    let drifted = stack.drift.iter().filter(|(node, _)| is_in_service(node) && stack.is_member(node));
+    let mut drift = drifted.flat_map(|(node, drift)| drift.iter().map(move |(step, what)| (node, step, what)));
+    let (node, _, what) = drift.find(|(node, step, _)| !stack.is_canary_step(node, step))?;
     Some(proposal(stack, Cause::Repair, format!("on {node}, {what}")))
 }

@@ -8,6 +8,14 @@ pub enum Health {
     Healthy,
     Unhealthy,
     Offline,
+    /// An operator has taken the node out of service.
+    Drained,
+}
+
+impl Health {
+    pub fn is_failing(self) -> bool {
+        matches!(self, Self::Unhealthy | Self::Offline)
+    }
 }
 
 #[derive(Clone, Debug)]

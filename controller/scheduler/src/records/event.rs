@@ -24,6 +24,10 @@ pub enum EventKind {
     NodeLabelled,
     #[strum(serialize = "node.removed")]
     NodeRemoved,
+    #[strum(serialize = "node.drained")]
+    NodeDrained,
+    #[strum(serialize = "node.resumed")]
+    NodeResumed,
     #[strum(serialize = "member.healthy")]
     MemberHealthy,
     #[strum(serialize = "member.unhealthy")]

@@ -6,6 +6,7 @@ mod event;
 mod feed;
 mod member;
 mod node;
+mod once_per;
 mod placed_secrets;
 mod placement;
 mod run;
@@ -23,10 +24,11 @@ pub use self::event::{Event, EventKind};
 pub use self::feed::Feed;
 pub use self::member::{Drain, Indexes, MemberEvent, MemberRecord, MemberState, Membership, SyncState, Tenure};
 pub use self::node::{NodeRecord, TokenRecord};
+pub use self::once_per::{Execution, ExecutionState, OncePerRecord};
 pub use self::placed_secrets::PlacedSecrets;
 pub use self::placement::{Placement, PlacementEvent, PlacementState, Presence, RemovalState, StepRef};
-pub use self::run::{Cause, Removal, RunInputs, RunRecord, Subject, Verdict};
-pub use self::stack::{NO_REVISION, ReconcileState, Revision, RevisionRecord, StackRecord, StepsByNode};
+pub use self::run::{Cause, CommandLine, Limit, Removal, RunInputs, RunRecord, ServiceStep, Subject, Verdict};
+pub use self::stack::{Candidate, NO_REVISION, ReconcileState, Revision, RevisionRecord, StackRecord, StepsByNode};
 pub use self::task::{Ending, Skip, TaskEvent, TaskRecord, TaskReport, TaskState};
 
 /// Where a variant has an `Option`, `None` deletes.
@@ -53,6 +55,8 @@ pub enum Record {
         revision: Option<Arc<Revision>>,
     },
     Run(RunRecord),
+    /// A run that was awaiting promotion, once it has been promoted or abandoned.
+    RunAmended(RunRecord),
     Task {
         run: RunId,
         step: u32,

@@ -36,4 +36,6 @@ pub struct NodeRecord {
     pub token: String,
     pub address: String,
     pub facts: Facts,
+    /// An operator has taken it out of service, for maintenance.
+    pub drained: bool,
 }

@@ -69,7 +69,7 @@ pub enum Presence {
     #[default]
     Partial,
     Applied,
-    /// Its services are stopped, since its node has been replaced or since it is kept.
+    /// Its services are stopped, since its node has been replaced or drained, or since it is kept.
     Stopped {
         was_applied: bool,
     },
@@ -91,6 +91,8 @@ pub enum PlacementEvent {
     Applied,
     StopStarted,
     Stopped,
+    /// Its services have been started again.
+    Started,
     RemovalStarted,
     /// The guard has forbidden its removal.
     Kept,
@@ -107,10 +109,11 @@ impl PlacementState {
         use PlacementEvent::*;
         let presence = match event {
             Applied => Presence::Applied,
+            Started if self.has_succeeded() => Presence::Applied,
             StopStarted if self.has_succeeded() => Presence::Applied,
             Stopped => Presence::Stopped { was_applied: self.has_succeeded() },
             RemovalStarted if self.is_stopped() => Presence::Stopped { was_applied: false },
-            ApplyStarted | StopStarted | RemovalStarted => Presence::Partial,
+            ApplyStarted | StopStarted | Started | RemovalStarted => Presence::Partial,
             Kept | Released | RemovalDue | RemovalWithdrawn => self.presence,
         };
         let removal = match event {
@@ -120,7 +123,7 @@ impl PlacementState {
             RemovalWithdrawn if self.is_kept() => RemovalState::Kept,
             Kept => RemovalState::Kept,
             ApplyStarted | Applied | Released | RemovalWithdrawn => RemovalState::NotDue,
-            StopStarted | Stopped | RemovalStarted => self.removal,
+            StopStarted | Stopped | Started | RemovalStarted => self.removal,
         };
         Self { presence, removal }
     }

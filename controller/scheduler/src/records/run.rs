@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use stoker_model::job::ServiceAction;
 use stoker_model::names::{FeedName, Labels, NodeName, RunId, StackName};
-use stoker_plan::Members;
+use stoker_plan::{Amount, Members, Plan, SharedOutputs};
 
 use super::member::Membership;
 use super::stack::StepsByNode;
 use crate::Duration;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RunRecord {
     pub id: RunId,
     /// Orders all runs.
@@ -29,6 +30,8 @@ pub struct RunRecord {
     /// What the nodes call each of the plan's steps.
     pub ids: Vec<String>,
     pub removals: Vec<Removal>,
+    /// The steps of a run that only restarts, stops or starts services.
+    pub service_steps: Vec<ServiceStep>,
     /// The members that the controller has chosen for a run of its own, until the run has been rehearsed.
     pub membership: Option<Membership>,
     /// `None` until the groups are full and the run has been rehearsed.
@@ -46,8 +49,16 @@ pub struct RunRecord {
     pub scope: Labels,
 }
 
+impl RunRecord {
+    /// Whether the run goes on with an earlier one that has changed the step on the node, so that `--rerun` is done there.
+    pub(crate) fn has_rerun_on_canary(&self, node: &str, step: &str) -> bool {
+        let continues = matches!(self.subject.cause(), Some(Cause::Promote { .. }));
+        continues && self.inputs.canary_steps.get(node).is_some_and(|steps| steps.contains(step))
+    }
+}
+
 /// What a run changes apart from the revision.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct RunInputs {
     /// As in [`super::ReconcileState`].
     pub dismissed: BTreeSet<NodeName>,
@@ -63,10 +74,35 @@ pub struct RunInputs {
     /// The nodes that were ahead of a restored controller when an operator's run began. In that run's automatic
     /// rollback, each has the steps that the run had started there. Its others are newer than any known revision.
     pub ahead: StepsByNode,
+    /// The values are dropped when the run ends.
+    pub shared: SharedOutputs,
+    pub limit: Option<Limit>,
+    /// What the nodes call the steps that apply although they have not changed.
+    pub rerun: BTreeSet<String>,
+    /// As in [`super::Candidate`], if a revision was awaiting promotion when an operator's run began.
+    pub canary_steps: StepsByNode,
+}
+
+/// The nodes that a run may change before it is promoted.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Limit {
+    /// Those that an operator has named, and no others.
+    Nodes(BTreeSet<NodeName>),
+    /// Among the nodes of the steps with `promote: manual`, only these.
+    Canaries(BTreeSet<NodeName>),
+}
+
+/// An action on the services of a step that is on some nodes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ServiceStep {
+    pub id: String,
+    pub name: String,
+    pub action: ServiceAction,
+    pub nodes: Vec<NodeName>,
 }
 
 /// A step that leaves some nodes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Removal {
     pub id: String,
     pub name: String,
@@ -80,18 +116,37 @@ pub struct Removal {
 #[derive(Clone, Debug, PartialEq, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 pub enum Cause {
-    Deploy { roll_back: bool },
+    Deploy {
+        roll_back: bool,
+    },
     Rollback,
-    AutomaticRollback { of: RunId },
+    AutomaticRollback {
+        of: RunId,
+    },
     Destroy,
     CatchUp,
     Repair,
     Scale,
     Replace,
     Feed,
+    Promote {
+        roll_back: bool,
+    },
+    /// An output that the stack reads from another has changed.
+    SharedOutputs,
+    Restart,
+    /// The controller finishes a drain that an operator's run could not, as on a node that was offline.
+    Drain {
+        by_operator: bool,
+    },
+    /// A node that has missed a run catches up. Any other only starts its services.
+    Resume {
+        catches_up: bool,
+    },
+    Job,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Subject {
     /// Revision 0 has no steps: it is that of a destroyed stack.
     Stack {
@@ -99,25 +154,46 @@ pub enum Subject {
         revision: u32,
         cause: Cause,
     },
-    Command {
-        select: Labels,
-        arguments: Vec<String>,
-        timeout: Duration,
-    },
+    Command(CommandLine),
+}
+
+/// What `controller exec` runs, and where.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CommandLine {
+    pub select: Labels,
+    pub arguments: Vec<String>,
+    pub timeout: Duration,
+    /// How many nodes run it at once. A failure then stops the rest.
+    pub batch: Option<u32>,
+}
+
+impl CommandLine {
+    pub(crate) fn plan(&self) -> Plan {
+        let max_failures = if self.batch.is_some() { Amount::Count(0) } else { Amount::Percent(100) };
+        Plan::command(self.select.clone(), self.arguments.clone(), self.timeout, max_failures)
+    }
 }
 
 impl Subject {
     pub fn cause(&self) -> Option<&Cause> {
         match self {
             Self::Stack { cause, .. } => Some(cause),
-            Self::Command { .. } => None,
+            Self::Command(_) => None,
+        }
+    }
+
+    /// A command has [`super::NO_REVISION`].
+    pub fn revision(&self) -> u32 {
+        match self {
+            Self::Stack { revision, .. } => *revision,
+            Self::Command(_) => super::NO_REVISION,
         }
     }
 
     pub fn stack(&self) -> Option<&StackName> {
         match self {
             Self::Stack { name, .. } => Some(name),
-            Self::Command { .. } => None,
+            Self::Command(_) => None,
         }
     }
 }
@@ -129,4 +205,6 @@ pub enum Verdict {
     Failed,
     Cancelled,
     TimedOut,
+    /// All that was within its limit has succeeded.
+    AwaitingPromotion,
 }

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_model::bundle::Bundle;
 use stoker_model::names::{FeedName, Labels, NodeName, RunId, StackName, StepName};
-use stoker_plan::{Member, StackOutput};
+use stoker_plan::{Member, SharedOutputs, StackOutput};
 
+use super::once_per::OncePerRecord;
 use super::placement::StepRef;
+use super::run::RunRecord;
 use crate::Duration;
 
 /// Steps on nodes: for each node, what it calls them.
@@ -24,8 +26,10 @@ pub struct StackRecord {
     pub revisions: BTreeMap<u32, RevisionRecord>,
     /// As in a job.
     pub generation: i64,
-    /// The revision of the last run; 0 if that was `destroy`.
+    /// The revision of the last run, or 0 after `destroy` or a job. While another awaits promotion, it is the last good one.
     pub current: u32,
+    pub candidate: Option<Box<Candidate>>,
+    pub once_per: OncePerRecord,
     /// The good revisions that led to the last one, which is the last here.
     pub good_revisions: Vec<u32>,
     /// What the nodes call each step that the stack has had.
@@ -44,6 +48,15 @@ pub struct StackRecord {
     pub scope: Labels,
 }
 
+/// A revision that some nodes have, and that awaits promotion.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Candidate {
+    /// The run that has deployed it, without its members.
+    pub run: RunRecord,
+    /// The steps that have been changed on each node. Automatic runs leave those alone.
+    pub canary_steps: StepsByNode,
+}
+
 /// What a stack's automatic runs go by.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ReconcileState {
@@ -53,6 +66,8 @@ pub struct ReconcileState {
     pub feeds: BTreeMap<FeedName, String>,
     /// Those of the last run that succeeded.
     pub good_feeds: BTreeMap<FeedName, String>,
+    /// The values that the last run rendered with.
+    pub shared: SharedOutputs,
     /// As in [`super::RunInputs`], until the nodes have those documents.
     pub spread: Duration,
     /// The fingerprints of the pauses that have passed, by step.
@@ -71,6 +86,8 @@ pub struct ReconcileState {
     pub sole_members: BTreeMap<String, Member>,
     /// By what the nodes call a step, the id of the set of its latest secret outputs on all of them.
     pub secret_outputs: BTreeMap<String, String>,
+    /// The ids of the sets of secrets that the one-off steps of the last operator's run were given.
+    pub one_off_secrets: BTreeSet<String>,
     /// Who last started a run of the stack. Its renders count against that operator's share of the workers.
     pub operator: String,
 }
@@ -84,6 +101,8 @@ pub struct RevisionRecord {
     pub secrets: Option<String>,
     /// That of the run that last deployed it.
     pub scope: Labels,
+    /// It has last run as a job, so there is no going back to it.
+    pub is_job: bool,
 }
 
 /// All that it takes to compile a stack again.

@@ -58,8 +58,11 @@ pub enum Skip {
     Missed,
     /// As [`Self::Missed`], and the step's last success on the node counts in the task's place, with its outputs.
     MissedAfterSuccess,
-    /// The node has the step from a run that a restore has lost. That counts in the task's place too.
+    /// The node has the step from a run that a restore has lost, or from a revision that awaits promotion. That counts in
+    /// the task's place too.
     NewerOnNode,
+    /// It would change the node, and waits for promotion. If the step has succeeded there, that counts in its place.
+    Deferred { has_succeeded: bool },
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -156,8 +159,15 @@ impl TaskState {
         )
     }
 
+    pub fn is_deferred(&self) -> bool {
+        matches!(self, Self::Skipped(Skip::Deferred { .. }))
+    }
+
     fn uses_last_result(&self) -> bool {
-        matches!(self, Self::Skipped(Skip::MissedAfterSuccess | Skip::NewerOnNode))
+        matches!(
+            self,
+            Self::Skipped(Skip::MissedAfterSuccess | Skip::NewerOnNode | Skip::Deferred { has_succeeded: true })
+        )
     }
 }
 

@@ -6,6 +6,7 @@ use stoker_model::protocol::Health;
 use super::budget::{Budget, Unavailable};
 use super::{Phase, Run};
 use crate::planning::layout::TaskId;
+use crate::policy::Applies;
 use crate::probes::Answers;
 use crate::records::StepRef;
 use crate::{World, traffic};
@@ -19,6 +20,7 @@ impl Run {
         let lane = self.lanes.get(node);
         let leaving = self.layout.target(id).absent || run_step.is_removal;
         let left_out = match lane {
+            _ if world.fleet.is_drained(node) => false,
             Some(lane) if lane.failed => run_step.is_elastic,
             _ if run_step.is_quorum && self.policy.counts_offline_quorum_members => false,
             Some(lane) if lane.touched => false,
@@ -47,6 +49,11 @@ impl Run {
                 Some(Unavailable::because("is in its pause"))
             }
             _ if !self.counts(id, world) => None,
+            _ if world.fleet.is_drained(node) => unavailability(node, step, &self.record.id, answers, world),
+            // The node keeps no record of a job's step.
+            (_, Some(Health::New)) if self.policy.applies == Applies::OneOffSteps && world.fleet.is_online(node) => {
+                None
+            }
             (_, Some(Health::New)) if new_is_available && task.record.attempts == 0 && world.fleet.is_online(node) => {
                 None
             }
@@ -78,9 +85,8 @@ impl Run {
     pub(super) fn is_protected(&self, node: &str, step: &StepRef, world: &World) -> bool {
         let is_own = self.record.subject.stack() == Some(&step.stack);
         let placement = world.placement(node, step).filter(|_| self.policy.batches || !is_own);
-        placement.is_some_and(|placement| {
-            !placement.state.is_stopped() && placement.added_by.as_ref() != Some(&self.record.id)
-        })
+        placement.is_some_and(|placement| placement.added_by.as_ref() != Some(&self.record.id))
+            && world.is_meant_to_run(node, step)
     }
 
     /// The nodes of another step that this run takes down. A run that leaves offline nodes out does so here too, unless
@@ -91,7 +97,7 @@ impl Run {
         let skips_offline = is_elastic && (self.record.skip_offline || !self.policy.waits_for_offline_nodes);
         let is_left_out = |node: &NodeName| {
             let is_in_use = world.disruptions.has(node) || self.lanes.get(node).is_some_and(|lane| lane.touched);
-            skips_offline && !is_in_use && world.fleet.is_unreachable(node, world.now)
+            skips_offline && !is_in_use && !world.fleet.is_drained(node) && world.fleet.is_unreachable(node, world.now)
         };
         let is_wanted = |node: &NodeName| stack.is_member(node) || world.fleet.is_online(node);
         let nodes = stack.placements.nodes().filter(|node| self.is_protected(node, step, world));
@@ -141,6 +147,9 @@ fn unavailability(
     }
     match answers.get(node, step) {
         _ if world.disruptions.has(node) => Some(being_updated()),
+        _ if world.fleet.is_drained(node) => Some(Unavailable::drained(
+            world.placement(node, step).is_some_and(|placement| placement.state.is_stopped()),
+        )),
         _ if !world.fleet.is_online(node) => Some(Unavailable::because("is offline")),
         None => Some(Unavailable::because("has not answered its health probe")),
         Some(Health::Unhealthy { reason, .. }) => Some(Unavailable::down(format!("is not healthy: {reason}"))),

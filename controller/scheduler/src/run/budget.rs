@@ -20,15 +20,21 @@ pub(super) struct Unavailable {
     pub why: String,
     /// The step itself is not up there, so a disruption cannot make it less available.
     pub is_down: bool,
+    /// Only an operator can end that.
+    pub is_drained: bool,
 }
 
 impl Unavailable {
     pub fn because(why: impl Into<String>) -> Self {
-        Self { why: why.into(), is_down: false }
+        Self { why: why.into(), is_down: false, is_drained: false }
     }
 
     pub fn down(why: impl Into<String>) -> Self {
-        Self { why: why.into(), is_down: true }
+        Self { why: why.into(), is_down: true, is_drained: false }
+    }
+
+    pub fn drained(is_down: bool) -> Self {
+        Self { why: "is drained".into(), is_down, is_drained: true }
     }
 }
 
@@ -54,6 +60,12 @@ impl Budget {
     /// A node that is down needs no slot, and those that are down may need each other to come up.
     pub fn has_room_for(&self, node: &str) -> bool {
         self.is_down(node) || self.nodes.len() - usize::from(self.is_unavailable(node)) < self.batch
+    }
+
+    /// The drained nodes beside this one, if they fill the batch by themselves.
+    pub fn filled_by_drained(&self, node: &str) -> Option<Vec<&str>> {
+        let drained = self.nodes.iter().filter(|other| ***other != *node && self.unavailable[*other].is_drained);
+        Some(Vec::from_iter(drained.map(|other| &**other))).filter(|drained| drained.len() >= self.batch)
     }
 
     pub fn take(&mut self, node: &NodeName, why: Unavailable) {

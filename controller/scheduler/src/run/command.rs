@@ -1,9 +1,10 @@
-//! The timeout of `controller exec`. It counts from the request, so a command never runs late.
+//! The timeout and the batches of `controller exec`. The timeout counts from the request, so a command never runs late.
 
 use std::time::Duration;
 
 use super::{Phase, Run};
-use crate::records::{Ending, RunRecord, Subject, TaskState, Verdict};
+use crate::planning::layout::TaskId;
+use crate::records::{CommandLine, Ending, RunRecord, Subject, TaskState, Verdict};
 use crate::{Now, World};
 
 /// How long after the timeout the nodes have to stop the command by themselves, and to report.
@@ -19,13 +20,30 @@ pub(super) struct CommandClock {
 
 impl CommandClock {
     pub fn of(record: &RunRecord, now: Now) -> Option<Self> {
-        let Subject::Command { timeout, .. } = record.subject else { return None };
+        let Subject::Command(CommandLine { timeout, .. }) = record.subject else { return None };
         let spent_before = Duration::from_millis((now.wall - record.started_at).try_into().unwrap_or(0));
         Some(Self { timeout, spent_before, since: now.steady })
     }
 }
 
 impl Run {
+    /// How many of a command's nodes have had their turn or may have it now, if the command has batches.
+    fn admitted_to_command(&self) -> Option<usize> {
+        let Subject::Command(CommandLine { batch: Some(batch), .. }) = self.record.subject else { return None };
+        let step = self.steps.first()?;
+        Some(step.tasks.len() - step.open + batch as usize)
+    }
+
+    pub(super) fn awaits_command_batch(&self, id: TaskId) -> bool {
+        self.admitted_to_command().is_some_and(|admitted| id.target >= admitted)
+    }
+
+    /// When a task has ended.
+    pub(super) fn wake_next_in_command_batch(&mut self) {
+        let next = self.admitted_to_command().and_then(|admitted| self.layout.steps[0].targets.get(admitted - 1));
+        self.woken.extend(next.map(|target| target.node.clone()));
+    }
+
     /// How much of its job's timeout a task has used before it starts.
     pub(super) fn spent(&self, now: Now) -> Duration {
         self.command_clock

@@ -1,16 +1,18 @@
 //! What a task would do to its node, beyond changing its own step.
 
-use stoker_model::job::Work;
+use stoker_model::job::{ServiceAction, Work};
 use stoker_model::protocol::Finding;
 
 use super::{Phase, Run};
 use crate::planning::layout::TaskId;
+use crate::policy::Applies;
 use crate::records::{Placement, StepRef};
 use crate::{World, traffic};
 
 #[derive(Default)]
 pub(super) struct Impact {
     /// The other steps that it takes down, by a reboot or through a unit that they share, and that must be kept available.
+    /// An action on a step's services has that step here too.
     pub others: Vec<StepRef>,
     /// The steps for which the node must be out of traffic meanwhile. Each has a balancer.
     pub interrupted: Vec<StepRef>,
@@ -23,23 +25,29 @@ impl Run {
         let node = self.node(id);
         let Some(own) = self.step_ref(id.step) else { return Impact::default() };
         let mut others = Vec::new();
-        if finding.reboots || !finding.disrupts_steps.is_empty() {
+        let takes_node_down = finding.reboots || self.policy.applies == Applies::OneOffSteps;
+        if takes_node_down || !finding.disrupts_steps.is_empty() {
             let shares_a_unit =
                 |step: &StepRef| finding.disrupts_steps.contains(&format!("{}/{}", step.stack, step.id));
             let is_taken_down = |(step, placement): &(StepRef, &Placement)| {
-                shares_a_unit(step) || (finding.reboots && serves(step, placement, world))
+                shares_a_unit(step) || (takes_node_down && serves(step, placement, world))
             };
             others.extend(world.steps_on(node).filter(is_taken_down).map(|(step, _)| step).filter(|step| *step != own));
         }
-        let leaves = matches!(work, Work::Remove(_) | Work::Retire);
+        let leaves = matches!(work, Work::Remove(_) | Work::Retire | Work::Services(ServiceAction::Stop));
         // A step that says `rollout` may restart what it runs in its script.
         let may_restart_by_script = finding.runs_script && self.layout.steps[id.step].rollout.every_change;
-        let stops_something = (finding.disrupts && !finding.only_reloads) || leaves || may_restart_by_script;
+        let stops_something =
+            (finding.disrupts && !finding.only_reloads) || takes_node_down || leaves || may_restart_by_script;
         let mut interrupted = Vec::new();
         if stops_something {
             interrupted
-                .extend((finding.established || leaves).then_some(own).into_iter().chain(others.iter().cloned()));
+                .extend((finding.established || leaves).then(|| own.clone()).into_iter().chain(others.iter().cloned()));
             interrupted.retain(|step| traffic::balancers_of(step, world).next().is_some());
+        }
+        // The run may have tasks on only some of the step's nodes, and all of them count.
+        if matches!(work, Work::Services(_)) && stops_something {
+            others.push(own);
         }
         others.retain(|step| self.is_protected(node, step, world));
         Impact { others, interrupted, finding: Finding { outputs: Default::default(), ..finding.clone() } }

@@ -12,6 +12,8 @@
 //! | [`suspects`] | decides when a step that is not healthy fails the run |
 //! | [`probing`] | keeps the rounds of probes that those ask for |
 //! | [`offline`] | deals with nodes that are unreachable |
+//! | [`promotion`] | defers the tasks that must wait for an operator's promotion |
+//! | [`once_per`] | gives a `once_per` script to one node |
 //! | [`placing`] | keeps the stack's placements in step |
 
 mod abilities;
@@ -22,10 +24,12 @@ mod draining;
 mod impact;
 mod neighbours;
 mod offline;
+mod once_per;
 mod pauses;
 mod placing;
 mod probing;
 mod progress;
+mod promotion;
 mod rendering;
 mod rollout;
 mod settling;
@@ -57,9 +61,9 @@ pub use self::status::{RunStatus, TaskStatus};
 use self::verification::Verification;
 use crate::World;
 use crate::disruptions::RolloutId;
-use crate::planning::coverage;
+use crate::planning::coverage::{self, Absence};
 use crate::planning::layout::{Assignment, Layout, TaskId};
-use crate::policy::RunPolicy;
+use crate::policy::{Applies, RunPolicy};
 use crate::probes::Subject;
 use crate::records::{Record, RunRecord, Skip, StepRef, StepsByNode, TaskRecord, TaskState, Verdict};
 use crate::stack::Stack;
@@ -102,6 +106,12 @@ struct StepState {
     open: usize,
     failures: usize,
     gate: Gate,
+    /// It has finished, and it or a step that it has waited for has tasks that are deferred.
+    awaits_promotion: bool,
+    /// It has finished, and has left work undone on all of its nodes, so the steps that wait for it are deferred too.
+    is_withheld: bool,
+    /// For a step with `once_per`: the position of the node that runs the script.
+    runner: Option<usize>,
 }
 
 /// One node's way through the run.
@@ -122,6 +132,8 @@ struct Lane {
     failed: bool,
     /// An attempt has been started on it.
     touched: bool,
+    /// Its tasks that would change it are deferred: it is outside the run's limit, or an earlier task was deferred.
+    is_held_back: bool,
 }
 
 struct Task {
@@ -212,30 +224,44 @@ impl Run {
 
     /// Says why the run cannot go on past a step that has finished, if that has run nowhere.
     fn gap(&self, step: usize, world: &World) -> Option<String> {
-        if self.record.verdict.is_some() {
+        // The promotion gives deferred tasks their turn.
+        if self.record.verdict.is_some() || self.tasks_of(step).any(|id| self.task(id).record.state.is_deferred()) {
             return None;
         }
-        let is_missed = |id| {
+        let is_drained = |id| self.policy.is_release && self.leaves_out_drained(id, world);
+        let has_lost_its_script = self.has_skipped_due_script(step, world);
+        let is_missed = |id: TaskId| {
             let node = self.node(id);
-            let is_removed = self.record.removed.contains(node);
+            let is_out = self.record.removed.contains(node) || is_drained(id);
             match self.task(id).record.state {
-                TaskState::Skipped(skip) => is_removed || skip == Skip::Missed,
+                TaskState::Skipped(_) if id.step == step && has_lost_its_script => true,
+
+                TaskState::Skipped(skip) => is_out || skip == Skip::Missed,
                 TaskState::Waiting | TaskState::Retrying { .. } => {
-                    is_removed || (self.skips_offline(id) && world.fleet.is_unreachable(node, world.now))
+                    is_out || (self.skips_offline(id) && world.fleet.is_unreachable(node, world.now))
                 }
                 _ => false,
             }
         };
-        coverage::gap(&self.layout, step, self.policy.coverage, is_missed)
+        let why = if self.tasks_of(step).any(is_drained) { Absence::Drained } else { Absence::Offline };
+        coverage::gap(&self.layout, step, self.policy.coverage, is_missed, why)
     }
 
     /// Hands a step's results to the templates once none of its tasks is open.
     fn learn_if_finished(&mut self, step: usize) -> bool {
-        let state = &self.steps[step];
-        if state.open == 0 {
-            self.layout.learn(step, state.tasks.iter().map(|task| task.record.outputs()));
+        if self.steps[step].open > 0 {
+            return false;
         }
-        state.open == 0
+        self.note_deferred_tasks(step);
+        let outputs = self.steps[step].tasks.iter().map(|task| task.record.outputs());
+        if self.layout.steps[step].once_per.is_some() {
+            // Templates must not see which node has run the script, since that differs from run to run.
+            let of_any = outputs.clone().flatten().next();
+            self.layout.learn(step, outputs.map(|_| of_any));
+        } else {
+            self.layout.learn(step, outputs);
+        }
+        true
     }
 
     pub(crate) fn tick(&mut self, world: &mut World) {
@@ -312,6 +338,7 @@ impl Run {
         }
         if self.record.verdict.is_none() {
             self.record.verdict = Some(match self.conclude(world) {
+                Ok(()) if self.has_deferred_tasks() => Verdict::AwaitingPromotion,
                 Ok(()) => Verdict::Succeeded,
                 Err(message) => {
                     self.record.message = message;
@@ -353,8 +380,11 @@ impl Run {
                 "{separator}requests to {nodes} may have been lost, since a balancer was offline, or its `drain` failed or timed out"
             );
         }
-        let outputs = self.rendering.outputs.take().unwrap_or(Ok(Vec::new())).map_err(|problem| problem.to_string())?;
-        world.update_stack(self.record.subject.stack(), |stack| stack.record.outputs = Some(outputs));
+        if self.policy.applies != Applies::ServiceActions && !self.has_deferred_tasks() {
+            let outputs =
+                self.rendering.outputs.take().unwrap_or(Ok(Vec::new())).map_err(|problem| problem.to_string())?;
+            world.update_stack(self.record.subject.stack(), |stack| stack.record.outputs = Some(outputs));
+        }
         let failed: Vec<_> =
             self.lanes.iter().filter(|(_, lane)| lane.failed).map(|(node, _)| &**node).take(5).collect();
         if failed.is_empty() {

@@ -10,6 +10,7 @@ use super::Run;
 use super::probing::Purpose;
 use crate::World;
 use crate::planning::layout::TaskId;
+use crate::policy::Verified;
 use crate::probes::{Answers, Question, Subject};
 use crate::records::StepRef;
 
@@ -55,9 +56,9 @@ impl Run {
         None
     }
 
-    /// A command has no neighbours.
+    /// A command has no neighbours, nor has a run that verifies nothing.
     fn possible_neighbours<'a>(&'a self, node: &'a NodeName, world: &'a World) -> impl Iterator<Item = StepRef> {
-        let own = self.record.subject.stack();
+        let own = self.record.subject.stack().filter(|_| self.policy.verifies != Verified::Nothing);
         let others = world.stacks.iter().filter(move |(name, _)| own.is_some_and(|own| own != *name));
         others.flat_map(move |(name, stack)| {
             let steps = stack

@@ -1,10 +1,12 @@
-//! What becomes of a run's tasks on a node that is offline, or has been removed from the fleet.
+//! What becomes of a run's tasks on a node that is offline or drained, or has been removed from the fleet.
 
 use stoker_model::names::{GroupName, NodeName};
+use stoker_model::protocol::Outputs;
 use stoker_plan::Member;
 
 use super::{Lane, Phase, Run};
 use crate::planning::layout::TaskId;
+use crate::policy::Applies;
 use crate::records::{Ending, Record, Skip, TaskState, Verdict};
 use crate::{Duration, World};
 
@@ -23,28 +25,38 @@ impl Run {
         self.layout.steps[id.step].is_removal || !self.policy.waits_for_offline_nodes
     }
 
+    /// A job or a command is how an operator works on a drained node.
+    pub(super) fn leaves_out_drained(&self, id: TaskId, world: &World) -> bool {
+        self.policy.applies == Applies::Revision && world.fleet.is_drained(self.node(id))
+    }
+
+    /// What the step gave when it last succeeded on the node, if that has all the outputs that it declares now.
+    pub(super) fn last_outputs(&self, id: TaskId, world: &World) -> Option<Outputs> {
+        let placement = self.placement(id, world).filter(|placement| placement.state.has_succeeded())?;
+        let mut declared = self.layout.steps[id.step].outputs.iter();
+        declared.all(|output| placement.outputs.contains_key(&output.name)).then(|| placement.outputs.clone())
+    }
+
     pub(super) fn miss(&mut self, id: TaskId, world: &mut World) {
         let node = self.node(id).clone();
+        let is_drained = self.leaves_out_drained(id, world);
         let lane = self.lanes.entry(node.clone()).or_default();
         lane.missed = true;
-        let message = match self.record.subject.stack() {
+        let message = match self.policy.applies {
             _ if lane.failed => "an earlier step has failed on the node",
-            _ if world.fleet.is_online(&node) => "the node has missed an earlier step, and catches up later",
-            Some(_) => "the node is offline, and catches up when it returns",
-            None => "the node is offline",
+            _ if is_drained => "the node is drained, and catches up when it is resumed",
+            Applies::Revision if world.fleet.is_online(&node) => {
+                "the node has missed an earlier step, and catches up later"
+            }
+            Applies::Revision => "the node is offline, and catches up when it returns",
+            _ if world.fleet.is_online(&node) => "the node has missed an earlier step",
+            _ => "the node is offline",
         };
         self.mark_pending_removal(id, world);
         // Otherwise a database that is out of reach for a moment would be taken out of its clients' settings by an automatic run.
-        let declared = &self.layout.steps[id.step].outputs;
-        let last = self.placement(id, world).filter(|placement| {
-            self.policy.is_automatic()
-                && placement.state.has_succeeded()
-                && declared.iter().all(|output| placement.outputs.contains_key(&output.name))
-        });
+        let last = if self.policy.is_automatic() || is_drained { self.last_outputs(id, world) } else { None };
         let ending = match last {
-            Some(last) => {
-                Ending::new(TaskState::Skipped(Skip::MissedAfterSuccess), message).with_outputs(last.outputs.clone())
-            }
+            Some(last) => Ending::new(TaskState::Skipped(Skip::MissedAfterSuccess), message).with_outputs(last),
             None => Ending::new(TaskState::Skipped(Skip::Missed), message),
         };
         self.end_task(id, ending, world);

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use stoker_model::job::Work;
+use stoker_model::job::{Recurrence, ServiceAction, Work};
 use stoker_model::names::NodeName;
 use stoker_model::protocol::Outputs;
 use stoker_model::step::{Claim, Shell, Step};
@@ -17,7 +17,7 @@ use crate::planning::guard;
 use crate::planning::guard::Loss;
 use crate::planning::layout::{Assignment, TaskId, secret_values};
 use crate::policy::Removals;
-use crate::records::{NO_REVISION, PlacedSecrets, Placement, PlacementEvent, PlacementState, Subject};
+use crate::records::{PlacedSecrets, Placement, PlacementEvent, PlacementState, Subject};
 use crate::{Duration, World, traffic};
 
 impl Run {
@@ -29,6 +29,9 @@ impl Run {
     pub(super) fn place(&self, id: TaskId, work: &Assignment, outputs: Option<&Outputs>, world: &mut World) {
         let Some(name) = self.record.subject.stack() else { return };
         let secrets = self.secrets_of(id, work, outputs, world);
+        if work.job.recurrence == Recurrence::OneOff {
+            return self.keep_one_off_secrets(secrets, world);
+        }
         let traffic = outputs.map(|_| self.traffic_after(id, work, world));
         let Some(stack) = world.stacks.get_mut(name) else { return };
         let node = self.node(id);
@@ -53,8 +56,12 @@ impl Run {
                 }
                 placements.put(node, step_id, Some(placement), effects);
             }
-            Work::Retire if succeeded => placements.apply(node, step_id, PlacementEvent::Stopped, effects),
-            Work::Retire => placements.apply(node, step_id, PlacementEvent::StopStarted, effects),
+            Work::Retire | Work::Services(ServiceAction::Stop) => {
+                let event = if succeeded { PlacementEvent::Stopped } else { PlacementEvent::StopStarted };
+                placements.apply(node, step_id, event, effects);
+            }
+            Work::Services(_) if succeeded => placements.apply(node, step_id, PlacementEvent::Started, effects),
+            Work::Services(_) => {}
             _ if succeeded => placements.put(node, step_id, None, effects),
             _ => placements.apply(node, step_id, PlacementEvent::RemovalStarted, effects),
         }
@@ -63,6 +70,15 @@ impl Run {
             // Only an attempt tries a `run` check, and only after one does the node report anew.
             let checked = self.task(id).record.state.is_running();
             stack.troubles.entry(node.clone()).or_default().retain(|(step, _)| step != step_id || !checked);
+        }
+    }
+
+    /// A one-off step has no placement, so its stack keeps them.
+    fn keep_one_off_secrets(&self, secrets: BTreeSet<String>, world: &mut World) {
+        if self.stack(world).is_some_and(|stack| !secrets.is_subset(&stack.record.reconcile.one_off_secrets)) {
+            world.update_stack(self.record.subject.stack(), |stack| {
+                stack.record.reconcile.one_off_secrets.extend(secrets)
+            });
         }
     }
 
@@ -95,7 +111,7 @@ impl Run {
             state: PlacementState::default(),
             name: self.layout.steps[step].title.clone(),
             position: step,
-            revision: if let Subject::Stack { revision, .. } = self.record.subject { revision } else { NO_REVISION },
+            revision: self.record.subject.revision(),
             added_by: Some(self.record.id.clone()),
             claims: Vec::new(),
             once: false,

@@ -83,6 +83,8 @@ impl Run {
                 let message = "the restarted controller renders this step differently";
                 self.end_task(id, Ending::new(TaskState::INTERRUPTED, message), world);
             }
+            // It may read an output that a deferred task has yet to produce.
+            Err(_) if self.is_deferred(id) => self.defer(id, world),
             Err(message) => self.end_task(id, Ending::new(TaskState::FAILED, message), world),
             Ok(None) => self.end_task(id, Ending::new(TaskState::Skipped(Skip::NothingToDo), ""), world),
             Ok(Some(work)) => {
@@ -120,8 +122,11 @@ impl Run {
             && self.blocker(id.step).is_none()
             && !awaits_settling
             && !self.awaits_verification(id.step);
-        if !is_ready || !matches!(self.task(id).phase, Phase::Idle) {
+        if !is_ready || !matches!(self.task(id).phase, Phase::Idle) || self.awaits_command_batch(id) {
             return;
+        }
+        if let Some(ending) = self.once_per_ending(id, world) {
+            return self.end_task(id, ending, world);
         }
         if self.record.removed.contains(node) {
             return self.end_task(
@@ -131,14 +136,16 @@ impl Run {
             );
         }
         if self.lanes.get(node).is_some_and(|lane| lane.missed)
+            || self.leaves_out_drained(id, world)
             || (self.skips_offline(id) && world.fleet.is_unreachable(node, world.now))
         {
             return self.miss(id, world);
         }
-        if self.would_take_back_lost_run(id) {
+        if self.needs_no_inspection(id, world) {
+            return self.defer(id, world);
+        }
+        if let Some(message) = self.why_newer_on_node(id, world) {
             let outputs = self.placement(id, world).map(|placement| placement.outputs.clone()).unwrap_or_default();
-            let message =
-                "the node has had a later run than the restored controller knows, so the step is left as it is";
             return self.end_task(
                 id,
                 Ending::new(TaskState::Skipped(Skip::NewerOnNode), message).with_outputs(outputs),
@@ -147,6 +154,19 @@ impl Run {
         }
         self.task_mut(id).phase = Phase::Rendering;
         self.render(id, world);
+    }
+
+    /// Says why the node has a later version of the step than this run, if the run must leave that as it is.
+    fn why_newer_on_node(&self, id: TaskId, world: &World) -> Option<&'static str> {
+        let run_step = &self.layout.steps[id.step];
+        let is_canary_step = self.stack(world).is_some_and(|stack| stack.is_canary_step(self.node(id), &run_step.id));
+        if self.would_take_back_lost_run(id) {
+            Some("the node has had a later run than the restored controller knows, so the step is left as it is")
+        } else if is_canary_step && !run_step.is_removal && run_step.service_action.is_none() {
+            Some("the node has the step from the revision that awaits promotion")
+        } else {
+            None
+        }
     }
 
     /// After a restore, the last good revision may be older than what a node was running. An automatic rollback then
@@ -253,6 +273,7 @@ impl Run {
         task.was_there = task.record.attempts == 0 && (finding.established || finding.script_started);
         // Only now are the facts surely those of the agent that will run it: an earlier step may have upgraded it.
         if let (Phase::Inspecting(work), Some(node)) = (&self.task(id).phase, world.fleet.node(&key.node))
+            && !self.is_deferred(id)
             && let Err(message) = abilities::check(&work.job, &node.record.facts)
         {
             self.end_task(id, Ending::new(TaskState::FAILED, message), world);
@@ -263,6 +284,8 @@ impl Run {
             // If an earlier attempt left the node so, the task did change it.
             let state = if self.task(id).record.attempts > 0 { TaskState::Changed } else { TaskState::Unchanged };
             self.end_task(id, Ending::new(state, "").with_outputs(finding.outputs), world);
+        } else if self.is_deferred(id) {
+            self.defer(id, world);
         } else if finding.only_drift && self.leaves_drift(id, world) {
             self.task_mut(id).phase = Phase::Idle;
             self.end_task(
@@ -271,8 +294,11 @@ impl Run {
                     .with_outputs(finding.outputs),
                 world,
             );
-        } else if let Some(finding) = self.learn_neighbours(id, finding, world) {
-            self.prepare_change(id, &finding, world);
+        } else {
+            self.choose_runner(id, world);
+            if let Some(finding) = self.learn_neighbours(id, finding, world) {
+                self.prepare_change(id, &finding, world);
+            }
         }
     }
 
@@ -320,6 +346,7 @@ impl Run {
         let Phase::Draining(draining) = std::mem::replace(&mut self.task_mut(id).phase, Phase::Idle) else { return };
         let Draining { work, disrupts, has_slot, .. } = *draining;
         self.place(id, &work, None, world);
+        self.note_once_per_start(id, &key, world);
         self.keep_traffic_scripts_off(id, &work.job, world);
         let lane = self.lanes.entry(key.node.clone()).or_default();
         if !std::mem::replace(&mut lane.touched, true) {
@@ -367,7 +394,8 @@ impl Run {
             // Nobody asked for that, so it must not pass for a task that had its turn.
             ending.state = TaskState::INTERRUPTED;
         }
-        if ending.state.failed() && key.number <= work.retries && self.record.verdict.is_none() {
+        let may_retry = key.number <= work.retries && !self.has_unknown_outcome(id.step, world);
+        if ending.state.failed() && may_retry && self.record.verdict.is_none() {
             let pause = RETRIES.delay(key.number - 1);
             self.record_result(id, TaskEvent::AttemptFailed(ending), world);
             self.task_mut(id).phase = Phase::Resting(world.now.steady + pause);
@@ -427,8 +455,17 @@ impl Run {
             self.keep_secret_outputs(id.step, world);
         }
         self.close_one(id.step, world);
+        self.wake_next_in_command_batch();
         if failed && (self.steps[id.step].failures > tolerated || self.is_canary(id)) {
-            self.halt(Verdict::Failed, format!("the step {} failed on {node}", self.record.steps[id.step]), world);
+            let step = &self.record.steps[id.step];
+            let message = if self.has_unknown_outcome(id.step, world) {
+                format!(
+                    "the outcome of the step {step} on {node} is not known; find out what it has done, and then deploy with `--rerun {step}`"
+                )
+            } else {
+                format!("the step {step} failed on {node}")
+            };
+            self.halt(Verdict::Failed, message, world);
         }
     }
 

@@ -16,6 +16,7 @@ use super::{Phase, Run};
 use crate::World;
 use crate::disruptions::Mark;
 use crate::planning::layout::{Assignment, TaskId};
+use crate::policy::Applies;
 use crate::probes::{Answers, BETWEEN_ROUNDS, Question, Subject};
 use crate::records::{StepRef, TaskState, Verdict};
 
@@ -54,7 +55,7 @@ impl Run {
         let rollout = self.layout.steps[id.step].rollout;
         let is_first_install = !finding.established && !rollout.first && !finding.reboots;
         let is_batched = self.policy.batches && (finding.disrupts || rollout.every_change) && !is_first_install;
-        is_batched || !self.task(id).impact.others.is_empty()
+        is_batched || self.policy.applies == Applies::OneOffSteps || !self.task(id).impact.others.is_empty()
     }
 
     /// Starts a task that would change its node, or holds it if that would be a disruption.
@@ -166,15 +167,14 @@ impl Run {
         };
         let mut questions: Vec<_> = self.tasks_of(step).filter(|id| self.counts(*id, world)).filter_map(own).collect();
         let own_step = self.step_ref(step);
-        let mut asked = HashSet::new();
+        let mut asked: HashSet<_> = questions.iter().map(|question| question.subject.clone()).collect();
         let mut more = self.watched(step, world);
+        more.retain(|question| Some(&question.subject.step) != own_step.as_ref());
         for other in self.others_at_gate(step) {
             let question = |node| Question { subject: Subject { node, step: other.clone() }, updated: false };
             more.extend(self.nodes_of_other(other, world).into_iter().map(question));
         }
-        more.retain(|question| {
-            Some(&question.subject.step) != own_step.as_ref() && asked.insert(question.subject.clone())
-        });
+        more.retain(|question| asked.insert(question.subject.clone()));
         questions.extend(more);
         questions.retain(|question| !world.disruptions.has(&question.subject.node));
         questions

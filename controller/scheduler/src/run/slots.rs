@@ -13,7 +13,7 @@ use crate::World;
 use crate::disruptions::Waiter;
 use crate::planning::layout::TaskId;
 use crate::probes::Answers;
-use crate::records::StepRef;
+use crate::records::{StepRef, Verdict};
 
 struct Budgets {
     own: Budget,
@@ -79,6 +79,10 @@ impl Run {
             has_started = true;
             self.admit(id, true, has_slot, world);
         }
+        if let Some(message) = refused.first().and_then(|(id, obstacle)| self.lasting(*id, obstacle, &budgets, world)) {
+            self.halt(Verdict::Failed, message, world);
+            return false;
+        }
         self.note_reasons(step, &refused, &budgets, world);
         self.take_place_in_queue(step, &budgets, answers, has_started, has_yielded, world)
     }
@@ -143,6 +147,21 @@ impl Run {
         let harms_nothing = budgets.own.is_down(node) && others().all(|(_, budget)| budget.is_down(node));
         let ahead = world.disruptions.ahead_of(&self.rollout_id(id.step), self.policy.is_urgent, node);
         ahead.filter(|_| !harms_nothing).map(|waiter| Obstacle::Queue(waiter.title.clone()))
+    }
+
+    /// Says why waiting would not help, if drained nodes fill the batch. No node is resumed while its stack has a run.
+    fn lasting(&self, id: TaskId, obstacle: &Obstacle, budgets: &Budgets, world: &World) -> Option<String> {
+        let node = self.node(id);
+        let (budget, whose) = match obstacle {
+            Obstacle::OwnBatch => (&budgets.own, format!("the step {}", self.record.steps[id.step])),
+            Obstacle::BatchOf(other) => (&budgets.others[other], self.title(node, other, world)),
+            _ => return None,
+        };
+        let drained = some_of(budget.filled_by_drained(node)?);
+        Some(format!(
+            "{node} cannot be taken down: {whose} has a batch of {}, which is full while {drained} is drained; run `controller node resume` first",
+            budget.batch()
+        ))
     }
 
     /// The title of the step.

@@ -14,7 +14,7 @@ use super::{Phase, Run, StepState, Task};
 use crate::effects::Refusal;
 use crate::planning::arrange::{Readiness, arrange};
 use crate::planning::layout::{Layout, TaskId};
-use crate::policy::RunPolicy;
+use crate::policy::{Applies, RunPolicy};
 use crate::records::{MemberEvent, Membership, Record, RunRecord, Subject, TaskRecord, Verdict};
 use crate::rehearsals::{Rehearsals, Rehearsed};
 use crate::run::{Arc, BTreeSet, TaskState, VecDeque};
@@ -36,6 +36,16 @@ impl Run {
         Ok(run)
     }
 
+    /// A run of the record's service steps. It renders nothing, and so needs no rehearsal.
+    pub(crate) fn of_services(mut record: RunRecord, stack: &Stack, world: &World) -> Self {
+        let layout = Layout::new(Some(stack), &Plan::empty(), Arc::default()).for_run(&record, Some(stack));
+        record.steps = layout.steps.iter().map(|run_step| run_step.title.clone()).collect();
+        record.members = Some(Vec::new());
+        let mut run = Self::new(record, Plan::empty(), world);
+        run.lay_out(layout, BTreeMap::new(), world);
+        run
+    }
+
     /// A run that must be stored before it can be rehearsed. [`Self::form_groups`] goes on with it.
     pub(crate) fn unrehearsed(record: RunRecord, plan: Plan, world: &World) -> Self {
         Self::new(record, plan, world)
@@ -43,14 +53,13 @@ impl Run {
 
     pub(crate) fn restore(record: RunRecord, tasks: Vec<(u32, NodeName, TaskRecord)>, world: &mut World) -> Self {
         let plan = match &record.subject {
+            _ if RunPolicy::of(&record.subject).applies == Applies::ServiceActions => Ok(Plan::empty()),
             Subject::Stack { name, revision, .. } => {
                 let lacking =
                     || format!("revision {revision} of {name} no longer compiles; the controller's log says why");
                 world.stacks.get(name).and_then(|stack| stack.plan(*revision)).ok_or_else(lacking)
             }
-            Subject::Command { select, arguments, timeout } => {
-                Ok(Plan::command(select.clone(), arguments.clone(), *timeout))
-            }
+            Subject::Command(command) => Ok(command.plan()),
         };
         let mut run = Self::new(record, plan.clone().unwrap_or_else(|_| Plan::empty()), world);
         if let Err(cause) = plan {
@@ -64,8 +73,11 @@ impl Run {
                 sole_members: stack.map(|stack| stack.record.reconcile.sole_members.clone()).unwrap_or_default(),
                 ids: run.record.ids.clone(),
                 feeds: world.feeds.documents(&run.record.inputs.feeds),
+                shared: run.record.inputs.shared.clone(),
             });
-            let layout = Layout::new(stack, &run.plan, context.clone()).with_removals(&run.record.removals);
+            let layout = Layout::new(stack, &run.plan, context.clone())
+                .with_removals(&run.record.removals)
+                .for_run(&run.record, stack);
             let tasks = tasks.into_iter().map(|(step, node, task)| ((step as usize, node), task));
             run.lay_out(layout, tasks.collect(), world);
             run.resume_tasks(world);
@@ -127,10 +139,16 @@ impl Run {
 
     /// Stores the run, and the membership if its groups are full.
     pub(crate) fn begin(&mut self, world: &mut World) {
-        if let Some(members) = &self.record.members {
+        if let Some(members) = &self.record.members
+            && self.policy.applies != Applies::ServiceActions
+        {
             self.keep_revision_secrets(world);
             let membership = membership::of_members(&self.plan.groups, members);
-            world.update_stack(self.record.subject.stack(), |stack| self.set_membership(stack, membership));
+            world.update_stack(self.record.subject.stack(), |stack| {
+                if self.policy.applies == Applies::Revision {
+                    self.set_membership(stack, membership);
+                }
+            });
         }
         // The membership no longer says who has left, so a later run must be told, should this one not get that far.
         if self.policy.is_automatic() {
@@ -205,7 +223,15 @@ impl Run {
         self.shortfalls.clear();
         self.choose_rollouts(world);
         for step in 0..self.layout.steps.len() {
-            self.steps.push(StepState { tasks: Vec::new(), open: 0, failures: 0, gate: Gate::default() });
+            self.steps.push(StepState {
+                tasks: Vec::new(),
+                open: 0,
+                failures: 0,
+                gate: Gate::default(),
+                awaits_promotion: false,
+                is_withheld: false,
+                runner: None,
+            });
             let is_pause = self.plan.steps.get(step).is_some_and(|planned| matches!(planned.kind, StepKind::Pause));
             if is_pause && self.record.verdict.is_none() {
                 self.pauses.insert(step, None);
@@ -219,6 +245,7 @@ impl Run {
             self.open += self.steps[step].open;
             self.learn_if_finished(step);
         }
+        self.hold_nodes_back(world);
         self.woken = self.lanes.keys().cloned().collect();
     }
 
@@ -245,6 +272,7 @@ impl Run {
 
         let lane = self.lanes.entry(target.node.clone()).or_default();
         lane.missed |= record.state.is_missed();
+        lane.is_held_back |= record.state.is_deferred();
         lane.failed |= record.state.is_missed() && record.state.failed() && !run_step.only_stops;
         if record.attempts > 0 && !std::mem::replace(&mut lane.touched, true) {
             lane.neighbours = Neighbours::Healthy(record.neighbours.clone());
@@ -262,6 +290,9 @@ impl Run {
         let step = &mut self.steps[id.step];
         if record.state.failed() && !record.state.is_missed() {
             step.failures += 1;
+        }
+        if run_step.once_per.is_some() && record.attempts > 0 {
+            step.runner = Some(id.target);
         }
         if !record.state.is_over() {
             step.open += 1;

@@ -67,6 +67,7 @@ impl Run {
                 "the node is offline, probably for its reboot".into()
             }
             _ if !fleet.is_online(node) => "the node is offline".into(),
+            _ if self.awaits_command_batch(id) => return TaskStatus { is_queued: true, ..shown },
             (.., Phase::Resting(_)) if task.record.attempts == 0 => {
                 "the node waits for a random part of the feed's --max-random-wait".into()
             }

@@ -61,6 +61,7 @@ impl Run {
             let is_verified = |id: &TaskId| match verified {
                 Verified::AllSteps | Verified::AllStepsAndEarlierNeighbours => self.task(*id).record.state.succeeded(),
                 Verified::WhatItMayHaveBroken => lane.touched && self.has_been_healthy(*id),
+                Verified::Nothing => false,
             };
             let tasks = tasks.iter().copied().filter(is_verified).filter(|id| !is_proved(*id));
             questions.extend(tasks.filter_map(|id| self.question_about(id, world)));
@@ -106,6 +107,9 @@ impl Run {
 /// Whether the step is on the node, has succeeded there, and could be down or out of traffic.
 fn is_in_service(node: &NodeName, step: &StepRef, world: &World) -> bool {
     world.placement(node, step).is_some_and(|placement| {
-        placement.state.has_succeeded() && (placement.has_health() || traffic::why_out(node, step, world).is_some())
+        placement.state.has_succeeded()
+            && !placement.state.is_stopped()
+            && !world.fleet.is_drained(node)
+            && (placement.has_health() || traffic::why_out(node, step, world).is_some())
     })
 }

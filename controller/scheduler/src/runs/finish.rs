@@ -2,6 +2,8 @@
 //!
 //! What follows starts in the same commit as the end, so a crash cannot lose it.
 
+use std::collections::BTreeMap;
+
 use stoker_model::names::{NodeName, StackName};
 
 use super::Runs;
@@ -16,10 +18,12 @@ use crate::{World, reconcile, stack};
 impl Runs {
     pub(super) fn finish(&mut self, mut run: Run, world: &mut World) {
         world.disruptions.forget_waiting(&run.record.id);
+        // They may be secret, and the run is kept for long.
+        run.record.inputs.shared.values_mut().for_each(BTreeMap::clear);
         if let Subject::Stack { name, revision, .. } = run.record.subject.clone() {
             let now = world.now;
             emit_run_event(EventKind::RunEnded, &run.record, world);
-            world.update_stack(Some(&name), |stack| stack.record_outcome(&run, revision, now));
+            world.update_stack(Some(&name), |stack| stack.record_outcome(&run, now));
             stack::update_health(&name, false, world);
             match run.record.verdict {
                 Some(Verdict::Succeeded) if run.record.inputs.partial => self.continue_growing(&mut run, &name, world),

@@ -6,19 +6,22 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use stoker_model::names::{RunId, StackName};
+use stoker_model::names::{RunId, StackName, some_of};
 use stoker_plan::{Plan, RenderRequest};
 
 use super::Runs;
 use crate::effects::{Owner, Refusal};
 use crate::planning::arrange::arrange;
 use crate::planning::preview::Preview;
-use crate::records::{Cause, EventKind, Membership, NO_REVISION, Record, RunInputs, RunRecord, Subject, Verdict};
+use crate::policy::{Applies, RunPolicy};
+use crate::records::{
+    Cause, CommandLine, EventKind, Membership, NO_REVISION, Record, RunInputs, RunRecord, Subject, Verdict,
+};
 use crate::rehearsals::Rehearsals;
 use crate::request::{Deployment, RunGoal, RunRequest};
 use crate::run::Run;
 use crate::stack::{RunProposal, Stack};
-use crate::{Now, World, access_scope, membership};
+use crate::{Now, World, access_scope, membership, sharing};
 
 /// How long an automatic run keeps out of the way of an operator who has had to wait for one.
 const RIGHT_OF_WAY: Duration = Duration::from_secs(10);
@@ -51,21 +54,30 @@ pub(crate) enum Start {
 impl Runs {
     pub fn start_for_operator(&mut self, request: RunRequest, goal: RunGoal, world: &mut World) -> Result<(), Refusal> {
         match goal {
-            RunGoal::Deploy(deployment) => self.deploy(&request, &deployment, world),
+            RunGoal::Deploy(deployment) => {
+                self.deploy(&request, &deployment, Cause::Deploy { roll_back: deployment.roll_back }, world)
+            }
+            RunGoal::Job(job) => self.deploy(&request, &job, Cause::Job, world),
+            RunGoal::Promote { stack, revision, plan } => self.promote(request, &stack, revision, &plan, world),
+            RunGoal::Restart { stack, steps } => self.restart(&request, &stack, &steps, world),
             RunGoal::Rollback { stack, revision, plan } => self.rollback(&request, &stack, revision, &plan, world),
             RunGoal::Destroy(stack) => self.destroy(&RunRequest { allow_removal: true, ..request }, &stack, world),
-            RunGoal::Exec { select, arguments, timeout } => {
-                let plan = Plan::command(select.clone(), arguments.clone(), timeout);
-                self.exec(&request, Subject::Command { select, arguments, timeout }, plan, world)
-            }
+            RunGoal::Exec(command) => self.exec(&request, command, world),
         }
     }
 
-    fn deploy(&mut self, request: &RunRequest, deployment: &Deployment, world: &mut World) -> Result<(), Refusal> {
+    fn deploy(
+        &mut self,
+        request: &RunRequest,
+        deployment: &Deployment,
+        cause: Cause,
+        world: &mut World,
+    ) -> Result<(), Refusal> {
         request.access.may_deploy(&deployment.plan)?;
         request.access.may_read_feeds(&deployment.plan, &world.feeds)?;
+        sharing::may_read(&deployment.stack, &deployment.plan, &request.access, world)?;
         self.take_turn(request, &deployment.stack, world, |runs, world| {
-            runs.launch_revision(request, deployment, world)
+            runs.launch_revision(request, deployment, cause.clone(), world)
         })
     }
 
@@ -73,9 +85,15 @@ impl Runs {
         &mut self,
         request: &RunRequest,
         deployment: &Deployment,
+        cause: Cause,
         world: &mut World,
     ) -> Result<(), Refusal> {
-        let Deployment { stack: name, revision, digest, plan, roll_back } = deployment;
+        let Deployment { stack: name, revision, digest, plan, .. } = deployment;
+        if cause == Cause::Job && world.stacks.get(name).is_some_and(|stack| !stack.is_gone()) {
+            return Err(Refusal::Invalid(format!(
+                "{name} is a deployed stack; give the job another `name`, or pass --name"
+            )));
+        }
         let record_before = world.stacks.get(name).map(|stack| stack.record.clone());
         let stack = world.stacks.entry(name.clone()).or_insert_with(|| Stack::new(name.clone(), request.id.clone()));
         let ids = stack.name_steps(plan);
@@ -83,9 +101,8 @@ impl Runs {
         // A stack that is new, or has been destroyed, begins a new incarnation.
         if stack.record.current == NO_REVISION {
             stack.record.incarnation = request.id.clone();
+            stack.record.once_per = Default::default();
         }
-
-        let cause = Cause::Deploy { roll_back: *roll_back };
         let goal = Goal { revision: registered.number, plan: plan.clone(), ids, cause, origin: Origin::Operator };
         if let Err(refusal) = self.launch(request, name, goal, world) {
             if let Some((record, stack)) = record_before.zip(world.stacks.get_mut(name)) {
@@ -112,6 +129,7 @@ impl Runs {
     ) -> Result<(), Refusal> {
         request.access.may_return_to(world.stack(name)?, revision)?;
         request.access.may_read_feeds(plan, &world.feeds)?;
+        sharing::refuse_cycle(name, plan, world)?;
         self.take_turn(request, name, world, |runs, world| {
             let stack = world.stack(name)?;
             stack.keeps(revision)?;
@@ -121,8 +139,44 @@ impl Runs {
         })
     }
 
+    /// Goes on with what the run that awaits promotion was asked to do.
+    fn promote(
+        &mut self,
+        mut request: RunRequest,
+        name: &StackName,
+        revision: u32,
+        plan: &Plan,
+        world: &mut World,
+    ) -> Result<(), Refusal> {
+        if self.active.contains_key(&request.id) {
+            return Ok(());
+        }
+        let stack = world.stack(name)?;
+        let earlier = &stack.candidate()?.run;
+        if earlier.subject.revision() != revision {
+            return Err(Refusal::NotNow(format!("another revision of {name} has been deployed meanwhile")));
+        }
+        request.access.may_deploy(plan)?;
+        request.access.may_read_feeds(plan, &world.feeds)?;
+        let ids = stack.ids_of(revision, plan);
+        let reruns = plan.steps.iter().zip(&ids).filter(|(_, id)| earlier.inputs.rerun.contains(*id));
+        request.rerun = reruns.map(|(step, _)| step.name.to_string()).collect();
+        request.remove =
+            earlier.inputs.dismissed.iter().filter(|node| stack.is_member(node)).map(ToString::to_string).collect();
+        request.allow_removal |= earlier.allow_removal;
+        request.skip_offline |= earlier.skip_offline;
+        request.what.clone_from(&earlier.what);
+        let cause = Cause::Promote { roll_back: RunPolicy::of(&earlier.subject).rolls_back_on_failure };
+        self.take_turn(&request, name, world, |runs, world| {
+            let goal =
+                Goal { revision, plan: plan.clone(), ids: ids.clone(), cause: cause.clone(), origin: Origin::Operator };
+            runs.launch(&request, name, goal, world)
+        })
+    }
+
     fn destroy(&mut self, request: &RunRequest, name: &StackName, world: &mut World) -> Result<(), Refusal> {
         self.take_turn(request, name, world, |runs, world| {
+            sharing::may_destroy(name, world)?;
             let goal = Goal {
                 revision: NO_REVISION,
                 plan: Plan::empty(),
@@ -134,14 +188,25 @@ impl Runs {
         })
     }
 
-    fn exec(&mut self, request: &RunRequest, subject: Subject, plan: Plan, world: &mut World) -> Result<(), Refusal> {
+    fn exec(&mut self, request: &RunRequest, command: CommandLine, world: &mut World) -> Result<(), Refusal> {
         if self.active.contains_key(&request.id) {
             return Ok(());
         }
+        let plan = command.plan();
         request.access.may_deploy(&plan)?;
         let ids = plan.steps.iter().map(|step| step.name.to_string()).collect();
         let scope = access_scope::scope(&plan).unwrap_or_default();
-        let record = RunRecord { scope, ..self.run_record(request, subject, &plan, ids, world.now) };
+        let named = request.limit.resolve(&request.access, &world.fleet)?;
+        let membership = named.map(|nodes| {
+            let mut nodes = Vec::from_iter(nodes);
+            nodes.sort_by(|one, other| one.natural().cmp(&other.natural()));
+            Membership::from([(plan.groups[0].name.clone(), nodes.into_iter().zip(0..).collect())])
+        });
+        let record = RunRecord {
+            scope,
+            membership,
+            ..self.run_record(request, Subject::Command(command), &plan, ids, world.now)
+        };
         let run = Run::accept(record, plan, None, world, &request.rehearsals)
             .map_err(|_| Refusal::Invalid("no enrolled node is selected; `controller nodes` lists them".into()))?;
         self.start(run, world);
@@ -159,19 +224,20 @@ impl Runs {
         request.access.may_deploy(&plan)?;
         request.access.may_read_feeds(&plan, &world.feeds)?;
         self.may_change(&request.access, &name, world)?;
+        sharing::may_read(&name, &plan, &request.access, world)?;
         let fresh = Stack::new(name.clone(), request.id.clone());
         let stack = world.stacks.get(&name).filter(|stack| !stack.is_gone()).unwrap_or(&fresh);
         let subject = Subject::Stack { name, revision: NO_REVISION, cause: Cause::Deploy { roll_back: false } };
         let mut record = self.run_record(request, subject, &plan, stack.name_steps(&plan), world.now);
-        record.inputs = request.inputs(&plan, stack, world)?;
+        record.inputs = request.inputs(&plan, &record.ids, stack, world)?;
         let arranged = arrange(&mut record, &plan, Some(stack), world, &request.rehearsals)?;
-        Ok(Preview::new(record.id, plan, arranged, stack, request.allow_removal))
+        Ok(Preview::new(&record, plan, arranged, stack, &world.fleet))
     }
 
     /// A stack has one run at a time. An automatic run gives way to an operator's, but only once `launch` has found
     /// nothing else to refuse. So only a command that will be carried out stops any healing. While the automatic run
     /// finishes its tasks, the answer is [`Refusal::Soon`], and the server asks again.
-    fn take_turn(
+    pub(super) fn take_turn(
         &mut self,
         request: &RunRequest,
         name: &StackName,
@@ -179,33 +245,46 @@ impl Runs {
         launch: impl Fn(&mut Self, &mut World) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         self.may_change(&request.access, name, world)?;
-        let Some(run) = world.stacks.get(name).and_then(|stack| self.of_stack(stack)) else {
-            return launch(self, world);
-        };
-        let id = run.record().id.clone();
         // The same request has arrived again, and its run has already started.
-        if id == request.id {
+        if self.active.contains_key(&request.id) {
             return Ok(());
         }
-        if !run.policy.is_automatic() {
-            let operator = &run.record().operator;
-            let advice =
-                format!("follow it with `controller status {name} --wait`, or stop it with `controller cancel {name}`");
-            return Err(Refusal::NotNow(format!("{name} already has a run, {id}, which {operator} started; {advice}")));
-        }
-        // While the automatic run is active, `launch` only checks the command. `Soon` says that every other check has passed.
-        let soon = match launch(self, world) {
-            Err(soon @ Refusal::Soon(_)) => soon,
+        self.refuse_beside_operators_run(name, world)?;
+        // While an automatic run is active, `launch` only checks the command. `Soon` says that every other check has passed.
+        match launch(self, world) {
+            Err(Refusal::Soon(_)) => self.make_way(name, &request.operator, world)?,
             other => return other,
-        };
-        if let Some(stack) = world.stacks.get_mut(name) {
-            stack.pacing.yields_until = world.now.steady + RIGHT_OF_WAY;
         }
-        self.with(&id, world, |run, world| {
-            run.halt(Verdict::Failed, format!("it gave way to {}", request.operator), world)
-        });
-        // An automatic run with no running task ends at once, and the operator's run can then start.
-        if self.active.contains_key(&id) { Err(soon) } else { launch(self, world) }
+        launch(self, world)
+    }
+
+    pub(super) fn refuse_beside_operators_run(&self, name: &StackName, world: &World) -> Result<(), Refusal> {
+        let run = world.stacks.get(name).and_then(|stack| self.of_stack(stack));
+        let Some(RunRecord { id, operator, .. }) = run.filter(|run| !run.policy.is_automatic()).map(Run::record) else {
+            return Ok(());
+        };
+        let advice =
+            format!("follow it with `controller status {name} --wait`, or stop it with `controller cancel {name}`");
+        Err(Refusal::NotNow(format!("{name} already has a run, {id}, which {operator} started; {advice}")))
+    }
+
+    /// Stops the stack's automatic run, if it has one. One with no running task ends at once.
+    pub(super) fn make_way(&mut self, name: &StackName, operator: &str, world: &mut World) -> Result<(), Refusal> {
+        if let Some(stack) = world.stacks.get_mut(name)
+            && self.of_stack(stack).is_some()
+        {
+            stack.pacing.yields_until = world.now.steady + RIGHT_OF_WAY;
+            let id = stack.record.last_run.clone();
+            self.with(&id, world, |run, world| run.halt(Verdict::Failed, format!("it gave way to {operator}"), world));
+        }
+        self.await_automatic_run(name, world)
+    }
+
+    fn await_automatic_run(&self, name: &StackName, world: &World) -> Result<(), Refusal> {
+        match world.stacks.get(name).and_then(|stack| self.of_stack(stack)) {
+            Some(run) => Err(Refusal::Soon(format!("the automatic run {} is finishing its tasks", run.record().id))),
+            None => Ok(()),
+        }
     }
 
     /// Starts an automatic run of the stack's current revision, and gives its id. If it lacks a rehearsal, that is asked
@@ -265,22 +344,30 @@ impl Runs {
     }
 
     fn launch(&mut self, request: &RunRequest, name: &StackName, goal: Goal, world: &mut World) -> Result<(), Refusal> {
-        let revision = goal.revision;
+        let run = self.make_run(request, world.stack(name)?, goal, world)?;
+        self.accept(run, name, world)
+    }
+
+    /// Makes it the stack's run, and starts it.
+    pub(super) fn accept(&mut self, run: Run, name: &StackName, world: &mut World) -> Result<(), Refusal> {
+        self.await_automatic_run(name, world)?;
         let stack = world.stack(name)?;
         let starts_afresh = self.is_gone_and_idle(stack);
-        let run = self.make_run(request, stack, goal, world)?;
-        if let Some(other) = self.of_stack(stack) {
-            return Err(Refusal::Soon(format!("the automatic run {} is finishing its tasks", other.record().id)));
-        }
 
         // Nothing can refuse the run from here on.
+        if run.policy.applies == Applies::Revision
+            && !run.policy.is_automatic()
+            && let Some(earlier) = stack.superseded_by(run.record())
+        {
+            world.effects.store(Record::RunAmended(earlier));
+        }
         let now = world.now;
         let mut dropped_revisions = Vec::new();
         world.update_stack(Some(name), |stack| {
             if starts_afresh {
                 stack.record.outputs = None;
             }
-            dropped_revisions = stack.accept_run(&run, revision, now);
+            dropped_revisions = stack.accept_run(&run, now);
         });
         for number in dropped_revisions {
             world.effects.store(Record::Revision { stack: name.clone(), number, revision: None });
@@ -300,14 +387,19 @@ impl Runs {
         let Goal { revision, plan, ids, cause, origin } = goal;
         let subject = Subject::Stack { name: stack.record.name.clone(), revision, cause };
         let mut record = self.run_record(request, subject, &plan, ids, world.now);
+        if RunPolicy::of(&record.subject).applies == Applies::OneOffSteps {
+            record.what = some_of(plan.steps.iter().map(|step| &*step.name));
+        }
         // A plan without groups, as that of `destroy`, has no scope of its own.
         let inherited_scope = if self.is_gone_and_idle(stack) { &request.access.0 } else { &stack.record.scope };
         record.scope = access_scope::scope(&plan).unwrap_or_else(|| inherited_scope.clone());
         match origin {
-            Origin::Operator => record.inputs = request.inputs(&plan, stack, world)?,
+            Origin::Operator => record.inputs = request.inputs(&plan, &record.ids, stack, world)?,
             Origin::Proposal { membership, inputs, start } => {
                 record.membership = Some(membership);
-                record.inputs = RunInputs { feeds: world.feeds.pin(&plan, &inputs.feeds)?, ..*inputs };
+                let feeds = world.feeds.pin(&plan, &inputs.feeds)?;
+                let shared = sharing::pin(&plan, &stack.record.reconcile.shared, world)?;
+                record.inputs = RunInputs { feeds, shared, ..*inputs };
                 if start == Start::BeforeRehearsal {
                     return Ok(Run::unrehearsed(record, plan, world));
                 }
@@ -316,7 +408,14 @@ impl Runs {
         Run::accept(record, plan, Some(stack), world, &request.rehearsals)
     }
 
-    fn run_record(&self, request: &RunRequest, subject: Subject, plan: &Plan, ids: Vec<String>, now: Now) -> RunRecord {
+    pub(super) fn run_record(
+        &self,
+        request: &RunRequest,
+        subject: Subject,
+        plan: &Plan,
+        ids: Vec<String>,
+        now: Now,
+    ) -> RunRecord {
         RunRecord {
             id: request.id.clone(),
             sequence: self.last_sequence + 1,
@@ -331,6 +430,7 @@ impl Runs {
             steps: plan.steps.iter().map(|step| step.name.to_string()).collect(),
             ids,
             removals: Vec::new(),
+            service_steps: Vec::new(),
             membership: None,
             members: None,
             removed: Default::default(),

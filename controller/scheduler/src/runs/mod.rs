@@ -1,8 +1,9 @@
-//! The runs that have not ended. [`launch`] starts them and [`finish`] ends them, and both change the stack's record as
+//! The runs that have not ended. [`launch`] and [`maintenance`] start them, and [`finish`] ends them. All three change the stack's record as
 //! [`transitions`] says.
 
 mod finish;
 mod launch;
+mod maintenance;
 mod transitions;
 
 use std::collections::BTreeMap;
@@ -104,6 +105,14 @@ impl Runs {
         world: &mut World,
     ) -> Result<(), Refusal> {
         let has_ended = || Refusal::NotNow(format!("there is nothing to cancel: the run {id} has ended"));
+        if let Some(stack) =
+            world.stacks.values().find(|stack| stack.record.candidate.as_ref().is_some_and(|it| it.run.id == *id))
+        {
+            let name = &stack.record.name;
+            return Err(Refusal::NotNow(format!(
+                "the run {id} awaits promotion; abandon it with `controller rollback {name}`"
+            )));
+        }
         if let Some(stack) = self.get(id).ok_or_else(has_ended)?.record().subject.stack() {
             self.may_change(access, stack, world)?;
         }

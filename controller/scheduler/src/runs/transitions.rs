@@ -5,27 +5,52 @@ use std::time::Duration;
 use stoker_plan::Plan;
 
 use crate::Now;
-use crate::policy::Initiator;
-use crate::records::{MemberEvent, NO_REVISION, SyncState, Verdict};
+use crate::policy::{Applies, Initiator};
+use crate::records::{Candidate, Cause, MemberEvent, NO_REVISION, RunRecord, SyncState, Verdict};
 use crate::run::Run;
 use crate::stack::Stack;
 
 impl Stack {
-    /// Makes the run's revision the current one. Gives the numbers of the revisions that are no longer kept.
-    pub(crate) fn accept_run(&mut self, run: &Run, revision: u32, now: Now) -> Vec<u32> {
+    /// What becomes of the run that awaits promotion, if there is one, when an operator starts another.
+    pub(crate) fn superseded_by(&self, next: &RunRecord) -> Option<RunRecord> {
+        let run = self.record.candidate.as_ref()?.run.clone();
+        Some(match next.subject.cause() {
+            Some(Cause::Promote { .. }) => RunRecord {
+                verdict: Some(Verdict::Succeeded),
+                message: format!("promoted by {}", next.operator),
+                continued_by: Some(next.id.clone()),
+                ..run
+            },
+            _ => RunRecord {
+                verdict: Some(Verdict::Cancelled),
+                message: format!("not promoted, since {} started the run {}", next.operator, next.id),
+                ..run
+            },
+        })
+    }
+
+    /// Makes the run the stack's last one, and its revision the current one. Gives the numbers of the revisions that are no
+    /// longer kept.
+    pub(crate) fn accept_run(&mut self, run: &Run, now: Now) -> Vec<u32> {
         self.pacing.forget_rehearsal();
+        self.record.last_run = run.record.id.clone();
+        if run.policy.applies == Applies::ServiceActions {
+            return Vec::new();
+        }
+        let revision = run.record.subject.revision();
         self.remember_step_ids(&run.plan, &run.record.ids);
         self.switch_revision(revision, run.plan.clone());
 
         let record = &mut self.record;
-        record.last_run = run.record.id.clone();
         record.scope = run.record.scope.clone();
         record.reconcile.dismissed = run.record.inputs.dismissed.clone();
         record.reconcile.feeds = run.record.inputs.feeds.clone();
+        record.reconcile.shared = run.record.inputs.shared.clone();
         if run.policy.is_release
             && let Some(released) = record.revisions.get_mut(&revision)
         {
             released.scope = run.record.scope.clone();
+            released.is_job = run.policy.applies == Applies::OneOffSteps;
         }
         match run.policy.initiator {
             Initiator::Reconciler => Vec::new(),
@@ -39,6 +64,8 @@ impl Stack {
             Initiator::Operator => {
                 record.allows_automatic_runs = false;
                 record.reconcile.operator = run.record.operator.clone();
+                record.candidate = None;
+                record.reconcile.one_off_secrets.clear();
                 self.begin_generation(now);
                 self.drop_old_revisions()
             }
@@ -70,6 +97,7 @@ impl Stack {
         let is_destroy = revision == NO_REVISION;
         if is_destroy {
             self.record.good_revisions.clear();
+            self.record.once_per = Default::default();
             self.record.reconcile.notices.clear();
         }
         // A rollback needs the last good revision's plan at once.
@@ -78,11 +106,29 @@ impl Stack {
         self.plans.insert(revision, plan);
     }
 
-    /// When a run of `revision` has ended.
-    pub(crate) fn record_outcome(&mut self, run: &Run, revision: u32, now: Now) {
+    /// When a run has ended.
+    pub(crate) fn record_outcome(&mut self, run: &Run, now: Now) {
+        self.intents.clear();
+        match run.policy.applies {
+            Applies::Revision => self.record_revision_outcome(run, now),
+            Applies::OneOffSteps => self.end_job(),
+            Applies::ServiceActions if run.policy.backs_off_after_success => self.pacing.back_off(now),
+            Applies::ServiceActions | Applies::Command => {}
+        }
+    }
+
+    /// Only the job's history and its outputs remain, so nothing can run it again by itself.
+    fn end_job(&mut self) {
+        self.switch_revision(NO_REVISION, Plan::empty());
+        self.record.allows_automatic_runs = true;
+        self.record.reconcile.feeds.clear();
+        self.record.reconcile.shared.clear();
+    }
+
+    fn record_revision_outcome(&mut self, run: &Run, now: Now) {
+        let revision = run.record.subject.revision();
         let succeeded = run.record.verdict == Some(Verdict::Succeeded);
         let left_out = run.left_out();
-        self.intents.clear();
         self.forget_what_has_left_the_nodes();
 
         let reconcile = &mut self.record.reconcile;
@@ -119,16 +165,37 @@ impl Stack {
         if succeeded {
             self.record_success(run, revision);
             self.members.agree(&left_out);
+        } else if run.record.verdict == Some(Verdict::AwaitingPromotion) {
+            self.await_promotion(run);
         } else if run.record.verdict == Some(Verdict::Cancelled) {
             self.record.allows_automatic_runs = false;
         }
+    }
+
+    /// The stack goes back to being at its last good revision, apart from the steps that the run has changed.
+    fn await_promotion(&mut self, run: &Run) {
+        let earlier = RunRecord { members: None, ..run.record.clone() };
+        self.record.candidate = Some(Box::new(Candidate { run: earlier, canary_steps: run.canary_steps() }));
+        let Some((good, plan)) = self.record.good_revisions.last().and_then(|good| Some((*good, self.plan(*good)?)))
+        else {
+            return;
+        };
+        self.switch_revision(good, plan);
+        self.members.set_current(self.members.good().clone(), MemberEvent::Added, None);
+        self.record.allows_automatic_runs = true;
+        let reconcile = &mut self.record.reconcile;
+        reconcile.feeds = reconcile.good_feeds.clone();
+        reconcile.allowed_losses.clear();
+        reconcile.dismissed.retain(|node| !self.members.state(node).is_member());
     }
 
     fn forget_what_has_left_the_nodes(&mut self) {
         let placements = &self.placements;
         let reconcile = &mut self.record.reconcile;
         self.members.apply_to(MemberEvent::Emptied, |node| !placements.has_node(node));
-        reconcile.secret_outputs.retain(|step, _| placements.has_step(step));
+        reconcile
+            .secret_outputs
+            .retain(|step, _| placements.has_step(step) || self.record.once_per.0.contains_key(step));
         for (node, losses) in &mut reconcile.allowed_losses {
             losses.retain(|step| placements.get(node, step).is_some());
         }

@@ -13,7 +13,7 @@ const PROBATION: Duration = Duration::from_secs(10 * 60);
 
 impl Condition {
     pub(crate) fn failing_for(&self, now: Now) -> Option<Duration> {
-        if self.health == Health::Healthy {
+        if !self.health.is_failing() {
             return None;
         }
         self.seen_since.map(|since| now.steady.saturating_sub(since))
@@ -61,6 +61,8 @@ pub(crate) fn update_health(name: &StackName, is_running: bool, world: &mut Worl
             Health::Healthy => (EventKind::MemberHealthy, String::new()),
             Health::Unhealthy => (EventKind::MemberUnhealthy, format!(": {trouble}")),
             Health::Offline => (EventKind::MemberOffline, String::new()),
+            // The node has had an event of its own.
+            Health::Drained => continue,
         };
         world.emit(kind, &[("stack", name), ("node", &node)], format!("{name}: {node} is {health}{cause}"));
     }
@@ -69,13 +71,12 @@ pub(crate) fn update_health(name: &StackName, is_running: bool, world: &mut Worl
 /// `began` is when the member came to have this health, if that is new. A member that goes from unhealthy to offline
 /// has been failing all along.
 fn next_condition(before: Option<&Condition>, health: Health, trouble: String, began: Duration, now: Now) -> Condition {
-    let is_healthy = |health| health == Health::Healthy;
     let since = match before {
         Some(before) if before.health == health => before.since,
         _ => now.wall - now.steady.saturating_sub(began).as_millis() as i64,
     };
     let seen_since = match before {
-        Some(before) if is_healthy(before.health) == is_healthy(health) => before.seen_since.unwrap_or(began),
+        Some(before) if before.health.is_failing() == health.is_failing() => before.seen_since.unwrap_or(began),
         _ => began,
     };
     Condition { health, since, trouble, seen_since: Some(seen_since) }
@@ -83,6 +84,9 @@ fn next_condition(before: Option<&Condition>, health: Health, trouble: String, b
 
 /// Gives `None` while it cannot be told: just after a start, or while a run is at work on the node.
 fn observe(stack: &Stack, node: &NodeName, is_running: bool, world: &World) -> Option<(Health, String)> {
+    if world.fleet.is_drained(node) {
+        return Some((Health::Drained, String::new()));
+    }
     if !world.fleet.is_online(node) {
         return world.fleet.is_unreachable(node, world.now).then(|| (Health::Offline, String::new()));
     }
@@ -90,7 +94,8 @@ fn observe(stack: &Stack, node: &NodeName, is_running: bool, world: &World) -> O
         |placement: &&Placement| !placement.state.has_succeeded() && placement.state.removal == RemovalState::NotDue;
     let unfinished = stack.placements.on(node).find(is_unfinished);
     let is_new = !stack.placements.has_node(node) || stack.members.state(node).is_newcomer();
-    if world.disruptions.has(node) || (is_running && (is_new || unfinished.is_some())) {
+    let is_resuming = stack.conditions.get(node).is_some_and(|condition| condition.health == Health::Drained);
+    if world.disruptions.has(node) || (is_running && (is_new || is_resuming || unfinished.is_some())) {
         return None;
     }
     let named = |(step, what): &(String, String)| Some(format!("{}: {what}", stack.placements.get(node, step)?.name));

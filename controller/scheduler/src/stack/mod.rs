@@ -14,10 +14,12 @@ use stoker_plan::{GroupRule, Plan, Rollout, StepKind};
 pub(crate) use self::health::update_health;
 use self::pacing::Pacing;
 pub(crate) use self::pacing::RunProposal;
-use crate::effects::Effects;
+use crate::effects::{Effects, Refusal};
 use crate::membership::Members;
 use crate::placement::Placements;
-use crate::records::{Condition, MemberState, NO_REVISION, ReconcileState, Record, RemovalState, StackRecord};
+use crate::records::{
+    Candidate, Condition, MemberState, NO_REVISION, Placement, ReconcileState, Record, RemovalState, StackRecord,
+};
 use crate::{Fleet, Now};
 
 /// How many of the nodes that have left a stack it remembers.
@@ -49,6 +51,8 @@ impl Stack {
             generation: 0,
             current: NO_REVISION,
             good_revisions: Vec::new(),
+            candidate: None,
+            once_per: Default::default(),
             ids: BTreeMap::new(),
             allows_automatic_runs: false,
             last_run: first_run,
@@ -130,6 +134,35 @@ impl Stack {
         Some(self.troubles.get(node)?.iter().any(|(step, _)| step == id))
     }
 
+    /// Whether a job is running under the stack's name.
+    pub fn is_job(&self) -> bool {
+        self.record.revisions.get(&self.record.current).is_some_and(|revision| revision.is_job)
+    }
+
+    pub fn candidate(&self) -> Result<&Candidate, Refusal> {
+        let none = || Refusal::NotNow(format!("no revision of {} awaits promotion", self.record.name));
+        self.record.candidate.as_deref().ok_or_else(none)
+    }
+
+    /// The revision that an operator has last deployed, or gone back to.
+    pub fn latest_revision(&self) -> u32 {
+        self.record.candidate.as_ref().map_or(self.record.current, |candidate| candidate.run.subject.revision())
+    }
+
+    /// The node's steps that are from the revision which awaits promotion.
+    pub fn canary_steps(&self, node: &str) -> Option<&BTreeSet<String>> {
+        self.record.candidate.as_ref()?.canary_steps.get(node)
+    }
+
+    pub(crate) fn is_canary_step(&self, node: &str, id: &str) -> bool {
+        self.canary_steps(node).is_some_and(|steps| steps.contains(id))
+    }
+
+    /// Whether the step's services are meant to run on the node, at least once a maintenance is over.
+    pub(crate) fn is_meant_to_run(&self, node: &str, placement: &Placement) -> bool {
+        !placement.state.is_stopped() || (self.is_member(node) && !placement.state.is_kept())
+    }
+
     pub(crate) fn is_member(&self, node: &str) -> bool {
         self.members.state(node).is_member()
     }
@@ -162,11 +195,11 @@ impl Stack {
     /// The ids of the stack's own sets of secrets, apart from what only some node has.
     pub fn own_secrets(&self) -> impl Iterator<Item = &String> {
         let of_revisions = self.record.revisions.values().filter_map(|revision| revision.secrets.as_ref());
-        of_revisions.chain(self.record.reconcile.secret_outputs.values())
+        of_revisions.chain(self.record.reconcile.secret_outputs.values()).chain(&self.record.reconcile.one_off_secrets)
     }
 
     /// Why a member is not replaced or a place not filled, and what waits for an operator.
-    pub fn notices(&self, fleet: &Fleet) -> Vec<String> {
+    pub(crate) fn notices(&self, fleet: &Fleet) -> Vec<String> {
         let mut notices = Vec::from_iter(self.record.reconcile.notices.iter().cloned());
         let balancers = self.placements.balancers().map(|(node, ..)| &**node);
         let outdated = some_of(balancers.filter(|node| !fleet.has_ability(node, TRAFFIC)));
@@ -215,9 +248,10 @@ impl Stack {
             self.record.reconcile.stale = Some(format!("{node} was removed"));
         }
         let was_dismissed = self.record.reconcile.dismissed.remove(node);
+        let was_canary = self.record.candidate.as_mut().is_some_and(|it| it.canary_steps.remove(node).is_some());
         let had_losses = self.record.reconcile.allowed_losses.remove(node).is_some();
         self.members.forget(node, runs_on);
-        if was_dismissed || had_losses || had_neighbours || self.members.has_unstored() {
+        if was_dismissed || was_canary || had_losses || had_neighbours || self.members.has_unstored() {
             self.store(effects);
         }
     }

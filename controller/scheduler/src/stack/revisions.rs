@@ -33,13 +33,19 @@ impl Stack {
                 return Registered { number, is_new: false };
             }
         }
-        revisions.insert(latest + 1, RevisionRecord { digest, renamed, secrets: None, scope: Default::default() });
+        revisions.insert(
+            latest + 1,
+            RevisionRecord { digest, renamed, secrets: None, scope: Default::default(), is_job: false },
+        );
         Registered { number: latest + 1, is_new: true }
     }
 
     pub fn keeps(&self, revision: u32) -> Result<(), Refusal> {
         let StackRecord { name, revisions, .. } = &self.record;
         match revisions.range(revision..).next() {
+            Some((kept, record)) if *kept == revision && record.is_job => Err(Refusal::Invalid(format!(
+                "revision {revision} of {name} is a job; repeat it with `controller run`"
+            ))),
             Some((kept, _)) if *kept == revision => Ok(()),
             Some(_) if revision > 0 => Err(Refusal::Unknown(format!(
                 "revision {revision} of {name} is no longer kept, as only the last {REVISIONS_KEPT} are; deploy its files again"
@@ -95,11 +101,11 @@ impl Stack {
             .collect()
     }
 
-    /// The revision that `rollback` goes to when it is not told one: after a failure the last good one, and
+    /// The revision that `rollback` goes to when it is not told one: after a failure or before a promotion the last good one, and
     /// otherwise the one before that.
     pub fn revision_before(&self) -> Option<u32> {
         match self.record.good_revisions.as_slice() {
-            [.., good] if !self.record.allows_automatic_runs => Some(*good),
+            [.., good] if !self.record.allows_automatic_runs || self.record.candidate.is_some() => Some(*good),
             [.., before, _] => Some(*before),
             _ => None,
         }

@@ -40,6 +40,12 @@ fn rule<'a>(balancer: &Balancer, world: &'a World) -> Option<&'a stoker_plan::Tr
     world.placement(&balancer.node, &balancer.step)?.traffic.as_ref()
 }
 
+/// Whether the balancer's scripts can run: its node is online, and its services have not been stopped.
+fn is_up(balancer: &Balancer, world: &World) -> bool {
+    let is_stopped = world.placement(&balancer.node, &balancer.step).is_some_and(|it| it.state.is_stopped());
+    world.fleet.is_online(&balancer.node) && !is_stopped
+}
+
 /// What is kept of a `traffic` that has left its step, for as long as a member has to be put back.
 pub(crate) fn leaving(rule: stoker_plan::Traffic) -> stoker_plan::Traffic {
     stoker_plan::Traffic { drain: String::new(), ..rule }
@@ -69,7 +75,7 @@ pub(crate) fn why_out(member: &NodeName, step: &StepRef, world: &World) -> Optio
         balancer.step.stack == step.stack && rule(balancer, world).is_some_and(|rule| rule.steps.contains(&step.id))
     };
     let mut routes = world.traffic.routes.get(member)?.iter();
-    let (balancer, state) = routes.find(|(balancer, _)| serves(balancer) && world.fleet.is_online(&balancer.node))?;
+    let (balancer, state) = routes.find(|(balancer, _)| serves(balancer) && is_up(balancer, world))?;
     let cause =
         state.resume_failure().map(|failure| format!(": `resume` failed: {failure}; {HOW_TO_FIX}")).unwrap_or_default();
     Some(format!("is not back in the traffic of {}{cause}", balancer.node))
@@ -209,8 +215,8 @@ pub(crate) fn work(undisrupted: &BTreeSet<NodeName>, world: &mut World) -> BTree
 
 fn next_state(state: State, member: &NodeName, balancer: &Balancer, world: &mut World) -> State {
     let is_disrupted = world.disruptions.has(member);
-    let is_ready = world.fleet.is_online(&balancer.node) && !world.traffic.busy.contains_key(&balancer.node);
-    let can_resume = is_ready && !is_disrupted;
+    let is_ready = is_up(balancer, world) && !world.traffic.busy.contains_key(&balancer.node);
+    let can_resume = is_ready && !is_disrupted && !world.fleet.is_drained(member);
     match state {
         State::InDoubt if is_ready => {
             if rule(balancer, world).is_some_and(is_leaving) || served_steps(member, balancer, world).next().is_none() {
@@ -255,7 +261,6 @@ fn next_state(state: State, member: &NodeName, balancer: &Balancer, world: &mut 
 fn served_steps(member: &NodeName, balancer: &Balancer, world: &World) -> impl Iterator<Item = Subject> {
     let ids = rule(balancer, world).into_iter().flat_map(|rule| &rule.steps);
     let steps = ids.map(|id| StepRef { stack: balancer.step.stack.clone(), id: id.clone() });
-    let is_placed =
-        |step: &StepRef| world.placement(member, step).is_some_and(|placement| !placement.state.is_stopped());
+    let is_placed = |step: &StepRef| world.is_meant_to_run(member, step);
     steps.filter(is_placed).map(|step| Subject { node: member.clone(), step })
 }

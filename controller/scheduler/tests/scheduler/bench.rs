@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use stoker_frontends::input::{Given, Missing};
+use stoker_frontends::input::{Given, Input, Missing};
 use stoker_frontends::stack;
 use stoker_frontends::worker::Session;
 use stoker_model::bundle::Bundle;
@@ -67,7 +67,7 @@ fn compiled(files: &StackFiles) -> (Plan, Arc<dyn Recipe>) {
     let compile = || {
         let sources = Arc::new(files.bundle.clone());
         let (compiled, recipe) =
-            stack::compile("stack.yaml", sources, None, &Given::default(), Missing::Refuse).unwrap();
+            stack::compile(Input::new("stack.yaml", sources, &Given::default(), Missing::Refuse)).unwrap();
         (compiled.plan, recipe)
     };
     let text = files.bundle.texts["stack.yaml"].clone();
@@ -291,8 +291,9 @@ impl Bench {
     }
 
     pub fn run(&self, id: &RunId) -> &RunRecord {
-        let mut runs =
-            self.stored.iter().rev().filter_map(|record| if let Record::Run(run) = record { Some(run) } else { None });
+        let mut runs = self.stored.iter().rev().filter_map(|record| {
+            if let Record::Run(run) | Record::RunAmended(run) = record { Some(run) } else { None }
+        });
         runs.find(|run| run.id == *id).unwrap()
     }
 
@@ -367,7 +368,7 @@ impl Bench {
                     put(&mut placements, (stack, node, step), placement)
                 }
                 Record::Revision { stack, number, revision } => put(&mut revisions, (stack, number), revision),
-                Record::Run(run) => put(&mut runs, run.sequence, Some(run)),
+                Record::Run(run) | Record::RunAmended(run) => put(&mut runs, run.sequence, Some(run)),
                 Record::Attempt { key, has_secret_outputs, .. } => put(&mut open, key, Some(has_secret_outputs)),
                 Record::Ended { key, .. } => put(&mut open, key, None),
                 Record::Feed(name, feed) => put(&mut feeds, name, feed),

@@ -1,19 +1,27 @@
-//! The timeout of `controller exec` counts from the request.
+//! `controller exec`: its timeout counts from the request, and its batches stop at a failure.
 
 use std::time::Duration;
 
 use stoker_model::names::RunId;
 use stoker_model::protocol::{Finding, FromNode, Outcome, ToNode};
 use stoker_scheduler::RunGoal;
-use stoker_scheduler::records::Verdict;
+use stoker_scheduler::records::{CommandLine, Verdict};
 
 use super::bench::Bench;
 
 fn exec(bench: &mut Bench) -> RunId {
+    exec_in_batches(bench, None)
+}
+
+fn exec_in_batches(bench: &mut Bench, batch: Option<u32>) -> RunId {
     let request = bench.request();
     let id = request.id.clone();
-    let goal =
-        RunGoal::Exec { select: Default::default(), arguments: vec!["true".into()], timeout: Duration::from_secs(10) };
+    let goal = RunGoal::Exec(CommandLine {
+        select: Default::default(),
+        arguments: vec!["true".into()],
+        timeout: Duration::from_secs(10),
+        batch,
+    });
     bench.start_run(request, goal).unwrap();
     id
 }
@@ -51,5 +59,23 @@ fn the_time_that_the_controller_was_down_counts() {
     assert_eq!(
         bench.tasks(&run).into_values().next().unwrap().report.message,
         "timed out after 10s, before the node could start it"
+    );
+}
+
+#[test]
+fn a_batch_admits_the_next_node_when_one_has_ended_and_none_after_a_failure() {
+    let mut bench = Bench::new(&["n1", "n2", "n3", "n4"]);
+    let run = exec_in_batches(&mut bench, Some(2));
+    let first = bench.start("n1");
+    let second = bench.start("n2");
+    assert_eq!(bench.take("n3"), None);
+    bench.finish("n2", second, Outcome::Changed);
+    let third = bench.start("n3");
+    assert_eq!(bench.take("n4"), None);
+    bench.finish("n1", first, Outcome::Failed);
+    bench.finish("n3", third, Outcome::Changed);
+    assert_eq!(
+        (bench.verdict(&run), bench.tasks(&run)[&(0, "n4".parse().unwrap())].attempts),
+        (Some(Verdict::Failed), 0)
     );
 }

@@ -68,7 +68,7 @@ fn deploy_with_flag(model: &mut Model, stack: &str) -> RunId {
 }
 
 fn notices(model: &Model) -> String {
-    model.bench.scheduler.stack("s").unwrap().notices(model.bench.scheduler.fleet()).concat()
+    model.notices("s").concat()
 }
 
 #[test]

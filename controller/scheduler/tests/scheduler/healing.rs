@@ -17,7 +17,7 @@ fn health(model: &Model, node: &str) -> (String, i64) {
 }
 
 fn notices(model: &Model) -> String {
-    model.bench.scheduler.stack("s").unwrap().notices(model.bench.scheduler.fleet()).join("\n")
+    model.notices("s").join("\n")
 }
 
 fn set_up(model: &mut Model, node: &str, up: bool) {

@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use stoker_model::job::{Job, Work};
+use stoker_model::job::{Job, Recurrence, ServiceAction, Work};
 use stoker_model::names::RunId;
 use stoker_model::protocol::{
     AttemptId, Finding, FromNode, Health, HealthProbe, Outcome, Report, ScriptEnding, StepNote, ToNode, TrafficScript,
 };
 use stoker_model::step::Step;
-use stoker_scheduler::RunRequest;
 use stoker_scheduler::preview::Outlook;
 use stoker_scheduler::records::Verdict;
+use stoker_scheduler::{RunGoal, RunRequest};
 
 use crate::bench::{self, Bench};
 
@@ -59,8 +59,18 @@ impl Node {
         let installed = self.steps.get(&job.step);
         let (established, up) = installed.map_or((false, false), |step| (step.established, step.up));
         match &job.work {
+            _ if job.recurrence == Recurrence::OneOff => {
+                Finding { runs_script: true, reboots: job.reboot, disrupts: job.reboot, ..Finding::default() }
+            }
+            Work::Services(action) => Finding {
+                unchanged: *action == ServiceAction::Start && up,
+                disrupts: up,
+                established,
+                ..Finding::default()
+            },
             Work::Apply(step) => {
-                let same = installed.is_some_and(|installed| installed.applied.as_ref() == Some(step));
+                let same = installed.is_some_and(|installed| installed.applied.as_ref() == Some(step))
+                    && job.recurrence != Recurrence::Rerun;
                 Finding {
                     unchanged: same && up,
                     only_drift: same,
@@ -120,6 +130,14 @@ impl Node {
     pub fn apply(&mut self, run: &str, job: &Job) -> Outcome {
         let generation = self.generations.entry(job.stack.clone()).or_default();
         *generation = job.generation.max(*generation);
+        if job.recurrence == Recurrence::OneOff {
+            let is_bad = job.work.step().is_some_and(|step| step.script.run.contains("bad"));
+            return if is_bad || self.broken { Outcome::Failed } else { Outcome::Changed };
+        }
+        if let (Work::Services(action), Some(step)) = (&job.work, self.steps.get_mut(&job.step)) {
+            step.up = *action != ServiceAction::Stop && !self.broken;
+            return if self.broken { Outcome::Failed } else { Outcome::Changed };
+        }
         let Work::Apply(step) = &job.work else {
             if self.broken {
                 return Outcome::Failed;
@@ -227,10 +245,16 @@ impl Model {
         node.finished.insert(attempt.clone());
         node.running = node.queued.pop_front();
         let outcome = node.apply(&attempt.run.to_string(), &job);
-        let report = Report { outcome, outputs: node.outputs(&job.step), ..Report::default() };
+        let outputs = match job.work.step().and_then(|step| step.shell.env.get("V")) {
+            Some(value) if job.recurrence == Recurrence::OneOff => [("v".into(), value.clone())].into(),
+            _ => node.outputs(&job.step),
+        };
+        let report = Report { outcome, outputs, ..Report::default() };
         let verb = match job.work {
             Work::Remove(_) => "remove ",
-            Work::Retire => "stop ",
+            Work::Retire | Work::Services(ServiceAction::Stop) => "stop ",
+            Work::Services(ServiceAction::Start) => "start ",
+            Work::Services(ServiceAction::Restart) => "restart ",
             _ => "",
         };
         self.done.push(format!("{name} {verb}{}", job.step));
@@ -294,6 +318,24 @@ impl Model {
             self.waves_after(Duration::from_secs(1))
         };
         (0..seconds).flat_map(second).collect()
+    }
+
+    pub fn notices(&self, stack: &str) -> Vec<String> {
+        self.bench.scheduler.notices_of(self.bench.scheduler.stack(stack).unwrap())
+    }
+
+    /// Starts an operator's run, with the request that `ask` makes of a plain one.
+    pub fn start(&mut self, goal: RunGoal, ask: impl FnOnce(&mut RunRequest)) -> Result<RunId, String> {
+        let mut request = self.bench.request();
+        ask(&mut request);
+        let id = request.id.clone();
+        self.bench.start_run(request, goal).map(|_| id).map_err(|refusal| refusal.to_string())
+    }
+
+    /// As after a restart of the controller.
+    pub fn crash(&mut self) {
+        self.bench.crash();
+        self.reconnect_all();
     }
 
     /// A group's members, as `name=index`.

@@ -2,7 +2,7 @@
 
 use prost::Message;
 use stoker_engine::team::Role::{self, Admin, Deployer, Viewer};
-use stoker_model::names::{Labels, show_labels};
+use stoker_model::names::show_labels;
 use stoker_proto::run_selector::Selector;
 use stoker_proto::*;
 
@@ -90,9 +90,14 @@ fn of_operator(method: &str) -> Option<Rule> {
         "MissingBlobs" | "Upload" => reads(Deployer, "deploy"),
         "Deploy" => on!(changes(Deployer, "deploy"), |request: DeployRequest| request.name),
         "Rollback" => on!(changes(Deployer, "rollback"), |request: RollbackRequest| request.stack),
+        "Promote" => on!(changes(Deployer, "promote"), |request: PromoteRequest| request.stack),
+        "Restart" => on!(changes(Deployer, "restart"), |request: RestartRequest| request.stack),
+        "RunJob" => on!(changes(Deployer, "run"), |request: DeployRequest| request.name),
+        "DrainNode" => on!(changes(Deployer, "node drain"), |request: MaintenanceRequest| request.node),
+        "ResumeNode" => on!(changes(Deployer, "node resume"), |request: MaintenanceRequest| request.node),
         "Destroy" => on!(changes(Deployer, "destroy"), |request: DestroyRequest| request.stack),
         "Cancel" => on!(changes(Deployer, "cancel"), |request: RunSelector| run(request)),
-        "Exec" => on!(changes(Deployer, "exec"), |request: ExecRequest| nodes(&request.select)),
+        "Exec" => on!(changes(Deployer, "exec"), |request: ExecRequest| nodes(&request)),
         "ReplaceNode" => on!(changes(Deployer, "node replace"), |request: ReplaceRequest| request.node),
 
         "RemoveNode" => on!(changes(Admin, "node remove"), |request: NodeRequest| request.node),
@@ -123,6 +128,10 @@ fn run(selector: RunSelector) -> String {
     selector.selector.map(|(Selector::Run(name) | Selector::Stack(name))| name).unwrap_or_default()
 }
 
-fn nodes(select: &Labels) -> String {
-    if select.is_empty() { "all".into() } else { show_labels(select) }
+fn nodes(request: &ExecRequest) -> String {
+    match request {
+        ExecRequest { nodes, .. } if !nodes.is_empty() => nodes.join(","),
+        ExecRequest { select, .. } if !select.is_empty() => show_labels(select),
+        _ => "all".into(),
+    }
 }

@@ -71,10 +71,10 @@ fn summary(run: &RunSummary) -> Json {
 pub fn stacks(mut stacks: Vec<stack_list::Stack>) -> Json {
     stacks.sort_by_key(|stack| {
         let state = stack.last_run.as_ref().map(RunSummary::state);
-        let failed = !matches!(state, Some(RunState::Succeeded | RunState::Running));
+        let failed = !matches!(state, Some(RunState::Succeeded | RunState::Running | RunState::AwaitingPromotion));
         Reverse((stack.failing > 0, failed || stack.paused, stack.drifted + stack.behind > 0))
     });
-    let show = |stack_list::Stack { last_run, drifted, behind, failing, paused, members }| {
+    let show = |stack_list::Stack { last_run, drifted, behind, failing, paused, members, .. }| {
         let run = summary(&last_run.unwrap_or_default());
         json!({"run": run, "members": members, "failing": failing, "drifted": drifted, "behind": behind, "paused": paused})
     };

@@ -38,6 +38,8 @@ struct NodeRow {
     token: String,
     address: String,
     facts: Facts,
+    #[serde(default)]
+    drained: bool,
 }
 
 stored_as!(Condition, ConditionRow);
@@ -61,6 +63,7 @@ enum HealthRow {
     Healthy,
     Unhealthy,
     Offline,
+    Drained,
 }
 
 stored_as!(Feed, FeedRow);

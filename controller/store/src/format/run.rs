@@ -4,9 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use stoker_model::job::ServiceAction;
 use stoker_model::names::{FeedName, Labels, NodeName, RunId, StackName};
-use stoker_plan::Members;
-use stoker_scheduler::records::{Cause, Membership, Removal, RunInputs, RunRecord, StepsByNode, Subject, Verdict};
+use stoker_plan::{Members, SharedOutputs};
+use stoker_scheduler::records::{
+    Cause, CommandLine, Limit, Membership, Removal, RunInputs, RunRecord, ServiceStep, StepsByNode, Subject, Verdict,
+};
 
 use super::nested;
 
@@ -31,6 +34,8 @@ struct RunRow {
     ids: Vec<String>,
     #[serde(with = "nested")]
     removals: Vec<Removal>,
+    #[serde(default, with = "nested", skip_serializing_if = "Vec::is_empty")]
+    service_steps: Vec<ServiceStep>,
     #[serde(default, rename = "seats")]
     membership: Option<Membership>,
     members: Option<Members>,
@@ -65,6 +70,43 @@ struct RunInputsRow {
     allowed_losses: StepsByNode,
     #[serde(default)]
     ahead: StepsByNode,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    shared: SharedOutputs,
+    #[serde(default, with = "nested", skip_serializing_if = "Option::is_none")]
+    limit: Option<Limit>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    rerun: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    canary_steps: StepsByNode,
+}
+
+stored_as!(Limit, LimitRow);
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "Limit", rename_all = "snake_case")]
+enum LimitRow {
+    Nodes(BTreeSet<NodeName>),
+    Canaries(BTreeSet<NodeName>),
+}
+
+stored_as!(ServiceStep, ServiceStepRow);
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "ServiceStep")]
+struct ServiceStepRow {
+    id: String,
+    name: String,
+    #[serde(with = "ServiceActionRow")]
+    action: ServiceAction,
+    nodes: Vec<NodeName>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "ServiceAction", rename_all = "snake_case")]
+enum ServiceActionRow {
+    Restart,
+    Stop,
+    Start,
 }
 
 stored_as!(Removal, RemovalRow);
@@ -91,11 +133,17 @@ enum SubjectRow {
         #[serde(with = "nested")]
         cause: Cause,
     },
-    Command {
-        select: Labels,
-        arguments: Vec<String>,
-        timeout: Duration,
-    },
+    Command(#[serde(with = "CommandLineRow")] CommandLine),
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "CommandLine")]
+struct CommandLineRow {
+    select: Labels,
+    arguments: Vec<String>,
+    timeout: Duration,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    batch: Option<u32>,
 }
 
 stored_as!(Cause, CauseRow);
@@ -112,6 +160,12 @@ enum CauseRow {
     Scale,
     Replace,
     Feed,
+    Promote { roll_back: bool },
+    SharedOutputs,
+    Restart,
+    Drain { by_operator: bool },
+    Resume { catches_up: bool },
+    Job,
 }
 
 stored_as!(Verdict, VerdictRow);
@@ -123,4 +177,5 @@ enum VerdictRow {
     Failed,
     Cancelled,
     TimedOut,
+    AwaitingPromotion,
 }

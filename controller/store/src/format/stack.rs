@@ -5,8 +5,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use stoker_model::names::{FeedName, Labels, NodeName, RunId, StackName, StepName};
-use stoker_plan::{Member, StackOutput};
-use stoker_scheduler::records::{ReconcileState, RevisionRecord, StackRecord, StepRef, StepsByNode};
+use stoker_model::protocol::Outputs;
+use stoker_plan::{Member, SharedOutputs, StackOutput};
+use stoker_scheduler::records::{
+    Candidate, Execution, ExecutionState, OncePerRecord, ReconcileState, RevisionRecord, RunRecord, StackRecord,
+    StepRef, StepsByNode,
+};
 
 use super::nested;
 
@@ -21,6 +25,10 @@ struct StackRow {
     revisions: BTreeMap<u32, RevisionRecord>,
     generation: i64,
     current: u32,
+    #[serde(default, with = "nested", skip_serializing_if = "Option::is_none")]
+    candidate: Option<Box<Candidate>>,
+    #[serde(default, with = "OncePerRow")]
+    once_per: OncePerRecord,
     #[serde(rename = "trail")]
     good_revisions: Vec<u32>,
     ids: BTreeMap<StepName, String>,
@@ -47,6 +55,8 @@ struct ReconcileStateRow {
     #[serde(default)]
     good_feeds: BTreeMap<FeedName, String>,
     #[serde(default)]
+    shared: SharedOutputs,
+    #[serde(default)]
     spread: Duration,
     #[serde(default)]
     pauses: BTreeMap<String, String>,
@@ -65,6 +75,8 @@ struct ReconcileStateRow {
     #[serde(default)]
     secret_outputs: BTreeMap<String, String>,
     #[serde(default)]
+    one_off_secrets: BTreeSet<String>,
+    #[serde(default)]
     operator: String,
 }
 
@@ -78,4 +90,37 @@ struct RevisionRow {
     #[serde(default)]
     secrets: Option<String>,
     scope: Labels,
+    #[serde(default)]
+    is_job: bool,
+}
+
+stored_as!(Candidate, CandidateRow);
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "Candidate")]
+struct CandidateRow {
+    #[serde(with = "nested")]
+    run: RunRecord,
+    canary_steps: StepsByNode,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "OncePerRecord")]
+struct OncePerRow(#[serde(with = "nested")] BTreeMap<String, Vec<Execution>>);
+
+stored_as!(Execution, ExecutionRow);
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "Execution")]
+struct ExecutionRow {
+    value: String,
+    #[serde(with = "ExecutionStateRow")]
+    state: ExecutionState,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "ExecutionState", rename_all = "snake_case")]
+enum ExecutionStateRow {
+    Started { run: RunId, step: u32, node: NodeName },
+    Succeeded(Outputs),
 }

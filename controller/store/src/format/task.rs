@@ -24,6 +24,9 @@ struct TaskRow {
     missed: bool,
     /// With `skipped`: an earlier success counts in its place.
     stands: bool,
+    /// With `skipped`: it waits for promotion.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    deferred: bool,
     /// These two are for `running`.
     disrupts: bool,
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -79,6 +82,9 @@ impl From<TaskRecord> for TaskRow {
             TaskState::Skipped(Skip::MissedAfterSuccess | Skip::NewerOnNode) => {
                 Self { state: State::Skipped, stands: true, ..row }
             }
+            TaskState::Skipped(Skip::Deferred { has_succeeded }) => {
+                Self { state: State::Skipped, stands: has_succeeded, deferred: true, ..row }
+            }
             TaskState::Failed { .. } => Self { state: State::Failed, ..row },
             TaskState::Interrupted { .. } => Self { state: State::Interrupted, ..row },
             TaskState::Cancelled => Self { state: State::Cancelled, ..row },
@@ -95,6 +101,7 @@ impl From<TaskRow> for TaskRecord {
             State::Changed => TaskState::Changed,
             State::Unchanged => TaskState::Unchanged,
             State::Skipped => TaskState::Skipped(match (row.missed, row.stands) {
+                (_, has_succeeded) if row.deferred => Skip::Deferred { has_succeeded },
                 (false, false) => Skip::NothingToDo,
                 (true, false) => Skip::Missed,
                 (true, true) => Skip::MissedAfterSuccess,

@@ -123,6 +123,7 @@ fn run(sequence: i64, stack: &str, step_name: &str, reported: bool) -> Vec<Recor
         steps,
         ids,
         removals,
+        service_steps: Vec::new(),
         members: None,
         removed,
         verdict: None,

@@ -76,7 +76,8 @@ impl Stack {
     /// The output `o`, once the servers have their nodes.
     fn output(&self) -> Result<Json, Problem> {
         let (compiled, recipe) = crate::compile(self.input())?;
-        let outputs = recipe.bind(&members(&compiled), &[], &Default::default()).outputs()?;
+        let outputs =
+            recipe.bind(&stoker_plan::RenderContext { members: members(&compiled), ..Default::default() }).outputs()?;
         Ok(outputs.into_iter().find(|output| output.name == "o").unwrap().value)
     }
 }

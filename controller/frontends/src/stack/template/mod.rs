@@ -52,6 +52,7 @@ pub use self::names::CONTEXT;
 use self::names::{Family, Read};
 pub use self::operators::truth;
 use self::printing::PrintedValue;
+pub use self::survey::COMPUTED;
 pub use self::text::print;
 use self::whitespace::Layout;
 pub use self::whitespace::Whitespace;

@@ -14,7 +14,8 @@ use super::files::{File, Files, included};
 use super::survey::Name;
 
 /// The variables that Stoker gives to templates.
-pub const CONTEXT: [&str; 8] = ["params", "vars", "secret_params", "node", "peers", "groups", "steps", "feeds"];
+pub const CONTEXT: [&str; 9] =
+    ["params", "vars", "secret_params", "node", "peers", "groups", "steps", "feeds", "stacks"];
 
 /// The variables that the engine sets in loops, macros and blocks.
 const IMPLICIT: [&str; 6] = ["loop", "caller", "self", "super", "varargs", "kwargs"];

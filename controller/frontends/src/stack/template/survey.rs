@@ -6,6 +6,9 @@ use minijinja::machinery::ast::{Call, CallArg, Expr, ForLoop, Macro, Stmt};
 
 use super::tree::{Tokens, arguments, children, literal_text};
 
+/// Starts a key in a path that is an expression. No name has it.
+pub const COMPUTED: char = '=';
+
 /// The methods that read a whole map.
 const MAP_METHODS: [&str; 7] = ["items", "keys", "values", "get", "copy", "__left", "__or_empty"];
 
@@ -218,7 +221,9 @@ impl<'t, 's> Walk<'t, 's> {
     }
 
     fn expression(&mut self, expr: &Expr) {
-        if let Some(path) = path(expr) {
+        let mut computed_key = None;
+        if let Some(path) = self.path(expr, &mut computed_key) {
+            computed_key.into_iter().for_each(|key| self.expression(key));
             if !self.in_scope.contains(&path[0].as_str()) {
                 self.note(Name::Variable(path), expr.span().end_line);
             }
@@ -272,17 +277,25 @@ impl<'t, 's> Walk<'t, 's> {
     fn note(&mut self, name: Name, line: u16) {
         self.survey.uses.push(Use { name, line: line.into() });
     }
-}
 
-/// `a.b['c']` gives `a`, `b` and `c`. An expression of any other form gives `None`.
-fn path(expr: &Expr) -> Option<Vec<String>> {
-    let (owner, key) = match expr {
-        Expr::Var(variable) => return Some(vec![variable.id.into()]),
-        Expr::GetAttr(attribute) => (&attribute.expr, attribute.name),
-        Expr::GetItem(item) => (&item.expr, literal_text(&item.subscript_expr)?),
-        _ => return None,
-    };
-    let mut path = path(owner)?;
-    path.push(key.into());
-    Some(path)
+    /// `a.b['c']` gives `a`, `b` and `c`. An expression of any other form gives `None`. Only a stack's name may be computed:
+    /// its key is then [`COMPUTED`] and the expression's source.
+    fn path<'e, 'x>(&self, expr: &'e Expr<'x>, computed_key: &mut Option<&'e Expr<'x>>) -> Option<Vec<String>> {
+        let (owner, key) = match expr {
+            Expr::Var(variable) => return Some(vec![variable.id.into()]),
+            Expr::GetAttr(attribute) => (&attribute.expr, attribute.name.into()),
+            Expr::GetItem(item) => match (&item.expr, literal_text(&item.subscript_expr)) {
+                (owner, Some(key)) => (owner, key.into()),
+                (owner @ Expr::Var(variable), None) if variable.id == "stacks" => {
+                    *computed_key = Some(&item.subscript_expr);
+                    (owner, format!("{COMPUTED}{}", self.source.get(self.tokens.range(&item.subscript_expr))?))
+                }
+                _ => return None,
+            },
+            _ => return None,
+        };
+        let mut path = self.path(owner, computed_key)?;
+        path.push(key);
+        Some(path)
+    }
 }

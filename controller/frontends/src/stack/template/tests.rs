@@ -4,7 +4,7 @@ use stoker_model::bundle::Bundle;
 use stoker_redaction::Secret;
 
 use super::*;
-use crate::input::{Given, Missing};
+use crate::input::{Given, Input, Missing};
 use crate::stack::compile;
 use crate::stack::reader::Reader;
 use crate::stack::tests::{Built, applied, bind, bundle, compile_bundle, content, member};
@@ -394,7 +394,7 @@ fn unknown_filters_tests_and_functions_are_found_in_every_branch() {
         "name: s\ngroups: {g: {select: {}}}\nparams: {p: {type: string}}\n\
          steps: {a: {nodes: g, when: false, run: x, env: {A: '{{ params.p | uper }}'}}}",
     );
-    let problem = compile("stack.yaml", Arc::new(unset), None, &Given::default(), Missing::Allow).err().unwrap();
+    let problem = compile(Input::new("stack.yaml", Arc::new(unset), &Given::default(), Missing::Allow)).err().unwrap();
     assert!(problem.message.contains("unknown filter"), "{problem}");
 }
 

@@ -1,0 +1,149 @@
+//! `restart`, `node drain` and `node resume`.
+
+use stoker_model::names::RunId;
+use stoker_scheduler::records::Verdict;
+use stoker_scheduler::{Command, RunGoal};
+
+use crate::bench::name;
+use crate::model::Model;
+
+pub fn site(version: &str, batch: u32) -> String {
+    format!(
+        r#"groups: {{web: {{select: {{role: web}}, count: 3, replace_after: 30s}}, front: {{select: {{is: n1}}}}}}
+drift: repair
+steps:
+  cache: {{nodes: web, services: {{c: {{exec: [c]}}}}, rollout: {{batch: {batch}}}}}
+  serve: {{nodes: web, run: serve, env: {{V: {version}}}, services: {{a: {{exec: [a]}}}}, rollout: {{batch: {batch}}}}}
+  balance:
+    nodes: front
+    run: balance
+    env: {{V: "{{{{ steps.serve.nodes | map(attribute='name') | join(' ') }}}}"}}
+    traffic: {{for: serve, drain: drain, resume: resume}}"#
+    )
+}
+
+/// With a spare.
+pub fn established(batch: u32) -> Model {
+    let mut model = Model::new(1);
+    for node in ["w1", "w2", "w3", "w4"] {
+        model.enrol(node, &[("role", "web")]);
+    }
+    model.establish(&site("v1", batch));
+    model.live(10);
+    model
+}
+
+pub fn drain(model: &mut Model, node: &str) -> Result<Vec<RunId>, String> {
+    let request = Box::new(model.bench.request());
+    model.bench.handle(Command::Drain { node: name(node), request }).map(|it| it.runs).map_err(|it| it.to_string())
+}
+
+fn resume(model: &mut Model, node: &str) -> Result<Vec<RunId>, String> {
+    let request = Box::new(model.bench.request());
+    model.bench.handle(Command::Resume { node: name(node), request }).map(|it| it.runs).map_err(|it| it.to_string())
+}
+
+fn restart(model: &mut Model, step: &str, nodes: &[&str]) -> Result<RunId, String> {
+    let goal = RunGoal::Restart { stack: "s".parse().unwrap(), steps: vec![step.into()] };
+    model.start(goal, |request| request.limit.names = nodes.iter().map(|node| name(node)).collect())
+}
+
+pub fn out_of_traffic(model: &Model) -> String {
+    Vec::from_iter(model.nodes["n1"].drained.iter().cloned()).join(" ")
+}
+
+#[test]
+fn a_restart_goes_node_by_node_out_of_traffic_and_through_a_crash() {
+    let mut model = established(1);
+    let run = restart(&mut model, "serve", &[]).unwrap();
+    assert_eq!((model.running(), out_of_traffic(&model)), (vec!["w1".into()], "w1".into()));
+    model.crash();
+    assert_eq!(model.live(10), ["w1 restart serve", "w2 restart serve", "w3 restart serve"]);
+    assert_eq!((model.bench.verdict(&run), out_of_traffic(&model)), (Some(Verdict::Succeeded), String::new()));
+    assert!(restart(&mut model, "serv", &[]).unwrap_err().contains("did you mean"));
+}
+
+#[test]
+fn a_restart_of_one_node_waits_for_the_others_and_a_failure_pauses_nothing() {
+    let mut model = established(1);
+    model.set_up("w3", "serve", false);
+    let run = restart(&mut model, "serve", &["w1"]).unwrap();
+    assert_eq!(model.live(5), [""; 0]);
+    assert!(model.reasons(&run).concat().contains("w3 is not healthy"));
+    model.set_up("w3", "serve", true);
+    model.node("w1").broken = true;
+    assert_eq!(model.live(5), ["w1 restart serve"]);
+    assert_eq!(model.bench.verdict(&run), Some(Verdict::Failed));
+    assert!(!model.bench.scheduler.stack("s").unwrap().is_paused());
+}
+
+#[test]
+fn a_drained_node_is_out_of_traffic_and_is_neither_replaced_nor_repaired() {
+    let mut model = established(1);
+    let runs = drain(&mut model, "w2").unwrap();
+    assert_eq!((model.running(), out_of_traffic(&model)), (vec!["w2".into()], "w2".into()));
+    assert_eq!(model.waves(), ["w2 stop serve", "w2 stop cache"]);
+    assert_eq!(model.bench.verdict(&runs[0]), Some(Verdict::Succeeded));
+    model.report_drift("w2", "serve");
+    assert_eq!(model.live(100), [""; 0]);
+    model.crash();
+    model.bench.disconnect("w2");
+    assert_eq!(model.live(100), [""; 0]);
+    assert_eq!(resume(&mut model, "w2").unwrap_err(), "w2 is offline; resume it when it is back");
+    model.reconnect("w2");
+    assert_eq!((model.live(10), out_of_traffic(&model)), (vec![], "w2".into()));
+
+    let runs = resume(&mut model, "w2").unwrap();
+    assert_eq!(model.live(10), ["w2 start cache", "w2 start serve"]);
+    assert_eq!((model.bench.verdict(&runs[0]), out_of_traffic(&model)), (Some(Verdict::Succeeded), String::new()));
+    assert_eq!(model.bench.events("member.unhealthy"), [""; 0]);
+}
+
+#[test]
+fn a_drained_node_counts_against_every_budget() {
+    let mut model = established(1);
+    drain(&mut model, "w2").unwrap();
+    model.waves();
+    assert!(drain(&mut model, "w3").unwrap_err().contains("has a batch of 1, which is full while w2 is drained"));
+    for run in [
+        restart(&mut model, "serve", &["w1"]).inspect(|_| drop(model.waves())).unwrap(),
+        model.bench.deploy(&site("v2", 1)),
+    ] {
+        assert_eq!(model.waves(), [""; 0]);
+        assert!(
+            model.bench.run(&run).message.contains("which is full while w2 is drained"),
+            "{}",
+            model.bench.run(&run).message
+        );
+    }
+}
+
+#[test]
+fn a_drained_node_stays_in_the_balancers_list_and_resumes_at_the_current_revision() {
+    let mut model = established(2);
+    drain(&mut model, "w2").unwrap();
+    model.waves();
+    model.bench.deploy(&site("v2", 2));
+    assert_eq!(model.live(10), ["w1 serve", "w3 serve"]);
+    assert_eq!((model.value("n1", "balance"), out_of_traffic(&model).as_str()), (Some("w1 w2 w3"), "w2"));
+    resume(&mut model, "w2").unwrap();
+    assert_eq!(model.live(10), ["w2 cache", "w2 serve"]);
+    assert_eq!((model.value("w2", "serve"), out_of_traffic(&model).as_str()), (Some("v2"), ""));
+    assert_eq!(model.bench.history().last().unwrap(), "resume succeeded");
+}
+
+#[test]
+fn a_drain_waits_for_an_offline_peer_and_an_offline_node_is_stopped_when_it_returns() {
+    let mut model = established(1);
+    model.bench.disconnect("w1");
+    let runs = drain(&mut model, "w2").unwrap();
+    assert_eq!(model.live(20), [""; 0]);
+    assert!(model.reasons(&runs[0]).concat().contains("w1 is offline"));
+    model.bench.cancel(&runs[0]).unwrap();
+    resume(&mut model, "w2").unwrap();
+
+    assert_eq!(drain(&mut model, "w1").unwrap(), []);
+    assert_eq!(model.live(100), [""; 0]);
+    model.reconnect("w1");
+    assert_eq!(model.live(10), ["w1 stop serve", "w1 stop cache"]);
+}
