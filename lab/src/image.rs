@@ -40,6 +40,7 @@ const PACKAGES: &[&str] = &[
     "libnss-extrausers",
     "ansible-core",
     "openssl",
+    "openssh-server",
 ];
 
 /// Runs in every new image. A machine boots with no identity.
@@ -54,7 +55,7 @@ const FINISH_BASE: &str = "
 
 /// Nothing starts that a test did not ask for.
 const FINISH: &str = "
-    systemctl --quiet disable zookeeper haproxy nftables nginx docker-registry postgresql
+    systemctl --quiet disable zookeeper haproxy nftables nginx docker-registry postgresql ssh
     touch /etc/cloud/cloud-init.disabled
     mv /etc/apt/apt.conf.d/99needrestart /etc/apt/apt.conf.d/99needrestart.disabled
     find /etc/systemd/system -name 'podman*' -delete
