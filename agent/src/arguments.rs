@@ -27,7 +27,7 @@ pub enum Command {
     ///
     /// You can safely repeat the command: it spends no further use of the token.
     Join {
-        /// What `controller token create` printed
+        /// What `controller token create` printed, or `-` to read that from standard input
         token: String,
         /// The node's name [default: its host name]
         #[arg(long)]

@@ -13,7 +13,10 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let state = StateDir::new(std::path::absolute(arguments.state_dir)?);
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     let done = match arguments.command {
-        Command::Join { token, name, address } => runtime()?.block_on(enrol::join(&state, &token, name, address)),
+        Command::Join { token, name, address } => {
+            let token = if token == "-" { std::io::read_to_string(std::io::stdin())? } else { token };
+            runtime()?.block_on(enrol::join(&state, &token, name, address))
+        }
         Command::Run => runtime()?.block_on(connection::run(state)),
         Command::Status => {
             let connected = runtime()?.block_on(status::show(&state))?;

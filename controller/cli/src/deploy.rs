@@ -13,7 +13,7 @@ use stoker_proto::{DeployRequest, MAX_MESSAGE, OmittedParams, PromoteRequest, St
 use super::arguments::{Deploy, Following, Promote, Sources};
 use super::client::{self, Client};
 use super::disk::{self, Disk};
-use super::{Failure, Outcome, fleet, follow, text, upload};
+use super::{Failure, Outcome, fleet, follow, params_file, text, upload};
 
 /// A stack that has been read and found sound.
 pub struct Stack {
@@ -60,7 +60,7 @@ impl Stack {
     }
 }
 
-async fn compile(
+pub async fn compile(
     worker: &mut Worker,
     options: &Sources,
     given: &Given,
@@ -101,7 +101,7 @@ async fn compile(
     Ok((compiled, disk))
 }
 
-fn warnings(compiled: &Compiled, disk: &Disk) -> Vec<String> {
+pub fn warnings(compiled: &Compiled, disk: &Disk) -> Vec<String> {
     compiled.warnings.iter().map(|warning| disk.locate(&warning.to_string())).collect()
 }
 
@@ -154,11 +154,11 @@ pub async fn prepare(options: &Deploy, connect: impl Future<Output = Outcome<Cli
     Ok((client, Stack { request, unmanaged: Unmanaged(compiled.unmanaged), disk }))
 }
 
-fn given(options: &Sources) -> Outcome<Given> {
+pub fn given(options: &Sources) -> Outcome<Given> {
     let mut given = Given::default();
     for file in &options.files {
         let name = file.display().to_string();
-        let text = disk::read_text(file).map_err(|cause| Failure::BadInput(format!("{name}: {cause}")))?;
+        let text = params_file::read(file).map_err(|cause| Failure::BadInput(format!("{name}: {cause}")))?;
         given.add_file(&name, &text).map_err(|problem| Failure::BadInput(problem.to_string()))?;
     }
     for option in &options.secret_env {

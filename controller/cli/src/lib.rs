@@ -3,7 +3,6 @@
 mod arguments;
 mod backup;
 mod client;
-mod cloud_init;
 mod deploy;
 mod disk;
 mod events;
@@ -12,13 +11,16 @@ mod feeds;
 mod fleet;
 mod follow;
 mod init;
+mod install;
 mod logs;
 mod maintenance;
 mod modules;
 mod node;
 mod outputs;
+mod params_file;
 mod plan;
 mod progress;
+mod render;
 mod report;
 mod revert;
 mod run;
@@ -106,7 +108,7 @@ async fn run<S: Server>(Arguments { config, json, command }: Arguments) -> Outco
         Command::Init { folder } => init::init(&folder, json),
         Command::Schema { module } => text::print_json(&if module { schema::of_module() } else { schema::of_stack() }),
         Command::Token(command) => fleet::token(connect().await?, command, json).await,
-        Command::CloudInit(options) => cloud_init::print(connect().await?, options, json).await,
+        Command::CloudInit(options) => install::cloud_init::print(connect().await?, options, json).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "controller", &mut script);
@@ -124,10 +126,11 @@ async fn run<S: Server>(Arguments { config, json, command }: Arguments) -> Outco
         Command::Backup { file } => backup::backup(connect().await?, file, json).await,
         Command::Restore { file, state } => backup::restore::<S>(file, state, json).await,
         Command::Check(options) => deploy::check(&options.sources, json).await,
-        Command::Plan { options, exit_code } => {
+        Command::Plan { options, format, exit_code } => {
             let (client, stack) = deploy::prepare(&options, connect()).await?;
-            plan::plan(client, stack, exit_code, json).await
+            plan::plan(client, stack, format, exit_code, json).await
         }
+        Command::Render(options) => render::render(options, connect(), json).await,
         Command::Deploy(options) => {
             let (client, stack) = deploy::prepare(&options, connect()).await?;
             deploy::deploy(client, stack, &options.following, json).await

@@ -6,10 +6,11 @@ use stoker_model::names::{NodeName, show_labels};
 use stoker_proto::{Consequences, LabelRequest, NodeRequest, Nothing, ReplaceRequest};
 
 use super::client::Client;
-use super::{Failure, Outcome, arguments, fleet, follow, maintenance, report, text};
+use super::{Failure, Outcome, arguments, fleet, follow, install, maintenance, report, text};
 
 pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> Outcome {
     match command {
+        arguments::Node::Add(options) => install::ssh::add(client, options, json).await,
         arguments::Node::Show { name } => show(client, &name, json).await,
         arguments::Node::Label { name, labels, unset, yes, dry_run, allow_removal } => {
             let request = LabelRequest {

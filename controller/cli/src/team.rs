@@ -16,6 +16,7 @@ pub async fn operator(mut client: Client, command: arguments::Operator, json: bo
         arguments::Operator::Add { name, role, select } => {
             let role = match role {
                 arguments::Role::Viewer => Role::Viewer,
+                arguments::Role::Planner => Role::Planner,
                 arguments::Role::Deployer => Role::Deployer,
                 arguments::Role::Admin => Role::Admin,
             };

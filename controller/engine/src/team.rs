@@ -10,6 +10,7 @@ use stoker_scheduler::{AUTOMATIC, Refusal};
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Role {
     Viewer,
+    Planner,
     Deployer,
     Admin,
 }

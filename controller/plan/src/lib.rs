@@ -17,7 +17,7 @@ use stoker_redaction::Secret;
 
 pub use self::render::{
     Recipe, Rehearsal, RemovalGuard, Render, RenderContext, RenderReply, RenderRequest, RenderTarget, Rendered,
-    RenderedTasks, Source, StackFiles, StepResults, Traffic,
+    RenderedTasks, SecretValues, Source, StackFiles, StepResults, Traffic, stand_in,
 };
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -238,6 +238,13 @@ pub fn nodes_of<'a>(groups: &[usize], members: &'a Members) -> Vec<&'a Member> {
 }
 
 impl Plan {
+    pub fn secret_values(&self) -> SecretValues {
+        match &self.source {
+            Source::Files(files) => files.secrets,
+            Source::Fixed(_) => SecretValues::Real,
+        }
+    }
+
     pub fn reads_fact(&self, name: &str) -> bool {
         self.facts.contains(name) || self.facts.contains(ALL_FACTS)
     }

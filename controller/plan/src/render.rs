@@ -118,6 +118,29 @@ pub struct StackFiles {
     pub name: StackName,
     pub bundle: Bundle,
     pub params: serde_json::Map<String, serde_json::Value>,
+    pub secrets: SecretValues,
+}
+
+/// What a stack is rendered with in the place of its secrets.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub enum SecretValues {
+    #[default]
+    Real,
+    /// Values from [`stand_in`]. They need not meet a parameter's constraints.
+    StandIns,
+}
+
+/// Has the lists and keys of a secret value, and nothing else of it.
+pub fn stand_in(secret: &serde_json::Value) -> serde_json::Value {
+    use serde_json::Value as Json;
+    match secret {
+        Json::Null => Json::Null,
+        Json::Bool(_) => false.into(),
+        Json::Number(_) => 1.into(),
+        Json::String(_) => "StandInForASecretThatIsNotShown0".into(),
+        Json::Array(items) => items.iter().map(stand_in).collect(),
+        Json::Object(entries) => entries.iter().map(|(key, value)| (key.clone(), stand_in(value))).collect(),
+    }
 }
 
 /// All that a run's templates can read, apart from its steps' results.

@@ -6,6 +6,7 @@ mod admin_file;
 mod agents;
 mod backup;
 mod cluster;
+mod comparison;
 mod engine;
 mod enrolment;
 mod events;

@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use prost::Message;
 use stoker_engine::State;
-use stoker_model::names::NodeName;
-use stoker_model::protocol::{Change, MAX_DIFFED, NewText, TextChange};
+use stoker_engine::team::Role;
+use stoker_model::job::Job;
+use stoker_model::names::{NodeName, StackName};
+use stoker_model::protocol::{Change, MAX_DIFFED, NewText, PreviewId, TextChange};
 use stoker_model::timeouts::PLAN_ANSWER;
+use stoker_plan::Plan;
 use stoker_proto::plan_response::{Entry, Item, Kind};
 use stoker_proto::{DeployRequest, PlanResponse};
 use stoker_redaction::{Masker, Secrets};
@@ -35,14 +38,14 @@ pub struct Planner {
 
 impl Planner {
     pub async fn plan(&self, call: &Call, request: DeployRequest) -> Result<PlanResponse, Status> {
+        if call.operator.role < Role::Deployer {
+            // No real secret is masked, since a mask would confirm a guess.
+            let preview = self.compare(call, request).await?;
+            let plan = present(preview, Secrets::default(), Vec::new(), &HashMap::new());
+            return Ok(PlanResponse { compares_revisions: true, ..plan });
+        }
         let Submission { run_request, name, plan, revision, .. } = self.revisions.submission(call, request).await?;
-        let attempt = |rehearsals| {
-            let run_request = RunRequest { rehearsals, ..run_request.clone() };
-            let name = name.clone();
-            let plan = plan.clone();
-            self.engine.look(move |scheduler| scheduler.preview(&run_request, name, plan))
-        };
-        let mut preview = self.renderer.for_operator(&call.operator.name).with_rehearsals(1, attempt).await?;
+        let mut preview = self.lay_out(call, &name, &plan, &run_request).await?;
         self.ask_nodes(call, &mut preview).await?;
 
         let changing = preview
@@ -61,13 +64,33 @@ impl Planner {
         blocking(move || present(preview, own, on_nodes, &texts)).await
     }
 
-    async fn ask_nodes(&self, call: &Call, preview: &mut Preview) -> Result<(), Status> {
+    pub async fn lay_out(
+        &self,
+        call: &Call,
+        name: &StackName,
+        plan: &Plan,
+        run_request: &RunRequest,
+    ) -> Result<Preview, Status> {
+        let attempt = |rehearsals| {
+            let run_request = RunRequest { rehearsals, ..run_request.clone() };
+            let name = name.clone();
+            let plan = plan.clone();
+            self.engine.look(move |scheduler| scheduler.preview(&run_request, name, plan))
+        };
+        self.renderer.for_operator(&call.operator.name).with_rehearsals(1, attempt).await
+    }
+
+    /// Renders the next step, and gives its jobs.
+    pub async fn next_questions(&self, call: &Call, preview: &mut Preview) -> Option<Vec<(NodeName, PreviewId, Job)>> {
         let renderer = self.renderer.for_operator(&call.operator.name);
-        loop {
-            while let Some(request) = preview.render_request() {
-                preview.take_rendered(renderer.render(request).await);
-            }
-            let Some(questions) = preview.questions() else { return Ok(()) };
+        while let Some(request) = preview.render_request() {
+            preview.take_rendered(renderer.render(request).await);
+        }
+        preview.questions()
+    }
+
+    async fn ask_nodes(&self, call: &Call, preview: &mut Preview) -> Result<(), Status> {
+        while let Some(questions) = self.next_questions(call, preview).await {
             let deadline = tokio::time::Instant::now() + PLAN_ANSWER;
             let mut answers = BTreeMap::new();
             for (node, answer) in self.engine.inner.preview(questions).await.map_err(of_engine)? {
@@ -77,6 +100,7 @@ impl Planner {
             }
             preview.take_answers(answers);
         }
+        Ok(())
     }
 
     /// By digest, the `source` files that the changes name. A node may name any, so only the `usable` ones are read.
@@ -138,7 +162,12 @@ fn present(
         entries.extend((position == entries.len()).then_some(entry));
         entries[position].nodes.push(found.node.to_string());
     }
-    PlanResponse { entries, waits: preview.waits, warnings: preview.warning.into_iter().collect() }
+    PlanResponse {
+        entries,
+        waits: preview.waits,
+        warnings: preview.warning.into_iter().collect(),
+        compares_revisions: false,
+    }
 }
 
 /// Other stacks' secrets on the node are masked in the lines that would go, and around a block in a file that `is_shared`.

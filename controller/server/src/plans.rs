@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 use futures_util::future::join_all;
 use stoker_frontends::worker::Failure;
 use stoker_model::names::StackName;
-use stoker_plan::{Plan, StackFiles};
+use stoker_plan::{Plan, SecretValues, StackFiles};
 use stoker_scheduler::records::Revision;
 use stoker_store::Store;
 
 use super::renderer::Renderer;
 
 pub fn files(name: &StackName, Revision { bundle, params }: Revision) -> StackFiles {
-    StackFiles { name: name.clone(), bundle, params }
+    StackFiles { name: name.clone(), bundle, params, secrets: SecretValues::Real }
 }
 
 /// The inner error is that the revision's own files are at fault.

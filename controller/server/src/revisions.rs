@@ -10,7 +10,7 @@ use stoker_model::bundle::Bundle;
 use stoker_model::names::{StackName, check_label, some_of};
 use stoker_model::problem::suggestion;
 use stoker_model::random;
-use stoker_plan::Plan;
+use stoker_plan::{Plan, stand_in};
 use stoker_proto::{DeployRequest, OmittedParams, Params};
 use stoker_redaction::{Masker, SecretSet};
 use stoker_scheduler::records::Revision;
@@ -87,16 +87,21 @@ impl Revisions {
         }
     }
 
-    pub async fn submission(&self, call: &Call, request: DeployRequest) -> Result<Submission, Status> {
-        let name: StackName = request.name.parse().map_err(invalid)?;
+    /// The stack's current revision, and the request's with the parameters that carry over. No template is run.
+    async fn current_and_new(
+        &self,
+        call: &Call,
+        name: &StackName,
+        request: &mut DeployRequest,
+    ) -> Result<(Option<Declared>, Declared), Status> {
         let omitted = request.omitted_params();
         let parse = |(name, json): (String, String)| {
             Ok((name, serde_json::from_str(&json).map_err(|_| invalid("a parameter is not JSON"))?))
         };
-        let params = request.params.into_iter().map(parse).collect::<Result<_, Status>>()?;
+        let params = std::mem::take(&mut request.params).into_iter().map(parse).collect::<Result<_, Status>>()?;
         let renderer = self.renderer.for_operator(&call.operator.name);
-        let revision = Revision { bundle: request.bundle.unwrap_or_default().into(), params };
-        let current = self.current_revision(call, &name).await?;
+        let revision = Revision { bundle: request.bundle.take().unwrap_or_default().into(), params };
+        let current = self.current_revision(call, name).await?;
         let mut new = match &current {
             Some(current)
                 if current.revision.bundle.texts == revision.bundle.texts
@@ -106,25 +111,42 @@ impl Revisions {
             }
             _ => Declared::new(revision, &renderer).await?,
         };
-        self.fill_generated(&name, current.as_ref(), &mut new, &request.rotate).await?;
+        self.fill_generated(name, current.as_ref(), &mut new, &request.rotate).await?;
         if let Some(current) = &current {
-            refuse_other_stage(&name, &current.revision.bundle, &new.revision.bundle)?;
+            refuse_other_stage(name, &current.revision.bundle, &new.revision.bundle)?;
             carry_params(current, &mut new, omitted)?;
         }
+        Ok((current, new))
+    }
+
+    /// The current revision and the request's, with the same stand-ins for the secrets of both.
+    pub async fn with_stand_ins(
+        &self,
+        call: &Call,
+        name: &StackName,
+        request: &mut DeployRequest,
+    ) -> Result<(Option<Revision>, Revision), Status> {
+        let (current, new) = self.current_and_new(call, name, request).await?;
+        let hide = |mut declared: Declared| {
+            let secret: Vec<_> =
+                declared.revision.params.keys().filter(|name| declared.is_secret(name)).cloned().collect();
+            for name in secret {
+                declared.revision.params[&name] = stand_in(&declared.revision.params[&name]);
+            }
+            declared.revision
+        };
+        Ok((current.map(hide), hide(new)))
+    }
+
+    pub async fn submission(&self, call: &Call, mut request: DeployRequest) -> Result<Submission, Status> {
+        let name: StackName = request.name.parse().map_err(invalid)?;
+        let (current, new) = self.current_and_new(call, &name, &mut request).await?;
+        let renderer = self.renderer.for_operator(&call.operator.name);
         let mut what = current.as_ref().map_or("first deployment".into(), |current| differences(current, &new));
         if !request.rerun.is_empty() {
             what += &format!("; rerun {}", some_of(request.rerun.iter().map(String::as_str)));
         }
-        let run_request = RunRequest {
-            timeout: request.timeout_ms.map(Duration::from_millis),
-            skip_offline: request.skip_offline,
-            allow_removal: request.allow_removal,
-            remove: request.remove,
-            limit: node_filter(request.limit)?,
-            rerun: request.rerun,
-            what,
-            ..call.run_request(&request.run)?
-        };
+        let run_request = RunRequest { what, ..run_request(call, request.clone())? };
         let asked = name.clone();
         let seed = random().map_err(internal)?;
         let look = move |scheduler: &Scheduler| {
@@ -220,6 +242,18 @@ impl Revisions {
         };
         with_masker(secrets, mask).await
     }
+}
+
+pub fn run_request(call: &Call, request: DeployRequest) -> Result<RunRequest, Status> {
+    Ok(RunRequest {
+        timeout: request.timeout_ms.map(Duration::from_millis),
+        skip_offline: request.skip_offline,
+        allow_removal: request.allow_removal,
+        remove: request.remove,
+        limit: node_filter(request.limit)?,
+        rerun: request.rerun,
+        ..call.run_request(&request.run)?
+    })
 }
 
 pub fn node_filter(filter: Option<stoker_proto::NodeFilter>) -> Result<NodeFilter, Status> {

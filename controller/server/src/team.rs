@@ -18,8 +18,9 @@ use super::cluster::Roster;
 use super::engine::Engine;
 use super::status::{internal, invalid};
 
-const ROLES: [(stoker_proto::Role, Role); 3] = [
+const ROLES: [(stoker_proto::Role, Role); 4] = [
     (stoker_proto::Role::Viewer, Role::Viewer),
+    (stoker_proto::Role::Planner, Role::Planner),
     (stoker_proto::Role::Deployer, Role::Deployer),
     (stoker_proto::Role::Admin, Role::Admin),
 ];

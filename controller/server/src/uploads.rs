@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use stoker_engine::team::Role;
 use stoker_model::names::StackName;
 use stoker_model::wall_clock;
 use stoker_proto::{Remainders, UploadPart, upload_part};
@@ -23,6 +24,10 @@ pub struct Blobs {
 impl Blobs {
     /// For each file that the caller has yet to send, the offset to send it from.
     pub async fn remainders(&self, call: &Call, digests: Vec<String>) -> Result<Remainders, Status> {
+        // A planner's plan reads no file.
+        if call.operator.role < Role::Deployer {
+            return Ok(Remainders::default());
+        }
         let user = self.blob_user(call).await?;
         let digests: Vec<_> = digests.iter().map(String::as_str).collect();
         let offsets = self.store.blob_remainders(&user, &digests, wall_clock()).await.map_err(internal)?;

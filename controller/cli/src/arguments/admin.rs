@@ -98,6 +98,8 @@ pub enum Operator {
 pub enum Role {
     /// Reads everything but secrets
     Viewer,
+    /// Also plans, without asking the nodes and without diffs
+    Planner,
     /// Also deploys and runs commands, so it is root on its nodes
     Deployer,
     /// Also manages tokens, operators, feeds, webhooks, labels and backups

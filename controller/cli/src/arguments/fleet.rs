@@ -6,13 +6,21 @@ use clap::{Args, Subcommand};
 use stoker_model::names::NodeName;
 
 use super::Following;
-use super::values::{duration, label};
+use super::values::{duration, label, ssh_url};
 
 const TOKEN: &str = "Examples:
   controller token create --label role=web --uses 3 --ttl 10m";
 
+const ADD: &str = "Examples:
+  controller node add ssh://root@web-1 ssh://admin@10.0.0.7:2222 --label role=web";
+
 #[derive(Subcommand)]
 pub enum Node {
+    /// Install the agent on machines that already exist, and enrol them
+    ///
+    /// Your own `ssh` and its configuration are used. The user must be root, or be allowed `sudo` without a password.
+    #[command(after_help = ADD)]
+    Add(AddNodes),
     /// Show a node's labels, facts and health
     Show {
         /// The node's name
@@ -76,6 +84,19 @@ pub enum Node {
         /// The node's name
         name: NodeName,
     },
+}
+
+#[derive(Args)]
+pub struct AddNodes {
+    /// The machines. Each node is named after its machine's host name
+    #[arg(value_name = "ssh://[USER@]HOST[:PORT]", value_parser = ssh_url, required = true)]
+    pub machines: Vec<String>,
+    /// A label for each of the nodes; may be repeated
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
+    pub labels: Vec<(String, String)>,
+    /// Where a .deb or .rpm of the agent is, as URL or URL#sha256=HEX; may be repeated [default: the controller's own]
+    #[arg(long = "package-url", value_name = "URL")]
+    pub package_urls: Vec<String>,
 }
 
 #[derive(Subcommand)]

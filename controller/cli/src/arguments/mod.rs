@@ -95,10 +95,17 @@ pub enum Command {
     Plan {
         #[command(flatten)]
         options: Deploy,
+        /// How to print the plan
+        #[arg(long, value_enum, default_value = "text")]
+        format: PlanFormat,
         /// Exit with 3 if something would change, is unhealthy, or is unknown
         #[arg(long)]
         exit_code: bool,
     },
+    /// Write the files that a node would get into a folder
+    ///
+    /// Without `--node`, no server is needed. Outputs and generated secrets are not known, and get stand-ins.
+    Render(Render),
     /// Validate a stack, without a server
     ///
     /// Required parameters may be left out. Without `--stage`, every stage is checked.
@@ -179,7 +186,7 @@ pub enum Command {
     Exec(Exec),
     /// List the nodes, with their addresses and labels
     Nodes,
-    /// Show, relabel, drain, replace or remove a node
+    /// Add, show, relabel, drain, replace or remove a node
     #[command(subcommand)]
     Node(Node),
     /// Manage the tokens with which nodes join

@@ -18,7 +18,7 @@ pub struct Sources {
     /// A parameter's value; may be repeated, and wins over -f. A secret parameter also takes NAME=@FILE
     #[arg(short = 'p', long = "param", value_name = "NAME=VALUE")]
     pub params: Vec<String>,
-    /// A YAML map of parameters; may be repeated, and later files win
+    /// A YAML map of parameters, which may be encrypted with SOPS; may be repeated, and later files win
     #[arg(short = 'f', long = "params-file", value_name = "PARAMS.yaml")]
     pub files: Vec<PathBuf>,
     /// A Heat environment file; may be repeated, and later files win
@@ -112,6 +112,25 @@ impl From<Sources> for Deploy {
             following: Following::default(),
         }
     }
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum PlanFormat {
+    Text,
+    /// For a pull request
+    Markdown,
+}
+
+#[derive(Args)]
+pub struct Render {
+    #[command(flatten)]
+    pub sources: Sources,
+    /// Render for this node of the fleet [default: for a made-up node of each group, in a folder with the group's name]
+    #[arg(long, value_name = "NODE")]
+    pub node: Option<NodeName>,
+    /// A new or empty folder, or one that `render` has written before
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
 }
 
 #[derive(Args)]

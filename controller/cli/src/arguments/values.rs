@@ -38,3 +38,11 @@ pub fn node_or_label(text: &str) -> Result<NodeOrLabel, String> {
         text.parse().map(NodeOrLabel::Node).map_err(|bad: names::BadName| bad.to_string())
     }
 }
+
+pub fn ssh_url(text: &str) -> Result<String, String> {
+    match text.strip_prefix("ssh://") {
+        Some(rest) if !rest.is_empty() && !rest.contains(char::is_whitespace) => Ok(text.into()),
+        None if !text.contains("://") => Err(format!("write it as ssh://{text}")),
+        _ => Err("expected ssh://[USER@]HOST[:PORT]".into()),
+    }
+}

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::yaml::{self, Node, Origin, Style};
+use stoker_plan::{SecretValues, StackFiles};
 
 /// Values for parameters, before their types are known. A later one replaces an earlier one.
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -27,6 +28,8 @@ enum Secrecy {
     File(Result<String, String>),
     /// Only a secret parameter may have it.
     Required,
+    /// For a secret parameter it is a stand-in, which is taken as it is.
+    StandIn,
 }
 
 impl Given {
@@ -89,6 +92,14 @@ impl Given {
         given
     }
 
+    pub fn of_files(files: &StackFiles) -> Self {
+        let mut given = Self::from_json(&files.params);
+        if files.secrets == SecretValues::StandIns {
+            given.0.values_mut().for_each(|entry| entry.secret = Secrecy::StandIn);
+        }
+        given
+    }
+
     pub fn add_json(&mut self, name: &str, value: &Json) {
         let at = Location::new(&format!("parameter {name}"), 0);
         self.0.insert(
@@ -99,6 +110,11 @@ impl Given {
 }
 
 impl Entry {
+    /// Its value, if that only stands in for the value of a `secret` parameter.
+    pub fn stand_in(&self, secret: bool) -> Option<Json> {
+        (secret && matches!(self.secret, Secrecy::StandIn)).then(|| self.value.to_json())
+    }
+
     /// The text, if it was typed on the command line, for a parameter that is `secret` or not.
     pub fn typed_text(&self, secret: bool) -> Result<Option<&str>, Problem> {
         let typed = self.value.text().unwrap_or_default();

@@ -39,7 +39,11 @@ impl Params {
             let default =
                 stage.and_then(|stage| stage.param(name)).or(declaration.default()).cloned().map(check).transpose()?;
             let entry = given.get(name);
-            let value = entry.map(|entry| typed(entry, declaration).and_then(check)).transpose()?.or(default);
+            let read = |entry: &Entry| match entry.stand_in(declaration.secret) {
+                Some(stand_in) => Ok(stand_in),
+                None => typed(entry, declaration).and_then(check),
+            };
+            let value = entry.map(read).transpose()?.or(default);
             if value.is_none() && missing == Missing::Refuse && declaration.generated_length.is_none() {
                 let advice = format!(
                     "give it with `-p {name}=VALUE` or in a `-f` file, or keep its last value with --reuse-params"

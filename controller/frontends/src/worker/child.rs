@@ -59,7 +59,7 @@ fn answer(request: Request, session: &mut Option<Session>) -> Result<Reply, Prob
         Request::Compile(files) => {
             begin(&files.bundle.main);
             *session = None;
-            let (compiled, recipe) = front::compile(input(&files, &Given::from_json(&files.params)))?;
+            let (compiled, recipe) = front::compile(input(&files, &Given::of_files(&files)))?;
             *session = Some(Session::new(compiled.plan.clone(), recipe));
             Ok(Reply::Compiled(compiled.into()))
         }

@@ -8,7 +8,7 @@ use stoker_model::names::{NodeName, RunId};
 use stoker_model::problem::Problem;
 use stoker_model::protocol::{Change, Finding, Health, Outputs, PreviewId};
 use stoker_model::step::{Claim, Step};
-use stoker_plan::{Plan, RenderReply, RenderRequest, RenderTarget, Rendered};
+use stoker_plan::{Plan, RenderReply, RenderRequest, RenderTarget, Rendered, SecretValues};
 use stoker_redaction::{Secret, SecretSet, Secrets};
 
 use super::arrange::{Arrangement, Readiness};
@@ -191,6 +191,11 @@ impl Preview {
         Some(questions)
     }
 
+    /// Whether the step has succeeded on the node, or `None` if it has never been there.
+    pub fn has_succeeded(&self, node: &NodeName, step_id: &str) -> Option<bool> {
+        self.placements.get(node, step_id).map(|placement| placement.state.has_succeeded())
+    }
+
     /// Those of the new revision, once every step has been asked about.
     pub fn take_secrets(&mut self) -> Secrets {
         let mut secrets = std::mem::take(&mut self.secrets);
@@ -263,6 +268,8 @@ impl Preview {
             if outputs.is_none() {
                 self.unproduced.insert(self.step);
             }
+            // Any output may hold a secret.
+            let outputs = outputs.filter(|_| self.plan.secret_values() == SecretValues::Real);
             self.secret_outputs.extend(outputs.iter().flat_map(|outputs| secret_values(&run_step.outputs, outputs)));
             results.push(Some(outputs.unwrap_or_else(stand_ins)));
             self.entries.push(Entry { step: run_step.title.clone(), node: target.node.clone(), outlook });

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use stoker_model::names::{RunId, StackName, some_of};
-use stoker_plan::{Plan, RenderRequest};
+use stoker_plan::{Plan, RenderRequest, SecretValues, stand_in};
 
 use super::Runs;
 use crate::effects::{Owner, Refusal};
@@ -230,6 +230,12 @@ impl Runs {
         let subject = Subject::Stack { name, revision: NO_REVISION, cause: Cause::Deploy { roll_back: false } };
         let mut record = self.run_record(request, subject, &plan, stack.name_steps(&plan), world.now);
         record.inputs = request.inputs(&plan, &record.ids, stack, world)?;
+        if plan.secret_values() == SecretValues::StandIns {
+            let shared = record.inputs.shared.values_mut().flat_map(|outputs| outputs.values_mut());
+            for output in shared.filter(|output| output.secret || output.from_scripts) {
+                output.value = stand_in(&output.value);
+            }
+        }
         let arranged = arrange(&mut record, &plan, Some(stack), world, &request.rehearsals)?;
         Ok(Preview::new(&record, plan, arranged, stack, &world.fleet))
     }

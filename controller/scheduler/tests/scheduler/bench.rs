@@ -75,7 +75,12 @@ fn compiled(files: &StackFiles) -> (Plan, Arc<dyn Recipe>) {
 }
 
 pub fn plan_of(revision: &Revision) -> Plan {
-    let files = StackFiles { name: "s".parse().unwrap(), bundle: revision.bundle.clone(), params: Default::default() };
+    let files = StackFiles {
+        name: "s".parse().unwrap(),
+        bundle: revision.bundle.clone(),
+        params: Default::default(),
+        secrets: Default::default(),
+    };
     let (plan, _) = compiled(&files);
     Plan { source: Source::Files(Arc::new(files)), ..plan }
 }

@@ -78,11 +78,18 @@ impl Call {
 
     pub fn require(&self, role: Role, action: &str) -> Result<(), Status> {
         let Operator { name, role: own, .. } = &self.operator;
-        let (whom, own) = match (role, own) {
-            _ if *own >= role => return Ok(()),
-            (Role::Admin, Role::Viewer) => ("admins", "viewer"),
-            (Role::Admin, _) => ("admins", "deployer"),
-            _ => ("deployers and admins", "viewer"),
+        if *own >= role {
+            return Ok(());
+        }
+        let whom = match role {
+            Role::Admin => "admins",
+            Role::Deployer => "deployers and admins",
+            Role::Planner | Role::Viewer => "planners, deployers and admins",
+        };
+        let own = match own {
+            Role::Viewer => "viewer",
+            Role::Planner => "planner",
+            Role::Deployer | Role::Admin => "deployer",
         };
         Err(Status::permission_denied(format!("`{action}` is for {whom}, and {name} is a {own}")))
     }

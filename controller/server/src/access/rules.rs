@@ -1,7 +1,7 @@
 //! Who may make each call. A path that is not here is served to nobody.
 
 use prost::Message;
-use stoker_engine::team::Role::{self, Admin, Deployer, Viewer};
+use stoker_engine::team::Role::{self, Admin, Deployer, Planner, Viewer};
 use stoker_model::names::show_labels;
 use stoker_proto::run_selector::Selector;
 use stoker_proto::*;
@@ -84,10 +84,12 @@ fn of_operator(method: &str) -> Option<Rule> {
         "Renew" => changes(Viewer, "renew"),
         "SignIn" => changes(Viewer, "web"),
 
-        // It shows as a diff any file that all users of a node can read.
-        "Plan" => on!(reads(Deployer, "plan"), |request: DeployRequest| request.name),
-        "GivenParams" => on!(reads(Deployer, "deploy"), |request: StackRequest| request.stack),
-        "MissingBlobs" | "Upload" => reads(Deployer, "deploy"),
+        // Only a deployer's plan asks the nodes.
+        "Plan" => on!(reads(Planner, "plan"), |request: DeployRequest| request.name),
+        "GivenParams" => on!(reads(Planner, "params"), |request: StackRequest| request.stack),
+        "MissingBlobs" => reads(Planner, "plan"),
+
+        "Upload" => reads(Deployer, "deploy"),
         "Deploy" => on!(changes(Deployer, "deploy"), |request: DeployRequest| request.name),
         "Rollback" => on!(changes(Deployer, "rollback"), |request: RollbackRequest| request.stack),
         "Promote" => on!(changes(Deployer, "promote"), |request: PromoteRequest| request.stack),

@@ -31,6 +31,7 @@ stored_as!(Role, RoleRow);
 #[serde(remote = "Role", rename_all = "snake_case")]
 enum RoleRow {
     Viewer,
+    Planner,
     Deployer,
     Admin,
 }

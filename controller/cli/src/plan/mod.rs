@@ -1,31 +1,46 @@
 //! `plan`: what `deploy` would change.
 
+mod markdown;
+
 use console::style;
 use serde_json::{Value as Json, json};
 use stoker_model::protocol::MAX_DIFFED;
 use stoker_proto::PlanResponse;
 use stoker_proto::plan_response::{Entry, Kind};
 
+use super::arguments::PlanFormat;
 use super::client::Client;
 use super::deploy::Stack;
 use super::{Failure, Outcome, text};
 
-pub async fn plan(mut client: Client, stack: Stack, exit_code: bool, json: bool) -> Outcome {
+const OF_A_PLANNER: &str =
+    "This is a planner's plan. It compares revisions, and does not show content, drift, or a change to a secret.";
+
+pub async fn plan(mut client: Client, stack: Stack, format: PlanFormat, exit_code: bool, json: bool) -> Outcome {
+    if json && format != PlanFormat::Text {
+        return Err(Failure::BadInput("give either --json or --format".into()));
+    }
     stack.upload(&client, MAX_DIFFED as u64).await?;
     let plan = client.api.plan(stack.request.clone()).await.map_err(|status| stack.failure(status))?.into_inner();
     let settled = plan.waits.is_empty() && plan.entries.iter().all(|entry| entry.kind() == Kind::Unchanged);
     let has_changes = !plan.waits.is_empty()
         || plan.entries.iter().any(|entry| !matches!(entry.kind(), Kind::Unchanged | Kind::Unhealthy));
     plan.warnings.iter().for_each(|warning| text::say(format!("`deploy` would be refused: {warning}")));
+    let summary = if settled { "no changes".into() } else { totals(&plan) };
     if json {
         let entries: Json = plan.entries.iter().map(entry_json).collect();
         text::print_json(
-            &json!({"stack": stack.request.name, "changes": has_changes, "waits": plan.waits, "warnings": plan.warnings, "entries": entries, "unmanaged": stack.unmanaged.json()}),
+            &json!({"stack": stack.request.name, "changes": has_changes, "waits": plan.waits, "warnings": plan.warnings, "entries": entries, "unmanaged": stack.unmanaged.json(), "compares_revisions": plan.compares_revisions}),
         )?;
+    } else if format == PlanFormat::Markdown {
+        text::print(markdown::of_plan(&stack.request.name, &summary, &plan, stack.unmanaged.text()))?;
     } else {
         plan.entries.iter().filter(|entry| entry.kind() != Kind::Unchanged).map(show).try_for_each(text::print)?;
         stack.unmanaged.text().map_or(Ok(()), text::print)?;
-        text::print(format!("{}: {}", stack.request.name, if settled { "no changes".into() } else { totals(&plan) }))?;
+        if plan.compares_revisions {
+            text::print(OF_A_PLANNER)?;
+        }
+        text::print(format!("{}: {summary}", stack.request.name))?;
     }
     if exit_code && !settled { Err(Failure::Exit(3)) } else { Ok(()) }
 }

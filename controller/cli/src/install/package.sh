@@ -1,7 +1,8 @@
 #!/bin/sh
-set -eu
-# cloud-init waits for the first try, while this file is there.
-trap 'rm -f awaited' EXIT
+# Functions that install the agent. They work in the current folder, which has `packages` and `authority.pem`.
+
+if [ -x /usr/bin/apt-get ]; then format=deb; else format=rpm; fi
+export DEBIAN_FRONTEND=noninteractive
 
 fetch() {
   while read -r its_format architecture digest server url; do
@@ -27,30 +28,13 @@ installed() {
 
 apt_get() { apt-get --yes -o DPkg::Lock::Timeout=600 "$@"; }
 
-if ! installed; then
-  if [ -f proxy ]; then
-    http_proxy=$(cat proxy)
-    export http_proxy https_proxy="$http_proxy"
-  fi
-  if [ -x /usr/bin/apt-get ]; then format=deb; else format=rpm; fi
-  fetch
-  # cloud-init's other commands may need the package manager's lock, and not wait for it.
-  while [ ! -f awaited ] && systemctl list-jobs | grep -q cloud-final; do sleep 1; done
-  export DEBIAN_FRONTEND=noninteractive
+install_fetched() {
   if [ $format = rpm ]; then
     rpm --upgrade agent.rpm
   elif ! apt_get install --no-install-recommends ./agent.deb; then
     # For the next try: dpkg may have been cut short, or the image may have no package lists.
     dpkg --configure --pending || true
     apt_get update
-    exit 1
+    return 1
   fi
-fi
-
-# Only now, when the machine has its own host name, which becomes the node's.
-mkdir -p /etc/stoker
-if [ -f join-token ]; then mv join-token /etc/stoker/; fi
-systemctl enable --now stoker-agent.service
-
-systemctl disable stoker-bootstrap.service
-rm -r /etc/systemd/system/stoker-bootstrap.service /var/lib/stoker-bootstrap
+}

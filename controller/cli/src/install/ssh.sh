@@ -1,0 +1,24 @@
+#!/bin/sh
+# Enrols a machine that already exists. It follows package.sh, in a folder that also has `join-token`.
+
+[ -d /run/systemd/system ] || { echo "this machine does not run systemd" && exit 1; }
+if ! installed; then
+  [ -s packages ] || { echo "the agent is not installed, and the controller has no packages of it; start the controller with --packages DIR, or give --package-url" && exit 1; }
+  if ! command -v curl >/dev/null; then
+    apt_get update
+    apt_get install --no-install-recommends curl ca-certificates
+  fi
+  fetch
+  install_fetched || install_fetched
+fi
+stoker-agent join - <join-token
+
+for _ in $(seq 150); do
+  if stoker-agent status >status; then
+    sed -n 's/^enrolled: as \([^,]*\),.*/stoker-node: \1/p' status
+    exit 0
+  fi
+  sleep 0.2
+done
+echo "the machine is enrolled, and its agent has not connected: $(sed -n 's/^agent: *//p' status)"
+exit 1
