@@ -2,10 +2,10 @@
 
 use protox::prost_reflect::prost::Message;
 
-const FILES: [&str; 8] = ["agent", "backup", "enrolment", "event", "feed", "job", "operator", "team"];
+const FILES: [&str; 9] = ["agent", "backup", "enrolment", "event", "feed", "job", "operator", "team", "transfer"];
 
 /// Messages that can hold a secret. `src/lib.rs` gives each a `Debug` that shows no field.
-const OPAQUE: [&str; 15] = [
+const OPAQUE: [&str; 19] = [
     "BackupPart",
     "Feed",
     "Webhook",
@@ -21,6 +21,10 @@ const OPAQUE: [&str; 15] = [
     "Shell",
     "SignInLink",
     "Step",
+    "ReadFilePart",
+    "WriteFilePart",
+    "TransferReply",
+    "TransferRequest",
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {

@@ -15,6 +15,7 @@ pub mod connection;
 pub mod dial;
 pub mod enrol;
 mod identity;
+pub mod program;
 pub mod redial;
 mod service;
 pub mod status;

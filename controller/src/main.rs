@@ -1,4 +1,4 @@
-//! The `controller` program: a worker if it is started as one, and otherwise the command line, which can run the server.
+//! The `controller` program: a worker or an agent if it is started as one, and otherwise the command line, which can run the server.
 
 use std::path::PathBuf;
 
@@ -34,6 +34,8 @@ impl stoker_cli::Server for InProcess {
 fn main() -> std::process::ExitCode {
     if std::env::args_os().skip(1).eq([stoker_frontends::worker::ARGUMENT]) {
         stoker_frontends::worker::main()
+    } else if stoker_cli::is_local_agent() {
+        stoker_agent::program::main()
     } else {
         stoker_cli::main::<InProcess>()
     }

@@ -1,5 +1,6 @@
 //! The input and output that both programs need, and that is not particular to deploying.
 
+pub mod copy;
 pub mod dial;
 pub mod durable;
 pub mod http;

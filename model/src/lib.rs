@@ -4,12 +4,14 @@ mod backoff;
 pub mod bundle;
 pub mod digest;
 pub mod facts;
+pub mod folders;
 pub mod job;
 pub mod names;
 pub mod problem;
 pub mod protocol;
 pub mod step;
 pub mod timeouts;
+pub mod transfer;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

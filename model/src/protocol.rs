@@ -14,6 +14,7 @@ use crate::facts::ReportedFacts;
 use crate::job::Job;
 use crate::names::RunId;
 use crate::step::{Blob, Shell};
+use crate::transfer;
 
 /// The largest file that gets a diff in a plan, in bytes.
 pub const MAX_DIFFED: usize = 256 << 10;
@@ -43,6 +44,8 @@ pub enum ToNode {
     Certificate(String),
     /// Controllers have come or gone. The node moves to the first address, if that is new in its place.
     Addresses(Vec<String>),
+    /// With the transfer's id.
+    Transfer(u64, transfer::Request),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -60,6 +63,8 @@ pub enum FromNode {
     Health(ProbeId, Health),
     /// With the script's id.
     TrafficScriptEnded(u64, ScriptEnding),
+    /// With the transfer's id.
+    Transfer(u64, transfer::Reply),
     /// Everything on the node that is no longer as a step left it. It is sent whenever that changes.
     Drift(Vec<StepNote>),
     /// Every step whose services or check are not up, and why. It is sent whenever that changes.

@@ -47,5 +47,9 @@ opaque!(
     Report,
     RevokeTokenRequest,
     SignInLink,
+    ReadFilePart,
+    WriteFilePart,
+    TransferReply,
+    TransferRequest,
     Step
 );

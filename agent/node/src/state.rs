@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use stoker_io::durable;
 
-pub const DEFAULT: &str = "/var/lib/stoker-agent";
+pub const DEFAULT: &str = stoker_model::folders::AGENT;
 
 #[derive(Clone, Debug)]
 pub struct StateDir(PathBuf);

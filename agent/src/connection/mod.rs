@@ -2,6 +2,7 @@
 
 mod relay;
 mod session;
+mod transfer;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

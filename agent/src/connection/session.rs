@@ -1,17 +1,19 @@
 //! What the agent says and does on one stream to the controller, from Hello until it breaks.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use anyhow::Context;
 use stoker_model::facts::ReportedFacts;
 use stoker_model::names::RunId;
 use stoker_model::protocol::{AttemptId, FromNode, Hello, ToNode};
+use stoker_model::transfer::{Request, WINDOW};
 use stoker_node::ledger::Ledger;
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 
 use super::relay::relay;
+use super::transfer::Transfer;
 use crate::worker::{Host, Worker};
 
 /// How many plans can be made at once.
@@ -25,6 +27,7 @@ pub struct Session<H> {
     relayed: HashSet<AttemptId>,
     /// By run, the latest first.
     rehearsals: VecDeque<(RunId, Rehearsal)>,
+    transfers: HashMap<u64, (mpsc::Sender<Request>, AbortHandle)>,
 }
 
 /// The ledger as a run's previews so far would leave it.
@@ -41,7 +44,14 @@ impl<H: Host> Session<H> {
             held: held.iter().cloned().collect(),
             generations: worker.host.generations(),
         })))?;
-        Ok(Self { worker, out, tasks: JoinSet::new(), relayed: HashSet::new(), rehearsals: VecDeque::new() })
+        Ok(Self {
+            worker,
+            out,
+            tasks: JoinSet::new(),
+            relayed: HashSet::new(),
+            rehearsals: VecDeque::new(),
+            transfers: HashMap::new(),
+        })
     }
 
     pub fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
@@ -74,6 +84,7 @@ impl<H: Host> Session<H> {
                 let ending = worker.host.run_traffic_script(*script);
                 self.answer(async move { FromNode::TrafficScriptEnded(id, ending.await) });
             }
+            ToNode::Transfer(id, request) => self.transfer(id, request),
             ToNode::RollCall(boot) => self.answer(async { FromNode::Present(boot) }),
             // That is for whoever dials.
             ToNode::Certificate(_) | ToNode::Addresses(_) => {}
@@ -96,6 +107,20 @@ impl<H: Host> Session<H> {
     fn answer(&mut self, answer: impl Future<Output = FromNode> + Send + 'static) {
         let out = self.out.clone();
         self.spawn(async move { drop(out.send(answer.await).await) });
+    }
+
+    fn transfer(&mut self, id: u64, request: Request) {
+        if request == Request::Close {
+            self.transfers.remove(&id).into_iter().for_each(|(_, task)| task.abort());
+            while self.tasks.try_join_next().is_some() {}
+            return;
+        }
+        let (requests, _) = self.transfers.entry(id).or_insert_with(|| {
+            let (sender, requests) = mpsc::channel(WINDOW);
+            (sender, self.tasks.spawn(Transfer { id, requests, out: self.out.clone() }.serve()))
+        });
+        // The controller keeps to the window, so this fails only once the transfer has given its last reply.
+        let _ = requests.try_send(request);
     }
 
     fn rehearsal(&mut self, run: &RunId) -> Rehearsal {

@@ -112,6 +112,9 @@ async fn enrol(
     address: Option<IpAddr>,
 ) -> anyhow::Result<()> {
     state.create()?;
+    if state.is_default() {
+        refuse_beside_local_stacks()?;
+    }
     let enrolled = Identity::own(state)?;
     if let Some(enrolled) = &enrolled {
         if !pin::matches_pem(&enrolled.authority, &token.pin) {
@@ -186,6 +189,19 @@ async fn enrol(
     if skew > SKEW {
         eprintln!("warning: this machine's clock is {} off the controller's; set it", humantime::format_duration(skew));
     }
+    Ok(())
+}
+
+/// Neither agent would know what the other owns.
+fn refuse_beside_local_stacks() -> anyhow::Result<()> {
+    let local = StateDir::new(stoker_model::folders::LOCAL_AGENT.into());
+    if !local.root().exists() {
+        return Ok(());
+    }
+    ensure!(
+        stoker_node::load::ledger(&local)?.steps.is_empty(),
+        "this machine has stacks from `controller apply`; `controller --local status` lists them, and `controller --local destroy` removes one"
+    );
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use stoker_proto::run_selector::Selector;
 use stoker_proto::{Nothing, RunSelector};
 use tonic::{Code, Status};
 
-use super::{Failure, Outcome, text};
+use super::{Failure, Outcome, local, text};
 
 const REDIAL: Duration = Duration::from_millis(250);
 
@@ -63,7 +63,10 @@ fn find_config(named: Option<&Path>) -> Outcome<PathBuf> {
     let defaults = ClientConfig::default_paths();
     let Some(path) = named.or_else(|| defaults.iter().map(AsRef::as_ref).find(|path: &&Path| path.exists())) else {
         let looked: Vec<_> = defaults.iter().map(|path| path.display().to_string()).collect();
-        let advice = "get one from `controller operator add`, and save it as the first or name it with --config";
+        let advice = match local::has_state() {
+            true => "for the stacks that `apply` has put on this machine, pass --local",
+            false => "get one from `controller operator add`, and save it as the first or name it with --config",
+        };
         return Err(Failure::BadInput(format!(
             "found no operator file that this user can read at {}; {advice}",
             looked.join(" or ")

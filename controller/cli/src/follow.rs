@@ -102,7 +102,7 @@ pub async fn one_run(client: &Client, selector: RunSelector, json: bool) -> Outc
         }
         report["nodes"] = report::nodes_json(&list.nodes);
     }
-    parts.append(&mut verdict);
+    parts.extend(verdict.into_iter().map(text::advice));
     parts.into_iter().filter(|part| !json && !part.is_empty()).try_for_each(text::print)?;
     Ok((run, report))
 }

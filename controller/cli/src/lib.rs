@@ -3,6 +3,7 @@
 mod arguments;
 mod backup;
 mod client;
+mod copy;
 mod deploy;
 mod disk;
 mod events;
@@ -12,6 +13,8 @@ mod fleet;
 mod follow;
 mod init;
 mod install;
+mod journal;
+mod local;
 mod logs;
 mod maintenance;
 mod modules;
@@ -40,6 +43,8 @@ use tonic::{Code, Status};
 
 use self::arguments::{Arguments, Command};
 use self::client::Client;
+use self::local::Local;
+pub use self::local::is_local_agent;
 pub use self::server::{Database, Server};
 
 /// Why a command did not do its job.
@@ -99,9 +104,24 @@ pub fn main<S: Server>() -> ExitCode {
     ExitCode::from(status)
 }
 
-async fn run<S: Server>(Arguments { config, json, command }: Arguments) -> Outcome {
-    let connect = || Client::connect(config.as_deref());
+async fn run<S: Server>(Arguments { config, local, json, command }: Arguments) -> Outcome {
+    if !local && !matches!(command, Command::Apply(_)) {
+        return carry_out::<S>(command, async || Client::connect(config.as_deref()).await, json).await;
+    }
+    text::advise_local_commands();
+    let mut started = None;
+    let connect = async || Ok(started.insert(Local::start().await?).client.clone());
+    let outcome = carry_out::<S>(command, connect, json).await;
+    match started {
+        Some(local) => outcome.and(local.finish().await),
+        None => outcome,
+    }
+}
+
+async fn carry_out<S: Server>(command: Command, connect: impl AsyncFnOnce() -> Outcome<Client>, json: bool) -> Outcome {
     match command {
+        Command::Apply(options) => local::apply(options, connect(), json).await,
+        Command::Cp { from, to } => copy::copy(from, to, connect(), json).await,
         Command::Serve(options) => serve::serve::<S>(options).await,
         Command::Operator(command) => team::operator(connect().await?, command, json).await,
         Command::Web => team::web(connect().await?, json).await,
@@ -150,7 +170,10 @@ async fn run<S: Server>(Arguments { config, json, command }: Arguments) -> Outco
         }
         Command::History { stack } => stacks::history(connect().await?, stack, json).await,
         Command::Status { stack, wait } => stacks::status(connect().await?, stack, wait, json).await,
-        Command::Logs(options) => logs::logs(connect().await?, options, json).await,
+        Command::Logs(mut options) => match options.service.take() {
+            Some(service) => journal::show(connect().await?, service, options, json).await,
+            None => logs::logs(connect().await?, options, json).await,
+        },
         Command::Outputs { stack, reveal } => outputs::show(connect().await?, stack, reveal, json).await,
         Command::Params { stack } => outputs::params(connect().await?, stack, json).await,
         Command::Cancel { stack } => stacks::cancel(connect().await?, stack, json).await,

@@ -2,7 +2,7 @@
 
 use stoker_client::address;
 use stoker_client::config::{PORT, WEB_PORT};
-use stoker_client::options::{ServerOptions, WebOptions};
+use stoker_client::options::{Machines, ServerOptions, WebOptions};
 
 use super::server::Server;
 use super::{Failure, Outcome, arguments};
@@ -22,6 +22,7 @@ pub async fn serve<S: Server>(given: arguments::Serve) -> Outcome {
         certificate_life: given.certificate_lifetime,
         advertise: given.advertise,
         packages: given.packages,
+        machines: if given.only_this_machine { Machines::OnlyItsOwn } else { Machines::Fleet },
     };
     Ok(S::serve(options, database).await?)
 }

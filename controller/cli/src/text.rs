@@ -1,6 +1,7 @@
 //! Getting text onto the operator's screen.
 
 use std::io::{IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 pub use stoker_model::wall_clock as now;
@@ -31,8 +32,21 @@ pub fn escaped(json: &str) -> String {
     escaped
 }
 
+static IS_LOCAL: AtomicBool = AtomicBool::new(false);
+
+/// From now on, a command that a message advises has `--local`. Without that, it might reach a fleet.
+pub fn advise_local_commands() {
+    IS_LOCAL.store(true, Ordering::Relaxed);
+}
+
+/// For a message that may advise a command.
+pub fn advice(text: String) -> String {
+    if IS_LOCAL.load(Ordering::Relaxed) { text.replace("`controller ", "`controller --local ") } else { text }
+}
+
 /// Prints progress or an error.
 pub fn say(text: String) {
+    let text = advice(text);
     // There is nowhere left to report a failure of standard error.
     let _ = writeln!(std::io::stderr(), "{text}");
 }

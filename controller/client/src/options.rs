@@ -15,6 +15,15 @@ pub struct ServerOptions {
     pub packages: PathBuf,
     pub certificate_life: Duration,
     pub web: Option<WebOptions>,
+    pub machines: Machines,
+}
+
+/// What a server deploys to.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Machines {
+    Fleet,
+    /// The machine that it runs on, for `apply`.
+    OnlyItsOwn,
 }
 
 pub struct WebOptions {

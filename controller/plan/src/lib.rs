@@ -254,6 +254,16 @@ impl Plan {
         step.groups.iter().map(|group| &self.groups[*group]).all(|rule| rule.grow.is_none() && rule.count.is_none())
     }
 
+    /// Has every group that needs a member take the only node, whatever its labels. An optional group still selects.
+    pub fn fit_to_one_machine(&mut self) {
+        for group in self.groups.iter_mut().filter(|group| group.machine.is_none()) {
+            if !group.optional {
+                group.select.clear();
+            }
+            group.count = group.count.map(|count| count.min(1));
+        }
+    }
+
     /// The plan of a stack that has been destroyed.
     pub fn empty() -> Self {
         Self {

@@ -133,7 +133,7 @@ pub(crate) fn remove(node: &NodeName, runs: &mut Runs, world: &mut World) -> Res
 
 pub(crate) fn receive(node: &NodeName, message: FromNode, runs: &mut Runs, world: &mut World) {
     match message {
-        FromNode::Hello(_) | FromNode::Preview(..) | FromNode::Log(_) => {}
+        FromNode::Hello(_) | FromNode::Preview(..) | FromNode::Transfer(..) | FromNode::Log(_) => {}
         FromNode::Facts(facts) => {
             let before = record_of(node, world);
             world.fleet.update_facts(node, *facts, &mut world.effects);

@@ -24,6 +24,7 @@ use super::package_repository::PackageRepository;
 use super::redaction::Redactor;
 use super::status::{internal, invalid, of_engine, of_stream_end, refused};
 use super::tls;
+use super::transfers::Links;
 
 fn node<T>(request: &Request<T>) -> Result<(NodeName, Caller), Status> {
     let caller = tls::caller(request)?;
@@ -39,6 +40,7 @@ pub struct AgentService {
     pub roster: watch::Receiver<Roster>,
     pub metrics: Metrics,
     pub packages: PackageRepository,
+    pub links: Links,
 }
 
 impl AgentService {
@@ -78,6 +80,10 @@ impl AgentService {
                     let Some(message) = received.ok()? else { return cluster::silence(&incoming.trailers().await.ok()??) };
                     // A kind of message that this controller does not know is from a newer agent.
                     let Some(message) = message.into_model() else { continue };
+                    if let FromNode::Transfer(id, reply) = message {
+                        self.links.receive(node, id, reply);
+                        continue;
+                    }
                     // If that fails, the node sends it again on its next stream.
                     // The future is boxed, since every idle stream would otherwise hold room for it.
                     let messages = Box::pin(redactor.redact(message)).await.map_err(|status| outbox.send(Err(StreamEnd::Failed(status.into())))).ok()?;
@@ -132,7 +138,9 @@ impl Agent for AgentService {
                     drop(outbox.send(Err(StreamEnd::Failed(refusal.into()))))
                 }
                 Ok(()) => {
+                    service.links.attach(&node, &outbox);
                     silence = service.serve_stream(&node, caller, incoming, &outbox, roster).await;
+                    service.links.detach(&node, &outbox);
                     tracing::info!(node = &*node, "the stream of {node} has ended");
                 }
             }

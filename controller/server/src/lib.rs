@@ -33,6 +33,7 @@ mod team;
 mod tls;
 mod token_id;
 mod tokens;
+mod transfers;
 mod upkeep;
 mod uploads;
 mod views;
@@ -117,6 +118,7 @@ pub async fn serve(options: ServerOptions, server: Option<Server>) -> anyhow::Re
         own: own.clone(),
         bound,
         web_url,
+        machines: options.machines,
     })?;
     // The nodes need no operator file, so a full disk or a damaged one does not keep them out.
     if let Err(error) = store.admin_id().await.and_then(|id| services.admin_file.write(&id)) {

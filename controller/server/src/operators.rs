@@ -1,5 +1,6 @@
 //! The service that operators call. The guard has held each call to its role, and here it is held to its reach.
 
+use futures_util::stream::{BoxStream, StreamExt};
 use stoker_pki::Authority;
 use stoker_proto::operator_server::Operator;
 use stoker_proto::*;
@@ -25,6 +26,7 @@ use super::status::{internal, invalid};
 use super::team::Team;
 use super::tls;
 use super::tokens::Tokens;
+use super::transfers::Transfers;
 use super::uploads::Blobs;
 use super::webhooks::Webhooks;
 use crate::{Arc, views};
@@ -65,6 +67,7 @@ pub struct OperatorService {
     pub webhooks: Webhooks,
     pub feeds: Feeds,
     pub backups: Backups,
+    pub transfers: Transfers,
     pub sessions: Arc<Sessions>,
     /// Where this controller serves the web page.
     pub web_url: Option<String>,
@@ -76,6 +79,8 @@ impl Operator for OperatorService {
     type LogsStream = Stream<LogPart>;
     type BackupStream = Stream<BackupPart>;
     type EventsStream = Stream<Event>;
+    type ReadFileStream = BoxStream<'static, Result<ReadFilePart, Status>>;
+    type ServiceLogsStream = BoxStream<'static, Result<ServiceLogEntry, Status>>;
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
         let (call, request) = open(request)?;
@@ -99,6 +104,21 @@ impl Operator for OperatorService {
             addresses: self.roster.borrow().addresses_for(""),
             authority: self.authority.pem.clone(),
         }))
+    }
+
+    async fn read_file(&self, request: Request<ReadFileRequest>) -> Reply<Self::ReadFileStream> {
+        let (call, request) = open(request)?;
+        self.transfers.read_file(&call, request).await.map(Response::new)
+    }
+
+    async fn write_file(&self, request: Request<Streaming<WriteFilePart>>) -> Reply<Nothing> {
+        let (call, parts) = open(request)?;
+        self.transfers.write_file(call, parts).await.map(nothing)
+    }
+
+    async fn service_logs(&self, request: Request<ServiceLogsRequest>) -> Reply<Self::ServiceLogsStream> {
+        let (call, request) = open(request)?;
+        Ok(Response::new(self.transfers.service_logs(&call, request).await?.map(Ok).boxed()))
     }
 
     async fn list_tokens(&self, _: Request<Nothing>) -> Reply<TokenList> {

@@ -121,8 +121,9 @@ impl<'a> Redactor<'a> {
                         .await?;
                 }
             }
-            // These hold only names and paths, or outputs. Whoever asks for a preview masks its answer.
+            // These hold only names and paths, or outputs. Whoever asks for a preview or a journal masks its answer.
             FromNode::Hello(_)
+            | FromNode::Transfer(..)
             | FromNode::Finding(..)
             | FromNode::Preview(..)
             | FromNode::Health(..)

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use stoker_client::options::Machines;
 use stoker_frontends::input::{Compiled, DeclaredParams};
 use stoker_frontends::worker::{Failure, Remember, Worker};
 use stoker_model::bundle::Bundle;
@@ -38,6 +39,7 @@ pub struct Renderer {
 
 struct Pool {
     store: Store,
+    machines: Machines,
     turns: Semaphore,
     shares: Mutex<HashMap<String, Weak<Semaphore>>>,
     /// Each with the time since when it has waited, the longest first.
@@ -45,8 +47,9 @@ struct Pool {
 }
 
 impl Renderer {
-    pub fn new(store: Store) -> Self {
-        let pool = Pool { store, turns: Semaphore::new(WORKERS), shares: Mutex::default(), idle: Mutex::default() };
+    pub fn new(store: Store, machines: Machines) -> Self {
+        let pool =
+            Pool { store, machines, turns: Semaphore::new(WORKERS), shares: Mutex::default(), idle: Mutex::default() };
         Self { pool: Arc::new(pool), share: None }
     }
 
@@ -69,7 +72,11 @@ impl Renderer {
     }
 
     pub async fn compile(&self, files: StackFiles) -> Result<Compiled, Failure> {
-        self.with_worker(None, async move |worker| worker.compile(Arc::new(files)).await).await
+        let mut compiled = self.with_worker(None, async move |worker| worker.compile(Arc::new(files)).await).await?;
+        if self.pool.machines == Machines::OnlyItsOwn {
+            compiled.plan.fit_to_one_machine();
+        }
+        Ok(compiled)
     }
 
     /// A failure of the system is a problem too, since all that a run can do about either is to fail.

@@ -1,5 +1,6 @@
 //! Makes each part of the server, gives it what it uses, and routes the API's port to the parts.
 
+use stoker_client::options::Machines;
 use stoker_pki::Authority;
 use stoker_proto::agent_server::AgentServer;
 use stoker_proto::enrolment_server::EnrolmentServer;
@@ -32,6 +33,7 @@ use super::state::StateDir;
 use super::team::Team;
 use super::tls::OwnCertificate;
 use super::tokens::Tokens;
+use super::transfers::{Links, Transfers};
 use super::upkeep::Upkeep;
 use super::uploads::Blobs;
 use super::webhooks::Webhooks;
@@ -53,6 +55,7 @@ pub struct Setup {
     pub bound: SocketAddr,
     /// Where this controller serves the web page.
     pub web_url: Option<String>,
+    pub machines: Machines,
 }
 
 pub struct Services {
@@ -76,17 +79,18 @@ macro_rules! from_handles {
 
 impl Services {
     pub fn new(setup: Setup) -> anyhow::Result<Self> {
-        let Setup { store, state, authority, certificate, packages, own, bound, web_url } = setup;
+        let Setup { store, state, authority, certificate, packages, own, bound, web_url, machines } = setup;
         let sessions = Arc::new(Sessions::new(&state.keys()?));
         let state = Arc::new(state);
         let engine = Engine { inner: stoker_engine::Engine::stopped() };
-        let renderer = Renderer::new(store.clone());
+        let renderer = Renderer::new(store.clone(), machines);
         let audit = Audit::new(engine.clone());
         let metrics = Metrics::new()?;
         let leadership = Leadership::default();
         let (roster_sender, roster) = watch::channel(Roster::alone(own));
         let enrolments = Arc::new(enrolment::limiter());
         let starting = Arc::<tokio::sync::Mutex<()>>::default();
+        let links = Links::default();
         let is_shared = store.is_shared();
 
         let admin_file = from_handles!(AdminFile { store, state, authority, roster, bound });
@@ -102,6 +106,7 @@ impl Services {
         let planner = from_handles!(Planner { engine, store, renderer, revisions, blobs });
         let stacks = from_handles!(Stacks { engine, store, audit, following });
         let backups = from_handles!(Backups { store, state });
+        let transfers = from_handles!(Transfers { engine, audit, links });
         let operators = from_handles!(OperatorService {
             engine,
             audit,
@@ -120,6 +125,7 @@ impl Services {
             webhooks,
             feeds,
             backups,
+            transfers,
             sessions,
             web_url,
         });
@@ -129,7 +135,7 @@ impl Services {
             pages: from_handles!(Pages { engine, audit, sessions, operators }),
             guard: from_handles!(Guard { engine, audit }),
             enrolment: from_handles!(EnrolmentService { engine, authority, roster, enrolments }),
-            agents: from_handles!(AgentService { engine, store, audit, authority, roster, metrics, packages }),
+            agents: from_handles!(AgentService { engine, store, audit, authority, roster, metrics, packages, links }),
             exporter: from_handles!(Exporter { engine, metrics, authority, certificate, roster }),
             leader: Leader {
                 follower: from_handles!(Follower { leadership, authority, roster }),

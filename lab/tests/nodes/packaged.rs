@@ -117,6 +117,37 @@ fn a_bare_machine_boots_into_a_deployment_that_waits_for_it_and_for_cloud_init()
 }
 
 #[test]
+fn existing_machines_are_added_over_ssh_side_by_side_and_one_that_is_down_does_not_stop_them() {
+    let lab = bare(2);
+    let key = lab.shell("ssh-keygen -q -t ed25519 -N '' -f key; cat key.pub").ok().stdout;
+    for node in [1, 2] {
+        boot(lab.node(node));
+        lab.node(node).write("/etc/ssh/keys", key.as_bytes()).unwrap();
+        lab.node(node).write("/etc/ssh/sshd_config.d/keys.conf", b"AuthorizedKeysFile /etc/ssh/keys").unwrap();
+        lab.sh(node, "chmod 644 /etc/ssh/keys; useradd -m ops; echo 'ops ALL=NOPASSWD:ALL' >/etc/sudoers.d/ops; systemctl start ssh");
+    }
+    lab.file("config", "Host first\n  HostName 10.77.0.11\nHost *\n  IdentityFile key\n  UserKnownHostsFile /dev/null\n  StrictHostKeyChecking no\n  ConnectTimeout 2");
+    // It stands in for the user's home, and notes each command line.
+    lab.file("ssh", "#!/bin/sh\necho \"$@\" >>arguments\nexec /usr/bin/ssh -F config \"$@\"");
+    let add = |machines: &str| {
+        lab.shell(&format!("chmod +x ssh; PATH=.:$PATH controller node add {machines} --label role=web"))
+    };
+
+    add("ssh://root@first ssh://ops@10.77.0.12:22 ssh://10.77.0.99")
+        .exits(1)
+        .says("ssh://root@first: is the node n1")
+        .says("ssh://10.77.0.99: failed: ssh: connect to host")
+        .says("Added 2 of 3 machines");
+    lab.run("exec --select role=web -- dpkg -s stoker-agent").ok().says("n1").says("n2");
+    add("ssh://root@first").ok().says("is the node n1");
+    lab.shell("cat arguments").ok().says("first").never_says(stoker_proto::TOKEN_PREFIX);
+    assert!(
+        lab.holds(2, &format!("! grep -rs {} /tmp /etc/stoker && ! journalctl | grep {0}", stoker_proto::TOKEN_PREFIX))
+    );
+    lab.run("node add first").exits(2).says("ssh://first");
+}
+
+#[test]
 fn copies_of_a_baked_image_boot_while_the_controller_is_down_and_become_two_nodes() {
     let lab = bare(2);
     let user_data = lab.run("cloud-init --uses 2").ok().stdout;

@@ -26,6 +26,7 @@ mod file;
 mod job;
 mod protocol;
 mod step;
+mod transfer;
 
 fn each<T, U: From<T>>(items: Vec<T>) -> Vec<U> {
     items.into_iter().map(U::from).collect()

@@ -11,7 +11,8 @@ use stoker_model::protocol::{self as model, AttemptId, FromNode, PreviewId, Prob
 use super::{each, millis};
 use crate::{
     Addresses, Assignment, Attempt, Change, Drift, Finding, Finished, FromAgent, Health, Hello, Log, Outcome, Probe,
-    Report, ToAgent, TrafficScript, TrafficScriptEnded, Waiting, Welcome, change, drift, from_agent, to_agent, welcome,
+    Report, ToAgent, TrafficScript, TrafficScriptEnded, TransferReply, TransferRequest, Waiting, Welcome, change,
+    drift, from_agent, to_agent, welcome,
 };
 
 const PREVIEW: u32 = 0;
@@ -35,6 +36,7 @@ impl From<ToNode> for ToAgent {
                 Message::Probe(Probe { round: Some(id.into()), stack, step, updated })
             }
             ToNode::TrafficScript(script) => Message::TrafficScript((*script).into()),
+            ToNode::Transfer(id, request) => Message::Transfer(TransferRequest::of(id, request)),
             ToNode::RollCall(boot) => Message::RollCall(boot),
             ToNode::Certificate(pem) => Message::Certificate(pem),
             ToNode::Addresses(addresses) => Message::Addresses(Addresses { addresses }),
@@ -59,6 +61,7 @@ impl ToAgent {
                 ToNode::Probe(model::HealthProbe { id: round?.probe_id()?, stack, step, updated })
             }
             Message::TrafficScript(script) => ToNode::TrafficScript(Box::new(script.into())),
+            Message::Transfer(request) => ToNode::Transfer(request.id, request.into_model()?),
             Message::RollCall(boot) => ToNode::RollCall(boot),
             Message::Certificate(pem) => ToNode::Certificate(pem),
             Message::Addresses(given) => ToNode::Addresses(given.addresses),
@@ -83,6 +86,7 @@ impl From<FromNode> for FromAgent {
             FromNode::Health(round, health) => Message::Health(Health { round: Some(round.into()), ..health.into() }),
             FromNode::Settling(attempt) => Message::Settling(attempt.into()),
             FromNode::TrafficScriptEnded(id, ending) => Message::TrafficScriptEnded(TrafficScriptEnded::of(id, ending)),
+            FromNode::Transfer(id, reply) => Message::Transfer(TransferReply::of(id, reply)),
             FromNode::Drift(notes) => Message::Drift(Drift { entries: each(notes) }),
             FromNode::Troubles(notes) => Message::Troubles(Drift { entries: each(notes) }),
             FromNode::Present(boot) => Message::Present(boot),
@@ -112,6 +116,7 @@ impl FromAgent {
             Message::Health(mut health) => FromNode::Health(health.round.take()?.probe_id()?, health.into()),
             Message::Settling(attempt) => FromNode::Settling(attempt.id()?),
             Message::TrafficScriptEnded(ended) => FromNode::TrafficScriptEnded(ended.id, ended.into()),
+            Message::Transfer(reply) => FromNode::Transfer(reply.id, reply.into_model()?),
             Message::Drift(drift) => FromNode::Drift(each(drift.entries)),
             Message::Troubles(troubles) => FromNode::Troubles(each(troubles.entries)),
             Message::Present(boot) => FromNode::Present(boot),

@@ -65,6 +65,9 @@ pub struct Serve {
     /// Where browsers reach the page, for sign-in links [default: where it listens]
     #[arg(long, value_name = "URL", requires = "web", value_parser = address::web_url)]
     pub web_url: Option<String>,
+    /// `apply` starts its server with this
+    #[arg(long, hide = true)]
+    pub only_this_machine: bool,
 }
 
 #[derive(Subcommand)]

@@ -12,7 +12,7 @@ use clap::{Parser, Subcommand};
 pub use self::admin::*;
 pub use self::fleet::*;
 pub use self::stacks::*;
-pub use self::values::NodeOrLabel;
+pub use self::values::{Location, NodeOrLabel};
 
 const DEPLOY: &str = "Examples:
   controller deploy . -p version=2
@@ -30,7 +30,17 @@ const EXEC: &str = "Examples:
 
 const LOGS: &str = "Examples:
   controller logs shop --step migrate
-  controller logs shop --follow";
+  controller logs shop --follow
+  controller logs shop --service shop --since 10m";
+
+const APPLY: &str = "Examples:
+  sudo controller --local plan stack.yaml
+  sudo controller apply stack.yaml
+  sudo controller --local rollback hello";
+
+const CP: &str = "Examples:
+  controller cp web-1:/var/log/shop/error.log .
+  controller cp dump.sql db-1:/var/tmp/";
 
 const OVERVIEW: &str = "To start, run `controller init`. `controller help COMMAND` describes a command.
 
@@ -52,6 +62,9 @@ pub struct Arguments {
     /// The operator file, which says who you are and where the server is [default: ~/.config/stoker/config.toml, or the local server's admin.toml]
     #[arg(long, global = true, env = "STOKER_CONFIG", value_name = "FILE", help_heading = "Global options")]
     pub config: Option<PathBuf>,
+    /// Work on the stacks that `apply` has put on this machine, with no server
+    #[arg(long, global = true, help_heading = "Global options")]
+    pub local: bool,
     /// Print the result as JSON
     #[arg(long, global = true, help_heading = "Global options")]
     pub json: bool,
@@ -75,6 +88,12 @@ pub enum Command {
     /// prompts. Ctrl-C leaves the run going; `cancel` stops it.
     #[command(after_help = DEPLOY)]
     Deploy(Deploy),
+    /// Deploy a stack to this machine alone, with no server to set up
+    ///
+    /// It needs root. Every group that is not optional takes this machine. The other commands reach these stacks with
+    /// `--local`. A machine that is enrolled is refused.
+    #[command(after_help = APPLY)]
+    Apply(Apply),
     /// Update the nodes that a canary or `--limit` has held back
     ///
     /// A failure is rolled back on all nodes. To abandon the revision instead, run `rollback`.
@@ -120,10 +139,10 @@ pub enum Command {
         #[arg(long)]
         wait: bool,
     },
-    /// Print the logs of a stack's steps
+    /// Print the logs of a stack's steps, or a service's journal
     ///
-    /// Each task's log is from the last run in which the task did something. A service's own output is in its node's
-    /// journal.
+    /// Each task's log is from the last run in which the task did something. For a service's own output, give
+    /// `--service`.
     #[command(after_help = LOGS)]
     Logs(Logs),
     /// Print a stack's outputs, from its last successful run
@@ -184,6 +203,18 @@ pub enum Command {
     /// Without `--batch`, the nodes run it at the same time, and a failure on one does not stop the others.
     #[command(after_help = EXEC)]
     Exec(Exec),
+    /// Copy one file to or from a node
+    ///
+    /// The copy is put in place only if it has the original's SHA-256. A file that is replaced keeps its mode and owner.
+    #[command(after_help = CP)]
+    Cp {
+        /// The file, as PATH or NODE:PATH
+        #[arg(value_parser = values::location)]
+        from: Location,
+        /// The new file or its folder, as PATH or NODE:PATH
+        #[arg(value_parser = values::location)]
+        to: Location,
+    },
     /// List the nodes, with their addresses and labels
     Nodes,
     /// Add, show, relabel, drain, replace or remove a node

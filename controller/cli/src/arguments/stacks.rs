@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use stoker_model::names::{NodeName, StackName};
 
-use super::values::{NodeOrLabel, duration, label, node_or_label};
+use super::values::{NodeOrLabel, duration, label, node_or_label, past_time};
 
 #[derive(Args, Clone)]
 pub struct Sources {
@@ -71,6 +71,15 @@ pub struct Deploy {
     pub remove: Vec<String>,
     #[command(flatten)]
     pub following: Following,
+}
+
+#[derive(Args)]
+pub struct Apply {
+    #[command(flatten)]
+    pub deploy: Deploy,
+    /// A label that this machine has from now on, for templates and optional groups; may be repeated
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
+    pub labels: Vec<(String, String)>,
 }
 
 #[derive(Args)]
@@ -193,7 +202,13 @@ pub struct Logs {
     /// Only this node's logs
     #[arg(long, value_name = "NODE")]
     pub node: Option<String>,
-    /// Go on printing until the run ends
+    /// Print this service's journal instead, from every node that has it
+    #[arg(long, value_name = "UNIT", conflicts_with = "step")]
+    pub service: Option<String>,
+    /// Start the journal so long ago, or at this time in UTC [default: each node's last 100 lines]
+    #[arg(long, value_name = "DURATION|TIME", value_parser = past_time, requires = "service")]
+    pub since: Option<i64>,
+    /// Go on printing until the run ends; a journal, until Ctrl-C
     #[arg(short, long)]
     pub follow: bool,
 }

@@ -1,6 +1,7 @@
 //! Reads the values of options.
 
-use std::time::Duration;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use stoker_model::names::{self, NodeName};
 
@@ -44,5 +45,41 @@ pub fn ssh_url(text: &str) -> Result<String, String> {
         Some(rest) if !rest.is_empty() && !rest.contains(char::is_whitespace) => Ok(text.into()),
         None if !text.contains("://") => Err(format!("write it as ssh://{text}")),
         _ => Err("expected ssh://[USER@]HOST[:PORT]".into()),
+    }
+}
+
+/// Milliseconds since the Unix epoch, for a duration before now or a time in UTC.
+pub fn past_time(text: &str) -> Result<i64, &'static str> {
+    let ago = duration(text.trim_end_matches(" ago")).ok().and_then(|ago| SystemTime::now().checked_sub(ago));
+    let with_time_of_day = ["", ":00", " 00:00:00"].map(|rest| format!("{text}{rest}"));
+    let time = ago.or_else(|| with_time_of_day.iter().find_map(|text| humantime::parse_rfc3339_weak(text).ok()));
+    let time = time.ok_or("expected a duration such as 10m, or a time in UTC such as '2026-03-01 14:30'")?;
+    Ok(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64)
+}
+
+/// Where a file is, for `cp`.
+#[derive(Clone)]
+pub enum Location {
+    Here(PathBuf),
+    OnNode(NodeName, String),
+}
+
+/// As for `scp`, a colon before the first slash follows a node's name.
+pub fn location(text: &str) -> Result<Location, String> {
+    let Some((node, path)) = text.split_once(':').filter(|(node, _)| !node.contains('/')) else {
+        return Ok(Location::Here(text.into()));
+    };
+    if !path.starts_with('/') {
+        return Err(format!("a path on a node must start with /; for a file here, write ./{text}"));
+    }
+    Ok(Location::OnNode(node.parse().map_err(|cause| format!("{cause}"))?, path.into()))
+}
+
+impl std::fmt::Display for Location {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Here(path) => path.display().fmt(f),
+            Self::OnNode(node, path) => write!(f, "{node}:{path}"),
+        }
     }
 }

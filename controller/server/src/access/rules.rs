@@ -100,6 +100,9 @@ fn of_operator(method: &str) -> Option<Rule> {
         "Destroy" => on!(changes(Deployer, "destroy"), |request: DestroyRequest| request.stack),
         "Cancel" => on!(changes(Deployer, "cancel"), |request: RunSelector| run(request)),
         "Exec" => on!(changes(Deployer, "exec"), |request: ExecRequest| nodes(&request)),
+        "ReadFile" => on!(reads(Deployer, "cp"), |request: ReadFileRequest| format!("{}:{}", request.node, request.path)),
+        "WriteFile" => changes(Deployer, "cp"),
+        "ServiceLogs" => on!(reads(Deployer, "logs --service"), |request: ServiceLogsRequest| format!("{} {}", request.stack, request.service)),
         "ReplaceNode" => on!(changes(Deployer, "node replace"), |request: ReplaceRequest| request.node),
 
         "RemoveNode" => on!(changes(Admin, "node remove"), |request: NodeRequest| request.node),
