@@ -81,7 +81,6 @@ impl Destination {
             return Err(io::Error::other("the copy does not have the SHA-256 of the original, so it is dropped"));
         }
         self.draft.as_file().set_permissions(Permissions::from_mode(self.mode))?;
-        self.draft.as_file().sync_all()?;
         durable::put_in_place(self.draft, &self.path)
     }
 }

@@ -70,5 +70,8 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
 }
 
 pub fn parent(path: &Path) -> &Path {
-    path.parent().unwrap_or(path)
+    match path.parent() {
+        Some(parent) if parent.as_os_str().is_empty() => Path::new("."),
+        parent => parent.unwrap_or(path),
+    }
 }

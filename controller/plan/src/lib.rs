@@ -260,7 +260,9 @@ impl Plan {
             if !group.optional {
                 group.select.clear();
             }
-            group.count = group.count.map(|count| count.min(1));
+            // Groups with a count would not share the node.
+            group.count = group.count.filter(|count| *count == 0);
+            group.replace_after = None;
         }
     }
 

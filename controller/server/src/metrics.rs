@@ -113,7 +113,7 @@ fn of_fleet(scheduler: &Scheduler) -> Vec<Gauge> {
         )
     });
     let members = stacks().flat_map(|stack| {
-        [Health::Healthy, Health::Unhealthy, Health::Offline].map(|health| {
+        [Health::Healthy, Health::Unhealthy, Health::Offline, Health::Drained].map(|health| {
             let count = stack.conditions.values().filter(|condition| condition.health == health).count();
             (vec![stack.record.name.to_string(), health.to_string()], count as i64)
         })

@@ -6,16 +6,16 @@ const STACK: &str = r#"name: solo
 params: {word: {default: one}, password: {secret: true, generate: true}}
 groups:
   web: {select: {role: web}, count: 3}
-  database: {select: {role: database}}
+  database: {select: {role: database}, count: 1}
   replica: {select: {role: replica}, optional: true}
 steps:
-  data: {nodes: database, files: {/etc/solo/password: "{{ params.password }}"}}
-  copy: {nodes: replica, files: {/etc/solo/replica: "yes"}}
+  data: {nodes: database, files: {/etc/solo/password: {content: "{{ params.password }}"}}}
+  copy: {nodes: replica, files: {/etc/solo/replica: {content: "yes"}}}
   serve:
     nodes: web
     user: nobody
     settle: 0s
-    files: {/etc/solo/word: "{{ params.word }}"}
+    files: {/etc/solo/word: {content: "{{ params.word }}"}}
     run: test "$WORD" != bad; while [ "$WORD" = slow ] && [ ! -e /go ]; do touch /tmp/waiting; sleep 0.05; done
     env: {WORD: "{{ params.word }}"}
     services: {solo: {exec: [sleep, infinity]}}
@@ -26,6 +26,7 @@ fn one_machine_is_planned_applied_rolled_back_and_destroyed_with_no_server_and_n
     let lab = Lab::unenrolled(1);
     let machine = lab.node(1);
     machine.copy(&programs().join("controller"), "/usr/local/bin").unwrap();
+    lab.sh(1, "chmod +x /usr/local/bin/controller");
     machine.write("/srv/stack.yaml", STACK.as_bytes()).unwrap();
     let controller = |arguments: &str| lab.try_on(machine, &format!("cd /srv; controller {arguments}"));
     let word = || lab.sh(1, "cat /etc/solo/word");

@@ -8,8 +8,8 @@ steps:
   site:
     nodes: all
     files:
-      /etc/site/settings: 'port {{ params.port }} on {{ node.name }}, and private words'
-      /etc/site/password: '{{ params.password }}'";
+      /etc/site/settings: {content: 'port {{ params.port }} on {{ node.name }}, and private words'}
+      /etc/site/password: {content: '{{ params.password }}'}";
 
 #[test]
 fn a_planner_learns_what_would_change_and_neither_runs_a_script_nor_sees_a_secret_or_content() {
@@ -25,8 +25,8 @@ fn a_planner_learns_what_would_change_and_neither_runs_a_script_nor_sees_a_secre
     lab.stack(&format!(
         "{STACK}
       /etc/shadow: {{source: payload, validate: 'touch /ran %s'}}
-      '/{{{{ params.password | upper }}}}': a
-      '/{{{{ steps.keys.outputs.key[0] | upper }}}}': a
+      '/{{{{ params.password | upper }}}}': {{content: a}}
+      '/{{{{ steps.keys.outputs.key[0] | upper }}}}': {{content: a}}
     run: touch /ran
     unless: touch /ran"
     ));

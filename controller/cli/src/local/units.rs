@@ -38,7 +38,6 @@ pub fn install_programs() -> io::Result<()> {
     let mut draft = durable::draft_with_mode(&path(SERVER.program), "", 0o755)?;
     io::copy(&mut &own, draft.as_file_mut())?;
     draft.as_file().set_modified(original.modified()?)?;
-    draft.as_file().sync_all()?;
     durable::put_in_place(draft, &path(SERVER.program))?;
     durable::found(fs::remove_file(path(AGENT.program)))?;
     fs::hard_link(path(SERVER.program), path(AGENT.program))

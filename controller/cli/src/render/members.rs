@@ -30,6 +30,7 @@ pub fn made_up(plan: &Plan) -> Outcome<Members> {
             os_version: "12".into(),
             os_family: "debian".into(),
             os_codename: "bookworm".into(),
+            package_manager: "apt".into(),
             architecture: "x86_64".into(),
             cpus: 2,
             memory: 4 << 30,

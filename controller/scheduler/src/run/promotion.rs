@@ -29,6 +29,10 @@ impl Run {
             Some(_) if self.is_held_back(id) || self.withheld_need(id.step).is_some() => true,
             // Nothing is removed until all that stays is up.
             Some(_) if self.layout.steps[id.step].is_removal => self.follows_deferred(id.step),
+            // What its script does holds for the nodes that still have the old revision too.
+            Some(_) if self.layout.steps[id.step].once_per.is_some() => {
+                is_after_gate() && self.follows_deferred(id.step)
+            }
             Some(Limit::Nodes(_)) => false,
             Some(Limit::Canaries(canaries)) => {
                 !canaries.contains(self.node(id)) && is_after_gate() && self.follows_deferred(id.step)

@@ -173,6 +173,24 @@ steps:
 }
 
 #[test]
+fn a_script_for_each_release_that_follows_the_manual_step_runs_with_the_promotion() {
+    let stack = |version: &str| {
+        format!(
+            "groups: {{web: {{select: {{}}}}}}
+steps:
+  serve: {{nodes: web, run: {version}, rollout: {{{MANUAL}}}}}
+  clean-up: {{nodes: web, needs: [serve], once_per: {version}, run: drop-old-columns}}"
+        )
+    };
+    let mut model = Model::new(2);
+    model.establish(&stack("v1"));
+    model.bench.deploy(&stack("v2"));
+    assert_eq!(model.waves(), ["n1 serve"]);
+    promote(&mut model, &stack("v2"), |_| {}).unwrap();
+    assert_eq!(model.waves(), ["n2 serve", "n1 clean-up"]);
+}
+
+#[test]
 fn nothing_is_removed_before_the_promotion() {
     let mut model = Model::new(2);
     let stack = |steps: &str| format!("groups: {{all: {{select: {{}}}}}}\nsteps: {{{steps}}}");

@@ -88,8 +88,11 @@ fn units_by_node(
     Ok(units)
 }
 
-/// `shop` means `shop.service`, `shop.timer` and every `shop@….service`.
+/// `shop` means `shop.service`, `shop.timer` and every `shop@….service`. `shop*` means `shop-worker.service` too.
 fn is_meant(given: &str, unit: &str) -> bool {
+    if let Some(start) = given.strip_suffix('*') {
+        return unit.starts_with(start);
+    }
     let given = given.trim_end_matches("@.service").trim_end_matches('@');
     unit.strip_prefix(given).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '@']))
 }
@@ -241,6 +244,7 @@ mod tests {
         let units = ["shop.service", "shop@8001.service", "shop.timer", "shop-worker.service"];
         let meant = |given| units.map(|unit| is_meant(given, unit));
         assert_eq!(meant("shop"), [true, true, true, false]);
+        assert_eq!(meant("shop*"), [true; 4]);
         assert_eq!(meant("shop@8001"), [false, true, false, false]);
         assert_eq!(meant("shop.service"), [true, false, false, false]);
     }
