@@ -24,11 +24,11 @@ fn a_planner_learns_what_would_change_and_neither_runs_a_script_nor_sees_a_secre
     lab.file("payload", "a source file");
     lab.stack(&format!(
         "{STACK}
-      /etc/shadow: {{source: payload, validate: 'touch /ran %s'}}
-      '/{{{{ params.password | upper }}}}': {{content: a}}
-      '/{{{{ steps.keys.outputs.key[0] | upper }}}}': {{content: a}}
+      /etc/shadow: {{source: payload, validate: [touch, /ran, '%s']}}
     run: touch /ran
-    unless: touch /ran"
+    unless: touch /ran
+  guessed-password: {{nodes: all, when: \"params.password[:4] == 'open'\", run: 'true'}}
+  guessed-key: {{nodes: all, when: \"steps.keys.outputs.key[0][:4] == 'made'\", run: 'true'}}"
     ));
     let plan = |operator, options| lab.run_as(operator, &format!("plan . --reuse-params -p port=81 {options}")).ok();
     plan("planner", "--format markdown")
@@ -36,8 +36,7 @@ fn a_planner_learns_what_would_change_and_neither_runs_a_script_nor_sees_a_secre
         .says("- `change /etc/site/settings`")
         .says("- `add /etc/shadow`")
         .never_says("/etc/site/password")
-        .never_says("SESAME")
-        .never_says("MADE-ON")
+        .never_says("guessed")
         .never_says("private words")
         .never_says("root:");
     assert!(lab.holds(1, "test ! -e /ran"));
