@@ -65,6 +65,14 @@ pub fn sync_folder(folder: &Path) -> io::Result<()> {
     File::open(folder)?.sync_all()
 }
 
+/// From so many files on, one [`sync_file_system`] is quicker than a sync of each. It waits for other programs' writes too.
+pub const MANY_FILES: usize = 64;
+
+/// Of the file system that the file is on.
+pub fn sync_file_system(file: &File) -> io::Result<()> {
+    Ok(nix::unistd::syncfs(file)?)
+}
+
 pub fn sync_parent(path: &Path) -> io::Result<()> {
     sync_folder(parent(path))
 }

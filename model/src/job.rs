@@ -9,7 +9,7 @@ use crate::step::{Claim, KillMode, Kind, Shell, Step};
 
 /// What an agent of this version can carry out. An older agent would pass over a field that it does not know, so each
 /// new one gets a name here, and a line in [`Job::needed_abilities`].
-pub const ABILITIES: [&str; 26] = [
+pub const ABILITIES: [&str; 27] = [
     "packages",
     "containers",
     "confirm",
@@ -36,6 +36,7 @@ pub const ABILITIES: [&str; 26] = [
     "rerun",
     "one-off",
     TRANSFERS,
+    INSPECT_AHEAD,
 ];
 
 /// The ability to run a balancer's `traffic` scripts. No job needs it.
@@ -43,6 +44,9 @@ pub const TRAFFIC: &str = "traffic";
 
 /// The ability to stream a file or a journal. No job needs it.
 pub const TRANSFERS: &str = "transfers";
+
+/// The ability to inspect several jobs in one request. No job needs it.
+pub const INSPECT_AHEAD: &str = "inspect-ahead";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Job {

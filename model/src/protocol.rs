@@ -27,6 +27,8 @@ pub enum ToNode {
     Welcome(Welcome),
     /// Compare the job with the node, and change nothing.
     Inspect(AttemptId, Box<Job>),
+    /// Answered with [`FromNode::FindingsAhead`].
+    InspectAhead(Box<InspectAhead>),
     /// Carry the job out. A repeated attempt gets its stored result.
     Start(AttemptId, Box<Job>),
     /// Stop the attempt, or see that it never starts. It is answered with [`FromNode::Finished`].
@@ -48,10 +50,28 @@ pub enum ToNode {
     Transfer(u64, transfer::Request),
 }
 
+/// Jobs whose turn is about to come. The node inspects them in order, and stops at the first that would change it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct InspectAhead {
+    pub id: AheadId,
+    /// The node first waits for this attempt's result. If the attempt begins to settle, it inspects nothing.
+    pub after: Option<AttemptId>,
+    pub jobs: Vec<Job>,
+}
+
+/// Names an [`InspectAhead`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct AheadId {
+    pub run: RunId,
+    pub number: u32,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum FromNode {
     Hello(Box<Hello>),
     Finding(AttemptId, Finding),
+    /// For the first few jobs of the request, in order. There may be none.
+    FindingsAhead(AheadId, Vec<Finding>),
     Preview(PreviewId, Finding),
     /// What holds a started attempt up. It is empty once nothing does.
     Waiting(AttemptId, String),

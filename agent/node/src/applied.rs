@@ -1,9 +1,13 @@
 //! For each step, the job that last succeeded: what drift and health are measured against, and what
 //! `confirm` goes back to.
 
+use std::collections::BTreeMap;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use stoker_io::durable;
 use stoker_model::digest;
 use stoker_model::job::{Job, Work};
@@ -28,6 +32,32 @@ pub fn step(state: &StateDir, key: &StepKey) -> io::Result<Option<Step>> {
     match load(state, key)? {
         Some(Job { work: Work::Apply(step), .. }) => Ok(Some(step)),
         _ => Ok(None),
+    }
+}
+
+/// The steps without their `files`, which can be thousands, for what the running agent does every few seconds.
+#[derive(Default)]
+pub struct Outlines(Mutex<BTreeMap<StepKey, (Stamp, Arc<Step>)>>);
+
+/// Tells one version of a record from the next, each being a new file.
+type Stamp = (u64, u64, i64, i64);
+
+impl Outlines {
+    pub fn of(&self, state: &StateDir, key: &StepKey) -> io::Result<Option<Arc<Step>>> {
+        let mut known = self.0.lock();
+        let before = known.remove(key);
+        let Some(file) = durable::found(std::fs::metadata(path(state, key)))? else { return Ok(None) };
+        let stamp = (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+        let outline = match before.filter(|(known, _)| *known == stamp) {
+            Some((_, outline)) => Some(outline),
+            None => step(state, key)?.map(|step| Arc::new(Step { files: Vec::new(), ..step })),
+        };
+        known.extend(outline.clone().map(|outline| (key.clone(), (stamp, outline))));
+        Ok(outline)
+    }
+
+    pub fn retain(&self, is_kept: impl Fn(&StepKey) -> bool) {
+        self.0.lock().retain(|key, _| is_kept(key));
     }
 }
 

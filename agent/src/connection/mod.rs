@@ -1,5 +1,6 @@
 //! `stoker-agent run`: keeps one stream to the controller, dialling again whenever it ends.
 
+mod ahead;
 mod relay;
 mod session;
 mod transfer;

@@ -12,6 +12,7 @@ use stoker_node::ledger::Ledger;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 
+use super::ahead;
 use super::relay::relay;
 use super::transfer::Transfer;
 use crate::worker::{Host, Worker};
@@ -70,6 +71,9 @@ impl<H: Host> Session<H> {
             ToNode::Inspect(id, job) => {
                 self.answer(async move { FromNode::Finding(id, worker.host.inspect(*job).await) })
             }
+            ToNode::InspectAhead(request) => self.answer(async move {
+                FromNode::FindingsAhead(request.id.clone(), ahead::inspect(&worker, *request).await)
+            }),
             ToNode::Preview(id, job) => {
                 let rehearsal = self.rehearsal(&id.plan);
                 self.answer(async move {

@@ -1,6 +1,6 @@
 //! The real [`Host`]: systemd, the ledger, and files from the controller.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ use tokio::sync::watch;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
-use super::fetch::fetch;
+use super::fetch::{SMALL_AT_ONCE, fetch, fetch_small};
 use super::traffic::TrafficScripts;
 use super::{Host, Waiting};
 
@@ -134,6 +134,16 @@ impl Host for Node {
     async fn fetch_files(&self, job: &Job, waiting: Waiting<'_>) -> anyhow::Result<()> {
         let mut channels = self.channel.subscribe();
         let fetch = async {
+            let is_missing = |digest: &String| blobs::path(&self.state, digest).is_ok_and(|path| !path.exists());
+            let small = blobs::of(job).filter(|(_, blob)| blob.is_small()).map(|(_, blob)| blob.digest.clone());
+            for digests in Vec::from_iter(small.filter(is_missing).collect::<BTreeSet<_>>()).chunks(SMALL_AT_ONCE) {
+                waiting("the node is fetching the step's files");
+                let channel = channels.wait_for(Option::is_some).await?.clone().context("no connection")?;
+                // What is still missing is fetched one by one below, which tries again and names the file that fails.
+                if let Err(error) = fetch_small(&self.state, channel, digests).await {
+                    tracing::debug!("cannot fetch the small files together: {error:#}");
+                }
+            }
             for (path, blob) in blobs::of(job) {
                 while !blobs::path(&self.state, &blob.digest)?.try_exists()? {
                     waiting("the node is fetching the step's files");

@@ -257,8 +257,8 @@ impl Scheduler {
     }
 
     /// A node may fetch the blobs that its running attempts name.
-    pub fn may_fetch(&self, node: &NodeName, key: &str, digest: &str) -> Result<(), Refusal> {
-        nodes::may_fetch(node, key, digest, &self.runs, &self.world)
+    pub fn may_fetch(&self, node: &NodeName, key: &str, digests: &[String]) -> Result<(), Refusal> {
+        nodes::may_fetch(node, key, digests, &self.runs, &self.world)
     }
 
     /// Whether [`Command::Tick`] has anything to look at.

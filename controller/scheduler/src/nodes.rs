@@ -143,6 +143,9 @@ pub(crate) fn receive(node: &NodeName, message: FromNode, runs: &mut Runs, world
             let key = AttemptKey::new(node, attempt);
             runs.with(&key.run, world, |run, world| run.inspected(&key, finding, world));
         }
+        FromNode::FindingsAhead(id, findings) => {
+            runs.with(&id.run, world, |run, world| run.inspected_ahead(node, id.number, findings, world));
+        }
         FromNode::Waiting(attempt, reason) => {
             let key = AttemptKey::new(node, attempt);
             runs.with(&key.run, world, |run, _| run.set_waiting_reason(&key, reason));
@@ -233,9 +236,16 @@ fn keep_late_outputs(node: &NodeName, outputs: &Outputs, world: &mut World) {
     }
 }
 
-pub(crate) fn may_fetch(node: &NodeName, key: &str, digest: &str, runs: &Runs, world: &World) -> Result<(), Refusal> {
+pub(crate) fn may_fetch(
+    node: &NodeName,
+    key: &str,
+    digests: &[String],
+    runs: &Runs,
+    world: &World,
+) -> Result<(), Refusal> {
     world.fleet.verify(node, key)?;
-    if runs.iter().any(|run| run.has_sent(node, digest)) {
+    let sent: std::collections::HashSet<_> = runs.iter().flat_map(|run| run.sent_blobs(node)).collect();
+    if digests.iter().all(|digest| sent.contains(digest.as_str())) {
         Ok(())
     } else if runs.iter().any(|run| run.is_resuming(node)) {
         Err(Refusal::Soon("the controller has restarted, and is rendering the node's task again".into()))

@@ -129,6 +129,11 @@ impl Round {
 }
 
 impl Answers {
+    /// For what a node has said before the round.
+    pub fn add(&mut self, Subject { node, step }: Subject, health: Health) {
+        self.health.entry(step).or_default().insert(node, health);
+    }
+
     /// What the node has said, even while it was being changed.
     pub fn said(&self, node: &str, step: &StepRef) -> Option<&Health> {
         self.health.get(step)?.get(node)

@@ -9,7 +9,7 @@ use stoker_model::names::NodeName;
 use stoker_model::protocol::{FromNode, ToNode};
 use stoker_pki::{Authority, Caller};
 use stoker_proto::agent_server::Agent;
-use stoker_proto::{Chunk, Facts, FetchRequest, FromAgent, Nothing, PackageRequest, ToAgent};
+use stoker_proto::{Chunk, Facts, FetchRequest, FetchSmallRequest, FromAgent, Nothing, PackageRequest, ToAgent};
 use stoker_scheduler::Command;
 use stoker_store::{Store, StoreError};
 use tokio::sync::{mpsc, watch};
@@ -25,6 +25,9 @@ use super::redaction::Redactor;
 use super::status::{internal, invalid, of_engine, of_stream_end, refused};
 use super::tls;
 use super::transfers::Links;
+
+/// How many are read in one query, and held in memory for one node.
+const SMALL_BLOBS_AT_ONCE: usize = 32;
 
 fn node<T>(request: &Request<T>) -> Result<(NodeName, Caller), Status> {
     let caller = tls::caller(request)?;
@@ -104,6 +107,7 @@ impl AgentService {
 impl Agent for AgentService {
     type AttachStream = BoxStream<'static, Result<ToAgent, Status>>;
     type FetchPackageStream = BoxStream<'static, Result<Chunk, Status>>;
+    type FetchSmallStream = BoxStream<'static, Result<Chunk, Status>>;
     type FetchStream = BoxStream<'static, Result<Chunk, Status>>;
 
     async fn attach(&self, request: Request<Streaming<FromAgent>>) -> Result<Response<Self::AttachStream>, Status> {
@@ -182,10 +186,27 @@ impl Agent for AgentService {
         Ok(Response::new(content.map(|data| Ok(Chunk { data: data?.into() })).boxed()))
     }
 
+    async fn fetch_small(
+        &self,
+        request: Request<FetchSmallRequest>,
+    ) -> Result<Response<Self::FetchSmallStream>, Status> {
+        let (node, Caller { key, .. }) = node(&request)?;
+        let digests = request.into_inner().digests;
+        let wanted = digests.clone();
+        self.engine.look(move |scheduler| scheduler.may_fetch(&node, &key, &wanted)).await?.map_err(refused)?;
+        let store = self.store.clone();
+        let groups = stream::iter(digests).chunks(SMALL_BLOBS_AT_ONCE).then(move |digests| {
+            let store = store.clone();
+            async move { store.first_chunks(&digests).await.map_err(internal) }
+        });
+        let chunks = groups.map_ok(|blobs| stream::iter(blobs).map(|data| Ok(Chunk { data }))).try_flatten();
+        Ok(Response::new(chunks.boxed()))
+    }
+
     async fn fetch(&self, request: Request<FetchRequest>) -> Result<Response<Self::FetchStream>, Status> {
         let (node, Caller { key, .. }) = node(&request)?;
         let FetchRequest { digest, offset } = request.into_inner();
-        let wanted = digest.clone();
+        let wanted = [digest.clone()];
         self.engine.look(move |scheduler| scheduler.may_fetch(&node, &key, &wanted)).await?.map_err(refused)?;
         let chunks = stream::try_unfold((self.store.clone(), digest, offset), |(store, digest, offset)| async move {
             let data = store.blob_chunk(&digest, offset).await;

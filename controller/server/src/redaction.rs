@@ -125,6 +125,7 @@ impl<'a> Redactor<'a> {
             FromNode::Hello(_)
             | FromNode::Transfer(..)
             | FromNode::Finding(..)
+            | FromNode::FindingsAhead(..)
             | FromNode::Preview(..)
             | FromNode::Health(..)
             | FromNode::Settling(_)

@@ -1,8 +1,11 @@
 //! The content of `source` files, by digest, in chunks so that none is ever whole in memory.
 
-use sqlx::{query, query_as, query_scalar};
+use std::collections::HashMap;
+
+use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
 
 use super::Store;
+use super::batch::parameters;
 
 impl Store {
     pub(super) fn blob_name(&self, digest: &str) -> String {
@@ -17,6 +20,20 @@ impl Store {
     /// The blob's next bytes from `offset`. Empty at its end.
     pub async fn blob_chunk(&self, digest: &str, offset: u64) -> anyhow::Result<Vec<u8>> {
         self.chunk_by_name(&self.blob_name(digest), offset).await
+    }
+
+    /// The first bytes of each blob, in order. That is all of a [small](stoker_model::step::Blob::is_small) one.
+    pub async fn first_chunks(&self, digests: &[String]) -> anyhow::Result<Vec<Vec<u8>>> {
+        let names: Vec<_> = digests.iter().map(|digest| self.blob_name(digest)).collect();
+        let select =
+            format!("SELECT blob, data FROM blob_chunks WHERE start = 0 AND blob IN ({})", parameters(1, names.len()));
+        let select = names.iter().fold(query_as(AssertSqlSafe(select)), |select, name| select.bind(name));
+        let mut sealed: HashMap<String, Vec<u8>> = select.fetch_all(&self.readers()).await?.into_iter().collect();
+        // An empty blob has no chunk.
+        names
+            .iter()
+            .map(|name| sealed.remove(name).map_or(Ok(Vec::new()), |chunk| self.open_from((0, chunk), 0)))
+            .collect()
     }
 
     pub(super) async fn chunk_by_name(&self, name: &str, offset: u64) -> anyhow::Result<Vec<u8>> {

@@ -118,6 +118,11 @@ impl Agent {
         }
     }
 
+    fn inspect(&self, job: stoker_proto::Job) -> Finding {
+        let known = self.applied.get(&(job.stack, job.step));
+        Finding { unchanged: known == Some(&job.work), established: known.is_some(), ..Finding::default() }
+    }
+
     fn answer(&mut self, message: to_agent::Message) -> Vec<from_agent::Message> {
         use from_agent::Message as Says;
         let finished = |attempt| {
@@ -133,13 +138,13 @@ impl Agent {
                 welcome.resume.into_iter().map(|resume| finished(resume.attempt)).chain(reports).collect()
             }
             to_agent::Message::Inspect(Assignment { attempt, job: Some(job) }) => {
-                let known = self.applied.get(&(job.stack, job.step));
-                vec![Says::Finding(Finding {
-                    attempt,
-                    unchanged: known == Some(&job.work),
-                    established: known.is_some(),
-                    ..Finding::default()
-                })]
+                vec![Says::Finding(Finding { attempt, ..self.inspect(job) })]
+            }
+            to_agent::Message::InspectAhead(stoker_proto::InspectAhead { run, number, jobs, .. }) => {
+                let mut findings: Vec<_> = jobs.into_iter().map(|job| self.inspect(job)).collect();
+                let unchanged = findings.iter().take_while(|finding| finding.unchanged).count();
+                findings.truncate(unchanged + 1);
+                vec![Says::FindingsAhead(stoker_proto::FindingsAhead { run, number, findings })]
             }
             to_agent::Message::Start(Assignment { attempt: Some(attempt), job: Some(job) }) => {
                 if self.done.iter().all(|(known, _)| *known != attempt) {

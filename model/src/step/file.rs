@@ -49,6 +49,13 @@ pub struct Blob {
     pub size: u64,
 }
 
+impl Blob {
+    /// Such blobs are fetched many at a time.
+    pub fn is_small(&self) -> bool {
+        self.size < 256 << 10
+    }
+}
+
 /// Bytes that the node fetches by itself.
 #[derive(Clone, Debug, Default, Deserialize, Hash, PartialEq, Serialize)]
 pub struct Download {

@@ -6,13 +6,13 @@
 use std::time::Duration;
 
 use stoker_model::job::Job;
-use stoker_model::protocol::{self as model, AttemptId, FromNode, PreviewId, ProbeId, ToNode};
+use stoker_model::protocol::{self as model, AheadId, AttemptId, FromNode, PreviewId, ProbeId, ToNode};
 
 use super::{each, millis};
 use crate::{
-    Addresses, Assignment, Attempt, Change, Drift, Finding, Finished, FromAgent, Health, Hello, Log, Outcome, Probe,
-    Report, ToAgent, TrafficScript, TrafficScriptEnded, TransferReply, TransferRequest, Waiting, Welcome, change,
-    drift, from_agent, to_agent, welcome,
+    Addresses, Assignment, Attempt, Change, Drift, Finding, FindingsAhead, Finished, FromAgent, Health, Hello,
+    InspectAhead, Log, Outcome, Probe, Report, ToAgent, TrafficScript, TrafficScriptEnded, TransferReply,
+    TransferRequest, Waiting, Welcome, change, drift, from_agent, to_agent, welcome,
 };
 
 const PREVIEW: u32 = 0;
@@ -28,6 +28,15 @@ impl From<ToNode> for ToAgent {
         let message = match message {
             ToNode::Welcome(welcome) => Message::Welcome(welcome.into()),
             ToNode::Inspect(attempt, job) => Message::Inspect(assignment(attempt.into(), job)),
+            ToNode::InspectAhead(request) => {
+                let model::InspectAhead { id: AheadId { run, number }, after, jobs } = *request;
+                Message::InspectAhead(InspectAhead {
+                    run: run.to_string(),
+                    number,
+                    after: after.map(Into::into),
+                    jobs: each(jobs),
+                })
+            }
             ToNode::Start(attempt, job) => Message::Start(assignment(attempt.into(), job)),
             ToNode::Preview(preview, job) => Message::Preview(assignment(preview.into(), job)),
             ToNode::Cancel(attempt) => Message::Cancel(attempt.into()),
@@ -53,6 +62,14 @@ impl ToAgent {
         Some(match self.message? {
             Message::Welcome(welcome) => ToNode::Welcome(welcome.into()),
             Message::Inspect(inspect) => ToNode::Inspect(inspect.attempt?.id()?, job(inspect.job)),
+            Message::InspectAhead(InspectAhead { run, number, after, jobs }) => {
+                let id = AheadId { run: run.parse().ok()?, number };
+                ToNode::InspectAhead(Box::new(model::InspectAhead {
+                    id,
+                    after: after.and_then(Attempt::id),
+                    jobs: each(jobs),
+                }))
+            }
             Message::Start(start) => ToNode::Start(start.attempt?.id()?, job(start.job)),
             Message::Preview(preview) => ToNode::Preview(preview.attempt?.preview_id()?, job(preview.job)),
             Message::Cancel(attempt) => ToNode::Cancel(attempt.id()?),
@@ -74,8 +91,12 @@ impl From<FromNode> for FromAgent {
         use from_agent::Message;
         let message = match message {
             FromNode::Hello(hello) => Message::Hello((*hello).into()),
-            FromNode::Finding(attempt, finding) => Message::Finding(Finding::of(attempt.into(), finding)),
-            FromNode::Preview(preview, finding) => Message::Finding(Finding::of(preview.into(), finding)),
+            FromNode::Finding(attempt, finding) => Message::Finding(Finding::of(Some(attempt.into()), finding)),
+            FromNode::FindingsAhead(AheadId { run, number }, findings) => {
+                let findings = findings.into_iter().map(|finding| Finding::of(None, finding)).collect();
+                Message::FindingsAhead(FindingsAhead { run: run.to_string(), number, findings })
+            }
+            FromNode::Preview(preview, finding) => Message::Finding(Finding::of(Some(preview.into()), finding)),
             FromNode::Waiting(attempt, reason) => Message::Waiting(Waiting { attempt: Some(attempt.into()), reason }),
             FromNode::Log(model::LogChunk { attempt, offset, data }) => {
                 Message::Log(Log { attempt: Some(attempt.into()), offset, data })
@@ -106,6 +127,9 @@ impl FromAgent {
                 attempt if attempt.number == PREVIEW => FromNode::Preview(attempt.preview_id()?, finding.into()),
                 attempt => FromNode::Finding(attempt.id()?, finding.into()),
             },
+            Message::FindingsAhead(FindingsAhead { run, number, findings }) => {
+                FromNode::FindingsAhead(AheadId { run: run.parse().ok()?, number }, each(findings))
+            }
             Message::Waiting(Waiting { attempt, reason }) => FromNode::Waiting(attempt?.id()?, reason),
             Message::Log(Log { attempt, offset, data }) => {
                 FromNode::Log(model::LogChunk { attempt: attempt?.id()?, offset, data })
@@ -186,9 +210,9 @@ impl From<Welcome> for model::Welcome {
 }
 
 impl Finding {
-    fn of(attempt: Attempt, finding: model::Finding) -> Self {
+    fn of(attempt: Option<Attempt>, finding: model::Finding) -> Self {
         Self {
-            attempt: Some(attempt),
+            attempt,
             unchanged: finding.unchanged,
             outputs: finding.outputs,
             disrupts: finding.disrupts,

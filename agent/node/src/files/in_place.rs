@@ -87,10 +87,12 @@ fn fill(mut file: &File, mut content: File, due: Attributes, extended: &Extended
     if attributes(&file.metadata()?) != due {
         file.set_len(0)?;
         set_attributes(file, due, None)?;
+        file.sync_all()?;
     }
     file.rewind()?;
     file.set_len(io::copy(&mut content, &mut file)?)?;
-    set_attributes(file, due, Some(extended))
+    set_attributes(file, due, Some(extended))?;
+    file.sync_all()
 }
 
 /// Puts back the old content of a file that a crash has left half written.

@@ -1,6 +1,7 @@
 //! A step's files: comparing them with the disk, writing them, and putting back what was there.
 
 pub mod backup;
+mod batch;
 mod block;
 mod compare;
 mod describe;
@@ -12,6 +13,7 @@ mod place;
 mod public;
 mod restore;
 mod selinux;
+mod watch;
 mod write;
 mod written;
 
@@ -22,6 +24,7 @@ use stoker_model::digest;
 use stoker_model::step::{Blob, Download, File, Form, Step};
 
 pub use self::backup::Backup;
+pub use self::batch::Batch;
 pub use self::compare::{Digests, gid, has_several_links, matches, refuse_tightening, uid, verify_links};
 pub use self::describe::{describe_edit, describe_release, describe_write};
 pub use self::existing::ExistingFile;
@@ -29,6 +32,7 @@ pub use self::in_place::recover;
 pub use self::place::{Place, attributes};
 pub use self::restore::{forget_originals, prune_folders, release, remember_original};
 pub use self::selinux::{Labels, relabel};
+pub use self::watch::Watch;
 pub use self::write::{DRAFT, Draft, Properties, draft, put_file, put_folder, remove, remove_drafts, write};
 pub use self::written::Written;
 use crate::ledger::{Content, Ledger, Markers, OwnedPath, Role, Sets, StepKey};

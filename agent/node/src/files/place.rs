@@ -173,13 +173,12 @@ pub fn attributes(metadata: &Metadata) -> Attributes {
     Attributes { mode: metadata.mode() & 0o7777, uid: metadata.uid(), gid: metadata.gid() }
 }
 
-/// Without `extended`, the file keeps the extended attributes that it has.
+/// Without `extended`, the file keeps the extended attributes that it has. Nothing is synced.
 pub fn set_attributes(file: &File, attributes: Attributes, extended: Option<&ExtendedAttributes>) -> io::Result<()> {
     // In this order: a change of owner clears capabilities and the set-user-ID bit, and an ACL changes the mode.
     fchown(file, Some(attributes.uid), Some(attributes.gid))?;
     if let Some(extended) = extended {
         extended.with_mode(attributes.mode).put_on(file)?;
     }
-    file.set_permissions(Permissions::from_mode(attributes.mode))?;
-    file.sync_all()
+    file.set_permissions(Permissions::from_mode(attributes.mode))
 }

@@ -10,8 +10,8 @@ use stoker_io::durable;
 use stoker_model::digest;
 
 use super::place::{Place, attributes};
-use super::write::{Properties, put_file, put_folder, put_link, remove};
-use super::{Wanted, block, public};
+use super::write::{Properties, put_file, put_folder, put_link, remove, remove_in};
+use super::{Batch, Wanted, block, public};
 use crate::ledger::{
     Attributes, Content, ExtendedAttributes, Ledger, Markers, Original, OwnedPath, Role, SavedAttributes, Sets,
 };
@@ -60,23 +60,24 @@ pub(super) fn has_appeared(owned: &OwnedPath) -> std::io::Result<bool> {
     Ok(Place::find(&owned.path, false)?.map(|place| place.metadata()).transpose()?.flatten().is_some())
 }
 
-/// Puts back a path that has been taken out of its step's record. Repeating it does no harm.
-pub fn release(owned: &OwnedPath, ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
+/// Puts back a path that no step's record has any more. Repeating it does no harm.
+pub fn release(owned: &OwnedPath, batch: &mut Batch, ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
     let path = &owned.path;
-    if owned.role == Role::Initial || ledger.owned_paths().any(|other| other.same_place(owned)) || has_appeared(owned)?
-    {
+    if owned.role == Role::Initial || has_appeared(owned)? {
         return Ok(());
     }
 
     let Some(original) = ledger.originals.get(path).cloned() else { return Ok(()) };
     match (&owned.block, original) {
         (Some(markers), original) => release_block(owned, markers, &original, ledger, state)?,
-        (None, Original::Missing) => match Place::find(path, false)?.as_ref().map_or(Ok(()), remove) {
-            Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {
-                ledger.node.folders.insert(path.clone());
+        (None, Original::Missing) => {
+            match Place::find(path, false)?.as_ref().map_or(Ok(()), |place| remove_in(batch, place)) {
+                Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {
+                    ledger.node.folders.insert(path.clone());
+                }
+                other => other?,
             }
-            other => other?,
-        },
+        }
         (None, Original::File(mut saved)) => {
             let place = Place::prepare(path, false, &mut Vec::new())?;
             if saved.extended.is_none() {

@@ -33,7 +33,7 @@ impl Disk {
         let step = Step { files: vec![file], ..Step::default() };
         let wanted = wanted(&StepKey::new("stack", name), &step, &self.ledger).remove(0);
         remember_original(&wanted, &mut self.ledger, &self.state)?;
-        write(&wanted, &Labels::default(), &mut self.ledger, &self.state)?;
+        write(&wanted, &Labels::default(), &mut Batch::for_paths(1), &mut self.ledger, &self.state)?;
         assert!(matches(&wanted, &self.ledger, &mut Digests::default()));
         self.ledger.step(&StepKey::new("stack", name)).paths = vec![wanted.into_owned_path()];
         Ok(())
@@ -41,7 +41,7 @@ impl Disk {
 
     fn release(&mut self, name: &str) {
         let owned = self.ledger.step(&StepKey::new("stack", name)).paths.remove(0);
-        release(&owned, &mut self.ledger, &self.state).unwrap();
+        release(&owned, &mut Batch::for_paths(1), &mut self.ledger, &self.state).unwrap();
         for copy in forget_originals(&mut self.ledger, &self.state) {
             stoker_io::durable::found(std::fs::remove_file(copy)).unwrap();
         }

@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use stoker_model::step::Form;
+use tempfile::NamedTempFile;
 
 use super::compare::{due_attributes, due_extended, refuse_tightening};
 use super::place::{Place, set_attributes};
 use super::selinux::{Labels, set_label};
-use super::{Wanted, block, in_place};
+use super::{Batch, Wanted, block, in_place};
 use crate::blobs;
 use crate::ledger::{Attributes, ExtendedAttributes, Ledger, OwnedPath, SavedAttributes};
 use crate::state::StateDir;
@@ -36,9 +37,20 @@ impl From<SavedAttributes> for Properties<'_> {
     }
 }
 
-pub fn write(wanted: &Wanted, labels: &Labels, ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
+pub fn write(
+    wanted: &Wanted,
+    labels: &Labels,
+    batch: &mut Batch,
+    ledger: &mut Ledger,
+    state: &StateDir,
+) -> anyhow::Result<()> {
     let form = &wanted.file.form;
     ensure!(*form != Form::Unknown, "this agent does not know the file's form; upgrade it");
+    // A link may lead to the files that wait, and a block or an initial file depends on what is there now.
+    let may_wait = (form.is_whole_file() || *form == Form::Directory) && !wanted.file.initial;
+    if !may_wait {
+        batch.put_drafts_in_place()?;
+    }
     if let Form::Absent = form {
         return Ok(Place::find(&wanted.owned.path, false)?.as_ref().map_or(Ok(()), remove)?);
     }
@@ -53,11 +65,20 @@ pub fn write(wanted: &Wanted, labels: &Labels, ledger: &mut Ledger, state: &Stat
     };
     let properties = Properties { attributes, extended, label: labels.of(&wanted.owned.path) };
     match form {
+        Form::Content(_) | Form::Blob(_) | Form::Download(_)
+            if may_wait && !in_place::is_needed(&place, attributes)? =>
+        {
+            let draft = draft_file(&place, new_content(wanted, &place, state)?, &properties)?;
+            batch.put(draft, place)?
+        }
         Form::Content(_) | Form::Blob(_) | Form::Download(_) | Form::Block(_) => {
             put_file(&place, new_content(wanted, &place, state)?, &properties, state)?
         }
         Form::Link(target) => put_link(&place, Path::new(target), &properties)?,
-        Form::Directory => put_folder(&place, &properties)?,
+        Form::Directory => {
+            batch.written(&make_folder(&place, &properties)?)?;
+            batch.changed(&place)?
+        }
         Form::Absent | Form::Unknown => {}
     }
     Ok(())
@@ -121,18 +142,25 @@ fn prepare(owned: &OwnedPath, labels: &Labels, ledger: &mut Ledger) -> io::Resul
     place
 }
 
-pub fn put_file(place: &Place, mut content: impl Read, properties: &Properties, state: &StateDir) -> io::Result<()> {
-    let Properties { attributes, extended, label } = properties;
+pub fn put_file(place: &Place, content: impl Read, properties: &Properties, state: &StateDir) -> io::Result<()> {
+    let Properties { attributes, extended, .. } = properties;
     if in_place::is_needed(place, *attributes)? {
         return in_place::overwrite(place, content, *attributes, &extended.clone().unwrap_or_default(), state);
     }
-    let mut file = temporary().tempfile_in(place.folder_path())?;
-    set_label(file.path(), *label)?;
-    io::copy(&mut content, file.as_file_mut())?;
-    set_attributes(file.as_file(), *attributes, extended.as_ref())?;
+    let draft = draft_file(place, content, properties)?;
+    draft.as_file().sync_all()?;
     make_room(place)?;
-    file.persist(place.path())?;
+    draft.persist(place.path())?;
     place.sync()
+}
+
+/// It is in the place's folder, and is not synced.
+fn draft_file(place: &Place, mut content: impl Read, properties: &Properties) -> io::Result<NamedTempFile> {
+    let mut file = temporary().tempfile_in(place.folder_path())?;
+    set_label(file.path(), properties.label)?;
+    io::copy(&mut content, file.as_file_mut())?;
+    set_attributes(file.as_file(), properties.attributes, properties.extended.as_ref())?;
+    Ok(file)
 }
 
 pub fn put_link(place: &Place, target: &Path, properties: &Properties) -> io::Result<()> {
@@ -146,6 +174,12 @@ pub fn put_link(place: &Place, target: &Path, properties: &Properties) -> io::Re
 
 /// A folder that is there already keeps its extended attributes.
 pub fn put_folder(place: &Place, properties: &Properties) -> io::Result<()> {
+    make_folder(place, properties)?.sync_all()?;
+    place.sync()
+}
+
+/// Gives the folder, which is not synced.
+fn make_folder(place: &Place, properties: &Properties) -> io::Result<File> {
     let mut extended = None;
     if !place.metadata()?.is_some_and(|metadata| metadata.is_dir()) {
         remove(place)?;
@@ -153,12 +187,16 @@ pub fn put_folder(place: &Place, properties: &Properties) -> io::Result<()> {
         set_label(&place.path(), properties.label)?;
         extended = properties.extended.as_ref();
     }
-    set_attributes(&place.open_folder()?, properties.attributes, extended)?;
-    place.sync()
+    let folder = place.open_folder()?;
+    set_attributes(&folder, properties.attributes, extended).map(|()| folder)
 }
 
 /// Removes a file, a link or an empty folder.
 pub fn remove(place: &Place) -> io::Result<()> {
+    remove_in(&mut Batch::for_paths(1), place)
+}
+
+pub(super) fn remove_in(batch: &mut Batch, place: &Place) -> io::Result<()> {
     match place.metadata()? {
         None => return Ok(()),
         Some(metadata) if metadata.is_dir() => fs::remove_dir(place.path()).map_err(|error| match error.kind() {
@@ -172,11 +210,11 @@ pub fn remove(place: &Place) -> io::Result<()> {
             _ => error,
         })?,
     }
-    place.sync()
+    batch.changed(place)
 }
 
 /// A rename replaces anything but a folder.
-fn make_room(place: &Place) -> io::Result<()> {
+pub(super) fn make_room(place: &Place) -> io::Result<()> {
     if place.metadata()?.is_some_and(|metadata| metadata.is_dir()) { remove(place) } else { Ok(()) }
 }
 

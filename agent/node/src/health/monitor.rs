@@ -15,9 +15,9 @@ use super::crashes::Crashes;
 use super::running_checks::{CheckId, Latest, RunningChecks};
 use super::trouble::Trouble;
 use super::{check, services};
+use crate::facts;
 use crate::inspect::Inspector;
 use crate::ledger::StepKey;
-use crate::{applied, facts};
 
 /// A check has this long to itself before the next starts. So quick checks take turns, and cause no spike of load.
 const HEAD_START: Duration = Duration::from_millis(100);
@@ -72,7 +72,7 @@ impl Monitor {
 
     /// With `is_updated`, a run has just changed the step, so even one crash counts.
     pub async fn health(&self, key: &StepKey, is_updated: bool) -> Health {
-        match applied::step(&self.inspector.state, key) {
+        match self.inspector.outline(key) {
             Ok(None) => Health::New,
             Ok(Some(step)) => {
                 self.examine(key, &step, is_updated).await.map_or_else(Health::from, |()| Health::Healthy)
@@ -108,7 +108,7 @@ impl Monitor {
             let step = self.step_to_check(key).await.unwrap_or_else(|trouble| {
                 self.checks.lock().make_due(key);
                 found.insert(key.clone(), trouble.reason);
-                Step::default()
+                Arc::default()
             });
             for (position, check) in step.checks.iter().enumerate() {
                 let id = CheckId { step: key.clone(), position };
@@ -131,8 +131,8 @@ impl Monitor {
     }
 
     /// Fails if a service of the step is not up. A step that has never succeeded is an empty one.
-    async fn step_to_check(&self, key: &StepKey) -> Result<Step, Trouble> {
-        let step = applied::step(&self.inspector.state, key).map_err(anyhow::Error::from)?.unwrap_or_default();
+    async fn step_to_check(&self, key: &StepKey) -> Result<Arc<Step>, Trouble> {
+        let step = self.inspector.outline(key).map_err(anyhow::Error::from)?.unwrap_or_default();
         self.refuse_drained(key)?;
         services::examine(&step, false, &self.inspector, &self.crashes).await?;
         Ok(step)

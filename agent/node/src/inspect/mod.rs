@@ -30,6 +30,7 @@ pub struct Inspector {
     pub(crate) bus: Arc<Bus>,
     ledger: Mutex<CachedLedger>,
     cache: Cache,
+    outlines: applied::Outlines,
 }
 
 /// Tells one version of the ledger's index from the next, each being a new file.
@@ -50,7 +51,7 @@ struct Inspection {
 
 impl Inspector {
     pub fn new(state: StateDir, bus: Arc<Bus>) -> Self {
-        Self { state, bus, ledger: Mutex::default(), cache: Cache::default() }
+        Self { state, bus, ledger: Mutex::default(), cache: Cache::default(), outlines: Default::default() }
     }
 
     pub fn ledger(&self) -> anyhow::Result<Arc<Ledger>> {
@@ -60,6 +61,7 @@ impl Inspector {
         if cached.stamp != Some(stamp) {
             cached.ledger = Arc::new(load::ledger_again(&self.state, &cached.ledger.files)?);
             cached.stamp = Some(stamp);
+            self.outlines.retain(|key| cached.ledger.steps.contains_key(key));
         }
         Ok(cached.ledger.clone())
     }
@@ -197,9 +199,14 @@ impl Inspector {
         before.iter().chain([step]).map(Step::check_limit).max().unwrap_or_default()
     }
 
+    /// The step as it last succeeded, without its files.
+    pub(crate) fn outline(&self, key: &StepKey) -> std::io::Result<Option<Arc<Step>>> {
+        self.outlines.of(&self.state, key)
+    }
+
     /// How the node differs from a step as that last succeeded.
     pub async fn drift(&self, key: &StepKey, ledger: &Arc<Ledger>) -> anyhow::Result<Vec<String>> {
-        match applied::step(&self.state, key)? {
+        match self.outline(key)? {
             Some(step) => self.observer().drift(key, &step, ledger).await,
             None => Ok(Vec::new()),
         }

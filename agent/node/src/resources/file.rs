@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use anyhow::Context;
 use async_trait::async_trait;
@@ -16,9 +16,10 @@ use super::declared::Declared;
 use super::impact::{Comparison, Effect, Impact};
 use super::interface::{Inspecting, Phase, Resource, change};
 use crate::attempt::Failure;
-use crate::blobs;
-use crate::files::{self, Backup, Digests, Labels, Wanted, Written};
+use crate::files::{self, Backup, Batch, Digests, Labels, Wanted, Watch, Written};
 use crate::ledger::{InputKey, Ledger, OwnedPath, Role, StepKey, StepRecord};
+use crate::state::StateDir;
+use crate::{applied, blobs};
 
 /// Spares hashing a file again that has not changed.
 pub type SharedDigests = Arc<Mutex<Digests>>;
@@ -44,16 +45,46 @@ pub async fn observe(
     Ok(tokio::task::spawn_blocking(observe).await?)
 }
 
-pub async fn drift(
-    key: &StepKey,
-    step: &Step,
-    ledger: &Arc<Ledger>,
-    digests: &SharedDigests,
-) -> anyhow::Result<Vec<String>> {
-    let matching = observe(key, step, ledger, digests).await?;
-    let wanted = files::wanted(key, step, ledger).into_iter().zip(matching);
-    let changed = wanted.filter(|(wanted, matches)| !matches && !wanted.file.initial);
-    Ok(changed.map(|(wanted, _)| format!("{} was changed", wanted.owned.input_key())).collect())
+/// For each step, how its files have drifted. They are compared again only once they or the ledger may have changed.
+#[derive(Default)]
+pub struct KnownDrift(Mutex<BTreeMap<StepKey, Known>>);
+
+#[derive(Default)]
+struct Known {
+    ledger: Weak<Ledger>,
+    watch: Watch,
+    drift: Vec<String>,
+}
+
+impl KnownDrift {
+    pub async fn of(
+        &self,
+        key: &StepKey,
+        ledger: &Arc<Ledger>,
+        state: &StateDir,
+        digests: &SharedDigests,
+    ) -> anyhow::Result<Vec<String>> {
+        let known = self.0.lock().remove(key).filter(|known| known.ledger.as_ptr() == Arc::as_ptr(ledger));
+        if known.is_none() {
+            self.0.lock().retain(|key, _| ledger.steps.contains_key(key));
+        }
+        let Known { mut watch, mut drift, .. } = known.unwrap_or_default();
+        let ask_watch = {
+            let key = key.clone();
+            let ledger = ledger.clone();
+            move || (ledger.steps.get(&key).is_some_and(|record| watch.may_have_changed(&record.paths)), watch)
+        };
+        let (may_have_changed, watch) = tokio::task::spawn_blocking(ask_watch).await?;
+        if may_have_changed {
+            let step = applied::step(state, key)?.unwrap_or_default();
+            let matching = observe(key, &step, ledger, digests).await?;
+            let wanted = files::wanted(key, &step, ledger).into_iter().zip(matching);
+            let changed = wanted.filter(|(wanted, matches)| !matches && !wanted.file.initial);
+            drift = changed.map(|(wanted, _)| format!("{} was changed", wanted.owned.input_key())).collect();
+        }
+        self.0.lock().insert(key.clone(), Known { ledger: Arc::downgrade(ledger), watch, drift: drift.clone() });
+        Ok(drift)
+    }
 }
 
 pub struct Files {
@@ -114,18 +145,30 @@ impl Files {
     }
 
     fn release(&self, phase: Phase, applying: &mut Applying) -> anyhow::Result<()> {
-        for owned in self.to_release.iter().filter(|owned| released_in(owned) == phase) {
-            let cannot = || format!("cannot put back {}", owned.path.display());
-            let backup = Backup::before_release(owned, &applying.ledger, &applying.context.state);
-            keep(backup.with_context(cannot)?, applying)?;
-            applying.record().paths.retain(|held| !held.same_place(owned));
-            if let Err(error) = files::release(owned, &mut applying.ledger, &applying.context.state) {
-                applying.record().paths.push(owned.clone());
-                return Err(error.context(cannot()));
-            }
-            applying.context.log.note(format_args!("released {}", owned.input_key()));
+        let leaving: Vec<_> = self.to_release.iter().filter(|owned| released_in(owned) == phase).collect();
+        if leaving.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        // A block leaves the record only in its turn, since the blocks of one file share its attributes.
+        let whole: BTreeSet<_> =
+            leaving.iter().filter(|owned| owned.block.is_none()).map(|owned| owned.place()).collect();
+        applying.record().paths.retain(|held| !whole.contains(&held.place()));
+        let of_others = applying.ledger.others(applying.key).flat_map(|other| &other.paths);
+        let of_others: BTreeSet<_> = of_others.map(OwnedPath::place).collect();
+        let are_shared: Vec<_> = leaving.iter().map(|owned| of_others.contains(&owned.place())).collect();
+
+        let mut batch = Batch::for_paths(leaving.len());
+        for (position, owned) in leaving.iter().enumerate() {
+            if let Err(error) = release_one(owned, are_shared[position], &mut batch, applying) {
+                let paths = &mut applying.record().paths;
+                paths.retain(|held| !held.same_place(owned));
+                let unreleased = leaving[position + 1..].iter().filter(|owned| owned.block.is_none());
+                paths.extend([owned].into_iter().chain(unreleased).map(|owned| (*owned).clone()));
+                batch.finish()?;
+                return Err(error.context(format!("cannot put back {}", owned.path.display())));
+            }
+        }
+        batch.finish()
     }
 
     async fn configure(&self, applying: &mut Applying<'_>) -> Result<(), Failure> {
@@ -155,13 +198,16 @@ impl Files {
         // What a file's `validate` reads may be among the other files.
         differing.sort_by_key(|wanted| !wanted.file.validate.is_empty());
         let labels = Labels::for_new_paths(differing.iter().copied())?;
-        for wanted in &differing {
-            if !wanted.file.validate.is_empty() {
-                let draft = files::draft(wanted, &labels, &mut applying.ledger, &applying.context.state);
-                let draft = draft.with_context(|| format!("cannot write {}", wanted.file.path))?;
-                applying.validate(&wanted.file.validate, draft, &wanted.file.path).await?;
-            }
-            write_one(wanted, &labels, applying)?;
+        let (plain, validated) =
+            differing.split_at(differing.partition_point(|wanted| wanted.file.validate.is_empty()));
+        let mut batch = Batch::for_paths(plain.len());
+        let written = plain.iter().try_for_each(|wanted| write_one(wanted, &labels, &mut batch, applying));
+        batch.finish().and(written)?;
+        for wanted in validated {
+            let draft = files::draft(wanted, &labels, &mut applying.ledger, &applying.context.state);
+            let draft = draft.with_context(|| format!("cannot write {}", wanted.file.path))?;
+            applying.validate(&wanted.file.validate, draft, &wanted.file.path).await?;
+            write_one(wanted, &labels, &mut Batch::for_paths(1), applying)?;
         }
         if differing.iter().any(|wanted| files::has_several_links(wanted)) {
             files::verify_links(&wanted, &applying.ledger)?;
@@ -319,13 +365,26 @@ fn remember_originals(applying: &mut Applying, is_meant: fn(&OwnedPath) -> bool)
     Ok(())
 }
 
-fn write_one(wanted: &Wanted, labels: &Labels, applying: &mut Applying) -> anyhow::Result<()> {
+/// A path that `is_shared` with another step stays as it is.
+fn release_one(owned: &OwnedPath, is_shared: bool, batch: &mut Batch, applying: &mut Applying) -> anyhow::Result<()> {
+    keep(Backup::before_release(owned, &applying.ledger, &applying.context.state)?, applying)?;
+    if owned.block.is_some() {
+        applying.record().paths.retain(|held| !held.same_place(owned));
+    }
+    if !is_shared {
+        files::release(owned, batch, &mut applying.ledger, &applying.context.state)?;
+    }
+    applying.context.log.note(format_args!("released {}", owned.input_key()));
+    Ok(())
+}
+
+fn write_one(wanted: &Wanted, labels: &Labels, batch: &mut Batch, applying: &mut Applying) -> anyhow::Result<()> {
     let (verb, done) = if let Form::Absent = wanted.file.form { ("remove", "removed") } else { ("write", "wrote") };
     let cannot = || format!("cannot {verb} {}", wanted.file.path);
     let backup = Backup::before_write(wanted, &applying.ledger, &applying.context.state);
     keep(backup.with_context(cannot)?, applying)?;
     applying.ledger.node.reload_owed |= applying.impact.calls_for_reload(&wanted.owned.path);
-    files::write(wanted, labels, &mut applying.ledger, &applying.context.state).with_context(cannot)?;
+    files::write(wanted, labels, batch, &mut applying.ledger, &applying.context.state).with_context(cannot)?;
     applying.context.log.note(format_args!("{done} {}", wanted.owned.input_key()));
     applying.initial_files.extend(wanted.file.initial.then(|| wanted.owned.path.clone()));
     Ok(())

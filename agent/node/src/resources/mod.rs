@@ -32,8 +32,7 @@ pub use self::applying::{Applying, LedgerAccess};
 use self::archive::Archives;
 pub use self::declared::Declared;
 use self::download::Downloads;
-use self::file::Files;
-use self::file::SharedDigests;
+use self::file::{Files, KnownDrift, SharedDigests};
 use self::impact::Comparison;
 pub use self::impact::Impact;
 pub use self::interface::{Inspecting, Phase, Resource, change};
@@ -64,6 +63,7 @@ pub struct Observer<'a> {
 #[derive(Default)]
 pub struct Cache {
     digests: SharedDigests,
+    file_drift: KnownDrift,
     packages: KnownPackages,
     unless: RecentAnswers,
 }
@@ -102,7 +102,7 @@ impl Observer<'_> {
     }
 
     /// How the node has moved away from a step that has succeeded. It runs every few seconds, so what is costly to
-    /// observe comes from the cache.
+    /// observe comes from the cache. `step` need not have its files.
     pub async fn drift(&self, key: &StepKey, step: &Step, ledger: &Arc<Ledger>) -> anyhow::Result<Vec<String>> {
         let applied_at = ledger.steps.get(key).map_or(0, |record| record.changed_at);
         let found = [
@@ -111,7 +111,7 @@ impl Observer<'_> {
             user_group::drift(user_group::observe(key, step, ledger)?),
             user::drift(key, step, ledger)?,
             archive::drift(step, archive::observe(key, step, ledger, self.state, &self.cache.digests).await?),
-            file::drift(key, step, ledger, &self.cache.digests).await?,
+            self.cache.file_drift.of(key, ledger, self.state, &self.cache.digests).await?,
             lines::drift(lines::observe(key, step, ledger)),
             sysctl::drift(sysctl::observe(step)),
             Vec::from_iter(self.cache.unless.drift(key, step, applied_at).await),

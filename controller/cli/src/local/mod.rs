@@ -102,7 +102,11 @@ fn require_fit_machine() -> Outcome {
 async fn join(client: &mut Client) -> Outcome {
     // Joining again gives a node the token's labels.
     let nodes = client.api.list_nodes(Nothing {}).await?.into_inner().nodes;
-    let token = NewToken { labels: nodes.into_iter().flat_map(|node| node.labels).collect(), uses: Some(1), ttl: Duration::from_secs(60) };
+    let token = NewToken {
+        labels: nodes.into_iter().flat_map(|node| node.labels).collect(),
+        uses: Some(1),
+        ttl: Duration::from_secs(60),
+    };
     let token = fleet::create_token(client, token).await?.text;
     let address = own_address().unwrap_or(Ipv4Addr::LOCALHOST.into()).to_string();
     AGENT.run(&["--state-dir", folders::LOCAL_AGENT, "join", "--address", &address, "-"], &token)?;

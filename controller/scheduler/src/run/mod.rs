@@ -4,8 +4,10 @@
 //! |---|---|
 //! | [`start`] | fills the groups and lays out the tasks |
 //! | [`progress`] | moves each task |
+//! | [`ahead`] | has a node inspect its tasks before their turn |
 //! | [`settling`] | lets a node's next task begin while an earlier one settles |
 //! | [`rollout`] | holds the tasks that disrupt, and probes their steps |
+//! | [`known_health`] | spares most nodes of a large rollout its probes |
 //! | [`slots`] | gives out slots, by the [`budget`] of each step that a task takes down |
 //! | [`draining`] | has the balancers take a node out of traffic before its attempt starts |
 //! | [`verification`] | lets the run succeed only if all is up, by the [`watchlist`], which has the [`neighbours`] that were up before |
@@ -17,11 +19,13 @@
 //! | [`placing`] | keeps the stack's placements in step |
 
 mod abilities;
+mod ahead;
 mod availability;
 mod budget;
 mod command;
 mod draining;
 mod impact;
+mod known_health;
 mod neighbours;
 mod offline;
 mod once_per;
@@ -47,6 +51,7 @@ use std::time::Duration;
 use stoker_model::names::{NodeName, selects, some_of};
 use stoker_plan::Plan;
 
+use self::ahead::Ahead;
 use self::command::CommandClock;
 use self::draining::Draining;
 use self::impact::Impact;
@@ -91,6 +96,8 @@ pub struct Run {
     pauses: BTreeMap<usize, Option<Passing>>,
     /// The number of pauses and tasks that are not over.
     open: usize,
+    /// An attempt has been started.
+    has_changed_a_node: bool,
     rendering: Rendering,
     rounds: Rounds,
     verification: Verification,
@@ -124,6 +131,7 @@ struct Lane {
     /// The next task has turned out to be one that cannot.
     awaits_settling: bool,
     neighbours: Neighbours,
+    ahead: Option<Ahead>,
     /// When its first task last had nothing else to wait for. Time offline counts from then at the earliest.
     ready_since: Duration,
     /// It has missed a task, so it must not get the later ones.

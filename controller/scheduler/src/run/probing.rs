@@ -32,6 +32,12 @@ impl Rounds {
         Self { open: BTreeMap::new(), complete: Vec::new(), last_number: now.wall as u32 }
     }
 
+    /// For a round, or for another request whose answer must be told from an earlier one's.
+    pub fn next_number(&mut self) -> u32 {
+        self.last_number = self.last_number.wrapping_add(1);
+        self.last_number
+    }
+
     pub fn has_complete(&self) -> bool {
         !self.complete.is_empty()
     }
@@ -68,9 +74,8 @@ impl Run {
         check_limit: Duration,
         world: &mut World,
     ) -> u32 {
-        let number = self.rounds.last_number.wrapping_add(1);
+        let number = self.rounds.next_number();
         let round = Round::begin(self.record.id.clone(), number, questions, check_limit, world);
-        self.rounds.last_number = number;
         self.rounds.complete.extend(round.is_complete().then_some(number));
         self.rounds.open.insert(number, (purpose, round));
         number
@@ -88,7 +93,7 @@ impl Run {
             let answers = round.into_answers(world);
             match purpose {
                 _ if self.record.verdict.is_some() => {}
-                Purpose::Gate(step) => self.end_gate_round(step, &answers, world),
+                Purpose::Gate(step) => self.end_gate_round(step, answers, world),
                 Purpose::Neighbours(node) => self.end_neighbours_round(&node, &answers, world),
                 Purpose::Verification => self.end_verification_round(&answers, world),
             }

@@ -54,9 +54,13 @@ impl Run {
         Some(declared.iter().filter(|output| output.secret).map(|output| output.name.clone()).collect())
     }
 
-    pub(crate) fn has_sent(&self, node: &NodeName, digest: &str) -> bool {
-        let Some(Phase::Running(work, _)) = self.current(node).map(|id| &self.task(id).phase) else { return false };
-        work.job.work.step().is_some_and(|step| step.blobs().any(|(_, blob)| blob.digest == digest))
+    /// The digests of the `source` files that the node's running attempt names.
+    pub(crate) fn sent_blobs(&self, node: &NodeName) -> impl Iterator<Item = &str> {
+        let step = match self.current(node).map(|id| &self.task(id).phase) {
+            Some(Phase::Running(work, _)) => work.job.work.step(),
+            _ => None,
+        };
+        step.into_iter().flat_map(|step| step.blobs().map(|(_, blob)| blob.digest.as_str()))
     }
 
     pub(crate) fn is_resuming(&self, node: &NodeName) -> bool {
@@ -90,7 +94,7 @@ impl Run {
             Ok(Some(work)) => {
                 self.task_mut(id).phase = Phase::Inspecting(work);
                 self.lanes.entry(self.node(id).clone()).or_default().ready_since = world.now.steady;
-                self.dispatch(id, world);
+                self.inspect(id, world);
             }
         }
     }
@@ -202,13 +206,7 @@ impl Run {
         if !world.fleet.is_online(self.node(id)) {
             return;
         }
-        let generation = self.stack(world).map_or(0, |stack| stack.record.generation);
-        let job = |assignment: &Assignment, digest| Job {
-            generation,
-            digest,
-            allow_removal: self.record.allow_removal,
-            ..assignment.job.clone()
-        };
+        let job = |assignment: &Assignment, digest| Job { digest, ..self.job_to_send(assignment.job.clone(), world) };
         let message = match &self.task(id).phase {
             Phase::Running(..) | Phase::Resuming if self.is_stopping() || self.too_late(world.now).is_some() => {
                 ToNode::Cancel(attempt)
@@ -232,6 +230,12 @@ impl Run {
         world.effects.send(self.node(id), message);
     }
 
+    /// With what holds for the whole run.
+    pub(super) fn job_to_send(&self, job: Job, world: &World) -> Job {
+        let generation = self.stack(world).map_or(0, |stack| stack.record.generation);
+        Job { generation, allow_removal: self.record.allow_removal, ..job }
+    }
+
     /// Editing a `drain` script applies nothing, so the node's own record of a step may have an older one.
     fn other_drains(&self, id: TaskId, world: &World) -> BTreeMap<String, String> {
         let own = self.step_ref(id.step);
@@ -243,6 +247,8 @@ impl Run {
 
     pub(crate) fn node_connected(&mut self, node: &NodeName, world: &mut World) {
         self.rounds.ask_again(node, world);
+        self.forget_ahead(node);
+        self.forget_health(node);
         if self.lanes.contains_key(node) {
             self.woken.push_back(node.clone());
             self.verification.hasten_if_it_awaits(node);
@@ -349,6 +355,7 @@ impl Run {
         self.note_once_per_start(id, &key, world);
         self.keep_traffic_scripts_off(id, &work.job, world);
         let lane = self.lanes.entry(key.node.clone()).or_default();
+        self.has_changed_a_node = true;
         if !std::mem::replace(&mut lane.touched, true) {
             self.task_mut(id).record.neighbours = lane.neighbours.healthy().to_vec();
         }
@@ -367,6 +374,7 @@ impl Run {
         });
         world.open_attempts.insert(key, has_secret_outputs);
         self.dispatch(id, world);
+        self.inspect_after(id, world);
     }
 
     pub(crate) fn set_waiting_reason(&mut self, key: &AttemptKey, reason: String) {

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use stoker_model::protocol::{Finding, Health};
 
+use super::known_health::KnownHealth;
 use super::probing::Purpose;
 use super::suspects::{Suspect, Suspects};
 use super::{Phase, Run};
@@ -34,6 +35,7 @@ pub(super) struct Gate {
     /// The step is new to the nodes and reboots them or restarts what another step has running, so it waits like an update.
     pub intrudes: bool,
     pub past_canary: bool,
+    pub known_health: KnownHealth,
     /// How long one try at the step's checks may take on a node.
     check_limit: Duration,
     stalled_since: Option<Duration>,
@@ -152,7 +154,10 @@ impl Run {
                 continue;
             }
             let questions = self.gate_questions(step, world);
-            let round = self.begin_round(Purpose::Gate(step), questions, gate.check_limit, world);
+            let gate = &mut self.steps[step].gate;
+            let questions = gate.known_health.narrow(questions, world);
+            let check_limit = gate.check_limit;
+            let round = self.begin_round(Purpose::Gate(step), questions, check_limit, world);
             let gate = &mut self.steps[step].gate;
             gate.round = Some(round);
             // A round that finds nothing new need not be followed at once; `node_changed` says when one should.
@@ -180,7 +185,9 @@ impl Run {
         questions
     }
 
-    pub(super) fn end_gate_round(&mut self, step: usize, answers: &Answers, world: &mut World) {
+    pub(super) fn end_gate_round(&mut self, step: usize, mut answers: Answers, world: &mut World) {
+        self.steps[step].gate.known_health.complete(&mut answers, world);
+        let answers = &answers;
         let suspects = self.gate_suspects(step, answers, world);
         let intolerable = self.intolerable(&suspects);
         self.fail_for_overdue(&intolerable, world);

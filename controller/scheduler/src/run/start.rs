@@ -119,6 +119,7 @@ impl Run {
         Self {
             policy: RunPolicy::of(&record.subject),
             command_clock: CommandClock::of(&record, world.now),
+            has_changed_a_node: false,
             rounds: Rounds::new(world.now),
             undrained: BTreeSet::new(),
             verification: Verification::default(),
@@ -274,6 +275,7 @@ impl Run {
         lane.missed |= record.state.is_missed();
         lane.is_held_back |= record.state.is_deferred();
         lane.failed |= record.state.is_missed() && record.state.failed() && !run_step.only_stops;
+        self.has_changed_a_node |= record.attempts > 0;
         if record.attempts > 0 && !std::mem::replace(&mut lane.touched, true) {
             lane.neighbours = Neighbours::Healthy(record.neighbours.clone());
         }

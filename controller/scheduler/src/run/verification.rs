@@ -91,7 +91,7 @@ impl Run {
     }
 
     pub(super) fn end_verification_round(&mut self, answers: &Answers, world: &mut World) {
-        let has_changed_a_node = self.has_changed_a_node();
+        let has_changed_a_node = self.has_changed_a_node;
         let mut suspects = Suspects::new();
         self.verification.awaits_traffic = false;
         self.verification.absent.clear();

@@ -37,12 +37,8 @@ impl Run {
         watched
     }
 
-    pub(super) fn has_changed_a_node(&self) -> bool {
-        self.lanes.values().any(|lane| lane.touched)
-    }
-
     pub(super) fn what_must_be_up(&self, verified: Verified, world: &World) -> Vec<Question> {
-        let has_changed_a_node = self.has_changed_a_node();
+        let has_changed_a_node = self.has_changed_a_node;
         let is_proved = |id: TaskId| {
             let is_fresh = self.task(id).proved_at.is_some_and(|proved| world.now.steady < proved + FRESH);
             let is_out =

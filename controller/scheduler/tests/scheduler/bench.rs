@@ -11,7 +11,7 @@ use stoker_frontends::worker::Session;
 use stoker_model::bundle::Bundle;
 use stoker_model::digest;
 use stoker_model::facts::{Facts, ReportedFacts};
-use stoker_model::job::ABILITIES;
+use stoker_model::job::{ABILITIES, INSPECT_AHEAD};
 use stoker_model::names::{NodeName, RunId};
 use stoker_model::problem::Problem;
 use stoker_model::protocol::{AttemptId, Finding, FromNode, Hello, Outcome, Report, ToNode};
@@ -42,8 +42,10 @@ pub fn name(text: &str) -> NodeName {
     text.parse().unwrap()
 }
 
+/// Of an agent that is asked about one task at a time, which keeps a test's messages simple.
 pub fn facts() -> ReportedFacts {
-    let facts = Facts { abilities: ABILITIES.map(Into::into).into(), ..Facts::default() };
+    let abilities = ABILITIES.into_iter().filter(|ability| *ability != INSPECT_AHEAD).map(Into::into).collect();
+    let facts = Facts { abilities, ..Facts::default() };
     ReportedFacts { address: "192.0.2.1".into(), machine: String::new(), facts }
 }
 

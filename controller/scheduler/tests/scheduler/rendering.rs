@@ -61,7 +61,7 @@ fn a_result_that_arrives_before_its_task_is_rendered_again_counts_once() {
 #[test]
 fn a_node_is_told_to_fetch_later_while_its_task_is_rendered_again() {
     let (mut model, _) = resuming("second");
-    let fetch = |model: &Model| model.bench.scheduler.may_fetch(&bench::name("n1"), "n1", "digest");
+    let fetch = |model: &Model| model.bench.scheduler.may_fetch(&bench::name("n1"), "n1", &["digest".into()]);
     assert!(matches!(fetch(&model), Err(Refusal::Soon(_))));
     model.bench.release_renders();
     assert!(matches!(fetch(&model), Err(Refusal::Denied(_))));

@@ -52,7 +52,9 @@ macro_rules! on {
 pub fn of(path: &str) -> Option<Rule> {
     Some(match path.strip_prefix('/')?.split_once('/').unwrap_or((path, "")) {
         ("stoker.v1.Operator", method) => of_operator(method)?,
-        ("stoker.v1.Agent", "Attach" | "Ping" | "Leave" | "Fetch" | "FetchPackage") => open_to(Who::Node, "agent"),
+        ("stoker.v1.Agent", "Attach" | "Ping" | "Leave" | "Fetch" | "FetchSmall" | "FetchPackage") => {
+            open_to(Who::Node, "agent")
+        }
         ("stoker.v1.Enrolment", "Enrol") => on!(open_to(Who::Anyone, "join"), |request: EnrolRequest| request.name),
         ("relay", "refused") => open_to(Who::Nobody, "relay"),
         ("relay", _) => open_to(Who::Controller, "relay"),

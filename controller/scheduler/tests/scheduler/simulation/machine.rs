@@ -106,7 +106,10 @@ impl Machine {
             Agent { process, worker, stream: None, runtime }
         });
         let (out, said) = mpsc::channel(1024);
-        let facts = bench::facts_with(|facts| facts.boot_id = agent.process.boot().into());
+        let facts = bench::facts_with(|facts| {
+            facts.boot_id = agent.process.boot().into();
+            facts.abilities = stoker_model::job::ABILITIES.map(Into::into).into();
+        });
         agent.stream = Session::open(agent.worker.clone(), facts, out).ok().map(|session| (session, said));
     }
 
