@@ -2,13 +2,16 @@
 
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, Read, Take, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::OFlag;
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
+use nix::unistd::linkat;
 use stoker_model::digest::Hasher;
 use stoker_model::transfer::PIECE;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
+use xattr::FileExt;
 
 use crate::durable;
 
@@ -46,25 +49,29 @@ impl Source {
 /// Dropping it leaves the destination as it was.
 pub struct Destination {
     pub path: PathBuf,
-    draft: NamedTempFile,
+    draft: Draft,
     hasher: Hasher,
     mode: u32,
 }
 
 impl Destination {
-    /// If `path` is a folder, the file is `name` in it. A file that exists keeps its mode and owner, and a link to it stays.
+    /// If `path` is a folder, the file is `name` in it. A file that exists keeps its mode, owner and ACL, and a link to it stays.
     pub fn create(path: &Path, name: &str, mode: u32) -> io::Result<Self> {
+        // These lead to whatever file a process has open, which would be replaced.
+        if ["/proc", "/dev/fd", "/dev/stdout", "/dev/stderr"].iter().any(|special| path.starts_with(special)) {
+            return Err(io::Error::other("it is not a regular file"));
+        }
         let is_folder = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
         let path = if is_folder { path.join(name) } else { path.into() };
         let existing = durable::found(fs::metadata(&path))?;
         existing.iter().try_for_each(require_regular)?;
         let path = if existing.is_some() { fs::canonicalize(path)? } else { path };
         let folder = durable::parent(&path);
-        let draft = tempfile::Builder::new().prefix(".stoker-cp-").tempfile_in(folder).map_err(|error| {
-            io::Error::new(error.kind(), format!("cannot write in {}: {}", folder.display(), error.kind()))
-        })?;
+        let draft = Draft::new(folder)
+            .map_err(|error| io::Error::new(error.kind(), format!("cannot write in {}: {error}", folder.display())))?;
         if let Some(existing) = &existing {
-            fchown(draft.as_file(), Some(existing.uid()), Some(existing.gid()))?;
+            fchown(&draft.file, Some(existing.uid()), Some(existing.gid()))?;
+            copy_extended_attributes(&path, &draft.file)?;
         }
         let mode = existing.map_or(mode & 0o777, |existing| existing.mode() & 0o7777);
         Ok(Self { path, draft, hasher: Hasher::new(), mode })
@@ -72,7 +79,7 @@ impl Destination {
 
     pub fn write(&mut self, piece: &[u8]) -> io::Result<()> {
         self.hasher.update(piece);
-        self.draft.as_file().write_all(piece)
+        self.draft.file.write_all(piece)
     }
 
     /// Puts the file in place, if what was written has the source's digest.
@@ -80,9 +87,62 @@ impl Destination {
         if self.hasher.finish() != digest {
             return Err(io::Error::other("the copy does not have the SHA-256 of the original, so it is dropped"));
         }
-        self.draft.as_file().set_permissions(Permissions::from_mode(self.mode))?;
-        durable::put_in_place(self.draft, &self.path)
+        self.draft.file.set_permissions(Permissions::from_mode(self.mode))?;
+        durable::put_in_place(self.draft.named(durable::parent(&self.path))?, &self.path)
     }
+}
+
+/// It has no name until it is whole, so that a kill or a power cut leaves nothing. Not every file system can do that.
+struct Draft {
+    file: File,
+    name: Option<TempPath>,
+}
+
+impl Draft {
+    fn new(folder: &Path) -> io::Result<Self> {
+        match OpenOptions::new().write(true).mode(0o600).custom_flags(OFlag::O_TMPFILE.bits()).open(folder) {
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                let (file, name) = hidden().tempfile_in(folder)?.into_parts();
+                Ok(Self { file, name: Some(name) })
+            }
+            opened => Ok(Self { file: opened?, name: None }),
+        }
+    }
+
+    fn named(self, folder: &Path) -> io::Result<NamedTempFile> {
+        let own = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+        let link = |name: &Path| Ok(linkat(AT_FDCWD, own.as_str(), AT_FDCWD, name, AtFlags::AT_SYMLINK_FOLLOW)?);
+        let name = match self.name {
+            Some(name) => name,
+            None => hidden().make_in(folder, link)?.into_temp_path(),
+        };
+        Ok(NamedTempFile::from_parts(self.file, name))
+    }
+}
+
+fn hidden() -> tempfile::Builder<'static, 'static> {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(".stoker-cp-");
+    builder
+}
+
+/// Without its ACL, a file's mode would give its group what the ACL gave others. Capabilities belong to the old content.
+fn copy_extended_attributes(from: &Path, to: &File) -> io::Result<()> {
+    const ACL: &str = "system.posix_acl_access";
+    let names = match xattr::list(from) {
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => return Ok(()),
+        names => names?,
+    };
+    // The folder may have given the draft one.
+    if to.list_xattr()?.any(|name| name == ACL) {
+        to.remove_xattr(ACL)?;
+    }
+    for name in
+        names.filter(|name| name == ACL || name == "security.selinux" || name.as_encoded_bytes().starts_with(b"user."))
+    {
+        to.set_xattr(&name, &xattr::get(from, &name)?.unwrap_or_default())?;
+    }
+    Ok(())
 }
 
 fn require_regular(metadata: &Metadata) -> io::Result<()> {

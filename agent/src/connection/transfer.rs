@@ -82,7 +82,7 @@ impl Transfer {
     async fn read_journal(&mut self, query: JournalQuery) -> anyhow::Result<()> {
         let mut journalctl = Command::new("journalctl");
         journalctl.args(["--output=json", "--all", "--output-fields=MESSAGE,_SYSTEMD_UNIT,UNIT"]);
-        journalctl.args(query.units.iter().map(|unit| format!("--unit={unit}")));
+        journalctl.args(with_related(query.units).await.iter().map(|unit| format!("--unit={unit}")));
         match query.since {
             _ if !query.cursor.is_empty() => journalctl.args(["--lines=all", "--after-cursor", &query.cursor]),
             Some(since) => journalctl.args(["--lines=all", &format!("--since=@{}", since / 1000)]),
@@ -104,6 +104,15 @@ impl Transfer {
         }
         bail!("the journal is open only for reading")
     }
+}
+
+/// The journal knows a unit by its real name, and not by an alias. The members of one such as `postgresql` do its work.
+async fn with_related(mut units: Vec<String>) -> Vec<String> {
+    let mut systemctl = Command::new("systemctl");
+    systemctl.args(["show", "--value", "--property=Id,ConsistsOf", "--"]).args(&units);
+    let related = systemctl.output().await.map(|ended| ended.stdout).unwrap_or_default();
+    units.extend(String::from_utf8_lossy(&related).split_whitespace().map(String::from));
+    units
 }
 
 /// A slow disk must not keep the agent from answering its controller.

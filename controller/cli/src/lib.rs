@@ -110,8 +110,19 @@ async fn run<S: Server>(Arguments { config, local, json, command }: Arguments) -
     }
     text::advise_local_commands();
     let mut started = None;
-    let connect = async || Ok(started.insert(Local::start().await?).client.clone());
-    let outcome = carry_out::<S>(command, connect, json).await;
+    let shows_health = matches!(command, Command::Status { .. });
+    let ends_by_ctrl_c = matches!(command, Command::Logs(_) | Command::Events { .. });
+    let connect = async || {
+        let local = started.insert(Local::start().await?);
+        if shows_health {
+            local.await_health().await?;
+        }
+        Ok(local.client.clone())
+    };
+    let outcome = tokio::select! {
+        outcome = carry_out::<S>(command, connect, json) => outcome,
+        _ = tokio::signal::ctrl_c(), if ends_by_ctrl_c => Err(Failure::Exit(130)),
+    };
     match started {
         Some(local) => outcome.and(local.finish().await),
         None => outcome,

@@ -213,7 +213,7 @@ pub fn failures(run: &Run, for_stderr: bool) -> Vec<String> {
             let step = Some(run.step_name(task))
                 .filter(|step| !step.contains(' '))
                 .map_or_else(|| format!("'{}'", run.step_name(task)), Into::into);
-            lines.push(format!("  whole log: controller logs {of} --step {step} --node {}", task.node));
+            lines.push(format!("  whole log: {} logs {of} --step {step} --node {}", text::program(), task.node));
         }
         shown.push(lines.join("\n"));
     }

@@ -33,7 +33,7 @@ pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json:
         follow::fetch_nodes(&client, &run.summary.stack).await?
     };
     let promotion = report::promotion(&run.summary.stack, &list);
-    let StackNodeList { nodes, paused, notices, awaiting_promotion } = list;
+    let StackNodeList { nodes, paused, notices, awaiting_promotion, .. } = list;
     if json {
         let mut report = report::json(&run);
         report["nodes"] = report::nodes_json(&nodes);

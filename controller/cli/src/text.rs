@@ -41,7 +41,12 @@ pub fn advise_local_commands() {
 
 /// For a message that may advise a command.
 pub fn advice(text: String) -> String {
-    if IS_LOCAL.load(Ordering::Relaxed) { text.replace("`controller ", "`controller --local ") } else { text }
+    text.replace("`controller ", &format!("`{} ", program()))
+}
+
+/// How a command starts that reaches the same stacks as this one.
+pub fn program() -> &'static str {
+    if IS_LOCAL.load(Ordering::Relaxed) { "controller --local" } else { "controller" }
 }
 
 /// Prints progress or an error.

@@ -3,7 +3,7 @@
 //! A planner writes the templates, and a template can put any value that it reads into a path or an error. So neither
 //! revision is rendered with a real secret, and the answer names resources and has none of their content.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use stoker_model::job::{Job, Work};
 use stoker_model::names::{NodeName, StackName};
@@ -46,10 +46,17 @@ impl Planner {
             .await;
         }
 
+        let mut changing = HashSet::new();
         let mut preview = self.without_secrets(call, &name, new, &run_request).await?;
         self.answer_for_nodes(call, &mut preview, |preview, node, job| {
             let current = current_jobs.get(&(node.clone(), job.step.clone()));
-            let changes = changes(&job, current, preview.has_succeeded(node, &job.step));
+            let mut changes = changes(&job, current, preview.has_succeeded(node, &job.step));
+            let runs_again = |step: &&Step| !step.script.is_empty() && !step.script.once;
+            let mut needs = job.work.step().filter(runs_again).into_iter().flat_map(|step| &step.needs);
+            if changes.is_empty() && needs.any(|needed| changing.contains(&(node.clone(), needed.clone()))) {
+                changes.push("run the script: a step that it needs changes".into());
+            }
+            changing.extend((!changes.is_empty()).then(|| (node.clone(), job.step.clone())));
             let has_script = job.work.step().is_some_and(|step| !step.script.is_empty());
             Finding { runs_script: has_script && !changes.is_empty(), ..finding(changes) }
         })

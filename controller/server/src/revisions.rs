@@ -135,7 +135,11 @@ impl Revisions {
             }
             declared.revision
         };
-        Ok((current.map(hide), hide(new)))
+        let mut new = hide(new);
+        for (_, value) in new.params.iter_mut().filter(|(name, _)| request.rotate.contains(name)) {
+            *value = "StandInForASecretThatIsRotated00".into();
+        }
+        Ok((current.map(hide), new))
     }
 
     pub async fn submission(&self, call: &Call, mut request: DeployRequest) -> Result<Submission, Status> {

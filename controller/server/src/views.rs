@@ -27,6 +27,7 @@ pub fn stack_nodes(stack: &Stack, scheduler: &Scheduler) -> StackNodeList {
         nodes: nodes(stack, scheduler),
         paused: stack.is_paused() && scheduler.run(&stack.record.last_run).is_none(),
         notices: scheduler.notices_of(stack),
+        awaits_health: stack.conditions.values().any(|condition| condition.seen_since.is_none()),
         awaiting_promotion: awaiting_promotion(stack),
     }
 }

@@ -17,6 +17,11 @@ fn a_file_is_copied_both_ways_by_a_deployer_of_its_node_and_a_failed_copy_change
     lab.sh(1, "chown nobody /srv/data; chmod 640 /srv/data; ln -s data /srv/link");
     lab.run("cp empty n1:/srv/link").ok();
     assert_eq!(lab.sh(1, "stat -c '%a %U %s' /srv/data; readlink /srv/link"), "640 nobody 0\ndata\n");
+    lab.sh(1, "setfacl -m u:postgres:rw /srv/data");
+    let acl = lab.sh(1, "getfacl /srv/data 2>&1");
+    lab.run("cp empty n1:/srv/data").ok();
+    assert_eq!(lab.sh(1, "getfacl /srv/data 2>&1"), acl);
+    lab.shell("echo kept >log; ! controller cp n1:/etc/hosts /dev/stdout >>log; grep kept log").ok();
     lab.run("events --audit").says("cp n1:/srv: to the node").says("cp n1:/srv/data: from the node");
 
     lab.run_as("team-a", "cp n2:/etc/shadow .").exits(1).says("team=a");

@@ -36,10 +36,13 @@ fn one_machine_is_planned_applied_rolled_back_and_destroyed_with_no_server_and_n
     controller("apply .").ok().says("solo revision 1 succeeded");
     assert!(is_at_rest() && lab.holds(1, "systemctl is-active solo && test ! -e /etc/solo/replica"));
     let password = lab.sh(1, "cat /etc/solo/password");
+    lab.sh(1, "systemctl stop solo");
+    controller("--local status solo").says("unhealthy");
+    lab.sh(1, "systemctl start solo");
     controller("apply .").ok().never_says(" changed");
     controller("apply . -p word=two --label role=replica").ok();
     assert!(lab.holds(1, "test -e /etc/solo/replica"));
-    controller("apply . -p word=bad").exits(1);
+    controller("apply . -p word=bad").exits(1).says("whole log: controller --local logs");
     assert_eq!(word(), "two");
     controller("status").exits(2).says("pass --local");
     controller("--local rollback solo").ok();

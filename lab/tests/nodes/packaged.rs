@@ -139,7 +139,9 @@ fn existing_machines_are_added_over_ssh_side_by_side_and_one_that_is_down_does_n
         .says("ssh://10.77.0.99: failed: ssh: connect to host")
         .says("Added 2 of 3 machines");
     lab.run("exec --select role=web -- dpkg -s stoker-agent").ok().says("n1").says("n2");
-    add("ssh://root@first").ok().says("is the node n1");
+    lab.run("node label n1 zone=a --yes").ok();
+    add("ssh://root@first").ok().says("is already the node n1");
+    lab.run("node show n1").says("zone=a");
     lab.shell("cat arguments").ok().says("first").never_says(stoker_proto::TOKEN_PREFIX);
     assert!(
         lab.holds(2, &format!("! grep -rs {} /tmp /etc/stoker && ! journalctl | grep {0}", stoker_proto::TOKEN_PREFIX))

@@ -5,6 +5,7 @@ use crate::harness::Lab;
 const STACK: &str = "params: {password: {secret: true, pattern: '[a-z-]+'}, port: {default: 80}}
 steps:
   keys: {nodes: all, run: 'echo made-on-the-node >$STOKER_OUTPUTS/key', outputs: {key: {secret: true}}}
+  after: {nodes: all, needs: [keys], run: 'true'}
   site:
     nodes: all
     files:
@@ -41,6 +42,9 @@ fn a_planner_learns_what_would_change_and_neither_runs_a_script_nor_sees_a_secre
         .never_says("root:");
     assert!(lab.holds(1, "test ! -e /ran"));
 
+    lab.stack(&STACK.replace("made-on-the-node", "another"));
+    plan("planner", "").says("after on n1:\n  run the script: a step that it needs changes");
+
     lab.add_operator("deployer", "--role deployer");
     lab.stack(STACK);
     plan("deployer", "--format markdown").says("```diff\n").says("+port 81 on n1");
@@ -56,6 +60,8 @@ fn a_sops_file_is_read_through_sops_and_render_writes_what_a_deploy_puts_on_the_
 
     lab.shell("controller deploy . -f secrets.yaml").exits(2).says("secrets.yaml: `sops` cannot decrypt it");
     lab.shell("PATH=/none $(command -v controller) deploy . -f secrets.yaml").exits(2).says("there is no `sops`");
+    lab.shell("cat secrets.yaml | SOPS_AGE_KEY_FILE=key controller check . -f /dev/stdin").ok();
+    lab.shell("head -n 2 secrets.yaml >part.yaml; controller check . -f part.yaml").exits(2).says("SOPS has encrypted");
     with_key("deploy .").ok().never_says("sesame");
     assert_eq!(lab.sh(2, "cat /etc/site/password"), "open-sesame");
 

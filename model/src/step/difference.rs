@@ -14,7 +14,7 @@ pub fn differences(old: &Step, new: &Step) -> Vec<String> {
     compare(&old.archives, &new.archives, |it| format!("the archive at {}", it.path), &mut lines);
     compare(&old.files, &new.files, |it| it.path.clone(), &mut lines);
     compare(&old.edited_files, &new.edited_files, |it| format!("lines of {}", it.path), &mut lines);
-    lines.extend((old.validate != new.validate).then(|| "change the validate script".into()));
+    compare(&script_of(&old.validate), &script_of(&new.validate), |_| "the validate script".into(), &mut lines);
     compare(&old.sysctls, &new.sysctls, |it| format!("the sysctl {}", it.key), &mut lines);
     match (old.script.is_empty(), new.script.is_empty()) {
         (true, false) => lines.push("add the script".into()),
@@ -31,6 +31,10 @@ pub fn differences(old: &Step, new: &Step) -> Vec<String> {
         lines.push("change the order of its resources, or the steps that it needs".into());
     }
     lines
+}
+
+fn script_of(text: &str) -> Vec<&str> {
+    Vec::from_iter(Some(text).filter(|text| !text.is_empty()))
 }
 
 /// Resources with one name, such as two blocks of a file, count as one.

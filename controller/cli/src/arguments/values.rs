@@ -66,6 +66,9 @@ pub enum Location {
 
 /// As for `scp`, a colon before the first slash follows a node's name.
 pub fn location(text: &str) -> Result<Location, String> {
+    if text == "-" {
+        return Err("`cp` copies files, and not standard input or output; for a file named -, write ./-".into());
+    }
     let Some((node, path)) = text.split_once(':').filter(|(node, _)| !node.contains('/')) else {
         return Ok(Location::Here(text.into()));
     };

@@ -24,8 +24,16 @@ const REMOTE_COMMAND: &str = r#"sh -c 'if [ "$(id -u)" = 0 ]; then exec sh -s; e
 /// Starts the line on which the script gives the node's name.
 const NAME_PREFIX: &str = "stoker-node: ";
 
+/// The script prints this line for a machine that is one of this controller's nodes already.
+const WAS_ENROLLED: &str = "stoker-was-enrolled";
+
 /// It outlasts a wait for the package manager's lock.
 const TOKEN_LIFE: Duration = Duration::from_secs(30 * 60);
+
+struct Added {
+    node: String,
+    was_enrolled: bool,
+}
 
 pub async fn add(mut client: Client, mut options: AddNodes, json: bool) -> Outcome {
     fleet::labels(options.labels.clone())?;
@@ -44,7 +52,13 @@ pub async fn add(mut client: Client, mut options: AddNodes, json: bool) -> Outco
     let add = async |machine: &String| {
         let added = add_one(client.clone(), machine, &options.labels, &files, may_prompt).await?;
         match &added {
-            Ok(node) => text::say(format!("{machine}: is the node {}", text::harmless(node))),
+            Ok(Added { node, was_enrolled: false }) => {
+                text::say(format!("{machine}: is the node {}", text::harmless(node)))
+            }
+            Ok(Added { node, was_enrolled: true }) => text::say(format!(
+                "{machine}: is already the node {}, and keeps its labels; `controller node label` changes them",
+                text::harmless(node)
+            )),
             Err(cause) => text::say(format!("{machine}: failed: {}", text::harmless(cause))),
         }
         Outcome::Ok(added)
@@ -53,7 +67,10 @@ pub async fn add(mut client: Client, mut options: AddNodes, json: bool) -> Outco
     let results: Vec<_> = results.into_iter().collect::<Outcome<_>>()?;
     let added = results.iter().flatten().count();
     if json {
-        let describe = |(machine, result): (&String, &Result<String, String>)| json!({"machine": machine, "node": result.as_ref().ok(), "error": result.as_ref().err()});
+        let describe = |(machine, result): (&String, &Result<Added, String>)| {
+            let added = result.as_ref().ok();
+            json!({"machine": machine, "node": added.map(|it| &it.node), "was_enrolled": added.is_some_and(|it| it.was_enrolled), "error": result.as_ref().err()})
+        };
         text::print_json(&options.machines.iter().zip(&results).map(describe).collect())?;
     } else {
         text::print(format!("Added {added} of {}.", text::count(results.len(), "machine")))?;
@@ -61,14 +78,14 @@ pub async fn add(mut client: Client, mut options: AddNodes, json: bool) -> Outco
     if added == results.len() { Ok(()) } else { Err(Failure::Exit(1)) }
 }
 
-/// Gives the node's name, or why this machine has failed. Its token admits one machine, and is revoked afterwards.
+/// The inner error is why this machine has failed. Its token admits one machine, and is revoked afterwards.
 async fn add_one(
     mut client: Client,
     machine: &str,
     labels: &[(String, String)],
     files: &str,
     may_prompt: bool,
-) -> Outcome<Result<String, String>> {
+) -> Outcome<Result<Added, String>> {
     let token = NewToken { labels: labels.into(), uses: Some(1), ttl: TOKEN_LIFE };
     let token = fleet::create_token(&mut client, token).await?.text;
     let added = run(machine, &script(files, &token), may_prompt).await;
@@ -87,14 +104,14 @@ fn script(files: &str, token: &str) -> String {
     )
 }
 
-async fn run(machine: &str, script: &str, may_prompt: bool) -> Outcome<Result<String, String>> {
+async fn run(machine: &str, script: &str, may_prompt: bool) -> Outcome<Result<Added, String>> {
     let failed = |error: std::io::Error| match error.kind() {
         ErrorKind::NotFound => Failure::BadInput("there is no `ssh` on the PATH; install it".into()),
         _ => Failure::Failed(format!("cannot run `ssh`: {error}")),
     };
     let mut ssh = Command::new("ssh");
     if !may_prompt {
-        ssh.args(["-o", "BatchMode=yes"]);
+        ssh.args(["-o", "BatchMode=yes", "-o", "ConnectTimeout=30"]);
     }
     ssh.args(["-T", "--", machine, REMOTE_COMMAND]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut ssh = ssh.kill_on_drop(true).spawn().map_err(failed)?;
@@ -106,12 +123,17 @@ async fn run(machine: &str, script: &str, may_prompt: bool) -> Outcome<Result<St
     let printed = String::from_utf8_lossy(&[ended.stderr, ended.stdout].concat()).into_owned();
     let name = printed.lines().rev().find_map(|line| line.strip_prefix(NAME_PREFIX)).filter(|_| ended.status.success());
     let last_lines = || {
-        let lines: Vec<_> = printed.lines().filter(|line| !line.trim().is_empty()).collect();
+        let lines: Vec<_> = printed.lines().filter(|line| !line.trim().is_empty() && *line != WAS_ENROLLED).collect();
         if lines.is_empty() {
             format!("`ssh` has ended with {}", ended.status)
         } else {
             lines[lines.len().saturating_sub(4)..].join("\n  ")
         }
     };
-    Ok(name.map(String::from).ok_or_else(last_lines))
+    let was_enrolled = printed.lines().any(|line| line == WAS_ENROLLED);
+    let added = name.map(|node| Added { node: node.into(), was_enrolled });
+    // The agent's advice for a name that is taken is for `stoker-agent join`.
+    let advice =
+        if printed.contains("--name") { "\n  For `node add`, give the machine a host name of its own." } else { "" };
+    Ok(added.ok_or_else(|| last_lines() + advice))
 }

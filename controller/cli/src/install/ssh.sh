@@ -11,7 +11,13 @@ if ! installed; then
   fetch
   install_fetched || install_fetched
 fi
-stoker-agent join - <join-token
+# Joining again would replace the node's labels, and so could take its stacks off it.
+if grep -qsF "$(tail -n 3 authority.pem | head -n 1)" /var/lib/stoker-agent/identity.json; then
+  echo "stoker-was-enrolled"
+  systemctl enable --now --quiet stoker-agent.service
+else
+  stoker-agent join - <join-token
+fi
 
 for _ in $(seq 150); do
   if stoker-agent status >status; then

@@ -26,6 +26,9 @@ use super::{Failure, Outcome, deploy, fleet, follow, text};
 /// How long the agent may take to connect.
 const CONNECTING: Duration = Duration::from_secs(20);
 
+/// And to report on the steps.
+const REPORTING: Duration = Duration::from_secs(5);
+
 /// A command's use of the server and the agent.
 pub struct Local {
     pub client: Client,
@@ -64,6 +67,19 @@ impl Local {
         }
         await_agent(&mut client).await?;
         Ok(Self { client, users })
+    }
+
+    /// Until the agent has reported, the server has only the health that it stored when it last ran.
+    pub async fn await_health(&mut self) -> Outcome {
+        let since = Instant::now();
+        for run in
+            self.client.api.list_stacks(Nothing {}).await?.into_inner().stacks.into_iter().filter_map(|it| it.last_run)
+        {
+            while follow::fetch_nodes(&self.client, &run.stack).await?.awaits_health && since.elapsed() < REPORTING {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        }
+        Ok(())
     }
 
     /// Stops the server and the agent, unless another command or a run still needs them.

@@ -31,6 +31,8 @@ pub fn made_up(plan: &Plan) -> Outcome<Members> {
             os_family: "debian".into(),
             os_codename: "bookworm".into(),
             package_manager: "apt".into(),
+            kernel: "6.1.0-0-amd64".into(),
+            virtualization: "kvm".into(),
             architecture: "x86_64".into(),
             cpus: 2,
             memory: 4 << 30,

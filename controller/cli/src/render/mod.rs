@@ -3,7 +3,7 @@
 mod folder;
 mod members;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -42,7 +42,8 @@ pub async fn render(options: arguments::Render, connect: impl Future<Output = Ou
         worker::Failure::System(_) => Failure::Failed(failure.to_string()),
     };
     let files = stack_files(&mut worker, &compiled, &disk).await.map_err(failure)?;
-    let steps = render_steps(&mut worker, files, members, &targets).await.map_err(failure)?;
+    let RenderedSteps { steps, unrendered } =
+        render_steps(&mut worker, files, members, &targets).await.map_err(failure)?;
 
     let mut folder = Folder::replace(&options.out)?;
     for (node, step) in &steps {
@@ -50,13 +51,16 @@ pub async fn render(options: arguments::Render, connect: impl Future<Output = Ou
     }
     if json {
         return text::print_json(
-            &json!({"stack": compiled.name, "files": folder.written, "left_out": folder.left_out}),
+            &json!({"stack": compiled.name, "files": folder.written, "left_out": folder.left_out, "steps_left_out": unrendered}),
         );
     }
     folder
         .left_out
         .iter()
         .for_each(|path| text::say(format!("left out, since the node makes it: {}", text::harmless(path))));
+    for step in &unrendered {
+        text::say(format!("left out, since it needs the real output of a script: the step {step}"));
+    }
     text::print(format!("Wrote {} to {}.", text::count(folder.written.len(), "file"), options.out.display()))
 }
 
@@ -95,12 +99,18 @@ async fn stack_files(worker: &mut Worker, compiled: &Compiled, disk: &Disk) -> R
     Ok(files)
 }
 
+struct RenderedSteps {
+    steps: Vec<(NodeName, Step)>,
+    /// The names of those that fail with a stand-in for a script's output.
+    unrendered: BTreeSet<String>,
+}
+
 async fn render_steps(
     worker: &mut Worker,
     files: StackFiles,
     members: Members,
     targets: &BTreeMap<NodeName, PathBuf>,
-) -> Result<Vec<(NodeName, Step)>, worker::Failure> {
+) -> Result<RenderedSteps, worker::Failure> {
     let files = Arc::new(files);
     let plan = worker.compile(files.clone()).await?.plan;
     let context = Arc::new(RenderContext {
@@ -111,6 +121,7 @@ async fn render_steps(
     });
     let mut steps = Vec::new();
     let mut results = Vec::new();
+    let mut unrendered = BTreeSet::new();
     for (position, step) in plan.steps.iter().enumerate() {
         let unknown = |name: &String| (name.clone(), not_known(&step.name, name));
         let stand_ins: Outputs = step.outputs.iter().map(|output| unknown(&output.name)).collect();
@@ -122,7 +133,14 @@ async fn render_steps(
             let request = RenderRequest { context: context.clone(), results: results.clone(), target, secrets: None };
             let RenderReply::Tasks(tasks) = worker.render(&files, request).await? else { continue };
             for rendered in tasks.iter() {
-                let rendered = rendered.clone().map_err(worker::Failure::Problem)?;
+                let rendered = match rendered {
+                    Err(_) if !step.reads_outputs_of.is_empty() => {
+                        outputs.push(Some(stand_ins.clone()));
+                        unrendered.extend(is_target.then(|| step.name.to_string()));
+                        continue;
+                    }
+                    rendered => rendered.clone().map_err(worker::Failure::Problem)?,
+                };
                 outputs.push(rendered.work.is_some().then(|| stand_ins.clone()));
                 if let Some(Work::Apply(step)) = rendered.work.as_ref().filter(|_| is_target) {
                     steps.push((node.name.clone(), step.clone()));
@@ -131,7 +149,7 @@ async fn render_steps(
         }
         results.push(Arc::new(StepResults { step: position, outputs }));
     }
-    Ok(steps)
+    Ok(RenderedSteps { steps, unrendered })
 }
 
 fn not_known(owner: &str, output: &str) -> String {

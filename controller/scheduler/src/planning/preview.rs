@@ -218,6 +218,8 @@ impl Preview {
         let doubt = awaited.map(|step| {
             format!("it depends on an output of {} that has not been produced yet", self.layout.steps[*step].title)
         });
+        let reads_stand_ins = self.plan.secret_values() == SecretValues::StandIns
+            && self.plan.steps.get(self.step).is_some_and(|step| !step.reads_outputs_of.is_empty());
         let stand_ins = || {
             run_step
                 .outputs
@@ -241,6 +243,9 @@ impl Preview {
                     continue;
                 }
                 (Pending::Unrenderable(_), _, Some(doubt)) => (Outlook::Uncertain(doubt, Vec::new()), None),
+                (Pending::Unrenderable(_), ..) if reads_stand_ins => {
+                    (Outlook::Uncertain("it cannot be rendered without the real outputs".into(), Vec::new()), None)
+                }
                 (Pending::Unrenderable(message), ..) => {
                     (Outlook::Change(vec![Change::new(format!("fail: {message}"))]), None)
                 }

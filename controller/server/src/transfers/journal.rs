@@ -66,6 +66,9 @@ fn units_by_node(
 ) -> Result<BTreeMap<NodeName, Vec<String>>, Refusal> {
     let placements = &scheduler.stack_in(access, stack)?.placements;
     scheduler.may_change(access, stack)?;
+    if !node.is_empty() {
+        access.sees_node(scheduler.fleet().enrolled(node)?)?;
+    }
     let mut declared = BTreeSet::new();
     let mut units = BTreeMap::<NodeName, Vec<String>>::new();
     for (on, _, placement) in placements.iter().filter(|(on, ..)| node.is_empty() || ***on == **node) {
