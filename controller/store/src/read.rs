@@ -116,11 +116,11 @@ impl Store {
 
     /// The oldest first.
     pub async fn runs_of(&self, stack: &StackName) -> anyhow::Result<Vec<RunRecord>> {
-        let rows: Vec<Vec<u8>> = query_scalar("SELECT record FROM runs WHERE stack = $1 ORDER BY sequence")
-            .bind(&**stack)
-            .fetch_all(&self.readers())
-            .await?;
-        rows.iter().map(|row| Ok(RunRecord { members: None, ..self.decode(row)? })).collect()
+        let readers = self.readers();
+        let select = query_scalar("SELECT record FROM runs WHERE stack = $1 ORDER BY sequence").bind(&**stack);
+        // One at a time, since a record has all of its run's members.
+        let decode = |row: sqlx::Result<Vec<u8>>| Ok(RunRecord { members: None, ..self.decode(&row?)? });
+        futures_util::TryStreamExt::try_collect(futures_util::StreamExt::map(select.fetch(&readers), decode)).await
     }
 
     /// The next few, the oldest first.

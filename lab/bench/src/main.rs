@@ -3,12 +3,15 @@
 mod fleet;
 mod idle;
 mod job;
+mod latency;
 mod measure;
 mod peers;
 mod servers;
 mod simulated;
 mod size;
+mod slow_link;
 mod transfer;
+mod tree;
 
 use std::path::Path;
 
@@ -43,6 +46,10 @@ enum Part {
     Size,
     /// 500 MB to ten nodes, beside curl
     Transfer,
+    /// 40 steps over a link with a round trip of 50 ms
+    Latency,
+    /// A folder of 4,000 small files, beside tar
+    Tree,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -59,7 +66,9 @@ fn main() -> anyhow::Result<()> {
                 job::run(&cluster).and_then(|()| peers::run(&cluster, &image.join("opt/peers")))?
             }
             Part::Job => job::run(&enrolled(&image::ensure()?, 10, programs)?)?,
-            Part::Idle => idle::run(&enrolled(&image::ensure()?, 1, programs)?)?,
+            Part::Idle => idle::run(|| enrolled(&image::ensure()?, 1, programs))?,
+            Part::Latency => latency::run(&booted(&image::ensure()?, 1, programs)?)?,
+            Part::Tree => tree::run(&enrolled(&image::ensure()?, 1, programs)?)?,
             Part::Fleet => fleet::run(postgres, programs)?,
             Part::Size => size::run(|| enrolled(&image::ensure()?, 1, programs))?,
             Part::Transfer => transfer::run(&enrolled(&image::ensure()?, 10, programs)?)?,
@@ -68,8 +77,11 @@ fn main() -> anyhow::Result<()> {
     Ok(())
 }
 
+fn booted(image: &Path, nodes: u8, programs: &Path) -> anyhow::Result<Cluster> {
+    Cluster::boot_from(image, &format!("bench-{}-{:x}", std::process::id(), fastrand::u16(..)), nodes, programs)
+}
+
 fn enrolled(image: &Path, nodes: u8, programs: &Path) -> anyhow::Result<Cluster> {
-    let cluster =
-        Cluster::boot_from(image, &format!("bench-{}-{:x}", std::process::id(), fastrand::u16(..)), nodes, programs)?;
+    let cluster = booted(image, nodes, programs)?;
     cluster.enrol(&cluster.nodes, &[]).map(|()| cluster)
 }

@@ -34,3 +34,24 @@ fn drift_is_repaired_automatically_if_the_stack_says_so() {
     lab.await_that(1, "systemctl is-active app");
     lab.run("history app").says("repair").says("on n1, /etc/app.conf was changed").says("on n1, app.service is down");
 }
+
+#[test]
+fn a_large_folder_arrives_whole_its_drift_is_seen_and_it_is_taken_off_again() {
+    let lab = Lab::new(1);
+    (0..600).for_each(|number| lab.file(&format!("tree/{}/{number}", number % 7), "x".repeat(number)));
+    lab.deploy("steps: {tree: {nodes: all, files: {/srv/tree: {source: tree}}}}").ok();
+    let list = "find . -type f | LC_ALL=C sort | xargs sha256sum";
+    assert_eq!(lab.sh(1, &format!("cd /srv/tree; {list}")), lab.shell(&format!("cd tree; {list}")).ok().stdout);
+
+    // Only then does the agent rely on inotify.
+    lab.await_that(1, "test $(grep -h '^inotify' /proc/$(pgrep -o stoker-agent)/fdinfo/* | wc -l) -gt 8");
+    lab.sh(1, "chmod 600 /srv/tree/1/8; mv /srv/tree/2 /srv/tree/moved; cp -a /srv/tree/moved /srv/tree/2");
+    let await_drift =
+        |path: &str| until(path, || lab.run("status app").stdout.contains(&format!("{path} was changed")));
+    await_drift("/srv/tree/1/8");
+    lab.sh(1, "rm -r /srv/tree/moved; echo >>/srv/tree/2/9");
+    await_drift("/srv/tree/2/9");
+
+    lab.run("destroy app --yes").ok();
+    assert!(lab.holds(1, "test ! -e /srv/tree"));
+}

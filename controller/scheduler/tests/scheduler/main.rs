@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod ahead;
 mod bench;
 mod budgets;
 mod changes;
@@ -14,6 +15,7 @@ mod groups;
 mod guard;
 mod healing;
 mod jobs;
+mod large_rollouts;
 mod maintenance;
 mod model;
 mod once_per;

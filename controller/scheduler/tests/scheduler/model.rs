@@ -17,6 +17,8 @@ use crate::bench::{self, Bench};
 
 #[derive(Default)]
 pub struct Node {
+    /// How many it has answered.
+    pub probes: usize,
     /// By what the node calls the step.
     pub steps: BTreeMap<String, Installed>,
     pub running: Option<(AttemptId, Job)>,
@@ -212,7 +214,10 @@ impl Model {
         let node = self.node(name);
         let answer = match message {
             ToNode::Inspect(attempt, job) => FromNode::Finding(attempt, node.inspect(&job)),
-            ToNode::Probe(probe) => FromNode::Health(probe.id.clone(), node.health(&probe)),
+            ToNode::Probe(probe) => {
+                node.probes += 1;
+                FromNode::Health(probe.id.clone(), node.health(&probe))
+            }
             ToNode::TrafficScript(script) => FromNode::TrafficScriptEnded(script.id, node.run_traffic_script(&script)),
             ToNode::Start(attempt, job) => {
                 let is_known = node.finished.contains(&attempt)
