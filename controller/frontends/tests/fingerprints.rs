@@ -18,7 +18,7 @@ use stoker_model::facts::Facts;
 use stoker_model::job::Work;
 use stoker_model::protocol::Outputs;
 use stoker_plan::feed::{Document, Documents, Format};
-use stoker_plan::{Member, Members, Plan};
+use stoker_plan::{Member, Members, Plan, SharedOutputs, StackOutput};
 
 /// A bundle of these texts and the whole library.
 fn bundle(main: &str, texts: impl IntoIterator<Item = (String, String)>) -> Bundle {
@@ -64,6 +64,15 @@ fn members(plan: &Plan) -> Members {
     members
 }
 
+/// Each output that the plan reads from another stack has its name as its value.
+fn shared_outputs(plan: &Plan) -> SharedOutputs {
+    let output = |name: &String| {
+        let value = name.as_str().into();
+        (name.clone(), StackOutput { name: name.clone(), value, secret: false, from_scripts: false, share: None })
+    };
+    plan.stacks.iter().map(|(stack, names)| (stack.clone(), names.iter().map(output).collect())).collect()
+}
+
 /// A line for each task. Each script is taken to give its outputs' names as their values.
 fn fingerprints(bundle: &Bundle, given: &Given, feeds: &Documents) -> String {
     let (compiled, recipe) = front::compile(Input::stored(bundle, None, given)).unwrap();
@@ -74,6 +83,7 @@ fn fingerprints(bundle: &Bundle, given: &Given, feeds: &Documents) -> String {
         members: members.clone(),
         ids,
         feeds: feeds.clone(),
+        shared: shared_outputs(&plan),
         ..Default::default()
     });
     let mut lines = String::new();
@@ -105,10 +115,16 @@ const SHOP_PARAMETERS: &str = "
 version: 1.0.0
 url: https://example.com/shop.tgz
 sha256: aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa
-database_password: one
-replication_password: two
 tls_certificate: certificate
 tls_key: key
+";
+
+const SHOP_DATABASE_PARAMETERS: &str = "
+networks: [192.0.2.0/24]
+password_a: one
+password_b: two
+owner_password: three
+replication_password: four
 ";
 
 #[test]
@@ -125,7 +141,8 @@ fn every_example_keeps_its_fingerprints() {
                 bundle.texts.insert("company.asc".into(), "-----BEGIN PGP PUBLIC KEY BLOCK-----\n".into());
                 given.add_file("site.yaml", BASE_PARAMETERS).unwrap();
             }
-            "shop" => given.add_file("site.yaml", SHOP_PARAMETERS).unwrap(),
+            // It has several stacks, and a test of its own.
+            "shop" => continue,
             "heat" => {
                 bundle.main = "cluster.yaml".into();
                 bundle.environments = vec!["env.yaml".into()];
@@ -135,6 +152,21 @@ fn every_example_keeps_its_fingerprints() {
             _ => {}
         }
         insta::assert_snapshot!(format!("example-{name}"), fingerprints(&bundle, &given, &Documents::new()));
+    }
+}
+
+#[test]
+fn the_shop_keeps_its_fingerprints() {
+    let shop = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/shop");
+    for (name, main, parameters) in [
+        ("app", "app/stack.yaml", SHOP_PARAMETERS),
+        ("database", "database/stack.yaml", SHOP_DATABASE_PARAMETERS),
+        ("patch", "patch.yaml", "{}"),
+    ] {
+        let mut given = Given::default();
+        given.add_file("site.yaml", parameters).unwrap();
+        let bundle = Bundle { stage: "prod".into(), ..bundle(main, texts_in(&shop)) };
+        insta::assert_snapshot!(format!("example-shop-{name}"), fingerprints(&bundle, &given, &Documents::new()));
     }
 }
 
