@@ -99,8 +99,9 @@ pub fn promotion(stack: &str, list: &StackNodeList) -> String {
 /// The nodes that have drifted, have yet to catch up, are ahead, or are out of traffic.
 pub fn node_troubles(nodes: &[Node]) -> String {
     let troubles = nodes.iter().flat_map(|node| {
-        let behind =
-            (node.behind && !node.replaced).then(|| "missed the last run, and catches up when it is online".to_owned());
+        let awaited = if node.health == "drained" { "resumed" } else { "online" };
+        let behind = (node.behind && !node.replaced)
+            .then(|| format!("missed the last run, and catches up when it is {awaited}"));
         let ahead = node.ahead.then(|| "has had a later run, which the restored controller does not know".to_owned());
         behind
             .into_iter()

@@ -11,8 +11,8 @@ use crate::{World, traffic};
 
 #[derive(Default)]
 pub(super) struct Impact {
-    /// The other steps that it takes down, by a reboot or through a unit that they share, and that must be kept available.
-    /// An action on a step's services has that step here too.
+    /// The other steps that it takes down, by a reboot, by a drain or through a unit that they share, and that must be
+    /// kept available. An action on a step's services has that step here too.
     pub others: Vec<StepRef>,
     /// The steps for which the node must be out of traffic meanwhile. Each has a balancer.
     pub interrupted: Vec<StepRef>,
@@ -26,15 +26,19 @@ impl Run {
         let Some(own) = self.step_ref(id.step) else { return Impact::default() };
         let mut others = Vec::new();
         let takes_node_down = finding.reboots || self.policy.applies == Applies::OneOffSteps;
-        if takes_node_down || !finding.disrupts_steps.is_empty() {
+        let drains_node = matches!(work, Work::Services(ServiceAction::Stop));
+        if takes_node_down || drains_node || !finding.disrupts_steps.is_empty() {
             let shares_a_unit =
                 |step: &StepRef| finding.disrupts_steps.contains(&format!("{}/{}", step.stack, step.id));
             let is_taken_down = |(step, placement): &(StepRef, &Placement)| {
-                shares_a_unit(step) || (takes_node_down && serves(step, placement, world))
+                shares_a_unit(step)
+                    || (takes_node_down && serves(step, placement, world))
+                    // Its requests may need any service on the node, so it leaves traffic before the first one stops.
+                    || (drains_node && takes_requests(step, placement, world))
             };
             others.extend(world.steps_on(node).filter(is_taken_down).map(|(step, _)| step).filter(|step| *step != own));
         }
-        let leaves = matches!(work, Work::Remove(_) | Work::Retire | Work::Services(ServiceAction::Stop));
+        let leaves = drains_node || matches!(work, Work::Remove(_) | Work::Retire);
         // A step that says `rollout` may restart what it runs in its script.
         let may_restart_by_script = finding.runs_script && self.layout.steps[id.step].rollout.every_change;
         let stops_something =
@@ -70,4 +74,9 @@ fn serves(step: &StepRef, placement: &Placement, world: &World) -> bool {
     placement.has_services()
         || (placement.has_health() && says_rollout())
         || traffic::balancers_of(step, world).next().is_some()
+}
+
+/// Whether the step has a balancer, and has not been stopped.
+fn takes_requests(step: &StepRef, placement: &Placement, world: &World) -> bool {
+    !placement.state.is_stopped() && traffic::balancers_of(step, world).next().is_some()
 }

@@ -147,3 +147,30 @@ fn a_drain_waits_for_an_offline_peer_and_an_offline_node_is_stopped_when_it_retu
     model.reconnect("w1");
     assert_eq!(model.live(10), ["w1 stop serve", "w1 stop cache"]);
 }
+
+const POOL: &str = "{nodes: web, services: {pool: {exec: [pool]}}, rollout: {batch: 100%}}";
+
+#[test]
+fn a_node_leaves_traffic_before_a_later_step_is_stopped() {
+    let mut model = established(1);
+    model.establish(&format!("{}\n  pool: {POOL}", site("v1", 1)));
+    drain(&mut model, "w2").unwrap();
+    assert_eq!((model.running(), out_of_traffic(&model)), (vec!["w2".into()], "w2".into()));
+    assert_eq!(model.waves(), ["w2 stop pool", "w2 stop serve", "w2 stop cache"]);
+}
+
+#[test]
+fn another_stacks_step_is_not_stopped_while_the_node_must_stay_in_traffic() {
+    let mut model = established(1);
+    model.establish_as("pool", &format!("groups: {{web: {{select: {{role: web}}}}}}\nsteps: {{pool: {POOL}}}"));
+    model.set_up("w3", "serve", false);
+    let runs = drain(&mut model, "w2").unwrap();
+    assert_eq!((model.live(5), out_of_traffic(&model)), (vec![], String::new()));
+
+    model.set_up("w3", "serve", true);
+    let mut stopped = model.live(10);
+    stopped.sort();
+    assert_eq!(stopped, ["w2 stop cache", "w2 stop pool", "w2 stop serve"]);
+    assert_eq!(Vec::from_iter(runs.iter().map(|run| model.bench.verdict(run))), [Some(Verdict::Succeeded); 2]);
+    assert_eq!(out_of_traffic(&model), "w2");
+}
