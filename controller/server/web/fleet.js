@@ -8,12 +8,15 @@ const outcome = (run) => link(["runs", run.run], state(run.state));
 
 const groups = (member) => Object.entries(member.groups).map(([group, index]) => `${group}[${index}]`).join(", ");
 
-function health({ members, failing, drifted, behind, paused }) {
+const awaiting = (revision) => state("awaiting_promotion", `revision ${revision} awaits promotion`);
+
+function health({ members, failing, drained, drifted, behind, paused, awaiting_promotion }) {
   return h("span.row",
     failing > 0 && state("unhealthy", `${number(failing)} of ${number(members)} not healthy`),
-    failing === 0 && members > 0 && state("healthy", `${number(members)} healthy`),
+    failing === 0 && members > drained && state("healthy", `${number(members - drained)} healthy`),
     members === 0 && h("span.dim", "not known yet"),
-    counts({ drifted, behind }),
+    counts({ drained, drifted, behind }),
+    awaiting_promotion && awaiting(awaiting_promotion),
     paused && state("paused"));
 }
 
@@ -37,11 +40,12 @@ export const stack = (ask, name) => ({
   title: name,
   from: path("stacks", name),
   parts: [
-    ({ run, health, drifted, paused, notices }) => [
+    ({ run, health, drifted, paused, awaiting_promotion, notices }) => [
       h("h1", name),
       h("p", counts({ ...health, drifted })),
       run && h("p", "Last run: ", outcome(run), `: ${action(run)}`),
       paused && h("p.notice", state("paused"), " ", PAUSED),
+      awaiting_promotion && h("p.notice", awaiting(awaiting_promotion), ". ", h("code", `controller promote ${name}`), " updates the other nodes."),
       notices.map((notice) => h("p.notice", notice)),
     ],
     heading("Members", ask.search("Find a node")),
@@ -49,6 +53,7 @@ export const stack = (ask, name) => ({
       table(members.shown, {
         Node: (member) => link(["nodes", member.name], member.name),
         Groups: groups,
+        Revision: (member) => member.revision || "",
         Health: (member) => member.health && state(member.health),
         Since: (member) => time(member.since),
         Notes: troubles,
@@ -74,7 +79,11 @@ export const stack = (ask, name) => ({
 const interfaces = (facts) => Object.entries(facts.interfaces).map(([name, { mac }]) => `${name} ${mac}`);
 const memory = (facts) => `${(facts.memory / 2 ** 30).toFixed(1)} GiB`;
 
-const presence = (node) => [state(node.state), node.copies.map((address) => h("small", `a clone of it dials from ${address}`))];
+const presence = (node) => [
+  state(node.state),
+  node.drained && [" ", state("drained")],
+  node.copies.map((address) => h("small", `a clone of it dials from ${address}`)),
+];
 
 const place = ({ name, member }) => h("div", link(["stacks", name], name), " ", member.health && state(member.health), h("div.below", troubles(member)));
 

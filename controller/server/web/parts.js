@@ -17,7 +17,8 @@ export const link = (parts, ...children) => Object.assign(h("a", ...children), {
 const STATES = {
   failed: ["✕", "bad"], interrupted: ["!", "bad"], timed_out: ["✕", "bad"], unhealthy: ["✕", "bad"], offline: ["○", "bad"],
   cancelled: ["–", "warn"], paused: ["‖", "warn"], drifted: ["≠", "warn"], behind: ["«", "warn"], ahead: ["»", "warn"],
-  replaced: ["–", "warn"], running: ["►", "busy"], waiting: ["…", "quiet"], changed: ["✓", "good"],
+  replaced: ["–", "warn"], drained: ["‖", "warn"], awaiting_promotion: ["‖", "warn"],
+  running: ["►", "busy"], waiting: ["…", "quiet"], changed: ["✓", "good"],
   succeeded: ["✓", "good"], healthy: ["✓", "good"], online: ["●", "good"], unchanged: ["=", "quiet"], skipped: ["–", "quiet"],
 };
 

@@ -60,6 +60,20 @@ steps:
     browser.click("main", "app");
     browser.await_text("main", "first deployment");
 
+    lab.stack("steps: {after: {nodes: all, run: 'true'}}");
+    lab.run("deploy . --name next --limit n1").exits(4);
+    lab.run("node drain n2").ok();
+    browser.click("nav", "Nodes");
+    browser.await_text("main", "online ‖ drained");
+    browser.click("nav", "Stacks");
+    browser.await_text("main", "revision 1 awaits promotion");
+    browser.click("main", "next");
+    browser.await_text("main", "controller promote next");
+    browser.click("main", "awaiting promotion");
+    browser.await_text(".grid", "awaits promotion");
+    browser.click("main", "next");
+    browser.await_text("main", "History");
+
     lab.run("operator revoke vera").ok();
     browser.await_text("main", "has been revoked");
     assert!(!browser.text("body").contains("app"));

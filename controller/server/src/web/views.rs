@@ -74,9 +74,17 @@ pub fn stacks(mut stacks: Vec<stack_list::Stack>) -> Json {
         let failed = !matches!(state, Some(RunState::Succeeded | RunState::Running | RunState::AwaitingPromotion));
         Reverse((stack.failing > 0, failed || stack.paused, stack.drifted + stack.behind > 0))
     });
-    let show = |stack_list::Stack { last_run, drifted, behind, failing, paused, members, .. }| {
-        let run = summary(&last_run.unwrap_or_default());
-        json!({"run": run, "members": members, "failing": failing, "drifted": drifted, "behind": behind, "paused": paused})
+    let show = |stack: stack_list::Stack| {
+        json!({
+            "run": summary(&stack.last_run.unwrap_or_default()),
+            "members": stack.members,
+            "failing": stack.failing,
+            "drained": stack.drained,
+            "drifted": stack.drifted,
+            "behind": stack.behind,
+            "paused": stack.paused,
+            "awaiting_promotion": stack.awaiting_promotion,
+        })
     };
     stacks.into_iter().map(show).collect()
 }
@@ -107,6 +115,7 @@ pub fn stack(list: &StackNodeList, history: &[RunSummary], filter: &Filter) -> J
     json!({
         "run": history.last().map(summary),
         "paused": list.paused,
+        "awaiting_promotion": list.awaiting_promotion,
         "notices": list.notices.iter().take(ROWS).collect::<Vec<_>>(),
         "health": count_each(list.nodes.iter().filter(|member| !member.health.is_empty()).map(|member| member.health.clone())),
         "drifted": list.nodes.iter().filter(|member| !member.drift.is_empty()).count(),
