@@ -54,9 +54,7 @@ impl Runs {
         let RollbackRequest { run, stack, revision, timeout_ms, allow_removal } = request;
         let chosen = self.engine.look_at_stack(call.access(), stack, move |stack| {
             let name = stack.record.name.clone();
-            let none =
-                || format!("{name} has no earlier good revision; name one of those in `controller history {name}`");
-            let revision = revision.or(stack.revision_before()).ok_or_else(|| Refusal::NotNow(none()))?;
+            let revision = revision.map_or_else(|| stack.revision_to_roll_back_to(), Ok)?;
             stack.keeps(revision).map(|()| (name, revision, stack.latest_revision()))
         });
         let (name, revision, current) = chosen.await?.map_err(refused)?;

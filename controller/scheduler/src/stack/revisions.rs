@@ -101,6 +101,16 @@ impl Stack {
             .collect()
     }
 
+    /// As [`Self::revision_before`], with the reason if there is none.
+    pub fn revision_to_roll_back_to(&self) -> Result<u32, Refusal> {
+        let StackRecord { name, revisions, .. } = &self.record;
+        if revisions.values().next_back().is_some_and(|latest| latest.is_job) {
+            return Err(Refusal::Invalid(format!("{name} is a job, and a job cannot be rolled back")));
+        }
+        let none = || format!("{name} has no earlier good revision; name one of those in `controller history {name}`");
+        self.revision_before().ok_or_else(|| Refusal::NotNow(none()))
+    }
+
     /// The revision that `rollback` goes to when it is not told one: after a failure or before a promotion the last good one, and
     /// otherwise the one before that.
     pub fn revision_before(&self) -> Option<u32> {

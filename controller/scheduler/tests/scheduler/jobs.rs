@@ -52,7 +52,9 @@ fn a_failed_job_is_not_rolled_back_and_a_missed_node_never_gets_it() {
     model.enrol("w5", &[("role", "web")]);
     assert_eq!(model.live(600), [""; 0]);
     assert_eq!(model.bench.history()[1..], ["job succeeded", "job failed"]);
-    assert!(model.bench.scheduler.stack("patch").unwrap().keeps(1).is_err());
+    let job = model.bench.scheduler.stack("patch").unwrap();
+    assert!(job.keeps(1).is_err());
+    assert!(job.revision_to_roll_back_to().unwrap_err().to_string().starts_with("patch is a job"));
 }
 
 #[test]
