@@ -127,6 +127,8 @@ pub fn compile(
     plan.groups = stack.outline.groups.clone();
     plan.secrets = stack.params.secrets().into_iter().map(stoker_redaction::Secret::Text).collect();
     plan.has_outputs = stack.outputs.is_some();
+    let outputs = stack.outputs.as_ref().map(Node::entries).transpose()?.unwrap_or_default();
+    warnings.extend(outputs.iter().filter_map(|(key, node)| warn_if_not_shared(key, node)));
     // Steps that share a module or a file share its warnings.
     let mut said = BTreeSet::new();
     warnings.retain(|warning| said.insert(warning.to_string()));
@@ -160,6 +162,17 @@ fn value_and_share(node: &Node) -> (&Node, Option<&Node>) {
         (Some(value), Some(share), 2) => (value, Some(share)),
         _ => (node, None),
     }
+}
+
+/// A mistyped or a further key turns `{value, share}` into an ordinary map, which no stack may read.
+fn warn_if_not_shared(key: &Node, node: &Node) -> Option<Problem> {
+    let entries = node.entries().ok()?;
+    let mentions_sharing = entries.iter().any(|(key, _)| key.text().is_some_and(|key| key.starts_with("shar")));
+    let has_value = entries.iter().any(|(key, _)| key.text() == Some("value"));
+    let is_almost_shared = has_value && mentions_sharing && value_and_share(node).1.is_none();
+    let message =
+        "this output is a map that no other stack may read; to share it, give it exactly the keys `value` and `share`";
+    is_almost_shared.then(|| key.at.problem(message))
 }
 
 struct Stack {
@@ -263,5 +276,7 @@ impl Render for Bound {
     }
 }
 
+#[cfg(test)]
+mod release_tests;
 #[cfg(test)]
 pub(crate) mod tests;
