@@ -37,6 +37,7 @@ mod rebooting;
 mod removal;
 mod repeating;
 mod resources;
+mod restarting;
 mod rollback;
 mod rollouts;
 mod scaling;
