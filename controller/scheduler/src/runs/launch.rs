@@ -9,7 +9,7 @@ use std::time::Duration;
 use stoker_model::names::{RunId, StackName, some_of};
 use stoker_plan::{Plan, RenderRequest, SecretValues, stand_in};
 
-use super::Runs;
+use super::{Runs, maintenance};
 use crate::effects::{Owner, Refusal};
 use crate::planning::arrange::arrange;
 use crate::planning::preview::Preview;
@@ -168,6 +168,7 @@ impl Runs {
         request.what.clone_from(&earlier.what);
         let cause = Cause::Promote { roll_back: RunPolicy::of(&earlier.subject).rolls_back_on_failure };
         self.take_turn(&request, name, world, |runs, world| {
+            maintenance::check_promotion(world.stack(name)?, plan, &ids, world)?;
             let goal =
                 Goal { revision, plan: plan.clone(), ids: ids.clone(), cause: cause.clone(), origin: Origin::Operator };
             runs.launch(&request, name, goal, world)

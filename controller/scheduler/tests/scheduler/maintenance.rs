@@ -38,7 +38,7 @@ pub fn drain(model: &mut Model, node: &str) -> Result<Vec<RunId>, String> {
     model.bench.handle(Command::Drain { node: name(node), request }).map(|it| it.runs).map_err(|it| it.to_string())
 }
 
-fn resume(model: &mut Model, node: &str) -> Result<Vec<RunId>, String> {
+pub fn resume(model: &mut Model, node: &str) -> Result<Vec<RunId>, String> {
     let request = Box::new(model.bench.request());
     model.bench.handle(Command::Resume { node: name(node), request }).map(|it| it.runs).map_err(|it| it.to_string())
 }

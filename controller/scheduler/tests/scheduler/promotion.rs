@@ -5,6 +5,7 @@ use stoker_scheduler::records::Verdict;
 use stoker_scheduler::{RunGoal, RunRequest};
 
 use crate::bench::{deployment, name, plan_of, revision};
+use crate::maintenance::{drain, resume};
 use crate::model::Model;
 
 /// `n1` is the balancer, and there are three members of `web` and one spare.
@@ -182,4 +183,22 @@ fn nothing_is_removed_before_the_promotion() {
     assert_eq!(model.live(10), ["n1 a"]);
     promote(&mut model, &new, |_| {}).unwrap();
     assert_eq!(model.live(10), ["n2 a", "n1 remove old", "n2 remove old"]);
+}
+
+#[test]
+fn a_promotion_is_refused_while_a_drained_node_fills_the_batch_and_the_canary_stays() {
+    let mut model = established(MANUAL);
+    model.bench.deploy(&shop("v2", MANUAL));
+    model.waves();
+    drain(&mut model, "w2").unwrap();
+    model.waves();
+    let refusal = promote(&mut model, &shop("v2", MANUAL), |_| {}).unwrap_err();
+    assert!(refusal.contains("the step serve of the stack s has a batch of 1, which is full while w2"), "{refusal}");
+
+    resume(&mut model, "w2").unwrap();
+    model.live(10);
+    assert_eq!(versions(&model, "serve"), "v2 v1 v1 -");
+    promote(&mut model, &shop("v2", MANUAL), |_| {}).unwrap();
+    model.live(10);
+    assert_eq!(versions(&model, "serve"), "v2 v2 v2 -");
 }
