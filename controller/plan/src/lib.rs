@@ -254,6 +254,18 @@ impl Plan {
         step.groups.iter().map(|group| &self.groups[*group]).all(|rule| rule.grow.is_none() && rule.count.is_none())
     }
 
+    /// Has every group that needs a member take the only node, whatever its labels. An optional group still selects.
+    pub fn fit_to_one_machine(&mut self) {
+        for group in self.groups.iter_mut().filter(|group| group.machine.is_none()) {
+            if !group.optional {
+                group.select.clear();
+            }
+            // Groups with a count would not share the node.
+            group.count = group.count.filter(|count| *count == 0);
+            group.replace_after = None;
+        }
+    }
+
     /// The plan of a stack that has been destroyed.
     pub fn empty() -> Self {
         Self {
