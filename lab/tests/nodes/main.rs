@@ -40,6 +40,7 @@ mod rebooting;
 mod removal;
 mod repeating;
 mod resources;
+mod restarting;
 mod rollback;
 mod rollouts;
 mod scaling;
