@@ -45,7 +45,7 @@ fn a_large_folder_arrives_whole_its_drift_is_seen_and_it_is_taken_off_again() {
 
     // Only then does the agent rely on inotify.
     lab.await_that(1, "test $(grep -h '^inotify' /proc/$(pgrep -o stoker-agent)/fdinfo/* | wc -l) -gt 8");
-    lab.sh(1, "chmod 600 /srv/tree/1/8; mv /srv/tree/2 /srv/tree/moved; cp -a /srv/tree/moved /srv/tree/2");
+    lab.sh(1, "rm /srv/tree/1/8; mv /srv/tree/2 /srv/tree/moved; cp -a /srv/tree/moved /srv/tree/2");
     let await_drift =
         |path: &str| until(path, || lab.run("status app").stdout.contains(&format!("{path} was changed")));
     await_drift("/srv/tree/1/8");

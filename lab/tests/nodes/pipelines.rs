@@ -43,7 +43,7 @@ fn a_planner_learns_what_would_change_and_neither_runs_a_script_nor_sees_a_secre
     assert!(lab.holds(1, "test ! -e /ran"));
 
     lab.stack(&STACK.replace("made-on-the-node", "another"));
-    plan("planner", "").says("after on n1:\n  run the script: a step that it needs changes");
+    plan("planner", "--format text").says("after on n1:\n  run the script: a step that it needs changes");
 
     lab.add_operator("deployer", "--role deployer");
     lab.stack(STACK);

@@ -17,7 +17,8 @@ use stoker_model::protocol::{Health, ScriptEnding, ToNode, TrafficScript};
 pub(crate) use self::routes::{Balancer, Traffic};
 use self::routes::{DUE, State};
 use crate::probes::{BETWEEN_ROUNDS, Question, Round, Subject};
-use crate::records::{Drain, StepRef};
+use crate::records::{self, Drain, Placement, RemovalState, StepRef};
+use crate::stack::Stack;
 use crate::{World, bounded};
 
 /// A balancer gets new scripts with its own step, which may come after the step that waits for them.
@@ -247,7 +248,8 @@ fn next_state(state: State, member: &NodeName, balancer: &Balancer, world: &mut 
             let answers = round.into_answers(world);
             let health: Vec<_> =
                 served_steps(member, balancer, world).map(|it| answers.get(member, &it.step)).collect();
-            if can_resume && !health.is_empty() && health.iter().all(|health| *health == Some(&Health::Healthy)) {
+            let is_healthy = !health.is_empty() && health.iter().all(|health| *health == Some(&Health::Healthy));
+            if can_resume && is_healthy && !is_still_resuming(member, world) {
                 run_script(member, balancer, |rule| &rule.resume, world);
                 return State::Resuming { failure };
             }
@@ -255,6 +257,18 @@ fn next_state(state: State, member: &NodeName, balancer: &Balancer, world: &mut 
         }
         other => other,
     }
+}
+
+/// Whether `node resume` has yet to start a step on the member. Its requests may need any service there.
+fn is_still_resuming(member: &NodeName, world: &World) -> bool {
+    let is_due = |placement: &Placement| {
+        placement.state.removal == RemovalState::NotDue
+            && (placement.state.is_stopped() || !placement.state.has_succeeded())
+    };
+    // A member counts as drained until the run that resumes it has ended.
+    let counts_as_drained =
+        |stack: &&Stack| stack.conditions.get(member).is_some_and(|it| it.health == records::Health::Drained);
+    world.stacks.values().filter(counts_as_drained).any(|stack| stack.placements.on(member).any(is_due))
 }
 
 /// Those of the balancer's steps that are on the member. A member that has left has none, and stays out.

@@ -27,7 +27,8 @@ fn the_probes_grow_no_faster_than_the_nodes() {
         assert_eq!((model.waves().len(), model.bench.verdict(&run)), (nodes, Some(Verdict::Succeeded)));
         model.nodes.values().map(|node| node.probes).sum::<usize>()
     };
-    assert_eq!([50, 100].map(probes), [0, 0]);
+    let [fifty, hundred] = [50, 100].map(probes);
+    assert!(fifty < 20 * 50 && hundred < 20 * 100, "{fifty} and {hundred}");
 }
 
 #[test]

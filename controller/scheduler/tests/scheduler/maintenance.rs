@@ -174,3 +174,20 @@ fn another_stacks_step_is_not_stopped_while_the_node_must_stay_in_traffic() {
     assert_eq!(Vec::from_iter(runs.iter().map(|run| model.bench.verdict(run))), [Some(Verdict::Succeeded); 2]);
     assert_eq!(out_of_traffic(&model), "w2");
 }
+
+#[test]
+fn a_resumed_node_returns_to_traffic_only_once_its_later_steps_have_started() {
+    let mut model = established(1);
+    model.establish(&format!("{}\n  pool: {POOL}", site("v1", 1)));
+    drain(&mut model, "w2").unwrap();
+    model.live(10);
+    let runs = resume(&mut model, "w2").unwrap();
+    for _ in ["cache", "serve"] {
+        model.running();
+        model.finish("w2");
+    }
+    model.bench.pass(std::time::Duration::from_secs(5));
+    assert_eq!((model.running(), out_of_traffic(&model)), (vec!["w2".into()], "w2".into()));
+    assert_eq!(model.live(5), ["w2 start pool"]);
+    assert_eq!((out_of_traffic(&model), model.bench.verdict(&runs[0])), (String::new(), Some(Verdict::Succeeded)));
+}
