@@ -14,14 +14,18 @@ use crate::harness::{GATED, Lab, kill};
 use crate::trust::{admin, connect, identity_of, on_network};
 
 /// Each call, after the callers that may make it.
-const RULES: [(&str, &str); 5] = [
-    ("nobody node viewer deployer admin", "Enrol"),
-    ("node", "Attach Ping Fetch FetchPackage Leave"),
+const RULES: [(&str, &str); 6] = [
+    ("nobody node viewer planner deployer admin", "Enrol"),
+    ("node", "Attach Ping Fetch FetchSmall FetchPackage Leave"),
     (
-        "viewer deployer admin",
+        "viewer planner deployer admin",
         "ListNodes ListControllers ListStacks ListPackages StackNodes History Watch Logs Outputs Events Renew SignIn Check ServerReflectionInfo",
     ),
-    ("deployer admin", "MissingBlobs Upload Plan GivenParams Deploy Rollback Destroy Exec Cancel ReplaceNode"),
+    ("planner deployer admin", "MissingBlobs Plan GivenParams"),
+    (
+        "deployer admin",
+        "Upload Deploy Promote Rollback Restart RunJob Destroy Exec Cancel DrainNode ResumeNode ReplaceNode ReadFile WriteFile ServiceLogs",
+    ),
     (
         "admin",
         "CreateToken ListTokens RevokeToken AddOperator ListOperators RevokeOperator RemoveNode LabelNode Backup AddWebhook \
@@ -68,6 +72,7 @@ fn every_call_in_the_descriptor_is_open_to_just_those_whom_its_rule_names() {
         ("nobody", None),
         ("node", Some(identity_of(&lab, 1))),
         ("viewer", of_role("viewer")),
+        ("planner", of_role("planner")),
         ("deployer", of_role("deployer")),
         ("admin", Some(admin(&lab))),
     ];
