@@ -2,23 +2,24 @@
 
 use stoker_model::protocol::{AttemptId, FromNode, LogChunk};
 use stoker_node::journal::Entry;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use crate::worker::{Host, Worker};
 
 const CHUNK: usize = 64 << 10;
 
-/// Fails only when the stream has ended.
+/// Fails only when the stream has ended. `ended` is told of the result, and is dropped if the attempt settles first.
 pub async fn relay(
     worker: &Worker<impl Host>,
     id: &AttemptId,
     mut offset: u64,
     out: &mpsc::Sender<FromNode>,
+    ended: oneshot::Sender<()>,
 ) -> anyhow::Result<()> {
     let entry = worker.journal.entry(id);
     let mut progress = worker.progress();
     let mut told = String::new();
-    let mut has_told_settling = false;
+    let mut ended = Some(ended);
     loop {
         // Read first: whatever was logged before the result is then sure to be sent before it.
         let result = worker.result(id);
@@ -33,10 +34,13 @@ pub async fn relay(
             offset = next;
         }
         if let Some(report) = result {
-            return Ok(out.send(FromNode::Finished(id.clone(), report)).await?);
+            out.send(FromNode::Finished(id.clone(), report)).await?;
+            // Nobody may be waiting.
+            let _ = ended.map(|ended| ended.send(()));
+            return Ok(());
         }
-        if !has_told_settling && entry.is_settling() {
-            has_told_settling = true;
+        if ended.is_some() && entry.is_settling() {
+            ended = None;
             out.send(FromNode::Settling(id.clone())).await?;
         }
         progress.changed().await?;

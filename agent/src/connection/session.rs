@@ -1,15 +1,15 @@
 //! What the agent says and does on one stream to the controller, from Hello until it breaks.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use anyhow::Context;
 use stoker_model::facts::ReportedFacts;
 use stoker_model::names::RunId;
-use stoker_model::protocol::{AttemptId, FromNode, Hello, ToNode};
+use stoker_model::protocol::{AttemptId, FromNode, Hello, InspectAhead, ToNode};
 use stoker_model::transfer::{Request, WINDOW};
 use stoker_node::ledger::Ledger;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::ahead;
@@ -25,7 +25,8 @@ pub struct Session<H> {
     worker: Arc<Worker<H>>,
     out: mpsc::Sender<FromNode>,
     tasks: JoinSet<()>,
-    relayed: HashSet<AttemptId>,
+    /// Each with what tells of its end, until a request waits for that.
+    relayed: HashMap<AttemptId, Option<oneshot::Receiver<()>>>,
     /// By run, the latest first.
     rehearsals: VecDeque<(RunId, Rehearsal)>,
     transfers: HashMap<u64, (mpsc::Sender<Request>, AbortHandle)>,
@@ -49,7 +50,7 @@ impl<H: Host> Session<H> {
             worker,
             out,
             tasks: JoinSet::new(),
-            relayed: HashSet::new(),
+            relayed: HashMap::new(),
             rehearsals: VecDeque::new(),
             transfers: HashMap::new(),
         })
@@ -71,9 +72,7 @@ impl<H: Host> Session<H> {
             ToNode::Inspect(id, job) => {
                 self.answer(async move { FromNode::Finding(id, worker.host.inspect(*job).await) })
             }
-            ToNode::InspectAhead(request) => self.answer(async move {
-                FromNode::FindingsAhead(request.id.clone(), ahead::inspect(&worker, *request).await)
-            }),
+            ToNode::InspectAhead(request) => self.inspect_ahead(*request),
             ToNode::Preview(id, job) => {
                 let rehearsal = self.rehearsal(&id.plan);
                 self.answer(async move {
@@ -113,6 +112,20 @@ impl<H: Host> Session<H> {
         self.spawn(async move { drop(out.send(answer.await).await) });
     }
 
+    fn inspect_ahead(&mut self, InspectAhead { id, after, jobs }: InspectAhead) {
+        let worker = self.worker.clone();
+        let has_ended = after.map(|attempt| self.relayed.get_mut(&attempt).and_then(Option::take));
+        self.answer(async move {
+            let may_inspect = match has_ended {
+                None => true,
+                Some(None) => false,
+                Some(Some(has_ended)) => has_ended.await.is_ok(),
+            };
+            let findings = if may_inspect { ahead::inspect(&worker.host, jobs).await } else { Vec::new() };
+            FromNode::FindingsAhead(id, findings)
+        });
+    }
+
     fn transfer(&mut self, id: u64, request: Request) {
         if request == Request::Close {
             self.transfers.remove(&id).into_iter().for_each(|(_, task)| task.abort());
@@ -138,10 +151,12 @@ impl<H: Host> Session<H> {
     }
 
     fn relay(&mut self, id: AttemptId, offset: u64) {
-        if self.relayed.insert(id.clone()) {
+        if !self.relayed.contains_key(&id) {
+            let (ended, has_ended) = oneshot::channel();
+            self.relayed.insert(id.clone(), Some(has_ended));
             let worker = self.worker.clone();
             let out = self.out.clone();
-            self.spawn(async move { drop(relay(&worker, &id, offset, &out).await) });
+            self.spawn(async move { drop(relay(&worker, &id, offset, &out, ended).await) });
         }
     }
 }

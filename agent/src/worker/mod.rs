@@ -112,11 +112,6 @@ impl<H: Host> Worker<H> {
         self.ended.subscribe()
     }
 
-    /// Whether the attempt has been taken up, and is not over.
-    pub fn is_active(&self, id: &AttemptId) -> bool {
-        self.attempts().contains_key(id)
-    }
-
     pub fn waiting(&self, id: &AttemptId) -> String {
         let own = self.attempts().get(id).map(|active| active.waiting.clone()).filter(|reason| !reason.is_empty());
         own.unwrap_or_else(|| self.journal.entry(id).waiting())

@@ -201,7 +201,7 @@ fn maintain_a_node(lab: &Lab) {
 fn patch_the_web_nodes(lab: &Lab) {
     for node in WEB {
         lab.sh(node, &format!("echo 'deb [trusted=yes] {DOWNLOADS} ./' >/etc/apt/sources.list"));
-        lab.sh(node, &format!("export DEBIAN_FRONTEND=noninteractive; apt-get update; apt-get install --yes hello=1"));
+        lab.sh(node, "export DEBIAN_FRONTEND=noninteractive; apt-get update; apt-get install --yes hello=1");
     }
     let boots = WEB.map(|node| boot_id(lab, node));
     lab.run_as("shop", &format!("run {} --stage prod -p packages=hello", example("shop/patch.yaml"))).ok();
