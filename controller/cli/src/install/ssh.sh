@@ -20,11 +20,11 @@ else
 fi
 
 for _ in $(seq 150); do
-  if stoker-agent status >status; then
-    sed -n 's/^enrolled: as \([^,]*\),.*/stoker-node: \1/p' status
+  if stoker-agent status >printed; then
+    sed -n 's/^enrolled: as \([^,]*\),.*/stoker-node: \1/p' printed
     exit 0
   fi
   sleep 0.2
 done
-echo "the machine is enrolled, and its agent has not connected: $(sed -n 's/^agent: *//p' status)"
+echo "the machine is enrolled, and its agent has not connected: $(sed -n 's/^agent: *//p' printed)"
 exit 1
