@@ -87,14 +87,16 @@ fn every_example_passes_check() {
     assert!(!examples.is_empty());
     for example in examples {
         let folder = example.unwrap().path();
-        let files: &[_] = if folder.ends_with("heat") { &["cluster.yaml", "-e", "env.yaml"] } else { &["."] };
-        let output = Command::new(env!("CARGO_BIN_EXE_controller"))
-            .arg("check")
-            .args(files)
-            .current_dir(folder)
-            .output()
-            .unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let checks: &[&str] = match folder.file_name().and_then(|name| name.to_str()) {
+            Some("heat") => &["cluster.yaml -e env.yaml"],
+            Some("shop") => &["database", "app", "patch.yaml"],
+            _ => &["."],
+        };
+        for files in checks {
+            let mut check = Command::new(env!("CARGO_BIN_EXE_controller"));
+            let output = check.arg("check").args(files.split(' ')).current_dir(&folder).output().unwrap();
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        }
     }
 }
 
