@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -15,6 +14,7 @@ use stoker_model::step::Step;
 
 use crate::ledger::StepKey;
 use crate::record;
+use crate::stamp::Stamp;
 use crate::state::StateDir;
 
 fn path(state: &StateDir, key: &StepKey) -> PathBuf {
@@ -39,15 +39,12 @@ pub fn step(state: &StateDir, key: &StepKey) -> io::Result<Option<Step>> {
 #[derive(Default)]
 pub struct Outlines(Mutex<BTreeMap<StepKey, (Stamp, Arc<Step>)>>);
 
-/// Tells one version of a record from the next, each being a new file.
-type Stamp = (u64, u64, i64, i64);
-
 impl Outlines {
     pub fn of(&self, state: &StateDir, key: &StepKey) -> io::Result<Option<Arc<Step>>> {
         let mut known = self.0.lock();
         let before = known.remove(key);
         let Some(file) = durable::found(std::fs::metadata(path(state, key)))? else { return Ok(None) };
-        let stamp = (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+        let stamp = Stamp::of(&file);
         let outline = match before.filter(|(known, _)| *known == stamp) {
             Some((_, outline)) => Some(outline),
             None => step(state, key)?.map(|step| Arc::new(Step { files: Vec::new(), ..step })),

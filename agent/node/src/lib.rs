@@ -28,6 +28,7 @@ mod probe;
 mod proxy;
 mod record;
 mod resources;
+mod stamp;
 pub mod standalone;
 pub mod state;
 pub mod systemd;

@@ -88,10 +88,7 @@ pub async fn compile(
     disk.gathered().bundle.environments = environments;
     disk.gathered().bundle.select = select;
     disk.gathered().bundle.stage = stage;
-    let compiled = compiled.map_err(|failure| match failure {
-        worker::Failure::Problem(problem) => Failure::BadInput(disk.locate(&problem.to_string())),
-        worker::Failure::System(_) => Failure::Failed(failure.to_string()),
-    })?;
+    let compiled = compiled.map_err(|failure| of_worker(failure, &disk))?;
     if stoker_proto::Bundle::from(disk.gathered().bundle.clone()).encoded_len() > MAX_MESSAGE / 2 {
         return Err(Failure::BadInput(format!(
             "the stack's templates, scripts and list of files are over {} MiB together",
@@ -99,6 +96,13 @@ pub async fn compile(
         )));
     }
     Ok((compiled, disk))
+}
+
+pub fn of_worker(failure: worker::Failure, disk: &Disk) -> Failure {
+    match failure {
+        worker::Failure::Problem(problem) => Failure::BadInput(disk.locate(&problem.to_string())),
+        worker::Failure::System(_) => Failure::Failed(failure.to_string()),
+    }
 }
 
 pub fn warnings(compiled: &Compiled, disk: &Disk) -> Vec<String> {

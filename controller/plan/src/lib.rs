@@ -17,7 +17,7 @@ use stoker_redaction::Secret;
 
 pub use self::render::{
     Recipe, Rehearsal, RemovalGuard, Render, RenderContext, RenderReply, RenderRequest, RenderTarget, Rendered,
-    RenderedTasks, SecretValues, Source, StackFiles, StepResults, Traffic, stand_in,
+    RenderedTasks, SecretValues, Source, StackFiles, StepResults, Traffic, not_known_yet, stand_in,
 };
 
 #[derive(Clone, Deserialize, Serialize)]

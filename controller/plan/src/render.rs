@@ -130,6 +130,11 @@ pub enum SecretValues {
     StandIns,
 }
 
+/// Stands in for an output of a step or of another stack.
+pub fn not_known_yet(owner: &str, output: &str) -> String {
+    format!("(not known yet: {owner}.{output})")
+}
+
 /// Has the lists and keys of a secret value, and nothing else of it.
 pub fn stand_in(secret: &serde_json::Value) -> serde_json::Value {
     use serde_json::Value as Json;

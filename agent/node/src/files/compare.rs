@@ -14,18 +14,17 @@ use stoker_model::step::Form;
 use super::place::{Place, attributes};
 use super::{Wanted, block};
 use crate::ledger::{Attributes, ExtendedAttributes, Ledger, Original};
+use crate::stamp::Stamp;
 
 /// Remembers the digests of files that have not changed since, so that a large one is read once.
 #[derive(Debug, Default)]
 pub struct Digests(HashMap<PathBuf, (Stamp, String)>);
 
-type Stamp = (u64, u64, i64, i64);
-
 impl Digests {
     pub fn of(&mut self, path: &Path, place: &Place) -> std::io::Result<String> {
         let file = place.open()?;
         let metadata = file.metadata()?;
-        let stamp = (metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
+        let stamp = Stamp::of(&metadata);
         if let Some((_, digest)) = self.0.get(path).filter(|(known, _)| *known == stamp) {
             return Ok(digest.clone());
         }

@@ -5,7 +5,6 @@ mod scripts;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +19,7 @@ use self::preview::Extras;
 use crate::files::Written;
 use crate::ledger::{Ledger, StepKey};
 use crate::resources::{Cache, Declared, Diff, Inspecting, Observer, change};
+use crate::stamp::Stamp;
 use crate::state::StateDir;
 use crate::systemd::Bus;
 use crate::{applied, facts, load, probe, units};
@@ -33,14 +33,11 @@ pub struct Inspector {
     outlines: applied::Outlines,
 }
 
-/// Tells one version of the ledger's index from the next, each being a new file.
-type Stamp = Option<(u64, u64, i64, i64)>;
-
 #[derive(Default)]
 struct CachedLedger {
     ledger: Arc<Ledger>,
-    /// `None` if the ledger must be read again.
-    stamp: Option<Stamp>,
+    /// That of the ledger's index, if it has one. `None` if the ledger must be read again.
+    stamp: Option<Option<Stamp>>,
 }
 
 struct Inspection {
@@ -56,7 +53,7 @@ impl Inspector {
 
     pub fn ledger(&self) -> anyhow::Result<Arc<Ledger>> {
         let metadata = durable::found(std::fs::metadata(self.state.ledger_index()))?;
-        let stamp = metadata.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
+        let stamp = metadata.as_ref().map(Stamp::of);
         let mut cached = self.ledger.lock();
         if cached.stamp != Some(stamp) {
             cached.ledger = Arc::new(load::ledger_again(&self.state, &cached.ledger.files)?);

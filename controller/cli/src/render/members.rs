@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use stoker_model::facts::{Facts, ReportedFacts};
-use stoker_model::names::StackName;
+use stoker_model::names::{StackName, selects};
 use stoker_plan::{GroupRule, Member, Members, Plan};
 use stoker_proto::{Node, Nothing, StackRequest};
 use tonic::Code;
@@ -59,7 +59,7 @@ pub async fn of_fleet(mut client: Client, stack: &StackName, plan: &Plan) -> Out
 }
 
 fn members(group: &GroupRule, nodes: &[Node], indexes: &BTreeMap<&str, u32>) -> Vec<Member> {
-    let is_selected = |node: &&Node| group.select.iter().all(|(key, value)| node.labels.get(key) == Some(value));
+    let is_selected = |node: &&Node| selects(&group.select, &node.labels);
     let mut selected: Vec<_> = nodes.iter().filter(is_selected).collect();
     selected.sort_by_key(|node| indexes.get(&*node.name).copied().unwrap_or(u32::MAX));
     selected.truncate(group.count.unwrap_or(usize::MAX));

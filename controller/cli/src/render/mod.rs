@@ -16,7 +16,7 @@ use stoker_model::protocol::Outputs;
 use stoker_model::step::Step;
 use stoker_plan::{
     Members, Plan, RenderContext, RenderReply, RenderRequest, RenderTarget, SecretValues, SharedOutputs, StackFiles,
-    StackOutput, StepResults,
+    StackOutput, StepResults, not_known_yet,
 };
 
 use self::folder::Folder;
@@ -37,10 +37,7 @@ pub async fn render(options: arguments::Render, connect: impl Future<Output = Ou
         None => members::made_up(&compiled.plan)?,
     };
     let targets = targets(options.node, &compiled.plan, &members)?;
-    let failure = |failure| match failure {
-        worker::Failure::Problem(problem) => Failure::BadInput(disk.locate(&problem.to_string())),
-        worker::Failure::System(_) => Failure::Failed(failure.to_string()),
-    };
+    let failure = |failure| deploy::of_worker(failure, &disk);
     let files = stack_files(&mut worker, &compiled, &disk).await.map_err(failure)?;
     let RenderedSteps { steps, unrendered } =
         render_steps(&mut worker, files, members, &targets).await.map_err(failure)?;
@@ -123,7 +120,7 @@ async fn render_steps(
     let mut results = Vec::new();
     let mut unrendered = BTreeSet::new();
     for (position, step) in plan.steps.iter().enumerate() {
-        let unknown = |name: &String| (name.clone(), not_known(&step.name, name));
+        let unknown = |name: &String| (name.clone(), not_known_yet(&step.name, name));
         let stand_ins: Outputs = step.outputs.iter().map(|output| unknown(&output.name)).collect();
         let mut outputs = Vec::new();
         for (index, node) in step.nodes(&context.members).into_iter().enumerate() {
@@ -152,15 +149,11 @@ async fn render_steps(
     Ok(RenderedSteps { steps, unrendered })
 }
 
-fn not_known(owner: &str, output: &str) -> String {
-    format!("(not known yet: {owner}.{output})")
-}
-
 fn unknown_shared_outputs(plan: &Plan) -> SharedOutputs {
     let mut shared = SharedOutputs::new();
     for (stack, names) in &plan.stacks {
         for name in names {
-            let value = not_known(stack, name).into();
+            let value = not_known_yet(stack, name).into();
             let output = StackOutput { name: name.clone(), value, secret: false, from_scripts: false, share: None };
             shared.entry(stack.clone()).or_default().insert(name.clone(), output);
         }

@@ -8,7 +8,7 @@ use stoker_model::names::{NodeName, RunId};
 use stoker_model::problem::Problem;
 use stoker_model::protocol::{Change, Finding, Health, Outputs, PreviewId};
 use stoker_model::step::{Claim, Step};
-use stoker_plan::{Plan, RenderReply, RenderRequest, RenderTarget, Rendered, SecretValues};
+use stoker_plan::{Plan, RenderReply, RenderRequest, RenderTarget, Rendered, SecretValues, not_known_yet};
 use stoker_redaction::{Secret, SecretSet, Secrets};
 
 use super::arrange::{Arrangement, Readiness};
@@ -224,7 +224,7 @@ impl Preview {
             run_step
                 .outputs
                 .iter()
-                .map(|output| (output.name.clone(), format!("(not known yet: {}.{})", run_step.title, output.name)))
+                .map(|output| (output.name.clone(), not_known_yet(&run_step.title, &output.name)))
                 .collect()
         };
         let mut results: Vec<Option<Outputs>> = Vec::new();

@@ -25,7 +25,7 @@ use crate::status::refused;
 /// A longer entry is left out, and a line says so.
 const MAX_ENTRY: usize = 1 << 20;
 
-/// How often a followed journal is opened again while its node is away.
+/// How often a followed journal is opened again while its node is unreachable.
 const REOPEN: Duration = Duration::from_secs(1);
 
 impl Transfers {
