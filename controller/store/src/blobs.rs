@@ -25,15 +25,17 @@ impl Store {
     /// The first bytes of each blob, in order. That is all of a [small](stoker_model::step::Blob::is_small) one.
     pub async fn first_chunks(&self, digests: &[String]) -> anyhow::Result<Vec<Vec<u8>>> {
         let names: Vec<_> = digests.iter().map(|digest| self.blob_name(digest)).collect();
+        let mut chunks = self.first_chunks_by_name(&names).await?;
+        Ok(names.iter().map(|name| chunks.remove(name).unwrap_or_default()).collect())
+    }
+
+    /// An empty blob has no chunk.
+    pub(super) async fn first_chunks_by_name(&self, names: &[String]) -> anyhow::Result<HashMap<String, Vec<u8>>> {
         let select =
             format!("SELECT blob, data FROM blob_chunks WHERE start = 0 AND blob IN ({})", parameters(1, names.len()));
         let select = names.iter().fold(query_as(AssertSqlSafe(select)), |select, name| select.bind(name));
-        let mut sealed: HashMap<String, Vec<u8>> = select.fetch_all(&self.readers()).await?.into_iter().collect();
-        // An empty blob has no chunk.
-        names
-            .iter()
-            .map(|name| sealed.remove(name).map_or(Ok(Vec::new()), |chunk| self.open_from((0, chunk), 0)))
-            .collect()
+        let chunks: Vec<(String, Vec<u8>)> = select.fetch_all(&self.readers()).await?;
+        chunks.into_iter().map(|(name, sealed)| Ok((name, self.seal.open(sealed)?))).collect()
     }
 
     pub(super) async fn chunk_by_name(&self, name: &str, offset: u64) -> anyhow::Result<Vec<u8>> {

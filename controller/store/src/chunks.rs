@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::ensure;
-use sqlx::{AssertSqlSafe, query, query_as};
+use sqlx::{AssertSqlSafe, query};
 use stoker_model::digest::{self, Hasher};
 use stoker_model::step::Blob;
 
@@ -143,19 +143,9 @@ pub(super) async fn verify(store: &Store, blobs: &[Named]) -> anyhow::Result<()>
 
 /// By name. One query reads all of them, and for most blobs the first chunk is all there is.
 async fn digests_of_first_chunks(store: &Store, batch: &[Named]) -> anyhow::Result<HashMap<String, String>> {
-    let select =
-        format!("SELECT blob, data FROM blob_chunks WHERE start = 0 AND blob IN ({})", parameters(1, batch.len()));
-    let select = batch.iter().fold(query_as(AssertSqlSafe(select)), |select, named| select.bind(&named.name));
-    let chunks: Vec<(String, Vec<u8>)> = select.fetch_all(&store.readers()).await?;
-    let mut digests = HashMap::new();
-    for (name, sealed) in chunks {
-        let data = store.seal.open(sealed)?;
-        // More may follow a full chunk, whatever size the client has claimed.
-        if data.len() < CHUNK {
-            digests.insert(name, digest::of(data));
-        }
-    }
-    Ok(digests)
+    let chunks = store.first_chunks_by_name(&names(batch)).await?.into_iter();
+    // More may follow a full chunk, whatever size the client has claimed.
+    Ok(chunks.filter(|(_, data)| data.len() < CHUNK).map(|(name, data)| (name, digest::of(data))).collect())
 }
 
 async fn stored_digest(store: &Store, name: &str) -> anyhow::Result<String> {
