@@ -1,5 +1,7 @@
 //! `cargo lab bench`. Each part checks that the work was done, and prints its figures.
 
+mod busy_fleet;
+mod command;
 mod fleet;
 mod idle;
 mod job;
@@ -20,9 +22,11 @@ use clap::Parser;
 use lab::cluster::Cluster;
 use lab::{host, image};
 
+use self::servers::with_servers;
+
 /// Measure the release build: on ten nodes, and with thousands of simulated agents.
 #[derive(Parser)]
-#[command(name = "cargo lab bench", bin_name = "cargo lab bench")]
+#[command(name = "cargo lab bench", bin_name = "cargo lab bench", args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 struct Arguments {
     /// The parts to run [default: all]
     parts: Vec<Part>,
@@ -32,6 +36,14 @@ struct Arguments {
     /// Give the simulated agents two controllers on PostgreSQL
     #[arg(long)]
     postgres: bool,
+    #[command(subcommand)]
+    internal: Option<Internal>,
+}
+
+#[derive(clap::Subcommand)]
+enum Internal {
+    #[command(hide = true)]
+    Simulate(command::Simulation),
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -42,6 +54,12 @@ enum Part {
     Idle,
     /// 1,000 and 10,000 simulated agents
     Fleet,
+    /// An idle controller with 10,000 simulated agents and 400 stacks
+    Stacks,
+    /// `history` after 1,000 runs with 10,000 simulated members
+    History,
+    /// One command to 50,000 simulated agents, on PostgreSQL
+    Command,
     /// Large stacks and a long history
     Size,
     /// 500 MB to ten nodes, beside curl
@@ -53,7 +71,11 @@ enum Part {
 }
 
 fn main() -> anyhow::Result<()> {
-    let Arguments { parts, peers, postgres } = Arguments::parse();
+    let Arguments { parts, peers, postgres, internal } = Arguments::parse();
+    if let Some(Internal::Simulate(simulation)) = internal {
+        return command::simulate(simulation);
+    }
+    let on_postgres = postgres.then_some(2);
     let own = std::env::current_exe()?;
     let programs = own.parent().context("this program is in no folder")?;
     let all = <Part as clap::ValueEnum>::value_variants();
@@ -69,7 +91,14 @@ fn main() -> anyhow::Result<()> {
             Part::Idle => idle::run(|| enrolled(&image::ensure()?, 1, programs))?,
             Part::Latency => latency::run(&booted(&image::ensure()?, 1, programs)?)?,
             Part::Tree => tree::run(&enrolled(&image::ensure()?, 1, programs)?)?,
-            Part::Fleet => fleet::run(postgres, programs)?,
+            Part::Fleet => {
+                for count in [1_000, 10_000] {
+                    with_servers(on_postgres, programs, |servers| fleet::run(count, servers))?
+                }
+            }
+            Part::Stacks => with_servers(on_postgres, programs, busy_fleet::idle)?,
+            Part::History => with_servers(on_postgres, programs, busy_fleet::history)?,
+            Part::Command => with_servers(Some(command::CONTROLLERS), programs, command::run)?,
             Part::Size => size::run(|| enrolled(&image::ensure()?, 1, programs))?,
             Part::Transfer => transfer::run(&enrolled(&image::ensure()?, 10, programs)?)?,
         }

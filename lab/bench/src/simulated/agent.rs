@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Context;
 use rcgen::{CertificateParams, KeyPair};
 use stoker_agent::redial;
+use stoker_model::timeouts::AGENT_PING;
 use stoker_proto::agent_client::AgentClient;
 use stoker_proto::enrolment_client::EnrolmentClient;
 use stoker_proto::*;
@@ -17,23 +18,10 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
-/// As the real agent's.
-const PING: Duration = Duration::from_secs(10);
-
-/// What the agents share.
-#[derive(Default)]
-pub struct Fleet {
-    pub addresses: Vec<String>,
-    pub authority: String,
-    pub secret: Vec<u8>,
-    pub connected: AtomicUsize,
-    /// How many jobs have been carried out, and how many of those for the second time.
-    pub applied: AtomicUsize,
-    pub repeated: AtomicUsize,
-}
+use super::{Counts, Invitation};
 
 pub struct Agent {
-    fleet: Arc<Fleet>,
+    counts: Arc<Counts>,
     /// In the order that the controller has given.
     endpoints: Vec<Endpoint>,
     facts: Facts,
@@ -45,7 +33,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub async fn enrol(fleet: Arc<Fleet>, number: u32) -> anyhow::Result<Self> {
+    pub async fn enrol(invitation: Arc<Invitation>, number: u32, counts: Arc<Counts>) -> anyhow::Result<Self> {
         // The controller's limits are for each address.
         let name = format!("simulated-{number}");
         let address = Ipv4Addr::from(u32::from(Ipv4Addr::new(127, 1, 0, 1)) + number);
@@ -61,23 +49,23 @@ impl Agent {
             ..Facts::default()
         };
         let tls =
-            ClientTlsConfig::new().domain_name(SERVER_NAME).ca_certificate(Certificate::from_pem(&fleet.authority));
+            ClientTlsConfig::new().domain_name(SERVER_NAME).ca_certificate(Certificate::from_pem(&invitation.authority));
         let endpoint = |at: &String, tls: &ClientTlsConfig| {
             let endpoint = Endpoint::from_shared(format!("https://{at}"))?
                 .local_address(Some(address.into()))
                 .tls_config(tls.clone())?;
-            anyhow::Ok(endpoint.http2_keep_alive_interval(PING).keep_alive_timeout(PING).keep_alive_while_idle(true))
+            anyhow::Ok(endpoint.http2_keep_alive_interval(AGENT_PING).keep_alive_timeout(AGENT_PING).keep_alive_while_idle(true))
         };
         let key = KeyPair::generate()?;
         let signing_request = CertificateParams::default().serialize_request(&key)?.der().to_vec();
-        let request = EnrolRequest { secret: fleet.secret.clone(), name, signing_request, facts: Some(facts.clone()) };
-        let enrolled = EnrolmentClient::new(endpoint(&fleet.addresses[0], &tls)?.connect().await?)
+        let request = EnrolRequest { secret: invitation.token.secret.clone(), name, signing_request, facts: Some(facts.clone()) };
+        let enrolled = EnrolmentClient::new(endpoint(&invitation.token.addresses[0], &tls)?.connect().await?)
             .enrol(request)
             .await?
             .into_inner();
         let tls = tls.identity(Identity::from_pem(enrolled.certificate, key.serialize_pem()));
         let endpoints = enrolled.addresses.iter().map(|at| endpoint(at, &tls)).collect::<anyhow::Result<_>>()?;
-        Ok(Self { fleet, endpoints, facts, applied: HashMap::new(), done: Vec::new(), spread: Duration::ZERO })
+        Ok(Self { counts, endpoints, facts, applied: HashMap::new(), done: Vec::new(), spread: Duration::ZERO })
     }
 
     pub async fn run(mut self) {
@@ -85,7 +73,7 @@ impl Agent {
         loop {
             let mut welcomed = false;
             let _ = self.session(&mut welcomed).await;
-            self.fleet.connected.fetch_sub(welcomed.into(), Ordering::Relaxed);
+            self.counts.connected.fetch_sub(welcomed.into(), Ordering::Relaxed);
             failures = if welcomed { 0 } else { failures + 1 };
             tokio::time::sleep(redial::pause(failures, self.spread, fastrand::f64())).await;
         }
@@ -110,7 +98,7 @@ impl Agent {
             let message =
                 incoming.message().await?.and_then(|message| message.message).context("the stream has ended")?;
             if matches!(message, to_agent::Message::Welcome(_)) && !std::mem::replace(welcomed, true) {
-                self.fleet.connected.fetch_add(1, Ordering::Relaxed);
+                self.counts.connected.fetch_add(1, Ordering::Relaxed);
             }
             for answer in self.answer(message) {
                 out.send(answer)?;
@@ -118,9 +106,19 @@ impl Agent {
         }
     }
 
+    /// As a real agent would answer for a step without a `run` check, whose services are up.
     fn inspect(&self, job: stoker_proto::Job) -> Finding {
+        self.counts.inspected.fetch_add(1, Ordering::Relaxed);
+        let has_services = matches!(&job.work, Some(job::Work::Apply(step)) if !step.services.is_empty());
         let known = self.applied.get(&(job.stack, job.step));
-        Finding { unchanged: known == Some(&job.work), established: known.is_some(), ..Finding::default() }
+        let unchanged = known == Some(&job.work);
+        Finding {
+            unchanged,
+            established: known.is_some(),
+            disrupts: has_services && known.is_some() && !unchanged,
+            health: unchanged.then(|| Health { established: true, ..Health::default() }),
+            ..Finding::default()
+        }
     }
 
     fn answer(&mut self, message: to_agent::Message) -> Vec<from_agent::Message> {
@@ -128,7 +126,7 @@ impl Agent {
         let finished = |attempt| {
             Says::Finished(Finished {
                 attempt,
-                report: Some(Report { outcome: Outcome::Changed.into(), ..Report::default() }),
+                report: Some(Report { outcome: Outcome::Changed.into(), exit_status: Some(0), ..Report::default() }),
             })
         };
         match message {
@@ -148,9 +146,11 @@ impl Agent {
             }
             to_agent::Message::Start(Assignment { attempt: Some(attempt), job: Some(job) }) => {
                 if self.done.iter().all(|(known, _)| *known != attempt) {
-                    let before = self.applied.insert((job.stack, job.step), job.work.clone());
-                    self.fleet.repeated.fetch_add((before == Some(job.work)).into(), Ordering::Relaxed);
-                    self.fleet.applied.fetch_add(1, Ordering::Relaxed);
+                    if !job.stack.is_empty() {
+                        let before = self.applied.insert((job.stack, job.step), job.work.clone());
+                        self.counts.repeated.fetch_add((before == Some(job.work)).into(), Ordering::Relaxed);
+                    }
+                    self.counts.applied.fetch_add(1, Ordering::Relaxed);
                     self.done.push((attempt.clone(), false));
                 }
                 vec![finished(Some(attempt))]
@@ -163,6 +163,7 @@ impl Agent {
                 Vec::new()
             }
             to_agent::Message::Probe(probe) => {
+self.counts.probed.fetch_add(1, Ordering::Relaxed);
                 vec![Says::Health(Health { round: probe.round, established: true, ..Health::default() })]
             }
             _ => Vec::new(),
