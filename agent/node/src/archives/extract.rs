@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
-use ruzstd::decoding::StreamingDecoder;
+
 use stoker_model::digest::Hasher;
 use tar::EntryType;
 
@@ -46,30 +46,13 @@ pub fn extract(mut archive: File, into: &Path, strip: u32, owner: Owner) -> anyh
         [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
             tree.add_tar(lzma_rust2::XzReader::new_mem_limit(archive, true, MAX_XZ_MEMORY_KIB))?
         }
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => tree.add_tar(ZstdFrames(Some(StreamingDecoder::new(archive)?)))?,
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => tree.add_tar(zstd::Decoder::with_buffer(archive)?)?,
         _ if start.get(257..) == Some(b"ustar") => tree.add_tar(archive)?,
         _ => bail!("it is neither a zip archive, nor a tar archive that is plain or compressed with gzip, xz or zstd"),
     }
     let has_content = tree.manifest.0.values().any(|entry| !matches!(entry, Entry::Folder { .. }));
     ensure!(has_content, "it has no files{}", if strip > 0 { " below the folders that `strip` takes off" } else { "" });
     Ok(tree.manifest)
-}
-
-/// A zstd file may have several frames, and the decoder reads one.
-struct ZstdFrames(Option<StreamingDecoder<BufReader<File>, ruzstd::decoding::FrameDecoder>>);
-
-impl Read for ZstdFrames {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while let Some(frame) = &mut self.0 {
-            let count = frame.read(buffer)?;
-            if count > 0 || buffer.is_empty() || frame.get_mut().fill_buf()?.is_empty() {
-                return Ok(count);
-            }
-            let next = self.0.take().map(|frame| StreamingDecoder::new(frame.into_inner()));
-            self.0 = next.transpose().map_err(io::Error::other)?;
-        }
-        Ok(0)
-    }
 }
 
 enum Item<'a> {

@@ -7,10 +7,12 @@ use std::ffi::OsString;
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Component, Path, PathBuf};
 
-use nix::libc::{O_DIRECTORY, O_NOFOLLOW, O_NONBLOCK, S_ISGID};
+use nix::fcntl::{OFlag, openat};
+use nix::libc::S_ISGID;
+use nix::sys::stat::Mode;
 use stoker_io::durable::found;
 
 use crate::ledger::{Attributes, ExtendedAttributes};
@@ -44,7 +46,15 @@ impl Place {
         let mut walked = PathBuf::new();
         for component in path.components() {
             if component == Component::RootDir {
-                place.folder = File::open("/")?;
+                // Only a link's target starts from another folder.
+                if links > 0 {
+                    place.folder = File::open("/")?;
+                }
+            } else if walked == Path::new("/") {
+                place.name = component.as_os_str().into();
+            } else if let Ok(folder) = place.open_folder() {
+                // As a rule it is there, and is no link.
+                place = Self { folder, name: component.as_os_str().into() };
             } else {
                 if let Some(made) = made.as_deref_mut()
                     && place.metadata()?.is_none()
@@ -128,20 +138,20 @@ impl Place {
     }
 
     pub fn metadata(&self) -> io::Result<Option<Metadata>> {
-        found(fs::symlink_metadata(self.path()))
+        found(self.open_at(OFlag::O_PATH))?.map(|file| file.metadata()).transpose()
     }
 
     /// Opens a regular file for reading.
     pub fn open(&self) -> io::Result<File> {
-        self.open_with(&mut File::options())
+        self.open_file(OFlag::O_RDONLY)
     }
 
     pub fn open_to_write(&self) -> io::Result<File> {
-        self.open_with(File::options().write(true))
+        self.open_file(OFlag::O_RDWR)
     }
 
-    fn open_with(&self, options: &mut fs::OpenOptions) -> io::Result<File> {
-        let file = options.read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(self.path())?;
+    fn open_file(&self, access: OFlag) -> io::Result<File> {
+        let file = self.open_at(access | OFlag::O_NONBLOCK)?;
         if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
     }
 
@@ -160,7 +170,13 @@ impl Place {
     }
 
     pub fn open_folder(&self) -> io::Result<File> {
-        File::options().read(true).custom_flags(O_DIRECTORY | O_NOFOLLOW).open(self.path())
+        self.open_at(OFlag::O_DIRECTORY)
+    }
+
+    /// It follows no link. This is much quicker than a way through `/proc`.
+    fn open_at(&self, flags: OFlag) -> io::Result<File> {
+        let flags = flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        Ok(openat(&self.folder, self.name.as_os_str(), flags, Mode::empty())?.into())
     }
 
     /// Makes a change of this name durable.

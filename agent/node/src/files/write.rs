@@ -68,7 +68,11 @@ pub fn write(
         Form::Content(_) | Form::Blob(_) | Form::Download(_)
             if may_wait && !in_place::is_needed(&place, attributes)? =>
         {
-            let draft = draft_file(&place, new_content(wanted, &place, state)?, &properties)?;
+            let draft = match form {
+                Form::Content(content) => draft_file(&place, content.as_slice(), &properties)?,
+                // From one file to another the kernel copies by itself, or shares the blocks.
+                _ => draft_file(&place, stored_copy(form, state)?, &properties)?,
+            };
             batch.put(draft, place)?
         }
         Form::Content(_) | Form::Blob(_) | Form::Download(_) | Form::Block(_) => {
@@ -91,8 +95,12 @@ fn new_content<'a>(wanted: &Wanted<'a>, place: &Place, state: &StateDir) -> anyh
         (Form::Block(declared), Some(markers)) => {
             Box::new(io::Cursor::new(block::with(&place.read()?, markers, &declared.text)?))
         }
-        (form, _) => Box::new(File::open(blobs::path(state, form.stored_digest().context("it is no regular file")?)?)?),
+        (form, _) => Box::new(stored_copy(form, state)?),
     })
+}
+
+fn stored_copy(form: &Form, state: &StateDir) -> anyhow::Result<File> {
+    Ok(File::open(blobs::path(state, form.stored_digest().context("it is no regular file")?)?)?)
 }
 
 /// A file's new content beside the file, for a command to validate. There its relative includes resolve, and its name

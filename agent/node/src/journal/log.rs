@@ -100,6 +100,13 @@ impl Log {
         self.cut += self.tail.drain(..excess).len() as u64;
     }
 
+    /// In one write, since the controller commits each piece of a log that it is sent.
+    pub fn note_all(&mut self, notes: Vec<String>) {
+        if !notes.is_empty() {
+            self.note(notes.join("\nstoker: "));
+        }
+    }
+
     pub fn note(&mut self, note: impl Display) {
         if !self.is_of_command {
             self.write(format!("{}stoker: {note}\n", if self.line_open { "\n" } else { "" }).as_bytes());

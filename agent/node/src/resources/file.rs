@@ -158,8 +158,10 @@ impl Files {
         let are_shared: Vec<_> = leaving.iter().map(|owned| of_others.contains(&owned.place())).collect();
 
         let mut batch = Batch::for_paths(leaving.len());
+        let mut notes = Vec::new();
         for (position, owned) in leaving.iter().enumerate() {
-            if let Err(error) = release_one(owned, are_shared[position], &mut batch, applying) {
+            if let Err(error) = release_one(owned, are_shared[position], &mut batch, &mut notes, applying) {
+                applying.context.log.note_all(notes);
                 let paths = &mut applying.record().paths;
                 paths.retain(|held| !held.same_place(owned));
                 let unreleased = leaving[position + 1..].iter().filter(|owned| owned.block.is_none());
@@ -168,6 +170,7 @@ impl Files {
                 return Err(error.context(format!("cannot put back {}", owned.path.display())));
             }
         }
+        applying.context.log.note_all(notes);
         batch.finish()
     }
 
@@ -200,14 +203,12 @@ impl Files {
         let labels = Labels::for_new_paths(differing.iter().copied())?;
         let (plain, validated) =
             differing.split_at(differing.partition_point(|wanted| wanted.file.validate.is_empty()));
-        let mut batch = Batch::for_paths(plain.len());
-        let written = plain.iter().try_for_each(|wanted| write_one(wanted, &labels, &mut batch, applying));
-        batch.finish().and(written)?;
+        write_all(plain, &labels, applying)?;
         for wanted in validated {
             let draft = files::draft(wanted, &labels, &mut applying.ledger, &applying.context.state);
             let draft = draft.with_context(|| format!("cannot write {}", wanted.file.path))?;
             applying.validate(&wanted.file.validate, draft, &wanted.file.path).await?;
-            write_one(wanted, &labels, &mut Batch::for_paths(1), applying)?;
+            write_all(&[wanted], &labels, applying)?;
         }
         if differing.iter().any(|wanted| files::has_several_links(wanted)) {
             files::verify_links(&wanted, &applying.ledger)?;
@@ -366,34 +367,54 @@ fn remember_originals(applying: &mut Applying, is_meant: fn(&OwnedPath) -> bool)
 }
 
 /// A path that `is_shared` with another step stays as it is.
-fn release_one(owned: &OwnedPath, is_shared: bool, batch: &mut Batch, applying: &mut Applying) -> anyhow::Result<()> {
-    keep(Backup::before_release(owned, &applying.ledger, &applying.context.state)?, applying)?;
+fn release_one(
+    owned: &OwnedPath,
+    is_shared: bool,
+    batch: &mut Batch,
+    notes: &mut Vec<String>,
+    applying: &mut Applying,
+) -> anyhow::Result<()> {
+    keep(Backup::before_release(owned, &applying.ledger, &applying.context.state)?, notes)?;
     if owned.block.is_some() {
         applying.record().paths.retain(|held| !held.same_place(owned));
     }
     if !is_shared {
         files::release(owned, batch, &mut applying.ledger, &applying.context.state)?;
     }
-    applying.context.log.note(format_args!("released {}", owned.input_key()));
+    notes.push(format!("released {}", owned.input_key()));
     Ok(())
 }
 
-fn write_one(wanted: &Wanted, labels: &Labels, batch: &mut Batch, applying: &mut Applying) -> anyhow::Result<()> {
+fn write_all(files: &[&Wanted], labels: &Labels, applying: &mut Applying) -> anyhow::Result<()> {
+    let mut batch = Batch::for_paths(files.len());
+    let mut notes = Vec::new();
+    let written = files.iter().try_for_each(|wanted| write_one(wanted, labels, &mut batch, &mut notes, applying));
+    applying.context.log.note_all(notes);
+    batch.finish().and(written)
+}
+
+fn write_one(
+    wanted: &Wanted,
+    labels: &Labels,
+    batch: &mut Batch,
+    notes: &mut Vec<String>,
+    applying: &mut Applying,
+) -> anyhow::Result<()> {
     let (verb, done) = if let Form::Absent = wanted.file.form { ("remove", "removed") } else { ("write", "wrote") };
     let cannot = || format!("cannot {verb} {}", wanted.file.path);
     let backup = Backup::before_write(wanted, &applying.ledger, &applying.context.state);
-    keep(backup.with_context(cannot)?, applying)?;
+    keep(backup.with_context(cannot)?, notes)?;
     applying.ledger.node.reload_owed |= applying.impact.calls_for_reload(&wanted.owned.path);
     files::write(wanted, labels, batch, &mut applying.ledger, &applying.context.state).with_context(cannot)?;
-    applying.context.log.note(format_args!("{done} {}", wanted.owned.input_key()));
+    notes.push(format!("{done} {}", wanted.owned.input_key()));
     applying.initial_files.extend(wanted.file.initial.then(|| wanted.owned.path.clone()));
     Ok(())
 }
 
-fn keep(backup: Option<Backup>, applying: &mut Applying) -> anyhow::Result<()> {
+fn keep(backup: Option<Backup>, notes: &mut Vec<String>) -> anyhow::Result<()> {
     if let Some(backup) = backup {
         backup.keep().with_context(|| format!("cannot keep {backup}"))?;
-        applying.context.log.note(format_args!("kept {backup}"));
+        notes.push(format!("kept {backup}"));
     }
     Ok(())
 }
