@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use crate::backoff::Backoff;
 
-/// An agent pings a silent controller this often, and gives the connection up if the answer takes as long again.
-pub const AGENT_PING: Duration = Duration::from_secs(10);
+/// Each end pings a silent connection this often, and gives it up if the answer takes as long again. So this is how
+/// closely the time of a node's loss is known. Pings are most of what an idle controller does.
+pub const PING: Duration = Duration::from_secs(10);
 
 /// An agent has given up a silent controller after this long. A new leader waits so long for its nodes.
-pub const SILENT_CONTROLLER: Duration = AGENT_PING.saturating_mul(2);
+pub const SILENT_CONTROLLER: Duration = PING.saturating_mul(2);
 
 /// An agent's pauses between tries to dial.
 pub const REDIAL: Backoff = Backoff { initial: Duration::from_millis(200), max: Duration::from_secs(5) };
