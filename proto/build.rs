@@ -34,6 +34,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     tonic_prost_build::configure()
         // Ordered maps make a message's encoding, and so its fingerprint, repeatable.
         .btree_map(".")
+        // The controller sends the same chunk to many nodes.
+        .bytes(".stoker.v1.Chunk.data")
         .codec_path("crate::codec::Codec")
         .skip_debug(OPAQUE.map(|name| format!(".stoker.v1.{name}")))
         .compile_fds(descriptor)?;

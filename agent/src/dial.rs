@@ -16,6 +16,9 @@ use crate::identity::Identity;
 
 const CONNECT: Duration = Duration::from_secs(10);
 
+/// How many bytes of a file may be on their way. That is 640 MB/s over a round trip of 50 ms.
+const WINDOW: u32 = 32 << 20;
+
 pub fn tls() -> ClientTlsConfig {
     ClientTlsConfig::new().domain_name(SERVER_NAME).timeout(CONNECT)
 }
@@ -45,9 +48,14 @@ pub async fn first(
     let connect = async |address: &str| {
         let endpoint = Endpoint::from_shared(format!("https://{address}"))?
             .connect_timeout(CONNECT)
-            .http2_keep_alive_interval(timeouts::AGENT_PING)
-            .keep_alive_timeout(timeouts::AGENT_PING)
-            .keep_alive_while_idle(true);
+            .http2_keep_alive_interval(timeouts::PING)
+            .keep_alive_timeout(timeouts::PING)
+            .keep_alive_while_idle(true)
+            // With the default of 16 KiB, each chunk of a file would be split up and put together again.
+            .max_frame_size(2 * stoker_patch::CHUNK as u32)
+            .initial_stream_window_size(WINDOW)
+            // So that a file that is not being read leaves room for the node's own stream.
+            .initial_connection_window_size(2 * WINDOW);
         anyhow::Ok(secure(endpoint)?.connect().await?)
     };
     let (position, channel) = dial::first(addresses, |address| connect(address).map_err(|error| cause(&error))).await?;

@@ -144,13 +144,21 @@ impl Host for Node {
                     tracing::debug!("cannot fetch the small files together: {error:#}");
                 }
             }
+            let mut bases = None;
             for (path, blob) in blobs::of(job) {
+                let mut may_patch = !blob.is_small();
                 while !blobs::path(&self.state, &blob.digest)?.try_exists()? {
                     waiting("the node is fetching the step's files");
                     let channel = channels.wait_for(Option::is_some).await?.clone().context("no connection")?;
-                    match fetch(&self.state, channel, blob).await {
+                    let bases = bases.get_or_insert_with(|| blobs::Bases::for_job(job, &self.state));
+                    let base = if may_patch { bases.pick(path, blob) } else { None };
+                    match fetch(&self.state, channel, blob, base).await {
                         Err(error) if error.downcast_ref::<Status>().is_some_and(is_passing) => {
                             tokio::time::sleep(BETWEEN_TRIES).await
+                        }
+                        Err(error) if base.is_some() => {
+                            tracing::warn!("cannot patch the earlier {path}, so all of it is fetched: {error:#}");
+                            may_patch = false;
                         }
                         fetched => fetched.with_context(|| format!("cannot fetch {path}"))?,
                     }

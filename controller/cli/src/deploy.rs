@@ -48,7 +48,7 @@ impl Stack {
     pub async fn upload(&self, client: &Client, limit: u64) -> Outcome {
         let mut blobs = self.disk.gathered().blobs.clone();
         blobs.retain(|_, (blob, _)| blob.size <= limit);
-        upload::upload(client, &blobs).await
+        upload::upload(client, &self.request.name, &blobs).await
     }
 
     /// The controller names files as the stack does, and the operator needs them from where they stand.

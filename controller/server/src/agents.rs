@@ -11,7 +11,7 @@ use stoker_pki::{Authority, Caller};
 use stoker_proto::agent_server::Agent;
 use stoker_proto::{Chunk, Facts, FetchRequest, FetchSmallRequest, FromAgent, Nothing, PackageRequest, ToAgent};
 use stoker_scheduler::Command;
-use stoker_store::{Store, StoreError};
+use stoker_store::Store;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
@@ -21,6 +21,7 @@ use super::cluster::{self, Roster};
 use super::engine::Engine;
 use super::metrics::Metrics;
 use super::package_repository::PackageRepository;
+use super::patches::{self, Patches};
 use super::redaction::Redactor;
 use super::status::{internal, invalid, of_engine, of_stream_end, refused};
 use super::tls;
@@ -34,6 +35,10 @@ fn node<T>(request: &Request<T>) -> Result<(NodeName, Caller), Status> {
     Ok((caller.name.parse().map_err(invalid)?, caller))
 }
 
+fn plain(data: Vec<u8>) -> Chunk {
+    Chunk { data: data.into(), patch: None }
+}
+
 #[derive(Clone)]
 pub struct AgentService {
     pub engine: Engine,
@@ -44,6 +49,7 @@ pub struct AgentService {
     pub metrics: Metrics,
     pub packages: PackageRepository,
     pub links: Links,
+    pub patches: Patches,
 }
 
 impl AgentService {
@@ -183,7 +189,7 @@ impl Agent for AgentService {
     ) -> Result<Response<Self::FetchPackageStream>, Status> {
         self.require_enrolled(node(&request)?).await?;
         let content = self.packages.matching(request.get_ref()).await?;
-        Ok(Response::new(content.map(|data| Ok(Chunk { data: data?.into() })).boxed()))
+        Ok(Response::new(content.map(|data| Ok(Chunk { data: data?, patch: None })).boxed()))
     }
 
     async fn fetch_small(
@@ -199,23 +205,27 @@ impl Agent for AgentService {
             let store = store.clone();
             async move { store.first_chunks(&digests).await.map_err(internal) }
         });
-        let chunks = groups.map_ok(|blobs| stream::iter(blobs).map(|data| Ok(Chunk { data }))).try_flatten();
+        let chunks = groups.map_ok(|blobs| stream::iter(blobs).map(|data| Ok(plain(data)))).try_flatten();
         Ok(Response::new(chunks.boxed()))
     }
 
     async fn fetch(&self, request: Request<FetchRequest>) -> Result<Response<Self::FetchStream>, Status> {
         let (node, Caller { key, .. }) = node(&request)?;
-        let FetchRequest { digest, offset } = request.into_inner();
+        let FetchRequest { digest, offset, takes_patches, base } = request.into_inner();
         let wanted = [digest.clone()];
-        self.engine.look(move |scheduler| scheduler.may_fetch(&node, &key, &wanted)).await?.map_err(refused)?;
+        let stacks =
+            self.engine.look(move |scheduler| scheduler.may_fetch(&node, &key, &wanted)).await?.map_err(refused)?;
+        if takes_patches {
+            let blob = patches::drop_if_damaged(&self.store, &digest, self.store.blob(&digest).await).await?;
+            let blob = blob.ok_or_else(|| Status::data_loss("the controller no longer has the file; deploy again"))?;
+            // A patch tells what two blobs have in common, so the node cannot name just any as its base.
+            let base = self.store.blob_of_stacks(&base, &stacks).await.unwrap_or_default();
+            return Ok(Response::new(self.patches.clone().chunks(blob, base, offset).boxed()));
+        }
         let chunks = stream::try_unfold((self.store.clone(), digest, offset), |(store, digest, offset)| async move {
-            let data = store.blob_chunk(&digest, offset).await;
-            if data.as_ref().is_err_and(|error| StoreError::of(error) == Some(StoreError::Damaged)) {
-                store.drop_blob(&digest).await.map_err(internal)?;
-            }
-            let data = data.map_err(internal)?;
+            let data = patches::stored_chunk(&store, &digest, offset).await?;
             let next = offset + data.len() as u64;
-            Ok((next > offset).then_some((Chunk { data }, (store, digest, next))))
+            Ok((next > offset).then_some((plain(data), (store, digest, next))))
         });
         Ok(Response::new(chunks.boxed()))
     }

@@ -18,6 +18,7 @@ mod listener;
 mod metrics;
 mod operators;
 mod package_repository;
+mod patches;
 mod planning;
 mod plans;
 mod redaction;
@@ -47,6 +48,7 @@ use std::time::Duration;
 use anyhow::Context;
 use sd_notify::NotifyState;
 use stoker_client::options::ServerOptions;
+use stoker_model::timeouts::PING;
 use stoker_pki::Authority;
 use stoker_store::{self as store, Controller, Database, Server, Store, StoreError};
 
@@ -55,11 +57,8 @@ use self::package_repository::PackageRepository;
 use self::services::{Services, Setup};
 use self::state::StateDir;
 
-/// A silent connection is pinged this often, so this is how closely the time of a node's loss is known.
-const PING: Duration = Duration::from_secs(5);
-
-/// It is given up if the answer takes longer.
-const PING_ANSWER: Duration = Duration::from_secs(15);
+/// How many bytes a caller may have on their way. An upload over a round trip of 50 ms gets 80 MB/s with it.
+const WINDOW: u32 = 4 << 20;
 
 /// How long one try at opening the database may take, with its migrations.
 const OPENING: Duration = Duration::from_secs(10 * 60);
@@ -134,9 +133,12 @@ pub async fn serve(options: ServerOptions, server: Option<Server>) -> anyhow::Re
     }
     let server = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(PING))
-        .http2_keepalive_timeout(Some(PING_ANSWER))
+        .http2_keepalive_timeout(Some(PING))
         // A controller that relays has thousands of streams on one connection, and they may end together.
         .http2_max_pending_accept_reset_streams(Some(1024))
+        .max_frame_size(2 * stoker_patch::CHUNK as u32)
+        .initial_stream_window_size(WINDOW)
+        .initial_connection_window_size(WINDOW)
         // For the packages and the metrics, which any curl must be able to fetch.
         .accept_http1(true)
         .add_routes(services.routes()?)

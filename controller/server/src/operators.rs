@@ -75,6 +75,7 @@ pub struct OperatorService {
 
 #[tonic::async_trait]
 impl Operator for OperatorService {
+    type SignaturesStream = Stream<Signature>;
     type WatchStream = Stream<RunStatus>;
     type LogsStream = Stream<LogPart>;
     type BackupStream = Stream<BackupPart>;
@@ -252,12 +253,18 @@ impl Operator for OperatorService {
 
     async fn backup(&self, request: Request<Nothing>) -> Reply<Self::BackupStream> {
         self.audit.note(&Call::of(&request)?, "").await;
-        Ok(Response::new(following::stream(|out| self.backups.clone().send(out))))
+        // Most rows are short, and many go in one write.
+        Ok(Response::new(following::stream_ahead(128, |out| self.backups.clone().send(out))))
     }
 
     async fn missing_blobs(&self, request: Request<Digests>) -> Reply<Remainders> {
         let (call, request) = open(request)?;
         self.blobs.remainders(&call, request.digests).await.map(Response::new)
+    }
+
+    async fn signatures(&self, request: Request<SignaturesRequest>) -> Reply<Self::SignaturesStream> {
+        let (call, request) = open(request)?;
+        self.blobs.signatures(&call, request).await.map(Response::new)
     }
 
     async fn upload(&self, request: Request<Streaming<UploadPart>>) -> Reply<Nothing> {

@@ -23,6 +23,7 @@ use super::leader::Leader;
 use super::metrics::{Exporter, Metrics};
 use super::operators::OperatorService;
 use super::package_repository::PackageRepository;
+use super::patches::Patches;
 use super::planning::Planner;
 use super::renderer::Renderer;
 use super::revisions::Revisions;
@@ -94,7 +95,8 @@ impl Services {
         let is_shared = store.is_shared();
 
         let admin_file = from_handles!(AdminFile { store, state, authority, roster, bound });
-        let blobs = from_handles!(Blobs { engine, store });
+        let patches = Patches::new(store.clone());
+        let blobs = from_handles!(Blobs { engine, store, patches });
         let revisions = from_handles!(Revisions { engine, store, renderer });
         let following = from_handles!(Following { engine, store });
         let events = from_handles!(Events { engine, store });
@@ -135,11 +137,21 @@ impl Services {
             pages: from_handles!(Pages { engine, audit, sessions, operators }),
             guard: from_handles!(Guard { engine, audit }),
             enrolment: from_handles!(EnrolmentService { engine, authority, roster, enrolments }),
-            agents: from_handles!(AgentService { engine, store, audit, authority, roster, metrics, packages, links }),
+            agents: from_handles!(AgentService {
+                engine,
+                store,
+                audit,
+                authority,
+                roster,
+                metrics,
+                packages,
+                links,
+                patches
+            }),
             exporter: from_handles!(Exporter { engine, metrics, authority, certificate, roster }),
             leader: Leader {
                 follower: from_handles!(Follower { leadership, authority, roster }),
-                upkeep: from_handles!(Upkeep { store, renderer, audit, authority, enrolments }),
+                upkeep: from_handles!(Upkeep { store, patches, renderer, audit, authority, enrolments }),
                 roster: roster_sender,
                 leadership,
                 engine,

@@ -11,6 +11,7 @@ use tonic_health::server::HealthReporter;
 
 use super::access::Audit;
 use super::engine::Engine;
+use super::patches::Patches;
 use super::renderer::Renderer;
 use crate::{Arc, IpAddr};
 
@@ -19,6 +20,7 @@ const EVERY: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub struct Upkeep {
     pub store: Store,
+    pub patches: Patches,
     pub renderer: Renderer,
     pub audit: Audit,
     pub authority: Arc<Authority>,
@@ -42,6 +44,7 @@ impl Upkeep {
                 tracing::warn!("cannot delete old runs and files: {error:#}");
             }
             self.renderer.stop_idle_workers();
+            self.patches.forget_unused().await;
             self.enrolments.retain_recent();
             self.audit.tidy();
             tokio::time::sleep(EVERY.min(self.authority.check_interval())).await;

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use sqlx::{AssertSqlSafe, query, query_as, query_scalar};
+use sqlx::{AssertSqlSafe, query, query_as};
+use stoker_model::names::StackName;
+use stoker_model::step::Blob;
 
 use super::Store;
 use super::batch::parameters;
@@ -13,8 +15,30 @@ impl Store {
     }
 
     pub async fn has_blob(&self, digest: &str) -> anyhow::Result<bool> {
-        let whole = query_scalar("SELECT whole FROM blobs WHERE name = $1").bind(self.blob_name(digest));
-        Ok(whole.fetch_optional(&self.readers()).await? == Some(1_i64))
+        Ok(self.blob(digest).await?.is_some())
+    }
+
+    /// Gives `None` unless it is stored whole.
+    pub async fn blob(&self, digest: &str) -> anyhow::Result<Option<Blob>> {
+        let name = self.blob_name(digest);
+        let Some(row) = self.blob_rows(std::slice::from_ref(&name)).await?.remove(&name).filter(|row| row.is_whole)
+        else {
+            return Ok(None);
+        };
+        // The row's own size is only what a client has claimed.
+        let size = row.last_chunk + self.chunk_by_name(&name, row.last_chunk).await?.len() as u64;
+        Ok(Some(Blob { digest: digest.into(), size }))
+    }
+
+    /// As [`Self::blob`], if a kept revision of one of the stacks has it.
+    pub async fn blob_of_stacks(&self, digest: &str, stacks: &[StackName]) -> anyhow::Result<Option<Blob>> {
+        for stack in stacks {
+            let select = query("SELECT 1 FROM revision_blobs WHERE stack = $1 AND blob = $2 LIMIT 1");
+            if select.bind(&**stack).bind(self.blob_name(digest)).fetch_optional(&self.readers()).await?.is_some() {
+                return self.blob(digest).await;
+            }
+        }
+        Ok(None)
     }
 
     /// The blob's next bytes from `offset`. Empty at its end.

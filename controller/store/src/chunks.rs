@@ -7,7 +7,7 @@ use sqlx::{AssertSqlSafe, query};
 use stoker_model::digest::{self, Hasher};
 use stoker_model::step::Blob;
 
-use super::batch::{ROWS, parameters, values};
+use super::batch::{ROWS, parameters};
 use super::{Store, StoreError};
 
 pub(super) const CHUNK: usize = 256 << 10;
@@ -51,7 +51,7 @@ pub(super) async fn last_chunk(store: &Store, named: &Named) -> anyhow::Result<u
 pub(super) async fn insert(store: &Store, begun: &[Named], mut chunks: Vec<Chunk>, now: i64) -> anyhow::Result<()> {
     let mut transaction = store.begin().await?;
     for batch in begun.chunks(ROWS) {
-        let rows = values(batch.len(), 4);
+        let rows = store.values(batch.len(), 4);
         let mut insert = query(AssertSqlSafe(format!("INSERT INTO blobs VALUES {rows} ON CONFLICT (name) DO NOTHING")));
         for Named { name, blob } in batch {
             insert = insert.bind(name).bind(i64::try_from(blob.size)?).bind(0_i64).bind(now);
@@ -69,7 +69,7 @@ pub(super) async fn insert(store: &Store, begun: &[Named], mut chunks: Vec<Chunk
         let mut insert = query(AssertSqlSafe(format!(
             "INSERT INTO blob_chunks SELECT name, column2, column3 FROM (VALUES {}) AS sent JOIN blobs ON name = column1
              WHERE whole = 0 ON CONFLICT (blob, start) DO NOTHING",
-            values(batch.len(), 3)
+            store.values(batch.len(), 3)
         )));
         for chunk in batch {
             let sealed = store.seal.close(std::mem::take(&mut chunk.data))?;
@@ -88,7 +88,7 @@ pub(super) async fn copy_chunks(store: &Store, copies: &[ChunkCopy<'_>]) -> anyh
         "INSERT INTO blob_chunks SELECT name, start, data FROM (VALUES {}) AS copies
          JOIN blob_chunks ON blob = column1 AND start = column3 JOIN blobs ON name = column2
          WHERE whole = 0 ON CONFLICT (blob, start) DO NOTHING",
-        values(copies.len(), 3)
+        store.values(copies.len(), 3)
     )));
     for copy in copies {
         insert = insert.bind(copy.from).bind(copy.to).bind(i64::try_from(copy.start)?);

@@ -17,6 +17,7 @@ use super::batch::{ROWS, parameters};
 /// How far `asked_at` may lag, in milliseconds. Within that, asking writes nothing.
 const HOUR: i64 = 3_600_000;
 
+#[derive(Clone)]
 pub enum BlobUser {
     Unconfined,
     Confined {

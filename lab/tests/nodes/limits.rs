@@ -16,7 +16,7 @@ use crate::trust::{connect, on_network};
 const GIB: u64 = 1 << 30;
 
 /// What no process may grow to, in MiB. It is far above what they use, and far below what they pass on.
-const FLAT: u64 = 128;
+const FLAT: u64 = 256;
 
 fn mebibytes(status_line: &str) -> u64 {
     status_line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() >> 10
@@ -96,7 +96,7 @@ fn an_endless_line_and_bytes_that_are_no_text_keep_the_status_and_cannot_act_on_
     lab.deploy(outputs).exits(1).says("outputs may hold 1024 KiB together");
 }
 
-fn received(machine: &Machine) -> u64 {
+pub fn received(machine: &Machine) -> u64 {
     machine.sh("grep eth0 /proc/net/dev").unwrap().split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 

@@ -34,6 +34,7 @@ mod one_machine;
 mod operating;
 mod packaged;
 mod packages;
+mod patches;
 mod pipelines;
 mod planning;
 mod rebooting;

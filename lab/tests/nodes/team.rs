@@ -5,8 +5,8 @@ use std::fs;
 use prost::Message;
 use serde_json::Value as Json;
 use stoker_proto::operator_client::OperatorClient;
-use stoker_proto::upload_part::{Begin, Part};
-use stoker_proto::{Blob, Bundle, DeployRequest, Digests, Source, UploadPart, source};
+use stoker_proto::upload_part::{Begin, Copy, Part};
+use stoker_proto::{Blob, Bundle, DeployRequest, Digests, SignaturesRequest, Source, UploadPart, source};
 use tonic::Code;
 use tonic::transport::{Channel, Identity};
 
@@ -24,7 +24,7 @@ const RULES: [(&str, &str); 6] = [
     ("planner deployer admin", "MissingBlobs Plan GivenParams"),
     (
         "deployer admin",
-        "Upload Deploy Promote Rollback Restart RunJob Destroy Exec Cancel DrainNode ResumeNode ReplaceNode ReadFile WriteFile ServiceLogs",
+        "Signatures Upload Deploy Promote Rollback Restart RunJob Destroy Exec Cancel DrainNode ResumeNode ReplaceNode ReadFile WriteFile ServiceLogs",
     ),
     (
         "admin",
@@ -306,7 +306,8 @@ fn confined_uploads(lab: &Lab) {
     };
     lab.file("key", "the other team's key");
     lab.file("large", "");
-    lab.file("stack.yaml", stack("theirs", "b"));
+    lab.file("theirs", "large enough to have a signature\n".repeat(10_000));
+    lab.file("stack.yaml", stack("theirs", "b").replace("files: {", "files: {/srv/theirs: {source: theirs}, "));
     lab.run("deploy . --detach").ok();
 
     let blob = |name: &str| Blob {
@@ -329,6 +330,13 @@ fn confined_uploads(lab: &Lab) {
         };
         api.upload(begin(&empty)).await.unwrap();
         assert_eq!(api.upload(begin(&key)).await.unwrap_err().code(), Code::DataLoss);
+
+        let copy = Part::Copy(Copy { digest: key.digest.clone(), start: 0, length: key.size });
+        let parts = [Part::Begin(Begin { blob: Some(key.clone()), offset: 0 }), copy];
+        let copied = api.upload(tokio_stream::iter(parts.map(|part| UploadPart { part: Some(part) }))).await;
+        assert!(copied.unwrap_err().message().contains("lacks the earlier file"));
+        let request = SignaturesRequest { stack: "theirs".into(), staying: Vec::new(), missing_bytes: u64::MAX };
+        assert_eq!(api.signatures(request).await.unwrap().into_inner().message().await.unwrap(), None);
 
         let file = |blob: &Blob| Source { kind: Some(source::Kind::File(blob.clone())) };
         let bundle = Bundle {

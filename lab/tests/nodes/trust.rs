@@ -176,7 +176,7 @@ fn a_node_cannot_operate_report_for_another_or_fetch_its_files() {
     lab.await_that(1, "test -e /key");
     lab.stop_agent(2);
     let facts = facts().map(|facts| Facts { machine: enrolled_as(&lab, 2, "machine"), ..facts });
-    let fetch = FetchRequest { digest: lab.sh(1, "sha256sum </key")[..64].into(), offset: 0 };
+    let fetch = FetchRequest { digest: lab.sh(1, "sha256sum </key")[..64].into(), offset: 0, ..Default::default() };
 
     on_network(&lab, async || {
         let owner = connect(&lab, Some(identity_of(&lab, 1))).await;
@@ -192,7 +192,7 @@ fn a_node_cannot_operate_report_for_another_or_fetch_its_files() {
                 .unwrap()
                 .unwrap()
                 .data,
-            b"for n1 alone"
+            "for n1 alone"
         );
         assert_eq!(AgentClient::new(other.clone()).fetch(fetch).await.unwrap_err().code(), Code::PermissionDenied);
         let mut operator = OperatorClient::new(other.clone());

@@ -42,7 +42,7 @@ pub enum Form {
 }
 
 /// The bytes of a `source` file, kept on the controller.
-#[derive(Clone, Debug, Default, Deserialize, Hash, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Hash, Eq, PartialEq, Serialize)]
 pub struct Blob {
     /// SHA-256, in lower-case hexadecimal.
     pub digest: String,

@@ -91,7 +91,8 @@ fn of_operator(method: &str) -> Option<Rule> {
         "GivenParams" => on!(reads(Planner, "params"), |request: StackRequest| request.stack),
         "MissingBlobs" => reads(Planner, "plan"),
 
-        "Upload" => reads(Deployer, "deploy"),
+        "Signatures" => on!(reads(Deployer, "deploy"), |request: SignaturesRequest| request.stack),
+"Upload" => reads(Deployer, "deploy"),
         "Deploy" => on!(changes(Deployer, "deploy"), |request: DeployRequest| request.name),
         "Rollback" => on!(changes(Deployer, "rollback"), |request: RollbackRequest| request.stack),
         "Promote" => on!(changes(Deployer, "promote"), |request: PromoteRequest| request.stack),
