@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub const ALL_FACTS: &str = "*";
 
 /// Templates read these as `node.facts`, by the names of the fields.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(default)]
 pub struct Facts {
     /// Every address but loopback and link-local ones.
@@ -43,7 +43,7 @@ pub struct Facts {
     pub abilities: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub struct Interface {
     /// Empty if it has none, as a tunnel.
     pub mac: String,

@@ -52,7 +52,7 @@ fn members(plan: &Plan) -> Members {
             name: format!("n{number}").parse().unwrap(),
             address: format!("192.0.2.{number}"),
             labels,
-            facts,
+            facts: facts.into(),
             index,
         }
     };

@@ -49,7 +49,7 @@ fn render_on(network: &str, module: &str, with: &str) -> Result<Vec<File>, Probl
         name: format!("n{index}").parse().unwrap(),
         address: format!("{network}{}", index + 1),
         labels: Default::default(),
-        facts: Facts::default(),
+        facts: Facts::default().into(),
         index,
     };
     let members = vec![(0..4).map(member).collect()];

@@ -211,7 +211,7 @@ pub struct Member {
     pub name: NodeName,
     pub address: String,
     pub labels: Labels,
-    pub facts: Facts,
+    pub facts: Arc<Facts>,
     pub index: u32,
 }
 
@@ -233,6 +233,9 @@ impl StepPlan {
 
 /// The nodes of some groups in order, each as a member of the first of them that holds it.
 pub fn nodes_of<'a>(groups: &[usize], members: &'a Members) -> Vec<&'a Member> {
+    if let [group] = groups {
+        return members.get(*group).into_iter().flatten().collect();
+    }
     let mut seen = std::collections::HashSet::new();
     groups.iter().filter_map(|group| members.get(*group)).flatten().filter(|member| seen.insert(&member.name)).collect()
 }

@@ -46,6 +46,10 @@ pub trait Render: Send {
 pub struct Rendered {
     /// `None` if the step's condition is false on this node.
     pub work: Option<Work>,
+    /// A digest of the work, once it is in [`RenderedTasks`]. It is empty if there is none.
+    pub work_digest: String,
+    /// Nothing of the node was read, so every other node would get the same.
+    pub is_same_for_all: bool,
     /// Something was left blank.
     pub incomplete: bool,
     pub timeout: Duration,
@@ -168,7 +172,7 @@ impl RenderContext {
     /// A node's reboot makes no difference, so that a fleet in which one is always rebooting can still be deployed to.
     pub fn is_same(&self, other: &Self) -> bool {
         let same_member = |(own, other): (&Member, &Member)| {
-            let rebooted = || Facts { boot_id: own.facts.boot_id.clone(), ..other.facts.clone() };
+            let rebooted = || Arc::new(Facts { boot_id: own.facts.boot_id.clone(), ..Facts::clone(&other.facts) });
             own == other || *own == Member { facts: rebooted(), ..other.clone() }
         };
         let same_group = |(own, other): (&Vec<Member>, &Vec<Member>)| {
@@ -263,13 +267,23 @@ impl RenderedTasks {
     /// Tells whether it differs from what the nodes just before it got.
     pub fn push(&mut self, rendered: Result<Rendered, Problem>) -> bool {
         const COMPARED: usize = 4;
-        let rendered = rendered.map(Arc::new);
+        let rendered = rendered.map(|rendered| {
+            let work_digest = rendered.work.as_ref().map(stoker_model::digest::of_value).unwrap_or_default();
+            Arc::new(Rendered { work_digest, ..rendered })
+        });
         let known = (0..self.distinct.len()).rev().take(COMPARED).find(|position| self.distinct[*position] == rendered);
         self.positions.push(known.unwrap_or(self.distinct.len()));
         if known.is_none() {
             self.distinct.push(rendered);
         }
         known.is_none()
+    }
+
+    /// Gives further nodes what the last one got, until there are `count` in all.
+    pub fn repeat_last(&mut self, count: usize) {
+        if let Some(last) = self.positions.last().copied() {
+            self.positions.resize(count, last);
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Result<Arc<Rendered>, Problem>> {

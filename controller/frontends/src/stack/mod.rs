@@ -18,6 +18,7 @@ pub mod library;
 mod lines;
 pub mod module;
 mod nesting;
+mod node_value;
 mod outline;
 mod outlining;
 mod outputs;
@@ -54,6 +55,7 @@ use stoker_plan::{
 };
 
 use self::declaration::Declarations;
+use self::node_value::OwnNode;
 use self::outline::Outline;
 use self::params::Params;
 use self::reader::{Reader, Seen};
@@ -186,7 +188,7 @@ struct Stack {
 
 impl Stack {
     fn reader<'a>(&'a self, scope: &'a Scope, position: usize, node: Option<minijinja::Value>) -> Reader<'a> {
-        Reader::new(&self.templates, &self.outline, &self.params, scope, position, node)
+        Reader::new(&self.templates, &self.outline, &self.params, scope, position, OwnNode::new(node, scope))
     }
 
     /// Validates the step, and gives what it reads too.
@@ -263,7 +265,8 @@ impl Render for Bound {
 
     fn step(&self, step: usize, node: &Member) -> Result<Rendered, Problem> {
         let mut reader = self.stack.reader(&self.scope, step, Some(self.scope.node(node)));
-        Ok(step::read(&mut reader, &self.stack.outline.steps[step])?.rendered)
+        let rendered = step::read(&mut reader, &self.stack.outline.steps[step])?.rendered;
+        Ok(Rendered { is_same_for_all: !reader.has_read_own_node(), ..rendered })
     }
 
     fn applies(&self, step: usize, node: &Member) -> bool {

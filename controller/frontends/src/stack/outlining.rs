@@ -12,6 +12,7 @@ use stoker_plan::yaml::Node;
 use super::fields::{Fields, one_or_many};
 use super::module::Module;
 use super::nesting::{self, Conditions};
+use super::node_value::OwnNode;
 use super::outline::{Entry, Outline, StepOutline};
 use super::params::Params;
 use super::reader::{Item, Reader};
@@ -34,7 +35,7 @@ pub fn read(top: &Fields, name: StackName, templates: &Templates, params: &Param
         families: Vec::new(),
     };
     let scope = Scope::stand_in(&outline);
-    let mut reader = Reader::new(templates, &outline, params, &scope, 0, None);
+    let mut reader = Reader::new(templates, &outline, params, &scope, 0, OwnNode::new(None, &scope));
     let groups = top.required("groups")?.entries()?.iter().map(|(key, node)| group(&mut reader, key, node));
     outline.groups = groups.collect::<Result<_, _>>()?;
 
@@ -113,8 +114,14 @@ impl Steps<'_> {
     fn items(&self, node: &Node, nest: &Nest) -> Result<Vec<(StepName, Item)>, Problem> {
         let scope = Scope::stand_in(&self.outline);
         let position = self.outline.steps.len();
-        let mut reader =
-            Reader::new(self.templates, &self.outline, self.params, &scope, position, Some(scope::stand_in_node()));
+        let mut reader = Reader::new(
+            self.templates,
+            &self.outline,
+            self.params,
+            &scope,
+            position,
+            OwnNode::new(Some(scope::stand_in_node()), &scope),
+        );
         let read = &mut |reader: &mut Reader, _: &_| each::items(reader, node);
         let items = match nesting::enter(&mut reader, &nest.parents, Conditions::Ignored, Vec::new(), read)? {
             Some(items) => items,

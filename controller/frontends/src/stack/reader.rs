@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use minijinja::value::Serde;
 use minijinja::{Value as Jinja, context};
@@ -18,6 +19,7 @@ use super::fields::{Fields, one_or_many};
 use super::keys::Shape;
 use super::library;
 use super::module::Module;
+use super::node_value::OwnNode;
 use super::outline::Outline;
 use super::params::Params;
 use super::reads::{Dependence, Names};
@@ -40,7 +42,7 @@ pub struct Reader<'a> {
     templates: &'a Templates,
     pub names: Names<'a>,
     scope: &'a Scope,
-    node: Option<Jinja>,
+    node: Arc<OwnNode>,
     /// All that templates can read, apart from `vars` and `item`.
     context: Jinja,
     vars: Vars<'a>,
@@ -104,19 +106,19 @@ impl<'a> Reader<'a> {
         params: &'a Params,
         scope: &'a Scope,
         position: usize,
-        node: Option<Jinja>,
+        node: Arc<OwnNode>,
     ) -> Self {
-        let names = Names { outline, params, scope, position, node: node.is_some(), module_step: None };
+        let names = Names { outline, params, scope, position, node: node.is_defined(), module_step: None };
         let context = context! {
-            params => params.value.clone(),
-            secret_params => params.secret_names(),
-            node => node.clone().unwrap_or_default(),
-            peers => scope.peers.get(position).cloned().unwrap_or_default(),
-            groups => scope.groups.clone(),
-            steps => scope.steps.clone(),
-            feeds => scope.feeds(node.as_ref()),
-            stacks => scope.stacks.clone(),
-        };
+                    params => params.value.clone(),
+                    secret_params => params.secret_names(),
+
+                    peers => scope.peers.get(position).cloned().unwrap_or_default(),
+                    groups => scope.groups.clone(),
+                    steps => scope.steps.clone(),
+                    stacks => scope.stacks.clone(),
+        ..Jinja::from_dyn_object(node.clone())
+                };
         Self {
             templates,
             names,
@@ -132,6 +134,10 @@ impl<'a> Reader<'a> {
             in_module: false,
             seen: Seen::default(),
         }
+    }
+
+    pub fn has_read_own_node(&self) -> bool {
+        self.node.was_read()
     }
 
     /// Runs `read` inside a module: with its parameters and `vars`, and with paths relative to its folder. If the module

@@ -13,6 +13,7 @@ use stoker_plan::feed::Document;
 use stoker_plan::{self as plan, Member, RenderContext, SharedOutputs, StackOutput};
 use stoker_redaction::SHORTEST_SECRET;
 
+use super::node_value::NodeValue;
 use super::outline::{Outline, StepOutline, local_name};
 
 pub type Computed = BTreeMap<String, (Json, bool)>;
@@ -51,7 +52,7 @@ impl Scope {
             (name.to_string(), Value::from_pairs([("outputs", Value::from_pairs(values))]))
         };
         let nodes: HashMap<_, _> =
-            members.iter().flatten().map(|member| (member_key(member), Value::from(Serde(member)))).collect();
+            members.iter().flatten().map(|member| (member_key(member), Self::outsider(member))).collect();
         let list = |members: Vec<&Member>| {
             Value::from_iter(members.into_iter().map(|member| nodes[&member_key(member)].clone()))
         };
@@ -153,7 +154,7 @@ impl Scope {
 
     /// A node that is in none of the groups.
     pub fn outsider(member: &Member) -> Value {
-        Value::from(Serde(member))
+        NodeValue::of(member)
     }
 
     /// As that node sees them.

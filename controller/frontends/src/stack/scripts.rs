@@ -51,6 +51,10 @@ fn warn_of_template(reader: &mut Reader, script: &str, locate: impl Fn(usize) ->
 /// `docker inspect --format '{{.State}}'`, and name no such variable.
 fn jinja_tag(line: &str, is_known: impl Fn(&str) -> bool) -> Option<&str> {
     static TAG: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"\{\{.{1,200}?\}\}|\{%.{1,200}?%\}").ok());
+    // Compiling the pattern takes longer than all the rest of a small stack.
+    if !line.contains("{{") && !line.contains("{%") {
+        return None;
+    }
     let reads_known = |tag: &&str| {
         let words = tag.split(|character: char| !character.is_alphanumeric() && !"_.$\"'".contains(character));
         words.filter_map(|word| word.split('.').next()).any(&is_known)

@@ -34,7 +34,7 @@ pub(super) fn member(index: u32) -> Member {
         name,
         address: format!("10.0.0.{}", index + 1),
         labels: Default::default(),
-        facts: Facts::default(),
+        facts: Facts::default().into(),
         index,
     }
 }
@@ -345,4 +345,41 @@ steps: {{a: {{nodes: all, files: {{/a: {{content: '{text}'}}}}}}}}"
     assert_eq!(content(&first_step(&stack("{{ vars.next }}"), &[]).files[0]), "81");
     let problem = compile_bundle(bundle(&format!("{HEAD}{}", stack("{{ next }}"))), &[]).err().unwrap();
     assert_eq!(problem.message, "`next` is undefined; the variable is written `vars.next`");
+}
+
+#[test]
+fn a_step_is_rendered_once_for_all_only_if_it_reads_nothing_of_its_own_node() {
+    let is_same_for_all = |keys: &str| {
+        let stack =
+            format!("{HEAD}vars: {{own: '{{{{ node.name }}}}', plain: x}}\nsteps: {{a: {{nodes: all, {keys}}}}}");
+        let mut bundle = bundle(&stack);
+        let texts = [
+            ("outer.j2", "{% include 'inner.j2' %}"),
+            ("inner.j2", "{{ node.index }}"),
+            ("macros.j2", "{% macro own() %}{{ node.index }}{% endmacro %}{{ own() }}"),
+            ("own/module.yaml", "{run: x, env: {A: '{{ node.name }}'}}"),
+            ("plain/module.yaml", "{run: x, env: {A: '{{ groups.all | length }}'}}"),
+        ];
+        bundle.texts.extend(texts.map(|(name, text)| (name.into(), text.into())));
+        bind(&compile_bundle(bundle, &[]).unwrap()).step(0, &member(0)).unwrap().is_same_for_all
+    };
+    for keys in [
+        "run: x",
+        "run: x, env: {A: '{{ vars.plain }} {{ groups.all[0].address }} {{ peers | length }}'}",
+        "use: ./plain",
+    ] {
+        assert!(is_same_for_all(keys), "{keys}");
+    }
+    let own = [
+        "run: x, env: {A: '{{ node.address }}'}",
+        "run: x, env: {A: '{{ vars.own }}'}",
+        "run: x, when: 'node is sameas(groups.all[0])'",
+        "run: x, when: 'node in groups.all[:1]'",
+        "files: {/a: {template: outer.j2}}",
+        "files: {/a: {template: macros.j2}}",
+        "use: ./own",
+    ];
+    for keys in own {
+        assert!(!is_same_for_all(keys), "{keys}");
+    }
 }

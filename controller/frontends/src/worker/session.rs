@@ -76,7 +76,7 @@ impl Bound<'_> {
             let nodes = step.nodes(&self.context.members);
             let meant_for = self.missing_member(position, &nodes);
             let mut tasks = RenderedTasks::default();
-            for node in nodes {
+            for node in &nodes {
                 let on_node =
                     |problem: Problem| problem.at.problem(format!("{} (for the node {})", problem.message, node.name));
                 let mut rendered = self.task(position, node, &meant_for).map_err(on_node)?;
@@ -85,9 +85,14 @@ impl Bound<'_> {
                     rendered.leave_blank();
                     rendered.secrets.clear();
                 }
+                let is_same_for_all = rendered.is_same_for_all;
                 let size = size_of(&rendered);
                 if tasks.push(Ok(rendered)) {
                     room = room.saturating_sub(size);
+                }
+                if is_same_for_all {
+                    tasks.repeat_last(nodes.len());
+                    break;
                 }
             }
             steps.push(tasks);
@@ -104,10 +109,14 @@ impl Bound<'_> {
         for position in positions {
             let rendered = self.task(step, nodes[*position], &meant_for);
             let size = rendered.as_ref().map_or(0, size_of);
+            let is_same_for_all = rendered.as_ref().is_ok_and(|rendered| rendered.is_same_for_all);
             if tasks.push(rendered) {
                 total += size;
             }
-            if total >= REPLY_SIZE {
+            if is_same_for_all {
+                tasks.repeat_last(positions.len());
+            }
+            if is_same_for_all || total >= REPLY_SIZE {
                 break;
             }
         }
@@ -145,7 +154,7 @@ impl Bound<'_> {
             return Some(sole.name.to_string());
         }
         let named = |name: &str| {
-            let facts = Facts { hostname: name.into(), ..model.facts.clone() };
+            let facts = Arc::new(Facts { hostname: name.into(), ..Facts::clone(&model.facts) });
             name.parse().is_ok_and(|name| applies(Member { name, facts, ..model.clone() }))
         };
         let mut former = self.context.former_members.iter();

@@ -24,7 +24,7 @@ fn members(compiled: &Compiled) -> Members {
         name: format!("n{at}").parse().unwrap(),
         address: format!("192.0.2.{at}"),
         labels: labels.clone(),
-        facts: facts.clone(),
+        facts: facts.clone().into(),
         index: 0,
     };
     (1..=compiled.plan.groups.len()).map(|at| vec![node(at)]).collect()

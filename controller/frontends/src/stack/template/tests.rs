@@ -493,7 +493,8 @@ fn a_reader_notes_the_facts_that_are_read() {
         ("steps", "*"),
     ];
     for (expression, expected) in cases {
-        let mut reader = Reader::new(&templates, &outline, &params, &scope, 1, Some(scope::stand_in_node()));
+        let node = crate::stack::node_value::OwnNode::new(Some(scope::stand_in_node()), &scope);
+        let mut reader = Reader::new(&templates, &outline, &params, &scope, 1, node);
         reader.json(&stoker_plan::yaml::parse("t", &format!("\"{{{{ {expression} }}}}\"")).unwrap()).unwrap();
         assert_eq!(Vec::from_iter(reader.seen.facts).join(" "), expected, "{expression}");
     }
