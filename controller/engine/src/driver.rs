@@ -21,7 +21,7 @@ use super::store::{Record, Store};
 use super::streams::{StreamEnd, Streams};
 
 /// The most requests in one commit.
-pub(crate) const BATCH: usize = 512;
+pub(crate) const BATCH: usize = 2048;
 
 /// How often timers are looked at, while there are any.
 const TICK: Duration = Duration::from_millis(250);

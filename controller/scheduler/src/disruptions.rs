@@ -4,8 +4,9 @@
 //! kept from a slot by another run joins a queue. Other runs then disrupt none of its nodes until it has had a slot, so no
 //! run can starve it. A rollout that waits only for a node to recover leaves the queue, since another run may be the fix.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
+use foldhash::{HashMap, HashSet};
 use stoker_model::names::{NodeName, RunId};
 
 /// One step of one run.

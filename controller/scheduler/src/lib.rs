@@ -29,6 +29,7 @@ mod feeds;
 mod fleet;
 mod labels;
 mod membership;
+mod node_map;
 mod nodes;
 mod placement;
 mod planning;
@@ -141,7 +142,7 @@ impl Scheduler {
         match command {
             Command::SetTime => {}
             Command::Tick => {
-                runs.each(world, Run::tick);
+                runs.tick(world);
                 world.traffic.look_at_all();
                 reviewer.review(runs, world);
             }
@@ -246,6 +247,11 @@ impl Scheduler {
         self.runs.get(id)
     }
 
+    /// The last run to end is still known for a moment.
+    pub fn just_ended(&self, id: &RunId) -> Option<&Run> {
+        self.runs.just_ended().filter(|run| run.record().id == *id)
+    }
+
     /// Whether the operator may start a run of a stack of this name.
     pub fn may_change(&self, access: &AccessScope, name: &str) -> Result<(), Refusal> {
         self.runs.may_change(access, name, &self.world)
@@ -256,14 +262,15 @@ impl Scheduler {
         self.runs.preview(request, name, plan, &self.world)
     }
 
-    /// A node may fetch the blobs that its running attempts name.
-    pub fn may_fetch(&self, node: &NodeName, key: &str, digests: &[String]) -> Result<(), Refusal> {
+    /// A node may fetch the blobs that its running attempts name. Gives the stacks of the attempts that name the first.
+    pub fn may_fetch(&self, node: &NodeName, key: &str, digests: &[String]) -> Result<Vec<StackName>, Refusal> {
         nodes::may_fetch(node, key, digests, &self.runs, &self.world)
     }
 
     /// Whether [`Command::Tick`] has anything to look at.
     pub fn has_timers(&self) -> bool {
         self.runs().len() > 0
+            || self.runs.just_ended().is_some()
             || !self.world.traffic.is_idle()
             || self.stacks().any(|stack| !stack.is_gone() || !stack.conditions.is_empty())
     }

@@ -8,6 +8,7 @@ use stoker_redaction::{Secret, SecretSet};
 use super::effects::Refusal;
 use super::fleet::Applicant;
 use super::records::{AttemptKey, EventKind, NodeRecord, Placement, PlacementEvent, Record, SyncState, Verdict};
+
 use super::run::Run;
 use super::runs::Runs;
 use super::stack::Stack;
@@ -22,7 +23,7 @@ pub(crate) fn enrol(applicant: Applicant, runs: &mut Runs, world: &mut World) ->
     let before = record_of(&node, world);
     world.fleet.enrol(applicant, world.now, &mut world.effects)?;
     compare_facts(before.as_ref(), world);
-    let labels = &world.fleet.enrolled(&node)?.record.labels;
+    let labels = &world.fleet.enrolled(&node)?.record.labels.clone();
     match before {
         None => {
             let message = format!("{node} has enrolled, with the labels {}", show_labels(labels));
@@ -31,7 +32,7 @@ pub(crate) fn enrol(applicant: Applicant, runs: &mut Runs, world: &mut World) ->
         Some(before) if before.labels != *labels => labels::note_change(&node, world),
         Some(_) => {}
     }
-    runs.each(world, Run::form_groups);
+    runs.each(world, |run, world| run.node_enrolled(labels, world));
     Ok(())
 }
 
@@ -169,8 +170,9 @@ pub(crate) fn receive(node: &NodeName, message: FromNode, runs: &mut Runs, world
         FromNode::Troubles(notes) => {
             for stack in world.stacks.values_mut() {
                 let own = own_notes(stack, node, &notes);
-                stack.troubles.insert(node.clone(), own);
+                stack.set_troubles(node, own);
             }
+            world.fleet.note_report(node);
         }
         FromNode::Present(boot) => world.fleet.answered(node, boot, &mut world.effects),
     }
@@ -242,11 +244,13 @@ pub(crate) fn may_fetch(
     digests: &[String],
     runs: &Runs,
     world: &World,
-) -> Result<(), Refusal> {
+) -> Result<Vec<StackName>, Refusal> {
     world.fleet.verify(node, key)?;
-    let sent: std::collections::HashSet<_> = runs.iter().flat_map(|run| run.sent_blobs(node)).collect();
+    let sent: foldhash::HashSet<_> = runs.iter().flat_map(|run| run.sent_blobs(node)).collect();
     if digests.iter().all(|digest| sent.contains(digest.as_str())) {
-        Ok(())
+        let names_it =
+            |run: &&Run| run.sent_blobs(node).any(|sent| digests.first().is_some_and(|digest| digest == sent));
+        Ok(runs.iter().filter(names_it).filter_map(|run| run.record().subject.stack().cloned()).collect())
     } else if runs.iter().any(|run| run.is_resuming(node)) {
         Err(Refusal::Soon("the controller has restarted, and is rendering the node's task again".into()))
     } else {

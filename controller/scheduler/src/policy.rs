@@ -17,6 +17,8 @@ pub struct RunPolicy {
     pub waits_for_offline_nodes: bool,
     /// A quorum's offline member counts as unavailable even though the run leaves it out.
     pub counts_offline_quorum_members: bool,
+    /// A step that renders as it did when it last succeeded on a node is not inspected there.
+    pub trusts_placements: bool,
     /// Disruptions wait for a slot in their step's batch.
     pub batches: bool,
     /// It goes ahead of other runs that wait for a slot, or for a node.
@@ -108,6 +110,7 @@ impl RunPolicy {
             coverage: Coverage::Unchecked,
             waits_for_offline_nodes: false,
             counts_offline_quorum_members: false,
+            trusts_placements: false,
             batches: true,
             is_urgent: false,
             insists_on_draining: true,
@@ -171,9 +174,10 @@ impl RunPolicy {
                 ..going_back
             },
             Cause::CatchUp | Cause::Repair => Self { backs_off_after_success: true, ..by_reconciler },
-            Cause::Scale | Cause::Feed | Cause::SharedOutputs | Cause::Resume { catches_up: true } => by_reconciler,
+            Cause::Scale | Cause::Feed | Cause::SharedOutputs => Self { trusts_placements: true, ..by_reconciler },
+            Cause::Resume { catches_up: true } => by_reconciler,
             // The member that is being replaced is offline as a rule.
-            Cause::Replace => Self { counts_offline_quorum_members: false, ..by_reconciler },
+            Cause::Replace => Self { counts_offline_quorum_members: false, trusts_placements: true, ..by_reconciler },
         }
     }
 

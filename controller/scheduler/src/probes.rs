@@ -1,8 +1,8 @@
 //! A round of probes: some steps on some nodes are asked for their health together.
 
-use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
+use foldhash::{HashMap, HashSet};
 use stoker_model::names::{NodeName, RunId};
 use stoker_model::protocol::{Health, HealthProbe, ProbeId, ToNode};
 
@@ -65,8 +65,8 @@ impl Round {
             mark: world.disruptions.mark(),
             answers: vec![None; questions.len()],
             questions,
-            awaited: HashMap::new(),
-            outdated: HashSet::new(),
+            awaited: HashMap::default(),
+            outdated: HashSet::default(),
         };
         for position in 0..round.questions.len() {
             let node = &round.questions[position].subject.node;
@@ -117,7 +117,7 @@ impl Round {
     }
 
     pub fn into_answers(mut self, world: &World) -> Answers {
-        let mut health = HashMap::<StepRef, HashMap<_, _>>::new();
+        let mut health = HashMap::<StepRef, HashMap<_, _>>::default();
         for (Question { subject: Subject { node, step }, .. }, answer) in self.questions.into_iter().zip(self.answers) {
             if world.disruptions.has_had(&node, self.mark) {
                 self.outdated.insert(node.clone());

@@ -36,9 +36,8 @@ impl Rehearsed {
         let mut rehearsal = Rehearsal::default();
         for step in &plan.steps {
             let mut tasks = RenderedTasks::default();
-            for _ in step.nodes(&context.members) {
-                tasks.push(Ok((**rendered).clone()));
-            }
+            tasks.push(Ok((**rendered).clone()));
+            tasks.repeat_last(step.nodes(&context.members).len());
             rehearsal.steps.push(tasks);
         }
         Some(Self { context: context.clone(), result: Ok(Arc::new(rehearsal)) })

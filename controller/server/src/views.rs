@@ -1,6 +1,7 @@
 //! The scheduler's state, as the operator's API shows it.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use stoker_model::facts::ReportedFacts;
 use stoker_model::names::NodeName;
@@ -15,7 +16,14 @@ pub fn node(node: &Node, now: Now) -> stoker_proto::Node {
     stoker_proto::Node {
         name: record.name.to_string(),
         labels: record.labels,
-        facts: Some(ReportedFacts { address: record.address, machine: record.machine, facts: record.facts }.into()),
+        facts: Some(
+            ReportedFacts {
+                address: record.address,
+                machine: record.machine,
+                facts: Arc::unwrap_or_clone(record.facts),
+            }
+            .into(),
+        ),
         online: node.offline_since.is_none(),
         drained: record.drained,
         copies: node.clones(now).into_iter().map(Into::into).collect(),

@@ -118,7 +118,7 @@ impl Store {
     pub async fn runs_of(&self, stack: &StackName) -> anyhow::Result<Vec<RunRecord>> {
         let readers = self.readers();
         let select = query_scalar("SELECT record FROM runs WHERE stack = $1 ORDER BY sequence").bind(&**stack);
-        // One at a time, since a record has all of its run's members.
+        // One at a time, since a record of format 4 has all of its run's members.
         let decode = |row: sqlx::Result<Vec<u8>>| Ok(RunRecord { members: None, ..self.decode(&row?)? });
         futures_util::TryStreamExt::try_collect(futures_util::StreamExt::map(select.fetch(&readers), decode)).await
     }

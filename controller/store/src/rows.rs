@@ -9,7 +9,7 @@ use stoker_engine::logs::LogRecord;
 use stoker_scheduler::records::{self, AttemptKey, Ending, TaskRecord};
 
 use super::Store;
-use super::batch::values;
+
 use super::format::Stored;
 
 const ROWS_IN_A_STATEMENT: usize = 256;
@@ -174,7 +174,7 @@ impl Rows {
         Ok(())
     }
 
-    pub async fn write(&mut self, database: &mut AnyConnection) -> sqlx::Result<()> {
+    pub async fn write(&mut self, store: &Store, database: &mut AnyConnection) -> sqlx::Result<()> {
         for (statement, mut rows) in std::mem::take(&mut self.0) {
             while !rows.is_empty() {
                 // Each number of rows makes another prepared statement, and the connection keeps only a hundred.
@@ -186,7 +186,7 @@ impl Rows {
                         .flat_map(|(key, rest)| key.into_iter().chain(rest)),
                 );
                 let mut query =
-                    query(AssertSqlSafe(format!("{before}VALUES {}{after}", values(count, cells.len() / count))));
+                    query(AssertSqlSafe(format!("{before}VALUES {}{after}", store.values(count, cells.len() / count))));
                 for cell in cells {
                     query = match cell {
                         Cell::Text(text) => query.bind(text),

@@ -38,11 +38,11 @@ impl Store {
         let mut rows = Rows::default();
         for record in records {
             if !rows.gather(record, self)? {
-                rows.write(&mut transaction).await?;
+                rows.write(self, &mut transaction).await?;
                 self.write(record, &mut transaction).await?;
             }
         }
-        rows.write(&mut transaction).await?;
+        rows.write(self, &mut transaction).await?;
         let Kind::File { witness } = &*self.kind else { return Ok(transaction.commit().await?) };
         let total: i64 =
             query_scalar("UPDATE commits SET total = total + 1 RETURNING total").fetch_one(&mut *transaction).await?;

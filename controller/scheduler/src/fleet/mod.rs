@@ -1,19 +1,23 @@
 //! The enrolled nodes, which of them are connected, and the tokens that admit more.
 
+mod label_index;
 mod tokens;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use stoker_model::facts::{Facts, ReportedFacts};
-use stoker_model::names::{Labels, NodeName};
+use stoker_model::names::{Labels, NodeName, selects};
 use stoker_model::protocol::ToNode;
 use stoker_model::timeouts::RECONNECT;
 
+use self::label_index::LabelIndex;
 use self::tokens::Tokens;
 use crate::Now;
 use crate::effects::{Effects, Refusal};
+use crate::node_map::NodeMap;
 use crate::records::{NodeRecord, Record, TokenRecord};
 
 /// The time over which the nodes spread their dialling grows with the fleet.
@@ -25,7 +29,8 @@ const CLONE_SHOWN: Duration = Duration::from_secs(60);
 const MAX_CLONES: usize = 16;
 
 pub struct Fleet {
-    nodes: BTreeMap<NodeName, Node>,
+    nodes: NodeMap<Node>,
+    labels: LabelIndex,
     tokens: Tokens,
     /// The names of the nodes whose records say so.
     drained: BTreeSet<NodeName>,
@@ -39,6 +44,8 @@ pub struct Node {
     pub offline_since: Option<Duration>,
     /// When it last connected, on the steady clock.
     pub(crate) online_since: Duration,
+    /// It has said which of its steps are not healthy, since the controller started.
+    pub(crate) has_reported: bool,
     /// The machines that have its key and were turned away, the latest last.
     contenders: Vec<Contender>,
 }
@@ -55,10 +62,15 @@ struct Contender {
 
 impl Node {
     fn new(record: NodeRecord, offline_since: Option<Duration>) -> Self {
-        Self { record, offline_since, online_since: Duration::ZERO, contenders: Vec::new() }
+        Self { record, offline_since, online_since: Duration::ZERO, has_reported: false, contenders: Vec::new() }
     }
 
-    fn set_facts(&mut self, address: String, facts: Facts, effects: &mut Effects) {
+    /// Online, and not drained.
+    pub(crate) fn is_in_service(&self) -> bool {
+        self.offline_since.is_none() && !self.record.drained
+    }
+
+    fn set_facts(&mut self, address: String, facts: Arc<Facts>, effects: &mut Effects) {
         if (&address, &facts) != (&self.record.address, &self.record.facts) {
             self.record.address = address;
             self.record.facts = facts;
@@ -87,12 +99,36 @@ pub struct Applicant {
 impl Fleet {
     /// Every node starts offline: the time that the controller was down is not held against it.
     pub(crate) fn new(nodes: Vec<NodeRecord>, tokens: Vec<TokenRecord>, started: Duration) -> Self {
-        Self {
+        let mut fleet = Self {
             started,
             drained: nodes.iter().filter(|node| node.drained).map(|node| node.name.clone()).collect(),
-            nodes: nodes.into_iter().map(|record| (record.name.clone(), Node::new(record, Some(started)))).collect(),
+            nodes: NodeMap::default(),
+            labels: LabelIndex::default(),
             tokens: Tokens::new(tokens),
+        };
+        nodes.into_iter().for_each(|record| fleet.put(Node::new(record, Some(started))));
+        fleet
+    }
+
+    fn put(&mut self, mut node: Node) {
+        if let Some(before) = self.take(&node.record.name) {
+            node.has_reported = before.has_reported;
         }
+        self.labels.add(&node.record.name, &node.record.labels);
+        self.nodes.insert(node.record.name.clone(), node);
+    }
+
+    fn take(&mut self, name: &NodeName) -> Option<Node> {
+        self.nodes.remove(name).inspect(|node| self.labels.remove(name, &node.record.labels))
+    }
+
+    /// The nodes that have all of these labels, by name.
+    pub(crate) fn selected<'a>(&'a self, select: &Labels) -> impl Iterator<Item = &'a Node> {
+        let candidates: Box<dyn Iterator<Item = &Node>> = match self.labels.with_rarest(select) {
+            Some(names) => Box::new(names.iter().filter_map(|name| self.node(name))),
+            None => Box::new(self.nodes()),
+        };
+        candidates.filter(|node| selects(select, &node.record.labels))
     }
 
     pub fn nodes(&self) -> impl ExactSizeIterator<Item = &Node> {
@@ -115,9 +151,8 @@ impl Fleet {
         &self.drained
     }
 
-    /// Online, and not drained.
     pub(crate) fn is_in_service(&self, name: &str) -> bool {
-        self.is_online(name) && !self.is_drained(name)
+        self.node(name).is_some_and(Node::is_in_service)
     }
 
     pub(crate) fn set_drained(&mut self, name: &NodeName, is_drained: bool, effects: &mut Effects) {
@@ -151,7 +186,16 @@ impl Fleet {
     }
 
     pub(crate) fn set_labels(&mut self, name: &NodeName, labels: Labels) {
-        self.nodes.entry(name.clone()).and_modify(|node| node.record.labels = labels);
+        if let Some(mut node) = self.take(name) {
+            node.record.labels = labels;
+            self.put(node);
+        }
+    }
+
+    pub(crate) fn note_report(&mut self, name: &NodeName) {
+        if let Some(node) = self.nodes.get_mut(name) {
+            node.has_reported = true;
+        }
     }
 
     /// Over how long the nodes spread their dialling.
@@ -214,7 +258,7 @@ impl Fleet {
         };
         effects.records.extend([Record::Token(token.clone()), Record::Node(record.clone())]);
         let offline_since = known.map_or(Some(now.steady), |node| node.offline_since);
-        self.nodes.insert(name, Node::new(record, offline_since));
+        self.put(Node::new(record, offline_since));
         Ok(())
     }
 
@@ -254,7 +298,7 @@ impl Fleet {
         facts: ReportedFacts,
         now: Now,
         effects: &mut Effects,
-    ) -> Result<(&mut Node, String, Facts), Refusal> {
+    ) -> Result<(&mut Node, String, Arc<Facts>), Refusal> {
         let node = self.nodes.get_mut(name).filter(|node| node.record.key == key).ok_or_else(|| not_enrolled(name))?;
         let other_machine = facts.machine != node.record.machine;
         let (address, facts) = read_facts(facts)?;
@@ -307,14 +351,16 @@ impl Fleet {
 
     pub(crate) fn remove(&mut self, name: &NodeName, effects: &mut Effects) -> Result<(), Refusal> {
         self.enrolled(name)?;
-        self.nodes.remove(name);
+        self.take(name);
         self.drained.remove(name);
         effects.store(Record::NodeRemoved(name.clone()));
         Ok(())
     }
 
     pub(crate) fn assume_online(&mut self, name: &NodeName) {
-        self.nodes.entry(name.clone()).and_modify(|node| node.offline_since = None);
+        if let Some(node) = self.nodes.get_mut(name) {
+            node.offline_since = None;
+        }
     }
 
     pub(crate) fn disconnect(&mut self, name: &NodeName, silent: Duration, now: Now) {
@@ -336,8 +382,8 @@ fn push_bounded<T>(clones: &mut Vec<T>, clone: T) {
 }
 
 /// Gives the node's address and its facts, each held to its form.
-fn read_facts(reported: ReportedFacts) -> Result<(String, Facts), Refusal> {
+fn read_facts(reported: ReportedFacts) -> Result<(String, Arc<Facts>), Refusal> {
     let address: IpAddr =
         reported.address.parse().map_err(|_| Refusal::Invalid("the node's address is not an IP address".into()))?;
-    Ok((address.to_string(), reported.facts.sanitised()))
+    Ok((address.to_string(), Arc::new(reported.facts.sanitised())))
 }

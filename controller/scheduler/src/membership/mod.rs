@@ -21,6 +21,7 @@ use stoker_model::names::{GroupName, NodeName};
 use stoker_plan::{GroupRule, Member};
 
 use crate::fleet::Fleet;
+use crate::node_map::NodeMap;
 use crate::records::{Drain, Indexes, MemberEvent, MemberRecord, MemberState, Membership, SyncState};
 
 /// One group's members and their indexes.
@@ -35,7 +36,7 @@ pub struct Members {
     agreed: Membership,
     proposed: Membership,
     /// Without the nodes that are [`MemberState::Outside`].
-    states: BTreeMap<NodeName, MemberState>,
+    states: NodeMap<MemberState>,
     /// Without the nodes that are [`SyncState::InSync`].
     out_of_sync: BTreeMap<NodeName, SyncState>,
     /// The nodes that are out of traffic. One that has left stays so, to be put back if a node of its name returns.
@@ -312,12 +313,12 @@ fn replace(membership: &mut Membership, mut new: Membership, changed: &mut BTree
 }
 
 pub(crate) fn member((name, index): (&NodeName, &u32), fleet: &Fleet) -> Option<Member> {
-    let record = fleet.node(name)?.record.clone();
+    let record = &fleet.node(name)?.record;
     Some(Member {
-        name: record.name,
-        address: record.address,
-        labels: record.labels,
-        facts: record.facts,
+        name: name.clone(),
+        address: record.address.clone(),
+        labels: record.labels.clone(),
+        facts: record.facts.clone(),
         index: *index,
     })
 }

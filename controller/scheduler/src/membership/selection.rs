@@ -1,7 +1,8 @@
 //! Picks the nodes for a plan's groups.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
+use foldhash::{HashMap, HashSet};
 use stoker_model::names::{NodeName, selects, show_labels};
 use stoker_model::problem::Problem;
 use stoker_plan::{GroupRule, Machine};
@@ -18,9 +19,17 @@ pub struct Selection {
     pub lacking: Vec<usize>,
 }
 
+/// What the counted groups lack.
+#[derive(Default)]
+pub struct Shortfall {
+    pub nodes: usize,
+    /// One for each group that waits for nodes to enrol.
+    pub lines: Vec<String>,
+}
+
 impl Selection {
-    /// A line for each counted group that waits for nodes to enrol. An empty group without a count is an error.
-    pub fn short(&self, rules: &[GroupRule]) -> Result<Vec<String>, Problem> {
+    /// An empty group without a count is an error.
+    pub fn short(&self, rules: &[GroupRule]) -> Result<Shortfall, Problem> {
         let mut short = Vec::new();
         for (rule, lacking) in rules.iter().zip(&self.lacking) {
             let wanted =
@@ -52,7 +61,7 @@ impl Selection {
                 _ => {}
             }
         }
-        Ok(short)
+        Ok(Shortfall { nodes: self.lacking.iter().sum(), lines: short })
     }
 }
 
@@ -64,22 +73,34 @@ pub fn choose(
     world: &World,
     admits: impl Fn(&GroupRule, &Node) -> bool,
 ) -> Selection {
-    let mut nodes = Vec::from_iter(world.fleet.nodes());
     let machines = Machines::new(rules, previous, world);
-    nodes.sort_by_key(|node| (!world.fleet.is_in_service(&node.record.name), node.record.name.natural()));
+
     let nobody = BTreeMap::new();
     let before = |rule: &GroupRule| previous.get(&rule.name).unwrap_or(&nobody);
     let matching = |rule: &GroupRule| {
         let fits = |node: &&Node| selects(&rule.select, &node.record.labels) && admits(rule, node);
-        let member = before(rule).keys().next().and_then(|name| world.fleet.node(name));
-        match member.filter(fits) {
-            Some(member) if rule.machine.is_some() => vec![member],
-            _ => machines.narrow(rule, nodes.iter().copied().filter(fits).collect()),
+        let Some(count) = rule.count else {
+            let member = before(rule).keys().next().and_then(|name| world.fleet.node(name)).filter(fits);
+            return match member {
+                Some(member) if rule.machine.is_some() => vec![member],
+                _ => machines.narrow(rule, world.fleet.selected(&rule.select).filter(fits).collect()),
+            };
+        };
+        // A group that its members fill need not think of the rest of the fleet.
+        let members = before(rule).keys().filter_map(|name| world.fleet.node(name)).filter(fits);
+        let members = Vec::from_iter(members);
+        let mut others = rules.iter().filter(|other| other.count.is_some() && other.name != rule.name);
+        let is_contested = |other| members.iter().any(|node| before(other).contains_key(&node.record.name));
+        if members.len() >= count && (rule.machine.is_some() || !others.any(is_contested)) {
+            return members;
         }
+        let mut nodes = Vec::from_iter(world.fleet.selected(&rule.select).filter(fits));
+        nodes.sort_by_cached_key(|node| (!node.is_in_service(), node.record.name.natural()));
+        machines.narrow(rule, nodes)
     };
     let matches: Vec<Vec<_>> = rules.iter().map(matching).collect();
 
-    let mut counted = Counted { matches: &matches, taken: HashMap::new(), looked: vec![0; rules.len()] };
+    let mut counted = Counted { matches: &matches, taken: HashMap::default(), looked: vec![0; rules.len()] };
     let mut lacking = vec![0; rules.len()];
     for (group, rule) in rules.iter().enumerate() {
         let Some(count) = rule.count else { continue };
@@ -145,12 +166,17 @@ impl Counted<'_> {
     }
 }
 
-fn number(mut names: Vec<&NodeName>, before: &Group) -> Group {
-    names.sort_by_key(|name| name.natural());
-    let kept: BTreeSet<_> = names.iter().filter_map(|name| before.get(*name)).collect();
-    let mut free = (0..).filter(|index| !kept.contains(index));
-    names
-        .into_iter()
-        .map(|name| (name.clone(), before.get(name).copied().or_else(|| free.next()).unwrap_or_default()))
-        .collect()
+fn number(names: Vec<&NodeName>, before: &Group) -> Group {
+    let mut members = Vec::new();
+    let mut newcomers = Vec::new();
+    for name in names {
+        match before.get(name) {
+            Some(index) => members.push((name.clone(), *index)),
+            None => newcomers.push(name.clone()),
+        }
+    }
+    newcomers.sort_by(|one, other| one.natural().cmp(&other.natural()));
+    let kept: HashSet<_> = members.iter().map(|(_, index)| *index).collect();
+    let free = (0..).filter(|index| !kept.contains(index));
+    members.into_iter().chain(newcomers.into_iter().zip(free)).collect()
 }

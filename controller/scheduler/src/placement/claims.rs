@@ -1,8 +1,8 @@
 //! Finds two steps that claim the same thing on a node.
 
-use std::collections::HashMap;
 use std::fmt;
 
+use foldhash::HashMap;
 use stoker_model::step::Claim;
 
 #[derive(Clone, Copy, PartialEq)]

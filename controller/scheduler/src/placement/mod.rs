@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use stoker_model::names::{NodeName, StackName};
 
 use crate::effects::Effects;
+use crate::node_map::NodeMap;
 use crate::records::{Placement, PlacementEvent, Record};
 
 /// A `step` here is what the node calls the step, which stays the same when the step is renamed.
@@ -14,21 +15,21 @@ use crate::records::{Placement, PlacementEvent, Record};
 pub struct Placements {
     stack: StackName,
     /// A node without steps has no entry.
-    by_node: BTreeMap<NodeName, BTreeMap<String, Placement>>,
+    by_node: NodeMap<BTreeMap<String, Placement>>,
     /// The placements that have `traffic`, by node and step.
     balancers: BTreeSet<(NodeName, String)>,
 }
 
 impl Placements {
     pub(crate) fn new(stack: StackName) -> Self {
-        Self { stack, by_node: BTreeMap::new(), balancers: BTreeSet::new() }
+        Self { stack, by_node: NodeMap::default(), balancers: BTreeSet::new() }
     }
 
     pub(crate) fn restore(&mut self, node: NodeName, step: String, placement: Placement) {
         if placement.traffic.is_some() {
             self.balancers.insert((node.clone(), step.clone()));
         }
-        self.by_node.entry(node).or_default().insert(step, placement);
+        self.by_node.get_or_default(&node).insert(step, placement);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -83,7 +84,7 @@ impl Placements {
         } else if !self.balancers.is_empty() {
             self.balancers.remove(&(node.clone(), step.into()));
         }
-        let steps = self.by_node.entry(node.clone()).or_default();
+        let steps = self.by_node.get_or_default(node);
         match &placement {
             Some(placement) => steps.insert(step.into(), placement.clone()),
             None => steps.remove(step),

@@ -1,7 +1,8 @@
 //! Works out a run before it touches a node: its members, its tasks and its removals, and whether it may go ahead.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
+use foldhash::HashSet;
 use stoker_model::names::NodeName;
 use stoker_plan::{GroupRule, Plan, RenderContext};
 
@@ -13,7 +14,8 @@ use super::once_per::{self, Need};
 use crate::World;
 use crate::effects::Refusal;
 use crate::fleet::Node;
-use crate::membership::{self, Members, quorum, selection};
+use crate::membership::selection::{self, Shortfall};
+use crate::membership::{self, Members, quorum};
 use crate::policy::{Applies, Initiator, Removals, RunPolicy};
 use crate::records::{MemberState, Membership, Placement, ReconcileState, RunRecord, StepsByNode};
 use crate::rehearsals::Rehearsals;
@@ -27,8 +29,7 @@ pub(crate) struct Arrangement {
 
 pub(crate) enum Readiness {
     LaidOut(Box<Layout>),
-    /// With a line for each group that is not full.
-    WaitsForNodes(Vec<String>),
+    WaitsForNodes(Shortfall),
 }
 
 impl Arrangement {
@@ -55,7 +56,7 @@ pub(crate) fn arrange(
 
     // A group with `grow` takes several runs from the membership of this one to the one that is wanted in the end.
     let (wanted, short) = match &record.membership {
-        Some(given) => (given.clone(), Vec::new()),
+        Some(given) => (given.clone(), Shortfall::default()),
         None => pick_members(record, plan, members, world, rehearsals)?,
     };
     let find_losses = |absent: StepsByNode| {
@@ -67,7 +68,7 @@ pub(crate) fn arrange(
             Vec::from_iter(losses.iter().filter(|loss| !loss.is_excused_by(&record.inputs.dismissed)).cloned());
         (is_guarded && !record.allow_removal && !losses.is_empty()).then(|| guard::refusal(&losses, &record.ids))
     };
-    if !short.is_empty() {
+    if short.nodes > 0 {
         return Ok(Arrangement {
             readiness: Readiness::WaitsForNodes(short),
             objection: objection_to(&find_losses(StepsByNode::new())),
@@ -215,14 +216,14 @@ impl RemovalRules<'_> {
     }
 }
 
-/// The membership that an operator's run is to reach, and a line for each group that is not full.
+/// The membership that an operator's run is to reach, and what its groups lack.
 fn pick_members(
     record: &RunRecord,
     plan: &Plan,
     members: &Members,
     world: &World,
     rehearsals: &Rehearsals,
-) -> Result<(Membership, Vec<String>), Refusal> {
+) -> Result<(Membership, Shortfall), Refusal> {
     // A node that has enrolled since the rehearsal joins by an automatic run. Otherwise a fleet that is growing fast
     // would outdate every rehearsal.
     let rehearsed: Option<HashSet<_>> =
@@ -239,7 +240,8 @@ fn pick_members(
         admits(rule, node) && !is_replaced(node)
     });
     // A replaced node is a last resort. Otherwise the run that would clean it could not start without it.
-    if !selection.short(&plan.groups).is_ok_and(|short| short.is_empty()) {
+    let has_replaced_nodes = members.such_that(|state| state == MemberState::Replaced).next().is_some();
+    if has_replaced_nodes && !selection.short(&plan.groups).is_ok_and(|short| short.nodes == 0) {
         selection = selection::choose(&plan.groups, members.current(), world, admits);
     }
     let short = selection.short(&plan.groups)?;

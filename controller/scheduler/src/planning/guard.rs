@@ -3,8 +3,9 @@
 //! [`losses`] decides it from what would leave which node, whatever command or event causes that. An operator's
 //! command is refused if there are losses. An automatic run stops those steps' services and keeps the rest.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
+use foldhash::{HashMap, HashSet};
 use stoker_model::names::{GroupName, NodeName, some_of};
 use stoker_plan::{Members, Plan, Rehearsal, RemovalGuard};
 
@@ -143,7 +144,7 @@ pub(crate) fn losses(stack: &Stack, to: &Destination) -> Vec<Loss> {
         let with_steps = members.keys().filter(|node| stack.placements.has_node(node));
         groups.entry(key).or_default().extend(with_steps.map(|node| (group, node)));
     }
-    let mut emptied: HashMap<&NodeName, Option<&GroupName>> = HashMap::new();
+    let mut emptied: HashMap<&NodeName, Option<&GroupName>> = HashMap::default();
     for (key, members) in &groups {
         if members.iter().all(|(group, node)| is_taken_off(group, node)) {
             emptied.extend(members.iter().map(|(_, node)| (*node, *key)));

@@ -1,8 +1,9 @@
 //! A plan laid over its nodes: which tasks there are, and the job of each. A run and a preview share it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use stoker_model::job::{DeclaredUnit, Handover, Job, Recurrence, ServiceAction, Work};
 use stoker_model::names::{NodeName, StackName};
 use stoker_model::protocol::Outputs;
@@ -14,6 +15,7 @@ use stoker_plan::{
 use stoker_redaction::{Secret, SecretSet};
 
 use crate::World;
+use crate::node_map::NodeMap;
 use crate::placement::claims::{Owner, Register};
 use crate::policy::{Applies, RunPolicy};
 use crate::records::{Placement, Removal, RunRecord};
@@ -25,7 +27,7 @@ pub struct Layout {
     /// The plan's steps, and then the removals.
     pub steps: Vec<RunStep>,
     /// Each node's tasks, in order.
-    pub lanes: BTreeMap<NodeName, Vec<TaskId>>,
+    pub lanes: NodeMap<Vec<TaskId>>,
     /// Those that the rehearsal has come across.
     pub secrets: Option<Arc<SecretSet>>,
     context: Arc<RenderContext>,
@@ -94,6 +96,8 @@ pub enum Fate {
 /// A task, rendered.
 pub struct Assignment {
     pub job: Job,
+    /// As in [`Rendered`]. It is empty unless the job applies what was rendered.
+    pub work_digest: String,
     pub retries: u32,
     pub removal_guard: RemovalGuard,
     pub traffic: Option<Traffic>,
@@ -109,7 +113,11 @@ impl Assignment {
     /// Identifies what the job does. A node gives it back with the result, so that a result which it has kept cannot
     /// answer another job, as one of a restored controller might be. It is stored when the attempt starts.
     pub fn digest(&self) -> String {
-        stoker_model::digest::of_value(&(&self.job.stack, &self.job.step, &self.job.work))
+        let Job { stack, step, work, .. } = &self.job;
+        match &self.work_digest {
+            digest if digest.is_empty() => stoker_model::digest::of_value(&(stack, step, work)),
+            digest => stoker_model::digest::of(format!("{stack} {step} {digest}")),
+        }
     }
 }
 
@@ -134,7 +142,7 @@ impl Layout {
             stack: stack.map(|stack| stack.record.name.clone()),
             incarnation: stack.map(|stack| stack.record.incarnation.to_string()).unwrap_or_default(),
             steps: Vec::new(),
-            lanes: BTreeMap::new(),
+            lanes: NodeMap::default(),
             secrets: None,
             context: context.clone(),
             results: is_read.then(Vec::new),
@@ -190,7 +198,7 @@ impl Layout {
 
     fn push(&mut self, run_step: RunStep) {
         for (target, Target { node, .. }) in run_step.targets.iter().enumerate() {
-            self.lanes.entry(node.clone()).or_default().push(TaskId { step: self.steps.len(), target });
+            self.lanes.get_or_default(node).push(TaskId { step: self.steps.len(), target });
         }
         self.steps.push(run_step);
     }
@@ -438,6 +446,7 @@ impl Layout {
         };
         Ok(Some(Assignment {
             job,
+            work_digest: rendered.work_digest.clone(),
             retries: rendered.retries,
             removal_guard: rendered.removal_guard,
             traffic: rendered.traffic.clone(),

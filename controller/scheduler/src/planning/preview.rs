@@ -26,7 +26,7 @@ pub struct Preview {
     layout: Layout,
     placements: Placements,
     /// What the nodes have reported, for a step whose health a node does not tell in time.
-    troubles: BTreeMap<NodeName, Vec<(String, String)>>,
+    troubles: foldhash::HashMap<NodeName, Vec<(String, String)>>,
     /// The next step to ask about.
     step: usize,
     allow_removal: bool,
@@ -101,7 +101,7 @@ impl Preview {
     ) -> Self {
         let (layout, waits) = match readiness {
             Readiness::LaidOut(layout) => (*layout, Vec::new()),
-            Readiness::WaitsForNodes(shortfalls) => (Layout::empty(), shortfalls),
+            Readiness::WaitsForNodes(shortfall) => (Layout::empty(), shortfall.lines),
         };
         let needs = layout.steps.iter().map(|run_step| once_per::need(run_step, record, stack));
         Self {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use stoker_model::names::{NodeName, selects, show_labels};
+use stoker_model::names::{NodeName, show_labels};
 use stoker_plan::{GroupRule, Plan};
 
 use crate::fleet::Node;
@@ -40,8 +40,7 @@ pub(crate) struct Replacement {
 /// Whether an automatic run may add the node to the group.
 pub(super) fn may_join(stack: &Stack, rule: &GroupRule, node: &Node) -> bool {
     let name = &node.record.name;
-    node.offline_since.is_none()
-        && !node.record.drained
+    node.is_in_service()
         && stack.admits(rule, name)
         && !stack.members.state(name).awaits_replacement()
         && !stack.pacing.unfit.contains_key(name)
@@ -81,9 +80,8 @@ pub(crate) fn spares<'a>(stack: &Stack, rule: &GroupRule, plan: &Plan, world: &'
         let mut counted = plan.groups.iter().filter(|rule| rule.count.is_some());
         counted.any(|rule| stack.members.group(&rule.name).contains_key(&node.record.name))
     };
-    let fits =
-        |node: &&Node| selects(&rule.select, &node.record.labels) && may_join(stack, rule, node) && !is_taken(node);
-    let mut spares: Vec<_> = world.fleet.nodes().filter(fits).collect();
+    let fits = |node: &&Node| may_join(stack, rule, node) && !is_taken(node);
+    let mut spares: Vec<_> = world.fleet.selected(&rule.select).filter(fits).collect();
     spares.sort_by_key(|node| node.record.name.natural());
     Machines::new(&plan.groups, stack.members.current(), world).narrow(rule, spares)
 }

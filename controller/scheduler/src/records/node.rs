@@ -1,5 +1,7 @@
 //! A node, and a token that admits nodes.
 
+use std::sync::Arc;
+
 use stoker_model::facts::Facts;
 use stoker_model::names::{Labels, NodeName};
 
@@ -35,7 +37,7 @@ pub struct NodeRecord {
     /// The digest of the token that enrolled it.
     pub token: String,
     pub address: String,
-    pub facts: Facts,
+    pub facts: Arc<Facts>,
     /// An operator has taken it out of service, for maintenance.
     pub drained: bool,
 }

@@ -34,6 +34,8 @@ pub struct Placement {
     pub secrets: PlacedSecrets,
     /// What its script gave when it last succeeded.
     pub outputs: Outputs,
+    /// As in [`stoker_plan::Rendered`], if its last task has succeeded. Otherwise it is empty.
+    pub work_digest: String,
 }
 
 /// Names a step in the whole fleet.

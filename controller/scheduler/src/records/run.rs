@@ -34,7 +34,7 @@ pub struct RunRecord {
     pub service_steps: Vec<ServiceStep>,
     /// The members that the controller has chosen for a run of its own, until the run has been rehearsed.
     pub membership: Option<Membership>,
-    /// `None` until the groups are full and the run has been rehearsed.
+    /// `None` until the groups are full and the run has been rehearsed, and again once it has ended.
     pub members: Option<Members>,
     /// The members that were removed from the fleet meanwhile. A machine that takes such a name gets none of the run.
     pub removed: BTreeSet<NodeName>,

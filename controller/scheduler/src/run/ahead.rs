@@ -42,6 +42,11 @@ struct Asked {
 impl Run {
     /// For a task that has become [`Phase::Inspecting`].
     pub(super) fn inspect(&mut self, id: TaskId, world: &mut World) {
+        if let Phase::Inspecting(work) = &self.task(id).phase
+            && let Some(finding) = self.known_finding(id, work, world)
+        {
+            return self.inspected(&self.key(id), finding, world);
+        }
         let node = self.node(id).clone();
         let ahead = self.lanes.get(&node).and_then(|lane| lane.ahead.as_ref());
         if ahead.is_some_and(|ahead| ahead.answered_at.is_none() && ahead.tasks.iter().any(|task| task.id == id)) {
@@ -118,6 +123,9 @@ impl Run {
                 return None;
             }
             let work = self.layout.work(id, rendered, self.placement(id, world)).ok()??;
+            if self.known_finding(id, &work, world).is_some() {
+                return None;
+            }
             Some((id, self.job_to_send(work.job, world)))
         };
         let is_plain = |id: &TaskId| self.layout.steps[id.step].once_per.is_none() && !self.is_deferred(*id);
@@ -134,7 +142,7 @@ impl Run {
         };
         let tasks = jobs.iter().map(asked).collect();
         let number = self.rounds.next_number();
-        self.lanes.entry(node.clone()).or_default().ahead = Some(Ahead { number, tasks, answered_at: None });
+        self.lanes.get_or_default(node).ahead = Some(Ahead { number, tasks, answered_at: None });
         let id = AheadId { run: self.record.id.clone(), number };
         let jobs = jobs.into_iter().map(|(_, job)| job).collect();
         world.effects.send(node, ToNode::InspectAhead(Box::new(InspectAhead { id, after, jobs })));

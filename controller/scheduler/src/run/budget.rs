@@ -1,7 +1,6 @@
 //! A step's *disruption budget*: its batch, and which of its nodes are unavailable. Pure.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use stoker_model::names::NodeName;
 
 /// How many unavailable nodes a message names.
@@ -40,7 +39,7 @@ impl Unavailable {
 
 impl Budget {
     pub fn new(batch: usize, unavailable: impl Iterator<Item = (NodeName, Unavailable)>) -> Self {
-        let mut budget = Self { batch, nodes: Vec::new(), unavailable: HashMap::new() };
+        let mut budget = Self { batch, nodes: Vec::new(), unavailable: HashMap::default() };
         unavailable.for_each(|(node, why)| budget.take(&node, why));
         budget
     }

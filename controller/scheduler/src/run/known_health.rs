@@ -5,8 +5,8 @@
 //! the nodes that were updated last, and those that it has asked longest ago. A small rollout thus asks every node.
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet};
 
+use foldhash::{HashMap, HashSet};
 use stoker_model::names::NodeName;
 use stoker_model::protocol::Health;
 
@@ -63,7 +63,7 @@ impl KnownHealth {
 
     /// Takes in a round's answers, and adds those that still stand.
     pub fn complete(&mut self, answers: &mut Answers, world: &World) {
-        let mut by_node = HashMap::<_, Vec<_>>::new();
+        let mut by_node = HashMap::<_, Vec<_>>::default();
         self.asked.drain(..).for_each(|Subject { node, step }| by_node.entry(node).or_default().push(step));
         for (node, steps) in by_node {
             let first_round = self.healthy.remove(&node).map_or(self.rounds, |before| before.first_round);
@@ -80,7 +80,8 @@ impl KnownHealth {
 
     fn stands(&self, Subject { node, step }: &Subject, world: &World) -> bool {
         let Some(healthy) = self.healthy.get(node).filter(|healthy| healthy.steps.contains(step)) else { return false };
-        let reported = world.stacks.get(&step.stack).and_then(|stack| stack.is_reported_unhealthy(node, &step.id));
+        let reported =
+            world.stacks.get(&step.stack).and_then(|stack| stack.is_reported_unhealthy(node, &step.id, &world.fleet));
         reported == Some(false)
             && world.fleet.is_online(node)
             && !world.disruptions.has_had(node, healthy.mark)

@@ -5,6 +5,7 @@
 //! | [`start`] | fills the groups and lays out the tasks |
 //! | [`progress`] | moves each task |
 //! | [`ahead`] | has a node inspect its tasks before their turn |
+//! | [`unaffected`] | spares an automatic run the inspections whose findings are known |
 //! | [`settling`] | lets a node's next task begin while an earlier one settles |
 //! | [`rollout`] | holds the tasks that disrupt, and probes their steps |
 //! | [`known_health`] | spares most nodes of a large rollout its probes |
@@ -41,6 +42,7 @@ mod slots;
 mod start;
 mod status;
 mod suspects;
+mod unaffected;
 mod verification;
 mod watchlist;
 
@@ -66,6 +68,8 @@ pub use self::status::{RunStatus, TaskStatus};
 use self::verification::Verification;
 use crate::World;
 use crate::disruptions::RolloutId;
+use crate::membership::selection::Shortfall;
+use crate::node_map::NodeMap;
 use crate::planning::coverage::{self, Absence};
 use crate::planning::layout::{Assignment, Layout, TaskId};
 use crate::policy::{Applies, RunPolicy};
@@ -83,11 +87,13 @@ pub struct Run {
     /// On the steady clock.
     deadline: Option<Duration>,
     /// What the groups lack, until they are full.
-    shortfalls: Vec<String>,
+    shortfall: Shortfall,
+    /// How many nodes have enrolled since then that a group may take.
+    enrolled: usize,
     /// It has no steps until the groups are full.
     layout: Layout,
     steps: Vec<StepState>,
-    lanes: BTreeMap<NodeName, Lane>,
+    lanes: NodeMap<Lane>,
     /// Nodes whose next task may be able to start.
     woken: VecDeque<NodeName>,
     /// The steps that may have a task waiting for a slot in the batch.
@@ -280,7 +286,7 @@ impl Run {
             if spent == timeout {
                 let gate = self.gating.first().map(|step| &self.steps[*step].gate.waits_for);
                 let unverified = self.verification.waits.first();
-                let cause = self.shortfalls.first().or(unverified).or(gate).filter(|cause| !cause.is_empty());
+                let cause = self.shortfall.lines.first().or(unverified).or(gate).filter(|cause| !cause.is_empty());
                 let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
                 self.halt(
                     Verdict::TimedOut,
@@ -291,6 +297,9 @@ impl Run {
                 self.record.spent = spent;
                 world.effects.store(Record::Run(self.record.clone()));
             }
+        }
+        if self.enrolled > 0 {
+            self.form_groups(world);
         }
         self.fire_command_timer(world);
         self.fire_task_timers(world);

@@ -73,7 +73,10 @@ impl Run {
         let is_healthy = |step: &StepRef| match answers.get(node, step) {
             Some(health) => *health == Health::Healthy,
             None => {
-                world.stacks.get(&step.stack).and_then(|stack| stack.is_reported_unhealthy(node, &step.id))
+                world
+                    .stacks
+                    .get(&step.stack)
+                    .and_then(|stack| stack.is_reported_unhealthy(node, &step.id, &world.fleet))
                     != Some(true)
             }
         };

@@ -40,7 +40,7 @@ impl Run {
     pub(super) fn miss(&mut self, id: TaskId, world: &mut World) {
         let node = self.node(id).clone();
         let is_drained = self.leaves_out_drained(id, world);
-        let lane = self.lanes.entry(node.clone()).or_default();
+        let lane = self.lanes.get_or_default(&node);
         lane.missed = true;
         let message = match self.policy.applies {
             _ if lane.failed => "an earlier step has failed on the node",

@@ -124,6 +124,7 @@ impl Run {
             timeout: work.job.timeout,
             secrets: PlacedSecrets::default(),
             outputs: Outputs::new(),
+            work_digest: String::new(),
         }
     }
 
@@ -151,6 +152,7 @@ impl Run {
             shell: step.shell.clone(),
             secrets: known.secrets,
             outputs: outputs.cloned().unwrap_or_default(),
+            work_digest: if succeeded { work.work_digest.clone() } else { String::new() },
             ..self.blank_placement(id.step, work)
         }
     }
@@ -285,7 +287,7 @@ impl Run {
 }
 
 fn union(mut claims: Vec<Claim>, more: &[Claim]) -> Vec<Claim> {
-    let known: std::collections::HashSet<_> = claims.iter().cloned().collect();
+    let known: foldhash::HashSet<_> = claims.iter().cloned().collect();
     claims.extend(more.iter().filter(|claim| !known.contains(claim)).cloned());
     claims
 }

@@ -93,7 +93,7 @@ impl Run {
             Ok(None) => self.end_task(id, Ending::new(TaskState::Skipped(Skip::NothingToDo), ""), world),
             Ok(Some(work)) => {
                 self.task_mut(id).phase = Phase::Inspecting(work);
-                self.lanes.entry(self.node(id).clone()).or_default().ready_since = world.now.steady;
+                self.lanes.get_or_default(&self.layout.target(id).node).ready_since = world.now.steady;
                 self.inspect(id, world);
             }
         }
@@ -313,7 +313,7 @@ impl Run {
         let is_proved = finding.health == Some(Health::Healthy);
         let reported = self
             .stack(world)
-            .and_then(|stack| stack.is_reported_unhealthy(self.node(id), &self.layout.steps[id.step].id));
+            .and_then(|stack| stack.is_reported_unhealthy(self.node(id), &self.layout.steps[id.step].id, &world.fleet));
         let task = self.task_mut(id);
         task.proved_at = is_proved.then_some(world.now.steady);
         task.was_healthy = is_proved || reported == Some(false);
@@ -327,7 +327,7 @@ impl Run {
         {
             // It is inspected again afterwards.
             self.task_mut(id).phase = Phase::Idle;
-            self.lanes.entry(self.node(id).clone()).or_default().awaits_settling = true;
+            self.lanes.get_or_default(&self.layout.target(id).node).awaits_settling = true;
         } else if self.lanes.get(self.node(id)).is_some_and(|lane| lane.missed) {
             // An earlier step has failed while it settled.
             self.miss(id, world);
@@ -354,7 +354,7 @@ impl Run {
         self.place(id, &work, None, world);
         self.note_once_per_start(id, &key, world);
         self.keep_traffic_scripts_off(id, &work.job, world);
-        let lane = self.lanes.entry(key.node.clone()).or_default();
+        let lane = self.lanes.get_or_default(&key.node);
         self.has_changed_a_node = true;
         if !std::mem::replace(&mut lane.touched, true) {
             self.task_mut(id).record.neighbours = lane.neighbours.healthy().to_vec();
@@ -436,7 +436,7 @@ impl Run {
         if let TaskState::Failed { alone } | TaskState::Interrupted { alone } = &mut ending.state
             && self.fails_alone(id, world)
         {
-            let lane = self.lanes.entry(node.clone()).or_default();
+            let lane = self.lanes.get_or_default(&node);
             *alone = true;
             lane.missed = true;
             lane.failed = !self.layout.steps[id.step].only_stops;
@@ -451,7 +451,7 @@ impl Run {
             self.task_mut(id).phase = Phase::Resting(world.now.steady + run_step.rollout.pause);
         }
 
-        let lane = self.lanes.entry(node.clone()).or_default();
+        let lane = self.lanes.get_or_default(&node);
         lane.settling.retain(|task| *task != id);
         lane.awaits_settling &= !lane.settling.is_empty();
         if let Some(position) = lane.tasks.iter().position(|task| *task == id) {

@@ -12,7 +12,7 @@ impl Run {
     /// When the run is laid out.
     pub(super) fn hold_nodes_back(&mut self, world: &World) {
         let (Some(limit), Some(stack)) = (&self.record.inputs.limit, self.stack(world)) else { return };
-        for (node, lane) in &mut self.lanes {
+        for (node, lane) in self.lanes.iter_mut_unordered() {
             lane.is_held_back |= limit::holds_back(limit, node, &self.layout, &self.record.id, stack);
         }
     }
@@ -78,7 +78,7 @@ impl Run {
                 }
                 None => "awaits promotion".into(),
             };
-            self.lanes.entry(self.node(id).clone()).or_default().is_held_back = true;
+            self.lanes.get_or_default(&self.layout.target(id).node).is_held_back = true;
             Ending::new(TaskState::Skipped(Skip::Deferred { has_succeeded: last.is_some() }), message)
         };
         self.end_task(id, ending.with_outputs(last.unwrap_or_default()), world);

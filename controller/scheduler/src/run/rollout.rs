@@ -4,10 +4,11 @@
 //! A task that would disrupt is *held* at its step's *gate*. [Slots](super::slots) are given out only at the end of a
 //! round of probes. So a node frees its slot by being seen healthy, and never by its task having ended.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashSet;
 use stoker_model::protocol::{Finding, Health};
 
 use super::known_health::KnownHealth;

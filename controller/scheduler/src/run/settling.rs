@@ -2,8 +2,7 @@
 //!
 //! Such a task is still running. So it keeps its slot, the steps that need it wait, and its failure fails the run.
 
-use std::collections::HashSet;
-
+use foldhash::HashSet;
 use stoker_model::job::Work;
 use stoker_model::protocol::Finding;
 

@@ -1,8 +1,9 @@
 //! Decides which of a step's held tasks start, from the answers of one round.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use stoker_model::names::{NodeName, some_of};
 use stoker_plan::Order;
 
@@ -175,7 +176,7 @@ impl Run {
 
     /// Most tasks have the same obstacle, which is put into words once.
     fn note_reasons(&mut self, step: usize, refused: &[(TaskId, Obstacle)], budgets: &Budgets, world: &World) {
-        let mut explained = HashMap::<_, Arc<str>>::new();
+        let mut explained = HashMap::<_, Arc<str>>::default();
         let mut reasons = BTreeMap::new();
         for (id, obstacle) in refused {
             let reason =

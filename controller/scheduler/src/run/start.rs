@@ -1,6 +1,6 @@
 //! How a run gets its members and its tasks: when it is accepted, when its groups are full, or after a restart.
 
-use stoker_model::names::{NodeName, RunId};
+use stoker_model::names::{Labels, NodeName, RunId, selects};
 use stoker_plan::{Plan, RenderContext, StepKind};
 
 use super::command::CommandClock;
@@ -12,6 +12,8 @@ use super::rollout::Gate;
 use super::verification::Verification;
 use super::{Phase, Run, StepState, Task};
 use crate::effects::Refusal;
+use crate::membership::selection::Shortfall;
+use crate::node_map::NodeMap;
 use crate::planning::arrange::{Readiness, arrange};
 use crate::planning::layout::{Layout, TaskId};
 use crate::policy::{Applies, RunPolicy};
@@ -126,10 +128,11 @@ impl Run {
             record,
             plan,
             deadline,
-            shortfalls: Vec::new(),
+            shortfall: Shortfall::default(),
+            enrolled: 0,
             layout: Layout::empty(),
             steps: Vec::new(),
-            lanes: BTreeMap::new(),
+            lanes: NodeMap::default(),
             woken: VecDeque::new(),
             gating: BTreeSet::new(),
             pauses: BTreeMap::new(),
@@ -186,8 +189,19 @@ impl Run {
         }
     }
 
+    /// Filling the groups takes a look at all of their nodes. So until enough nodes have come, that waits for a tick.
+    pub(crate) fn node_enrolled(&mut self, labels: &Labels, world: &mut World) {
+        if self.record.members.is_none() && self.plan.groups.iter().any(|rule| selects(&rule.select, labels)) {
+            self.enrolled += 1;
+            if self.enrolled >= self.shortfall.nodes {
+                self.form_groups(world);
+            }
+        }
+    }
+
     /// Tries again to fill the groups, if they are not full.
     pub(crate) fn form_groups(&mut self, world: &mut World) {
+        self.enrolled = 0;
         if self.rendering.rehearsal.is_none() {
             self.arrange_with(&Rehearsals::default(), world);
         }
@@ -201,7 +215,7 @@ impl Run {
         match arrange(&mut self.record, &self.plan, stack, world, rehearsals).and_then(|arranged| arranged.approved()) {
             Ok(arranged) => self.take(arranged, world),
             Err(Refusal::Unrehearsed(context)) => {
-                self.shortfalls.clear();
+                self.shortfall = Shortfall::default();
                 self.rendering.rehearsal = Some(context);
             }
             Err(refusal) => self.halt(Verdict::Failed, refusal.to_string(), world),
@@ -214,14 +228,14 @@ impl Run {
     fn take(&mut self, readiness: Readiness, world: &World) {
         match readiness {
             Readiness::LaidOut(layout) => self.lay_out(*layout, BTreeMap::new(), world),
-            Readiness::WaitsForNodes(shortfalls) => self.shortfalls = shortfalls,
+            Readiness::WaitsForNodes(shortfall) => self.shortfall = shortfall,
         }
     }
 
     /// Gives the run its tasks. After a restart, `stored` has those that had begun, by step and node.
     fn lay_out(&mut self, layout: Layout, mut stored: BTreeMap<(usize, NodeName), TaskRecord>, world: &World) {
         self.layout = layout;
-        self.shortfalls.clear();
+        self.shortfall = Shortfall::default();
         self.choose_rollouts(world);
         for step in 0..self.layout.steps.len() {
             self.steps.push(StepState {
@@ -271,7 +285,7 @@ impl Run {
         let target = &mut run_step.targets[id.target];
         target.absent |= record.is_absent;
 
-        let lane = self.lanes.entry(target.node.clone()).or_default();
+        let lane = self.lanes.get_or_default(&target.node);
         lane.missed |= record.state.is_missed();
         lane.is_held_back |= record.state.is_deferred();
         lane.failed |= record.state.is_missed() && record.state.failed() && !run_step.only_stops;

@@ -35,15 +35,11 @@ impl<'a> TaskStatus<'a> {
 impl Run {
     pub fn status(&self, fleet: &Fleet) -> RunStatus<'_> {
         let ids = (0..self.steps.len()).flat_map(|step| self.tasks_of(step));
+        let waits =
+            self.shortfall.lines.iter().cloned().chain(self.passing()).chain(self.verification.waits.iter().cloned());
         RunStatus {
             record: &self.record,
-            waits: self
-                .shortfalls
-                .iter()
-                .cloned()
-                .chain(self.passing())
-                .chain(self.verification.waits.iter().cloned())
-                .collect(),
+            waits: if self.record.ended_at.is_some() { Vec::new() } else { waits.collect() },
             tasks: ids.map(|id| self.task_status(id, fleet)).collect(),
         }
     }

@@ -2,9 +2,9 @@
 //!
 //! A removal may be beyond any rollback. So an earlier round, before the first removal, looks at what the run may have broken.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
+use foldhash::HashSet;
 use stoker_model::names::NodeName;
 use stoker_model::protocol::Health;
 

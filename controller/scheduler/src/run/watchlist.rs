@@ -52,7 +52,7 @@ impl Run {
         for (node, steps) in self.neighbours().chain(earlier.map(|(node, steps)| (node, steps.as_slice()))) {
             neighbours.extend(steps.iter().map(|step| Subject { node: node.clone(), step: step.clone() }));
         }
-        for (node, tasks) in &self.layout.lanes {
+        for (node, tasks) in self.layout.lanes.iter() {
             let Some(lane) = self.lanes.get(node).filter(|lane| !lane.missed) else { continue };
             let is_verified = |id: &TaskId| match verified {
                 Verified::AllSteps | Verified::AllStepsAndEarlierNeighbours => self.task(*id).record.state.succeeded(),

@@ -33,7 +33,10 @@ impl Runs {
                 _ => {}
             }
         }
-        world.effects.store(Record::Run(run.record));
+        // Only resuming the run needs them, and in a large fleet they are megabytes.
+        run.record.members = None;
+        world.effects.store(Record::Run(run.record.clone()));
+        self.just_ended = Some((run, world.now.steady));
     }
 
     /// Starts the next step of a group with `grow` that has yet to reach its size.

@@ -7,6 +7,7 @@ mod maintenance;
 mod transitions;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use stoker_model::names::RunId;
 
@@ -19,16 +20,21 @@ use crate::snapshot::UnfinishedRun;
 use crate::stack::Stack;
 use crate::{World, traffic};
 
+/// How long an ended run stays in memory.
+const KEPT_AFTER_END: Duration = Duration::from_secs(2);
+
 pub(crate) struct Runs {
     active: BTreeMap<RunId, Run>,
     /// That of the latest run, ended or not.
     last_sequence: i64,
+    /// The last run to end, with when it did, for those who follow it. Reading a large run from the store is slow.
+    just_ended: Option<(Run, Duration)>,
 }
 
 impl Runs {
     pub fn restore(unfinished: Vec<UnfinishedRun>, last_sequence: i64, world: &mut World) -> Self {
         let restore = |run: UnfinishedRun| (run.record.id.clone(), Run::restore(run.record, run.tasks, world));
-        let mut runs = Self { active: unfinished.into_iter().map(restore).collect(), last_sequence };
+        let mut runs = Self { active: unfinished.into_iter().map(restore).collect(), last_sequence, just_ended: None };
         runs.each(world, Run::form_groups);
         runs
     }
@@ -39,6 +45,15 @@ impl Runs {
 
     pub fn get(&self, id: &RunId) -> Option<&Run> {
         self.active.get(id)
+    }
+
+    pub fn just_ended(&self) -> Option<&Run> {
+        self.just_ended.as_ref().map(|(run, _)| run)
+    }
+
+    pub fn tick(&mut self, world: &mut World) {
+        self.just_ended.take_if(|(_, ended)| world.now.steady >= *ended + KEPT_AFTER_END);
+        self.each(world, Run::tick);
     }
 
     /// For a change that can start no task and end no run. Any other goes through [`Self::with`].

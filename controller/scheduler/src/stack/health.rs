@@ -24,8 +24,13 @@ impl Condition {
 pub(crate) fn update_health(name: &StackName, is_running: bool, world: &mut World) {
     let Some(stack) = world.stacks.get(name) else { return };
     let members = stack.members.such_that(MemberState::is_member);
-    let observed: Vec<_> =
-        members.filter_map(|node| Some((node.clone(), observe(stack, node, is_running, world)?))).collect();
+    let observed = members.filter_map(|node| Some((node, observe(stack, node, is_running, world)?)));
+    let is_known = |node: &NodeName, (health, trouble): &(Health, String)| {
+        let known = stack.conditions.get(node);
+        known.is_some_and(|known| known.health == *health && known.trouble == *trouble && known.seen_since.is_some())
+    };
+    let observed = observed.filter(|(node, seen)| !is_known(node, seen));
+    let observed: Vec<_> = observed.map(|(node, seen)| (node.clone(), seen)).collect();
     let Some(stack) = world.stacks.get_mut(name) else { return };
     for (node, _) in stack.conditions.extract_if(.., |node, _| !stack.members.state(node).is_member()) {
         world.effects.store(Record::Condition(name.clone(), node, None));
@@ -99,7 +104,7 @@ fn observe(stack: &Stack, node: &NodeName, is_running: bool, world: &World) -> O
         return None;
     }
     let named = |(step, what): &(String, String)| Some(format!("{}: {what}", stack.placements.get(node, step)?.name));
-    let reported = stack.troubles.get(node)?.iter().find_map(named);
+    let reported = stack.troubles_on(node, &world.fleet)?.iter().find_map(named);
     let trouble = reported.or(unfinished.map(|placement| format!("{} has not succeeded", placement.name)));
     Some(trouble.map_or((Health::Healthy, String::new()), |trouble| (Health::Unhealthy, trouble)))
 }

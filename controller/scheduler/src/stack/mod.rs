@@ -6,6 +6,7 @@ mod revisions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use foldhash::HashMap;
 use stoker_model::job::TRAFFIC;
 use stoker_model::names::{NodeName, RunId, StackName, some_of};
 use stoker_model::step::Claim;
@@ -33,8 +34,8 @@ pub struct Stack {
     pub conditions: BTreeMap<NodeName, Condition>,
     /// As each node last reported it: the step's id, and what differs.
     pub drift: BTreeMap<NodeName, Vec<(String, String)>>,
-    /// Likewise, what is not up. A node has no entry until it has reported.
-    pub(crate) troubles: BTreeMap<NodeName, Vec<(String, String)>>,
+    /// Likewise, what is not up. See [`Self::troubles_on`].
+    pub(crate) troubles: HashMap<NodeName, Vec<(String, String)>>,
     /// Those of the current and the last good revision.
     pub(crate) plans: BTreeMap<u32, Plan>,
     /// What its run is going to claim on each node, by step. Other stacks must keep off that too.
@@ -69,7 +70,7 @@ impl Stack {
             placements: Placements::new(record.name.clone()),
             conditions: BTreeMap::new(),
             drift: BTreeMap::new(),
-            troubles: BTreeMap::new(),
+            troubles: HashMap::default(),
             plans: BTreeMap::new(),
             intents: BTreeMap::new(),
             pacing: Pacing::default(),
@@ -129,9 +130,26 @@ impl Stack {
         find().unwrap_or((Rollout::default(), true))
     }
 
-    /// Whether the node has said that the step is not healthy. Gives `None` if it has not reported yet.
-    pub(crate) fn is_reported_unhealthy(&self, node: &str, id: &str) -> Option<bool> {
-        Some(self.troubles.get(node)?.iter().any(|(step, _)| step == id))
+    /// Gives `None` if the node has neither reported nor finished a task yet.
+    pub(crate) fn troubles_on(&self, node: &str, fleet: &Fleet) -> Option<&[(String, String)]> {
+        match self.troubles.get(node) {
+            Some(troubles) => Some(troubles),
+            None => fleet.node(node)?.has_reported.then_some(&[]),
+        }
+    }
+
+    /// For a node's report, which covers every stack. Most stacks are not on most nodes, and keep no entry for those.
+    pub(crate) fn set_troubles(&mut self, node: &NodeName, troubles: Vec<(String, String)>) {
+        if troubles.is_empty() {
+            self.troubles.remove(node);
+        } else {
+            self.troubles.insert(node.clone(), troubles);
+        }
+    }
+
+    /// Whether the node has said that the step is not healthy. Gives `None` as [`Self::troubles_on`] does.
+    pub(crate) fn is_reported_unhealthy(&self, node: &str, id: &str, fleet: &Fleet) -> Option<bool> {
+        Some(self.troubles_on(node, fleet)?.iter().any(|(step, _)| step == id))
     }
 
     /// Whether a job is running under the stack's name.
@@ -224,10 +242,10 @@ impl Stack {
     }
 
     pub(crate) fn set_drift(&mut self, node: &NodeName, update: impl FnOnce(&mut Vec<(String, String)>)) {
-        let drift = self.drift.entry(node.clone()).or_default();
-        update(drift);
-        if drift.is_empty() {
-            self.drift.remove(node);
+        let mut drift = self.drift.remove(node).unwrap_or_default();
+        update(&mut drift);
+        if !drift.is_empty() {
+            self.drift.insert(node.clone(), drift);
         }
     }
 

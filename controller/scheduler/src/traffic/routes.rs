@@ -1,8 +1,9 @@
 //! A *route* is one member at one balancer. This has the state of each route whose member is out of traffic, or may be.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use stoker_model::names::NodeName;
 use stoker_model::protocol::{Health, ProbeId};
 
@@ -87,8 +88,8 @@ impl Traffic {
         let last_id = now.wall.unsigned_abs();
         Self {
             routes,
-            scripts: HashMap::new(),
-            busy: HashMap::new(),
+            scripts: HashMap::default(),
+            busy: HashMap::default(),
             woken: BTreeSet::new(),
             news: BTreeSet::new(),
             last_id,

@@ -1,3 +1,7 @@
+use std::time::Duration;
+
+use stoker_scheduler::records::Record;
+
 use crate::bench::Bench;
 
 /// Each group's members as `name=index`.
@@ -6,7 +10,11 @@ fn members(bench: &mut Bench, groups: &str) -> Vec<String> {
     let show = |members: &Vec<stoker_plan::Member>| {
         members.iter().map(|member| format!("{}={}", member.name, member.index)).collect::<Vec<_>>().join(" ")
     };
-    bench.run(&run).members.as_ref().unwrap().iter().map(show).collect()
+    let while_running = bench.stored.iter().find_map(|record| match record {
+        Record::Run(record) if record.id == run => record.members.as_ref(),
+        _ => None,
+    });
+    while_running.unwrap().iter().map(show).collect()
 }
 
 #[test]
@@ -33,6 +41,7 @@ fn a_counted_group_waits_for_its_nodes_and_says_how_many() {
     let mut bench = Bench::new(&[]);
     let run = bench.deploy("groups: {db: {select: {role: db}, count: 2}}\nsteps: {a: {nodes: db, run: x}}");
     bench.enrol("n1", &[("role", "db")]);
+    bench.pass(Duration::from_secs(1));
     assert_eq!(bench.status(&run).waits, ["the group db lacks 1 of its 2 nodes; enrol more with role=db"]);
     assert_eq!(bench.take("n1"), None);
     bench.enrol("n2", &[("role", "db")]);

@@ -19,6 +19,8 @@ use crate::bench::{self, Bench};
 pub struct Node {
     /// How many it has answered.
     pub probes: usize,
+    /// The steps that it has been asked to inspect.
+    pub inspected: Vec<String>,
     /// By what the node calls the step.
     pub steps: BTreeMap<String, Installed>,
     pub running: Option<(AttemptId, Job)>,
@@ -213,7 +215,10 @@ impl Model {
         let Some(message) = self.bench.take(name) else { return false };
         let node = self.node(name);
         let answer = match message {
-            ToNode::Inspect(attempt, job) => FromNode::Finding(attempt, node.inspect(&job)),
+            ToNode::Inspect(attempt, job) => {
+                node.inspected.push(job.step.clone());
+                FromNode::Finding(attempt, node.inspect(&job))
+            }
             ToNode::Probe(probe) => {
                 node.probes += 1;
                 FromNode::Health(probe.id.clone(), node.health(&probe))

@@ -244,3 +244,53 @@ fn a_rollback_keeps_voters_that_are_newcomers_to_another_group() {
     assert_eq!(model.bench.history()[1..], ["scale failed", "deploy failed", "automatic_rollback succeeded"]);
     assert_eq!(model.members("q"), voters);
 }
+
+fn take_inspections(model: &mut Model) -> Vec<String> {
+    let nodes = model.nodes.iter_mut();
+    nodes.flat_map(|(name, node)| node.inspected.drain(..).map(move |step| format!("{name} {step}"))).collect()
+}
+
+#[test]
+fn for_a_newcomer_only_its_own_steps_and_those_that_render_anew_are_inspected() {
+    let mut model = web(20, "");
+    model.crash();
+    model.live(10);
+    take_inspections(&mut model);
+    model.enrol("w21", WEB);
+    assert_eq!(model.live(10), ["w21 serve", "n1 balance"]);
+    assert_eq!(take_inspections(&mut model), ["n1 balance", "w21 serve"]);
+
+    model.establish(&site(""));
+    assert_eq!(take_inspections(&mut model).len(), 22, "an operator's deploy inspects everything");
+}
+
+#[test]
+fn once_a_newcomer_has_changed_a_member_its_later_steps_are_inspected_too() {
+    let mut model = Model::new(2);
+    model.establish(
+        "groups: {all: {select: {}}}
+steps:
+  before: {nodes: all, run: x}
+  list: {nodes: all, run: x, env: {COUNT: '{{ groups.all | length }}'}}
+  after: {nodes: all, needs: [list], run: x}",
+    );
+    take_inspections(&mut model);
+    model.enrol("n3", &[]);
+    model.live(10);
+    assert_eq!(take_inspections(&mut model)[..4], ["n1 list", "n1 after", "n2 list", "n2 after"]);
+}
+
+#[test]
+fn a_deploy_that_waits_for_nodes_counts_them_at_each_tick_and_starts_with_the_last() {
+    let mut model = Model::new(1);
+    let run = model.bench.deploy(&site("count: 4"));
+    for node in ["w1", "w2"] {
+        model.enrol(node, WEB);
+    }
+    model.live(1);
+    assert_eq!(model.bench.status(&run).waits, ["the group web lacks 2 of its 4 nodes; enrol more with role=web"]);
+    for node in ["w3", "w4"] {
+        model.enrol(node, WEB);
+    }
+    assert_eq!(model.waves(), ["w1 serve, w2 serve, w3 serve, w4 serve", "n1 balance"]);
+}

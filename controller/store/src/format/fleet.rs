@@ -37,7 +37,7 @@ struct NodeRow {
     previous_boot: String,
     token: String,
     address: String,
-    facts: Facts,
+    facts: std::sync::Arc<Facts>,
     #[serde(default)]
     drained: bool,
 }

@@ -46,6 +46,8 @@ struct PlacementRow {
     #[serde(default, with = "PlacedSecretsRow")]
     secrets: PlacedSecrets,
     outputs: Outputs,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    work_digest: String,
 }
 
 /// A row of format 4 does not say whether the step has a check, so it counts as having a usual one.
@@ -119,6 +121,7 @@ impl From<Placement> for PlacementRow {
             timeout_ms: placement.timeout.as_millis().try_into().unwrap_or(u64::MAX),
             secrets: placement.secrets,
             outputs: placement.outputs,
+            work_digest: placement.work_digest,
         }
     }
 }
@@ -153,6 +156,7 @@ impl From<PlacementRow> for Placement {
             timeout: Duration::from_millis(row.timeout_ms),
             secrets: row.secrets,
             outputs: row.outputs,
+            work_digest: row.work_digest,
         }
     }
 }

@@ -9,34 +9,54 @@ use super::nested;
 converted_to!(TaskRecord, TaskRow);
 
 #[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
 struct TaskRow {
     state: State,
+    #[serde(skip_serializing_if = "is_default")]
     attempts: u32,
+    #[serde(skip_serializing_if = "is_default")]
     message: String,
+    #[serde(skip_serializing_if = "is_default")]
     exit_status: Option<i32>,
+    #[serde(skip_serializing_if = "is_default")]
     signal: Option<i32>,
+    #[serde(skip_serializing_if = "is_default")]
     tail: String,
+    #[serde(skip_serializing_if = "is_default")]
     outputs: Outputs,
     /// With `waiting`: its last attempt was interrupted.
+    #[serde(skip_serializing_if = "is_default")]
     interrupted: bool,
+    #[serde(skip_serializing_if = "is_default")]
     absent: bool,
     /// The run goes on without its node.
+    #[serde(skip_serializing_if = "is_default")]
     missed: bool,
     /// With `skipped`: an earlier success counts in its place.
+    #[serde(skip_serializing_if = "is_default")]
     stands: bool,
     /// With `skipped`: it waits for promotion.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(skip_serializing_if = "is_default")]
     deferred: bool,
     /// These two are for `running`.
+    #[serde(skip_serializing_if = "is_default")]
     disrupts: bool,
-    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[serde(skip_serializing_if = "is_default")]
     job_digest: String,
     /// It has had a slot.
+    #[serde(skip_serializing_if = "is_default")]
     admitted: bool,
-    #[serde(default, with = "nested", skip_serializing_if = "Vec::is_empty")]
+    #[serde(with = "nested", skip_serializing_if = "Vec::is_empty")]
     neighbours: Vec<StepRef>,
+    #[serde(skip_serializing_if = "is_default")]
     started_at: Option<i64>,
+    #[serde(skip_serializing_if = "is_default")]
     ended_at: Option<i64>,
+}
+
+/// A run has thousands of rows, and most of their fields say nothing.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 #[derive(Default, Deserialize, Serialize)]
