@@ -31,9 +31,9 @@ async fn run(client: &Client, request: &ExecRequest, json: bool) -> Outcome {
     let printing = logs::each_line(client, logs, |part, line| match json {
         true => {
             outputs.entry(part.node.clone()).or_default().push_str(line);
-            Ok(())
+            None
         }
-        false => text::print(format!("{} | {}", part.node, logs::printable(line))),
+        false => Some(format!("{} | {}", part.node, logs::printable(line))),
     });
     let (run, ()) = tokio::try_join!(follow::watch(client, client::of_run(&request.run), Progress::Waits), printing)?;
 

@@ -85,7 +85,7 @@ pub async fn one_run(client: &Client, selector: RunSelector, json: bool) -> Outc
     report::failures(&run, true).into_iter().for_each(text::say);
     let summary = &run.summary;
     let mut parts = vec![report::steps(&run)];
-    let mut report = report::json(&run);
+    let mut report = if json { report::json(&run) } else { Json::Null };
     let has_outputs = run.applies_revision() || summary.cause() == Cause::Job;
     if run.outcome().is_ok() && has_outputs && summary.continued_by.is_empty() {
         let outputs = outputs::fetch(client, &summary.stack, false).await?;

@@ -29,7 +29,7 @@ pub async fn logs(client: Client, options: arguments::Logs, json: bool) -> Outco
     let bare = !request.step.is_empty() && !request.node.is_empty();
     each_line(&client, request, |part, line| {
         let again = if part.attempt > 1 { format!(" (attempt {})", part.attempt) } else { String::new() };
-        text::print(match (json, bare) {
+        Some(match (json, bare) {
             (true, _) => {
                 let line = line.strip_suffix('\n').unwrap_or(line);
                 text::escaped(
@@ -47,11 +47,11 @@ pub fn printable(line: &str) -> String {
     text::harmless(line).trim_end_matches('\n').into()
 }
 
-/// Calls `take` for each line, with its newline if it has one. After an outage it goes on where it was.
+/// Calls `show` for each line, with its newline if it has one, and prints what that gives. After an outage it goes on where it was.
 pub async fn each_line(
     client: &Client,
     mut request: LogsRequest,
-    mut take: impl FnMut(&LogPart, &str) -> Outcome,
+    mut show: impl FnMut(&LogPart, &str) -> Option<String>,
 ) -> Outcome {
     let mut logs = HashMap::<_, Log>::new();
     let mut outage = Outage::default();
@@ -66,7 +66,11 @@ pub async fn each_line(
                 Ok(Some(part)) => {
                     outage.over();
                     let log = logs.entry((part.step.clone(), part.node.clone(), part.attempt)).or_default();
-                    log.lines(&part).iter().try_for_each(|line| take(&part, line))?;
+                    let shown = Vec::from_iter(log.lines(&part).iter().filter_map(|line| show(&part, line)));
+                    // Together, since each print is a system call.
+                    if !shown.is_empty() {
+                        text::print(shown.join("\n"))?;
+                    }
                     log.last = LogPart { data: Vec::new(), ..part };
                 }
                 Ok(None) => return Ok(()),

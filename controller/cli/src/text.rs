@@ -74,6 +74,9 @@ pub fn confirm(question: &str, purpose: &str, declined: String) -> Outcome {
 
 /// Text from a node, without anything that could act on a terminal.
 pub fn harmless(text: &str) -> String {
+    if text.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n' | b'\t')) {
+        return text.into();
+    }
     let visible = |character: char| match character {
         '\n' | '\t' => character.into(),
         _ if character.is_control() => character.escape_debug().to_string(),

@@ -1,7 +1,7 @@
 //! Streams a run's state and its logs as they change.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use stoker_engine::State;
 use stoker_model::names::{NodeName, RunId, StackName};
@@ -34,7 +34,15 @@ impl<T> Out<T> {
 pub fn stream<T: Send + 'static, F: Future<Output = Result<(), Status>> + Send + 'static>(
     produce: impl FnOnce(Out<T>) -> F,
 ) -> Stream<T> {
-    let (sender, receiver) = mpsc::channel(4);
+    stream_ahead(4, produce)
+}
+
+/// As [`stream`], with room for so many messages that the client has yet to take.
+pub fn stream_ahead<T: Send + 'static, F: Future<Output = Result<(), Status>> + Send + 'static>(
+    room: usize,
+    produce: impl FnOnce(Out<T>) -> F,
+) -> Stream<T> {
+    let (sender, receiver) = mpsc::channel(room);
     let producing = produce(Out(sender.clone()));
     tokio::spawn(async move {
         tokio::select! {
@@ -45,15 +53,6 @@ pub fn stream<T: Send + 'static, F: Future<Output = Result<(), Status>> + Send +
         }
     });
     ReceiverStream::new(receiver)
-}
-
-/// Waits for the next change. A look at a large run is costly, so a pause keeps looking to a fifth of the time.
-async fn next_change(changes: &mut watch::Receiver<()>, looked: Instant) -> Result<(), Status> {
-    let pause = looked.elapsed() * 4;
-    if pause.as_millis() > 10 {
-        tokio::time::sleep(pause.min(std::time::Duration::from_secs(1))).await;
-    }
-    changes.changed().await.map_err(|_| stopping())
 }
 
 #[derive(Clone)]
@@ -104,8 +103,7 @@ impl Following {
             if let Some(stack) = &stack
                 && !steps.contains(&request.step)
             {
-                let attempts = self.store.latest_attempts(stack).await.map_err(internal)?;
-                steps.extend(attempts.into_iter().map(|attempt| attempt.step_name));
+                steps.extend(self.store.attempted_steps(stack).await.map_err(internal)?);
             }
             if !steps.contains(&request.step) {
                 let hint = suggestion(&request.step, &steps);
@@ -119,11 +117,34 @@ impl Following {
         Ok(stream(|out| self.clone().stream_logs(id, stack, call.access(), request, out)))
     }
 
-    /// With the moment at which the look began. Gives no status once the run has ended.
-    async fn live_status(&self, id: RunId) -> Result<(Instant, Option<RunStatus>), Status> {
+    /// Waits for the next change. A look at a large run is costly, so a pause keeps looking to a fifth of the time. The
+    /// run's end cuts the pause short.
+    async fn next_change(&self, id: &RunId, changes: &mut watch::Receiver<()>, looked: Instant) -> Result<(), Status> {
+        let pause = (looked.elapsed() * 4).min(Duration::from_secs(1));
+        let until = Instant::now() + pause;
+        changes.changed().await.map_err(|_| stopping())?;
+        if pause < Duration::from_millis(10) {
+            return Ok(());
+        }
+        while self.is_running(id).await? {
+            let Ok(changed) = tokio::time::timeout_at(until.into(), changes.changed()).await else { break };
+            changed.map_err(|_| stopping())?;
+        }
+        Ok(())
+    }
+
+    async fn is_running(&self, id: &RunId) -> Result<bool, Status> {
+        let id = id.clone();
+        self.engine.look(move |scheduler| scheduler.run(&id).is_some()).await
+    }
+
+    /// With the moment at which the look began. Gives no status once the run has ended, unless it `was_seen_running`.
+    /// So an ended run's tasks always come in the store's order, to a client that does not know them yet.
+    async fn live_status(&self, id: RunId, was_seen_running: bool) -> Result<(Instant, Option<RunStatus>), Status> {
         let look = move |State { scheduler, stalled, .. }: &State| {
             let began = Instant::now();
-            let mut status = scheduler.run(&id).map(|run| views::run(run.status(scheduler.fleet())));
+            let run = scheduler.run(&id).or(scheduler.just_ended(&id).filter(|_| was_seen_running));
+            let mut status = run.map(|run| views::run(run.status(scheduler.fleet())));
             if let (Some(status), Some(cause)) = (&mut status, stalled) {
                 status.waits.push(stoker_store::describe(cause));
             }
@@ -136,7 +157,7 @@ impl Following {
         let mut changes = self.engine.changes();
         let mut known = None::<RunStatus>;
         loop {
-            let (looked, live) = self.live_status(id.clone()).await?;
+            let (looked, live) = self.live_status(id.clone(), known.is_some()).await?;
             let reached = self.reached(&access).await?;
             let Some(mut status) = live else {
                 let mut ended =
@@ -161,8 +182,11 @@ impl Following {
                 })
                 .await?;
             }
+            if status.summary.as_ref().is_some_and(|summary| summary.ended_at.is_some()) {
+                return Ok(());
+            }
             known = Some(status);
-            next_change(&mut changes, looked).await?;
+            self.next_change(&id, &mut changes, looked).await?;
         }
     }
 
@@ -180,23 +204,21 @@ impl Following {
         let received: HashMap<_, _> =
             request.received.iter().map(|part| ((&*part.step, &*part.node, part.attempt), part)).collect();
         loop {
-            let asked = id.clone();
-            let more = request.follow && self.engine.look(move |scheduler| scheduler.run(&asked).is_some()).await?;
+            let more = request.follow && self.is_running(&id).await?;
             let looked = Instant::now();
             if more {
                 stack = None;
             }
             let attempts = match &stack {
-                Some(stack) => self.store.latest_attempts(stack).await,
+                Some(stack) => self.store.latest_attempts(stack, &request.node).await,
                 None => self.store.attempts_of_run(&id, &request.node).await,
             };
-            let wanted = |filter: &str, value: &str| filter.is_empty() || filter == value;
+
             let mut attempts = attempts.map_err(internal)?;
             let reached = self.reached(&access).await?;
             attempts.retain(|attempt| reached(&attempt.key.node));
-            for attempt in attempts
-                .iter()
-                .filter(|attempt| wanted(&request.step, &attempt.step_name) && wanted(&request.node, &attempt.key.node))
+            for attempt in
+                attempts.iter().filter(|attempt| request.step.is_empty() || request.step == attempt.step_name)
             {
                 let cursor = sent.entry(attempt.key.clone()).or_insert_with(|| {
                     match received.get(&(&*attempt.step_name, &*attempt.key.node, attempt.key.number)) {
@@ -211,7 +233,7 @@ impl Following {
             if !more {
                 return Ok(());
             }
-            next_change(&mut changes, looked).await?;
+            self.next_change(&id, &mut changes, looked).await?;
         }
     }
 

@@ -1,8 +1,6 @@
 //! Reads attempts and their logs.
 
-use std::collections::HashMap;
-
-use sqlx::query_as;
+use sqlx::{query_as, query_scalar};
 use stoker_model::names::{RunId, StackName};
 use stoker_scheduler::records::AttemptKey;
 
@@ -28,27 +26,33 @@ fn attempt((run, step, node, number, step_name, log_length, ended): Row) -> anyh
 }
 
 impl Store {
-    /// On one node, unless that is empty.
+    /// Those on one node or, if that is empty, those on any node that have a log.
     pub async fn attempts_of_run(&self, run: &RunId, node: &str) -> anyhow::Result<Vec<StoredAttempt>> {
         let select = "SELECT run, step, node, number, step_name, log_length,
                              CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
-                      FROM attempts WHERE run = $1 AND $2 IN ('', node) ORDER BY step, node, number";
+                      FROM attempts WHERE run = $1 AND (node = $2 OR ($2 = '' AND log_length > 0)) ORDER BY step, node, number";
         let rows: Vec<Row> = query_as(select).bind(run.to_string()).bind(node).fetch_all(&self.readers()).await?;
         rows.into_iter().map(attempt).collect()
     }
 
-    /// For each step and node, the attempts of the last run that made any there. The oldest come first.
-    pub async fn latest_attempts(&self, stack: &StackName) -> anyhow::Result<Vec<StoredAttempt>> {
-        let select = "SELECT run, step, node, number, step_name, log_length,
-                             CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT)
-                      FROM attempts JOIN runs ON runs.id = run WHERE stack = $1 AND former = 0 ORDER BY sequence, step, node, number";
-        let mut rows: Vec<Row> = query_as(select).bind(&**stack).fetch_all(&self.readers()).await?;
-        let last_run: HashMap<_, _> = rows
-            .iter()
-            .map(|(run, _, node, _, step_name, ..)| ((step_name.clone(), node.clone()), run.clone()))
-            .collect();
-        rows.retain(|(run, _, node, _, step_name, ..)| last_run.get(&(step_name.clone(), node.clone())) == Some(run));
+    /// For each step and node, the attempts of the last run that made any there. The oldest come first. `node` is as for
+    /// [`Self::attempts_of_run`].
+    pub async fn latest_attempts(&self, stack: &StackName, node: &str) -> anyhow::Result<Vec<StoredAttempt>> {
+        let select = "SELECT run, step, node, number, step_name, log_length, ended FROM (
+                          SELECT run, step, node, number, step_name, log_length, sequence,
+                                 CAST(CASE WHEN result IS NULL THEN 0 ELSE 1 END AS BIGINT) AS ended,
+                                 MAX(sequence) OVER (PARTITION BY step_name, node) AS latest
+                          FROM attempts JOIN runs ON runs.id = run WHERE stack = $1 AND former = 0 AND $2 IN ('', node)
+                      ) AS ranked WHERE sequence = latest AND (node = $2 OR log_length > 0) ORDER BY sequence, step, node, number";
+        let rows: Vec<Row> = query_as(select).bind(&**stack).bind(node).fetch_all(&self.readers()).await?;
         rows.into_iter().map(attempt).collect()
+    }
+
+    /// Those of which an attempt is kept.
+    pub async fn attempted_steps(&self, stack: &StackName) -> anyhow::Result<Vec<String>> {
+        let select =
+            "SELECT DISTINCT step_name FROM attempts JOIN runs ON runs.id = run WHERE stack = $1 AND former = 0";
+        Ok(query_scalar(select).bind(&**stack).fetch_all(&self.readers()).await?)
     }
 
     /// The next part of a log from `offset`. Empty at the end.

@@ -39,7 +39,7 @@ pub fn made_up(plan: &Plan) -> Outcome<Members> {
             ..Facts::default()
         };
         let name = name.parse().map_err(|cause| anyhow::anyhow!("cannot make up a node: {cause}"))?;
-        Ok(Member { name, address, labels: group.select.clone(), facts, index: index as u32 })
+        Ok(Member { name, address, labels: group.select.clone(), facts: facts.into(), index: index as u32 })
     };
     plan.groups.iter().map(|group| (0..group.count.unwrap_or(1)).map(|index| member(group, index)).collect()).collect()
 }
@@ -68,7 +68,7 @@ fn members(group: &GroupRule, nodes: &[Node], indexes: &BTreeMap<&str, u32>) -> 
     let member = |node: &Node| {
         let index = indexes.get(&*node.name).copied().or_else(|| free.next())?;
         let ReportedFacts { address, facts, .. } = node.facts.clone().unwrap_or_default().into();
-        Some(Member { name: node.name.parse().ok()?, address, labels: node.labels.clone(), facts, index })
+        Some(Member { name: node.name.parse().ok()?, address, labels: node.labels.clone(), facts: facts.into(), index })
     };
     let mut members: Vec<_> = selected.into_iter().filter_map(member).collect();
     members.sort_by_key(|member| member.index);

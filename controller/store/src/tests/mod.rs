@@ -180,7 +180,7 @@ async fn old_runs_tasks_and_logs_go_and_give_their_room_back(place: Place) {
     assert_eq!(rows(&store, "runs").await, retention::RUNS + 2);
     assert_eq!(rows(&store, "tasks").await, retention::RUNS_WITH_TASKS + 2);
     assert_eq!([rows(&store, "attempts").await, rows(&store, "log_chunks").await], [retention::LOGS + 3; 2]);
-    let latest = store.latest_attempts(&"busy".parse().unwrap()).await.unwrap();
+    let latest = store.latest_attempts(&"busy".parse().unwrap(), "").await.unwrap();
     assert_eq!(latest.iter().map(|attempt| &attempt.step_name).collect::<Vec<_>>(), ["seldom", "a"]);
     assert!(store.is_shared() || pages().await.unwrap() < before.unwrap() / 4);
 }
