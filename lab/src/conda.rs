@@ -22,6 +22,12 @@ pub const SERVERS: Set =
 pub const CLIENTS: Set =
     Set { folder: "clients", packages: &["grpcurl", "check-jsonschema", "go-sops", "age", "actionlint"] };
 
+/// Two builds of one program, for the benchmark of patches.
+pub const REBUILT: [Set; 2] = [
+    Set { folder: "sops-before", packages: &["go-sops=3.10.1"] },
+    Set { folder: "sops-after", packages: &["go-sops=3.10.2"] },
+];
+
 /// For linking the packaged programs.
 pub const OLD_GLIBC: Set = Set {
     folder: "glibc",

@@ -55,7 +55,7 @@ pub fn idle(servers: Servers) -> anyhow::Result<()> {
 pub fn history(servers: Servers) -> anyhow::Result<()> {
     let _agents = enrol(&servers)?;
     let groups = "{all: {select: {}}, masters: {select: {}, count: 3}}";
-    let step = "{nodes: masters, run: 'echo {{ groups.all | length }}'}";
+    let step = "{nodes: masters, run: 'true', env: {COUNT: '{{ groups.all | length }}'}}";
     servers.write("stack.yaml", &format!("name: old\ngroups: {groups}\nsteps: {{count: {step}}}"))?;
     for _ in 0..RUNS {
         servers.run("deploy .")?;

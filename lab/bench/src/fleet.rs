@@ -18,7 +18,10 @@ pub fn stack(name: &str, work: impl Fn(usize) -> String) -> String {
         format!("  s{number}: {{nodes: all, needs: [{needs}], {}}}\n", work(number))
     };
     let groups = "{all: {select: {}}, masters: {select: {}, count: 3}}";
-    format!("name: {name}\nparams: {{version: {{}}}}\ngroups: {groups}\nsteps:\n{}", String::from_iter((1..=4).map(step)))
+    format!(
+        "name: {name}\nparams: {{version: {{}}}}\ngroups: {groups}\nsteps:\n{}",
+        String::from_iter((1..=4).map(step))
+    )
 }
 
 const ENVIRONMENT: &str =
@@ -81,14 +84,28 @@ fn deploy(what: &str, stack: &str, tasks: usize, agents: &Agents, servers: &Serv
     let probes = agents.counts.probed.load(Relaxed);
     let unchanged = median(3, || deploy(version, "unchanged"))?;
     let [first, changed, unchanged] = [first, changed, unchanged].map(seconds);
-    row(&format!("  {what}"), format_args!("first {first}, an update {changed} with {probes} probes, unchanged {unchanged}"));
+    row(
+        &format!("  {what}"),
+        format_args!("first {first}, an update {changed} with {probes} probes, unchanged {unchanged}"),
+    );
     Ok(())
 }
 
 fn ask(servers: &Servers) -> anyhow::Result<()> {
-    let [status, nodes] = [("status fleet", "healthy"), ("nodes", "online")]
-        .map(|(arguments, says)| median(3, || time(&mut servers.controller(arguments), says)));
-    row("  `status` and `nodes`", format_args!("{} and {}", seconds(status?), seconds(nodes?)));
+    let commands = [
+        ("status fleet", "healthy"),
+        ("nodes", "online"),
+        ("plan . -p version=4", "no changes"),
+        ("logs fleet --node simulated-7", ""),
+        ("backup fleet.backup", ""),
+    ];
+    for (arguments, says) in commands {
+        let once = || {
+            stoker_io::durable::found(std::fs::remove_file(servers.folder.path().join("fleet.backup")))?;
+            time(&mut servers.controller(arguments), says)
+        };
+        row(&format!("  `{arguments}`"), seconds(median(1, once)?));
+    }
     let history = servers.run("history fleet")?;
     let run = history.lines().last().and_then(|line| line.split(' ').next()).unwrap_or_default();
     let [of_run, of_nodes] = pages(servers, [&format!("runs/{run}"), "nodes"])?.map(seconds);

@@ -3,13 +3,14 @@
 use std::fs;
 use std::time::Duration;
 
-use crate::measure::{median, on_all, operate, row, seconds};
+use crate::measure::{median, on_all, operate, row, seconds, time};
+use crate::peers::{self, Peers, Tool};
 use lab::cluster::Cluster;
 
 pub const ROUNDS: usize = 3;
 
 /// The job's files, by name, as each tool is given them.
-pub const FILES: [(&str, &str); 4] = [
+const FILES: [(&str, &str); 4] = [
     ("params", "MEMBERS='10.77.0.11 10.77.0.12 10.77.0.13'\n"),
     ("configure", "#!/bin/sh\n. /etc/job/params\nprintf 'server=%s\\n' $MEMBERS >/etc/job/servers\n"),
     ("proxy", "http_proxy=http://proxy.example:3128\n"),
@@ -39,7 +40,7 @@ pub fn write_files(cluster: &Cluster) -> std::io::Result<()> {
 }
 
 /// The median time of a deployment to nodes that have none of the job.
-pub fn first(
+fn first(
     cluster: &Cluster,
     before: impl Fn() -> anyhow::Result<()>,
     deploy: impl Fn() -> anyhow::Result<Duration>,
@@ -52,7 +53,7 @@ pub fn first(
     })
 }
 
-pub fn show(tool: &str, [first, unchanged, command]: [Duration; 3]) {
+fn show(tool: &str, [first, unchanged, command]: [Duration; 3]) {
     row(
         tool,
         format_args!("first {}, unchanged {}, one command {}", seconds(first), seconds(unchanged), seconds(command)),
@@ -81,12 +82,25 @@ pub fn run(cluster: &Cluster) -> anyhow::Result<()> {
     let floors = |time: Duration| time.div_duration_f64(floor);
     row("  in floors", format_args!("first {:.2}, unchanged {:.2}", floors(at_once), floors(unchanged)));
     row("Stoker, with the default settle", format_args!("first {}", seconds(settled)));
+    let chatty = median(ROUNDS, || operate(cluster, "exec --all -- seq 500000", "| 500000"))?;
+    row("Stoker, a command that prints 500,000 lines on each", seconds(chatty));
 
     // An unchanged deploy has really looked.
     on_all(&cluster.nodes, "echo >/etc/job/proxy; systemctl stop job")?;
     deploy("0s", "20 changed")?;
     destroy()?;
     six_services(cluster)
+}
+
+pub fn run_peers(cluster: &Cluster, peers: &Peers) -> anyhow::Result<()> {
+    FILES.iter().chain(&peers::JOB).try_for_each(|(name, text)| fs::write(peers.folder.join(name), text))?;
+    for tool in [Tool::Pyinfra, Tool::Ansible, Tool::Mitogen, Tool::Salt] {
+        let title = peers.start(tool)?;
+        let deploy = || time(&mut peers.deploy(tool, "job"), "");
+        let first = first(cluster, || Ok(()), deploy)?;
+        show(&title, [first, median(ROUNDS, deploy)?, median(ROUNDS, || time(&mut peers.one_command(tool), ""))?]);
+    }
+    Ok(())
 }
 
 /// Each is a step of its own, with the default `settle`.

@@ -1,5 +1,6 @@
 //! `cargo lab bench`. Each part checks that the work was done, and prints its figures.
 
+mod base_layer;
 mod busy_fleet;
 mod command;
 mod fleet;
@@ -7,6 +8,7 @@ mod idle;
 mod job;
 mod latency;
 mod measure;
+mod patches;
 mod peers;
 mod servers;
 mod simulated;
@@ -22,11 +24,18 @@ use clap::Parser;
 use lab::cluster::Cluster;
 use lab::{host, image};
 
+use self::peers::Peers;
 use self::servers::with_servers;
+use self::slow_link::SlowLink;
 
 /// Measure the release build: on ten nodes, and with thousands of simulated agents.
 #[derive(Parser)]
-#[command(name = "cargo lab bench", bin_name = "cargo lab bench", args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
+#[command(
+    name = "cargo lab bench",
+    bin_name = "cargo lab bench",
+    args_conflicts_with_subcommands = true,
+    disable_help_subcommand = true
+)]
 struct Arguments {
     /// The parts to run [default: all]
     parts: Vec<Part>,
@@ -62,8 +71,12 @@ enum Part {
     Command,
     /// Large stacks and a long history
     Size,
-    /// 500 MB to ten nodes, beside curl
+    /// 500 MB to ten nodes, and to one over a slow link, beside curl
     Transfer,
+    /// The bytes that an update of a large file takes, beside rsync
+    Patches,
+    /// 60 resources on ten nodes over a slow link, always beside the peers
+    BaseLayer,
     /// 40 steps over a link with a round trip of 50 ms
     Latency,
     /// A folder of 4,000 small files, beside tar
@@ -85,8 +98,18 @@ fn main() -> anyhow::Result<()> {
                 host::install_packages(host::FOR_PEERS)?;
                 let image = image::with_peers()?;
                 let cluster = enrolled(&image, 10, programs)?;
-                job::run(&cluster).and_then(|()| peers::run(&cluster, &image.join("opt/peers")))?
+                job::run(&cluster)?;
+                job::run_peers(&cluster, &Peers::new(&cluster, &image, None)?)?
             }
+            Part::BaseLayer => {
+                host::install_packages(host::FOR_PEERS)?;
+                let image = image::with_peers()?;
+                let cluster = booted(&image, 10, programs)?;
+                let link = SlowLink::insert(&cluster)?;
+                cluster.enrol(&cluster.nodes, &[])?;
+                base_layer::run(&cluster, &link, &Peers::new(&cluster, &image, Some(&link))?)?
+            }
+            Part::Patches => patches::run(&booted(&image::ensure()?, 1, programs)?)?,
             Part::Job => job::run(&enrolled(&image::ensure()?, 10, programs)?)?,
             Part::Idle => idle::run(|| enrolled(&image::ensure()?, 1, programs))?,
             Part::Latency => latency::run(&booted(&image::ensure()?, 1, programs)?)?,
@@ -100,7 +123,10 @@ fn main() -> anyhow::Result<()> {
             Part::History => with_servers(on_postgres, programs, busy_fleet::history)?,
             Part::Command => with_servers(Some(command::CONTROLLERS), programs, command::run)?,
             Part::Size => size::run(|| enrolled(&image::ensure()?, 1, programs))?,
-            Part::Transfer => transfer::run(&enrolled(&image::ensure()?, 10, programs)?)?,
+            Part::Transfer => {
+                transfer::run(&enrolled(&image::ensure()?, 10, programs)?)?;
+                transfer::over_slow_link(&booted(&image::ensure()?, 1, programs)?)?
+            }
         }
     }
     Ok(())

@@ -30,7 +30,8 @@ pub fn with_servers<T: Send>(
     let url = database.as_ref().map(|database| database.url_for_host("stoker"));
     // On a thread of its own, since later parts need the host's network.
     let on_network = || site.enter().and_then(|()| measure(Servers::start(on_postgres.unwrap_or(1), url, programs)?));
-    std::thread::scope(|scope| scope.spawn(on_network).join()).map_err(|_| anyhow::anyhow!("the benchmark has panicked"))?
+    std::thread::scope(|scope| scope.spawn(on_network).join())
+        .map_err(|_| anyhow::anyhow!("the benchmark has panicked"))?
 }
 
 pub struct Servers<'a> {

@@ -31,7 +31,8 @@ pub fn run(cluster: &Cluster) -> anyhow::Result<()> {
         write_files(cluster)?;
         command::output(Command::new("tar").args(["cf", "tree.tar", "tree"]).current_dir(&folder))?;
         nodes[0].copy(&folder.join("tree.tar"), "/var/tmp")?;
-        on_all(nodes, "test ! -e /srv/tree; sync")
+        // ext4 without a journal passes over the inodes that were deleted in the last 5 s, one by one for each new file.
+        on_all(nodes, "test ! -e /srv/tree; sync; sleep 6")
     };
     let verify = || on_all(nodes, "cd /srv; tar df /var/tmp/tree.tar");
     let mut removals = [Vec::new(), Vec::new()];

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Context;
 use rcgen::{CertificateParams, KeyPair};
 use stoker_agent::redial;
-use stoker_model::timeouts::AGENT_PING;
+use stoker_model::timeouts::PING;
 use stoker_proto::agent_client::AgentClient;
 use stoker_proto::enrolment_client::EnrolmentClient;
 use stoker_proto::*;
@@ -48,17 +48,19 @@ impl Agent {
             abilities: stoker_model::job::ABILITIES.map(Into::into).into(),
             ..Facts::default()
         };
-        let tls =
-            ClientTlsConfig::new().domain_name(SERVER_NAME).ca_certificate(Certificate::from_pem(&invitation.authority));
+        let tls = ClientTlsConfig::new()
+            .domain_name(SERVER_NAME)
+            .ca_certificate(Certificate::from_pem(&invitation.authority));
         let endpoint = |at: &String, tls: &ClientTlsConfig| {
             let endpoint = Endpoint::from_shared(format!("https://{at}"))?
                 .local_address(Some(address.into()))
                 .tls_config(tls.clone())?;
-            anyhow::Ok(endpoint.http2_keep_alive_interval(AGENT_PING).keep_alive_timeout(AGENT_PING).keep_alive_while_idle(true))
+            anyhow::Ok(endpoint.http2_keep_alive_interval(PING).keep_alive_timeout(PING).keep_alive_while_idle(true))
         };
         let key = KeyPair::generate()?;
         let signing_request = CertificateParams::default().serialize_request(&key)?.der().to_vec();
-        let request = EnrolRequest { secret: invitation.token.secret.clone(), name, signing_request, facts: Some(facts.clone()) };
+        let request =
+            EnrolRequest { secret: invitation.token.secret.clone(), name, signing_request, facts: Some(facts.clone()) };
         let enrolled = EnrolmentClient::new(endpoint(&invitation.token.addresses[0], &tls)?.connect().await?)
             .enrol(request)
             .await?
@@ -135,7 +137,8 @@ impl Agent {
                 let reports = [Says::Drift(Drift::default()), Says::Troubles(Drift::default())];
                 welcome.resume.into_iter().map(|resume| finished(resume.attempt)).chain(reports).collect()
             }
-            to_agent::Message::Inspect(Assignment { attempt, job: Some(job) }) => {
+            to_agent::Message::Inspect(Assignment { attempt, job: Some(job) })
+            | to_agent::Message::Preview(Assignment { attempt, job: Some(job) }) => {
                 vec![Says::Finding(Finding { attempt, ..self.inspect(job) })]
             }
             to_agent::Message::InspectAhead(stoker_proto::InspectAhead { run, number, jobs, .. }) => {
@@ -163,7 +166,7 @@ impl Agent {
                 Vec::new()
             }
             to_agent::Message::Probe(probe) => {
-self.counts.probed.fetch_add(1, Ordering::Relaxed);
+                self.counts.probed.fetch_add(1, Ordering::Relaxed);
                 vec![Says::Health(Health { round: probe.round, established: true, ..Health::default() })]
             }
             _ => Vec::new(),
