@@ -40,6 +40,7 @@ package() {
 
   fill deb/changelog | gzip -9n | put "usr/share/doc/$name/changelog.Debian.gz"
   (cd "$root" && find usr -type f -exec md5sum {} +) | put DEBIAN/md5sums
+  if [[ -d $root/etc ]]; then (cd "$root" && find etc -type f -printf '/%p\n') | put DEBIAN/conffiles; fi
   fill deb/control | put DEBIAN/control
   for script in postinst prerm postrm; do
     fill "deb/$script.sh" | install -m 0755 /dev/stdin "$root/DEBIAN/$script"
@@ -51,6 +52,7 @@ package stoker-agent stoker-agent "Agent that runs deployment steps as systemd u
 if [[ ${4-} == agent ]]; then exit; fi
 
 install -D -m 0644 "$here/../systemd/stoker-controller.sysusers" "$work/stoker-controller/usr/lib/sysusers.d/stoker-controller.conf"
+install -D -m 0644 -t "$work/stoker-controller/etc/stoker" "$here/controller.toml"
 install -D -m 0644 -t "$work/stoker-controller/usr/share/stoker/packages" "$out"/stoker-agent?"$version-$build"[_.]*
 package stoker-controller controller "Server and command line that deploy software to nodes"
 

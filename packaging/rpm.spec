@@ -24,7 +24,8 @@ to an agent on every node, which runs them as systemd units and reports back.
 cp -a %{staged}/. %{buildroot}
 cd %{buildroot}
 {
-  find usr -type d -path '*/stoker*' -printf '%%%%dir /%%p\n'
+  find . -type f -path './etc/*' -printf '%%%%config(noreplace) /%%P\n'
+  find -- * -type d -path '*/stoker*' -printf '%%%%dir /%%p\n'
   find usr -type f \( -path '*/doc/*' -o -path '*/man/*' \) -printf '%%%%doc /%%p\n' -o -type f -printf '/%%p\n'
 } >%{_topdir}/files
 

@@ -13,6 +13,7 @@ use crate::machine::Machine;
 use crate::site::{Keeper, Site};
 
 const STATE: &str = "/var/lib/stoker-controller";
+pub const SETTINGS: &str = "/etc/stoker/controller.toml";
 const PASSWORD_FILE: &str = "/etc/database.password";
 const ADMIN: &str = "/var/lib/stoker-controller/admin.toml";
 
@@ -93,12 +94,11 @@ impl Cluster {
     fn point_at_database(&self, machine: &Machine) -> anyhow::Result<String> {
         let database = self.database.as_ref().context("the lab has no database")?;
         let url = database.url("stoker", database::CERTIFICATE.as_ref());
-        let drop_in =
-            format!("[Service]\nEnvironment=STOKER_DATABASE={url} STOKER_DATABASE_PASSWORD_FILE={PASSWORD_FILE}\n");
-        machine.write("/etc/systemd/system/stoker-controller.service.d/database.conf", drop_in.as_bytes())?;
+        machine
+            .write(SETTINGS, format!("database = '{url}'\ndatabase_password_file = '{PASSWORD_FILE}'\n").as_bytes())?;
         machine.write(PASSWORD_FILE, format!("{}\n", database::PASSWORD).as_bytes())?;
         machine.copy(&database.machine.on_disk(database::CERTIFICATE), "/etc")?;
-        machine.sh("systemctl stop stoker-controller; systemctl daemon-reload; sync")?;
+        machine.sh("systemctl stop stoker-controller; sync")?;
         Ok(format!("--database {url} --database-password-file {PASSWORD_FILE}"))
     }
 

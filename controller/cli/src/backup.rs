@@ -14,7 +14,8 @@ use stoker_proto::{BackupPart, Nothing};
 
 use super::client::Client;
 use super::server::Server;
-use super::{Failure, Outcome, arguments, serve, text};
+use super::settings::Settings;
+use super::{Failure, Outcome, arguments, text};
 
 const MAGIC: &[u8] = b"Stoker backup\n";
 
@@ -58,9 +59,10 @@ fn frame(part: &BackupPart) -> anyhow::Result<Vec<u8>> {
 }
 
 pub async fn restore<S: Server>(file: PathBuf, state: arguments::State, json: bool) -> Outcome {
-    let database = serve::database::<S>(&state)?;
-    let state_dir = state.folder();
-    let how = if database.is_some() { ", with the same --database" } else { "" };
+    let how = if state.database.url.is_some() { ", with the same --database" } else { "" };
+    let settings = Settings::new(state)?;
+    let database = settings.database::<S>()?;
+    let state_dir = settings.state_dir;
     let bad = |error| Failure::BadInput(format!("cannot restore {}: {error:#}", file.display()));
     // Read through once first, so that a file that is not whole is called that, and nothing is made of it.
     parts(&file).and_then(|mut parts| parts.try_for_each(|part| part.map(drop))).map_err(bad)?;

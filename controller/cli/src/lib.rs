@@ -29,6 +29,7 @@ mod revert;
 mod run;
 mod serve;
 mod server;
+mod settings;
 mod stacks;
 mod team;
 mod text;

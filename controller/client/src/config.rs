@@ -9,7 +9,7 @@ use stoker_io::durable::write_private;
 pub const PORT: u16 = 7470;
 pub const WEB_PORT: u16 = 7471;
 pub const ADMIN_FILE: &str = "admin.toml";
-const SYSTEM_STATE: &str = "/var/lib/stoker-controller";
+pub const SYSTEM_STATE: &str = "/var/lib/stoker-controller";
 
 #[derive(Clone, Deserialize, PartialEq, Serialize)]
 pub struct ClientConfig {

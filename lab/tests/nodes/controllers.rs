@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use lab::cluster::SETTINGS;
 use lab::database::{self, Database};
 use lab::machine::Machine;
 
@@ -165,8 +166,8 @@ fn a_fleet_moves_from_sqlite_spreads_over_a_second_controller_and_is_served_alik
     let options = lab.cluster.add_database().unwrap();
     let on_first = |script: &str| lab.try_on(&lab.cluster.controller, script);
     on_first(&format!("controller serve {options}")).exits(1).says("has an SQLite database");
-    on_first(&format!("controller restore /root/saved {options}")).ok();
-    on_first("controller serve").exits(1).says("give its --database");
+    on_first("controller restore /root/saved").ok();
+    on_first("controller serve --settings /dev/null").exits(1).says("give its --database");
     on_first("controller serve --state-dir /tmp/other --database postgres://stoker@10.77.0.3/stoker")
         .exits(1)
         .says("certificate");
@@ -213,14 +214,15 @@ fn a_fleet_moves_from_sqlite_spreads_over_a_second_controller_and_is_served_alik
     lab.shell("curl -s --cacert vera.toml --cert vera.toml https://10.77.0.4:7470/relay/presence")
         .says("for controllers");
     lab.run("events --audit").says("vera from 10.77.0.1: token list").never_says("192.0.2.1");
-    second
-        .write(
-            "/etc/systemd/system/stoker-controller.service.d/web.conf",
-            format!("[Service]\nExecStart=\nExecStart=/usr/bin/controller serve --state-dir {STATE} --web :7471")
-                .as_bytes(),
-        )
-        .unwrap();
-    second.sh("systemctl daemon-reload; systemctl restart stoker-controller").unwrap();
+    let restart_with = |line: &str| {
+        second
+            .sh(&format!("sed -i '/^w/d' {SETTINGS}; echo '{line}' >>{SETTINGS}; systemctl restart stoker-controller"))
+    };
+    restart_with("wep = 7471").unwrap_err();
+    until("the mistake to be named", || {
+        second.sh("journalctl -u stoker-controller | grep 'controller.toml:3: wep: .*`web`'").is_ok()
+    });
+    until("the start", || restart_with("web = 7471").is_ok());
     let link = lab.run_as("second", "web").ok().says("https://10.77.0.4:7471/").stdout;
     let curl = |options: String| lab.shell(&format!("curl -sS --cacert vera.toml {options}")).ok();
     let pass =

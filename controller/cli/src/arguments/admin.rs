@@ -8,7 +8,6 @@ use stoker_client::address;
 use stoker_model::names::{FeedName, NodeName, OperatorName, WebhookName};
 
 use super::values::{duration, duration_or_zero, label, lifetime};
-use crate::server::Database;
 
 const OPERATOR: &str = "Examples:
   controller operator add ci --role deployer --select team=shop >ci.toml";
@@ -17,57 +16,58 @@ const OPERATOR: &str = "Examples:
 pub struct State {
     /// Where the keys and the database are kept [default: /var/lib/stoker-controller for root, else ~/.local/state/stoker-controller]
     #[arg(long, value_name = "DIR")]
-    state_dir: Option<PathBuf>,
-    /// A PostgreSQL database, which several controllers can share, as postgres://USER@HOST/NAME [default: SQLite, in the state folder]
-    #[arg(long, value_name = "URL", env = "STOKER_DATABASE", hide_env_values = true)]
-    database: Option<String>,
-    /// A file that holds the database's password [default: $PGPASSWORD]
-    #[arg(long, value_name = "FILE", env = "STOKER_DATABASE_PASSWORD_FILE", requires = "database")]
-    database_password_file: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
+    /// A TOML file with the values of options that are not given [default: /etc/stoker/controller.toml, if the state folder is /var/lib/stoker-controller]
+    #[arg(long, value_name = "FILE")]
+    pub settings: Option<PathBuf>,
+    #[command(flatten)]
+    pub database: DatabaseOptions,
 }
 
-impl State {
-    pub fn database(&self) -> Result<Option<Database>, String> {
-        let Some(url) = self.database.clone() else { return Ok(None) };
-        let Some(file) = &self.database_password_file else { return Ok(Some(Database { url, password: None })) };
-        let text = std::fs::read_to_string(file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
-        let password = stoker_plan::yaml::clean_text(&text).trim_end_matches('\n').into();
-        Ok(Some(Database { url, password: Some(password) }))
-    }
-
-    pub fn folder(self) -> PathBuf {
-        self.state_dir.unwrap_or_else(stoker_client::config::default_state_dir)
-    }
+#[derive(Args, Default)]
+pub struct DatabaseOptions {
+    /// A PostgreSQL database, which several controllers can share, as postgres://USER@HOST/NAME [default: SQLite, in the state folder]
+    #[arg(long = "database", value_name = "URL", env = "STOKER_DATABASE", hide_env_values = true)]
+    pub url: Option<String>,
+    /// A file that holds the database's password [default: $PGPASSWORD]
+    #[arg(long = "database-password-file", value_name = "FILE", env = "STOKER_DATABASE_PASSWORD_FILE")]
+    pub password_file: Option<PathBuf>,
 }
 
 #[derive(Args)]
 pub struct Serve {
     #[command(flatten)]
     pub state: State,
-    /// The address, the port, or both, at which nodes and operators connect
-    #[arg(long, value_name = "ADDR", default_value = ":7470")]
-    pub listen: String,
+    #[command(flatten)]
+    pub options: ServeOptions,
+    /// `apply` starts its server with this
+    #[arg(long, hide = true)]
+    pub only_this_machine: bool,
+}
+
+#[derive(Args, Clone, Default)]
+pub struct ServeOptions {
+    /// The address, the port, or both, at which nodes and operators connect [default: :7470]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<String>,
     /// An address for nodes to dial, as HOST or HOST:PORT; may be repeated [default: this machine's addresses]
     #[arg(long, value_name = "ADDR", value_parser = address::advertised)]
     pub advertise: Vec<(String, Option<u16>)>,
-    /// The folder of the agent's packages, to serve to new machines and for upgrades
-    #[arg(long, value_name = "DIR", default_value = "/usr/share/stoker/packages")]
-    pub packages: PathBuf,
-    /// How long the certificates of nodes, operators and the server are valid. Each is renewed halfway
-    #[arg(long, value_name = "DURATION", default_value = "365d", value_parser = lifetime)]
-    pub certificate_lifetime: Duration,
+    /// The folder of the agent's packages, to serve to new machines and for upgrades [default: /usr/share/stoker/packages]
+    #[arg(long, value_name = "DIR")]
+    pub packages: Option<PathBuf>,
+    /// How long the certificates of nodes, operators and the server are valid. Each is renewed halfway [default: 365d]
+    #[arg(long, value_name = "DURATION", value_parser = lifetime)]
+    pub certificate_lifetime: Option<Duration>,
     /// Serve the web page at this address, port, or both: over TLS, unless it is a loopback address [default port: 7471]
     #[arg(long, value_name = "ADDR")]
     pub web: Option<String>,
     /// A PEM file with the page's certificates and key [default: one that the controller signs]
-    #[arg(long, value_name = "FILE", requires = "web")]
+    #[arg(long, value_name = "FILE")]
     pub web_certificate: Option<PathBuf>,
     /// Where browsers reach the page, for sign-in links [default: where it listens]
-    #[arg(long, value_name = "URL", requires = "web", value_parser = address::web_url)]
+    #[arg(long, value_name = "URL", value_parser = address::web_url)]
     pub web_url: Option<String>,
-    /// `apply` starts its server with this
-    #[arg(long, hide = true)]
-    pub only_this_machine: bool,
 }
 
 #[derive(Subcommand)]

@@ -12,7 +12,7 @@ use clap::{Parser, Subcommand};
 pub use self::admin::*;
 pub use self::fleet::*;
 pub use self::stacks::*;
-pub use self::values::{Location, NodeOrLabel};
+pub use self::values::{Location, NodeOrLabel, lifetime};
 
 const DEPLOY: &str = "Examples:
   controller deploy . -p version=2

@@ -92,7 +92,7 @@ fn of_operator(method: &str) -> Option<Rule> {
         "MissingBlobs" => reads(Planner, "plan"),
 
         "Signatures" => on!(reads(Deployer, "deploy"), |request: SignaturesRequest| request.stack),
-"Upload" => reads(Deployer, "deploy"),
+        "Upload" => reads(Deployer, "deploy"),
         "Deploy" => on!(changes(Deployer, "deploy"), |request: DeployRequest| request.name),
         "Rollback" => on!(changes(Deployer, "rollback"), |request: RollbackRequest| request.stack),
         "Promote" => on!(changes(Deployer, "promote"), |request: PromoteRequest| request.stack),
