@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
 use stoker_model::protocol::AttemptId;
 use stoker_node::state;
 
@@ -29,12 +29,8 @@ pub enum Command {
     Join {
         /// What `controller token create` printed, or `-` to read that from standard input
         token: String,
-        /// The node's name [default: its host name]
-        #[arg(long)]
-        name: Option<String>,
-        /// The address by which other nodes reach this one [default: the one that leads to the controller]
-        #[arg(long, value_name = "IP")]
-        address: Option<IpAddr>,
+        #[command(flatten)]
+        options: JoinOptions,
     },
     /// Stay connected to the controller, and run its steps
     ///
@@ -79,4 +75,17 @@ pub enum Command {
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
+}
+
+#[derive(Args, Default)]
+pub struct JoinOptions {
+    /// The node's name [default: its host name]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// The address by which other nodes reach this one [default: the one that leads to the controller]
+    #[arg(long, value_name = "IP")]
+    pub address: Option<IpAddr>,
+    /// Reach the controller through this HTTP proxy, now and later [default: the one in /etc/stoker/controller-proxy]
+    #[arg(long, value_name = "URL")]
+    pub proxy: Option<String>,
 }

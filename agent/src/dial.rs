@@ -1,5 +1,6 @@
 //! Opens a connection to the controller.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -7,12 +8,14 @@ use futures_util::TryFutureExt;
 use rustls::CertificateError;
 use stoker_io::dial;
 use stoker_model::timeouts;
+use stoker_node::facts::AddressSource;
 use stoker_node::state::StateDir;
 use stoker_proto::SERVER_NAME;
 use stoker_proto::agent_client::AgentClient;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Error, Identity as Credentials};
 
 use crate::identity::Identity;
+use crate::proxy::Proxy;
 
 const CONNECT: Duration = Duration::from_secs(10);
 
@@ -23,28 +26,44 @@ pub fn tls() -> ClientTlsConfig {
     ClientTlsConfig::new().domain_name(SERVER_NAME).timeout(CONNECT)
 }
 
+/// A connection to one of the controller's addresses.
+pub struct Reached {
+    pub channel: Channel,
+    pub address: String,
+    /// What the node's own socket is connected to: that address, or the proxy's.
+    next_hop: String,
+}
+
+impl Reached {
+    /// `chosen` is the address that was given to `join`.
+    pub async fn address_source(&self, chosen: Option<IpAddr>) -> anyhow::Result<AddressSource> {
+        AddressSource::new(chosen, &self.next_hop).await
+    }
+}
+
 /// Connects with the node's certificate.
-pub async fn as_node(state: &StateDir, identity: &Identity) -> anyhow::Result<(Channel, String)> {
+pub async fn as_node(state: &StateDir, identity: &Identity) -> anyhow::Result<Reached> {
     let key = std::fs::read(state.key()).with_context(|| format!("cannot read {}", state.key().display()))?;
     let tls = tls()
         .ca_certificate(Certificate::from_pem(&identity.authority))
         .identity(Credentials::from_pem(&identity.certificate, key));
-    first(&identity.controllers, |endpoint| endpoint.tls_config(tls.clone())).await
+    first(&identity.controllers, Proxy::configured(state)?.as_ref(), |endpoint| endpoint.tls_config(tls.clone())).await
 }
 
 /// Opens a new connection as the node, and makes one call on it.
 pub async fn ping(state: &StateDir) -> anyhow::Result<()> {
     let identity = Identity::load(state)?.context("not enrolled")?;
-    let (channel, _) = as_node(state, &identity).await?;
+    let channel = as_node(state, &identity).await?.channel;
     AgentClient::new(channel).ping(stoker_proto::Nothing {}).await?;
     Ok(())
 }
 
-/// Connects to the first address that completes a handshake, and tells which that was.
+/// Connects to the first address that completes a handshake.
 pub async fn first(
     addresses: &[String],
+    proxy: Option<&Proxy>,
     secure: impl Fn(Endpoint) -> Result<Endpoint, Error>,
-) -> anyhow::Result<(Channel, String)> {
+) -> anyhow::Result<Reached> {
     let connect = async |address: &str| {
         let endpoint = Endpoint::from_shared(format!("https://{address}"))?
             .connect_timeout(CONNECT)
@@ -56,10 +75,15 @@ pub async fn first(
             .initial_stream_window_size(WINDOW)
             // So that a file that is not being read leaves room for the node's own stream.
             .initial_connection_window_size(2 * WINDOW);
-        anyhow::Ok(secure(endpoint)?.connect().await?)
+        anyhow::Ok(match proxy {
+            Some(proxy) => secure(endpoint)?.connect_with_connector(proxy.connector()).await?,
+            None => secure(endpoint)?.connect().await?,
+        })
     };
-    let (position, channel) = dial::first(addresses, |address| connect(address).map_err(|error| cause(&error))).await?;
-    Ok((channel, addresses[position].clone()))
+    let explain = |error| proxy.map_or(cause(&error), |proxy| proxy.explain(&cause(&error)));
+    let (position, channel) = dial::first(addresses, |address| connect(address).map_err(explain)).await?;
+    let address = addresses[position].clone();
+    Ok(Reached { channel, next_hop: proxy.map_or(address.as_str(), Proxy::address).into(), address })
 }
 
 /// A failed call's own words, without the code and the metadata that a status would print.

@@ -14,9 +14,9 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let state = StateDir::new(std::path::absolute(arguments.state_dir)?);
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     let done = match arguments.command {
-        Command::Join { token, name, address } => {
+        Command::Join { token, options } => {
             let token = if token == "-" { std::io::read_to_string(std::io::stdin())? } else { token };
-            runtime()?.block_on(enrol::join(&state, &token, name, address))
+            runtime()?.block_on(enrol::join(&state, &token, options))
         }
         Command::Run => runtime()?.block_on(connection::run(state)),
         Command::Status => {

@@ -36,7 +36,7 @@ pub async fn download(state: &StateDir, version: String) -> anyhow::Result<()> {
         Manager::Dnf => "rpm",
     };
     let request = PackageRequest { format: format.into(), architecture: facts::architecture()?, version };
-    let (channel, _) = dial::as_node(state, &identity).await?;
+    let channel = dial::as_node(state, &identity).await?.channel;
     let mut chunks = AgentClient::new(channel).fetch_package(request).await.map_err(refused)?.into_inner();
     let mut out = std::io::stdout();
     while let Some(chunk) = chunks.message().await.map_err(refused)? {

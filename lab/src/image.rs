@@ -20,6 +20,7 @@ const PACKAGES: &[&str] = &[
     "nftables",
     "haproxy",
     "socat",
+    "tinyproxy-bin",
     "zookeeperd",
     "nginx",
     "podman",

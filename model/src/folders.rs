@@ -8,3 +8,6 @@ pub const LOCAL: &str = "/var/lib/stoker-local";
 
 /// That of the agent which `controller apply` runs.
 pub const LOCAL_AGENT: &str = "/var/lib/stoker-local/agent";
+
+/// On a node: the URL of the proxy through which the agent reaches the controller, if it has one.
+pub const CONTROLLER_PROXY: &str = "/etc/stoker/controller-proxy";

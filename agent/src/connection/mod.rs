@@ -106,9 +106,10 @@ async fn connect(
     refusing: &mut Vec<String>,
     mut on_welcome: impl FnMut(&str, &Welcome),
 ) -> anyhow::Result<Left> {
-    let (channel, address) = dial::as_node(state, identity).await?;
+    let reached = dial::as_node(state, identity).await?;
+    let source = reached.address_source(identity.address).await?;
+    let dial::Reached { channel, address, .. } = reached;
     let (out, outgoing) = mpsc::channel(BACKLOG);
-    let source = facts::AddressSource::new(identity.address, &address).await?;
     let first_facts = facts::gather(&source)?;
     let mut session = Session::open(worker.clone(), first_facts.clone(), out.clone())?;
     let outgoing = ReceiverStream::new(outgoing).map(FromAgent::from);

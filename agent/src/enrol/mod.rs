@@ -3,7 +3,6 @@
 mod pin;
 
 use std::fs;
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -21,7 +20,9 @@ use stoker_proto::{EnrolRequest, JoinToken, TOKEN_PREFIX};
 use tonic::transport::Channel;
 
 use self::pin::Pinned;
+use crate::arguments::JoinOptions;
 use crate::identity::Identity;
+use crate::proxy::Proxy;
 use crate::{dial, redial, service};
 
 const TOKEN_FILE: &str = "/etc/stoker/join-token";
@@ -32,8 +33,12 @@ const SKEW: Duration = Duration::from_secs(30 * 60);
 /// How often a controller that is at its limit is asked again.
 const BUSY_TRIES: u32 = 10;
 
-pub async fn join(state: &StateDir, token: &str, name: Option<String>, address: Option<IpAddr>) -> anyhow::Result<()> {
-    enrol(state, read_token(token)?, name, address).await?;
+pub async fn join(state: &StateDir, token: &str, options: JoinOptions) -> anyhow::Result<()> {
+    ensure!(
+        options.proxy.is_none() || state.is_default(),
+        "--proxy is for the machine's own agent, so it takes no --state-dir"
+    );
+    enrol(state, read_token(token)?, options).await?;
     if !service::serves(state) {
         eprintln!("No {} runs on this state folder, so start `stoker-agent run` yourself.", stoker_node::AGENT_UNIT);
         return Ok(());
@@ -59,7 +64,7 @@ pub async fn use_left_token(state: &StateDir) -> anyhow::Result<()> {
                 facts::hostname()?.split('.').next() != Some("localhost"),
                 "this machine has no host name of its own yet"
             );
-            enrol(state, token, None, None).await?;
+            enrol(state, token, JoinOptions::default()).await?;
         }
         anyhow::Ok(fs::remove_file(path)?)
     };
@@ -77,9 +82,9 @@ pub async fn leave(state: &StateDir) -> anyhow::Result<()> {
         None => eprintln!("This machine is not enrolled."),
         Some(node) => {
             let tell = async {
-                let (channel, reached) = dial::as_node(state, &node).await?;
-                let source = facts::AddressSource::new(node.address, &reached).await?;
-                AgentClient::new(channel)
+                let reached = dial::as_node(state, &node).await?;
+                let source = reached.address_source(node.address).await?;
+                AgentClient::new(reached.channel)
                     .leave(stoker_proto::Facts::from(facts::gather(&source)?))
                     .await
                     .map_err(dial::refused)
@@ -105,12 +110,12 @@ fn forget(state: &StateDir, also: Option<PathBuf>) -> anyhow::Result<()> {
     Ok(durable::sync_folder(state.root())?)
 }
 
-async fn enrol(
-    state: &StateDir,
-    token: JoinToken,
-    name: Option<String>,
-    address: Option<IpAddr>,
-) -> anyhow::Result<()> {
+async fn enrol(state: &StateDir, token: JoinToken, options: JoinOptions) -> anyhow::Result<()> {
+    let JoinOptions { name, address, proxy: given_proxy } = options;
+    let proxy = match &given_proxy {
+        Some(url) => Some(Proxy::new(url)?),
+        None => Proxy::configured(state)?,
+    };
     state.create()?;
     if state.is_default() {
         refuse_beside_local_stacks()?;
@@ -138,10 +143,13 @@ async fn enrol(
 
     let verifier = Arc::new(Pinned::new(token.pin));
     let dial = async |addresses: &[String]| {
-        dial::first(addresses, |endpoint| endpoint.tls_config_with_verifier(dial::tls(), verifier.clone())).await
+        dial::first(addresses, proxy.as_ref(), |endpoint| {
+            endpoint.tls_config_with_verifier(dial::tls(), verifier.clone())
+        })
+        .await
     };
     let mut addresses = token.addresses;
-    let (mut channel, mut reached) = dial(&addresses).await?;
+    let mut reached = dial(&addresses).await?;
     if let Some(copied) = copied.filter(|copied| copied.name != name) {
         eprintln!("The identity here is a copy of {}'s, and is dropped.", copied.name);
         forget(state, None)?;
@@ -152,23 +160,24 @@ async fn enrol(
         secret: token.secret,
         name: name.clone(),
         signing_request: CertificateParams::default().serialize_request(&key)?.der().to_vec(),
-        facts: Some(facts::gather(&facts::AddressSource::new(address, &reached).await?)?.into()),
+        facts: Some(facts::gather(&reached.address_source(address).await?)?.into()),
     };
     let ask = async |channel: &Channel| EnrolmentClient::new(channel.clone()).enrol(request.clone()).await;
-    let mut reply = ask(&channel).await;
+    let mut reply = ask(&reached.channel).await;
     for failures in 0..BUSY_TRIES {
         match reply.as_ref().map_err(tonic::Status::code) {
             Err(tonic::Code::ResourceExhausted) => {}
             // Another controller may be able to serve, or be about to take over.
             Err(tonic::Code::Unavailable) => {
-                addresses.sort_by_key(|address| *address == reached);
-                (channel, reached) = dial(&addresses).await?;
+                addresses.sort_by_key(|address| *address == reached.address);
+                reached = dial(&addresses).await?;
             }
             _ => break,
         }
         tokio::time::sleep(redial::pause(failures, Duration::ZERO, fastrand::f64())).await;
-        reply = ask(&channel).await;
+        reply = ask(&reached.channel).await;
     }
+    let reached = reached.address;
     let reply = reply
         .map_err(|status| anyhow!("the controller at {reached} did not enrol {name}: {}", status.message()))?
         .into_inner();
@@ -182,6 +191,9 @@ async fn enrol(
         certificate: reply.certificate,
     };
     identity.learn_addresses(&reached, &reply.addresses);
+    if let (Some(proxy), Some(_)) = (&proxy, given_proxy) {
+        proxy.keep()?;
+    }
     identity.save(state)?;
     eprintln!("Enrolled as {} with the controller at {reached}.", identity.name);
     let here = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();

@@ -157,3 +157,42 @@ fn the_user_data_keeps_its_token_and_its_proxy_from_other_users() {
         format!("600\n600\n{proxy}\n")
     );
 }
+
+/// Starts a proxy on a node, and keeps the other nodes from reaching the controller by themselves. Gives its URL.
+pub fn behind_proxy(lab: &Lab, proxy: usize) -> String {
+    let address = &lab.node(proxy).address;
+    lab.node(proxy).write("/etc/proxy.conf", b"Port 3128\nConnectPort 7470\nBasicAuth node hunter2\n").unwrap();
+    lab.sh(proxy, "systemd-run --unit proxy tinyproxy -d -c /etc/proxy.conf");
+    lab.await_that(proxy, "ss -Hltn sport 3128 | grep .");
+    let rule = format!("tcp dport 7470 ip saddr != {{ {address}, 10.77.0.1 }} reject");
+    lab.on_controller(&format!(
+        "nft 'table ip test {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}'"
+    ));
+    format!("http://node:hunter%32@{address}:3128")
+}
+
+#[test]
+fn a_node_joins_and_is_deployed_to_through_a_proxy_and_a_step_that_names_a_wrong_one_is_taken_back() {
+    let lab = Lab::unenrolled(2);
+    let proxy = behind_proxy(&lab, 2);
+    let token = lab.cluster.token(&[]).unwrap();
+    let join = |options: &str| lab.try_on(lab.node(1), &format!("stoker-agent join {token} {options}"));
+    join("").exits(1).says("Connection refused");
+    join("--proxy socks5://node:hunter2@10.77.0.12:3128").exits(1).says("a proxy is written").never_says("hunter");
+    join("--proxy 10.77.0.12:3128").exits(1).says("through the proxy 10.77.0.12:3128: it wants a user and a password");
+    assert!(!lab.holds(1, "test -e /etc/stoker/controller-proxy"));
+    join(&format!("--proxy {proxy}")).ok();
+    assert_eq!(lab.sh(1, "stat -c %a /etc/stoker/controller-proxy"), "600\n");
+
+    lab.file("data", vec![7; 3 << 20]);
+    lab.deploy("steps: {a: {nodes: all, files: {/data: {source: data}, /address: {content: '{{ node.address }}'}}}}")
+        .ok();
+    assert_eq!(lab.sh(1, "cat /address"), "10.77.0.11");
+    let wrong = "{nodes: all, confirm: 3s, files: {/etc/stoker/controller-proxy: {content: '10.77.0.12:1'}}}";
+    lab.deploy(&format!("steps: {{a: {wrong}}}")).exits(1);
+    lab.sh(1, "systemctl restart stoker-agent");
+    lab.run("exec --all -- true").ok();
+
+    lab.on_controller("systemctl stop stoker-controller");
+    lab.await_agent(1, "it refused the tunnel, or cannot reach the controller");
+}

@@ -8,7 +8,7 @@ use lab::machine::Machine;
 use lab::{command, host, package, trial};
 
 use crate::harness::{Lab, programs, until};
-use crate::joining::{restart, seed};
+use crate::joining::{behind_proxy, restart, seed};
 use crate::library::{PROXY, proxied_repository};
 use crate::packages::{DNF_REPOSITORY, HOLD_LOCK};
 
@@ -198,6 +198,17 @@ fn an_rpm_from_a_url_comes_through_a_proxy_and_is_installed_only_if_it_is_the_ri
     lab.await_that(1, "journalctl -u stoker-bootstrap | grep -q 'does not have the SHA-256'");
     assert!(!lab.holds(1, "rpm -q stoker-agent"));
     lab.sh(2, &format!("mv /right {rpm}"));
+    lab.cluster.await_state(lab.node(1), "online").unwrap();
+}
+
+#[test]
+fn a_machine_behind_a_proxy_fetches_the_agent_from_the_controller_and_enrols() {
+    let lab = bare(2);
+    lab.cluster.nodes.iter().for_each(boot);
+    let proxy = behind_proxy(&lab, 2);
+    lab.run("cloud-init --controller-proxy proxy").exits(2).says("HOST:PORT");
+    seed(lab.node(1), &lab.run(&format!("cloud-init --controller-proxy {proxy}")).ok().stdout, "");
+    restart(lab.node(1));
     lab.cluster.await_state(lab.node(1), "online").unwrap();
 }
 

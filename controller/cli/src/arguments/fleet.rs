@@ -97,6 +97,9 @@ pub struct AddNodes {
     /// Where a .deb or .rpm of the agent is, as URL or URL#sha256=HEX; may be repeated [default: the controller's own]
     #[arg(long = "package-url", value_name = "URL")]
     pub package_urls: Vec<String>,
+    /// An HTTP proxy through which the machines reach the controller, as http://[USER:PASSWORD@]HOST:PORT
+    #[arg(long, value_name = "URL")]
+    pub controller_proxy: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -140,4 +143,7 @@ pub struct CloudInit {
     /// A proxy for those URLs [default: the one in the machine's /etc/environment]
     #[arg(long, value_name = "URL", requires = "package_urls")]
     pub proxy: Option<String>,
+    /// An HTTP proxy through which the machines reach the controller, as http://[USER:PASSWORD@]HOST:PORT
+    #[arg(long, value_name = "URL")]
+    pub controller_proxy: Option<String>,
 }

@@ -17,6 +17,7 @@ fi
 
 # Only now, when the machine has its own host name, which becomes the node's.
 mkdir -p /etc/stoker
+keep_controller_proxy
 if [ -f join-token ]; then mv join-token /etc/stoker/; fi
 systemctl enable --now stoker-agent.service
 

@@ -4,8 +4,8 @@ use serde_json::json;
 use stoker_client::shown;
 use stoker_proto::Nothing;
 
-use super::here_document;
 use super::packages::{is_word, sources};
+use super::{check_controller_proxy, here_document};
 use crate::client::Client;
 use crate::{Failure, Outcome, arguments, fleet, text};
 
@@ -18,6 +18,7 @@ pub async fn print(mut client: Client, options: arguments::CloudInit, json: bool
     if options.proxy.as_deref().is_some_and(|proxy| !is_word(proxy) || !proxy.contains("://")) {
         return Err(Failure::BadInput("--proxy takes a URL, with any password percent-encoded".into()));
     }
+    check_controller_proxy(options.controller_proxy.as_deref())?;
     let created = fleet::create_token(&mut client, options.token).await?;
     let expires_at = shown::time(created.token.unwrap_or_default().expires_at);
     let mut files = vec![
@@ -32,6 +33,8 @@ pub async fn print(mut client: Client, options: arguments::CloudInit, json: bool
         (format!("{FOLDER}/join-token"), "0600", &created.text),
     ];
     files.extend(options.proxy.as_deref().map(|proxy| (format!("{FOLDER}/proxy"), "0600", proxy)));
+    files
+        .extend(options.controller_proxy.as_deref().map(|proxy| (format!("{FOLDER}/controller-proxy"), "0600", proxy)));
     let user_data = user_data(&files, &expires_at);
     if json {
         text::print_json(&json!({"user_data": user_data, "expires_at": expires_at}))

@@ -1,15 +1,24 @@
 #!/bin/sh
 # Functions that install the agent. They work in the current folder, which has `packages` and `authority.pem`.
+# It may have `controller-proxy` too.
 
 if [ -x /usr/bin/apt-get ]; then format=deb; else format=rpm; fi
 export DEBIAN_FRONTEND=noninteractive
+
+keep_controller_proxy() {
+  if [ -f controller-proxy ]; then install -D -m 0600 controller-proxy /etc/stoker/controller-proxy; fi
+}
 
 fetch() {
   while read -r its_format architecture digest server url; do
     [ "$its_format" = "$format" ] || continue
     [ "$architecture" = any ] || [ "$architecture" = "$(uname -m)" ] || continue
     set -- --fail --silent --show-error --globoff --connect-timeout 10 --speed-limit 1 --speed-time 60
-    if [ "$server" = controller ]; then
+    if [ "$server" = controller ] && [ -f controller-proxy ]; then
+      # From a file, so that a password is on no command line.
+      sed 's/.*/proxy = &/' controller-proxy >curl-options
+      set -- "$@" --cacert authority.pem --noproxy '' --config curl-options
+    elif [ "$server" = controller ]; then
       set -- "$@" --cacert authority.pem --noproxy '*'
     else
       set -- "$@" --location --proto-redir '=https'

@@ -10,7 +10,7 @@ use stoker_proto::{Nothing, RevokeTokenRequest};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use super::{here_document, packages};
+use super::{check_controller_proxy, here_document, packages};
 use crate::arguments::{AddNodes, NewToken};
 use crate::client::Client;
 use crate::{Failure, Outcome, fleet, text};
@@ -37,13 +37,16 @@ struct Added {
 
 pub async fn add(mut client: Client, mut options: AddNodes, json: bool) -> Outcome {
     fleet::labels(options.labels.clone())?;
+    check_controller_proxy(options.controller_proxy.as_deref())?;
     let offered = client.api.list_packages(Nothing {}).await?.into_inner();
     // A machine that has the agent needs no package.
     let sources = match options.package_urls.is_empty() && offered.packages.is_empty() {
         true => String::new(),
         false => packages::sources(&options.package_urls, &offered).map_err(Failure::BadInput)?,
     };
-    let files = [here_document("packages", &sources), here_document("authority.pem", &offered.authority)].join("\n");
+    let mut files = vec![here_document("packages", &sources), here_document("authority.pem", &offered.authority)];
+    files.extend(options.controller_proxy.as_deref().map(|proxy| here_document("controller-proxy", proxy)));
+    let files = files.join("\n");
     let mut seen = std::collections::HashSet::new();
     options.machines.retain(|machine| seen.insert(machine.clone()));
     // Several prompts at once could not be told apart.

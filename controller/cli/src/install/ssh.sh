@@ -11,6 +11,7 @@ if ! installed; then
   fetch
   install_fetched || install_fetched
 fi
+keep_controller_proxy
 # Joining again would replace the node's labels, and so could take its stacks off it.
 if grep -qsF "$(tail -n 3 authority.pem | head -n 1)" /var/lib/stoker-agent/identity.json; then
   echo "stoker-was-enrolled"
