@@ -65,7 +65,7 @@ pub fn record(folder: &Path, programs: &Path) -> anyhow::Result<()> {
     node.sh("rm /srv/go")?;
     operate("deploy . -p version=2 --reuse-params --detach")?;
     await_that("grep 'last 2' /srv/runs")?;
-    operate("backup backup")?;
+    operate("backup backup --unencrypted")?;
     cluster.controller.sh("systemctl stop stoker-controller")?;
     node.sh("touch /srv/go")?;
     await_that("ls /var/lib/stoker-agent/attempts/*/result")?;

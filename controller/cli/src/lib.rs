@@ -155,8 +155,8 @@ async fn carry_out<S: Server>(command: Command, connect: impl AsyncFnOnce() -> O
         Command::Events { follow, audit } => events::events(connect().await?, follow, audit, json).await,
         Command::Webhook(command) => events::webhook(connect().await?, command, json).await,
         Command::Feed(command) => feeds::feed(connect().await?, command, json).await,
-        Command::Backup { file } => backup::backup(connect().await?, file, json).await,
-        Command::Restore { file, state } => backup::restore::<S>(file, state, json).await,
+        Command::Backup(options) => backup::backup(options, connect(), json).await,
+        Command::Restore(options) => backup::restore::<S>(options, json).await,
         Command::Check(options) => deploy::check(&options.sources, json).await,
         Command::Plan { options, format, exit_code } => {
             let (client, stack) = deploy::prepare(&options, connect()).await?;

@@ -97,7 +97,7 @@ fn ask(servers: &Servers) -> anyhow::Result<()> {
         ("nodes", "online"),
         ("plan . -p version=4", "no changes"),
         ("logs fleet --node simulated-7", ""),
-        ("backup fleet.backup", ""),
+        ("backup fleet.backup --unencrypted", ""),
     ];
     for (arguments, says) in commands {
         let once = || {

@@ -24,7 +24,7 @@ fn a_run_that_was_saved_halfway_goes_on_from_another_machine_and_repeats_nothing
     lab.stack(&format!("steps: {{{GATED}, {second}, {third}}}"));
     lab.run("deploy . --detach").ok();
     [1, 2].into_iter().for_each(|node| lab.await_that(node, "test -e /runs"));
-    lab.run("backup saved").ok().says("root on every node");
+    lab.run("backup saved --unencrypted").ok().says("root on every node");
     assert_eq!(fs::metadata(lab.folder().join("saved")).unwrap().permissions().mode() & 0o777, 0o600);
     lab.sh(1, "touch /go");
     lab.start("status app --wait").await_text("second on n1: changed");
@@ -50,7 +50,7 @@ steps:
     );
     lab.run("deploy . -p version=1 --detach").ok();
     lab.await_that(1, "test -e /waiting");
-    lab.run("backup saved").ok();
+    lab.run("backup saved --unencrypted").ok();
     lab.run("cancel app").ok();
     lab.sh(1, "touch /go");
     lab.run("deploy . -p version=2").ok();
@@ -75,7 +75,7 @@ fn a_run_that_was_rolled_back_after_the_backup_does_not_succeed_on_its_old_resul
         GATED.replace("echo through", "false")
     ));
     lab.run("deploy . --detach").ok();
-    lab.run("backup saved").ok();
+    lab.run("backup saved --unencrypted").ok();
     lab.sh(1, "touch /go; systemctl start stoker-agent");
     lab.run("status app --wait").exits(1).says("the rollback of app to revision 1 succeeded");
 
@@ -87,8 +87,8 @@ fn a_run_that_was_rolled_back_after_the_backup_does_not_succeed_on_its_old_resul
 #[test]
 fn a_backup_that_is_not_whole_is_refused_and_touches_nothing() {
     let lab = Lab::new(1);
-    lab.run("backup saved").ok();
-    lab.run("backup nowhere/saved").exits(2).says("cannot write nowhere/saved");
+    lab.run("backup saved --unencrypted").ok();
+    lab.run("backup nowhere/saved --unencrypted").exits(2).says("cannot write nowhere/saved");
     let whole = fs::read(lab.folder().join("saved")).unwrap();
     let mut changed = whole.clone();
     changed[whole.len() - 100] ^= 1;
@@ -121,7 +121,7 @@ fn a_restored_controller_applies_its_automatic_runs_and_undoes_no_step_that_was_
     let paint = "paint: {nodes: all, files: {/colour: {content: '{{ node.labels.colour }}'}}}";
     let site = |content: &str| format!("site: {{nodes: all, files: {{/site: {{content: {content}}}}}}}");
     lab.deploy(&format!("steps: {{{paint}, {}}}", site("old"))).ok();
-    lab.run("backup saved").ok();
+    lab.run("backup saved --unencrypted").ok();
     lab.run("node label n1 colour=green --yes").ok();
     lab.await_runs("app", &["deploy succeeded", "scale succeeded"]);
 
@@ -145,4 +145,43 @@ fn a_restored_controller_applies_its_automatic_runs_and_undoes_no_step_that_was_
     lab.run("status app").ok().says("n1: has had a later run");
     lab.deploy(&with_data(2, "true")).ok();
     lab.run("status app").ok().never_says("later run");
+}
+
+#[test]
+fn a_backup_is_encrypted_to_a_recipient_or_a_passphrase_and_the_program_age_agrees() {
+    let lab = Lab::unenrolled(0);
+    lab.run("backup saved").exits(2).says("give --recipient, --passphrase-file or --unencrypted");
+    lab.shell("for key in own spare other; do age-keygen -o $key; done").ok();
+    let to = |keys: &str| {
+        lab.shell(&format!(
+            "controller backup saved $(for key in {keys}; do echo --recipient $(age-keygen -y $key); done)"
+        ))
+    };
+    lab.shell("controller backup saved --recipient $(tail -n 1 own)")
+        .exits(2)
+        .says("public key")
+        .never_says("AGE-SECRET");
+    assert!(!lab.folder().join("saved").exists());
+    to("own spare").ok();
+    lab.shell("! grep -a PRIVATE saved; age --decrypt --identity spare saved >plain; head -c -1 saved >cut").ok();
+
+    let restore = |arguments: &str| lab.run(&format!("restore {arguments} --state-dir state"));
+    restore("saved").exits(2).says("--identity");
+    restore("saved --identity other").exits(2).says("other keys");
+    restore("cut --identity own").exits(2).says("damaged or cut short");
+    restore("plain --identity own").exits(2).says("it is not encrypted");
+    assert!(!lab.folder().join("state").exists());
+    restore("plain").ok();
+    lab.shell(r"sed -i 's/$/ \r/' own").ok();
+    restore("saved --identity own").ok();
+    let authority = fs::read(lab.folder().join("state/authority.pem")).unwrap();
+    assert_eq!(authority, fs::read(lab.cluster.admin_file().with_file_name("authority.pem")).unwrap());
+
+    lab.on_terminal("controller backup typed", "one two\none too\n").wait().exits(2).says("differ");
+    lab.on_terminal("controller backup typed", "one two\none two\n").wait().ok();
+    lab.file("right", "\u{feff}one two\r\n");
+    lab.file("wrong", "one");
+    restore("typed").exits(2).says("--passphrase-file");
+    restore("typed --passphrase-file wrong").exits(2).says("the passphrase is wrong");
+    restore("typed --passphrase-file right").ok();
 }

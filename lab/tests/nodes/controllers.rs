@@ -162,7 +162,7 @@ fn a_fleet_moves_from_sqlite_spreads_over_a_second_controller_and_is_served_alik
     lab.file("data", vec![7; 3 << 20]);
     lab.stack("params: {v: {}}\nsteps: {a: {nodes: all, files: {/data: {source: data}}, env: {V: '{{ params.v }}'}, run: echo version $V}}");
     lab.run("deploy . -p v=1").ok();
-    lab.on_controller("controller backup /root/saved");
+    lab.on_controller("controller backup /root/saved --unencrypted");
     let options = lab.cluster.add_database().unwrap();
     let on_first = |script: &str| lab.try_on(&lab.cluster.controller, script);
     on_first(&format!("controller serve {options}")).exits(1).says("has an SQLite database");
@@ -232,7 +232,7 @@ fn a_fleet_moves_from_sqlite_spreads_over_a_second_controller_and_is_served_alik
         pass["pass"].as_str().unwrap()
     ))
     .says("10.77.0.13");
-    lab.run_as("second", "backup saved").ok();
+    lab.run_as("second", "backup saved --unencrypted").ok();
     lab.run("restore saved --state-dir back").ok();
     lab.run_as("second", "operator revoke admin").ok();
     until("the second's admin.toml", || second.sh("controller nodes").is_ok());
@@ -333,7 +333,7 @@ fn the_database_is_verified_against_the_root_certificate_alone() {
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=other -keyout key -out wrong",
     )
     .ok();
-    lab.run("backup saved").ok();
+    lab.run("backup saved --unencrypted").ok();
 
     // With a wrong password, a connection that gets past TLS ends at the login, and changes nothing.
     let trusted = "password authentication failed";

@@ -82,7 +82,7 @@ fn a_controller_with_a_full_disk_refuses_changes_keeps_its_nodes_and_goes_on_whe
     assert_eq!(lab.run("nodes --json").json()[0]["state"], "online");
     let health = "f=$STOKER_CONFIG; grpcurl -cacert $f -cert $f -key $f 10.77.0.2:7470 grpc.health.v1.Health/Check";
     lab.shell(health).says("NOT_SERVING");
-    lab.run("backup saved").ok();
+    lab.run("backup saved --unencrypted").ok();
     kill(&lab.cluster.controller, "stoker-controller");
     lab.cluster.await_state(lab.node(1), "online").unwrap();
     lab.run("status app").ok().says("1 running");

@@ -141,7 +141,7 @@ fn a_viewer_reads_all_but_secrets_and_the_audit_has_each_change_and_refusal_with
     lab.run("node label n1 a=b --yes").ok();
     lab.run("webhook add hook http://me:swordfish@10.77.0.11:1/").ok();
     lab.run("feed add f http://me:swordfish@10.77.0.11:1/");
-    lab.run("backup saved").ok();
+    lab.run("backup saved --unencrypted").ok();
     let token = lab.run("token create").ok().stdout.trim().to_owned();
     lab.run(&format!("token revoke {}", &token[..token.len() - 3])).exits(2);
     lab.shell("curl -sk https://10.77.0.2:7470/metrics").says("needs a certificate");

@@ -70,6 +70,35 @@ pub struct ServeOptions {
     pub web_url: Option<String>,
 }
 
+#[derive(Args)]
+pub struct Backup {
+    /// The file to write
+    pub file: PathBuf,
+    /// Encrypt to this public key, from `age-keygen`; may be repeated
+    #[arg(long = "recipient", value_name = "KEY", group = "encryption")]
+    pub recipients: Vec<String>,
+    /// Encrypt with the passphrase in this file
+    #[arg(long, value_name = "FILE", group = "encryption")]
+    pub passphrase_file: Option<PathBuf>,
+    /// Do not encrypt. Whoever has the file is then root on every node
+    #[arg(long, group = "encryption")]
+    pub unencrypted: bool,
+}
+
+#[derive(Args)]
+pub struct Restore {
+    /// The file that `backup` wrote
+    pub file: PathBuf,
+    /// A file with the private key of one of the backup's recipients
+    #[arg(long, value_name = "FILE", group = "decryption")]
+    pub identity: Option<PathBuf>,
+    /// A file with the backup's passphrase [default: ask for it]
+    #[arg(long, value_name = "FILE", group = "decryption")]
+    pub passphrase_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub state: State,
+}
+
 #[derive(Subcommand)]
 pub enum Operator {
     /// Add an operator, and print its operator file

@@ -42,6 +42,10 @@ const CP: &str = "Examples:
   controller cp web-1:/var/log/shop/error.log .
   controller cp dump.sql db-1:/var/tmp/";
 
+const BACKUP: &str = "Examples:
+  controller backup stoker.backup --recipient age1…
+  controller backup stoker.backup --passphrase-file /root/backup.passphrase";
+
 const OVERVIEW: &str = "To start, run `controller init`. `controller help COMMAND` describes a command.
 
 Exit status:
@@ -270,20 +274,14 @@ pub enum Command {
     Controllers,
     /// Save the controller's keys and database in one file
     ///
-    /// The controller keeps serving. The file is not encrypted, and whoever has it is root on every node.
-    Backup {
-        /// The file to write
-        file: PathBuf,
-    },
+    /// The controller keeps serving. Whoever can decrypt the file is root on every node. It is encrypted with age. Without
+    /// an option, the command asks for a passphrase.
+    #[command(after_help = BACKUP)]
+    Backup(Backup),
     /// Restore a backup on this machine
     ///
     /// Stop this machine's controller first.
-    Restore {
-        /// The file that `backup` wrote
-        file: PathBuf,
-        #[command(flatten)]
-        state: State,
-    },
+    Restore(Restore),
     /// Print a shell's completions
     Completions {
         /// The shell
