@@ -40,6 +40,26 @@ impl Database {
         database.create("stoker").map(|()| database)
     }
 
+    /// Boots a streaming replica, whose commits the primary waits for. It has a certificate of its own.
+    pub fn add_standby(&self, site: &Site) -> anyhow::Result<Self> {
+        let machine = Machine::build(site, "standby", 9, &image::ensure()?, Vec::new())?;
+        machine.power_on().and_then(|()| machine.await_boot())?;
+        machine.sh(&format!("ADDRESS={}{SET_UP}", machine.address))?;
+        let standby = Self { machine };
+        standby.systemctl("stop")?;
+        let allow = format!("host replication postgres {}/32 trust", standby.machine.address);
+        self.machine.sh(&format!("cd /etc/postgresql/*/main; echo '{allow}' >>pg_hba.conf"))?;
+        self.systemctl("reload")?;
+        let copy = format!(
+            "pg_basebackup --host {} --pgdata main --write-recovery-conf --checkpoint fast",
+            self.machine.address
+        );
+        standby.machine.sh(&format!("cd /var/lib/postgresql/*/; rm -r main; runuser -u postgres -- {copy}"))?;
+        standby.systemctl("start")?;
+        self.psql("postgres", "ALTER SYSTEM SET synchronous_standby_names = '*'")?;
+        self.systemctl("reload").map(|()| standby)
+    }
+
     pub fn create(&self, name: &str) -> anyhow::Result<()> {
         self.psql("postgres", &format!("CREATE DATABASE {name} OWNER stoker ENCODING UTF8 TEMPLATE template0"))
             .map(drop)

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use stoker_engine::Setup;
 use stoker_model::timeouts::SILENT_CONTROLLER;
 use stoker_store::{self as store, Candidate, LEASE, Roll, Store, StoreError, describe};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout_at};
 use tonic::Status;
@@ -28,6 +29,9 @@ const URGENT_CALL_INTERVAL: Duration = Duration::from_millis(250);
 /// A controller stops leading this long before its lease ends, in case its clock is slower than the database's.
 const MARGIN: Duration = Duration::from_secs(1);
 
+/// How long a controller that is told to stop tries to hand its lease over.
+const HANDOVER_LIMIT: Duration = Duration::from_secs(3);
+
 /// Takes this controller's part in the cluster. All below `follower` is started anew for each term.
 #[derive(Clone)]
 pub struct Leader {
@@ -45,7 +49,7 @@ pub struct Leader {
 }
 
 impl Leader {
-    /// Ends only with a fault that waiting will not fix.
+    /// Ends only with a fault that waiting will not fix or, on a shared database, at SIGTERM.
     pub async fn take_part(self, candidate: Option<Candidate>) -> anyhow::Result<()> {
         let Some(candidate) = candidate else {
             self.leadership.hold(Some(Term { number: 0, until: None }));
@@ -53,14 +57,28 @@ impl Leader {
         };
         tokio::spawn(self.follower.clone().follow());
         // A task of its own, so that no long turn of the scheduler holds a renewal up.
-        let calling = tokio::spawn(self.clone().keep_calling(candidate));
+        let calling = tokio::spawn(self.clone().call_until_stopped(candidate));
         tokio::select! {
             called = calling => called?,
             ended = self.lead_each_term() => ended,
         }
     }
 
-    async fn keep_calling(self, mut candidate: Candidate) -> anyhow::Result<()> {
+    async fn call_until_stopped(self, mut candidate: Candidate) -> anyhow::Result<()> {
+        let mut stop = signal(SignalKind::terminate())?;
+        tokio::select! {
+            ended = self.keep_calling(&mut candidate) => return ended,
+            _ = stop.recv() => {}
+        }
+        // First, so that it has stopped sending before another controller can start.
+        self.leadership.hold(None);
+        if !matches!(tokio::time::timeout(HANDOVER_LIMIT, candidate.leave()).await, Ok(Ok(()))) {
+            tracing::warn!("cannot tell the database that this controller stops; any lease of its own runs out");
+        }
+        Ok(())
+    }
+
+    async fn keep_calling(&self, candidate: &mut Candidate) -> anyhow::Result<()> {
         loop {
             let held = self.leadership.term();
             let until = Instant::now() + LEASE - MARGIN;
@@ -89,9 +107,18 @@ impl Leader {
                     sleep(URGENT_CALL_INTERVAL).await
                 }
                 Some(_) => {}
-                None => sleep(pause).await,
+                // A leader that has gone may be about to release its lease.
+                None => {
+                    sleep(URGENT_CALL_INTERVAL).await;
+                    let rest = pause.saturating_sub(URGENT_CALL_INTERVAL);
+                    drop(tokio::time::timeout(rest, self.leadership.unlinked(self.roster_term())).await)
+                }
             }
         }
+    }
+
+    fn roster_term(&self) -> i64 {
+        self.roster.borrow().term
     }
 
     /// Gives the pause until the next call.

@@ -152,7 +152,7 @@ pub async fn serve(options: ServerOptions, server: Option<Server>) -> anyhow::Re
 
     tracing::info!("{ready}; the admin's operator file is {}", admin_path.display());
     sd_notify::notify(&[NotifyState::Ready, NotifyState::Status(&ready)])?;
-    // There is no orderly shutdown: all that was acknowledged is stored, so being killed is safe.
+    // Nothing needs finishing at a stop: all that was acknowledged is stored, so being killed is safe.
     tokio::select! {
         served = server => served.context("the server stopped"),
         served = page => served.context("the web page stopped"),

@@ -3,10 +3,7 @@
 use anyhow::{Context, bail, ensure};
 use futures_util::TryStreamExt;
 use sqlx::any::AnyRow;
-use sqlx::{
-    AnyConnection, AssertSqlSafe, ConnectOptions, Connection, Row as _, TypeInfo, ValueRef, query, query_as,
-    query_scalar,
-};
+use sqlx::{AnyConnection, AssertSqlSafe, Connection, Row as _, TypeInfo, ValueRef, query, query_as, query_scalar};
 use stoker_proto::backup_part::cell::Value;
 use stoker_proto::backup_part::{Cell, Row};
 
@@ -88,7 +85,7 @@ impl Store {
             bail!("it was made by a newer controller");
         }
         if let Database::Server(server) = database {
-            clear(&mut server.options("stoker restore")?.connect().await?).await?;
+            clear(&mut server.primary("stoker restore").await?.connection).await?;
         }
         let store = Self::at_schema(database, seal, schema).await?;
         let mut transaction = store.writer().begin().await?;

@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
-use sqlx::any::AnyConnectOptions;
-use sqlx::{AnyConnection, ConnectOptions, query, query_as, query_scalar, raw_sql};
+use sqlx::{AnyConnection, query, query_as, query_scalar, raw_sql};
 
 use super::database::Pools;
+use super::postgres::{Primary, Server};
 use super::{Kind, Store, StoreError};
 
 /// How long a lease lasts from its last renewal.
@@ -71,8 +71,8 @@ pub struct Candidate {
     store: Store,
     own: Controller,
     holder: String,
-    options: AnyConnectOptions,
-    connection: Option<AnyConnection>,
+    server: Server,
+    primary: Option<Primary>,
     /// When it last took its own lease again.
     retaken: Option<Instant>,
 }
@@ -80,13 +80,13 @@ pub struct Candidate {
 impl Store {
     /// Gives `None` for a file, which only one controller can have.
     pub fn candidate(&self, own: Controller) -> Option<Candidate> {
-        let Kind::Server { options, holder } = &*self.kind else { return None };
+        let Kind::Server { server, holder } = &*self.kind else { return None };
         Some(Candidate {
             store: self.clone(),
             own,
             holder: holder.clone(),
-            options: options.clone(),
-            connection: None,
+            server: server.clone(),
+            primary: None,
             retaken: None,
         })
     }
@@ -96,17 +96,34 @@ impl Candidate {
     /// Renews the term that is `held`, or else takes the lease if it is free.
     pub async fn call_in(&mut self, held: Option<i64>) -> anyhow::Result<Roll> {
         // It is put back only after a success, so a failure or a timeout leaves none in an unknown state.
-        let mut connection = match self.connection.take() {
-            Some(connection) => connection,
-            None => {
-                let mut connection = self.options.connect().await?;
-                raw_sql("SET statement_timeout = '10s'").execute(&mut connection).await?;
-                connection
-            }
-        };
-        let roll = self.call_in_on(&mut connection, held).await?;
-        self.connection = Some(connection);
+        let mut primary = self.connected().await?;
+        let roll = self.call_in_on(&mut primary.connection, held).await?;
+        if roll.is_own && held.is_none() {
+            self.store.enter(roll.term, Pools::of_server(&primary.options));
+        }
+        self.primary = Some(primary);
         Ok(roll)
+    }
+
+    /// Ends this controller's lease, if it has one, and its place among the living. It must have stopped leading.
+    pub async fn leave(&mut self) -> anyhow::Result<()> {
+        let mut database = self.connected().await?.connection;
+        let release = concat!("UPDATE lease SET expires_at = ", now!(), " WHERE holder = $1");
+        query(release).bind(&self.holder).execute(&mut database).await?;
+        let sign_out = concat!("UPDATE controllers SET seen_at = ", now!(), " - $2 WHERE holder = $1");
+        query(sign_out).bind(&self.holder).bind(LEASE.as_millis() as i64).execute(&mut database).await?;
+        Ok(())
+    }
+
+    /// After a failover, a new connection goes to another host.
+    async fn connected(&mut self) -> anyhow::Result<Primary> {
+        if let Some(primary) = self.primary.take() {
+            return Ok(primary);
+        }
+        let mut primary = self.server.primary(&self.holder).await?;
+        raw_sql("SET statement_timeout = '10s'").execute(&mut primary.connection).await?;
+        self.store.use_pools(Pools::of_server(&primary.options));
+        Ok(primary)
     }
 
     async fn call_in_on(&mut self, database: &mut AnyConnection, held: Option<i64>) -> anyhow::Result<Roll> {
@@ -191,12 +208,11 @@ impl Candidate {
             .bind(term)
             .fetch_optional(&mut *database)
             .await?;
-        if let Some(term) = taken {
+        if taken.is_some() {
             query(concat!("DELETE FROM controllers WHERE seen_at < ", now!(), " - $1"))
                 .bind(FORGOTTEN)
                 .execute(&mut *database)
                 .await?;
-            self.store.enter(term, Pools::of_server(&self.options));
         }
         Ok(taken)
     }

@@ -11,6 +11,7 @@ mod format;
 mod holdings;
 mod lease;
 mod logs;
+mod postgres;
 mod read;
 mod retention;
 mod rows;
@@ -27,17 +28,18 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use parking_lot::RwLock;
-use sqlx::any::AnyConnectOptions;
 use sqlx::migrate::{Migration, MigrationType, Migrator};
-use sqlx::{Any, AnyPool, ConnectOptions, Connection, SqlSafeStr, Transaction, query, query_scalar};
+use sqlx::{Any, AnyPool, Connection, SqlSafeStr, Transaction, query, query_scalar};
 
+pub use self::database::Database;
 use self::database::Pools;
-pub use self::database::{Database, Server};
 pub use self::error::{StoreError, cause, describe};
 use self::format::Stored;
 pub use self::holdings::BlobUser;
 pub use self::lease::{Candidate, Controller, LEASE, Listed, Roll};
 pub use self::logs::StoredAttempt;
+use self::postgres::Primary;
+pub use self::postgres::Server;
 pub use self::seal::Seal;
 pub use self::upload::Upload;
 
@@ -73,7 +75,7 @@ enum Kind {
     /// damaged write-ahead log for a short one.
     File { witness: File },
     /// `holder` is what this process is called in the lease.
-    Server { options: AnyConnectOptions, holder: String },
+    Server { server: Server, holder: String },
 }
 
 impl Store {
@@ -95,13 +97,12 @@ impl Store {
             Database::File(path) => Self::open_file(path, schema).await?,
             Database::Server(server) => {
                 let holder = format!("stoker {}", hex::encode(stoker_model::random::<8>()?));
-                let options = server.options(&holder)?;
+                let Primary { options, mut connection } = server.primary(&holder).await?;
                 // The migrator holds a lock of PostgreSQL's, so controllers that start together take turns.
-                let mut connection = options.connect().await?;
                 MIGRATIONS.run_to(schema, &mut connection).await?;
                 connection.close().await?;
                 let pools = Pools::of_server(&options);
-                (Kind::Server { options, holder }, pools)
+                (Kind::Server { server: server.clone(), holder }, pools)
             }
         };
         Ok(Self { kind: Arc::new(kind), pools: Arc::new(RwLock::new((-1, pools))), seal: Arc::new(seal) })
@@ -157,6 +158,11 @@ impl Store {
 
     fn enter(&self, term: i64, pools: Pools) {
         *self.pools.write() = (term, pools);
+    }
+
+    /// For a controller that relays, and reads from them now and then.
+    fn use_pools(&self, pools: Pools) {
+        self.pools.write().1 = pools;
     }
 
     fn readers(&self) -> AnyPool {

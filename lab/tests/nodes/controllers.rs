@@ -361,3 +361,45 @@ fn the_database_is_verified_against_the_root_certificate_alone() {
         .says(expected);
     }
 }
+
+#[test]
+fn three_controllers_carry_a_run_through_a_failover_of_the_database_and_hand_over_when_they_are_stopped() {
+    let mut lab = shared(2);
+    lab.cluster.add_controller().unwrap();
+    let primary = database(&lab);
+    assert_eq!(primary.psql("stoker", "SELECT rolsuper FROM pg_roles WHERE rolname = 'stoker'").unwrap(), "f\n");
+    let standby = primary.add_standby(&lab.cluster.site).unwrap();
+    let certificates = [primary, &standby].map(|it| it.machine.sh(&format!("cat {}", database::CERTIFICATE)).unwrap());
+    let [first_host, second_host] = [&standby, primary].map(|it| &it.machine.address);
+    for controller in lab.cluster.controllers() {
+        controller.write(database::CERTIFICATE, certificates.concat().as_bytes()).unwrap();
+        let name_both = format!("sed -i 's/@{second_host}/@{first_host},{second_host}:5432/' {SETTINGS}");
+        controller.sh(&format!("{name_both}; systemctl restart stoker-controller")).unwrap();
+    }
+
+    lab.stack(&format!("steps: {{{GATED}, last: {{nodes: all, run: touch /last}}}}"));
+    let deploy = lab.start("deploy .");
+    (1..=2).for_each(|node| lab.await_that(node, "test -e /runs"));
+    primary.machine.cut_power().unwrap();
+    (1..=2).for_each(|node| drop(lab.sh(node, "touch /go")));
+    lab.await_agent(1, "it only reads, as a standby does");
+    standby.psql("postgres", "SELECT pg_promote()").unwrap();
+    deploy.wait().ok().says("4 changed");
+    assert_eq!([1, 2].map(|node| lab.sh(node, "cat /runs")), ["ran\n"; 2]);
+
+    // The database notes each lease that ends early. One that runs out leaves no note.
+    let note = "CREATE TABLE released (term BIGINT); GRANT ALL ON released TO stoker;
+        CREATE RULE note AS ON UPDATE TO lease WHERE NEW.expires_at < OLD.expires_at DO ALSO INSERT INTO released VALUES (OLD.term)";
+    standby.psql("stoker", note).unwrap();
+    let leader = || {
+        let listed = || lab.run("controllers").stdout;
+        let find = || lab.cluster.controllers().find(|it| listed().contains(&format!("{}:7470  driving", it.address)));
+        lab::command::until("a leader", find).unwrap()
+    };
+    for stopped in 1..=2 {
+        leader().sh("systemctl stop stoker-controller").unwrap();
+        assert_eq!(standby.psql("stoker", "SELECT COUNT(*) FROM released").unwrap(), format!("{stopped}\n"));
+        lab.run("exec --all -- true").ok();
+        assert_eq!(states(&lab).iter().filter(|state| *state == "silent").count(), stopped);
+    }
+}
