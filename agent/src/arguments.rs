@@ -41,6 +41,10 @@ pub enum Command {
     ///
     /// The command exits with 1 unless the machine is connected.
     Status,
+    /// Replace this node's private key
+    ///
+    /// The node keeps its name and its steps. The agent restarts, and the controller then refuses the old key.
+    RotateKey,
     /// Take this machine out of the fleet
     ///
     /// The service is disabled, the controller removes the node, and the node's identity is deleted. What was deployed
@@ -88,4 +92,7 @@ pub struct JoinOptions {
     /// Reach the controller through this HTTP proxy, now and later [default: the one in /etc/stoker/controller-proxy]
     #[arg(long, value_name = "URL")]
     pub proxy: Option<String>,
+    /// Trust the token's authority, for a node whose own was retired while it was away
+    #[arg(long)]
+    pub new_authority: bool,
 }

@@ -43,7 +43,7 @@ impl Reached {
 
 /// Connects with the node's certificate.
 pub async fn as_node(state: &StateDir, identity: &Identity) -> anyhow::Result<Reached> {
-    let key = std::fs::read(state.key()).with_context(|| format!("cannot read {}", state.key().display()))?;
+    let key = identity.key(state)?;
     let tls = tls()
         .ca_certificate(Certificate::from_pem(&identity.authority))
         .identity(Credentials::from_pem(&identity.certificate, key));
@@ -100,6 +100,9 @@ fn cause(error: &anyhow::Error) -> String {
     match tls {
         Some(rustls::Error::InvalidCertificate(CertificateError::NotValidYetContext { .. })) => clock("far behind"),
         Some(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { .. })) => clock("far ahead of"),
+        Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
+            "this node does not know its certificate's authority; if the node's own has been retired, run `stoker-agent join TOKEN --new-authority`".into()
+        }
         _ => root.to_string(),
     }
 }

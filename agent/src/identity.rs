@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use stoker_io::durable;
 use stoker_node::state::StateDir;
 
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
 pub struct Identity {
     pub name: String,
     /// As in the facts, of the machine that enrolled.
@@ -15,10 +15,13 @@ pub struct Identity {
     /// The address given to `join`, if any.
     pub address: Option<IpAddr>,
     pub controllers: Vec<String>,
-    /// The certificate authority's certificate (PEM).
+    /// The certificate authority's certificate (PEM). During a rotation there are two.
     pub authority: String,
     /// The node's certificate (PEM).
     pub certificate: String,
+    /// A new key (PEM) is stored here first, so that it and its certificate change together.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub new_key: Option<String>,
 }
 
 impl Identity {
@@ -39,18 +42,35 @@ impl Identity {
         self.write(state)
     }
 
-    /// Stores what the controller has said. It says so again on the next stream, so a failure need not end this one.
-    pub fn amend(state: &StateDir, change: impl FnOnce(&mut Self)) {
-        let amend = || {
-            let _lock = state.lock_identity()?;
-            let before = Self::load(state)?.context("it is gone")?;
-            let mut after = before.clone();
-            change(&mut after);
-            if after == before { Ok(()) } else { after.write(state) }
-        };
-        if let Err(error) = amend() {
-            tracing::warn!("cannot update the node's identity: {error:#}");
-        }
+    /// Stores what the controller has said, and tells whether that has worked. The controller says so again on the next
+    /// stream, so a failure need not end this one.
+    pub fn amend(state: &StateDir, change: impl FnOnce(&mut Self) -> anyhow::Result<()>) -> bool {
+        Self::update(state, change)
+            .inspect_err(|error| tracing::warn!("cannot update the node's identity: {error:#}"))
+            .is_ok()
+    }
+
+    pub fn update(state: &StateDir, change: impl FnOnce(&mut Self) -> anyhow::Result<()>) -> anyhow::Result<()> {
+        let _lock = state.lock_identity()?;
+        let before = Self::load(state)?.context("it is gone")?;
+        let mut after = before.clone();
+        change(&mut after)?;
+        if after == before { Ok(()) } else { after.write(state) }
+    }
+
+    /// The node's private key, as PEM.
+    pub fn key(&self, state: &StateDir) -> anyhow::Result<String> {
+        let in_file =
+            || std::fs::read_to_string(state.key()).with_context(|| format!("cannot read {}", state.key().display()));
+        self.new_key.clone().map_or_else(in_file, Ok)
+    }
+
+    /// Moves any new key into the key's own file.
+    pub fn put_key_in_place(state: &StateDir) -> anyhow::Result<()> {
+        Self::update(state, |identity| match identity.new_key.take() {
+            Some(key) => Ok(durable::write(&state.key(), key.as_bytes())?),
+            None => Ok(()),
+        })
     }
 
     /// The address that works stays, even if the controller no longer names it.

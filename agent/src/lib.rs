@@ -15,6 +15,7 @@ pub mod connection;
 pub mod dial;
 pub mod enrol;
 mod identity;
+mod key;
 pub mod program;
 pub mod proxy;
 mod redial;

@@ -8,7 +8,7 @@ use stoker_node::state::StateDir;
 use stoker_node::{apply, standalone};
 
 use crate::arguments::{Arguments, Command};
-use crate::{connection, dial, enrol, status, upgrade};
+use crate::{connection, dial, enrol, key, status, upgrade};
 
 fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let state = StateDir::new(std::path::absolute(arguments.state_dir)?);
@@ -23,6 +23,7 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
             let connected = runtime()?.block_on(status::show(&state))?;
             return Ok(if connected { ExitCode::SUCCESS } else { ExitCode::FAILURE });
         }
+        Command::RotateKey => runtime()?.block_on(key::rotate(&state)),
         Command::Leave => runtime()?.block_on(enrol::leave(&state)),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -1,4 +1,4 @@
-//! The agent's own unit, as `join` and `leave` switch it on and off.
+//! The agent's own unit, as its commands switch it on and off.
 
 use std::path::Path;
 use std::process::Command;
@@ -13,6 +13,10 @@ pub fn serves(state: &StateDir) -> bool {
 
 pub fn start() -> anyhow::Result<()> {
     systemctl(&["enable", "--now"])
+}
+
+pub fn restart() -> anyhow::Result<()> {
+    systemctl(&["restart"])
 }
 
 pub fn stop() -> anyhow::Result<()> {

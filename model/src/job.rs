@@ -9,7 +9,7 @@ use crate::step::{Claim, KillMode, Kind, Shell, Step};
 
 /// What an agent of this version can carry out. An older agent would pass over a field that it does not know, so each
 /// new one gets a name here, and a line in [`Job::needed_abilities`].
-pub const ABILITIES: [&str; 27] = [
+pub const ABILITIES: [&str; 28] = [
     "packages",
     "containers",
     "confirm",
@@ -37,7 +37,11 @@ pub const ABILITIES: [&str; 27] = [
     "one-off",
     TRANSFERS,
     INSPECT_AHEAD,
+    AUTHORITIES,
 ];
+
+/// The ability to move to a new certificate authority. No job needs it.
+pub const AUTHORITIES: &str = "authorities";
 
 /// The ability to run a balancer's `traffic` scripts. No job needs it.
 pub const TRAFFIC: &str = "traffic";

@@ -44,6 +44,11 @@ pub enum ToNode {
     RollCall(String),
     /// A new certificate (PEM) for the node's key.
     Certificate(String),
+    /// The authorities that the node is to trust (PEM). With a certificate from the newest, the node also dials again.
+    Authorities {
+        pem: String,
+        certificate: Option<String>,
+    },
     /// Controllers have come or gone. The node moves to the first address, if that is new in its place.
     Addresses(Vec<String>),
     /// With the transfer's id.

@@ -121,6 +121,12 @@ impl StateDir {
         folder.lock().map(|()| folder)
     }
 
+    /// Two rotations at once could leave the node with a key that the controller has dropped.
+    pub fn lock_key_rotation(&self) -> std::io::Result<File> {
+        let file = File::create(self.0.join("key.lock"))?;
+        file.lock().map(|()| file)
+    }
+
     /// Keeps any other agent off this folder for as long as the file is open. Gives `None` if one is running.
     pub fn claim(&self) -> anyhow::Result<Option<File>> {
         let lock = File::create(self.0.join("lock"))

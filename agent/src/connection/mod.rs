@@ -8,7 +8,7 @@ mod transfer;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use sd_notify::NotifyState;
 use stoker_model::protocol::{ToNode, Welcome};
 use stoker_node::journal::Journal;
@@ -35,7 +35,7 @@ const AWAIT_JOIN: Duration = Duration::from_millis(250);
 /// A stream that lasted this long was a good one: after it, the backoff starts over.
 const STEADY: Duration = Duration::from_secs(1);
 
-/// A stream that the node is leaving for another controller. It stays open until the next has taken its place, so the
+/// A stream that the node is leaving, for another controller or to show a new certificate. It stays open until the next has taken its place, so the
 /// node is never offline.
 type Left = (Session<Node>, Streaming<ToAgent>);
 
@@ -124,9 +124,29 @@ async fn connect(
     session.spawn(facts::report_changes(source, first_facts, out.clone()));
     session.spawn(watch::drift(worker.clone(), out.clone()));
     session.spawn(watch::health(worker.clone(), out));
+    let learn_addresses = |given: &[String]| {
+        Identity::amend(state, |identity| {
+            identity.learn_addresses(&address, given);
+            Ok(())
+        })
+    };
+    let mut held = identity.certificate.clone();
+    let mut store_credentials = |certificate: Option<&String>, authority: Option<&String>| {
+        let is_stored = Identity::amend(state, |identity| {
+            ensure!(identity.certificate == held, "it has another key than this stream");
+            identity.certificate = certificate.unwrap_or(&held).clone();
+            identity.authority = authority.unwrap_or(&identity.authority).clone();
+            Ok(())
+        });
+        if let (true, Some(certificate)) = (is_stored, certificate) {
+            held.clone_from(certificate);
+        }
+        is_stored
+    };
     let mut first = None;
     let mut spread = Duration::ZERO;
     let mut moves_at = None;
+    let mut has_new_authority = false;
     loop {
         let message = tokio::select! {
             message = incoming.message() => message.map_err(dial::refused)?.context("the controller closed the stream")?,
@@ -137,7 +157,7 @@ async fn connect(
         match &message {
             ToNode::Welcome(welcome) => {
                 worker.host.channel.send_replace(Some(channel.clone()));
-                Identity::amend(state, |identity| identity.learn_addresses(&address, &welcome.addresses));
+                learn_addresses(&welcome.addresses);
                 first = welcome.addresses.first().cloned();
                 spread = welcome.spread;
                 drop(left.take());
@@ -145,16 +165,26 @@ async fn connect(
                 on_welcome(&address, welcome);
             }
             ToNode::Addresses(given) => {
-                Identity::amend(state, |identity| identity.learn_addresses(&address, given));
+                learn_addresses(given);
                 // Only when the first changes, so that a node which cannot reach it does not try without end.
                 if std::mem::replace(&mut first, given.first().cloned()) != first {
-                    let when = tokio::time::Instant::now() + spread.mul_f64(fastrand::f64());
-                    moves_at = (first.as_ref() != Some(&address)).then_some(when);
+                    let must_move = first.as_ref() != Some(&address) || has_new_authority;
+                    moves_at = must_move.then(|| some_time_within(spread));
                 }
             }
-            ToNode::Certificate(pem) => Identity::amend(state, |identity| identity.certificate.clone_from(pem)),
+            ToNode::Certificate(pem) => drop(store_credentials(Some(pem), None)),
+            ToNode::Authorities { pem, certificate } => {
+                if store_credentials(certificate.as_ref(), Some(pem)) && certificate.is_some() {
+                    has_new_authority = true;
+                    moves_at = Some(some_time_within(spread));
+                }
+            }
             _ => {}
         }
         session.receive(message);
     }
+}
+
+fn some_time_within(spread: Duration) -> tokio::time::Instant {
+    tokio::time::Instant::now() + spread.mul_f64(fastrand::f64())
 }

@@ -90,7 +90,7 @@ impl<H: Host> Session<H> {
             ToNode::Transfer(id, request) => self.transfer(id, request),
             ToNode::RollCall(boot) => self.answer(async { FromNode::Present(boot) }),
             // That is for whoever dials.
-            ToNode::Certificate(_) | ToNode::Addresses(_) => {}
+            ToNode::Certificate(_) | ToNode::Authorities { .. } | ToNode::Addresses(_) => {}
             ToNode::Start(id, job) => {
                 worker.start(id.clone(), *job);
                 self.relay(id, 0);

@@ -58,7 +58,7 @@ pub async fn use_left_token(state: &StateDir) -> anyhow::Result<()> {
         let Some(text) = durable::found(fs::read_to_string(&path))? else { return Ok(()) };
         let token = read_token(&text)?;
         // A node needs no token from its own controller, and must not take new labels from one by itself.
-        if !Identity::own(state)?.is_some_and(|node| pin::matches_pem(&node.authority, &token.pin)) {
+        if !Identity::own(state)?.is_some_and(|node| Pinned::new(&token).matches_any_of(&node.authority)) {
             // A name is for good, and DHCP or cloud-init may be about to set one.
             ensure!(
                 facts::hostname()?.split('.').next() != Some("localhost"),
@@ -111,7 +111,7 @@ fn forget(state: &StateDir, also: Option<PathBuf>) -> anyhow::Result<()> {
 }
 
 async fn enrol(state: &StateDir, token: JoinToken, options: JoinOptions) -> anyhow::Result<()> {
-    let JoinOptions { name, address, proxy: given_proxy } = options;
+    let JoinOptions { name, address, proxy: given_proxy, new_authority } = options;
     let proxy = match &given_proxy {
         Some(url) => Some(Proxy::new(url)?),
         None => Proxy::configured(state)?,
@@ -120,11 +120,13 @@ async fn enrol(state: &StateDir, token: JoinToken, options: JoinOptions) -> anyh
     if state.is_default() {
         refuse_beside_local_stacks()?;
     }
+    let verifier = Arc::new(Pinned::new(&token));
     let enrolled = Identity::own(state)?;
     if let Some(enrolled) = &enrolled {
-        if !pin::matches_pem(&enrolled.authority, &token.pin) {
+        Identity::put_key_in_place(state)?;
+        if !new_authority && !verifier.matches_any_of(&enrolled.authority) {
             bail!(
-                "this machine is already the node {} of another controller; run `stoker-agent leave` first",
+                "this machine is already the node {} of another controller; run `stoker-agent leave` first or, if that controller has replaced its authority, pass --new-authority",
                 enrolled.name
             );
         }
@@ -141,7 +143,6 @@ async fn enrol(state: &StateDir, token: JoinToken, options: JoinOptions) -> anyh
         "this machine has a copy of the state of {name}, and its host name too; pick another with --name, or pass `--name {name}` if it takes that machine's place"
     );
 
-    let verifier = Arc::new(Pinned::new(token.pin));
     let dial = async |addresses: &[String]| {
         dial::first(addresses, proxy.as_ref(), |endpoint| {
             endpoint.tls_config_with_verifier(dial::tls(), verifier.clone())
@@ -189,6 +190,7 @@ async fn enrol(state: &StateDir, token: JoinToken, options: JoinOptions) -> anyh
         controllers: Vec::new(),
         authority: reply.authority,
         certificate: reply.certificate,
+        new_key: None,
     };
     identity.learn_addresses(&reached, &reply.addresses);
     if let (Some(proxy), Some(_)) = (&proxy, given_proxy) {
@@ -247,7 +249,12 @@ mod tests {
 
     #[test]
     fn a_token_is_read_through_white_space_and_refused_when_cut_short() {
-        let token = JoinToken { addresses: vec!["controller:7470".into()], pin: vec![1; 32], secret: vec![2; 32] };
+        let token = JoinToken {
+            addresses: vec!["controller:7470".into()],
+            pin: vec![1; 32],
+            secret: vec![2; 32],
+            next_pin: None,
+        };
         let text = format!("{TOKEN_PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(token.encode_to_vec()));
         assert_eq!(read_token(&format!("\u{feff} {}\r\n{}\r\n", &text[..76], &text[76..])).unwrap(), token);
         for length in 0..text.len() {

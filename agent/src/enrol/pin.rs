@@ -1,4 +1,4 @@
-//! Trust at first contact: the server's chain must lead to the certificate that the token pins.
+//! Trust at first contact: the server's chain must lead to a certificate that the token pins.
 
 use std::sync::Arc;
 
@@ -9,25 +9,29 @@ use rustls::crypto::{WebPkiSupportedAlgorithms, aws_lc_rs::default_provider, ver
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, Error, PeerIncompatible, RootCertStore, SignatureScheme};
+use stoker_proto::JoinToken;
 
 #[derive(Debug)]
 pub struct Pinned {
-    pin: Vec<u8>,
+    pins: Vec<Vec<u8>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
 impl Pinned {
-    pub fn new(pin: Vec<u8>) -> Self {
-        Self { pin, algorithms: default_provider().signature_verification_algorithms }
+    pub fn new(token: &JoinToken) -> Self {
+        Self {
+            pins: [token.pin.clone()].into_iter().chain(token.next_pin.clone()).collect(),
+            algorithms: default_provider().signature_verification_algorithms,
+        }
     }
-}
 
-fn matches(certificate: &CertificateDer, pin: &[u8]) -> bool {
-    digest(&SHA256, certificate).as_ref() == pin
-}
+    fn matches(&self, certificate: &CertificateDer) -> bool {
+        self.pins.iter().any(|pin| digest(&SHA256, certificate).as_ref() == pin)
+    }
 
-pub fn matches_pem(certificate: &str, pin: &[u8]) -> bool {
-    CertificateDer::from_pem_slice(certificate.as_bytes()).is_ok_and(|certificate| matches(&certificate, pin))
+    pub fn matches_any_of(&self, pem: &str) -> bool {
+        CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().any(|certificate| self.matches(&certificate))
+    }
 }
 
 impl ServerCertVerifier for Pinned {
@@ -39,7 +43,7 @@ impl ServerCertVerifier for Pinned {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let authority = chain.iter().find(|certificate| matches(certificate, &self.pin)).ok_or_else(|| {
+        let authority = chain.iter().find(|certificate| self.matches(certificate)).ok_or_else(|| {
             Error::General(
                 "its certificate authority does not match the token's pin, so the secret was not sent".into(),
             )
@@ -97,7 +101,8 @@ mod tests {
     fn only_a_server_that_the_pinned_authority_signed_is_trusted() {
         let (authority, server) = chain();
         let (other_authority, impostor) = chain();
-        let pinned = Pinned::new(digest(&SHA256, &authority).as_ref().to_vec());
+        let pinned =
+            Pinned::new(&JoinToken { pin: digest(&SHA256, &authority).as_ref().to_vec(), ..JoinToken::default() });
         let trusts = |leaf, shown: &CertificateDer| {
             let name = SERVER_NAME.try_into().unwrap();
             pinned.verify_server_cert(leaf, std::slice::from_ref(shown), &name, &[], UnixTime::now()).is_ok()

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use stoker_client::config::ClientConfig;
-use stoker_client::dial::{self, Failover};
+use stoker_client::dial::{self, Dialled, Failover};
 use stoker_model::names::RunId;
 use stoker_pki::Caller;
 use stoker_proto::operator_client::OperatorClient;
 use stoker_proto::run_selector::Selector;
-use stoker_proto::{Nothing, RunSelector};
+use stoker_proto::{RenewRequest, Renewal, RunSelector};
 use tonic::{Code, Status};
 
 use super::{Failure, Outcome, local, text};
@@ -22,26 +22,51 @@ const RESEND_LIMIT: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub struct Client {
     pub api: OperatorClient<Failover>,
+    /// Of the operator file.
+    path: PathBuf,
 }
 
 impl Client {
+    /// It renews the operator file if that is due.
     pub async fn connect(named: Option<&Path>) -> Outcome<Self> {
         let path = find_config(named)?;
         let config = ClientConfig::read(&path).map_err(|error| Failure::BadInput(format!("{error:#}")))?;
-        // What the controller says is as long as the fleet is large.
-        let client =
-            Self { api: OperatorClient::new(dial::failover(&config).await?).max_decoding_message_size(usize::MAX) };
-        if let Some(own) = Caller::of_pem(&config.certificate).filter(Caller::is_past_half_life) {
-            let certificate =
-                client.insist(|mut api| async move { api.renew(Nothing {}).await }).await?.into_inner().certificate;
-            if let Err(error) = (ClientConfig { certificate, ..config }).write(&path) {
-                text::warn(format!(
-                    "the certificate expires on {}, and cannot be renewed: {error:#}",
-                    own.expires.date()
-                ));
+        let Dialled { channel, has_other_authorities } = dial::failover(&config).await?;
+        let client = Self::new(channel, path);
+        let problem = match Caller::of_pem(&config.certificate) {
+            _ if has_other_authorities => {
+                "the controller's authority has changed, and the operator file cannot follow".into()
             }
+            Some(own) if own.is_past_half_life() => {
+                format!("the certificate expires on {}, and cannot be renewed", own.expires.date())
+            }
+            _ => return Ok(client),
+        };
+        let renewed = client.renew(config).await?;
+        if let Err(error) = renewed.write(&client.path) {
+            text::warn(format!("{problem}: {error:#}"));
+            return Ok(client);
         }
-        Ok(client)
+        // The controller counts the operator as moved once it has seen the new certificate.
+        let moved = if has_other_authorities { dial::failover(&renewed).await.ok() } else { None };
+        Ok(moved.map_or(client.clone(), |dialled| Self::new(dialled.channel, client.path)))
+    }
+
+    pub async fn connect_again(&self) -> Outcome<Self> {
+        Self::connect(Some(&self.path)).await
+    }
+
+    fn new(channel: Failover, path: PathBuf) -> Self {
+        // What the controller says is as long as the fleet is large.
+        Self { api: OperatorClient::new(channel).max_decoding_message_size(usize::MAX), path }
+    }
+
+    async fn renew(&self, config: ClientConfig) -> Outcome<ClientConfig> {
+        let renew = |mut api: OperatorClient<_>| async move { api.renew(RenewRequest { takes_authority: true }).await };
+        let Renewal { certificate, authority } = self.insist(renew).await?.into_inner();
+        // A controller of 0.1.0 names none.
+        let authority = if authority.is_empty() { config.authority } else { authority };
+        Ok(ClientConfig { certificate, authority, ..config })
     }
 
     /// Sends a request until it is answered. It must be safe to repeat, as one that starts a run is by the run's id.

@@ -1,6 +1,7 @@
 //! The command line. Results go to standard output; progress and errors go to standard error.
 
 mod arguments;
+mod authority;
 mod backup;
 mod client;
 mod copy;
@@ -136,6 +137,7 @@ async fn carry_out<S: Server>(command: Command, connect: impl AsyncFnOnce() -> O
         Command::Cp { from, to } => copy::copy(from, to, connect(), json).await,
         Command::Serve(options) => serve::serve::<S>(options).await,
         Command::Operator(command) => team::operator(connect().await?, command, json).await,
+        Command::Authority(command) => authority::authority(connect().await?, command, json).await,
         Command::Web => team::web(connect().await?, json).await,
         Command::Init { folder } => init::init(&folder, json),
         Command::Schema { module } => text::print_json(&if module { schema::of_module() } else { schema::of_stack() }),

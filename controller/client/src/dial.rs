@@ -41,18 +41,38 @@ pub type Failover = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>
 /// With the one that was last reached first.
 type Addresses = Arc<Mutex<Vec<String>>>;
 
+/// What the connections of one client share.
+#[derive(Clone)]
+struct Dialler {
+    tls: TlsConnector,
+    addresses: Addresses,
+    /// The authorities that the last controller has shown beside its own certificate.
+    shown: Arc<Mutex<Vec<CertificateDer<'static>>>>,
+}
+
+impl Dialler {
+    fn new(config: &ClientConfig) -> anyhow::Result<Self> {
+        Ok(Self { tls: tls(config)?, addresses: Arc::new(config.addresses.clone().into()), shown: Arc::default() })
+    }
+}
+
+pub struct Dialled {
+    pub channel: Failover,
+    /// The controller has other authorities than the configuration, as after a rotation.
+    pub has_other_authorities: bool,
+}
+
 pub async fn channel(config: &ClientConfig) -> anyhow::Result<Channel> {
-    open(tls(config)?, Arc::new(config.addresses.clone().into())).await
+    open(Dialler::new(config)?).await
 }
 
 /// It also moves on from a controller that answers and cannot serve, and takes the call to the next.
-pub async fn failover(config: &ClientConfig) -> anyhow::Result<Failover> {
-    let tls = tls(config)?;
-    let addresses: Addresses = Arc::new(config.addresses.clone().into());
-    let current = Arc::new(Mutex::new(open(tls.clone(), addresses.clone()).await?));
+pub async fn failover(config: &ClientConfig) -> anyhow::Result<Dialled> {
+    let dialler = Dialler::new(config)?;
+    let current = Arc::new(Mutex::new(open(dialler.clone()).await?));
+    let has_other_authorities = *dialler.shown.lock() != authorities(config)?;
     let call = move |request: Request<Body>| {
-        let tls = tls.clone();
-        let addresses = addresses.clone();
+        let dialler = dialler.clone();
         let current = current.clone();
         async move {
             let (head, body) = request.into_parts();
@@ -61,7 +81,7 @@ pub async fn failover(config: &ClientConfig) -> anyhow::Result<Failover> {
             } else {
                 (None, Some(body.collect().await?.to_bytes()))
             };
-            let mut tries = if whole.is_some() { addresses.lock().len() } else { 1 };
+            let mut tries = if whole.is_some() { dialler.addresses.lock().len() } else { 1 };
             loop {
                 let channel = current.lock().clone();
                 let body = stream.take().unwrap_or_else(|| Body::new(Full::new(whole.clone().unwrap_or_default())));
@@ -69,8 +89,8 @@ pub async fn failover(config: &ClientConfig) -> anyhow::Result<Failover> {
                 if !response.headers().contains_key(UNTRIED) {
                     return Ok(response);
                 }
-                addresses.lock().rotate_left(1);
-                let Ok(next) = open(tls.clone(), addresses.clone()).await else { return Ok(response) };
+                dialler.addresses.lock().rotate_left(1);
+                let Ok(next) = open(dialler.clone()).await else { return Ok(response) };
                 *current.lock() = next;
                 tries -= 1;
                 if tries == 0 {
@@ -79,12 +99,16 @@ pub async fn failover(config: &ClientConfig) -> anyhow::Result<Failover> {
             }
         }
     };
-    Ok(Failover::new(tower::service_fn(call)))
+    Ok(Dialled { channel: Failover::new(tower::service_fn(call)), has_other_authorities })
+}
+
+fn authorities(config: &ClientConfig) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    Ok(CertificateDer::pem_slice_iter(config.authority.as_bytes()).collect::<Result<_, _>>()?)
 }
 
 fn tls(config: &ClientConfig) -> anyhow::Result<TlsConnector> {
     let mut roots = rustls::RootCertStore::empty();
-    roots.add(CertificateDer::from_pem_slice(config.authority.as_bytes())?)?;
+    authorities(config)?.into_iter().try_for_each(|authority| roots.add(authority))?;
     let certificate = CertificateDer::from_pem_slice(config.certificate.as_bytes())?;
     let key = PrivateKeyDer::from_pem_slice(config.key.as_bytes())?;
     let mut tls = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
@@ -95,15 +119,16 @@ fn tls(config: &ClientConfig) -> anyhow::Result<TlsConnector> {
     Ok(Arc::new(tls).into())
 }
 
-async fn open(tls: TlsConnector, addresses: Addresses) -> anyhow::Result<Channel> {
+async fn open(dialler: Dialler) -> anyhow::Result<Channel> {
     let connector = tower::service_fn(move |_| {
-        let tls = tls.clone();
-        let addresses = addresses.clone();
+        let Dialler { tls, addresses, shown } = dialler.clone();
         async move {
             let mut order = addresses.lock().clone();
             let (reached, stream) = stoker_io::dial::first(&order, |address| connect(address, &tls)).await?;
             order.rotate_left(reached);
             *addresses.lock() = order;
+            *shown.lock() =
+                stream.get_ref().1.peer_certificates().unwrap_or_default().iter().skip(1).cloned().collect();
             anyhow::Ok(TokioIo::new(stream))
         }
     });
@@ -126,7 +151,16 @@ async fn connect(address: &str, tls: &TlsConnector) -> Result<TlsStream<TcpStrea
         anyhow::Ok(tls.connect(SERVER_NAME.try_into()?, stream).await?)
     };
     match tokio::time::timeout(CONNECT, handshake).await {
-        Ok(connected) => connected.map_err(|error| error.to_string()),
+        Ok(connected) => connected.map_err(explain),
         Err(_) => Err("it does not answer".into()),
+    }
+}
+
+fn explain(error: anyhow::Error) -> String {
+    match error.downcast_ref::<std::io::Error>().and_then(|error| error.get_ref()?.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer)) => {
+            "the operator file does not know its certificate's authority; the file is for another controller, or its authority has been retired".into()
+        }
+        _ => error.to_string(),
     }
 }

@@ -1,5 +1,6 @@
 //! Everything that can change the engine's state.
 
+use super::authorities::AuthorityKeys;
 use super::events::AuditEntry;
 use super::logs::MaskedLog;
 use super::team::Operator;
@@ -16,11 +17,9 @@ pub enum Command {
         name: String,
         fresh_id: String,
     },
-    /// The operator has shown a certificate that lasts longer than the one before.
-    OperatorRenewed {
-        operator: Operator,
-        expires_at: i64,
-    },
+    /// The operator has shown a renewed certificate. This has what that changes.
+    OperatorRenewed(Operator),
+    ReplaceAuthorities(AuthorityKeys),
 
     AddWebhook(Webhook),
     /// Stores how far its deliveries have got, unless it has been removed.

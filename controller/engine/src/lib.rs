@@ -9,6 +9,7 @@
 //! nodes' streams, but refuses every change and passes over what nodes report. They report it again afterwards. With a
 //! shared database it stops instead, since another controller may be able to write.
 
+pub mod authorities;
 mod command;
 mod driver;
 mod error;

@@ -70,9 +70,10 @@ impl State {
             Command::RevokeOperator { name, fresh_id } => {
                 self.change_team(name.clone(), effects, |team| team.revoke(&name, fresh_id))?
             }
-            Command::OperatorRenewed { operator, expires_at } => {
-                self.change_team(operator.name.clone(), effects, |team| team.renew(operator, expires_at))?
+            Command::OperatorRenewed(operator) => {
+                self.change_team(operator.name.clone(), effects, |team| team.renew(operator))?
             }
+            Command::ReplaceAuthorities(keys) => effects.records.push(Record::Authorities(keys)),
 
             Command::AddWebhook(webhook) => {
                 let added = self.webhooks.add(Webhook { cursor: self.events.last(), ..webhook })?;

@@ -6,6 +6,7 @@ use stoker_model::names::WebhookName;
 use stoker_redaction::SecretSet;
 use stoker_scheduler::records::AttemptKey;
 
+use super::authorities::AuthorityKeys;
 use super::events::Event;
 use super::logs::{LogPosition, LogRecord};
 use super::team::Operator;
@@ -37,6 +38,7 @@ pub enum Record {
     Event(Event),
     Log(LogRecord),
     Operator(String, Option<Operator>),
+    Authorities(AuthorityKeys),
     Webhook(WebhookName, Option<Webhook>),
     /// By its id.
     Secrets(String, Option<Arc<SecretSet>>),

@@ -28,6 +28,8 @@ pub struct Operator {
     pub since: i64,
     /// Of the latest certificate that it has been given at first, or has shown.
     pub expires_at: Option<i64>,
+    /// The name of the authority whose certificate it was given or has last shown. It is kept up only during a rotation.
+    pub authority: String,
 }
 
 impl Operator {
@@ -40,6 +42,7 @@ impl Operator {
             added_by: String::new(),
             since: 0,
             expires_at: None,
+            authority: String::new(),
         }
     }
 }
@@ -95,9 +98,9 @@ impl Team {
         Ok(())
     }
 
-    pub(crate) fn renew(&mut self, operator: Operator, expires_at: i64) -> Result<(), Refusal> {
+    pub(crate) fn renew(&mut self, operator: Operator) -> Result<(), Refusal> {
         self.recognise(&operator.name, &operator.id)?;
-        self.0.insert(operator.name.clone(), Operator { expires_at: Some(expires_at), ..operator });
+        self.0.insert(operator.name.clone(), operator);
         Ok(())
     }
 }

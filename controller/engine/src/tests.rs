@@ -147,6 +147,7 @@ async fn a_change_and_its_audit_entry_are_one_commit_and_a_refusal_leaves_neithe
         added_by: "admin".into(),
         since: 0,
         expires_at: None,
+        authority: String::new(),
     };
     let audited = |change: scheduler::Command| {
         let entry = AuditEntry { kind: AuditKind::Done, message: String::new(), about: Default::default() };

@@ -1,5 +1,7 @@
 //! Stoker's certificate authority, and what its certificates say of their holders. It reads and writes no file.
 
+mod trust;
+
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -11,7 +13,9 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use stoker_model::digest;
 use time::{Duration, OffsetDateTime};
-use x509_parser::prelude::{FromDer, X509Certificate};
+use x509_parser::prelude::{FromDer, X509Certificate, X509Name};
+
+pub use self::trust::Trust;
 
 /// Certificates are dated back by this much, so that a clock that is some minutes behind does no harm.
 const SKEW: Duration = Duration::hours(1);
@@ -45,6 +49,8 @@ pub struct Caller {
     pub id: String,
     /// The digest of the public key.
     pub key: String,
+    /// The [name](Authority::name) of the authority that has signed it.
+    pub authority: String,
     pub issued: OffsetDateTime,
     pub expires: OffsetDateTime,
     /// DER.
@@ -57,9 +63,10 @@ impl Caller {
         let unit = certificate.subject().iter_organizational_unit().next()?.as_str().ok()?;
         Some(Self {
             party: [Party::Node, Party::Operator, Party::Controller].into_iter().find(|party| party.word() == unit)?,
-            name: certificate.subject().iter_common_name().next()?.as_str().ok()?.into(),
+            name: common_name(certificate.subject())?,
             id: certificate.subject().iter_organization().filter_map(|id| id.as_str().ok()).collect(),
             key: digest::of(&certificate.public_key().subject_public_key.data),
+            authority: common_name(certificate.issuer())?,
             issued: certificate.validity().not_before.to_datetime().checked_add(SKEW)?,
             expires: certificate.validity().not_after.to_datetime(),
             certificate: der.into(),
@@ -75,7 +82,13 @@ impl Caller {
     }
 }
 
+fn common_name(name: &X509Name) -> Option<String> {
+    Some(name.iter_common_name().next()?.as_str().ok()?.into())
+}
+
 pub struct Authority {
+    /// No two of one fleet have the same. A handshake picks the authority by it, so it says whose key has signed.
+    pub name: String,
     issuer: Issuer<'static, KeyPair>,
     pub certificate: CertificateDer<'static>,
     pub pem: String,
@@ -88,7 +101,8 @@ impl Authority {
     /// A new authority's certificate and key, as one PEM text.
     pub fn generate() -> anyhow::Result<String> {
         let key = KeyPair::generate()?;
-        let mut params = params("Stoker certificate authority", AUTHORITY_LIFE, Vec::new())?;
+        let name = format!("Stoker certificate authority {:08x}", u32::from_be_bytes(stoker_model::random()?));
+        let mut params = params(&name, AUTHORITY_LIFE, Vec::new())?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         Ok(params.self_signed(&key)?.pem() + &key.serialize_pem())
@@ -97,9 +111,11 @@ impl Authority {
     pub fn from_pem(text: &str, life: std::time::Duration) -> anyhow::Result<Self> {
         let (pem, key) = text.split_at(text.find("-----BEGIN PRIVATE KEY").context("it holds no private key")?);
         let certificate = CertificateDer::from_pem_slice(pem.as_bytes())?;
+        let (_, parsed) = X509Certificate::from_der(&certificate)?;
         Ok(Self {
+            name: common_name(parsed.subject()).context("its certificate has no name")?,
             issuer: Issuer::from_ca_cert_der(&certificate, KeyPair::from_pem(key)?)?,
-            expires: X509Certificate::from_der(&certificate)?.1.validity().not_after.to_datetime(),
+            expires: parsed.validity().not_after.to_datetime(),
             certificate,
             pem: pem.into(),
             life: life.try_into()?,

@@ -11,7 +11,7 @@ use stoker_plan::RenderReply;
 use super::access_scope::AccessScope;
 use super::effects::Ticket;
 use super::feeds::Fetch;
-use super::fleet::Applicant;
+use super::fleet::{Applicant, KeyChange};
 use super::records::{Feed, TokenRecord};
 use super::rehearsals::Rehearsals;
 use super::request::{RunGoal, RunRequest};
@@ -47,6 +47,12 @@ pub enum Command {
     Receive {
         node: NodeName,
         message: FromNode,
+    },
+    AnnounceKey(Box<KeyChange>),
+    /// The node has shown a certificate from the authority of that name.
+    NoteAuthority {
+        node: NodeName,
+        authority: String,
     },
     /// The node removes itself. The facts show that it is no clone.
     Leave {

@@ -61,7 +61,7 @@ use self::disruptions::Disruptions;
 use self::effects::Owner;
 pub use self::effects::{Effects, Refusal, Ticket};
 pub use self::feeds::{Feeds, Fetch};
-pub use self::fleet::{Applicant, Fleet, Node};
+pub use self::fleet::{Applicant, Fleet, KeyChange, Node};
 pub use self::membership::Members;
 pub use self::nodes::MAX_DRIFT;
 pub use self::placement::Placements;
@@ -153,6 +153,10 @@ impl Scheduler {
             Command::AssumeOnline(node) => world.fleet.assume_online(&node),
             Command::Disconnect { node, silent } => world.fleet.disconnect(&node, silent, world.now),
             Command::Receive { node, message } => nodes::receive(&node, message, runs, world),
+            Command::AnnounceKey(change) => world.fleet.announce_key(*change, world.now, &mut world.effects)?,
+            Command::NoteAuthority { node, authority } => {
+                world.fleet.note_authority(&node, authority, &mut world.effects)
+            }
             Command::Leave { node, key, facts } => nodes::leave(&node, &key, *facts, runs, world)?,
 
             Command::AddToken(token) => world.fleet.tokens_mut().add(token, world.now, &mut world.effects),

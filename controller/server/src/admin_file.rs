@@ -1,10 +1,10 @@
 //! Keeps this controller's `admin.toml` current: its certificate, its addresses, and the id that `admin` has now.
 
-use stoker_pki::Authority;
 use stoker_store::Store;
 use tokio::sync::watch;
 
 use super::addresses;
+use super::authorities::Authorities;
 use super::cluster::Roster;
 use super::state::StateDir;
 use crate::{Arc, Duration, SocketAddr};
@@ -15,7 +15,7 @@ const EVERY: Duration = Duration::from_secs(60);
 pub struct AdminFile {
     pub store: Store,
     pub state: Arc<StateDir>,
-    pub authority: Arc<Authority>,
+    pub authorities: Authorities,
     pub roster: watch::Receiver<Roster>,
     pub bound: SocketAddr,
 }
@@ -23,7 +23,7 @@ pub struct AdminFile {
 impl AdminFile {
     pub fn write(&self, id: &str) -> anyhow::Result<()> {
         self.state.keep_admin(
-            &self.authority,
+            &self.authorities.trust(),
             id,
             &addresses::for_local_client(self.bound, &self.roster.borrow().addresses()),
         )
@@ -32,15 +32,25 @@ impl AdminFile {
     /// Every controller has an `admin.toml` of its own. One that has been taken away is made again only at the next start.
     pub async fn keep_current(self) {
         let mut roster = self.roster.clone();
+        let mut authorities = self.authorities.changes();
         loop {
-            drop(tokio::time::timeout(EVERY.min(self.authority.check_interval()), roster.changed()).await);
-            // Read anew, since an id that is out of date would undo a revocation in the file.
-            if self.state.admin_file().exists()
-                && let Ok(Ok(id)) = tokio::time::timeout(EVERY, self.store.admin_id()).await
-                && let Err(error) = self.write(&id)
-            {
-                tracing::warn!("{error:#}");
+            let pause = EVERY.min(self.authorities.trust().current.check_interval());
+            tokio::select! {
+                () = tokio::time::sleep(pause) => {}
+                Ok(()) = roster.changed() => {}
+                Ok(()) = authorities.changed() => {}
             }
+            self.refresh().await
+        }
+    }
+
+    pub async fn refresh(&self) {
+        // Read anew, since an id that is out of date would undo a revocation in the file.
+        if self.state.admin_file().exists()
+            && let Ok(Ok(id)) = tokio::time::timeout(EVERY, self.store.admin_id()).await
+            && let Err(error) = self.write(&id)
+        {
+            tracing::warn!("{error:#}");
         }
     }
 }

@@ -1,25 +1,32 @@
 //! The service that nodes call. Who they are comes from the certificate alone.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use rcgen::PublicKeyData;
 use stoker_engine::{Outbox, StreamEnd};
+use stoker_model::digest;
+use stoker_model::job::AUTHORITIES;
 use stoker_model::names::NodeName;
 use stoker_model::protocol::{FromNode, ToNode};
-use stoker_pki::{Authority, Caller};
+use stoker_pki::{Caller, Party, requested_key};
 use stoker_proto::agent_server::Agent;
-use stoker_proto::{Chunk, Facts, FetchRequest, FetchSmallRequest, FromAgent, Nothing, PackageRequest, ToAgent};
-use stoker_scheduler::Command;
+use stoker_proto::{
+    Chunk, Facts, FetchRequest, FetchSmallRequest, FromAgent, Nothing, PackageRequest, ReplaceKeyRequest,
+    ReplaceKeyResponse, ToAgent,
+};
+use stoker_scheduler::{Command, KeyChange};
 use stoker_store::Store;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::access::{Audit, Entry, Refused, Relayed};
+use super::authorities::Authorities;
 use super::cluster::{self, Roster};
 use super::engine::Engine;
 use super::metrics::Metrics;
+use super::node_certificate::NodeCertificate;
 use super::package_repository::PackageRepository;
 use super::patches::{self, Patches};
 use super::redaction::Redactor;
@@ -44,7 +51,7 @@ pub struct AgentService {
     pub engine: Engine,
     pub store: Store,
     pub audit: Audit,
-    pub authority: Arc<Authority>,
+    pub authorities: Authorities,
     pub roster: watch::Receiver<Roster>,
     pub metrics: Metrics,
     pub packages: PackageRepository,
@@ -58,32 +65,49 @@ impl AgentService {
         self.engine.look(move |scheduler| scheduler.fleet().verify(&node, &key)).await?.map_err(refused)
     }
 
+    /// If it cannot be stored, the engine ends the stream once it can store again.
+    async fn note_authority(&self, node: &NodeName, caller: &Caller) {
+        if self.authorities.trust().outgoing.is_some() {
+            let note = Command::NoteAuthority { node: node.clone(), authority: caller.authority.clone() };
+            drop(self.engine.command(note).await);
+        }
+    }
+
     /// Passes a node's messages to the engine, and sends it a new certificate or new addresses whenever those are
     /// due. If the stream was relayed, it gives how long the node had been silent at the end.
     async fn serve_stream(
         &self,
         node: &NodeName,
-        mut caller: Caller,
+        mut certificate: NodeCertificate,
         mut incoming: Streaming<FromAgent>,
         outbox: &Outbox,
         mut roster: watch::Receiver<Roster>,
     ) -> Option<Duration> {
-        let mut renewal_checks = tokio::time::interval(self.authority.check_interval());
+        let shown_authority = certificate.latest.authority.clone();
+        let mut authorities = self.authorities.changes();
+        let mut renewal_checks = tokio::time::interval(self.authorities.trust().current.check_interval());
         let mut redactor = Redactor::new(&self.engine, node);
-        let mut _counted = self.metrics.count_certificate(caller.expires);
+        let mut _counted = self.metrics.count_certificate(certificate.latest.expires);
         loop {
             tokio::select! {
                 biased;
                 _ = renewal_checks.tick() => {
-                    if self.authority.is_due(caller.expires) && let Ok(pem) = self.authority.renew(&caller).map_err(internal) {
-                        caller = Caller::of_pem(&pem).unwrap_or(caller);
-                        _counted = self.metrics.count_certificate(caller.expires);
-                        drop(outbox.send(Ok(ToNode::Certificate(pem).into())));
+                    if let Err(retired) = self.authorities.require(&shown_authority) {
+                        drop(outbox.send(Err(StreamEnd::Failed(retired.into()))));
+                        return None;
+                    }
+                    let trust = self.authorities.trust();
+                    let accepts_current = roster.borrow().others_unaware_of(&trust.current.name).next().is_none();
+                    if let Ok(Some(message)) = certificate.next_message(&trust, accepts_current).map_err(internal) {
+                        _counted = self.metrics.count_certificate(certificate.latest.expires);
+                        drop(outbox.send(Ok(message.into())));
                     }
                 }
+                Ok(()) = authorities.changed() => renewal_checks.reset_immediately(),
                 Ok(()) = roster.changed(), if self.store.is_shared() => {
                     let addresses = roster.borrow_and_update().addresses_for(node);
                     drop(outbox.send(Ok(ToNode::Addresses(addresses).into())));
+                    renewal_checks.reset_immediately();
                 }
                 received = incoming.message() => {
                     let Some(message) = received.ok()? else { return cluster::silence(&incoming.trailers().await.ok()??) };
@@ -124,6 +148,9 @@ impl Agent for AgentService {
         let Some(FromNode::Hello(hello)) = incoming.message().await?.and_then(FromAgent::into_model) else {
             return Err(invalid("a stream must open with Hello"));
         };
+        let can_move = hello.facts.facts.abilities.iter().any(|ability| ability == AUTHORITIES);
+        let trust = self.authorities.trust();
+        let known = (!self.authorities.have_been_rotated()).then_some(trust);
         // Unbounded, so that a slow node never holds the engine up. It gets one message for each that it sends.
         let (outbox, outgoing) = mpsc::unbounded_channel();
         let service = self.clone();
@@ -149,7 +176,9 @@ impl Agent for AgentService {
                 }
                 Ok(()) => {
                     service.links.attach(&node, &outbox);
-                    silence = service.serve_stream(&node, caller, incoming, &outbox, roster).await;
+                    service.note_authority(&node, &caller).await;
+                    let certificate = NodeCertificate::new(caller, can_move, known);
+                    silence = service.serve_stream(&node, certificate, incoming, &outbox, roster).await;
                     service.links.detach(&node, &outbox);
                     tracing::info!(node = &*node, "the stream of {node} has ended");
                 }
@@ -181,6 +210,20 @@ impl Agent for AgentService {
         self.engine.command(Command::Leave { node: node.clone(), key: caller.key, facts }).await?;
         tracing::info!(node = &*node, "{node} has left");
         Ok(Response::new(Nothing {}))
+    }
+
+    async fn replace_key(&self, request: Request<ReplaceKeyRequest>) -> Result<Response<ReplaceKeyResponse>, Status> {
+        let (node, caller) = node(&request)?;
+        let ReplaceKeyRequest { signing_request, facts } = request.into_inner();
+        let key = requested_key(&signing_request)
+            .map_err(|error| invalid(format!("the signing request is not valid: {error}")))?;
+        let trust = self.authorities.trust();
+        let certificate = trust.current.certify(Party::Node, &node, "", &key).map_err(internal)?;
+        let facts = facts.unwrap_or_default().into();
+        let change = KeyChange { node: node.clone(), key: caller.key, next_key: digest::of(key.der_bytes()), facts };
+        self.engine.command(Command::AnnounceKey(Box::new(change))).await?;
+        tracing::info!(node = &*node, "{node} has a new key");
+        Ok(Response::new(ReplaceKeyResponse { certificate, authority: trust.pem() }))
     }
 
     async fn fetch_package(

@@ -15,6 +15,7 @@ use stoker_proto::backup_part::{Header, Part};
 use stoker_store::{Server, Store};
 use tonic::Status;
 
+use super::authorities::Authorities;
 use super::following::Out;
 use super::state::{KEYS, StateDir};
 use super::status::internal;
@@ -96,7 +97,7 @@ async fn build(
     header: Header,
     parts: impl Iterator<Item = anyhow::Result<Part>>,
 ) -> anyhow::Result<()> {
-    let state = StateDir::claim(folder.into())?;
+    let state = Arc::new(StateDir::claim(folder.into())?);
     for name in KEYS {
         write_private(&folder.join(name), header.keys.get(name).with_context(|| format!("it has no {name}"))?)?;
     }
@@ -104,11 +105,12 @@ async fn build(
     let database = state.database(server)?;
     Store::load(&database, state.seal()?, header.schema, rows).await?;
     // From now on, a controller with other keys is refused.
-    let authority = state.authority(Duration::ZERO)?;
-    let store = Store::open(&database, state.seal()?, &authority.pin()).await?;
+    let authorities = Authorities::in_folder(state.clone(), Duration::ZERO)?;
+    let store = Store::open(&database, state.seal()?, &authorities.trust().current.pin()).await?;
+    authorities.adopt(store.authorities().await?)?;
     if store.is_shared() {
         // The server renews it and gives it addresses. Until then it shows that the folder has a database elsewhere.
-        state.keep_admin(&authority, &store.admin_id().await?, &[])?;
+        state.keep_admin(&authorities.trust(), &store.admin_id().await?, &[])?;
     }
     store.close().await;
     sync(folder)

@@ -8,13 +8,14 @@ use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use rcgen::PublicKeyData;
 use stoker_model::names::NodeName;
 use stoker_model::{digest, wall_clock};
-use stoker_pki::{Authority, Party, requested_key};
+use stoker_pki::{Party, requested_key};
 use stoker_proto::enrolment_server::Enrolment;
 use stoker_proto::{EnrolRequest, EnrolResponse};
 use stoker_scheduler::{Applicant, Command};
 use tokio::sync::watch;
 use tonic::{Request, Response, Status};
 
+use super::authorities::Authorities;
 use super::cluster::Roster;
 use super::engine::Engine;
 use super::status::{internal, invalid};
@@ -31,7 +32,7 @@ pub fn limiter() -> DefaultKeyedRateLimiter<IpAddr> {
 #[derive(Clone)]
 pub struct EnrolmentService {
     pub engine: Engine,
-    pub authority: Arc<Authority>,
+    pub authorities: Authorities,
     pub roster: watch::Receiver<Roster>,
     pub enrolments: Arc<DefaultKeyedRateLimiter<IpAddr>>,
 }
@@ -55,10 +56,11 @@ impl Enrolment for EnrolmentService {
             facts: request.facts.unwrap_or_default().into(),
         };
         self.engine.command(Command::Enrol(Box::new(applicant))).await?;
-        let certificate = self.authority.certify(Party::Node, &name, "", &key).map_err(internal)?;
+        let trust = self.authorities.trust();
+        let certificate = trust.current.certify(Party::Node, &name, "", &key).map_err(internal)?;
         Ok(Response::new(EnrolResponse {
             certificate,
-            authority: self.authority.pem.clone(),
+            authority: trust.pem(),
             now: wall_clock(),
             addresses: self.roster.borrow().addresses_for(&name),
         }))

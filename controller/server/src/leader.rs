@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout_at};
 use tonic::Status;
 
+use crate::authorities::Authorities;
 use crate::cluster::{Follower, Leadership, Roster, Term};
 use crate::engine::Engine;
 use crate::events::Events;
@@ -37,6 +38,7 @@ const HANDOVER_LIMIT: Duration = Duration::from_secs(3);
 pub struct Leader {
     pub leadership: Leadership,
     pub roster: watch::Sender<Roster>,
+    pub authorities: Authorities,
     pub follower: Follower,
     pub engine: Engine,
     pub store: Store,
@@ -80,6 +82,7 @@ impl Leader {
 
     async fn keep_calling(&self, candidate: &mut Candidate) -> anyhow::Result<()> {
         loop {
+            candidate.own.authority.clone_from(&self.authorities.trust().current.name);
             let held = self.leadership.term();
             let until = Instant::now() + LEASE - MARGIN;
             let deadline = held.and_then(|term| term.until).unwrap_or(until);
@@ -87,7 +90,10 @@ impl Leader {
             let pause = match called
                 .unwrap_or_else(|_| Err(anyhow::anyhow!("it does not answer").context(StoreError::Unreachable)))
             {
-                Ok(roll) => self.take_roll(roll, held, until),
+                Ok(mut roll) => {
+                    self.authorities.adopt(roll.authorities.take())?;
+                    self.take_roll(roll, held, until)
+                }
                 Err(error) if matches!(StoreError::of(&error), Some(StoreError::Newer | StoreError::Damaged)) => {
                     return Err(error);
                 }
@@ -124,7 +130,7 @@ impl Leader {
     /// Gives the pause until the next call.
     fn take_roll(
         &self,
-        Roll { term, is_own, left, controllers, admin_id }: Roll,
+        Roll { term, is_own, left, controllers, admin_id, .. }: Roll,
         held: Option<Term>,
         until: Instant,
     ) -> Duration {

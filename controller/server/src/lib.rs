@@ -4,6 +4,7 @@ mod access;
 mod addresses;
 mod admin_file;
 mod agents;
+mod authorities;
 mod backup;
 mod cluster;
 mod comparison;
@@ -16,6 +17,7 @@ mod http;
 mod leader;
 mod listener;
 mod metrics;
+mod node_certificate;
 mod operators;
 mod package_repository;
 mod patches;
@@ -24,6 +26,7 @@ mod plans;
 mod redaction;
 mod renderer;
 mod revisions;
+mod rotation;
 mod runs;
 mod services;
 mod sessions;
@@ -49,9 +52,9 @@ use anyhow::Context;
 use sd_notify::NotifyState;
 use stoker_client::options::ServerOptions;
 use stoker_model::timeouts::PING;
-use stoker_pki::Authority;
 use stoker_store::{self as store, Controller, Database, Server, Store, StoreError};
 
+use self::authorities::Authorities;
 pub use self::backup::restore;
 use self::package_repository::PackageRepository;
 use self::services::{Services, Setup};
@@ -67,9 +70,9 @@ const OPENING: Duration = Duration::from_secs(10 * 60);
 const MAX_UNAUTHENTICATED_MESSAGE: usize = 64 << 10;
 
 /// Waits for a database that is unreachable, as at a boot. Any other failure needs an operator.
-async fn open(database: &Database, state: &StateDir, authority: &Authority) -> anyhow::Result<Store> {
+async fn open(database: &Database, state: &StateDir, authorities: &Authorities) -> anyhow::Result<Store> {
     let mut said = String::new();
-    let pin = authority.pin();
+    let pin = authorities.trust().current.pin();
     loop {
         let cause = match tokio::time::timeout(OPENING, Store::open(database, state.seal()?, &pin)).await {
             Ok(Err(error)) if StoreError::of(&error) == Some(StoreError::Unreachable) => store::cause(&error),
@@ -86,18 +89,19 @@ async fn open(database: &Database, state: &StateDir, authority: &Authority) -> a
 }
 
 pub async fn serve(options: ServerOptions, server: Option<Server>) -> anyhow::Result<()> {
-    let state = StateDir::claim(options.state_dir)?;
+    let state = Arc::new(StateDir::claim(options.state_dir)?);
     backup::refuse_half_restored(&state)?;
     let database = state.database(server)?;
-    let authority = Arc::new(state.authority(options.certificate_life)?);
-    let store = open(&database, &state, &authority).await?;
+    let authorities = Authorities::in_folder(state.clone(), options.certificate_life)?;
+    let store = open(&database, &state, &authorities).await?;
+    authorities.adopt(store.authorities().await?)?;
 
     let listener = listener::bind(&options.listen)?;
     let bound = listener.local_addr()?;
     let addresses = addresses::to_advertise(bound, &options.advertise)?;
-    let certificate = tls::OwnCertificate::new(&authority, addresses.iter().map(|address| tls::host(address)))?;
+    let certificate = tls::OwnCertificate::new(&authorities, addresses.iter().map(|address| tls::host(address)))?;
     let incoming = listener::incoming(listener, tls::config(certificate.clone())?);
-    let (site, web_url) = options.web.map(|web| web::bind(web, &authority, &addresses)).transpose()?.unzip();
+    let (site, web_url) = options.web.map(|web| web::bind(web, &authorities, &addresses)).transpose()?.unzip();
 
     let mut ready = format!("listening on {bound}; nodes will dial {}", addresses.join(", "));
     ready.extend(web_url.iter().map(|url| format!("; the web page is at {url}")));
@@ -105,13 +109,14 @@ pub async fn serve(options: ServerOptions, server: Option<Server>) -> anyhow::Re
         addresses,
         direct: addresses::to_advertise(bound, &[])?,
         version: env!("CARGO_PKG_VERSION").into(),
+        authority: authorities.trust().current.name.clone(),
     };
     let admin_path = state.admin_file();
     let packages = PackageRepository(options.packages);
     let services = Services::new(Setup {
         store: store.clone(),
         state,
-        authority,
+        authorities,
         certificate,
         packages,
         own: own.clone(),

@@ -9,7 +9,6 @@ use axum::response::{IntoResponse, Response};
 use parking_lot::Mutex;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 use stoker_client::shown;
-use stoker_pki::Authority;
 use stoker_scheduler::Scheduler;
 use stoker_scheduler::records::{Health, Record, RunRecord, TaskRecord};
 use time::OffsetDateTime;
@@ -17,6 +16,7 @@ use tokio::sync::watch;
 use tonic::Status;
 
 use super::access;
+use super::authorities::Authorities;
 use super::cluster::Roster;
 use super::engine::Engine;
 use super::status::internal;
@@ -146,7 +146,7 @@ fn of_fleet(scheduler: &Scheduler) -> Vec<Gauge> {
 pub struct Exporter {
     pub engine: Engine,
     pub metrics: Metrics,
-    pub authority: Arc<Authority>,
+    pub authorities: Authorities,
     pub certificate: Arc<OwnCertificate>,
     pub roster: watch::Receiver<Roster>,
 }
@@ -155,8 +155,11 @@ impl Exporter {
     fn of_controller(&self) -> [Gauge; 3] {
         let node = self.metrics.expiries.lock().keys().next().copied();
         let operator = self.engine.operators().into_iter().filter_map(|operator| operator.expires_at).min();
-        let expiries =
-            [("authority", Some(self.authority.expires)), ("server", Some(self.certificate.expires())), ("node", node)];
+        let expiries = [
+            ("authority", Some(self.authorities.trust().current.expires)),
+            ("server", Some(self.certificate.expires())),
+            ("node", node),
+        ];
         let expiries = expiries
             .map(|(of, at)| (of, at.map(OffsetDateTime::unix_timestamp)))
             .into_iter()

@@ -1,7 +1,6 @@
 //! The service that operators call. The guard has held each call to its role, and here it is held to its reach.
 
 use futures_util::stream::{BoxStream, StreamExt};
-use stoker_pki::Authority;
 use stoker_proto::operator_server::Operator;
 use stoker_proto::*;
 use stoker_scheduler::{Command, RunGoal};
@@ -10,6 +9,7 @@ use tokio::sync::watch;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::access::{Audit, Call, Relayed};
+use super::authorities::Authorities;
 use super::backup::Backups;
 use super::cluster::Roster;
 use super::engine::Engine;
@@ -19,6 +19,7 @@ use super::following::{self, Following, Stream};
 use super::package_repository::PackageRepository;
 use super::planning::Planner;
 use super::revisions::Revisions;
+use super::rotation::Rotation;
 use super::runs::Runs;
 use super::sessions::Sessions;
 use super::stacks::Stacks;
@@ -41,6 +42,11 @@ fn nothing((): ()) -> Response<Nothing> {
     Response::new(Nothing {})
 }
 
+/// For a change that has more to do after its commit. It goes on if the caller hangs up.
+async fn to_the_end(change: impl Future<Output = Result<(), Status>> + Send + 'static) -> Reply<Nothing> {
+    tokio::spawn(change).await.map_err(internal)?.map(nothing)
+}
+
 fn consequences(
     stoker_scheduler::Consequences { lines, needs_allow_removal, runs }: stoker_scheduler::Consequences,
 ) -> Response<Consequences> {
@@ -52,11 +58,12 @@ fn consequences(
 pub struct OperatorService {
     pub engine: Engine,
     pub audit: Audit,
-    pub authority: Arc<Authority>,
+    pub authorities: Authorities,
     pub roster: watch::Receiver<Roster>,
     pub packages: PackageRepository,
     pub tokens: Tokens,
     pub team: Team,
+    pub rotation: Rotation,
     pub runs: Runs,
     pub revisions: Revisions,
     pub planner: Planner,
@@ -103,7 +110,7 @@ impl Operator for OperatorService {
         Ok(Response::new(PackageList {
             packages,
             addresses: self.roster.borrow().addresses_for(""),
-            authority: self.authority.pem.clone(),
+            authority: self.authorities.trust().pem(),
         }))
     }
 
@@ -246,9 +253,28 @@ impl Operator for OperatorService {
         Ok(Response::new(ProfileNames { profiles: self.feeds.await_profiles(request.into_inner()).await? }))
     }
 
-    async fn renew(&self, request: Request<Nothing>) -> Reply<Renewal> {
+    async fn renew(&self, request: Request<RenewRequest>) -> Reply<Renewal> {
         self.audit.note(&Call::of(&request)?, "").await;
-        Ok(Response::new(Renewal { certificate: self.authority.renew(&tls::caller(&request)?).map_err(internal)? }))
+        let caller = tls::caller(&request)?;
+        let trust = self.authorities.trust();
+        let certificate = match request.get_ref().takes_authority {
+            true => trust.current.renew(&caller),
+            false => trust.renew_without_moving(&caller),
+        };
+        Ok(Response::new(Renewal { certificate: certificate.map_err(internal)?, authority: trust.pem() }))
+    }
+
+    async fn show_authority(&self, _: Request<Nothing>) -> Reply<AuthorityStatus> {
+        self.rotation.status().await.map(Response::new)
+    }
+
+    async fn rotate_authority(&self, request: Request<Nothing>) -> Reply<Nothing> {
+        to_the_end(self.rotation.clone().rotate(Call::of(&request)?)).await
+    }
+
+    async fn retire_authority(&self, request: Request<RetireAuthorityRequest>) -> Reply<Nothing> {
+        let (call, request) = open(request)?;
+        to_the_end(self.rotation.clone().retire(call, request.force)).await
     }
 
     async fn backup(&self, request: Request<Nothing>) -> Reply<Self::BackupStream> {

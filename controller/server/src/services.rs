@@ -1,7 +1,6 @@
 //! Makes each part of the server, gives it what it uses, and routes the API's port to the parts.
 
 use stoker_client::options::Machines;
-use stoker_pki::Authority;
 use stoker_proto::agent_server::AgentServer;
 use stoker_proto::enrolment_server::EnrolmentServer;
 use stoker_proto::operator_server::OperatorServer;
@@ -12,6 +11,7 @@ use tonic::service::Routes;
 use super::access::{Audit, Guard};
 use super::admin_file::AdminFile;
 use super::agents::AgentService;
+use super::authorities::Authorities;
 use super::backup::Backups;
 use super::cluster::{Follower, Leadership, Relay, Roster};
 use super::engine::Engine;
@@ -27,10 +27,11 @@ use super::patches::Patches;
 use super::planning::Planner;
 use super::renderer::Renderer;
 use super::revisions::Revisions;
+use super::rotation::Rotation;
 use super::runs::Runs;
 use super::sessions::Sessions;
 use super::stacks::Stacks;
-use super::state::StateDir;
+use super::state::{STORAGE_KEY, StateDir};
 use super::team::Team;
 use super::tls::OwnCertificate;
 use super::tokens::Tokens;
@@ -47,8 +48,8 @@ const MAX_FROM_NODE: usize = 4 << 20;
 
 pub struct Setup {
     pub store: Store,
-    pub state: StateDir,
-    pub authority: Arc<Authority>,
+    pub state: Arc<StateDir>,
+    pub authorities: Authorities,
     pub certificate: Arc<OwnCertificate>,
     pub packages: PackageRepository,
     /// This controller, as the others see it.
@@ -80,9 +81,8 @@ macro_rules! from_handles {
 
 impl Services {
     pub fn new(setup: Setup) -> anyhow::Result<Self> {
-        let Setup { store, state, authority, certificate, packages, own, bound, web_url, machines } = setup;
-        let sessions = Arc::new(Sessions::new(&state.keys()?));
-        let state = Arc::new(state);
+        let Setup { store, state, authorities, certificate, packages, own, bound, web_url, machines } = setup;
+        let sessions = Arc::new(Sessions::new(&state.keys()?[STORAGE_KEY]));
         let engine = Engine { inner: stoker_engine::Engine::stopped() };
         let renderer = Renderer::new(store.clone(), machines);
         let audit = Audit::new(engine.clone());
@@ -91,10 +91,11 @@ impl Services {
         let (roster_sender, roster) = watch::channel(Roster::alone(own));
         let enrolments = Arc::new(enrolment::limiter());
         let starting = Arc::<tokio::sync::Mutex<()>>::default();
+        let rotating = Arc::<tokio::sync::Mutex<()>>::default();
         let links = Links::default();
         let is_shared = store.is_shared();
 
-        let admin_file = from_handles!(AdminFile { store, state, authority, roster, bound });
+        let admin_file = from_handles!(AdminFile { store, state, authorities, roster, bound });
         let patches = Patches::new(store.clone());
         let blobs = from_handles!(Blobs { engine, store, patches });
         let revisions = from_handles!(Revisions { engine, store, renderer });
@@ -102,8 +103,9 @@ impl Services {
         let events = from_handles!(Events { engine, store });
         let webhooks = from_handles!(Webhooks { engine, store, audit, leadership });
         let feeds = from_handles!(Feeds { engine, audit, leadership });
-        let tokens = from_handles!(Tokens { engine, audit, authority, roster });
-        let team = from_handles!(Team { engine, audit, authority, roster, admin_file });
+        let tokens = from_handles!(Tokens { engine, audit, authorities, roster });
+        let team = from_handles!(Team { engine, audit, authorities, roster, admin_file });
+        let rotation = from_handles!(Rotation { engine, audit, authorities, roster, admin_file, rotating });
         let runs = from_handles!(Runs { engine, store, renderer, audit, revisions, blobs, starting });
         let planner = from_handles!(Planner { engine, store, renderer, revisions, blobs });
         let stacks = from_handles!(Stacks { engine, store, audit, following });
@@ -112,11 +114,12 @@ impl Services {
         let operators = from_handles!(OperatorService {
             engine,
             audit,
-            authority,
+            authorities,
             roster,
             packages,
             tokens,
             team,
+            rotation,
             runs,
             revisions,
             planner,
@@ -133,26 +136,27 @@ impl Services {
         });
 
         Ok(Self {
-            relay: from_handles!(Relay { leadership, audit, web_url, is_shared }),
+            relay: from_handles!(Relay { leadership, audit, authorities, web_url, is_shared }),
             pages: from_handles!(Pages { engine, audit, sessions, operators }),
-            guard: from_handles!(Guard { engine, audit }),
-            enrolment: from_handles!(EnrolmentService { engine, authority, roster, enrolments }),
+            guard: from_handles!(Guard { engine, audit, authorities }),
+            enrolment: from_handles!(EnrolmentService { engine, authorities, roster, enrolments }),
             agents: from_handles!(AgentService {
                 engine,
                 store,
                 audit,
-                authority,
+                authorities,
                 roster,
                 metrics,
                 packages,
                 links,
                 patches
             }),
-            exporter: from_handles!(Exporter { engine, metrics, authority, certificate, roster }),
+            exporter: from_handles!(Exporter { engine, metrics, authorities, certificate, roster }),
             leader: Leader {
-                follower: from_handles!(Follower { leadership, authority, roster }),
-                upkeep: from_handles!(Upkeep { store, patches, renderer, audit, authority, enrolments }),
+                follower: from_handles!(Follower { leadership, authorities, roster }),
+                upkeep: from_handles!(Upkeep { store, patches, renderer, audit, authorities, enrolments }),
                 roster: roster_sender,
+                authorities,
                 leadership,
                 engine,
                 store,

@@ -1,7 +1,7 @@
 //! A link's code works once, and gives the browser a pass. A pass is signed and not stored, so a page that is left on
 //! a screen stays signed in through a restart.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use aws_lc_rs::hmac;
@@ -31,22 +31,27 @@ pub struct Sessions {
 pub struct Holder {
     pub name: String,
     pub id: String,
+    /// The name of the authority of the certificate that asked for the link.
+    pub authority: String,
     /// When the certificate expires that asked for the link.
     until: i64,
 }
 
 impl Sessions {
-    /// `keys` are the controller's own.
-    pub fn new(keys: &BTreeMap<String, String>) -> Self {
-        let key = digest::of(keys.values().fold("web passes".to_owned(), |all, key| all + key));
+    pub fn new(storage_key: &str) -> Self {
+        let key = digest::of(format!("web passes {storage_key}"));
         Self { key: hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes()), links: Mutex::default() }
     }
 
     /// `page` is the address of the web page.
     pub fn link(&self, page: &str, caller: &Caller) -> Result<SignInLink, Status> {
         let code = BASE64_URL_SAFE_NO_PAD.encode(random::<24>().map_err(internal)?);
-        let holder =
-            Holder { name: caller.name.clone(), id: caller.id.clone(), until: caller.expires.unix_timestamp() * 1000 };
+        let holder = Holder {
+            name: caller.name.clone(),
+            id: caller.id.clone(),
+            authority: caller.authority.clone(),
+            until: caller.expires.unix_timestamp() * 1000,
+        };
         self.offer(&code, holder, Instant::now());
         // A browser sends what follows `#` to no server, so it is in no proxy's log and no preview uses it up.
         Ok(SignInLink {
@@ -87,8 +92,8 @@ mod tests {
     use super::*;
 
     fn sessions(key: &str) -> (Sessions, Holder) {
-        let holder = Holder { name: "vera".into(), id: "1".into(), until: 2 * PASS_LIFE };
-        (Sessions::new(&[("key".into(), key.into())].into()), holder)
+        let holder = Holder { name: "vera".into(), id: "1".into(), authority: "first".into(), until: 2 * PASS_LIFE };
+        (Sessions::new(key), holder)
     }
 
     #[test]

@@ -12,11 +12,11 @@ use rcgen::KeyPair;
 use stoker_client::config::{ADMIN_FILE, ClientConfig};
 use stoker_io::durable::write_private;
 use stoker_model::names::ADMIN;
-use stoker_pki::{Authority, Caller, Party};
+use stoker_pki::{Authority, Caller, Party, Trust};
 use stoker_store::{Database, Seal, Server};
 
 const AUTHORITY: &str = "authority.pem";
-const STORAGE_KEY: &str = "storage.key";
+pub const STORAGE_KEY: &str = "storage.key";
 pub const KEYS: [&str; 2] = [AUTHORITY, STORAGE_KEY];
 
 pub struct StateDir {
@@ -63,11 +63,19 @@ impl StateDir {
         }
     }
 
-    /// `life` is that of the certificates that it signs.
-    pub fn authority(&self, life: Duration) -> anyhow::Result<Authority> {
+    /// Its certificate and key, as PEM.
+    pub fn authority(&self) -> anyhow::Result<String> {
         self.key(AUTHORITY, "every enrolled node would be locked out", Authority::generate, |pem| {
-            Authority::from_pem(pem, life)
+            Authority::from_pem(pem, Duration::ZERO).map(|_| pem.into())
         })
+    }
+
+    pub fn keep_authority(&self, pem: &str) -> anyhow::Result<()> {
+        let path = self.root.join(AUTHORITY);
+        if fs::read_to_string(&path).is_ok_and(|kept| kept == pem) {
+            return Ok(());
+        }
+        write_private(&path, pem).with_context(|| format!("cannot write {}", path.display()))
     }
 
     pub fn seal(&self) -> anyhow::Result<Seal> {
@@ -111,27 +119,26 @@ impl StateDir {
     }
 
     /// Makes `admin.toml`, or brings it up to date. `id` is that of the operator `admin`.
-    pub fn keep_admin(&self, authority: &Authority, id: &str, addresses: &[String]) -> anyhow::Result<()> {
+    pub fn keep_admin(&self, trust: &Trust, id: &str, addresses: &[String]) -> anyhow::Result<()> {
         let _turn = self.admin_turn.lock();
         let path = self.admin_file();
+        let authority = &trust.current;
         let before = path.try_exists()?.then(|| ClientConfig::read(&path)).transpose()?;
         let mut after = match before.and_then(|before| Some((Caller::of_pem(&before.certificate)?, before))) {
-            Some((admin, before)) if admin.id == id && authority.is_due(admin.expires) => {
+            Some((admin, before))
+                if admin.id == id && (authority.is_due(admin.expires) || !trust.is_of_current(&admin)) =>
+            {
                 ClientConfig { certificate: authority.renew(&admin)?, ..before }
             }
             Some((admin, before)) if admin.id == id => before,
             _ => {
                 let key = KeyPair::generate()?;
                 let certificate = authority.certify(Party::Operator, ADMIN, id, &key)?;
-                ClientConfig {
-                    addresses: Vec::new(),
-                    authority: authority.pem.clone(),
-                    certificate,
-                    key: key.serialize_pem(),
-                }
+                ClientConfig { addresses: Vec::new(), authority: String::new(), certificate, key: key.serialize_pem() }
             }
         };
         after.addresses = addresses.into();
+        after.authority = trust.pem();
         if fs::read_to_string(&path).ok() == Some(after.text()?) { Ok(()) } else { after.write(&path) }
     }
 }

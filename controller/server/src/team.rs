@@ -1,19 +1,18 @@
 //! Operators, as admins add, list and revoke them.
 
-use std::sync::Arc;
-
 use stoker_client::shown;
 use stoker_engine::Command;
 use stoker_engine::team::{Operator, Role};
 use stoker_model::names::{self, ADMIN, OperatorName, show_labels};
 use stoker_model::random;
-use stoker_pki::{Authority, Party, requested_key};
+use stoker_pki::{Party, requested_key};
 use stoker_proto::{AddOperatorRequest, AddOperatorResponse, OperatorList, operator_list};
 use tokio::sync::watch;
 use tonic::Status;
 
 use super::access::{Audit, Call};
 use super::admin_file::AdminFile;
+use super::authorities::Authorities;
 use super::cluster::Roster;
 use super::engine::Engine;
 use super::status::{internal, invalid};
@@ -39,7 +38,7 @@ pub fn show(operator: &Operator) -> operator_list::Operator {
 pub struct Team {
     pub engine: Engine,
     pub audit: Audit,
-    pub authority: Arc<Authority>,
+    pub authorities: Authorities,
     pub roster: watch::Receiver<Roster>,
     pub admin_file: AdminFile,
 }
@@ -53,16 +52,25 @@ impl Team {
         let key = requested_key(&request.signing_request)
             .map_err(|error| invalid(format!("the signing request is not valid: {error}")))?;
         let id = fresh_id()?;
-        let certificate = self.authority.certify(Party::Operator, &name, &id, &key).map_err(internal)?;
+        let trust = self.authorities.trust();
+        let certificate = trust.current.certify(Party::Operator, &name, &id, &key).map_err(internal)?;
         let detail = format!("{} {}", shown::role_word(request.role()), show_labels(&request.select));
         let added_by = call.operator.name.clone();
-        let expires_at = Some(self.authority.expiry().unix_timestamp() * 1000);
-        let operator =
-            Operator { name: name.to_string(), id, role, select: request.select, added_by, since: 0, expires_at };
+        let expires_at = Some(trust.current.expiry().unix_timestamp() * 1000);
+        let operator = Operator {
+            name: name.to_string(),
+            id,
+            role,
+            select: request.select,
+            added_by,
+            since: 0,
+            expires_at,
+            authority: trust.current.name.clone(),
+        };
         self.audit.change(call, detail.trim_end(), Command::AddOperator(operator)).await?;
         Ok(AddOperatorResponse {
             certificate,
-            authority: self.authority.pem.clone(),
+            authority: trust.pem(),
             addresses: self.roster.borrow().addresses_for(&name),
         })
     }

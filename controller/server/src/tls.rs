@@ -8,17 +8,19 @@ use parking_lot::Mutex;
 use rcgen::KeyPair;
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, RootCertStore, ServerConfig, SignatureScheme};
-use stoker_pki::{Authority, Caller};
+use stoker_pki::{Caller, Trust};
 use stoker_proto::SERVER_NAME;
 use time::OffsetDateTime;
 use tonic::{Request, Status};
 
+use super::authorities::Authorities;
 use super::listener::Peer;
 
 pub fn host(address: &str) -> &str {
@@ -27,12 +29,10 @@ pub fn host(address: &str) -> &str {
 
 pub fn config(own: Arc<OwnCertificate>) -> anyhow::Result<ServerConfig> {
     let provider = Arc::new(default_provider());
-    let mut roots = RootCertStore::empty();
-    roots.add(own.authority.certificate.clone())?;
-    let clients = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider.clone()).build()?;
+    let clients = Clients { authorities: own.authorities.clone(), provider: provider.clone() };
     let config = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_client_cert_verifier(Arc::new(Undated(clients)))
+        .with_client_cert_verifier(Arc::new(clients))
         .with_cert_resolver(own);
     Ok(with_protocols(config))
 }
@@ -66,30 +66,43 @@ pub fn from_file(path: &Path) -> anyhow::Result<Arc<dyn ResolvesServerCert>> {
 
 /// Made anew, with a new key, by the first handshake that finds it due.
 pub struct OwnCertificate {
-    authority: Arc<Authority>,
+    authorities: Authorities,
     names: Vec<String>,
-    /// With its expiry.
-    current: Mutex<(Arc<CertifiedKey>, OffsetDateTime)>,
+    current: Mutex<Issued>,
+}
+
+struct Issued {
+    chain: Arc<CertifiedKey>,
+    expires: OffsetDateTime,
+    under: Arc<Trust>,
 }
 
 impl OwnCertificate {
-    pub fn new<'a>(authority: &Arc<Authority>, hosts: impl Iterator<Item = &'a str>) -> anyhow::Result<Arc<Self>> {
+    pub fn new<'a>(authorities: &Authorities, hosts: impl Iterator<Item = &'a str>) -> anyhow::Result<Arc<Self>> {
         // Stoker's own clients expect the fixed name. The others are for any other client.
         let hosts = [SERVER_NAME, "localhost", "127.0.0.1"].into_iter().chain(hosts);
         let names: Vec<_> = hosts.map(|host| host.trim_matches(['[', ']']).into()).collect();
-        Ok(Arc::new(Self { current: Mutex::new(issue(authority, &names)?), authority: authority.clone(), names }))
+        Ok(Arc::new(Self {
+            current: Mutex::new(issue(authorities.trust(), &names)?),
+            authorities: authorities.clone(),
+            names,
+        }))
     }
 
     pub fn expires(&self) -> OffsetDateTime {
-        self.current.lock().1
+        self.current.lock().expires
     }
 }
 
-fn issue(authority: &Authority, names: &[String]) -> anyhow::Result<(Arc<CertifiedKey>, OffsetDateTime)> {
+fn issue(trust: Arc<Trust>, names: &[String]) -> anyhow::Result<Issued> {
     let key = KeyPair::generate()?;
-    // The authority's certificate goes along, for a joining agent to hold against its pin.
-    let chain = vec![authority.certify_server(names.into(), &key)?, authority.certificate.clone()];
-    Ok((Arc::new(CertifiedKey::from_der(chain, key.into(), &default_provider())?), authority.expiry()))
+    let authority = trust.for_servers();
+    // The authorities' certificates go along. A joining agent holds them against its pin, and the command line learns
+    // of a rotation from them.
+    let mut chain = vec![authority.certify_server(names.into(), &key)?];
+    chain.extend(trust.all().map(|authority| authority.certificate.clone()));
+    let chain = Arc::new(CertifiedKey::from_der(chain, key.into(), &default_provider())?);
+    Ok(Issued { chain, expires: authority.expiry(), under: trust })
 }
 
 impl std::fmt::Debug for OwnCertificate {
@@ -101,28 +114,38 @@ impl std::fmt::Debug for OwnCertificate {
 impl ResolvesServerCert for OwnCertificate {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let mut current = self.current.lock();
-        if self.authority.is_due(current.1) {
-            match issue(&self.authority, &self.names) {
+        let trust = self.authorities.trust();
+        if trust.current.is_due(current.expires) || !Arc::ptr_eq(&trust, &current.under) {
+            match issue(trust, &self.names) {
                 Ok(new) => *current = new,
                 Err(error) => tracing::error!("cannot renew the server's certificate: {error:#}"),
             }
         }
-        Some(current.0.clone())
+        Some(current.chain.clone())
     }
 }
 
 /// Verifies all of a client's certificate but its dates, which the guard judges.
-#[derive(Debug)]
-struct Undated(Arc<dyn ClientCertVerifier>);
+struct Clients {
+    authorities: Authorities,
+    provider: Arc<CryptoProvider>,
+}
 
-impl ClientCertVerifier for Undated {
+impl std::fmt::Debug for Clients {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Clients").finish_non_exhaustive()
+    }
+}
+
+impl ClientCertVerifier for Clients {
     /// Enrolment takes a caller without a certificate. The guard turns one away from all else.
     fn client_auth_mandatory(&self) -> bool {
         false
     }
 
+    /// They would change with a rotation, and a client has only one certificate to pick from.
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.0.root_hint_subjects()
+        &[]
     }
 
     fn verify_client_cert(
@@ -133,7 +156,14 @@ impl ClientCertVerifier for Undated {
     ) -> Result<ClientCertVerified, Error> {
         let issued = Caller::of(leaf).and_then(|caller| u64::try_from(caller.issued.unix_timestamp()).ok());
         let then = issued.map(|seconds| UnixTime::since_unix_epoch(std::time::Duration::from_secs(seconds)));
-        self.0.verify_client_cert(leaf, chain, then.unwrap_or(now))
+        let mut roots = RootCertStore::empty();
+        self.authorities.trust().all().try_for_each(|authority| roots.add(authority.certificate.clone()))?;
+        let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), self.provider.clone()).build();
+        verifier.map_err(|error| Error::General(error.to_string()))?.verify_client_cert(
+            leaf,
+            chain,
+            then.unwrap_or(now),
+        )
     }
 
     fn verify_tls12_signature(
@@ -142,7 +172,7 @@ impl ClientCertVerifier for Undated {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls12_signature(message, certificate, signature)
+        verify_tls12_signature(message, certificate, signature, &self.provider.signature_verification_algorithms)
     }
 
     fn verify_tls13_signature(
@@ -151,11 +181,11 @@ impl ClientCertVerifier for Undated {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls13_signature(message, certificate, signature)
+        verify_tls13_signature(message, certificate, signature, &self.provider.signature_verification_algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_verify_schemes()
+        self.provider.signature_verification_algorithms.supported_schemes()
     }
 }
 

@@ -1,11 +1,8 @@
 //! Join tokens, as operators make, list and revoke them.
 
-use std::sync::Arc;
-
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use prost::Message;
 use stoker_model::{digest, names, random, wall_clock};
-use stoker_pki::Authority;
 use stoker_proto::{CreateTokenRequest, CreateTokenResponse, JoinToken, TOKEN_PREFIX, Token, TokenList};
 use stoker_scheduler::Command;
 use stoker_scheduler::records::TokenRecord;
@@ -13,6 +10,7 @@ use tokio::sync::watch;
 use tonic::Status;
 
 use super::access::{Audit, Call};
+use super::authorities::Authorities;
 use super::cluster::Roster;
 use super::engine::Engine;
 use super::status::{internal, invalid};
@@ -33,7 +31,7 @@ fn show(token: &TokenRecord) -> Token {
 pub struct Tokens {
     pub engine: Engine,
     pub audit: Audit,
-    pub authority: Arc<Authority>,
+    pub authorities: Authorities,
     pub roster: watch::Receiver<Roster>,
 }
 
@@ -46,8 +44,13 @@ impl Tokens {
         let token = TokenRecord { digest: digest::of(&secret), labels, uses, used: 0, expires_at, revoked: false };
         let shown = show(&token);
         self.audit.change(call, &format!("the token {}", shown.id), Command::AddToken(token)).await?;
-        let join =
-            JoinToken { addresses: self.roster.borrow().addresses_for(&shown.id), pin: self.authority.pin(), secret };
+        let trust = self.authorities.trust();
+        let join = JoinToken {
+            addresses: self.roster.borrow().addresses_for(&shown.id),
+            pin: trust.for_servers().pin(),
+            next_pin: trust.outgoing.is_some().then(|| trust.current.pin()),
+            secret,
+        };
         Ok(CreateTokenResponse {
             text: format!("{TOKEN_PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(join.encode_to_vec())),
             token: Some(shown),

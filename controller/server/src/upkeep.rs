@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use governor::DefaultKeyedRateLimiter;
 use stoker_model::wall_clock;
-use stoker_pki::Authority;
 use stoker_store::Store;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
 use super::access::Audit;
+use super::authorities::Authorities;
 use super::engine::Engine;
 use super::patches::Patches;
 use super::renderer::Renderer;
@@ -23,7 +23,7 @@ pub struct Upkeep {
     pub patches: Patches,
     pub renderer: Renderer,
     pub audit: Audit,
-    pub authority: Arc<Authority>,
+    pub authorities: Authorities,
     pub enrolments: Arc<DefaultKeyedRateLimiter<IpAddr>>,
 }
 
@@ -47,7 +47,7 @@ impl Upkeep {
             self.patches.forget_unused().await;
             self.enrolments.retain_recent();
             self.audit.tidy();
-            tokio::time::sleep(EVERY.min(self.authority.check_interval())).await;
+            tokio::time::sleep(EVERY.min(self.authorities.trust().current.check_interval())).await;
         }
     }
 }

@@ -10,7 +10,7 @@ use stoker_proto::backup_part::{Cell, Row};
 use super::{Database, MIGRATIONS, Seal, Store};
 
 /// Each comes after those that it refers to.
-pub(super) const TABLES: [&str; 21] = [
+pub(super) const TABLES: [&str; 22] = [
     "tokens",
     "nodes",
     "stacks",
@@ -32,6 +32,7 @@ pub(super) const TABLES: [&str; 21] = [
     "operators",
     "secret_sets",
     "members",
+    "authorities",
 ];
 
 pub(super) const NOT_DUMPED: [&str; 4] = ["commits", "lease", "controllers", "_sqlx_migrations"];

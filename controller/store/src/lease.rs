@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
 use sqlx::{AnyConnection, query, query_as, query_scalar, raw_sql};
+use stoker_engine::authorities::AuthorityKeys;
 
 use super::database::Pools;
 use super::postgres::{Primary, Server};
@@ -30,13 +31,16 @@ macro_rules! now {
 pub(super) const FENCE: &str = "SELECT term FROM lease WHERE term = $1 AND holder = $2 AND (SELECT MAX(version) FROM _sqlx_migrations) = $3 FOR KEY SHARE";
 
 /// What a controller says of itself.
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Controller {
     /// Those that it advertises.
     pub addresses: Vec<String>,
     /// Those of its own machine, since the others may lead through a balancer.
     pub direct: Vec<String>,
     pub version: String,
+    /// The name of the newest authority that it knows.
+    #[serde(default)]
+    pub authority: String,
 }
 
 impl Controller {
@@ -64,12 +68,14 @@ pub struct Roll {
     pub controllers: Vec<Listed>,
     /// That of the operator `admin`.
     pub admin_id: String,
+    pub authorities: Option<AuthorityKeys>,
 }
 
 /// One controller's part in the lease. It has a connection of its own, so that no other work holds a renewal up.
 pub struct Candidate {
     store: Store,
-    own: Controller,
+    /// What it says of itself at each call.
+    pub own: Controller,
     holder: String,
     server: Server,
     primary: Option<Primary>,
@@ -182,6 +188,7 @@ impl Candidate {
             left: Duration::from_millis(left.max(0).unsigned_abs()),
             controllers: listed.collect::<anyhow::Result<_>>()?,
             admin_id: self.store.admin_id_on(database).await?,
+            authorities: self.store.authorities_on(database).await?,
         })
     }
 

@@ -52,6 +52,7 @@ static MIGRATIONS: LazyLock<Migrator> = LazyLock::new(|| {
         ("controllers", include_str!("../migrations/0004_controllers.sql")),
         ("masking", include_str!("../migrations/0005_masking.sql")),
         ("members", include_str!("../migrations/0006_members.sql")),
+        ("authorities", include_str!("../migrations/0007_authorities.sql")),
     ];
     let migration = |(version, (name, sql)): (i64, (&'static str, &'static str))| {
         Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
@@ -134,7 +135,8 @@ impl Store {
 
     /// A shared database belongs to the keys that first open it. A file is beside its own.
     async fn claim(&self, authority: &[u8]) -> anyhow::Result<()> {
-        if self.is_shared() {
+        // After a rotation, a controller may have any of the authorities. That its storage key opens them is proof enough.
+        if self.is_shared() && !matches!(self.authorities().await, Ok(Some(_))) {
             let claim = query("UPDATE lease SET keys = $1 WHERE keys IN ('', $1)").bind(self.seal.name(authority));
             ensure!(
                 claim.execute(&self.writer()).await?.rows_affected() == 1,

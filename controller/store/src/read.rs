@@ -3,6 +3,7 @@
 use anyhow::Context;
 use prost::Message;
 use sqlx::{AnyConnection, query_as, query_scalar};
+use stoker_engine::authorities::AuthorityKeys;
 use stoker_engine::events::Event;
 use stoker_engine::logs::LogPosition;
 use stoker_engine::team::Operator;
@@ -100,6 +101,15 @@ impl Store {
         let record: Option<Vec<u8>> =
             query_scalar("SELECT record FROM operators WHERE name = $1").bind(ADMIN).fetch_optional(database).await?;
         Ok(record.map(|record| self.decode::<Operator>(&record)).transpose()?.map(|admin| admin.id).unwrap_or_default())
+    }
+
+    pub async fn authorities(&self) -> anyhow::Result<Option<AuthorityKeys>> {
+        self.authorities_on(&mut *self.readers().acquire().await?).await
+    }
+
+    pub(super) async fn authorities_on(&self, database: &mut AnyConnection) -> anyhow::Result<Option<AuthorityKeys>> {
+        let record: Option<Vec<u8>> = query_scalar("SELECT record FROM authorities").fetch_optional(database).await?;
+        record.map(|record| self.decode(&record)).transpose()
     }
 
     pub async fn unfinished_runs(&self) -> anyhow::Result<Vec<RunRecord>> {

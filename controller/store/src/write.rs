@@ -66,6 +66,7 @@ impl Store {
             Record::Scheduler(record) => return self.write_for_scheduler(record, database).await,
             Record::Secrets(id, set) => self.by_name("secret_sets", self.seal.name(id.as_bytes()), set.as_ref())?,
             Record::Operator(name, operator) => self.by_name("operators", name.clone(), operator.as_ref())?,
+            Record::Authorities(keys) => self.by_name("authorities", "fleet".into(), Some(keys))?,
             Record::Webhook(name, webhook) => self.by_name("webhooks", name.to_string(), webhook.as_ref())?,
             Record::Event(_) | Record::Log(_) => bail!(NOT_ALONE),
         };

@@ -44,6 +44,7 @@ mod resources;
 mod restarting;
 mod rollback;
 mod rollouts;
+mod rotation;
 mod scaling;
 mod scripts;
 mod secrets;

@@ -10,8 +10,8 @@ use stoker_model::protocol::{self as model, AheadId, AttemptId, FromNode, Previe
 
 use super::{each, millis};
 use crate::{
-    Addresses, Assignment, Attempt, Change, Drift, Finding, FindingsAhead, Finished, FromAgent, Health, Hello,
-    InspectAhead, Log, Outcome, Probe, Report, ToAgent, TrafficScript, TrafficScriptEnded, TransferReply,
+    Addresses, Assignment, Attempt, Authorities, Change, Drift, Finding, FindingsAhead, Finished, FromAgent, Health,
+    Hello, InspectAhead, Log, Outcome, Probe, Report, ToAgent, TrafficScript, TrafficScriptEnded, TransferReply,
     TransferRequest, Waiting, Welcome, change, drift, from_agent, to_agent, welcome,
 };
 
@@ -48,6 +48,7 @@ impl From<ToNode> for ToAgent {
             ToNode::Transfer(id, request) => Message::Transfer(TransferRequest::of(id, request)),
             ToNode::RollCall(boot) => Message::RollCall(boot),
             ToNode::Certificate(pem) => Message::Certificate(pem),
+            ToNode::Authorities { pem, certificate } => Message::Authorities(Authorities { pem, certificate }),
             ToNode::Addresses(addresses) => Message::Addresses(Addresses { addresses }),
         };
         Self { message: Some(message) }
@@ -81,6 +82,7 @@ impl ToAgent {
             Message::Transfer(request) => ToNode::Transfer(request.id, request.into_model()?),
             Message::RollCall(boot) => ToNode::RollCall(boot),
             Message::Certificate(pem) => ToNode::Certificate(pem),
+            Message::Authorities(Authorities { pem, certificate }) => ToNode::Authorities { pem, certificate },
             Message::Addresses(given) => ToNode::Addresses(given.addresses),
         })
     }

@@ -100,6 +100,24 @@ pub struct Restore {
 }
 
 #[derive(Subcommand)]
+pub enum Authority {
+    /// Make a new authority, and move the nodes and the controllers to it
+    ///
+    /// Nobody enrols anew. An offline node moves when it connects, and an operator file moves with its next command.
+    Rotate,
+    /// Show who is still on the old authority
+    Status,
+    /// Refuse the old authority's certificates from now on
+    ///
+    /// The command refuses while anybody is still on the old authority.
+    Retire {
+        /// Lock out whoever has not moved
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+#[derive(Subcommand)]
 pub enum Operator {
     /// Add an operator, and print its operator file
     ///

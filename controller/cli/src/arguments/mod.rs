@@ -260,6 +260,9 @@ pub enum Command {
     /// Manage who may use the controller
     #[command(subcommand)]
     Operator(Operator),
+    /// Replace the certificate authority, while the fleet stays connected
+    #[command(subcommand)]
+    Authority(Authority),
     /// Print a sign-in link for the web page
     ///
     /// The link works once, within 5 minutes.

@@ -13,7 +13,8 @@ if ! installed; then
 fi
 keep_controller_proxy
 # Joining again would replace the node's labels, and so could take its stacks off it.
-if grep -qsF "$(tail -n 3 authority.pem | head -n 1)" /var/lib/stoker-agent/identity.json; then
+# The line has the serial number of the authority that every node knows, during a rotation too.
+if grep -qsF "$(sed -n 2p authority.pem)" /var/lib/stoker-agent/identity.json; then
   echo "stoker-was-enrolled"
   systemctl enable --now --quiet stoker-agent.service
 else

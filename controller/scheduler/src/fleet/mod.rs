@@ -78,6 +78,12 @@ impl Node {
         }
     }
 
+    fn set_keys(&mut self, key: &str, next_key: Option<String>, effects: &mut Effects) {
+        self.record.key = key.into();
+        self.record.next_key = next_key;
+        effects.store(Record::Node(self.record.clone()));
+    }
+
     /// The addresses of the clones that have lately dialled.
     pub fn clones(&self, now: Now) -> BTreeSet<&str> {
         let is_clone = |contender: &&Contender| contender.other_machine || self.record.clones.contains(&contender.boot);
@@ -93,6 +99,14 @@ pub struct Applicant {
     /// Digests of the token's secret and of the machine's public key.
     pub token: String,
     pub key: String,
+    pub facts: ReportedFacts,
+}
+
+/// A node that asks to replace its key. Both keys are given by their digests.
+pub struct KeyChange {
+    pub node: NodeName,
+    pub key: String,
+    pub next_key: String,
     pub facts: ReportedFacts,
 }
 
@@ -220,7 +234,7 @@ impl Fleet {
         let Applicant { name, token, key, facts } = applicant;
         let token = self.tokens.unrevoked(&token)?;
         let known = self.nodes.get(&name);
-        let is_this = |node: &Node| node.record.key == key && node.record.machine == facts.machine;
+        let is_this = |node: &Node| node.record.has_key(&key) && node.record.machine == facts.machine;
         if known.is_some_and(|node| {
             is_this(node) && node.record.token == token.digest && !node.record.clones.contains(&facts.facts.boot_id)
         }) {
@@ -228,7 +242,7 @@ impl Fleet {
         }
         tokens::check_usable(token, now)?;
         // With the key and a token, another machine may take the place of one that is gone, as when a disk has moved.
-        let succeeds = |node: &Node| node.record.key == key && node.offline_since.is_some();
+        let succeeds = |node: &Node| node.record.has_key(&key) && node.offline_since.is_some();
         if known.is_some_and(|node| !is_this(node) && !succeeds(node)) {
             return Err(Refusal::Denied(format!(
                 "the name {name} is taken by another machine; pick one with --name, or free it with `controller node remove {name}`"
@@ -255,6 +269,8 @@ impl Fleet {
             address,
             facts,
             drained: self.drained.contains(&name),
+            authority: String::new(),
+            next_key: None,
         };
         effects.records.extend([Record::Token(token.clone()), Record::Node(record.clone())]);
         let offline_since = known.map_or(Some(now.steady), |node| node.offline_since);
@@ -274,11 +290,29 @@ impl Fleet {
         if facts.boot_id != node.record.facts.boot_id {
             node.record.previous_boot.clone_from(&node.record.facts.boot_id);
         }
+        if node.record.key != key {
+            node.set_keys(key, None, effects);
+        }
         node.set_facts(address, facts, effects);
         if node.offline_since.take().is_some() {
             node.online_since = now.steady;
         }
         Ok(())
+    }
+
+    /// Only the machine that is the node may, so that no clone can lock it out.
+    pub(crate) fn announce_key(&mut self, change: KeyChange, now: Now, effects: &mut Effects) -> Result<(), Refusal> {
+        let KeyChange { node, key, next_key, facts } = change;
+        let (node, ..) = self.recognise(&node, &key, facts, now, effects)?;
+        node.set_keys(&key, Some(next_key), effects);
+        Ok(())
+    }
+
+    pub(crate) fn note_authority(&mut self, name: &NodeName, authority: String, effects: &mut Effects) {
+        if let Some(node) = self.nodes.get_mut(name).filter(|node| node.record.authority != authority) {
+            node.record.authority = authority;
+            effects.store(Record::Node(node.record.clone()));
+        }
     }
 
     /// For facts that change while the node is connected. Only a new stream can show another boot.
@@ -299,7 +333,8 @@ impl Fleet {
         now: Now,
         effects: &mut Effects,
     ) -> Result<(&mut Node, String, Arc<Facts>), Refusal> {
-        let node = self.nodes.get_mut(name).filter(|node| node.record.key == key).ok_or_else(|| not_enrolled(name))?;
+        let node =
+            self.nodes.get_mut(name).filter(|node| node.record.has_key(key)).ok_or_else(|| not_enrolled(name))?;
         let other_machine = facts.machine != node.record.machine;
         let (address, facts) = read_facts(facts)?;
         let boot = facts.boot_id.clone();
@@ -346,7 +381,7 @@ impl Fleet {
     }
 
     pub fn verify(&self, name: &NodeName, key: &str) -> Result<(), Refusal> {
-        self.node(name).filter(|node| node.record.key == key).map(drop).ok_or_else(|| not_enrolled(name))
+        self.node(name).filter(|node| node.record.has_key(key)).map(drop).ok_or_else(|| not_enrolled(name))
     }
 
     pub(crate) fn remove(&mut self, name: &NodeName, effects: &mut Effects) -> Result<(), Refusal> {

@@ -40,4 +40,14 @@ pub struct NodeRecord {
     pub facts: Arc<Facts>,
     /// An operator has taken it out of service, for maintenance.
     pub drained: bool,
+    /// The name of the authority whose certificate it has last shown. It is kept up only during a rotation.
+    pub authority: String,
+    /// The digest of a key that takes the place of `key` once the node connects with it. Until then both count.
+    pub next_key: Option<String>,
+}
+
+impl NodeRecord {
+    pub fn has_key(&self, key: &str) -> bool {
+        self.key == key || self.next_key.as_deref() == Some(key)
+    }
 }

@@ -25,6 +25,7 @@ use tonic::{Code, Status};
 pub use self::audit::{Audit, Call, Entry, Refused};
 use self::rules::{Rule, Who};
 use super::MAX_UNAUTHENTICATED_MESSAGE;
+use super::authorities::Authorities;
 use super::engine::Engine;
 use super::listener::Peer;
 use super::status::refused;
@@ -108,6 +109,7 @@ fn require(party: Party, peer: &Peer) -> Result<&Caller, Status> {
 pub struct Guard {
     pub engine: Engine,
     pub audit: Audit,
+    pub authorities: Authorities,
 }
 
 impl Guard {
@@ -128,12 +130,15 @@ impl Guard {
     }
 
     /// Only now is it known that the client has kept a renewed certificate.
-    async fn note_expiry(&self, operator: &Operator, shown: &Caller) {
-        let operator = operator.clone();
-        let expires_at = shown.expires.unix_timestamp() * 1000;
-        if operator.expires_at.is_some_and(|known| known < expires_at) {
+    async fn note_certificate(&self, operator: &Operator, shown: &Caller) {
+        let mut noted = operator.clone();
+        noted.expires_at = operator.expires_at.map(|known| known.max(shown.expires.unix_timestamp() * 1000));
+        if self.authorities.trust().outgoing.is_some() {
+            noted.authority.clone_from(&shown.authority);
+        }
+        if noted.expires_at != operator.expires_at || noted.authority != operator.authority {
             // If it cannot be stored, the next call tries again.
-            let _ = self.engine.command(Command::OperatorRenewed { operator, expires_at }).await;
+            let _ = self.engine.command(Command::OperatorRenewed(noted)).await;
         }
     }
 
@@ -146,6 +151,9 @@ impl Guard {
         request: Request,
         next: Next,
     ) -> Result<Response, Status> {
+        if let Some(caller) = &peer.caller {
+            self.authorities.require(&caller.authority)?;
+        }
         let role = match rule.who {
             Who::Anyone => {
                 return Ok(next.run(read_target(rule, request, MAX_UNAUTHENTICATED_MESSAGE, entry).await?).await);
@@ -156,9 +164,12 @@ impl Guard {
             Who::Operator(role) => role,
         };
         let operator = operator?;
-        self.note_expiry(&operator, require(Party::Operator, peer)?).await;
+        let caller = require(Party::Operator, peer)?;
+        self.note_certificate(&operator, caller).await;
         let mut request = read_target(rule, request, MAX_MESSAGE, entry).await?;
-        let revoked = self.engine.revocation(&operator).boxed();
+        let retired = self.authorities.retirement(caller.authority.clone()).boxed();
+        let revoked =
+            select(self.engine.revocation(&operator).boxed(), retired).map(|either| either.factor_first().0).boxed();
         let call = Call { operator, entry: entry.clone() };
         call.require(role, rule.action)?;
         if rule.of_whole_fleet && !call.access().is_whole() {

@@ -52,7 +52,7 @@ macro_rules! on {
 pub fn of(path: &str) -> Option<Rule> {
     Some(match path.strip_prefix('/')?.split_once('/').unwrap_or((path, "")) {
         ("stoker.v1.Operator", method) => of_operator(method)?,
-        ("stoker.v1.Agent", "Attach" | "Ping" | "Leave" | "Fetch" | "FetchSmall" | "FetchPackage") => {
+        ("stoker.v1.Agent", "Attach" | "Ping" | "Leave" | "ReplaceKey" | "Fetch" | "FetchSmall" | "FetchPackage") => {
             open_to(Who::Node, "agent")
         }
         ("stoker.v1.Enrolment", "Enrol") => on!(open_to(Who::Anyone, "join"), |request: EnrolRequest| request.name),
@@ -127,6 +127,9 @@ fn of_operator(method: &str) -> Option<Rule> {
         "RemoveFeed" => on!(changes(Admin, "feed remove"), |request: FeedRequest| request.feed),
         "TranslateProfile" => on!(reads(Admin, "feed translate"), |request: TranslateRequest| request.feed),
         "WatchProfiles" => on!(reads(Admin, "feed watch"), |request: WatchProfilesRequest| request.feed),
+        "ShowAuthority" => reads(Admin, "authority status"),
+        "RotateAuthority" => on!(changes(Admin, "authority rotate"), |_request: Nothing| String::new()),
+        "RetireAuthority" => on!(changes(Admin, "authority retire"), |_request: RetireAuthorityRequest| String::new()),
         "Backup" => changes(Admin, "backup"),
         _ => return None,
     })

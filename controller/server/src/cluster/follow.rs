@@ -2,7 +2,6 @@
 //!
 //! It asks the controllers and not the database, so one that has lost the database still serves.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::{self, StatusCode};
@@ -12,7 +11,7 @@ use http_body_util::BodyExt;
 use rcgen::KeyPair;
 use stoker_client::config::ClientConfig;
 use stoker_client::dial;
-use stoker_pki::{Authority, Party};
+use stoker_pki::Party;
 use tokio::sync::watch;
 use tonic::body::Body;
 use tower::ServiceExt;
@@ -20,13 +19,14 @@ use tower::ServiceExt;
 use super::leadership::{Leadership, Link};
 use super::relay::{PRESENCE, TERM};
 use super::roster::Roster;
+use crate::authorities::{Authorities, Loaded};
 
 const BETWEEN_TRIES: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Follower {
     pub leadership: Leadership,
-    pub authority: Arc<Authority>,
+    pub authorities: Authorities,
     pub roster: watch::Receiver<Roster>,
 }
 
@@ -37,6 +37,7 @@ impl Follower {
             if let Some(own) = self.leadership.term() {
                 self.leadership.ended(own.number).await;
             }
+            let authorities = self.authorities.changes();
             let known = roster.borrow_and_update().clone();
             let mut tries: FuturesUnordered<_> =
                 known.others().into_iter().map(|address| self.await_leader(address)).collect();
@@ -52,8 +53,20 @@ impl Follower {
             tokio::select! {
                 _ = presence.collect() => {}
                 _ = async { roster.wait_for(|roster| roster.term > term).await.map(drop) } => {}
+                () = self.renew_link(authorities, address, term) => {}
             }
             self.leadership.set_link(None);
+        }
+    }
+
+    /// Makes a link with a new certificate whenever the authorities change. What is on the earlier link stays there, so
+    /// no node is cut off. It ends when that fails.
+    async fn renew_link(&self, mut authorities: watch::Receiver<Loaded>, address: String, term: i64) {
+        while authorities.changed().await.is_ok() {
+            match self.ask(&address).await {
+                Ok((link, _)) if link.term == term => self.leadership.set_link(Some(link)),
+                _ => return,
+            }
         }
     }
 
@@ -71,11 +84,11 @@ impl Follower {
 
     async fn ask(&self, address: &str) -> anyhow::Result<(Link, Body)> {
         let key = KeyPair::generate()?;
-        let certificate = self.authority.certify(Party::Controller, "relay", "", &key)?;
+        let certificate = self.authorities.trust().current.certify(Party::Controller, "relay", "", &key)?;
         let config = ClientConfig {
             addresses: vec![address.into()],
             certificate,
-            authority: self.authority.pem.clone(),
+            authority: self.authorities.trust().pem(),
             key: key.serialize_pem(),
         };
         let streams = dial::channel(&config).await?;

@@ -24,6 +24,7 @@ use tower::ServiceExt;
 use super::leadership::{Leadership, Link, Route};
 use crate::access;
 use crate::access::{Audit, Entry, Refused, Relayed};
+use crate::authorities::Authorities;
 use crate::listener::Peer;
 
 /// Answers, without end, while this controller is the leader.
@@ -46,7 +47,11 @@ const SILENCE: &str = "stoker-silence";
 pub async fn calls(State(relay): State<Relay>, mut request: Request, next: Next) -> Response {
     let answer = access::answerer(&request);
     let is_controller = |peer: &Arc<Peer>| {
-        peer.caller.as_ref().is_some_and(|caller| caller.party == Party::Controller && caller.expires >= peer.since)
+        peer.caller.as_ref().is_some_and(|caller| {
+            caller.party == Party::Controller
+                && caller.expires >= peer.since
+                && relay.authorities.require(&caller.authority).is_ok()
+        })
     };
     let route = match request.extensions().get() {
         // They need no database.
@@ -113,6 +118,7 @@ fn take_caller(request: &mut Request) -> Result<(), Status> {
 pub struct Relay {
     pub leadership: Leadership,
     pub audit: Audit,
+    pub authorities: Authorities,
     pub web_url: Option<String>,
     pub is_shared: bool,
 }

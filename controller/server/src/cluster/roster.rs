@@ -39,6 +39,12 @@ impl Roster {
         )
     }
 
+    /// The running controllers that would turn a certificate of that authority away.
+    pub fn others_unaware_of(&self, authority: &str) -> impl Iterator<Item = &Controller> {
+        let running = self.controllers.iter().filter(|listed| listed.alive).map(|listed| &listed.controller);
+        running.filter(move |other| other.authority != authority && other.name() != self.own.name())
+    }
+
     /// All at which another controller may be.
     pub fn others(&self) -> Vec<String> {
         let others =
@@ -57,11 +63,8 @@ mod tests {
 
     #[test]
     fn nodes_spread_evenly_and_a_lost_controller_moves_only_its_own() {
-        let controller = |name: &str| Controller {
-            addresses: vec![name.into(), "shared".into()],
-            direct: Vec::new(),
-            version: String::new(),
-        };
+        let controller =
+            |name: &str| Controller { addresses: vec![name.into(), "shared".into()], ..Controller::default() };
         let controllers =
             ["a", "b", "c"].map(|name| Listed { controller: controller(name), alive: true, is_leader: false }).into();
         let mut roster = Roster { controllers, ..Roster::alone(controller("b")) };

@@ -3,12 +3,9 @@
 mod routes;
 mod views;
 
-use std::sync::Arc;
-
 use anyhow::ensure;
 use rustls::ServerConfig;
 use stoker_client::options::WebOptions;
-use stoker_pki::Authority;
 use tokio::net::TcpListener;
 use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
@@ -16,6 +13,7 @@ use tonic::transport::server::TcpIncoming;
 pub(super) use self::routes::{Pages, data};
 use super::cluster::Relay;
 use super::{listener, tls};
+use crate::authorities::Authorities;
 
 pub(super) struct Site {
     listener: TcpListener,
@@ -25,7 +23,7 @@ pub(super) struct Site {
 /// `advertised` has the controller's addresses. It also gives the page's URL.
 pub(super) fn bind(
     options: WebOptions,
-    authority: &Arc<Authority>,
+    authorities: &Authorities,
     advertised: &[String],
 ) -> anyhow::Result<(Site, String)> {
     let listener = listener::bind(&options.listen)?;
@@ -44,7 +42,7 @@ pub(super) fn bind(
     let hosts = advertised.iter().chain([&address]).map(|address| tls::host(address)).chain(uri.host());
     let certificate = match options.certificate {
         Some(file) => Some(tls::from_file(&file)?),
-        None if secure => Some(tls::OwnCertificate::new(authority, hosts)? as _),
+        None if secure => Some(tls::OwnCertificate::new(authorities, hosts)? as _),
         None => None,
     };
     Ok((Site { listener, tls: certificate.map(tls::for_browsers).transpose()? }, url))

@@ -55,6 +55,13 @@ pub struct Pages {
     pub operators: OperatorService,
 }
 
+impl Pages {
+    fn recognise(&self, holder: &Holder) -> Result<stoker_engine::team::Operator, Status> {
+        self.operators.authorities.require(&holder.authority)?;
+        self.engine.recognise(&holder.name, &holder.id)
+    }
+}
+
 pub fn all(pages: Pages, relay: Relay) -> Router {
     let with_headers = async |mut response: Response| {
         response.headers_mut().extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
@@ -123,7 +130,7 @@ async fn sign_in(State(pages): State<Pages>, connection: Extensions, code: Strin
     let holder = sessions
         .redeem(&code, Instant::now())
         .ok_or_else(|| Status::unauthenticated("the link has been used, or has expired"));
-    match holder.and_then(|holder| Ok((pages.engine.recognise(&holder.name, &holder.id)?, holder))) {
+    match holder.and_then(|holder| Ok((pages.recognise(&holder)?, holder))) {
         Ok((operator, holder)) => {
             pages.audit.note(&Call { operator, entry }, "").await;
             Ok(Json(json!({"pass": sessions.pass(&holder, wall_clock())})))
@@ -142,15 +149,14 @@ async fn require_pass(State(pages): State<Pages>, mut request: Request, next: Ne
     let holder = pass.and_then(|pass| pages.sessions.verify(pass, wall_clock()));
     let name = holder.as_ref().map(|holder| holder.name.clone()).unwrap_or_default();
     let holder = holder.ok_or_else(|| Status::unauthenticated("the page is not signed in"));
-    let (who, response) =
-        match holder.and_then(|holder| Ok((pages.engine.recognise(&holder.name, &holder.id)?, holder))) {
-            Ok((operator, holder)) => {
-                request.extensions_mut().insert(Call { operator, entry: entry.clone() });
-                request.extensions_mut().insert(holder);
-                (Refused::Operator(name), next.run(request).await)
-            }
-            Err(status) => (Refused::Other(name), Failure(status).into_response()),
-        };
+    let (who, response) = match holder.and_then(|holder| Ok((pages.recognise(&holder)?, holder))) {
+        Ok((operator, holder)) => {
+            request.extensions_mut().insert(Call { operator, entry: entry.clone() });
+            request.extensions_mut().insert(holder);
+            (Refused::Operator(name), next.run(request).await)
+        }
+        Err(status) => (Refused::Other(name), Failure(status).into_response()),
+    };
     let status = response.extensions().get::<Status>();
     if let Some(status) =
         status.filter(|status| matches!(status.code(), Code::PermissionDenied | Code::Unauthenticated)).cloned()

@@ -40,6 +40,10 @@ struct NodeRow {
     facts: std::sync::Arc<Facts>,
     #[serde(default)]
     drained: bool,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    authority: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    next_key: Option<String>,
 }
 
 stored_as!(Condition, ConditionRow);

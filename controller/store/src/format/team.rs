@@ -1,8 +1,9 @@
-//! The rows of `operators`, `webhooks` and `events`.
+//! The rows of `operators`, `authorities`, `webhooks` and `events`.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use stoker_engine::authorities::AuthorityKeys;
 use stoker_engine::events::Event;
 use stoker_engine::team::{Operator, Role};
 use stoker_engine::webhooks::Webhook;
@@ -23,6 +24,19 @@ struct OperatorRow {
     added_by: String,
     since: i64,
     expires_at: Option<i64>,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    authority: String,
+}
+
+stored_as!(AuthorityKeys, AuthoritiesRow);
+
+#[derive(Deserialize, Serialize)]
+#[serde(remote = "AuthorityKeys")]
+struct AuthoritiesRow {
+    generation: u32,
+    current: String,
+    outgoing: Option<String>,
+    earlier_tokens: Vec<String>,
 }
 
 stored_as!(Role, RoleRow);

@@ -60,7 +60,7 @@ async fn open(database: &Database) -> Store {
 }
 
 fn controller(address: &str) -> Controller {
-    Controller { addresses: vec![address.into()], direct: Vec::new(), version: String::new() }
+    Controller { addresses: vec![address.into()], ..Controller::default() }
 }
 
 macro_rules! on_both {
