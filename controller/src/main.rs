@@ -29,6 +29,10 @@ impl stoker_cli::Server for InProcess {
     ) -> anyhow::Result<Option<PathBuf>> {
         stoker_server::restore(state_dir, database, parts).await
     }
+
+    async fn rotate_storage_key(state_dir: PathBuf, database: Option<Self::Database>) -> anyhow::Result<PathBuf> {
+        stoker_server::rotate_storage_key(state_dir, database).await
+    }
 }
 
 fn main() -> std::process::ExitCode {

@@ -32,6 +32,7 @@ mod serve;
 mod server;
 mod settings;
 mod stacks;
+mod storage_key;
 mod team;
 mod text;
 mod upload;
@@ -159,6 +160,7 @@ async fn carry_out<S: Server>(command: Command, connect: impl AsyncFnOnce() -> O
         Command::Feed(command) => feeds::feed(connect().await?, command, json).await,
         Command::Backup(options) => backup::backup(options, connect(), json).await,
         Command::Restore(options) => backup::restore::<S>(options, json).await,
+        Command::StorageKey(arguments::StorageKey::Rotate(state)) => storage_key::rotate::<S>(state, json).await,
         Command::Check(options) => deploy::check(&options.sources, json).await,
         Command::Plan { options, format, exit_code } => {
             let (client, stack) = deploy::prepare(&options, connect()).await?;

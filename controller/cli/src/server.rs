@@ -1,4 +1,4 @@
-//! `serve` and `restore` run the server in this process. The command line knows the server only by [`Server`].
+//! `serve`, `restore` and `storage-key` run the server in this process. The command line knows the server only by [`Server`].
 
 use std::path::PathBuf;
 
@@ -20,6 +20,12 @@ pub trait Server {
         database: Option<Self::Database>,
         parts: impl Iterator<Item = anyhow::Result<Part>>,
     ) -> impl Future<Output = anyhow::Result<Option<PathBuf>>>;
+
+    /// Gives the path of the new key.
+    fn rotate_storage_key(
+        state_dir: PathBuf,
+        database: Option<Self::Database>,
+    ) -> impl Future<Output = anyhow::Result<PathBuf>>;
 }
 
 /// A PostgreSQL database, as the operator has named it.

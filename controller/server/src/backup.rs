@@ -72,7 +72,8 @@ pub async fn restore(
     sync(state.root())?;
 
     let replaced = state.root().join(format!("replaced-{}", wall_clock()));
-    let is_state = |name: &str| KEYS.contains(&name) || name == ADMIN_FILE || name.starts_with("stoker.");
+    let is_state =
+        |name: &str| KEYS.iter().any(|key| name.starts_with(key)) || name == ADMIN_FILE || name.starts_with("stoker.");
     for entry in fs::read_dir(state.root())?.collect::<Result<Vec<_>, _>>()? {
         if entry.file_name().to_str().is_some_and(is_state) {
             fs::create_dir_all(&replaced)?;

@@ -33,6 +33,7 @@ mod sessions;
 mod stacks;
 mod state;
 mod status;
+mod storage_key;
 mod team;
 mod tls;
 mod token_id;
@@ -59,6 +60,7 @@ pub use self::backup::restore;
 use self::package_repository::PackageRepository;
 use self::services::{Services, Setup};
 use self::state::StateDir;
+pub use self::storage_key::rotate as rotate_storage_key;
 
 /// How many bytes a caller may have on their way. An upload over a round trip of 50 ms gets 80 MB/s with it.
 const WINDOW: u32 = 4 << 20;
@@ -91,6 +93,7 @@ async fn open(database: &Database, state: &StateDir, authorities: &Authorities) 
 pub async fn serve(options: ServerOptions, server: Option<Server>) -> anyhow::Result<()> {
     let state = Arc::new(StateDir::claim(options.state_dir)?);
     backup::refuse_half_restored(&state)?;
+    storage_key::refuse_half_rotated(&state)?;
     let database = state.database(server)?;
     let authorities = Authorities::in_folder(state.clone(), options.certificate_life)?;
     let store = open(&database, &state, &authorities).await?;

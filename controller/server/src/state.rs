@@ -19,6 +19,14 @@ const AUTHORITY: &str = "authority.pem";
 pub const STORAGE_KEY: &str = "storage.key";
 pub const KEYS: [&str; 2] = [AUTHORITY, STORAGE_KEY];
 
+pub fn new_storage_key() -> anyhow::Result<String> {
+    Ok(hex::encode(stoker_model::random::<32>()?))
+}
+
+pub fn seal_of(storage_key: &str) -> anyhow::Result<Seal> {
+    Seal::new(&hex::decode(storage_key.trim())?)
+}
+
 pub struct StateDir {
     root: PathBuf,
     /// Held while the server runs.
@@ -79,12 +87,7 @@ impl StateDir {
     }
 
     pub fn seal(&self) -> anyhow::Result<Seal> {
-        self.key(
-            STORAGE_KEY,
-            "the database could not be read",
-            || Ok(hex::encode(stoker_model::random::<32>()?)),
-            |text| Seal::new(&hex::decode(text.trim())?),
-        )
+        self.key(STORAGE_KEY, "the database could not be read", new_storage_key, seal_of)
     }
 
     /// The text of each, by the name of its file.

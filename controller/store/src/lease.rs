@@ -224,3 +224,12 @@ impl Candidate {
         Ok(taken)
     }
 }
+
+/// Fails if a controller is running. None can take the lease until the transaction has ended.
+pub(super) async fn require_unused(transaction: &mut AnyConnection) -> anyhow::Result<()> {
+    query("SELECT term FROM lease FOR UPDATE").execute(&mut *transaction).await?;
+    let count = concat!("SELECT COUNT(*) FROM controllers WHERE seen_at > ", now!(), " - $1");
+    let running: i64 = query_scalar(count).bind(LEASE.as_millis() as i64).fetch_one(transaction).await?;
+    anyhow::ensure!(running == 0, "the database is in use; stop every controller first");
+    Ok(())
+}

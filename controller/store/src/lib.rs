@@ -13,6 +13,7 @@ mod lease;
 mod logs;
 mod postgres;
 mod read;
+mod resealing;
 mod retention;
 mod rows;
 mod seal;
@@ -40,6 +41,7 @@ pub use self::lease::{Candidate, Controller, LEASE, Listed, Roll};
 pub use self::logs::StoredAttempt;
 use self::postgres::Primary;
 pub use self::postgres::Server;
+pub use self::resealing::ResealError;
 pub use self::seal::Seal;
 pub use self::upload::Upload;
 

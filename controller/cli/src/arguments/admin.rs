@@ -100,6 +100,14 @@ pub struct Restore {
 }
 
 #[derive(Subcommand)]
+pub enum StorageKey {
+    /// Encrypt the whole database anew, with a new storage.key
+    ///
+    /// Run it on a controller's machine, and stop every controller first. If it is cut short, run it again.
+    Rotate(State),
+}
+
+#[derive(Subcommand)]
 pub enum Authority {
     /// Make a new authority, and move the nodes and the controllers to it
     ///

@@ -285,6 +285,9 @@ pub enum Command {
     ///
     /// Stop this machine's controller first.
     Restore(Restore),
+    /// Replace the key that encrypts the database
+    #[command(subcommand)]
+    StorageKey(StorageKey),
     /// Print a shell's completions
     Completions {
         /// The shell
