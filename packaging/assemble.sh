@@ -1,6 +1,8 @@
 #!/bin/bash
 # Makes the .deb and .rpm packages, and their checksums, from programs that have been built.
 # Usage: assemble.sh PROGRAMS OUT BUILD [agent], where BUILD numbers the builds of one version.
+# The folder PROGRAMS has each program, and its licence notices as PROGRAM.notices.
+# $SIGNING_KEY names a GnuPG key to sign the .rpm files with. apt checks a repository's signature, and none of a .deb.
 set -euo pipefail
 umask 022
 here=$(realpath "$(dirname "$0")") programs=$(realpath "$1") out=$(realpath -m "$2") build=$3
@@ -20,12 +22,13 @@ fill() {
 put() { install -D -m 0644 /dev/stdin "$root/$1"; }
 
 package() {
-  local name=$1 program=$2 summary=$3 root=$work/$1
+  local name=$1 program=$2 summary=$3 xz_level=$4 root=$work/$1
   install -D -m 0755 "$programs/$program" "$root/usr/bin/$program"
   put "usr/lib/systemd/system/$name.service" <"$here/../systemd/$name.service"
   # A machine's first boot applies the presets, and Fedora's disable every unit that none of them names.
   echo "enable $name.service" | put "usr/lib/systemd/system-preset/80-$name.preset"
   put "usr/share/doc/$name/copyright" <"$here/copyright"
+  gzip -9n <"$programs/$program.notices" | put "usr/share/doc/$name/third-party-notices.gz"
   "$programs/$program" completions bash | put "usr/share/bash-completion/completions/$program"
   "$programs/$program" completions fish | put "usr/share/fish/vendor_completions.d/$program.fish"
   mkdir -p "$root/usr/share/man/man1"
@@ -35,7 +38,11 @@ package() {
   # The two families look for zsh's completions in different folders.
   "$programs/$program" completions zsh | put "usr/share/zsh/site-functions/_$program"
   fill rpm.spec >"$work/$name.spec"
-  rpmbuild --quiet -bb --define "_topdir $work/rpm" --define "_rpmdir $out" --define "staged $root" "$work/$name.spec"
+  rpmbuild --quiet -bb --define "_topdir $work/rpm" --define "_rpmdir $out" --define "staged $root" \
+    --define "_binary_payload w$xz_level.xzdio" "$work/$name.spec"
+  if [[ -n ${SIGNING_KEY-} ]]; then
+    rpmsign --define "__gpg $(command -v gpg)" --define "_gpg_name $SIGNING_KEY" --addsign "$out/$name-$version-$build".*.rpm >/dev/null
+  fi
   mv "$root/usr/share/zsh/site-functions" "$root/usr/share/zsh/vendor-completions"
 
   fill deb/changelog | gzip -9n | put "usr/share/doc/$name/changelog.Debian.gz"
@@ -45,16 +52,16 @@ package() {
   for script in postinst prerm postrm; do
     fill "deb/$script.sh" | install -m 0755 /dev/stdin "$root/DEBIAN/$script"
   done
-  dpkg-deb --root-owner-group -Zxz --build "$root" "$out" >/dev/null
+  dpkg-deb --root-owner-group -Zxz "-z$xz_level" --build "$root" "$out" >/dev/null
 }
 
-package stoker-agent stoker-agent "Agent that runs deployment steps as systemd units"
+package stoker-agent stoker-agent "Agent that runs deployment steps as systemd units" 6
 if [[ ${4-} == agent ]]; then exit; fi
 
 install -D -m 0644 "$here/../systemd/stoker-controller.sysusers" "$work/stoker-controller/usr/lib/sysusers.d/stoker-controller.conf"
 install -D -m 0644 -t "$work/stoker-controller/etc/stoker" "$here/controller.toml"
 install -D -m 0644 -t "$work/stoker-controller/usr/share/stoker/packages" "$out"/stoker-agent?"$version-$build"[_.]*
-package stoker-controller controller "Server and command line that deploy software to nodes"
+package stoker-controller controller "Server and command line that deploy software to nodes" "${CONTROLLER_XZ_LEVEL-6}"
 
 cd "$out"
 sha256sum -- *.deb *.rpm >SHA256SUMS

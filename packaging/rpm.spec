@@ -2,7 +2,6 @@
 %global debug_package %{nil}
 %global __os_install_post %{nil}
 %global _build_id_links none
-%global _binary_payload w6.xzdio
 %global _rpmfilename %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm
 %global _buildhost stoker.invalid
 
@@ -26,7 +25,7 @@ cd %{buildroot}
 {
   find . -type f -path './etc/*' -printf '%%%%config(noreplace) /%%P\n'
   find -- * -type d -path '*/stoker*' -printf '%%%%dir /%%p\n'
-  find usr -type f \( -path '*/doc/*' -o -path '*/man/*' \) -printf '%%%%doc /%%p\n' -o -type f -printf '/%%p\n'
+  find usr -type f -name '*-notices.gz' -printf '%%%%license /%%p\n' -o -type f \( -path '*/doc/*' -o -path '*/man/*' \) -printf '%%%%doc /%%p\n' -o -type f -printf '/%%p\n'
 } >%{_topdir}/files
 
 %files -f %{_topdir}/files

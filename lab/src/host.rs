@@ -23,6 +23,8 @@ pub const FOR_NODES: &Programs = &[
 ];
 
 pub const FOR_PACKAGING: &Programs = &[("dpkg-deb", "dpkg"), ("rpmbuild", "rpm"), ("objdump", "binutils")];
+pub const FOR_SIGNING: &Programs =
+    &[("gpg", "gnupg"), ("apt-ftparchive", "apt-utils"), ("createrepo_c", "createrepo-c")];
 /// A package that has no program is known by a file's absolute path.
 pub const FOR_PEERS: &Programs = &[("ssh", "openssh-client"), ("/usr/share/doc/python3-venv", "python3-venv")];
 pub const FOR_PATCHES: &Programs = &[("rsync", "rsync")];

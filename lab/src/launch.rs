@@ -4,7 +4,8 @@ use std::path::Path;
 use std::process::Command;
 use std::thread;
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
+use lab::package::{self, Packer};
 use lab::{command, host};
 
 /// Set for this program when it runs itself again.
@@ -28,6 +29,27 @@ impl Launcher<'_> {
             cargo.env_remove(name);
         }
         cargo
+    }
+
+    pub fn packer(&self) -> Packer<'_> {
+        Packer { workspace: self.workspace, debug: self.programs }
+    }
+
+    /// Builds both packages into `dist`. With a key, it signs them and writes repositories.
+    pub fn package(&self, key: Option<&str>) -> anyhow::Result<()> {
+        self.prepare(if key.is_some() { &["--packaging", "--signing"] } else { &["--packaging"] })?;
+        // Before the minutes that the build takes.
+        if let Some(key) = key {
+            let listed = command::output(Command::new("gpg").args(["--list-secret-keys", "--", key]));
+            listed.with_context(|| format!("gpg has no secret key {key}"))?;
+        }
+        let packer = self.packer();
+        for program in [package::AGENT, package::CONTROLLER] {
+            packer.stage_release(program, || self.cargo())?;
+        }
+        let dist = self.workspace.join("dist");
+        command::show(packer.assemble(&dist)?.arg("1").env("SIGNING_KEY", key.unwrap_or_default()))?;
+        key.map_or(Ok(()), |key| command::show(&mut packer.repositories(&dist, key)))
     }
 
     pub fn prepare(&self, needs: &[&str]) -> anyhow::Result<()> {

@@ -12,6 +12,7 @@ pub mod fixture;
 pub mod host;
 pub mod image;
 pub mod machine;
+mod notices;
 pub mod package;
 pub mod relay;
 pub mod site;

@@ -14,7 +14,7 @@ use std::process::{Command, ExitCode};
 use anyhow::Context;
 use clap::{Parser, Subcommand};
 use lab::site::Site;
-use lab::{chaos, cluster, command, conda, fixture, host, image, package, relay, trial};
+use lab::{chaos, cluster, command, conda, fixture, host, image, relay, trial};
 
 use crate::launch::{BUILT, Launcher, as_root};
 
@@ -74,7 +74,11 @@ enum Task {
         name: String,
     },
     /// Build the .deb and .rpm packages into dist/
-    Package,
+    Package {
+        /// Sign them with this GnuPG key, and write repositories for apt and dnf
+        #[arg(long, value_name = "KEY")]
+        sign: Option<String>,
+    },
     /// Follow the installation page with those packages, on fresh machines
     Try {
         /// Debian releases, such as bullseye, bookworm and trixie
@@ -107,6 +111,8 @@ enum Task {
         #[arg(long)]
         packaging: bool,
         #[arg(long)]
+        signing: bool,
+        #[arg(long)]
         tests: bool,
     },
     /// Remove a lab when standard input closes
@@ -129,10 +135,8 @@ fn run(Arguments { lab: name, task }: Arguments) -> anyhow::Result<()> {
             launcher.build(&["--nodes"], &[])?
         }
         Task::Bench { .. } => launcher.build(&["--nodes"], &["--release"])?,
-        Task::Package | Task::Try { .. } => {
-            launcher.prepare(&["--packaging"])?;
-            package::build(launcher.cargo(), workspace, programs, &workspace.join("dist"))?
-        }
+        Task::Package { sign } => launcher.package(sign.as_deref())?,
+        Task::Try { .. } => launcher.package(None)?,
         _ => {}
     }
     let replace_self = |command: &mut Command| Err(command.exec().into());
@@ -141,7 +145,7 @@ fn run(Arguments { lab: name, task }: Arguments) -> anyhow::Result<()> {
         Task::Bench { arguments } => {
             replace_self(as_root(&programs.with_file_name("release").join("lab-bench")).args(arguments))
         }
-        Task::Package => command::show(Command::new("ls").args(["-l", "dist"]).current_dir(workspace)),
+        Task::Package { .. } => command::show(Command::new("ls").args(["-l", "dist"]).current_dir(workspace)),
         _ if !host::is_root() => replace_self(as_root(&lab).args(std::env::args_os().skip(1))),
         Task::Up { nodes } => standing::up(&name, nodes, programs),
         Task::Demo { keep, spares } => demo::run(&name, workspace, programs, keep, spares),
@@ -166,7 +170,10 @@ fn run(Arguments { lab: name, task }: Arguments) -> anyhow::Result<()> {
         Task::PowerOff { machine } => standing::machine(&name, &machine)?.cut_power(),
         Task::PowerOn { machine } => standing::power_on(standing::machine(&name, &machine)?, programs),
         Task::Down => standing::remove(&name),
-        Task::Prepare { nodes, packaging, tests } => {
+        Task::Prepare { nodes, packaging, signing, tests } => {
+            if signing || tests {
+                host::install_packages(host::FOR_SIGNING)?;
+            }
             if packaging {
                 host::install_packages(host::FOR_PACKAGING)?;
                 conda::OLD_GLIBC.ensure()?;

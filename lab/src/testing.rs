@@ -1,6 +1,7 @@
 //! `cargo lab test`.
 
 use std::ffi::OsString;
+use std::sync::mpsc;
 
 use lab::{command, host, package};
 
@@ -30,30 +31,29 @@ pub fn run(launcher: &Launcher, arguments: &[OsString]) -> anyhow::Result<()> {
         return build().and_then(|()| command::show(test.args(["--skip", PACKAGED])));
     }
     launcher.prepare(&["--packaging"])?;
-    // Much of their build is on one core, so it runs beside all else, and only their own tests wait for it.
+    // Much of the agent's build is on one core, so it runs beside all else, and only the packages' own tests wait for it.
     let awaited = package::announce(launcher.programs)?;
+    let (built, is_built) = mpsc::channel();
     let package = move || {
         let _awaited = awaited;
-        let mut cargo = launcher.cargo();
-        cargo.arg("--quiet");
-        // Optimising the controller would take minutes, and only the agent's size is tested.
-        cargo.args(
-            [
-                "stoker-cli",
-                "stoker-client",
-                "stoker-controller",
-                "stoker-engine",
-                "stoker-frontends",
-                "stoker-plan",
-                "stoker-redaction",
-                "stoker-scheduler",
-                "stoker-server",
-                "stoker-store",
-                "libsqlite3-sys",
-            ]
-            .map(|name| format!("--config=profile.release.package.{name}.opt-level=0")),
-        );
-        package::build(cargo, launcher.workspace, launcher.programs, &package::for_tests(launcher.programs))
+        let cargo = || {
+            let mut cargo = launcher.cargo();
+            cargo.arg("--quiet");
+            cargo
+        };
+        let packer = launcher.packer();
+        packer.stage_release(package::AGENT, cargo)?;
+        // If the build has failed, its own error is the one to show.
+        let Ok(()) = is_built.recv() else { return Ok(()) };
+        // Optimising and compressing the controller would take minutes, and only the agent's size is tested.
+        packer.stage(package::CONTROLLER, &launcher.programs.join(package::CONTROLLER.file), cargo)?;
+        let mut assemble = packer.assemble(&package::for_tests(launcher.programs))?;
+        command::output(assemble.arg("1").env("CONTROLLER_XZ_LEVEL", "0")).map(drop)
     };
-    beside(package, || build().and_then(|()| command::show(&mut test)))
+    beside(package, move || {
+        build()?;
+        // If the packaging has failed, only its own tests do.
+        let _ = built.send(());
+        command::show(&mut test)
+    })
 }

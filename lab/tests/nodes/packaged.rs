@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use lab::machine::Machine;
+use lab::package::Packer;
 use lab::{command, host, package, trial};
 
 use crate::harness::{Lab, programs, until};
@@ -23,6 +24,11 @@ fn dist() -> PathBuf {
 
 fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+fn packer() -> Packer<'static> {
+    package::await_build(programs()).unwrap();
+    Packer { workspace: workspace(), debug: programs() }
 }
 
 fn agent(format: &str) -> PathBuf {
@@ -59,16 +65,71 @@ fn as_rpm_family(lab: &Lab, node: usize) {
 }
 
 #[test]
-fn the_programs_need_no_glibc_after_2_28_and_the_agent_is_small() {
+fn the_agent_needs_no_glibc_after_2_28_and_is_small() {
     assert!(fs::metadata(agent("deb")).unwrap().len() < 3_500_000);
-    for program in ["stoker-agent", "controller"] {
-        let headers =
-            command::output(Command::new("objdump").arg("-p").arg(package::programs(programs()).join(program)))
-                .unwrap();
-        let minors = headers.split_whitespace().filter_map(|word| word.strip_prefix("GLIBC_"));
-        let minors =
-            minors.map(|version| version.split('.').nth(1).and_then(|minor| minor.parse().ok()).unwrap_or(u32::MAX));
-        assert!(minors.max().unwrap() <= 28, "{headers}");
+    assert!(package::newest_glibc(&packer().staged("stoker-agent")).unwrap() <= 28);
+}
+
+#[test]
+fn each_package_has_the_notices_of_its_own_crates_and_of_the_c_libraries_in_them() {
+    let [of_agent, of_controller] = ["stoker-agent", "stoker-controller"].map(|name| {
+        let read = format!(
+            "dpkg-deb --fsys-tarfile {name}_*.deb | tar -xO ./usr/share/doc/{name}/third-party-notices.gz | gunzip"
+        );
+        command::output(Command::new("sh").args(["-c", &read]).current_dir(dist())).unwrap()
+    });
+    for text in ["\ntokio v1.", "Tokio Contributors", "For Zstandard software", "Apache License"] {
+        assert!(of_agent.contains(text) && of_controller.contains(text), "{text}");
+    }
+    assert!(of_controller.contains("\nsqlx v") && !of_agent.contains("sqlx"));
+    assert!(!of_controller.contains("\nproptest v") && !of_controller.contains("\nstoker-"));
+}
+
+#[test]
+fn the_agent_is_installed_and_upgraded_from_signed_repositories_and_a_changed_one_is_refused() {
+    let lab = bare(2);
+    lab.cluster.nodes.iter().for_each(boot);
+    as_rpm_family(&lab, 2);
+    let home = tempfile::tempdir().unwrap();
+    let with_key =
+        |command: &mut Command| command::output(command.env("GNUPGHOME", home.path()).env("SIGNING_KEY", "test"));
+    with_key(Command::new("gpg").args(["--batch", "--passphrase=", "--quick-generate-key", "test", "rsa2048"]))
+        .unwrap();
+    let signed = ["1", "2"].map(|build| {
+        let folder = lab.folder().join(build);
+        with_key(packer().assemble(&folder)?.args([build, "agent"]))?;
+        with_key(&mut packer().repositories(&folder, "test"))
+    });
+    with_key(Command::new("gpgconf").args(["--kill", "gpg-agent"])).unwrap();
+    signed.into_iter().for_each(|signed| drop(signed.unwrap()));
+    lab.shell("tar -cf both.tar 1 2").ok();
+    for node in [1, 2] {
+        lab.node(node).copy(&lab.folder().join("both.tar"), "/srv").unwrap();
+        lab.sh(node, "cd /srv; tar -xf both.tar; ln -s 1 stoker");
+    }
+
+    // As the manual has them, with a folder in the server's place.
+    let page = fs::read_to_string(workspace().join("docs/guides/repositories.md")).unwrap();
+    let page = page.replace("https://packages.example.com", "file:///srv");
+    let block = |heading| page.split(heading).nth(1).unwrap().split("```").nth(1).unwrap().trim_start_matches("sh");
+    lab.sh(1, &format!(": >/etc/apt/sources.list; {}", block("## With apt")));
+    lab.sh(2, block("## With dnf"));
+    let version = |node| {
+        lab.sh(node, "dpkg-query -W -f '${Version}' stoker-agent 2>/dev/null || rpm -q --qf '%{VERSION}-%{RELEASE}' stoker-agent")
+    };
+    assert_eq!([1, 2].map(version), [(); 2].map(|()| format!("{}-1", env!("CARGO_PKG_VERSION"))));
+
+    let upgrades = [
+        (1, "apt-get update && apt-get install --yes stoker-agent"),
+        (2, "dnf --refresh --assumeyes upgrade stoker-agent"),
+    ];
+    let forge = "cd /srv; cp -r 2 forged; ln -sfn forged stoker; sed -i s/Stoker/Other/ forged/apt/dists/stable/InRelease; echo >>forged/dnf/repodata/repomd.xml";
+    for (node, upgrade) in upgrades {
+        lab.sh(node, forge);
+        lab.try_on(lab.node(node), upgrade).says("signature");
+        assert!(version(node).ends_with("-1"));
+        lab.sh(node, &format!("ln -sfn 2 /srv/stoker; {upgrade}"));
+        assert!(version(node).ends_with("-2"));
     }
 }
 
@@ -248,7 +309,7 @@ fn a_step_upgrades_the_agent_once_and_neither_that_nor_its_removal_stops_a_servi
     // The canary is whichever node answers first, so the missing package is a deb or an rpm.
     lab.run("deploy .").exits(1).says("the controller has no ").says(&format!(" of the agent {version}"));
     let newer = lab.folder().join("newer");
-    package::assemble(workspace(), programs(), &newer, &["2", "agent"]).unwrap();
+    command::output(packer().assemble(&newer).unwrap().args(["2", "agent"])).unwrap();
     for format in ["deb", "rpm"] {
         lab.cluster.controller.copy(&package::find(&newer, "stoker-agent", format).unwrap(), SHELF).unwrap();
     }
