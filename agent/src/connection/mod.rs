@@ -174,7 +174,8 @@ async fn connect(
             }
             ToNode::Certificate(pem) => drop(store_credentials(Some(pem), None)),
             ToNode::Authorities { pem, certificate } => {
-                if store_credentials(certificate.as_ref(), Some(pem)) && certificate.is_some() {
+                let is_stored = store_credentials(certificate.as_ref(), Some(pem));
+                if is_stored && certificate.is_some() {
                     has_new_authority = true;
                     moves_at = Some(some_time_within(spread));
                 }

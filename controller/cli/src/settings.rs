@@ -138,7 +138,7 @@ fn as_text(value: &Value) -> Result<String, String> {
 /// Without a byte order mark or carriage returns.
 pub fn read_text(path: &Path) -> Result<String, String> {
     let text = std::fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-    Ok(clean_text(&text).into())
+    Ok(clean_text(&text))
 }
 
 #[cfg(test)]

@@ -112,7 +112,9 @@ impl Rows {
                 let lengths = [start + i64::try_from(data.len())?, i64::try_from(*received)?];
                 self.put(Statement::LogLength, attempt(key), lengths.map(Cell::Number).into());
             }
-            Record::Operator(..) | Record::Webhook(..) | Record::Secrets(..) => return Ok(false),
+            Record::Authorities(_) | Record::Operator(..) | Record::Webhook(..) | Record::Secrets(..) => {
+                return Ok(false);
+            }
         }
         Ok(true)
     }

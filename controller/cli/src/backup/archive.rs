@@ -87,7 +87,7 @@ mod tests {
         rows.iter().for_each(|row| writer.add(&BackupPart { part: Some(row.clone()) }).unwrap());
         writer.finish().unwrap();
         let read = |bytes: &[u8]| parts(bytes)?.collect::<anyhow::Result<Vec<_>>>();
-        assert_eq!(read(&whole).unwrap(), rows);
+        assert!(read(&whole).unwrap() == rows);
         for bit in 0..whole.len() * 8 {
             let mut changed = whole.clone();
             changed[bit / 8] ^= 1 << (bit % 8);

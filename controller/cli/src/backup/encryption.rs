@@ -33,6 +33,7 @@ pub fn encryptor(options: &arguments::Backup) -> anyhow::Result<Option<Encryptor
 }
 
 /// No error shows the text, which may be a private key.
+#[expect(deprecated, reason = "X25519 is what the age-keygen of today's distributions makes")]
 fn recipient(key: &str) -> anyhow::Result<Box<dyn Recipient>> {
     match (key.trim().parse::<x25519::Recipient>(), key.trim().parse::<pq::Recipient>()) {
         (Ok(recipient), _) => Ok(Box::new(recipient)),

@@ -375,7 +375,7 @@ impl Run {
 
     /// For nodes whose tasks may have waited for another run or for a balancer.
     pub(crate) fn wake<'a>(&mut self, nodes: impl Iterator<Item = &'a NodeName>) {
-        self.woken.extend(nodes.filter(|node| self.lanes.contains_key(*node)).cloned());
+        self.woken.extend(nodes.filter(|node| self.lanes.contains_key(node)).cloned());
     }
 
     /// Judges a run whose tasks all had their turn.

@@ -200,7 +200,7 @@ impl Run {
                 let details = match self.may_describe(other, world) {
                     true => format!(": {}", budget.describe()),
                     false => {
-                        let known = budget.unavailable_nodes().iter().filter(|node| self.lanes.contains_key(*node));
+                        let known = budget.unavailable_nodes().iter().filter(|node| self.lanes.contains_key(node));
                         let known = Some(some_of(known.map(|node| &**node))).filter(|nodes| !nodes.is_empty());
                         format!(
                             " with {} (see `controller status {}`)",
