@@ -177,8 +177,13 @@ fn a_backup_is_encrypted_to_a_recipient_or_a_passphrase_and_the_program_age_agre
     let authority = fs::read(lab.folder().join("state/authority.pem")).unwrap();
     assert_eq!(authority, fs::read(lab.cluster.admin_file().with_file_name("authority.pem")).unwrap());
 
-    lab.on_terminal("controller backup typed", "one two\none too\n").wait().exits(2).says("differ");
-    lab.on_terminal("controller backup typed", "one two\none two\n").wait().ok();
+    // What is typed before a question is thrown away, so the lines keep coming.
+    let typing = |line: &str| {
+        let on_terminal = "script --quiet --return --command 'controller backup typed' /dev/null";
+        lab.shell(&format!("while echo {line}; do sleep 0.05; done | {on_terminal}"))
+    };
+    typing("$(date +%N)").exits(2).says("differ");
+    typing("one two").ok();
     lab.file("right", "\u{feff}one two\r\n");
     lab.file("wrong", "one");
     restore("typed").exits(2).says("--passphrase-file");

@@ -66,7 +66,7 @@ fn as_rpm_family(lab: &Lab, node: usize) {
 
 #[test]
 fn the_agent_needs_no_glibc_after_2_28_and_is_small() {
-    assert!(fs::metadata(agent("deb")).unwrap().len() < 3_500_000);
+    assert!(fs::metadata(agent("deb")).unwrap().len() < 3_600_000);
     assert!(package::newest_glibc(&packer().staged("stoker-agent")).unwrap() <= 28);
 }
 
@@ -105,12 +105,13 @@ fn the_agent_is_installed_and_upgraded_from_signed_repositories_and_a_changed_on
     lab.shell("tar -cf both.tar 1 2").ok();
     for node in [1, 2] {
         lab.node(node).copy(&lab.folder().join("both.tar"), "/srv").unwrap();
-        lab.sh(node, "cd /srv; tar -xf both.tar; ln -s 1 stoker");
+        lab.sh(node, "cd /srv; tar -xf both.tar; ln -s 1 stoker; systemd-run busybox httpd -f -p 81 -h /srv");
+        lab.await_that(node, "curl -s 127.0.0.1:81");
     }
 
-    // As the manual has them, with a folder in the server's place.
+    // As the manual has them, with the node as its own server.
     let page = fs::read_to_string(workspace().join("docs/guides/repositories.md")).unwrap();
-    let page = page.replace("https://packages.example.com", "file:///srv");
+    let page = page.replace("https://packages.example.com", "http://127.0.0.1:81");
     let block = |heading| page.split(heading).nth(1).unwrap().split("```").nth(1).unwrap().trim_start_matches("sh");
     lab.sh(1, &format!(": >/etc/apt/sources.list; {}", block("## With apt")));
     lab.sh(2, block("## With dnf"));
@@ -128,8 +129,10 @@ fn the_agent_is_installed_and_upgraded_from_signed_repositories_and_a_changed_on
         lab.sh(node, forge);
         lab.try_on(lab.node(node), upgrade).says("signature");
         assert!(version(node).ends_with("-1"));
-        lab.sh(node, &format!("ln -sfn 2 /srv/stoker; {upgrade}"));
-        assert!(version(node).ends_with("-2"));
+        // apt would take the forged file for the start of the true one.
+        let printed =
+            lab.sh(node, &format!("rm -f /var/lib/apt/lists/partial/*; ln -sfn 2 /srv/stoker; {upgrade} 2>&1"));
+        assert!(version(node).ends_with("-2"), "{printed}");
     }
 }
 

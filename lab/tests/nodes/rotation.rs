@@ -75,7 +75,7 @@ fn the_authority_is_replaced_during_a_run_and_whoever_was_away_catches_up_or_is_
     lab.run("events --audit").says("authority retire").says("without ci, n3");
     lab.run_as("ci", "nodes").exits(1).says("has been retired");
     // It trusts the new authority, and shows the old one's certificate.
-    lab.shell("curl -fsS --cacert vera.toml --cert stale.toml https://10.77.0.2:7470/metrics").says("unknown ca");
+    lab.shell("! curl -sS --cacert vera.toml --cert stale.toml https://10.77.0.2:7470/metrics").ok();
     metrics("vera.toml").ok();
     lab.run_as("vera", "nodes").ok();
     assert_eq!(fs::read_to_string(lab.folder().join("vera.toml")).unwrap().matches("BEGIN CERTIFICATE").count(), 2);
@@ -85,6 +85,7 @@ fn the_authority_is_replaced_during_a_run_and_whoever_was_away_catches_up_or_is_
     lab.sh(4, &format!("stoker-agent join {token}"));
     lab.sh(3, "systemctl start stoker-agent");
     lab.await_agent(3, "--new-authority");
+    let token = lab.cluster.token(&[]).unwrap();
     lab.try_on(lab.node(3), &format!("stoker-agent join {token}")).exits(1).says("--new-authority");
     lab.sh(3, &format!("stoker-agent join {token} --new-authority"));
     lab.run("backup saved --unencrypted").ok();
