@@ -114,10 +114,11 @@ impl Candidate {
     /// Ends this controller's lease, if it has one, and its place among the living. It must have stopped leading.
     pub async fn leave(&mut self) -> anyhow::Result<()> {
         let mut database = self.connected().await?.connection;
-        let release = concat!("UPDATE lease SET expires_at = ", now!(), " WHERE holder = $1");
-        query(release).bind(&self.holder).execute(&mut database).await?;
         let sign_out = concat!("UPDATE controllers SET seen_at = ", now!(), " - $2 WHERE holder = $1");
         query(sign_out).bind(&self.holder).bind(LEASE.as_millis() as i64).execute(&mut database).await?;
+        // Last, so that the next leader sends no node here.
+        let release = concat!("UPDATE lease SET expires_at = ", now!(), " WHERE holder = $1");
+        query(release).bind(&self.holder).execute(&mut database).await?;
         Ok(())
     }
 
