@@ -206,6 +206,8 @@ fn existing_machines_are_added_over_ssh_side_by_side_and_one_that_is_down_does_n
     lab.run("node label n1 zone=a --yes").ok();
     add("ssh://root@first").ok().says("is already the node n1");
     lab.run("node show n1").says("zone=a");
+    add("ssh://root@first --controller-proxy http://10.77.0.12:1").exits(1).says("through the proxy 10.77.0.12:1");
+    lab.await_agent(1, "connected to");
     lab.shell("cat arguments").ok().says("first").never_says(stoker_proto::TOKEN_PREFIX);
     assert!(
         lab.holds(2, &format!("! grep -rs {} /tmp /etc/stoker && ! journalctl | grep {0}", stoker_proto::TOKEN_PREFIX))

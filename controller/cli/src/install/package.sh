@@ -16,7 +16,7 @@ fetch() {
     set -- --fail --silent --show-error --globoff --connect-timeout 10 --speed-limit 1 --speed-time 60
     if [ "$server" = controller ] && [ -f controller-proxy ]; then
       # From a file, so that a password is on no command line.
-      sed 's/.*/proxy = &/' controller-proxy >curl-options
+      (umask 077 && sed 's/.*/proxy = &/' controller-proxy >curl-options)
       set -- "$@" --cacert authority.pem --noproxy '' --config curl-options
     elif [ "$server" = controller ]; then
       set -- "$@" --cacert authority.pem --noproxy '*'

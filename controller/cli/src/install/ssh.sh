@@ -11,14 +11,28 @@ if ! installed; then
   fetch
   install_fetched || install_fetched
 fi
-keep_controller_proxy
+
+# A proxy that does not work must not cut off a node that was connected.
+give_up() {
+  if [ -f earlier-proxy ]; then
+    install -m 0600 earlier-proxy /etc/stoker/controller-proxy
+    systemctl try-restart stoker-agent.service
+  fi
+  exit 1
+}
+if [ -f controller-proxy ] && ! cmp -s controller-proxy /etc/stoker/controller-proxy; then
+  cat /etc/stoker/controller-proxy >earlier-proxy 2>/dev/null || true
+  keep_controller_proxy
+  systemctl try-restart stoker-agent.service || give_up
+fi
+
 # Joining again would replace the node's labels, and so could take its stacks off it.
 # The line has the serial number of the authority that every node knows, during a rotation too.
 if grep -qsF "$(sed -n 2p authority.pem)" /var/lib/stoker-agent/identity.json; then
   echo "stoker-was-enrolled"
   systemctl enable --now --quiet stoker-agent.service
 else
-  stoker-agent join - <join-token
+  stoker-agent join - <join-token || give_up
 fi
 
 for _ in $(seq 150); do
@@ -29,4 +43,4 @@ for _ in $(seq 150); do
   sleep 0.2
 done
 echo "the machine is enrolled, and its agent has not connected: $(sed -n 's/^agent: *//p' printed)"
-exit 1
+give_up
