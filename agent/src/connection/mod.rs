@@ -32,6 +32,9 @@ const BACKLOG: usize = 8;
 /// How often an agent that has not joined looks for its identity.
 const AWAIT_JOIN: Duration = Duration::from_millis(250);
 
+/// How often new authorities are offered to a disk that has refused them.
+const STORE_AGAIN: Duration = Duration::from_secs(2);
+
 /// A stream that lasted this long was a good one: after it, the backoff starts over.
 const STEADY: Duration = Duration::from_secs(1);
 
@@ -106,6 +109,7 @@ async fn connect(
     refusing: &mut Vec<String>,
     mut on_welcome: impl FnMut(&str, &Welcome),
 ) -> anyhow::Result<Left> {
+    let key = identity.key(state)?;
     let reached = dial::as_node(state, identity).await?;
     let source = reached.address_source(identity.address).await?;
     let dial::Reached { channel, address, .. } = reached;
@@ -130,19 +134,17 @@ async fn connect(
             Ok(())
         })
     };
-    let mut held = identity.certificate.clone();
-    let mut store_credentials = |certificate: Option<&String>, authority: Option<&String>| {
-        let is_stored = Identity::amend(state, |identity| {
-            ensure!(identity.certificate == held, "it has another key than this stream");
-            identity.certificate = certificate.unwrap_or(&held).clone();
+    let store_credentials = |certificate: Option<&String>, authority: Option<&String>| {
+        Identity::amend(state, |identity| {
+            ensure!(identity.key(state)? == key, "it has another key than this stream");
+            identity.certificate = certificate.unwrap_or(&identity.certificate).clone();
             identity.authority = authority.unwrap_or(&identity.authority).clone();
             Ok(())
-        });
-        if let (true, Some(certificate)) = (is_stored, certificate) {
-            held.clone_from(certificate);
-        }
-        is_stored
+        })
     };
+    // The controller sends them once on each stream.
+    let mut unstored_authorities = None::<(String, Option<String>)>;
+    let mut tries_to_store = tokio::time::interval(STORE_AGAIN);
     let mut first = None;
     let mut spread = Duration::ZERO;
     let mut moves_at = None;
@@ -151,6 +153,14 @@ async fn connect(
         let message = tokio::select! {
             message = incoming.message() => message.map_err(dial::refused)?.context("the controller closed the stream")?,
             () = tokio::time::sleep_until(moves_at.unwrap_or_else(tokio::time::Instant::now)), if moves_at.is_some() => return Ok((session, incoming)),
+            _ = tries_to_store.tick(), if unstored_authorities.is_some() => {
+                let stored = unstored_authorities.take_if(|(pem, certificate)| store_credentials(certificate.as_ref(), Some(pem)));
+                if let Some((_, Some(_))) = stored {
+                    has_new_authority = true;
+                    moves_at = Some(some_time_within(spread));
+                }
+                continue;
+            }
         };
         // A kind of message that this agent does not know is from a newer controller.
         let Some(message) = message.into_model() else { continue };
@@ -174,11 +184,9 @@ async fn connect(
             }
             ToNode::Certificate(pem) => drop(store_credentials(Some(pem), None)),
             ToNode::Authorities { pem, certificate } => {
-                let is_stored = store_credentials(certificate.as_ref(), Some(pem));
-                if is_stored && certificate.is_some() {
-                    has_new_authority = true;
-                    moves_at = Some(some_time_within(spread));
-                }
+                let unstored_certificate = unstored_authorities.take().and_then(|(_, certificate)| certificate);
+                unstored_authorities = Some((pem.clone(), certificate.clone().or(unstored_certificate)));
+                tries_to_store.reset_immediately();
             }
             _ => {}
         }

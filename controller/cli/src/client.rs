@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use nix::unistd::{AccessFlags, access};
 use stoker_client::config::ClientConfig;
 use stoker_client::dial::{self, Dialled, Failover};
 use stoker_model::names::RunId;
@@ -31,8 +32,10 @@ impl Client {
     pub async fn connect(named: Option<&Path>) -> Outcome<Self> {
         let path = find_config(named)?;
         let config = ClientConfig::read(&path).map_err(|error| Failure::BadInput(format!("{error:#}")))?;
-        let Dialled { channel, has_other_authorities } = dial::failover(&config).await?;
+        let Dialled { channel, has_other_authorities, has_new_authority } = dial::failover(&config).await?;
         let client = Self::new(channel, path);
+        // A read-only file that has a retired authority too goes on working.
+        let has_other_authorities = has_new_authority || (has_other_authorities && can_replace(&client.path));
         let problem = match Caller::of_pem(&config.certificate) {
             _ if has_other_authorities => {
                 "the controller's authority has changed, and the operator file cannot follow".into()
@@ -82,6 +85,10 @@ impl Client {
             }
         }
     }
+}
+
+fn can_replace(file: &Path) -> bool {
+    file.canonicalize().is_ok_and(|file| access(stoker_io::durable::parent(&file), AccessFlags::W_OK).is_ok())
 }
 
 fn find_config(named: Option<&Path>) -> Outcome<PathBuf> {

@@ -60,6 +60,8 @@ pub struct Dialled {
     pub channel: Failover,
     /// The controller has other authorities than the configuration, as after a rotation.
     pub has_other_authorities: bool,
+    /// The configuration lacks one of them.
+    pub has_new_authority: bool,
 }
 
 pub async fn channel(config: &ClientConfig) -> anyhow::Result<Channel> {
@@ -70,7 +72,10 @@ pub async fn channel(config: &ClientConfig) -> anyhow::Result<Channel> {
 pub async fn failover(config: &ClientConfig) -> anyhow::Result<Dialled> {
     let dialler = Dialler::new(config)?;
     let current = Arc::new(Mutex::new(open(dialler.clone()).await?));
-    let has_other_authorities = *dialler.shown.lock() != authorities(config)?;
+    let shown = dialler.shown.lock().clone();
+    let known = authorities(config)?;
+    let has_other_authorities = shown != known;
+    let has_new_authority = shown.iter().any(|authority| !known.contains(authority));
     let call = move |request: Request<Body>| {
         let dialler = dialler.clone();
         let current = current.clone();
@@ -99,7 +104,7 @@ pub async fn failover(config: &ClientConfig) -> anyhow::Result<Dialled> {
             }
         }
     };
-    Ok(Dialled { channel: Failover::new(tower::service_fn(call)), has_other_authorities })
+    Ok(Dialled { channel: Failover::new(tower::service_fn(call)), has_other_authorities, has_new_authority })
 }
 
 fn authorities(config: &ClientConfig) -> anyhow::Result<Vec<CertificateDer<'static>>> {

@@ -26,7 +26,9 @@ pub(crate) fn enrol(applicant: Applicant, runs: &mut Runs, world: &mut World) ->
     let labels = &world.fleet.enrolled(&node)?.record.labels.clone();
     match before {
         None => {
-            let message = format!("{node} has enrolled, with the labels {}", show_labels(labels));
+            let with =
+                if labels.is_empty() { "no labels".into() } else { format!("the labels {}", show_labels(labels)) };
+            let message = format!("{node} has enrolled, with {with}");
             world.emit(EventKind::NodeEnrolled, &[("node", &node)], message);
         }
         Some(before) if before.labels != *labels => labels::note_change(&node, world),

@@ -269,7 +269,7 @@ impl Fleet {
             address,
             facts,
             drained: self.drained.contains(&name),
-            authority: String::new(),
+            authority: known.map(|node| node.record.authority.clone()).unwrap_or_default(),
             next_key: None,
         };
         effects.records.extend([Record::Token(token.clone()), Record::Node(record.clone())]);
