@@ -39,11 +39,12 @@ pub async fn rotate(root: PathBuf, server: Option<Server>) -> anyhow::Result<Pat
     let key = fs::read_to_string(&next)?;
     match Store::reseal(&database, state.seal()?, seal_of(&key)?, &pin).await {
         Ok(()) => write_private(&path, &key)?,
-        Err(ResealError::Untouched(error)) if !is_repeated => {
-            return fs::remove_file(next).map_err(Into::into).and(Err(error));
-        }
-        Err(ResealError::Untouched(error) | ResealError::Unknown(error)) => {
-            return Err(error.context("run the command again"));
+        Err(ResealError::Unknown(error)) => return Err(error.context("run the command again")),
+        // The earlier try may have committed.
+        Err(ResealError::NotBegun(error)) if is_repeated => return Err(error),
+        Err(ResealError::NotBegun(error) | ResealError::RolledBack(error)) => {
+            fs::remove_file(next)?;
+            return Err(error);
         }
     }
     fs::remove_file(next)?;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, Serialize};
 use sqlx::{AnyConnection, query, query_as, query_scalar, raw_sql};
 use stoker_engine::authorities::AuthorityKeys;
@@ -81,6 +81,8 @@ pub struct Candidate {
     primary: Option<Primary>,
     /// When it last took its own lease again.
     retaken: Option<Instant>,
+    /// The lease's digest of the keys, at the first call.
+    keys: Option<String>,
 }
 
 impl Store {
@@ -94,6 +96,7 @@ impl Store {
             server: server.clone(),
             primary: None,
             retaken: None,
+            keys: None,
         })
     }
 }
@@ -139,12 +142,16 @@ impl Candidate {
         let look = concat!(
             "SELECT term, holder, expires_at - ",
             now!(),
-            ", (SELECT MAX(version) FROM _sqlx_migrations) FROM lease"
+            ", (SELECT MAX(version) FROM _sqlx_migrations), keys FROM lease"
         );
-        let (mut term, mut holder, mut left, schema): (i64, String, i64, i64) =
+        let (mut term, mut holder, mut left, schema, keys): (i64, String, i64, i64, String) =
             query_as(look).fetch_one(&mut *database).await?;
         if schema != Store::schema() {
             bail!(StoreError::Newer);
+        }
+        if *self.keys.get_or_insert(keys.clone()) != keys {
+            return Err(anyhow!("its storage key has been replaced; copy the new storage.key here")
+                .context(StoreError::Damaged));
         }
         let keeps_failing = self.retaken.is_some_and(|when| when.elapsed() < PROBATION.0);
         let is_free = if holder == *own { !keeps_failing || left <= -PROBATION.1 } else { left <= 0 };
@@ -176,18 +183,20 @@ impl Candidate {
         let list =
             concat!("SELECT holder, ", now!(), r#" - seen_at, record FROM controllers ORDER BY name COLLATE "C""#);
         let rows: Vec<(String, i64, Vec<u8>)> = query_as(list).fetch_all(&mut *database).await?;
-        let listed = rows.into_iter().filter(|(_, silence, _)| *silence < FORGOTTEN).map(|(name, silence, record)| {
-            Ok(Listed {
-                controller: self.store.decode(&record)?,
-                alive: silence < length,
-                is_leader: name == holder && left > 0,
-            })
-        });
+        // A controller that has missed a change of the storage key may have left a row that does not open.
+        let listed =
+            rows.into_iter().filter(|(_, silence, _)| *silence < FORGOTTEN).filter_map(|(name, silence, record)| {
+                Some(Listed {
+                    controller: self.store.decode(&record).ok()?,
+                    alive: silence < length,
+                    is_leader: name == holder && left > 0,
+                })
+            });
         Ok(Roll {
             term,
             is_own: taken.is_some(),
             left: Duration::from_millis(left.max(0).unsigned_abs()),
-            controllers: listed.collect::<anyhow::Result<_>>()?,
+            controllers: listed.collect(),
             admin_id: self.store.admin_id_on(database).await?,
             authorities: self.store.authorities_on(database).await?,
         })

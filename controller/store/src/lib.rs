@@ -137,11 +137,12 @@ impl Store {
 
     /// A shared database belongs to the keys that first open it. A file is beside its own.
     async fn claim(&self, authority: &[u8]) -> anyhow::Result<()> {
-        // After a rotation, a controller may have any of the authorities. That its storage key opens them is proof enough.
-        if self.is_shared() && !matches!(self.authorities().await, Ok(Some(_))) {
+        if self.is_shared() {
             let claim = query("UPDATE lease SET keys = $1 WHERE keys IN ('', $1)").bind(self.seal.name(authority));
+            let is_claimed = claim.execute(&self.writer()).await?.rows_affected() == 1;
+            // After a rotation, a controller may have any of the authorities. That its storage key opens them is proof enough.
             ensure!(
-                claim.execute(&self.writer()).await?.rows_affected() == 1,
+                is_claimed || matches!(self.authorities().await, Ok(Some(_))),
                 "it goes with other keys than this state folder's; copy the state folder of a controller that uses it"
             );
         }

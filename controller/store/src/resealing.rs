@@ -18,8 +18,10 @@ use super::format::Stored;
 use super::{Database, Seal, Store, lease};
 
 pub enum ResealError {
-    /// The database is as it was.
-    Untouched(anyhow::Error),
+    /// Nothing was changed, and the database was not seen to have either key.
+    NotBegun(anyhow::Error),
+    /// The database has the old key.
+    RolledBack(anyhow::Error),
     /// The commit has failed, and may have taken effect all the same.
     Unknown(anyhow::Error),
 }
@@ -33,7 +35,7 @@ struct Resealing {
 impl Store {
     /// It does nothing to a database that has the new key already. `authority` is as for [`Self::open`].
     pub async fn reseal(database: &Database, old: Seal, new: Seal, authority: &[u8]) -> Result<(), ResealError> {
-        let store = Self::at_schema(database, old, i64::MAX).await.map_err(ResealError::Untouched)?;
+        let store = Self::at_schema(database, old, i64::MAX).await.map_err(ResealError::NotBegun)?;
         let resealing = Resealing { store, new };
         let done = resealing.run(authority).await;
         resealing.store.close().await;
@@ -43,7 +45,10 @@ impl Store {
 
 impl Resealing {
     async fn run(&self, authority: &[u8]) -> Result<(), ResealError> {
-        let transaction = self.rewrite(authority).await.map_err(ResealError::Untouched)?;
+        let mut transaction = self.begin().await.map_err(ResealError::NotBegun)?;
+        if !self.has_new_key(&mut transaction).await.map_err(ResealError::NotBegun)? {
+            self.rewrite(authority, &mut transaction).await.map_err(ResealError::RolledBack)?;
+        }
         transaction.commit().await.map_err(|error| ResealError::Unknown(error.into()))?;
         // A file's free pages would still have what the old key opens.
         if !self.store.is_shared()
@@ -54,31 +59,37 @@ impl Resealing {
         Ok(())
     }
 
-    async fn rewrite(&self, authority: &[u8]) -> anyhow::Result<Transaction<'static, Any>> {
+    async fn begin(&self) -> anyhow::Result<Transaction<'static, Any>> {
         let mut transaction = self.store.writer().begin().await?;
         if self.store.is_shared() {
             lease::require_unused(&mut transaction).await?;
-            query("UPDATE lease SET keys = $1").bind(self.new.name(authority)).execute(&mut *transaction).await?;
-            query("DELETE FROM controllers").execute(&mut *transaction).await?;
-        }
-        if !self.has_new_key(&mut transaction).await? {
-            let unconverted: i64 = query_scalar("SELECT COUNT(*) FROM secrets").fetch_one(&mut *transaction).await?;
-            ensure!(unconverted == 0, "start this version of the controller once, so that it converts the database");
-            self.rename_blobs(&mut transaction).await?;
-            self.rename("documents", Document::digest, &mut transaction).await?;
-            self.rename("secret_sets", |set: &Arc<SecretSet>| set.id().into(), &mut transaction).await?;
-            for table in TABLES {
-                self.reseal_table(table, &mut transaction).await?;
-            }
         }
         Ok(transaction)
     }
 
-    /// Every change has an entry in the audit. So a database without events has nothing that is sealed.
+    async fn rewrite(&self, authority: &[u8], database: &mut AnyConnection) -> anyhow::Result<()> {
+        let unconverted: i64 = query_scalar("SELECT COUNT(*) FROM secrets").fetch_one(&mut *database).await?;
+        ensure!(unconverted == 0, "start this version of the controller once, so that it converts the database");
+        query("UPDATE lease SET keys = $1").bind(self.new.name(authority)).execute(&mut *database).await?;
+        query("DELETE FROM controllers").execute(&mut *database).await?;
+        self.rename_blobs(database).await?;
+        self.rename("documents", Document::digest, database).await?;
+        self.rename("secret_sets", |set: &Arc<SecretSet>| set.id().into(), database).await?;
+        for table in TABLES {
+            self.reseal_table(table, database).await?;
+        }
+        Ok(())
+    }
+
+    /// It fails if the database has neither key. Every change has an entry in the audit. So a database without events has nothing that is sealed.
     async fn has_new_key(&self, database: &mut AnyConnection) -> anyhow::Result<bool> {
         let sealed: Option<Vec<u8>> =
             query_scalar("SELECT record FROM events LIMIT 1").fetch_optional(database).await?;
-        Ok(sealed.is_some_and(|sealed| self.new.open(sealed).is_ok()))
+        match sealed {
+            Some(sealed) if self.new.open(sealed.clone()).is_ok() => Ok(true),
+            Some(sealed) => self.store.seal.open(sealed).map(|_| false),
+            None => Ok(false),
+        }
     }
 
     /// Only the revisions know the digests. A blob that none of them has is dropped.

@@ -163,7 +163,8 @@ fn a_backup_is_encrypted_to_a_recipient_or_a_passphrase_and_the_program_age_agre
         .never_says("AGE-SECRET");
     assert!(!lab.folder().join("saved").exists());
     to("own spare").ok();
-    lab.shell("! grep -a PRIVATE saved; age --decrypt --identity spare saved >plain; head -c -1 saved >cut").ok();
+    lab.shell("grep -a PRIVATE saved && exit 1; age --decrypt --identity spare saved >plain; head -c -1 saved >cut")
+        .ok();
 
     let restore = |arguments: &str| lab.run(&format!("restore {arguments} --state-dir state"));
     restore("saved").exits(2).says("--identity");

@@ -42,6 +42,7 @@ fn the_authority_is_replaced_during_a_run_and_whoever_was_away_catches_up_or_is_
     lab.await_that(1, "test -e /runs");
     let old_key = lab.on_controller(&format!("tail -n 2 {CONTROLLER}/authority.pem | head -n 1"));
 
+    lab.cluster.enrol(&lab.cluster.nodes[..1], &["role=busy"]).unwrap();
     lab.run("authority retire").exits(2).says("there is no old authority");
     lab.run_as("vera", "authority rotate").exits(1).says("vera is a viewer");
     lab.run("authority rotate").ok().says("n2").says("it is offline").says("revoke this one").never_says("n1");
@@ -59,7 +60,9 @@ fn the_authority_is_replaced_during_a_run_and_whoever_was_away_catches_up_or_is_
     metrics("stale.toml").ok();
     lab.run_as("vera", "nodes").ok();
     metrics("vera.toml").ok();
-    lab.sh(2, "systemctl start stoker-agent");
+    lab.sh(2, &format!("mkdir {AGENT}/identity.json.new; systemctl start stoker-agent"));
+    lab.await_that(2, "journalctl -u stoker-agent | grep 'cannot update'");
+    lab.sh(2, &format!("rmdir {AGENT}/identity.json.new"));
     until("n2 to move", || on_old_authority(&lab) == ["operator ci", "node n3"]);
     lab.run("authority retire").exits(2).says("that would lock out ci, n3");
     let following = lab.spawn({
@@ -174,7 +177,7 @@ fn the_storage_key_is_replaced_and_all_that_was_stored_is_still_there() {
 
     // As if it had been cut short after the commit.
     lab.on_controller(&format!(
-        "cd {CONTROLLER}; ! cmp -s storage.key /old.key; mv storage.key storage.key.next; cp -p /old.key storage.key"
+        "cd {CONTROLLER}; cmp -s storage.key /old.key && exit 1; mv storage.key storage.key.next; cp -p /old.key storage.key"
     ));
     lab.try_on(&lab.cluster.controller, "controller serve").exits(1).says("was cut short");
     rotate().ok();
@@ -185,6 +188,13 @@ fn the_storage_key_is_replaced_and_all_that_was_stored_is_still_there() {
     assert_eq!(lab.sh(1, "wc -c </data"), "1048576\n");
     lab.run("exec --all -- echo second-secret").ok().never_says("second-secret");
     lab.run("backup saved --unencrypted").ok();
+
+    // As if it had been cut short before the commit, and then met a damaged record.
+    lab.on_controller(&format!("systemctl stop stoker-controller; cp /old.key {CONTROLLER}/storage.key.next"));
+    let damage = "import sqlite3; db = sqlite3.connect('stoker.db'); db.execute('UPDATE log_chunks SET data = zeroblob(40)'); db.commit(); db.close()";
+    lab.on_controller(&format!("cd {CONTROLLER}; python3 -c \"{damage}\""));
+    rotate().exits(1).says("damaged");
+    lab.on_controller("systemctl start stoker-controller");
 
     lab.on_controller(&format!("systemctl stop stoker-controller; cp -p /old.key {CONTROLLER}/storage.key"));
     lab.try_on(&lab.cluster.controller, "controller serve").exits(1).says("storage.key is not this database's");
