@@ -29,7 +29,6 @@ pub const FOR_SIGNING: &Programs =
 pub const FOR_PEERS: &Programs = &[("ssh", "openssh-client"), ("/usr/share/doc/python3-venv", "python3-venv")];
 pub const FOR_PATCHES: &Programs = &[("rsync", "rsync")];
 pub const FOR_TESTS: &Programs = &[
-    ("age-keygen", "age"),
     ("lintian", "lintian"),
     ("rpmlint", "rpmlint"),
     ("chromium-headless-shell", "chromium-headless-shell"),

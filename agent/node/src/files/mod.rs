@@ -2,7 +2,7 @@
 
 pub mod backup;
 mod batch;
-mod block;
+pub mod block;
 mod compare;
 mod describe;
 mod existing;
