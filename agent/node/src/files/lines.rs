@@ -67,8 +67,8 @@ impl Text {
         let pattern = (!rule.pattern.is_empty()).then(|| Regex::new(&rule.pattern)).transpose()?;
         let is_wanted = |text: &[u8]| rule.line.as_ref().is_some_and(|line| line.as_bytes() == text);
         let is_meant = |text: &[u8]| {
-            let text = String::from_utf8_lossy(text);
-            own.contains(&*text) || pattern.as_ref().is_some_and(|pattern| pattern.is_match(&text))
+            str::from_utf8(text).is_ok_and(|text| own.contains(text))
+                || pattern.as_ref().is_some_and(|pattern| pattern.is_match(&String::from_utf8_lossy(text)))
         };
         let mut record = LineRecord {
             path: path.into(),
@@ -200,6 +200,19 @@ mod tests {
         for (before, after) in cases {
             assert_eq!(edited(before, &rules, &[]).content, after, "{}", before.escape_ascii());
         }
+    }
+
+    #[test]
+    fn a_byte_order_mark_that_has_come_to_the_top_stays_there_and_no_line_is_lost() {
+        let first = edited(b"a\n\xef\xbb\xbfb\n", &[rule("^a", None)], &[]);
+        assert_eq!(edited(&first.content, &[], &first.records).content, b"\xef\xbb\xbfa\nb\n");
+    }
+
+    #[test]
+    fn a_line_that_is_not_utf_8_is_never_taken_for_the_rules_own() {
+        let rules = [rule("", Some("caf\u{fffd}"))];
+        let first = edited(b"caf\xe9\n", &rules, &[]);
+        assert_eq!(edited(&first.content, &rules, &first.records).content, b"caf\xe9\ncaf\xef\xbf\xbd\n");
     }
 
     #[test]
