@@ -29,10 +29,8 @@ pub const REBUILT: [Set; 2] = [
 ];
 
 /// For linking the packaged programs.
-pub const OLD_GLIBC: Set = Set {
-    folder: "glibc",
-    packages: &[if cfg!(target_arch = "aarch64") { "sysroot_linux-aarch64=2.28" } else { "sysroot_linux-64=2.28" }],
-};
+pub const OLD_GLIBC_FOR_AMD64: Set = Set { folder: "glibc-amd64", packages: &["sysroot_linux-64=2.28"] };
+pub const OLD_GLIBC_FOR_ARM64: Set = Set { folder: "glibc-arm64", packages: &["sysroot_linux-aarch64=2.28"] };
 
 impl Set {
     pub fn prefix(&self) -> PathBuf {

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::thread;
 
 use anyhow::{Context, anyhow};
-use lab::package::{self, Packer};
+use lab::package::{self, Architecture, Packer};
 use lab::{command, host};
 
 /// Set for this program when it runs itself again.
@@ -36,19 +36,26 @@ impl Launcher<'_> {
     }
 
     /// Builds both packages into `dist`. With a key, it signs them and writes repositories.
-    pub fn package(&self, key: Option<&str>) -> anyhow::Result<()> {
-        self.prepare(if key.is_some() { &["--packaging", "--signing"] } else { &["--packaging"] })?;
+    pub fn package(&self, architectures: &[Architecture], key: Option<&str>) -> anyhow::Result<()> {
+        for architecture in architectures {
+            self.prepare(&["--packaging", architecture.machine()])?;
+        }
         // Before the minutes that the build takes.
         if let Some(key) = key {
+            self.prepare(&["--signing"])?;
             let listed = command::output(Command::new("gpg").args(["--list-secret-keys", "--", key]));
             listed.with_context(|| format!("gpg has no secret key {key}"))?;
         }
         let packer = self.packer();
-        for program in [package::AGENT, package::CONTROLLER] {
-            packer.stage_release(program, || self.cargo())?;
+        for architecture in architectures {
+            for program in [package::AGENT, package::CONTROLLER] {
+                packer.stage_release(program, *architecture, || self.cargo())?;
+            }
         }
+        // They write the man pages and the completions, also for a program that cannot run here.
+        command::show(self.cargo().args(["build", "--locked", "--workspace"]))?;
         let dist = self.workspace.join("dist");
-        command::show(packer.assemble(&dist)?.arg("1").env("SIGNING_KEY", key.unwrap_or_default()))?;
+        command::show(packer.assemble(architectures, &dist)?.arg("1").env("SIGNING_KEY", key.unwrap_or_default()))?;
         key.map_or(Ok(()), |key| command::show(&mut packer.repositories(&dist, key)))
     }
 

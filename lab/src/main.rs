@@ -13,6 +13,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
+use lab::package::Architecture;
 use lab::site::Site;
 use lab::{chaos, cluster, command, conda, fixture, host, image, relay, trial};
 
@@ -78,6 +79,9 @@ enum Task {
         /// Sign them with this GnuPG key, and write repositories for apt and dnf
         #[arg(long, value_name = "KEY")]
         sign: Option<String>,
+        /// Build for this architecture; may be repeated. Rust must have its target [default: this machine's]
+        #[arg(long = "architecture", value_name = "NAME")]
+        architectures: Vec<Architecture>,
     },
     /// Follow the installation page with those packages, on fresh machines
     Try {
@@ -109,7 +113,7 @@ enum Task {
         #[arg(long)]
         nodes: bool,
         #[arg(long)]
-        packaging: bool,
+        packaging: Option<Architecture>,
         #[arg(long)]
         signing: bool,
         #[arg(long)]
@@ -135,8 +139,11 @@ fn run(Arguments { lab: name, task }: Arguments) -> anyhow::Result<()> {
             launcher.build(&["--nodes"], &[])?
         }
         Task::Bench { .. } => launcher.build(&["--nodes"], &["--release"])?,
-        Task::Package { sign } => launcher.package(sign.as_deref())?,
-        Task::Try { .. } => launcher.package(None)?,
+        Task::Package { sign, architectures } if architectures.is_empty() => {
+            launcher.package(&[Architecture::OWN], sign.as_deref())?
+        }
+        Task::Package { sign, architectures } => launcher.package(architectures, sign.as_deref())?,
+        Task::Try { .. } => launcher.package(&[Architecture::OWN], None)?,
         _ => {}
     }
     let replace_self = |command: &mut Command| Err(command.exec().into());
@@ -174,9 +181,9 @@ fn run(Arguments { lab: name, task }: Arguments) -> anyhow::Result<()> {
             if signing || tests {
                 host::install_packages(host::FOR_SIGNING)?;
             }
-            if packaging {
+            if let Some(architecture) = packaging {
                 host::install_packages(host::FOR_PACKAGING)?;
-                conda::OLD_GLIBC.ensure()?;
+                architecture.prepare()?;
             }
             if tests {
                 host::install_packages(host::FOR_TESTS)?;

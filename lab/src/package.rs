@@ -1,13 +1,12 @@
 //! `cargo lab package`: the programs, linked against an old glibc, as .deb and .rpm files.
 
-use std::env::consts::ARCH;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, ensure};
 
-use crate::{command, conda, notices};
+use crate::{command, conda, host, notices};
 
 /// The minor number of the glibc that RHEL 8 has.
 const OLDEST_GLIBC: u32 = 28;
@@ -21,9 +20,51 @@ pub struct Program {
 pub const AGENT: Program = Program { package: "stoker-agent", file: "stoker-agent" };
 pub const CONTROLLER: Program = Program { package: "stoker-controller", file: "controller" };
 
-/// With an explicit target, the flags below stay off the build scripts, which run on this machine.
-fn target() -> String {
-    format!("{ARCH}-unknown-linux-gnu")
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Architecture {
+    #[value(alias = "x86_64")]
+    Amd64,
+    #[value(alias = "aarch64")]
+    Arm64,
+}
+
+impl Architecture {
+    pub const OWN: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::Amd64 };
+
+    /// As `uname -m` prints it.
+    pub fn machine(self) -> &'static str {
+        match self {
+            Self::Amd64 => "x86_64",
+            Self::Arm64 => "aarch64",
+        }
+    }
+
+    /// With an explicit target, a build's flags stay off the build scripts, which run on this machine.
+    fn target(self) -> String {
+        format!("{}-unknown-linux-gnu", self.machine())
+    }
+
+    /// A program of the GNU toolchain for it, such as `gcc`.
+    fn tool(self, name: &str) -> String {
+        if self == Self::OWN { name.into() } else { format!("{}-linux-gnu-{name}", self.machine()) }
+    }
+
+    fn old_glibc(self) -> conda::Set {
+        match self {
+            Self::Amd64 => conda::OLD_GLIBC_FOR_AMD64,
+            Self::Arm64 => conda::OLD_GLIBC_FOR_ARM64,
+        }
+    }
+
+    /// Installs all that a build for it needs, but for Rust's own target.
+    pub fn prepare(self) -> anyhow::Result<()> {
+        match self {
+            _ if self == Self::OWN => {}
+            Self::Amd64 => host::install_packages(&[("x86_64-linux-gnu-gcc", "gcc-x86-64-linux-gnu")])?,
+            Self::Arm64 => host::install_packages(&[("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu")])?,
+        }
+        self.old_glibc().ensure().map(drop)
+    }
 }
 
 /// Makes [`await_build`] wait until the file is closed.
@@ -50,45 +91,63 @@ pub struct Packer<'a> {
 }
 
 impl Packer<'_> {
-    pub fn staged(&self, file: &str) -> PathBuf {
-        self.debug.join("staged").join(file)
+    pub fn staged(&self, architecture: Architecture) -> PathBuf {
+        self.debug.join("staged").join(architecture.machine())
     }
 
     /// Each program is built by itself, so that the agent gets none of the features that the controller turns on.
-    pub fn stage_release(&self, program: Program, cargo: impl Fn() -> Command) -> anyhow::Result<()> {
-        let sysroot = conda::OLD_GLIBC.prefix().join(format!("{ARCH}-conda-linux-gnu/sysroot"));
+    pub fn stage_release(
+        &self,
+        program: Program,
+        architecture: Architecture,
+        cargo: impl Fn() -> Command,
+    ) -> anyhow::Result<()> {
+        let target = architecture.target();
+        let sysroot =
+            architecture.old_glibc().prefix().join(format!("{}-conda-linux-gnu/sysroot", architecture.machine()));
         let sysroot = sysroot.display();
         let flags = [
+            format!("-Clinker={}", architecture.tool("gcc")),
             format!("-Clink-arg=--sysroot={sysroot}"),
             format!("-Clink-arg=-B{sysroot}/usr/lib64"),
             // This machine's libgcc_s wants a newer glibc. A node has its own.
             "-Clink-arg=-Wl,--allow-shlib-undefined".into(),
         ];
         let mut build = cargo();
-        build.args(["build", "--release", "--locked", "--package", program.package, "--target", &target()]);
+        build.args(["build", "--release", "--locked", "--package", program.package, "--target", &target]);
         build.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
-        command::show(build.env(format!("CFLAGS_{}", target().replace('-', "_")), format!("--sysroot={sysroot}")))?;
+        // A cross compiler looks among its own, newer headers before those of the sysroot.
+        let c_flags = format!("--sysroot={sysroot} -isystem {sysroot}/usr/include");
+        command::show(build.env(format!("CFLAGS_{}", target.replace('-', "_")), c_flags))?;
 
-        let built = self.debug.with_file_name(target()).join("release").join(program.file);
+        let built = self.debug.with_file_name(target).join("release").join(program.file);
         let needed = newest_glibc(&built)?;
         ensure!(needed <= OLDEST_GLIBC, "{} needs glibc 2.{needed}", program.file);
-        self.stage(program, &built, cargo)
+        self.stage(program, architecture, &built, cargo)
     }
 
-    pub fn stage(&self, program: Program, built: &Path, cargo: impl Fn() -> Command) -> anyhow::Result<()> {
-        fs::create_dir_all(self.staged(""))?;
-        command::output(Command::new("strip").arg(built).arg("-o").arg(self.staged(program.file)))?;
-        let notices = notices::of(program.package, &target(), cargo)?;
-        Ok(fs::write(self.staged(&format!("{}.notices", program.file)), notices)?)
+    pub fn stage(
+        &self,
+        program: Program,
+        architecture: Architecture,
+        built: &Path,
+        cargo: impl Fn() -> Command,
+    ) -> anyhow::Result<()> {
+        let staged = self.staged(architecture).join(program.file);
+        fs::create_dir_all(self.staged(architecture))?;
+        command::output(Command::new(architecture.tool("strip")).arg(built).arg("-o").arg(&staged))?;
+        let notices = notices::of(program.package, &architecture.target(), cargo)?;
+        Ok(fs::write(staged.with_extension("notices"), notices)?)
     }
 
-    /// `assemble.sh`, which takes further arguments. Whatever `out` had is removed.
-    pub fn assemble(&self, out: &Path) -> anyhow::Result<Command> {
+    /// `assemble.sh`, which takes further arguments. It needs the debug build too. Whatever `out` had is removed.
+    pub fn assemble(&self, architectures: &[Architecture], out: &Path) -> anyhow::Result<Command> {
         if out.exists() {
             fs::remove_dir_all(out)?;
         }
         let mut assemble = Command::new(self.workspace.join("packaging/assemble.sh"));
-        assemble.arg(self.staged("")).arg(out);
+        assemble.arg(self.debug.join("staged")).arg(out).env("NATIVE_PROGRAMS", self.debug);
+        assemble.env("ARCHITECTURES", Vec::from_iter(architectures.iter().map(|it| it.machine())).join(" "));
         Ok(assemble)
     }
 

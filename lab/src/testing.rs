@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::sync::mpsc;
 
+use lab::package::Architecture;
 use lab::{command, host, package};
 
 use crate::launch::{Launcher, beside};
@@ -30,7 +31,7 @@ pub fn run(launcher: &Launcher, arguments: &[OsString]) -> anyhow::Result<()> {
     if !takes_packages(arguments) {
         return build().and_then(|()| command::show(test.args(["--skip", PACKAGED])));
     }
-    launcher.prepare(&["--packaging"])?;
+    launcher.prepare(&["--packaging", Architecture::OWN.machine()])?;
     // Much of the agent's build is on one core, so it runs beside all else, and only the packages' own tests wait for it.
     let awaited = package::announce(launcher.programs)?;
     let (built, is_built) = mpsc::channel();
@@ -42,12 +43,17 @@ pub fn run(launcher: &Launcher, arguments: &[OsString]) -> anyhow::Result<()> {
             cargo
         };
         let packer = launcher.packer();
-        packer.stage_release(package::AGENT, cargo)?;
+        packer.stage_release(package::AGENT, Architecture::OWN, cargo)?;
         // If the build has failed, its own error is the one to show.
         let Ok(()) = is_built.recv() else { return Ok(()) };
         // Optimising and compressing the controller would take minutes, and only the agent's size is tested.
-        packer.stage(package::CONTROLLER, &launcher.programs.join(package::CONTROLLER.file), cargo)?;
-        let mut assemble = packer.assemble(&package::for_tests(launcher.programs))?;
+        packer.stage(
+            package::CONTROLLER,
+            Architecture::OWN,
+            &launcher.programs.join(package::CONTROLLER.file),
+            cargo,
+        )?;
+        let mut assemble = packer.assemble(&[Architecture::OWN], &package::for_tests(launcher.programs))?;
         command::output(assemble.arg("1").env("CONTROLLER_XZ_LEVEL", "0")).map(drop)
     };
     beside(package, move || {

@@ -154,8 +154,11 @@ impl Operator for OperatorService {
 
     async fn sign_in(&self, request: Request<Nothing>) -> Reply<SignInLink> {
         let relays = request.extensions().get::<Relayed>().and_then(|relayed| relayed.web_url.clone());
-        let none =
-            || Status::failed_precondition("the controller serves no web page; set `web` in /etc/stoker/controller.toml, or start it with `serve --web ADDR`");
+        let none = || {
+            Status::failed_precondition(
+                "the controller serves no web page; set `web` in /etc/stoker/controller.toml, or start it with `serve --web ADDR`",
+            )
+        };
         let page = relays.or(self.web_url.clone()).ok_or_else(none)?;
         let link = self.sessions.link(&page, &tls::caller(&request)?)?;
         self.audit.note(&Call::of(&request)?, "a sign-in link").await;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use lab::machine::Machine;
-use lab::package::Packer;
+use lab::package::{Architecture, Packer};
 use lab::{command, host, package, trial};
 
 use crate::harness::{Lab, programs, until};
@@ -67,7 +67,7 @@ fn as_rpm_family(lab: &Lab, node: usize) {
 #[test]
 fn the_agent_needs_no_glibc_after_2_28_and_is_small() {
     assert!(fs::metadata(agent("deb")).unwrap().len() < 3_600_000);
-    assert!(package::newest_glibc(&packer().staged("stoker-agent")).unwrap() <= 28);
+    assert!(package::newest_glibc(&packer().staged(Architecture::OWN).join("stoker-agent")).unwrap() <= 28);
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn the_agent_is_installed_and_upgraded_from_signed_repositories_and_a_changed_on
         .unwrap();
     let signed = ["1", "2"].map(|build| {
         let folder = lab.folder().join(build);
-        with_key(packer().assemble(&folder)?.args([build, "agent"]))?;
+        with_key(packer().assemble(&[Architecture::OWN], &folder)?.args([build, "agent"]))?;
         with_key(&mut packer().repositories(&folder, "test"))
     });
     with_key(Command::new("gpgconf").args(["--kill", "gpg-agent"])).unwrap();
@@ -314,7 +314,7 @@ fn a_step_upgrades_the_agent_once_and_neither_that_nor_its_removal_stops_a_servi
     // The canary is whichever node answers first, so the missing package is a deb or an rpm.
     lab.run("deploy .").exits(1).says("the controller has no ").says(&format!(" of the agent {version}"));
     let newer = lab.folder().join("newer");
-    command::output(packer().assemble(&newer).unwrap().args(["2", "agent"])).unwrap();
+    command::output(packer().assemble(&[Architecture::OWN], &newer).unwrap().args(["2", "agent"])).unwrap();
     for format in ["deb", "rpm"] {
         lab.cluster.controller.copy(&package::find(&newer, "stoker-agent", format).unwrap(), SHELF).unwrap();
     }
