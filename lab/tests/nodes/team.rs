@@ -16,7 +16,7 @@ use crate::trust::{admin, connect, identity_of, on_network};
 /// Each call, after the callers that may make it.
 const RULES: [(&str, &str); 6] = [
     ("nobody node viewer planner deployer admin", "Enrol"),
-    ("node", "Attach Ping Fetch FetchSmall FetchPackage Leave"),
+    ("node", "Attach Ping Fetch FetchSmall FetchPackage Leave ReplaceKey"),
     (
         "viewer planner deployer admin",
         "ListNodes ListControllers ListStacks ListPackages StackNodes History Watch Logs Outputs Events Renew SignIn Check ServerReflectionInfo",
@@ -29,7 +29,8 @@ const RULES: [(&str, &str); 6] = [
     (
         "admin",
         "CreateToken ListTokens RevokeToken AddOperator ListOperators RevokeOperator RemoveNode LabelNode Backup AddWebhook \
-         ListWebhooks RemoveWebhook AddFeed ListFeeds ShowFeed ShareFeed RefreshFeed RemoveFeed TranslateProfile WatchProfiles",
+         ListWebhooks RemoveWebhook AddFeed ListFeeds ShowFeed ShareFeed RefreshFeed RemoveFeed TranslateProfile WatchProfiles \
+         ShowAuthority RotateAuthority RetireAuthority",
     ),
 ];
 
