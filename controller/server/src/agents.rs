@@ -9,7 +9,7 @@ use stoker_model::digest;
 use stoker_model::job::AUTHORITIES;
 use stoker_model::names::NodeName;
 use stoker_model::protocol::{FromNode, ToNode};
-use stoker_pki::{Caller, Party, requested_key};
+use stoker_pki::{Caller, Party};
 use stoker_proto::agent_server::Agent;
 use stoker_proto::{
     Chunk, Facts, FetchRequest, FetchSmallRequest, FromAgent, Nothing, PackageRequest, ReplaceKeyRequest,
@@ -215,8 +215,7 @@ impl Agent for AgentService {
     async fn replace_key(&self, request: Request<ReplaceKeyRequest>) -> Result<Response<ReplaceKeyResponse>, Status> {
         let (node, caller) = node(&request)?;
         let ReplaceKeyRequest { signing_request, facts } = request.into_inner();
-        let key = requested_key(&signing_request)
-            .map_err(|error| invalid(format!("the signing request is not valid: {error}")))?;
+        let key = tls::requested_key(&signing_request)?;
         let trust = self.authorities.trust();
         let certificate = trust.current.certify(Party::Node, &node, "", &key).map_err(internal)?;
         let facts = facts.unwrap_or_default().into();

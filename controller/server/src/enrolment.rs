@@ -8,7 +8,7 @@ use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use rcgen::PublicKeyData;
 use stoker_model::names::NodeName;
 use stoker_model::{digest, wall_clock};
-use stoker_pki::{Party, requested_key};
+use stoker_pki::Party;
 use stoker_proto::enrolment_server::Enrolment;
 use stoker_proto::{EnrolRequest, EnrolResponse};
 use stoker_scheduler::{Applicant, Command};
@@ -47,8 +47,7 @@ impl Enrolment for EnrolmentService {
         }
         let request = request.into_inner();
         let name: NodeName = request.name.parse().map_err(|bad| invalid(format!("{bad}; pick one with --name")))?;
-        let key = requested_key(&request.signing_request)
-            .map_err(|error| invalid(format!("the signing request is not valid: {error}")))?;
+        let key = tls::requested_key(&request.signing_request)?;
         let applicant = Applicant {
             name: name.clone(),
             token: digest::of(&request.secret),

@@ -43,9 +43,7 @@ fn moving(kind: Kind, name: &str) -> Holder {
 }
 
 fn usable_tokens(scheduler: &Scheduler) -> impl Iterator<Item = &str> {
-    let is_usable = |token: &&TokenRecord| {
-        !token.revoked && token.expires_at > wall_clock() && token.uses.is_none_or(|uses| token.used < uses)
-    };
+    let is_usable = |token: &&TokenRecord| !token.revoked && token.why_spent(wall_clock()).is_none();
     scheduler.fleet().tokens().filter(is_usable).map(TokenRecord::id)
 }
 

@@ -5,7 +5,7 @@ use stoker_engine::Command;
 use stoker_engine::team::{Operator, Role};
 use stoker_model::names::{self, ADMIN, OperatorName, show_labels};
 use stoker_model::random;
-use stoker_pki::{Party, requested_key};
+use stoker_pki::Party;
 use stoker_proto::{AddOperatorRequest, AddOperatorResponse, OperatorList, operator_list};
 use tokio::sync::watch;
 use tonic::Status;
@@ -16,6 +16,7 @@ use super::authorities::Authorities;
 use super::cluster::Roster;
 use super::engine::Engine;
 use super::status::{internal, invalid};
+use super::tls;
 
 const ROLES: [(stoker_proto::Role, Role); 4] = [
     (stoker_proto::Role::Viewer, Role::Viewer),
@@ -49,8 +50,7 @@ impl Team {
         let (_, role) =
             ROLES.into_iter().find(|(role, _)| *role == request.role()).ok_or_else(|| invalid("name a role"))?;
         request.select.iter().try_for_each(|(key, value)| names::check_label(key, value)).map_err(invalid)?;
-        let key = requested_key(&request.signing_request)
-            .map_err(|error| invalid(format!("the signing request is not valid: {error}")))?;
+        let key = tls::requested_key(&request.signing_request)?;
         let id = fresh_id()?;
         let trust = self.authorities.trust();
         let certificate = trust.current.certify(Party::Operator, &name, &id, &key).map_err(internal)?;

@@ -22,6 +22,7 @@ use tonic::{Request, Status};
 
 use super::authorities::Authorities;
 use super::listener::Peer;
+use super::status::invalid;
 
 pub fn host(address: &str) -> &str {
     address.rsplit_once(':').map_or(address, |(host, _)| host)
@@ -187,6 +188,11 @@ impl ClientCertVerifier for Clients {
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.provider.signature_verification_algorithms.supported_schemes()
     }
+}
+
+/// The public key of a client's signing request.
+pub fn requested_key(request: &[u8]) -> Result<rcgen::PublicKey, Status> {
+    stoker_pki::requested_key(request).map_err(|error| invalid(format!("the signing request is not valid: {error}")))
 }
 
 pub fn peer<T>(request: &Request<T>) -> Result<&Arc<Peer>, Status> {

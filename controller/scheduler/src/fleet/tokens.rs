@@ -52,11 +52,5 @@ impl Tokens {
 
 /// Whether the token admits one more node.
 pub(super) fn check_usable(token: &TokenRecord, now: Now) -> Result<(), Refusal> {
-    if now.wall >= token.expires_at {
-        Err(denied("has expired"))
-    } else if token.uses.is_some_and(|uses| token.used >= uses) {
-        Err(denied("is used up"))
-    } else {
-        Ok(())
-    }
+    token.why_spent(now.wall).map_or(Ok(()), |why| Err(denied(why)))
 }

@@ -20,6 +20,17 @@ impl TokenRecord {
     pub fn id(&self) -> &str {
         self.digest.get(..12).unwrap_or(&self.digest)
     }
+
+    /// Why it admits no further machine at that time of day, apart from being revoked. It completes "the token".
+    pub fn why_spent(&self, now: i64) -> Option<&'static str> {
+        if now >= self.expires_at {
+            Some("has expired")
+        } else if self.uses.is_some_and(|uses| self.used >= uses) {
+            Some("is used up")
+        } else {
+            None
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
