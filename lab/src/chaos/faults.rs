@@ -1,7 +1,9 @@
 //! The faults.
 
+use std::process::Child;
 use std::time::{Duration, Instant, SystemTime};
 
+use anyhow::ensure;
 use fastrand::Rng;
 
 use super::{Arena, Counts};
@@ -51,6 +53,12 @@ const BETWEEN: std::ops::Range<u64> = 200..2500;
 const OUTAGE: std::ops::Range<u64> = 500..4000;
 const LONG_OUTAGE: u64 = 25_000;
 
+/// How long after an outage requests may still fail: a node boots, and haproxy notices.
+const RECOVERY: Duration = Duration::from_secs(10);
+
+/// In every other stretch of so many faults, the nodes keep their power and their network. No request may fail then.
+const STRETCH: usize = 45;
+
 /// Each kind comes once in every round. It leaves the network whole and nothing frozen, however it ends.
 pub fn strike(arena: &Arena, mut rng: Rng, count: usize, give_up: impl Fn() -> bool) -> anyhow::Result<Counts> {
     let cluster = &arena.cluster;
@@ -85,6 +93,7 @@ pub fn strike(arena: &Arena, mut rng: Rng, count: usize, give_up: impl Fn() -> b
             Fault::KillController | Fault::Freeze => rng.usize(controllers.clone()),
             Fault::RestartDatabase | Fault::CrashDatabase => machines.len() - 1,
             Fault::KillAgent | Fault::Reexec | Fault::RestartBus => rng.usize(nodes.clone()),
+            _ if number / STRETCH % 2 == 1 => rng.usize(nodes.end..machines.len()),
             _ => rng.usize(..machines.len()),
         };
         let outage = match fault {
@@ -93,6 +102,7 @@ pub fn strike(arena: &Arena, mut rng: Rng, count: usize, give_up: impl Fn() -> b
             _ => None,
         };
         repair_at[target] = repair_at[target].max(outage.map(|outage| Instant::now() + Duration::from_millis(outage)));
+        let struck_at = Instant::now();
         // A controller's machine does not finish booting until it can reach the database.
         if cluster.database.is_some() && controllers.contains(&target) && !machines[target].is_up() {
             machines.iter().try_for_each(|machine| repair(machine))?;
@@ -106,6 +116,10 @@ pub fn strike(arena: &Arena, mut rng: Rng, count: usize, give_up: impl Fn() -> b
             }
             (done.is_ok() || give_up()).then_some(())
         })?;
+        let is_outage = matches!(fault, Fault::CutLink | Fault::DropPackets | Fault::Reboot | Fault::PowerCut);
+        if is_outage && nodes.contains(&target) {
+            arena.outages.lock().push(struck_at..repair_at[target].unwrap_or(struck_at).max(Instant::now()) + RECOVERY);
+        }
         *counts.entry(name.into()).or_default() += 1;
         anyhow::Ok(())
     });
@@ -134,7 +148,9 @@ fn inflict(arena: &Arena, fault: Fault, machine: &Machine) -> anyhow::Result<()>
         // PostgreSQL then ends all of its sessions, and recovers from its log.
         Fault::CrashDatabase => on_machine("pkill -KILL -f '^postgres: .*checkpointer'"),
         Fault::KillClient => {
-            Ok(arena.client.lock().as_mut().ok_or_else(|| anyhow::anyhow!("no command runs"))?.kill()?)
+            let mut clients = arena.clients.lock();
+            ensure!(!clients.is_empty(), "no command runs");
+            Ok(clients.values_mut().try_for_each(Child::kill)?)
         }
         Fault::CutLink => machine.set_link(false),
         Fault::DropPackets => machine.set_silenced(true),
