@@ -28,8 +28,10 @@ services:
       args: [-conf, /etc/coredns/Corefile]
       network: host
       volumes:
-        - /etc/stoker/coredns:/etc/coredns:ro
+        - /etc/stoker/coredns:/etc/coredns:ro,z
         - "{{ params.kubeconfig ~ ':/kubeconfig:ro' if params.kubeconfig else none }}"
+      # A kubeconfig has other readers, so it must keep its SELinux label.
+      options: ["{{ '--security-opt=label=disable' if params.kubeconfig else none }}"]
     # Only root can read a kubeconfig. Without one, it needs no more than its port.
     user: "{{ 0 if params.kubeconfig else none }}"
     unit: "{{ {'Service': {'DynamicUser': 'yes', 'AmbientCapabilities': 'CAP_NET_BIND_SERVICE'} } if params.program and not params.kubeconfig else none }}"

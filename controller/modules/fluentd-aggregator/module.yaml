@@ -27,8 +27,8 @@ services:
       image: "{{ params.image }}"
       network: host
       volumes:
-        - /etc/stoker/fluentd-aggregator:/fluentd/etc:ro
-        - /var/lib/fluentd-aggregator:/var/lib/fluentd-aggregator
+        - /etc/stoker/fluentd-aggregator:/fluentd/etc:ro,z
+        - /var/lib/fluentd-aggregator:/var/lib/fluentd-aggregator:z
     env:
       NODE_NAME: "aggregator.{{ node.name }}"
       ENVIRONMENT_LABEL: "{{ params.environment_label }}"

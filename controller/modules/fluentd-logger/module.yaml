@@ -24,6 +24,8 @@ services:
       when: not params.program
       image: "{{ params.image }}"
       network: host
+      # SELinux lets no confined container read the node's logs.
+      options: [--security-opt=label=disable]
       volumes:
         - /etc/stoker/fluentd-logger:/fluentd/etc:ro
         - /var/lib/fluentd-logger:/var/lib/fluentd-logger

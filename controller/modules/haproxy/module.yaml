@@ -43,6 +43,12 @@ files:
 # It also loads the certificate, and compares it with the key.
 validate: haproxy -c -f /etc/haproxy/haproxy.cfg
 
+# SELinux confines haproxy to a few well-known ports. The first boolean is the RPM family's, and the others are Debian's.
+unless: |
+  ! getsebool -a 2>/dev/null | grep -Eq '^haproxy_(connect_any|(bind|connect)_all_tcp_ports) --> off'
+run: |
+  setsebool -P $(getsebool -a | sed -En 's/^(haproxy_(connect_any|(bind|connect)_all_tcp_ports)) --> off/\1=on/p')
+
 services:
   haproxy: {on_change: reload}
 

@@ -19,6 +19,8 @@ services:
       when: not params.program
       image: "{{ params.image }}"
       network: host
+      # SELinux lets no confined container read the node's disks and processes.
+      options: [--security-opt=label=disable]
       volumes: ["/etc/stoker/telegraf:/etc/telegraf:ro", "/:/hostfs:ro"]
     unit: "{{ {'Service': {'DynamicUser': 'yes'} } if params.program else none }}"
     env:

@@ -26,7 +26,7 @@ services:
       when: params.image
       image: "{{ params.image }}"
       network: host
-      volumes: ["{{ params.config_dir }}/zoo.cfg:/conf/zoo.cfg", "{{ params.data_dir }}:/data"]
+      volumes: ["{{ params.config_dir }}/zoo.cfg:/conf/zoo.cfg:z", "{{ params.data_dir }}:/data:z"]
 
 env: {PORT: "{{ params.client_port }}"}
 check:

@@ -188,6 +188,15 @@ fn a_replaced_file_keeps_its_selinux_label_and_a_new_path_gets_the_policys() {
     let labels = lab.sh(1, "cd /srv/www; getfattr -h --only-values -n security.selinux kept new new/f new/l");
     let types: Vec<_> = labels.split(':').filter(|part| part.ends_with("_t")).collect();
     assert_eq!(types, ["custom_t", "folder_t", "file_t", "link_t"]);
+
+    // The kernel passes a custom label on. This one has no SELinux, so the file gets none.
+    lab.sh(1, "setfattr -n security.selinux -v u:object_r:custom_t:s0 /srv/www");
+    lab.file(
+        "other.yaml",
+        "name: other\ngroups: {all: {select: {}}}\nsteps: {a: {nodes: all, files: {/srv/www/g: {content: x}}}}",
+    );
+    lab.run("deploy other.yaml").ok();
+    assert!(!lab.holds(1, "getfattr -n security.selinux /srv/www/g"));
 }
 
 #[test]

@@ -1,14 +1,15 @@
 //! The SELinux labels that the node's policy assigns to new paths.
 //!
 //! The kernel gives a new file its folder's label. The policy often wants another, and a confined service can then
-//! not read the file.
+//! not read the file. The exception is a folder with a custom label, as from `chcon` or a container's `:z` volume. What is
+//! new in it inherits that label.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, ensure};
-use stoker_io::durable::found;
+use stoker_io::durable::{found, parent};
 use stoker_model::step::Form;
 
 use super::Wanted;
@@ -28,6 +29,7 @@ impl Labels {
     /// it runs no program.
     pub fn for_new_paths<'a>(files: impl Iterator<Item = &'a Wanted<'a>>) -> anyhow::Result<Self> {
         let mut by_kind: BTreeMap<&str, BTreeSet<&Path>> = BTreeMap::new();
+        let mut follows_policy: BTreeMap<&Path, bool> = BTreeMap::new();
         for wanted in files {
             let path = wanted.owned.path.as_path();
             let (kind, is_kind): (_, fn(&std::fs::Metadata) -> bool) = match wanted.file.form {
@@ -42,7 +44,11 @@ impl Labels {
             let metadata = if wanted.owned.follows_link { path.metadata() } else { path.symlink_metadata() };
             let folders = || path.ancestors().skip(1);
             let is_new = !metadata.is_ok_and(|metadata| is_kind(&metadata));
-            if is_new && folders().find(|folder| folder.exists()).is_some_and(has_label) {
+            let Some(existing) = folders().find(|folder| is_new && folder.exists()) else { continue };
+            if !follows_policy.contains_key(existing) {
+                follows_policy.insert(existing, has_label_from_policy(existing)?);
+            }
+            if follows_policy[existing] {
                 by_kind.entry(kind).or_default().insert(path);
                 by_kind.entry("dir").or_default().extend(folders().take_while(|folder| !folder.exists()));
             }
@@ -50,21 +56,24 @@ impl Labels {
         let mut labels = Self::default();
         for (kind, paths) in by_kind {
             for paths in Vec::from_iter(paths).chunks(PATHS_PER_LOOKUP) {
-                labels.look_up(kind, paths).context("cannot look up the SELinux labels of the new paths")?;
+                labels.look_up(kind, paths)?;
             }
         }
         Ok(labels)
     }
 
     fn look_up(&mut self, kind: &str, paths: &[&Path]) -> anyhow::Result<()> {
-        let Some(output) = found(Command::new("matchpathcon").args(["-n", "-m", kind]).args(paths).output())? else {
-            return Ok(());
-        };
+        let output = Command::new("matchpathcon").args(["-n", "-m", kind]).args(paths).output();
+        let Some(output) = found(output).context("cannot look up SELinux labels")? else { return Ok(()) };
         let printed = String::from_utf8_lossy(&output.stdout);
         if printed.lines().count() != paths.len() {
             // A disk may have labels from a policy that is no longer installed.
             let is_enabled = Path::new("/sys/fs/selinux/enforce").exists();
-            ensure!(!is_enabled, "matchpathcon says: {}", String::from_utf8_lossy(&output.stderr).trim());
+            ensure!(
+                !is_enabled,
+                "cannot look up SELinux labels; matchpathcon says: {}",
+                String::from_utf8_lossy(&output.stderr).trim()
+            );
             return Ok(());
         }
         let assigned = paths.iter().zip(printed.lines()).filter(|(_, label)| *label != NO_LABEL);
@@ -77,9 +86,10 @@ impl Labels {
     }
 }
 
-/// Gives a folder and all that is in it the labels of the node's policy. On a node without labels it runs no program.
+/// Gives a folder and all that is in it the labels of the node's policy, unless its parent has a custom label. On a node
+/// without labels it runs no program.
 pub fn relabel(folder: &Path) -> anyhow::Result<()> {
-    if !folder.parent().is_some_and(has_label) {
+    if !has_label_from_policy(parent(folder))? {
         return Ok(());
     }
     let Some(output) = found(Command::new("restorecon").arg("-R").arg(folder).output())? else { return Ok(()) };
@@ -87,8 +97,18 @@ pub fn relabel(folder: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn has_label(folder: &Path) -> bool {
-    xattr::get_deref(folder, SELINUX_LABEL).is_ok_and(|label| label.is_some())
+/// Whether the folder has the type that the policy gives to it or, as after a plain `mkdir`, to a folder above it.
+fn has_label_from_policy(folder: &Path) -> anyhow::Result<bool> {
+    let Ok(Some(label)) = xattr::get_deref(folder, SELINUX_LABEL) else { return Ok(false) };
+    let label = String::from_utf8_lossy(&label);
+    let mut of_policy = Labels::default();
+    of_policy.look_up("dir", &Vec::from_iter(folder.ancestors()))?;
+    Ok(of_policy.0.values().any(|assigned| type_of(assigned) == type_of(&label)))
+}
+
+/// A label is `USER:ROLE:TYPE`, and may end in `:LEVEL`.
+fn type_of(label: &str) -> Option<&str> {
+    label.trim_end_matches('\0').split(':').nth(2)
 }
 
 /// Does not follow a link at `path`. A file system that is mounted with one label for all takes no other.
