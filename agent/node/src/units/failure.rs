@@ -15,6 +15,7 @@ pub fn failure(what: &str, status: &UnitStatus, since: SystemTime) -> Failure {
         (Some(Exit::Status(status @ (216 | 217))), _) => {
             format!(": its user or group does not exist (status {status})")
         }
+        (_, "oom-kill") => ": it ran out of memory, and the kernel killed it".into(),
         (Some(exit), "success" | "exit-code" | "signal" | "core-dump") => format!(": it {}", ending(exit)),
         (_, "success" | "") if status.activity == Activity::Down => {
             ": its process ended, or a unit or condition that it needs failed".into()
