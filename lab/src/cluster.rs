@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use crate::command::{self, until};
 use crate::database::{self, Database};
 use crate::image;
-use crate::machine::Machine;
+use crate::machine::{Machine, VirtualMachine};
 use crate::site::{Keeper, Site};
 
 const STATE: &str = "/var/lib/stoker-controller";
@@ -138,6 +138,14 @@ impl Cluster {
     pub fn add_bare(&mut self) -> anyhow::Result<Machine> {
         let number = u8::try_from(self.nodes.len() + 1)?;
         let machine = Machine::build(&self.site, &format!("n{number}"), 10 + number, &image::ensure()?, Vec::new())?;
+        self.nodes.push(machine.clone());
+        Ok(machine)
+    }
+
+    /// Adds a virtual machine that is off, and has no agent.
+    pub fn add_virtual(&mut self, settings: VirtualMachine) -> anyhow::Result<Machine> {
+        let number = u8::try_from(self.nodes.len() + 1)?;
+        let machine = Machine::build_virtual(&self.site, &format!("n{number}"), 10 + number, settings)?;
         self.nodes.push(machine.clone());
         Ok(machine)
     }

@@ -25,10 +25,14 @@ pub fn ip(arguments: &str) -> anyhow::Result<()> {
     output(Command::new("ip").args(arguments.split(' ')).stdin(Stdio::null())).map(drop)
 }
 
+/// The variable that multiplies the limit of [`until`], for machines that are emulated.
+pub const SLOWDOWN: &str = "STOKER_LAB_SLOWDOWN";
+
 /// Waits until `look` gives something. The limit is generous: it turns a hang into an error, and measures nothing.
 pub fn until<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> anyhow::Result<T> {
     let started = Instant::now();
-    while started.elapsed() < Duration::from_secs(120) {
+    let slowdown = std::env::var(SLOWDOWN).map_or(Ok(1), |factor| factor.parse())?;
+    while started.elapsed() < Duration::from_secs(120) * slowdown {
         if let Some(found) = look() {
             return Ok(found);
         }

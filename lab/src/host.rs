@@ -34,6 +34,16 @@ pub const FOR_TESTS: &Programs = &[
     ("chromium-headless-shell", "chromium-headless-shell"),
     ("ssh", "openssh-client"),
 ];
+pub const FOR_VIRTUAL_MACHINES: &Programs = &[
+    if cfg!(target_arch = "aarch64") {
+        ("qemu-system-aarch64", "qemu-system-arm")
+    } else {
+        ("qemu-system-x86_64", "qemu-system-x86")
+    },
+    ("mkfs.ext4", "e2fsprogs"),
+    ("genisoimage", "genisoimage"),
+    ("ssh", "openssh-client"),
+];
 
 const KEYRING: (&str, &str) = ("/usr/share/keyrings/debian-archive-keyring.gpg", "debian-archive-keyring");
 

@@ -1,4 +1,4 @@
-//! The root file system that every machine starts from. It is built once and cached.
+//! The root file system that every container starts from. It is built once and cached.
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use anyhow::Context;
 
 use crate::host::CACHE;
+use crate::package::Architecture;
 use crate::{command, host};
 
 const BASE: &[&str] = &["systemd", "systemd-sysv", "dbus"];
@@ -45,7 +46,7 @@ const PACKAGES: &[&str] = &[
 ];
 
 /// Runs in every new image. A machine boots with no identity.
-const FINISH_BASE: &str = "
+pub(crate) const FINISH_BASE: &str = "
     systemctl --quiet mask console-getty.service apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer
     rm -f /var/lib/dbus/machine-id /etc/resolv.conf
     : >/etc/machine-id
@@ -94,9 +95,18 @@ pub fn minimal(suite: &str) -> anyhow::Result<PathBuf> {
 
 /// The image's folder. Builds it if the cache has none.
 fn cached(suite: &str, packages: &[&str], finish: &str) -> anyhow::Result<PathBuf> {
-    let mut recipe = DefaultHasher::new();
-    (packages, finish).hash(&mut recipe);
-    let image = Path::new(CACHE).join(format!("{suite}-{:016x}", recipe.finish()));
+    build_once(suite, (packages, finish), |draft| bootstrap(suite, Architecture::OWN, packages, finish, draft))
+}
+
+/// The folder that the cache has for a recipe. If there is none, `build` makes it, at the path that it is given.
+pub(crate) fn build_once(
+    suite: &str,
+    recipe: impl Hash,
+    build: impl FnOnce(&Path) -> anyhow::Result<()>,
+) -> anyhow::Result<PathBuf> {
+    let mut hasher = DefaultHasher::new();
+    recipe.hash(&mut hasher);
+    let image = Path::new(CACHE).join(format!("{suite}-{:016x}", hasher.finish()));
     if image.exists() {
         return Ok(image);
     }
@@ -105,24 +115,30 @@ fn cached(suite: &str, packages: &[&str], finish: &str) -> anyhow::Result<PathBu
     let lock = File::open(CACHE)?;
     lock.lock()?;
     if !image.exists() {
-        eprintln!("lab: building the nodes' image of Debian {suite}, once, in {CACHE}");
+        eprintln!("lab: building an image of Debian {suite}, once, in {CACHE}");
         let draft = Path::new(CACHE).join("draft");
         if draft.exists() {
             fs::remove_dir_all(&draft)?;
         }
-        // In a mount namespace of its own, so that an interrupted build leaves nothing mounted.
-        let mut build = Command::new("unshare");
-        build.args([
-            "--mount",
-            "mmdebstrap",
-            "--quiet",
-            "--variant=minbase",
-            &format!("--include={}", packages.join(",")),
-            suite,
-        ]);
-        command::output(build.arg(&draft).stdin(Stdio::null()))?;
-        command::output(Command::new("chroot").arg(&draft).args(["sh", "-ec", finish]))?;
+        build(&draft)?;
         fs::rename(&draft, &image)?;
     }
     Ok(image)
+}
+
+/// Installs Debian into the new folder `root`, and runs the script `finish` in it.
+pub(crate) fn bootstrap(
+    suite: &str,
+    architecture: Architecture,
+    packages: &[&str],
+    finish: &str,
+    root: &Path,
+) -> anyhow::Result<()> {
+    // In a mount namespace of its own, so that an interrupted build leaves nothing mounted.
+    let mut build = Command::new("unshare");
+    build.args(["--mount", "mmdebstrap", "--quiet", "--variant=minbase"]);
+    build.arg(format!("--architectures={}", architecture.debian_name()));
+    build.arg(format!("--include={}", packages.join(",")));
+    command::output(build.arg(suite).arg(root).stdin(Stdio::null()))?;
+    command::output(Command::new("chroot").arg(root).args(["sh", "-ec", finish])).map(drop)
 }

@@ -1,7 +1,7 @@
 //! Throwaway nodes for the demo and the end-to-end tests.
 //!
 //! Each machine is Debian with systemd as PID 1, under systemd-nspawn, on its own overlay of one cached
-//! image. A lab's machines share a bridge that has no uplink.
+//! image. A few tests have virtual machines instead. A lab's machines share a bridge that has no uplink.
 
 pub mod chaos;
 pub mod cluster;
@@ -17,3 +17,4 @@ pub mod package;
 pub mod relay;
 pub mod site;
 pub mod trial;
+pub mod virtual_image;

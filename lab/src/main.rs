@@ -15,7 +15,7 @@ use anyhow::Context;
 use clap::{Parser, Subcommand};
 use lab::package::Architecture;
 use lab::site::Site;
-use lab::{chaos, cluster, command, conda, fixture, host, image, relay, trial};
+use lab::{chaos, cluster, command, conda, fixture, host, image, relay, trial, virtual_image};
 
 use crate::launch::{BUILT, Launcher, as_root};
 
@@ -48,6 +48,9 @@ enum Task {
     },
     /// Run every test: unit, property and end-to-end
     Test {
+        /// Run the tests on virtual machines instead, which are slow
+        #[arg(long)]
+        vm: bool,
         /// Passed to the test programs, such as parts of the names of the tests to run
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<OsString>,
@@ -118,6 +121,8 @@ enum Task {
         signing: bool,
         #[arg(long)]
         tests: bool,
+        #[arg(long)]
+        virtual_machines: bool,
     },
     /// Remove a lab when standard input closes
     #[command(hide = true)]
@@ -148,7 +153,8 @@ fn run(Arguments { lab: name, task }: Arguments) -> anyhow::Result<()> {
     }
     let replace_self = |command: &mut Command| Err(command.exec().into());
     match task {
-        Task::Test { arguments } => testing::run(&launcher, &arguments),
+        Task::Test { vm: false, arguments } => testing::run(&launcher, &arguments),
+        Task::Test { vm: true, arguments } => testing::run_on_virtual_machines(&launcher, &arguments),
         Task::Bench { arguments } => {
             replace_self(as_root(&programs.with_file_name("release").join("lab-bench")).args(arguments))
         }
@@ -177,7 +183,7 @@ fn run(Arguments { lab: name, task }: Arguments) -> anyhow::Result<()> {
         Task::PowerOff { machine } => standing::machine(&name, &machine)?.cut_power(),
         Task::PowerOn { machine } => standing::power_on(standing::machine(&name, &machine)?, programs),
         Task::Down => standing::remove(&name),
-        Task::Prepare { nodes, packaging, signing, tests } => {
+        Task::Prepare { nodes, packaging, signing, tests, virtual_machines } => {
             if signing || tests {
                 host::install_packages(host::FOR_SIGNING)?;
             }
@@ -195,6 +201,11 @@ fn run(Arguments { lab: name, task }: Arguments) -> anyhow::Result<()> {
                 host::install_packages(host::FOR_NODES)?;
                 Site::unowned().iter().filter(|site| !site.was_left_standing()).try_for_each(Site::remove)?;
                 image::ensure()?;
+            }
+            if virtual_machines {
+                host::install_packages(host::FOR_VIRTUAL_MACHINES)?;
+                virtual_image::cloud(Architecture::OWN)?;
+                virtual_image::server()?;
             }
             Ok(())
         }

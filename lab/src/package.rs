@@ -20,7 +20,7 @@ pub struct Program {
 pub const AGENT: Program = Program { package: "stoker-agent", file: "stoker-agent" };
 pub const CONTROLLER: Program = Program { package: "stoker-controller", file: "controller" };
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Architecture {
     #[value(alias = "x86_64")]
     Amd64,
@@ -36,6 +36,14 @@ impl Architecture {
         match self {
             Self::Amd64 => "x86_64",
             Self::Arm64 => "aarch64",
+        }
+    }
+
+    /// As dpkg has it.
+    pub fn debian_name(self) -> &'static str {
+        match self {
+            Self::Amd64 => "amd64",
+            Self::Arm64 => "arm64",
         }
     }
 

@@ -59,4 +59,5 @@ mod traffic;
 mod trust;
 mod units;
 mod verification;
+mod virtual_machines;
 mod web;

@@ -17,7 +17,7 @@ const SHELF: &str = "/usr/share/stoker/packages";
 const SERVICE: &str = "serve: {nodes: all, settle: 0s, services: {app: {exec: [sleep, infinity], env: {A: b}}}}";
 
 /// Once the packages are in it.
-fn dist() -> PathBuf {
+pub fn dist() -> PathBuf {
     package::await_build(programs()).unwrap();
     package::for_tests(programs())
 }
@@ -31,12 +31,12 @@ fn packer() -> Packer<'static> {
     Packer { workspace: workspace(), debug: programs() }
 }
 
-fn agent(format: &str) -> PathBuf {
+pub fn agent(format: &str) -> PathBuf {
     package::find(&dist(), "stoker-agent", format).unwrap()
 }
 
 /// The controller has the agent's packages, and the machines are off and have no agent.
-fn bare(machines: usize) -> Lab {
+pub fn bare(machines: usize) -> Lab {
     let packages = ["deb", "rpm"].map(agent);
     let mut lab = Lab::unenrolled(0);
     (0..machines).for_each(|_| drop(lab.cluster.add_bare().unwrap()));
@@ -46,7 +46,7 @@ fn bare(machines: usize) -> Lab {
     lab
 }
 
-fn boot(machine: &Machine) {
+pub fn boot(machine: &Machine) {
     machine.power_on().and_then(|()| machine.await_boot()).unwrap();
 }
 

@@ -1,4 +1,7 @@
-//! One machine of a lab.
+//! One machine of a lab: a container, or a virtual machine.
+
+mod container;
+mod qemu;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -8,81 +11,77 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 
+use self::container::Container;
+pub use self::qemu::VirtualMachine;
 use crate::command::{self, ip, until};
 use crate::site::{SUBNET, Site};
-
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, Debug)]
 pub struct Machine {
     pub name: String,
     pub address: String,
     site: Site,
-    image: PathBuf,
-    /// Programs of the host that appear in the machine's `/usr/bin`.
-    programs: Vec<PathBuf>,
+    kind: Kind,
+}
+
+#[derive(Clone, Debug)]
+enum Kind {
+    Container(Container),
+    Virtual(VirtualMachine),
 }
 
 impl Machine {
-    /// Gives the machine its disk and its cable. `host` is the last number of its address.
+    /// A container that is off. `host` is the last number of its address. `programs` appear in its `/usr/bin`.
     pub fn build(site: &Site, name: &str, host: u8, image: &Path, programs: Vec<PathBuf>) -> anyhow::Result<Self> {
-        let machine = Self {
-            name: name.into(),
-            address: format!("{SUBNET}.{host}"),
-            site: site.clone(),
-            image: image.into(),
-            programs,
-        };
-        for folder in ["disk", "work", "root"] {
-            fs::create_dir_all(machine.folder().join(folder))?;
-        }
-        machine.preinstall("/etc/hostname", &format!("{name}\n"))?;
-        machine.preinstall("/etc/hosts", &format!("127.0.0.1 localhost\n127.0.1.1 {name}\n"))?;
+        Self::of_kind(site, name, host, Kind::Container(Container { image: image.into(), programs }))
+    }
 
-        let hub = site.namespace("hub");
-        let own = site.namespace(name);
-        ip(&format!("netns add {own}"))?;
-        ip(&format!("-n {hub} link add name to-{name} master bridge0 up type veth peer name eth0 netns {own}"))?;
-        ip(&format!("-n {own} address add {}/24 dev eth0", machine.address))?;
-        ip(&format!("-n {own} link set lo up"))?;
-        ip(&format!("-n {own} link set eth0 up"))?;
+    /// A virtual machine that is off.
+    pub fn build_virtual(site: &Site, name: &str, host: u8, settings: VirtualMachine) -> anyhow::Result<Self> {
+        Self::of_kind(site, name, host, Kind::Virtual(settings))
+    }
+
+    fn of_kind(site: &Site, name: &str, host: u8, kind: Kind) -> anyhow::Result<Self> {
+        let machine = Self { name: name.into(), address: format!("{SUBNET}.{host}"), site: site.clone(), kind };
+        match &machine.kind {
+            Kind::Container(_) => Container::build(&machine)?,
+            Kind::Virtual(settings) => settings.build(&machine)?,
+        }
         Ok(machine)
     }
 
-    /// A machine of a lab that another process left standing. To be powered on, it needs [`Self::with_software`].
+    /// A container of a lab that another process left standing. To be powered on, it needs [`Self::with_software`].
     pub fn standing(site: &Site, name: &str) -> Self {
         Self {
             name: name.into(),
             address: String::new(),
             site: site.clone(),
-            image: PathBuf::new(),
-            programs: Vec::new(),
+            kind: Kind::Container(Container::default()),
         }
     }
 
     pub fn with_software(self, image: PathBuf, programs: Vec<PathBuf>) -> Self {
-        Self { image, programs, ..self }
+        Self { kind: Kind::Container(Container { image, programs }), ..self }
     }
 
     fn folder(&self) -> PathBuf {
         self.site.folder().join(&self.name)
     }
 
-    /// Where a file that the machine has written is on the host.
+    /// Where a file that a container has written is on the host.
     pub fn on_disk(&self, path: &str) -> PathBuf {
         self.folder().join("disk").join(path.trim_start_matches('/'))
     }
 
-    /// Puts a file on the disk of a machine that is off.
+    /// Puts a file on the disk of a container that is off.
     pub fn preinstall(&self, path: &str, content: &str) -> anyhow::Result<()> {
         let path = self.on_disk(path);
         fs::create_dir_all(path.parent().context("no folder")?)?;
         Ok(fs::write(path, content)?)
     }
 
-    /// Installs and enables a unit on a machine that is off.
+    /// Installs and enables a unit on a container that is off.
     pub fn preinstall_unit(&self, name: &str, content: &str) -> anyhow::Result<()> {
         let unit = format!("/etc/systemd/system/{name}");
         let wants = self.on_disk("/etc/systemd/system/multi-user.target.wants");
@@ -94,25 +93,10 @@ impl Machine {
     /// Returns at once; see [`Self::await_boot`].
     pub fn power_on(&self) -> anyhow::Result<()> {
         let console = File::create(self.folder().join("console.log"))?;
-        let cgroups: Vec<_> = self.site.cgroups().iter().map(|cgroup| cgroup.display().to_string()).collect();
-        let mut boot = Command::new("unshare");
-        boot.args(["--mount", "sh", "-c", include_str!("boot.sh"), "boot.sh", &self.name])
-            .arg(self.folder())
-            .arg(&self.image)
-            .arg(cgroups.join(" "));
-        // nftables and podman need these.
-        boot.args([
-            "--capability=all",
-            "--system-call-filter=@keyring",
-            &format!("--network-namespace-path=/run/netns/{}", self.site.namespace(&self.name)),
-        ]);
-        for program in &self.programs {
-            boot.arg(format!(
-                "--bind-ro={}:/usr/bin/{}",
-                program.display(),
-                program.file_name().unwrap_or_default().display()
-            ));
-        }
+        let mut boot = match &self.kind {
+            Kind::Container(container) => container.boot(self),
+            Kind::Virtual(settings) => settings.boot(self),
+        };
         let mut power =
             boot.stdin(Stdio::null()).stdout(console.try_clone()?).stderr(console).process_group(0).spawn()?;
         std::thread::spawn(move || power.wait());
@@ -132,9 +116,13 @@ impl Machine {
         })
     }
 
-    /// Ends every process at once. The page cache survives, so this does not test syncs.
+    /// Ends every process at once. A virtual machine also loses its page cache, and a container does not.
     pub fn cut_power(&self) -> anyhow::Result<()> {
-        kill(self.init()?, Signal::SIGKILL)?;
+        let process = match self.kind {
+            Kind::Container(_) => Container::init(self)?,
+            Kind::Virtual(_) => VirtualMachine::process(self)?,
+        };
+        kill(process, Signal::SIGKILL)?;
         let gone = |cgroup: &PathBuf| crate::site::clear(&cgroup.join(&self.name));
         until("the machine's processes to end", || self.site.cgroups().iter().all(gone).then_some(()))
     }
@@ -149,30 +137,12 @@ impl Machine {
         ip(&format!("-n {} link set to-{} {bridge}", self.site.namespace("hub"), self.name))
     }
 
-    /// The machine's PID 1, as the host numbers it.
-    fn init(&self) -> anyhow::Result<Pid> {
-        let nspawn = fs::read_to_string(self.folder().join("nspawn.pid"))
-            .with_context(|| format!("{} is not running", self.name))?;
-        ensure!(!nspawn.is_empty(), "{} is not running yet", self.name);
-        let found = command::output(Command::new("pgrep").args(["--exact", "--parent", nspawn.trim(), "systemd"]));
-        Ok(Pid::from_raw(found.with_context(|| format!("{} is not running", self.name))?.trim().parse()?))
-    }
-
     /// A command inside the machine, as root.
     pub fn command(&self, arguments: &[impl AsRef<std::ffi::OsStr>]) -> anyhow::Result<Command> {
-        let mut command = Command::new("nsenter");
-        // `timeout` does the fork. nsenter would stop itself for good if a shutdown stopped its child for a moment.
-        command.args([
-            "--all",
-            "--no-fork",
-            "--target",
-            &self.init()?.to_string(),
-            "/usr/bin/timeout",
-            "--foreground",
-            "0",
-        ]);
-        command.args(["env", "-i", &format!("PATH={PATH}"), "HOME=/root", "TERM=xterm"]).args(arguments);
-        Ok(command)
+        match &self.kind {
+            Kind::Container(_) => Container::command(self, arguments),
+            Kind::Virtual(settings) => settings.command(self, arguments),
+        }
     }
 
     /// Runs a script under `sh -e` and gives its output.
