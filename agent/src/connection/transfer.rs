@@ -89,15 +89,15 @@ impl Transfer {
             None => journalctl.args(["--lines", LAST_LINES]),
         };
         journalctl.args(query.follow.then_some("--follow"));
-        journalctl.stdin(Stdio::null()).stdout(Stdio::piped()).kill_on_drop(true);
+        journalctl.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         let mut journalctl = journalctl.spawn().context("cannot run journalctl")?;
         let mut output = journalctl.stdout.take().context("journalctl has no output")?;
         self.reply(Reply::Ready(0)).await?;
         while self.next().await? == Request::Read {
             let mut piece = Vec::with_capacity(JOURNAL_PIECE);
             if output.read_buf(&mut piece).await? == 0 {
-                let status = journalctl.wait().await?;
-                ensure!(status.success(), "journalctl has ended with {status}");
+                let ended = journalctl.wait_with_output().await?;
+                ensure!(ended.status.success(), "journalctl says: {}", String::from_utf8_lossy(&ended.stderr).trim());
                 return self.reply(Reply::End(String::new())).await;
             }
             self.reply(Reply::Data(piece)).await?;

@@ -24,8 +24,8 @@ vars:
   certificate: "{{ params.tls_certificate or fail('TLS needs `tls_certificate`') }}"
   backend_ports: "{{ (params.backend_port or [vars.port]) | unique | list }}"
   # haproxy takes a server's port from its saved state, so a single port has a file of its own. With several ports,
-  # each server has its port in its name.
-  state: "/var/lib/haproxy/stoker-{{ vars.backend_ports[0] if vars.backend_ports | length == 1 else 'ports' }}.state"
+  # each server has its port in its name. Debian's SELinux policy lets haproxy read nothing below /var/lib.
+  state: "/etc/haproxy/stoker-{{ vars.backend_ports[0] if vars.backend_ports | length == 1 else 'ports' }}.state"
 
 packages: [haproxy, socat, "{{ 'iproute2' if node.facts.package_manager == 'apt' else 'iproute' }}"]
 
@@ -58,7 +58,7 @@ traffic:
   drain: sh /etc/stoker/haproxy-traffic.sh drain
   resume: sh /etc/stoker/haproxy-traffic.sh resume
 # So that a later stack on this node does not begin with this one's drained servers.
-drain: test "$STOKER_DRAIN_REASON" != removal || rm -f /var/lib/haproxy/stoker-*.state
+drain: test "$STOKER_DRAIN_REASON" != removal || rm -f /etc/haproxy/stoker-*.state
 
 check:
   tcp: "{{ {'0.0.0.0': '127.0.0.1', '::': '[::1]'}.get(params.bind, '[' ~ params.bind ~ ']' if ':' in params.bind else params.bind) }}:{{ vars.port }}"

@@ -8,14 +8,14 @@ set -eu
 IS_MEMBER='$4 == ENVIRON["STOKER_MEMBER_NAME"] || index($4, ENVIRON["STOKER_MEMBER_NAME"] ":") == 1 || $5 == ENVIRON["STOKER_MEMBER_ADDRESS"]'
 
 ask() {
-  echo "$1" | socat -t 5 - UNIX-CONNECT:/var/lib/haproxy/stoker.sock
+  echo "$1" | socat -t 5 - UNIX-CONNECT:/run/haproxy-stoker.sock
 }
 
 # Only the drained servers are saved for the next reload. 8 is that administrative state.
 save_state() {
   all=$(ask 'show servers state service')
   echo "$all" | awk 'NR == 1 || $7 == 8' >"$STATE.new"
-  rm -f /var/lib/haproxy/stoker-*.state
+  rm -f /etc/haproxy/stoker-*.state
   mv "$STATE.new" "$STATE"
 }
 

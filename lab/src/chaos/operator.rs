@@ -20,7 +20,7 @@ const ENDLESS: Duration = Duration::from_secs(15 * 60);
 const VERSIONS_PER_SCHEMA: usize = 3;
 
 const SERVERS_IN_TRAFFIC: &str =
-    "echo show stat | socat - /var/lib/haproxy/stoker.sock | awk -F, '$2 ~ /^n/ && $18 ~ /^UP/' | wc -l";
+    "echo show stat | socat - /run/haproxy-stoker.sock | awk -F, '$2 ~ /^n/ && $18 ~ /^UP/' | wc -l";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stack {

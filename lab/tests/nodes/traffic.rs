@@ -60,7 +60,7 @@ fn clients(lab: &Lab) -> Started {
 
 /// Each server's status, as haproxy has it.
 fn statuses(lab: &Lab) -> String {
-    let stats = "echo show stat | socat - /var/lib/haproxy/stoker.sock";
+    let stats = "echo show stat | socat - /run/haproxy-stoker.sock";
     lab.sh(4, &format!("{stats} | awk -F, '$2 ~ /^n/ {{ print $18 }}' | cut -d' ' -f1 | xargs")).trim().into()
 }
 
@@ -97,7 +97,7 @@ fn a_broken_member_stays_out_through_a_reload_and_a_crash_and_comes_back_when_it
     lab.run("deploy . -p version=bad --no-rollback").exits(1);
     assert_eq!(statuses(&lab), "DRAIN UP UP");
     lab.run("status app").says("n1: out of the traffic of n4");
-    let worker = || lab.sh(4, "echo show info | socat - /var/lib/haproxy/stoker.sock | grep ^Pid: || true");
+    let worker = || lab.sh(4, "echo show info | socat - /run/haproxy-stoker.sock | grep ^Pid: || true");
     let before = worker();
     lab.sh(4, "systemctl reload haproxy");
     until("the reload", || ![before.as_str(), ""].contains(&worker().as_str()));
@@ -106,7 +106,7 @@ fn a_broken_member_stays_out_through_a_reload_and_a_crash_and_comes_back_when_it
     kill(&lab.cluster.controller, "stoker-controller");
     lab.run("deploy . -p version=v1 -p idle=61s").ok();
     assert_eq!(statuses(&lab), "UP UP UP");
-    assert_eq!(lab.sh(4, "cat /var/lib/haproxy/stoker-8080.state"), "1\n");
+    assert_eq!(lab.sh(4, "cat /etc/haproxy/stoker-8080.state"), "1\n");
 }
 
 #[test]

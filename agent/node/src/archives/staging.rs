@@ -37,8 +37,11 @@ impl Staging {
         Self::remove_draft(folder)?;
         let mut made = Vec::new();
         let target = Place::prepare(folder, false, &mut made);
-        ledger.node.folders.extend(made);
+        ledger.node.folders.extend(made.iter().cloned());
         let target = target?;
+        if let Some(outermost) = made.iter().min() {
+            files::relabel(outermost)?;
+        }
         let enclosure = target.with_prefix(DRAFT)?;
 
         fs::DirBuilder::new().mode(0o700).create(enclosure.path())?;

@@ -45,6 +45,9 @@ pub fn journal<'u>(since: SystemTime, units: impl IntoIterator<Item = &'u str>) 
             .output()
     });
     match read {
+        Ok(output) if !output.status.success() => {
+            format!("(cannot read the journal: {})", String::from_utf8_lossy(&output.stderr).trim())
+        }
         Ok(output) => {
             let mut tail = Tail::default();
             tail.push(&output.stdout);

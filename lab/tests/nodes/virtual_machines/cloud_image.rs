@@ -38,7 +38,10 @@ fn machines_enrol_from_a_nocloud_disk_and_reboot_one_at_a_time_in_a_rollout() {
     let deploy = lab.start("deploy . -p version=1 --timeout 10m");
     machines.iter().for_each(|machine| machine.power_on().unwrap());
     deploy.wait().ok().says("2 changed");
-    assert_eq!(lab.sh(1, "cloud-id; cloud-init status"), "nocloud\nstatus: done\n");
+    assert_eq!(
+        lab.sh(1, "cloud-id; cloud-init status || { cloud-init status --long; exit 1; }"),
+        "nocloud\nstatus: done\n"
+    );
     assert!(lab.holds(1, "dpkg -s stoker-agent && ! test -e /etc/stoker/join-token"));
 
     let before = machines.each_ref().map(boot_id);

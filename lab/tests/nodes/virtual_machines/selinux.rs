@@ -12,9 +12,14 @@ fn enforcing() -> Lab {
     lab
 }
 
+/// Debian's policy denies haproxy these, whatever its configuration.
+const DENIED_ANYWAY: &str = "haproxy_t.*:(usr_t|sysctl_vm_t|urandom_device_t):";
+
 #[track_caller]
 fn assert_no_denial(lab: &Lab) {
-    assert_eq!(lab.sh(1, "grep 'avc: *denied' /var/log/audit/audit.log | grep -v permissive=1 || true"), "");
+    let denials =
+        format!("grep 'avc: *denied' /var/log/audit/audit.log | grep -Ev 'permissive=1|{DENIED_ANYWAY}' || true");
+    assert_eq!(lab.sh(1, &denials), "");
 }
 
 fn types(lab: &Lab, paths: &str) -> String {
@@ -130,7 +135,9 @@ fn the_modules_containers_can_use_their_volumes() {
         1,
         &format!("{BUSYBOX_ROOT} chmod +x /tmp/root/start; rm /usr/bin/docker; semanage permissive --add podman_t"),
     );
-    lab.sh(1, "tar -C /tmp/root -c . | systemd-run --wait --pipe podman import --change 'ENTRYPOINT [\"/start\"]' - localhost/stand-in");
+    // As a service, so that the engine's files get their labels.
+    let import = r#"podman import --change 'ENTRYPOINT ["/start"]' /var/tmp/image.tar localhost/stand-in"#;
+    lab.sh(1, &format!("tar -C /tmp/root -cf /var/tmp/image.tar .; systemd-run --wait {import}"));
     lab.sh(1, ": >/var/log/audit/audit.log");
     lab.deploy(MODULES).ok();
     assert!(lab.holds(1, "ps -eZ | grep container_t"));
