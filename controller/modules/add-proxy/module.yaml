@@ -67,13 +67,16 @@ run: |
   running_with() { tr '\0' '\n' <"/proc/$(systemctl show --value --property MainPID docker.service)/environ" | sed -n "s/^$1=//p"; }
   if [ "$(running_with HTTP_PROXY) $(running_with HTTPS_PROXY) $(running_with NO_PROXY)" != "$WANTED" ]; then
     echo "restarting Docker with the new proxy settings"
-    systemctl restart docker.service
+    # Stoker's containers are restarted with it, in order. They would otherwise count as crashed.
+    units=$(docker ps --format '{{.Label "stoker.unit"}}' 2>/dev/null || true)
+    systemctl restart $(systemctl list-units --plain --no-legend --state=active docker.service $units | cut -d' ' -f1)
   fi
 undo: |
   systemctl is-active --quiet docker.service || exit 0
   rm -f /etc/systemd/system/docker.service.d/stoker-proxy.conf
   systemctl daemon-reload
-  systemctl restart docker.service
+  units=$(docker ps --format '{{.Label "stoker.unit"}}' 2>/dev/null || true)
+  systemctl restart $(systemctl list-units --plain --no-legend --state=active docker.service $units | cut -d' ' -f1)
 
 # Restarting Docker restarts its containers, the first time too.
 rollout: {first: true}

@@ -41,6 +41,13 @@ steps:
     check: {http: "http://127.0.0.1:8080/tag", timeout: 30s}
 "#;
 
+const PROXY: &str = "listen proxy
+  mode http
+  bind :3128
+  http-request set-uri %[pathq]
+  server registry 10.77.0.11:5000
+";
+
 fn served(lab: &Lab) -> String {
     lab.sh(1, "curl -s 127.0.0.1:8080/tag; docker ps --all --format '{{.Names}}'")
 }
@@ -79,11 +86,13 @@ fn a_container_is_updated_rolled_back_and_removed_and_outlasts_a_reboot_a_power_
     assert_eq!(served(&lab), "2\napp\n");
 
     packaged::boot(&lab.cluster.add_bare().unwrap());
-    lab.sh(2, "echo 10.77.0.11 registry.test >>/etc/hosts; echo Port 3128 >/etc/proxy.conf; systemd-run tinyproxy -d -c /etc/proxy.conf");
+    lab.node(2).write("/etc/haproxy/haproxy.cfg", PROXY.as_bytes()).unwrap();
+    lab.sh(2, "systemctl start haproxy");
     let through_proxy = "deploy . -p image=registry.test:5000/app:1 -p port=80";
     lab.run(through_proxy).exits(1).says("cannot pull");
     lab.run("deploy proxy").ok();
     assert_eq!(served(&lab), "2\napp\n");
+    assert_eq!(lab.sh(1, "systemctl show --value --property NRestarts app"), "0\n");
     lab.run(through_proxy).ok();
     assert_eq!(served(&lab), "1\napp\n");
 
