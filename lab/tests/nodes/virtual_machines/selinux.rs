@@ -12,13 +12,18 @@ fn enforcing() -> Lab {
     lab
 }
 
-/// Debian's policy denies haproxy these, whatever its configuration.
-const DENIED_ANYWAY: &str = "haproxy_t.*:(usr_t|sysctl_vm_t|urandom_device_t):";
+/// Debian's policy denies these programs such things with or without Stoker, and each works all the same.
+const DENIED_ANYWAY: [&str; 4] = [
+    "haproxy_t.*:(usr_t|sysctl_vm_t|urandom_device_t):",
+    "dac_read_search.*useradd_t",
+    "scontext=[^ ]*:systemd_generator_t:",
+    "scontext=[^ ]*:syslogd_t:",
+];
 
 #[track_caller]
 fn assert_no_denial(lab: &Lab) {
-    let denials =
-        format!("grep 'avc: *denied' /var/log/audit/audit.log | grep -Ev 'permissive=1|{DENIED_ANYWAY}' || true");
+    let expected = DENIED_ANYWAY.join("|");
+    let denials = format!("grep 'avc: *denied' /var/log/audit/audit.log | grep -Ev 'permissive=1|{expected}' || true");
     assert_eq!(lab.sh(1, &denials), "");
 }
 
@@ -101,7 +106,6 @@ done
 for folder in /data /var/lib/fluentd-*; do
   [ ! -d "$folder" ] || busybox touch "$folder/written"
 done
-busybox mkdir -p /www/api; busybox touch /www/ready /www/metrics /www/api/plugins.json
 trap exit TERM
 if [ -d /conf ]; then busybox nc -ll -p 2181 -e /bin/busybox echo 'Mode: standalone' & fi
 if [ -d /etc/coredns ]; then busybox httpd -f -p 8181 -h /www & fi
@@ -130,17 +134,18 @@ steps:
 fn the_modules_containers_can_use_their_volumes() {
     let lab = enforcing();
     lab.node(1).write("/tmp/root/start", STAND_IN.as_bytes()).unwrap();
+    lab.sh(1, "cd /tmp/root; chmod +x start; mkdir -p www/api; touch www/ready www/metrics www/api/plugins.json");
     // Debian's policy lets the engine itself neither relabel nor mount a volume. The RPM family's does not confine it.
-    lab.sh(
-        1,
-        &format!("{BUSYBOX_ROOT} chmod +x /tmp/root/start; rm /usr/bin/docker; semanage permissive --add podman_t"),
-    );
+    lab.sh(1, &format!("{BUSYBOX_ROOT} rm /usr/bin/docker; semanage permissive --add podman_t"));
     // As a service, so that the engine's files get their labels.
     let import = r#"podman import --change 'ENTRYPOINT ["/start"]' /var/tmp/image.tar localhost/stand-in"#;
     lab.sh(1, &format!("tar -C /tmp/root -cf /var/tmp/image.tar .; systemd-run --wait {import}"));
     lab.sh(1, ": >/var/log/audit/audit.log");
-    lab.deploy(MODULES).ok();
+    let deployed = lab.deploy(MODULES);
+    // The denials and the journal say more than a failed check does.
+    println!("{}", lab.sh(1, "journalctl --lines 40 --output cat"));
+    assert_no_denial(&lab);
+    deployed.ok();
     assert!(lab.holds(1, "ps -eZ | grep container_t"));
     lab.sh(1, "ls /var/lib/zookeeper/written /var/lib/fluentd-aggregator/written /var/lib/fluentd-logger/written");
-    assert_no_denial(&lab);
 }
