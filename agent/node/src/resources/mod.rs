@@ -80,6 +80,8 @@ pub struct Observed {
     sysctls: sysctl::Observed,
     script: script::Observed,
     services: service::Observed,
+    /// The step differs from how it last succeeded only in the text of a `once` script, which will not run again.
+    is_edit_of_spent_script: bool,
 }
 
 impl Observer<'_> {
@@ -98,6 +100,7 @@ impl Observer<'_> {
             sysctls: sysctl::observe(step),
             script: script::observe(step).await,
             services: service::observe(step, ledger, self.bus).await?,
+            is_edit_of_spent_script: script::is_edit_of_spent(key, step, ledger, self.state)?,
         })
     }
 
@@ -148,7 +151,8 @@ impl Diff {
         let record = ledger.steps.get(key).unwrap_or(&never_applied);
         let fingerprint = stoker_proto::fingerprint::of_step(step);
         let is_rerun = declared.is_rerun();
-        let is_redeclared = is_rerun || record.applied.as_ref() != Some(&fingerprint);
+        let is_same = record.applied.as_ref() == Some(&fingerprint) || observed.is_edit_of_spent_script;
+        let is_redeclared = is_rerun || !is_same;
         let needs = Needs::of(key, step, record, ledger);
 
         let comparison = Comparison { key, step, ledger, record, is_redeclared, is_rerun, needs: &needs.on_node };

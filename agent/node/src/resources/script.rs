@@ -14,10 +14,12 @@ use super::applying::Applying;
 use super::declared::Declared;
 use super::impact::{Comparison, Effect, Impact};
 use super::interface::{Inspecting, Phase, Resource, change};
+use crate::applied;
 use crate::attempt::Failure;
 use crate::files::Written;
-use crate::ledger::{InputKey, StepKey};
+use crate::ledger::{InputKey, Ledger, StepKey};
 use crate::standalone::{self, Request};
+use crate::state::StateDir;
 
 const UNLESS: &str = "the unless script";
 
@@ -38,6 +40,17 @@ pub async fn observe(step: &Step) -> Observed {
         limit: PLAN_CHECK,
     };
     Some(matches!(standalone::run(&request).await, ScriptEnding::Succeeded))
+}
+
+/// Whether the step is as it last succeeded, but for the text of a `once` script that has run.
+pub fn is_edit_of_spent(key: &StepKey, step: &Step, ledger: &Ledger, state: &StateDir) -> std::io::Result<bool> {
+    let Some(record) = ledger.steps.get(key).filter(|record| record.script.has_spent(&step.script)) else {
+        return Ok(false);
+    };
+    let Some(last) = applied::step(state, key)? else { return Ok(false) };
+    let mut unedited = step.clone();
+    unedited.script.run = last.script.run;
+    Ok(record.applied == Some(fingerprint::of_step(&unedited)))
 }
 
 /// What each step's `unless` said when drift last asked it, and when that was.
