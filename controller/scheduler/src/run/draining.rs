@@ -60,9 +60,10 @@ impl Run {
             }
             waits.push(format!("the balancer {balancer} is offline"));
         }
-        for balancer in Vec::from_iter(
-            self.balancers(id, world).into_iter().filter(|balancer| world.fleet.is_online(&balancer.node)),
-        ) {
+        let earlier = self.earlier_member_out(id, world).filter(|_| draining.has_slot && !self.policy.is_urgent);
+        waits.extend(earlier.as_ref().map(|member| format!("{member} is not back in traffic yet")));
+        let is_asked = |balancer: &Balancer| earlier.is_none() && world.fleet.is_online(&balancer.node);
+        for balancer in Vec::from_iter(self.balancers(id, world).into_iter().filter(is_asked)) {
             match self.take_out(id, draining, &balancer, world) {
                 Progress::Done => {}
                 Progress::GaveUp => is_drained = false,
@@ -92,6 +93,33 @@ impl Run {
 
     fn balancers(&self, id: TaskId, world: &World) -> BTreeSet<Balancer> {
         self.task(id).impact.interrupted.iter().flat_map(|step| traffic::balancers_of(step, world)).collect()
+    }
+
+    /// A member of one of the task's balancers that a step which this one waits for has just updated. No batch counts
+    /// the two together, and they may be all that the balancer has.
+    fn earlier_member_out(&self, id: TaskId, world: &World) -> Option<NodeName> {
+        let is_updated_earlier = |member: &&NodeName| {
+            let tasks = self.layout.lanes.get(member).map_or(&[][..], Vec::as_slice);
+            let is_in_service = world.fleet.is_online(member) && !world.fleet.is_drained(member);
+            is_in_service
+                && tasks.iter().all(|task| task.step != id.step)
+                && tasks.iter().any(|task| self.has_had_slot(*task) && self.comes_after(id.step, task.step))
+        };
+        self.balancers(id, world)
+            .iter()
+            .find_map(|balancer| world.traffic.expected_back(balancer).find(is_updated_earlier).cloned())
+    }
+
+    /// Whether the step waits for the other, directly or through further steps.
+    fn comes_after(&self, step: usize, other: usize) -> bool {
+        let mut seen = BTreeSet::new();
+        let mut next = vec![step];
+        while let Some(step) = next.pop() {
+            next.extend(
+                self.layout.steps[step].waits_for.iter().filter(|earlier| **earlier >= other && seen.insert(**earlier)),
+            );
+        }
+        seen.contains(&other)
     }
 
     /// The node of one of the task's balancers that is offline, unless the task goes on without it.

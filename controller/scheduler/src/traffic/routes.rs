@@ -146,6 +146,19 @@ impl Traffic {
         states.any(|state| state.is_active() && state.resume_failure().is_none())
     }
 
+    /// The members that are out of the balancer's traffic, and that no probe or script has yet failed to bring back.
+    pub fn expected_back<'a>(&'a self, balancer: &'a Balancer) -> impl Iterator<Item = &'a NodeName> {
+        let is_expected = |state: &State| match state {
+            State::Waiting { until, failure } => until.is_zero() && failure.is_none(),
+            State::Drained { .. } => true,
+            other => other.is_active() && other.resume_failure().is_none(),
+        };
+        self.routes
+            .iter()
+            .filter(move |(_, routes)| routes.get(balancer).is_some_and(is_expected))
+            .map(|(member, _)| member)
+    }
+
     /// Whether the member is out, and cannot be put back before an attempt on its balancer has ended.
     pub fn awaits_busy_balancer(&self, member: &NodeName) -> bool {
         self.routes
