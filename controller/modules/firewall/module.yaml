@@ -17,8 +17,8 @@ params:
           description: Ports, or ranges such as 31000-32000. Without any, every port. Only tcp, udp and sctp have them
         protocol:
           default: tcp
-          pattern: 'tcp|udp|sctp|icmp|icmpv6|igmp|ipip|gre|esp|ah|ospf|vrrp|[1-9]?[0-9]|1[0-9][0-9]|2[0-4][0-9]|25[0-5]'
-          description: One of tcp, udp, sctp, icmp, icmpv6, igmp, ipip, gre, esp, ah, ospf and vrrp, or an IP protocol's number
+          pattern: 'any|tcp|udp|sctp|icmp|icmpv6|igmp|ipip|gre|esp|ah|ospf|vrrp|[1-9]?[0-9]|1[0-9][0-9]|2[0-4][0-9]|25[0-5]'
+          description: One of tcp, udp, sctp, icmp, icmpv6, igmp, ipip, gre, esp, ah, ospf and vrrp, an IP protocol's number, or any
         from: &sources
           type: hosts
           default: [0.0.0.0/0, "::/0"]

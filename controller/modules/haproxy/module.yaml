@@ -4,19 +4,41 @@ description: |
   before it is restarted, rebooted or removed.
 
 params:
-  backends: {type: hosts, description: "Usually \"{{ steps.STEP.nodes }}\": the nodes where a step has succeeded"}
+  backends: &backends {type: hosts, description: "Usually \"{{ steps.STEP.nodes }}\": the nodes where a step has succeeded"}
   port: {type: integer, default: null, min: 1, max: 65535, description: "The port that it listens on. Without one, it listens on 80, or on 443 with TLS"}
-  backend_port: {type: list, items: {type: integer, min: 1, max: 65535}, default: null, min: 1, description: "The backends' port, or a list of ports that each backend serves. Without it, they use `port`"}
+  backend_port: &backend_port {type: list, items: {type: integer, min: 1, max: 65535}, default: null, min: 1, description: "The backends' port, or a list of ports that each backend serves. Without it, they use `port`"}
   tls_certificate: {default: null, description: "The certificate as PEM text, followed by any intermediate ones. With it, `port` takes only TLS"}
   tls_key: {default: null, secret: true, description: "The certificate's private key as PEM text, without a passphrase"}
-  bind: {default: 0.0.0.0, pattern: '[0-9a-fA-F.:]+', description: The address that it listens on}
-  mode: {default: http, choices: [http, tcp], description: Whether it balances requests or connections}
-  monitor: {default: tcp, choices: [tcp, http], description: "How a backend is tested: by connecting, or by a request"}
-  monitor_path: {default: /, pattern: '/[\w./?=&%-]*', description: What an HTTP monitor asks for}
+  bind: &bind {default: 0.0.0.0, pattern: '[0-9a-fA-F.:]+', description: The address that it listens on}
+  clients: &clients {type: list, default: [], items: {pattern: '[0-9a-fA-F.:]+(/[0-9]{1,3})?'}, description: "The addresses or ranges that may connect. Without any, all may"}
+  mode: &mode {default: http, choices: [http, tcp], description: Whether it balances requests or connections}
+  balance: &balance {default: roundrobin, choices: [roundrobin, leastconn, source], description: "How it picks a backend: in turn, by the fewest connections, or by the client's address"}
+  monitor: &monitor {default: tcp, choices: [tcp, http], description: "How a backend is tested: by connecting, or by a request"}
+  monitor_path: &monitor_path {default: /, pattern: '/[\w./?=&%-]*', description: What an HTTP monitor asks for}
   monitor_interval: &duration {default: 2s, pattern: '[0-9]+(ms|s|m|h)', description: The time between tests of a backend}
-  monitor_timeout: {<<: *duration, default: 5s, description: How long a backend has to answer a test}
-  monitor_retries: {type: integer, default: 3, min: 1, description: How many failed tests take a backend out}
-  idle_timeout: {<<: *duration, default: 60s, description: How long a connection may be silent}
+  monitor_timeout: &monitor_timeout {<<: *duration, default: 5s, description: How long a backend has to answer a test}
+  monitor_retries: &monitor_retries {type: integer, default: 3, min: 1, description: How many failed tests take a backend out}
+  idle_timeout: &idle_timeout {<<: *duration, default: 60s, description: How long a connection may be silent}
+  listeners:
+    type: list
+    default: []
+    description: Further ports to listen on, each with backends and settings of its own, and without TLS
+    items:
+      type: map
+      keys:
+        port: {type: integer, min: 1, max: 65535, description: The port that it listens on}
+        backends: *backends
+        backend_port: *backend_port
+        bind: *bind
+        clients: *clients
+        mode: *mode
+        balance: *balance
+        monitor: *monitor
+        monitor_path: *monitor_path
+        monitor_interval: *duration
+        monitor_timeout: *monitor_timeout
+        monitor_retries: *monitor_retries
+        idle_timeout: *idle_timeout
 
 vars:
   port: "{{ params.port or (80 if params.tls_certificate is none else 443) }}"

@@ -3,7 +3,7 @@
 # Takes a member out of haproxy's traffic with `drain`, and puts it back with `resume`.
 set -eu
 
-# For awk, on a line of the servers' state. A member with several ports has a server for each, named MEMBER:PORT.
+# For awk, on a line of the servers' state. A member with several ports or listeners has a server for each, named MEMBER:PORT.
 # shellcheck disable=SC2016
 IS_MEMBER='$4 == ENVIRON["STOKER_MEMBER_NAME"] || index($4, ENVIRON["STOKER_MEMBER_NAME"] ":") == 1 || $5 == ENVIRON["STOKER_MEMBER_ADDRESS"]'
 
@@ -13,14 +13,14 @@ ask() {
 
 # Only the drained servers are saved for the next reload. 8 is that administrative state.
 save_state() {
-  all=$(ask 'show servers state service')
+  all=$(ask 'show servers state')
   echo "$all" | awk 'NR == 1 || $7 == 8' >"$STATE.new"
   rm -f /etc/haproxy/stoker-*.state
   mv "$STATE.new" "$STATE"
 }
 
 has_sessions() {
-  ask 'show stat' | awk -F, -v server="$1" '$1 == "service" && $2 == server && $5 > 0 { busy = 1 } END { exit !busy }'
+  ask 'show stat' | awk -F, -v server="$1" '$1 "/" $2 == server && $5 > 0 { busy = 1 } END { exit !busy }'
 }
 
 # After a reload, the previous process finishes its own requests, and the new one does not count those.
@@ -45,14 +45,14 @@ if ! systemctl --quiet is-active haproxy; then
   exit 0
 fi
 # There is none if the member is not listed yet, or not any more.
-listed=$(ask 'show servers state service')
-servers=$(echo "$listed" | awk "$IS_MEMBER"' { print $4 }')
+listed=$(ask 'show servers state')
+servers=$(echo "$listed" | awk "$IS_MEMBER"' { print $2 "/" $4 }')
 for server in $servers; do
   if [ "$1" = drain ]; then
-    ask "set server service/$server state drain"
+    ask "set server $server state drain"
   else
     # Stoker has just found it healthy, and the next member must not go before the monitor has noticed.
-    ask "set server service/$server state ready; set server service/$server health up"
+    ask "set server $server state ready; set server $server health up"
   fi
 done
 save_state
