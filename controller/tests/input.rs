@@ -162,7 +162,9 @@ fn a_heat_template_that_blows_up_is_refused() {
     let text = "a".repeat(100_000);
     let replacement = "b".repeat(100_000);
     let value = format!("{{str_replace: {{template: {text}, params: {{a: {replacement}}}}}}}");
-    let template = format!("heat_template_version: wallaby\noutputs:\n  o: {{value: {value}}}");
+    let template = format!(
+        "heat_template_version: wallaby\nresources:\n  r: {{type: OS::Heat::Value, properties: {{value: {value}}}}}"
+    );
     let (status, stderr) = controller(&[("heat.yaml", template.as_bytes())], "check heat.yaml");
     assert!(status == 2 && stderr.contains("heat.yaml:3: "), "it exited with {status}: {stderr}");
 }

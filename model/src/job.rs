@@ -83,6 +83,7 @@ pub struct Job {
     pub other_drains: BTreeMap<String, String>,
     pub recurrence: Recurrence,
     pub disclosure: Disclosure,
+    pub prerequisites: Vec<Prerequisite>,
     pub turn: Turn,
     /// The package manager may remove packages that conflict.
     pub allow_removal: bool,
@@ -98,6 +99,15 @@ pub struct Disclosure {
     pub shows_scripts: bool,
     /// The names of their variables that hold a secret.
     pub secret_variables: BTreeSet<String>,
+}
+
+/// A file that the step's script needs, and that no step declares. Only a plan looks for it.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Prerequisite {
+    /// Any one of them will do.
+    pub paths: Vec<String>,
+    /// What the plan says if the node has none.
+    pub warning: String,
 }
 
 /// When a step applies, and what the node keeps of it.

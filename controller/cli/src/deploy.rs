@@ -1,6 +1,5 @@
 //! `check`, `deploy`, `promote` and `run`, and what `plan` shares with them: from files on the operator's disk to a run.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,39 +7,20 @@ use prost::Message;
 use serde_json::json;
 use stoker_frontends::input::{Compiled, Given, Missing};
 use stoker_frontends::worker::{self, Draft, Worker};
-use stoker_proto::{DeployRequest, MAX_MESSAGE, OmittedParams, PromoteRequest, StackRequest};
+use stoker_model::bundle::CloudOptions;
+use stoker_proto::{DeployRequest, MAX_MESSAGE, OmittedParams, PromoteRequest, ScaleRequest, StackRequest, Unmanaged};
 
-use super::arguments::{Deploy, Following, Promote, Sources};
+use super::arguments::{CloudResources, Deploy, Following, Promote, Sources};
 use super::client::{self, Client};
 use super::disk::{self, Disk};
-use super::{Failure, Outcome, fleet, follow, params_file, text, upload};
+use super::{Failure, Outcome, fleet, follow, params_file, text, unmanaged, upload};
 
 /// A stack that has been read and found sound.
 pub struct Stack {
     pub request: DeployRequest,
-    pub unmanaged: Unmanaged,
+    /// As far as the files alone tell. Only the controller knows which members a group has lost.
+    pub unmanaged: Vec<Unmanaged>,
     disk: Arc<Disk>,
-}
-
-/// What the sources declare and Stoker leaves to others, each with its kind.
-pub struct Unmanaged(Vec<(String, String)>);
-
-impl Unmanaged {
-    pub fn json(&self) -> serde_json::Value {
-        self.0.iter().map(|(name, kind)| json!({"name": name, "type": kind})).collect()
-    }
-
-    /// A line for each kind, or nothing.
-    pub fn text(&self) -> Option<String> {
-        let mut kinds = BTreeMap::<_, Vec<_>>::new();
-        self.0.iter().for_each(|(name, kind)| kinds.entry(kind).or_default().push(name.as_str()));
-        let table = text::table(
-            kinds
-                .iter()
-                .map(|(kind, names)| format!("  {}\t{}", text::harmless(kind), text::harmless(&text::some_of(names)))),
-        );
-        (!kinds.is_empty()).then(|| format!("Not managed, since these belong to the cloud:\n{table}"))
-    }
 }
 
 impl Stack {
@@ -75,7 +55,15 @@ pub async fn compile(
     let environments: Vec<_> = options.environments.iter().map(name).collect::<Outcome<_>>()?;
     let select = Some(fleet::labels(options.select.clone())?).filter(|labels| options.all || !labels.is_empty());
     let stage = options.stage.as_ref().map(ToString::to_string).unwrap_or_default();
+    let cloud = CloudOptions {
+        leaves_security_groups: options.unmanaged.contains(&CloudResources::SecurityGroups),
+        leaves_balancers: options.unmanaged.contains(&CloudResources::Balancers),
+        devices: options.devices.iter().cloned().collect(),
+        balancer: options.balancer.clone(),
+        replace_after: options.replace_after,
+    };
     let draft = Draft {
+        cloud: cloud.clone(),
         stage: stage.clone(),
         main: main.into(),
         name: options.name.clone(),
@@ -86,6 +74,7 @@ pub async fn compile(
     };
     let compiled = worker.compile_draft(draft, &*disk).await;
     disk.gathered().bundle.environments = environments;
+    disk.gathered().bundle.cloud = select.is_some().then_some(cloud);
     disk.gathered().bundle.select = select;
     disk.gathered().bundle.stage = stage;
     let compiled = compiled.map_err(|failure| of_worker(failure, &disk))?;
@@ -155,7 +144,7 @@ pub async fn prepare(options: &Deploy, connect: impl Future<Output = Outcome<Cli
         rerun: options.rerun.clone(),
         rotate: options.rotate.clone(),
     };
-    Ok((client, Stack { request, unmanaged: Unmanaged(compiled.unmanaged), disk }))
+    Ok((client, Stack { request, unmanaged: unmanaged::of_plan(&compiled.plan), disk }))
 }
 
 pub fn given(options: &Sources) -> Outcome<Given> {
@@ -202,16 +191,18 @@ pub async fn check(options: &Sources, json: bool) -> Outcome {
         warnings.extend(more);
     }
     warnings.iter().for_each(text::warn);
-    let Compiled { name, plan, unmanaged, .. } = compiled;
-    let unmanaged = Unmanaged(unmanaged);
+    let Compiled { name, plan, .. } = compiled;
+    let unmanaged = unmanaged::of_plan(&plan);
     if json {
         let groups: Vec<_> = plan.groups.iter().map(|group| &group.name).collect();
         let steps: Vec<_> = plan.steps.iter().map(|step| &step.name).collect();
         return text::print_json(
-            &json!({"stack": name, "valid": true, "groups": groups, "steps": steps, "stages": stages, "unmanaged": unmanaged.json(), "warnings": warnings}),
+            &json!({"stack": name, "valid": true, "groups": groups, "steps": steps, "stages": stages, "unmanaged": unmanaged::json(&unmanaged), "warnings": warnings}),
         );
     }
-    unmanaged.text().map_or(Ok(()), text::print)?;
+    if !unmanaged.is_empty() {
+        text::print(unmanaged::text(&unmanaged))?;
+    }
     let stages = if stages.is_empty() { String::new() } else { format!(", and the stages {}", stages.join(", ")) };
     text::print(format!(
         "{name} is valid: {}, {}{stages}",
@@ -221,14 +212,15 @@ pub async fn check(options: &Sources, json: bool) -> Outcome {
 }
 
 pub async fn deploy(client: Client, stack: Stack, following: &Following, json: bool) -> Outcome {
-    stack.unmanaged.text().into_iter().for_each(text::say);
     stack.upload(&client, u64::MAX).await?;
     let request = &stack.request;
     let start = async {
-        client
-            .insist(|mut api| async move { api.deploy(request.clone()).await })
-            .await
-            .map_err(|status| stack.failure(status))
+        let started = client.insist(|mut api| async move { api.deploy(request.clone()).await }).await;
+        started.map_err(|status| stack.failure(status))?;
+        if !stack.unmanaged.is_empty() {
+            text::say(unmanaged::text(&follow::fetch_nodes(&client, &request.name).await?.unmanaged));
+        }
+        Ok(())
     };
     follow::start_and_follow(&client, &request.name, &request.run, start, following, json).await
 }
@@ -256,4 +248,10 @@ pub async fn promote(client: Client, options: Promote, json: bool) -> Outcome {
     };
     let start = async { Ok(client.insist(|mut api| async move { api.promote(request.clone()).await }).await?) };
     follow::start_and_follow(&client, &request.stack, &request.run, start, &options.following, json).await
+}
+
+pub async fn scale(client: Client, stack: String, policy: String, following: &Following, json: bool) -> Outcome {
+    let request = &ScaleRequest { run: client::new_run_id()?, stack, policy, timeout_ms: following.timeout_ms() };
+    let start = async { Ok(client.insist(|mut api| async move { api.scale(request.clone()).await }).await?) };
+    follow::start_and_follow(&client, &request.stack, &request.run, start, following, json).await
 }

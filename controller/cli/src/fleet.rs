@@ -12,7 +12,10 @@ use super::{Failure, Outcome, arguments, text};
 
 /// Such as "online, drained".
 pub fn state(node: &Node) -> String {
-    format!("{}{}", presence(node), if node.drained { ", drained" } else { "" })
+    let drained = if node.drained { ", drained" } else { "" };
+    let reserved =
+        if node.reserved_for.is_empty() { String::new() } else { format!(", reserved for {}", node.reserved_for) };
+    format!("{}{drained}{reserved}", presence(node))
 }
 
 pub async fn nodes(mut client: Client, json: bool) -> Outcome {

@@ -35,6 +35,7 @@ mod stacks;
 mod storage_key;
 mod team;
 mod text;
+mod unmanaged;
 mod upload;
 
 use std::process::ExitCode;
@@ -177,6 +178,9 @@ async fn carry_out<S: Server>(command: Command, connect: impl AsyncFnOnce() -> O
             deploy::run_job(client, stack, &options.following, json).await
         }
         Command::Promote(options) => deploy::promote(connect().await?, options, json).await,
+        Command::Scale { stack, policy, following } => {
+            deploy::scale(connect().await?, stack, policy, &following, json).await
+        }
         Command::Restart(options) => maintenance::restart(connect().await?, options, json).await,
         Command::Rollback { stack, revision, allow_removal, following } => {
             revert::rollback(connect().await?, stack, revision, allow_removal, &following, json).await

@@ -1,4 +1,4 @@
-//! `node show`, `label`, `replace` and `remove`, and the way to its other commands.
+//! `node show`, `label`, `replace`, `release` and `remove`, and the way to its other commands.
 
 use serde_json::json;
 use stoker_client::shown;
@@ -59,6 +59,13 @@ pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> O
             } else {
                 text::print(effects.join("\n"))
             }
+        }
+        arguments::Node::Release { names } => {
+            for name in &names {
+                client.api.release_node(NodeRequest { node: name.to_string() }).await?;
+                text::say(format!("Released {name}. Any stack may take it."));
+            }
+            if json { text::print_json(&json!({"released": names})) } else { Ok(()) }
         }
         arguments::Node::Remove { name } => {
             client.api.remove_node(NodeRequest { node: name.to_string() }).await?;

@@ -1,6 +1,6 @@
 //! `rollback` and `destroy`.
 
-use stoker_proto::{DestroyRequest, RollbackRequest};
+use stoker_proto::{DestroyRequest, Nothing, RollbackRequest};
 
 use super::arguments::Following;
 use super::client::{self, Client};
@@ -31,7 +31,22 @@ pub async fn destroy(client: Client, stack: String, yes: bool, following: &Follo
     }
     let request = &DestroyRequest { run: client::new_run_id()?, stack, timeout_ms: following.timeout_ms() };
     let start = async { Ok(client.insist(|mut api| async move { api.destroy(request.clone()).await }).await?) };
-    follow::start_and_follow(&client, &request.stack, &request.run, start, following, json).await
+    follow::start_and_follow(&client, &request.stack, &request.run, start, following, json).await?;
+    say_what_is_left(client, &request.stack).await
+}
+
+async fn say_what_is_left(mut client: Client, stack: &str) -> Outcome {
+    let nodes = client.api.list_nodes(Nothing {}).await?.into_inner().nodes;
+    let names: Vec<_> = nodes.iter().filter(|node| node.reserved_for == stack).map(|node| node.name.as_str()).collect();
+    if !names.is_empty() {
+        text::say(format!(
+            "Left behind on {}: packages, stopped services, and what the scripts wrote, which may hold secrets.\n\
+             No other stack takes these nodes. Wipe them, and then run: controller node release {}",
+            text::some_of(&names),
+            names.join(" ")
+        ));
+    }
+    Ok(())
 }
 
 async fn ask(client: &Client, stack: &str) -> Outcome {

@@ -6,7 +6,7 @@ use stoker_proto::{Nothing, RunState, RunSummary, StackNodeList, StackRequest, s
 use super::client::{self, Client};
 use super::follow::{self, Interrupt};
 use super::progress::Progress;
-use super::{Failure, Outcome, report, text};
+use super::{Failure, Outcome, report, text, unmanaged};
 
 const PAUSED: &str = "The stack is paused. Until a deploy or a rollback succeeds, nothing is done automatically: no scaling, replacement, catch-up, feed update or drift repair.";
 
@@ -33,12 +33,13 @@ pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json:
         follow::fetch_nodes(&client, &run.summary.stack).await?
     };
     let promotion = report::promotion(&run.summary.stack, &list);
-    let StackNodeList { nodes, paused, notices, awaiting_promotion, .. } = list;
+    let StackNodeList { nodes, paused, notices, awaiting_promotion, unmanaged, .. } = list;
     if json {
         let mut report = report::json(&run);
         report["nodes"] = report::nodes_json(&nodes);
         report["paused"] = paused.into();
         report["awaiting_promotion"] = awaiting_promotion.into();
+        report["unmanaged"] = unmanaged::json(&unmanaged);
         report["notices"] = notices.into();
         return text::print_json(&report);
     }
@@ -52,6 +53,7 @@ pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json:
             report::verdict(&run),
             report::members(&nodes),
             report::node_troubles(&nodes),
+            unmanaged::text(&unmanaged),
             promotion,
             if paused { PAUSED.into() } else { notices.join("\n") },
         ]);

@@ -119,6 +119,7 @@ pub fn node_json(node: &Node) -> Json {
         "labels": node.labels,
         "state": presence(node),
         "drained": node.drained,
+        "reserved_for": Some(&node.reserved_for).filter(|stack| !stack.is_empty()),
         "copies": node.copies,
         "facts": {
             "addresses": facts.addresses,

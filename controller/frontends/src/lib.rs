@@ -12,12 +12,12 @@ pub mod worker;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use stoker_model::bundle::Bundle;
+use stoker_model::bundle::{Bundle, CloudOptions};
 use stoker_model::names::GroupName;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::{Member, Recipe};
 
-use crate::input::{Compiled, DeclaredParams, Input};
+use crate::input::{Compiled, DeclaredParams, Input, Trigger};
 
 /// This runs the user's templates, so outside tests only a worker calls it.
 pub fn compile(input: Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
@@ -29,8 +29,9 @@ pub fn compile(input: Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
         }
         return heat::compile(&input);
     }
-    if !input.environments.is_empty() || input.select.is_some() {
-        let message = "-e, --select and --all are for Heat templates, and this file has no `heat_template_version`";
+    let has_cloud_options = input.cloud.is_some_and(|options| *options != CloudOptions::default());
+    if !input.environments.is_empty() || input.select.is_some() || has_cloud_options {
+        let message = "-e, --select, --all, --unmanaged, --device, --balancer and --replace-after are for Heat templates, and this file has no `heat_template_version`";
         return Err(Location::new(input.main, 0).problem(message));
     }
     stack::compile(input)
@@ -47,9 +48,14 @@ pub fn remember(
     new: &Input,
     current: Option<(&Input, &BTreeMap<GroupName, Member>)>,
     seed: [u8; 32],
+    trigger: Option<&Trigger>,
 ) -> Result<String, Problem> {
     if !heat::is_template(new.main, &*new.sources) {
-        return Ok(String::new());
+        return match trigger {
+            None => Ok(String::new()),
+            Some(_) => Err(Location::new(new.main, 0)
+                .problem("only a Heat template has scaling policies; deploy with another `count`")),
+        };
     }
-    heat::remember(new, current.filter(|(current, _)| !current.memory.is_empty()), seed)
+    heat::remember(new, current.filter(|(current, _)| !current.memory.is_empty()), seed, trigger)
 }

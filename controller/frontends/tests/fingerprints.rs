@@ -147,7 +147,7 @@ fn every_example_keeps_its_fingerprints() {
                 bundle.main = "cluster.yaml".into();
                 bundle.environments = vec!["env.yaml".into()];
                 bundle.select = Some(Default::default());
-                bundle.memory = front::remember(&Input::stored(&bundle, None, &given), None, [1; 32]).unwrap();
+                bundle.memory = front::remember(&Input::stored(&bundle, None, &given), None, [1; 32], None).unwrap();
             }
             _ => {}
         }

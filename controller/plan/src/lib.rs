@@ -36,9 +36,19 @@ pub struct Plan {
     pub has_outputs: bool,
     /// The facts that its templates read, with `address` among them. [`ALL_FACTS`] stands for every one.
     pub facts: BTreeSet<String>,
+    pub unmanaged: Vec<Unmanaged>,
     /// Whoever has had the plan compiled fills it in.
     #[serde(skip)]
     pub source: Source,
+}
+
+/// A resource that the sources declare and Stoker leaves to others, or a property that has no effect.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Unmanaged {
+    pub name: String,
+    pub kind: String,
+    /// `None` for the whole resource.
+    pub property: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -248,6 +258,11 @@ impl Plan {
         }
     }
 
+    /// The groups that each take a whole machine for the stack.
+    pub fn machine_groups(&self) -> impl Iterator<Item = &GroupRule> {
+        self.groups.iter().filter(|rule| rule.machine.is_some() && rule.count.is_some())
+    }
+
     pub fn reads_fact(&self, name: &str) -> bool {
         self.facts.contains(name) || self.facts.contains(ALL_FACTS)
     }
@@ -280,6 +295,7 @@ impl Plan {
             secrets: Vec::new(),
             has_outputs: false,
             facts: BTreeSet::new(),
+            unmanaged: Vec::new(),
             source: Source::default(),
         }
     }

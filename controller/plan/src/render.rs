@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use stoker_model::bundle::Bundle;
 use stoker_model::facts::Facts;
-use stoker_model::job::{Disclosure, Work};
+use stoker_model::job::{Disclosure, Prerequisite, Work};
 use stoker_model::names::{NodeName, StackName};
 use stoker_model::problem::Problem;
 use stoker_model::protocol::Outputs;
@@ -66,6 +66,7 @@ pub struct Rendered {
     /// The secrets that it reads, and what was rendered from them.
     pub secrets: Vec<Secret>,
     pub disclosure: Disclosure,
+    pub prerequisites: Vec<Prerequisite>,
     /// It reads a secret, and the results of other steps. Any secret of the stack may have come through those.
     pub reads_secret_results: bool,
     /// The condition is false here, but would be true for this member, which has left the group.

@@ -66,6 +66,8 @@ pub enum Command {
     RevokeToken(String),
     /// Forgets the node everywhere, so that a machine that takes its name inherits nothing.
     RemoveNode(NodeName),
+    /// Lets other stacks take a node that is reserved for the stack which it has left.
+    ReleaseNode(NodeName),
     /// Says what [`Self::Label`] would lead to, and changes nothing.
     PreviewLabels(Relabelling),
     Label(Relabelling),

@@ -40,6 +40,7 @@ pub mod records;
 mod rehearsals;
 mod replacement;
 mod request;
+mod reservation;
 mod review;
 mod run;
 mod runs;
@@ -162,6 +163,7 @@ impl Scheduler {
             Command::AddToken(token) => world.fleet.tokens_mut().add(token, world.now, &mut world.effects),
             Command::RevokeToken(id) => world.fleet.tokens_mut().revoke(&id, &mut world.effects)?,
             Command::RemoveNode(node) => nodes::remove(&node, runs, world)?,
+            Command::ReleaseNode(node) => reservation::release(&node, runs, world)?,
             Command::PreviewLabels(change) => return labels::preview(&change, world),
             Command::Label(change) => return labels::change(&change, runs, world),
             Command::Replace { node, access } => return replacement::request(&node, &access, runs, world),
@@ -239,6 +241,11 @@ impl Scheduler {
     pub fn notices_of(&self, stack: &Stack) -> Vec<String> {
         let withdrawn = stack.current_plan().into_iter().flat_map(|plan| sharing::withdrawn(plan, &self.world));
         stack.notices(&self.world.fleet).into_iter().chain(withdrawn).collect()
+    }
+
+    /// The stack that the node has left, if no other may take the node yet.
+    pub fn reserved_for<'a>(&self, node: &'a Node) -> Option<&'a StackName> {
+        reservation::reserved_for(node, &self.world)
     }
 
     /// Those that have not ended.

@@ -170,7 +170,7 @@ impl Operator for OperatorService {
         let nodes = self.engine.look(move |scheduler| {
             let mut nodes: Vec<_> = access.nodes(scheduler.fleet()).collect();
             nodes.sort_by_key(|node| node.record.name.natural());
-            nodes.into_iter().map(|node| views::node(node, scheduler.now())).collect()
+            nodes.into_iter().map(|node| views::node(node, scheduler)).collect()
         });
         Ok(Response::new(NodeList { nodes: nodes.await? }))
     }
@@ -179,6 +179,12 @@ impl Operator for OperatorService {
         let (call, request) = open(request)?;
         let remove = Command::RemoveNode(request.node.parse().map_err(invalid)?);
         self.audit.change(&call, "", remove).await.map(drop).map(nothing)
+    }
+
+    async fn release_node(&self, request: Request<NodeRequest>) -> Reply<Nothing> {
+        let (call, request) = open(request)?;
+        let release = Command::ReleaseNode(request.node.parse().map_err(invalid)?);
+        self.audit.change(&call, "", release).await.map(drop).map(nothing)
     }
 
     async fn label_node(&self, request: Request<LabelRequest>) -> Reply<Consequences> {
@@ -314,6 +320,11 @@ impl Operator for OperatorService {
     async fn promote(&self, request: Request<PromoteRequest>) -> Reply<Nothing> {
         let (call, request) = open(request)?;
         self.runs.promote(&call, request).await.map(nothing)
+    }
+
+    async fn scale(&self, request: Request<stoker_proto::ScaleRequest>) -> Reply<Nothing> {
+        let (call, request) = open(request)?;
+        self.runs.scale(&call, request).await.map(nothing)
     }
 
     async fn restart(&self, request: Request<RestartRequest>) -> Reply<Nothing> {

@@ -26,6 +26,7 @@ use super::renderer::Renderer;
 use super::revisions::{Revisions, Submission};
 use super::status::{internal, of_engine};
 use super::uploads::Blobs;
+use super::views;
 
 #[derive(Clone)]
 pub struct Planner {
@@ -61,7 +62,8 @@ impl Planner {
         let mut own = preview.take_secrets();
         own.sets.extend(known.sets);
         let texts = self.source_texts(&preview, &self.blobs.usable(call, &revision).await?).await?;
-        blocking(move || present(preview, own, on_nodes, &texts)).await
+        let presented = blocking(move || present(preview, own, on_nodes, &texts)).await?;
+        Ok(PlanResponse { unmanaged: views::unmanaged(&plan), ..presented })
     }
 
     pub async fn lay_out(
@@ -163,6 +165,7 @@ fn present(
         entries[position].nodes.push(found.node.to_string());
     }
     PlanResponse {
+        unmanaged: Vec::new(),
         entries,
         waits: preview.waits,
         warnings: preview.warning.into_iter().collect(),

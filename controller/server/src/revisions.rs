@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde_json::Value as Json;
-use stoker_frontends::input::DeclaredParams;
+use stoker_frontends::input::{DeclaredParams, Trigger};
 use stoker_frontends::worker::{Failure, Remember};
 use stoker_model::bundle::Bundle;
 use stoker_model::names::{StackName, check_label, some_of};
 use stoker_model::problem::suggestion;
 use stoker_model::random;
 use stoker_plan::{Plan, stand_in};
-use stoker_proto::{DeployRequest, OmittedParams, Params};
+use stoker_proto::{DeployRequest, OmittedParams, Params, ScaleRequest};
 use stoker_redaction::{Masker, SecretSet};
 use stoker_scheduler::records::Revision;
 use stoker_scheduler::{NodeFilter, RunRequest, Scheduler};
@@ -100,7 +100,11 @@ impl Revisions {
         };
         let params = std::mem::take(&mut request.params).into_iter().map(parse).collect::<Result<_, Status>>()?;
         let renderer = self.renderer.for_operator(&call.operator.name);
-        let revision = Revision { bundle: request.bundle.take().unwrap_or_default().into(), params };
+        let mut revision = Revision { bundle: request.bundle.take().unwrap_or_default().into(), params };
+        // An older client must not get a revision whose security groups are left open.
+        if revision.bundle.select.is_some() {
+            revision.bundle.cloud.get_or_insert_default();
+        }
         let current = self.current_revision(call, name).await?;
         let mut new = match &current {
             Some(current)
@@ -172,7 +176,10 @@ impl Revisions {
             current => {
                 let new = plans::files(&name, revision.clone());
                 let current = current.map(|current| plans::files(&name, current));
-                renderer.remember(Remember { new, current, members, seed }).await.map_err(render_failed)?
+                renderer
+                    .remember(Remember { new, current, members, seed, trigger: None })
+                    .await
+                    .map_err(render_failed)?
             }
         };
         let compiled = renderer.compile(plans::files(&name, revision.clone())).await.map_err(render_failed)?;
@@ -180,6 +187,37 @@ impl Revisions {
         let run_request = RunRequest { timeout: run_request.timeout.or(compiled.timeout), what, ..run_request };
         let roll_back = compiled.rolls_back && !request.no_rollback;
         Ok(Submission { run_request, name, revision, plan: compiled.plan, roll_back })
+    }
+
+    /// The current revision, after one of its scaling policies has been applied.
+    pub async fn scaled(&self, call: &Call, request: ScaleRequest) -> Result<Submission, Status> {
+        let ScaleRequest { run, stack, policy, timeout_ms } = request;
+        let look = |stack: &stoker_scheduler::Stack| {
+            (stack.record.name.clone(), !stack.is_paused() && stack.record.candidate.is_none())
+        };
+        let (name, is_settled) = self.engine.look_at_stack(call.access(), stack, look).await?;
+        let current = self.current_revision(call, &name).await?.filter(|_| is_settled);
+        let unsettled =
+            || Status::failed_precondition(format!("{name} cannot be scaled until a deploy of it has succeeded"));
+        let mut revision = current.ok_or_else(unsettled)?.revision;
+
+        let renderer = self.renderer.for_operator(&call.operator.name);
+        let what = format!("scaled by {policy}");
+        let trigger = Some(Trigger { policy, at: self.engine.look(|scheduler| scheduler.now().wall).await? });
+        let files = || plans::files(&name, revision.clone());
+        let remember =
+            Remember { new: files(), current: Some(files()), members: Default::default(), seed: [0; 32], trigger };
+        revision.bundle.memory = renderer.remember(remember).await.map_err(render_failed)?;
+        let compiled = renderer.compile(plans::files(&name, revision.clone())).await.map_err(render_failed)?;
+        // The policy asks for servers to go, and a server that is down must not keep the group from growing.
+        let run_request = RunRequest {
+            timeout: timeout_ms.map(Duration::from_millis).or(compiled.timeout),
+            allow_removal: true,
+            skip_offline: true,
+            what,
+            ..call.run_request(&run)?
+        };
+        Ok(Submission { run_request, name, revision, plan: compiled.plan, roll_back: compiled.rolls_back })
     }
 
     /// Gives each parameter with `generate` the value that it has had, or a new one.
@@ -353,6 +391,7 @@ fn differences(old: &Declared, new: &Declared) -> String {
     let gone = before.bundle.sources.keys().filter(|path| !after.bundle.sources.contains_key(*path));
     let mut all: Vec<_> = params.chain(texts.chain(sources).chain(gone).cloned()).collect();
     all.extend((before.bundle.select != after.bundle.select).then(|| "other nodes are selected".into()));
+    all.extend((before.bundle.cloud != after.bundle.cloud).then(|| "other options for the cloud's resources".into()));
     let more = all.drain(all.len().min(5)..).count();
     all.extend((more > 0).then(|| format!("and {more} more")));
     if all.is_empty() { "no change".into() } else { all.join(", ") }

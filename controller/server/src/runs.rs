@@ -3,7 +3,7 @@
 use stoker_model::names::{self, NodeName, RunId, show_labels, some_of};
 use stoker_proto::{
     DeployRequest, DestroyRequest, ExecRequest, LabelRequest, MaintenanceRequest, PromoteRequest, ReplaceRequest,
-    RestartRequest, RollbackRequest,
+    RestartRequest, RollbackRequest, ScaleRequest,
 };
 use stoker_scheduler::records::CommandLine;
 use stoker_scheduler::{Command, Consequences, Deployment, Refusal, Rehearsals, Relabelling, RunGoal, RunRequest};
@@ -39,8 +39,26 @@ impl Runs {
         request: DeployRequest,
         goal: fn(Box<Deployment>) -> RunGoal,
     ) -> Result<(), Status> {
-        let Submission { run_request, name, revision, plan, roll_back } =
-            self.revisions.submission(call, request).await?;
+        let submission = self.revisions.submission(call, request).await?;
+        self.submit(call, submission, goal).await
+    }
+
+    pub async fn scale(&self, call: &Call, request: ScaleRequest) -> Result<(), Status> {
+        // An earlier copy of the request has changed the group's size already.
+        if self.store.run(&call.run_request(&request.run)?.id).await.map_err(internal)?.is_some() {
+            return Ok(());
+        }
+        let submission = self.revisions.scaled(call, request).await?;
+        self.submit(call, submission, RunGoal::Deploy).await
+    }
+
+    async fn submit(
+        &self,
+        call: &Call,
+        submission: Submission,
+        goal: fn(Box<Deployment>) -> RunGoal,
+    ) -> Result<(), Status> {
+        let Submission { run_request, name, revision, plan, roll_back } = submission;
         if self.blobs.usable(call, &revision).await?.len() < revision.blobs().len() {
             return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
         }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use stoker_model::facts::ReportedFacts;
 use stoker_model::names::NodeName;
+use stoker_plan::{Plan, Unmanaged};
 use stoker_proto::{RunState, RunStatus, RunSummary, StackNodeList, stack_node_list};
 use stoker_scheduler::records::{
     Cause, MemberState, Placement, RunRecord, Subject, SyncState, TaskRecord, TaskState, Verdict,
 };
-use stoker_scheduler::{Node, Now, Scheduler, Stack, TaskStatus};
+use stoker_scheduler::{Node, Scheduler, Stack, TaskStatus};
 
-pub fn node(node: &Node, now: Now) -> stoker_proto::Node {
+pub fn node(node: &Node, scheduler: &Scheduler) -> stoker_proto::Node {
     let record = node.record.clone();
     stoker_proto::Node {
         name: record.name.to_string(),
@@ -26,8 +27,14 @@ pub fn node(node: &Node, now: Now) -> stoker_proto::Node {
         ),
         online: node.offline_since.is_none(),
         drained: record.drained,
-        copies: node.clones(now).into_iter().map(Into::into).collect(),
+        copies: node.clones(scheduler.now()).into_iter().map(Into::into).collect(),
+        reserved_for: scheduler.reserved_for(node).map(ToString::to_string).unwrap_or_default(),
     }
+}
+
+pub fn unmanaged(plan: &Plan) -> Vec<stoker_proto::Unmanaged> {
+    let convert = |Unmanaged { name, kind, property }| stoker_proto::Unmanaged { name, r#type: kind, property };
+    plan.unmanaged.iter().cloned().map(convert).collect()
 }
 
 pub fn stack_nodes(stack: &Stack, scheduler: &Scheduler) -> StackNodeList {
@@ -37,6 +44,7 @@ pub fn stack_nodes(stack: &Stack, scheduler: &Scheduler) -> StackNodeList {
         notices: scheduler.notices_of(stack),
         awaits_health: stack.conditions.values().any(|condition| condition.seen_since.is_none()),
         awaiting_promotion: awaiting_promotion(stack),
+        unmanaged: stack.current_plan().map(unmanaged).unwrap_or_default(),
     }
 }
 

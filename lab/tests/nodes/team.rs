@@ -24,11 +24,11 @@ const RULES: [(&str, &str); 6] = [
     ("planner deployer admin", "MissingBlobs Plan GivenParams"),
     (
         "deployer admin",
-        "Signatures Upload Deploy Promote Rollback Restart RunJob Destroy Exec Cancel DrainNode ResumeNode ReplaceNode ReadFile WriteFile ServiceLogs",
+        "Signatures Upload Deploy Promote Rollback Scale Restart RunJob Destroy Exec Cancel DrainNode ResumeNode ReplaceNode ReadFile WriteFile ServiceLogs",
     ),
     (
         "admin",
-        "CreateToken ListTokens RevokeToken AddOperator ListOperators RevokeOperator RemoveNode LabelNode Backup AddWebhook \
+        "CreateToken ListTokens RevokeToken AddOperator ListOperators RevokeOperator RemoveNode ReleaseNode LabelNode Backup AddWebhook \
          ListWebhooks RemoveWebhook AddFeed ListFeeds ShowFeed ShareFeed RefreshFeed RemoveFeed TranslateProfile WatchProfiles \
          ShowAuthority RotateAuthority RetireAuthority",
     ),

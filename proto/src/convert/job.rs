@@ -33,6 +33,7 @@ impl From<model::Job> for Job {
             recurrence: Recurrence::from(job.recurrence).into(),
             shows_scripts: job.disclosure.shows_scripts,
             secret_variables: job.disclosure.secret_variables.into_iter().collect(),
+            prerequisites: each(job.prerequisites),
             is_urgent: job.turn.is_urgent,
             overlaps_settling: job.turn.overlaps_settling,
             settle_ms: millis(job.settle),
@@ -44,6 +45,18 @@ impl From<model::Job> for Job {
             handovers: each(job.handovers),
             other_units: each(job.other_units),
         }
+    }
+}
+
+impl From<model::Prerequisite> for crate::Prerequisite {
+    fn from(model::Prerequisite { paths, warning }: model::Prerequisite) -> Self {
+        Self { paths, warning }
+    }
+}
+
+impl From<crate::Prerequisite> for model::Prerequisite {
+    fn from(crate::Prerequisite { paths, warning }: crate::Prerequisite) -> Self {
+        Self { paths, warning }
     }
 }
 
@@ -75,6 +88,7 @@ impl From<Job> for model::Job {
                 shows_scripts: job.shows_scripts,
                 secret_variables: job.secret_variables.into_iter().collect(),
             },
+            prerequisites: each(job.prerequisites),
             turn: model::Turn { is_urgent: job.is_urgent, overlaps_settling: job.overlaps_settling },
             settle: Duration::from_millis(job.settle_ms),
             confirm: Duration::from_millis(job.confirm_ms),

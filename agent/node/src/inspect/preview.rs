@@ -1,5 +1,7 @@
 //! What a job would do, in words and diffs, for `controller plan`.
 
+use std::path::Path;
+
 use stoker_model::protocol::{Change, NewText};
 
 use super::scripts;
@@ -37,6 +39,11 @@ pub async fn changes(
         }
         for resource in diff.turns(phase) {
             changes.extend(resource.describe(phase, inspecting, written).await);
+        }
+    }
+    for needed in job.prerequisites.iter().filter(|_| diff.impact.runs_script) {
+        if !needed.paths.iter().any(|path| Path::new(path).exists()) {
+            changes.push(change(format!("warning: {}", needed.warning)));
         }
     }
     if let Some(error) = &extras.failing_check {

@@ -77,6 +77,14 @@ pub enum Node {
         #[arg(long)]
         cancel: bool,
     },
+    /// Let other stacks take nodes that were a Heat template's servers
+    ///
+    /// Wipe them first: what the template's scripts wrote is still there.
+    Release {
+        /// The nodes' names
+        #[arg(required = true)]
+        names: Vec<NodeName>,
+    },
     /// Remove a node from the fleet for good
     ///
     /// Its key is refused from then on, and its name is free. Nothing on the machine is stopped.

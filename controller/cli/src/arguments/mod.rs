@@ -102,6 +102,17 @@ pub enum Command {
     ///
     /// A failure is rolled back on all nodes. To abandon the revision instead, run `rollback`.
     Promote(Promote),
+    /// Apply a ScalingPolicy of a Heat template
+    ///
+    /// This needs none of your files. It is refused during the policy's cooldown, and if the group's size would not change.
+    Scale {
+        /// The stack's name
+        stack: String,
+        /// The policy's resource, with those that it is nested in before it, as in `web.scale_up`
+        policy: String,
+        #[command(flatten)]
+        following: Following,
+    },
     /// Restart a stack's services, node by node
     ///
     /// The rollout rules of each step hold. No file changes, and no step's script runs.

@@ -30,12 +30,30 @@ pub struct Sources {
     /// Let a Heat template's servers take any node
     #[arg(long, help_heading = "Heat templates")]
     pub all: bool,
+    /// Leave these resources of a Heat template to others; may be repeated
+    #[arg(long, value_name = "KIND", value_delimiter = ',', help_heading = "Heat templates")]
+    pub unmanaged: Vec<CloudResources>,
+    /// A block device that the servers' nodes have in the place of a volume; may be repeated. Scripts may format it
+    #[arg(long = "device", value_name = "PATH", help_heading = "Heat templates")]
+    pub devices: Vec<String>,
+    /// Run the load balancers on this node [default: a free node for each]
+    #[arg(long, value_name = "NODE", help_heading = "Heat templates")]
+    pub balancer: Option<NodeName>,
+    /// Have a free node take the place of a server that has been failing for so long
+    #[arg(long, value_name = "DURATION", value_parser = duration, help_heading = "Heat templates")]
+    pub replace_after: Option<Duration>,
     /// Deploy the stack under this name [default: the name in the file, or a Heat template's file name]
     #[arg(long)]
     pub name: Option<StackName>,
     /// Take a secret parameter from the environment variable VAR; may be repeated [default VAR: NAME, as is or in capitals]
     #[arg(long, value_name = "NAME[=VAR]")]
     pub secret_env: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum CloudResources {
+    SecurityGroups,
+    Balancers,
 }
 
 #[derive(Args)]

@@ -11,7 +11,7 @@ use stoker_proto::plan_response::{Entry, Kind};
 use super::arguments::PlanFormat;
 use super::client::Client;
 use super::deploy::Stack;
-use super::{Failure, Outcome, text};
+use super::{Failure, Outcome, text, unmanaged};
 
 const OF_A_PLANNER: &str =
     "This is a planner's plan. It compares revisions, and does not show content, drift, or a change to a secret.";
@@ -26,17 +26,19 @@ pub async fn plan(mut client: Client, stack: Stack, format: PlanFormat, exit_cod
     let has_changes = !plan.waits.is_empty()
         || plan.entries.iter().any(|entry| !matches!(entry.kind(), Kind::Unchanged | Kind::Unhealthy));
     plan.warnings.iter().for_each(|warning| text::say(format!("`deploy` would be refused: {warning}")));
+    let unmanaged = if plan.compares_revisions { &stack.unmanaged } else { &plan.unmanaged };
+    let listed = (!unmanaged.is_empty()).then(|| unmanaged::text(unmanaged));
     let summary = if settled { "no changes".into() } else { totals(&plan) };
     if json {
         let entries: Json = plan.entries.iter().map(entry_json).collect();
         text::print_json(
-            &json!({"stack": stack.request.name, "changes": has_changes, "waits": plan.waits, "warnings": plan.warnings, "entries": entries, "unmanaged": stack.unmanaged.json(), "compares_revisions": plan.compares_revisions}),
+            &json!({"stack": stack.request.name, "changes": has_changes, "waits": plan.waits, "warnings": plan.warnings, "entries": entries, "unmanaged": unmanaged::json(unmanaged), "compares_revisions": plan.compares_revisions}),
         )?;
     } else if format == PlanFormat::Markdown {
-        text::print(markdown::of_plan(&stack.request.name, &summary, &plan, stack.unmanaged.text()))?;
+        text::print(markdown::of_plan(&stack.request.name, &summary, &plan, listed))?;
     } else {
         plan.entries.iter().filter(|entry| entry.kind() != Kind::Unchanged).map(show).try_for_each(text::print)?;
-        stack.unmanaged.text().map_or(Ok(()), text::print)?;
+        listed.map_or(Ok(()), text::print)?;
         if plan.compares_revisions {
             text::print(OF_A_PLANNER)?;
         }

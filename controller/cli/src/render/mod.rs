@@ -90,7 +90,8 @@ async fn stack_files(worker: &mut Worker, compiled: &Compiled, disk: &Disk) -> R
         params: params.clone(),
         secrets: SecretValues::Real,
     };
-    let remember = Remember { new: files(), current: None, members: Default::default(), seed: Default::default() };
+    let remember =
+        Remember { new: files(), current: None, members: Default::default(), seed: Default::default(), trigger: None };
     let mut files = files();
     files.bundle.memory = worker.remember(remember).await?;
     Ok(files)

@@ -10,13 +10,14 @@ use super::parameter::Type;
 use super::template::{self, Files, Template};
 use super::value::{Map, Value};
 
-const SECTIONS: [&str; 6] = [
+const SECTIONS: [&str; 7] = [
     "parameters",
     "parameter_defaults",
     "resource_registry",
     "parameter_merge_strategies",
     "encrypted_param_names",
     "event_sinks",
+    "security_groups",
 ];
 
 /// By parameter, with where it was given.
@@ -27,6 +28,8 @@ pub struct Environment {
     pub parameters: Values,
     pub defaults: Values,
     pub registry: Registry,
+    /// By name, the properties of the groups that a cloud would have had already. Heat has no such section.
+    pub security_groups: BTreeMap<String, Node>,
 }
 
 /// A target is a type, or the path of a template.
@@ -69,6 +72,9 @@ impl Environment {
                     strategies.extend(strategy.map(|strategy| (parameter.clone(), strategy)));
                     values.insert(parameter, (merged, key.at.clone()));
                 }
+            }
+            for (key, properties) in root.get("security_groups").map_or(Ok(&[][..]), Node::entries)? {
+                environment.security_groups.insert(name(key).into(), properties.clone());
             }
             root.get("resource_registry").map_or(Ok(()), |registry| environment.registry.add(registry, path))?;
         }

@@ -13,6 +13,9 @@ pub struct Memory {
     /// Random, and the same until the stack is destroyed. Empty where no controller has been asked.
     pub seed: String,
     pub groups: BTreeMap<Path, GroupMemory>,
+    /// For each server, a digest of the user data that it was created with.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub user_data: BTreeMap<Path, String>,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -24,6 +27,17 @@ pub struct GroupMemory {
     /// A digest of its `resource_def`.
     pub definition: String,
     pub change: Change,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scaling: Option<ScalingMemory>,
+}
+
+/// Of an AutoScalingGroup. Its members are numbered from `oldest` on.
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+pub struct ScalingMemory {
+    pub oldest: usize,
+    pub size: usize,
+    /// No policy is applied before this time, in milliseconds since the Unix epoch.
+    pub cools_until: i64,
 }
 
 /// Of a group's `resource_def`, from the revision before.

@@ -2,6 +2,7 @@
 //!
 //! [`build`] makes the resources on paper. Each server becomes a group of one node. Each deployment, server with user
 //! data, wait condition and delay becomes one of the [`steps`], with a [`script`] that keeps Heat's rules on the node.
+//! Security groups, balancers and some of cloud-config become [`native`] steps, as a stack file would have them.
 
 mod build;
 mod deployment;
@@ -11,6 +12,7 @@ mod expression;
 mod functions;
 mod memory;
 mod mime;
+mod native;
 mod order;
 mod parameter;
 mod recipe;
@@ -26,7 +28,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value as Json;
-use stoker_model::bundle::Bundle;
+use stoker_model::bundle::{Bundle, CloudOptions};
 use stoker_model::names::{GroupName, StackName};
 use stoker_model::problem::{Location, Problem, suggestion};
 use stoker_plan::{GroupRule, Member, Plan, Recipe};
@@ -39,7 +41,7 @@ use self::recipe::Outline;
 use self::steps::Work;
 use self::template::{Files, Template};
 use self::value::{Gap, Value, python};
-use crate::input::{Compiled, DeclaredParam, DeclaredParams, Input, Missing, Sources};
+use crate::input::{Compiled, DeclaredParam, DeclaredParams, Input, Missing, Sources, Trigger};
 
 /// Heat's, for a stack that is given none.
 const TIMEOUT: Duration = Duration::from_secs(3600);
@@ -54,6 +56,9 @@ struct Program {
     /// Those of them that were given, as they were.
     given: serde_json::Map<String, Json>,
     memory: Memory,
+    /// `None` for a revision from before Stoker stood in for the cloud. Its automatic runs must bring nothing new, such
+    /// as a firewall.
+    cloud: Option<CloudOptions>,
 }
 
 /// One that does not parse is taken at its word, so that its mistake is what is reported.
@@ -88,7 +93,7 @@ impl Program {
         let main = files.template(input.main, &whole)?;
         let environment = Environment::read(input.environments, &files, &main)?;
         files.gather([vec![input.main.to_owned()], environment.registry.templates()].concat());
-        let stem = input.main.rsplit_once('.').map_or(input.main, |(stem, _)| stem);
+        let stem = input.main.rsplit_once('.').map_or(input.main, |(stem, _)| stem).replace('.', "-");
         let name = input
             .name
             .clone()
@@ -127,7 +132,7 @@ impl Program {
                 .map_err(|error| whole.problem(format!("its revision's memory cannot be read: {error}")))?,
         };
         let given = values.into_iter().map(|(name, (value, _))| (name, value.to_json())).collect();
-        Ok(Self { name, files, main, environment, parameters, given, memory })
+        Ok(Self { name, files, main, environment, parameters, given, memory, cloud: input.cloud.cloned() })
     }
 
     /// Of a step's folder on the nodes, or a handle's. It does not depend on the seed, so any revision finds it.
@@ -147,9 +152,7 @@ pub fn compile(input: &Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
     let built = program.build(Knowledge::default())?;
     let slots = order::arrange(&built)?;
     for step in built.steps.values() {
-        if let Work::Boot { user_data, .. } = &step.work {
-            script::boot::check(user_data).map_err(|cause| step.at.problem(cause))?;
-        }
+        check(&step.work, &program).map_err(|cause| recipe::masked(step.at.problem(cause), &built.secrets))?;
     }
     if input.select.is_none()
         && input.missing == Missing::Refuse
@@ -166,7 +169,7 @@ pub fn compile(input: &Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
         count: (!server.is_borrowed).then_some(1),
         optional: false,
         grow: None,
-        replace_after: None,
+        replace_after: server.replace_after,
         machine: Some(server.machine.clone()),
     };
     let groups = built.servers.iter().map(group).collect();
@@ -175,7 +178,15 @@ pub fn compile(input: &Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
     let given = program.given.clone();
     let known = BTreeSet::from_iter(built.secrets.iter().cloned());
     let secrets = known.iter().cloned().map(Secret::Text).collect();
+    let failed_outputs = built.outputs.iter().filter_map(|(name, value)| Some((name, value.as_ref().err()?)));
+    let warning = |(name, problem): (&String, &Problem)| {
+        recipe::masked(problem.at.problem(format!("{}; so the output {name} is null", problem.message)), &known)
+    };
+    let warnings = failed_outputs.clone().map(warning).collect();
+    let failed_outputs = failed_outputs.map(|(name, _)| name.clone()).collect();
+
     let outline = Outline {
+        failed_outputs,
         program,
         attached: built.attachments(),
         servers: built.servers.into_keys().collect(),
@@ -191,19 +202,39 @@ pub fn compile(input: &Input) -> Result<(Compiled, Arc<dyn Recipe>), Problem> {
         secrets,
         has_outputs: true,
         facts: ["address".into(), "addresses".into()].into(),
+        unmanaged: built.unmanaged,
         source: Default::default(),
     };
-    let compiled = Compiled {
-        stages: Vec::new(),
-        name,
-        plan,
-        given,
-        rolls_back: false,
-        timeout: Some(TIMEOUT),
-        unmanaged: built.unmanaged,
-        warnings: Vec::new(),
-    };
+    let compiled =
+        Compiled { stages: Vec::new(), name, plan, given, rolls_back: false, timeout: Some(TIMEOUT), warnings };
     Ok((compiled, Arc::new(outline)))
+}
+
+/// Finds what is wrong with a step, as far as it is known without nodes.
+fn check(work: &Work, program: &Program) -> Result<(), String> {
+    match work {
+        Work::Boot { user_data, .. } => {
+            script::boot::check(user_data)?;
+            let settings =
+                user_data.text().map(|_| script::boot::settings(user_data, &Default::default())).transpose()?;
+            settings.flatten().map_or(Ok(()), |keys| native::check(&keys, program))
+        }
+        Work::Native(keys) => {
+            // Most servers have the same.
+            let distinct: BTreeSet<_> = keys.values().map(|keys| without_gaps(keys).to_json().to_string()).collect();
+            distinct.iter().try_for_each(|keys| native::check(&serde_json::from_str(keys).unwrap_or_default(), program))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Leaves them out of the lists that have them.
+fn without_gaps(value: &Value) -> Value {
+    match value {
+        Value::List(items) => items.iter().filter(|item| !item.is_gap()).map(without_gaps).collect(),
+        Value::Map(map) => map.iter().map(|(key, item)| (key.clone(), without_gaps(item))).collect(),
+        other => other.clone(),
+    }
 }
 
 /// As [`crate::remember`].
@@ -211,7 +242,38 @@ pub fn remember(
     new: &Input,
     current: Option<(&Input, &BTreeMap<GroupName, Member>)>,
     seed: [u8; 32],
+    trigger: Option<&Trigger>,
 ) -> Result<String, Problem> {
+    let memory = match trigger {
+        Some(trigger) => scaled(new, trigger)?,
+        None => updated(new, current, seed)?,
+    };
+    serde_json::to_string(&memory).map_err(|error| Location::new(new.main, 0).problem(error))
+}
+
+fn scaled(current: &Input, Trigger { policy, at }: &Trigger) -> Result<Memory, Problem> {
+    let mut program = Program::read(current)?;
+    let policies = program.build(Knowledge::default())?.policies;
+    let Some(policy) = policies.get(policy.as_str()) else {
+        let hint = suggestion(policy, policies.keys().map(|path| &**path));
+        return Err(Location::new(current.main, 0).problem(format!("there is no scaling policy `{policy}`{hint}")));
+    };
+    for (path, group) in &mut program.memory.groups {
+        // Any rolling update is over.
+        group.change = memory::Change::Same;
+        if path == policy.group() {
+            group.scaling = Some(policy.apply(group.scaling.unwrap_or_default(), *at)?);
+        }
+    }
+    let Built { groups, user_data, .. } = program.build(Knowledge::default())?;
+    Ok(Memory { groups, user_data, ..program.memory })
+}
+
+fn updated(
+    new: &Input,
+    current: Option<(&Input, &BTreeMap<GroupName, Member>)>,
+    seed: [u8; 32],
+) -> Result<Memory, Problem> {
     let mut program = Program::read(new)?;
     let mut before = BTreeMap::new();
     program.memory = Memory { seed: hex::encode(seed), ..Memory::default() };
@@ -233,9 +295,8 @@ pub fn remember(
         before = old.build(Knowledge { nodes: Some(nodes.collect()), ..Knowledge::default() })?.members;
         program.memory = old.memory;
     }
-    let groups = program.build(Knowledge { before: Some(before), ..Knowledge::default() })?.groups;
-    serde_json::to_string(&Memory { groups, ..program.memory })
-        .map_err(|error| Location::new(new.main, 0).problem(error))
+    let Built { groups, user_data, .. } = program.build(Knowledge { before: Some(before), ..Knowledge::default() })?;
+    Ok(Memory { groups, user_data, ..program.memory })
 }
 
 #[cfg(test)]

@@ -9,18 +9,31 @@ use stoker_plan::{OutputPlan, Rollout, StepKind, StepPlan};
 
 use super::build::Built;
 use super::script;
-use super::steps::{Frontier, Work, early, levels};
+use super::steps::{self, FIREWALL, Frontier, SERVERS, SIGNALS, Work, early, levels};
 use super::value::{Gap, Path};
+
+/// Most steps have one place in the plan. Some have another before it.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Part {
+    #[default]
+    Main,
+    /// Of a wait condition. See [`early`].
+    EarlySignals,
+    /// Of user data: the keys of cloud-config that become accounts and files.
+    Settings,
+}
 
 /// A step in its place in the plan.
 #[derive(Default)]
 pub struct Slot {
-    /// The step that it is, or that it is the [`early`] one of.
     pub step: Path,
+    pub part: Part,
     pub servers: IndexSet<Path>,
     /// The handles that its scripts may signal.
     pub handles: BTreeSet<Path>,
     pub reads: BTreeSet<Path>,
+    /// For a balancer, the servers that it takes out of traffic.
+    pub balances: BTreeSet<Path>,
     after: Frontier,
 }
 
@@ -35,9 +48,35 @@ pub fn arrange(built: &Built) -> Result<IndexMap<Path, Slot>, Problem> {
         let servers = match &step.work {
             Work::Boot { server, .. } => [server.clone()].into(),
             Work::Deploy { members, .. } => members.iter().map(|member| member.server.clone()).collect(),
+            Work::Native(keys) => keys.keys().cloned().collect(),
+            Work::Occupy(servers) => servers.iter().cloned().collect(),
             Work::Wait { .. } | Work::Pause { .. } => IndexSet::new(),
         };
-        slots.insert(path.clone(), Slot { step: path.clone(), servers, handles, reads, after: step.after.clone() });
+        let mut after = step.after.clone();
+        if matches!(step.work, Work::Boot { .. } | Work::Deploy { .. }) {
+            // A script may talk to any server, so every firewall must know of its own first.
+            let known = |name: &str| built.steps.get_key_value(name).map(|(path, _)| path.clone());
+            after.waits_for.extend(known(FIREWALL));
+            after.follows.extend([SERVERS, SIGNALS].into_iter().filter_map(known));
+        }
+        if matches!(&step.work, Work::Boot { user_data, .. } if script::boot::may_have_settings(user_data)) {
+            let first = steps::settings(path);
+            let settings = Slot {
+                step: path.clone(),
+                part: Part::Settings,
+                servers: servers.clone(),
+                reads: reads.clone(),
+                after: after.clone(),
+                ..Slot::default()
+            };
+            slots.insert(first.clone(), settings);
+            after.follows.insert(first);
+        }
+        let balances = built.balanced.get(path).cloned().unwrap_or_default();
+        slots.insert(
+            path.clone(),
+            Slot { step: path.clone(), part: Part::Main, servers, handles, reads, balances, after },
+        );
     }
     let mut signallers = BTreeMap::<_, Vec<_>>::new();
     slots.iter().for_each(|(path, slot)| {
@@ -51,7 +90,7 @@ pub fn arrange(built: &Built) -> Result<IndexMap<Path, Slot>, Problem> {
         let servers = IndexSet::from_iter(signallers.iter().flat_map(|other| slots[other].servers.iter().cloned()));
         if servers.is_empty() && !built.is_partial {
             return Err(step.at.problem(format!(
-                "nothing can signal {path}: no user data or deployment before it has the `curl_cli` of its handle"
+                "nothing can signal {path}: no user data or deployment before it has the `curl_cli` or the URL of its handle"
             )));
         }
         // It holds its nodes, and any of their steps may be the one that uses a command which another has saved.
@@ -68,7 +107,13 @@ pub fn arrange(built: &Built) -> Result<IndexMap<Path, Slot>, Problem> {
         slot.after.follows.extend(beside);
         slot.servers = servers.clone();
         if servers.len() > 1 {
-            let first = Slot { step: path.clone(), servers, after: slot.after.clone(), ..Slot::default() };
+            let first = Slot {
+                step: path.clone(),
+                part: Part::EarlySignals,
+                servers,
+                after: slot.after.clone(),
+                ..Slot::default()
+            };
             slot.reads.insert(early(path));
             slot.after.waits_for.insert(early(path));
             slots.insert(early(path), first);
@@ -112,10 +157,15 @@ impl Slot {
         let positions = |paths: &BTreeSet<Path>| paths.iter().filter_map(|path| slots.get_index_of(path)).collect();
         let kind = match work {
             Work::Deploy { rollout, install_rollout, .. } => {
-                StepKind::Tasks { rollout: *rollout, install_rollout: *install_rollout }
+                // So that each member of a pool leaves traffic for its turn in its group's rolling update.
+                let rolls = self.servers.iter().any(|server| built.is_balanced(server) && built.rolls(server));
+                let rollout = Rollout { every_change: rollout.every_change || rolls, ..*rollout };
+                StepKind::Tasks { rollout, install_rollout: *install_rollout }
             }
             Work::Pause { .. } => StepKind::Pause,
-            Work::Boot { .. } | Work::Wait { .. } => StepKind::tasks(Rollout::default()),
+            Work::Boot { .. } | Work::Wait { .. } | Work::Native(_) | Work::Occupy(_) => {
+                StepKind::tasks(Rollout::default())
+            }
         };
         let has_result = matches!(work, Work::Deploy { .. } | Work::Wait { .. });
         StepPlan {

@@ -41,6 +41,8 @@ pub enum Attributes {
         removed: Vec<String>,
         complete: bool,
     },
+    /// An AutoScalingGroup's members, the oldest first.
+    Scaling(IndexMap<String, Resource>),
     Deployments(IndexMap<String, Resource>),
 }
 
@@ -50,7 +52,7 @@ pub fn unknowable(what: String, at: &Location) -> Gap {
 
 impl Resource {
     pub fn is_group(&self) -> bool {
-        matches!(self.attributes, Attributes::Group { .. } | Attributes::Deployments(_))
+        matches!(self.attributes, Attributes::Group { .. } | Attributes::Scaling(_) | Attributes::Deployments(_))
     }
 
     /// `path` starts with the attribute's name. An empty one gives a map of them all.
@@ -124,10 +126,10 @@ impl Resource {
             (Attributes::Group { members, complete, .. }, _) if name.starts_with("resource.") => {
                 return inner(&|name| members.get(name).map(of_inner).or((!complete).then(|| Ok(Gap::unset().into()))));
             }
-            (Attributes::Group { members, .. }, "refs") => {
+            (Attributes::Group { members, .. } | Attributes::Scaling(members), "refs") => {
                 members.values().map(|member| member.reference.clone()).collect()
             }
-            (Attributes::Group { members, .. }, "refs_map") => {
+            (Attributes::Group { members, .. } | Attributes::Scaling(members), "refs_map") => {
                 members.iter().map(|(name, member)| (name.as_str(), member.reference.clone())).collect()
             }
             (Attributes::Group { removed, .. }, "removed_rsrc_list") => {
@@ -139,6 +141,20 @@ impl Resource {
             (Attributes::Group { members, .. }, "attributes") => return by_name(members, rest),
             (Attributes::Group { members, .. }, _) => {
                 return members.values().map(|member| member.attribute(path, at)).collect();
+            }
+            (Attributes::Scaling(members), "current_size") => Value::Int(members.len() as i128),
+            (Attributes::Scaling(members), "outputs") if !rest.is_empty() => return by_name(members, rest),
+            (Attributes::Scaling(members), "outputs_list") if !rest.is_empty() => {
+                return members.values().map(|member| member.attribute(rest, at)).collect();
+            }
+            // Its members are counted from the oldest, whatever their names.
+            (Attributes::Scaling(members), _) if name.starts_with("resource.") => {
+                return inner(&|position| {
+                    members.get_index(position.parse().ok()?).map(|(_, member)| of_inner(member))
+                });
+            }
+            (Attributes::Scaling(_), _) => {
+                return Err(unknown(vec!["current_size", "refs", "refs_map", "outputs", "outputs_list"]));
             }
             (Attributes::Deployments(members), "deploy_stdouts" | "deploy_stderrs" | "deploy_status_codes") => {
                 by_name(members, &[name[..name.len() - 1].into()])?
@@ -158,6 +174,7 @@ impl Resource {
             }
             Attributes::Nested { outputs, .. } => outputs.keys().map(String::as_str).collect(),
             Attributes::Group { .. } => vec!["refs", "refs_map", "removed_rsrc_list"],
+            Attributes::Scaling(_) => vec!["current_size", "refs", "refs_map"],
             Attributes::Deployments(_) => vec!["deploy_stdouts", "deploy_stderrs", "deploy_status_codes"],
         };
         names.into_iter().map(|name| Ok((name, self.attribute(&[name.into()], at)?))).collect()

@@ -3,11 +3,17 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use indexmap::IndexMap;
 use stoker_model::problem::Location;
 use stoker_plan::Rollout;
 
 use super::deployment::Deployment;
 use super::value::{Gap, Path, Value};
+
+// The steps that no one resource comes to. A resource's own name has no dot that is not escaped.
+pub const FIREWALL: &str = "stoker.firewall";
+pub const SERVERS: &str = "stoker.servers";
+pub const SIGNALS: &str = "stoker.signals";
 
 /// The latest steps that something comes after.
 #[derive(Clone, Default)]
@@ -51,6 +57,10 @@ pub enum Work {
         count: usize,
         timeout: Duration,
     },
+    /// By server, a map with the keys of a stack file's step.
+    Native(IndexMap<Path, Value>),
+    /// A server's first script and its last, which stops what the others have started.
+    Occupy(Vec<Path>),
     /// It passes `again` when its `cause` has changed.
     Pause {
         cause: Value,
@@ -86,7 +96,8 @@ impl Step {
             Work::Pause { cause, .. } => {
                 Gap::of([cause]).map(|gap| Gap { unknowable: None, handles: BTreeSet::new(), ..gap })
             }
-            Work::Wait { .. } => None,
+            Work::Native(keys) => Gap::of(keys.values()),
+            Work::Wait { .. } | Work::Occupy(_) => None,
         }
     }
 }
@@ -114,4 +125,9 @@ pub fn levels(needs: &[Vec<usize>]) -> Result<Vec<usize>, usize> {
 /// many each must still wait for, and a condition with one server needs none.
 pub fn early(wait: &str) -> Path {
     format!("{wait}.early").into()
+}
+
+/// The step that makes the accounts and the files which a server's cloud-config asks for.
+pub fn settings(server: &str) -> Path {
+    format!("{server}.cloud-config").into()
 }

@@ -114,7 +114,7 @@ impl Template {
 
 /// Reads each file once.
 pub struct Files {
-    sources: Arc<dyn Sources>,
+    pub sources: Arc<dyn Sources>,
     texts: Mutex<BTreeMap<String, Arc<str>>>,
     templates: Mutex<BTreeMap<String, Arc<Template>>>,
 }

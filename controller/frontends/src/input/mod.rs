@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
-use stoker_model::bundle::Bundle;
+use stoker_model::bundle::{Bundle, CloudOptions};
 use stoker_model::names::{Labels, StackName};
 use stoker_model::problem::Problem;
 use stoker_plan::Plan;
@@ -32,9 +32,10 @@ pub struct Input<'a> {
     pub name: Option<StackName>,
     pub given: &'a Given,
     pub missing: Missing,
-    /// These four are as in a [`Bundle`].
+    /// These five are as in a [`Bundle`].
     pub environments: &'a [String],
     pub select: Option<&'a Labels>,
+    pub cloud: Option<&'a CloudOptions>,
     pub memory: &'a str,
     pub stage: &'a str,
 }
@@ -42,7 +43,18 @@ pub struct Input<'a> {
 impl<'a> Input<'a> {
     /// Of a stack file, with nothing but its parameters.
     pub fn new(main: &'a str, sources: Arc<dyn Sources>, given: &'a Given, missing: Missing) -> Self {
-        Self { main, sources, name: None, given, missing, environments: &[], select: None, memory: "", stage: "" }
+        Self {
+            main,
+            sources,
+            name: None,
+            given,
+            missing,
+            environments: &[],
+            select: None,
+            cloud: None,
+            memory: "",
+            stage: "",
+        }
     }
 
     /// Of a revision, with its parameters.
@@ -55,6 +67,7 @@ impl<'a> Input<'a> {
             missing: Missing::Refuse,
             environments: &bundle.environments,
             select: bundle.select.as_ref(),
+            cloud: bundle.cloud.as_ref(),
             memory: &bundle.memory,
             stage: &bundle.stage,
         }
@@ -71,12 +84,19 @@ pub struct Compiled {
     pub rolls_back: bool,
     /// Of a deploy that is given none.
     pub timeout: Option<Duration>,
-    /// What the sources declare and Stoker leaves to others, each with its kind.
-    pub unmanaged: Vec<(String, String)>,
+
     /// The names of the stack file's `stages`.
     pub stages: Vec<String>,
     /// What is valid, and is probably a mistake.
     pub warnings: Vec<Problem>,
+}
+
+/// An operator's call for a scaling policy to be applied.
+#[derive(Deserialize, Serialize)]
+pub struct Trigger {
+    pub policy: String,
+    /// In milliseconds since the Unix epoch.
+    pub at: i64,
 }
 
 /// What the controller must know of a parameter before it can compile a stack.

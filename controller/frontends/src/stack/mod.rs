@@ -135,16 +135,7 @@ pub fn compile(
     let mut said = BTreeSet::new();
     warnings.retain(|warning| said.insert(warning.to_string()));
     let given = stack.params.given();
-    let compiled = Compiled {
-        name,
-        given,
-        plan,
-        rolls_back,
-        timeout: None,
-        unmanaged: Vec::new(),
-        stages: stages.names(),
-        warnings,
-    };
+    let compiled = Compiled { name, given, plan, rolls_back, timeout: None, stages: stages.names(), warnings };
     Ok((compiled, Arc::new(stack)))
 }
 

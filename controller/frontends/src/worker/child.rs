@@ -73,6 +73,7 @@ fn answer(request: Request, session: &mut Option<Session>) -> Result<Reply, Prob
                 missing: draft.missing,
                 environments: &draft.environments,
                 select: draft.select.as_ref(),
+                cloud: Some(&draft.cloud),
                 memory: "",
                 stage: &draft.stage,
             })?;
@@ -89,11 +90,16 @@ fn input<'a>(files: &'a StackFiles, given: &'a Given) -> Input<'a> {
     Input::stored(&files.bundle, Some(files.name.clone()), given)
 }
 
-fn memory(Remember { new, current, members, seed }: &Remember) -> Result<String, Problem> {
+fn memory(Remember { new, current, members, seed, trigger }: &Remember) -> Result<String, Problem> {
     let given_now = Given::from_json(&new.params);
     let given_before = current.as_ref().map(|current| Given::from_json(&current.params)).unwrap_or_default();
     let current = current.as_ref().map(|current| input(current, &given_before));
-    front::remember(&input(new, &given_now), current.as_ref().map(|current| (current, members)), *seed)
+    front::remember(
+        &input(new, &given_now),
+        current.as_ref().map(|current| (current, members)),
+        *seed,
+        trigger.as_ref(),
+    )
 }
 
 fn send(reply: &Reply) -> io::Result<()> {

@@ -39,6 +39,7 @@ pub struct Draft {
     pub missing: Missing,
     pub environments: Vec<String>,
     pub select: Option<Labels>,
+    pub cloud: stoker_model::bundle::CloudOptions,
     pub stage: String,
 }
 
@@ -49,6 +50,7 @@ pub struct Remember {
     pub current: Option<StackFiles>,
     pub members: BTreeMap<GroupName, Member>,
     pub seed: [u8; 32],
+    pub trigger: Option<crate::input::Trigger>,
 }
 
 #[derive(Deserialize, Serialize)]

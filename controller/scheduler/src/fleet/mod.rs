@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use stoker_model::facts::{Facts, ReportedFacts};
-use stoker_model::names::{Labels, NodeName, selects};
+use stoker_model::names::{Labels, NodeName, StackName, selects};
 use stoker_model::protocol::ToNode;
 use stoker_model::timeouts::RECONNECT;
 
@@ -180,6 +180,13 @@ impl Fleet {
         effects.store(Record::Node(node.record.clone()));
     }
 
+    pub(crate) fn set_used_by(&mut self, name: &NodeName, stack: Option<&StackName>, effects: &mut Effects) {
+        if let Some(node) = self.nodes.get_mut(name).filter(|node| node.record.used_by.as_ref() != stack) {
+            node.record.used_by = stack.cloned();
+            effects.store(Record::Node(node.record.clone()));
+        }
+    }
+
     pub fn has_ability(&self, name: &str, ability: &str) -> bool {
         self.node(name).is_some_and(|node| node.record.facts.abilities.iter().any(|has| has == ability))
     }
@@ -271,6 +278,7 @@ impl Fleet {
             drained: self.drained.contains(&name),
             authority: known.map(|node| node.record.authority.clone()).unwrap_or_default(),
             next_key: None,
+            used_by: None,
         };
         effects.records.extend([Record::Token(token.clone()), Record::Node(record.clone())]);
         let offline_since = known.map_or(Some(now.steady), |node| node.offline_since);

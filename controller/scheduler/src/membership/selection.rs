@@ -3,20 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::{HashMap, HashSet};
-use stoker_model::names::{NodeName, selects, show_labels};
+use stoker_model::names::{NodeName, StackName, selects, show_labels, some_of};
 use stoker_model::problem::Problem;
 use stoker_plan::{GroupRule, Machine};
 
 use super::Group;
 use super::machines::Machines;
-use crate::World;
 use crate::fleet::Node;
 use crate::records::Membership;
+use crate::{World, reservation};
 
 pub struct Selection {
     pub membership: Membership,
     /// For each group, how many nodes it lacks of its count.
     pub lacking: Vec<usize>,
+    /// The nodes that such a group could take if they were not reserved for another stack.
+    reserved: BTreeSet<NodeName>,
 }
 
 /// What the counted groups lack.
@@ -61,6 +63,10 @@ impl Selection {
                 _ => {}
             }
         }
+        if !self.reserved.is_empty() {
+            let nodes = some_of(self.reserved.iter().map(|node| &**node));
+            short.push(format!("{nodes} may still hold another stack's data; see `controller node release`"));
+        }
         Ok(Shortfall { nodes: self.lacking.iter().sum(), lines: short })
     }
 }
@@ -68,6 +74,7 @@ impl Selection {
 /// Members stay, with their indexes, as long as they match and there is room. A newcomer takes the lowest free index.
 /// Only the nodes that a group `admits` are thought of for it.
 pub fn choose(
+    stack: Option<&StackName>,
     rules: &[GroupRule],
     previous: &Membership,
     world: &World,
@@ -77,6 +84,7 @@ pub fn choose(
 
     let nobody = BTreeMap::new();
     let before = |rule: &GroupRule| previous.get(&rule.name).unwrap_or(&nobody);
+    let is_reserved = |node: &Node| reservation::reserved_for(node, world).is_some_and(|other| Some(other) != stack);
     let matching = |rule: &GroupRule| {
         let fits = |node: &&Node| selects(&rule.select, &node.record.labels) && admits(rule, node);
         let Some(count) = rule.count else {
@@ -95,6 +103,7 @@ pub fn choose(
             return members;
         }
         let mut nodes = Vec::from_iter(world.fleet.selected(&rule.select).filter(fits));
+        nodes.retain(|node| !is_reserved(node) || before(rule).contains_key(&node.record.name));
         nodes.sort_by_cached_key(|node| (!node.is_in_service(), node.record.name.natural()));
         machines.narrow(rule, nodes)
     };
@@ -127,7 +136,11 @@ pub fn choose(
         let names = matches[group].iter().map(|node| &node.record.name).filter(members);
         (rule.name.clone(), number(names.collect(), before(rule)))
     });
-    Selection { membership: membership.collect(), lacking }
+    let wanted: BTreeSet<_> =
+        rules.iter().zip(&lacking).filter(|(_, lacking)| **lacking > 0).map(|(rule, _)| &rule.select).collect();
+    let reserved = wanted.into_iter().flat_map(|select| world.fleet.selected(select)).filter(|node| is_reserved(node));
+    let reserved = reserved.map(|node| node.record.name.clone()).collect();
+    Selection { membership: membership.collect(), lacking, reserved }
 }
 
 struct Taken {

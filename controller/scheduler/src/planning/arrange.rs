@@ -98,6 +98,7 @@ pub(crate) fn arrange(
     let losses_by_node = guard::by_node(&losses);
     let rules = RemovalRules {
         policy: &policy.removals,
+        has_machines: plan.machine_groups().next().is_some(),
         record,
         stack,
         members,
@@ -173,6 +174,8 @@ fn obstacle(step: usize, layout: &Layout, record: &RunRecord, stack: Option<&Sta
 /// Decides what becomes of each step that is on a node where the run does not put it.
 struct RemovalRules<'a> {
     policy: &'a Removals,
+    /// The stack's members are whole machines. Their services are not declared, so only a removal stops them.
+    has_machines: bool,
     record: &'a RunRecord,
     stack: Option<&'a Stack>,
     members: &'a Members,
@@ -198,6 +201,9 @@ impl RemovalRules<'_> {
     fn automatic_fate(&self, node: &NodeName, step: &str, placement: &Placement, is_absent: bool) -> Option<Fate> {
         let is_being_replaced = self.record.inputs.replacement.as_ref().is_some_and(|(member, _)| member == node);
         if is_being_replaced || self.members.state(node) == MemberState::Replaced {
+            if self.has_machines && placement.loss().is_none() {
+                return Some(Fate::Remove);
+            }
             return (!placement.state.is_stopped()).then_some(Fate::Stop);
         }
         if self.stack.is_some_and(|stack| stack.is_canary_step(node, step)) && !self.leavers.contains(node) {
@@ -236,13 +242,14 @@ fn pick_members(
         !is_dismissed && !is_late(rule, &node.record.name)
     };
     let is_replaced = |node: &Node| members.state(&node.record.name) == MemberState::Replaced;
-    let mut selection = selection::choose(&plan.groups, members.current(), world, |rule, node| {
-        admits(rule, node) && !is_replaced(node)
-    });
+    let mut selection =
+        selection::choose(record.subject.stack(), &plan.groups, members.current(), world, |rule, node| {
+            admits(rule, node) && !is_replaced(node)
+        });
     // A replaced node is a last resort. Otherwise the run that would clean it could not start without it.
     let has_replaced_nodes = members.such_that(|state| state == MemberState::Replaced).next().is_some();
     if has_replaced_nodes && !selection.short(&plan.groups).is_ok_and(|short| short.nodes == 0) {
-        selection = selection::choose(&plan.groups, members.current(), world, admits);
+        selection = selection::choose(record.subject.stack(), &plan.groups, members.current(), world, admits);
     }
     let short = selection.short(&plan.groups)?;
     Ok((selection.membership, short))

@@ -417,6 +417,7 @@ impl Layout {
                 work,
                 recurrence,
                 disclosure: rendered.disclosure.clone(),
+                prerequisites: rendered.prerequisites.clone(),
                 timeout: rendered.timeout,
                 settle: rendered.settle,
                 confirm: rendered.confirm,

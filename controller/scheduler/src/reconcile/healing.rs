@@ -9,7 +9,7 @@ use crate::fleet::Node;
 use crate::membership::machines::Machines;
 use crate::records::{Condition, EventKind, Health};
 use crate::stack::Stack;
-use crate::{Now, World};
+use crate::{Now, World, reservation};
 
 /// Why a group is not made whole. It is shown by `status`, and is an event when it is new.
 pub(crate) struct Notice {
@@ -80,7 +80,9 @@ pub(crate) fn spares<'a>(stack: &Stack, rule: &GroupRule, plan: &Plan, world: &'
         let mut counted = plan.groups.iter().filter(|rule| rule.count.is_some());
         counted.any(|rule| stack.members.group(&rule.name).contains_key(&node.record.name))
     };
-    let fits = |node: &&Node| may_join(stack, rule, node) && !is_taken(node);
+    let is_reserved =
+        |node: &Node| reservation::reserved_for(node, world).is_some_and(|other| *other != stack.record.name);
+    let fits = |node: &&Node| may_join(stack, rule, node) && !is_taken(node) && !is_reserved(node);
     let mut spares: Vec<_> = world.fleet.selected(&rule.select).filter(fits).collect();
     spares.sort_by_key(|node| node.record.name.natural());
     Machines::new(&plan.groups, stack.members.current(), world).narrow(rule, spares)

@@ -41,7 +41,7 @@ pub(crate) fn wanted_membership(
     world: &World,
     may_come: impl Fn(&NodeName) -> bool,
 ) -> selection::Selection {
-    selection::choose(&plan.groups, stack.members.current(), world, |rule, node| {
+    selection::choose(Some(&stack.record.name), &plan.groups, stack.members.current(), world, |rule, node| {
         let name = &node.record.name;
         match stack.members.group(&rule.name).contains_key(name) {
             true => stack.admits(rule, name),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use stoker_model::facts::Facts;
-use stoker_model::names::{Labels, NodeName};
+use stoker_model::names::{Labels, NodeName, StackName};
 
 #[derive(Clone, Debug)]
 pub struct TokenRecord {
@@ -55,6 +55,8 @@ pub struct NodeRecord {
     pub authority: String,
     /// The digest of a key that takes the place of `key` once the node connects with it. Until then both count.
     pub next_key: Option<String>,
+    /// The stack that has had it as a whole machine. What that stack's scripts wrote may still be there.
+    pub used_by: Option<StackName>,
 }
 
 impl NodeRecord {

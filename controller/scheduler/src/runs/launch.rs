@@ -21,7 +21,7 @@ use crate::rehearsals::Rehearsals;
 use crate::request::{Deployment, RunGoal, RunRequest};
 use crate::run::Run;
 use crate::stack::{RunProposal, Stack};
-use crate::{Now, World, access_scope, membership, sharing};
+use crate::{Now, World, access_scope, membership, reservation, sharing};
 
 /// How long an automatic run keeps out of the way of an operator who has had to wait for one.
 const RIGHT_OF_WAY: Duration = Duration::from_secs(10);
@@ -358,10 +358,11 @@ impl Runs {
     /// Makes it the stack's run, and starts it.
     pub(super) fn accept(&mut self, run: Run, name: &StackName, world: &mut World) -> Result<(), Refusal> {
         self.await_automatic_run(name, world)?;
-        let stack = world.stack(name)?;
-        let starts_afresh = self.is_gone_and_idle(stack);
+        let starts_afresh = self.is_gone_and_idle(world.stack(name)?);
 
         // Nothing can refuse the run from here on.
+        reservation::note_machines(name, world);
+        let stack = world.stack(name)?;
         if run.policy.applies == Applies::Revision
             && !run.policy.is_automatic()
             && let Some(earlier) = stack.superseded_by(run.record())

@@ -113,7 +113,7 @@ impl Stack {
         if revision == NO_REVISION { Some(Plan::empty()) } else { self.plans.get(&revision).cloned() }
     }
 
-    pub(crate) fn current_plan(&self) -> Option<&Plan> {
+    pub fn current_plan(&self) -> Option<&Plan> {
         self.plans.get(&self.record.current)
     }
 

@@ -96,6 +96,7 @@ fn of_operator(method: &str) -> Option<Rule> {
         "Deploy" => on!(changes(Deployer, "deploy"), |request: DeployRequest| request.name),
         "Rollback" => on!(changes(Deployer, "rollback"), |request: RollbackRequest| request.stack),
         "Promote" => on!(changes(Deployer, "promote"), |request: PromoteRequest| request.stack),
+        "Scale" => on!(changes(Deployer, "scale"), |request: ScaleRequest| request.stack),
         "Restart" => on!(changes(Deployer, "restart"), |request: RestartRequest| request.stack),
         "RunJob" => on!(changes(Deployer, "run"), |request: DeployRequest| request.name),
         "DrainNode" => on!(changes(Deployer, "node drain"), |request: MaintenanceRequest| request.node),
@@ -109,6 +110,7 @@ fn of_operator(method: &str) -> Option<Rule> {
         "ReplaceNode" => on!(changes(Deployer, "node replace"), |request: ReplaceRequest| request.node),
 
         "RemoveNode" => on!(changes(Admin, "node remove"), |request: NodeRequest| request.node),
+        "ReleaseNode" => on!(changes(Admin, "node release"), |request: NodeRequest| request.node),
         "LabelNode" => on!(changes(Admin, "node label"), |request: LabelRequest| request.node),
         "CreateToken" => on!(changes(Admin, "token create"), |request: CreateTokenRequest| show_labels(&request.labels)),
         "ListTokens" => reads(Admin, "token list"),

@@ -44,6 +44,8 @@ struct NodeRow {
     authority: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     next_key: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    used_by: Option<stoker_model::names::StackName>,
 }
 
 stored_as!(Condition, ConditionRow);

@@ -1,8 +1,10 @@
-//! What belongs to the cloud. Stoker makes none of it, but a port or a floating address has its server's address.
+//! The types that belong to the cloud. Stoker stands in for some, and lists the others as unmanaged.
 
-use super::{Builder, Definition, Stop, known};
-use crate::heat::resources::{Attributes, Resource, unknowable};
-use crate::heat::value::{Gap, Map, Value};
+use stoker_plan::Unmanaged;
+
+use super::{Builder, Definition, Stop};
+use crate::heat::resources::{Attributes, Resource};
+use crate::heat::value::Value;
 
 /// Each service with its types.
 const TYPES: [(&str, &str); 18] = [
@@ -24,7 +26,7 @@ const TYPES: [(&str, &str); 18] = [
     ("OS::Cinder", "EncryptedVolumeType QoSAssociation QoSSpecs Quota Volume VolumeAttachment VolumeType"),
     ("OS::Designate", "Domain Record RecordSet Zone"),
     ("OS::Glance", "Image WebImage"),
-    ("OS::Heat", "AccessPolicy ScalingPolicy"),
+    ("OS::Heat", "AccessPolicy"),
     ("OS::Keystone", "Domain Endpoint Group GroupRoleAssignment Project Region Role Service User UserRoleAssignment"),
     ("OS::Manila", "SecurityService Share ShareNetwork ShareType"),
     ("OS::Mistral", "CronTrigger ExternalResource Workflow"),
@@ -55,67 +57,58 @@ fn types() -> impl Iterator<Item = String> {
 
 impl Builder<'_> {
     pub(super) fn cloud(&mut self, definition: &Definition) -> Result<Resource, Stop> {
-        let Definition { kind, properties, at, name, .. } = definition;
-        let id = self.id(&definition.path);
+        let Definition { kind, at, name, .. } = definition;
         if types().all(|known| known != *kind) {
             let near =
                 types().chain(["OS::Nova::Server".into()]).find(|known| strsim::damerau_levenshtein(known, kind) <= 2);
             let hint = match (kind.as_str(), near) {
-                ("OS::Heat::AutoScalingGroup" | "OS::Heat::InstanceGroup", _) => "; use OS::Heat::ResourceGroup".into(),
+                ("OS::Heat::InstanceGroup", _) => "; use OS::Heat::AutoScalingGroup".into(),
                 (_, Some(near)) => format!("; did you mean {near}?"),
                 _ => "; an environment's resource_registry can map it to a template, or to OS::Heat::None".into(),
             };
             return Err(at.problem(format!("Stoker does not know the type {kind} of {name}{hint}")).into());
         }
-        let address = match self.knowledge.attached.as_ref().map(|attached| attached.ids.get(&id)) {
-            None => Gap::word().into(),
-            Some(Some(server)) => self.address(server),
-            Some(None) => Gap {
-                is_word: true,
-                ..unknowable(format!("the address of {name}, since it leads to no server of this stack"), at)
+        let cloud = self.program.cloud.as_ref();
+        let filters = cloud.is_some_and(|options| !options.leaves_security_groups);
+        let balances = cloud.is_some_and(|options| !options.leaves_balancers);
+        let of_balancer =
+            kind.strip_prefix("OS::Octavia::").or(kind.strip_prefix("OS::Neutron::LBaaS::")).filter(|_| balances);
+        match (kind.as_str(), of_balancer) {
+            ("OS::Neutron::Port", _) => self.port(definition),
+            ("OS::Neutron::FloatingIP" | "OS::Nova::FloatingIP", _) => Ok(self.floating_address(definition)),
+            ("OS::Neutron::FloatingIPAssociation" | "OS::Nova::FloatingIPAssociation", _) => {
+                Ok(self.association(definition))
             }
-            .into(),
-        };
-        let mut link = |from: Value, to: &str| self.link(&from, &properties.raw(to));
-        let attributes = match kind.as_str() {
-            "OS::Neutron::Port" => {
-                let subnet = unknowable(format!("the subnet of {name}"), at).into();
-                known([("fixed_ips", vec![known([("ip_address", address), ("subnet_id", subnet)]).into()].into())])
+            ("OS::Neutron::SecurityGroup", _) if filters => self.security_group(definition),
+            ("OS::Neutron::SecurityGroupRule", _) if filters => self.security_group_rule(definition),
+            ("AWS::EC2::SecurityGroup", _) if filters => self.aws_security_group(definition),
+            (_, Some("LoadBalancer")) => self.load_balancer(definition),
+            (_, Some("Listener")) => self.listener(definition),
+            (_, Some("Pool")) => self.pool(definition),
+            (_, Some("PoolMember")) => self.pool_member(definition),
+            (_, Some("HealthMonitor")) => self.health_monitor(definition),
+            (other, _) => {
+                match other {
+                    "OS::Neutron::Subnet" => self.note_subnet(definition),
+                    "OS::Cinder::VolumeAttachment" => self.attach_volume(definition, "instance_uuid", "mountpoint")?,
+                    "AWS::EC2::VolumeAttachment" => self.attach_volume(definition, "InstanceId", "Device")?,
+                    _ => self.healing.note(definition, self.id(&definition.path)),
+                }
+                Ok(self.unmanaged(definition))
             }
-            "OS::Neutron::FloatingIP" => {
-                link(id.as_str().into(), "port_id");
-                known([("floating_ip_address", address.clone()), ("fixed_ip_address", address)])
-            }
-            "OS::Nova::FloatingIP" => known([("ip", address)]),
-            "OS::Neutron::FloatingIPAssociation" => {
-                link(properties.raw("floatingip_id"), "port_id");
-                Map::new()
-            }
-            "OS::Nova::FloatingIPAssociation" => {
-                link(properties.raw("floating_ip"), "server_id");
-                Map::new()
-            }
-            _ => return Ok(self.unmanaged(definition)),
-        };
-        Ok(definition.resource(id, Attributes::Partial(attributes)))
+        }
     }
 
+    /// Its id is a stand-in, which can be passed along and leads to nothing.
     pub(super) fn unmanaged(&mut self, definition: &Definition) -> Resource {
-        self.built.unmanaged.push((definition.path.to_string(), definition.kind.clone()));
-        let reference = match (&definition.external_id, definition.properties.raw("name")) {
+        let Definition { path, kind, properties, .. } = definition;
+        self.built.unmanaged.push(Unmanaged { name: path.to_string(), kind: kind.clone(), property: None });
+        let reference = match (&definition.external_id, properties.raw("name")) {
             (Some(id), _) => id.as_str().into(),
-            (_, name @ Value::Text(_)) if definition.kind == "OS::Nova::KeyPair" => name,
-            _ => Gap { is_word: true, ..unknowable(format!("the id of {}", definition.name), &definition.at) }.into(),
+            (_, name @ Value::Text(_)) if kind == "OS::Nova::KeyPair" => name,
+            _ => self.id(path).into(),
         };
-        definition.resource(reference, Attributes::Partial(Map::new()))
-    }
-
-    pub(super) fn link(&mut self, from: &Value, to: &Value) {
-        self.built.links.extend(
-            from.text()
-                .zip(to.text())
-                .filter(|(from, to)| !from.is_empty() && !to.is_empty())
-                .map(|(from, to)| (from.into(), to.into())),
-        );
+        let name = Some(properties.raw("name")).filter(Value::is_true).map(|name| ("name".into(), name));
+        definition.resource(reference, Attributes::Partial(name.into_iter().collect()))
     }
 }

@@ -8,7 +8,7 @@ use super::{Builder, Definition, Place, Stop, known};
 use crate::heat::deployment::{Config, Entries, Input};
 use crate::heat::parameter::{self, Type};
 use crate::heat::resources::{Attributes, Resource};
-use crate::heat::value::{Gap, Value};
+use crate::heat::value::{Gap, UNKNOWN, Value};
 use crate::heat::{document, mime};
 
 pub const ACTIONS: [&str; 5] = ["CREATE", "UPDATE", "DELETE", "SUSPEND", "RESUME"];
@@ -108,7 +108,7 @@ impl Builder<'_> {
         for given in properties.each("parts")? {
             let body = self
                 .text_of(given.only("config filename type subtype")?.require("config")?.typed("config", Type::String)?);
-            let text = body.sketch().unwrap_or_default();
+            let text = body.sketch().unwrap_or(UNKNOWN);
             match given.choice("type", &["text", "multipart"])?.as_str() {
                 "multipart" => parts.extend(mime::parts(text).map_err(|cause| given.at.problem(cause))?),
                 _ => parts.push(mime::Part {

@@ -1,4 +1,4 @@
-//! ResourceGroup.
+//! ResourceGroup and ResourceChain, and how the members of any group are made.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -25,7 +25,12 @@ pub struct Batching {
 impl Batching {
     /// `keys` are those that it may have.
     pub fn read(policy: &Properties, name: &str, keys: &str) -> Result<Option<Self>, Stop> {
-        let given = policy.only("rolling_update batch_create")?.inner(name)?;
+        Self::of(policy.only("rolling_update batch_create")?, name, keys)
+    }
+
+    /// From the map under `name`, if there is one.
+    pub fn of(policy: &Properties, name: &str, keys: &str) -> Result<Option<Self>, Stop> {
+        let given = policy.inner(name)?;
         let batching = Self {
             size: given.only(keys)?.count("max_batch_size", 1, 1..=u32::MAX)?,
             pause: Duration::from_secs_f64(given.number("pause_time", 0.0, 0.0..=86_400.0)?),
@@ -33,6 +38,22 @@ impl Batching {
         };
         Ok((!policy.raw(name).is_null()).then_some(batching))
     }
+}
+
+/// The members of a group that are to be made.
+pub(super) struct Members {
+    /// In the order of their turns.
+    pub names: Vec<String>,
+    /// Each one's `type`, `properties` and `metadata`.
+    pub resource: Properties,
+    /// Stands for a member's name in its properties.
+    pub index_variable: Option<String>,
+    /// Without it, all take their turn at once.
+    pub batching: Option<Batching>,
+}
+
+pub(super) fn digest_of(resource: &Value) -> String {
+    digest::of(python::json(resource, Keys::Sorted))
 }
 
 /// In values, and not in keys.
@@ -45,6 +66,29 @@ fn with_index(value: &Value, variable: &str, index: &str) -> Value {
     }
 }
 
+impl Definition {
+    /// One that is within this group.
+    fn member(
+        &self,
+        name: &str,
+        place: &Place,
+        kind: String,
+        properties: Properties,
+        after: Frontier,
+    ) -> Result<Self, Stop> {
+        Ok(Self {
+            name: name.into(),
+            path: place.path(name),
+            kind,
+            properties,
+            metadata: Map::new().into(),
+            update_policy: Properties::new(&Value::Null, None, &self.at)?,
+            after,
+            ..self.clone()
+        })
+    }
+}
+
 impl Builder<'_> {
     pub(super) fn group(&mut self, definition: &Definition, place: &Place) -> Result<Resource, Stop> {
         let properties =
@@ -54,69 +98,102 @@ impl Builder<'_> {
         if variable.chars().count() < 3 {
             return Err(properties.problem("index_var", "must have at least 3 characters").into());
         }
-        let member = properties.require("resource_def")?.inner("resource_def")?;
-        let place = self.inside(definition, place)?;
-        let kind = self.resolve(
-            "",
-            &member.only("type properties metadata")?.require("type")?.text("type", "")?,
-            &member.at,
-            &place,
-        )?;
-        let mut given = member.inner("properties")?;
-        let given_values = Value::from(Map::from_iter(given.values.drain(..).filter(|(_, value)| !value.is_null())));
-
-        let memory =
-            self.group_memory(definition, digest::of(python::json(&properties.raw("resource_def"), Keys::Sorted)))?;
+        let resource = properties.require("resource_def")?.inner("resource_def")?;
+        let memory = self.group_memory(definition, digest_of(&properties.raw("resource_def")))?;
         let names = Vec::from_iter(
             (0..).map(|index: usize| index.to_string()).filter(|name| !memory.removed.contains(name)).take(count),
         );
         let creating = Batching::read(&definition.update_policy, "batch_create", "max_batch_size pause_time")?;
         let updating =
             Batching::read(&definition.update_policy, "rolling_update", "max_batch_size pause_time min_in_service")?;
-        let (batching, order) = match memory.change {
+        if updating.is_some() {
+            self.built.rolling_groups.push(definition.path.clone());
+        }
+        let (batching, names) = match memory.change {
             Change::New => (creating, names),
             Change::Same => (None, names),
             Change::Other => (updating, names.into_iter().rev().collect()),
         };
-        let size = batching
-            .as_ref()
-            .map_or(count, |batching| batching.size.min(count.saturating_sub(batching.min_in_service)))
-            .max(1);
-
-        let mut members = IndexMap::new();
-        let mut after = definition.after.clone();
-        for (number, batch) in order.chunks(size).enumerate() {
-            if let Some(pause) =
-                batching.as_ref().map(|batching| batching.pause).filter(|pause| number > 0 && !pause.is_zero())
-            {
-                let work = Work::Pause { cause: given_values.clone(), first: pause, again: pause, fails: false };
-                after = self.add_step(&place.path(&format!("pause-{number}")), Step::new(&definition.at, after, work));
-            }
-            for name in batch {
-                let values = with_index(&given_values, &variable, name);
-                self.fuel.charge(&values, &definition.at)?;
-                let member = Definition {
-                    name: name.clone(),
-                    path: place.path(name),
-                    kind: kind.clone(),
-                    properties: Properties::new(&values, given.node.as_ref(), &given.at)?,
-                    metadata: member.typed("metadata", Type::Json)?,
-                    update_policy: Properties::new(&Value::Null, None, &definition.at)?,
-                    after: after.clone(),
-                    ..definition.clone()
-                };
-                members.insert(name.clone(), self.make(&member, &place)?);
-            }
-            after = Frontier::of(batch.iter().map(|name| &members[name].done));
-        }
-        members.sort_by(|a, _, b, _| (a.len(), a).cmp(&(b.len(), b)));
+        let place = self.inside(definition, place)?;
+        let (members, done) = self.make_members(
+            definition,
+            &place,
+            Members { names, resource, index_variable: Some(variable), batching },
+        )?;
 
         let references = members.iter().map(|(name, member)| (name.clone(), member.reference.clone()));
         self.built.members.insert(definition.path.clone(), references.collect());
         let complete = !self.program.memory.seed.is_empty() || properties.raw("removal_policies").is_null();
         let attributes = Attributes::Group { members, removed: memory.removed.iter().cloned().collect(), complete };
         self.built.groups.insert(definition.path.clone(), memory);
-        Ok(Resource { done: after, ..definition.resource(place.id, attributes) })
+        Ok(Resource { done, ..definition.resource(place.id, attributes) })
+    }
+
+    /// Gives them in the order of their numbers, and what comes after the last batch. `place` is within the group.
+    pub(super) fn make_members(
+        &mut self,
+        group: &Definition,
+        place: &Place,
+        Members { names, resource, index_variable, batching }: Members,
+    ) -> Result<(IndexMap<String, Resource>, Frontier), Stop> {
+        let kind = resource.only("type properties metadata")?.require("type")?.text("type", "")?;
+        let kind = self.resolve("", &kind, &resource.at, place)?;
+        let mut given = resource.inner("properties")?;
+        let given_values = Value::from(Map::from_iter(given.values.drain(..).filter(|(_, value)| !value.is_null())));
+        let size = batching
+            .as_ref()
+            .map_or(names.len(), |batching| batching.size.min(names.len().saturating_sub(batching.min_in_service)));
+        let pause = batching.map_or(Duration::ZERO, |batching| batching.pause);
+
+        let mut members = IndexMap::new();
+        let mut after = group.after.clone();
+        for (number, batch) in names.chunks(size.max(1)).enumerate() {
+            if number > 0 && !pause.is_zero() {
+                let work = Work::Pause { cause: given_values.clone(), first: pause, again: pause, fails: false };
+                after = self.add_step(&place.path(&format!("pause-{number}")), Step::new(&group.at, after, work));
+            }
+            for name in batch {
+                let values = index_variable
+                    .as_ref()
+                    .map_or(given_values.clone(), |variable| with_index(&given_values, variable, name));
+                self.fuel.charge(&values, &group.at)?;
+                let properties = Properties::new(&values, given.node.as_ref(), &given.at)?;
+                let member = Definition {
+                    metadata: resource.typed("metadata", Type::Json)?,
+                    ..group.member(name, place, kind.clone(), properties, after.clone())?
+                };
+                members.insert(name.clone(), self.make(&member, place)?);
+            }
+            after = Frontier::of(batch.iter().map(|name| &members[name].done));
+        }
+        members.sort_by(|a, _, b, _| (a.len(), a).cmp(&(b.len(), b)));
+        Ok((members, after))
+    }
+
+    pub(super) fn chain(&mut self, definition: &Definition, place: &Place) -> Result<Resource, Stop> {
+        let properties =
+            definition.properties.only("resources concurrent resource_properties")?.require("resources")?;
+        let is_concurrent = properties.boolean("concurrent")?;
+        let place = self.inside(definition, place)?;
+        let mut members = IndexMap::<_, Resource>::new();
+        for (number, kind) in properties.whole("resources", Type::List)?.list().into_iter().flatten().enumerate() {
+            let kind = self.resolve("", &python::text(kind), &properties.at, &place)?;
+            let previous = members.last().filter(|_| !is_concurrent);
+            let after = previous.map_or(&definition.after, |(_, previous)| &previous.done).clone();
+            let member = definition.member(
+                &number.to_string(),
+                &place,
+                kind,
+                properties.inner("resource_properties")?,
+                after,
+            )?;
+            members.insert(member.name.clone(), self.make(&member, &place)?);
+        }
+        let done = Frontier::of(members.values().map(|member| &member.done).chain([&definition.after]));
+        Ok(Resource {
+            done,
+            ..definition.resource(place.id, Attributes::Group { members, removed: Vec::new(), complete: true })
+        })
     }
 
     /// A removed member's name is never used again, unless the mode is `update`.
@@ -157,6 +234,6 @@ impl Builder<'_> {
         let removed_before = if appends { known.removed.clone() } else { Default::default() };
         let removed = names.into_iter().chain(referred.values().cloned()).chain(removed_before).collect();
         let change = if known.definition == digest { Change::Same } else { Change::Other };
-        Ok(GroupMemory { removed, referred, definition: digest, change })
+        Ok(GroupMemory { removed, referred, definition: digest, change, scaling: None })
     }
 }

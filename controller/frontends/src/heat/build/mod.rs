@@ -3,26 +3,33 @@
 //! It is done anew whenever more is known: without nodes, to find the servers and the steps; with the nodes, to
 //! rehearse a run; and with the results of steps, for those that read them.
 
+mod balancers;
 mod cloud;
 mod configs;
 mod deployments;
 mod groups;
+mod healing;
+mod ports;
 mod properties;
+mod scaling;
+mod security_groups;
 mod servers;
 mod simple;
 mod stacks;
+mod volumes;
 mod waits;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 use stoker_model::names::NodeName;
 use stoker_model::problem::{Location, Problem};
 use stoker_model::protocol::Outputs;
-use stoker_plan::Member;
+use stoker_plan::{Member, Unmanaged};
 
 use self::properties::Properties;
+pub use self::scaling::Policy;
 pub use self::servers::Server;
 use super::deployment::Config;
 use super::expression::Fuel;
@@ -62,9 +69,16 @@ pub struct Attached {
 pub struct Built {
     pub servers: IndexMap<Path, Server>,
     pub steps: IndexMap<Path, Step>,
-    pub outputs: Vec<(String, Value)>,
-    /// Each with its type.
-    pub unmanaged: Vec<(String, String)>,
+    pub outputs: Vec<(String, Result<Value, Problem>)>,
+    pub unmanaged: Vec<Unmanaged>,
+    /// By each balancer's step, the servers that are members of its pools.
+    pub balanced: BTreeMap<Path, BTreeSet<Path>>,
+    /// The groups that have a policy for rolling updates.
+    rolling_groups: Vec<Path>,
+    pub policies: BTreeMap<Path, Policy>,
+    /// As in [`super::memory::Memory`].
+    pub user_data: BTreeMap<Path, String>,
+
     pub secrets: Vec<String>,
     pub groups: BTreeMap<Path, GroupMemory>,
     /// As in [`Knowledge::before`].
@@ -142,22 +156,58 @@ struct Builder<'a> {
     fuel: &'a Fuel,
     built: Built,
     count: usize,
+    /// These hold what has been declared so far. It becomes steps once every resource has been made.
+    security: security_groups::Declared,
+    balancing: balancers::Declared,
+    healing: healing::Declared,
+    /// By handle, the URLs that scripts may signal.
+    signal_urls: BTreeMap<Path, String>,
+    /// By id, the AutoScalingGroups.
+    scaling_groups: BTreeMap<String, scaling::Limits>,
+    /// By server's id, how many volumes have been attached without a device's name.
+    unnamed_volumes: BTreeMap<String, u8>,
 }
 
 pub fn build(program: &Program, knowledge: &Knowledge) -> Result<Built, Problem> {
-    let mut builder = Builder { program, knowledge, fuel: &Fuel::default(), built: Built::default(), count: 0 };
+    let mut builder = Builder {
+        program,
+        knowledge,
+        fuel: &Fuel::default(),
+        built: Built::default(),
+        count: 0,
+        security: Default::default(),
+        balancing: Default::default(),
+        healing: Default::default(),
+        signal_urls: BTreeMap::new(),
+        scaling_groups: BTreeMap::new(),
+        unnamed_volumes: BTreeMap::new(),
+    };
     builder.built.outputs = builder.top()?;
-    Ok(builder.built)
+    match builder.finish() {
+        Err(Stop::Problem(problem)) => Err(problem),
+        Ok(()) | Err(Stop::Unset) => Ok(builder.built),
+    }
 }
 
 impl Built {
+    pub fn is_balanced(&self, server: &Path) -> bool {
+        self.balanced.values().any(|members| members.contains(server))
+    }
+
+    /// Whether the server is in a group that is updated in batches.
+    pub fn rolls(&self, server: &Path) -> bool {
+        self.rolling_groups.iter().any(|group| server.strip_prefix(&**group).is_some_and(|rest| rest.starts_with('.')))
+    }
+
+    /// Follows the links from a port or a floating address.
+    fn server_behind(&self, id: &String) -> Option<&Path> {
+        std::iter::successors(Some(id), |id| self.links.get(*id)).take(4).find_map(|id| self.server_paths.get(id))
+    }
+
     pub fn attachments(&self) -> Attached {
-        let server = |id| {
-            std::iter::successors(Some(id), |id| self.links.get(*id)).take(4).find_map(|id| self.server_paths.get(id))
-        };
         let named = self.servers.iter().rev().filter(|(_, server)| !server.is_borrowed);
         Attached {
-            ids: self.links.keys().filter_map(|id| Some((id.clone(), server(id)?.clone()))).collect(),
+            ids: self.links.keys().filter_map(|id| Some((id.clone(), self.server_behind(id)?.clone()))).collect(),
             names: named.filter_map(|(path, server)| Some((server.machine.name.clone()?, path.clone()))).collect(),
         }
     }
@@ -235,6 +285,9 @@ impl Builder<'_> {
             "TestResource" => self.test_resource(definition, place),
             "Delay" => self.delay(definition),
             "ResourceGroup" => self.group(definition, place),
+            "ResourceChain" => self.chain(definition, place),
+            "AutoScalingGroup" => self.scaling_group(definition, place),
+            "ScalingPolicy" => self.scaling_policy(definition),
             "SoftwareConfig" | "StructuredConfig" | "SoftwareComponent" | "CloudConfig" | "MultipartMime" => {
                 self.config(definition, place)
             }
@@ -245,7 +298,42 @@ impl Builder<'_> {
             | "StructuredDeployments" => self.deployments(definition, place),
             "WaitConditionHandle" => self.handle(definition),
             "WaitCondition" => self.wait_condition(definition),
+            _ if definition.kind == "AWS::CloudFormation::WaitConditionHandle" => self.aws_handle(definition),
+            _ if definition.kind == "AWS::CloudFormation::WaitCondition" => self.aws_wait_condition(definition),
             _ => self.cloud(definition),
+        }
+    }
+
+    /// Adds the steps that follow from the resources as a whole. Each node takes them in this order.
+    fn finish(&mut self) -> Result<(), Stop> {
+        let balancers = self.balancers()?;
+        self.add_firewall(&balancers)?;
+        self.add_occupation();
+        self.add_signal_listener();
+        self.add_balancers(&balancers);
+        self.turn_on_healing();
+        Ok(())
+    }
+
+    /// Lists the resource's properties that have a value, and are not among the `heeded` ones.
+    fn ignore_all_but(&mut self, definition: &Definition, heeded: &str) {
+        for (name, value) in &definition.properties.values {
+            let name = super::python::text(name);
+            let is_heeded = heeded.split_whitespace().chain(["name", "description"]).any(|heeded| heeded == name);
+            if value.is_true() && !is_heeded {
+                self.ignore(definition, &name);
+            }
+        }
+    }
+
+    fn ignore(&mut self, definition: &Definition, property: &str) {
+        let ignored = Unmanaged {
+            name: definition.path.to_string(),
+            kind: definition.kind.clone(),
+            property: Some(property.into()),
+        };
+        if self.built.unmanaged.last() != Some(&ignored) {
+            self.built.unmanaged.push(ignored);
         }
     }
 

@@ -1,17 +1,23 @@
 //! Servers, each of which takes a node.
 
+use std::time::Duration;
+
+use indexmap::IndexSet;
+use stoker_model::digest;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::Machine;
 
 use super::{Builder, Definition, Stop, known};
 use crate::heat::parameter::Type;
 use crate::heat::resources::{Attributes, Resource};
-use crate::heat::steps::{Step, Work};
+use crate::heat::steps::{Frontier, SERVERS, Step, Work};
 use crate::heat::value::{Gap, Path, Value};
 
 const NOVA: &str = "name image block_device_mapping block_device_mapping_v2 flavor flavor_update_policy image_update_policy key_name \
     admin_user availability_zone security_groups networks scheduler_hints metadata user_data_format user_data reservation_id \
     config_drive diskConfig personality admin_pass software_config_transport user_data_update_policy tags deployment_swift_data";
+/// The others have no effect on a node.
+const HEEDED: &str = "image flavor networks user_data user_data_format personality software_config_transport tags";
 const DEPLOYED: &str = "name metadata software_config_transport deployment_swift_data";
 
 pub struct Server {
@@ -21,6 +27,13 @@ pub struct Server {
     pub is_raw: bool,
     /// It is a node that a deployment names, which the stack does not take.
     pub is_borrowed: bool,
+    pub replace_after: Option<Duration>,
+}
+
+impl Server {
+    pub(super) fn new(at: &Location, machine: Machine) -> Self {
+        Self { at: at.clone(), machine, is_raw: false, is_borrowed: false, replace_after: None }
+    }
 }
 
 impl Builder<'_> {
@@ -50,14 +63,21 @@ impl Builder<'_> {
         }
         let format = properties.choice("user_data_format", &["HEAT_CFNTOOLS", "RAW", "SOFTWARE_CONFIG"])?;
         let is_raw = is_nova && format != "SOFTWARE_CONFIG" && !machine.only_by_name;
-        self.built.servers.insert(path.clone(), Server { at: at.clone(), machine, is_raw, is_borrowed: false });
+        self.built.servers.insert(path.clone(), Server { is_raw, ..Server::new(at, machine) });
         self.built.server_paths.insert(id.clone(), path.clone());
+
+        let security = if is_nova { self.join_security_groups(definition) } else { "" };
+        self.ignore_all_but(definition, &format!("{HEEDED} {security}"));
+        self.map_block_devices(definition)?;
 
         let own_port = Value::from(self.id(&format!("{path} port")));
         let mut ports = Vec::new();
         let mut networks = Vec::new();
         for network in properties.each("networks")? {
             ports.extend(Some(network.raw("port")).filter(Value::is_true));
+            if network.raw("fixed_ip").is_true() {
+                self.ignore(definition, "networks.fixed_ip");
+            }
             self.link(&network.raw("floating_ip"), &id.as_str().into());
             networks
                 .extend(["network", "uuid"].map(|key| network.raw(key)).into_iter().find(|name| name.text().is_some()));
@@ -84,6 +104,7 @@ impl Builder<'_> {
         let user_data = self.text_of(properties.typed("user_data", Type::String)?);
         let files = properties.typed("personality", Type::Json)?;
         if (user_data.is_true() || files.is_true()) && definition.external_id.is_none() {
+            self.note_user_data(definition, &user_data);
             let work = Work::Boot { server: path.clone(), user_data, files };
             resource.done = self.add_step(path, Step::new(at, definition.after.clone(), work));
         }
@@ -92,7 +113,53 @@ impl Builder<'_> {
 
     pub(super) fn address(&self, server: &Path) -> Value {
         let node = self.knowledge.nodes.as_ref().and_then(|nodes| nodes.get(server));
-        node.map_or(Gap::word().into(), |node| node.address.as_str().into())
+        node.map_or_else(
+            || Gap { address_of: Some(server.clone()), ..Gap::word() }.into(),
+            |node| node.address.as_str().into(),
+        )
+    }
+
+    /// The server that has the address, if that is one of the stack's.
+    pub(super) fn server_at(&self, address: &Value) -> Option<Path> {
+        match address {
+            Value::Gap(gap) => gap.address_of.clone(),
+            _ => self
+                .knowledge
+                .nodes
+                .as_ref()?
+                .iter()
+                .find(|(_, node)| address.text() == Some(&node.address))
+                .map(|(path, _)| path.clone()),
+        }
+    }
+
+    /// Heat would replace a server whose user data has changed. Its node stays, so the operator must know.
+    fn note_user_data(&mut self, definition: &Definition, user_data: &Value) {
+        let digest = digest::of(user_data.sketch().unwrap_or_default())[..16].to_owned();
+        let first = self.program.memory.user_data.get(&definition.path).cloned().unwrap_or(digest.clone());
+        if first != digest {
+            self.ignore(definition, "user_data, which has changed since it ran");
+        }
+        self.built.user_data.insert(definition.path.clone(), first);
+    }
+
+    /// For the servers that have scripts.
+    pub(super) fn add_occupation(&mut self) {
+        let mut scripted = IndexSet::new();
+        for step in self.built.steps.values() {
+            match &step.work {
+                Work::Boot { server, .. } => scripted.extend([server]),
+                Work::Deploy { members, .. } => scripted.extend(members.iter().map(|member| &member.server)),
+                _ => {}
+            }
+        }
+        // One that is only named goes on as it was when the stack has gone.
+        let is_taken = |server: &&Path| !self.built.servers[*server].machine.only_by_name;
+        let servers = Vec::from_iter(scripted.into_iter().filter(is_taken).cloned());
+        if let Some(first) = servers.first().filter(|_| self.program.cloud.is_some()) {
+            let step = Step::new(&self.built.servers[first].at, Frontier::default(), Work::Occupy(servers));
+            self.add_step(&SERVERS.into(), step);
+        }
     }
 
     /// The server that a deployment names: by its id, or else as the name of a node.
@@ -106,12 +173,7 @@ impl Builder<'_> {
         let own = self.knowledge.attached.as_ref().and_then(|attached| attached.names.get(&name)).cloned();
         let machine = Machine { name: Some(name), only_by_name: true, ..Machine::default() };
         let path = own.unwrap_or_else(|| format!("node..{given}").into());
-        self.built.servers.entry(path.clone()).or_insert(Server {
-            at: at.clone(),
-            machine,
-            is_raw: false,
-            is_borrowed: true,
-        });
+        self.built.servers.entry(path.clone()).or_insert(Server { is_borrowed: true, ..Server::new(at, machine) });
         Ok(path)
     }
 }

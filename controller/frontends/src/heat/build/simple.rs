@@ -110,6 +110,10 @@ impl Builder<'_> {
         let again = wait(if properties.boolean("update_replace")? { "create" } else { "update" })?;
         let resource = definition
             .resource(self.physical_name(definition, place), Attributes::Known(known([("output", value.clone())])));
+        // It waits for something of the cloud's to take effect, such as an alarm.
+        if Gap::of([&value]).is_some_and(|gap| gap.unknowable.is_some()) {
+            return Ok(resource);
+        }
         Ok(self.pausing(
             definition,
             resource,

@@ -96,8 +96,11 @@ impl Function {
         let moves = matches!(self.name, "map_merge" | "list_concat") && arguments.list().is_some_and(is_open);
         Some(match Gap::of([arguments]) {
             Some(gap) if !moves => {
-                let template = if self.name.starts_with("str_replace") { arguments.get("template") } else { None };
-                Ok(Gap { sketch: template.and_then(Value::sketch).map(Into::into), ..gap }.into())
+                let makes_text = self.name.starts_with("str_replace")
+                    || matches!(self.name, "list_join" | "Fn::Join" | "Fn::Replace");
+                let rough = makes_text.then(|| apply(&arguments.sketched(), version).ok()).flatten();
+                let sketch = rough.as_ref().or(arguments.get("template")).and_then(Value::sketch);
+                Ok(Gap { sketch: sketch.map(Into::into), ..gap }.into())
             }
             _ => apply(arguments, version),
         })

@@ -55,12 +55,15 @@ run_script() {
   each_output collect
 }
 
-run_hook() {
+find_hook() {
   hook=
   for folder in /var/lib/heat-config/hooks /usr/libexec/heat-config/hooks "${HEAT_CONFIG_HOOKS:-/nonexistent}"; do
     if [ -f "$folder/$tool" ]; then hook=$folder/$tool; fi
   done
   [ -n "$hook" ] || fail "this node has no hook for the group $tool, in /usr/libexec/heat-config/hooks or /var/lib/heat-config/hooks"
+}
+
+run_hook() {
   status=0
   # A hook logs its inputs on standard error, so that is shown only if it has nothing else to say.
   printf '{"id": "%s", %s' "$id" "$config" | "$hook" >"$work/answer" 2>"$work/said" || status=$?
@@ -88,11 +91,14 @@ act() {
   "load_$1"
   outcome=0
   [ -n "$tool" ] || return 0
+  # This is no failure of the user's script, so NO_SIGNAL does not hide it.
+  [ "$tool" = script ] || find_hook
   id=$(cat /proc/sys/kernel/random/uuid)
   work=$state/work
   rm -rf "$work"
   private "$work" "$results"
   open_handles
+  begin_watch
   set +e
   (
     set -e
@@ -101,6 +107,7 @@ act() {
   )
   outcome=$?
   set -e
+  end_watch
   rm -rf "$work" "${scripts:?}/$id" "/var/run/heat-config/heat-config-script/$id".*
   if [ "$outcome" -ne 0 ] && [ "$unheard" = true ]; then
     echo "it failed with status $outcome, which NO_SIGNAL hides" >&2

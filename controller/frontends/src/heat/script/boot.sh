@@ -2,6 +2,7 @@
 # What a server's user data is made of. As with cloud-init, one part's failure stops no other.
 private "$state"
 open_handles
+begin_watch
 cd /
 failed=
 
@@ -39,6 +40,7 @@ through_roots_links() (
 write_file() (
   through_roots_links "$1" 0 && mkdir -p "$(dirname "$1")" && path=$(readlink -f "$1") && draft=$(mktemp "$path.XXXXXX") || exit
   trap 'rm -f "$draft"' EXIT
+  if [ -d "$server" ] && [ ! -e "$path" ]; then printf 'file %s\n' "$path" | head -n 1 >>"$server/started"; fi
   if [ "$4" = true ] && [ -e "$path" ]; then cat "$path" >"$draft" || exit; fi
   if [ "$5" = true ]; then unpack='gzip -d'; else unpack='cat'; fi
   printf %s "$6" | base64 -d | $unpack >>"$draft" && chown -- "$3" "$draft" && chmod "$2" "$draft" && sync "$draft" && mv -fT "$draft" "$path"
@@ -62,6 +64,7 @@ packages() (
 )
 
 finish() {
+  end_watch
   rm -f "$state/part"
   [ -z "$failed" ] || fail "of the user data, these failed: ${failed#, }"
 }

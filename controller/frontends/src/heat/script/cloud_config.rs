@@ -1,8 +1,9 @@
 //! The part of cloud-config that Stoker carries out, as lines of shell.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use indexmap::IndexSet;
 
-use super::quote;
+use super::{quote, settings};
 use crate::heat::value::{Map, Value};
 use crate::heat::{document, python};
 
@@ -28,12 +29,10 @@ pub fn parse(name: &str, text: &str) -> Result<Value, String> {
         .map_err(|problem| format!("in the user data, {problem}"))
 }
 
-fn only(map: &Value, what: &str, known: &[&str]) -> Result<(), String> {
-    let map = map.map().ok_or_else(|| format!("{what} must be a map"))?;
-    match map.keys().map(python::text).find(|key| !known.contains(&key.as_str())) {
-        Some(key) => Err(format!("the key `{key}` of {what} is not supported; these are: {}", known.join(", "))),
-        None => Ok(()),
-    }
+/// The keys of a map that are not `known`, each after `prefix`. cloud-init takes `-` for `_` in most.
+pub fn unknown_keys(map: &Value, prefix: &str, known: &[&str]) -> Vec<String> {
+    let keys = map.map().into_iter().flatten().map(|(key, _)| python::text(key));
+    keys.filter(|key| !known.contains(&key.replace('-', "_").as_str())).map(|key| format!("{prefix}{key}")).collect()
 }
 
 /// The settings of one merger in `merge_how`, which is text such as `list(append)+dict()`, or a list of maps.
@@ -57,7 +56,7 @@ impl CloudConfig {
         if part.is_null() {
             return Ok(());
         }
-        only(&part, "cloud-config", &KEYS)?;
+        part.map().ok_or("cloud-config must be a map")?;
         let how = part.get("merge_how").or(part.get("merge_type")).cloned().unwrap_or("dict(replace)".into());
         let of_maps = settings(&how, "dict");
         let of_lists = settings(&how, "list");
@@ -81,8 +80,22 @@ impl CloudConfig {
         Ok(())
     }
 
-    fn get(&self, key: &str) -> &Value {
-        self.0.get(&Value::from(key)).unwrap_or(&Value::Null)
+    /// Names them all at once.
+    pub fn refuse_unsupported(&self) -> Result<(), String> {
+        let mut keys = unknown_keys(&self.0.clone().into(), "", &[&KEYS[..], &settings::KEYS].concat());
+        keys.extend(self.list("write_files")?.iter().flat_map(|file| unknown_keys(file, "write_files.", &FILE_KEYS)));
+        keys.extend(settings::unsupported(self));
+        let keys = Vec::from_iter(IndexSet::<String>::from_iter(keys).iter().map(|key| format!("`{key}`")));
+        if keys.is_empty() {
+            Ok(())
+        } else {
+            Err(format!("cloud-config has keys that are not supported: {}", keys.join(", ")))
+        }
+    }
+
+    pub fn get(&self, key: &str) -> &Value {
+        let get = |key: &str| self.0.get(&Value::from(key));
+        get(key).or_else(|| get(&key.replace('_', "-"))).unwrap_or(&Value::Null)
     }
 
     fn list(&self, key: &str) -> Result<&[Value], String> {
@@ -147,7 +160,6 @@ impl CloudConfig {
 
 /// An item of `write_files`.
 pub fn write_file(file: &Value) -> Result<String, String> {
-    only(file, "an item of write_files", &FILE_KEYS)?;
     let text = |key, default: &str| file.get(key).filter(|value| !value.is_null()).map_or(default.into(), python::text);
     let path = file
         .get("path")

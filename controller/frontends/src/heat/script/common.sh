@@ -2,6 +2,7 @@
 set -eu
 home=/var/lib/stoker-heat
 state=$home/steps/$step
+server=$home/servers/$stack
 
 private() { (umask 077 && mkdir -p "$@"); }
 
@@ -29,9 +30,32 @@ open_handles() {
     private "$home/signals/$handle"
     printf %s "$signaller" | store "$home/signal"
     for signal in "$home/signals/$handle"/*; do
-      if [ -f "$signal" ] && has status '"FAILURE"' "$signal"; then rm "$signal"; fi
+      if [ -f "$signal" ] && has '[sS]tatus' '"FAILURE"' "$signal"; then rm "$signal"; fi
     done
   done
+}
+
+# The units that are running or enabled, and the containers that are running. Each line has a kind and a name.
+inventory() {
+  systemctl list-units --plain --no-legend --state=active,activating --type=service,socket,timer,path | sed 's/ .*//; s/^/unit /'
+  for link in /etc/systemd/system/*.wants/*; do echo "enabled ${link##*/}"; done
+  if systemctl --quiet is-active docker.service; then docker ps --quiet | sed 's/^/docker /'; fi
+  if [ -d /run/libpod ]; then podman ps --quiet | sed 's/^/podman /'; fi
+}
+
+# Around a user's script. `started` gets what it has started, for the day when the server leaves. A node that the stack
+# has not taken as a server has no such folder.
+begin_watch() {
+  [ -d "$server" ] || return 0
+  end_watch
+  sed -n 's|.*/\(stoker-[^/]*\.service\)$|processes \1|p' /proc/self/cgroup | sort -u >>"$server/started"
+  inventory 2>/dev/null | store "$server/before"
+}
+end_watch() {
+  [ -e "$server/before" ] || return 0
+  inventory 2>/dev/null | grep -Fxvf "$server/before" >>"$server/started" || true
+  sync "$server/started"
+  rm "$server/before"
 }
 
 # Runs the DELETE of what the step's deployment has replaced.

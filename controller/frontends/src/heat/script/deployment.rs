@@ -1,12 +1,14 @@
 //! A deployment's scripts, and its attributes from their result.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use indexmap::IndexMap;
 use stoker_model::digest;
+use stoker_model::job::Prerequisite;
 use stoker_model::protocol::Outputs;
 
-use super::{Scripts, files, quote, signals, start};
+use super::{Folders, Scripts, files, quote, signals, start};
 use crate::heat::deployment::{Config, Deployment};
 use crate::heat::python::{self, Keys};
 use crate::heat::value::{Map, Value};
@@ -18,7 +20,7 @@ const SPECIAL: [&str; 9] =
 /// By name, each with its type.
 type Inputs = IndexMap<String, (String, Value)>;
 
-pub fn scripts(deployment: &Deployment, state: &str, handles: &[String]) -> Result<Scripts, String> {
+pub fn scripts(deployment: &Deployment, folders: &Folders) -> Result<Scripts, String> {
     let Deployment { config, actions, marker, .. } = deployment;
     let fingerprint = |values: Vec<Value>| digest::of(python::json(&values.into(), Keys::Sorted));
     let given = inputs(deployment, "UPDATE");
@@ -34,11 +36,11 @@ pub fn scripts(deployment: &Deployment, state: &str, handles: &[String]) -> Resu
     let marker = marker.as_ref().map(|(key, _)| key.as_str().into()).unwrap_or_default();
     let definition = fingerprint(deployment.values().cloned().chain([actions, marker, config.path.clone()]).collect());
 
-    let common = |state: &str| {
+    let common = |folders: &Folders| {
         Ok::<_, String>(
             [
-                start(state, handles),
-                signals::definitions(handles)?,
+                start(folders),
+                signals::definitions(&folders.handles)?,
                 outputs(deployment)?,
                 include_str!("action.sh").into(),
             ]
@@ -50,14 +52,14 @@ pub fn scripts(deployment: &Deployment, state: &str, handles: &[String]) -> Resu
     let deletion = match deletes {
         true => format!(
             "{}{}act DELETE\nrm -rf \"$state\"\n",
-            common(&format!("{state}/deleting"))?,
+            common(&Folders { step: format!("{}/deleting", folders.step), ..folders.clone() })?,
             action(deployment, "DELETE")?
         ),
         false => String::new(),
     };
     let variables = format!("identity={identity} definition={definition} deletion={}\n", quote(&deletion)?);
     let run = [
-        common(state)?,
+        common(folders)?,
         action(deployment, "CREATE")?,
         action(deployment, "UPDATE")?,
         variables,
@@ -65,10 +67,29 @@ pub fn scripts(deployment: &Deployment, state: &str, handles: &[String]) -> Resu
     ];
     let undo = format!(
         "{}private \"$state\"\nprintf %s {} >\"$state/last\"\nsh \"$state/last\"\ndelete_replaced\nforget\n",
-        start(state, handles),
+        start(folders),
         quote(&deletion)?
     );
-    Ok(Scripts { run: run.concat(), undo, deletes })
+    let tools: BTreeSet<_> =
+        ["CREATE", "UPDATE"].iter().filter_map(|action| Some(tool_of(entry(deployment, action)?.0))).collect();
+    let prerequisites = tools.iter().filter(|tool| *tool != "script").map(|tool| hook(tool)).collect();
+    Ok(Scripts { run: run.concat(), undo, deletes, prerequisites })
+}
+
+/// The name of a group's hook.
+fn tool_of(group: &str) -> String {
+    let tool =
+        String::from_iter(group.chars().filter(|character| character.is_alphanumeric() || "-_".contains(*character)));
+    if tool.is_empty() { "ungrouped".into() } else { tool }
+}
+
+fn hook(tool: &str) -> Prerequisite {
+    Prerequisite {
+        paths: ["/usr/libexec", "/var/lib"].map(|folder| format!("{folder}/heat-config/hooks/{tool}")).into(),
+        warning: format!(
+            "the node has no hook for the group {tool}, so this fails unless an earlier step installs one"
+        ),
+    }
 }
 
 /// The group and the config that the action runs, if it runs any.
@@ -133,14 +154,9 @@ fn action(deployment: &Deployment, action: &str) -> Result<String, String> {
     let mut inputs = inputs(deployment, action);
     let body = deployment.marker.as_ref().map_or(Ok(body.clone()), |marker| filled(body, marker, &inputs))?;
     inputs.values_mut().filter(|(kind, _)| kind == "String").for_each(|(_, value)| *value = python::text(value).into());
-    let tool =
-        String::from_iter(group.chars().filter(|character| character.is_alphanumeric() || "-_".contains(*character)));
+    let tool = tool_of(group);
     let load = |config: &str| {
-        Ok::<_, String>(format!(
-            "load_{action}() {{ tool={} config={}; }}\n",
-            quote(if tool.is_empty() { "ungrouped" } else { &tool })?,
-            quote(config)?
-        ))
+        Ok::<_, String>(format!("load_{action}() {{ tool={} config={}; }}\n", quote(&tool)?, quote(config)?))
     };
     if tool != "script" {
         // The script puts the opening brace and the id before it.

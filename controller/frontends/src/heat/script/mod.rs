@@ -4,9 +4,11 @@
 pub mod boot;
 mod cloud_config;
 pub mod deployment;
+mod settings;
 pub mod signals;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use stoker_model::job::Prerequisite;
 use stoker_model::protocol::Outputs;
 
 /// The one output of a step. Each of its lines has a name, a space, and a file in Base64.
@@ -20,6 +22,16 @@ pub struct Scripts {
     pub undo: String,
     /// `undo` runs a DELETE action of the user's, and does not only clear up after Stoker.
     pub deletes: bool,
+    pub prerequisites: Vec<Prerequisite>,
+}
+
+/// The names of the folders in which a node keeps its records.
+#[derive(Clone, Default)]
+pub struct Folders {
+    pub stack: String,
+    pub step: String,
+    /// Of the handles that the step may signal.
+    pub handles: Vec<String>,
 }
 
 /// One word of shell.
@@ -31,9 +43,18 @@ fn quote(text: &str) -> Result<String, String> {
     }
 }
 
-/// How every script starts. `state` names the step's folder, and `handles` are those that it may signal.
-fn start(state: &str, handles: &[String]) -> String {
-    format!("#!/bin/sh\nstep={state}\nhandles='{}'\n{COMMON}", handles.join(" "))
+/// How every script starts.
+fn start(Folders { stack, step, handles }: &Folders) -> String {
+    format!("#!/bin/sh\nstack={stack}\nstep={step}\nhandles='{}'\n{COMMON}", handles.join(" "))
+}
+
+/// Makes the folder in which a server's scripts note what they start. Its `undo` stops all that.
+pub fn occupy(folders: &Folders) -> Scripts {
+    Scripts {
+        run: start(folders) + "private \"$server\"\n",
+        undo: start(folders) + include_str!("leave.sh"),
+        ..Scripts::default()
+    }
 }
 
 /// Gives `None` for what is no result, such as a plan's stand-in.

@@ -19,7 +19,7 @@ case $body in @*) body=$(cat -- "${body#@}") ;; esac
 draft=$(mktemp "$folder/.XXXXXX")
 printf %s "$body" >"$draft"
 sync "$draft"
-id=$(tr '\n' ' ' <"$draft" | sed -nE 's/.*[{,][[:space:]]*"id"[[:space:]]*:[[:space:]]*("([^"]*)"|([0-9]+)).*/\2\3/p')
+id=$(tr '\n' ' ' <"$draft" | sed -nE 's/.*[{,][[:space:]]*"(id|UniqueId)"[[:space:]]*:[[:space:]]*("([^"]*)"|([0-9]+)).*/\3\4/p')
 if [ -n "$id" ]; then
   mv -f "$draft" "$folder/$(printf %s "$id" | tr -c 'A-Za-z0-9-' _ | cut -c-200)"
 else

@@ -9,7 +9,7 @@ while [ "$met" -lt "$total" ]; do
   count=0
   for signal in "$folder"/*; do
     [ -f "$signal" ] || continue
-    if has status '"FAILURE"' "$signal"; then fail "the wait condition got a failure: $(cat "$signal")"; fi
+    if has '[sS]tatus' '"FAILURE"' "$signal"; then fail "the wait condition got a failure: $(cat "$signal")"; fi
     count=$((count + 1))
   done
   [ "$count" -lt "$wanted" ] || break

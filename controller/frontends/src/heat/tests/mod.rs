@@ -1,3 +1,4 @@
+mod cloud;
 mod language;
 mod resources;
 
@@ -10,6 +11,7 @@ use stoker_model::problem::Problem;
 use stoker_plan::{Member, Members};
 
 use crate::input::{Compiled, Given, Input};
+use crate::stack::library;
 
 /// A revision. Its first file is the template, and one called `env…` is an environment.
 struct Stack {
@@ -42,11 +44,29 @@ impl Stack {
         let environments =
             files.iter().filter(|(name, _)| name.starts_with("env")).map(|(name, _)| name.to_string()).collect();
         let main = files[0].0.into();
-        let texts = files.iter().map(versioned).collect();
+        let modules = [
+            "firewall/firewall.nft.j2",
+            "firewall/guard.sh",
+            "firewall/module.yaml",
+            "haproxy/haproxy.cfg.j2",
+            "haproxy/module.yaml",
+            "haproxy/traffic.sh",
+        ];
+        let modules = modules
+            .map(|file| format!("{}/{file}", library::FOLDER))
+            .map(|path| (path.clone(), library::text(&path).unwrap().unwrap()));
+        let texts = files.iter().map(versioned).chain(modules).collect();
         let mut given = Given::default();
         params.iter().for_each(|(name, value)| given.add_option(name, value));
         Self {
-            bundle: Bundle { main, texts, environments, select: Some(Default::default()), ..Bundle::default() },
+            bundle: Bundle {
+                main,
+                texts,
+                environments,
+                select: Some(Default::default()),
+                cloud: Some(Default::default()),
+                ..Bundle::default()
+            },
             given,
         }
     }
@@ -64,8 +84,12 @@ impl Stack {
             )
         };
         let before = before.map(|before| (before.input(), members_of(before)));
-        self.bundle.memory =
-            super::remember(&self.input(), before.as_ref().map(|(input, members_of)| (input, members_of)), [seed; 32])?;
+        self.bundle.memory = super::remember(
+            &self.input(),
+            before.as_ref().map(|(input, members_of)| (input, members_of)),
+            [seed; 32],
+            None,
+        )?;
         Ok(self)
     }
 
@@ -76,6 +100,7 @@ impl Stack {
     /// The output `o`, once the servers have their nodes.
     fn output(&self) -> Result<Json, Problem> {
         let (compiled, recipe) = crate::compile(self.input())?;
+        compiled.warnings.first().cloned().map_or(Ok(()), Err)?;
         let outputs =
             recipe.bind(&stoker_plan::RenderContext { members: members(&compiled), ..Default::default() }).outputs()?;
         Ok(outputs.into_iter().find(|output| output.name == "o").unwrap().value)

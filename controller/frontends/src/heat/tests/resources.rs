@@ -128,12 +128,15 @@ fn a_step_waits_for_what_it_reads_but_not_for_user_data() {
         compiled.plan.steps.iter().map(|step| format!("{} on {:?} after {:?}", step.name, step.groups, step.waits_for));
     assert_eq!(
         Vec::from_iter(shown),
-        ["a on [1] after []", "wait on [1] after []", "first on [0] after []", "last on [0] after [2, 1]"]
+        [
+            "stoker.servers on [1, 0] after []",
+            "a on [1] after []",
+            "wait on [1] after []",
+            "first on [0] after []",
+            "last on [0] after [3, 2]"
+        ]
     );
-    assert_eq!(
-        (compiled.unmanaged, compiled.rolls_back),
-        (vec![("volume".into(), "OS::Cinder::Volume".into())], false)
-    );
+    assert_eq!((super::cloud::unmanaged(&compiled), compiled.rolls_back), (vec!["volume".into()], false));
 }
 
 #[test]
@@ -145,12 +148,11 @@ fn what_stoker_cannot_do_is_refused_with_its_line_and_what_no_node_needs_is_null
     let user_data = |text: &str| format!("  c: {{type: OS::Nova::Server, properties: {{user_data: {text}}}}}\n");
     let cases = [
         (deployment("d", "b", "{get_attr: [volume, size]}"), "t.yaml:8: only the cloud would know the attribute `size` of volume, and d"),
-        (deployment("d", "b", "{get_resource: volume}"), "t.yaml:4: only the cloud would know the id of volume"),
         (deployment("d", "b", "{get_attr: [d, out]}"), "t.yaml:8: d depends on itself"),
         (deployment("d", "b", "1") + &deployment("e", "b", "{get_attr: [d, other]}"), "t.yaml:9: d has no attribute `other`"),
         (user_data("''") + &deployment("d", "c", "1"), "is not SOFTWARE_CONFIG"),
-        (user_data(r##""#cloud-config\nusers: []""##), "t.yaml:8: the key `users` of cloud-config is not supported"),
-        (user_data(r##"{str_replace: {template: "#cloud-config\nntp: X", params: {X: {get_attr: [a, first_address]}}}}"##), "the key `ntp`"),
+        (user_data(r##""#cloud-config\nswap: []""##), "t.yaml:8: cloud-config has keys that are not supported: `swap`"),
+        (user_data(r##"{str_replace: {template: "#cloud-config\nntp: X", params: {X: {get_attr: [a, first_address]}}}}"##), "not supported: `ntp`"),
         ("  c: {type: OS::Nova::Sever}\n".into(), "t.yaml:8: Stoker does not know the type OS::Nova::Sever of c; did you mean OS::Nova::Server?"),
         ("  c: {type: OS::Nova::Server, properties: {flavour: x}}\n".into(), "did you mean `flavor`?"),
         ("  h: {type: OS::Heat::WaitConditionHandle}\n  w: {type: OS::Heat::WaitCondition, properties: {handle: {get_resource: h}, timeout: 1}}\n".into(), "nothing can signal w"),
@@ -200,6 +202,9 @@ fn a_wait_goes_after_the_other_steps_of_its_node_and_a_node_that_is_named_is_the
         .compile()
         .unwrap()
         .plan;
-    assert_eq!(Vec::from_iter(plan.steps.iter().map(|step| &*step.name)), ["a", "named", "d", "wait"]);
+    assert_eq!(
+        Vec::from_iter(plan.steps.iter().map(|step| &*step.name)),
+        ["stoker.servers", "a", "named", "d", "wait"]
+    );
     assert!(plan.groups.len() == 3 && plan.groups.iter().all(|rule| rule.count == Some(1)));
 }

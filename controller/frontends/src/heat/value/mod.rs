@@ -12,6 +12,9 @@ use stoker_model::problem::Problem;
 
 pub type Map = IndexMap<Value, Value>;
 
+/// In a sketch, it stands for text that is not known yet.
+pub const UNKNOWN: &str = "not-known-yet";
+
 /// A resource's name, after those of the resources that it is nested in.
 pub type Path = Arc<str>;
 
@@ -41,6 +44,8 @@ pub struct Gap {
     pub unset: bool,
     /// It is text, and not empty, as an address is.
     pub is_word: bool,
+    /// It is nothing but this server's address.
+    pub address_of: Option<Path>,
     /// Text that it will be much like.
     pub sketch: Option<Arc<str>>,
 }
@@ -88,6 +93,16 @@ impl Value {
     /// Its text, or what that will be much like.
     pub fn sketch(&self) -> Option<&str> {
         if let Self::Gap(gap) = self { gap.sketch.as_deref() } else { self.text() }
+    }
+
+    /// With each gap's sketch in its place, or else [`UNKNOWN`].
+    pub fn sketched(&self) -> Self {
+        match self {
+            Self::Gap(_) => self.sketch().unwrap_or(UNKNOWN).into(),
+            Self::List(items) => items.iter().map(Self::sketched).collect(),
+            Self::Map(map) => map.iter().map(|(key, item)| (key.sketched(), item.sketched())).collect(),
+            other => other.clone(),
+        }
     }
 
     pub fn list(&self) -> Option<&[Self]> {

@@ -1,0 +1,213 @@
+//! What stands in for the cloud.
+
+use std::time::Duration;
+
+use serde_json::json;
+use stoker_model::job::Work;
+use stoker_model::step::Form;
+
+use super::{Stack, assert_refused, members, output};
+use crate::input::{Compiled, Trigger};
+
+pub fn unmanaged(compiled: &Compiled) -> Vec<String> {
+    let shown = |it: &stoker_plan::Unmanaged| {
+        it.property.as_ref().map_or(it.name.clone(), |property| format!("{}: {property}", it.name))
+    };
+    compiled.plan.unmanaged.iter().map(shown).collect()
+}
+
+fn stack(resources: &str) -> Stack {
+    Stack::new(&[("t.yaml", &format!("resources:\n{resources}"))], &[])
+}
+
+fn refusal(stack: &Stack) -> String {
+    stack.compile().map(drop).unwrap_err().to_string()
+}
+
+/// The rules that the firewall of the first server has from its groups.
+fn rules(stack: &Stack) -> Vec<String> {
+    let (compiled, recipe) = crate::compile(stack.input()).unwrap();
+    let members = members(&compiled);
+    let rendered = recipe
+        .bind(&stoker_plan::RenderContext { members: members.clone(), ..Default::default() })
+        .step(0, &members[0][0])
+        .unwrap();
+    assert!(!rendered.confirm.is_zero());
+    let Some(Work::Apply(step)) = rendered.work else { panic!("no step") };
+    let Form::Content(table) = &step.files.iter().find(|file| file.path.ends_with("firewall.nft")).unwrap().form else {
+        panic!("no text")
+    };
+    let table = String::from_utf8_lossy(table.as_ref());
+    let rules = table.split("dport 546 accept").nth(1).unwrap().lines().filter(|line| line.contains("accept"));
+    rules.map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
+}
+
+#[test]
+fn each_kind_of_rule_opens_what_neutron_would_and_nothing_else() {
+    let stack = stack(
+        "  net: {type: OS::Neutron::Subnet, properties: {cidr: 10.0.0.0/24}}
+  other: {type: AWS::EC2::SecurityGroup, properties: {SecurityGroupIngress: [{IpProtocol: udp, FromPort: '53', ToPort: '54', CidrIp: 198.51.100.7/24}]}}
+  own:
+    type: OS::Neutron::SecurityGroup
+    properties:
+      rules:
+        - {protocol: icmp, port_range_min: 8}
+        - {protocol: 6, port_range_min: 443, ethertype: IPv6}
+        - {protocol: tcp, remote_mode: remote_group_id}
+        - {protocol: tcp, port_range_min: 1, remote_group_id: {get_resource: other}, remote_ip_prefix: 10.0.0.0/24}
+        - {remote_ip_prefix: 10.0.0.0/8}
+        - {direction: egress, protocol: tcp}
+  a: {type: OS::Nova::Server, properties: {security_groups: [{get_resource: own}, {get_resource: other}]}}
+  b: {type: OS::Nova::Server, depends_on: a}",
+    );
+    let expected = [
+        "ip saddr 0.0.0.0/0 meta l4proto 1 accept",
+        "ip6 saddr ::/0 tcp dport { 443 } accept",
+        "ip saddr 192.0.2.1 meta l4proto tcp accept",
+        "ip saddr 192.0.2.1 tcp dport { 1 } accept",
+        "ip saddr 192.0.2.2 tcp dport { 1 } accept",
+        "ip saddr 192.0.2.1 accept",
+        "ip saddr 192.0.2.2 accept",
+        "ip saddr 10.0.0.0/8 accept",
+        "ip saddr 198.51.100.0/24 udp dport { 53-54 } accept",
+    ];
+    assert_eq!(rules(&stack), expected);
+}
+
+const FILTERED_WITH_A_VOLUME: &str =
+    "  a: {type: OS::Nova::Server, properties: {security_groups: [default], user_data: '#!/bin/sh'}}
+  lb: {type: OS::Octavia::LoadBalancer}
+  disk: {type: OS::Cinder::VolumeAttachment, properties: {instance_uuid: {get_resource: a}}}";
+
+#[test]
+fn a_named_group_and_a_volume_need_the_operators_word() {
+    let mut stack = stack(FILTERED_WITH_A_VOLUME);
+    assert!(refusal(&stack).contains("t.yaml:5: disk attaches a volume as /dev/vdb"));
+    stack.bundle.cloud.as_mut().unwrap().devices.insert("/dev/vdb".into());
+    assert!(refusal(&stack).contains("t.yaml:3: the rules of the security group `default` are not known"));
+    stack.bundle.cloud.as_mut().unwrap().leaves_security_groups = true;
+    assert_eq!(unmanaged(&stack.compile().unwrap()), ["a: security_groups", "disk"]);
+
+    let mapped = |disk: &str| {
+        self::stack(&format!("  a: {{type: OS::Nova::Server, properties: {{block_device_mapping_v2: [{disk}]}}}}"))
+    };
+    assert!(mapped("{volume_id: v}, {device_name: vda}, {device_name: vdx, boot_index: 0}").compile().is_ok());
+    assert!(refusal(&mapped("{device_name: vdc}")).contains("--device /dev/vdc"));
+    assert!(refusal(&mapped("{boot_index: -1}")).contains("--device /dev/vdb"));
+}
+
+#[test]
+fn a_revision_from_before_the_cloud_was_stood_in_for_gets_no_new_step_node_or_refusal() {
+    let mut stack = stack(FILTERED_WITH_A_VOLUME);
+    stack.bundle.cloud = None;
+    stack.bundle.texts.retain(|path, _| path == "t.yaml");
+    let plan = stack.compile().unwrap().plan;
+    assert_eq!((Vec::from_iter(plan.steps.iter().map(|step| &*step.name)), plan.groups.len()), (vec!["a"], 1));
+}
+
+fn scaling(group: &str) -> Stack {
+    let policy = |name: &str, kind: &str, more: &str| {
+        format!(
+            "  {name}: {{type: OS::Heat::ScalingPolicy, properties: {{auto_scaling_group_id: {{get_resource: g}}, adjustment_type: {kind}, {more}}}}}\n"
+        )
+    };
+    let resources = [
+        format!(
+            "  g: {{type: OS::Heat::AutoScalingGroup, properties: {{resource: {{type: OS::Heat::Value, properties: {{value: 7}}}}, {group}}}}}\n"
+        ),
+        policy("up", "change_in_capacity", "scaling_adjustment: 2, cooldown: 60"),
+        policy("less", "percent_change_in_capacity", "scaling_adjustment: -10"),
+        policy("double", "percent_change_in_capacity", "scaling_adjustment: 110"),
+        policy("none", "exact_capacity", "scaling_adjustment: 0"),
+        "outputs: {o: {value: {get_attr: [g, outputs, value]}}}".into(),
+    ];
+    stack(&resources.concat())
+}
+
+/// Gives the names of the members afterwards.
+fn scale(stack: &mut Stack, policy: &str, seconds: i64) -> Result<String, String> {
+    let trigger = Trigger { policy: policy.into(), at: seconds * 1000 };
+    stack.bundle.memory =
+        super::super::remember(&stack.input(), None, [0; 32], Some(&trigger)).map_err(|problem| problem.message)?;
+    Ok(names(stack))
+}
+
+fn names(stack: &Stack) -> String {
+    let mut numbers: Vec<u32> =
+        stack.output().unwrap().as_object().unwrap().keys().map(|name| name.parse().unwrap()).collect();
+    numbers.sort();
+    format!("{numbers:?}")
+}
+
+#[test]
+fn a_policy_keeps_to_the_limits_and_the_cooldown_and_the_oldest_members_leave() {
+    let mut stack = scaling("min_size: 1, max_size: 6").after(None, 1).unwrap();
+    assert_eq!(scale(&mut stack, "up", 100).unwrap(), "[0, 1, 2]");
+    assert_eq!(scale(&mut stack, "less", 130).unwrap_err(), "g is in its cooldown for another 30s");
+    assert_eq!(scale(&mut stack, "less", 160).unwrap(), "[1, 2]");
+    assert_eq!(scale(&mut stack, "double", 160).unwrap(), "[1, 2, 3, 4]");
+    assert_eq!(scale(&mut stack, "double", 160).unwrap(), "[1, 2, 3, 4, 5, 6]");
+    assert!(scale(&mut stack, "up", 160).unwrap_err().contains("g would stay at 6"));
+
+    let mut stack = scaling("min_size: 1, max_size: 4").after(Some(&stack), 2).unwrap();
+    assert_eq!(names(&stack), "[3, 4, 5, 6]");
+    assert_eq!(scale(&mut stack, "none", 160).unwrap(), "[6]");
+    assert_eq!(
+        names(&scaling("min_size: 1, max_size: 4, desired_capacity: 2").after(Some(&stack), 3).unwrap()),
+        "[6, 7]"
+    );
+}
+
+#[test]
+fn a_chains_members_come_one_after_another_unless_it_is_concurrent() {
+    let waits = |concurrent: bool| {
+        let chain = format!(
+            "resources: [OS::Heat::Delay, OS::Heat::Delay], resource_properties: {{min_wait: 1}}, concurrent: {concurrent}"
+        );
+        let plan =
+            stack(&format!("  c: {{type: OS::Heat::ResourceChain, properties: {{{chain}}}}}")).compile().unwrap().plan;
+        Vec::from_iter(plan.steps.iter().map(|step| format!("{} {:?}", step.name, step.waits_for)))
+    };
+    assert_eq!([waits(false), waits(true)], [["c.0 []", "c.1 [0]"], ["c.0 []", "c.1 []"]]);
+}
+
+#[test]
+fn only_a_server_whose_alarm_leads_to_a_healing_workflow_is_replaced_and_nothing_waits_for_the_alarm() {
+    let healed = |action: &str| {
+        let plan = stack(&format!(
+            "  a: {{type: OS::Nova::Server}}
+  b: {{type: OS::Nova::Server}}
+  queue: {{type: OS::Zaqar::Queue}}
+  alarm: {{type: OS::Aodh::EventAlarm, properties: {{query: [{{field: traits.instance_id, value: {{get_resource: b}}}}], alarm_queues: [{{get_resource: queue}}]}}}}
+  cache: {{type: OS::Heat::TestResource, properties: {{wait_secs: 60, value: {{get_attr: [alarm, show]}}}}}}
+  workflow: {{type: OS::Mistral::Workflow, properties: {{tasks: [{{action: {action}}}]}}}}
+  trigger: {{type: OS::Zaqar::MistralTrigger, properties: {{queue_name: {{get_resource: queue}}, workflow_id: {{get_resource: workflow}}}}}}"
+        ));
+        let plan = plan.compile().unwrap().plan;
+        assert!(plan.steps.is_empty());
+        Vec::from_iter(plan.groups.iter().map(|group| group.replace_after))
+    };
+    assert_eq!(healed("heat.resources_mark_unhealthy"), [None, Some(Duration::from_secs(120))]);
+    assert_eq!(healed("std.email"), [None, None]);
+}
+
+#[test]
+fn all_unsupported_keys_of_cloud_config_are_named_at_once() {
+    let config = r##""#cloud-config\nmounts: []\nusers: [{name: a, inactive: true}]\nwrite_files: [{path: a, source: b}]\nswap: {}""##;
+    let stack = stack(&format!("  a: {{type: OS::Nova::Server, properties: {{user_data: {config}}}}}"));
+    assert!(refusal(&stack).ends_with("not supported: `mounts`, `swap`, `write_files.source`, `users.inactive`"));
+}
+
+#[test]
+fn a_file_with_a_dot_in_its_name_gives_a_stack_its_name_and_a_bad_output_is_a_warning() {
+    let files = [(
+        "1.1_web.yaml",
+        "resources: {v: {type: OS::Heat::Value, properties: {value: 1}}}\noutputs: {o: {value: {get_attr: [v, other]}}}",
+    )];
+    assert_refused(output(&files), "v has no attribute `other`");
+    let (compiled, recipe) = crate::compile(Stack::new(&files, &[]).input()).unwrap();
+    assert_eq!(
+        (&*compiled.name, &recipe.bind(&Default::default()).outputs().unwrap()[0].value),
+        ("1-1_web", &json!(null))
+    );
+}
