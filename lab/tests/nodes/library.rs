@@ -14,7 +14,7 @@ fn install(lab: &Lab, programs: &[&str]) {
     lab.sh(1, "chmod +x /opt/*");
 }
 
-fn reaches(lab: &Lab, node: usize, address: &str) -> bool {
+pub fn reaches(lab: &Lab, node: usize, address: &str) -> bool {
     lab.holds(node, &format!("timeout 2 bash -c ': </dev/tcp/{}'", address.replace(':', "/")))
 }
 

@@ -1,7 +1,10 @@
 //! Heat templates, on real nodes.
 
+mod cloud;
 mod deployments;
+mod leaving;
 mod servers;
+mod settings;
 
 use serde_json::json;
 
@@ -35,19 +38,19 @@ fn the_example_is_deployed_updated_shrunk_rolled_back_and_destroyed() {
     let settings = r#"{"name": "example", "masters": {"0": "n1", "1": "n2"}}"#;
     assert_eq!(lab.sh(4, "cat /etc/example/settings.json; stat -c %a /etc/example/url"), format!("{settings}\n600\n"));
     lab.run(&plan).ok().says("no changes");
-    lab.run(&deploy).ok().says("10 unchanged");
+    lab.run(&deploy).ok().says("14 unchanged");
 
     let published = || lab.sh(3, "curl -s $(cat /etc/example/url)");
     lab.run(&format!("{deploy} -p cluster_name=other"))
         .ok()
-        .says("2 changed, 8 unchanged")
+        .says("2 changed, 12 unchanged")
         .says("settings on n1: waiting: the batch of 1 is full");
     assert!(published().contains("other"));
     lab.run("rollback cluster").ok();
     assert_eq!(published().trim(), settings);
 
     lab.run(&format!("{deploy} -p racks=1 -p racks_to_remove=0")).ok();
-    lab.run(&format!("{deploy} -p racks=1 --reset-params")).ok().says("8 unchanged");
+    lab.run(&format!("{deploy} -p racks=1 --reset-params")).ok().says("11 unchanged");
     assert_eq!(outputs()["workers"], json!({"1": second}));
     lab.run("history cluster").ok().says("racks_to_remove=0");
     lab.run("status cluster").ok().says("rack_group.1.workers.0.server[0]");
