@@ -107,7 +107,7 @@ for folder in /data /var/lib/fluentd-*; do
   [ ! -d "$folder" ] || busybox touch "$folder/written"
 done
 trap exit TERM
-if [ -d /conf ]; then busybox nc -ll -p 2181 -e /bin/busybox echo 'Mode: standalone' & fi
+if [ -d /conf ]; then busybox nc -ll -p 2181 -e /bin/sh -c 'read -r command; echo Mode: standalone' & fi
 if [ -d /etc/coredns ]; then busybox httpd -f -p 8181 -h /www & fi
 if [ -d /etc/telegraf ]; then busybox httpd -f -p 9273 -h /www & fi
 if [ -d /var/lib/fluentd-logger ]; then busybox httpd -f -p 24221 -h /www & fi
