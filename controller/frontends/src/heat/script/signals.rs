@@ -15,7 +15,7 @@ pub fn command(handle: &str) -> String {
 }
 
 /// Where a node takes signals over HTTP. Only its own programs can reach that.
-const LISTENER: &str = "127.0.0.1:7471";
+const LISTENER: &str = "127.0.0.1:7472";
 
 /// A handle's URL. `secret` keeps the node's other users from signalling.
 pub fn url(handle: &str, secret: &str) -> String {
