@@ -3,7 +3,7 @@
 use crate::harness::Lab;
 
 /// Leaves two images of busybox in a registry on loopback, and none in podman.
-const REGISTRY: &str = r#"
+pub const REGISTRY: &str = r#"
     printf 'version: 0.1\nstorage: {filesystem: {rootdirectory: /var/lib/docker-registry}}\nhttp: {addr: "127.0.0.1:5000"}\n' >/etc/docker/registry/config.yml
     systemctl start docker-registry
     printf '[[registry]]\nlocation = "127.0.0.1:5000"\ninsecure = true\n' >/etc/containers/registries.conf.d/local.conf

@@ -53,6 +53,10 @@ pub fn arrange(built: &Built) -> Result<IndexMap<Path, Slot>, Problem> {
             Work::Wait { .. } | Work::Pause { .. } => IndexSet::new(),
         };
         let mut after = step.after.clone();
+        if matches!(step.work, Work::Native(_)) {
+            // It stands for several resources, so it has none of their dependencies.
+            after.waits_for.extend(reads.iter().cloned());
+        }
         if matches!(step.work, Work::Boot { .. } | Work::Deploy { .. }) {
             // A script may talk to any server, so every firewall must know of its own first.
             let known = |name: &str| built.steps.get_key_value(name).map(|(path, _)| path.clone());

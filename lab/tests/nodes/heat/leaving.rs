@@ -56,3 +56,26 @@ fn its_services_stop_and_no_other_stack_takes_it_until_it_is_released_or_enrols_
     lab.enrol(2, "role=wiped");
     assert!(lab.run("nodes --json").json()[1]["reserved_for"].is_null());
 }
+
+const WITH_CONTAINERS: &str = r##"
+resources:
+  server:
+    type: OS::Nova::Server
+    properties:
+      user_data: |
+        #!/bin/sh -e
+        podman start theirs
+        podman run --detach --name own --network host --stop-timeout 0 127.0.0.1:5000/app:1 /bin/busybox sleep 1000
+"##;
+
+#[test]
+fn its_containers_stop_and_only_those_that_it_has_created_are_removed() {
+    let lab = Lab::new(1);
+    lab.sh(1, crate::containers::REGISTRY);
+    // Times are compared in whole seconds.
+    lab.sh(1, "podman create --name theirs --network host --stop-timeout 0 127.0.0.1:5000/app:1 /bin/busybox sleep 1000; sleep 1");
+    deploy(&lab, WITH_CONTAINERS, "").ok();
+    assert_eq!(lab.sh(1, "podman ps --format '{{.Names}}' | sort | xargs"), "own theirs\n");
+    lab.run("destroy app --yes").ok();
+    assert_eq!(lab.sh(1, "podman ps --quiet; podman ps --all --format '{{.Names}}'"), "theirs\n");
+}

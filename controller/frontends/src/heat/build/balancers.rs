@@ -23,11 +23,19 @@ pub(super) struct Declared {
     pools: BTreeMap<String, Pool>,
 }
 
+impl Declared {
+    pub(super) fn has_balancer(&self, id: &str) -> bool {
+        self.hosts.contains_key(id)
+    }
+}
+
 struct DeclaredListener {
     at: Location,
     host: Path,
     port: usize,
     settings: Map,
+    /// A list of ranges, or a gap.
+    clients: Value,
     pool: Option<String>,
 }
 
@@ -104,15 +112,13 @@ impl Builder<'_> {
             }
         };
         let port = properties.require("protocol_port")?.count("protocol_port", 0, 1..=65_535)?;
-        let clients = properties.typed("allowed_cidrs", Type::List)?;
-        let clients = clients
-            .list()
-            .map_or(clients.clone(), |ranges| ranges.iter().filter(|range| range.is_true()).cloned().collect());
+
         let listener = DeclaredListener {
             at: definition.at.clone(),
             host,
             port,
-            settings: known([("port", number(port)), ("mode", mode.into()), ("clients", clients)]),
+            settings: known([("port", number(port)), ("mode", mode.into())]),
+            clients: properties.typed("allowed_cidrs", Type::List)?,
             pool: Some(properties.text("default_pool", "")?).filter(|pool| !pool.is_empty()),
         };
         self.balancing.listeners.insert(self.id(&definition.path), listener);
@@ -157,11 +163,11 @@ impl Builder<'_> {
             address,
             port: properties.count("protocol_port", 0, 1..=65_535)?,
         };
-        let is_up = properties.raw("admin_state_up").is_null() || properties.boolean("admin_state_up")?;
+
         let Some(pool) = self.balancing.pools.get_mut(&properties.text("pool", "")?) else {
             return Ok(self.unmanaged(definition));
         };
-        if is_up && properties.number("weight", 1.0, 0.0..=256.0)? > 0.0 {
+        if properties.number("weight", 1.0, 0.0..=256.0)? > 0.0 {
             pool.members.push(member);
         }
         self.ignore_all_but(definition, "pool address protocol_port subnet admin_state_up");
@@ -192,15 +198,18 @@ impl Builder<'_> {
     pub(super) fn balancers(&self) -> Result<Balancers, Stop> {
         let mut balancers = Balancers::new();
         let no_pool = Pool::default();
-        for DeclaredListener { at, host, port, settings, pool } in self.balancing.listeners.values() {
+        for DeclaredListener { at, host, port, settings, clients, pool } in self.balancing.listeners.values() {
             let pool = pool.as_ref().and_then(|pool| self.balancing.pools.get(pool)).unwrap_or(&no_pool);
             let servers =
                 Vec::from_iter(pool.members.iter().filter_map(|member| Some((member.server.clone()?, member.port))));
             let ports: IndexSet<_> = pool.members.iter().map(|member| member.port).collect();
-            let on_first_port =
-                Vec::from_iter(pool.members.iter().filter(|member| Some(&member.port) == ports.first()));
+            let on_port = |port: usize| pool.members.iter().filter(move |member| member.port == port);
+            let who_has = |port: &usize| {
+                BTreeSet::from_iter(on_port(*port).map(|member| (&member.server, member.address.text())))
+            };
+            let on_first_port = Vec::from_iter(ports.first().into_iter().flat_map(|first| on_port(*first)));
             let listeners = balancers.entry(host.clone()).or_default();
-            let conflict = if on_first_port.len() * ports.len() != pool.members.len() {
+            let conflict = if ports.iter().map(who_has).collect::<BTreeSet<_>>().len() > 1 {
                 Some("every member of its pool must have the same ports".into())
             } else if listeners.iter().any(|other| other.port == *port) || servers.contains(&(host.clone(), *port)) {
                 Some(format!("the port {port} is taken on the balancer's node"))
@@ -211,6 +220,10 @@ impl Builder<'_> {
                 return Err(at.problem(format!("{conflict}; {LEAVE_THEM}")).into());
             }
             let mut settings = Map::from_iter(settings.clone().into_iter().chain(pool.settings.clone()));
+            let admitted = |ranges: &[Value]| {
+                ranges.iter().filter(|range| range.is_true()).flat_map(|range| self.admitted_by(range)).collect()
+            };
+            settings.insert("clients".into(), clients.list().map_or(clients.clone(), admitted));
             settings.insert("backends".into(), on_first_port.iter().map(|member| member.address.clone()).collect());
             if !ports.is_empty() {
                 settings.insert("backend_port".into(), ports.into_iter().map(number).collect());

@@ -55,6 +55,10 @@ fn types() -> impl Iterator<Item = String> {
     TYPES.iter().flat_map(|(service, types)| types.split(' ').map(move |kind| format!("{service}::{kind}")))
 }
 
+fn is_switched_off(Definition { properties, .. }: &Definition) -> Result<bool, Stop> {
+    Ok(!properties.raw("admin_state_up").is_null() && !properties.boolean("admin_state_up")?)
+}
+
 impl Builder<'_> {
     pub(super) fn cloud(&mut self, definition: &Definition) -> Result<Resource, Stop> {
         let Definition { kind, at, name, .. } = definition;
@@ -82,6 +86,7 @@ impl Builder<'_> {
             ("OS::Neutron::SecurityGroup", _) if filters => self.security_group(definition),
             ("OS::Neutron::SecurityGroupRule", _) if filters => self.security_group_rule(definition),
             ("AWS::EC2::SecurityGroup", _) if filters => self.aws_security_group(definition),
+            (_, Some(_)) if is_switched_off(definition)? => Ok(self.unmanaged(definition)),
             (_, Some("LoadBalancer")) => self.load_balancer(definition),
             (_, Some("Listener")) => self.listener(definition),
             (_, Some("Pool")) => self.pool(definition),
@@ -108,7 +113,7 @@ impl Builder<'_> {
             (_, name @ Value::Text(_)) if kind == "OS::Nova::KeyPair" => name,
             _ => self.id(path).into(),
         };
-        let name = Some(properties.raw("name")).filter(Value::is_true).map(|name| ("name".into(), name));
-        definition.resource(reference, Attributes::Partial(name.into_iter().collect()))
+        let given = ["name", "cidr"].into_iter().map(|key| (key.into(), properties.raw(key)));
+        definition.resource(reference, Attributes::Partial(given.filter(|(_, value)| value.is_true()).collect()))
     }
 }

@@ -182,7 +182,7 @@ pub fn build(program: &Program, knowledge: &Knowledge) -> Result<Built, Problem>
         scaling_groups: BTreeMap::new(),
         unnamed_volumes: BTreeMap::new(),
     };
-    builder.built.outputs = builder.top()?;
+    builder.built.outputs = builder.top()?.into_iter().collect();
     match builder.finish() {
         Err(Stop::Problem(problem)) => Err(problem),
         Ok(()) | Err(Stop::Unset) => Ok(builder.built),

@@ -32,6 +32,8 @@ impl Builder<'_> {
     pub(super) fn port(&mut self, definition: &Definition) -> Result<Resource, Stop> {
         let properties = &definition.properties;
         let id = self.id(&definition.path);
+        // A server may have it by its name. One that has it by its id replaces this link.
+        self.link(&id.as_str().into(), &properties.raw("name"));
         let fixed = properties.raw("fixed_ips");
         let fixed = fixed.list().unwrap_or_default();
         let subnet = fixed.iter().flat_map(|item| ["subnet", "subnet_id"].map(|key| item.get(key))).flatten().next();

@@ -1,6 +1,6 @@
 //! Security groups. Their ingress rules become the `firewall` module on each server that is in one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use indexmap::IndexMap;
@@ -22,11 +22,11 @@ const PORT_PROTOCOLS: [&str; 3] = ["tcp", "udp", "sctp"];
 pub(super) struct Declared {
     /// The rules of each group, by its id. That of a group from an environment is its name.
     rules: BTreeMap<String, Vec<Rule>>,
-    ids_by_name: BTreeMap<String, String>,
+    ids_by_name: BTreeMap<String, Vec<String>>,
     /// From SecurityGroupRule resources, each with the group as it is named.
     further_rules: Vec<(String, Rule)>,
-    /// The id of a server or a port, its `security_groups`, and where it is declared.
-    holders: Vec<(String, Value, Location)>,
+    /// The servers and the ports.
+    holders: Vec<Definition>,
     /// The ranges of the template's own subnets, which no node's address is in.
     subnets: Vec<IpNet>,
 }
@@ -62,13 +62,22 @@ impl Rule {
             other => other.to_owned(),
         };
         // For ICMP they would be a type and a code, which the module does not tell apart.
-        let has_ports = PORT_PROTOCOLS.contains(&protocol.as_str()) && given.raw(lowest).is_true();
-        let ports = if has_ports {
-            let lowest = given.count(lowest, 1, 0..=65_535)?;
+        let is_given = |key| !matches!(given.raw(key).text(), Some("")) && !given.raw(key).is_null();
+        let ports = if PORT_PROTOCOLS.contains(&protocol.as_str()) && (is_given(lowest) || is_given(highest)) {
+            if !is_given(lowest) {
+                return Err(given.problem(highest, format_args!("needs `{lowest}`")).into());
+            }
+            let lowest = given.count(lowest, 1, 0..=65_535)?.max(1);
             Some((lowest, given.count(highest, lowest as u32, lowest as u32..=65_535)?))
         } else {
             None
         };
+        if matches!(&from, Source::Range(Value::Gap(gap)) if !gap.reads.is_empty()) {
+            return Err(given
+                .at
+                .problem("a rule cannot read a deployment, since the firewall comes before every script")
+                .into());
+        }
         Ok(Self { at: given.at.clone(), protocol, ports, from })
     }
 
@@ -118,8 +127,9 @@ impl Builder<'_> {
     fn add_security_group(&mut self, definition: &Definition, rules: Vec<Rule>) -> Resource {
         let id = self.id(&definition.path);
         self.security.rules.insert(id.clone(), rules);
-        let name = definition.properties.raw("name");
-        self.security.ids_by_name.extend(name.text().map(|name| (name.into(), id.clone())));
+        if let Some(name) = definition.properties.raw("name").text() {
+            self.security.ids_by_name.entry(name.into()).or_default().push(id.clone());
+        }
         definition.resource(id, Attributes::Partial(Map::new()))
     }
 
@@ -164,14 +174,21 @@ impl Builder<'_> {
         if self.program.cloud.as_ref().is_none_or(|options| options.leaves_security_groups) {
             return "";
         }
-        let groups = definition.properties.raw("security_groups");
-        self.security.holders.push((self.id(&definition.path), groups, definition.at.clone()));
+        self.security.holders.push(definition.clone());
         "security_groups"
     }
 
     /// The id of a group that the template or an environment defines.
     fn find_group(&mut self, given: &str, at: &Location) -> Result<String, Stop> {
-        let id = self.security.ids_by_name.get(given).map_or(given, String::as_str).to_owned();
+        let id = match self.security.ids_by_name.get(given).map(Vec::as_slice) {
+            None => given.to_owned(),
+            Some([id]) => id.clone(),
+            Some(_) => {
+                return Err(at
+                    .problem(format!("several security groups are named `{given}`; use `get_resource`"))
+                    .into());
+            }
+        };
         if !self.security.rules.contains_key(&id) {
             let Some(node) = self.program.environment.security_groups.get(given) else {
                 // A group that lacked a parameter has not been made.
@@ -187,12 +204,20 @@ impl Builder<'_> {
     fn group_members(&mut self) -> Result<IndexMap<String, Vec<Path>>, Stop> {
         let mut members = IndexMap::<_, Vec<_>>::new();
         let has_default = self.program.environment.security_groups.contains_key("default");
-        let with_ports: Vec<_> =
-            self.security.holders.iter().filter_map(|(id, ..)| self.built.links.get(id).cloned()).collect();
-        for (holder, groups, at) in std::mem::take(&mut self.security.holders) {
-            let Some(server) = self.built.server_behind(&holder).cloned() else { continue };
+        let holders = std::mem::take(&mut self.security.holders);
+        let ports = holders.iter().filter(|holder| !self.built.servers.contains_key(&holder.path));
+        let with_ports =
+            BTreeSet::from_iter(ports.filter_map(|port| self.built.server_behind(&self.id(&port.path)).cloned()));
+        for holder in &holders {
+            let (groups, at) = (holder.properties.raw("security_groups"), &holder.at);
+            let Some(server) = self.built.server_behind(&self.id(&holder.path)).cloned() else {
+                if groups.is_true() {
+                    self.ignore(holder, "security_groups, since it leads to no server");
+                }
+                continue;
+            };
             if let Some(gap) = Gap::of([&groups]) {
-                return Err(Stop::because(&gap, "its security groups", &at));
+                return Err(Stop::because(&gap, "its security groups", at));
             }
             let mut names =
                 Vec::from_iter(groups.list().into_iter().flatten().filter(|name| name.is_true()).map(python::text));
@@ -201,11 +226,11 @@ impl Builder<'_> {
                     .problem(format!("the property `security_groups` must be a list, and is {}", groups.kind()))
                     .into());
             }
-            if names.is_empty() && has_default && !with_ports.contains(&holder) {
+            if names.is_empty() && has_default && !with_ports.contains(&holder.path) {
                 names.push("default".into());
             }
             for name in names {
-                members.entry(self.find_group(&name, &at)?).or_default().push(server.clone());
+                members.entry(self.find_group(&name, at)?).or_default().push(server.clone());
             }
         }
         Ok(members)
@@ -213,7 +238,7 @@ impl Builder<'_> {
 
     /// A range that takes in one of the template's subnets takes in the nodes, which are on that subnet in the template's
     /// eyes. A range that is no more than such a subnet means nothing else.
-    fn admitted_by(&self, range: &Value) -> Vec<Value> {
+    pub(super) fn admitted_by(&self, range: &Value) -> Vec<Value> {
         let Some(given) =
             range.text().and_then(|text| text.parse().ok().or(text.parse::<IpAddr>().ok().map(IpNet::from)))
         else {

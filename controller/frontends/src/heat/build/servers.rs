@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use indexmap::IndexSet;
 use stoker_model::digest;
 use stoker_model::problem::{Location, Problem};
 use stoker_plan::Machine;
@@ -75,8 +74,9 @@ impl Builder<'_> {
         let mut networks = Vec::new();
         for network in properties.each("networks")? {
             ports.extend(Some(network.raw("port")).filter(Value::is_true));
-            if network.raw("fixed_ip").is_true() {
-                self.ignore(definition, "networks.fixed_ip");
+            for key in ["fixed_ip", "port_extra_properties", "tag"].into_iter().filter(|key| network.raw(key).is_true())
+            {
+                self.ignore(definition, &format!("networks.{key}"));
             }
             self.link(&network.raw("floating_ip"), &id.as_str().into());
             networks
@@ -102,6 +102,10 @@ impl Builder<'_> {
         let mut resource =
             definition.resource(id, Attributes::Server { known, networks, address, port: ports.swap_remove(0) });
         let user_data = self.text_of(properties.typed("user_data", Type::String)?);
+        if self.program.cloud.is_some() && user_data.sketch().is_some_and(|text| text.trim_start().starts_with("#ps1"))
+        {
+            return Err(properties.problem("user_data", "is for Windows, which Stoker does not support").into());
+        }
         let files = properties.typed("personality", Type::Json)?;
         if (user_data.is_true() || files.is_true()) && definition.external_id.is_none() {
             self.note_user_data(definition, &user_data);
@@ -143,19 +147,13 @@ impl Builder<'_> {
         self.built.user_data.insert(definition.path.clone(), first);
     }
 
-    /// For the servers that have scripts.
+    /// A server without scripts has the step too. Otherwise it would leave when an update drops its last one.
     pub(super) fn add_occupation(&mut self) {
-        let mut scripted = IndexSet::new();
-        for step in self.built.steps.values() {
-            match &step.work {
-                Work::Boot { server, .. } => scripted.extend([server]),
-                Work::Deploy { members, .. } => scripted.extend(members.iter().map(|member| &member.server)),
-                _ => {}
-            }
-        }
         // One that is only named goes on as it was when the stack has gone.
-        let is_taken = |server: &&Path| !self.built.servers[*server].machine.only_by_name;
-        let servers = Vec::from_iter(scripted.into_iter().filter(is_taken).cloned());
+        let is_taken = |(path, server): &(&Path, &Server)| {
+            !server.machine.only_by_name && !self.balancing.has_balancer(&self.id(path))
+        };
+        let servers = Vec::from_iter(self.built.servers.iter().filter(is_taken).map(|(path, _)| path.clone()));
         if let Some(first) = servers.first().filter(|_| self.program.cloud.is_some()) {
             let step = Step::new(&self.built.servers[first].at, Frontier::default(), Work::Occupy(servers));
             self.add_step(&SERVERS.into(), step);

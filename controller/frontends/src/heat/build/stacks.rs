@@ -25,13 +25,12 @@ const PROJECT: &str = "stoker";
 type Outputs = IndexMap<String, Result<Value, Problem>>;
 
 impl<'a> Builder<'a> {
-    pub(super) fn top(&mut self) -> Result<Vec<(String, Result<Value, Problem>)>, Problem> {
+    pub(super) fn top(&mut self) -> Result<Outputs, Problem> {
         let main = &self.program.main;
         let name = self.program.name.to_string();
         let place = Place { name, id: self.id(""), templates: vec![main.path.clone()], ..Place::default() };
         let mut scope = self.scope(main.clone(), self.program.parameters.clone(), &place);
-        let outputs = self.stack(&mut scope, &place, &Frontier::default(), false)?;
-        Ok(outputs.into_iter().collect())
+        self.stack(&mut scope, &place, &Frontier::default(), false)
     }
 
     fn scope(&mut self, template: Arc<Template>, mut parameters: BTreeMap<String, Value>, place: &Place) -> Scope<'a> {

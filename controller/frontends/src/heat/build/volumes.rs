@@ -9,12 +9,18 @@ use crate::heat::value::Value;
 impl Builder<'_> {
     /// `server` and `device` name the properties that hold those.
     pub(super) fn attach_volume(&mut self, definition: &Definition, server: &str, device: &str) -> Result<(), Stop> {
+        if self.program.cloud.is_none() {
+            return Ok(());
+        }
         let properties = &definition.properties;
         Ok(self.require_device(definition, &python::text(&properties.raw(server)), &properties.text(device, "")?)?)
     }
 
     /// The disks of a server's `block_device_mapping`, apart from the one that it boots from.
     pub(super) fn map_block_devices(&mut self, definition: &Definition) -> Result<(), Stop> {
+        if self.program.cloud.is_none() {
+            return Ok(());
+        }
         let properties = &definition.properties;
         for mapping in [properties.each("block_device_mapping")?, properties.each("block_device_mapping_v2")?].concat()
         {
@@ -37,7 +43,6 @@ impl Builder<'_> {
 
     /// Without a name, the device is the server's next from `/dev/vdb` on, as with Nova.
     fn require_device(&mut self, definition: &Definition, server: &str, name: &str) -> Result<(), Problem> {
-        let Some(options) = &self.program.cloud else { return Ok(()) };
         let device = match name.trim_start_matches("/dev/") {
             "" => {
                 let earlier = self.unnamed_volumes.entry(server.into()).or_default();
@@ -46,7 +51,7 @@ impl Builder<'_> {
             }
             name => format!("/dev/{name}"),
         };
-        if options.devices.contains(&device) {
+        if self.program.cloud.iter().any(|options| options.devices.contains(&device)) {
             return Ok(());
         }
         Err(definition.at.problem(format!(

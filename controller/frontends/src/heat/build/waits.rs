@@ -36,7 +36,7 @@ impl Builder<'_> {
         Ok(definition.resource(self.means_to_signal(path, url), Attributes::Known(known([]))))
     }
 
-    /// On every server with scripts, since any may be the one that has been given a URL.
+    /// On every server, since any may be the one that has been given a URL.
     pub(super) fn add_signal_listener(&mut self) {
         let Some(Step { at, work: Work::Occupy(servers), .. }) = self.built.steps.get(SERVERS) else { return };
         if !self.signal_urls.is_empty() {

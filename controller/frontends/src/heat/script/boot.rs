@@ -29,7 +29,7 @@ fn read(text: &str, is_sketch: bool) -> Result<UserData, String> {
         let name = if filename.is_empty() { format!("part-{number:03}") } else { filename };
         let first = text.trim_start().lines().next().unwrap_or_default().trim_end().to_lowercase();
         let is = |kind: &str, mark: &str| subtype == kind || first.starts_with(mark);
-        let unsupported = ["#include", "#cloud-config-", "#part-handler", "#upstart-job", "#ps1", "## template:"]
+        let unsupported = ["#include", "#cloud-config-", "#part-handler", "#upstart-job", "## template:"]
             .into_iter()
             .find(|mark| first.starts_with(mark));
         match unsupported {

@@ -1,13 +1,15 @@
 # shellcheck shell=sh disable=SC2154
 # The server leaves its node. Stops what its scripts have started, and deletes the files that its user data has made.
-end_watch
+
+# A script that was cut off has not noted what it started. After an hour, too much of what is new may be somebody else's.
+[ -z "$(find "$server/before" -mmin -60 2>/dev/null)" ] || end_watch
 touch "$server/started" 2>/dev/null || exit 0
 
 # The machine needs these, even if a script happened to be what started them.
 is_spared() {
   case $1 in
-    ssh* | systemd-* | dbus* | stoker-* | user@* | user-runtime-dir@* | *getty* | polkit* | cloud-* | NetworkManager* | networking.* | \
-      nftables.* | firewalld.* | ufw.* | iptables.*) return 0 ;;
+    ssh* | systemd-* | dbus* | stoker-* | user@* | user-runtime-dir@* | *getty* | polkit* | cloud-* | NetworkManager* | network.* | networking.* | \
+      ifup@* | wg-quick@* | nftables.* | firewalld.* | ufw.* | iptables.* | ip6tables.* | netfilter-persistent.*) return 0 ;;
     *) return 1 ;;
   esac
 }
@@ -26,10 +28,16 @@ end_processes() {
 
 noted() { sed -n "s/^$1 //p" "$server/started" | sort -u; }
 
+# A script may have started a container that the node had before, as by starting its engine.
+is_own() {
+  created=$($1 inspect --format '{{json .Created}}' "$2" | tr -d '"')
+  [ -n "$created" ] && [ "$(date -d "$created" +%s)" -ge "$(cat "$server/since")" ]
+}
+
 # Containers come first, since their engine may be among the units.
 for engine in docker podman; do
   for container in $(noted $engine); do
-    if $engine stop "$container" >/dev/null 2>&1; then
+    if $engine stop "$container" >/dev/null 2>&1 && is_own $engine "$container"; then
       $engine rm --force "$container" >/dev/null 2>&1 || true
       echo "removed the container $container"
     fi

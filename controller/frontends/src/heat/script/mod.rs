@@ -51,7 +51,7 @@ fn start(Folders { stack, step, handles }: &Folders) -> String {
 /// Makes the folder in which a server's scripts note what they start. Its `undo` stops all that.
 pub fn occupy(folders: &Folders) -> Scripts {
     Scripts {
-        run: start(folders) + "private \"$server\"\n",
+        run: start(folders) + "private \"$server\"\n[ -e \"$server/since\" ] || date +%s | store \"$server/since\"\n",
         undo: start(folders) + include_str!("leave.sh"),
         ..Scripts::default()
     }

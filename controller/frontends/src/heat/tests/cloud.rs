@@ -184,7 +184,7 @@ fn only_a_server_whose_alarm_leads_to_a_healing_workflow_is_replaced_and_nothing
   trigger: {{type: OS::Zaqar::MistralTrigger, properties: {{queue_name: {{get_resource: queue}}, workflow_id: {{get_resource: workflow}}}}}}"
         ));
         let plan = plan.compile().unwrap().plan;
-        assert!(plan.steps.is_empty());
+        assert_eq!(Vec::from_iter(plan.steps.iter().map(|step| &*step.name)), ["stoker.servers"]);
         Vec::from_iter(plan.groups.iter().map(|group| group.replace_after))
     };
     assert_eq!(healed("heat.resources_mark_unhealthy"), [None, Some(Duration::from_secs(120))]);
@@ -210,4 +210,91 @@ fn a_file_with_a_dot_in_its_name_gives_a_stack_its_name_and_a_bad_output_is_a_wa
         (&*compiled.name, &recipe.bind(&Default::default()).outputs().unwrap()[0].value),
         ("1-1_web", &json!(null))
     );
+}
+
+fn with_rule(rule: &str, more: &str) -> Stack {
+    stack(&format!(
+        "  own: {{type: OS::Neutron::SecurityGroup, properties: {{name: web, rules: [{rule}]}}}}
+  port: {{type: OS::Neutron::Port, properties: {{name: by-name, security_groups: [web]}}}}
+  a: {{type: OS::Nova::Server, properties: {{networks: [{{port: by-name}}], user_data_format: SOFTWARE_CONFIG}}}}
+{more}"
+    ))
+}
+
+#[test]
+fn a_rule_with_an_odd_range_of_ports_never_opens_them_all() {
+    let from_zero = with_rule("{protocol: tcp, port_range_min: 0, port_range_max: 1024}", "");
+    assert_eq!(rules(&from_zero), ["ip saddr 0.0.0.0/0 tcp dport { 1-1024 } accept"]);
+    assert!(refusal(&with_rule("{protocol: udp, port_range_max: 53}", "")).contains("needs `port_range_min`"));
+}
+
+#[test]
+fn a_rule_may_read_a_subnet_and_no_deployment_and_its_group_must_be_the_only_one_of_its_name() {
+    let subnet = "  net: {type: OS::Neutron::Subnet, properties: {cidr: 10.0.0.0/24}}";
+    assert_eq!(rules(&with_rule("{remote_ip_prefix: {get_attr: [net, cidr]}}", subnet)), ["ip saddr 192.0.2.1 accept"]);
+
+    let deployment = "  b: {type: OS::Nova::Server, properties: {user_data_format: SOFTWARE_CONFIG}}
+  c: {type: OS::Heat::SoftwareConfig, properties: {group: script, config: 'true', outputs: [{name: range}]}}
+  d: {type: OS::Heat::SoftwareDeployment, properties: {config: {get_resource: c}, server: {get_resource: b}}}";
+    let late = with_rule("{remote_ip_prefix: {get_attr: [d, range]}}", deployment);
+    assert!(refusal(&late).contains("a rule cannot read a deployment"));
+
+    let twin = "  twin: {type: OS::Neutron::SecurityGroup, properties: {name: web}}";
+    assert!(refusal(&with_rule("", twin)).contains("several security groups are named `web`"));
+}
+
+#[test]
+fn the_groups_of_a_port_without_a_server_are_listed() {
+    let spare = with_rule("", "  spare: {type: OS::Neutron::Port, properties: {security_groups: [web]}}");
+    assert_eq!(unmanaged(&spare.compile().unwrap()), ["spare: security_groups, since it leads to no server"]);
+}
+
+#[test]
+fn a_server_without_scripts_keeps_the_step_whose_removal_stops_its_services() {
+    let plan = stack("  a: {type: OS::Nova::Server}").compile().unwrap().plan;
+    assert_eq!(Vec::from_iter(plan.steps.iter().map(|step| &*step.name)), ["stoker.servers"]);
+}
+
+fn balanced(listener: &str, second_port: u16) -> Stack {
+    let member = |server: &str, port: u16| {
+        format!(
+            "  {server}: {{type: OS::Nova::Server}}
+  member_{server}:
+    type: OS::Octavia::PoolMember
+    properties: {{pool: {{get_resource: pool}}, address: {{get_attr: [{server}, first_address]}}, protocol_port: {port}}}\n"
+        )
+    };
+    stack(&format!(
+        "  net: {{type: OS::Neutron::Subnet, properties: {{cidr: 10.0.0.0/24}}}}
+  lb: {{type: OS::Octavia::LoadBalancer}}
+  listener:
+    type: OS::Octavia::Listener
+    properties: {{loadbalancer: {{get_resource: lb}}, protocol: TCP, protocol_port: 80, {listener}}}
+  pool: {{type: OS::Octavia::Pool, properties: {{listener: {{get_resource: listener}}}}}}\n{}{}",
+        member("a", 8080),
+        member("b", second_port)
+    ))
+}
+
+#[test]
+fn a_pool_with_differing_ports_is_refused_and_a_listener_that_is_switched_off_is_left_out() {
+    assert!(refusal(&balanced("", 8081)).contains("every member of its pool must have the same ports"));
+    let has_haproxy = |stack: Stack| stack.compile().unwrap().plan.steps.iter().any(|step| &*step.name == "lb.haproxy");
+    assert!(has_haproxy(balanced("admin_state_up: true", 8080)));
+    assert!(!has_haproxy(balanced("admin_state_up: false", 8080)));
+}
+
+#[test]
+fn a_listener_that_admits_the_templates_subnet_admits_the_nodes() {
+    let (compiled, recipe) = crate::compile(balanced("allowed_cidrs: [10.0.0.0/24]", 8080).input()).unwrap();
+    let position = compiled.plan.steps.iter().position(|step| &*step.name == "lb.haproxy").unwrap();
+    let members = members(&compiled);
+    let context = stoker_plan::RenderContext { members: members.clone(), ..Default::default() };
+    let host = &members[compiled.plan.steps[position].groups[0]][0];
+    let Some(Work::Apply(step)) = recipe.bind(&context).step(position, host).unwrap().work else { panic!("no step") };
+    let Form::Content(config) = &step.files.iter().find(|file| file.path.ends_with("haproxy.cfg")).unwrap().form else {
+        panic!("no text")
+    };
+    let config = String::from_utf8_lossy(config.as_ref());
+    assert!(config.contains("src 192.0.2.1 192.0.2.2 192.0.2.3") && !config.contains("10.0.0.0"), "{config}");
 }

@@ -129,7 +129,7 @@ fn a_step_waits_for_what_it_reads_but_not_for_user_data() {
     assert_eq!(
         Vec::from_iter(shown),
         [
-            "stoker.servers on [1, 0] after []",
+            "stoker.servers on [0, 1] after []",
             "a on [1] after []",
             "wait on [1] after []",
             "first on [0] after []",
