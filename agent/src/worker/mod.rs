@@ -49,6 +49,7 @@ struct Active {
 #[derive(Default)]
 struct Rescue {
     resumed: bool,
+    resume_error: Option<anyhow::Error>,
     rebooting_since: Option<Instant>,
 }
 
@@ -266,9 +267,11 @@ impl<H: Host> Worker<H> {
             }
             (Some(job), reboot, previous) if (reboot.is_some() || previous.is_some()) && !rescue.resumed => {
                 rescue.resumed = true;
-                self.host.start_unit(id, &job, true).await.map_err(|error| vanished(id, entry, Some(error)))
+                // systemd may have started the unit though its answer was lost. The next look shows that.
+                rescue.resume_error = self.host.start_unit(id, &job, true).await.err();
+                Ok(())
             }
-            _ => Err(vanished(id, entry, None)),
+            _ => Err(vanished(id, entry, rescue.resume_error.take())),
         }
     }
 }
