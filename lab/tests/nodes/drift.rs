@@ -32,7 +32,7 @@ fn drift_is_repaired_automatically_if_the_stack_says_so() {
     lab.run("status app --wait").ok();
     lab.sh(1, "systemctl stop app");
     lab.await_that(1, "systemctl is-active app");
-    lab.run("history app").says("repair").says("on n1, /etc/app.conf was changed").says("on n1, app.service is down");
+    lab.run("history app").says("repair").says("on n1, /etc/app.conf was deleted").says("on n1, app.service is down");
 }
 
 #[test]
@@ -46,11 +46,10 @@ fn a_large_folder_arrives_whole_its_drift_is_seen_and_it_is_taken_off_again() {
     // Only then does the agent rely on inotify.
     lab.await_that(1, "test $(grep -h '^inotify' /proc/$(pgrep -o stoker-agent)/fdinfo/* | wc -l) -gt 8");
     lab.sh(1, "rm /srv/tree/1/8; mv /srv/tree/2 /srv/tree/moved; cp -a /srv/tree/moved /srv/tree/2");
-    let await_drift =
-        |path: &str| until(path, || lab.run("status app").stdout.contains(&format!("{path} was changed")));
-    await_drift("/srv/tree/1/8");
+    let await_drift = |drift: &str| until(drift, || lab.run("status app").stdout.contains(drift));
+    await_drift("/srv/tree/1/8 was deleted");
     lab.sh(1, "rm -r /srv/tree/moved; echo >>/srv/tree/2/9");
-    await_drift("/srv/tree/2/9");
+    await_drift("/srv/tree/2/9 was changed");
 
     lab.run("destroy app --yes").ok();
     assert!(lab.holds(1, "test ! -e /srv/tree"));

@@ -12,7 +12,7 @@ use stoker_model::step::{Archive, Step};
 
 use super::applying::{Applying, off_thread};
 use super::declared::Declared;
-use super::file::SharedDigests;
+use super::file::{SharedDigests, describe_drift};
 use super::impact::{Comparison, Effect, Impact};
 use super::interface::{Inspecting, Phase, Resource, change};
 use crate::archives::{self, Manifest, Owner, Staging};
@@ -82,7 +82,7 @@ pub fn drift(step: &Step, observed: Observed) -> Vec<String> {
         Difference::NotUnpacked => vec![archive.path.clone().into()],
         Difference::Changed(paths) => paths,
     });
-    changed.map(|path| format!("{} was changed", path.display())).collect()
+    changed.map(|path| describe_drift(path.display(), &path)).collect()
 }
 
 fn content_of(archive: &Archive) -> (String, u32) {

@@ -1,7 +1,8 @@
 //! A step's files, and those that define its repositories and services. The work on each path is in [`crate::files`].
 
 use std::collections::{BTreeMap, BTreeSet};
-
+use std::fmt::Display;
+use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use anyhow::Context;
@@ -80,11 +81,16 @@ impl KnownDrift {
             let matching = observe(key, &step, ledger, digests).await?;
             let wanted = files::wanted(key, &step, ledger).into_iter().zip(matching);
             let changed = wanted.filter(|(wanted, matches)| !matches && !wanted.file.initial);
-            drift = changed.map(|(wanted, _)| format!("{} was changed", wanted.owned.input_key())).collect();
+            drift = changed.map(|(wanted, _)| describe_drift(wanted.owned.input_key(), &wanted.owned.path)).collect();
         }
         self.0.lock().insert(key.clone(), Known { ledger: Arc::downgrade(ledger), watch, drift: drift.clone() });
         Ok(drift)
     }
+}
+
+/// `what` is the path, or a part of its file.
+pub fn describe_drift(what: impl Display, path: &Path) -> String {
+    format!("{what} was {}", if path.symlink_metadata().is_ok() { "changed" } else { "deleted" })
 }
 
 pub struct Files {
