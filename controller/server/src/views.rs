@@ -44,6 +44,7 @@ pub fn stack_nodes(stack: &Stack, scheduler: &Scheduler) -> StackNodeList {
         notices: scheduler.notices_of(stack),
         awaits_health: stack.conditions.values().any(|condition| condition.seen_since.is_none()),
         awaiting_promotion: awaiting_promotion(stack),
+        live_revision: stack.record.good_revisions.last().copied(),
         unmanaged: stack.current_plan().map(unmanaged).unwrap_or_default(),
     }
 }
@@ -171,6 +172,10 @@ pub fn summary(record: &RunRecord) -> RunSummary {
         }
         .into(),
         what: record.what.clone(),
+        rolls_back: match record.subject.cause() {
+            Some(Cause::AutomaticRollback { of }) => of.to_string(),
+            _ => String::new(),
+        },
         continued_by: record.continued_by.as_ref().map(ToString::to_string).unwrap_or_default(),
         rolled_back_by: record.rolled_back_by.as_ref().map(ToString::to_string).unwrap_or_default(),
     }

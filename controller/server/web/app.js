@@ -1,139 +1,179 @@
-// Signs in, picks the page by the address, and keeps it up to date.
-//
-// The pass is kept in localStorage and not in a cookie, which every other port of the host would be sent too.
+// Picks the page by the address, and keeps it up to date.
 
 import * as fleet from "./fleet.js";
-import { h, labels } from "./parts.js";
+import { button, h, labels, sleep } from "./parts.js";
 import * as runs from "./run.js";
+import * as session from "./session.js";
 
-const PAGES = { "": [fleet.stacks], stacks: [, fleet.stack], nodes: [fleet.nodes, fleet.node], runs: [, runs.run, , runs.task] };
-const PASS = "stoker-pass";
-const [main, nav, who, stale] = ["main", "nav", "#who", "#stale"].map((selector) => document.querySelector(selector));
+/** By the address's first part, and then by how many names follow it. */
+const PAGES = {
+  "": { 0: fleet.stacks },
+  stacks: { 1: fleet.stack },
+  nodes: { 0: fleet.nodes, 1: fleet.node },
+  runs: { 1: runs.run, 3: runs.task },
+};
+
+/** Holds the address that this tab was to show before it was signed in. */
+const WANTED = "stoker-wanted";
+
+/** In milliseconds. A page that no longer changes still asks so often whether it is signed in. */
+const SLOW_PAUSE = 3000;
+const OVERDUE = 3000;
+const GIVE_UP = 20_000;
+const RENEWAL = 10 * 60_000;
+
+const [main, nav, who, stale] = ["main", "nav", "who", "stale"].map((id) => document.getElementById(id));
 
 /** Ends all that the page on show is doing. */
 let leaving = new AbortController();
 
-/** An answer that asking again would not change. */
-class Refusal extends Error {}
-
-const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
-
-async function call(address, options) {
-  const response = await fetch(address, { headers: { authorization: `Bearer ${localStorage.getItem(PASS)}` }, ...options });
-  if (response.ok) return response;
-  const message = (await response.text()).trim();
-  if (response.status === 401) signOut(message);
-  throw response.status < 500 ? new Refusal(message) : new Error(message);
+function showSignIn(why) {
+  nav.hidden = true;
+  document.title = "Stoker";
+  main.replaceChildren(h("div",
+    h("h1", "Sign in"),
+    why && h("p.notice", why),
+    h("p", "Run ", h("code", "controller web"), " and open the link that it prints.")));
 }
 
-const patiently = (signal) => ({ signal: AbortSignal.any([signal, AbortSignal.timeout(20_000)]) });
-
-function signOut(why) {
-  localStorage.removeItem(PASS);
-  leaving.abort();
-  [nav.hidden, stale.hidden, document.title] = [true, true, "Stoker"];
-  who.replaceChildren();
-  main.replaceChildren(h("div", h("h1", "Sign in"), why && h("p.notice", why), h("p", "Run ", h("code", "controller web"), " and open the link that it prints.")));
+async function showOperator(signal) {
+  const { name, select } = await session.renew(signal);
+  if (!who.hasChildNodes()) who.append(name, labels(select), button("Sign out", () => session.signOut()));
 }
 
-async function renewPass() {
-  if (!localStorage.getItem(PASS)) return;
-  const session = await (await call("api/session")).json();
-  localStorage.setItem(PASS, session.pass);
-  who.replaceChildren(session.name, labels(session.select), Object.assign(h("button", "Sign out"), { onclick: () => signOut() }));
+function showStale(answeredAt) {
+  stale.textContent = `The controller does not answer${answeredAt ? `; this is how things were at ${answeredAt.toLocaleTimeString()}` : ""}.`;
+  stale.hidden = false;
 }
 
-/** Gives each line of JSON to `take`. If the connection breaks, it calls `restart` and reads from the first again. */
-async function lines(from, signal, restart, take) {
-  while (!signal.aborted) {
-    try {
-      const reader = (await call(`api/${from}`, { signal })).body.pipeThrough(new TextDecoderStream()).getReader();
-      restart();
-      for (let rest = "", read; !(read = await reader.read()).done;) {
-        const whole = (rest + read.value).split("\n");
-        rest = whole.pop();
-        for (const part of whole.map((line) => JSON.parse(line))) {
-          if (part === null) return;
-          take(part);
-        }
-      }
-    } catch (error) {
-      if (error instanceof Refusal) return;
-    }
-    await sleep(1000);
+/** A page's filters. They are kept in its address, so that Back and a copied link bring them along. */
+class Filters extends EventTarget {
+  constructor(query) {
+    super();
+    this.query = new URLSearchParams(query);
+  }
+
+  get(name) {
+    return this.query.get(name) ?? "";
+  }
+
+  set(name, value) {
+    if (value) this.query.set(name, value);
+    else this.query.delete(name);
+    history.replaceState(null, "", location.hash.split("?")[0] + (this.query.size ? `?${this.query}` : ""));
+    this.dispatchEvent(new Event("change"));
   }
 }
 
-async function show(make, names, signal) {
-  let find = "", again;
-  const ask = {
-    older: 0,
-    search: (placeholder) => Object.assign(h("input"), {
-      type: "search", placeholder, ariaLabel: placeholder, size: placeholder.length, oninput: ({ target }) => { find = target.value; again?.(); },
-    }),
-    button: (text, older) => Object.assign(h("button", text), { value: older, onclick: () => { ask.older = older; again?.(); } }),
-    lines: (from, restart, take) => lines(from, signal, restart, take),
-  };
-  const page = make(ask, ...names);
+async function show(make, names, filters, signal) {
+  const page = make({ filters, signal }, ...names);
   const slots = page.parts.map((part) => (part instanceof Node ? part : h("div")));
   document.title = `${page.title} · Stoker`;
   main.replaceChildren(h("p.dim", "Loading…"));
-  let answered;
+
+  let answeredAt;
+  let isOver = false;
+  let took = 0;
+  let wake = () => {};
+  filters.addEventListener("change", () => {
+    isOver = false;
+    wake();
+  });
+
+  const refresh = async (limited) => {
+    const query = filters.query.toString();
+    const answer = await (await session.call(`${page.from}?${query}`, limited)).json();
+    signal.throwIfAborted();
+    for (const [at, part] of page.parts.entries()) {
+      if (!(part instanceof Node)) redraw(slots[at], h("div", part(answer)));
+    }
+    if (!slots[0].isConnected) main.replaceChildren(...slots);
+    isOver = query === filters.query.toString() && page.isOver?.(answer);
+  };
+
   while (!signal.aborted) {
-    const [began, asked] = [performance.now(), new Promise((wake) => { again = wake; })];
-    let over = false;
+    const began = performance.now();
+    const woken = new Promise((resolve) => { wake = () => resolve(undefined); });
+    const overdue = setTimeout(() => signal.aborted || showStale(answeredAt), OVERDUE + 2 * took);
+    const limited = AbortSignal.any([signal, AbortSignal.timeout(GIVE_UP)]);
     try {
-      const answer = await (await call(`api/${page.from}?${new URLSearchParams({ find, older: ask.older })}`, patiently(signal))).json();
-      if (signal.aborted) return;
-      page.parts.forEach((part, at) => part instanceof Node || update(slots[at], h("div", part(answer))));
-      if (!slots[0].isConnected) main.replaceChildren(...slots);
-      [stale.hidden, answered, over] = [true, new Date(), page.isOver?.(answer)];
-      if (!who.hasChildNodes()) await renewPass();
+      if (isOver || !who.hasChildNodes()) await showOperator(limited);
+      if (!isOver) await refresh(limited);
+      took = performance.now() - began;
+      answeredAt = new Date();
+      stale.hidden = true;
     } catch (error) {
       if (signal.aborted) return;
-      if (error instanceof Refusal) return main.replaceChildren(h("p.notice", error.message));
-      stale.textContent = `The controller does not answer${answered ? `; this is how things were at ${answered.toLocaleTimeString()}` : ""}.`;
-      stale.hidden = false;
+      if (error instanceof session.Refusal) {
+        stale.hidden = true;
+        main.replaceChildren(h("p.notice", error.message));
+        // What is missing may yet come. Asking again for what is forbidden would only fill the audit.
+        isOver = error.status === 403;
+      } else {
+        showStale(answeredAt);
+      }
+    } finally {
+      clearTimeout(overdue);
     }
     // A large fleet takes longer to describe, so the page asks for a fifth of the controller's time at most.
-    await Promise.race([asked, ...(over ? [] : [sleep(Math.min(Math.max(700, 4 * (performance.now() - began)), 10_000))])]);
+    await Promise.race([woken, sleep(isOver ? SLOW_PAUSE : Math.min(Math.max(700, 4 * took), 10_000))]);
   }
 }
 
-/** Changes only what differs, so that a selection, the focus and a scrolled table stay as they are. */
+/** The focus stays with its link or button, even if that is made anew or moves to another row. */
+function redraw(slot, fresh) {
+  const identity = (control) => control.getAttribute("href") ?? control.getAttribute("name");
+  const focused = slot.contains(document.activeElement) && identity(document.activeElement);
+  const alike = () => [...slot.querySelectorAll("a, button")].filter((control) => identity(control) === focused);
+  const position = focused ? alike().indexOf(document.activeElement) : -1;
+  update(slot, fresh);
+  if (focused) (alike()[position] ?? alike()[0])?.focus({ preventScroll: true });
+}
+
+/** Changes only what differs, so that a selection and a scrolled table stay as they are. */
 function update(old, fresh) {
   if (old.isEqualNode(fresh)) return;
   const alike = old instanceof Element && old.cloneNode().isEqualNode(fresh.cloneNode());
   if (!alike) return old.replaceWith(fresh);
-  const [before, after] = [[...old.childNodes], [...fresh.childNodes]];
-  after.forEach((child, at) => (before[at] ? update(before[at], child) : old.append(child)));
-  before.slice(after.length).forEach((child) => child.remove());
+  const before = [...old.childNodes];
+  const after = [...fresh.childNodes];
+  for (const [at, child] of after.entries()) {
+    if (before[at]) update(before[at], child);
+    else old.append(child);
+  }
+  for (const child of before.slice(after.length)) child.remove();
 }
 
-async function route() {
+async function route(whySignedOut) {
   leaving.abort();
-  const { signal } = (leaving = new AbortController());
+  leaving = new AbortController();
+  const { signal } = leaving;
+  stale.hidden = true;
   try {
-    const [section = "", ...names] = location.hash.split("/").slice(1).map(decodeURIComponent);
+    const [address, query] = location.hash.split("?");
+    const [section = "", ...names] = address.split("/").slice(1).map(decodeURIComponent);
     if (section === "sign-in") {
-      history.replaceState(null, "", "#/");
-      const response = await fetch("sign-in", { method: "POST", body: names[0] });
-      if (response.ok) localStorage.setItem(PASS, (await response.json()).pass);
-      // A link that is opened again does not sign the browser out.
-      else if (!localStorage.getItem(PASS)) return signOut((await response.text()).trim());
-      who.replaceChildren();
-      return route();
+      history.replaceState(null, "", sessionStorage.getItem(WANTED) || "#/");
+      return await session.signIn(names[0]);
     }
-    if (!localStorage.getItem(PASS)) return signOut();
+    if (!session.isSignedIn()) {
+      sessionStorage.setItem(WANTED, location.hash);
+      return showSignIn(whySignedOut);
+    }
+    sessionStorage.removeItem(WANTED);
     nav.hidden = false;
     const make = PAGES[section]?.[names.length];
     if (!make) throw new Error("There is no such page.");
-    await show(make, names, signal);
+    await show(make, names, new Filters(query), signal);
   } catch (error) {
     main.replaceChildren(h("p.notice", error.message));
   }
 }
 
-addEventListener("hashchange", route);
-setInterval(() => renewPass().catch(() => {}), 10 * 60_000);
+addEventListener("hashchange", () => route());
+session.changes.addEventListener("change", (event) => {
+  who.replaceChildren();
+  route(/** @type {CustomEvent} */ (event).detail);
+});
+setInterval(() => session.isSignedIn() && session.renew().catch(() => {}), RENEWAL);
 route();

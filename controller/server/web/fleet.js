@@ -1,10 +1,18 @@
 // The pages of stacks and of nodes. Each is a list of parts: a function of the latest answer, or an element that stays.
 
-import { action, counts, h, heading, labels, link, number, path, rest, span, state, table, time, troubles } from "./parts.js";
+import { action, button, command, counts, finder, h, heading, labels, link, number, path, rest, span, state, table, time, troubles, words } from "./parts.js";
 
 const PAUSED = "The stack is paused. Until a deploy or a rollback succeeds, nothing is done automatically.";
 
 const outcome = (run) => link(["runs", run.run], state(run.state));
+
+/** An automatic rollback that has succeeded is no good news, so it leads to the failure. */
+function lastRun(run) {
+  if (!run.rolls_back) return [outcome(run), `: ${action(run)}`];
+  const rollback = (text) => link(["runs", run.run], `${text} revision ${run.revision}`);
+  if (run.state === "succeeded") return [link(["runs", run.rolls_back], state("rolled_back")), " ", rollback("to")];
+  return [link(["runs", run.rolls_back], state("failed")), ", and ", rollback("the rollback to"), ": ", state(run.state)];
+}
 
 const groups = (member) => Object.entries(member.groups).map(([group, index]) => `${group}[${index}]`).join(", ");
 
@@ -30,25 +38,42 @@ export const stacks = () => ({
     table(stacks, {
       Stack: ({ run }) => link(["stacks", run.stack], h("strong", run.stack)),
       Members: health,
-      "Last run": ({ run }) => [outcome(run), ": ", action(run), h("small", run.message || run.what)],
+      "Live revision": ({ live_revision }) => live_revision || h("span.dim", "none"),
+      "Last run": ({ run }) => [lastRun(run), h("small", run.message || run.what)],
       Started: ({ run }) => [time(run.started_at), h("small", `by ${run.operator}`)],
     }, "No stack is deployed. `controller init` writes one to start from."),
   ]],
 });
 
-export const stack = (ask, name) => ({
+/** The members are counted only if some have another revision than the live one. */
+function liveRevision(live_revision, revisions) {
+  const onNodes = Object.entries(revisions).reverse().map(([revision, nodes]) => `revision ${revision} on ${number(nodes)}`);
+  const differ = Object.keys(revisions).some((revision) => Number(revision) !== live_revision);
+  return h("p", live_revision ? `Revision ${live_revision} is live.` : "No revision is live.", differ && ` The nodes have ${onNodes.join(", ")}.`);
+}
+
+function historyPages(filters, history) {
+  const older = Number(filters.get("older"));
+  const next = older + history.shown.length;
+  return h("p.row",
+    older > 0 && button("Latest runs", () => filters.set("older", "")),
+    next < history.found && button("Older runs", () => filters.set("older", next), `older than ${next}`));
+}
+
+export const stack = ({ filters }, name) => ({
   title: name,
   from: path("stacks", name),
   parts: [
-    ({ run, health, drifted, paused, awaiting_promotion, notices }) => [
+    ({ run, health, drifted, paused, awaiting_promotion, notices, live_revision, revisions }) => [
       h("h1", name),
       h("p", counts({ ...health, drifted })),
-      run && h("p", "Last run: ", outcome(run), `: ${action(run)}`),
-      paused && h("p.notice", state("paused"), " ", PAUSED),
-      awaiting_promotion && h("p.notice", awaiting(awaiting_promotion), ". ", h("code", `controller promote ${name}`), " updates the other nodes."),
+      liveRevision(live_revision, revisions),
+      run && h("p", "Last run: ", lastRun(run)),
+      paused && h("p.notice", state("paused"), " ", PAUSED, live_revision > 0 && [" ", command(`controller rollback ${name} ${live_revision}`)]),
+      awaiting_promotion && h("p.notice", awaiting(awaiting_promotion), ". To update the other nodes, run ", command(`controller promote ${name}`)),
       notices.map((notice) => h("p.notice", notice)),
     ],
-    heading("Members", ask.search("Find a node")),
+    heading("Members", finder(filters, "Find a node")),
     ({ members }) => [
       table(members.shown, {
         Node: (member) => link(["nodes", member.name], member.name),
@@ -69,9 +94,7 @@ export const stack = (ask, name) => ({
         Started: (run) => [time(run.started_at), h("small", `by ${run.operator}`)],
         Took: (run) => run.took !== null && span(run.took),
       }, "No run."),
-      h("p.row",
-        ask.older > 0 && ask.button("Latest runs", 0),
-        ask.older + history.shown.length < history.found && ask.button("Older runs", ask.older + history.shown.length)),
+      historyPages(filters, history),
     ],
   ],
 });
@@ -81,19 +104,35 @@ const memory = (facts) => `${(facts.memory / 2 ** 30).toFixed(1)} GiB`;
 
 const presence = (node) => [
   state(node.state),
-  node.drained && [" ", state("drained")],
+  node.drained && [" ", state("drained"), h("div", command(`controller node resume ${node.name}`))],
   node.copies.map((address) => h("small", `a clone of it dials from ${address}`)),
 ];
 
 const place = ({ name, member }) => h("div", link(["stacks", name], name), " ", member.health && state(member.health), h("div.below", troubles(member)));
 
-export const nodes = (ask) => ({
+/** A button that turns a filter on and off. */
+function toggle(filters, filter, value, shown) {
+  const isOn = filters.get(filter) === value;
+  return Object.assign(button(shown, () => filters.set(filter, isOn ? "" : value), `${filter} ${value}`), { ariaPressed: String(isOn) });
+}
+
+function nodeFilters(filters, { states, stacks }) {
+  const picked = filters.get("state");
+  return [
+    h("p",
+      counts(states, (shown, name) => toggle(filters, "state", name, shown)),
+      picked && !states[picked] && [" ", toggle(filters, "state", picked, `0 ${words(picked)}`)]),
+    stacks.length > 1 && h("p.row", "In the stack", stacks.map((stack) => toggle(filters, "stack", stack, stack))),
+  ];
+}
+
+export const nodes = ({ filters }) => ({
   title: "Nodes",
   from: "nodes",
   parts: [
     h("h1", "Nodes"),
-    ({ states, drifted }) => h("p", counts({ ...states, drifted })),
-    heading("", ask.search("Find by name, address or label")),
+    (answer) => nodeFilters(filters, answer),
+    heading("", finder(filters, "Find by name, address or label")),
     ({ nodes }) => [
       table(nodes.shown, {
         Node: (node) => [link(["nodes", node.name], h("strong", node.name)), h("small", node.address)],
@@ -107,6 +146,12 @@ export const nodes = (ask) => ({
   ],
 });
 
+/** After a partial update, a node's steps are of several revisions. */
+function stepRevisions({ revision, steps }) {
+  const others = steps.filter((step) => step.revision !== revision || !step.succeeded);
+  return [revision || "", others.map((step) => h("small", `${step.name}: ${step.succeeded ? "" : "unfinished at "}${step.revision}`))];
+}
+
 export const node = (_, name) => ({
   title: name,
   from: path("nodes", name),
@@ -118,6 +163,7 @@ export const node = (_, name) => ({
     table(node.stacks, {
       Stack: ({ name }) => link(["stacks", name], name),
       Groups: ({ member }) => groups(member),
+      Revision: ({ member }) => stepRevisions(member),
       Health: ({ member }) => member.health && state(member.health),
       Since: ({ member }) => time(member.since),
       Notes: ({ member }) => troubles(member),

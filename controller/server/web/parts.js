@@ -9,6 +9,23 @@ export function h(name, ...children) {
   return element;
 }
 
+export const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
+
+export const button = (text, onclick, name = text) => Object.assign(h("button", text), { name, onclick });
+
+export const searchBox = (placeholder, oninput) =>
+  Object.assign(document.createElement("input"), { type: "search", placeholder, ariaLabel: placeholder, size: placeholder.length, oninput });
+
+/** For the page's filter `find`. */
+export function finder(filters, placeholder) {
+  const box = searchBox(placeholder, () => filters.set("find", box.value));
+  box.value = filters.get("find");
+  return box;
+}
+
+/** A command for the operator to run. */
+export const command = (text) => h("span.command", h("code", text), button("Copy", () => navigator.clipboard.writeText(text), text));
+
 export const path = (...parts) => parts.map(encodeURIComponent).join("/");
 
 export const link = (parts, ...children) => Object.assign(h("a", ...children), { href: `#/${path(...parts)}` });
@@ -16,7 +33,7 @@ export const link = (parts, ...children) => Object.assign(h("a", ...children), {
 /** Each state has a sign and its word, so colour is never all that tells it. The worst come first. */
 const STATES = {
   failed: ["✕", "bad"], interrupted: ["!", "bad"], timed_out: ["✕", "bad"], unhealthy: ["✕", "bad"], offline: ["○", "bad"],
-  cancelled: ["–", "warn"], paused: ["‖", "warn"], drifted: ["≠", "warn"], behind: ["«", "warn"], ahead: ["»", "warn"],
+  rolled_back: ["↩", "bad"], cancelled: ["–", "warn"], paused: ["‖", "warn"], drifted: ["≠", "warn"], behind: ["«", "warn"], ahead: ["»", "warn"],
   replaced: ["–", "warn"], drained: ["‖", "warn"], awaiting_promotion: ["‖", "warn"],
   running: ["►", "busy"], waiting: ["…", "quiet"], changed: ["✓", "good"],
   succeeded: ["✓", "good"], healthy: ["✓", "good"], online: ["●", "good"], unchanged: ["=", "quiet"], skipped: ["–", "quiet"],
@@ -30,9 +47,10 @@ export const state = (name, text = words(name)) => h(`span.state.${tone(name)}`,
 
 export const number = (value) => value.toLocaleString("en");
 
-export function counts(byState) {
+/** `wrap` may make a control of each. */
+export function counts(byState, wrap = (shown, _name) => shown) {
   const present = Object.keys(STATES).filter((name) => byState[name]);
-  return h("span.row", present.map((name) => state(name, `${number(byState[name])} ${words(name)}`)));
+  return h("span.row", present.map((name) => wrap(state(name, `${number(byState[name])} ${words(name)}`), name)));
 }
 
 export function span(milliseconds) {

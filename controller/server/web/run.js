@@ -1,6 +1,7 @@
 // The pages of a run and of one of its tasks.
 
-import { action, counts, h, heading, link, number, path, rest, span, state, table, time, tone } from "./parts.js";
+import { liveLog } from "./log.js";
+import { action, command, counts, finder, h, heading, link, number, path, rest, span, state, table, time, tone } from "./parts.js";
 
 const stackLink = (run) => (run.stack ? [link(["stacks", run.stack], run.stack), ": "] : []);
 
@@ -11,6 +12,8 @@ function about({ run, elapsed, waits }) {
     h("h1", stackLink(run), action(run)),
     h("p", state(run.state), run.ended_at ? " after " : " for ", span(elapsed), run.message && `: ${run.message}`),
     h("p.dim", "Run ", h("code", run.run), `, started by ${run.operator} on `, time(run.started_at), run.what && `: ${run.what}`),
+    run.rolls_back && h("p.notice", "It rolls back ", link(["runs", run.rolls_back], `the run ${run.rolls_back}`), ", which has failed."),
+    run.state === "awaiting_promotion" && !run.continued_by && h("p.notice", "To update the other nodes, run ", command(`controller promote ${run.stack}`)),
     run.rolled_back_by && h("p.notice", "It is rolled back by ", link(["runs", run.rolled_back_by], `the run ${run.rolled_back_by}`)),
     run.continued_by && h("p.notice", "It goes on in ", link(["runs", run.continued_by], `the run ${run.continued_by}`)),
     waits.map((wait) => h("p.notice", state("waiting"), " ", wait)),
@@ -25,8 +28,10 @@ function notes(id, step) {
   return [step.notes.map(note), step.more_notes > 0 && h("small", `and ${number(step.more_notes)} other messages`)];
 }
 
-function grid(id, { steps, grid }) {
-  if (!grid.shown.length) return h("div.card", h("p.dim", "No task."));
+const PRUNED = "The tasks of this run are no longer kept.";
+
+function grid(id, { steps, grid, is_pruned }) {
+  if (!grid.shown.length) return h("div.card", h("p.dim", is_pruned ? PRUNED : "No task."));
   const cell = (node, task, step) => (!task ? h("td") : h(`td.${tone(task.state)}`,
     taskLink(id, step.name, node, state(task.state), task.took !== null && h("span.dim", ` ${span(task.took)}`)),
     task.message && h("small", task.message)));
@@ -35,7 +40,7 @@ function grid(id, { steps, grid }) {
   return [h("div.card", h("table.grid", h("thead", head), h("tbody", grid.shown.map(row)))), rest(grid)];
 }
 
-function timeline(id, { steps, elapsed }) {
+function timeline(id, { steps, elapsed, is_pruned }) {
   const whole = Math.max(elapsed, 1);
   const piece = (kind, from, to) => {
     const bar = h(`i.${kind}`);
@@ -55,12 +60,12 @@ function timeline(id, { steps, elapsed }) {
     step.slowest.map((bar) => task(step, bar)),
   ];
   const begun = steps.filter((step) => step.turn !== null);
-  if (!begun.length) return h("div.card", h("p.dim", "No task has had its turn."));
+  if (!begun.length) return h("div.card", h("p.dim", is_pruned ? PRUNED : "No task has had its turn."));
   const axis = [h("span"), h("div.axis", [0, whole / 2, whole].map((at) => h("span", at ? span(Math.round(at)) : "0"))), h("span")];
   return h("div.card", h("div.timeline", axis, begun.map(rows)));
 }
 
-export const run = (ask, id) => ({
+export const run = ({ filters }, id) => ({
   title: `Run ${id}`,
   from: path("runs", id),
   isOver: ({ run }) => run.ended_at,
@@ -68,48 +73,25 @@ export const run = (ask, id) => ({
     about,
     heading("Steps"),
     ({ steps }) => table(steps, { Step: (step) => h("strong", step.name), Tasks: (step) => counts(step.counts), Notes: (step) => notes(id, step) }, "No step."),
-    heading("Tasks", ask.search("Find a node")),
+    heading("Tasks", finder(filters, "Find a node")),
     (answer) => grid(id, answer),
     heading("Timeline, with each step's slowest tasks", h("span.row.key.dim", h("span", h("i.wait"), "waiting or inspected"), h("span", h("i.work"), "running"))),
     (answer) => timeline(id, answer),
   ],
 });
 
-/** What a terminal would take for colours or commands. */
-const CONTROL = /\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]/g;
-
-/** Shows a log as it grows, and keeps to its end unless the reader has scrolled away. */
-function liveLog(ask, from) {
-  const log = Object.assign(h("pre"), { id: "log", tabIndex: 0 });
-  let attempt, decoder;
-  const restart = () => {
-    log.replaceChildren();
-    attempt = undefined;
-  };
-  ask.lines(from, restart, (part) => {
-    const atEnd = log.scrollTop + log.clientHeight >= log.scrollHeight - 20;
-    if (part.attempt !== attempt) {
-      [attempt, decoder] = [part.attempt, new TextDecoder()];
-      log.append(h("b", `attempt ${attempt}`));
-    }
-    log.append(decoder.decode(Uint8Array.from(atob(part.data), (byte) => byte.charCodeAt(0)), { stream: true }).replace(CONTROL, ""));
-    if (atEnd) log.scrollTop = log.scrollHeight;
-  });
-  return h("div.card", log);
-}
-
-export const task = (ask, id, step, node) => ({
-  title: `${step} on ${node}`,
-  from: path("runs", id, step, node),
-  isOver: ({ run }) => run.ended_at,
-  parts: [
-    ({ run, task }) => [
+export function task({ signal }, id, step, node) {
+  const log = liveLog(path("runs", id, step, node, "log"), signal, `${step}-${node}-${id}.log`);
+  const pruned = Object.assign(h("p.dim", "This log is no longer kept."), { hidden: true });
+  const about = ({ run, task }) => {
+    if (run.ended_at) log.isEmpty.then((isEmpty) => { pruned.hidden = !isEmpty || task.attempts === 0; });
+    return [
       h("h1", `${step} on `, link(["nodes", node], node)),
       h("p", state(task.state), task.took !== null && ` after ${span(task.took)}`, task.message && `: ${task.message}`),
       h("p.dim", stackLink(run), link(["runs", id], `${action(run)} (run ${id})`), task.started_at && [", started on ", time(task.started_at)]),
       heading("Log"),
       task.attempts === 0 && h("p.dim", "Nothing has been started for this task, so it has no log."),
-    ],
-    liveLog(ask, path("runs", id, step, node, "log")),
-  ],
-});
+    ];
+  };
+  return { title: `${step} on ${node}`, from: path("runs", id, step, node), isOver: ({ run }) => run.ended_at, parts: [about, pruned, log.element] };
+}

@@ -3,6 +3,7 @@
 
 use sqlx::{query, query_scalar};
 use stoker_engine::events::audit_kinds;
+use stoker_model::names::RunId;
 
 use super::Store;
 
@@ -30,6 +31,8 @@ macro_rules! runs_beyond {
 const OLD_RUNS: &str = concat!("DELETE FROM runs WHERE id IN (", runs_beyond!(), ")");
 const OLD_TASKS: &str = concat!("DELETE FROM tasks WHERE run IN (", runs_beyond!(), ")");
 
+const HAS_OLD_TASKS: &str = concat!("SELECT id FROM (", runs_beyond!(), ") AS old WHERE id = $2");
+
 const OLD_ATTEMPTS: &str = "
     DELETE FROM attempts WHERE (result IS NOT NULL OR former = 1) AND (run, step, node, number) IN (
         SELECT run, step, node, number FROM (
@@ -50,6 +53,12 @@ impl Store {
             self.execute(query(delete).bind(kept)).await?;
         }
         self.shrink().await
+    }
+
+    /// Whether the run is too old for its tasks to be kept.
+    pub async fn prunes_tasks_of(&self, run: &RunId) -> anyhow::Result<bool> {
+        let select = query(HAS_OLD_TASKS).bind(RUNS_WITH_TASKS).bind(run.to_string());
+        Ok(select.fetch_optional(&self.readers()).await?.is_some())
     }
 
     pub async fn last_ended_run(&self) -> anyhow::Result<Option<i64>> {

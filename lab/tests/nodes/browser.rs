@@ -26,13 +26,52 @@ impl Browser {
         let mut child = command.spawn().unwrap();
         let answers = BufReader::new(child.stdout.take().unwrap());
         let mut browser = Self { child, answers, session: Json::Null, requests: Vec::new(), errors: Vec::new() };
-        let target = browser.call("Target.createTarget", json!({"url": "about:blank"}))["targetId"].take();
-        browser.session =
-            browser.call("Target.attachToTarget", json!({"targetId": target, "flatten": true}))["sessionId"].take();
-        for method in ["Network.enable", "Runtime.enable"] {
-            browser.call(method, json!({}));
-        }
+        browser.new_tab();
         browser
+    }
+
+    /// Gives the tab that it was in before.
+    pub fn new_tab(&mut self) -> Json {
+        let before = self.session.take();
+        let target = self.call("Target.createTarget", json!({"url": "about:blank"}))["targetId"].take();
+        self.session =
+            self.call("Target.attachToTarget", json!({"targetId": target, "flatten": true}))["sessionId"].take();
+        for method in ["Network.enable", "Runtime.enable"] {
+            self.call(method, json!({}));
+        }
+        before
+    }
+
+    pub fn switch_to(&mut self, tab: Json) {
+        self.session = tab;
+    }
+
+    pub fn set_width(&mut self, width: u32) {
+        let metrics = json!({"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false});
+        self.call("Emulation.setDeviceMetricsOverride", metrics);
+    }
+
+    /// `key` is "Tab" or "Enter".
+    pub fn press(&mut self, key: &str) {
+        let (code, text) = if key == "Enter" { (13, "\r") } else { (9, "") };
+        for kind in ["keyDown", "keyUp"] {
+            self.call(
+                "Input.dispatchKeyEvent",
+                json!({"type": kind, "key": key, "windowsVirtualKeyCode": code, "text": text}),
+            );
+        }
+    }
+
+    pub fn type_into(&mut self, selector: &str, text: &str) {
+        self.await_that(&format!("(document.querySelector({}).select(), true)", json!(selector)));
+        self.evaluate(&format!("document.querySelector({}).focus()", json!(selector)));
+        self.call("Input.insertText", json!({"text": text}));
+    }
+
+    #[track_caller]
+    pub fn await_that(&mut self, condition: &str) {
+        let held = lab::command::until(condition, || (self.evaluate(condition) == true).then_some(()));
+        assert!(held.is_ok(), "{condition} never held of:\n{}\n{:?}", self.text("body"), self.errors);
     }
 
     fn call(&mut self, method: &str, params: Json) -> Json {
@@ -80,11 +119,11 @@ impl Browser {
         assert!(seen.is_ok(), "never saw {text:?} in {selector} of:\n{}\n{:?}", self.text("body"), self.errors);
     }
 
-    /// The first link in `selector` that has this text.
+    /// The first link or button in `selector` that has this text.
     #[track_caller]
     pub fn click(&mut self, selector: &str, text: &str) {
         self.await_text(selector, text);
-        let links = format!("[...document.querySelector({}).querySelectorAll('a')]", json!(selector));
+        let links = format!("[...document.querySelector({}).querySelectorAll('a, button')]", json!(selector));
         self.evaluate(&format!("{links}.find((link) => link.innerText.includes({})).click()", json!(text)));
     }
 }

@@ -47,7 +47,7 @@ steps:
     browser.await_text("#log", "exited with status 1");
     assert_eq!(
         browser.text("#log"),
-        format!("attempt 1\n*** {MARKUP}\nthe end\nstoker: the script exited with status 1\n")
+        format!("attempt 1\n*** {MARKUP}\nthe end\nstoker: the script exited with status 1")
     );
     browser.click("nav", "Nodes");
     browser.await_text("main", "note=<b>bold</b>");
@@ -64,7 +64,9 @@ steps:
     lab.run("deploy . --name next --limit n1").exits(4);
     lab.run("node drain n2").ok();
     browser.click("nav", "Nodes");
-    browser.await_text("main", "online ‖ drained");
+    browser.await_text("main", "controller node resume n2");
+    browser.click("main", "1 awaiting promotion");
+    browser.await_that("document.querySelector('tbody').innerText.match(/^n\\d/gm).join() == 'n2'");
     browser.click("nav", "Stacks");
     browser.await_text("main", "revision 1 awaits promotion");
     browser.click("main", "next");
@@ -79,6 +81,154 @@ steps:
     assert!(!browser.text("body").contains("app"));
     assert!(browser.errors.is_empty(), "{:?}", browser.errors);
     assert!(browser.requests.iter().all(|url| url.starts_with("https://10.77.0.2:7471/")), "{:?}", browser.requests);
+}
+
+const PAGE: &str = "https://10.77.0.2:7471/#";
+
+fn with_page(lab: Lab) -> (Lab, Browser) {
+    lab.cluster.serve_with("--web :7471").unwrap();
+    let mut browser = Browser::start(&lab);
+    browser.open(&lab.run("web").ok().stdout);
+    browser.await_text("#who", "admin");
+    (lab, browser)
+}
+
+/// A condition: the log's box shows a line with this text.
+fn in_sight(text: &str) -> String {
+    format!(
+        "[...log.querySelectorAll('div div div')].some((line) => line.innerText == '{text}'
+            && line.getBoundingClientRect().top >= log.getBoundingClientRect().top
+            && line.getBoundingClientRect().bottom <= log.getBoundingClientRect().bottom)"
+    )
+}
+
+const LONG_LOG: &str = r"
+seq -f 'line %g' 50000
+printf '10%%\r50%%\r100%%\r\n\033[31mred\nstill red\033[0m plain\n'
+for mark in first second; do until [ -e /$mark ]; do sleep 0.05; done; echo $mark; done
+exit 1
+";
+
+#[test]
+fn a_long_log_opens_at_its_end_is_followed_and_searched_and_keeps_its_place_over_a_break() {
+    let (lab, mut browser) = with_page(Lab::new(1));
+    lab.file("work.sh", LONG_LOG);
+    lab.stack("steps: {work: {nodes: all, script: work.sh}}");
+    lab.run("deploy . --detach").ok();
+    browser.click("main", "running");
+    browser.click(".grid", "running");
+    browser.await_that(&in_sight("still red plain"));
+    assert!(browser.text("#log").ends_with("line 50000\n100%\nred\nstill red plain"));
+    assert_eq!(browser.evaluate("[...log.querySelectorAll('.red')].map((it) => it.innerText).join()"), "red,still red");
+    browser.await_that("log.querySelectorAll('div').length < 1000");
+    lab.sh(1, "touch /first");
+    browser.await_that(&in_sight("first"));
+
+    browser.type_into("input", "LINE 2345");
+    browser.await_text("[role=status]", "11 of 11 lines");
+    browser.press("Enter");
+    browser.await_that(&in_sight("line 23458"));
+    kill(&lab.cluster.controller, "stoker-controller");
+    lab.sh(1, "touch /second");
+    browser.await_text("main", "failed");
+    browser.await_that(&in_sight("line 23458"));
+    browser.click("main", "Follow");
+    browser.await_text("#log", "first\nsecond\nstoker: the script exited");
+    browser.type_into("input", "line 50000");
+    browser.await_text("[role=status]", "1 of 1 lines");
+    assert!(browser.errors.is_empty(), "{:?}", browser.errors);
+}
+
+const LONG_NODE: &str = "ip-10-0-0-15.eu-central-1.compute.internal";
+const LONG_STACK: &str = "customer_facing_payment_gateway_eu_central_1";
+
+#[test]
+fn long_names_hide_nothing_on_a_phone_and_a_rolled_back_update_leads_to_its_failure() {
+    let lab = Lab::unenrolled(1);
+    lab.sh(1, &format!("stoker-agent join --name {LONG_NODE} {}", lab.run("token create").ok().stdout));
+    let (lab, mut browser) = with_page(lab);
+    browser.set_width(390);
+    let files =
+        (1..=6).map(|number| format!("/srv/a_rather_long_folder_name/and_another_below_it/{number}: {{content: x}}"));
+    lab.file(
+        "stack.yaml",
+        format!(
+            "name: {LONG_STACK}\ngroups: {{all: {{select: {{}}}}}}\nparams: {{status: {{}}}}\nsteps:
+  install_and_configure_the_payment_gateway_service:
+    {{nodes: all, env: {{STATUS: '{{{{ params.status }}}}'}}, run: exit $STATUS, files: {{{}}}}}",
+            Vec::from_iter(files).join(", ")
+        ),
+    );
+    lab.run("deploy stack.yaml -p status=0").ok();
+    lab.run("deploy stack.yaml -p status=1").exits(1);
+    lab.sh(1, "rm /srv/*/*/?");
+    let fits = "[document.documentElement, ...document.querySelectorAll('.card')].every((it) => it.scrollWidth <= it.clientWidth)";
+
+    browser.await_text("main", "drifted");
+    browser.await_that(fits);
+    browser.click("main", "rolled back");
+    browser.await_text("h1", "deploy, revision 2");
+    browser.await_that("document.querySelector('.grid td').getBoundingClientRect().right < 390");
+    browser.await_that(
+        "[...document.querySelectorAll('.timeline :is(small, strong)')].every((it) => it.clientWidth > 120)",
+    );
+    browser.click(".grid", LONG_NODE);
+    browser.await_text("main", "and_another_below_it/6 was deleted");
+    browser.await_that(fits);
+    browser.click("main", LONG_STACK);
+    browser.await_text("main", "Revision 1 is live.");
+    browser.await_that(fits);
+}
+
+#[test]
+fn the_keyboard_keeps_its_place_and_so_do_back_and_a_link_that_is_opened_too_early() {
+    let (lab, mut browser) = with_page(Lab::new(1));
+    browser.click("#who", "Sign out");
+    browser.open(&format!("{PAGE}/stacks/app"));
+    browser.await_that("sessionStorage.length == 1 && Object.values(sessionStorage)[0] == '#/stacks/app'");
+    browser.open(&lab.run("web").ok().stdout);
+    browser.await_text("main .notice", "app");
+    lab.stack("steps: {work: {nodes: all, run: 'until [ -e /go ]; do sleep 0.05; done'}}");
+    lab.run("deploy . --detach").ok();
+    browser.await_text("main", "History");
+
+    browser.type_into("input", "n1");
+    browser.click("main", "running");
+    browser.await_text(".grid", "running");
+    browser.type_into("input", "");
+    browser.press("Tab");
+    browser.press("Tab");
+    browser.await_text(":focus", "running");
+    lab.sh(1, "touch /go");
+    browser.await_text("a:focus", "changed");
+    browser.press("Enter");
+    browser.await_text("h1", "work on n1");
+    browser.evaluate("history.go(-2)");
+    browser
+        .await_that("document.querySelector('h1').innerText == 'app' && document.querySelector('input').value == 'n1'");
+}
+
+#[test]
+fn every_tab_follows_a_sign_in_and_a_finished_run_goes_with_a_revocation() {
+    let (lab, mut browser) = with_page(Lab::new(1));
+    lab.deploy("steps: {work: {nodes: all, run: 'true'}}").ok();
+    browser.click("main", "succeeded");
+    browser.await_text(".grid", "changed");
+
+    lab.add_operator("vera", "--role viewer");
+    let first = browser.new_tab();
+    browser.open(&lab.run_as("vera", "web").ok().stdout);
+    browser.await_text("#who", "vera");
+    browser.switch_to(first);
+    browser.await_text("#who", "vera");
+    browser.await_text(".grid", "changed");
+
+    lab.on_controller("systemctl kill --signal STOP stoker-controller");
+    browser.await_that("!stale.hidden");
+    lab.on_controller("systemctl kill --signal CONT stoker-controller");
+    browser.await_that("stale.hidden");
+    lab.run("operator revoke vera").ok();
+    browser.await_text("main", "has been revoked");
 }
 
 #[test]

@@ -14,6 +14,7 @@ use axum::{Extension, Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use futures_util::{StreamExt, TryStreamExt};
 use include_dir::{Dir, include_dir};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use stoker_client::shown;
 use stoker_model::wall_clock;
@@ -30,7 +31,7 @@ use crate::engine::Engine;
 use crate::listener::Peer;
 use crate::operators::OperatorService;
 use crate::sessions::{Holder, Sessions};
-use crate::status::stopping;
+use crate::status::{internal, invalid, stopping};
 use crate::{cluster, team};
 
 static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/web");
@@ -218,7 +219,12 @@ async fn run(
     Path(id): Path<String>,
     Query(filter): Query<Filter>,
 ) -> Reply {
-    Ok(Json(views::run(&status(&pages, &call, id).await?, &filter, wall_clock())))
+    let run = status(&pages, &call, id.clone()).await?;
+    let mut view = views::run(&run, &filter, wall_clock());
+    let store = &pages.operators.following.store;
+    view["is_pruned"] =
+        (run.tasks.is_empty() && store.prunes_tasks_of(&id.parse().map_err(invalid)?).await.map_err(internal)?).into();
+    Ok(Json(view))
 }
 
 async fn task(
@@ -232,18 +238,35 @@ async fn task(
     Ok(Json(json!({"run": shown::summary_json(&run.summary.clone().unwrap_or_default()), "task": views::task(task)})))
 }
 
-/// A line of JSON for each part, until the run ends, and then `null`.
+/// The last part that the page has of a log.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Received {
+    attempt: u16,
+    position: u64,
+}
+
+/// A line of JSON for each further part, until the run ends, and then `null`.
 async fn log(
     State(pages): State<Pages>,
     Extension(call): Extension<Call>,
     Path((id, step, node)): Path<(String, String, String)>,
+    Query(Received { attempt: latest, position }): Query<Received>,
 ) -> Result<Body, Failure> {
-    let parts = pages
-        .operators
-        .logs(ask(&call, LogsRequest { of: Some(of_run(id)), step, node, follow: true, received: Vec::new() }))
-        .await?;
-    let line =
-        |part: LogPart| format!("{}\n", json!({"attempt": part.attempt, "data": BASE64_STANDARD.encode(part.data)}));
+    let received = (1..=latest).map(|attempt| LogPart {
+        step: step.clone(),
+        node: node.clone(),
+        attempt: attempt.into(),
+        position,
+        last: attempt < latest,
+        data: Vec::new(),
+    });
+    let received = received.collect();
+    let request = LogsRequest { of: Some(of_run(id)), step, node, follow: true, received };
+    let parts = pages.operators.logs(ask(&call, request)).await?;
+    let line = |LogPart { attempt, position, data, .. }| {
+        format!("{}\n", json!({"attempt": attempt, "position": position, "data": BASE64_STANDARD.encode(data)}))
+    };
     Ok(Body::from_stream(
         parts
             .into_inner()
@@ -270,9 +293,7 @@ async fn nodes(State(pages): State<Pages>, Extension(call): Extension<Call>, Que
 }
 
 async fn node(State(pages): State<Pages>, Extension(call): Extension<Call>, Path(name): Path<String>) -> Reply {
-    let mut nodes = pages.operators.list_nodes(ask(&call, Nothing {})).await?.into_inner().nodes;
-    nodes.retain(|node| node.name == name);
-    let found =
-        views::nodes(&nodes, &places(&pages, &call).await?, &Filter::default()).pointer("/nodes/shown/0").cloned();
-    Ok(Json(found.ok_or_else(|| Status::not_found("there is no such node"))?))
+    let nodes = pages.operators.list_nodes(ask(&call, Nothing {})).await?.into_inner().nodes;
+    let node = nodes.iter().find(|node| node.name == name).ok_or_else(|| Status::not_found("there is no such node"))?;
+    Ok(Json(views::node(node, &places(&pages, &call).await?)))
 }

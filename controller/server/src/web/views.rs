@@ -27,6 +27,9 @@ const BRIEF: usize = 200;
 pub struct Filter {
     /// Words that must all be in a node's name, or on the nodes' page in its address or its labels.
     find: String,
+    /// On the nodes' page: one of a node's [`states`], and a stack that it is in.
+    state: String,
+    stack: String,
     /// How many of the latest runs to leave out.
     older: usize,
 }
@@ -64,6 +67,7 @@ fn brief(text: &str) -> String {
 
 fn summary(run: &RunSummary) -> Json {
     let mut json = shown::summary_json(run);
+    json["rolls_back"] = Some(&*run.rolls_back).filter(|run| !run.is_empty()).into();
     json["took"] = run.ended_at.map(|ended| ended - run.started_at).into();
     json
 }
@@ -72,11 +76,13 @@ pub fn stacks(mut stacks: Vec<stack_list::Stack>) -> Json {
     stacks.sort_by_key(|stack| {
         let state = stack.last_run.as_ref().map(RunSummary::state);
         let failed = !matches!(state, Some(RunState::Succeeded | RunState::Running | RunState::AwaitingPromotion));
-        Reverse((stack.failing > 0, failed || stack.paused, stack.drifted + stack.behind > 0))
+        let is_rolled_back = stack.last_run.as_ref().is_some_and(|run| !run.rolls_back.is_empty());
+        Reverse((stack.failing > 0, failed || is_rolled_back || stack.paused, stack.drifted + stack.behind > 0))
     });
     let show = |stack: stack_list::Stack| {
         json!({
             "run": summary(&stack.last_run.unwrap_or_default()),
+            "live_revision": stack.live_revision,
             "members": stack.members,
             "failing": stack.failing,
             "drained": stack.drained,
@@ -114,6 +120,8 @@ pub fn stack(list: &StackNodeList, history: &[RunSummary], filter: &Filter) -> J
     let runs = history.iter().rev().skip(filter.older).take(ROWS);
     json!({
         "run": history.last().map(summary),
+        "live_revision": list.live_revision,
+        "revisions": count_each(list.nodes.iter().filter(|member| member.revision > 0).map(|member| member.revision.to_string())),
         "paused": list.paused,
         "awaiting_promotion": list.awaiting_promotion,
         "notices": list.notices.iter().take(ROWS).collect::<Vec<_>>(),
@@ -124,12 +132,55 @@ pub fn stack(list: &StackNodeList, history: &[RunSummary], filter: &Filter) -> J
     })
 }
 
-pub fn nodes(nodes: &[Node], places: &[(String, StackNodeList)], filter: &Filter) -> Json {
-    let mut by_node = HashMap::<&str, Vec<(&str, &Member)>>::new();
-    for (stack, list) in places {
-        list.nodes.iter().for_each(|member| by_node.entry(&member.name).or_default().push((stack, member)));
+/// What a stack has on a node.
+struct Place<'a> {
+    stack: &'a str,
+    member: &'a Member,
+    awaiting_promotion: Option<u32>,
+}
+
+fn places_by_node(stacks: &[(String, StackNodeList)]) -> HashMap<&str, Vec<Place<'_>>> {
+    let mut by_node = HashMap::<&str, Vec<_>>::new();
+    for (stack, StackNodeList { nodes, awaiting_promotion, .. }) in stacks {
+        for member in nodes {
+            by_node.entry(&member.name).or_default().push(Place {
+                stack,
+                member,
+                awaiting_promotion: *awaiting_promotion,
+            });
+        }
     }
-    let of = |node: &Node| by_node.get(&*node.name).into_iter().flatten();
+    by_node
+}
+
+fn states(node: &Node, places: &[Place]) -> impl Iterator<Item = &'static str> {
+    let is_held_back =
+        |place: &Place| place.awaiting_promotion.is_some_and(|revision| revision != place.member.revision);
+    let states = [
+        (shown::presence(node), true),
+        ("drained", node.drained),
+        ("unhealthy", places.iter().any(|place| place.member.health == "unhealthy")),
+        ("drifted", places.iter().any(|place| !place.member.drift.is_empty())),
+        ("behind", places.iter().any(|place| place.member.behind)),
+        ("awaiting_promotion", places.iter().any(is_held_back)),
+    ];
+    states.into_iter().filter_map(|(state, holds)| holds.then_some(state))
+}
+
+fn node_with(node: &Node, places: &[Place], show: impl Fn(&Member) -> Json) -> Json {
+    let mut json = shown::node_json(node);
+    json["stacks"] = places.iter().map(|place| json!({"name": place.stack, "member": show(place.member)})).collect();
+    json
+}
+
+/// Nothing is cut short on a node's own page.
+pub fn node(node: &Node, stacks: &[(String, StackNodeList)]) -> Json {
+    node_with(node, &places_by_node(stacks).remove(&*node.name).unwrap_or_default(), shown::member_json)
+}
+
+pub fn nodes(nodes: &[Node], stacks: &[(String, StackNodeList)], filter: &Filter) -> Json {
+    let by_node = places_by_node(stacks);
+    let of = |node: &Node| by_node.get(&*node.name).map_or(&[][..], Vec::as_slice);
     let text = |node: &Node| {
         format!(
             "{} {} {}",
@@ -138,17 +189,17 @@ pub fn nodes(nodes: &[Node], places: &[(String, StackNodeList)], filter: &Filter
             show_labels(&node.labels)
         )
     };
-    let rank =
-        |node: &&Node| Reverse((!node.online, of(node).map(|(_, member)| trouble(member)).max().unwrap_or_default()));
-    let show = |node: &Node| {
-        let mut json = shown::node_json(node);
-        json["stacks"] = of(node).map(|(stack, place)| json!({"name": stack, "member": member(place)})).collect();
-        json
+    let is_in_stack =
+        |node: &&Node| filter.stack.is_empty() || of(node).iter().any(|place| place.stack == filter.stack);
+    let found = Vec::from_iter(nodes.iter().filter(is_in_stack).filter(|node| filter.finds(|| text(node))));
+    let has_state = |node: &&Node| filter.state.is_empty() || states(node, of(node)).any(|state| state == filter.state);
+    let rank = |node: &&Node| {
+        Reverse((!node.online, of(node).iter().map(|place| trouble(place.member)).max().unwrap_or_default()))
     };
     json!({
-        "states": count_each(nodes.iter().map(|node| shown::presence(node).into())),
-        "drifted": nodes.iter().filter(|node| of(node).any(|(_, member)| !member.drift.is_empty())).count(),
-        "nodes": worst_first(nodes.iter().filter(|node| filter.finds(|| text(node))), ROWS, rank, show),
+        "states": count_each(found.iter().flat_map(|node| states(node, of(node))).map(String::from)),
+        "stacks": stacks.iter().map(|(name, _)| name).collect::<Vec<_>>(),
+        "nodes": worst_first(found.into_iter().filter(has_state), ROWS, rank, |node| node_with(node, of(node), member)),
     })
 }
 
@@ -269,7 +320,7 @@ mod tests {
         tasks[19_876] =
             Task { message: "x".repeat(10_000), ..task(1, 9876, TaskState::Failed, (Some(2000), Some(3000))) };
         let status = status(tasks);
-        let find = Filter { find: " N123 ".into(), older: 0 };
+        let find = Filter { find: " N123 ".into(), ..Filter::default() };
         let view = run(&status, &Filter::default(), 5000);
         assert_eq!((&view["grid"]["found"], &view["grid"]["shown"][0]["node"]), (&json!(10_000), &json!("n9876")));
         assert_eq!(view["steps"][1]["counts"], json!({"changed": 9999, "failed": 1}));

@@ -180,6 +180,10 @@ async fn old_runs_tasks_and_logs_go_and_give_their_room_back(place: Place) {
     assert_eq!(rows(&store, "runs").await, retention::RUNS + 2);
     assert_eq!(rows(&store, "tasks").await, retention::RUNS_WITH_TASKS + 2);
     assert_eq!([rows(&store, "attempts").await, rows(&store, "log_chunks").await], [retention::LOGS + 3; 2]);
+    let kept = store.runs_of(&"busy".parse().unwrap()).await.unwrap();
+    for run in kept.iter().rev().skip(retention::RUNS_WITH_TASKS as usize - 2).take(4) {
+        assert_eq!(store.prunes_tasks_of(&run.id).await.unwrap(), store.tasks(&run.id).await.unwrap().is_empty());
+    }
     let latest = store.latest_attempts(&"busy".parse().unwrap(), "").await.unwrap();
     assert_eq!(latest.iter().map(|attempt| &attempt.step_name).collect::<Vec<_>>(), ["seldom", "a"]);
     assert!(store.is_shared() || pages().await.unwrap() < before.unwrap() / 4);
