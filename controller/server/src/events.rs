@@ -14,6 +14,15 @@ pub fn show(Event { sequence, at, kind, message, about, .. }: Event) -> stoker_p
     stoker_proto::Event { sequence, at, kind, message, about }
 }
 
+/// A confined operator is told of its own nodes, stacks and calls.
+pub fn visible_to(call: &Call) -> impl Fn(&Event) -> bool {
+    let access = call.access();
+    let is_own = |event: &Event| {
+        event.about.get("operator") == Some(&call.operator.name) && event.sequence > call.operator.since
+    };
+    move |event| access.covers(&event.scope) || is_own(event)
+}
+
 #[derive(Clone)]
 pub struct Events {
     pub engine: Engine,
@@ -21,18 +30,14 @@ pub struct Events {
 }
 
 impl Events {
-    /// A confined operator is told of its own nodes, stacks and calls.
     pub async fn stream(
         self,
         call: Call,
         EventsRequest { after, follow, audit }: EventsRequest,
         out: Out<stoker_proto::Event>,
     ) -> Result<(), Status> {
-        let access = call.access();
-        let is_own = |event: &Event| {
-            event.about.get("operator") == Some(&call.operator.name) && event.sequence > call.operator.since
-        };
-        let wanted = |event: &Event| event.is_audit() == audit && (access.covers(&event.scope) || is_own(event));
+        let may_see = visible_to(&call);
+        let wanted = |event: &Event| event.is_audit() == audit && may_see(event);
         self.each_event(after, follow, wanted, |event| out.send(event)).await
     }
 

@@ -1,5 +1,6 @@
 // Picks the page by the address, and keeps it up to date.
 
+import { activity } from "./activity.js";
 import * as fleet from "./fleet.js";
 import { button, h, labels, sleep } from "./parts.js";
 import * as runs from "./run.js";
@@ -8,7 +9,9 @@ import * as session from "./session.js";
 /** By the address's first part, and then by how many names follow it. */
 const PAGES = {
   "": { 0: fleet.stacks },
+  activity: { 1: activity },
   stacks: { 1: fleet.stack },
+  values: { 1: fleet.values },
   nodes: { 0: fleet.nodes, 1: fleet.node },
   runs: { 1: runs.run, 3: runs.task },
 };

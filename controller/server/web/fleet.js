@@ -69,6 +69,7 @@ export const stack = ({ filters }, name) => ({
       h("p", counts({ ...health, drifted })),
       liveRevision(live_revision, revisions),
       run && h("p", "Last run: ", lastRun(run)),
+      h("p", link(["values", name], "Parameters and outputs")),
       paused && h("p.notice", state("paused"), " ", PAUSED, live_revision > 0 && [" ", command(`controller rollback ${name} ${live_revision}`)]),
       awaiting_promotion && h("p.notice", awaiting(awaiting_promotion), ". To update the other nodes, run ", command(`controller promote ${name}`)),
       notices.map((notice) => h("p.notice", notice)),
@@ -97,6 +98,25 @@ export const stack = ({ filters }, name) => ({
       historyPages(filters, history),
     ],
   ],
+});
+
+const valueTable = (values, none) => table(Object.entries(values), {
+  Name: ([name]) => h("code", name),
+  Value: ([, value]) => h("pre.value", typeof value === "string" ? value : JSON.stringify(value, null, 2)),
+}, none);
+
+export const values = (_, name) => ({
+  title: `Parameters and outputs of ${name}`,
+  from: path("stacks", name, "values"),
+  // The controller compiles the stack for each answer.
+  isOver: () => true,
+  parts: [({ params, outputs }) => [
+    h("h1", link(["stacks", name], name)),
+    heading("Parameters that were given, apart from secrets"),
+    valueTable(params ?? {}, params ? "None." : "These need the role planner."),
+    heading("Outputs"),
+    valueTable(outputs ?? {}, outputs ? "None." : "No run has succeeded yet."),
+  ]],
 });
 
 const interfaces = (facts) => Object.entries(facts.interfaces).map(([name, { mac }]) => `${name} ${mac}`);

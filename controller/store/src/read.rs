@@ -140,6 +140,24 @@ impl Store {
         rows.iter().map(|row| self.decode(row)).collect()
     }
 
+    /// The previous few of the audit, or of the other events, the latest first.
+    pub async fn events_before(&self, sequence: i64, of_audit: bool) -> anyhow::Result<Vec<Event>> {
+        let select = if of_audit {
+            "SELECT record FROM events WHERE sequence < $1 AND series <> '' ORDER BY sequence DESC LIMIT 128"
+        } else {
+            "SELECT record FROM events WHERE sequence < $1 AND series = '' ORDER BY sequence DESC LIMIT 128"
+        };
+        let rows: Vec<Vec<u8>> = query_scalar(select).bind(sequence).fetch_all(&self.readers()).await?;
+        rows.iter().map(|row| self.decode(row)).collect()
+    }
+
+    /// The previous few that operators have started, the latest first.
+    pub async fn runs_before(&self, sequence: i64) -> anyhow::Result<Vec<RunRecord>> {
+        let select = "SELECT record FROM runs WHERE sequence < $1 AND automatic = 0 ORDER BY sequence DESC LIMIT 128";
+        let rows: Vec<Vec<u8>> = query_scalar(select).bind(sequence).fetch_all(&self.readers()).await?;
+        rows.iter().map(|row| Ok(RunRecord { members: None, ..self.decode(row)? })).collect()
+    }
+
     pub async fn tasks(&self, run: &RunId) -> anyhow::Result<Vec<(u32, NodeName, TaskRecord)>> {
         let rows: Vec<(i64, String, Vec<u8>)> = query_as("SELECT step, node, record FROM tasks WHERE run = $1")
             .bind(run.to_string())

@@ -232,6 +232,54 @@ fn every_tab_follows_a_sign_in_and_a_finished_run_goes_with_a_revocation() {
 }
 
 #[test]
+fn values_and_activity_show_no_secret_and_only_what_the_operator_may_see() {
+    let (lab, mut browser) = with_page(Lab::labelled(&["team=a", "team=b"]));
+    lab.stack(
+        "params: {colour: {}, word: {secret: true}}
+steps: {work: {nodes: all, run: 'true'}}
+outputs: {plain: '{{ params.colour }}-ish', hidden: '{{ params.word }}'}",
+    );
+    lab.run("deploy . -p colour=mauve -p word=sesame").ok();
+    lab.run("run . --name tidy -p colour=a -p word=sesame").ok();
+    lab.run("exec --node n2 -- uname").ok();
+    browser.click("main", "app");
+    browser.click("main", "Parameters and outputs");
+    browser.await_text("main", "mauve-ish");
+    assert!(browser.text("main").contains("colour") && !browser.text("main").contains("sesame"));
+
+    browser.click("nav", "Activity");
+    browser.await_text("main", "run.ended");
+    browser.click("main", "Commands and jobs");
+    browser.await_text("main", "the job tidy");
+    browser.await_text("main", "a command");
+    browser.click("main", "Audit");
+    browser.type_into("input", "EXEC n2");
+    browser.await_that("document.querySelectorAll('tbody tr').length == 1");
+
+    lab.add_operator("vera", "--role viewer");
+    browser.open(&lab.run_as("vera", "web").ok().stdout);
+    browser.await_text("#who", "vera");
+    browser.open(&format!("{PAGE}/values/app"));
+    browser.await_text("main", "need the role planner");
+    assert!(!browser.text("main").contains("colour"));
+
+    lab.add_operator("ann", "--role deployer --select team=a");
+    browser.open(&lab.run_as("ann", "web").ok().stdout);
+    browser.await_text("#who", "ann");
+    for (page, title) in
+        [("commands", "Commands and jobs"), ("audit?find=exec", "Audit"), ("events?find=tidy", "Events")]
+    {
+        browser.open(&format!("{PAGE}/activity/{page}"));
+        browser.await_that(&format!(
+            "document.title.startsWith('{title}') && main.innerText.includes('Nothing was found.')"
+        ));
+    }
+    browser.open(&format!("{PAGE}/values/app"));
+    browser.await_text("main .notice", "team=a");
+    assert!(browser.errors.is_empty(), "{:?}", browser.errors);
+}
+
+#[test]
 fn nothing_is_served_without_a_pass_or_in_the_clear_beyond_loopback() {
     let lab = Lab::labelled(&["team=a", "team=b"]);
     lab.cluster.serve_with("--web 10.77.0.2").unwrap();

@@ -1,5 +1,6 @@
 //! `serve --web`: a page that only reads. It is the folder `web`, embedded, and a client of the operator's service.
 
+mod activity;
 mod routes;
 mod views;
 

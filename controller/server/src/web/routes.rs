@@ -17,13 +17,17 @@ use include_dir::{Dir, include_dir};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use stoker_client::shown;
+use stoker_engine::team::Role;
 use stoker_model::wall_clock;
 use stoker_proto::operator_server::Operator;
 use stoker_proto::run_selector::Selector;
-use stoker_proto::{LogPart, LogsRequest, Nothing, RunSelector, RunStatus, StackNodeList, StackRequest};
+use stoker_proto::{
+    LogPart, LogsRequest, Nothing, OutputsRequest, RunSelector, RunStatus, StackNodeList, StackRequest,
+};
 use tonic::transport::server::TcpConnectInfo;
 use tonic::{Code, Status};
 
+use super::activity;
 use super::views::{self, Filter};
 use crate::access::{self, Audit, Call, Entry, Refused};
 use crate::cluster::Relay;
@@ -78,6 +82,8 @@ pub fn data(pages: Pages) -> Router {
         .route("/api/session", get(session))
         .route("/api/stacks", get(stacks))
         .route("/api/stacks/{name}", get(stack))
+        .route("/api/stacks/{name}/values", get(values))
+        .route("/api/activity/{kind}", get(activity))
         .route("/api/runs/{id}", get(run))
         .route("/api/runs/{id}/{step}/{node}", get(task))
         .route("/api/runs/{id}/{step}/{node}/log", get(log))
@@ -207,6 +213,38 @@ async fn stack(
     let (members, history) =
         tokio::try_join!(pages.operators.stack_nodes(request()), pages.operators.history(request()))?;
     Ok(Json(views::stack(members.get_ref(), &history.get_ref().runs, &filter)))
+}
+
+/// What `params` and `outputs` print. The first is null for a viewer, and the second until a run has succeeded.
+async fn values(State(pages): State<Pages>, Extension(call): Extension<Call>, Path(stack): Path<String>) -> Reply {
+    let parse = |json: &str| serde_json::from_str::<Value>(json).unwrap_or_default();
+    let outputs =
+        match pages.operators.outputs(ask(&call, OutputsRequest { stack: stack.clone(), reveal: false })).await {
+            Err(status) if status.code() == Code::FailedPrecondition => None,
+            outputs => Some(parse(&outputs?.get_ref().json)),
+        };
+    let mut params = None;
+    if call.operator.role >= Role::Planner {
+        let given = pages.operators.given_params(ask(&call, StackRequest { stack })).await?.into_inner().params;
+        params = Some(Value::from_iter(given.into_iter().map(|(name, json)| (name, parse(&json)))));
+    }
+    Ok(Json(json!({"params": params, "outputs": outputs})))
+}
+
+async fn activity(
+    State(pages): State<Pages>,
+    Extension(call): Extension<Call>,
+    Path(kind): Path<String>,
+    Query(filter): Query<Filter>,
+) -> Reply {
+    let store = &pages.operators.following.store;
+    let list = match kind.as_str() {
+        "events" => activity::events(store, &call, &filter, false).await,
+        "audit" => activity::events(store, &call, &filter, true).await,
+        "commands" => activity::commands_and_jobs(store, &call, &filter).await,
+        _ => return Err(Status::not_found("there is no such page").into()),
+    };
+    Ok(Json(list.map_err(internal)?))
 }
 
 async fn status(pages: &Pages, call: &Call, id: String) -> Result<RunStatus, Status> {

@@ -11,7 +11,7 @@ use stoker_model::names::{natural, show_labels};
 use stoker_proto::stack_node_list::Node as Member;
 use stoker_proto::{Node, RunState, RunStatus, RunSummary, StackNodeList, Task, TaskState, stack_list};
 
-const ROWS: usize = 100;
+pub const ROWS: usize = 100;
 
 /// The grid has fewer rows if they would make more cells than this.
 const CELLS: usize = 2000;
@@ -25,17 +25,19 @@ const BRIEF: usize = 200;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Filter {
-    /// Words that must all be in a node's name, or on the nodes' page in its address or its labels.
+    /// Words that must all be in a node's name, or on the nodes' page in its address or its labels. On the activity's pages, in an item.
     find: String,
     /// On the nodes' page: one of a node's [`states`], and a stack that it is in.
     state: String,
     stack: String,
     /// How many of the latest runs to leave out.
     older: usize,
+    /// On the activity's pages, the sequence number below which the list starts.
+    pub before: Option<i64>,
 }
 
 impl Filter {
-    fn finds(&self, text: impl FnOnce() -> String) -> bool {
+    pub fn finds(&self, text: impl FnOnce() -> String) -> bool {
         self.find.trim().is_empty() || {
             let text = text().to_lowercase();
             self.find.to_lowercase().split_whitespace().all(|word| text.contains(word))
@@ -65,7 +67,7 @@ fn brief(text: &str) -> String {
     text.char_indices().nth(BRIEF).map_or_else(|| text.into(), |(end, _)| format!("{}…", &text[..end]))
 }
 
-fn summary(run: &RunSummary) -> Json {
+pub fn summary(run: &RunSummary) -> Json {
     let mut json = shown::summary_json(run);
     json["rolls_back"] = Some(&*run.rolls_back).filter(|run| !run.is_empty()).into();
     json["took"] = run.ended_at.map(|ended| ended - run.started_at).into();
