@@ -105,6 +105,13 @@ fn tally(schedule: &Schedule, counts: &mut BTreeMap<String, usize>) {
 }
 
 #[test]
+fn an_attempt_that_resumes_gives_its_true_result_though_systemds_answer_is_lost() {
+    for seed in [2242, 12_529] {
+        assert_eq!(try_play(seed, random_crashes(seed), None).err(), None);
+    }
+}
+
+#[test]
 fn the_promise_holds_and_every_run_ends_under_random_faults() {
     let seeds = schedules(SCHEDULES);
     let counts = std::sync::Mutex::default();
