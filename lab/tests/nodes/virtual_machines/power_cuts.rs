@@ -114,6 +114,8 @@ fn a_node_that_loses_power_in_mid_step_runs_no_script_twice_and_keeps_its_result
 
     for cut in 0..CUTS {
         let version = cut + 2;
+        // By default, ext4 syncs a file that is renamed over another. Other file systems do no such favour.
+        lab.sh(1, "mount -o remount,noauto_da_alloc /");
         let deploying = lab.start(&deploy(version));
         // Two cuts in three come as a script runs or soon afterwards, when the node has the most to lose.
         if let Some(step) = STEPS.get(cut % 3) {
