@@ -55,7 +55,7 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
-    /// Deploy to three nodes over and over while faults strike, and check that nothing is lost or run twice
+    /// Deploy two stacks over and over while faults strike, and check that nothing is lost or run twice
     Chaos {
         /// Picks the faults and the deployments
         #[arg(long, default_value_t = 1)]
