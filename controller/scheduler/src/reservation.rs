@@ -24,6 +24,10 @@ pub(crate) fn reserved_for<'a>(node: &'a Node, world: &World) -> Option<&'a Stac
     node.record.used_by.as_ref().filter(has_left)
 }
 
+pub(crate) fn is_reserved_for_another(node: &Node, stack: Option<&StackName>, world: &World) -> bool {
+    reserved_for(node, world).is_some_and(|other| Some(other) != stack)
+}
+
 pub(crate) fn release(name: &NodeName, runs: &mut Runs, world: &mut World) -> Result<(), Refusal> {
     let Some(stack) = reserved_for(world.fleet.enrolled(name)?, world) else {
         return Err(Refusal::NotNow(format!("{name} is not reserved for a stack that it has left")));

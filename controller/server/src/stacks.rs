@@ -99,7 +99,7 @@ fn counts(stack: &Stack) -> stack_list::Stack {
         failing: stack.conditions.values().filter(|condition| condition.health.is_failing()).count() as u32,
         drained: stack.conditions.values().filter(|condition| condition.health == Health::Drained).count() as u32,
         awaiting_promotion: views::awaiting_promotion(stack),
-        live_revision: stack.record.good_revisions.last().copied(),
+        live_revision: views::live_revision(stack),
         drifted: stack.drift.len() as u32,
         behind: stack.members.behind().count() as u32,
         paused: stack.is_paused(),

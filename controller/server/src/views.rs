@@ -44,9 +44,13 @@ pub fn stack_nodes(stack: &Stack, scheduler: &Scheduler) -> StackNodeList {
         notices: scheduler.notices_of(stack),
         awaits_health: stack.conditions.values().any(|condition| condition.seen_since.is_none()),
         awaiting_promotion: awaiting_promotion(stack),
-        live_revision: stack.record.good_revisions.last().copied(),
+        live_revision: live_revision(stack),
         unmanaged: stack.current_plan().map(unmanaged).unwrap_or_default(),
     }
+}
+
+pub fn live_revision(stack: &Stack) -> Option<u32> {
+    stack.record.good_revisions.last().copied()
 }
 
 pub fn awaiting_promotion(stack: &Stack) -> Option<u32> {

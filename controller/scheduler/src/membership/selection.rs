@@ -84,7 +84,7 @@ pub fn choose(
 
     let nobody = BTreeMap::new();
     let before = |rule: &GroupRule| previous.get(&rule.name).unwrap_or(&nobody);
-    let is_reserved = |node: &Node| reservation::reserved_for(node, world).is_some_and(|other| Some(other) != stack);
+    let is_reserved = |node: &Node| reservation::is_reserved_for_another(node, stack, world);
     let matching = |rule: &GroupRule| {
         let fits = |node: &&Node| selects(&rule.select, &node.record.labels) && admits(rule, node);
         let Some(count) = rule.count else {

@@ -80,8 +80,7 @@ pub(crate) fn spares<'a>(stack: &Stack, rule: &GroupRule, plan: &Plan, world: &'
         let mut counted = plan.groups.iter().filter(|rule| rule.count.is_some());
         counted.any(|rule| stack.members.group(&rule.name).contains_key(&node.record.name))
     };
-    let is_reserved =
-        |node: &Node| reservation::reserved_for(node, world).is_some_and(|other| *other != stack.record.name);
+    let is_reserved = |node: &Node| reservation::is_reserved_for_another(node, Some(&stack.record.name), world);
     let fits = |node: &&Node| may_join(stack, rule, node) && !is_taken(node) && !is_reserved(node);
     let mut spares: Vec<_> = world.fleet.selected(&rule.select).filter(fits).collect();
     spares.sort_by_key(|node| node.record.name.natural());

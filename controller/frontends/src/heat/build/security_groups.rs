@@ -209,7 +209,8 @@ impl Builder<'_> {
         let with_ports =
             BTreeSet::from_iter(ports.filter_map(|port| self.built.server_behind(&self.id(&port.path)).cloned()));
         for holder in &holders {
-            let (groups, at) = (holder.properties.raw("security_groups"), &holder.at);
+            let groups = holder.properties.raw("security_groups");
+            let at = &holder.at;
             let Some(server) = self.built.server_behind(&self.id(&holder.path)).cloned() else {
                 if groups.is_true() {
                     self.ignore(holder, "security_groups, since it leads to no server");
