@@ -9,6 +9,7 @@ pub mod job;
 pub mod names;
 pub mod problem;
 pub mod protocol;
+pub mod script_changes;
 pub mod step;
 pub mod timeouts;
 pub mod transfer;

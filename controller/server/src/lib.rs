@@ -8,6 +8,7 @@ mod authorities;
 mod backup;
 mod cluster;
 mod comparison;
+mod diffs;
 mod engine;
 mod enrolment;
 mod events;

@@ -8,7 +8,7 @@ use stoker_engine::State;
 use stoker_engine::team::Role;
 use stoker_model::job::Job;
 use stoker_model::names::{NodeName, StackName};
-use stoker_model::protocol::{Change, MAX_DIFFED, NewText, PreviewId, TextChange};
+use stoker_model::protocol::{Change, Finding, MAX_DIFFED, NewText, PreviewId, TextChange};
 use stoker_model::timeouts::PLAN_ANSWER;
 use stoker_plan::Plan;
 use stoker_proto::plan_response::{Entry, Item, Kind};
@@ -16,6 +16,7 @@ use stoker_proto::{DeployRequest, PlanResponse};
 use stoker_redaction::{Masker, Secrets};
 use stoker_scheduler::RunRequest;
 use stoker_scheduler::preview::{Outlook, Preview};
+use stoker_scheduler::records::Revision;
 use stoker_store::Store;
 use tonic::Status;
 
@@ -47,13 +48,25 @@ impl Planner {
         }
         let Submission { run_request, name, plan, revision, .. } = self.revisions.submission(call, request).await?;
         let mut preview = self.lay_out(call, &name, &plan, &run_request).await?;
-        self.ask_nodes(call, &mut preview).await?;
+        self.ask_nodes(call, &mut preview, |_, _| true).await?;
+        let presented = self.present_masked(call, &name, preview, &revision).await?;
+        Ok(PlanResponse { unmanaged: views::unmanaged(&plan), ..presented })
+    }
 
+    /// `revision` is the one that the preview is of.
+    pub async fn present_masked(
+        &self,
+        call: &Call,
+        name: &StackName,
+        mut preview: Preview,
+        revision: &Revision,
+    ) -> Result<PlanResponse, Status> {
         let changing = preview
             .entries
             .iter()
             .filter(|entry| !entry.outlook.changes().is_empty() || matches!(entry.outlook, Outlook::Unhealthy(_)));
         let nodes: BTreeSet<_> = changing.map(|entry| entry.node.clone()).collect();
+        let name = name.clone();
         let look = move |State { scheduler, secrets, .. }: &State| {
             let on_nodes = nodes.iter().map(|node| (node.clone(), secrets.on_node(node, "", scheduler)));
             (secrets.of_stack(&name, scheduler), Vec::from_iter(on_nodes))
@@ -61,9 +74,8 @@ impl Planner {
         let (known, on_nodes) = self.engine.look_at_state(look).await?;
         let mut own = preview.take_secrets();
         own.sets.extend(known.sets);
-        let texts = self.source_texts(&preview, &self.blobs.usable(call, &revision).await?).await?;
-        let presented = blocking(move || present(preview, own, on_nodes, &texts)).await?;
-        Ok(PlanResponse { unmanaged: views::unmanaged(&plan), ..presented })
+        let texts = self.source_texts(&preview, &self.blobs.usable(call, revision).await?).await?;
+        blocking(move || present(preview, own, on_nodes, &texts)).await
     }
 
     pub async fn lay_out(
@@ -82,19 +94,35 @@ impl Planner {
         self.renderer.for_operator(&call.operator.name).with_rehearsals(1, attempt).await
     }
 
-    /// Renders the next step, and gives its jobs.
-    pub async fn next_questions(&self, call: &Call, preview: &mut Preview) -> Option<Vec<(NodeName, PreviewId, Job)>> {
+    pub async fn render_next_step(&self, call: &Call, preview: &mut Preview) {
         let renderer = self.renderer.for_operator(&call.operator.name);
         while let Some(request) = preview.render_request() {
             preview.take_rendered(renderer.render(request).await);
         }
+    }
+
+    /// Renders the next step, and gives its jobs.
+    pub async fn next_questions(&self, call: &Call, preview: &mut Preview) -> Option<Vec<(NodeName, PreviewId, Job)>> {
+        self.render_next_step(call, preview).await;
         preview.questions()
     }
 
-    async fn ask_nodes(&self, call: &Call, preview: &mut Preview) -> Result<(), Status> {
+    /// A job that is not `wanted` counts as unchanged.
+    pub async fn ask_nodes(
+        &self,
+        call: &Call,
+        preview: &mut Preview,
+        wanted: impl Fn(&NodeName, &Job) -> bool,
+    ) -> Result<(), Status> {
         while let Some(questions) = self.next_questions(call, preview).await {
-            let deadline = tokio::time::Instant::now() + PLAN_ANSWER;
+            let (questions, others): (Vec<_>, Vec<_>) =
+                questions.into_iter().partition(|(node, _, job)| wanted(node, job));
             let mut answers = BTreeMap::new();
+            for (node, _, job) in others {
+                let outputs = preview.last_outputs(&node, &job.step);
+                answers.insert(node, Finding { unchanged: true, outputs, ..Finding::default() });
+            }
+            let deadline = tokio::time::Instant::now() + PLAN_ANSWER;
             for (node, answer) in self.engine.inner.preview(questions).await.map_err(of_engine)? {
                 if let Ok(Ok(finding)) = tokio::time::timeout_at(deadline, answer).await {
                     answers.insert(node, finding);
@@ -117,6 +145,11 @@ impl Planner {
                 digests.extend(usable.get(&blob.digest));
             }
         }
+        self.texts_of(digests).await
+    }
+
+    /// By digest. A file that is not text, or is too large for a diff, is left out.
+    pub async fn texts_of(&self, digests: BTreeSet<&String>) -> Result<HashMap<String, String>, Status> {
         let mut texts = HashMap::new();
         for digest in digests {
             let text = self.store.blob_text(digest, MAX_DIFFED).await.map_err(internal)?;

@@ -160,8 +160,9 @@ impl Runs {
         }
         let limit = node_filter(Some(stoker_proto::NodeFilter { names: nodes, labels: Default::default() }))?;
         // Its arguments may hold a password.
-        let more = format!(", of {}", program.split([' ', '=']).next().unwrap_or_default());
-        let run_request = RunRequest { skip_offline, limit, ..call.run_request(&run)? };
+        let what = program.split([' ', '=']).next().unwrap_or_default().to_owned();
+        let more = format!(", of {what}");
+        let run_request = RunRequest { skip_offline, limit, what, ..call.run_request(&run)? };
         let select = call.access().narrow(select).map_err(refused)?;
         let timeout = Duration::from_millis(timeout_ms);
         self.start_once(call, &more, run_request, RunGoal::Exec(CommandLine { select, arguments, timeout, batch }))

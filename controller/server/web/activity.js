@@ -14,7 +14,7 @@ const COLUMNS = {
   audit: { Time: (entry) => time(entry.time), Kind: (entry) => h("code", entry.kind), Message: (entry) => entry.message },
   commands: {
     Started: (run) => [time(run.started_at), h("small", `by ${run.operator}`)],
-    What: (run) => [run.stack ? `the job ${run.stack}` : "a command", h("small", run.what)],
+    What: (run) => (run.stack ? `the job ${run.stack}` : ["the command ", h("code", run.what)]),
     Outcome: (run) => [link(["runs", run.run], state(run.state)), h("small", run.message)],
     Took: (run) => run.took !== null && span(run.took),
   },

@@ -1,6 +1,7 @@
 // Picks the page by the address, and keeps it up to date.
 
 import { activity } from "./activity.js";
+import * as diff from "./diff.js";
 import * as fleet from "./fleet.js";
 import { button, h, labels, sleep } from "./parts.js";
 import * as runs from "./run.js";
@@ -12,6 +13,8 @@ const PAGES = {
   activity: { 1: activity },
   stacks: { 1: fleet.stack },
   values: { 1: fleet.values },
+  diff: { 3: diff.revisions },
+  drift: { 2: diff.drift },
   nodes: { 0: fleet.nodes, 1: fleet.node },
   runs: { 1: runs.run, 3: runs.task },
 };
@@ -68,11 +71,18 @@ class Filters extends EventTarget {
   }
 }
 
+/**
+ * A page has a `title`, the address that its answers come `from`, and its `parts`. It may have more:
+ * - `top`: elements that are shown even without an answer.
+ * - `isOver`: tells whether an answer is the last.
+ * - `isCostly`: the controller renders the stack for an answer. So the page asks once, and waits as long as that takes.
+ */
 async function show(make, names, filters, signal) {
   const page = make({ filters, signal }, ...names);
   const slots = page.parts.map((part) => (part instanceof Node ? part : h("div")));
   document.title = `${page.title} · Stoker`;
-  main.replaceChildren(h("p.dim", "Loading…"));
+  const body = h("div", h("p.dim", "Loading…"));
+  main.replaceChildren(...(page.top ?? []), body);
 
   let answeredAt;
   let isOver = false;
@@ -90,8 +100,8 @@ async function show(make, names, filters, signal) {
     for (const [at, part] of page.parts.entries()) {
       if (!(part instanceof Node)) redraw(slots[at], h("div", part(answer)));
     }
-    if (!slots[0].isConnected) main.replaceChildren(...slots);
-    isOver = query === filters.query.toString() && page.isOver?.(answer);
+    if (!slots[0].isConnected) body.replaceChildren(...slots);
+    isOver = query === filters.query.toString() && (page.isCostly || page.isOver?.(answer));
   };
 
   while (!signal.aborted) {
@@ -101,17 +111,18 @@ async function show(make, names, filters, signal) {
     const limited = AbortSignal.any([signal, AbortSignal.timeout(GIVE_UP)]);
     try {
       if (isOver || !who.hasChildNodes()) await showOperator(limited);
-      if (!isOver) await refresh(limited);
-      took = performance.now() - began;
+      if (page.isCostly) clearTimeout(overdue);
+      if (!isOver) await refresh(page.isCostly ? signal : limited);
+      took = page.isCostly ? 0 : performance.now() - began;
       answeredAt = new Date();
       stale.hidden = true;
     } catch (error) {
       if (signal.aborted) return;
       if (error instanceof session.Refusal) {
         stale.hidden = true;
-        main.replaceChildren(h("p.notice", error.message));
+        body.replaceChildren(h("p.notice", error.message));
         // What is missing may yet come. Asking again for what is forbidden would only fill the audit.
-        isOver = error.status === 403;
+        isOver = error.status === 403 || page.isCostly;
       } else {
         showStale(answeredAt);
       }

@@ -52,6 +52,8 @@ function liveRevision(live_revision, revisions) {
   return h("p", live_revision ? `Revision ${live_revision} is live.` : "No revision is live.", differ && ` The nodes have ${onNodes.join(", ")}.`);
 }
 
+const changes = (stack, from, to) => link(["diff", stack, from, to], `Diff from revision ${from}`);
+
 function historyPages(filters, history) {
   const older = Number(filters.get("older"));
   const next = older + history.shown.length;
@@ -71,7 +73,8 @@ export const stack = ({ filters }, name) => ({
       run && h("p", "Last run: ", lastRun(run)),
       h("p", link(["values", name], "Parameters and outputs")),
       paused && h("p.notice", state("paused"), " ", PAUSED, live_revision > 0 && [" ", command(`controller rollback ${name} ${live_revision}`)]),
-      awaiting_promotion && h("p.notice", awaiting(awaiting_promotion), ". To update the other nodes, run ", command(`controller promote ${name}`)),
+      awaiting_promotion && h("p.notice", awaiting(awaiting_promotion), ". To update the other nodes, run ", command(`controller promote ${name}`),
+        live_revision && h("small", changes(name, live_revision, awaiting_promotion))),
       notices.map((notice) => h("p.notice", notice)),
     ],
     heading("Members", finder(filters, "Find a node")),
@@ -82,7 +85,7 @@ export const stack = ({ filters }, name) => ({
         Revision: (member) => member.revision || "",
         Health: (member) => member.health && state(member.health),
         Since: (member) => time(member.since),
-        Notes: troubles,
+        Notes: (member) => troubles(name, member),
       }, "No member."),
       rest(members),
     ],
@@ -90,7 +93,7 @@ export const stack = ({ filters }, name) => ({
     ({ history }) => [
       table(history.shown, {
         Run: (run) => link(["runs", run.run], h("code", run.run)),
-        Action: (run) => [action(run), h("small", run.what)],
+        Action: (run) => [action(run), h("small", run.what), run.replaces && h("small", changes(name, run.replaces, run.revision))],
         Outcome: (run) => [outcome(run), h("small", run.message)],
         Started: (run) => [time(run.started_at), h("small", `by ${run.operator}`)],
         Took: (run) => run.took !== null && span(run.took),
@@ -108,8 +111,7 @@ const valueTable = (values, none) => table(Object.entries(values), {
 export const values = (_, name) => ({
   title: `Parameters and outputs of ${name}`,
   from: path("stacks", name, "values"),
-  // The controller compiles the stack for each answer.
-  isOver: () => true,
+  isCostly: true,
   parts: [({ params, outputs }) => [
     h("h1", link(["stacks", name], name)),
     heading("Parameters that were given, apart from secrets"),
@@ -128,7 +130,7 @@ const presence = (node) => [
   node.copies.map((address) => h("small", `a clone of it dials from ${address}`)),
 ];
 
-const place = ({ name, member }) => h("div", link(["stacks", name], name), " ", member.health && state(member.health), h("div.below", troubles(member)));
+const place = ({ name, member }) => h("div", link(["stacks", name], name), " ", member.health && state(member.health), h("div.below", troubles(name, member)));
 
 /** A button that turns a filter on and off. */
 function toggle(filters, filter, value, shown) {
@@ -186,7 +188,7 @@ export const node = (_, name) => ({
       Revision: ({ member }) => stepRevisions(member),
       Health: ({ member }) => member.health && state(member.health),
       Since: ({ member }) => time(member.since),
-      Notes: ({ member }) => troubles(member),
+      Notes: ({ name, member }) => troubles(name, member),
     }, "No stack has it."),
     heading("Facts"),
     h("div.card", h("table", h("tbody",

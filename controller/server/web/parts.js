@@ -89,9 +89,10 @@ export function rest({ found, shown }) {
 export const action = (run) => words(run.cause) + (run.revision ? `, revision ${run.revision}` : "");
 
 /** What is wrong with a stack's member, apart from its health. */
-export const troubles = (member) => [
+export const troubles = (stack, member) => [
   member.trouble && h("small", member.trouble),
   member.drift.map((drift) => h("div", state("drifted", "drift"), " in ", drift)),
+  member.drift.length > 0 && h("small", link(["drift", stack, member.name], "Diff of the drift")),
   member.replaced && h("div", state("replaced"), " the next deploy takes the stack off it"),
   member.behind && !member.replaced && h("div", state("behind"), " it missed the last run"),
   member.ahead && h("div", state("ahead"), " it has had a run that the restored controller does not know"),

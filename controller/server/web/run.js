@@ -3,7 +3,8 @@
 import { liveLog } from "./log.js";
 import { action, command, counts, finder, h, heading, link, number, path, rest, span, state, table, time, tone } from "./parts.js";
 
-const stackLink = (run) => (run.stack ? [link(["stacks", run.stack], run.stack), ": "] : []);
+/** A job leaves no stack to link to. */
+const stackLink = (run) => run.stack && [run.cause === "job" ? run.stack : link(["stacks", run.stack], run.stack), ": "];
 
 const taskLink = (id, step, node, ...children) => link(["runs", id, step, node], ...children);
 

@@ -251,7 +251,7 @@ outputs: {plain: '{{ params.colour }}-ish', hidden: '{{ params.word }}'}",
     browser.await_text("main", "run.ended");
     browser.click("main", "Commands and jobs");
     browser.await_text("main", "the job tidy");
-    browser.await_text("main", "a command");
+    browser.await_text("main", "the command uname");
     browser.click("main", "Audit");
     browser.type_into("input", "EXEC n2");
     browser.await_that("document.querySelectorAll('tbody tr').length == 1");
@@ -276,6 +276,79 @@ outputs: {plain: '{{ params.colour }}-ish', hidden: '{{ params.word }}'}",
     }
     browser.open(&format!("{PAGE}/values/app"));
     browser.await_text("main .notice", "team=a");
+    assert!(browser.errors.is_empty(), "{:?}", browser.errors);
+}
+
+#[test]
+fn diffs_of_revisions_and_of_drift_show_what_a_plan_would_and_no_secret() {
+    let (lab, mut browser) = with_page(Lab::new(2));
+    let stack = |script: &str, last_step: &str| {
+        lab.stack(&format!(
+            "params: {{colour: {{}}, word: {{secret: true}}, plain: {{}}}}
+steps:
+  first: {{nodes: all, run: 'echo made > $STOKER_OUTPUTS/token', outputs: [token]}}
+  work:
+    nodes: all
+    env: {{WORD: '{{{{ params.word }}}}'}}
+    run: {script}
+    files:
+      /etc/app.conf: {{content: \"colour={{{{ params.colour }}}}\\nplain={{{{ params.plain }}}}\\n{{{{ steps.first.outputs.token[0] }}}}\\n\"}}
+      /etc/app.key: {{content: '{{{{ params.word }}}}'}}
+      /etc/app.pin: {{content: 'pin-{{{{ params.colour }}}}', secret: true}}
+      /etc/app.txt: {{source: app.txt}}
+  {last_step}: {{nodes: all, once_per: '1', run: 'true'}}"
+        ));
+    };
+    stack("echo one", "early");
+    lab.file("app.txt", "first text\n");
+    lab.run("deploy . -p colour=mauve -p word=sesame -p plain=sesame").ok();
+    stack("echo two", "late");
+    lab.file("app.txt", "second text\n");
+    lab.run("deploy . -p colour=teal -p word=barley -p plain=other --allow-removal").ok();
+
+    let shows = |browser: &mut Browser, texts: &[&str]| {
+        texts.iter().for_each(|text| browser.await_text("main", text));
+        let page = browser.text("main");
+        assert!(["sesame", "barley", "pin-"].iter().all(|secret| !page.contains(secret)), "{page}");
+    };
+    browser.click("main", "app");
+    browser.click("main", "Diff from revision 1");
+    let files = ["-colour=mauve", "+colour=teal", "-plain=***", "+second text", "/etc/app.pin (secret, not shown)"];
+    shows(&mut browser, &files);
+    shows(
+        &mut browser,
+        &["-echo one", "+WORD=(a new secret)", "late on n1, n2\n\nadd the step", "early on n1, n2\n\nremove the step"],
+    );
+    browser.open(&format!("{PAGE}/diff/app/1/3"));
+    browser.await_text("main .notice", "app has no revision 3");
+
+    lab.sh(2, "echo by-hand barley >> /etc/app.conf; echo pin-by-hand > /etc/app.pin");
+    browser.open(&format!("{PAGE}/nodes/n2"));
+    browser.await_text("main", "/etc/app.pin");
+    browser.click("main", "Diff of the drift");
+    shows(&mut browser, &["work on n2", "-by-hand ***", "/etc/app.pin (secret, not shown)"]);
+    assert!(lab.holds(2, "grep by-hand /etc/app.conf"));
+
+    for (operator, options, of_revisions, of_drift) in [
+        ("paul", "--role planner", "need the role deployer", "paul is a planner"),
+        ("vera", "--role viewer", "vera is a viewer", "vera is a viewer"),
+        ("ann", "--role deployer --select team=a", "team=a", "team=a"),
+    ] {
+        lab.add_operator(operator, options);
+        browser.open(&lab.run_as(operator, "web").ok().stdout);
+        browser.await_text("#who", operator);
+        for (page, text) in [("diff/app/1/2", of_revisions), ("drift/app/n2", of_drift)] {
+            browser.open(&format!("{PAGE}/{page}"));
+            browser.await_that(&format!(
+                "document.title.startsWith('{}')",
+                if page.starts_with("diff") { "Rev" } else { "Drift" }
+            ));
+            browser.await_text("main .notice", text);
+            let shown = browser.text("main");
+            assert!(!shown.contains("colour") && !shown.contains("by-hand"), "{shown}");
+            assert_eq!(shown.contains("change /etc/app.conf"), (operator, page) == ("paul", "diff/app/1/2"));
+        }
+    }
     assert!(browser.errors.is_empty(), "{:?}", browser.errors);
 }
 

@@ -1,7 +1,6 @@
 //! Compares steps with the node for the running agent: before a task, for a plan, and for drift. It changes nothing.
 
 mod preview;
-mod scripts;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;

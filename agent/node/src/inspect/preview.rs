@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use stoker_model::protocol::{Change, NewText};
+use stoker_model::script_changes;
 
-use super::scripts;
 use crate::applied;
 use crate::files::Written;
 use crate::resources::{Declared, Diff, Inspecting, Phase, change};
@@ -29,7 +29,7 @@ pub async fn changes(
     diff.verify(inspecting).await?;
     let Declared { job, key, .. } = inspecting.declared;
     let last = applied::load(inspecting.state, key)?;
-    let mut changes = last.map(|last| scripts::changes(&last, job)).unwrap_or_default();
+    let mut changes = last.map(|last| script_changes::between(&last, job)).unwrap_or_default();
     if (diff.impact.halts_a_service || extras.reboots) && !job.drain.is_empty() {
         changes.push(change("run the drain script"));
     }

@@ -69,6 +69,14 @@ pub struct Entry {
     pub outlook: Outlook,
 }
 
+/// A step as a revision has it for one node.
+pub struct Declaration {
+    pub step: String,
+    pub node: NodeName,
+    /// `None` if it cannot be rendered.
+    pub rendered: Option<Arc<Rendered>>,
+}
+
 pub enum Outlook {
     Unchanged,
     /// Nothing would change, and the step is not healthy. With the reason.
@@ -191,9 +199,47 @@ impl Preview {
         Some(questions)
     }
 
+    /// What the next step declares on each of its nodes; `None` after the last. It takes the place of [`Self::questions`]
+    /// and [`Self::take_answers`], and later steps read the outputs that the nodes last gave.
+    pub fn declarations(&mut self) -> Option<Vec<Declaration>> {
+        let run_step = self.layout.steps.get(self.step)?;
+        let all_rendered = std::mem::take(&mut self.rendered);
+        let mut declarations = Vec::new();
+        let mut results = Vec::new();
+        let mut names = BTreeSet::new();
+        for (target, rendered) in run_step.targets.iter().zip(all_rendered).filter(|_| !run_step.is_removal) {
+            let rendered = rendered.ok().filter(|rendered| !rendered.incomplete);
+            if let Some(rendered) = &rendered {
+                self.secrets.sets.extend(SecretSet::new(rendered.secrets.iter().cloned()));
+                names
+                    .extend(rendered.work.iter().filter_map(Work::step).flat_map(Step::public_names).map(String::from));
+            }
+            let is_absent = rendered.as_ref().is_some_and(|rendered| rendered.work.is_none());
+            let mut outputs = stand_ins(run_step);
+            outputs.extend(self.last_outputs(&target.node, &run_step.id));
+            results.push((!is_absent).then_some(outputs));
+            declarations.push(Declaration { step: run_step.title.clone(), node: target.node.clone(), rendered });
+        }
+        self.secrets.public_names.extend(names);
+        self.layout.learn(self.step, results.iter().map(Option::as_ref));
+        self.step += 1;
+        Some(declarations)
+    }
+
+    /// What the step's script gave when it last succeeded on the node.
+    pub fn last_outputs(&self, node: &NodeName, step_id: &str) -> Outputs {
+        self.placements.get(node, step_id).map(|placement| placement.outputs.clone()).unwrap_or_default()
+    }
+
     /// Whether the step has succeeded on the node, or `None` if it has never been there.
     pub fn has_succeeded(&self, node: &NodeName, step_id: &str) -> Option<bool> {
         self.placements.get(node, step_id).map(|placement| placement.state.has_succeeded())
+    }
+
+    /// Those of another revision, whose texts are among the entries.
+    pub fn add_secrets(&mut self, other: Secrets) {
+        self.secrets.sets.extend(other.sets);
+        self.secrets.public_names.extend(other.public_names);
     }
 
     /// Those of the new revision, once every step has been asked about.
@@ -220,13 +266,7 @@ impl Preview {
         });
         let reads_stand_ins = self.plan.secret_values() == SecretValues::StandIns
             && self.plan.steps.get(self.step).is_some_and(|step| !step.reads_outputs_of.is_empty());
-        let stand_ins = || {
-            run_step
-                .outputs
-                .iter()
-                .map(|output| (output.name.clone(), not_known_yet(&run_step.title, &output.name)))
-                .collect()
-        };
+
         let mut results: Vec<Option<Outputs>> = Vec::new();
         for (target, pending) in run_step.targets.iter().zip(self.pending.drain(..)) {
             let (outlook, outputs) = match (pending, answers.remove(&target.node), doubt.clone()) {
@@ -276,12 +316,17 @@ impl Preview {
             // Any output may hold a secret.
             let outputs = outputs.filter(|_| self.plan.secret_values() == SecretValues::Real);
             self.secret_outputs.extend(outputs.iter().flat_map(|outputs| secret_values(&run_step.outputs, outputs)));
-            results.push(Some(outputs.unwrap_or_else(stand_ins)));
+            results.push(Some(outputs.unwrap_or_else(|| stand_ins(run_step))));
             self.entries.push(Entry { step: run_step.title.clone(), node: target.node.clone(), outlook });
         }
         self.layout.learn(self.step, results.iter().map(Option::as_ref));
         self.step += 1;
     }
+}
+
+/// For outputs that only a run would produce.
+fn stand_ins(run_step: &RunStep) -> Outputs {
+    run_step.outputs.iter().map(|output| (output.name.clone(), not_known_yet(&run_step.title, &output.name))).collect()
 }
 
 /// The change is shown for the step's first node alone, though any of them may get it.

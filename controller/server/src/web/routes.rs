@@ -83,6 +83,8 @@ pub fn data(pages: Pages) -> Router {
         .route("/api/stacks", get(stacks))
         .route("/api/stacks/{name}", get(stack))
         .route("/api/stacks/{name}/values", get(values))
+        .route("/api/stacks/{name}/diff/{old}/{new}", get(revision_diff))
+        .route("/api/stacks/{name}/drift/{node}", get(drift_diff))
         .route("/api/activity/{kind}", get(activity))
         .route("/api/runs/{id}", get(run))
         .route("/api/runs/{id}/{step}/{node}", get(task))
@@ -229,6 +231,23 @@ async fn values(State(pages): State<Pages>, Extension(call): Extension<Call>, Pa
         params = Some(Value::from_iter(given.into_iter().map(|(name, json)| (name, parse(&json)))));
     }
     Ok(Json(json!({"params": params, "outputs": outputs})))
+}
+
+async fn revision_diff(
+    State(pages): State<Pages>,
+    Extension(call): Extension<Call>,
+    Path((stack, old, new)): Path<(String, u32, u32)>,
+) -> Reply {
+    Ok(Json(views::diff(&pages.operators.planner.diff_revisions(&call, stack, old, new).await?)))
+}
+
+async fn drift_diff(
+    State(pages): State<Pages>,
+    Extension(call): Extension<Call>,
+    Path((stack, node)): Path<(String, String)>,
+) -> Reply {
+    let node = node.parse().map_err(invalid)?;
+    Ok(Json(views::diff(&pages.operators.planner.diff_drift(&call, stack, node).await?)))
 }
 
 async fn activity(

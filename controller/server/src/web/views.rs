@@ -9,7 +9,9 @@ use serde_json::{Value as Json, json};
 use stoker_client::shown::{self, is_failure, is_held_up};
 use stoker_model::names::{natural, show_labels};
 use stoker_proto::stack_node_list::Node as Member;
-use stoker_proto::{Node, RunState, RunStatus, RunSummary, StackNodeList, Task, TaskState, stack_list};
+use stoker_proto::{
+    Node, PlanResponse, RunState, RunStatus, RunSummary, StackNodeList, Task, TaskState, plan_response, stack_list,
+};
 
 pub const ROWS: usize = 100;
 
@@ -117,9 +119,28 @@ fn member(member: &Member) -> Json {
     shown::member_json(&brief)
 }
 
+/// Each run, with the revision that was live when it began if that is another than its own.
+fn with_replaced_revisions(history: &[RunSummary]) -> Vec<(&RunSummary, Option<u32>)> {
+    let mut live = 0;
+    let mut runs = Vec::new();
+    for run in history {
+        let differs = live > 0 && run.revision > 0 && run.revision != live;
+        runs.push((run, differs.then_some(live)));
+        if run.state() == RunState::Succeeded {
+            live = run.revision;
+        }
+    }
+    runs
+}
+
 pub fn stack(list: &StackNodeList, history: &[RunSummary], filter: &Filter) -> Json {
     let found = list.nodes.iter().filter(|member| filter.finds(|| member.name.clone()));
-    let runs = history.iter().rev().skip(filter.older).take(ROWS);
+    let runs = with_replaced_revisions(history).into_iter().rev().skip(filter.older).take(ROWS);
+    let show_run = |(run, replaced): (&RunSummary, Option<u32>)| {
+        let mut json = summary(run);
+        json["replaces"] = replaced.into();
+        json
+    };
     json!({
         "run": history.last().map(summary),
         "live_revision": list.live_revision,
@@ -130,7 +151,7 @@ pub fn stack(list: &StackNodeList, history: &[RunSummary], filter: &Filter) -> J
         "health": count_each(list.nodes.iter().filter(|member| !member.health.is_empty()).map(|member| member.health.clone())),
         "drifted": list.nodes.iter().filter(|member| !member.drift.is_empty()).count(),
         "members": worst_first(found, ROWS, |found| Reverse(trouble(found)), member),
-        "history": {"found": history.len(), "shown": runs.map(summary).collect::<Json>()},
+        "history": {"found": history.len(), "shown": runs.map(show_run).collect::<Json>()},
     })
 }
 
@@ -203,6 +224,24 @@ pub fn nodes(nodes: &[Node], stacks: &[(String, StackNodeList)], filter: &Filter
         "stacks": stacks.iter().map(|(name, _)| name).collect::<Vec<_>>(),
         "nodes": worst_first(found.into_iter().filter(has_state), ROWS, rank, |node| node_with(node, of(node), member)),
     })
+}
+
+pub fn diff(diff: &PlanResponse) -> Json {
+    let entry = |entry: &plan_response::Entry| {
+        let changes: Json =
+            entry.items.iter().map(|item| json!({"summary": item.summary, "diff": item.diff})).collect();
+        let nodes = &entry.nodes[..entry.nodes.len().min(FEW)];
+        json!({"step": entry.step, "nodes": nodes, "count": entry.nodes.len(), "note": entry.note, "changes": changes})
+    };
+    // A step that differs on each node must leave room for the other steps.
+    let mut of_step = HashMap::<&str, usize>::new();
+    let entries = diff.entries.iter().filter(|entry| {
+        let count = of_step.entry(&entry.step).or_default();
+        *count += 1;
+        *count <= FEW
+    });
+    let shown = Json::from_iter(entries.map(entry));
+    json!({"found": diff.entries.len(), "shown": shown, "has_diffs": !diff.compares_revisions})
 }
 
 pub fn task(task: &Task) -> Json {

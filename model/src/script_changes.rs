@@ -1,12 +1,12 @@
-//! How a step's scripts, and their variables, differ from those with which the step last succeeded.
+//! How a step's scripts, and their variables, differ between two of its jobs, in words and texts that hold no secret.
 
 use std::collections::BTreeSet;
 
-use stoker_model::job::Job;
-use stoker_model::protocol::{Change, NewText, TextChange};
-use stoker_model::step::Step;
+use crate::job::Job;
+use crate::protocol::{Change, NewText, TextChange};
+use crate::step::Step;
 
-pub fn changes(before: &Job, after: &Job) -> Vec<Change> {
+pub fn between(before: &Job, after: &Job) -> Vec<Change> {
     let (Some(old), Some(new)) = (before.work.step(), after.work.step()) else { return Vec::new() };
     if !after.disclosure.shows_scripts {
         return Vec::new();
