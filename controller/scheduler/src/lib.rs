@@ -67,7 +67,7 @@ pub use self::membership::Members;
 pub use self::nodes::MAX_DRIFT;
 pub use self::placement::Placements;
 pub use self::planning::preview;
-use self::records::{AttemptKey, Event, EventKind, Placement, Record, StepRef};
+use self::records::{AttemptKey, Event, EventKind, OpenAttempt, Placement, Record, StepRef};
 pub use self::rehearsals::Rehearsals;
 pub use self::request::{Deployment, NodeFilter, RunGoal, RunRequest};
 use self::review::Reviewer;
@@ -108,8 +108,11 @@ struct World {
     fleet: Fleet,
     feeds: Feeds,
     stacks: BTreeMap<StackName, Stack>,
-    /// The attempts that have been started and have no result yet, each with whether it has secret outputs.
-    open_attempts: BTreeMap<AttemptKey, bool>,
+    /// The attempts that have been started and have no result yet.
+    open_attempts: BTreeMap<AttemptKey, OpenAttempt>,
+    /// By node and stack, the generations of runs that the controller does not know, as after a restore. It has those of the
+    /// stacks that it does not know to be on the node. Each node says them again when it connects.
+    lost_runs: BTreeMap<NodeName, BTreeMap<String, i64>>,
     disruptions: Disruptions,
     traffic: Traffic,
     /// As in the [`Snapshot`].
@@ -338,6 +341,15 @@ impl World {
     }
 
     /// The node's attempts that have no result yet.
+    /// The nodes that have had a later run of the stack than the controller knows.
+    fn nodes_ahead<'a>(&'a self, stack: &'a Stack) -> impl Iterator<Item = &'a NodeName> {
+        let has_lost_run = |runs: &BTreeMap<String, i64>| {
+            runs.get(&*stack.record.name).is_some_and(|generation| *generation > stack.record.generation)
+        };
+        let others = self.lost_runs.iter().filter(move |(_, runs)| has_lost_run(runs)).map(|(node, _)| node);
+        stack.members.ahead().map(|(node, _)| node).chain(others)
+    }
+
     fn open_attempts_on<'a>(&'a self, node: &'a NodeName) -> impl Iterator<Item = &'a AttemptKey> {
         let first = AttemptKey { node: node.clone(), run: [0; 6].into(), step: 0, number: 0 };
         self.open_attempts.range(first..).map(|(key, _)| key).take_while(move |key| key.node == *node)

@@ -7,7 +7,9 @@ use stoker_redaction::{Secret, SecretSet};
 
 use super::effects::Refusal;
 use super::fleet::Applicant;
-use super::records::{AttemptKey, EventKind, NodeRecord, Placement, PlacementEvent, Record, SyncState, Verdict};
+use super::records::{
+    AttemptKey, EventKind, NodeRecord, OpenAttempt, Placement, PlacementEvent, Record, SyncState, Verdict,
+};
 
 use super::run::Run;
 use super::runs::Runs;
@@ -58,6 +60,7 @@ pub(crate) fn connect(
         world.effects.send(node, ToNode::Cancel(attempt));
     }
 
+    world.lost_runs.remove(node);
     for (stack, generation) in hello.generations {
         compare_generation(node, &stack, generation, runs, world);
     }
@@ -95,9 +98,15 @@ fn compare_facts(before: Option<&NodeRecord>, world: &mut World) {
 }
 
 /// A node that is ahead of a restored controller must not be taken back to an older revision by an automatic run.
-fn compare_generation(node: &NodeName, stack: &str, generation: i64, runs: &mut Runs, world: &mut World) {
-    let is_behind_node = |stack: &&mut Stack| stack.record.generation < generation && stack.has(node);
-    let Some(stack) = world.stacks.get_mut(stack).filter(is_behind_node) else { return };
+fn compare_generation(node: &NodeName, name: &str, generation: i64, runs: &mut Runs, world: &mut World) {
+    let stack = match world.stacks.get_mut(name) {
+        Some(stack) if stack.record.generation >= generation => return,
+        Some(stack) if stack.has(node) => stack,
+        _ => {
+            world.lost_runs.entry(node.clone()).or_default().insert(name.into(), generation);
+            return;
+        }
+    };
     stack.members.set_sync(node, SyncState::Ahead { generation });
     stack.store(&mut world.effects);
     // A run that was lost may have put new data where a removal was due, so each removal has to be allowed again.
@@ -125,6 +134,7 @@ pub(crate) fn remove(node: &NodeName, runs: &mut Runs, world: &mut World) -> Res
     let runs_on = world.fleet.is_online(node);
     world.fleet.remove(node, &mut world.effects)?;
     world.open_attempts.retain(|key, _| key.node != *node);
+    world.lost_runs.remove(node);
     world.disruptions.forget_node(node);
     for stack in world.stacks.values_mut() {
         stack.forget(node, runs_on, &mut world.effects);
@@ -194,7 +204,7 @@ pub(crate) fn take_result(node: &NodeName, attempt: AttemptId, mut report: Repor
     if let Some(run) = runs.get_mut(&key.run).filter(|run| run.is_running(&key) && run.is_resuming(node)) {
         return run.hold_result(node, attempt, report);
     }
-    if let Some(has_secret_outputs) = world.open_attempts.remove(&key) {
+    if let Some(OpenAttempt { has_secret_outputs, .. }) = world.open_attempts.remove(&key) {
         if runs.get(&key.run).is_some_and(|run| run.is_of_another_job(&key, &report.job_digest)) {
             let message = "the node has the result of another job under this attempt's id, as after a restore; this job has not run";
             report = Report::new(Outcome::Failed, message);

@@ -17,6 +17,8 @@ pub struct RunPolicy {
     pub waits_for_offline_nodes: bool,
     /// A quorum's offline member counts as unavailable even though the run leaves it out.
     pub counts_offline_quorum_members: bool,
+    /// A drained node holds a slot in the batch of each of its steps. Otherwise it counts no more than a node that is left out.
+    pub counts_drained_nodes: bool,
     /// A step that renders as it did when it last succeeded on a node is not inspected there.
     pub trusts_placements: bool,
     /// Disruptions wait for a slot in their step's batch.
@@ -33,6 +35,8 @@ pub struct RunPolicy {
     pub is_release: bool,
     /// It stops after the canaries of the steps with `promote: manual`.
     pub awaits_manual_promotion: bool,
+    /// It goes on with the run that awaits promotion.
+    pub continues_candidate: bool,
     pub rolls_back_on_failure: bool,
     /// When it succeeds, the good revisions after its own are dropped, so that the next rollback goes further back.
     pub rewinds_good_revisions: bool,
@@ -110,6 +114,7 @@ impl RunPolicy {
             coverage: Coverage::Unchecked,
             waits_for_offline_nodes: false,
             counts_offline_quorum_members: false,
+            counts_drained_nodes: true,
             trusts_placements: false,
             batches: true,
             is_urgent: false,
@@ -118,6 +123,7 @@ impl RunPolicy {
             verifies_before_removals: true,
             is_release: false,
             awaits_manual_promotion: false,
+            continues_candidate: false,
             rolls_back_on_failure: false,
             rewinds_good_revisions: false,
             backs_off_after_success: false,
@@ -132,6 +138,7 @@ impl RunPolicy {
         };
         let going_back = Self {
             is_urgent: true,
+            counts_drained_nodes: false,
             insists_on_draining: false,
             verifies: Verified::AllStepsAndEarlierNeighbours,
             verifies_before_removals: false,
@@ -156,7 +163,9 @@ impl RunPolicy {
             Cause::Deploy { roll_back } => {
                 Self { awaits_manual_promotion: true, rolls_back_on_failure: *roll_back, ..release }
             }
-            Cause::Promote { roll_back } => Self { rolls_back_on_failure: *roll_back, ..release },
+            Cause::Promote { roll_back } => {
+                Self { continues_candidate: true, rolls_back_on_failure: *roll_back, ..release }
+            }
             Cause::Job => Self { applies: Applies::OneOffSteps, ..release },
             Cause::Restart | Cause::Resume { catches_up: false } => on_services,
             Cause::Drain { by_operator: true } => Self { verifies: Verified::Nothing, ..on_services },
@@ -167,7 +176,13 @@ impl RunPolicy {
                 ..on_services
             },
             Cause::Rollback => Self { rewinds_good_revisions: true, ..going_back },
-            Cause::Destroy => Self { removals: Removals::All, batches: false, is_urgent: false, ..going_back },
+            Cause::Destroy => Self {
+                removals: Removals::All,
+                batches: false,
+                is_urgent: false,
+                counts_drained_nodes: true,
+                ..going_back
+            },
             Cause::AutomaticRollback { of } => Self {
                 initiator: Initiator::RollbackAfterFailure,
                 removals: Removals::AddedBy(of.clone()),
@@ -191,5 +206,11 @@ impl RunRecord {
     /// The controller started it by itself, and not as the rollback of an operator's run.
     pub fn is_automatic(&self) -> bool {
         RunPolicy::of(&self.subject).is_automatic()
+    }
+
+    /// Whether the run goes on with an earlier one that has changed the step on the node, so that `--rerun` is done there.
+    pub(crate) fn has_rerun_on_canary(&self, node: &str, step: &str) -> bool {
+        self.inputs.canary_steps.get(node).is_some_and(|steps| steps.contains(step))
+            && RunPolicy::of(&self.subject).continues_candidate
     }
 }

@@ -118,6 +118,8 @@ pub struct Deployment {
     pub plan: Plan,
     /// A failed update is rolled back.
     pub roll_back: bool,
+    /// The parameters with `generate` that have got their first value, though nobody has asked for a new one.
+    pub first_generated: Vec<String>,
 }
 
 impl RunRequest {
@@ -139,7 +141,7 @@ impl RunRequest {
         let dismissed = self.remove.iter().map(|given| member_to_remove(given, plan, stack, &world.fleet));
         Ok(RunInputs {
             dismissed: dismissed.collect::<Result<_, _>>().map_err(Refusal::Invalid)?,
-            ahead: stack.members.ahead().map(|(node, _)| (node.clone(), BTreeSet::new())).collect(),
+            ahead: world.nodes_ahead(stack).map(|node| (node.clone(), BTreeSet::new())).collect(),
             feeds: world.feeds.pin(plan, &BTreeMap::new())?,
             shared: sharing::pin(plan, &stack.record.reconcile.shared, world)?,
             limit: self.limit.resolve(&self.access, &world.fleet)?.map(Limit::Nodes),

@@ -11,7 +11,8 @@ use super::effects::Effects;
 use super::feeds::Feeds;
 use super::fleet::Fleet;
 use super::records::{
-    AttemptKey, Condition, Feed, MemberRecord, NodeRecord, Placement, RunRecord, StackRecord, TaskRecord, TokenRecord,
+    AttemptKey, Condition, Feed, MemberRecord, NodeRecord, OpenAttempt, Placement, RunRecord, StackRecord, TaskRecord,
+    TokenRecord,
 };
 use super::stack::Stack;
 use super::{Now, World};
@@ -30,8 +31,8 @@ pub struct Snapshot {
     /// Those of each stack's current and last good revision. One that no longer compiles is left out.
     pub plans: Vec<(StackName, u32, Plan)>,
     pub runs: Vec<UnfinishedRun>,
-    /// The attempts that have no result yet, each with whether it has secret outputs.
-    pub open_attempts: Vec<(AttemptKey, bool)>,
+    /// The attempts that have no result yet.
+    pub open_attempts: Vec<(AttemptKey, OpenAttempt)>,
     pub feeds: Vec<Feed>,
     pub documents: Vec<Document>,
     /// That of the latest run.
@@ -77,6 +78,7 @@ impl Snapshot {
             feeds: Feeds::new(self.feeds, self.documents),
             stacks,
             open_attempts: self.open_attempts.into_iter().collect(),
+            lost_runs: Default::default(),
             disruptions: Disruptions::default(),
             traffic,
             salt: self.salt,

@@ -32,12 +32,16 @@ pub struct Submission {
     pub revision: Revision,
     pub plan: Plan,
     pub roll_back: bool,
+    /// As in a [`stoker_scheduler::Deployment`].
+    pub first_generated: Vec<String>,
 }
 
 /// A revision, with its declared parameters.
 struct Declared {
     revision: Revision,
     params: DeclaredParams,
+    /// As in a [`Submission`].
+    first_generated: Vec<String>,
 }
 
 impl Declared {
@@ -47,7 +51,7 @@ impl Declared {
             Err(Failure::Problem(_)) => DeclaredParams::new(),
             params => params.map_err(render_failed)?,
         };
-        Ok(Self { params, revision })
+        Ok(Self { params, revision, first_generated: Vec::new() })
     }
 
     fn is_secret(&self, name: &str) -> bool {
@@ -111,7 +115,7 @@ impl Revisions {
                 if current.revision.bundle.texts == revision.bundle.texts
                     && current.revision.bundle.main == revision.bundle.main =>
             {
-                Declared { revision, params: current.params.clone() }
+                Declared { revision, params: current.params.clone(), first_generated: Vec::new() }
             }
             _ => Declared::new(revision, &renderer).await?,
         };
@@ -186,7 +190,14 @@ impl Revisions {
         let what = self.masked(run_request.what.clone(), &name, &revision, &compiled.plan).await?;
         let run_request = RunRequest { timeout: run_request.timeout.or(compiled.timeout), what, ..run_request };
         let roll_back = compiled.rolls_back && !request.no_rollback;
-        Ok(Submission { run_request, name, revision, plan: compiled.plan, roll_back })
+        Ok(Submission {
+            run_request,
+            name,
+            revision,
+            plan: compiled.plan,
+            roll_back,
+            first_generated: new.first_generated,
+        })
     }
 
     /// The current revision, after one of its scaling policies has been applied.
@@ -196,7 +207,7 @@ impl Revisions {
             (stack.record.name.clone(), !stack.is_paused() && stack.record.candidate.is_none())
         };
         let (name, is_settled) = self.engine.look_at_stack(call.access(), stack, look).await?;
-        let current = self.current_revision(call, &name).await?.filter(|_| is_settled);
+        let current = if is_settled { self.current_revision(call, &name).await? } else { None };
         let unsettled =
             || Status::failed_precondition(format!("{name} cannot be scaled until a deploy of it has succeeded"));
         let mut revision = current.ok_or_else(unsettled)?.revision;
@@ -217,7 +228,14 @@ impl Revisions {
             what,
             ..call.run_request(&run)?
         };
-        Ok(Submission { run_request, name, revision, plan: compiled.plan, roll_back: compiled.rolls_back })
+        Ok(Submission {
+            run_request,
+            name,
+            revision,
+            plan: compiled.plan,
+            roll_back: compiled.rolls_back,
+            first_generated: Vec::new(),
+        })
     }
 
     /// Gives each parameter with `generate` the value that it has had, or a new one.
@@ -252,7 +270,10 @@ impl Revisions {
         for (param, length) in lacking {
             let value = match kept.remove(param).filter(|value| value.is_string() && !rotate.contains(param)) {
                 Some(value) => value,
-                None => generate(length).map_err(internal)?.into(),
+                None => {
+                    new.first_generated.extend((!rotate.contains(param)).then(|| param.clone()));
+                    generate(length).map_err(internal)?.into()
+                }
             };
             new.revision.params.insert(param.clone(), value);
         }

@@ -45,7 +45,7 @@ impl Runs {
 
     pub async fn scale(&self, call: &Call, request: ScaleRequest) -> Result<(), Status> {
         // An earlier copy of the request has changed the group's size already.
-        if self.store.run(&call.run_request(&request.run)?.id).await.map_err(internal)?.is_some() {
+        if self.has_started(&request.run).await? {
             return Ok(());
         }
         let submission = self.revisions.scaled(call, request).await?;
@@ -58,18 +58,23 @@ impl Runs {
         submission: Submission,
         goal: fn(Box<Deployment>) -> RunGoal,
     ) -> Result<(), Status> {
-        let Submission { run_request, name, revision, plan, roll_back } = submission;
+        let Submission { run_request, name, revision, plan, roll_back, first_generated } = submission;
         if self.blobs.usable(call, &revision).await?.len() < revision.blobs().len() {
             return Err(Status::failed_precondition("the stack's source files have not all been uploaded"));
         }
         let params = serde_json::Value::from(revision.params.clone()).to_string();
         let digest = stoker_proto::fingerprint::of_revision(&revision.bundle, &params);
-        let deployment = Deployment { stack: name, revision: Arc::new(revision), digest, plan, roll_back };
+        let deployment =
+            Deployment { stack: name, revision: Arc::new(revision), digest, plan, roll_back, first_generated };
         self.start_once(call, "", run_request, goal(Box::new(deployment))).await
     }
 
     pub async fn rollback(&self, call: &Call, request: RollbackRequest) -> Result<(), Status> {
         let RollbackRequest { run, stack, revision, timeout_ms, allow_removal } = request;
+        // The stack has another revision to go back to if an earlier copy of the request has started the run.
+        if self.has_started(&run).await? {
+            return Ok(());
+        }
         let chosen = self.engine.look_at_stack(call.access(), stack, move |stack| {
             let name = stack.record.name.clone();
             let revision = revision.map_or_else(|| stack.revision_to_roll_back_to(), Ok)?;
@@ -95,7 +100,7 @@ impl Runs {
         let limit = node_filter(limit)?;
         let run_request = RunRequest { timeout, skip_offline, allow_removal, limit, ..call.run_request(&run)? };
         // Nothing awaits promotion any more if an earlier copy of the request has started the run.
-        if self.store.run(&run_request.id).await.map_err(internal)?.is_some() {
+        if self.has_started(&run).await? {
             return Ok(());
         }
         let chosen = self.engine.look_at_stack(call.access(), stack, |stack| {
@@ -205,6 +210,10 @@ impl Runs {
         }
     }
 
+    async fn has_started(&self, run: &str) -> Result<bool, Status> {
+        Ok(self.store.run(&run.parse().map_err(invalid)?).await.map_err(internal)?.is_some())
+    }
+
     /// Starts a run, unless an earlier copy of the same request did. It waits for an automatic run to give way. The
     /// audit gets the run's id, and `more`.
     async fn start_once(&self, call: &Call, more: &str, request: RunRequest, goal: RunGoal) -> Result<(), Status> {
@@ -216,7 +225,7 @@ impl Runs {
             loop {
                 // Held from the look to the commit, so that two copies cannot both find no run.
                 let starting = self.starting.lock().await;
-                if self.store.run(&request.id).await.map_err(internal)?.is_some() {
+                if self.has_started(&request.id.to_string()).await? {
                     return Ok(Ok(()));
                 }
                 let request = Box::new(RunRequest { rehearsals: rehearsals.clone(), ..request.clone() });

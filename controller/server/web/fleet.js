@@ -54,6 +54,12 @@ function liveRevision(live_revision, revisions) {
 
 const changes = (stack, from, to) => link(["diff", stack, from, to], `Diff from revision ${from}`);
 
+/** After an operator's rollback has failed, the live revision is the one that it was to leave. */
+function wayBack(history, live_revision) {
+  const last = history.shown.find((run) => ["deploy", "promote", "rollback"].includes(run.cause));
+  return last?.cause === "rollback" ? last.revision : live_revision;
+}
+
 function historyPages(filters, history) {
   const older = Number(filters.get("older"));
   const next = older + history.shown.length;
@@ -66,13 +72,13 @@ export const stack = ({ filters }, name) => ({
   title: name,
   from: path("stacks", name),
   parts: [
-    ({ run, health, drifted, paused, awaiting_promotion, notices, live_revision, revisions }) => [
+    ({ run, health, drifted, paused, awaiting_promotion, notices, live_revision, revisions, history }) => [
       h("h1", name),
       h("p", counts({ ...health, drifted })),
       liveRevision(live_revision, revisions),
       run && h("p", "Last run: ", lastRun(run)),
       h("p", link(["values", name], "Parameters and outputs")),
-      paused && h("p.notice", state("paused"), " ", PAUSED, live_revision > 0 && [" ", command(`controller rollback ${name} ${live_revision}`)]),
+      paused && h("p.notice", state("paused"), " ", PAUSED, live_revision > 0 && [" ", command(`controller rollback ${name} ${wayBack(history, live_revision)}`)]),
       awaiting_promotion && h("p.notice", awaiting(awaiting_promotion), ". To update the other nodes, run ", command(`controller promote ${name}`),
         live_revision && h("small", changes(name, live_revision, awaiting_promotion))),
       notices.map((notice) => h("p.notice", notice)),

@@ -9,7 +9,7 @@ use stoker_engine::logs::LogPosition;
 use stoker_engine::team::Operator;
 use stoker_model::names::{ADMIN, NodeName, RunId, StackName};
 use stoker_scheduler::UnfinishedRun;
-use stoker_scheduler::records::{AttemptKey, Revision, RunRecord, StackRecord, TaskRecord};
+use stoker_scheduler::records::{AttemptKey, OpenAttempt, Revision, RunRecord, StackRecord, TaskRecord};
 
 use super::Store;
 use super::format::Stored;
@@ -26,7 +26,7 @@ pub(super) fn attempt_key(run: &str, step: i64, node: &str, number: i64) -> anyh
 impl Store {
     /// All but the plans, which need a front end.
     pub async fn snapshot(&self) -> anyhow::Result<stoker_engine::Snapshot> {
-        let logs = self.open_logs().await?;
+        let open = self.open_attempts().await?;
         let placements: Vec<(String, String, String, Vec<u8>)> =
             query_as("SELECT stack, node, step, record FROM placements").fetch_all(&self.readers()).await?;
         let placements = placements
@@ -45,7 +45,7 @@ impl Store {
             placements: placements.collect::<anyhow::Result<_>>()?,
             plans: Vec::new(),
             runs,
-            open_attempts: logs.iter().map(|(key, position)| (key.clone(), position.is_withheld)).collect(),
+            open_attempts: open.iter().map(|(key, attempt, _)| (key.clone(), attempt.clone())).collect(),
             feeds: self.records("SELECT record FROM feeds").await?,
             documents: self.records("SELECT record FROM documents").await?,
             last_sequence: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM runs")
@@ -59,24 +59,26 @@ impl Store {
             last_event: query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM events")
                 .fetch_one(&self.readers())
                 .await?,
-            logs,
+            logs: open.into_iter().map(|(key, _, position)| (key, position)).collect(),
             operators: self.records("SELECT record FROM operators").await?,
             webhooks: self.records("SELECT record FROM webhooks").await?,
             secrets: self.records("SELECT record FROM secret_sets").await?,
         })
     }
 
-    async fn open_logs(&self) -> anyhow::Result<Vec<(AttemptKey, LogPosition)>> {
-        let select = "SELECT run, step, node, number, log_length, received, withheld FROM attempts
+    async fn open_attempts(&self) -> anyhow::Result<Vec<(AttemptKey, OpenAttempt, LogPosition)>> {
+        let select = "SELECT run, step, node, number, step_name, log_length, received, withheld FROM attempts
                       WHERE result IS NULL AND former = 0";
-        let rows: Vec<(String, i64, String, i64, i64, i64, i64)> = query_as(select).fetch_all(&self.readers()).await?;
-        let mut logs = Vec::new();
-        for (run, step, node, number, length, received, withheld) in rows {
-            let position =
-                LogPosition { length: length.try_into()?, received: received.try_into()?, is_withheld: withheld != 0 };
-            logs.push((attempt_key(&run, step, &node, number)?, position));
+        type Row = (String, i64, String, i64, String, i64, i64, i64);
+        let rows: Vec<Row> = query_as(select).fetch_all(&self.readers()).await?;
+        let mut open = Vec::new();
+        for (run, step, node, number, step_name, length, received, withheld) in rows {
+            let is_withheld = withheld != 0;
+            let attempt = OpenAttempt { step_name, has_secret_outputs: is_withheld };
+            let position = LogPosition { length: length.try_into()?, received: received.try_into()?, is_withheld };
+            open.push((attempt_key(&run, step, &node, number)?, attempt, position));
         }
-        Ok(logs)
+        Ok(open)
     }
 
     async fn by_stack_and_node<T: Stored>(

@@ -9,8 +9,8 @@ use stoker_plan::{GroupRule, Plan, RenderContext};
 use super::coverage::{self, Absence};
 use super::guard::{self, Destination, Loss};
 use super::layout::{Fate, Layout};
-use super::limit;
 use super::once_per::{self, Need};
+use super::{drained, limit};
 use crate::World;
 use crate::effects::Refusal;
 use crate::fleet::Node;
@@ -120,6 +120,10 @@ pub(crate) fn arrange(
     if policy.initiator == Initiator::Operator {
         let obstacle = (0..plan.steps.len()).find_map(|step| obstacle(step, &layout, record, stack, world));
         objection = objection.or(obstacle.map(Refusal::NotNow));
+    }
+    if policy.is_release && policy.applies == Applies::Revision {
+        let obstacle = || drained::obstacle(&layout, record, stack?, &world.fleet).map(Refusal::NotNow);
+        objection = objection.or_else(obstacle);
     }
     if objection.is_none() {
         record.steps = layout.steps.iter().map(|run_step| run_step.title.clone()).collect();

@@ -283,14 +283,13 @@ impl Layout {
             }
         }
         for step in &record.service_steps {
-            let (rollout, is_elastic) = stack.map(|stack| stack.rollout_of(&step.id)).unwrap_or_default();
             let work = Arc::new(Rendered { work: Some(Work::Services(step.action)), ..Rendered::default() });
             self.push(RunStep {
                 title: step.name.clone(),
                 id: step.id.clone(),
                 service_action: Some(step.action),
-                is_elastic,
-                rollout,
+                is_elastic: stack.is_some_and(|stack| stack.is_elastic(&step.id)),
+                rollout: stack.map(|stack| stack.rollout_of(&step.id)).unwrap_or_default(),
                 waits_for: Vec::from_iter(self.steps.len().checked_sub(1)),
                 targets: step.nodes.iter().map(|node| Target::new(node, Some(work.clone()))).collect(),
                 ..RunStep::default()

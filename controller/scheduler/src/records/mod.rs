@@ -91,6 +91,13 @@ pub struct AttemptKey {
     pub number: u32,
 }
 
+/// An attempt that has been started, and has no result yet.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OpenAttempt {
+    pub step_name: String,
+    pub has_secret_outputs: bool,
+}
+
 impl AttemptKey {
     pub fn new(node: &NodeName, AttemptId { run, step, number }: AttemptId) -> Self {
         Self { node: node.clone(), run, step, number }

@@ -49,14 +49,6 @@ pub struct RunRecord {
     pub scope: Labels,
 }
 
-impl RunRecord {
-    /// Whether the run goes on with an earlier one that has changed the step on the node, so that `--rerun` is done there.
-    pub(crate) fn has_rerun_on_canary(&self, node: &str, step: &str) -> bool {
-        let continues = matches!(self.subject.cause(), Some(Cause::Promote { .. }));
-        continues && self.inputs.canary_steps.get(node).is_some_and(|steps| steps.contains(step))
-    }
-}
-
 /// What a run changes apart from the revision.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RunInputs {

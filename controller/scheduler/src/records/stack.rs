@@ -36,6 +36,8 @@ pub struct StackRecord {
     pub ids: BTreeMap<StepName, String>,
     /// The last run that an operator started has succeeded, or its rollback has, and no run has been cancelled since.
     pub allows_automatic_runs: bool,
+    /// An operator's rollback has set out to leave the last good revision for the current one, and has not succeeded.
+    pub has_unfinished_rollback: bool,
     /// The id of its most recent run, finished or not.
     pub last_run: RunId,
     /// Of the last run that succeeded.

@@ -20,7 +20,7 @@ impl Run {
         let lane = self.lanes.get(node);
         let leaving = self.layout.target(id).absent || run_step.is_removal;
         let left_out = match lane {
-            _ if world.fleet.is_drained(node) => false,
+            _ if world.fleet.is_drained(node) => !self.policy.counts_drained_nodes && !run_step.is_quorum,
             Some(lane) if lane.failed => run_step.is_elastic,
             _ if run_step.is_quorum && self.policy.counts_offline_quorum_members => false,
             Some(lane) if lane.touched => false,
@@ -93,11 +93,14 @@ impl Run {
     /// the step's members cannot do without each other.
     pub(super) fn nodes_of_other(&self, step: &StepRef, world: &World) -> Vec<NodeName> {
         let Some(stack) = world.stacks.get(&step.stack) else { return Vec::new() };
-        let (_, is_elastic) = stack.rollout_of(&step.id);
+        let is_elastic = stack.is_elastic(&step.id);
         let skips_offline = is_elastic && (self.record.skip_offline || !self.policy.waits_for_offline_nodes);
         let is_left_out = |node: &NodeName| {
             let is_in_use = world.disruptions.has(node) || self.lanes.get(node).is_some_and(|lane| lane.touched);
-            skips_offline && !is_in_use && !world.fleet.is_drained(node) && world.fleet.is_unreachable(node, world.now)
+            match world.fleet.is_drained(node) {
+                true => is_elastic && !self.policy.counts_drained_nodes,
+                false => skips_offline && !is_in_use && world.fleet.is_unreachable(node, world.now),
+            }
         };
         let is_wanted = |node: &NodeName| stack.is_member(node) || world.fleet.is_online(node);
         let nodes = stack.placements.nodes().filter(|node| self.is_protected(node, step, world));
@@ -106,7 +109,7 @@ impl Run {
 
     pub(super) fn budget_of_other(&self, step: &StepRef, answers: &Answers, world: &World) -> Budget {
         let nodes = self.nodes_of_other(step, world);
-        let rollout = world.stacks.get(&step.stack).map(|stack| stack.rollout_of(&step.id).0).unwrap_or_default();
+        let rollout = world.stacks.get(&step.stack).map(|stack| stack.rollout_of(&step.id)).unwrap_or_default();
         let batch = rollout.batch.of(nodes.len()).max(1);
         let unavailable = |node: &NodeName| match unavailability(node, step, &self.record.id, answers, world)? {
             Unavailable { is_down: true, .. } if self.may_be_coming_up(node, step, answers, world) => {

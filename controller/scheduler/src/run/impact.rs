@@ -70,7 +70,7 @@ impl Run {
 /// Whether a reboot takes the step down. A step without services may start its own daemon, and then it has a balancer,
 /// or a check and a `rollout`.
 fn serves(step: &StepRef, placement: &Placement, world: &World) -> bool {
-    let says_rollout = || world.stacks.get(&step.stack).is_some_and(|stack| stack.rollout_of(&step.id).0.every_change);
+    let says_rollout = || world.stacks.get(&step.stack).is_some_and(|stack| stack.rollout_of(&step.id).every_change);
     placement.has_services()
         || (placement.has_health() && says_rollout())
         || traffic::balancers_of(step, world).next().is_some()

@@ -13,7 +13,7 @@ use super::draining::Draining;
 use super::{Lane, Phase, Run, abilities};
 use crate::planning::layout::{Assignment, TaskId};
 use crate::policy::Initiator;
-use crate::records::{AttemptKey, Ending, Record, Skip, SyncState, TaskEvent, TaskState, Verdict};
+use crate::records::{AttemptKey, Ending, OpenAttempt, Record, Skip, SyncState, TaskEvent, TaskState, Verdict};
 use crate::{BTreeMap, World, bounded};
 
 const RETRIES: Backoff = Backoff { initial: Duration::from_secs(1), max: Duration::from_secs(30) };
@@ -372,7 +372,7 @@ impl Run {
             step_name: run_step.title.clone(),
             has_secret_outputs,
         });
-        world.open_attempts.insert(key, has_secret_outputs);
+        world.open_attempts.insert(key, OpenAttempt { step_name: run_step.title.clone(), has_secret_outputs });
         self.dispatch(id, world);
         self.inspect_after(id, world);
     }

@@ -12,6 +12,7 @@ use super::budget::{Budget, Unavailable};
 use super::{Phase, Run};
 use crate::World;
 use crate::disruptions::Waiter;
+use crate::planning::drained::full_batch_message;
 use crate::planning::layout::TaskId;
 use crate::probes::Answers;
 use crate::records::{StepRef, Verdict};
@@ -158,19 +159,15 @@ impl Run {
             Obstacle::BatchOf(other) => (&budgets.others[other], self.title(node, other, world)),
             _ => return None,
         };
-        let drained = some_of(budget.filled_by_drained(node)?);
-        Some(format!(
-            "{node} cannot be taken down: {whose} has a batch of {}, which is full while {drained} is drained; run `controller node resume` first",
-            budget.batch()
-        ))
+        let cause = full_batch_message(&whose, budget.batch(), budget.filled_by_drained(node)?);
+        Some(format!("{node} cannot be taken down: {cause}"))
     }
 
     /// The title of the step.
     fn other_stacks_attempt(&self, node: &NodeName, world: &World) -> Option<String> {
         world.open_attempts_on(node).filter(|key| key.run != self.record.id).find_map(|key| {
             let stack = world.stacks.values().find(|stack| stack.record.last_run == key.run)?;
-            let step = stack.current_plan()?.steps.get(key.step as usize)?;
-            Some(format!("the step {} of the stack {}", step.name, stack.record.name))
+            Some(format!("the step {} of the stack {}", world.open_attempts[key].step_name, stack.record.name))
         })
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use stoker_model::names::{RunId, StackName, some_of};
 use stoker_plan::{Plan, RenderRequest, SecretValues, stand_in};
 
-use super::{Runs, maintenance};
+use super::Runs;
 use crate::effects::{Owner, Refusal};
 use crate::planning::arrange::arrange;
 use crate::planning::preview::Preview;
@@ -104,7 +104,9 @@ impl Runs {
             stack.record.once_per = Default::default();
         }
         let goal = Goal { revision: registered.number, plan: plan.clone(), ids, cause, origin: Origin::Operator };
-        if let Err(refusal) = self.launch(request, name, goal, world) {
+        let launched =
+            refuse_lost_secrets(deployment, &goal.cause, world).and_then(|()| self.launch(request, name, goal, world));
+        if let Err(refusal) = launched {
             if let Some((record, stack)) = record_before.zip(world.stacks.get_mut(name)) {
                 stack.record = record;
             } else {
@@ -168,7 +170,6 @@ impl Runs {
         request.what.clone_from(&earlier.what);
         let cause = Cause::Promote { roll_back: RunPolicy::of(&earlier.subject).rolls_back_on_failure };
         self.take_turn(&request, name, world, |runs, world| {
-            maintenance::check_promotion(world.stack(name)?, plan, &ids, world)?;
             let goal =
                 Goal { revision, plan: plan.clone(), ids: ids.clone(), cause: cause.clone(), origin: Origin::Operator };
             runs.launch(&request, name, goal, world)
@@ -463,6 +464,20 @@ impl Runs {
             }
         });
     }
+}
+
+/// A run that a restore has lost may have generated the secret, and data may be encrypted with that value.
+fn refuse_lost_secrets(deployment: &Deployment, cause: &Cause, world: &World) -> Result<(), Refusal> {
+    let Some(param) = deployment.first_generated.first().filter(|_| *cause != Cause::Job) else { return Ok(()) };
+    let ahead = some_of(world.nodes_ahead(world.stack(&deployment.stack)?).map(|node| &**node));
+    if ahead.is_empty() {
+        return Ok(());
+    }
+    Err(Refusal::NotNow(format!(
+        "{ahead} has had a run of {} that this controller does not know, and may have a value for `{param}` already; \
+         give that value, as with --secret-env, or replace it with --rotate {param}",
+        deployment.stack
+    )))
 }
 
 pub(super) fn emit_run_event(kind: EventKind, record: &RunRecord, world: &mut World) {

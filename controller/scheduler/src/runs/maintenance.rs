@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use stoker_model::digest;
 use stoker_model::job::ServiceAction;
-use stoker_model::names::{NodeName, RunId, StackName, some_of};
+use stoker_model::names::{NodeName, RunId, StackName};
 use stoker_model::problem::suggestion;
-use stoker_plan::{Amount, Plan, StepKind};
+use stoker_plan::Plan;
 
 use super::Runs;
 use super::launch::Start;
 use crate::command::Consequences;
 use crate::effects::Refusal;
+use crate::planning::drained;
 use crate::records::{Cause, EventKind, Placement, RunRecord, ServiceStep, StepRef, Subject, SyncState};
 use crate::request::{RunRequest, names_step};
 use crate::run::Run;
@@ -37,7 +38,10 @@ impl Runs {
         for name in &stacks {
             let stack = world.stack(name)?;
             for step in to_stop(stack, node, world) {
-                check_budget(stack, &step.id, stack.rollout_of(&step.id).0.batch, node, world)?;
+                let batch = stack.rollout_of(&step.id).batch;
+                if let Some(cause) = drained::full_batch(stack, &step.id, batch, node, &world.fleet) {
+                    return Err(Refusal::NotNow(cause));
+                }
             }
         }
         self.make_way_for_all(&stacks, request, world)?;
@@ -218,44 +222,6 @@ fn to_start(stack: &Stack, node: &NodeName) -> Vec<ServiceStep> {
         |(_, placement): &(&String, &Placement)| placement.state.is_stopped() && stack.is_meant_to_run(node, placement);
     let placed = stack.placements.steps_on(node).filter(is_drained).map(|(id, placement)| (node, id, placement));
     service_steps(ServiceAction::Start, placed)
-}
-
-/// Refuses to take down a node that would wait for good, because others that are drained fill the step's batch.
-fn check_budget(stack: &Stack, id: &str, batch: Amount, node: &NodeName, world: &World) -> Result<(), Refusal> {
-    let Some(placement) = stack.placements.get(node, id) else { return Ok(()) };
-    let has_step = |node: &&NodeName| stack.placements.get(node, id).is_some_and(|it| stack.is_meant_to_run(node, it));
-    let batch = batch.of(stack.placements.nodes().filter(has_step).count()).max(1);
-    let drained: Vec<_> =
-        world.fleet.drained().iter().filter(has_step).filter(|other| *other != node).map(|other| &**other).collect();
-    if drained.len() < batch {
-        return Ok(());
-    }
-    Err(Refusal::NotNow(format!(
-        "the step {} of the stack {} has a batch of {batch}, which is full while {} is drained; run `controller node resume` first",
-        placement.name,
-        stack.record.name,
-        some_of(drained)
-    )))
-}
-
-/// Refuses a promotion for which drained nodes leave no slot. It would fail, and so would its rollback of the canaries.
-/// A step that has changed on a canary is expected to change on its other nodes too.
-pub(super) fn check_promotion(stack: &Stack, plan: &Plan, ids: &[String], world: &World) -> Result<(), Refusal> {
-    for (step, id) in plan.steps.iter().zip(ids) {
-        let StepKind::Tasks { rollout, .. } = step.kind else { continue };
-        if !stack.placements.nodes().any(|node| stack.is_canary_step(node, id)) {
-            continue;
-        }
-        let would_be_disrupted = |node: &&NodeName| {
-            stack.placements.get(node, id).is_some_and(|placement| placement.has_services() || rollout.every_change)
-                && !stack.is_canary_step(node, id)
-                && !world.fleet.is_drained(node)
-        };
-        if let Some(node) = stack.placements.nodes().find(would_be_disrupted) {
-            check_budget(stack, id, rollout.batch, node, world)?;
-        }
-    }
-    Ok(())
 }
 
 fn to_restart(

@@ -63,6 +63,8 @@ impl Stack {
             }
             Initiator::Operator => {
                 record.allows_automatic_runs = false;
+                record.has_unfinished_rollback = run.policy.rewinds_good_revisions
+                    && record.good_revisions.last().is_some_and(|good| *good != revision);
                 record.reconcile.operator = run.record.operator.clone();
                 record.candidate = None;
                 record.reconcile.one_off_secrets.clear();
@@ -206,6 +208,7 @@ impl Stack {
     fn record_success(&mut self, run: &Run, revision: u32) {
         let record = &mut self.record;
         record.allows_automatic_runs = true;
+        record.has_unfinished_rollback = false;
         self.members.set_behind(&run.missed());
         self.members.mark_good();
         record.reconcile.good_feeds = record.reconcile.feeds.clone();

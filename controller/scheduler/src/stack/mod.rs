@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use stoker_model::job::TRAFFIC;
 use stoker_model::names::{NodeName, RunId, StackName, some_of};
 use stoker_model::step::Claim;
-use stoker_plan::{GroupRule, Plan, Rollout, StepKind};
+use stoker_plan::{GroupRule, Plan, Rollout, StepPlan};
 
 pub(crate) use self::health::update_health;
 use self::pacing::Pacing;
@@ -56,6 +56,7 @@ impl Stack {
             once_per: Default::default(),
             ids: BTreeMap::new(),
             allows_automatic_runs: false,
+            has_unfinished_rollback: false,
             last_run: first_run,
             outputs: None,
             neighbours: BTreeMap::new(),
@@ -117,17 +118,20 @@ impl Stack {
         self.plans.get(&self.record.current)
     }
 
-    /// The rollout rules of a step of the current revision, and whether its groups are all without `count` and `grow`.
-    /// A step that is still on nodes and has left the revision has the defaults.
-    pub(crate) fn rollout_of(&self, id: &str) -> (Rollout, bool) {
-        let find = || {
-            let plan = self.current_plan()?;
-            let step =
-                plan.steps.iter().find(|step| self.record.ids.get(&step.name).is_some_and(|known| known == id))?;
-            let StepKind::Tasks { rollout, .. } = step.kind else { return None };
-            Some((rollout, plan.is_elastic(step)))
-        };
-        find().unwrap_or((Rollout::default(), true))
+    /// The rollout rules of a step of the current revision. A step that has left the revision has the defaults.
+    pub(crate) fn rollout_of(&self, id: &str) -> Rollout {
+        self.current_step(id).map(|(_, step)| step.rollout()).unwrap_or_default()
+    }
+
+    /// Whether the step's groups are all without `count` and `grow`. That holds of a step that has left the revision.
+    pub(crate) fn is_elastic(&self, id: &str) -> bool {
+        self.current_step(id).is_none_or(|(plan, step)| plan.is_elastic(step))
+    }
+
+    fn current_step(&self, id: &str) -> Option<(&Plan, &StepPlan)> {
+        let plan = self.current_plan()?;
+        let step = plan.steps.iter().find(|step| self.record.ids.get(&step.name).is_some_and(|known| known == id))?;
+        Some((plan, step))
     }
 
     /// Gives `None` if the node has neither reported nor finished a task yet.

@@ -107,6 +107,13 @@ impl Stack {
         if revisions.values().next_back().is_some_and(|latest| latest.is_job) {
             return Err(Refusal::Invalid(format!("{name} is a job, and a job cannot be rolled back")));
         }
+        if let (true, Some(live)) = (self.record.has_unfinished_rollback, self.record.good_revisions.last()) {
+            let target = self.record.current;
+            return Err(Refusal::NotNow(format!(
+                "the rollback of {name} from revision {live} to {target} has not succeeded; \
+                 repeat it with `controller rollback {name} {target}`, or give it up with `controller rollback {name} {live}`"
+            )));
+        }
         let none = || format!("{name} has no earlier good revision; name one of those in `controller history {name}`");
         self.revision_before().ok_or_else(|| Refusal::NotNow(none()))
     }

@@ -101,6 +101,7 @@ pub fn deployment(stack: &str, revision: &Revision, roll_back: bool) -> RunGoal 
         digest: digest::of_value(&revision.bundle),
         plan: plan_of(revision),
         roll_back,
+        first_generated: Vec::new(),
     }))
 }
 
@@ -376,7 +377,9 @@ impl Bench {
                 }
                 Record::Revision { stack, number, revision } => put(&mut revisions, (stack, number), revision),
                 Record::Run(run) | Record::RunAmended(run) => put(&mut runs, run.sequence, Some(run)),
-                Record::Attempt { key, has_secret_outputs, .. } => put(&mut open, key, Some(has_secret_outputs)),
+                Record::Attempt { key, step_name, has_secret_outputs } => {
+                    put(&mut open, key, Some(stoker_scheduler::records::OpenAttempt { step_name, has_secret_outputs }))
+                }
                 Record::Ended { key, .. } => put(&mut open, key, None),
                 Record::Feed(name, feed) => put(&mut feeds, name, feed),
                 Record::Document(digest, document) => put(&mut documents, digest, document),

@@ -21,6 +21,7 @@ fn run_as(model: &mut Model, job: &str, script: &str, ask: impl FnOnce(&mut RunR
         digest: script.into(),
         plan,
         roll_back: true,
+        first_generated: Vec::new(),
     };
     model.start(RunGoal::Job(Box::new(files)), ask)
 }

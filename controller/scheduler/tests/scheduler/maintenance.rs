@@ -4,7 +4,7 @@ use stoker_model::names::RunId;
 use stoker_scheduler::records::Verdict;
 use stoker_scheduler::{Command, RunGoal};
 
-use crate::bench::name;
+use crate::bench::{name, plan_of, revision};
 use crate::model::Model;
 
 pub fn site(version: &str, batch: u32) -> String {
@@ -105,17 +105,64 @@ fn a_drained_node_counts_against_every_budget() {
     drain(&mut model, "w2").unwrap();
     model.waves();
     assert!(drain(&mut model, "w3").unwrap_err().contains("has a batch of 1, which is full while w2 is drained"));
-    for run in [
-        restart(&mut model, "serve", &["w1"]).inspect(|_| drop(model.waves())).unwrap(),
-        model.bench.deploy(&site("v2", 1)),
-    ] {
-        assert_eq!(model.waves(), [""; 0]);
-        assert!(
-            model.bench.run(&run).message.contains("which is full while w2 is drained"),
-            "{}",
-            model.bench.run(&run).message
+    let run = restart(&mut model, "serve", &["w1"]).unwrap();
+    assert_eq!(model.waves(), [""; 0]);
+    assert!(model.bench.run(&run).message.contains("which is full while w2 is drained"));
+}
+
+#[test]
+fn a_release_that_a_drained_node_would_stop_is_refused_before_its_migration() {
+    let migrated = |version: &str, serve_reads: &str| {
+        let migrate = format!(
+            "steps:\n  migrate: {{nodes: web, once_per: {version}, run: go, env: {{V: {version}}}, outputs: [v]}}\n"
         );
+        site(serve_reads, 1).replace("steps:\n", &migrate)
+    };
+    let output = r#""{{ steps.migrate.outputs.v[0] }}""#;
+    for (old, new) in [("v1", "v2"), (output, output)] {
+        let mut model = established(1);
+        model.establish(&migrated("v1", old));
+        drain(&mut model, "w2").unwrap();
+        model.waves();
+        let request = model.bench.request();
+        let refusal = model.bench.try_deploy(request, &migrated("v2", new)).unwrap_err().to_string();
+        assert!(
+            refusal.contains("the step serve of the stack s has a batch of 1, which is full while w2"),
+            "{refusal}"
+        );
+        assert_eq!(model.waves(), [""; 0]);
+        // What disrupts no service still goes ahead.
+        model.establish(&format!("{}\n  note: {{nodes: web, run: note}}", migrated("v1", old)));
     }
+}
+
+#[test]
+fn a_rollback_gets_past_a_drained_node_and_one_that_has_failed_must_be_told_where_to_go() {
+    let mut model = established(1);
+    model.establish(&site("v2", 1));
+    drain(&mut model, "w2").unwrap();
+    model.waves();
+    let roll_back = |model: &mut Model| {
+        let plan = Box::new(plan_of(&revision(&site("v1", 1))));
+        let run = model.start(RunGoal::Rollback { stack: "s".parse().unwrap(), revision: 1, plan }, |_| {}).unwrap();
+        (model.live(10), model.bench.verdict(&run))
+    };
+    let default = |model: &Model| {
+        model.bench.scheduler.stack("s").unwrap().revision_to_roll_back_to().map_err(|it| it.to_string())
+    };
+    assert_eq!(default(&model), Ok(1));
+    model.node("w1").broken = true;
+    assert_eq!(roll_back(&mut model).1, Some(Verdict::Failed));
+    model.crash();
+    let refusal = default(&model).unwrap_err();
+    assert!(
+        refusal.contains("repeat it with `controller rollback s 1`, or give it up with `controller rollback s 2`"),
+        "{refusal}"
+    );
+
+    model.node("w1").broken = false;
+    assert_eq!(roll_back(&mut model), (vec!["w1 serve".into(), "w3 serve".into()], Some(Verdict::Succeeded)));
+    assert!(default(&model).unwrap_err().contains("no earlier good revision"));
 }
 
 #[test]

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use stoker_model::protocol::{Outcome, Report};
+use stoker_model::protocol::{Hello, Outcome, Report};
 use stoker_scheduler::records::Verdict;
 use stoker_scheduler::{OFFLINE_LIMIT, RunGoal};
 
-use crate::bench::{deployment, plan_of, revision};
+use crate::bench::{deployment, facts, plan_of, revision};
 use crate::model::Model;
 
 fn stack(version: &str, script: &str, other: &str) -> String {
@@ -125,4 +125,30 @@ fn a_step_that_gains_once_per_leaves_its_node() {
     model.establish("groups: {all: {select: {}}}\nsteps: {migrate: {nodes: all, when: node.index == 0, run: go}, serve: {nodes: all, run: serve}}");
     model.establish(&stack("v1", "go", "a"));
     assert_eq!(model.done.last().unwrap(), "n1 remove migrate");
+}
+
+#[test]
+fn a_stack_that_a_restore_has_lost_neither_migrates_nor_generates_a_secret_unasked() {
+    let mut model = Model::new(2);
+    let backup = model.bench.stored.len();
+    model.establish(&stack("v1", "go", "a"));
+    model.bench.stored.truncate(backup);
+    model.bench.crash();
+    for node in ["n1", "n2"] {
+        let hello = Hello { facts: facts(), generations: model.node(node).generations.clone(), ..Hello::default() };
+        model.bench.say_hello(node, hello).unwrap();
+    }
+    let mut deploy = |first_generated: &[&str], rerun: &[&str]| {
+        let RunGoal::Deploy(mut files) = deployment("s", &revision(&stack("v1", "go", "a")), true) else { panic!() };
+        files.first_generated = first_generated.iter().map(|name| name.to_string()).collect();
+        model.start(RunGoal::Deploy(files), |request| {
+            request.rerun = rerun.iter().map(|step| step.to_string()).collect()
+        })
+    };
+    assert!(deploy(&["key"], &["migrate"]).unwrap_err().contains("may have a value for `key` already"));
+    assert!(deploy(&[], &[]).unwrap_err().contains("in a run that the restored controller does not know"));
+    deploy(&[], &["migrate"]).unwrap();
+    model.waves();
+    model.establish(&stack("v2", "go", "a"));
+    assert_eq!(migrations(&model), 3);
 }

@@ -34,6 +34,8 @@ struct StackRow {
     ids: BTreeMap<StepName, String>,
     #[serde(rename = "steady")]
     allows_automatic_runs: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_unfinished_rollback: bool,
     last_run: RunId,
     outputs: Option<Vec<StackOutput>>,
     #[serde(default, with = "nested")]
