@@ -250,7 +250,7 @@ fn a_false_condition_keeps_what_is_under_it_from_being_rendered() {
         r#"params: {hosts: {type: list, default: []}, on: {type: boolean, default: true}}
 steps: {a: {nodes: all, when: "{{ params.on }}", files: {
   /first: {when: params.hosts, content: "{{ params.hosts[0] }}", owner: "{{ params.hosts[0] }}"},
-  /gpu: {when: node.labels.gpu, source: "drivers/{{ node.labels.gpu }}"},
+  /gpu: {when: node.labels.gpu is defined, source: "drivers/{{ node.labels.gpu }}"},
   /kept: {content: "on={{ params.on }}\n"}}}}"#,
         &[],
     );

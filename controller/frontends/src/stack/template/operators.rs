@@ -1,10 +1,10 @@
 //! The private filters that [`super::rewrite`] puts around operands. Most hand their value on, or fail.
 //!
-//! An undefined value always passes, so that the operator itself decides about it.
+//! Outside a condition, an undefined value passes, so that the operator itself decides about it.
 
 use minijinja::{Environment, Error, State, Value};
 
-use super::failure::invalid;
+use super::failure::{invalid, mistake};
 use super::{comparison, lookup, meaning, printing};
 
 /// The left operands whose right operands are being evaluated, the innermost last.
@@ -24,8 +24,14 @@ pub fn add_to(environment: &mut Environment) {
     environment.add_filter("__remainder", remainder);
 }
 
-/// A value as a condition. Text that reads as false is refused, because Jinja would take it for true.
+/// A value as a condition. Text that reads as false is refused, because Jinja would take it for true. So is an
+/// undefined value, because a misspelt key would count as false.
 pub fn truth(value: &Value) -> Result<bool, Error> {
+    if value.is_undefined() {
+        return Err(mistake(
+            "the condition is undefined; if its key may be missing, add `| default(false)` or test `is defined`",
+        ));
+    }
     match value.as_str() {
         Some(text) if meaning::reads_as_false(text) => Err(invalid(format!(
             "the condition gives the text `{}`, which is not a boolean and would count as true; add `| bool`, give \

@@ -93,9 +93,16 @@ fn text_that_reads_as_false_is_no_condition() {
     assert_prints(&[
         ("p.empty or p.no", "no"),
         ("p.on and p.zero", "0.00"),
-        ("1 if p.word and not p.empty and not p.missing", "1"),
+        ("1 if p.word and not p.empty and not p.missing | default(false)", "1"),
         ("['a', '', 0, 1] | select", r#"["a",1]"#),
     ]);
+}
+
+#[test]
+fn a_misspelt_key_is_no_condition() {
+    for source in ["{% if p.wrod %}{% endif %}", "{{ 1 if not p.wrod }}", "{{ p.wrod or 'a' }}"] {
+        assert_fails(source, "in `p.wrod`, the condition is undefined");
+    }
 }
 
 #[test]
