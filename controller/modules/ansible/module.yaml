@@ -15,6 +15,7 @@ params:
     description: "The playbook to run, relative to `folder`"
   vars:
     type: map
+    yes_and_no: true
     default: {}
     description: "Ansible's extra variables. They may hold secrets. Ansible never reads their text as a template"
   groups:

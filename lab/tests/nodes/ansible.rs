@@ -27,7 +27,7 @@ steps:
         port: "{{ params.port }}"
         unused: "{{ params.unused }}"
         password: "{{ params.password }}"
-        nested: {list: ["{{ '{{ 1 }}' }}", "010", true]}
+        nested: {list: ["{{ '{{ 1 }}' }}", "010", true, no, "no"]}
   needing: {nodes: all, needs: app, settle: 0s, services: {needing: {exec: [sleep, infinity]}}}
   following:
     nodes: all
@@ -50,7 +50,10 @@ fn a_role_runs_when_its_variables_change_keeps_its_secret_and_restarts_only_for_
 
     lab.deploy(ROLE_STACK).ok();
     assert_eq!(lab.sh(1, "cat /etc/app.motd /etc/base"), "hello\nn1");
-    assert_eq!(lab.sh(1, "cat /etc/app.conf"), "8081 hunter'2\"{{ 6 * 7 }} {\"list\": [\"{{ 1 }}\", \"010\", true]}\n");
+    assert_eq!(
+        lab.sh(1, "cat /etc/app.conf"),
+        "8081 hunter'2\"{{ 6 * 7 }} {\"list\": [\"{{ 1 }}\", \"010\", true, false, \"no\"]}\n"
+    );
     let first = services();
 
     lab.run("deploy .").ok().says("3 unchanged");

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde_json::{Value as Json, json};
 use stoker_model::problem::{Location, Problem, suggestion};
-use stoker_plan::yaml::{self, Node, Origin, Value};
+use stoker_plan::yaml::{self, Node, Origin, Style, Value};
 
 use super::fields::Fields;
 use super::keys;
@@ -71,6 +71,8 @@ pub struct Declaration {
     pub items: Option<Box<Declaration>>,
     /// The keys of a map that has fixed ones.
     pub keys: Option<Declarations>,
+    /// An unquoted `yes`, `no`, `on` or `off` anywhere in the value is a boolean.
+    reads_yes_and_no: bool,
     min: Option<f64>,
     max: Option<f64>,
     pattern: Option<regex::Regex>,
@@ -177,7 +179,8 @@ impl Declaration {
         only_for(&["items"], &[Type::List, Type::Map])?;
         only_for(&["keys"], &[Type::Map])?;
         only_for(&["min", "max"], &[Type::String, Type::Integer, Type::Number, Type::List, Type::Map, Type::Hosts])?;
-        fields.at_most_one(&["items", "keys"])?;
+        only_for(&["yes_and_no"], &[Type::List, Type::Map])?;
+        fields.at_most_one(&["items", "keys", "yes_and_no"])?;
 
         let bound = |name| {
             Ok(fields.get(name).map(|node| scalar::literal(node, number)).transpose()?.and_then(|bound| bound.as_f64()))
@@ -205,8 +208,8 @@ impl Declaration {
             }
             None => Declarations::read_in(node, context),
         });
-        let secret =
-            fields.get("secret").map(|node| scalar::literal(node, scalar::boolean)).transpose()?.unwrap_or_default();
+        let flag = |name| fields.get(name).map_or(Ok(false), |node| scalar::literal(node, scalar::boolean));
+        let secret = flag("secret")?;
         only_for(&["generate"], &[Type::String])?;
         let items = fields.get("items").map(|node| Self::read(&node.at, node, context)).transpose()?;
         items.iter().try_for_each(Self::refuse_generate)?;
@@ -218,6 +221,7 @@ impl Declaration {
             choices: choices.transpose()?,
             items: items.map(Box::new),
             keys: keys.transpose()?.map(Declarations::refuse_generate).transpose()?,
+            reads_yes_and_no: flag("yes_and_no")?,
             min: bound("min")?,
             max: bound("max")?,
             pattern: pattern.transpose()?,
@@ -250,8 +254,11 @@ impl Declaration {
         }
         let hide = hide || self.secret;
         let node = &Node { origin: if hide { Origin::Secret } else { node.origin }, ..node.clone() };
-        let item =
-            |item: &Node| self.items.as_ref().map_or_else(|| Ok(item.to_json()), |items| items.check_value(item, hide));
+        let item = |item: &Node| match &self.items {
+            Some(items) => items.check_value(item, hide),
+            None if self.reads_yes_and_no => Ok(with_yes_and_no(item)),
+            None => Ok(item.to_json()),
+        };
         let value = match (self.kind, &node.value, &self.keys) {
             (Type::Map, _, Some(keys)) => keys.check(node, hide)?,
             (Type::Map, Value::Map(entries), None) => entries
@@ -334,6 +341,22 @@ impl Declaration {
             hosts.push(json!({"name": name, "address": address, "host": if is_v6 { format!("[{address}]") } else { address.into() }, "index": index}));
         }
         Ok(hosts.into())
+    }
+}
+
+/// Reads booleans as YAML 1.1 does, and so as Ansible does.
+fn with_yes_and_no(node: &Node) -> Json {
+    match &node.value {
+        Value::Scalar { text, style: Style::Plain } => match &**text {
+            "yes" | "Yes" | "YES" | "on" | "On" | "ON" | "True" | "TRUE" => true.into(),
+            "no" | "No" | "NO" | "off" | "Off" | "OFF" | "False" | "FALSE" => false.into(),
+            _ => node.to_json(),
+        },
+        Value::Scalar { .. } => node.to_json(),
+        Value::List(items) => items.iter().map(with_yes_and_no).collect(),
+        Value::Map(entries) => {
+            entries.iter().map(|(key, value)| (key.text().unwrap_or_default(), with_yes_and_no(value))).collect()
+        }
     }
 }
 

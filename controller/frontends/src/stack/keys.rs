@@ -95,6 +95,7 @@ pub static PARAMETER: Shape = Shape { what: "a parameter", required: &[], keys: 
     Key("type", Words(&["string", "integer", "number", "boolean", "list", "map", "hosts"]), "The default is `string`."),
     DESCRIPTION,
     Key("secret", Boolean, "Mask its value wherever text is shown."),
+    Key("yes_and_no", Boolean, "In a list or a map, an unquoted yes, no, on or off is a boolean, as in Ansible."),
     Key("generate", Either(&[Boolean, Fixed(&GENERATE)]), "The controller makes up this secret once, and keeps it with the stack."),
     Key("choices", List, "The allowed values; for a list, the allowed items."),
     Key("min", Number, "The least value, or length."),
