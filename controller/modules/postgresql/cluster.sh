@@ -95,6 +95,10 @@ guard_primary() {
     refuse "This node is a replica, and Stoker never promotes one. To make it the primary," \
       "stop the old primary, and then run here: pg_ctlcluster $VERSION main promote"
   fi
+  if [ "$(identifier "$DATA")" != "$KNOWN_IDENTIFIER" ]; then
+    refuse "This node does not have the data of the stack's earlier primary. Restore that data here, or make a replica the primary." \
+      "To go on with what this node has, deploy with --rerun STEP/cluster, where STEP is the step that uses the module."
+  fi
 }
 
 guard_replica() {

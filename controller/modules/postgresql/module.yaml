@@ -49,13 +49,21 @@ steps:
     run: sh /etc/stoker/postgresql/cluster.sh identify >"$STOKER_OUTPUTS/primary_identifier"
     outputs: [primary_identifier]
 
+  # The stack remembers its cluster, so that a node without the data cannot take the primary's place.
+  cluster:
+    once_per: "{{ params.version }}"
+    env: {PRIMARY_IDENTIFIER: &identifier "{{ steps.install.outputs.primary_identifier | join }}"}
+    run: printf %s "$PRIMARY_IDENTIFIER" >"$STOKER_OUTPUTS/identifier"
+    outputs: [identifier]
+
   # No server is touched until the data on every node fits the node's role.
   guard:
     env:
       VERSION: "{{ params.version }}"
       ROLE: "{{ vars.role }}"
       PRIMARY: "{{ vars.primary.name }}"
-      PRIMARY_IDENTIFIER: &identifier "{{ steps.install.outputs.primary_identifier | join }}"
+      PRIMARY_IDENTIFIER: *identifier
+      KNOWN_IDENTIFIER: "{{ steps.cluster.outputs.identifier[0] }}"
     unless: sh /etc/stoker/postgresql/cluster.sh guard 2>/dev/null
     run: sh /etc/stoker/postgresql/cluster.sh guard
 

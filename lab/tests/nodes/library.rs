@@ -440,3 +440,22 @@ fn a_masters_name_resolves_to_its_address_after_cloud_init_has_rewritten_the_hos
         "127.0.0.1 n3.test n3\n::1 n3.test n3\n"
     );
 }
+
+#[test]
+fn a_spare_without_the_data_does_not_become_postgresqls_primary() {
+    let lab = Lab::new(2);
+    lab.file(
+        "stack.yaml",
+        "name: app
+groups: {primary: {select: {}, count: 1}}
+steps: {db: {nodes: primary, use: postgresql, with: {version: 15, primary: '{{ groups.primary }}'}}}
+outputs: {host: '{{ steps.db.outputs.host[0] }}'}",
+    );
+    lab.run("deploy .").ok().says("10.77.0.11");
+    lab.run("node remove n1").ok();
+    until("the spare to be refused", || {
+        lab.run("logs app").stdout.contains("does not have the data of the stack's earlier primary")
+    });
+    lab.run("outputs app").ok().says("10.77.0.11");
+    lab.run("deploy . --rerun db/cluster").ok().says("10.77.0.12");
+}
