@@ -1,11 +1,10 @@
 //! The connection to the operator's API.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use nix::unistd::{AccessFlags, access};
 use stoker_client::config::ClientConfig;
-use stoker_client::dial::{self, Dialled, Failover};
+use stoker_client::dial::{self, AuthorityChange, Dialled, Failover};
 use stoker_model::names::RunId;
 use stoker_pki::Caller;
 use stoker_proto::operator_client::OperatorClient;
@@ -13,7 +12,8 @@ use stoker_proto::run_selector::Selector;
 use stoker_proto::{RenewRequest, Renewal, RunSelector};
 use tonic::{Code, Status};
 
-use super::{Failure, Outcome, local, text};
+use super::operator_file::OperatorFile;
+use super::{Outcome, text};
 
 const REDIAL: Duration = Duration::from_millis(250);
 
@@ -23,45 +23,49 @@ const RESEND_LIMIT: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub struct Client {
     pub api: OperatorClient<Failover>,
-    /// Of the operator file.
-    path: PathBuf,
+    file: OperatorFile,
 }
 
 impl Client {
     /// It renews the operator file if that is due.
     pub async fn connect(named: Option<&Path>) -> Outcome<Self> {
-        let path = find_config(named)?;
-        let config = ClientConfig::read(&path).map_err(|error| Failure::BadInput(format!("{error:#}")))?;
-        let Dialled { channel, has_other_authorities, has_new_authority } = dial::failover(&config).await?;
-        let client = Self::new(channel, path);
-        // A read-only file that has a retired authority too goes on working.
-        let has_other_authorities = has_new_authority || (has_other_authorities && can_replace(&client.path));
+        Self::connect_with(OperatorFile::find(named)?).await
+    }
+
+    async fn connect_with(file: OperatorFile) -> Outcome<Self> {
+        let config = file.read()?;
+        let Dialled { channel, authority_change } = dial::failover(&config).await?;
+        let must_follow = match authority_change {
+            AuthorityChange::None => false,
+            // A read-only file that has a retired authority too goes on working.
+            AuthorityChange::OldOneRetired => file.can_be_replaced(),
+            AuthorityChange::NewOne => true,
+        };
+        let client = Self::new(channel, file);
         let problem = match Caller::of_pem(&config.certificate) {
-            _ if has_other_authorities => {
-                "the controller's authority has changed, and the operator file cannot follow".into()
-            }
+            _ if must_follow => "the controller's authority has changed, and the operator file cannot follow".into(),
             Some(own) if own.is_past_half_life() => {
                 format!("the certificate expires on {}, and cannot be renewed", own.expires.date())
             }
             _ => return Ok(client),
         };
         let renewed = client.renew(config).await?;
-        if let Err(error) = renewed.write(&client.path) {
+        if let Err(error) = client.file.replace(&renewed) {
             text::warn(format!("{problem}: {error:#}"));
             return Ok(client);
         }
         // The controller counts the operator as moved once it has seen the new certificate.
-        let moved = if has_other_authorities { dial::failover(&renewed).await.ok() } else { None };
-        Ok(moved.map_or(client.clone(), |dialled| Self::new(dialled.channel, client.path)))
+        let moved = if must_follow { dial::failover(&renewed).await.ok() } else { None };
+        Ok(moved.map_or(client.clone(), |dialled| Self::new(dialled.channel, client.file)))
     }
 
     pub async fn connect_again(&self) -> Outcome<Self> {
-        Self::connect(Some(&self.path)).await
+        Self::connect_with(self.file.clone()).await
     }
 
-    fn new(channel: Failover, path: PathBuf) -> Self {
+    fn new(channel: Failover, file: OperatorFile) -> Self {
         // What the controller says is as long as the fleet is large.
-        Self { api: OperatorClient::new(channel).max_decoding_message_size(usize::MAX), path }
+        Self { api: OperatorClient::new(channel).max_decoding_message_size(usize::MAX), file }
     }
 
     async fn renew(&self, config: ClientConfig) -> Outcome<ClientConfig> {
@@ -85,26 +89,6 @@ impl Client {
             }
         }
     }
-}
-
-fn can_replace(file: &Path) -> bool {
-    file.canonicalize().is_ok_and(|file| access(stoker_io::durable::parent(&file), AccessFlags::W_OK).is_ok())
-}
-
-fn find_config(named: Option<&Path>) -> Outcome<PathBuf> {
-    let defaults = ClientConfig::default_paths();
-    let Some(path) = named.or_else(|| defaults.iter().map(AsRef::as_ref).find(|path: &&Path| path.exists())) else {
-        let looked: Vec<_> = defaults.iter().map(|path| path.display().to_string()).collect();
-        let advice = match local::has_state() {
-            true => "for the stacks that `apply` has put on this machine, pass --local",
-            false => "get one from `controller operator add`, and save it as the first or name it with --config",
-        };
-        return Err(Failure::BadInput(format!(
-            "found no operator file that this user can read at {}; {advice}",
-            looked.join(" or ")
-        )));
-    };
-    Ok(path.into())
 }
 
 /// A time without the controller, which a command that follows a run sits out.

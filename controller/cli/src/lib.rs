@@ -20,6 +20,7 @@ mod logs;
 mod maintenance;
 mod modules;
 mod node;
+mod operator_file;
 mod outputs;
 mod params_file;
 mod plan;

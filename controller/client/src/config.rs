@@ -23,15 +23,14 @@ pub struct ClientConfig {
 
 impl ClientConfig {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let read = || Self::parse(&std::fs::read_to_string(path)?);
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
         // The parser's own message would quote the line, which may be the key.
-        let parse = |text: String| {
-            toml::from_str(&stoker_plan::yaml::clean_text(&text))
-                .map_err(|error| anyhow::anyhow!("it is not an operator file, such as admin.toml: {}", error.message()))
-        };
-        std::fs::read_to_string(path)
-            .map_err(Into::into)
-            .and_then(parse)
-            .with_context(|| format!("cannot read {}", path.display()))
+        toml::from_str(&stoker_plan::yaml::clean_text(text))
+            .map_err(|error| anyhow::anyhow!("it is not an operator file, such as admin.toml: {}", error.message()))
     }
 
     pub fn text(&self) -> anyhow::Result<String> {

@@ -58,10 +58,15 @@ impl Dialler {
 
 pub struct Dialled {
     pub channel: Failover,
-    /// The controller has other authorities than the configuration, as after a rotation.
-    pub has_other_authorities: bool,
-    /// The configuration lacks one of them.
-    pub has_new_authority: bool,
+    pub authority_change: AuthorityChange,
+}
+
+/// How the controller's authorities differ from those of the configuration, as after a rotation.
+#[derive(Clone, Copy, PartialEq)]
+pub enum AuthorityChange {
+    None,
+    OldOneRetired,
+    NewOne,
 }
 
 pub async fn channel(config: &ClientConfig) -> anyhow::Result<Channel> {
@@ -74,8 +79,13 @@ pub async fn failover(config: &ClientConfig) -> anyhow::Result<Dialled> {
     let current = Arc::new(Mutex::new(open(dialler.clone()).await?));
     let shown = dialler.shown.lock().clone();
     let known = authorities(config)?;
-    let has_other_authorities = shown != known;
-    let has_new_authority = shown.iter().any(|authority| !known.contains(authority));
+    let authority_change = if shown.iter().any(|authority| !known.contains(authority)) {
+        AuthorityChange::NewOne
+    } else if shown != known {
+        AuthorityChange::OldOneRetired
+    } else {
+        AuthorityChange::None
+    };
     let call = move |request: Request<Body>| {
         let dialler = dialler.clone();
         let current = current.clone();
@@ -104,7 +114,7 @@ pub async fn failover(config: &ClientConfig) -> anyhow::Result<Dialled> {
             }
         }
     };
-    Ok(Dialled { channel: Failover::new(tower::service_fn(call)), has_other_authorities, has_new_authority })
+    Ok(Dialled { channel: Failover::new(tower::service_fn(call)), authority_change })
 }
 
 fn authorities(config: &ClientConfig) -> anyhow::Result<Vec<CertificateDer<'static>>> {

@@ -53,6 +53,8 @@ fn the_authority_is_replaced_during_a_run_and_whoever_was_away_catches_up_or_is_
     revoke_tokens(&lab);
     let token = lab.cluster.token(&[]).unwrap();
     lab.on_controller("systemctl restart stoker-controller");
+    let in_ci = "unset STOKER_CONFIG; STOKER_CONFIG_TEXT=$(cat ci.toml) controller nodes";
+    lab.shell(in_ci).ok().says("it is in $STOKER_CONFIG_TEXT, so put a new one there");
     assert_eq!(on_old_authority(&lab), ["operator ci", "operator vera", "node n2", "node n3"]);
 
     let metrics =
