@@ -212,6 +212,9 @@ fn existing_machines_are_added_over_ssh_side_by_side_and_one_that_is_down_does_n
     assert!(
         lab.holds(2, &format!("! grep -rs {} /tmp /etc/stoker && ! journalctl | grep {0}", stoker_proto::TOKEN_PREFIX))
     );
+    lab.run("node remove n1").ok();
+    lab.await_agent(1, "is not enrolled with this key");
+    add("ssh://root@first").ok().says("ssh://root@first: is the node n1");
     lab.run("node add first").exits(2).says("ssh://first");
 }
 

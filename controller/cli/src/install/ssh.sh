@@ -29,16 +29,23 @@ fi
 # Joining again would replace the node's labels, and so could take its stacks off it.
 # The line has the serial number of the authority that every node knows, during a rotation too.
 if grep -qsF "$(sed -n 2p authority.pem)" /var/lib/stoker-agent/identity.json; then
-  echo "stoker-was-enrolled"
+  has_joined=false
   systemctl enable --now --quiet stoker-agent.service
 else
+  has_joined=true
   stoker-agent join - <join-token || give_up
 fi
 
 for _ in $(seq 150); do
   if stoker-agent status >printed; then
+    "$has_joined" || echo "stoker-was-enrolled"
     sed -n 's/^enrolled: as \([^,]*\),.*/stoker-node: \1/p' printed
     exit 0
+  fi
+  # The node has been removed, so it has no labels left to keep.
+  if ! "$has_joined" && grep -q 'is not enrolled with this key' printed; then
+    has_joined=true
+    stoker-agent join - <join-token || give_up
   fi
   sleep 0.2
 done
