@@ -3,7 +3,8 @@
 use serde_json::json;
 use stoker_client::shown;
 use stoker_model::names::{NodeName, show_labels};
-use stoker_proto::{Consequences, LabelRequest, NodeRequest, Nothing, ReplaceRequest};
+use stoker_model::problem::suggestion;
+use stoker_proto::{Consequences, LabelRequest, Node, NodeRequest, Nothing, ReplaceRequest};
 
 use super::client::Client;
 use super::{Failure, Outcome, arguments, fleet, follow, install, maintenance, report, text};
@@ -22,6 +23,12 @@ pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> O
             };
             let Consequences { lines: effects, needs_allow_removal, .. } =
                 client.api.label_node(request.clone()).await?.into_inner();
+            let labels = find(&mut client, &name).await?.labels;
+            for key in request.unset.iter().filter(|key| !labels.contains_key(*key)) {
+                text::warn(format!("{name} has no label `{key}`{}", suggestion(key, labels.keys())));
+            }
+            let differs = request.unset.iter().any(|key| labels.contains_key(key))
+                || request.set.iter().any(|(key, value)| labels.get(key) != Some(value));
             // The controller then refuses it, so there is nothing to ask.
             let is_refused = needs_allow_removal && !allow_removal;
             let shown = if effects.is_empty() { "No stack is affected.".into() } else { effects.join("\n") };
@@ -39,11 +46,15 @@ pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> O
             }
             if !dry_run {
                 client.api.label_node(LabelRequest { dry_run, ..request }).await?;
-                text::say(format!("Changed the labels of {name}."));
+                text::say(if differs {
+                    format!("Changed the labels of {name}.")
+                } else {
+                    format!("The labels of {name} are as they were.")
+                });
             }
             if json {
                 text::print_json(
-                    &json!({"node": name, "changed": !dry_run, "effects": effects, "needs_allow_removal": needs_allow_removal}),
+                    &json!({"node": name, "changed": differs && !dry_run, "effects": effects, "needs_allow_removal": needs_allow_removal}),
                 )
             } else {
                 Ok(())
@@ -77,17 +88,14 @@ pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> O
     }
 }
 
-async fn show(mut client: Client, name: &NodeName, json: bool) -> Outcome {
+async fn find(client: &mut Client, name: &NodeName) -> Outcome<Node> {
+    let nodes = client.api.list_nodes(Nothing {}).await?.into_inner().nodes;
     let unknown = || Failure::BadInput(format!("there is no node {name}; `controller nodes` lists them"));
-    let node = client
-        .api
-        .list_nodes(Nothing {})
-        .await?
-        .into_inner()
-        .nodes
-        .into_iter()
-        .find(|node| node.name == **name)
-        .ok_or_else(unknown)?;
+    nodes.into_iter().find(|node| node.name == **name).ok_or_else(unknown)
+}
+
+async fn show(mut client: Client, name: &NodeName, json: bool) -> Outcome {
+    let node = find(&mut client, name).await?;
     let mut places = Vec::new();
     for stack in
         client.api.list_stacks(Nothing {}).await?.into_inner().stacks.into_iter().filter_map(|stack| stack.last_run)

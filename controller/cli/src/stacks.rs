@@ -43,7 +43,8 @@ pub async fn status(mut client: Client, stack: Option<String>, wait: bool, json:
         report["notices"] = notices.into();
         return text::print_json(&report);
     }
-    let is_mixed = run.has_ended() && run.summary.state() != RunState::Succeeded && run.applies_revision();
+    // A restart or a drain may have followed the run that has paused the stack.
+    let is_mixed = paused || (run.has_ended() && run.summary.state() != RunState::Succeeded && run.applies_revision());
     let states = (is_mixed && promotion.is_empty()).then(|| report::node_states(&nodes));
     let parts = [report::unhealthy(&run.summary.stack, &nodes), report::steps(&run)]
         .into_iter()

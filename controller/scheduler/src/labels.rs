@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 
 use stoker_model::names::{GroupName, Labels, NodeName, StackName, show_labels};
+use stoker_model::problem::Problem;
 use stoker_plan::{Plan, RenderContext};
 
 use super::command::{Consequences, Relabelling};
 use super::effects::Refusal;
 use super::planning::guard::{self, Destination, Loss};
 use super::records::{EventKind, Membership, Record, StepsByNode};
-use super::rehearsals::Rehearsals;
+use super::rehearsals::{Rehearsals, Rehearsed};
 use super::run::Run;
 use super::runs::Runs;
 use super::stack::Stack;
@@ -101,18 +102,37 @@ fn compare(
     for (((stack, plan), before), after) in world.deployed().zip(before).zip(wanted_memberships(world)) {
         let mut lines = moves(&plan, &before, &after);
         if lines.is_empty() && stack.is_member(node) {
-            lines.push(format!("the steps that read the labels of {node} are updated"));
+            lines.push(format!("any step that reads the labels of {node} is updated"));
         }
         if lines.is_empty() {
             continue;
         }
+        let ids = stack.ids_of(stack.record.current, &plan);
+        let absent = match absent_steps(stack, &plan, &after, rehearsals, world)? {
+            Ok(absent) => absent,
+            // It would have no more automatic runs, so the node would keep its steps, and no other would heal.
+            Err(problem)
+                if stack.is_member(node) && !stack.is_paused() && stack.pacing.standing_refusal().is_none() =>
+            {
+                let name = &stack.record.name;
+                return Err(Refusal::NotNow(format!(
+                    "with these labels, {name} could not be rendered: {problem}; first deploy a {name} that can, or destroy it"
+                )));
+            }
+            // No run starts, so nothing is lost by a condition.
+            Err(problem) => {
+                lines.push(format!("that has to wait until the stack can be rendered: {problem}"));
+                StepsByNode::new()
+            }
+        };
+        let losses =
+            |membership, absent| guard::losses(stack, &Destination { plan: &plan, ids: &ids, membership, absent });
         // What is lost anyway, or has been kept already, is not this change's doing.
-        let anyway = BTreeSet::from_iter(losses(stack, &plan, &before, None, world)?);
+        let anyway = BTreeSet::from_iter(losses(&before, StepsByNode::new()));
         let is_kept =
             |loss: &Loss| stack.placements.get(&loss.node, &loss.id).is_some_and(|placement| placement.state.is_kept());
-        let (new_losses, mut allowed): (Vec<_>, Vec<_>) = losses(stack, &plan, &after, Some(rehearsals), world)?
-            .into_iter()
-            .partition(|loss| !anyway.contains(loss) && !is_kept(loss));
+        let (new_losses, mut allowed): (Vec<_>, Vec<_>) =
+            losses(&after, absent).into_iter().partition(|loss| !anyway.contains(loss) && !is_kept(loss));
         // What an earlier command has allowed stays allowed only for as long as it is still due.
         allowed.retain(|loss| guard::holds(&stack.record.reconcile.allowed_losses, &loss.node, &loss.id));
         allowed.extend(new_losses.iter().cloned());
@@ -126,36 +146,29 @@ fn compare(
     Ok(outlook)
 }
 
-/// What moving to this membership would destroy. The error is that a rehearsal must show which conditions turn false.
-fn losses(
+/// The steps whose conditions would be false with this membership, or why the stack could not be rendered. The outer
+/// error is that a rehearsal must show that.
+fn absent_steps(
     stack: &Stack,
     plan: &Plan,
     membership: &Membership,
-    rehearsals: Option<&Rehearsals>,
+    rehearsals: &Rehearsals,
     world: &World,
-) -> Result<Vec<Loss>, Refusal> {
+) -> Result<Result<StepsByNode, Problem>, Refusal> {
     let reconcile = &stack.record.reconcile;
     let ids = stack.ids_of(stack.record.current, plan);
-    let mut absent = StepsByNode::new();
-    if let Some(rehearsals) = rehearsals
-        && plan.steps.iter().any(|step| step.picks_nodes)
-    {
-        let context = RenderContext {
-            source: plan.source.clone(),
-            members: membership::members(&plan.groups, membership, &world.fleet),
-
-            ids: ids.clone(),
-            feeds: world.feeds.documents(&reconcile.feeds),
-            shared: reconcile.shared.clone(),
-            ..RenderContext::default()
-        };
-        let rehearsed = rehearsals.find(plan, context)?;
-        // A stack that cannot be rendered starts no run, and so loses nothing by its conditions.
-        if let Ok(rehearsal) = &rehearsed.result {
-            absent = guard::absent_steps(plan, &ids, &rehearsed.context.members, rehearsal);
-        }
-    }
-    Ok(guard::losses(stack, &Destination { plan, ids: &ids, membership, absent }))
+    let leavers = membership::difference(stack.members.current(), membership).map(|(_, node)| node);
+    let context = RenderContext {
+        source: plan.source.clone(),
+        members: membership::members(&plan.groups, membership, &world.fleet),
+        former_members: stack.former_members_with(leavers),
+        sole_members: reconcile.sole_members.clone(),
+        ids: ids.clone(),
+        feeds: world.feeds.documents(&reconcile.feeds),
+        shared: reconcile.shared.clone(),
+    };
+    let Rehearsed { context, result } = rehearsals.find(plan, context)?;
+    Ok(result.map(|rehearsal| guard::absent_steps(plan, &ids, &context.members, &rehearsal)))
 }
 
 /// The steps that a node has with this membership.

@@ -17,8 +17,8 @@ pub struct RunPolicy {
     pub waits_for_offline_nodes: bool,
     /// A quorum's offline member counts as unavailable even though the run leaves it out.
     pub counts_offline_quorum_members: bool,
-    /// A drained node holds a slot in the batch of each of its steps. Otherwise it counts no more than a node that is left out.
-    pub counts_drained_nodes: bool,
+    /// It is a rollback, which must get through. A drained node holds no slot in its batches, and its jobs say so to the nodes.
+    pub goes_back: bool,
     /// A step that renders as it did when it last succeeded on a node is not inspected there.
     pub trusts_placements: bool,
     /// Disruptions wait for a slot in their step's batch.
@@ -114,7 +114,7 @@ impl RunPolicy {
             coverage: Coverage::Unchecked,
             waits_for_offline_nodes: false,
             counts_offline_quorum_members: false,
-            counts_drained_nodes: true,
+            goes_back: false,
             trusts_placements: false,
             batches: true,
             is_urgent: false,
@@ -138,7 +138,7 @@ impl RunPolicy {
         };
         let going_back = Self {
             is_urgent: true,
-            counts_drained_nodes: false,
+            goes_back: true,
             insists_on_draining: false,
             verifies: Verified::AllStepsAndEarlierNeighbours,
             verifies_before_removals: false,
@@ -176,13 +176,9 @@ impl RunPolicy {
                 ..on_services
             },
             Cause::Rollback => Self { rewinds_good_revisions: true, ..going_back },
-            Cause::Destroy => Self {
-                removals: Removals::All,
-                batches: false,
-                is_urgent: false,
-                counts_drained_nodes: true,
-                ..going_back
-            },
+            Cause::Destroy => {
+                Self { removals: Removals::All, batches: false, is_urgent: false, goes_back: false, ..going_back }
+            }
             Cause::AutomaticRollback { of } => Self {
                 initiator: Initiator::RollbackAfterFailure,
                 removals: Removals::AddedBy(of.clone()),

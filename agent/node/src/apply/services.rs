@@ -2,14 +2,17 @@
 //! one becomes due.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use stoker_model::job::{Job, ServiceAction};
 
 use crate::attempt::{AttemptContext, Failure};
 use crate::ledger::StepKey;
 use crate::resources::{self, Applying, Impact, LedgerAccess};
-use crate::systemd::Bus;
+use crate::systemd::{Activity, Bus, Role};
 use crate::{applied, load, units};
+
+const JOB_POLL: Duration = Duration::from_millis(250);
 
 pub(super) async fn act(action: ServiceAction, job: &Job, context: &mut AttemptContext) -> Result<(), Failure> {
     let key = StepKey::of(job);
@@ -53,6 +56,27 @@ async fn stop(applying: &mut Applying<'_>) -> Result<(), Failure> {
         let stop =
             async { Ok(units::stop_and_disable(applying.bus, &status, &applying.ledger, &mut context.log).await?) };
         context.stop.or(stop).await?;
+        if unit.ends_with(".timer") {
+            await_job(&status.name, applying).await?;
+        }
     }
     Ok(())
+}
+
+/// The operator may switch the node off next, which would cut a backup short.
+async fn await_job(timer: &str, applying: &mut Applying<'_>) -> Result<(), Failure> {
+    let bus = applying.bus;
+    let running_job = async || {
+        let mut companions = bus.status(timer).await?.companions.into_iter();
+        anyhow::Ok(companions.find(|it| it.role == Role::Triggered && it.status.activity == Activity::Between))
+    };
+    let Some(job) = running_job().await? else { return Ok(()) };
+    applying.context.log.note(format_args!("waiting for {} to finish", job.status.name));
+    let wait = async {
+        while running_job().await?.is_some() {
+            tokio::time::sleep(JOB_POLL).await;
+        }
+        Ok(())
+    };
+    applying.context.stop.or(wait).await
 }

@@ -39,7 +39,9 @@ pub async fn examine(
             status.with_servers().try_for_each(|status| has_stayed_up(status, is_updated, &mut crashes.lock()))?;
         }
         if ledger.units.get(unit).is_some_and(|record| record.unproven) {
-            return Err(Trouble::lasting(format!("the last start of {unit} never became healthy")));
+            return Err(Trouble::lasting(format!(
+                "the last start of {unit} was not seen to become healthy; deploy or roll back"
+            )));
         }
     }
     Ok(())

@@ -136,6 +136,9 @@ async fn apply_to(path: &Path, applying: &mut Applying<'_>) -> Result<(), Failur
     let edited = edit(path, applying.key, applying.step, &applying.ledger).with_context(cannot)?;
     let mut records = Vec::new();
     if let Some((file, edit)) = edited {
+        if !applying.job.goes_back {
+            refuse_conflicts(path, applying.key, applying.step, &applying.ledger).with_context(cannot)?;
+        }
         if edit.content != file.content {
             if let Some(declared) = declared(path, applying.step).filter(|file| !file.validate.is_empty()) {
                 let draft = file.draft(&edit.content, &applying.context.state).with_context(cannot)?;
@@ -152,6 +155,22 @@ async fn apply_to(path: &Path, applying: &mut Applying<'_>) -> Result<(), Failur
     let held = &mut applying.record().lines;
     held.retain(|record| record.path != path);
     held.extend(records);
+    Ok(())
+}
+
+/// Two rules that undo each other would both succeed, and leave one of the lines missing.
+fn refuse_conflicts(path: &Path, key: &StepKey, step: &Step, ledger: &Ledger) -> anyhow::Result<()> {
+    for (other, record) in ledger.steps.iter().filter(|(other, _)| *other != key) {
+        for theirs in record.lines.iter().filter(|theirs| theirs.path == path) {
+            if let Some(rule) = rules(path, step).iter().find(|rule| lines::conflicts(rule, theirs)) {
+                anyhow::bail!(
+                    "the rule for `{}` and the rule for `{}` of {other} would undo each other",
+                    rule.id(),
+                    theirs.rule
+                );
+            }
+        }
+    }
     Ok(())
 }
 

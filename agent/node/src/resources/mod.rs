@@ -87,11 +87,11 @@ pub struct Observed {
 impl Observer<'_> {
     pub async fn observe(
         &self,
-        Declared { key, step, .. }: &Declared<'_>,
+        Declared { job, key, step }: &Declared<'_>,
         ledger: &Arc<Ledger>,
     ) -> anyhow::Result<Observed> {
         Ok(Observed {
-            packages: package::observe(step).await?,
+            packages: package::observe(step, job).await?,
             user_groups: user_group::observe(key, step, ledger)?,
             users: user::observe(key, step, ledger)?,
             archives: archive::observe(key, step, ledger, self.state, &self.cache.digests).await?,

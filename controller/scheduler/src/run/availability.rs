@@ -20,7 +20,7 @@ impl Run {
         let lane = self.lanes.get(node);
         let leaving = self.layout.target(id).absent || run_step.is_removal;
         let left_out = match lane {
-            _ if world.fleet.is_drained(node) => !self.policy.counts_drained_nodes && !run_step.is_quorum,
+            _ if world.fleet.is_drained(node) => self.policy.goes_back && !run_step.is_quorum,
             Some(lane) if lane.failed => run_step.is_elastic,
             _ if run_step.is_quorum && self.policy.counts_offline_quorum_members => false,
             Some(lane) if lane.touched => false,
@@ -98,7 +98,7 @@ impl Run {
         let is_left_out = |node: &NodeName| {
             let is_in_use = world.disruptions.has(node) || self.lanes.get(node).is_some_and(|lane| lane.touched);
             match world.fleet.is_drained(node) {
-                true => is_elastic && !self.policy.counts_drained_nodes,
+                true => is_elastic && self.policy.goes_back,
                 false => skips_offline && !is_in_use && world.fleet.is_unreachable(node, world.now),
             }
         };

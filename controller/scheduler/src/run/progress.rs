@@ -233,7 +233,7 @@ impl Run {
     /// With what holds for the whole run.
     pub(super) fn job_to_send(&self, job: Job, world: &World) -> Job {
         let generation = self.stack(world).map_or(0, |stack| stack.record.generation);
-        Job { generation, allow_removal: self.record.allow_removal, ..job }
+        Job { generation, goes_back: self.policy.goes_back, allow_removal: self.record.allow_removal, ..job }
     }
 
     /// Editing a `drain` script applies nothing, so the node's own record of a step may have an older one.

@@ -325,9 +325,9 @@ impl Runs {
             }
             Err(refusal) => refusal,
         };
-        let message = format!("{name}: no run can start for this: {}; {refusal}", proposal.what);
+        let message = format!("no run can start for this: {}; {refusal}", proposal.what);
         if world.stacks.get_mut(name)?.pacing.note_refusal(proposal.what, newcomers, &message, world.now) {
-            world.emit(EventKind::RunRefused, &[("stack", name)], message);
+            world.emit(EventKind::RunRefused, &[("stack", name)], format!("{name}: {message}"));
         }
         None
     }

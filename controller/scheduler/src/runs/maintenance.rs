@@ -249,6 +249,15 @@ fn to_restart(
             && nodes.as_ref().is_none_or(|nodes| nodes.contains(*node))
             && !world.fleet.is_drained(node)
     };
+    // The node would hold the new files to the checks of the old ones.
+    if let Some((node, _, placement)) =
+        serving.iter().copied().filter(is_picked).find(|(.., it)| !it.state.has_succeeded())
+    {
+        return Err(Refusal::NotNow(format!(
+            "the step {} has not succeeded on {node}; deploy or roll back first",
+            placement.name
+        )));
+    }
     let steps = service_steps(ServiceAction::Restart, serving.into_iter().filter(is_picked));
     if steps.is_empty() {
         let there = if nodes.is_some() { " there" } else { "" };

@@ -32,7 +32,7 @@ impl Stack {
     /// Makes the run the stack's last one, and its revision the current one. Gives the numbers of the revisions that are no
     /// longer kept.
     pub(crate) fn accept_run(&mut self, run: &Run, now: Now) -> Vec<u32> {
-        self.pacing.forget_rehearsal();
+        self.pacing.note_accepted_run();
         self.record.last_run = run.record.id.clone();
         if run.policy.applies == Applies::ServiceActions {
             return Vec::new();

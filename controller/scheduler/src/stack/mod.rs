@@ -223,6 +223,7 @@ impl Stack {
     /// Why a member is not replaced or a place not filled, and what waits for an operator.
     pub(crate) fn notices(&self, fleet: &Fleet) -> Vec<String> {
         let mut notices = Vec::from_iter(self.record.reconcile.notices.iter().cloned());
+        notices.extend(self.pacing.standing_refusal().map(String::from));
         let balancers = self.placements.balancers().map(|(node, ..)| &**node);
         let outdated = some_of(balancers.filter(|node| !fleet.has_ability(node, TRAFFIC)));
         if !outdated.is_empty() {

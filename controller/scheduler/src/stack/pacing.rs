@@ -45,6 +45,8 @@ pub(crate) struct Pacing {
     /// By what the run was for.
     pub refused: BTreeMap<String, Duration>,
     last_refusal: String,
+    /// No run of the stack has started since the last refusal.
+    is_still_refused: bool,
     /// The run that starts once a worker has rehearsed it.
     pub rehearsing: Option<(Ticket, Arc<RenderContext>, RunProposal)>,
 }
@@ -55,8 +57,14 @@ impl Pacing {
     }
 
     /// For when another run has started meanwhile.
-    pub fn forget_rehearsal(&mut self) {
+    pub fn note_accepted_run(&mut self) {
         self.rehearsing = None;
+        self.is_still_refused = false;
+    }
+
+    /// Why the automatic run that is due cannot start.
+    pub fn standing_refusal(&self) -> Option<&str> {
+        (self.is_still_refused && !self.refused.is_empty()).then_some(&self.last_refusal)
     }
 
     pub fn note_start(&mut self) {
@@ -75,6 +83,7 @@ impl Pacing {
         self.doubtful.extend(newcomers.iter().cloned());
         self.unfit.extend(newcomers.into_iter().map(|node| (node, until)));
         self.refused.insert(what, until);
+        self.is_still_refused = true;
         std::mem::replace(&mut self.last_refusal, message.into()) != message
     }
 

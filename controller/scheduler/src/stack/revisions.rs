@@ -56,6 +56,13 @@ impl Stack {
         }
     }
 
+    /// The kept ones from its oldest good revision on, or only the latest if none is good. The oldest comes first.
+    pub fn revisions_since_destroy(&self) -> Vec<u32> {
+        let StackRecord { revisions, good_revisions, .. } = &self.record;
+        let first = good_revisions.iter().min().or(revisions.keys().next_back()).copied().unwrap_or_default();
+        revisions.range(first..).filter(|(_, revision)| !revision.is_job).map(|(number, _)| *number).collect()
+    }
+
     /// Gives the numbers of the revisions that are no longer kept.
     pub(crate) fn drop_old_revisions(&mut self) -> Vec<u32> {
         let StackRecord { revisions, good_revisions, current, .. } = &mut self.record;

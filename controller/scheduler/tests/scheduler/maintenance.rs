@@ -153,6 +153,7 @@ fn a_rollback_gets_past_a_drained_node_and_one_that_has_failed_must_be_told_wher
     assert_eq!(default(&model), Ok(1));
     model.node("w1").broken = true;
     assert_eq!(roll_back(&mut model).1, Some(Verdict::Failed));
+    assert!(restart(&mut model, "serve", &["w1"]).unwrap_err().contains("has not succeeded on w1"));
     model.crash();
     let refusal = default(&model).unwrap_err();
     assert!(

@@ -294,3 +294,20 @@ fn a_deploy_that_waits_for_nodes_counts_them_at_each_tick_and_starts_with_the_la
     }
     assert_eq!(model.waves(), ["w1 serve, w2 serve, w3 serve, w4 serve", "n1 balance"]);
 }
+
+#[test]
+fn labels_that_would_stop_all_automatic_runs_are_refused_and_such_a_stop_is_shown() {
+    let mut model = Model::new(0);
+    model.enrol("n1", &[("role", "db")]);
+    model.establish("groups: {db: {select: {role: db}}}\nsteps: {a: {nodes: db, run: x}}\noutputs: {host: '{{ groups.db[0].address }}'}");
+    let refusal = model.bench.label("n1", "role", "none", true).unwrap_err().to_string();
+    assert!(refusal.contains("with these labels, s could not be rendered"), "{refusal}");
+
+    model.enrol_again("n1", &[("role", "none")]);
+    model.live(10);
+    assert!(model.notices("s").concat().contains("no run can start for this"), "{:?}", model.notices("s"));
+    assert!(model.bench.label("n1", "zone", "a", false).unwrap().concat().contains("until the stack can be rendered"));
+    model.bench.label("n1", "role", "db", false).unwrap();
+    model.live(70);
+    assert_eq!(model.notices("s"), [""; 0]);
+}

@@ -97,3 +97,19 @@ fn a_file_that_goes_from_lines_to_content_gets_its_original_back() {
     lab.run("destroy app --yes").ok();
     assert_eq!(lab.sh(1, "cat /etc/app.conf"), "a=1\n");
 }
+
+#[test]
+fn rules_of_two_steps_that_undo_each_other_fail_the_second() {
+    let lab = Lab::new(1);
+    lab.sh(1, "echo root=yes >/etc/app.conf");
+    let step =
+        |name: &str, rule: &str| format!("\n  {name}: {{nodes: all, files: {{/etc/app.conf: {{lines: [{rule}]}}}}}}");
+    let first = step("first", "{line: root=no, match: ^root}");
+    lab.deploy(&format!("steps:{first}{}", step("second", "{line: x11=no, match: ^x11}"))).ok();
+    for rule in ["{line: root=keys, match: ^root=}", "root=keys", "{match: 'no$', absent: true}"] {
+        lab.deploy(&format!("steps:{first}{}", step("second", rule)))
+            .exits(1)
+            .says("of app/first would undo each other");
+        assert_eq!(lab.sh(1, "cat /etc/app.conf"), "root=no\nx11=no\n");
+    }
+}

@@ -73,6 +73,14 @@ fn an_absent_package_meets_the_contract_and_latest_follows_the_repository() {
     lab.run("plan . --exit-code").exits(3).says("hello");
     lab.run("deploy .").ok();
     assert_eq!(lab.sh(1, "dpkg-query -W hello"), "hello\t3\n");
+
+    lab.deploy(&step("packages: {hello: latest}, files: {/etc/bad: {content: x}}")).ok();
+    lab.sh(1, "echo 'deb [trusted=yes] file:/gone ./' >>/etc/apt/sources.list");
+    lab.run("deploy .").exits(1).says("cannot refresh the package lists");
+    let history = lab.run("history app --json").json();
+    lab.run(&format!("rollback app {}", history.as_array().unwrap().last().unwrap()["revision"].as_u64().unwrap() - 1))
+        .ok();
+    assert!(lab.holds(1, "test ! -e /etc/bad && dpkg -s hello"));
 }
 
 #[test]

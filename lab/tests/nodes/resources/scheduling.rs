@@ -1,7 +1,7 @@
 //! A service's `schedule`.
 
 use super::{Contract, Revision, step};
-use crate::harness::Lab;
+use crate::harness::{Lab, until};
 
 #[test]
 fn a_job_meets_the_contract_and_runs_only_on_its_schedule() {
@@ -22,4 +22,17 @@ fn a_job_meets_the_contract_and_runs_only_on_its_schedule() {
     lab.deploy(&step(&parts("every day"))).exits(1).says("every day");
     lab.deploy(&step(&parts("*:*:*"))).ok();
     lab.await_that(1, "test -e /ran");
+}
+
+#[test]
+fn a_drain_waits_for_a_job_that_is_running() {
+    let lab = Lab::new(1);
+    lab.file("job", "until [ -e /go ]; do sleep 0.05; done; touch /done");
+    lab.deploy(&step("files: {/job: {source: job}}, services: {job: {exec: [sh, /job], schedule: '2091-01-01'}}")).ok();
+    lab.sh(1, "systemctl start --no-block job");
+    let drain = lab.start("node drain n1");
+    until("the drain to wait", || lab.run("logs app").stdout.contains("waiting for job.service to finish"));
+    lab.sh(1, "touch /go");
+    drain.wait().ok();
+    assert!(lab.holds(1, "test -e /done && ! systemctl is-active job.timer"));
 }

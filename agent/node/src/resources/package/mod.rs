@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Context;
 use async_trait::async_trait;
 
+use stoker_model::job::Job;
 use stoker_model::protocol::Change;
 use stoker_model::step::{Kind, Package, PackageState, Step};
 use stoker_model::timeouts::PLAN_PACKAGES;
@@ -34,7 +35,10 @@ use crate::units;
 /// The step's packages that are not as declared. A `latest` one has the version that it would get.
 pub type Observed = Vec<Package>;
 
-pub async fn observe(step: &Step) -> anyhow::Result<Observed> {
+pub async fn observe(step: &Step, job: &Job) -> anyhow::Result<Observed> {
+    if job.goes_back {
+        return packages::differing(&step.packages).await;
+    }
     packages::differing(&packages::resolve_latest(&step.packages).await?).await
 }
 
@@ -80,7 +84,7 @@ impl Packages {
         variables: BTreeMap<String, String>,
     ) -> Result<(), Failure> {
         let step = applying.step;
-        let differing = if self.looks_again { observe(step).await? } else { self.differing.clone() };
+        let differing = if self.looks_again { observe(step, applying.job).await? } else { self.differing.clone() };
         let (unwanted, wanted): (Vec<_>, Vec<_>) = differing.into_iter().partition(Package::is_absent);
         let mut installer = Installer::new(&wanted, &step.packages, applying.job.allow_removal, variables.clone())?;
         let installation = if wanted.is_empty() { None } else { Some(installer.prepare(applying.context).await?) };
