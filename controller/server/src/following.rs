@@ -4,11 +4,12 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use stoker_engine::State;
+use stoker_engine::team::Role;
 use stoker_model::names::{NodeName, RunId, StackName};
 use stoker_model::problem::suggestion;
 use stoker_proto::run_selector::Selector;
 use stoker_proto::{LogPart, LogsRequest, RunSelector, RunStatus};
-use stoker_scheduler::records::{AttemptKey, RunRecord};
+use stoker_scheduler::records::{AttemptKey, RunRecord, Subject};
 use stoker_scheduler::{AccessScope, Scheduler};
 use stoker_store::{Store, StoredAttempt};
 use tokio::sync::{mpsc, watch};
@@ -67,7 +68,7 @@ impl Following {
     }
 
     /// Tells the operator's nodes. A stack that is its own may have had others, and its run then cleans those too.
-    pub async fn reached(&self, access: &AccessScope) -> Result<impl Fn(&str) -> bool + use<>, Status> {
+    pub async fn visible_nodes(&self, access: &AccessScope) -> Result<impl Fn(&str) -> bool + use<>, Status> {
         let asked = access.clone();
         let names =
             move |scheduler: &Scheduler| asked.nodes(scheduler.fleet()).map(|node| node.record.name.clone()).collect();
@@ -95,9 +96,17 @@ impl Following {
         Ok((id, stack))
     }
 
+    /// A command may print any file of its node, so its output is only for those who could have run it.
+    async fn hides_output(&self, call: &Call, id: &RunId) -> Result<bool, Status> {
+        Ok(call.operator.role < Role::Deployer && matches!(self.run_record(id).await?.subject, Subject::Command(_)))
+    }
+
     /// Refuses a step or a node that is not there, so that a typo does not look like an empty log.
     pub async fn logs(&self, call: &Call, mut request: LogsRequest) -> Result<Stream<LogPart>, Status> {
         let (id, stack) = self.select(call, request.of.take().unwrap_or_default()).await?;
+        if self.hides_output(call, &id).await? {
+            call.require(Role::Deployer, "logs of an exec")?;
+        }
         if !request.step.is_empty() {
             let mut steps = BTreeSet::from_iter(self.run_record(&id).await?.steps);
             if let Some(stack) = &stack
@@ -153,19 +162,26 @@ impl Following {
         self.engine.look_at_state(look).await
     }
 
-    pub async fn watch_run(self, id: RunId, access: AccessScope, out: Out<RunStatus>) -> Result<(), Status> {
+    pub async fn watch_run(self, id: RunId, call: Call, out: Out<RunStatus>) -> Result<(), Status> {
+        let hides_output = self.hides_output(&call, &id).await?;
         let mut changes = self.engine.changes();
         let mut known = None::<RunStatus>;
         loop {
             let (looked, live) = self.live_status(id.clone(), known.is_some()).await?;
-            let reached = self.reached(&access).await?;
+            let is_visible = self.visible_nodes(&call.access()).await?;
+            let restrict = |status: &mut RunStatus| {
+                status.tasks.retain(|task| is_visible(&task.node));
+                if hides_output {
+                    status.tasks.iter_mut().for_each(|task| task.tail.clear());
+                }
+            };
             let Some(mut status) = live else {
                 let mut ended =
                     views::ended_run(&self.run_record(&id).await?, self.store.tasks(&id).await.map_err(internal)?);
-                ended.tasks.retain(|task| reached(&task.node));
+                restrict(&mut ended);
                 return out.send(ended).await;
             };
-            status.tasks.retain(|task| reached(&task.node));
+            restrict(&mut status);
             if known.as_ref() != Some(&status) {
                 let before = known.map(|known| known.tasks).unwrap_or_default();
                 let changed = status
@@ -215,8 +231,8 @@ impl Following {
             };
 
             let mut attempts = attempts.map_err(internal)?;
-            let reached = self.reached(&access).await?;
-            attempts.retain(|attempt| reached(&attempt.key.node));
+            let is_visible = self.visible_nodes(&access).await?;
+            attempts.retain(|attempt| is_visible(&attempt.key.node));
             for attempt in
                 attempts.iter().filter(|attempt| request.step.is_empty() || request.step == attempt.step_name)
             {

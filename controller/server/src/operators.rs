@@ -382,7 +382,7 @@ impl Operator for OperatorService {
     async fn watch(&self, request: Request<RunSelector>) -> Reply<Self::WatchStream> {
         let (call, request) = open(request)?;
         let (id, _) = self.following.select(&call, request).await?;
-        Ok(Response::new(following::stream(|out| self.following.clone().watch_run(id, call.access(), out))))
+        Ok(Response::new(following::stream(|out| self.following.clone().watch_run(id, call, out))))
     }
 
     async fn logs(&self, request: Request<LogsRequest>) -> Reply<Self::LogsStream> {

@@ -20,7 +20,7 @@ use stoker_scheduler::records::Revision;
 use stoker_store::Store;
 use tonic::Status;
 
-use super::access::Call;
+use super::access::{Audit, Call};
 use super::engine::Engine;
 use super::redaction::blocking;
 use super::renderer::Renderer;
@@ -34,6 +34,7 @@ pub struct Planner {
     pub engine: Engine,
     pub store: Store,
     pub renderer: Renderer,
+    pub audit: Audit,
     pub revisions: Revisions,
     pub blobs: Blobs,
 }
@@ -114,6 +115,8 @@ impl Planner {
         preview: &mut Preview,
         wanted: impl Fn(&NodeName, &Job) -> bool,
     ) -> Result<(), Status> {
+        // The nodes run the steps' `unless` scripts, as root.
+        self.audit.note(call, "").await;
         while let Some(questions) = self.next_questions(call, preview).await {
             let (questions, others): (Vec<_>, Vec<_>) =
                 questions.into_iter().partition(|(node, _, job)| wanted(node, job));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::Value as Json;
 use stoker_frontends::input::{DeclaredParams, Trigger};
 use stoker_frontends::worker::{Failure, Remember};
-use stoker_model::bundle::Bundle;
+use stoker_model::bundle::{Bundle, CloudOptions};
 use stoker_model::names::{StackName, check_label, some_of};
 use stoker_model::problem::suggestion;
 use stoker_model::random;
@@ -14,7 +14,7 @@ use stoker_plan::{Plan, stand_in};
 use stoker_proto::{DeployRequest, OmittedParams, Params, ScaleRequest};
 use stoker_redaction::{Masker, SecretSet};
 use stoker_scheduler::records::Revision;
-use stoker_scheduler::{NodeFilter, RunRequest, Scheduler};
+use stoker_scheduler::{NodeFilter, RunRequest, Scheduler, Stack};
 use stoker_store::Store;
 use tonic::Status;
 
@@ -123,6 +123,9 @@ impl Revisions {
         if let Some(current) = &current {
             refuse_other_stage(name, &current.revision.bundle, &new.revision.bundle)?;
             carry_params(current, &mut new, omitted)?;
+            if let (Some(old), Some(new)) = (&current.revision.bundle.cloud, &mut new.revision.bundle.cloud) {
+                carry_cloud_options(old, new, omitted)?;
+            }
         }
         Ok((current, new))
     }
@@ -257,14 +260,17 @@ impl Revisions {
         }
         let lacking: Vec<_> = generated().filter(|(name, _)| !new.revision.params.contains_key(*name)).collect();
         let mut kept = current.map(|current| current.revision.params.clone()).unwrap_or_default();
-        // A `once` script of a revision that was rolled back may have used the value that was made for that revision.
-        if current.is_some() && lacking.iter().any(|(name, _)| !kept.contains_key(*name)) {
-            let asked = name.clone();
-            let latest =
-                move |scheduler: &Scheduler| scheduler.stack(&asked).ok()?.record.revisions.keys().next_back().copied();
-            if let Some(latest) = self.engine.look(latest).await? {
-                kept =
-                    self.store.revision(name, latest).await.map_err(internal)?.params.into_iter().chain(kept).collect();
+        // A `once` script may have used the value that was made for another revision since the last `destroy`.
+        let is_missing = |kept: &serde_json::Map<_, _>| lacking.iter().any(|(name, _)| !kept.contains_key(*name));
+        if current.is_some() && is_missing(&kept) {
+            let numbers =
+                self.engine.look_at_stack(Default::default(), name.to_string(), Stack::revisions_since_destroy);
+            for number in numbers.await?.into_iter().rev() {
+                let earlier = self.store.revision(name, number).await.map_err(internal)?;
+                kept = earlier.params.into_iter().chain(kept).collect();
+                if !is_missing(&kept) {
+                    break;
+                }
             }
         }
         for (param, length) in lacking {
@@ -368,17 +374,48 @@ fn carry_params(current: &Declared, new: &mut Declared, omitted: OmittedParams) 
             new.revision.params.extend(left_out);
         }
         OmittedParams::Refuse if !left_out.is_empty() => {
-            let names: Vec<_> = left_out.iter().map(|(name, _)| format!("`{name}`")).collect();
-            let advice = "pass --reuse-params to keep what was given, or --reset-params to go back to the default";
-            return Err(Status::failed_precondition(format!(
-                "the last deploy gave {}, and this one does not; {advice}",
-                names.join(", ")
-            )));
+            return Err(refuse_left_out(&Vec::from_iter(left_out.iter().map(|(name, _)| name.as_str()))));
         }
         OmittedParams::Refuse | OmittedParams::Reset => {}
     }
     new.revision.params.sort_keys();
     Ok(())
+}
+
+/// As for a parameter. Forgetting `--unmanaged security-groups` would otherwise put a firewall on the nodes.
+fn carry_cloud_options(old: &CloudOptions, new: &mut CloudOptions, omitted: OmittedParams) -> Result<(), Status> {
+    let mut kept = new.clone();
+    kept.leaves_security_groups |= old.leaves_security_groups;
+    // These two exclude each other.
+    if !new.leaves_balancers && new.balancer.is_none() {
+        kept.leaves_balancers = old.leaves_balancers;
+        kept.balancer.clone_from(&old.balancer);
+    }
+    if new.devices.is_empty() {
+        kept.devices.clone_from(&old.devices);
+    }
+    kept.replace_after = new.replace_after.or(old.replace_after);
+    let options = [
+        ("--unmanaged security-groups", kept.leaves_security_groups != new.leaves_security_groups),
+        ("--unmanaged balancers", kept.leaves_balancers != new.leaves_balancers),
+        ("--balancer", kept.balancer != new.balancer),
+        ("--device", kept.devices != new.devices),
+        ("--replace-after", kept.replace_after != new.replace_after),
+    ];
+    let left_out =
+        Vec::from_iter(options.into_iter().filter_map(|(option, is_left_out)| is_left_out.then_some(option)));
+    match omitted {
+        OmittedParams::Reuse => *new = kept,
+        OmittedParams::Refuse if !left_out.is_empty() => return Err(refuse_left_out(&left_out)),
+        OmittedParams::Refuse | OmittedParams::Reset => {}
+    }
+    Ok(())
+}
+
+fn refuse_left_out(names: &[&str]) -> Status {
+    let names = Vec::from_iter(names.iter().map(|name| format!("`{name}`"))).join(", ");
+    let advice = "pass --reuse-params to keep what was given, or --reset-params to go back to the default";
+    Status::failed_precondition(format!("the last deploy gave {names}, and this one does not; {advice}"))
 }
 
 /// For the history: the parameters and files that differ.

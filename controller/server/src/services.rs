@@ -107,7 +107,7 @@ impl Services {
         let team = from_handles!(Team { engine, audit, authorities, roster, admin_file });
         let rotation = from_handles!(Rotation { engine, audit, authorities, roster, admin_file, rotating });
         let runs = from_handles!(Runs { engine, store, renderer, audit, revisions, blobs, starting });
-        let planner = from_handles!(Planner { engine, store, renderer, revisions, blobs });
+        let planner = from_handles!(Planner { engine, store, renderer, audit, revisions, blobs });
         let stacks = from_handles!(Stacks { engine, store, audit, following });
         let backups = from_handles!(Backups { store, state });
         let transfers = from_handles!(Transfers { engine, audit, links });

@@ -41,12 +41,12 @@ impl Stacks {
     }
 
     pub async fn nodes(&self, access: AccessScope, name: String) -> Result<StackNodeList, Status> {
-        let reached = self.following.reached(&access).await?;
+        let is_visible = self.following.visible_nodes(&access).await?;
         let list = move |scheduler: &Scheduler| {
             scheduler.stack_in(&access, &name).map(|stack| views::stack_nodes(stack, scheduler))
         };
         let mut list = self.engine.look(list).await?.map_err(refused)?;
-        list.nodes.retain(|node| reached(&node.name));
+        list.nodes.retain(|node| is_visible(&node.name));
         Ok(list)
     }
 

@@ -328,3 +328,18 @@ steps: {a: {nodes: all, env: {PW: '{{ params.pw }}'}, run: 'echo was $PW >>/hist
     assert_eq!(lab.run("params app").ok().stdout, "version = 1.10\n");
     lab.run("params ap").exits(2);
 }
+
+#[test]
+fn a_generated_secret_outlasts_a_revision_without_it_and_not_a_destroy() {
+    let lab = Lab::new(1);
+    let with = "params: {key: {secret: true, generate: true}}\nsteps: {a: {nodes: all, files: {/key: {content: '{{ params.key }}'}}}}";
+    let without = "steps: {a: {nodes: all, run: 'true'}}";
+    let key_after = |stacks: [&str; 2]| {
+        stacks.iter().for_each(|stack| drop(lab.deploy(stack).ok()));
+        lab.sh(1, "cat /key")
+    };
+    let first = key_after([without, with]);
+    assert_eq!(key_after([without, with]), first);
+    lab.run("destroy app --yes").ok();
+    assert_ne!(key_after([without, with]), first);
+}

@@ -135,7 +135,12 @@ fn a_viewer_reads_all_but_secrets_and_the_audit_has_each_change_and_refusal_with
         .never_says("sesame");
     lab.run_as("vera", "destroy app --yes").exits(1);
     lab.run_as("dan", "outputs app --reveal").ok().says("sesame");
-    lab.run_as("dan", "exec --all -- echo --password=swordfish").ok();
+    lab.run_as("dan", "exec --all -- ls /swordfish").exits(1);
+    let of_exec = lab.run("events --audit").stdout.rsplit("the run ").next().unwrap()[..12].to_owned();
+    lab.run_as("dan", &format!("status {of_exec} --json")).says("swordfish");
+    lab.run_as("vera", &format!("status {of_exec} --json")).says("failed").never_says("swordfish");
+    lab.run_as("vera", &format!("logs {of_exec}")).exits(1).says("vera is a viewer").never_says("swordfish");
+    lab.run_as("dan", "plan . --reuse-params").ok();
     lab.run_as("dan", "deploy . -p word=app").ok();
     lab.run_as("dan", "rollback app 7").exits(2);
     lab.run_as("dan", "node label n1 a=b --yes").exits(1).says("is for admins");
@@ -149,10 +154,10 @@ fn a_viewer_reads_all_but_secrets_and_the_audit_has_each_change_and_refusal_with
 
     kill(&lab.cluster.controller, "stoker-controller");
     let expected = "done admin token create role=test, done admin operator add vera, done admin operator add dan, done dan deploy app, \
-        refused vera outputs app, refused vera destroy app, done dan outputs app, done dan exec all, done dan deploy app, refused dan rollback app, \
+        refused vera outputs app, refused vera destroy app, done dan outputs app, done dan exec all, refused vera logs EXEC, done dan plan app, done dan deploy app, refused dan rollback app, \
         refused dan node label n1, done admin node label n1, done admin webhook add hook, done admin feed add f, done admin backup, \
         done admin token create, refused admin token revoke, turned_away  metrics";
-    assert_eq!(audit(&lab).join(", "), expected);
+    assert_eq!(audit(&lab).join(", "), expected.replace("EXEC", &of_exec));
     lab.run("events").never_says("audit");
     for kept in [
         lab.run("events --audit --json").stdout,

@@ -138,7 +138,9 @@ impl Reader {
     async fn next(&mut self) -> Option<ServiceLogEntry> {
         while self.ready.is_empty() {
             if self.has_failed {
-                self.query.follow.then_some(())?;
+                if !self.query.follow {
+                    return None;
+                }
                 tokio::time::sleep(REOPEN).await;
             }
             match self.read_piece().await {
@@ -174,9 +176,7 @@ impl Reader {
         link.send(Request::Read);
         let Reply::Data(piece) = link.reply().await? else { return Ok(false) };
         let mut entries = take_entries(&mut self.rest, &piece, &node);
-        if let Some(last) = entries.iter().rfind(|entry| !entry.cursor.is_empty()) {
-            self.query.cursor.clone_from(&last.cursor);
-        }
+        let cursor = entries.iter().map(|entry| &entry.cursor).rfind(|cursor| !cursor.is_empty()).cloned();
         let secrets =
             engine.look_at_state(move |state: &State| state.secrets.on_node(&node, "", &state.scheduler)).await?;
         let mask = move |masker: Masker| {
@@ -184,6 +184,10 @@ impl Reader {
             entries
         };
         self.ready.extend(with_masker(secrets, mask).await?);
+        // Only now, so that the entries are read again after a failure.
+        if let Some(cursor) = cursor {
+            self.query.cursor = cursor;
+        }
         Ok(true)
     }
 }

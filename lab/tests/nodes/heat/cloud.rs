@@ -96,6 +96,8 @@ fn security_groups_open_what_their_rules_say_and_a_group_that_is_only_named_is_r
     deploy(&lab, FILTERED, "-p groups=own,admin --unmanaged security-groups")
         .ok()
         .says("OS::Neutron::SecurityGroupRule");
+    deploy(&lab, FILTERED, "-p groups=own").exits(2).says("the last deploy gave `--unmanaged security-groups`");
+    deploy(&lab, FILTERED, "-p groups=own --reuse-params").ok();
     assert_eq!(open_to(2).len(), 5);
 }
 
