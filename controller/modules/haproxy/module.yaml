@@ -1,7 +1,7 @@
 description: |
   A load balancer: round robin over some nodes, with a TCP or HTTP monitor. It can terminate TLS.
   It is reloaded, without dropping a connection, when they change. If they come from a step, each is taken out of traffic
-  before it is restarted, rebooted or removed.
+  before it is restarted, rebooted or removed. The output `address` includes the port.
 
 params:
   backends: &backends {type: hosts, description: "Usually \"{{ steps.STEP.nodes }}\": the nodes where a step has succeeded"}

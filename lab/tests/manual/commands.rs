@@ -27,14 +27,15 @@ fn full_name(command: &Command) -> &str {
 /// A global option is listed only with its program.
 fn arguments(command: &Command) -> impl Iterator<Item = &Arg> {
     let is_program = !full_name(command).contains(' ');
-    let is_built_in = |argument: &Arg| matches!(argument.get_id().as_str(), "help" | "version");
-    command.get_arguments().filter(move |argument| !is_built_in(argument) && (is_program || !argument.is_global_set()))
+    let is_left_out = |argument: &Arg| argument.is_hide_set() || matches!(argument.get_id().as_str(), "help" | "version");
+    command.get_arguments().filter(move |argument| !is_left_out(argument) && (is_program || !argument.is_global_set()))
 }
 
 fn row(argument: &Arg) -> String {
     let short = argument.get_short().map(|short| format!("-{short}, ")).unwrap_or_default();
     let help = argument.get_help().unwrap_or_else(|| panic!("{argument} has no help")).to_string();
-    let mut sentences = vec![help.replace(" [default", ". Default").replace(']', "")];
+    let with_default = help.strip_suffix(']').and_then(|help| help.split_once(" [default"));
+    let mut sentences = vec![with_default.map_or(help.clone(), |(help, default)| format!("{help}. Default{default}"))];
     if argument.get_action().takes_values() {
         for value in argument.get_possible_values() {
             let help = value.get_help().map(|help| format!(": {help}")).unwrap_or_default();
@@ -43,7 +44,7 @@ fn row(argument: &Arg) -> String {
         sentences.extend(argument.get_default_values().iter().map(|value| format!("Default: `{}`", value.display())));
     }
     sentences.extend(argument.get_env().map(|variable| format!("Variable: `{}`", variable.display())));
-    format!("| `{short}{argument}` | {} |", cell(&sentences.join(". ")))
+    format!("| {} | {} |", cell(&format!("`{short}{argument}`")), cell(&sentences.join(". ")))
 }
 
 fn section(command: &Command, options_of_deploy: &[String]) -> String {

@@ -196,7 +196,7 @@ pub struct Restart {
 
 #[derive(Args, Default)]
 pub struct Following {
-    /// Fail the run if it takes longer than this, such as 10m. An update is then rolled back
+    /// Fail the run if it takes longer than this, such as 10m
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub timeout: Option<Duration>,
     /// Start the run and return at once
