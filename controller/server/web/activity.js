@@ -10,8 +10,8 @@ const about = ({ stack, node, run }) => h("span.row",
   run && link(["runs", run], h("code", run)));
 
 const COLUMNS = {
-  events: { Time: (event) => time(event.time), Kind: (event) => h("code", event.kind), Message: (event) => event.message, About: about },
-  audit: { Time: (entry) => time(entry.time), Kind: (entry) => h("code", entry.kind), Message: (entry) => entry.message },
+  events: { Time: (event) => time(event.time), Kind: (event) => h("code.word", event.kind), Message: (event) => event.message, About: about },
+  audit: { Time: (entry) => time(entry.time), Kind: (entry) => h("code.word", entry.kind), Message: (entry) => entry.message },
   commands: {
     Started: (run) => [time(run.started_at), h("small", `by ${run.operator}`)],
     What: (run) => (run.stack ? `the job ${run.stack}` : ["the command ", h("code", run.what)]),

@@ -16,6 +16,8 @@ function lastRun(run) {
 
 const groups = (member) => Object.entries(member.groups).map(([group, index]) => `${group}[${index}]`).join(", ");
 
+const resume = (node) => h("div", command(`controller node resume ${node.name}`));
+
 const awaiting = (revision) => state("awaiting_promotion", `revision ${revision} awaits promotion`);
 
 function health({ members, failing, drained, drifted, behind, paused, awaiting_promotion }) {
@@ -47,9 +49,9 @@ export const stacks = () => ({
 
 /** The members are counted only if some have another revision than the live one. */
 function liveRevision(live_revision, revisions) {
-  const onNodes = Object.entries(revisions).reverse().map(([revision, nodes]) => `revision ${revision} on ${number(nodes)}`);
+  const onNodes = Object.entries(revisions).reverse().map(([revision, nodes]) => `${number(nodes)} ${nodes === 1 ? "node has" : "nodes have"} revision ${revision}`);
   const differ = Object.keys(revisions).some((revision) => Number(revision) !== live_revision);
-  return h("p", live_revision ? `Revision ${live_revision} is live.` : "No revision is live.", differ && ` The nodes have ${onNodes.join(", ")}.`);
+  return h("p", live_revision ? `Revision ${live_revision} is live.` : "No revision is live.", differ && ` ${onNodes.join(", and ")}.`);
 }
 
 const changes = (stack, from, to) => link(["diff", stack, from, to], `Diff from revision ${from}`);
@@ -89,7 +91,7 @@ export const stack = ({ filters }, name) => ({
         Node: (member) => link(["nodes", member.name], member.name),
         Groups: groups,
         Revision: (member) => member.revision || "",
-        Health: (member) => member.health && state(member.health),
+        Health: (member) => [member.health && state(member.health), member.health === "drained" && resume(member)],
         Since: (member) => time(member.since),
         Notes: (member) => troubles(name, member),
       }, "No member."),
@@ -132,7 +134,7 @@ const memory = (facts) => `${(facts.memory / 2 ** 30).toFixed(1)} GiB`;
 
 const presence = (node) => [
   state(node.state),
-  node.drained && [" ", state("drained"), h("div", command(`controller node resume ${node.name}`))],
+  node.drained && [" ", state("drained"), resume(node)],
   node.copies.map((address) => h("small", `a clone of it dials from ${address}`)),
 ];
 

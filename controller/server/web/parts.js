@@ -24,7 +24,13 @@ export function finder(filters, placeholder) {
 }
 
 /** A command for the operator to run. */
-export const command = (text) => h("span.command", h("code", text), button("Copy", () => navigator.clipboard.writeText(text), text));
+export function command(text) {
+  const copy = button("Copy", async () => {
+    await navigator.clipboard.writeText(text);
+    copy.textContent = "Copied";
+  }, text);
+  return h("span.command", h("code", text), copy);
+}
 
 export const path = (...parts) => parts.map(encodeURIComponent).join("/");
 

@@ -73,6 +73,8 @@ pub struct Entry {
 pub struct Declaration {
     pub step: String,
     pub node: NodeName,
+    /// The value of its `once_per`.
+    pub once_per: Option<String>,
     /// `None` if it cannot be rendered.
     pub rendered: Option<Arc<Rendered>>,
 }
@@ -207,7 +209,8 @@ impl Preview {
         let mut declarations = Vec::new();
         let mut results = Vec::new();
         let mut names = BTreeSet::new();
-        for (target, rendered) in run_step.targets.iter().zip(all_rendered).filter(|_| !run_step.is_removal) {
+        let targets = if run_step.is_removal { &[][..] } else { &run_step.targets };
+ for (target, rendered) in targets.iter().zip(all_rendered) {
             let rendered = rendered.ok().filter(|rendered| !rendered.incomplete);
             if let Some(rendered) = &rendered {
                 self.secrets.sets.extend(SecretSet::new(rendered.secrets.iter().cloned()));
@@ -218,7 +221,7 @@ impl Preview {
             let mut outputs = stand_ins(run_step);
             outputs.extend(self.last_outputs(&target.node, &run_step.id));
             results.push((!is_absent).then_some(outputs));
-            declarations.push(Declaration { step: run_step.title.clone(), node: target.node.clone(), rendered });
+            declarations.push(Declaration { step: run_step.title.clone(), node: target.node.clone(), once_per: run_step.once_per.clone(), rendered });
         }
         self.secrets.public_names.extend(names);
         self.layout.learn(self.step, results.iter().map(Option::as_ref));

@@ -18,6 +18,8 @@ pub struct Pairs(Vec<(String, NodeName, Option<Pair>)>);
 struct Pair {
     old: Arc<Rendered>,
     new: Arc<Rendered>,
+    /// The new revision's `once_per`, if the old one has another.
+    new_once_per: Option<String>,
 }
 
 /// The texts of `source` files, by digest.
@@ -25,16 +27,15 @@ type Texts = HashMap<String, String>;
 
 impl Pairs {
     pub fn new(old: Vec<Declaration>, new: Vec<Declaration>) -> Self {
-        let no_work = || Some(Arc::default());
-        let mut old: BTreeMap<_, _> = old.into_iter().map(|old| ((old.step, old.node), old.rendered)).collect();
-        let pair = |old: Option<_>, new| old.zip(new).map(|(old, new)| Pair { old, new });
+        let mut old: BTreeMap<_, _> = old.into_iter().map(|old| ((old.step.clone(), old.node.clone()), old)).collect();
         let mut pairs = Vec::new();
-        for Declaration { step, node, rendered } in new {
-            let before = old.remove(&(step.clone(), node.clone())).unwrap_or_else(no_work);
-            pairs.push((step, node, pair(before, rendered)));
+        for new in new {
+            let (step, node) = (new.step.clone(), new.node.clone());
+            let old = old.remove(&(step.clone(), node.clone()));
+            pairs.push((step, node, Pair::new(old, Some(new))));
         }
-        pairs.extend(old.into_iter().map(|((step, node), before)| (step, node, pair(before, no_work()))));
-        pairs.retain(|(.., pair)| pair.as_ref().is_none_or(|pair| pair.old != pair.new));
+        pairs.extend(old.into_iter().map(|((step, node), old)| (step, node, Pair::new(Some(old), None))));
+        pairs.retain(|(.., pair)| pair.as_ref().is_none_or(|pair| pair.old != pair.new || pair.new_once_per.is_some()));
         Self(pairs)
     }
 
@@ -75,13 +76,22 @@ fn step_of(rendered: &Rendered) -> &Step {
 }
 
 impl Pair {
+    /// Gives `None` if either cannot be rendered.
+    fn new(old: Option<Declaration>, new: Option<Declaration>) -> Option<Self> {
+        let once_per = |declaration: &Option<Declaration>| declaration.as_ref()?.once_per.clone();
+        let new_once_per = once_per(&new).filter(|value| Some(value) != once_per(&old).as_ref());
+        let rendered = |declaration: Option<Declaration>| declaration.map_or(Some(Arc::default()), |it| it.rendered);
+        Some(Self { old: rendered(old)?, new: rendered(new)?, new_once_per })
+    }
+
     fn summaries(&self) -> Vec<String> {
-        let Self { old, new } = self;
+        let Self { old, new, new_once_per } = self;
         let mut lines = match (&old.work, &new.work) {
             (None, Some(_)) => vec!["add the step".into()],
             (Some(_), None) => vec!["remove the step".into()],
             _ => Vec::new(),
         };
+        lines.extend(new_once_per.iter().map(|value| format!("run the script once for {value:?}")));
         lines.extend(differences(step_of(old), step_of(new)));
         if old.work.is_some() && new.work.is_some() {
             let settings = [
