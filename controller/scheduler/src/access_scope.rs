@@ -62,7 +62,7 @@ impl AccessScope {
     }
 
     /// A run of the stack would also clean the nodes that have left it, and a failed one goes back to the last good
-    /// revision, so all of those must be in reach.
+    /// revision, so all of those must be in the access scope.
     pub(crate) fn may_change(&self, stack: &Stack, fleet: &Fleet) -> Result<(), Refusal> {
         if self.is_whole() {
             return Ok(());

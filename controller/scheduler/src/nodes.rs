@@ -10,7 +10,6 @@ use super::fleet::Applicant;
 use super::records::{
     AttemptKey, EventKind, NodeRecord, OpenAttempt, Placement, PlacementEvent, Record, SyncState, Verdict,
 };
-
 use super::run::Run;
 use super::runs::Runs;
 use super::stack::Stack;

@@ -17,13 +17,13 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(15);
 
 /// One step on one node.
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(crate) struct Subject {
+pub(crate) struct StepOnNode {
     pub node: NodeName,
     pub step: StepRef,
 }
 
 pub(crate) struct Question {
-    pub subject: Subject,
+    pub subject: StepOnNode,
     /// As in a [`HealthProbe`].
     pub updated: bool,
 }
@@ -79,7 +79,7 @@ impl Round {
     }
 
     fn ask(&self, position: usize, world: &mut World) {
-        let Question { subject: Subject { node, step }, updated } = &self.questions[position];
+        let Question { subject: StepOnNode { node, step }, updated } = &self.questions[position];
         let id = ProbeId { run: self.run.clone(), round: self.number, position: position as u32 };
         let probe = HealthProbe { id, stack: step.stack.to_string(), step: step.id.clone(), updated: *updated };
         world.effects.send(node, ToNode::Probe(probe));
@@ -91,7 +91,10 @@ impl Round {
     }
 
     pub fn take_answer(&mut self, node: &NodeName, id: &ProbeId, health: Health) {
-        let Some(awaited) = self.awaited.get_mut(node).filter(|_| id.round == self.number) else { return };
+        if id.round != self.number {
+            return;
+        }
+        let Some(awaited) = self.awaited.get_mut(node) else { return };
         let Some(index) = awaited.iter().position(|position| *position == id.position as usize) else { return };
         self.answers[awaited.swap_remove(index)] = Some(match health {
             Health::Unhealthy { reason, grace } => Health::Unhealthy { reason: bounded(reason), grace },
@@ -118,7 +121,9 @@ impl Round {
 
     pub fn into_answers(mut self, world: &World) -> Answers {
         let mut health = HashMap::<StepRef, HashMap<_, _>>::default();
-        for (Question { subject: Subject { node, step }, .. }, answer) in self.questions.into_iter().zip(self.answers) {
+        for (Question { subject: StepOnNode { node, step }, .. }, answer) in
+            self.questions.into_iter().zip(self.answers)
+        {
             if world.disruptions.has_had(&node, self.mark) {
                 self.outdated.insert(node.clone());
             }
@@ -130,7 +135,7 @@ impl Round {
 
 impl Answers {
     /// For what a node has said before the round.
-    pub fn add(&mut self, Subject { node, step }: Subject, health: Health) {
+    pub fn add(&mut self, StepOnNode { node, step }: StepOnNode, health: Health) {
         self.health.entry(step).or_default().insert(node, health);
     }
 
@@ -141,7 +146,7 @@ impl Answers {
 
     /// What the node has said, if that still holds.
     pub fn get(&self, node: &str, step: &StepRef) -> Option<&Health> {
-        self.said(node, step).filter(|_| !self.is_outdated(node))
+        if self.is_outdated(node) { None } else { self.said(node, step) }
     }
 
     pub fn is_outdated(&self, node: &str) -> bool {

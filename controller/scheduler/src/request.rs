@@ -65,7 +65,7 @@ pub struct NodeFilter {
 }
 
 impl NodeFilter {
-    /// Gives `None` if the filter is empty. A name must be that of a node in the operator's reach.
+    /// Gives `None` if the filter is empty. A name must be that of a node in the operator's access scope.
     pub(crate) fn resolve(&self, access: &AccessScope, fleet: &Fleet) -> Result<Option<BTreeSet<NodeName>>, Refusal> {
         for name in &self.names {
             access.sees_node(fleet.enrolled(name)?)?;

@@ -50,11 +50,11 @@ pub(crate) fn may_read(reader: &StackName, plan: &Plan, access: &AccessScope, wo
             return Err(Refusal::Invalid(format!("{reader} reads its own output `{name}`; read its steps instead")));
         }
         // A group can select labels that none of the operator's nodes has, and the stack could still print the value.
-        let is_in_reach = |output: &&StackOutput| {
+        let is_in_scope = |output: &&StackOutput| {
             let share = output.share.clone().unwrap_or_default();
             access.is_whole() || access.nodes(&world.fleet).any(|node| selects(&share, &node.record.labels))
         };
-        shared_with(plan, stack, name, world).filter(is_in_reach).ok_or_else(|| not_shared(plan, stack, name))?;
+        shared_with(plan, stack, name, world).filter(is_in_scope).ok_or_else(|| not_shared(plan, stack, name))?;
     }
     refuse_cycle(reader, plan, world)
 }

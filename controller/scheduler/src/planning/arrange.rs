@@ -142,7 +142,7 @@ pub(crate) fn arrange(
 
 /// A `once` script never runs again, so `--rerun` must name more than that.
 fn check_reruns(record: &RunRecord, layout: &Layout) -> Result<(), Refusal> {
-    let mut reruns = layout.steps.iter().filter(|step| !step.is_removal && record.inputs.rerun.contains(&step.id));
+    let mut reruns = layout.steps.iter().filter(|step| !step.is_removal() && record.inputs.rerun.contains(&step.id));
     match reruns.clone().next() {
         Some(first) if reruns.all(|step| step.is_once) => Err(Refusal::Invalid(format!(
             "--rerun: the step {} has `once`, so its script never runs again on a node",

@@ -24,7 +24,7 @@ pub(crate) fn gap(
     why: Absence,
 ) -> Option<String> {
     let run_step = &layout.steps[step];
-    if run_step.is_removal || coverage == Coverage::Unchecked {
+    if run_step.is_removal() || coverage == Coverage::Unchecked {
         return None;
     }
     let checks_picked = coverage == Coverage::NeededAndPickedSteps;
@@ -47,7 +47,7 @@ pub(crate) fn gap(
     }
     let nodes = some_of(tasks_of(step).map(|id| &*layout.target(id).node));
     let needs_it = |later: &usize| {
-        let waits = !layout.steps[*later].is_removal && layout.steps[*later].waits_for.contains(&step);
+        let waits = !layout.steps[*later].is_removal() && layout.steps[*later].waits_for.contains(&step);
         waits && !tasks_of(*later).all(&is_missed)
     };
     match (step + 1..layout.steps.len()).find(needs_it) {

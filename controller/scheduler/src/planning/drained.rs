@@ -43,7 +43,7 @@ pub(crate) fn obstacle(layout: &Layout, record: &RunRecord, stack: &Stack, fleet
         !target.absent && !is_held_back && !fleet.is_drained(&target.node)
     };
     let mut changing = BTreeSet::new();
-    for run_step in layout.steps.iter().filter(|run_step| !run_step.is_removal && run_step.once_per.is_none()) {
+    for run_step in layout.steps.iter().filter(|run_step| !run_step.is_removal() && run_step.once_per.is_none()) {
         let has_changed_on_a_canary = stack.placements.nodes().any(|node| stack.is_canary_step(node, &run_step.id));
         let mut disrupted = None;
         for target in run_step.targets.iter().filter(may_change) {

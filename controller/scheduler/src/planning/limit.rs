@@ -11,21 +11,21 @@ use crate::fleet::Fleet;
 use crate::records::Limit;
 use crate::stack::Stack;
 
-fn is_gated(run_step: &RunStep) -> bool {
+fn is_manual(run_step: &RunStep) -> bool {
     run_step.rollout.promotion == Promotion::Manual
 }
 
 /// The position of the first step with `promote: manual`.
-pub(crate) fn first_gate(layout: &Layout) -> Option<usize> {
-    layout.steps.iter().position(is_gated)
+pub(crate) fn first_manual_step(layout: &Layout) -> Option<usize> {
+    layout.steps.iter().position(is_manual)
 }
 
 /// Picks the canaries of each step with `promote: manual`. A stack without a good revision has nothing to protect.
 pub(crate) fn canaries(layout: &Layout, stack: &Stack, fleet: &Fleet) -> Option<Limit> {
     stack.record.good_revisions.last()?;
-    first_gate(layout)?;
+    first_manual_step(layout)?;
     let mut canaries = BTreeSet::new();
-    for run_step in layout.steps.iter().filter(|run_step| is_gated(run_step)) {
+    for run_step in layout.steps.iter().filter(|run_step| is_manual(run_step)) {
         let mut nodes: Vec<_> = run_step.targets.iter().filter(|it| !it.absent).map(|it| &it.node).collect();
         let wanted = run_step.rollout.canary.unwrap_or(Amount::Count(1)).of(nodes.len()).max(1);
         // A node that is a canary already comes first, so that a second try, or a second step, risks no further node.
@@ -53,7 +53,7 @@ pub(crate) fn holds_back(limit: &Limit, node: &NodeName, layout: &Layout, run: &
         Limit::Canaries(canaries) => {
             let mut tasks = layout.lanes.get(node).into_iter().flatten();
             !canaries.contains(node)
-                && tasks.any(|id| is_gated(&layout.steps[id.step]) && !layout.target(*id).absent)
+                && tasks.any(|id| is_manual(&layout.steps[id.step]) && !layout.target(*id).absent)
                 && stack.placements.on(node).any(|placement| placement.added_by.as_ref() != Some(run))
         }
     }

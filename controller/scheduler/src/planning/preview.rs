@@ -166,7 +166,7 @@ impl Preview {
             let placement = self.placements.get(&target.node, &run_step.id);
             let rendered = rendered.map_err(|problem| problem.to_string());
             let id = TaskId { step, target: position };
-            self.pending.push(match rendered.and_then(|rendered| self.layout.work(id, &rendered, placement)) {
+            self.pending.push(match rendered.and_then(|rendered| self.layout.assignment(id, &rendered, placement)) {
                 Ok(None) => Pending::Nothing,
                 Ok(Some(_)) if once_per.is_some() => answer_once_per(&mut once_per, run_step),
                 Ok(Some(_)) if self.drained.contains(&target.node) => Pending::Drained,
@@ -209,8 +209,8 @@ impl Preview {
         let mut declarations = Vec::new();
         let mut results = Vec::new();
         let mut names = BTreeSet::new();
-        let targets = if run_step.is_removal { &[][..] } else { &run_step.targets };
- for (target, rendered) in targets.iter().zip(all_rendered) {
+        let targets = if run_step.is_removal() { &[][..] } else { &run_step.targets };
+        for (target, rendered) in targets.iter().zip(all_rendered) {
             let rendered = rendered.ok().filter(|rendered| !rendered.incomplete);
             if let Some(rendered) = &rendered {
                 self.secrets.sets.extend(SecretSet::new(rendered.secrets.iter().cloned()));
@@ -221,7 +221,12 @@ impl Preview {
             let mut outputs = stand_ins(run_step);
             outputs.extend(self.last_outputs(&target.node, &run_step.id));
             results.push((!is_absent).then_some(outputs));
-            declarations.push(Declaration { step: run_step.title.clone(), node: target.node.clone(), once_per: run_step.once_per.clone(), rendered });
+            declarations.push(Declaration {
+                step: run_step.title.clone(),
+                node: target.node.clone(),
+                once_per: run_step.once_per.clone(),
+                rendered,
+            });
         }
         self.secrets.public_names.extend(names);
         self.layout.learn(self.step, results.iter().map(Option::as_ref));
@@ -317,7 +322,7 @@ impl Preview {
                 self.unproduced.insert(self.step);
             }
             // Any output may hold a secret.
-            let outputs = outputs.filter(|_| self.plan.secret_values() == SecretValues::Real);
+            let outputs = if self.plan.secret_values() == SecretValues::Real { outputs } else { None };
             self.secret_outputs.extend(outputs.iter().flat_map(|outputs| secret_values(&run_step.outputs, outputs)));
             results.push(Some(outputs.unwrap_or_else(|| stand_ins(run_step))));
             self.entries.push(Entry { step: run_step.title.clone(), node: target.node.clone(), outlook });

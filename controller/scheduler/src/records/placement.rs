@@ -46,6 +46,13 @@ pub struct StepRef {
     pub id: String,
 }
 
+impl StepRef {
+    /// As a node names the step in its findings and its jobs.
+    pub(crate) fn key_on_node(&self) -> String {
+        format!("{}/{}", self.stack, self.id)
+    }
+}
+
 impl Placement {
     /// Whether it keeps a service running.
     pub(crate) fn has_services(&self) -> bool {

@@ -105,7 +105,8 @@ impl Run {
         let asked = ahead.tasks.drain(..=position).next_back()?;
         let Phase::Inspecting(work) = &self.task(id).phase else { return None };
         let is_same_job = asked.handovers == work.job.handovers && asked.other_units == work.job.other_units;
-        asked.finding.filter(|_| is_fresh && is_same_job && !(asked.was_blocked && self.has_changed_a_node))
+        let may_be_outdated = asked.was_blocked && self.has_changed_a_node;
+        if is_fresh && is_same_job && !may_be_outdated { asked.finding } else { None }
     }
 
     /// Those of the first tasks that can be inspected now. They must be of one node.
@@ -113,16 +114,18 @@ impl Run {
         let mut size = 0;
         let job = |id: TaskId| {
             let node = self.node(id);
-            let can_ask = world.fleet.is_online(node) && world.fleet.has_ability(node, INSPECT_AHEAD);
-            let rendered = self.layout.target(id).rendered.as_ref().filter(|_| can_ask)?;
+            if !world.fleet.is_online(node) || !world.fleet.has_ability(node, INSPECT_AHEAD) {
+                return None;
+            }
+            let rendered = self.layout.target(id).rendered.as_ref()?;
             let Some(Work::Apply(step)) = &rendered.work else { return None };
             // An `unless` script may count on the steps that its own step waits for.
             let may_go_first = !self.has_changed_a_node && step.script.unless.is_empty();
-            size += size_of(step);
+            size += estimated_bytes(step);
             if size > REQUEST_SIZE || (self.blocker(id.step).is_some() && !may_go_first) {
                 return None;
             }
-            let work = self.layout.work(id, rendered, self.placement(id, world)).ok()??;
+            let work = self.layout.assignment(id, rendered, self.placement(id, world)).ok()??;
             if self.known_finding(id, &work, world).is_some() {
                 return None;
             }
@@ -150,7 +153,7 @@ impl Run {
 }
 
 /// Roughly, in a message.
-fn size_of(step: &Step) -> usize {
+fn estimated_bytes(step: &Step) -> usize {
     const EACH: usize = 200;
     let of_file = |form: &Form| match form {
         Form::Content(content) => EACH + content.len(),

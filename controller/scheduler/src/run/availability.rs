@@ -4,7 +4,7 @@ use stoker_model::names::{NodeName, RunId};
 use stoker_model::protocol::Health;
 
 use super::budget::{Budget, Unavailable};
-use super::{Phase, Run};
+use super::{Participation, Phase, Run};
 use crate::planning::layout::TaskId;
 use crate::policy::Applies;
 use crate::probes::Answers;
@@ -18,10 +18,10 @@ impl Run {
         let node = self.node(id);
         let run_step = &self.layout.steps[id.step];
         let lane = self.lanes.get(node);
-        let leaving = self.layout.target(id).absent || run_step.is_removal;
+        let leaving = self.layout.target(id).absent || run_step.is_removal();
         let left_out = match lane {
             _ if world.fleet.is_drained(node) => self.policy.goes_back && !run_step.is_quorum,
-            Some(lane) if lane.failed => run_step.is_elastic,
+            Some(lane) if lane.participation == Participation::Failed => run_step.is_elastic,
             _ if run_step.is_quorum && self.policy.counts_offline_quorum_members => false,
             Some(lane) if lane.touched => false,
             _ => record.state.is_missed() || (self.skips_offline(id) && world.fleet.is_unreachable(node, world.now)),
@@ -84,8 +84,8 @@ impl Run {
     /// run without batches nothing of its own stack must.
     pub(super) fn is_protected(&self, node: &str, step: &StepRef, world: &World) -> bool {
         let is_own = self.record.subject.stack() == Some(&step.stack);
-        let placement = world.placement(node, step).filter(|_| self.policy.batches || !is_own);
-        placement.is_some_and(|placement| placement.added_by.as_ref() != Some(&self.record.id))
+        (self.policy.batches || !is_own)
+            && world.placement(node, step).is_some_and(|placement| placement.added_by.as_ref() != Some(&self.record.id))
             && world.is_meant_to_run(node, step)
     }
 

@@ -66,7 +66,9 @@ impl Run {
             return;
         }
         for id in self.current_tasks() {
-            if let Some(ending) = self.too_late(world.now).filter(|_| self.task(id).record.state.is_waiting()) {
+            if self.task(id).record.state.is_waiting()
+                && let Some(ending) = self.too_late(world.now)
+            {
                 self.end_task(id, ending, world);
             } else if matches!(&self.task(id).phase, Phase::Running(_, obstacle) if !obstacle.is_empty()) {
                 // The node has not begun it, so it is cancelled.

@@ -28,8 +28,7 @@ impl Run {
         let takes_node_down = finding.reboots || self.policy.applies == Applies::OneOffSteps;
         let drains_node = matches!(work, Work::Services(ServiceAction::Stop));
         if takes_node_down || drains_node || !finding.disrupts_steps.is_empty() {
-            let shares_a_unit =
-                |step: &StepRef| finding.disrupts_steps.contains(&format!("{}/{}", step.stack, step.id));
+            let shares_a_unit = |step: &StepRef| finding.disrupts_steps.contains(&step.key_on_node());
             let is_taken_down = |(step, placement): &(StepRef, &Placement)| {
                 shares_a_unit(step)
                     || (takes_node_down && serves(step, placement, world))

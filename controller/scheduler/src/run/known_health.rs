@@ -13,7 +13,7 @@ use stoker_model::protocol::Health;
 use super::Run;
 use crate::World;
 use crate::disruptions::Mark;
-use crate::probes::{Answers, Question, Subject};
+use crate::probes::{Answers, Question, StepOnNode};
 use crate::records::StepRef;
 
 /// How many nodes of each of the two kinds a round asks although their answers stand.
@@ -24,8 +24,8 @@ pub(super) struct KnownHealth {
     healthy: HashMap<NodeName, Healthy>,
     rounds: u64,
     /// What the round that is out has asked, and what it has not.
-    asked: Vec<Subject>,
-    spared: Vec<Subject>,
+    asked: Vec<StepOnNode>,
+    spared: Vec<StepOnNode>,
 }
 
 /// A node that has found all that it was last asked about healthy.
@@ -64,7 +64,7 @@ impl KnownHealth {
     /// Takes in a round's answers, and adds those that still stand.
     pub fn complete(&mut self, answers: &mut Answers, world: &World) {
         let mut by_node = HashMap::<_, Vec<_>>::default();
-        self.asked.drain(..).for_each(|Subject { node, step }| by_node.entry(node).or_default().push(step));
+        self.asked.drain(..).for_each(|StepOnNode { node, step }| by_node.entry(node).or_default().push(step));
         for (node, steps) in by_node {
             let first_round = self.healthy.remove(&node).map_or(self.rounds, |before| before.first_round);
             if steps.iter().all(|step| answers.get(&node, step) == Some(&Health::Healthy)) {
@@ -78,7 +78,7 @@ impl KnownHealth {
         }
     }
 
-    fn stands(&self, Subject { node, step }: &Subject, world: &World) -> bool {
+    fn stands(&self, StepOnNode { node, step }: &StepOnNode, world: &World) -> bool {
         let Some(healthy) = self.healthy.get(node).filter(|healthy| healthy.steps.contains(step)) else { return false };
         let reported =
             world.stacks.get(&step.stack).and_then(|stack| stack.is_reported_unhealthy(node, &step.id, &world.fleet));

@@ -3,14 +3,18 @@
 //! | module | does |
 //! |---|---|
 //! | [`start`] | fills the groups and lays out the tasks |
-//! | [`progress`] | moves each task |
+//! | [`progress`] | brings each node's next task as far as its inspection |
+//! | [`dispatch`] | tells a node what its task asks of it |
+//! | [`inspection`] | acts on what the node has found |
+//! | [`attempt`] | starts a task's attempts, and takes their results |
+//! | [`ending`] | ends a task |
 //! | [`ahead`] | has a node inspect its tasks before their turn |
 //! | [`unaffected`] | spares an automatic run the inspections whose findings are known |
 //! | [`settling`] | lets a node's next task begin while an earlier one settles |
 //! | [`rollout`] | holds the tasks that disrupt, and probes their steps |
 //! | [`known_health`] | spares most nodes of a large rollout its probes |
 //! | [`slots`] | gives out slots, by the [`budget`] of each step that a task takes down |
-//! | [`draining`] | has the balancers take a node out of traffic before its attempt starts |
+//! | [`leaving_traffic`] | has the balancers take a node out of traffic before its attempt starts |
 //! | [`verification`] | lets the run succeed only if all is up, by the [`watchlist`], which has the [`neighbours`] that were up before |
 //! | [`suspects`] | decides when a step that is not healthy fails the run |
 //! | [`probing`] | keeps the rounds of probes that those ask for |
@@ -21,12 +25,16 @@
 
 mod abilities;
 mod ahead;
+mod attempt;
 mod availability;
 mod budget;
 mod command;
-mod draining;
+mod dispatch;
+mod ending;
 mod impact;
+mod inspection;
 mod known_health;
+mod leaving_traffic;
 mod neighbours;
 mod offline;
 mod once_per;
@@ -55,8 +63,8 @@ use stoker_plan::Plan;
 
 use self::ahead::Ahead;
 use self::command::CommandClock;
-use self::draining::Draining;
 use self::impact::Impact;
+use self::leaving_traffic::LeavingTraffic;
 use self::neighbours::Neighbours;
 pub use self::offline::OFFLINE_LIMIT;
 use self::pauses::Passing;
@@ -73,7 +81,7 @@ use crate::node_map::NodeMap;
 use crate::planning::coverage::{self, Absence};
 use crate::planning::layout::{Assignment, Layout, TaskId};
 use crate::policy::{Applies, RunPolicy};
-use crate::probes::Subject;
+use crate::probes::StepOnNode;
 use crate::records::{Record, RunRecord, Skip, StepRef, StepsByNode, TaskRecord, TaskState, Verdict};
 use crate::stack::Stack;
 
@@ -108,7 +116,7 @@ pub struct Run {
     rounds: Rounds,
     verification: Verification,
     /// The nodes that were disrupted although a balancer had not drained them.
-    undrained: BTreeSet<NodeName>,
+    disrupted_in_traffic: BTreeSet<NodeName>,
     /// For `controller exec`.
     command_clock: Option<CommandClock>,
 }
@@ -140,14 +148,31 @@ struct Lane {
     ahead: Option<Ahead>,
     /// When its first task last had nothing else to wait for. Time offline counts from then at the earliest.
     ready_since: Duration,
-    /// It has missed a task, so it must not get the later ones.
-    missed: bool,
-    /// That task failed.
-    failed: bool,
+    participation: Participation,
     /// An attempt has been started on it.
     touched: bool,
     /// Its tasks that would change it are deferred: it is outside the run's limit, or an earlier task was deferred.
     is_held_back: bool,
+}
+
+/// A node that has missed a task must not get the later ones.
+#[derive(Clone, Copy, Default, Eq, Ord, PartialEq, PartialOrd)]
+enum Participation {
+    #[default]
+    TakesPart,
+    Missed,
+    /// The task that it has missed has failed.
+    Failed,
+}
+
+impl Lane {
+    fn leave_out(&mut self, why: Participation) {
+        self.participation = self.participation.max(why);
+    }
+
+    fn is_left_out(&self) -> bool {
+        self.participation != Participation::TakesPart
+    }
 }
 
 struct Task {
@@ -182,7 +207,7 @@ enum Phase {
     /// It would disrupt the node, and waits for a slot in the batch.
     Held(Box<Assignment>),
     /// It may start, once the balancers have done their part.
-    Draining(Box<Draining>),
+    LeavingTraffic(Box<LeavingTraffic>),
     /// With what the node says holds it up.
     Running(Box<Assignment>, String),
 }
@@ -198,7 +223,8 @@ impl Run {
 
     /// The nodes that have to catch up.
     pub(crate) fn missed(&self) -> BTreeSet<NodeName> {
-        let missed = self.lanes.iter().filter(|(node, lane)| lane.missed && !self.record.removed.contains(*node));
+        let missed =
+            self.lanes.iter().filter(|(node, lane)| lane.is_left_out() && !self.record.removed.contains(*node));
         missed.map(|(node, _)| node.clone()).collect()
     }
 
@@ -350,7 +376,7 @@ impl Run {
         if self.open > 0 || (self.awaits_last_render() && self.record.verdict.is_none()) {
             return self.request_render(world);
         }
-        if self.record.verdict.is_none() && !self.verification.has_passed {
+        if self.record.verdict.is_none() && !self.verification.has_passed() {
             return;
         }
         if self.record.verdict.is_none() {
@@ -390,8 +416,8 @@ impl Run {
             self.record.message =
                 format!("{}, as `max_failures` allows", Vec::from_iter(tolerated.into_iter().flatten()).join(", and "));
         }
-        if !self.undrained.is_empty() {
-            let nodes = some_of(self.undrained.iter().map(|node| &**node));
+        if !self.disrupted_in_traffic.is_empty() {
+            let nodes = some_of(self.disrupted_in_traffic.iter().map(|node| &**node));
             let separator = if self.record.message.is_empty() { "" } else { "; " };
             self.record.message += &format!(
                 "{separator}requests to {nodes} may have been lost, since a balancer was offline, or its `drain` failed or timed out"
@@ -402,8 +428,13 @@ impl Run {
                 self.rendering.outputs.take().unwrap_or(Ok(Vec::new())).map_err(|problem| problem.to_string())?;
             world.update_stack(self.record.subject.stack(), |stack| stack.record.outputs = Some(outputs));
         }
-        let failed: Vec<_> =
-            self.lanes.iter().filter(|(_, lane)| lane.failed).map(|(node, _)| &**node).take(5).collect();
+        let failed: Vec<_> = self
+            .lanes
+            .iter()
+            .filter(|(_, lane)| lane.participation == Participation::Failed)
+            .map(|(node, _)| &**node)
+            .take(5)
+            .collect();
         if failed.is_empty() {
             Ok(())
         } else {
@@ -429,8 +460,8 @@ impl Run {
         Some(StepRef { stack: self.record.subject.stack()?.clone(), id: self.layout.steps[step].id.clone() })
     }
 
-    fn subject(&self, id: TaskId) -> Option<Subject> {
-        Some(Subject { node: self.node(id).clone(), step: self.step_ref(id.step)? })
+    fn subject(&self, id: TaskId) -> Option<StepOnNode> {
+        Some(StepOnNode { node: self.node(id).clone(), step: self.step_ref(id.step)? })
     }
 
     fn rollout_id(&self, step: usize) -> RolloutId {

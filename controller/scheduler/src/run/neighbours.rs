@@ -11,7 +11,7 @@ use super::probing::Purpose;
 use crate::World;
 use crate::planning::layout::TaskId;
 use crate::policy::Verified;
-use crate::probes::{Answers, Question, Subject};
+use crate::probes::{Answers, Question, StepOnNode};
 use crate::records::StepRef;
 
 #[derive(Default)]
@@ -42,7 +42,7 @@ impl Run {
             Neighbours::Asked(_) => Neighbours::Asked(Box::new(finding)),
             Neighbours::Unknown => {
                 // A service that has just crashed may be at the start of a loop, which is none of this run's doing.
-                let question = |step| Question { subject: Subject { node: node.clone(), step }, updated: true };
+                let question = |step| Question { subject: StepOnNode { node: node.clone(), step }, updated: true };
                 let questions: Vec<_> = self.possible_neighbours(&node, world).map(question).collect();
                 if questions.is_empty() {
                     self.lanes.get_mut(&node)?.neighbours = Neighbours::Healthy(Vec::new());
@@ -58,7 +58,7 @@ impl Run {
 
     /// A command has no neighbours, nor has a run that verifies nothing.
     fn possible_neighbours<'a>(&'a self, node: &'a NodeName, world: &'a World) -> impl Iterator<Item = StepRef> {
-        let own = self.record.subject.stack().filter(|_| self.policy.verifies != Verified::Nothing);
+        let own = if self.policy.verifies != Verified::Nothing { self.record.subject.stack() } else { None };
         let others = world.stacks.iter().filter(move |(name, _)| own.is_some_and(|own| own != *name));
         others.flat_map(move |(name, stack)| {
             let steps = stack

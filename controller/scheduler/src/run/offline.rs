@@ -4,7 +4,7 @@ use stoker_model::names::{GroupName, NodeName};
 use stoker_model::protocol::Outputs;
 use stoker_plan::Member;
 
-use super::{Lane, Phase, Run};
+use super::{Lane, Participation, Phase, Run};
 use crate::planning::layout::TaskId;
 use crate::policy::Applies;
 use crate::records::{Ending, Record, Skip, TaskState, Verdict};
@@ -22,7 +22,7 @@ impl Run {
     }
 
     pub(super) fn never_waits(&self, id: TaskId) -> bool {
-        self.layout.steps[id.step].is_removal || !self.policy.waits_for_offline_nodes
+        self.layout.steps[id.step].is_removal() || !self.policy.waits_for_offline_nodes
     }
 
     /// A job or a command is how an operator works on a drained node.
@@ -41,9 +41,9 @@ impl Run {
         let node = self.node(id).clone();
         let is_drained = self.leaves_out_drained(id, world);
         let lane = self.lanes.get_or_default(&node);
-        lane.missed = true;
+        lane.leave_out(Participation::Missed);
         let message = match self.policy.applies {
-            _ if lane.failed => "an earlier step has failed on the node",
+            _ if lane.participation == Participation::Failed => "an earlier step has failed on the node",
             _ if is_drained => "the node is drained, and catches up when it is resumed",
             Applies::Revision if world.fleet.is_online(&node) => {
                 "the node has missed an earlier step, and catches up later"
@@ -98,7 +98,7 @@ impl Run {
         let now = world.now.steady;
         let has_timer = |id: &TaskId| match self.task(*id).phase {
             Phase::Idle | Phase::Rendering | Phase::Resuming => false,
-            Phase::Resting(_) | Phase::Draining(_) => true,
+            Phase::Resting(_) | Phase::LeavingTraffic(_) => true,
             _ => !world.fleet.is_online(self.node(*id)),
         };
         for id in Vec::from_iter(self.lanes.values().flat_map(Lane::active).filter(has_timer)) {
@@ -124,15 +124,15 @@ impl Run {
                     self.task_mut(id).phase = Phase::Idle;
                     self.woken.push_back(node);
                 }
-                Phase::Inspecting(_) | Phase::Held(_) | Phase::Draining(_)
+                Phase::Inspecting(_) | Phase::Held(_) | Phase::LeavingTraffic(_)
                     if self.skips_offline(id) && world.fleet.is_unreachable(&node, world.now) =>
                 {
                     self.miss(id, world)
                 }
-                Phase::Inspecting(_) | Phase::Held(_) | Phase::Draining(_) if offline_for >= limit => {
+                Phase::Inspecting(_) | Phase::Held(_) | Phase::LeavingTraffic(_) if offline_for >= limit => {
                     self.end_task(id, Ending::new(TaskState::FAILED, gone()), world)
                 }
-                Phase::Draining(_) => self.woken.push_back(node),
+                Phase::LeavingTraffic(_) => self.woken.push_back(node),
                 Phase::Running(..) if self.is_stopping() && gone_for_now => {
                     self.end_task(
                         id,

@@ -15,7 +15,7 @@ use crate::effects::Effects;
 use crate::placement::Placements;
 use crate::planning::guard;
 use crate::planning::guard::Loss;
-use crate::planning::layout::{Assignment, TaskId, secret_values};
+use crate::planning::layout::{Assignment, RunStepKind, TaskId, secret_values};
 use crate::policy::Removals;
 use crate::records::{PlacedSecrets, Placement, PlacementEvent, PlacementState, Subject};
 use crate::{Duration, World, traffic};
@@ -260,7 +260,7 @@ impl Run {
     /// Notes that a removal is due, so that a later run carries it out if this one does not.
     pub(super) fn mark_pending_removal(&self, id: TaskId, world: &mut World) {
         let run_step = &self.layout.steps[id.step];
-        if run_step.is_removal && !run_step.only_stops {
+        if run_step.kind == RunStepKind::Removal {
             self.update_placement(self.node(id), &run_step.id, PlacementEvent::RemovalDue, world);
         }
     }

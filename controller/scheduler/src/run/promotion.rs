@@ -23,19 +23,19 @@ impl Run {
 
     /// Whether the task must wait for the promotion, if it would change its node.
     pub(super) fn is_deferred(&self, id: TaskId) -> bool {
-        let is_after_gate = || limit::first_gate(&self.layout).is_some_and(|gate| id.step > gate);
+        let is_after_manual_step = || limit::first_manual_step(&self.layout).is_some_and(|gate| id.step > gate);
         match &self.record.inputs.limit {
             None => false,
             Some(_) if self.is_held_back(id) || self.withheld_need(id.step).is_some() => true,
             // Nothing is removed until all that stays is up.
-            Some(_) if self.layout.steps[id.step].is_removal => self.follows_deferred(id.step),
+            Some(_) if self.layout.steps[id.step].is_removal() => self.follows_deferred(id.step),
             // What its script does holds for the nodes that still have the old revision too.
             Some(_) if self.layout.steps[id.step].once_per.is_some() => {
-                is_after_gate() && self.follows_deferred(id.step)
+                is_after_manual_step() && self.follows_deferred(id.step)
             }
             Some(Limit::Nodes(_)) => false,
             Some(Limit::Canaries(canaries)) => {
-                !canaries.contains(self.node(id)) && is_after_gate() && self.follows_deferred(id.step)
+                !canaries.contains(self.node(id)) && is_after_manual_step() && self.follows_deferred(id.step)
             }
         }
     }
@@ -72,11 +72,11 @@ impl Run {
         let ending = if self.policy.applies == Applies::OneOffSteps {
             Ending::new(TaskState::Skipped(Skip::NothingToDo), "the node is outside --limit")
         } else {
-            let message = match self.withheld_need(id.step).filter(|_| !self.is_held_back(id)) {
-                Some(need) => {
+            let message = match self.withheld_need(id.step) {
+                Some(need) if !self.is_held_back(id) => {
                     format!("awaits promotion, since the step {} does so on all of its nodes", self.record.steps[need])
                 }
-                None => "awaits promotion".into(),
+                _ => "awaits promotion".into(),
             };
             self.lanes.get_or_default(&self.layout.target(id).node).is_held_back = true;
             Ending::new(TaskState::Skipped(Skip::Deferred { has_succeeded: last.is_some() }), message)

@@ -19,7 +19,7 @@ use crate::World;
 use crate::disruptions::Mark;
 use crate::planning::layout::{Assignment, TaskId};
 use crate::policy::Applies;
-use crate::probes::{Answers, BETWEEN_ROUNDS, Question, Subject};
+use crate::probes::{Answers, BETWEEN_ROUNDS, Question, StepOnNode};
 use crate::records::{StepRef, TaskState, Verdict};
 
 /// How long a run waits for a slot while none of its tasks is running, and no other run is the cause.
@@ -110,7 +110,7 @@ impl Run {
         for step in self.gating.clone() {
             let is_busy = self.steps.iter().flat_map(|step| &step.tasks).any(|task| match task.phase {
                 Phase::Resting(until) => until > now,
-                Phase::Draining(_) => true,
+                Phase::LeavingTraffic(_) => true,
                 _ => task.record.state.is_running(),
             });
             let gate = &mut self.steps[step].gate;
@@ -177,7 +177,7 @@ impl Run {
         let mut more = self.watched(step, world);
         more.retain(|question| Some(&question.subject.step) != own_step.as_ref());
         for other in self.others_at_gate(step) {
-            let question = |node| Question { subject: Subject { node, step: other.clone() }, updated: false };
+            let question = |node| Question { subject: StepOnNode { node, step: other.clone() }, updated: false };
             more.extend(self.nodes_of_other(other, world).into_iter().map(question));
         }
         more.retain(|question| asked.insert(question.subject.clone()));

@@ -136,7 +136,9 @@ impl Run {
         if let Some((other, _)) = others().find(|(_, budget)| !budget.has_room_for(node)) {
             return Some(Obstacle::BatchOf(other.clone()));
         }
-        if let Some(balancer) = self.awaited_offline_balancer(id, world).filter(|_| self.is_held(id)) {
+        if self.is_held(id)
+            && let Some(balancer) = self.awaited_offline_balancer(id, world)
+        {
             return Some(Obstacle::OfflineBalancer(balancer));
         }
         let leaves_traffic = self.is_held(id) && !self.task(id).impact.interrupted.is_empty();
@@ -147,8 +149,11 @@ impl Run {
             return Some(Obstacle::BusyNode(title));
         }
         let harms_nothing = budgets.own.is_down(node) && others().all(|(_, budget)| budget.is_down(node));
+        if harms_nothing {
+            return None;
+        }
         let ahead = world.disruptions.ahead_of(&self.rollout_id(id.step), self.policy.is_urgent, node);
-        ahead.filter(|_| !harms_nothing).map(|waiter| Obstacle::Queue(waiter.title.clone()))
+        ahead.map(|waiter| Obstacle::Queue(waiter.title.clone()))
     }
 
     /// Says why waiting would not help, if drained nodes fill the batch. No node is resumed while its stack has a run.
@@ -259,7 +264,7 @@ impl Run {
     /// Its attempt need not have started yet.
     pub(super) fn has_had_slot(&self, id: TaskId) -> bool {
         let task = self.task(id);
-        task.record.has_had_slot || matches!(&task.phase, Phase::Draining(draining) if draining.has_slot)
+        task.record.has_had_slot || matches!(&task.phase, Phase::LeavingTraffic(leaving) if leaving.has_slot)
     }
 
     /// A canary's failure stops the run, whatever `max_failures` says.

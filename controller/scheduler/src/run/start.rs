@@ -10,12 +10,12 @@ use super::probing::Rounds;
 use super::rendering::Rendering;
 use super::rollout::Gate;
 use super::verification::Verification;
-use super::{Phase, Run, StepState, Task};
+use super::{Participation, Phase, Run, StepState, Task};
 use crate::effects::Refusal;
 use crate::membership::selection::Shortfall;
 use crate::node_map::NodeMap;
 use crate::planning::arrange::{Readiness, arrange};
-use crate::planning::layout::{Layout, TaskId};
+use crate::planning::layout::{Layout, RunStepKind, TaskId};
 use crate::policy::{Applies, RunPolicy};
 use crate::records::{MemberEvent, Membership, Record, RunRecord, Subject, TaskRecord, Verdict};
 use crate::rehearsals::{Rehearsals, Rehearsed};
@@ -123,7 +123,7 @@ impl Run {
             command_clock: CommandClock::of(&record, world.now),
             has_changed_a_node: false,
             rounds: Rounds::new(world.now),
-            undrained: BTreeSet::new(),
+            disrupted_in_traffic: BTreeSet::new(),
             verification: Verification::default(),
             record,
             plan,
@@ -286,9 +286,12 @@ impl Run {
         target.absent |= record.is_absent;
 
         let lane = self.lanes.get_or_default(&target.node);
-        lane.missed |= record.state.is_missed();
+        if record.state.is_missed() {
+            let has_failed = record.state.failed() && run_step.kind != RunStepKind::Stop;
+            lane.leave_out(if has_failed { Participation::Failed } else { Participation::Missed });
+        }
         lane.is_held_back |= record.state.is_deferred();
-        lane.failed |= record.state.is_missed() && record.state.failed() && !run_step.only_stops;
+
         self.has_changed_a_node |= record.attempts > 0;
         if record.attempts > 0 && !std::mem::replace(&mut lane.touched, true) {
             lane.neighbours = Neighbours::Healthy(record.neighbours.clone());

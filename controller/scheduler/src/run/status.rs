@@ -55,7 +55,7 @@ impl Run {
         let lane = self.lanes.get(node);
         let settling = lane.filter(|lane| lane.awaits_settling).and_then(|lane| lane.settling.last());
         let earlier = lane.and_then(|lane| lane.tasks.front()).filter(|current| **current != id).or(settling);
-        let earlier = earlier.filter(|_| !task.record.state.is_running());
+        let earlier = if task.record.state.is_running() { None } else { earlier };
         let message = match (earlier, self.blocker(id.step), &task.phase) {
             (Some(earlier), ..) => format!("comes after the step {}", steps[earlier.step]),
             (_, Some(needed), _) => format!("needs the step {} on all of its nodes", steps[needed]),
@@ -74,7 +74,7 @@ impl Run {
                 let gate = &self.steps[id.step].gate;
                 gate.reasons.get(&id.target).map_or_else(|| gate.waits_for.clone(), ToString::to_string)
             }
-            (.., Phase::Draining(draining)) => draining.waits_for.clone(),
+            (.., Phase::LeavingTraffic(leaving)) => leaving.waits_for.clone(),
             (.., Phase::Running(_, reason)) => reason.clone(),
             (.., Phase::Idle | Phase::Rendering | Phase::Resuming | Phase::Inspecting(_)) => String::new(),
         };

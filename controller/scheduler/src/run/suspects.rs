@@ -9,13 +9,13 @@ use stoker_model::names::some_of;
 use super::Run;
 use crate::World;
 use crate::planning::layout::TaskId;
-use crate::probes::{Answers, Subject};
+use crate::probes::{Answers, StepOnNode};
 use crate::records::Verdict;
 
 /// How many different troubles a message names.
 const NAMED: usize = 3;
 
-pub(super) type Suspects = BTreeMap<Subject, Suspect>;
+pub(super) type Suspects = BTreeMap<StepOnNode, Suspect>;
 
 pub(super) struct Suspect {
     /// Completes a sentence about the step, such as "is not healthy".
@@ -37,7 +37,12 @@ impl Suspect {
 impl Run {
     /// Whether the step may be down only for the moment, because of an attempt. A script may stop a service of its own
     /// stack and start it again.
-    pub(super) fn is_at_work_on(&self, Subject { node, step }: &Subject, answers: &Answers, world: &World) -> bool {
+    pub(super) fn is_at_work_on(
+        &self,
+        StepOnNode { node, step }: &StepOnNode,
+        answers: &Answers,
+        world: &World,
+    ) -> bool {
         let own_run = world.stacks.get(&step.stack).map(|stack| &stack.record.last_run);
         let has_attempt =
             || world.open_attempts_on(node).any(|key| key.run == self.record.id || Some(&key.run) == own_run);
@@ -50,7 +55,7 @@ impl Run {
 
     /// The suspects that `max_failures` does not allow for. One counts as a failure of its step, and a neighbour is
     /// never allowed for.
-    pub(super) fn intolerable<'a>(&self, suspects: &'a Suspects) -> Vec<(&'a Subject, &'a Suspect)> {
+    pub(super) fn intolerable<'a>(&self, suspects: &'a Suspects) -> Vec<(&'a StepOnNode, &'a Suspect)> {
         let tasks: Vec<_> = suspects.keys().map(|subject| self.task_for(subject)).collect();
         let mut counts = BTreeMap::<usize, usize>::new();
         tasks.iter().flatten().for_each(|id| *counts.entry(id.step).or_default() += 1);
@@ -67,14 +72,15 @@ impl Run {
             .collect()
     }
 
-    fn task_for(&self, Subject { node, step }: &Subject) -> Option<TaskId> {
-        let mut tasks =
-            self.layout.lanes.get(node).filter(|_| self.record.subject.stack() == Some(&step.stack))?.iter();
-        tasks.find(|id| self.layout.steps[id.step].id == step.id).copied()
+    fn task_for(&self, StepOnNode { node, step }: &StepOnNode) -> Option<TaskId> {
+        if self.record.subject.stack() != Some(&step.stack) {
+            return None;
+        }
+        self.layout.lanes.get(node)?.iter().find(|id| self.layout.steps[id.step].id == step.id).copied()
     }
 
     /// Fails the run if the time of any of them is up.
-    pub(super) fn fail_for_overdue(&mut self, suspects: &[(&Subject, &Suspect)], world: &mut World) {
+    pub(super) fn fail_for_overdue(&mut self, suspects: &[(&StepOnNode, &Suspect)], world: &mut World) {
         let is_overdue = |suspect: &Suspect| suspect.deadline.is_some_and(|deadline| deadline <= world.now.steady);
         let overdue: Vec<_> = suspects.iter().copied().filter(|(_, suspect)| is_overdue(suspect)).collect();
         let Some((first, _)) = overdue.first() else { return };
@@ -89,9 +95,9 @@ impl Run {
     }
 
     /// Nodes with the same trouble share a line.
-    pub(super) fn describe(&self, suspects: &[(&Subject, &Suspect)], world: &World) -> Vec<String> {
+    pub(super) fn describe(&self, suspects: &[(&StepOnNode, &Suspect)], world: &World) -> Vec<String> {
         let mut alike = BTreeMap::<_, Vec<&str>>::new();
-        for (Subject { node, step }, suspect) in suspects {
+        for (StepOnNode { node, step }, suspect) in suspects {
             alike.entry((step, &suspect.state, &suspect.reason)).or_default().push(node);
         }
         let more = alike.len().saturating_sub(NAMED);

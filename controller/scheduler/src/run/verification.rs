@@ -12,28 +12,35 @@ use super::probing::Purpose;
 use super::suspects::{Suspect, Suspects};
 use super::{OFFLINE_LIMIT, Run};
 use crate::policy::Verified;
-use crate::probes::{Answers, BETWEEN_ROUNDS, Subject};
+use crate::probes::{Answers, BETWEEN_ROUNDS, StepOnNode};
 use crate::{World, traffic};
 
 /// How long the balancers have to put a healthy member back.
 const RETURN_LIMIT: Duration = Duration::from_secs(60);
 
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Stage {
+    #[default]
+    Begun,
+    /// The round before the removals has passed.
+    RemovalsAllowed,
+    Passed,
+}
+
 #[derive(Default)]
 pub(super) struct Verification {
-    pub has_passed: bool,
-    /// The round before the removals has passed.
-    allows_removals: bool,
+    stage: Stage,
     /// What is not up yet.
     pub waits: Vec<String>,
     /// What is not up, and is allowed for.
     pub tolerated: Option<String>,
     /// The subjects of the round that is out.
-    asked: Option<Vec<Subject>>,
+    asked: Option<Vec<StepOnNode>>,
     is_before_removals: bool,
     /// On the steady clock.
     next_round: Duration,
     /// Those that were healthy when they last answered.
-    confirmed: HashSet<Subject>,
+    confirmed: HashSet<StepOnNode>,
     suspects: Suspects,
     awaits_traffic: bool,
     /// The nodes that were offline in the last round, and still are.
@@ -55,11 +62,17 @@ impl Verification {
     }
 }
 
+impl Verification {
+    pub fn has_passed(&self) -> bool {
+        self.stage == Stage::Passed
+    }
+}
+
 impl Run {
     /// Does nothing until all tasks are over and a round is due.
     pub(super) fn begin_verification_round(&mut self, world: &mut World) {
-        let Verification { has_passed, asked, next_round, .. } = &self.verification;
-        let is_due = !has_passed && asked.is_none() && *next_round <= world.now.steady;
+        let Verification { stage, asked, next_round, .. } = &self.verification;
+        let is_due = *stage != Stage::Passed && asked.is_none() && *next_round <= world.now.steady;
         if !is_due || self.record.verdict.is_some() {
             return;
         }
@@ -80,8 +93,8 @@ impl Run {
     /// Whether the step is a removal that must not begin yet. One that does not wait for the other steps never is.
     pub(super) fn awaits_verification(&self, step: usize) -> bool {
         let run_step = &self.layout.steps[step];
-        let follows_the_plan = run_step.is_removal && !self.plan.steps.is_empty() && run_step.waits_for.contains(&0);
-        follows_the_plan && self.policy.verifies_before_removals && !self.verification.allows_removals
+        let follows_the_plan = run_step.is_removal() && !self.plan.steps.is_empty() && run_step.waits_for.contains(&0);
+        follows_the_plan && self.policy.verifies_before_removals && self.verification.stage == Stage::Begun
     }
 
     fn removals_await_verification(&self) -> bool {
@@ -108,10 +121,12 @@ impl Run {
         }
         let intolerable = self.intolerable(&suspects);
         if intolerable.is_empty() && self.verification.is_before_removals {
-            self.verification = Verification { allows_removals: true, ..Verification::default() };
+            self.verification = Verification { stage: Stage::RemovalsAllowed, ..Verification::default() };
             return self.woken.extend(self.lanes.keys().cloned());
         }
-        self.verification.has_passed = intolerable.is_empty();
+        if intolerable.is_empty() {
+            self.verification.stage = Stage::Passed;
+        }
         self.verification.waits = self.describe(&intolerable, world);
         self.verification.tolerated =
             (!suspects.is_empty()).then(|| self.describe(&Vec::from_iter(&suspects), world).join("; "));
@@ -120,10 +135,16 @@ impl Run {
     }
 
     /// Gives `None` if the subject counts as up.
-    fn judge(&self, subject: &Subject, answers: &Answers, has_changed_a_node: bool, world: &World) -> Option<Suspect> {
+    fn judge(
+        &self,
+        subject: &StepOnNode,
+        answers: &Answers,
+        has_changed_a_node: bool,
+        world: &World,
+    ) -> Option<Suspect> {
         const UNHEALTHY: &str = "is not healthy";
         const UNKNOWN: &str = "is not known to be healthy";
-        let Subject { node, step } = subject;
+        let StepOnNode { node, step } = subject;
         let suspect = |state: &str, reason: &str, grace: Duration| {
             let is_at_work = self.is_at_work_on(subject, answers, world) || world.traffic.awaits_busy_balancer(node);
             let before = self.verification.suspects.get(subject);

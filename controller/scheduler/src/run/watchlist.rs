@@ -8,7 +8,7 @@ use stoker_model::names::NodeName;
 use super::Run;
 use crate::planning::layout::TaskId;
 use crate::policy::Verified;
-use crate::probes::{Question, Subject};
+use crate::probes::{Question, StepOnNode};
 use crate::records::{StepRef, TaskState};
 use crate::{World, traffic};
 
@@ -26,13 +26,11 @@ impl Run {
                 tasks.filter(|task| self.has_been_healthy(**task)).filter_map(|task| self.question_about(*task, world)),
             );
             let neighbours = self.lanes.get(node).into_iter().flat_map(|lane| lane.neighbours.healthy());
-            let neighbours = neighbours.filter(|step| is_in_service(node, step, world));
-            watched.extend(
-                neighbours.map(|step| Question {
-                    subject: Subject { node: node.clone(), step: step.clone() },
-                    updated: false,
-                }),
-            );
+            let neighbours = neighbours.filter(|step| can_be_down(node, step, world));
+            watched.extend(neighbours.map(|step| Question {
+                subject: StepOnNode { node: node.clone(), step: step.clone() },
+                updated: false,
+            }));
         }
         watched
     }
@@ -45,15 +43,15 @@ impl Run {
                 || self.step_ref(id.step).is_some_and(|step| traffic::why_out(self.node(id), &step, world).is_some());
             !has_changed_a_node && is_fresh && !is_out()
         };
-        let earlier = self.stack(world).filter(|_| verified == Verified::AllStepsAndEarlierNeighbours);
+        let earlier = if verified == Verified::AllStepsAndEarlierNeighbours { self.stack(world) } else { None };
         let earlier = earlier.into_iter().flat_map(|stack| &stack.record.neighbours);
         let mut questions = Vec::new();
         let mut neighbours = BTreeSet::new();
         for (node, steps) in self.neighbours().chain(earlier.map(|(node, steps)| (node, steps.as_slice()))) {
-            neighbours.extend(steps.iter().map(|step| Subject { node: node.clone(), step: step.clone() }));
+            neighbours.extend(steps.iter().map(|step| StepOnNode { node: node.clone(), step: step.clone() }));
         }
         for (node, tasks) in self.layout.lanes.iter() {
-            let Some(lane) = self.lanes.get(node).filter(|lane| !lane.missed) else { continue };
+            let Some(lane) = self.lanes.get(node).filter(|lane| !lane.is_left_out()) else { continue };
             let is_verified = |id: &TaskId| match verified {
                 Verified::AllSteps | Verified::AllStepsAndEarlierNeighbours => self.task(*id).record.state.succeeded(),
                 Verified::WhatItMayHaveBroken => lane.touched && self.has_been_healthy(*id),
@@ -63,12 +61,12 @@ impl Run {
             questions.extend(tasks.filter_map(|id| self.question_about(id, world)));
         }
         // A failure that `max_failures` allows may have taken a neighbour with it.
-        let has_failed = |subject: &Subject| {
+        let has_failed = |subject: &StepOnNode| {
             self.layout.lanes.get(&subject.node).into_iter().flatten().any(|id| self.task(*id).record.state.failed())
         };
         let neighbours = neighbours
             .into_iter()
-            .filter(|subject| is_in_service(&subject.node, &subject.step, world) && !has_failed(subject));
+            .filter(|subject| can_be_down(&subject.node, &subject.step, world) && !has_failed(subject));
         questions.extend(neighbours.map(|subject| Question { subject, updated: false }));
         questions.retain(|question| !self.is_left_out_of_verification(&question.subject, world));
         questions
@@ -81,15 +79,20 @@ impl Run {
 
     /// Gives `None` if the task has left nothing on its node that could be down.
     fn question_about(&self, id: TaskId, world: &World) -> Option<Question> {
-        let subject =
-            self.subject(id).filter(|_| !self.layout.steps[id.step].is_removal && !self.layout.target(id).absent)?;
-        let is_asked = is_in_service(&subject.node, &subject.step, world);
+        if self.layout.steps[id.step].is_removal() || self.layout.target(id).absent {
+            return None;
+        }
+        let subject = self.subject(id)?;
+        let is_asked = can_be_down(&subject.node, &subject.step, world);
         is_asked.then(|| Question { subject, updated: self.task(id).record.state == TaskState::Changed })
     }
 
     /// A run that does not wait for offline nodes still gives one that it has changed the time to dial again.
-    fn is_left_out_of_verification(&self, Subject { node, .. }: &Subject, world: &World) -> bool {
-        let Some(known) = world.fleet.node(node).filter(|_| !self.record.removed.contains(node)) else { return true };
+    fn is_left_out_of_verification(&self, StepOnNode { node, .. }: &StepOnNode, world: &World) -> bool {
+        if self.record.removed.contains(node) {
+            return true;
+        }
+        let Some(known) = world.fleet.node(node) else { return true };
         let Some(offline_since) = known.offline_since else { return false };
         if self.lanes.get(node).is_some_and(|lane| lane.touched) {
             !self.policy.waits_for_offline_nodes && world.now.steady >= offline_since + world.fleet.redial()
@@ -101,7 +104,7 @@ impl Run {
 }
 
 /// Whether the step is on the node, has succeeded there, and could be down or out of traffic.
-fn is_in_service(node: &NodeName, step: &StepRef, world: &World) -> bool {
+fn can_be_down(node: &NodeName, step: &StepRef, world: &World) -> bool {
     world.placement(node, step).is_some_and(|placement| {
         placement.state.has_succeeded()
             && !placement.state.is_stopped()

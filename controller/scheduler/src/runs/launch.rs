@@ -468,9 +468,9 @@ impl Runs {
 
 /// A run that a restore has lost may have generated the secret, and data may be encrypted with that value.
 fn refuse_lost_secrets(deployment: &Deployment, cause: &Cause, world: &World) -> Result<(), Refusal> {
-    let Some(param) = deployment.first_generated.first().filter(|_| *cause != Cause::Job) else { return Ok(()) };
+    let Some(param) = deployment.first_generated.first() else { return Ok(()) };
     let ahead = some_of(world.nodes_ahead(world.stack(&deployment.stack)?).map(|node| &**node));
-    if ahead.is_empty() {
+    if ahead.is_empty() || *cause == Cause::Job {
         return Ok(());
     }
     Err(Refusal::NotNow(format!(

@@ -16,7 +16,7 @@ use stoker_model::protocol::{Health, ScriptEnding, ToNode, TrafficScript};
 
 pub(crate) use self::routes::{Balancer, Traffic};
 use self::routes::{DUE, State};
-use crate::probes::{BETWEEN_ROUNDS, Question, Round, Subject};
+use crate::probes::{BETWEEN_ROUNDS, Question, Round, StepOnNode};
 use crate::records::{self, Drain, Placement, RemovalState, StepRef};
 use crate::stack::Stack;
 use crate::{World, bounded};
@@ -27,7 +27,7 @@ pub(crate) const HOW_TO_FIX: &str = "to correct the script, deploy that change a
 const REMEMBERED_MEMBERS: usize = 1000;
 
 /// How far taking a member out has got.
-pub(crate) enum Draining {
+pub(crate) enum TakeOut {
     Done,
     /// The script has reached its timeout, so requests may still be in flight.
     TimedOut,
@@ -103,13 +103,13 @@ pub(crate) fn has_members_out(balancer: &Balancer, world: &World) -> bool {
 }
 
 /// Call it, for a balancer that is online, until it is done. The member stays out for as long as it is disrupted.
-pub(crate) fn take_out(member: &NodeName, balancer: &Balancer, world: &mut World) -> Draining {
+pub(crate) fn take_out(member: &NodeName, balancer: &Balancer, world: &mut World) -> TakeOut {
     match world.traffic.routes.get(member).and_then(|routes| routes.get(balancer)) {
-        Some(State::Drained { in_time: true }) => return Draining::Done,
-        Some(State::Drained { in_time: false }) => return Draining::TimedOut,
-        Some(State::DrainFailed(failure)) => return Draining::Failed(failure.clone()),
-        Some(State::Draining | State::Resuming { .. }) => return Draining::Running,
-        _ if world.traffic.busy.contains_key(&balancer.node) => return Draining::NotBegun,
+        Some(State::Drained { in_time: true }) => return TakeOut::Done,
+        Some(State::Drained { in_time: false }) => return TakeOut::TimedOut,
+        Some(State::DrainFailed(failure)) => return TakeOut::Failed(failure.clone()),
+        Some(State::Draining | State::Resuming { .. }) => return TakeOut::Running,
+        _ if world.traffic.busy.contains_key(&balancer.node) => return TakeOut::NotBegun,
         Some(State::InDoubt | State::Waiting { .. } | State::Probing { .. }) => {}
         None => {
             let address = world.fleet.node(member).map(|node| node.record.address.clone()).unwrap_or_default();
@@ -119,7 +119,7 @@ pub(crate) fn take_out(member: &NodeName, balancer: &Balancer, world: &mut World
     }
     run_script(member, balancer, |rule| &rule.drain, world);
     world.traffic.set(member, balancer, State::Draining);
-    Draining::Running
+    TakeOut::Running
 }
 
 fn update_drains(member: &NodeName, balancer: &Balancer, world: &mut World, update: impl FnOnce(&mut Vec<Drain>)) {
@@ -272,9 +272,9 @@ fn is_still_resuming(member: &NodeName, world: &World) -> bool {
 }
 
 /// Those of the balancer's steps that are on the member. A member that has left has none, and stays out.
-fn served_steps(member: &NodeName, balancer: &Balancer, world: &World) -> impl Iterator<Item = Subject> {
+fn served_steps(member: &NodeName, balancer: &Balancer, world: &World) -> impl Iterator<Item = StepOnNode> {
     let ids = rule(balancer, world).into_iter().flat_map(|rule| &rule.steps);
     let steps = ids.map(|id| StepRef { stack: balancer.step.stack.clone(), id: id.clone() });
     let is_placed = |step: &StepRef| world.is_meant_to_run(member, step);
-    steps.filter(is_placed).map(|step| Subject { node: member.clone(), step })
+    steps.filter(is_placed).map(|step| StepOnNode { node: member.clone(), step })
 }

@@ -9,12 +9,12 @@ use stoker_model::protocol::{Health, ProbeId};
 
 use crate::Now;
 use crate::disruptions::RolloutId;
-use crate::probes::{Round, Subject};
+use crate::probes::{Round, StepOnNode};
 use crate::records::{Drain, StepRef};
 use crate::stack::Stack;
 
 /// A step with `traffic`, on one of its nodes.
-pub(crate) type Balancer = Subject;
+pub(crate) type Balancer = StepOnNode;
 
 pub(crate) struct Traffic {
     /// An entry for each stored [`Drain`], by member and balancer.

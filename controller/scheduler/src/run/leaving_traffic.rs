@@ -9,9 +9,9 @@ use super::{Phase, Run};
 use crate::World;
 use crate::planning::layout::{Assignment, TaskId};
 use crate::records::{Ending, TaskState};
-use crate::traffic::{self, Balancer, HOW_TO_FIX};
+use crate::traffic::{self, Balancer, HOW_TO_FIX, TakeOut};
 
-pub(super) struct Draining {
+pub(super) struct LeavingTraffic {
     pub work: Box<Assignment>,
     pub disrupts: bool,
     /// It has a slot in the step's batch.
@@ -39,55 +39,63 @@ impl Run {
             return;
         };
         let disrupts = disrupts || !task.impact.interrupted.is_empty();
-        task.phase =
-            Phase::Draining(Box::new(Draining { work, disrupts, has_slot, was_held, waits_for: String::new() }));
+        task.phase = Phase::LeavingTraffic(Box::new(LeavingTraffic {
+            work,
+            disrupts,
+            has_slot,
+            was_held,
+            waits_for: String::new(),
+        }));
         if disrupts {
             world.disruptions.begin(&node, self.rollout_id(id.step), self.title_for_others(id.step));
             world.traffic.wake(&node);
         }
-        self.continue_draining(id, world);
+        self.continue_leaving_traffic(id, world);
     }
 
     /// Starts the task's attempt, if the balancers have done their part.
-    pub(super) fn continue_draining(&mut self, id: TaskId, world: &mut World) {
-        let Phase::Draining(draining) = &self.task(id).phase else { return };
+    pub(super) fn continue_leaving_traffic(&mut self, id: TaskId, world: &mut World) {
+        let Phase::LeavingTraffic(leaving) = &self.task(id).phase else { return };
         let node = self.node(id);
         let mut waits = Vec::new();
-        let mut is_drained = self.balancers(id, world).iter().all(|balancer| world.fleet.is_online(&balancer.node));
+        let mut is_out_of_traffic =
+            self.balancers(id, world).iter().all(|balancer| world.fleet.is_online(&balancer.node));
         if let Some(balancer) = self.awaited_offline_balancer(id, world) {
-            if draining.was_held {
+            if leaving.was_held {
                 return self.give_slot_back(id, world);
             }
             waits.push(format!("the balancer {balancer} is offline"));
         }
-        let earlier = self.earlier_member_out(id, world).filter(|_| draining.has_slot && !self.policy.is_urgent);
+        let earlier =
+            if leaving.has_slot && !self.policy.is_urgent { self.earlier_member_out(id, world) } else { None };
         waits.extend(earlier.as_ref().map(|member| format!("{member} is not back in traffic yet")));
         let is_asked = |balancer: &Balancer| earlier.is_none() && world.fleet.is_online(&balancer.node);
         for balancer in Vec::from_iter(self.balancers(id, world).into_iter().filter(is_asked)) {
-            match self.take_out(id, draining, &balancer, world) {
+            match self.take_out(id, leaving, &balancer, world) {
                 Progress::Done => {}
-                Progress::GaveUp => is_drained = false,
+                Progress::GaveUp => is_out_of_traffic = false,
                 Progress::Waits(reason) => waits.push(reason),
                 Progress::Failed(message) => return self.end_task(id, Ending::new(TaskState::FAILED, message), world),
             }
         }
-        if self.changes_a_balancer(id, &draining.work.job, world) && world.traffic.is_active_on(node) {
+        if self.changes_a_balancer(id, &leaving.work.job, world) && world.traffic.is_active_on(node) {
             waits.push("the node is taking a member out of traffic, or putting it back".into());
         }
         // The other run may have been let through because this step is down here. It must not find the step up.
-        if !draining.disrupts
+        if !leaving.disrupts
             && self.record.subject.stack().is_some()
             && let Some(other) = world.disruptions.of_other_run(node, &self.record.id)
         {
             waits.push(format!("the node is busy with {other}"));
         }
         if waits.is_empty() && world.fleet.is_online(node) {
-            let undrained = (!is_drained).then(|| node.clone());
-            self.undrained.extend(undrained);
+            if !is_out_of_traffic {
+                self.disrupted_in_traffic.insert(node.clone());
+            }
             return self.start_attempt(id, world);
         }
-        if let Phase::Draining(draining) = &mut self.task_mut(id).phase {
-            draining.waits_for = waits.into_iter().next().unwrap_or_default();
+        if let Phase::LeavingTraffic(leaving) = &mut self.task_mut(id).phase {
+            leaving.waits_for = waits.into_iter().next().unwrap_or_default();
         }
     }
 
@@ -100,8 +108,7 @@ impl Run {
     fn earlier_member_out(&self, id: TaskId, world: &World) -> Option<NodeName> {
         let is_updated_earlier = |member: &&NodeName| {
             let tasks = self.layout.lanes.get(member).map_or(&[][..], Vec::as_slice);
-            let is_in_service = world.fleet.is_online(member) && !world.fleet.is_drained(member);
-            is_in_service
+            world.fleet.is_in_service(member)
                 && tasks.iter().all(|task| task.step != id.step)
                 && tasks.iter().any(|task| self.has_had_slot(*task) && self.comes_after(id.step, task.step))
         };
@@ -115,9 +122,11 @@ impl Run {
         let mut seen = BTreeSet::new();
         let mut next = vec![step];
         while let Some(step) = next.pop() {
-            next.extend(
-                self.layout.steps[step].waits_for.iter().filter(|earlier| **earlier >= other && seen.insert(**earlier)),
-            );
+            for earlier in self.layout.steps[step].waits_for.iter().filter(|earlier| **earlier >= other) {
+                if seen.insert(*earlier) {
+                    next.push(*earlier);
+                }
+            }
         }
         seen.contains(&other)
     }
@@ -133,28 +142,24 @@ impl Run {
     }
 
     fn give_slot_back(&mut self, id: TaskId, world: &mut World) {
-        if let Phase::Draining(draining) = std::mem::replace(&mut self.task_mut(id).phase, Phase::Idle) {
+        if let Phase::LeavingTraffic(leaving) = std::mem::replace(&mut self.task_mut(id).phase, Phase::Idle) {
             world.disruptions.end(self.node(id), &self.rollout_id(id.step));
-            self.hold(id, draining.work);
+            self.hold(id, leaving.work);
         }
     }
 
-    fn take_out(&self, id: TaskId, draining: &Draining, balancer: &Balancer, world: &mut World) -> Progress {
+    fn take_out(&self, id: TaskId, leaving: &LeavingTraffic, balancer: &Balancer, world: &mut World) -> Progress {
         let name = &balancer.node;
 
         match traffic::take_out(self.node(id), balancer, world) {
-            traffic::Draining::NotBegun => Progress::Waits(format!("the balancer {name} is being updated")),
-            traffic::Draining::Running => {
-                Progress::Waits(format!("the balancer {name} is taking the node out of traffic"))
-            }
+            TakeOut::NotBegun => Progress::Waits(format!("the balancer {name} is being updated")),
+            TakeOut::Running => Progress::Waits(format!("the balancer {name} is taking the node out of traffic")),
             // A node without a slot is down already, and its fix must not be kept out.
-            traffic::Draining::Failed(failure) if draining.has_slot && self.policy.insists_on_draining => {
-                Progress::Failed(format!(
-                    "the balancer {name} could not take the node out of traffic: {failure}; {HOW_TO_FIX}"
-                ))
-            }
-            traffic::Draining::Failed(_) | traffic::Draining::TimedOut => Progress::GaveUp,
-            traffic::Draining::Done => Progress::Done,
+            TakeOut::Failed(failure) if leaving.has_slot && self.policy.insists_on_draining => Progress::Failed(
+                format!("the balancer {name} could not take the node out of traffic: {failure}; {HOW_TO_FIX}"),
+            ),
+            TakeOut::Failed(_) | TakeOut::TimedOut => Progress::GaveUp,
+            TakeOut::Done => Progress::Done,
         }
     }
 
