@@ -12,7 +12,6 @@ use stoker_model::job::{self, Disclosure};
 use stoker_model::problem::{Location, Problem};
 use stoker_model::protocol::Outputs;
 use stoker_model::step::{KillMode, Script, Shell, Step};
-
 use stoker_plan::{Member, Pause, Recipe, RemovalGuard, Render, RenderContext, Rendered, StackOutput};
 use stoker_redaction::{Masker, Patterns, SHORTEST_SECRET, Secret};
 

@@ -9,8 +9,7 @@ use stoker_plan::yaml::{Node, Value};
 use super::fields::{Fields, one_or_many};
 use super::reader::Reader;
 use super::scalar::{self, Expected};
-use super::scripts;
-use super::{each, keys};
+use super::{each, keys, scripts};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);

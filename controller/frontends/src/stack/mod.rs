@@ -48,7 +48,6 @@ use stoker_model::bundle::Bundle;
 use stoker_model::names::StackName;
 use stoker_model::problem::{Location, Problem};
 use stoker_model::protocol::Outputs;
-
 use stoker_plan::yaml::{self, Node};
 use stoker_plan::{
     Member, OutputPlan, Plan, Recipe, Render, RenderContext, Rendered, Rollout, StackOutput, StepKind, StepPlan,

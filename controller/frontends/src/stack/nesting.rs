@@ -40,9 +40,8 @@ pub fn enter<T>(
     };
     with_item_of(parent, reader, |reader| {
         when(reader, &parent.fields, &mut |reader| {
-            let had_read_nodes = reader.seen.nodes;
             rollout::read(reader, parent.fields.get("rollout"))?;
-            reader.seen.nodes |= had_read_nodes;
+
             for (key, node) in
                 parent.fields.entries.iter().filter(|(key, _)| INHERITED.contains(&key.text().unwrap_or_default()))
             {

@@ -26,7 +26,7 @@ pub fn read(reader: &mut Reader, node: &Node) -> Result<Vec<Package>, Problem> {
 
 /// `telnet: absent` is short for `{state: absent}`, and `nginx: 1.22*` for `{version: 1.22*}`.
 fn long_form(value: Node) -> Node {
-    let Some(text) = value.text().filter(|_| !value.is_null()) else { return value };
+    let (Some(text), false) = (value.text(), value.is_null()) else { return value };
     under_key(if state(text).is_ok() { "state" } else { "version" }, value)
 }
 
@@ -52,8 +52,11 @@ fn state(text: &str) -> Result<PackageState, Expected> {
 
 /// It starts with a digit, so that a misspelt state is not taken for one.
 fn version(text: &str) -> Result<String, Expected> {
-    let package =
-        scalar::package(&format!("a={text}")).ok().filter(|_| text.starts_with(|first: char| first.is_ascii_digit()));
+    let package = if text.starts_with(|first: char| first.is_ascii_digit()) {
+        scalar::package(&format!("a={text}")).ok()
+    } else {
+        None
+    };
     package.map(|package| package.version).ok_or("a version such as 1.22*, or one of present, absent and latest")
 }
 
@@ -136,5 +139,8 @@ fn word(text: &str) -> Result<String, Expected> {
 
 fn url(text: &str) -> Result<String, Expected> {
     let has_scheme = ["https://", "http://", "file:/"].iter().any(|scheme| text.starts_with(scheme));
-    word(text).ok().filter(|_| has_scheme).ok_or("a URL that starts with https://, http:// or file:")
+    match word(text) {
+        Ok(url) if has_scheme => Ok(url),
+        _ => Err("a URL that starts with https://, http:// or file:"),
+    }
 }

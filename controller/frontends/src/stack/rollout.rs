@@ -9,14 +9,22 @@ use super::reader::Reader;
 use super::scalar::{self, Expected};
 
 pub fn read(reader: &mut Reader, node: Option<&Node>) -> Result<Rollout, Problem> {
+    let Some(node) = node else { return Ok(Rollout::default()) };
+    match reader.tracking_nodes(|reader| read_fields(reader, node)) {
+        (Ok(_), true) => {
+            Err(node.at.problem("a rollout can read only `params`; for a share of the group, use a percentage"))
+        }
+        (rollout, _) => rollout,
+    }
+}
+
+fn read_fields(reader: &mut Reader, node: &Node) -> Result<Rollout, Problem> {
     let default = Rollout::default();
-    reader.seen.nodes = false;
-    let Some(node) = node else { return Ok(default) };
     let Some(fields) = reader.fields(node, &keys::ROLLOUT)? else {
         return Ok(default);
     };
     let is_manual = reader.field(&fields, "promote", scalar::either("manual", "automatic", "automatic or manual"))?;
-    let rollout = Rollout {
+    Ok(Rollout {
         promotion: if is_manual == Some(true) { Promotion::Manual } else { Promotion::Automatic },
         order: Order::Ascending,
         every_change: true,
@@ -25,11 +33,7 @@ pub fn read(reader: &mut Reader, node: Option<&Node>) -> Result<Rollout, Problem
         pause: reader.field(&fields, "pause", scalar::duration)?.unwrap_or(default.pause),
         max_failures: reader.field(&fields, "max_failures", amount)?.unwrap_or(default.max_failures),
         first: reader.field(&fields, "first", scalar::boolean)?.unwrap_or(default.first),
-    };
-    if reader.seen.nodes {
-        return Err(node.at.problem("a rollout can read only `params`; for a share of the group, use a percentage"));
-    }
-    Ok(rollout)
+    })
 }
 
 fn is_zero(amount: Amount) -> bool {

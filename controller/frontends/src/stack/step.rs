@@ -9,14 +9,13 @@ use stoker_plan::{Rendered, Rollout, Traffic};
 use stoker_redaction::Secret;
 
 use super::fields::Fields;
-use super::keys;
 use super::nesting::{self, Conditions, Inherited};
 use super::outline::{Entry, StepOutline};
 use super::params::Params;
 use super::reader::Reader;
 use super::scalar::Expected;
 use super::scope::Computed;
-use super::{accounts, checks, files, packages, scalar, scripts, services, sysctl, traffic};
+use super::{accounts, checks, files, keys, packages, scalar, scripts, services, sysctl, traffic};
 
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const SETTLE: Duration = Duration::from_secs(3);
@@ -221,7 +220,7 @@ pub fn applies(reader: &mut Reader, outline: &StepOutline) -> Result<bool, Probl
 
 /// Whether one of those conditions reads nodes.
 pub fn picks_nodes(reader: &mut Reader, outline: &StepOutline) -> Result<bool, Problem> {
-    applies(reader, outline).map(|_| reader.seen.nodes)
+    applies(reader, outline).map(|_| reader.seen.reads_nodes)
 }
 
 /// Gives `None` if the module's own condition is false.

@@ -9,8 +9,7 @@ use stoker_plan::yaml::Node;
 
 use super::fields::one_or_many;
 use super::reader::Reader;
-use super::scripts;
-use super::{keys, scalar};
+use super::{keys, scalar, scripts};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 

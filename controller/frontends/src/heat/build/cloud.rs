@@ -75,8 +75,11 @@ impl Builder<'_> {
         let cloud = self.program.cloud.as_ref();
         let filters = cloud.is_some_and(|options| !options.leaves_security_groups);
         let balances = cloud.is_some_and(|options| !options.leaves_balancers);
-        let of_balancer =
-            kind.strip_prefix("OS::Octavia::").or(kind.strip_prefix("OS::Neutron::LBaaS::")).filter(|_| balances);
+        let of_balancer = if balances {
+            kind.strip_prefix("OS::Octavia::").or(kind.strip_prefix("OS::Neutron::LBaaS::"))
+        } else {
+            None
+        };
         match (kind.as_str(), of_balancer) {
             ("OS::Neutron::Port", _) => self.port(definition),
             ("OS::Neutron::FloatingIP" | "OS::Nova::FloatingIP", _) => Ok(self.floating_address(definition)),

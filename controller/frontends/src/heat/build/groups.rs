@@ -178,7 +178,7 @@ impl Builder<'_> {
         let mut members = IndexMap::<_, Resource>::new();
         for (number, kind) in properties.whole("resources", Type::List)?.list().into_iter().flatten().enumerate() {
             let kind = self.resolve("", &python::text(kind), &properties.at, &place)?;
-            let previous = members.last().filter(|_| !is_concurrent);
+            let previous = if is_concurrent { None } else { members.last() };
             let after = previous.map_or(&definition.after, |(_, previous)| &previous.done).clone();
             let member = definition.member(
                 &number.to_string(),

@@ -113,7 +113,7 @@ impl Builder<'_> {
                 .collect(),
             resource: properties.require("resource")?.inner("resource")?,
             index_variable: None,
-            batching: rolling.filter(|_| change == Change::Other),
+            batching: if change == Change::Other { rolling } else { None },
         };
         let place = self.inside(definition, place)?;
         let (members, done) = self.make_members(definition, &place, members)?;

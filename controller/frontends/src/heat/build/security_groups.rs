@@ -247,8 +247,11 @@ impl Builder<'_> {
         };
         let subnets = &self.security.subnets;
         let has_nodes = given.prefix_len() > 0 && subnets.iter().any(|subnet| given.contains(subnet));
-        let mut admitted =
-            Vec::from_iter(self.built.servers.keys().filter(|_| has_nodes).map(|server| self.address(server)));
+        let mut admitted = if has_nodes {
+            Vec::from_iter(self.built.servers.keys().map(|server| self.address(server)))
+        } else {
+            Vec::new()
+        };
         if !subnets.iter().any(|subnet| subnet.trunc() == given.trunc()) {
             admitted.push(given.trunc().to_string().into());
         }

@@ -154,7 +154,9 @@ impl Builder<'_> {
             !server.machine.only_by_name && !self.balancing.has_balancer(&self.id(path))
         };
         let servers = Vec::from_iter(self.built.servers.iter().filter(is_taken).map(|(path, _)| path.clone()));
-        if let Some(first) = servers.first().filter(|_| self.program.cloud.is_some()) {
+        if self.program.cloud.is_some()
+            && let Some(first) = servers.first()
+        {
             let step = Step::new(&self.built.servers[first].at, Frontier::default(), Work::Occupy(servers));
             self.add_step(&SERVERS.into(), step);
         }

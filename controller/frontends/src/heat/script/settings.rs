@@ -209,7 +209,7 @@ impl Step {
 
     fn host_name(&mut self, config: &CloudConfig, facts: &Facts) -> Result<(), String> {
         let [hostname, fqdn] = ["hostname", "fqdn"].map(|key| texts(config.get(key)).pop());
-        let given = hostname.as_ref().or(fqdn.as_ref()).filter(|_| !config.get("preserve_hostname").is_true());
+        let given = if config.get("preserve_hostname").is_true() { None } else { hostname.as_ref().or(fqdn.as_ref()) };
         let whole = given.unwrap_or(&facts.hostname);
         let short = whole.split('.').next().unwrap_or_default();
         if given.is_some() {

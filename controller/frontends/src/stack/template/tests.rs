@@ -480,7 +480,8 @@ fn a_rendered_step_lists_the_secret_parameters_that_it_read() {
 
 #[test]
 fn a_reader_notes_the_facts_that_are_read() {
-    use crate::stack::{params::Params, scope, top_level};
+    use crate::stack::params::Params;
+    use crate::stack::{scope, top_level};
 
     let sources = Arc::new(stack("run: x", &[]));
     let top = top_level("stack.yaml", &*sources).unwrap();
