@@ -92,7 +92,7 @@ pub struct JoinOptions {
     /// Reach the controller through this HTTP proxy, now and later [default: the one in /etc/stoker/controller-proxy]
     #[arg(long, value_name = "URL")]
     pub proxy: Option<String>,
-    /// Trust the token's authority, for a node whose own was retired while it was away
+    /// Trust the token's authority, for a node whose own was retired while it was offline
     #[arg(long)]
     pub new_authority: bool,
 }

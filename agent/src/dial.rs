@@ -7,6 +7,7 @@ use anyhow::{Context, anyhow};
 use futures_util::TryFutureExt;
 use rustls::CertificateError;
 use stoker_io::dial;
+use stoker_io::proxy::Proxy;
 use stoker_model::timeouts;
 use stoker_node::facts::AddressSource;
 use stoker_node::state::StateDir;
@@ -15,7 +16,7 @@ use stoker_proto::agent_client::AgentClient;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Error, Identity as Credentials};
 
 use crate::identity::Identity;
-use crate::proxy::Proxy;
+use crate::proxy_file;
 
 const CONNECT: Duration = Duration::from_secs(10);
 
@@ -47,7 +48,8 @@ pub async fn as_node(state: &StateDir, identity: &Identity) -> anyhow::Result<Re
     let tls = tls()
         .ca_certificate(Certificate::from_pem(&identity.authority))
         .identity(Credentials::from_pem(&identity.certificate, key));
-    first(&identity.controllers, Proxy::configured(state)?.as_ref(), |endpoint| endpoint.tls_config(tls.clone())).await
+    first(&identity.controllers, proxy_file::configured(state)?.as_ref(), |endpoint| endpoint.tls_config(tls.clone()))
+        .await
 }
 
 /// Opens a new connection as the node, and makes one call on it.

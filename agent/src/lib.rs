@@ -17,7 +17,7 @@ pub mod enrol;
 mod identity;
 mod key;
 pub mod program;
-mod proxy;
+mod proxy_file;
 pub mod redial;
 mod service;
 pub mod status;

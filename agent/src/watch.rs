@@ -34,20 +34,20 @@ pub async fn health(worker: Arc<Worker<Node>>, out: mpsc::Sender<FromNode>) {
     report(&worker, &out, FromNode::Troubles, |afresh| troubles(monitor, afresh), || monitor.await_next_survey()).await
 }
 
-/// Runs for as long as the stream does. `pause` waits for the next look, and says whether that must be reported even if
-/// it finds the same. `look` is told so too.
+/// Runs for as long as the stream does. `pause` waits for the next probe, and says whether that must be reported even if
+/// it finds the same. `probe` is told so too.
 async fn report<F: Future<Output = anyhow::Result<Vec<StepNote>>>, P: Future<Output = bool>>(
     worker: &Worker<Node>,
     out: &mpsc::Sender<FromNode>,
     message: fn(Vec<StepNote>) -> FromNode,
-    look: impl Fn(bool) -> F,
+    probe: impl Fn(bool) -> F,
     pause: impl Fn() -> P,
 ) {
     let mut told = None;
     let mut ended = worker.ended();
     loop {
         let scanned =
-            look(told.is_none()).await.inspect_err(|error| tracing::debug!("cannot probe the steps: {error:#}"));
+            probe(told.is_none()).await.inspect_err(|error| tracing::debug!("cannot probe the steps: {error:#}"));
         // What was seen while an attempt ended may be what that attempt has just repaired.
         if let Some(entries) =
             scanned.ok().filter(|entries| told.as_ref() != Some(entries) && !ended.has_changed().unwrap_or(false))

@@ -4,3 +4,4 @@ pub mod copy;
 pub mod dial;
 pub mod durable;
 pub mod http;
+pub mod proxy;

@@ -12,6 +12,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use prost::Message;
 use rcgen::{CertificateParams, KeyPair};
 use stoker_io::durable;
+use stoker_io::proxy::Proxy;
 use stoker_node::facts;
 use stoker_node::state::StateDir;
 use stoker_proto::agent_client::AgentClient;
@@ -22,8 +23,7 @@ use tonic::transport::Channel;
 use self::pin::Pinned;
 use crate::arguments::JoinOptions;
 use crate::identity::Identity;
-use crate::proxy::Proxy;
-use crate::{dial, redial, service};
+use crate::{dial, proxy_file, redial, service};
 
 const TOKEN_FILE: &str = "/etc/stoker/join-token";
 
@@ -52,7 +52,7 @@ fn token_file(state: &StateDir) -> Option<PathBuf> {
 }
 
 /// Enrols with the token in [`TOKEN_FILE`], if there is one, and deletes it.
-pub async fn use_left_token(state: &StateDir) -> anyhow::Result<()> {
+pub async fn use_token_file(state: &StateDir) -> anyhow::Result<()> {
     let attempt = async {
         let Some(path) = token_file(state) else { return Ok(()) };
         let Some(text) = durable::found(fs::read_to_string(&path))? else { return Ok(()) };
@@ -114,7 +114,7 @@ async fn enrol(state: &StateDir, token: JoinToken, options: JoinOptions) -> anyh
     let JoinOptions { name, address, proxy: given_proxy, new_authority } = options;
     let proxy = match &given_proxy {
         Some(url) => Some(Proxy::new(url)?),
-        None => Proxy::configured(state)?,
+        None => proxy_file::configured(state)?,
     };
     state.create()?;
     if state.is_default() {
@@ -194,7 +194,7 @@ async fn enrol(state: &StateDir, token: JoinToken, options: JoinOptions) -> anyh
     };
     identity.learn_addresses(&reached, &reply.addresses);
     if let (Some(proxy), Some(_)) = (&proxy, given_proxy) {
-        proxy.keep()?;
+        proxy_file::keep(proxy)?;
     }
     identity.save(state)?;
     eprintln!("Enrolled as {} with the controller at {reached}.", identity.name);

@@ -8,10 +8,7 @@ use crate::{Failure, Outcome};
 
 /// No message shows the URL, which may hold a password.
 fn check_controller_proxy(url: Option<&str>) -> Outcome {
-    let is_whole = |url: &str| {
-        let port = url.trim_end_matches('/').rsplit(':').next().unwrap_or_default();
-        packages::is_word(url) && url.starts_with("http://") && port.parse::<u16>().is_ok()
-    };
+    let is_whole = |url: &str| packages::is_word(url) && stoker_io::proxy::Proxy::new(url).is_ok();
     match url {
         Some(url) if !is_whole(url) => Err(Failure::BadInput(
             "--controller-proxy takes http://[USER:PASSWORD@]HOST:PORT, with the password percent-encoded".into(),

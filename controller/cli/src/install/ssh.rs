@@ -124,7 +124,11 @@ async fn run(machine: &str, script: &str, may_prompt: bool) -> Outcome<Result<Ad
     }
     let ended = ssh.wait_with_output().await.map_err(failed)?;
     let printed = String::from_utf8_lossy(&[ended.stderr, ended.stdout].concat()).into_owned();
-    let name = printed.lines().rev().find_map(|line| line.strip_prefix(NAME_PREFIX)).filter(|_| ended.status.success());
+    let name = if ended.status.success() {
+        printed.lines().rev().find_map(|line| line.strip_prefix(NAME_PREFIX))
+    } else {
+        None
+    };
     let last_lines = || {
         let lines: Vec<_> = printed.lines().filter(|line| !line.trim().is_empty() && *line != WAS_ENROLLED).collect();
         if lines.is_empty() {
