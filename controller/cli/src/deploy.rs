@@ -144,7 +144,7 @@ pub async fn prepare(options: &Deploy, connect: impl Future<Output = Outcome<Cli
         rerun: options.rerun.clone(),
         rotate: options.rotate.clone(),
     };
-    Ok((client, Stack { request, unmanaged: unmanaged::of_plan(&compiled.plan), disk }))
+    Ok((client, Stack { request, unmanaged: stoker_client::shown::unmanaged(&compiled.plan), disk }))
 }
 
 pub fn given(options: &Sources) -> Outcome<Given> {
@@ -192,7 +192,7 @@ pub async fn check(options: &Sources, json: bool) -> Outcome {
     }
     warnings.iter().for_each(text::warn);
     let Compiled { name, plan, .. } = compiled;
-    let unmanaged = unmanaged::of_plan(&plan);
+    let unmanaged = stoker_client::shown::unmanaged(&plan);
     if json {
         let groups: Vec<_> = plan.groups.iter().map(|group| &group.name).collect();
         let steps: Vec<_> = plan.steps.iter().map(|step| &step.name).collect();

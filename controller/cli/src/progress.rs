@@ -93,13 +93,13 @@ fn picture(run: &Run, height: usize) -> Vec<String> {
     for (name, tasks) in run.by_step() {
         let over = tasks.iter().filter(|task| !matches!(task.state(), TaskState::Waiting | TaskState::Running)).count();
         let failed = tasks.iter().any(|task| shown::is_failure(task));
-        let through = over == tasks.len() && run.waits.is_empty();
-        let filled = if through { BAR } else { over * BAR / tasks.len().max(1) };
+        let has_finished = over == tasks.len() && run.waits.is_empty();
+        let filled = if has_finished { BAR } else { over * BAR / tasks.len().max(1) };
         let bar = style("━".repeat(filled)).for_stderr();
         let bar = if failed { bar.red() } else { bar.green() };
         let rest = style("─".repeat(BAR - filled)).for_stderr().dim();
         lines.push((
-            through && !failed,
+            has_finished && !failed,
             format!("  {name:width$}  {bar}{rest}  {over}/{}  {}", tasks.len(), report::counts(&tasks)),
         ));
         let noteworthy = tasks.iter().copied().filter(|task| shown::is_held_up(task) || shown::is_failure(task));
@@ -109,8 +109,8 @@ fn picture(run: &Run, height: usize) -> Vec<String> {
         }
     }
     let mut excess = lines.len().saturating_sub(height);
-    lines.retain(|(through, _)| {
-        let dropped = *through && excess > 0;
+    lines.retain(|(has_finished, _)| {
+        let dropped = *has_finished && excess > 0;
         excess -= usize::from(dropped);
         !dropped
     });

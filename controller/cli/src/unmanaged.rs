@@ -7,11 +7,6 @@ use stoker_proto::Unmanaged;
 
 use super::text;
 
-pub fn of_plan(plan: &stoker_plan::Plan) -> Vec<Unmanaged> {
-    let convert = |stoker_plan::Unmanaged { name, kind, property }| Unmanaged { name, r#type: kind, property };
-    plan.unmanaged.iter().cloned().map(convert).collect()
-}
-
 pub fn json(all: &[Unmanaged]) -> Json {
     all.iter().map(|it| json!({"name": it.name, "type": it.r#type, "property": it.property})).collect()
 }

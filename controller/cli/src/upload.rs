@@ -110,7 +110,8 @@ pub async fn upload(client: &Client, stack: &str, blobs: &BTreeMap<String, (Blob
 fn read(missing: Vec<((Blob, PathBuf), u64)>, bases: Option<&Bases>, parts: &mpsc::Sender<UploadPart>) -> Outcome {
     let send = |part| parts.blocking_send(UploadPart { part: Some(part) }).map_err(io::Error::other);
     for ((blob, path), offset) in missing {
-        match send_file(&blob, &path, offset, bases.filter(|_| !blob.is_small()), send) {
+        let bases = if blob.is_small() { None } else { bases };
+        match send_file(&blob, &path, offset, bases, send) {
             // The call has ended, and its status says why.
             Err(_) if parts.is_closed() => return Ok(()),
             sent => sent.map_err(|error| Failure::BadInput(format!("cannot read {}: {error}", path.display())))?,

@@ -156,3 +156,9 @@ pub fn event_json(event: &Event) -> Json {
     event.about.iter().for_each(|(key, value)| json[key] = value.as_str().into());
     json
 }
+
+pub fn unmanaged(plan: &stoker_plan::Plan) -> Vec<stoker_proto::Unmanaged> {
+    let convert =
+        |stoker_plan::Unmanaged { name, kind, property }| stoker_proto::Unmanaged { name, r#type: kind, property };
+    plan.unmanaged.iter().cloned().map(convert).collect()
+}

@@ -1,8 +1,7 @@
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, Engine};
 use serde_json::json;
 
-use super::Secret;
-use super::*;
+use super::{Secret, *};
 
 const AWKWARD: &str = "pä ss+w$r/d\"'😀&x";
 

@@ -28,11 +28,11 @@ use super::engine::Engine;
 use super::metrics::Metrics;
 use super::node_certificate::NodeCertificate;
 use super::package_repository::PackageRepository;
-use super::patches::{self, Patches};
+use super::patches::Patches;
 use super::redaction::Redactor;
 use super::status::{internal, invalid, of_engine, of_stream_end, refused};
-use super::tls;
 use super::transfers::Links;
+use super::{blob_reader, tls};
 
 /// How many are read in one query, and held in memory for one node.
 const SMALL_BLOBS_AT_ONCE: usize = 32;
@@ -258,14 +258,14 @@ impl Agent for AgentService {
         let stacks =
             self.engine.look(move |scheduler| scheduler.may_fetch(&node, &key, &wanted)).await?.map_err(refused)?;
         if takes_patches {
-            let blob = patches::drop_if_damaged(&self.store, &digest, self.store.blob(&digest).await).await?;
+            let blob = blob_reader::drop_if_damaged(&self.store, &digest, self.store.blob(&digest).await).await?;
             let blob = blob.ok_or_else(|| Status::data_loss("the controller no longer has the file; deploy again"))?;
             // A patch tells what two blobs have in common, so the node cannot name just any as its base.
             let base = self.store.blob_of_stacks(&base, &stacks).await.unwrap_or_default();
             return Ok(Response::new(self.patches.clone().chunks(blob, base, offset).boxed()));
         }
         let chunks = stream::try_unfold((self.store.clone(), digest, offset), |(store, digest, offset)| async move {
-            let data = patches::stored_chunk(&store, &digest, offset).await?;
+            let data = blob_reader::stored_chunk(&store, &digest, offset).await?;
             let next = offset + data.len() as u64;
             Ok((next > offset).then_some((plain(data), (store, digest, next))))
         });

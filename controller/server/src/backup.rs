@@ -1,6 +1,6 @@
 //! A backup's two ends: its parts leave a running server, and become a state folder again.
 
-use std::fs::{self, File};
+use std::fs::{self};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use stoker_client::config::ADMIN_FILE;
-use stoker_io::durable::write_private;
+use stoker_io::durable::{sync_folder, write_private};
 use stoker_model::wall_clock;
 use stoker_proto::BackupPart;
 use stoker_proto::backup_part::{Header, Part};
@@ -16,9 +16,9 @@ use stoker_store::{Server, Store};
 use tonic::Status;
 
 use super::authorities::Authorities;
-use super::following::Out;
 use super::state::{KEYS, StateDir};
 use super::status::internal;
+use super::streaming::Out;
 
 /// The folder that a restore is put together in has the first name, and the second once it is whole. The files are
 /// then moved one by one, so a server must not start while that is there.
@@ -69,7 +69,7 @@ pub async fn restore(
     }
     remove(&ready)?;
     fs::rename(&draft, &ready)?;
-    sync(state.root())?;
+    sync_folder(state.root())?;
 
     let replaced = state.root().join(format!("replaced-{}", wall_clock()));
     let is_state =
@@ -86,9 +86,9 @@ pub async fn restore(
         chown(entry.path(), Some(owner.uid()), Some(owner.gid()))?;
         fs::rename(entry.path(), state.root().join(entry.file_name()))?;
     }
-    sync(state.root())?;
+    sync_folder(state.root())?;
     remove(&ready)?;
-    sync(state.root())?;
+    sync_folder(state.root())?;
     Ok(replaced.exists().then_some(replaced))
 }
 
@@ -114,13 +114,9 @@ async fn build(
         state.keep_admin(&authorities.trust(), &store.admin_id().await?, &[])?;
     }
     store.close().await;
-    sync(folder)
+    Ok(sync_folder(folder)?)
 }
 
 fn remove(folder: &Path) -> anyhow::Result<()> {
     if folder.try_exists()? { Ok(fs::remove_dir_all(folder)?) } else { Ok(()) }
-}
-
-fn sync(folder: &Path) -> anyhow::Result<()> {
-    Ok(File::open(folder)?.sync_all()?)
 }

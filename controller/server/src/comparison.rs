@@ -115,7 +115,7 @@ fn changes(job: &Job, current: Option<&Job>, has_succeeded: Option<bool>) -> Vec
         let undo = (!job.undo.is_empty()).then_some("run the undo script");
         return undo.into_iter().chain(["take the step off the node"]).map(String::from).collect();
     };
-    let before = current.and_then(|current| current.work.step()).filter(|_| has_succeeded.is_some());
+    let before = if has_succeeded.is_some() { current.and_then(|current| current.work.step()) } else { None };
     let mut lines = differences(before.unwrap_or(&Step::default()), step);
     if has_succeeded == Some(false) {
         lines.push("apply the step again, since it has not succeeded here".into());

@@ -42,7 +42,7 @@ impl Engine {
         self.look_at_state(|state| look(&state.scheduler)).await
     }
 
-    /// Refuses a stack that is not there, or not in the operator's reach.
+    /// Refuses a stack that is not there, or not in the operator's access scope.
     pub async fn look_at_stack<T: Send + 'static>(
         &self,
         access: AccessScope,

@@ -7,8 +7,8 @@ use tonic::Status;
 
 use super::access::Call;
 use super::engine::Engine;
-use super::following::Out;
 use super::status::internal;
+use super::streaming::Out;
 
 pub fn show(Event { sequence, at, kind, message, about, .. }: Event) -> stoker_proto::Event {
     stoker_proto::Event { sequence, at, kind, message, about }

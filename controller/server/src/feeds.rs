@@ -5,7 +5,7 @@ use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
-use stoker_model::names::{Labels, check_label, show_labels};
+use stoker_model::names::{Labels, show_labels};
 use stoker_model::random;
 use stoker_plan::feed::{Document, Format, MAX_DOCUMENT, Profiles};
 use stoker_proto::{
@@ -19,7 +19,7 @@ use super::access::{Audit, Call};
 use super::cluster::Leadership;
 use super::engine::Engine;
 use super::http;
-use super::status::{internal, invalid, refused, stopping};
+use super::status::{check_labels, internal, invalid, refused, stopping};
 
 const REDIRECTS: u32 = 5;
 
@@ -72,7 +72,7 @@ fn show(feed: &Feed, scheduler: &Scheduler) -> stoker_proto::Feed {
 
 fn read_share(share: Option<FeedShare>) -> Result<Option<Labels>, Status> {
     let labels = share.map(|share| share.labels);
-    labels.iter().flatten().try_for_each(|(key, value)| check_label(key, value)).map_err(invalid)?;
+    labels.iter().try_for_each(check_labels)?;
     Ok(labels)
 }
 

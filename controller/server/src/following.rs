@@ -12,49 +12,14 @@ use stoker_proto::{LogPart, LogsRequest, RunSelector, RunStatus};
 use stoker_scheduler::records::{AttemptKey, RunRecord, Subject};
 use stoker_scheduler::{AccessScope, Scheduler};
 use stoker_store::{Store, StoredAttempt};
-use tokio::sync::{mpsc, watch};
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::sync::watch;
 use tonic::Status;
 
 use super::access::Call;
 use super::engine::Engine;
 use super::status::{internal, invalid, refused, stopping};
+use super::streaming::{Out, Stream, stream};
 use crate::views;
-
-pub type Stream<T> = ReceiverStream<Result<T, Status>>;
-
-pub struct Out<T>(mpsc::Sender<Result<T, Status>>);
-
-impl<T> Out<T> {
-    pub async fn send(&self, item: T) -> Result<(), Status> {
-        self.0.send(Ok(item)).await.map_err(|_| Status::cancelled("the client has gone"))
-    }
-}
-
-/// Streams what `produce` sends, and its error if it fails. It is dropped when the client goes.
-pub fn stream<T: Send + 'static, F: Future<Output = Result<(), Status>> + Send + 'static>(
-    produce: impl FnOnce(Out<T>) -> F,
-) -> Stream<T> {
-    stream_ahead(4, produce)
-}
-
-/// As [`stream`], with room for so many messages that the client has yet to take.
-pub fn stream_ahead<T: Send + 'static, F: Future<Output = Result<(), Status>> + Send + 'static>(
-    room: usize,
-    produce: impl FnOnce(Out<T>) -> F,
-) -> Stream<T> {
-    let (sender, receiver) = mpsc::channel(room);
-    let producing = produce(Out(sender.clone()));
-    tokio::spawn(async move {
-        tokio::select! {
-            () = sender.closed() => {}
-            produced = producing => if let Err(status) = produced {
-                drop(sender.send(Err(status)).await);
-            },
-        }
-    });
-    ReceiverStream::new(receiver)
-}
 
 #[derive(Clone)]
 pub struct Following {
@@ -152,7 +117,8 @@ impl Following {
     async fn live_status(&self, id: RunId, was_seen_running: bool) -> Result<(Instant, Option<RunStatus>), Status> {
         let look = move |State { scheduler, stalled, .. }: &State| {
             let began = Instant::now();
-            let run = scheduler.run(&id).or(scheduler.just_ended(&id).filter(|_| was_seen_running));
+            let just_ended = if was_seen_running { scheduler.just_ended(&id) } else { None };
+            let run = scheduler.run(&id).or(just_ended);
             let mut status = run.map(|run| views::run(run.status(scheduler.fleet())));
             if let (Some(status), Some(cause)) = (&mut status, stalled) {
                 status.waits.push(stoker_store::describe(cause));

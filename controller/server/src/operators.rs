@@ -1,4 +1,4 @@
-//! The service that operators call. The guard has held each call to its role, and here it is held to its reach.
+//! The service that operators call. The guard has held each call to its role, and here it is held to its access scope.
 
 use futures_util::stream::{BoxStream, StreamExt};
 use stoker_proto::operator_server::Operator;
@@ -15,7 +15,7 @@ use super::cluster::Roster;
 use super::engine::Engine;
 use super::events::Events;
 use super::feeds::Feeds;
-use super::following::{self, Following, Stream};
+use super::following::Following;
 use super::package_repository::PackageRepository;
 use super::planning::Planner;
 use super::revisions::Revisions;
@@ -24,6 +24,7 @@ use super::runs::Runs;
 use super::sessions::Sessions;
 use super::stacks::Stacks;
 use super::status::{internal, invalid};
+use super::streaming::{self, Stream};
 use super::team::Team;
 use super::tls;
 use super::tokens::Tokens;
@@ -209,7 +210,7 @@ impl Operator for OperatorService {
 
     async fn events(&self, request: Request<EventsRequest>) -> Reply<Self::EventsStream> {
         let (call, request) = open(request)?;
-        Ok(Response::new(following::stream(|out| self.events.clone().stream(call, request, out))))
+        Ok(Response::new(streaming::stream(|out| self.events.clone().stream(call, request, out))))
     }
 
     async fn add_webhook(&self, request: Request<Webhook>) -> Reply<Webhook> {
@@ -289,7 +290,7 @@ impl Operator for OperatorService {
     async fn backup(&self, request: Request<Nothing>) -> Reply<Self::BackupStream> {
         self.audit.note(&Call::of(&request)?, "").await;
         // Most rows are short, and many go in one write.
-        Ok(Response::new(following::stream_ahead(128, |out| self.backups.clone().send(out))))
+        Ok(Response::new(streaming::stream_ahead(128, |out| self.backups.clone().send(out))))
     }
 
     async fn missing_blobs(&self, request: Request<Digests>) -> Reply<Remainders> {
@@ -382,7 +383,7 @@ impl Operator for OperatorService {
     async fn watch(&self, request: Request<RunSelector>) -> Reply<Self::WatchStream> {
         let (call, request) = open(request)?;
         let (id, _) = self.following.select(&call, request).await?;
-        Ok(Response::new(following::stream(|out| self.following.clone().watch_run(id, call, out))))
+        Ok(Response::new(streaming::stream(|out| self.following.clone().watch_run(id, call, out))))
     }
 
     async fn logs(&self, request: Request<LogsRequest>) -> Reply<Self::LogsStream> {

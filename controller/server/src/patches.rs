@@ -1,6 +1,6 @@
 //! Large blobs in the form in which nodes fetch them. Each segment is read and encoded once, however many nodes fetch it.
 
-use std::io::{self, Read};
+use std::io::{self};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +10,11 @@ use moka::future::Cache;
 use stoker_model::step::Blob;
 use stoker_patch::{Base, BlockIndex, SEGMENT};
 use stoker_proto::{BlockHash, Chunk};
-use stoker_store::{Store, StoreError};
-use tokio::runtime::Handle;
+use stoker_store::Store;
 use tokio::sync::Semaphore;
 use tonic::Status;
 
+use super::blob_reader::{BlobReader, read_range};
 use super::status::internal;
 
 /// How many bytes are kept. A patch is costly to make, and each batch of a rollout asks for it. A segment without a base
@@ -145,53 +145,4 @@ where
     // The default policy would keep the segments that most nodes have fetched already, and admit no new one.
     let policy = moka::policy::EvictionPolicy::lru();
     Cache::builder().eviction_policy(policy).max_capacity(capacity).weigher(weigh).time_to_idle(KEPT_FOR).build()
-}
-
-/// The blob's next bytes.
-pub async fn stored_chunk(store: &Store, digest: &str, offset: u64) -> Result<Vec<u8>, Status> {
-    drop_if_damaged(store, digest, store.blob_chunk(digest, offset).await).await
-}
-
-/// So that the next deploy sends the blob again.
-pub async fn drop_if_damaged<T>(store: &Store, digest: &str, read: anyhow::Result<T>) -> Result<T, Status> {
-    if read.as_ref().is_err_and(|error| StoreError::of(error) == Some(StoreError::Damaged)) {
-        store.drop_blob(digest).await.map_err(internal)?;
-    }
-    read.map_err(internal)
-}
-
-fn read_range(store: &Store, blob: &Blob, range: Range<u64>) -> io::Result<Vec<u8>> {
-    let mut content = vec![0; range.end.saturating_sub(range.start) as usize];
-    match BlobReader::new(store, &blob.digest, range.start).read_exact(&mut content) {
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-            Err(io::Error::other(Status::data_loss("the controller no longer has all of the file; deploy again")))
-        }
-        read => read.map(|()| content),
-    }
-}
-
-/// For a thread that may block. Its errors hold a [`Status`].
-struct BlobReader {
-    store: Store,
-    digest: String,
-    /// That of the first byte after `chunk`.
-    offset: u64,
-    chunk: io::Cursor<Vec<u8>>,
-}
-
-impl BlobReader {
-    fn new(store: &Store, digest: &str, offset: u64) -> Self {
-        Self { store: store.clone(), digest: digest.into(), offset, chunk: io::Cursor::default() }
-    }
-}
-
-impl Read for BlobReader {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.chunk.position() == self.chunk.get_ref().len() as u64 {
-            let next = Handle::current().block_on(stored_chunk(&self.store, &self.digest, self.offset));
-            self.chunk = io::Cursor::new(next.map_err(io::Error::other)?);
-            self.offset += self.chunk.get_ref().len() as u64;
-        }
-        self.chunk.read(buffer)
-    }
 }

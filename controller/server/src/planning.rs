@@ -27,7 +27,6 @@ use super::renderer::Renderer;
 use super::revisions::{Revisions, Submission};
 use super::status::{internal, of_engine};
 use super::uploads::Blobs;
-use super::views;
 
 #[derive(Clone)]
 pub struct Planner {
@@ -51,7 +50,7 @@ impl Planner {
         let mut preview = self.lay_out(call, &name, &plan, &run_request).await?;
         self.ask_nodes(call, &mut preview, |_, _| true).await?;
         let presented = self.present_masked(call, &name, preview, &revision).await?;
-        Ok(PlanResponse { unmanaged: views::unmanaged(&plan), ..presented })
+        Ok(PlanResponse { unmanaged: stoker_client::shown::unmanaged(&plan), ..presented })
     }
 
     /// `revision` is the one that the preview is of.

@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 use stoker_frontends::input::{DeclaredParams, Trigger};
 use stoker_frontends::worker::{Failure, Remember};
 use stoker_model::bundle::{Bundle, CloudOptions};
-use stoker_model::names::{StackName, check_label, some_of};
+use stoker_model::names::{StackName, some_of};
 use stoker_model::problem::suggestion;
 use stoker_model::random;
 use stoker_plan::{Plan, stand_in};
@@ -23,7 +23,7 @@ use super::engine::Engine;
 use super::plans;
 use super::redaction::with_masker;
 use super::renderer::{Renderer, render_failed};
-use super::status::{internal, invalid, refused};
+use super::status::{check_labels, internal, invalid, refused};
 
 /// A request to deploy, compiled.
 pub struct Submission {
@@ -327,7 +327,7 @@ pub fn run_request(call: &Call, request: DeployRequest) -> Result<RunRequest, St
 
 pub fn node_filter(filter: Option<stoker_proto::NodeFilter>) -> Result<NodeFilter, Status> {
     let stoker_proto::NodeFilter { names, labels } = filter.unwrap_or_default();
-    labels.iter().try_for_each(|(key, value)| check_label(key, value)).map_err(invalid)?;
+    check_labels(&labels)?;
     Ok(NodeFilter { names: names.iter().map(|name| name.parse()).collect::<Result<_, _>>().map_err(invalid)?, labels })
 }
 

@@ -1,6 +1,6 @@
 //! The operator's commands that start runs, or that lead to them. Each is rehearsed outside the engine's loop.
 
-use stoker_model::names::{self, NodeName, RunId, show_labels, some_of};
+use stoker_model::names::{NodeName, RunId, show_labels, some_of};
 use stoker_proto::{
     DeployRequest, DestroyRequest, ExecRequest, LabelRequest, MaintenanceRequest, PromoteRequest, ReplaceRequest,
     RestartRequest, RollbackRequest, ScaleRequest,
@@ -15,7 +15,7 @@ use super::engine::Engine;
 use super::plans;
 use super::renderer::Renderer;
 use super::revisions::{Revisions, Submission, node_filter};
-use super::status::{internal, invalid, refused, stopping};
+use super::status::{check_labels, internal, invalid, refused, stopping};
 use super::uploads::Blobs;
 use crate::{Arc, Duration};
 
@@ -182,7 +182,7 @@ impl Runs {
 
     pub async fn label(&self, call: &Call, request: LabelRequest) -> Result<Consequences, Status> {
         let LabelRequest { node, set, unset, dry_run, allow_removal } = request;
-        set.iter().try_for_each(|(key, value)| names::check_label(key, value)).map_err(invalid)?;
+        check_labels(&set)?;
         let detail = show_labels(&set) + &String::from_iter(unset.iter().map(|key| format!(" without {key}")));
         let node: NodeName = node.parse().map_err(invalid)?;
         let attempt = |rehearsals| {

@@ -1,6 +1,7 @@
 //! Turns each kind of failure into the gRPC status that callers get.
 
 use stoker_engine::{Error, StreamEnd};
+use stoker_model::names::{Labels, check_label};
 use stoker_scheduler::Refusal;
 use stoker_store::{StoreError, describe};
 use tonic::{Code, Status};
@@ -18,6 +19,10 @@ pub fn refused(refusal: Refusal) -> Status {
 
 pub fn invalid(cause: impl std::fmt::Display) -> Status {
     Status::invalid_argument(cause.to_string())
+}
+
+pub fn check_labels(labels: &Labels) -> Result<(), Status> {
+    labels.iter().try_for_each(|(key, value)| check_label(key, value)).map_err(invalid)
 }
 
 /// For a failure of the controller itself. It is logged too.

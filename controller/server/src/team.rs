@@ -3,7 +3,7 @@
 use stoker_client::shown;
 use stoker_engine::Command;
 use stoker_engine::team::{Operator, Role};
-use stoker_model::names::{self, ADMIN, OperatorName, show_labels};
+use stoker_model::names::{ADMIN, OperatorName, show_labels};
 use stoker_model::random;
 use stoker_pki::Party;
 use stoker_proto::{AddOperatorRequest, AddOperatorResponse, OperatorList, operator_list};
@@ -15,7 +15,7 @@ use super::admin_file::AdminFile;
 use super::authorities::Authorities;
 use super::cluster::Roster;
 use super::engine::Engine;
-use super::status::{internal, invalid};
+use super::status::{check_labels, internal, invalid};
 use super::tls;
 
 const ROLES: [(stoker_proto::Role, Role); 4] = [
@@ -49,7 +49,7 @@ impl Team {
         let name: OperatorName = request.name.parse().map_err(invalid)?;
         let (_, role) =
             ROLES.into_iter().find(|(role, _)| *role == request.role()).ok_or_else(|| invalid("name a role"))?;
-        request.select.iter().try_for_each(|(key, value)| names::check_label(key, value)).map_err(invalid)?;
+        check_labels(&request.select)?;
         let key = tls::requested_key(&request.signing_request)?;
         let id = fresh_id()?;
         let trust = self.authorities.trust();

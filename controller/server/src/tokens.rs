@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use prost::Message;
-use stoker_model::{digest, names, random, wall_clock};
+use stoker_model::{digest, random, wall_clock};
 use stoker_proto::{CreateTokenRequest, CreateTokenResponse, JoinToken, TOKEN_PREFIX, Token, TokenList};
 use stoker_scheduler::Command;
 use stoker_scheduler::records::TokenRecord;
@@ -13,7 +13,7 @@ use super::access::{Audit, Call};
 use super::authorities::Authorities;
 use super::cluster::Roster;
 use super::engine::Engine;
-use super::status::{internal, invalid};
+use super::status::{check_labels, internal, invalid};
 use super::token_id;
 
 fn show(token: &TokenRecord) -> Token {
@@ -38,7 +38,7 @@ pub struct Tokens {
 impl Tokens {
     pub async fn create(&self, call: &Call, request: CreateTokenRequest) -> Result<CreateTokenResponse, Status> {
         let CreateTokenRequest { labels, uses, ttl_ms } = request;
-        labels.iter().try_for_each(|(key, value)| names::check_label(key, value)).map_err(invalid)?;
+        check_labels(&labels)?;
         let secret = random::<24>().map_err(internal)?.to_vec();
         let expires_at = wall_clock().saturating_add_unsigned(ttl_ms);
         let token = TokenRecord { digest: digest::of(&secret), labels, uses, used: 0, expires_at, revoked: false };

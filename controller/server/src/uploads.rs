@@ -13,10 +13,11 @@ use stoker_store::{BlobUser, Store, Upload};
 use tonic::{Status, Streaming};
 
 use super::access::Call;
+use super::blob_reader;
 use super::engine::Engine;
-use super::following::{self, Stream};
-use super::patches::{self, Patches};
+use super::patches::Patches;
 use super::status::{internal, invalid};
+use super::streaming::{self, Stream};
 
 /// The bases of an upload have at most so many times its bytes.
 const BASES_FOR_EACH_BYTE: u64 = 4;
@@ -43,11 +44,11 @@ impl Blobs {
         Ok(Remainders { offsets: offsets.into_iter().collect() })
     }
 
-    /// A stack that is new, or out of the caller's reach, has none.
+    /// A stack that is new, or outside the caller's access scope, has none.
     pub async fn signatures(&self, call: &Call, request: SignaturesRequest) -> Result<Stream<Signature>, Status> {
         let bases = self.bases(call, request).await?;
         let patches = self.patches.clone();
-        Ok(following::stream(async move |out| {
+        Ok(streaming::stream(async move |out| {
             for base in bases {
                 for blocks in patches.signature(&base).await?.blocks.chunks(BLOCKS_IN_A_MESSAGE) {
                     out.send(Signature { digest: base.digest.clone(), blocks: blocks.into() }).await?;
@@ -110,7 +111,8 @@ impl Blobs {
     async fn copy(&self, copy: upload_part::Copy, upload: &mut Upload<'_>) -> Result<(), Status> {
         let mut copied = 0;
         while copied < copy.length {
-            let mut data = patches::stored_chunk(&self.store, &copy.digest, copy.start.saturating_add(copied)).await?;
+            let mut data =
+                blob_reader::stored_chunk(&self.store, &copy.digest, copy.start.saturating_add(copied)).await?;
             data.truncate((copy.length - copied).try_into().unwrap_or(usize::MAX));
             if data.is_empty() {
                 return Err(no_base());
@@ -143,12 +145,12 @@ fn no_base() -> Status {
     Status::data_loss("the controller lacks the earlier file that the upload refers to")
 }
 
-/// A stack that is in reach now may keep revisions from a time when it was not.
+/// A stack that is in the access scope now may keep revisions from a time when it was not.
 fn revisions_in(access: &AccessScope, scheduler: &Scheduler) -> BTreeMap<StackName, Vec<u32>> {
     let mut revisions = BTreeMap::new();
     for stack in scheduler.stacks().filter(|stack| access.covers(&stack.record.scope)) {
-        let in_reach = stack.record.revisions.iter().filter(|(_, revision)| access.covers(&revision.scope));
-        revisions.insert(stack.record.name.clone(), in_reach.map(|(number, _)| *number).collect());
+        let in_scope = stack.record.revisions.iter().filter(|(_, revision)| access.covers(&revision.scope));
+        revisions.insert(stack.record.name.clone(), in_scope.map(|(number, _)| *number).collect());
     }
     revisions
 }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use stoker_model::facts::ReportedFacts;
 use stoker_model::names::NodeName;
-use stoker_plan::{Plan, Unmanaged};
 use stoker_proto::{RunState, RunStatus, RunSummary, StackNodeList, stack_node_list};
 use stoker_scheduler::records::{
     Cause, MemberState, Placement, RunRecord, Subject, SyncState, TaskRecord, TaskState, Verdict,
@@ -32,11 +31,6 @@ pub fn node(node: &Node, scheduler: &Scheduler) -> stoker_proto::Node {
     }
 }
 
-pub fn unmanaged(plan: &Plan) -> Vec<stoker_proto::Unmanaged> {
-    let convert = |Unmanaged { name, kind, property }| stoker_proto::Unmanaged { name, r#type: kind, property };
-    plan.unmanaged.iter().cloned().map(convert).collect()
-}
-
 pub fn stack_nodes(stack: &Stack, scheduler: &Scheduler) -> StackNodeList {
     StackNodeList {
         nodes: nodes(stack, scheduler),
@@ -45,7 +39,7 @@ pub fn stack_nodes(stack: &Stack, scheduler: &Scheduler) -> StackNodeList {
         awaits_health: stack.conditions.values().any(|condition| condition.seen_since.is_none()),
         awaiting_promotion: awaiting_promotion(stack),
         live_revision: live_revision(stack),
-        unmanaged: stack.current_plan().map(unmanaged).unwrap_or_default(),
+        unmanaged: stack.current_plan().map(stoker_client::shown::unmanaged).unwrap_or_default(),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Which blobs an operator may use, and which the operator has yet to send.
 //!
-//! An unconfined operator may use every blob. A confined one may use the blobs of the revisions in reach, and those
+//! An unconfined operator may use every blob. A confined one may use the blobs of the revisions in its access scope, and those
 //! whose content the operator has sent: knowing a digest proves nothing. That upload is stored under a *staging name*,
 //! made from the operator and the digest. Once it is whole its content goes to the blob's own name, and the staging row
 //! stays as the proof until it is pruned like any unused blob. So what a confined operator is told never depends on what
@@ -23,7 +23,7 @@ pub enum BlobUser {
     Confined {
         /// Tells this operator from every other, also from a revoked one of the same name.
         operator: String,
-        /// The numbers of the kept revisions in reach, by stack.
+        /// The numbers of the kept revisions in its access scope, by stack.
         revisions: BTreeMap<StackName, Vec<u32>>,
     },
 }
@@ -91,10 +91,10 @@ impl Store {
         let own_names: Vec<_> = digests.iter().map(|digest| self.blob_name(digest)).collect();
         let upload_names: Vec<_> = digests.iter().map(|digest| self.upload_name(user, digest)).collect();
         let mut rows = self.blob_rows(&own_names).await?;
-        let mut in_reach = HashSet::new();
+        let mut in_scope = HashSet::new();
         if let BlobUser::Confined { revisions, .. } = user {
             rows.extend(self.blob_rows(&upload_names).await?);
-            in_reach = self.named_by(revisions).await?;
+            in_scope = self.named_by(revisions).await?;
         }
 
         let mut holdings = Vec::new();
@@ -102,7 +102,7 @@ impl Store {
             let mut holding = Holding { digest, remainder: Some(0), rows: Vec::new(), stale_proof: None };
             let whole = rows.get(&own_name).filter(|row| row.is_whole);
             match (whole, rows.get(&upload_name)) {
-                (Some(whole), _) if upload_name == own_name || in_reach.contains(&own_name) => {
+                (Some(whole), _) if upload_name == own_name || in_scope.contains(&own_name) => {
                     holding.remainder = None;
                     holding.rows = vec![(own_name, whole.asked_at)];
                 }

@@ -9,7 +9,6 @@ use stoker_engine::logs::LogRecord;
 use stoker_scheduler::records::{self, AttemptKey, Ending, TaskRecord};
 
 use super::Store;
-
 use super::format::Stored;
 
 const ROWS_IN_A_STATEMENT: usize = 256;

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use crate::measure::{in_proc, memory, operate, row, seconds, timed};
-use crate::{job, tree};
 use lab::cluster::Cluster;
 use lab::command;
+
+use crate::measure::{in_proc, memory, operate, row, seconds, timed};
+use crate::{job, tree};
 
 const WATCHED: Duration = Duration::from_secs(60);
 const STACKS: usize = 200;

@@ -3,9 +3,10 @@
 use std::fs;
 use std::time::Duration;
 
+use lab::cluster::Cluster;
+
 use crate::measure::{median, on_all, operate, row, seconds, time};
 use crate::peers::{self, Peers, Tool};
-use lab::cluster::Cluster;
 
 pub const ROUNDS: usize = 3;
 

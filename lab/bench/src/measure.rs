@@ -4,7 +4,6 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-
 use lab::cluster::Cluster;
 use lab::command;
 use lab::machine::Machine;

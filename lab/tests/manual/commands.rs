@@ -27,7 +27,8 @@ fn full_name(command: &Command) -> &str {
 /// A global option is listed only with its program.
 fn arguments(command: &Command) -> impl Iterator<Item = &Arg> {
     let is_program = !full_name(command).contains(' ');
-    let is_left_out = |argument: &Arg| argument.is_hide_set() || matches!(argument.get_id().as_str(), "help" | "version");
+    let is_left_out =
+        |argument: &Arg| argument.is_hide_set() || matches!(argument.get_id().as_str(), "help" | "version");
     command.get_arguments().filter(move |argument| !is_left_out(argument) && (is_program || !argument.is_global_set()))
 }
 

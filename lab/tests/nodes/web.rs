@@ -317,7 +317,12 @@ steps:
     shows(&mut browser, &files);
     shows(
         &mut browser,
-        &["-echo one", "+WORD=(a new secret)", "late on n1, n2\n\nadd the step\n\nrun the script once for \"1\"", "early on n1, n2\n\nremove the step"],
+        &[
+            "-echo one",
+            "+WORD=(a new secret)",
+            "late on n1, n2\n\nadd the step\n\nrun the script once for \"1\"",
+            "early on n1, n2\n\nremove the step",
+        ],
     );
     browser.open(&format!("{PAGE}/diff/app/1/3"));
     browser.await_text("main .notice", "app has no revision 3");

@@ -7,7 +7,6 @@ use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
-
 use stoker_model::digest::Hasher;
 use tar::EntryType;
 

@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use super::extract::Owner;
 use super::manifest::{Entry, Manifest};
 use crate::files::{Backup, Digests, Place, attributes};
-
 use crate::state::StateDir;
 
 /// Gives `None` also where a link of an ordinary user's is in the way.

@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use anyhow::Context;
 use etc_os_release::OsRelease;
-
 use stoker_model::facts::{Facts, ReportedFacts};
 use stoker_model::job::ABILITIES;
 use stoker_model::protocol::FromNode;

@@ -34,7 +34,10 @@ pub fn gather() -> nix::Result<(Vec<IpAddr>, BTreeMap<String, Interface>)> {
 
 /// Gives `None` for a loopback or link-local one, and for that of an interface which is down.
 fn ip_address(entry: &InterfaceAddress) -> Option<IpAddr> {
-    let address = entry.address.filter(|_| entry.flags.contains(InterfaceFlags::IFF_UP))?;
+    if !entry.flags.contains(InterfaceFlags::IFF_UP) {
+        return None;
+    }
+    let address = entry.address?;
     let v4 = address.as_sockaddr_in().map(|it| it.ip()).filter(|ip| !ip.is_link_local());
     let v6 = address.as_sockaddr_in6().map(|it| it.ip()).filter(|ip| !ip.is_unicast_link_local());
     v4.map(IpAddr::from).or(v6.map(IpAddr::from)).filter(|address| !address.is_loopback())

@@ -41,8 +41,8 @@ pub async fn changes(
             changes.extend(resource.describe(phase, inspecting, written).await);
         }
     }
-    for needed in job.prerequisites.iter().filter(|_| diff.impact.runs_script) {
-        if !needed.paths.iter().any(|path| Path::new(path).exists()) {
+    for needed in &job.prerequisites {
+        if diff.impact.runs_script && !needed.paths.iter().any(|path| Path::new(path).exists()) {
             changes.push(change(format!("warning: {}", needed.warning)));
         }
     }

@@ -1,7 +1,6 @@
 //! The ledger's record of one step, and of one unit. Every `_at` is a reading of the ledger's clock.
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};

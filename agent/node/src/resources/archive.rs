@@ -26,18 +26,12 @@ use crate::state::StateDir;
 #[derive(Clone)]
 pub enum Difference {
     NotUnpacked,
-    /// It is unpacked, and these paths are no longer as they were. It is empty if all are.
+    /// It is unpacked, and these paths are no longer as they were.
     Changed(Vec<PathBuf>),
 }
 
-impl Difference {
-    fn is_none(&self) -> bool {
-        matches!(self, Self::Changed(paths) if paths.is_empty())
-    }
-}
-
-/// For each of the step's archives.
-pub type Observed = Vec<Difference>;
+/// For each of the step's archives. `None` if its folder is as it should be.
+pub type Observed = Vec<Option<Difference>>;
 
 /// Off the main thread, since many files take long to hash.
 pub async fn observe(
@@ -51,7 +45,7 @@ pub async fn observe(
     for archive in step.archives.iter().cloned() {
         let held = ledger.steps.get(key).and_then(|record| record.archives.get(Path::new(&archive.path)));
         if held.is_none_or(|held| held.contents != [content_of(&archive)].into()) {
-            observed.push(Difference::NotUnpacked);
+            observed.push(Some(Difference::NotUnpacked));
             continue;
         }
         let ledger = ledger.clone();
@@ -59,28 +53,35 @@ pub async fn observe(
         let digests = digests.clone();
         let compare = move || compare(&archive, &ledger, &state, &mut digests.lock());
         // What cannot be read or looked up does not match: unpacking then gives the reason.
-        observed.push(tokio::task::spawn_blocking(compare).await?.unwrap_or(Difference::NotUnpacked));
+        observed.push(tokio::task::spawn_blocking(compare).await?.unwrap_or(Some(Difference::NotUnpacked)));
     }
     Ok(observed)
 }
 
-fn compare(archive: &Archive, ledger: &Ledger, state: &StateDir, digests: &mut Digests) -> anyhow::Result<Difference> {
+fn compare(
+    archive: &Archive,
+    ledger: &Ledger,
+    state: &StateDir,
+    digests: &mut Digests,
+) -> anyhow::Result<Option<Difference>> {
     let folder = Path::new(&archive.path);
     let (digest, strip) = content_of(archive);
     let manifest = Manifest::load(&digest, strip, state)?.context("it has no manifest")?;
     let due = folder_attributes(archive)?;
     let metadata = Place::find(folder, false)?.map(|place| place.metadata()).transpose()?.flatten();
     if !metadata.is_some_and(|metadata| metadata.is_dir() && files::attributes(&metadata) == due) {
-        return Ok(Difference::Changed(vec![folder.into()]));
+        return Ok(Some(Difference::Changed(vec![folder.into()])));
     }
     let owner = Owner { uid: due.uid, gid: due.gid };
-    Ok(Difference::Changed(archives::differences(folder, &manifest, owner, declared_in(folder, ledger), digests)))
+    let paths = archives::differences(folder, &manifest, owner, declared_in(folder, ledger), digests);
+    Ok((!paths.is_empty()).then_some(Difference::Changed(paths)))
 }
 
 pub fn drift(step: &Step, observed: Observed) -> Vec<String> {
     let changed = step.archives.iter().zip(observed).flat_map(|(archive, difference)| match difference {
-        Difference::NotUnpacked => vec![archive.path.clone().into()],
-        Difference::Changed(paths) => paths,
+        None => Vec::new(),
+        Some(Difference::NotUnpacked) => vec![archive.path.clone().into()],
+        Some(Difference::Changed(paths)) => paths,
     });
     changed.map(|path| describe_drift(path.display(), &path)).collect()
 }
@@ -123,7 +124,7 @@ impl Archives {
         for (position, (archive, difference)) in step.archives.iter().zip(observed).enumerate() {
             let path = PathBuf::from(&archive.path);
             let effect = Effect::of(difference.is_none(), record.archives.contains_key(&path));
-            if !difference.is_none() {
+            if let Some(difference) = difference {
                 impact.add_written(&path);
                 to_unpack.insert(position, difference);
             }
@@ -195,7 +196,8 @@ impl Resource for Archives {
                 }
             })
         };
-        let mut changes: Vec<_> = self.to_unpack.iter().filter(|_| phase == Phase::Configure).map(unpack).collect();
+        let mut changes: Vec<_> =
+            if phase == Phase::Configure { self.to_unpack.iter().map(unpack).collect() } else { Vec::new() };
         let release = |folder: &PathBuf| change(format!("remove what was unpacked into {}", folder.display()));
         changes.extend(self.released_in(phase, step).map(release));
         changes

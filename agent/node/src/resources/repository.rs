@@ -29,7 +29,10 @@ impl Resource for Repositories {
     }
 
     async fn apply(&self, phase: Phase, applying: &mut Applying) -> Result<(), Failure> {
-        for repository in applying.step.repositories.iter().filter(|_| phase == Phase::Fetch && self.refreshes) {
+        if phase != Phase::Fetch || !self.refreshes {
+            return Ok(());
+        }
+        for repository in &applying.step.repositories {
             applying.context.log.note(format_args!("reading the repository {}", repository.name));
             let read = run_manager(Manager::required()?.refresh_one(repository), applying.context).await;
             read.map_err(|failure| failure.context(&format!("cannot use the repository {}", repository.name)))?;
@@ -38,8 +41,10 @@ impl Resource for Repositories {
     }
 
     async fn describe(&self, phase: Phase, inspecting: &Inspecting, _: &Written) -> Vec<Change> {
-        let repositories =
-            inspecting.declared.step.repositories.iter().filter(|_| phase == Phase::Fetch && self.refreshes);
+        if phase != Phase::Fetch || !self.refreshes {
+            return Vec::new();
+        }
+        let repositories = inspecting.declared.step.repositories.iter();
         repositories.map(|repository| change(format!("read the repository {}", repository.name))).collect()
     }
 }

@@ -64,7 +64,9 @@ impl Sysctls {
         for key in &self.left {
             if !applying.ledger.is_name_shared(Kind::Sysctl, key, applying.key) {
                 // A key goes with its interface or its module.
-                if let Some(original) = applying.ledger.node.original_sysctls.get(key).filter(|_| path(key).exists()) {
+                if path(key).exists()
+                    && let Some(original) = applying.ledger.node.original_sysctls.get(key)
+                {
                     write(key, original).with_context(|| format!("cannot put back {}", Sysctl::dotted(key)))?;
                     applying.context.log.note(format_args!("set {} back to {original}", Sysctl::dotted(key)));
                 }

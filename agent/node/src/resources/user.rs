@@ -121,8 +121,10 @@ impl Resource for Users {
     }
 
     async fn describe(&self, phase: Phase, _: &Inspecting, _: &Written) -> Vec<Change> {
-        let changes = self.changes.iter().filter(|_| phase == Phase::Configure);
-        changes.filter_map(|(name, it)| it.describe(name, self.observed.get(name))).map(change).collect()
+        if phase != Phase::Configure {
+            return Vec::new();
+        }
+        self.changes.iter().filter_map(|(name, it)| it.describe(name, self.observed.get(name))).map(change).collect()
     }
 
     fn rehearse(&self, declared: &Declared, ledger: &mut Ledger) {
@@ -175,8 +177,10 @@ async fn fulfil(name: &str, wish: Wish<'_>, applying: &mut Applying<'_>) -> Resu
 
 /// The account's files still have that group's id. `useradd` would pick another.
 async fn restore_own_group(name: &str, record: &UserRecord, applying: &mut Applying<'_>) -> Result<(), Failure> {
-    let Some(gid) = record.deleted_gid.filter(|_| record.origin != Origin::Missing) else { return Ok(()) };
-    if matches!((Group::from_name(name), Group::from_gid(gid.into())), (Ok(None), Ok(None))) {
+    let Some(gid) = record.deleted_gid else { return Ok(()) };
+    if record.origin != Origin::Missing
+        && matches!((Group::from_name(name), Group::from_gid(gid.into())), (Ok(None), Ok(None)))
+    {
         applying
             .run_program("groupadd", ["groupadd", &format!("--gid={gid}"), "--", name].map(Into::into).into())
             .await?;

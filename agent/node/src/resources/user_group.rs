@@ -165,7 +165,9 @@ impl Resource for UserGroups {
 async fn make(name: &str, change: &GroupChange, applying: &mut Applying<'_>) -> Result<(), Failure> {
     let accounts = Accounts::read()?;
     // What somebody has changed since the step succeeded is drift, and no original.
-    if let Some(current) = accounts.group(name).filter(|_| applying.impact.is_due) {
+    if applying.impact.is_due
+        && let Some(current) = accounts.group(name)
+    {
         applying.ledger.node.original_groups.entry(name.into()).or_insert(current);
         applying.save()?;
     }

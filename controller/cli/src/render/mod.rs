@@ -140,7 +140,7 @@ async fn render_steps(
                     rendered => rendered.clone().map_err(worker::Failure::Problem)?,
                 };
                 outputs.push(rendered.work.is_some().then(|| stand_ins.clone()));
-                if let Some(Work::Apply(step)) = rendered.work.as_ref().filter(|_| is_target) {
+                if is_target && let Some(Work::Apply(step)) = rendered.work.as_ref() {
                     steps.push((node.name.clone(), step.clone()));
                 }
             }

@@ -23,7 +23,7 @@ use stoker_proto::MAX_MESSAGE;
 use tonic::{Code, Status};
 
 pub use self::audit::{Audit, Call, Entry, Refused};
-use self::rules::{Rule, Who};
+use self::rules::{Effect, Rule, Who};
 use super::MAX_UNAUTHENTICATED_MESSAGE;
 use super::authorities::Authorities;
 use super::engine::Engine;
@@ -57,7 +57,7 @@ pub async fn guard(State(guard): State<Guard>, request: Request, next: Next) -> 
     };
     let is_refusal = |status: &Status| match status.code() {
         Code::PermissionDenied | Code::Unauthenticated => true,
-        Code::InvalidArgument | Code::NotFound | Code::FailedPrecondition => rule.changes,
+        Code::InvalidArgument | Code::NotFound | Code::FailedPrecondition => rule.effect != Effect::Reads,
         _ => false,
     };
     if let Some(status) = status.filter(is_refusal) {
@@ -176,8 +176,7 @@ impl Guard {
             return Err(refused(call.access().refuse("this call is about the whole fleet")));
         }
         request.extensions_mut().insert(call);
-        // A change is short, and is held against the team as it is made. So one who revokes itself gets the answer.
-        if rule.changes && rule.target.is_some() {
+        if rule.effect == Effect::Changes {
             return Ok(next.run(request).await);
         }
         until(revoked, next.run(request).map(Ok).boxed()).await

@@ -18,13 +18,22 @@ pub enum Who {
     Operator(Role),
 }
 
+/// The audit has a call that asks for a change, whatever it is refused for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effect {
+    Reads,
+    /// The change is short, and is held against the team as it is made. So one who revokes itself gets the answer.
+    Changes,
+    /// The call is cut, as one that reads is, if its operator is revoked meanwhile.
+    ChangesUntilRevoked,
+}
+
 #[derive(Clone, Copy)]
 pub struct Rule {
     pub who: Who,
     /// For the audit, in the command line's words.
     pub action: &'static str,
-    /// It asks for a change, so the audit has it whatever it is refused for.
-    pub changes: bool,
+    pub effect: Effect,
     /// It is not for a confined operator.
     pub of_whole_fleet: bool,
     /// Says what an encoded request is about, and never a secret.
@@ -36,11 +45,15 @@ fn reads(role: Role, action: &'static str) -> Rule {
 }
 
 fn open_to(who: Who, action: &'static str) -> Rule {
-    Rule { who, action, changes: false, of_whole_fleet: false, target: None }
+    Rule { who, action, effect: Effect::Reads, of_whole_fleet: false, target: None }
 }
 
 fn changes(role: Role, action: &'static str) -> Rule {
-    Rule { changes: true, ..reads(role, action) }
+    Rule { effect: Effect::Changes, ..reads(role, action) }
+}
+
+fn changes_until_revoked(role: Role, action: &'static str) -> Rule {
+    Rule { effect: Effect::ChangesUntilRevoked, ..reads(role, action) }
 }
 
 macro_rules! on {
@@ -83,8 +96,8 @@ fn of_operator(method: &str) -> Option<Rule> {
         "Logs" => on!(reads(Viewer, "logs"), |request: LogsRequest| run(request.of.unwrap_or_default())),
         // Its `reveal` takes a deployer.
         "Outputs" => on!(reads(Viewer, "outputs"), |request: OutputsRequest| request.stack),
-        "Renew" => changes(Viewer, "renew"),
-        "SignIn" => changes(Viewer, "web"),
+        "Renew" => changes_until_revoked(Viewer, "renew"),
+        "SignIn" => changes_until_revoked(Viewer, "web"),
 
         // Only a deployer's plan asks the nodes.
         "Plan" => on!(reads(Planner, "plan"), |request: DeployRequest| request.name),
@@ -105,7 +118,7 @@ fn of_operator(method: &str) -> Option<Rule> {
         "Cancel" => on!(changes(Deployer, "cancel"), |request: RunSelector| run(request)),
         "Exec" => on!(changes(Deployer, "exec"), |request: ExecRequest| nodes(&request)),
         "ReadFile" => on!(reads(Deployer, "cp"), |request: ReadFileRequest| format!("{}:{}", request.node, request.path)),
-        "WriteFile" => changes(Deployer, "cp"),
+        "WriteFile" => changes_until_revoked(Deployer, "cp"),
         "ServiceLogs" => on!(reads(Deployer, "logs --service"), |request: ServiceLogsRequest| format!("{} {}", request.stack, request.service)),
         "ReplaceNode" => on!(changes(Deployer, "node replace"), |request: ReplaceRequest| request.node),
 
@@ -130,9 +143,9 @@ fn of_operator(method: &str) -> Option<Rule> {
         "TranslateProfile" => on!(reads(Admin, "feed translate"), |request: TranslateRequest| request.feed),
         "WatchProfiles" => on!(reads(Admin, "feed watch"), |request: WatchProfilesRequest| request.feed),
         "ShowAuthority" => reads(Admin, "authority status"),
-        "RotateAuthority" => on!(changes(Admin, "authority rotate"), |_request: Nothing| String::new()),
-        "RetireAuthority" => on!(changes(Admin, "authority retire"), |_request: RetireAuthorityRequest| String::new()),
-        "Backup" => changes(Admin, "backup"),
+        "RotateAuthority" => changes(Admin, "authority rotate"),
+        "RetireAuthority" => changes(Admin, "authority retire"),
+        "Backup" => changes_until_revoked(Admin, "backup"),
         _ => return None,
     })
 }

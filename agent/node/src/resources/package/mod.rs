@@ -11,7 +11,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Context;
 use async_trait::async_trait;
-
 use stoker_model::job::Job;
 use stoker_model::protocol::Change;
 use stoker_model::step::{Kind, Package, PackageState, Step};
@@ -89,8 +88,9 @@ impl Packages {
         let mut installer = Installer::new(&wanted, &step.packages, applying.job.allow_removal, variables.clone())?;
         let installation = if wanted.is_empty() { None } else { Some(installer.prepare(applying.context).await?) };
         // A package's own scripts may stop its service.
-        for (unit, status) in held.iter().filter(|_| !wanted.is_empty() || !unwanted.is_empty()) {
-            if status.running() && step.services.iter().any(|service| service.unit == *unit) {
+        let changes_packages = !wanted.is_empty() || !unwanted.is_empty();
+        for (unit, status) in held {
+            if changes_packages && status.running() && step.services.iter().any(|service| service.unit == *unit) {
                 applying.drain(unit).await?;
             }
         }
