@@ -20,6 +20,8 @@ refuse() {
 DATA=$(pg_conftool --short "$VERSION" main show data_directory)
 COPYING=$DATA.stoker-copying
 COPIED=$DATA.stoker-copied
+# Machines from one image share the identifier of their empty cluster. This random text is only in copies of the primary.
+MARK=$DATA/stoker-mark
 ACCOUNTS_DIGEST=/var/lib/postgresql/$VERSION/stoker-accounts.sha256
 
 as_postgres() {
@@ -95,9 +97,9 @@ guard_primary() {
     refuse "This node is a replica, and Stoker never promotes one. To make it the primary," \
       "stop the old primary, and then run here: pg_ctlcluster $VERSION main promote"
   fi
-  if [ "$(identifier "$DATA")" != "$KNOWN_IDENTIFIER" ]; then
+  if [ ! -e "$MARK" ] || [ "$(as_postgres cat "$MARK")" != "$KNOWN_MARK" ]; then
     refuse "This node does not have the data of the stack's earlier primary. Restore that data here, or make a replica the primary." \
-      "To go on with what this node has, deploy with --rerun STEP/cluster, where STEP is the step that uses the module."
+      "To go on with what this node has, deploy with --rerun and the name of the step that uses the module."
   fi
 }
 
@@ -171,6 +173,15 @@ case $1 in
     if [ "$ROLE" = primary ]; then
       [ -e "$DATA/global/pg_control" ] || refuse "The primary has no cluster in $DATA."
       identifier "$DATA"
+    fi
+    ;;
+  mark)
+    if [ "$ROLE" = primary ]; then
+      if [ ! -s "$MARK" ]; then
+        as_postgres tee "$MARK" </proc/sys/kernel/random/uuid >/dev/null
+        sync "$MARK" "$DATA"
+      fi
+      as_postgres cat "$MARK"
     fi
     ;;
   guard)

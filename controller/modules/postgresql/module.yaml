@@ -46,15 +46,17 @@ steps:
       /etc/stoker/postgresql/cluster.sh: {template: cluster.sh}
       /etc/stoker/postgresql/accounts.sql: {template: accounts.sql}
     env: {VERSION: "{{ params.version }}", ROLE: "{{ vars.role }}"}
-    run: sh /etc/stoker/postgresql/cluster.sh identify >"$STOKER_OUTPUTS/primary_identifier"
-    outputs: [primary_identifier]
+    run: |
+      sh /etc/stoker/postgresql/cluster.sh identify >"$STOKER_OUTPUTS/primary_identifier"
+      sh /etc/stoker/postgresql/cluster.sh mark >"$STOKER_OUTPUTS/primary_mark"
+    outputs: [primary_identifier, primary_mark]
 
   # The stack remembers its cluster, so that a node without the data cannot take the primary's place.
   cluster:
     once_per: "{{ params.version }}"
-    env: {PRIMARY_IDENTIFIER: &identifier "{{ steps.install.outputs.primary_identifier | join }}"}
-    run: printf %s "$PRIMARY_IDENTIFIER" >"$STOKER_OUTPUTS/identifier"
-    outputs: [identifier]
+    env: {MARK: "{{ steps.install.outputs.primary_mark | join }}"}
+    run: printf %s "$MARK" >"$STOKER_OUTPUTS/mark"
+    outputs: [mark]
 
   # No server is touched until the data on every node fits the node's role.
   guard:
@@ -62,8 +64,8 @@ steps:
       VERSION: "{{ params.version }}"
       ROLE: "{{ vars.role }}"
       PRIMARY: "{{ vars.primary.name }}"
-      PRIMARY_IDENTIFIER: *identifier
-      KNOWN_IDENTIFIER: "{{ steps.cluster.outputs.identifier[0] }}"
+      PRIMARY_IDENTIFIER: &identifier "{{ steps.install.outputs.primary_identifier | join }}"
+      KNOWN_MARK: "{{ steps.cluster.outputs.mark[0] }}"
     unless: sh /etc/stoker/postgresql/cluster.sh guard 2>/dev/null
     run: sh /etc/stoker/postgresql/cluster.sh guard
 

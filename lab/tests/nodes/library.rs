@@ -457,5 +457,5 @@ outputs: {host: '{{ steps.db.outputs.host[0] }}'}",
         lab.run("logs app").stdout.contains("does not have the data of the stack's earlier primary")
     });
     lab.run("outputs app").ok().says("10.77.0.11");
-    lab.run("deploy . --rerun db/cluster").ok().says("10.77.0.12");
+    lab.run("deploy . --rerun db").ok().says("10.77.0.12");
 }

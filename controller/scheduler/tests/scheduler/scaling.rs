@@ -168,15 +168,12 @@ fn a_quorum_takes_no_further_step_while_one_has_not_been_taken_by_all() {
 fn new_labels_move_a_node_and_a_dry_run_only_says_so() {
     let mut model = web(2, "");
     let said = ["s: w1 leaves the group web, and these steps are removed from it: serve"];
-    let set = [("role".into(), "none".into())].into();
-    let change = Relabelling {
-        node: "w1".parse().unwrap(),
-        set,
-        unset: Vec::new(),
-        allow_removal: false,
-        rehearsals: Default::default(),
-    };
-    let effects = model.bench.handle(Command::PreviewLabels(change));
+    let effects = crate::bench::rehearsed(|rehearsals| {
+        let set = [("role".into(), "none".into())].into();
+        let change =
+            Relabelling { node: "w1".parse().unwrap(), set, unset: Vec::new(), allow_removal: false, rehearsals };
+        model.bench.handle(Command::PreviewLabels(change))
+    });
     assert_eq!(effects.unwrap().lines, said);
     assert_eq!(model.live(10), [""; 0]);
     assert_eq!(model.bench.label("w1", "role", "none", false).unwrap(), said);
