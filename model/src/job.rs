@@ -87,7 +87,7 @@ pub struct Job {
     pub turn: Turn,
     /// The package manager may remove packages that conflict.
     pub allow_removal: bool,
-    /// It is of a rollback, which must get through. So it upgrades no `latest` package, and takes its `lines` back from other steps.
+    /// It is of a rollback, which must get through. So it upgrades no `latest` package, and takes its `lines` back from other stacks.
     pub goes_back: bool,
     pub handovers: Vec<Handover>,
     /// The units that the stack's other steps declare on the node. Given if the step has packages or installed units.

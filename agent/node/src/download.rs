@@ -22,10 +22,10 @@ const SILENCE: Duration = Duration::from_secs(30);
 const FRUITLESS_TRIES: u32 = 4;
 const BETWEEN_TRIES: Backoff = Backoff { initial: Duration::from_millis(500), max: Duration::from_secs(5) };
 
-enum Trouble {
+enum DownloadError {
     /// Another try may help.
-    Passing(anyhow::Error),
-    Lasting(anyhow::Error),
+    Transient(anyhow::Error),
+    Permanent(anyhow::Error),
 }
 
 /// It blocks. Afterwards `whole` has the content with the download's digest.
@@ -64,12 +64,12 @@ fn receive_all(agent: &ureq::Agent, uri: &Uri, part: &Path) -> anyhow::Result<()
     loop {
         match receive_rest(agent, uri, part) {
             Ok(()) => return Ok(()),
-            Err(Trouble::Lasting(error)) => {
+            Err(DownloadError::Permanent(error)) => {
                 // It may have filled the disk.
                 durable::found(fs::remove_file(part))?;
                 return Err(error);
             }
-            Err(Trouble::Passing(error)) => {
+            Err(DownloadError::Transient(error)) => {
                 fruitless = if length(part) > most { 0 } else { fruitless + 1 };
                 most = most.max(length(part));
                 if fruitless == FRUITLESS_TRIES {
@@ -81,14 +81,14 @@ fn receive_all(agent: &ureq::Agent, uri: &Uri, part: &Path) -> anyhow::Result<()
     }
 }
 
-fn receive_rest(agent: &ureq::Agent, uri: &Uri, part: &Path) -> Result<(), Trouble> {
-    let of_disk = |error: io::Error| Trouble::Lasting(anyhow!(error).context("cannot store it"));
+fn receive_rest(agent: &ureq::Agent, uri: &Uri, part: &Path) -> Result<(), DownloadError> {
+    let of_disk = |error: io::Error| DownloadError::Permanent(anyhow!(error).context("cannot store it"));
     let mut file = File::options().create(true).append(true).open(part).map_err(of_disk)?;
     let mut request = agent.get(uri);
     if let received @ 1.. = length(part) {
         request = request.header("Range", format!("bytes={received}-"));
     }
-    let answer = request.call().map_err(|error| Trouble::Passing(error.into()))?;
+    let answer = request.call().map_err(|error| DownloadError::Transient(error.into()))?;
     match answer.status() {
         StatusCode::PARTIAL_CONTENT => {}
         // The server cannot resume.
@@ -98,13 +98,13 @@ fn receive_rest(agent: &ureq::Agent, uri: &Uri, part: &Path) -> Result<(), Troub
         status => {
             let error = anyhow!("the server answered {status}");
             let may_pass = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
-            return Err(if may_pass { Trouble::Passing(error) } else { Trouble::Lasting(error) });
+            return Err(if may_pass { DownloadError::Transient(error) } else { DownloadError::Permanent(error) });
         }
     }
     let mut body = answer.into_body().into_reader();
     let mut buffer = vec![0; 256 << 10];
     loop {
-        match body.read(&mut buffer).map_err(|error| Trouble::Passing(error.into()))? {
+        match body.read(&mut buffer).map_err(|error| DownloadError::Transient(error.into()))? {
             0 => return Ok(()),
             count => file.write_all(&buffer[..count]).map_err(of_disk)?,
         }

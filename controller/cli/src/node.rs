@@ -13,13 +13,14 @@ pub async fn node(mut client: Client, command: arguments::Node, json: bool) -> O
     match command {
         arguments::Node::Add(options) => install::ssh::add(client, options, json).await,
         arguments::Node::Show { name } => show(client, &name, json).await,
-        arguments::Node::Label { name, labels, unset, yes, dry_run, allow_removal } => {
+        arguments::Node::Label { name, labels, unset, yes, dry_run, allow_removal, force } => {
             let request = LabelRequest {
                 node: name.to_string(),
                 set: fleet::labels(labels)?,
                 unset,
                 dry_run: true,
                 allow_removal,
+                force,
             };
             let Consequences { lines: effects, needs_allow_removal, .. } =
                 client.api.label_node(request.clone()).await?.into_inner();

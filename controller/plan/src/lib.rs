@@ -267,6 +267,11 @@ impl Plan {
         self.facts.contains(name) || self.facts.contains(ALL_FACTS)
     }
 
+    /// Whether one of the step's groups has `grow`.
+    pub fn is_quorum(&self, step: &StepPlan) -> bool {
+        step.groups.iter().any(|group| self.groups[*group].grow.is_some())
+    }
+
     /// Whether none of the step's groups has a `count` or `grow`, so that no member is one that the others cannot do without.
     pub fn is_elastic(&self, step: &StepPlan) -> bool {
         step.groups.iter().map(|group| &self.groups[*group]).all(|rule| rule.grow.is_none() && rule.count.is_none())

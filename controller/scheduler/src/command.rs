@@ -116,6 +116,8 @@ pub enum Command {
 
 #[derive(Clone)]
 pub struct Relabelling {
+    /// The labels change even if one of the node's stacks cannot be rendered afterwards.
+    pub force: bool,
     pub node: NodeName,
     pub set: Labels,
     pub unset: Vec<String>,

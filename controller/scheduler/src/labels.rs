@@ -80,7 +80,7 @@ fn outlook(change: &Relabelling, new: Labels, world: &mut World) -> Result<Outlo
     let old = world.fleet.enrolled(&change.node)?.record.labels.clone();
     let before = wanted_memberships(world);
     world.fleet.set_labels(&change.node, new);
-    let outlook = compare(&change.node, before, &change.rehearsals, world);
+    let outlook = compare(change, before, world);
     world.fleet.set_labels(&change.node, old);
     outlook
 }
@@ -93,9 +93,8 @@ fn wanted_memberships(world: &World) -> Vec<Membership> {
 
 /// `before` has the membership that each stack wanted while the node had its earlier labels.
 fn compare(
-    node: &NodeName,
+    Relabelling { node, force, rehearsals, .. }: &Relabelling,
     before: Vec<Membership>,
-    rehearsals: &Rehearsals,
     world: &World,
 ) -> Result<Outlook, Refusal> {
     let mut outlook = Outlook::default();
@@ -111,12 +110,11 @@ fn compare(
         let absent = match absent_steps(stack, &plan, &after, rehearsals, world)? {
             Ok(absent) => absent,
             // It would have no more automatic runs, so the node would keep its steps, and no other would heal.
-            Err(problem)
-                if stack.is_member(node) && !stack.is_paused() && stack.pacing.standing_refusal().is_none() =>
-            {
+            Err(problem) if stack.is_member(node) && !stack.is_paused() && !force => {
                 let name = &stack.record.name;
                 return Err(Refusal::NotNow(format!(
-                    "with these labels, {name} could not be rendered: {problem}; first deploy a {name} that can, or destroy it"
+                    "with these labels, {name} could not be rendered, and would have no automatic runs: {problem}; \
+                     change or destroy {name} first, or pass --force if a further change follows"
                 )));
             }
             // No run starts, so nothing is lost by a condition.

@@ -340,7 +340,6 @@ impl World {
         })
     }
 
-    /// The node's attempts that have no result yet.
     /// The nodes that have had a later run of the stack than the controller knows.
     fn nodes_ahead<'a>(&'a self, stack: &'a Stack) -> impl Iterator<Item = &'a NodeName> {
         let has_lost_run = |runs: &BTreeMap<String, i64>| {
@@ -350,6 +349,7 @@ impl World {
         stack.members.ahead().map(|(node, _)| node).chain(others)
     }
 
+    /// The node's attempts that have no result yet.
     fn open_attempts_on<'a>(&'a self, node: &'a NodeName) -> impl Iterator<Item = &'a AttemptKey> {
         let first = AttemptKey { node: node.clone(), run: [0; 6].into(), step: 0, number: 0 };
         self.open_attempts.range(first..).map(|(key, _)| key).take_while(move |key| key.node == *node)

@@ -119,7 +119,7 @@ impl Revisions {
             }
             _ => Declared::new(revision, &renderer).await?,
         };
-        self.fill_generated(name, current.as_ref(), &mut new, &request.rotate).await?;
+        self.fill_generated(call, name, current.as_ref(), &mut new, &request.rotate).await?;
         if let Some(current) = &current {
             refuse_other_stage(name, &current.revision.bundle, &new.revision.bundle)?;
             carry_params(current, &mut new, omitted)?;
@@ -244,6 +244,7 @@ impl Revisions {
     /// Gives each parameter with `generate` the value that it has had, or a new one.
     async fn fill_generated(
         &self,
+        call: &Call,
         name: &StackName,
         current: Option<&Declared>,
         new: &mut Declared,
@@ -263,11 +264,15 @@ impl Revisions {
         // A `once` script may have used the value that was made for another revision since the last `destroy`.
         let is_missing = |kept: &serde_json::Map<_, _>| lacking.iter().any(|(name, _)| !kept.contains_key(*name));
         if current.is_some() && is_missing(&kept) {
-            let numbers =
-                self.engine.look_at_stack(Default::default(), name.to_string(), Stack::revisions_since_destroy);
-            for number in numbers.await?.into_iter().rev() {
+            let access = call.access();
+            let look = move |stack: &Stack| stack.revisions_since_destroy(&access);
+            let renderer = self.renderer.for_operator(&call.operator.name);
+            for number in self.engine.look_at_stack(call.access(), name.to_string(), look).await?.into_iter().rev() {
                 let earlier = self.store.revision(name, number).await.map_err(internal)?;
-                kept = earlier.params.into_iter().chain(kept).collect();
+                let Declared { revision, params, .. } = Declared::new(earlier, &renderer).await?;
+                let was_generated =
+                    |name: &String| params.get(name).is_some_and(|param| param.generated_length.is_some());
+                kept = revision.params.into_iter().filter(|(name, _)| was_generated(name)).chain(kept).collect();
                 if !is_missing(&kept) {
                     break;
                 }

@@ -181,13 +181,19 @@ impl Runs {
     }
 
     pub async fn label(&self, call: &Call, request: LabelRequest) -> Result<Consequences, Status> {
-        let LabelRequest { node, set, unset, dry_run, allow_removal } = request;
+        let LabelRequest { node, set, unset, dry_run, allow_removal, force } = request;
         check_labels(&set)?;
         let detail = show_labels(&set) + &String::from_iter(unset.iter().map(|key| format!(" without {key}")));
         let node: NodeName = node.parse().map_err(invalid)?;
         let attempt = |rehearsals| {
-            let change =
-                Relabelling { node: node.clone(), set: set.clone(), unset: unset.clone(), allow_removal, rehearsals };
+            let change = Relabelling {
+                node: node.clone(),
+                set: set.clone(),
+                unset: unset.clone(),
+                allow_removal,
+                force,
+                rehearsals,
+            };
             self.engine.attempt(match dry_run {
                 true => Command::PreviewLabels(change).into(),
                 false => call.audited(detail.trim(), Command::Label(change)),

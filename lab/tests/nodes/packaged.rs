@@ -13,7 +13,7 @@ use crate::joining::{behind_proxy, restart, seed};
 use crate::library::{PROXY, proxied_repository};
 use crate::packages::{DNF_REPOSITORY, HOLD_LOCK};
 
-const SHELF: &str = "/usr/share/stoker/packages";
+const SERVED_PACKAGES: &str = "/usr/share/stoker/packages";
 const SERVICE: &str = "serve: {nodes: all, settle: 0s, services: {app: {exec: [sleep, infinity], env: {A: b}}}}";
 
 /// Once the packages are in it.
@@ -41,7 +41,7 @@ pub fn bare(machines: usize) -> Lab {
     let mut lab = Lab::unenrolled(0);
     (0..machines).for_each(|_| drop(lab.cluster.add_bare().unwrap()));
     for package in packages {
-        lab.cluster.controller.copy(&package, SHELF).unwrap();
+        lab.cluster.controller.copy(&package, SERVED_PACKAGES).unwrap();
     }
     lab
 }
@@ -319,7 +319,7 @@ fn a_step_upgrades_the_agent_once_and_neither_that_nor_its_removal_stops_a_servi
     let newer = lab.folder().join("newer");
     command::output(packer().assemble(&[Architecture::OWN], &newer).unwrap().args(["2", "agent"])).unwrap();
     for format in ["deb", "rpm"] {
-        lab.cluster.controller.copy(&package::find(&newer, "stoker-agent", format).unwrap(), SHELF).unwrap();
+        lab.cluster.controller.copy(&package::find(&newer, "stoker-agent", format).unwrap(), SERVED_PACKAGES).unwrap();
     }
     lab.run("deploy .").ok();
     assert_eq!(

@@ -342,4 +342,10 @@ fn a_generated_secret_outlasts_a_revision_without_it_and_not_a_destroy() {
     assert_eq!(key_after([without, with]), first);
     lab.run("destroy app --yes").ok();
     assert_ne!(key_after([without, with]), first);
+
+    lab.run("destroy app --yes").ok();
+    let given = with.replace("generate: true", "description: by hand");
+    lab.stack(&given);
+    lab.run("deploy . -p key=given-by-hand").ok();
+    assert_ne!(key_after([without, with]), "given-by-hand");
 }

@@ -24,6 +24,12 @@ pub struct LineRule {
 }
 
 impl LineRule {
+    /// Whether it would delete this line from a file.
+    pub fn deletes(&self, line: &str) -> bool {
+        let matches = || regex_lite::Regex::new(&self.pattern).is_ok_and(|pattern| pattern.is_match(line));
+        self.line.as_deref() != Some(line) && !self.pattern.is_empty() && matches()
+    }
+
     /// Tells it from the file's other rules, and stays the same when only its line changes.
     pub fn id(&self) -> &str {
         if self.pattern.is_empty() { self.line.as_deref().unwrap_or_default() } else { &self.pattern }

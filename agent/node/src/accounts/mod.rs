@@ -7,4 +7,4 @@ mod rules;
 
 pub use self::commands::{create_user, modify_user};
 pub use self::database::Accounts;
-pub use self::rules::{UserChange, Wish};
+pub use self::rules::{DesiredUser, UserChange};

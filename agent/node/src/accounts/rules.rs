@@ -15,7 +15,7 @@ const NO_PASSWORD: &str = "*";
 
 /// What a step wants of an account.
 #[derive(Clone, Copy)]
-pub enum Wish<'a> {
+pub enum DesiredUser<'a> {
     Declared(&'a User),
     /// The account has left the step.
     Released,
@@ -61,8 +61,8 @@ fn defaults(is_system: bool) -> Settings {
     settings.map(|(setting, value)| (setting, value.into())).collect()
 }
 
-impl Wish<'_> {
-    /// The settings that Stoker holds while the wish stands.
+impl DesiredUser<'_> {
+    /// The settings that Stoker holds while this is desired.
     fn held(self, record: &UserRecord) -> Settings {
         match self {
             Self::Declared(user) => declared(user),
@@ -119,7 +119,7 @@ impl Wish<'_> {
         if due.is_empty() { UserChange::None } else { UserChange::Modify(due) }
     }
 
-    /// Once the account is as wished. Gives the record that the ledger must keep, if any.
+    /// Once the account is as desired. Gives the record that the ledger must keep, if any.
     pub fn fulfilled(self, mut record: UserRecord) -> Option<UserRecord> {
         match self {
             Self::Declared(user) if user.absent => return Some(record),
@@ -200,9 +200,9 @@ mod tests {
             defaults(false).into_iter().chain([(Setting::Expiry, String::new())]).collect()
         }
 
-        fn apply(&mut self, wish: Wish) {
+        fn apply(&mut self, desired: DesiredUser) {
             let mut record = self.record.take().unwrap_or_default();
-            match wish.change(self.account.as_ref(), &mut record) {
+            match desired.change(self.account.as_ref(), &mut record) {
                 UserChange::None => {}
                 UserChange::Create(settings) => {
                     self.account = Some(Self::blank().into_iter().chain(settings).collect())
@@ -210,8 +210,8 @@ mod tests {
                 UserChange::Modify(settings) => self.account.as_mut().unwrap().extend(settings),
                 UserChange::Delete => self.account = None,
             }
-            self.record = wish.fulfilled(record);
-            let again = wish.change(self.account.as_ref(), &mut self.record.clone().unwrap_or_default());
+            self.record = desired.fulfilled(record);
+            let again = desired.change(self.account.as_ref(), &mut self.record.clone().unwrap_or_default());
             assert_eq!(again, UserChange::None);
         }
 
@@ -227,12 +227,12 @@ mod tests {
     #[test]
     fn an_account_that_stoker_made_is_locked_when_it_leaves_and_comes_back_with_its_own_password() {
         let mut node = Node::default();
-        node.apply(Wish::Declared(&admin()));
+        node.apply(DesiredUser::Declared(&admin()));
         node.account.as_mut().unwrap().insert(Setting::Password, "chosen".into());
-        node.apply(Wish::Released);
+        node.apply(DesiredUser::Released);
         let settings = [Setting::Password, Setting::Expiry, Setting::Keys, Setting::Groups];
         assert_eq!(settings.map(|setting| node.has(setting)), ["!", "1", "", ""]);
-        node.apply(Wish::Declared(&admin()));
+        node.apply(DesiredUser::Declared(&admin()));
         assert_eq!(settings.map(|setting| node.has(setting)), ["chosen", "", "key\n", "sudo"]);
     }
 
@@ -240,18 +240,18 @@ mod tests {
     fn an_account_that_was_added_while_it_was_declared_absent_does_not_come_back() {
         let absent = User { absent: true, ..User::default() };
         let mut node = Node::default();
-        node.apply(Wish::Declared(&absent));
+        node.apply(DesiredUser::Declared(&absent));
         node.account = Some(Node::blank());
-        node.apply(Wish::Declared(&absent));
-        node.apply(Wish::Released);
+        node.apply(DesiredUser::Declared(&absent));
+        node.apply(DesiredUser::Released);
         assert_eq!(node.account, None);
     }
 
     #[test]
     fn a_setting_that_is_no_longer_declared_goes_back() {
         let mut node = Node::default();
-        node.apply(Wish::Declared(&admin()));
-        node.apply(Wish::Declared(&User::default()));
+        node.apply(DesiredUser::Declared(&admin()));
+        node.apply(DesiredUser::Declared(&User::default()));
         assert_eq!([node.has(Setting::Groups), node.has(Setting::Keys)], ["", ""]);
     }
 
@@ -259,10 +259,10 @@ mod tests {
     fn an_account_that_was_there_gets_its_settings_back_even_after_its_deletion() {
         let mut node = Node::with(&[(Setting::Groups, "adm"), (Setting::Keys, "theirs\n"), (Setting::Uid, "7")]);
         let before = node.account.clone();
-        for wishes in [vec![admin()], vec![admin(), User { absent: true, ..User::default() }]] {
-            wishes.iter().for_each(|user| node.apply(Wish::Declared(user)));
+        for desired_users in [vec![admin()], vec![admin(), User { absent: true, ..User::default() }]] {
+            desired_users.iter().for_each(|user| node.apply(DesiredUser::Declared(user)));
             assert_ne!(node.account, before);
-            node.apply(Wish::Released);
+            node.apply(DesiredUser::Released);
             assert_eq!((&node.account, &node.record), (&before, &None));
         }
     }

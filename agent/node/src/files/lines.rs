@@ -159,16 +159,12 @@ pub fn edit(path: &Path, content: &[u8], rules: &[LineRule], held: &[&LineRecord
     Ok(Edit { content, records })
 }
 
-/// Whether a rule would delete the line of another step's rule, or the other way round. A rule with the same id is one
-/// that moves between the steps.
+/// Whether a rule would delete the line of another step's rule, or the other way round.
 pub fn conflicts(rule: &LineRule, theirs: &LineRecord) -> bool {
-    let matches =
-        |pattern: &str, line: &str| !pattern.is_empty() && Regex::new(pattern).is_ok_and(|it| it.is_match(line));
-    let deletes_theirs = theirs.own.iter().any(|line| rule.line.as_ref() != Some(line) && matches(&rule.pattern, line));
     // Their id is a pattern unless it is their line.
-    let they_delete =
-        |line: &String| !theirs.own.contains(line) && !theirs.own.contains(&theirs.rule) && matches(&theirs.rule, line);
-    rule.id() != theirs.rule && (deletes_theirs || rule.line.as_ref().is_some_and(they_delete))
+    let pattern = if theirs.own.contains(&theirs.rule) { String::new() } else { theirs.rule.clone() };
+    let their_rule = LineRule { pattern, line: theirs.own.first().cloned() };
+    theirs.own.iter().any(|line| rule.deletes(line)) || rule.line.as_ref().is_some_and(|line| their_rule.deletes(line))
 }
 
 /// The record of a rule that has applied before. If the rule has turned from a line to none, what that line had

@@ -49,11 +49,13 @@ pub struct Reboot {
 }
 
 impl Entry {
-    pub(super) fn new(disk: Arc<dyn Disk>, shelves: &[StateDir; 2], id: &AttemptId) -> Self {
+    pub(super) fn new(disk: Arc<dyn Disk>, state_dirs: &[StateDir; 2], id: &AttemptId) -> Self {
         let name = id.to_string();
-        let place =
-            |shelf: &StateDir| Place { folder: shelf.attempts().join(&name), settled: shelf.settled().join(&name) };
-        Self { disk, places: shelves.each_ref().map(place) }
+        let place = |state_dir: &StateDir| Place {
+            folder: state_dir.attempts().join(&name),
+            settled: state_dir.settled().join(&name),
+        };
+        Self { disk, places: state_dirs.each_ref().map(place) }
     }
 
     pub fn folder(&self) -> &Path {

@@ -40,7 +40,7 @@ const SETTLED_KEPT: usize = 1000;
 pub struct Journal {
     disk: Arc<dyn Disk>,
     /// The state folder, and then its stand-in in memory.
-    shelves: [StateDir; 2],
+    state_dirs: [StateDir; 2],
 }
 
 impl Journal {
@@ -48,19 +48,19 @@ impl Journal {
         Self::on(Arc::new(Local), [state.clone(), state.in_memory()])
     }
 
-    pub fn on(disk: Arc<dyn Disk>, shelves: [StateDir; 2]) -> Self {
-        Self { disk, shelves }
+    pub fn on(disk: Arc<dyn Disk>, state_dirs: [StateDir; 2]) -> Self {
+        Self { disk, state_dirs }
     }
 
     pub fn entry(&self, id: &AttemptId) -> Entry {
-        Entry::new(self.disk.clone(), &self.shelves, id)
+        Entry::new(self.disk.clone(), &self.state_dirs, id)
     }
 
     /// The attempts that have not been acknowledged.
     pub fn held(&self) -> io::Result<BTreeSet<AttemptId>> {
         let mut held = BTreeSet::new();
-        for shelf in &self.shelves {
-            held.extend(self.list(shelf.attempts())?.iter().flat_map(|name| name.parse()));
+        for state_dir in &self.state_dirs {
+            held.extend(self.list(state_dir.attempts())?.iter().flat_map(|name| name.parse()));
         }
         Ok(held)
     }
@@ -68,10 +68,10 @@ impl Journal {
     /// Drops an acknowledged attempt's job and log, and the oldest results.
     pub fn settle(&self, id: &AttemptId) -> io::Result<()> {
         self.entry(id).settle()?;
-        for shelf in &self.shelves {
-            let results = self.list(shelf.settled())?;
+        for state_dir in &self.state_dirs {
+            let results = self.list(state_dir.settled())?;
             for name in &results[..results.len().saturating_sub(SETTLED_KEPT)] {
-                self.disk.remove(&shelf.settled().join(name))?;
+                self.disk.remove(&state_dir.settled().join(name))?;
             }
         }
         Ok(())

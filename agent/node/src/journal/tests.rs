@@ -8,8 +8,8 @@ use super::*;
 
 fn journal() -> (tempfile::TempDir, Journal, AttemptId) {
     let folder = tempfile::tempdir().unwrap();
-    let shelves = ["state", "memory"].map(|name| StateDir::new(folder.path().join(name)));
-    (folder, Journal::on(Arc::new(Local), shelves), "0123456789ab-0-1".parse().unwrap())
+    let state_dirs = ["state", "memory"].map(|name| StateDir::new(folder.path().join(name)));
+    (folder, Journal::on(Arc::new(Local), state_dirs), "0123456789ab-0-1".parse().unwrap())
 }
 
 /// The stored log of an attempt that prints these pieces.
@@ -56,7 +56,7 @@ fn an_attempt_without_a_result_is_not_settled() {
 #[test]
 fn only_so_many_results_are_kept() {
     let (_folder, journal, id) = journal();
-    let settled = journal.shelves[0].settled();
+    let settled = journal.state_dirs[0].settled();
     fs::create_dir_all(&settled).unwrap();
     for step in 0..SETTLED_KEPT + 5 {
         let old = fs::File::create(settled.join(format!("old-{step}-1"))).unwrap();

@@ -6,7 +6,7 @@ use anyhow::bail;
 use stoker_model::step::Package;
 
 use super::pins::Pins;
-use super::{Manager, Transaction};
+use super::{Answer, Manager, Transaction};
 use crate::proxy;
 
 const UNATTENDED: [(&str, &str); 4] = [
@@ -71,7 +71,7 @@ impl Installation {
 
     async fn rehearse_apt(&mut self) -> anyhow::Result<Transaction> {
         loop {
-            let (succeeded, printed) = self.ask("--simulate").await?;
+            let Answer { succeeded, printed } = self.ask("--simulate").await?;
             if succeeded {
                 return Ok(Transaction::from_apt(&printed));
             }
@@ -86,12 +86,12 @@ impl Installation {
     /// dnf's exit status says nothing, as it fails whenever it is told no. It works from its cache, so that a plan
     /// fetches nothing.
     async fn rehearse_dnf(&self) -> anyhow::Result<Transaction> {
-        let (_, plain) = self.ask("--assumeno --cacheonly").await?;
+        let plain = self.ask("--assumeno --cacheonly").await?.printed;
         if plain.contains("Transaction Summary") || plain.contains("Nothing to do") {
             return Ok(Transaction::from_dnf(&plain));
         }
         // dnf gives up at a conflict, unless it may erase.
-        let (_, erasing) = self.ask("--assumeno --cacheonly --allowerasing").await?;
+        let erasing = self.ask("--assumeno --cacheonly --allowerasing").await?.printed;
         let transaction = Transaction::from_dnf(&erasing);
         if transaction.remove.is_empty() {
             let complaints: Vec<_> =
@@ -101,7 +101,7 @@ impl Installation {
         Ok(transaction)
     }
 
-    async fn ask(&self, options: &str) -> anyhow::Result<(bool, String)> {
+    async fn ask(&self, options: &str) -> anyhow::Result<Answer> {
         super::ask(self.manager, &self.arguments(options)).await
     }
 }

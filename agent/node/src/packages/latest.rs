@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use stoker_model::step::{Package, PackageState};
 
-use super::{Manager, ask, words};
+use super::{Answer, Manager, ask, words};
 
 /// For refreshing the lists, with any wait for another process that is doing so.
 const REFRESH_LIMIT: Duration = Duration::from_secs(5 * 60);
@@ -27,7 +27,7 @@ pub async fn resolve_latest(packages: &[Package]) -> anyhow::Result<Vec<Package>
 
 async fn refresh(manager: Manager) -> anyhow::Result<()> {
     loop {
-        let (succeeded, printed) = ask(manager, &manager.refresh()).await?;
+        let Answer { succeeded, printed } = ask(manager, &manager.refresh()).await?;
         if succeeded || !printed.contains("Could not get lock") {
             let first_error = printed.lines().find_map(|line| line.strip_prefix("E: ")).or(printed.lines().last());
             ensure!(succeeded, "{}", first_error.unwrap_or_default());
@@ -44,7 +44,7 @@ async fn upgrade_of(name: &str, manager: Manager) -> anyhow::Result<Option<Strin
             "dnf repoquery --quiet --cacheonly --upgrades --latest-limit=1 --queryformat=Candidate:%{evr}\\n"
         }
     };
-    let (succeeded, printed) = ask(manager, &[words(question), vec![name.into()]].concat()).await?;
+    let Answer { succeeded, printed } = ask(manager, &[words(question), vec![name.into()]].concat()).await?;
     ensure!(succeeded, "cannot look up the latest version of {name}: {}", printed.trim());
     let field = |name: &str| printed.lines().find_map(|line| line.trim().strip_prefix(name)).map(str::trim);
     let installed = field("Installed:");

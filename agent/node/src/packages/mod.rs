@@ -78,12 +78,19 @@ pub fn words(command: &str) -> Vec<String> {
     command.split_whitespace().map(Into::into).collect()
 }
 
-/// Runs one of the manager's programs, for what it says. Gives whether it succeeded, and all that it printed.
-async fn ask(manager: Manager, arguments: &[String]) -> anyhow::Result<(bool, String)> {
+struct Answer {
+    succeeded: bool,
+    /// On both of its streams.
+    printed: String,
+}
+
+/// Runs one of the manager's programs, for what it says.
+async fn ask(manager: Manager, arguments: &[String]) -> anyhow::Result<Answer> {
     let mut command = Command::new(&arguments[0]);
     command.args(&arguments[1..]).envs(environment(manager)?).stdin(Stdio::null()).kill_on_drop(true);
     let output = command.output().await.with_context(|| format!("cannot run {}", arguments[0]))?;
-    Ok((output.status.success(), String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into()))
+    let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into();
+    Ok(Answer { succeeded: output.status.success(), printed })
 }
 
 pub fn list(packages: &[Package]) -> String {

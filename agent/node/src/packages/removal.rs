@@ -25,7 +25,7 @@ impl Removal {
             Manager::Apt => ("--simulate", "--yes", Transaction::from_apt),
             Manager::Dnf => ("--assumeno", "--assumeyes", Transaction::from_dnf),
         };
-        let (_, printed) = ask(manager, &with(rehearse)).await?;
+        let printed = ask(manager, &with(rehearse)).await?.printed;
         let transaction = read(&printed);
         let complaint = printed.lines().rfind(|line| !line.trim().is_empty()).unwrap_or_default();
         ensure!(!transaction.remove.is_empty(), "{} cannot remove the packages: {complaint}", manager.name());

@@ -158,9 +158,10 @@ async fn apply_to(path: &Path, applying: &mut Applying<'_>) -> Result<(), Failur
     Ok(())
 }
 
-/// Two rules that undo each other would both succeed, and leave one of the lines missing.
+/// Two rules that undo each other would both succeed, and leave one of the lines missing. The controller compares
+/// a stack's own rules, since only it knows which of them stay.
 fn refuse_conflicts(path: &Path, key: &StepKey, step: &Step, ledger: &Ledger) -> anyhow::Result<()> {
-    for (other, record) in ledger.steps.iter().filter(|(other, _)| *other != key) {
+    for (other, record) in ledger.steps.iter().filter(|(other, _)| other.stack() != key.stack()) {
         for theirs in record.lines.iter().filter(|theirs| theirs.path == path) {
             if let Some(rule) = rules(path, step).iter().find(|rule| lines::conflicts(rule, theirs)) {
                 anyhow::bail!(

@@ -15,7 +15,7 @@ use super::applying::Applying;
 use super::declared::Declared;
 use super::impact::{Comparison, Effect, Impact};
 use super::interface::{Inspecting, Phase, Resource, change};
-use crate::accounts::{self, Accounts, UserChange, Wish, keys};
+use crate::accounts::{self, Accounts, DesiredUser, UserChange, keys};
 use crate::attempt::Failure;
 use crate::files::{self, Place, Properties, Written};
 use crate::ledger::{Attributes, InputKey, Ledger, Origin, Setting, Settings, StepKey, UserRecord};
@@ -27,12 +27,12 @@ const NO_HOME: &str = "/nonexistent";
 pub type Observed = BTreeMap<String, Settings>;
 
 pub fn observe(key: &StepKey, step: &Step, ledger: &Ledger) -> anyhow::Result<Observed> {
-    let wishes = wishes(key, step, ledger);
-    if wishes.is_empty() {
+    let desired_users = desired_users(key, step, ledger);
+    if desired_users.is_empty() {
         return Ok(Observed::new());
     }
     let accounts = Accounts::read()?;
-    Ok(wishes.into_iter().filter_map(|(name, _)| Some((name.clone(), accounts.user(&name)?))).collect())
+    Ok(desired_users.into_iter().filter_map(|(name, _)| Some((name.clone(), accounts.user(&name)?))).collect())
 }
 
 pub fn drift(key: &StepKey, step: &Step, ledger: &Ledger) -> anyhow::Result<Vec<String>> {
@@ -45,20 +45,21 @@ pub fn drift(key: &StepKey, step: &Step, ledger: &Ledger) -> anyhow::Result<Vec<
 }
 
 /// Those that have left come first, since they may free an id.
-fn wishes<'a>(key: &StepKey, step: &'a Step, ledger: &Ledger) -> Vec<(String, Wish<'a>)> {
+fn desired_users<'a>(key: &StepKey, step: &'a Step, ledger: &Ledger) -> Vec<(String, DesiredUser<'a>)> {
     let names = step.users.iter().map(|user| &user.name);
     let left = ledger.steps.get(key).map(|record| record.names_that_left(Kind::User, names)).unwrap_or_default();
     let released = left.into_iter().filter(|name| !ledger.is_name_shared(Kind::User, name, key));
-    let declared = step.users.iter().map(|user| (user.name.clone(), Wish::Declared(user)));
-    released.map(|name| (name, Wish::Released)).chain(declared).collect()
+    let declared = step.users.iter().map(|user| (user.name.clone(), DesiredUser::Declared(user)));
+    released.map(|name| (name, DesiredUser::Released)).chain(declared).collect()
 }
 
 fn changes(key: &StepKey, step: &Step, ledger: &Ledger, observed: &Observed) -> Vec<(String, UserChange)> {
-    let change = |(name, wish): (String, Wish)| {
-        let change = wish.change(observed.get(&name), &mut ledger.node.users.get(&name).cloned().unwrap_or_default());
+    let change = |(name, desired): (String, DesiredUser)| {
+        let change =
+            desired.change(observed.get(&name), &mut ledger.node.users.get(&name).cloned().unwrap_or_default());
         (name, change)
     };
-    wishes(key, step, ledger).into_iter().map(change).filter(|(_, change)| *change != UserChange::None).collect()
+    desired_users(key, step, ledger).into_iter().map(change).filter(|(_, change)| *change != UserChange::None).collect()
 }
 
 pub struct Users {
@@ -112,8 +113,8 @@ impl Resource for Users {
         if phase != Phase::Configure {
             return Ok(());
         }
-        for (name, wish) in wishes(applying.key, applying.step, &applying.ledger) {
-            let fulfilled = fulfil(&name, wish, applying).await;
+        for (name, desired) in desired_users(applying.key, applying.step, &applying.ledger) {
+            let fulfilled = fulfil(&name, desired, applying).await;
             fulfilled.map_err(|failure| failure.context(&format!("cannot change the user {name}")))?;
         }
         self.left.iter().for_each(|name| applying.record().drop_name(Kind::User, name));
@@ -133,12 +134,12 @@ impl Resource for Users {
 }
 
 /// It takes up to two changes: a new account, or one with a new home, gets its password and keys in the second.
-async fn fulfil(name: &str, wish: Wish<'_>, applying: &mut Applying<'_>) -> Result<(), Failure> {
+async fn fulfil(name: &str, desired: DesiredUser<'_>, applying: &mut Applying<'_>) -> Result<(), Failure> {
     let mut record = applying.ledger.node.users.get(name).cloned().unwrap_or_default();
     for round in 0.. {
         let accounts = Accounts::read()?;
         let current = accounts.user(name);
-        let change = wish.change(current.as_ref(), &mut record);
+        let change = desired.change(current.as_ref(), &mut record);
         let Some(description) = change.describe(name, current.as_ref()) else { break };
         match round {
             0 => applying.context.log.note(&description),
@@ -154,7 +155,7 @@ async fn fulfil(name: &str, wish: Wish<'_>, applying: &mut Applying<'_>) -> Resu
             UserChange::Create(settings) => {
                 accounts.refuse_foreign_user(name)?;
                 restore_own_group(name, &record, applying).await?;
-                let is_system = !matches!(wish, Wish::Declared(User { system: false, .. }));
+                let is_system = !matches!(desired, DesiredUser::Declared(User { system: false, .. }));
                 applying.run_program("useradd", accounts::create_user(name, &settings, is_system)?).await?;
                 make_home(name)?;
                 set_credentials(name, &settings, applying)?;
@@ -168,7 +169,7 @@ async fn fulfil(name: &str, wish: Wish<'_>, applying: &mut Applying<'_>) -> Resu
             UserChange::None => {}
         }
     }
-    match wish.fulfilled(record) {
+    match desired.fulfilled(record) {
         Some(record) => applying.ledger.node.users.insert(name.into(), record),
         None => applying.ledger.node.users.remove(name),
     };

@@ -47,6 +47,9 @@ pub enum Node {
         /// Allow a change that runs an `undo`, drops a `once` step, or empties a group
         #[arg(long)]
         allow_removal: bool,
+        /// Change the labels even if one of the node's stacks cannot be rendered afterwards, as when a second change follows
+        #[arg(long)]
+        force: bool,
     },
     /// Take a node out of service, for maintenance
     ///

@@ -10,7 +10,7 @@ use super::coverage::{self, Absence};
 use super::guard::{self, Destination, Loss};
 use super::layout::{Fate, Layout};
 use super::once_per::{self, Need};
-use super::{drained, limit};
+use super::{drained, limit, lines};
 use crate::World;
 use crate::effects::Refusal;
 use crate::fleet::Node;
@@ -122,6 +122,9 @@ pub(crate) fn arrange(
         objection = objection.or(obstacle.map(Refusal::NotNow));
     }
     if policy.is_release && policy.applies == Applies::Revision {
+        if let Some(conflict) = lines::conflict(&layout) {
+            return Err(Refusal::Invalid(conflict));
+        }
         let obstacle = || drained::obstacle(&layout, record, stack?, &world.fleet).map(Refusal::NotNow);
         objection = objection.or_else(obstacle);
     }

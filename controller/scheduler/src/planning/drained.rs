@@ -12,14 +12,20 @@ use crate::fleet::Fleet;
 use crate::records::{Limit, RunRecord};
 use crate::stack::Stack;
 
-/// Says why no further node of the step can be taken down, if the drained nodes beside `node` fill its batch.
-pub(crate) fn full_batch(stack: &Stack, id: &str, batch: Amount, node: &NodeName, fleet: &Fleet) -> Option<String> {
-    let placement = stack.placements.get(node, id)?;
-    let has_step = |node: &&NodeName| stack.placements.get(node, id).is_some_and(|it| stack.is_meant_to_run(node, it));
-    let batch = batch.of(stack.placements.nodes().filter(has_step).count()).max(1);
+/// Says why no further node of the step can be taken down, if the drained nodes beside `node` fill its batch. `nodes` are
+/// those that the step is for.
+pub(crate) fn full_batch(
+    stack: &Stack,
+    id: &str,
+    batch: Amount,
+    nodes: &[&NodeName],
+    node: &NodeName,
+    fleet: &Fleet,
+) -> Option<String> {
+    let step = format!("the step {} of the stack {}", stack.placements.get(node, id)?.name, stack.record.name);
+    let batch = batch.of(nodes.len()).max(1);
     let drained =
-        Vec::from_iter(fleet.drained().iter().filter(has_step).filter(|other| *other != node).map(|other| &**other));
-    let step = format!("the step {} of the stack {}", placement.name, stack.record.name);
+        Vec::from_iter(nodes.iter().filter(|other| **other != node && fleet.is_drained(other)).map(|other| &***other));
     (drained.len() >= batch).then(|| full_batch_message(&step, batch, drained))
 }
 
@@ -65,7 +71,9 @@ pub(crate) fn obstacle(layout: &Layout, record: &RunRecord, stack: &Stack, fleet
                 }
             }
         }
-        let cause = disrupted.and_then(|node| full_batch(stack, &run_step.id, run_step.rollout.batch, node, fleet));
+        let nodes = Vec::from_iter(run_step.targets.iter().filter(|target| !target.absent).map(|target| &target.node));
+        let cause =
+            disrupted.and_then(|node| full_batch(stack, &run_step.id, run_step.rollout.batch, &nodes, node, fleet));
         if cause.is_some() {
             return cause;
         }

@@ -98,7 +98,7 @@ impl Run {
         let is_left_out = |node: &NodeName| {
             let is_in_use = world.disruptions.has(node) || self.lanes.get(node).is_some_and(|lane| lane.touched);
             match world.fleet.is_drained(node) {
-                true => is_elastic && self.policy.goes_back,
+                true => self.policy.goes_back && !stack.is_quorum(&step.id),
                 false => skips_offline && !is_in_use && world.fleet.is_unreachable(node, world.now),
             }
         };

@@ -39,7 +39,11 @@ impl Runs {
             let stack = world.stack(name)?;
             for step in to_stop(stack, node, world) {
                 let batch = stack.rollout_of(&step.id).batch;
-                if let Some(cause) = drained::full_batch(stack, &step.id, batch, node, &world.fleet) {
+                let has_step = |node: &&NodeName| {
+                    stack.placements.get(node, &step.id).is_some_and(|it| stack.is_meant_to_run(node, it))
+                };
+                let nodes = Vec::from_iter(stack.placements.nodes().filter(has_step));
+                if let Some(cause) = drained::full_batch(stack, &step.id, batch, &nodes, node, &world.fleet) {
                     return Err(Refusal::NotNow(cause));
                 }
             }
@@ -250,8 +254,9 @@ fn to_restart(
             && !world.fleet.is_drained(node)
     };
     // The node would hold the new files to the checks of the old ones.
-    if let Some((node, _, placement)) =
-        serving.iter().copied().filter(is_picked).find(|(.., it)| !it.state.has_succeeded())
+    if stack.is_paused()
+        && let Some((node, _, placement)) =
+            serving.iter().copied().filter(is_picked).find(|(.., it)| !it.state.has_succeeded())
     {
         return Err(Refusal::NotNow(format!(
             "the step {} has not succeeded on {node}; deploy or roll back first",

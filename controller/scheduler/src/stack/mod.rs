@@ -128,6 +128,11 @@ impl Stack {
         self.current_step(id).is_none_or(|(plan, step)| plan.is_elastic(step))
     }
 
+    /// Whether one of the step's groups has `grow`.
+    pub(crate) fn is_quorum(&self, id: &str) -> bool {
+        self.current_step(id).is_some_and(|(plan, step)| plan.is_quorum(step))
+    }
+
     fn current_step(&self, id: &str) -> Option<(&Plan, &StepPlan)> {
         let plan = self.current_plan()?;
         let step = plan.steps.iter().find(|step| self.record.ids.get(&step.name).is_some_and(|known| known == id))?;

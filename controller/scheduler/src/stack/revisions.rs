@@ -4,10 +4,10 @@ use stoker_model::names::StepName;
 use stoker_plan::{Plan, StepPlan};
 
 use super::Stack;
-use crate::BTreeMap;
 use crate::effects::Refusal;
 use crate::records::{RevisionRecord, StackRecord};
 use crate::stack::BTreeSet;
+use crate::{AccessScope, BTreeMap};
 
 /// A stack keeps this many of its latest revisions, and as many of the good ones that led to its present state.
 const REVISIONS_KEPT: usize = 20;
@@ -56,11 +56,15 @@ impl Stack {
         }
     }
 
-    /// The kept ones from its oldest good revision on, or only the latest if none is good. The oldest comes first.
-    pub fn revisions_since_destroy(&self) -> Vec<u32> {
+    /// The kept ones in the access scope, from its oldest good revision on, or only the latest if none is good. The oldest comes first.
+    pub fn revisions_since_destroy(&self, access: &AccessScope) -> Vec<u32> {
         let StackRecord { revisions, good_revisions, .. } = &self.record;
         let first = good_revisions.iter().min().or(revisions.keys().next_back()).copied().unwrap_or_default();
-        revisions.range(first..).filter(|(_, revision)| !revision.is_job).map(|(number, _)| *number).collect()
+        revisions
+            .range(first..)
+            .filter(|(_, revision)| !revision.is_job && access.covers(&revision.scope))
+            .map(|(number, _)| *number)
+            .collect()
     }
 
     /// Gives the numbers of the revisions that are no longer kept.

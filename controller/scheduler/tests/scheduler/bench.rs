@@ -196,6 +196,7 @@ impl Bench {
         let label = |rehearsals| {
             let set = [(key.into(), value.into())].into();
             self.handle(Command::Label(Relabelling {
+                force: false,
                 node: name(node),
                 set,
                 unset: Vec::new(),

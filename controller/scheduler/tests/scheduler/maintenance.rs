@@ -239,3 +239,14 @@ fn a_resumed_node_returns_to_traffic_only_once_its_later_steps_have_started() {
     assert_eq!(model.live(5), ["w2 start pool"]);
     assert_eq!((out_of_traffic(&model), model.bench.verdict(&runs[0])), (String::new(), Some(Verdict::Succeeded)));
 }
+
+#[test]
+fn a_release_that_removes_the_drained_node_is_not_refused() {
+    let mut model = established(1);
+    drain(&mut model, "w2").unwrap();
+    model.waves();
+    let request = stoker_scheduler::RunRequest { remove: vec!["w2".into()], ..model.bench.request() };
+    let run = model.bench.try_deploy(request, &site("v2", 1)).unwrap();
+    model.live(20);
+    assert_eq!((model.bench.verdict(&run), model.value("w3", "serve")), (Some(Verdict::Succeeded), Some("v2")));
+}

@@ -170,8 +170,14 @@ fn new_labels_move_a_node_and_a_dry_run_only_says_so() {
     let said = ["s: w1 leaves the group web, and these steps are removed from it: serve"];
     let effects = crate::bench::rehearsed(|rehearsals| {
         let set = [("role".into(), "none".into())].into();
-        let change =
-            Relabelling { node: "w1".parse().unwrap(), set, unset: Vec::new(), allow_removal: false, rehearsals };
+        let change = Relabelling {
+            node: "w1".parse().unwrap(),
+            set,
+            unset: Vec::new(),
+            allow_removal: false,
+            force: false,
+            rehearsals,
+        };
         model.bench.handle(Command::PreviewLabels(change))
     });
     assert_eq!(effects.unwrap().lines, said);
@@ -300,10 +306,22 @@ fn labels_that_would_stop_all_automatic_runs_are_refused_and_such_a_stop_is_show
     let refusal = model.bench.label("n1", "role", "none", true).unwrap_err().to_string();
     assert!(refusal.contains("with these labels, s could not be rendered"), "{refusal}");
 
-    model.enrol_again("n1", &[("role", "none")]);
+    let forced = crate::bench::rehearsed(|rehearsals| {
+        let unset = vec!["role".into()];
+        let change = Relabelling {
+            node: "n1".parse().unwrap(),
+            set: [].into(),
+            unset,
+            allow_removal: true,
+            force: true,
+            rehearsals,
+        };
+        model.bench.handle(Command::Label(change))
+    });
+    assert!(forced.unwrap().lines.concat().contains("until the stack can be rendered"));
     model.live(10);
     assert!(model.notices("s").concat().contains("no run can start for this"), "{:?}", model.notices("s"));
-    assert!(model.bench.label("n1", "zone", "a", false).unwrap().concat().contains("until the stack can be rendered"));
+
     model.bench.label("n1", "role", "db", false).unwrap();
     model.live(70);
     assert_eq!(model.notices("s"), [""; 0]);

@@ -29,9 +29,7 @@ impl Planner {
         let name = self.engine.look_at_stack(call.access(), stack, |stack| stack.record.name.clone()).await?;
         let (_, mut old_preview) = self.lay_out_kept(call, &name, old).await?;
         let (revision, mut preview) = self.lay_out_kept(call, &name, new).await?;
-        if let Some(lack) = old_preview.waits.iter().chain(&preview.waits).next() {
-            return Err(Status::failed_precondition(format!("today's nodes do not suit both revisions: {lack}")));
-        }
+
         let pairs =
             Pairs::new(self.declarations(call, &mut old_preview).await, self.declarations(call, &mut preview).await);
         let texts = match call.operator.role >= Role::Deployer {
@@ -77,7 +75,12 @@ impl Planner {
             self.lay_out(call, name, &compiled.plan, &request).await
         };
         match laid_out.await {
-            Ok(preview) => Ok((revision, preview)),
+            Ok(preview) => match preview.waits.first() {
+                Some(lack) => {
+                    Err(Status::failed_precondition(format!("today's nodes do not suit revision {number}: {lack}")))
+                }
+                None => Ok((revision, preview)),
+            },
             // The cause may quote the revision's files.
             Err(status) if call.operator.role < Role::Deployer => {
                 Err(Status::new(status.code(), format!("revision {number} of {name} cannot be rendered today")))

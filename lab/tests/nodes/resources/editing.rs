@@ -99,7 +99,7 @@ fn a_file_that_goes_from_lines_to_content_gets_its_original_back() {
 }
 
 #[test]
-fn rules_of_two_steps_that_undo_each_other_fail_the_second() {
+fn rules_of_two_steps_that_undo_each_other_are_refused_and_a_rule_can_still_move() {
     let lab = Lab::new(1);
     lab.sh(1, "echo root=yes >/etc/app.conf");
     let step =
@@ -107,9 +107,13 @@ fn rules_of_two_steps_that_undo_each_other_fail_the_second() {
     let first = step("first", "{line: root=no, match: ^root}");
     lab.deploy(&format!("steps:{first}{}", step("second", "{line: x11=no, match: ^x11}"))).ok();
     for rule in ["{line: root=keys, match: ^root=}", "root=keys", "{match: 'no$', absent: true}"] {
-        lab.deploy(&format!("steps:{first}{}", step("second", rule)))
-            .exits(1)
-            .says("of app/first would undo each other");
+        lab.deploy(&format!("steps:{first}{}", step("second", rule))).exits(2).says("would undo the line");
+        lab.stack(&format!("steps:{}", step("rival", rule)));
+        lab.run("deploy . --name other").exits(1).says("of app/first would undo each other");
+        lab.run("destroy other --yes").ok();
         assert_eq!(lab.sh(1, "cat /etc/app.conf"), "root=no\nx11=no\n");
     }
+    let moved = step("moved", "{line: root=keys, match: ^root=}");
+    lab.deploy(&format!("steps:{moved}{}", step("second", "{line: x11=no, match: ^x11}"))).ok();
+    assert_eq!(lab.sh(1, "cat /etc/app.conf"), "root=keys\nx11=no\n");
 }

@@ -24,11 +24,14 @@ pub(super) struct Limits {
 pub struct Policy {
     at: Location,
     limits: Limits,
-    /// One of [`ADJUSTMENTS`].
-    kind: String,
-    adjustment: f64,
-    smallest_step: f64,
+    adjustment: Adjustment,
     cooldown: u32,
+}
+
+enum Adjustment {
+    By(f64),
+    To(f64),
+    ByPercent { percent: f64, smallest_step: f64 },
 }
 
 impl ScalingMemory {
@@ -46,13 +49,13 @@ impl Policy {
     /// A share of the group is rounded towards no change, and is at least one member.
     fn size_after(&self, size: usize) -> usize {
         let size = size as f64;
-        let wanted = match self.kind.as_str() {
-            "change_in_capacity" => size + self.adjustment,
-            "exact_capacity" => self.adjustment,
-            _ => {
-                let share = (size * self.adjustment / 100.0).abs();
+        let wanted = match self.adjustment {
+            Adjustment::By(change) => size + change,
+            Adjustment::To(wanted) => wanted,
+            Adjustment::ByPercent { percent, smallest_step } => {
+                let share = (size * percent / 100.0).abs();
                 let step = if share < 1.0 { share.ceil() } else { share.floor() };
-                size + step.max(self.smallest_step).copysign(self.adjustment)
+                size + step.max(smallest_step).copysign(percent)
             }
         };
         (wanted.max(0.0) as usize).clamp(*self.limits.sizes.start(), *self.limits.sizes.end())
@@ -131,11 +134,16 @@ impl Builder<'_> {
             return Ok(self.unmanaged(definition));
         };
         properties.only("auto_scaling_group_id adjustment_type scaling_adjustment cooldown min_adjustment_step")?;
+        let kind = properties.require("adjustment_type")?.choice("adjustment_type", &ADJUSTMENTS)?;
+        let amount = properties.require("scaling_adjustment")?.number("scaling_adjustment", 0.0, -1e6..=1e6)?;
+        let smallest_step = properties.number("min_adjustment_step", 0.0, 0.0..=1e6)?;
         let policy = Policy {
             at: definition.at.clone(),
-            kind: properties.require("adjustment_type")?.choice("adjustment_type", &ADJUSTMENTS)?,
-            adjustment: properties.require("scaling_adjustment")?.number("scaling_adjustment", 0.0, -1e6..=1e6)?,
-            smallest_step: properties.number("min_adjustment_step", 0.0, 0.0..=1e6)?,
+            adjustment: match kind.as_str() {
+                "change_in_capacity" => Adjustment::By(amount),
+                "exact_capacity" => Adjustment::To(amount),
+                _ => Adjustment::ByPercent { percent: amount, smallest_step },
+            },
             cooldown: properties.count("cooldown", limits.cooldown, 0..=u32::MAX)? as u32,
             limits,
         };

@@ -112,8 +112,9 @@ impl<'a> Builder<'a> {
         }
         let mut edges = Vec::new();
         for (.., needed) in needs.values() {
-            let position = |(name, at, optional): &(String, Location, bool)| match needs.get_index_of(name.as_str()) {
-                None if *optional && scope.declares(name) => None,
+            let position = |Dependency { name, at, may_be_absent }: &Dependency| match needs.get_index_of(name.as_str())
+            {
+                None if *may_be_absent && scope.declares(name) => None,
                 found => Some(found.ok_or_else(|| scope.no_resource(name, at))),
             };
             edges.push(needed.iter().filter_map(position).collect::<Result<Vec<_>, _>>()?);
@@ -194,22 +195,29 @@ impl<'a> Builder<'a> {
     }
 }
 
-/// Each with where it is named, and whether its condition may be false.
-fn dependencies(node: &Node, scope: &Scope) -> Result<Vec<(String, Location, bool)>, Problem> {
+/// A resource that another one names.
+struct Dependency {
+    name: String,
+    at: Location,
+    /// Its condition may be false.
+    may_be_absent: bool,
+}
+
+fn dependencies(node: &Node, scope: &Scope) -> Result<Vec<Dependency>, Problem> {
     let mut read = Vec::new();
     ["properties", "metadata", "update_policy"]
         .iter()
         .filter_map(|key| node.get(key))
         .try_for_each(|node| scope.scan(node, &mut read))?;
-    let mut all = Vec::from_iter(read.into_iter().map(|(name, at)| (name, at, false)));
+    let mut all = Vec::from_iter(read.into_iter().map(|(name, at)| Dependency { name, at, may_be_absent: false }));
     if let Some(named) = node.get("depends_on") {
         let value = document::value(named);
         for name in value.list().unwrap_or(std::slice::from_ref(&value)) {
-            all.push((
-                name.text().ok_or_else(|| named.expected("a resource's name, or a list of them"))?.into(),
-                named.at.clone(),
-                true,
-            ));
+            all.push(Dependency {
+                name: name.text().ok_or_else(|| named.expected("a resource's name, or a list of them"))?.into(),
+                at: named.at.clone(),
+                may_be_absent: true,
+            });
         }
     }
     Ok(all)

@@ -129,9 +129,8 @@ impl Layout {
             results: is_read.then(Vec::new),
         };
         for (step, id) in plan.steps.iter().zip(&context.ids) {
-            let rules = || step.groups.iter().map(|group| &plan.groups[*group]);
             layout.push(RunStep {
-                is_quorum: rules().any(|rule| rule.grow.is_some()),
+                is_quorum: plan.is_quorum(step),
                 is_elastic: plan.is_elastic(step),
                 reads_feeds: step.reads_feeds,
                 picks_nodes: step.picks_nodes,

@@ -125,6 +125,7 @@ impl Schedule {
     pub fn label(&mut self, node: &str, value: &str) {
         let set = BTreeMap::from([("v".to_string(), value.to_string())]);
         let change = Relabelling {
+            force: false,
             node: bench::name(node),
             set,
             unset: Vec::new(),
