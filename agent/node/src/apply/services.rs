@@ -9,7 +9,7 @@ use stoker_model::job::{Job, ServiceAction};
 use crate::attempt::{AttemptContext, Failure};
 use crate::ledger::StepKey;
 use crate::resources::{self, Applying, Impact, LedgerAccess};
-use crate::systemd::{Activity, Bus, Role};
+use crate::systemd::Bus;
 use crate::{applied, load, units};
 
 const JOB_POLL: Duration = Duration::from_millis(250);
@@ -32,7 +32,7 @@ pub(super) async fn act(action: ServiceAction, job: &Job, context: &mut AttemptC
         bus: &bus,
         drained: BTreeSet::new(),
         access: LedgerAccess::Kept,
-        initial_files: Vec::new(),
+        unvalidated: Default::default(),
     };
     applying.record().drained = action == ServiceAction::Stop;
     applying.save()?;
@@ -56,9 +56,7 @@ async fn stop(applying: &mut Applying<'_>) -> Result<(), Failure> {
         let stop =
             async { Ok(units::stop_and_disable(applying.bus, &status, &applying.ledger, &mut context.log).await?) };
         context.stop.or(stop).await?;
-        if unit.ends_with(".timer") {
-            await_job(&status.name, applying).await?;
-        }
+        await_job(&status.name, applying).await?;
     }
     Ok(())
 }
@@ -66,12 +64,9 @@ async fn stop(applying: &mut Applying<'_>) -> Result<(), Failure> {
 /// The operator may switch the node off next, which would cut a backup short.
 async fn await_job(timer: &str, applying: &mut Applying<'_>) -> Result<(), Failure> {
     let bus = applying.bus;
-    let running_job = async || {
-        let mut companions = bus.status(timer).await?.companions.into_iter();
-        anyhow::Ok(companions.find(|it| it.role == Role::Triggered && it.status.activity == Activity::Between))
-    };
+    let running_job = async || anyhow::Ok(bus.status(timer).await?.running_job().map(|job| job.name.clone()));
     let Some(job) = running_job().await? else { return Ok(()) };
-    applying.context.log.note(format_args!("waiting for {} to finish", job.status.name));
+    applying.context.log.note(format_args!("waiting for {job} to finish"));
     let wait = async {
         while running_job().await?.is_some() {
             tokio::time::sleep(JOB_POLL).await;

@@ -104,8 +104,18 @@ async fn with_step<T>(
         LedgerAccess::UntilSettling
     };
     let inputs_before = ledger.steps.get(key).map(|record| record.inputs.clone()).unwrap_or_default();
-    let applying =
-        Applying { job, key, step, impact, ledger, context, bus: &bus, drained, access, initial_files: Vec::new() };
+    let applying = Applying {
+        job,
+        key,
+        step,
+        impact,
+        ledger,
+        context,
+        bus: &bus,
+        drained,
+        access,
+        unvalidated: Default::default(),
+    };
     let mut attempt = StepAttempt { declared: &declared, diff: &diff, applying, reboots, inputs_before };
     attempt.begin().await?;
     let done = act(&mut attempt).await;

@@ -11,4 +11,4 @@ mod staging;
 pub use self::extract::{Owner, extract};
 pub use self::folder::{differences, is_free, keep_changed, remove_unpacked};
 pub use self::manifest::Manifest;
-pub use self::staging::Staging;
+pub use self::staging::{OldContent, Staging};

@@ -58,13 +58,13 @@ impl Staging {
         self.draft.path()
     }
 
-    /// Makes the draft the folder. `unpacked` has what earlier archives have put there.
+    /// Makes the draft the folder. `unpacked` has what earlier archives have put there. Gives what was there, if anything.
     pub fn switch(
         self,
         attributes: Attributes,
         unpacked: &[Manifest],
         is_declared: &impl Fn(&Path) -> bool,
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<Option<OldContent>> {
         let mut carrier = Carrier { staging: &self, unpacked, is_declared, carried: HashSet::new() };
         let present = self.target.metadata()?;
         if let Some(metadata) = &present {
@@ -80,7 +80,9 @@ impl Staging {
             self.rename(RenameFlags::RENAME_NOREPLACE)?;
         }
         self.target.sync()?;
-        files::relabel(&self.path)
+        files::relabel(&self.path)?;
+        let carried = carrier.carried;
+        Ok(present.map(|_| OldContent { staging: self, carried }))
     }
 
     fn rename(&self, flags: RenameFlags) -> anyhow::Result<()> {
@@ -93,6 +95,25 @@ impl Drop for Staging {
     fn drop(&mut self) {
         // It is only about room, and the next attempt tries again.
         let _ = fs::remove_dir_all(self.enclosure.path());
+    }
+}
+
+/// The folder as it was before a switch. Dropping it deletes that.
+pub struct OldContent {
+    staging: Staging,
+    /// As in the [`Carrier`] of that switch.
+    carried: HashSet<u64>,
+}
+
+impl OldContent {
+    /// Makes it the folder again, so that a program whose working folder is in it goes on. `unpacked` has what the switch
+    /// has brought.
+    pub fn switch_back(self, unpacked: &[Manifest], is_declared: &impl Fn(&Path) -> bool) -> anyhow::Result<()> {
+        let Self { staging, carried } = self;
+        staging.rename(RenameFlags::RENAME_EXCHANGE)?;
+        let carrier = Carrier { staging: &staging, unpacked, is_declared, carried };
+        carrier.catch_up(&staging.draft, &staging.target, Path::new("")).context(CANNOT_CARRY)?;
+        Ok(staging.target.sync()?)
     }
 }
 
@@ -173,15 +194,15 @@ impl<F: Fn(&Path) -> bool> Carrier<'_, F> {
             return self.carry_over(folder, below);
         }
         // The archive has a file or a link there now. It stands aside until the folder is known to hold nothing else.
-        let aside = self.staging.draft.with_prefix(&format!("aside-{}-", below.components().count()))?.path();
+        let aside = self.staging.draft.with_prefix(&format!("aside-{}-", below.components().count()))?;
         if new.is_some() {
-            fs::rename(&in_draft, &aside)?;
+            fs::rename(&in_draft, aside.path())?;
         }
         fs::create_dir(&in_draft)?;
         self.carry_over(folder, below)?;
         if is_unpacked && fs::read_dir(&in_draft)?.next().is_none() {
             fs::remove_dir(&in_draft)?;
-            return Ok(new.map_or(Ok(()), |_| fs::rename(aside, in_draft))?);
+            return Ok(new.map_or(Ok(()), |_| fs::rename(aside.path(), in_draft))?);
         }
         ensure!(new.is_none(), "the archive would replace the folder {}", self.staging.path.join(below).display());
         let original = folder.open_folder()?;

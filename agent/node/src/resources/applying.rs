@@ -8,9 +8,10 @@ use stoker_model::job::Job;
 use stoker_model::step::{Shell, Step};
 
 use super::impact::Impact;
+use crate::archives::OldContent;
 use crate::attempt::{AttemptContext, Command, Failure};
 use crate::files::Draft;
-use crate::ledger::{Ledger, StepKey, StepRecord};
+use crate::ledger::{Ledger, StepKey, StepRecord, UnpackedFolder};
 use crate::systemd::{Bus, UnitStatus};
 use crate::{files, needrestart, units};
 
@@ -25,8 +26,23 @@ pub struct Applying<'a> {
     /// The steps whose `drain` the attempt has run, or has no need to run.
     pub drained: BTreeSet<StepKey>,
     pub access: LedgerAccess,
+    pub unvalidated: Unvalidated,
+}
+
+/// What must be taken back if the step's files are rejected, and the ledger does not tell.
+#[derive(Default)]
+pub struct Unvalidated {
     /// The initial files that the attempt has written.
     pub initial_files: Vec<PathBuf>,
+    pub switches: Vec<Switch>,
+}
+
+/// A folder that has been switched over to a new archive.
+pub struct Switch {
+    pub folder: PathBuf,
+    pub old_content: OldContent,
+    /// The folder's record with that content.
+    pub before: UnpackedFolder,
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use stoker_model::protocol::Change;
 use stoker_model::step::{Archive, Step};
 
-use super::applying::{Applying, off_thread};
+use super::applying::{Applying, Switch, off_thread};
 use super::declared::Declared;
 use super::file::{SharedDigests, describe_drift};
 use super::impact::{Comparison, Effect, Impact};
@@ -231,9 +231,27 @@ async fn unpack(archive: &Archive, applying: &mut Applying<'_>) -> Result<(), Fa
     applying.record().archives.insert(folder.into(), during.clone());
     applying.save()?;
     keep_changed(folder, &during, applying)?;
-    staging.switch(attributes, &unpacked, &declared_in(folder, &applying.ledger))?;
+    let old_content = staging.switch(attributes, &unpacked, &declared_in(folder, &applying.ledger))?;
+    if let Some(old_content) = old_content
+        && applying.step.validates()
+    {
+        applying.unvalidated.switches.push(Switch { folder: folder.into(), old_content, before: held.clone() });
+    }
     applying.record().archives.insert(folder.into(), UnpackedFolder { contents: [(digest, strip)].into(), ..held });
     applying.context.log.note(format_args!("unpacked {} entries into {}", manifest.0.len(), archive.path));
+    Ok(())
+}
+
+/// Takes back the switch of a folder whose new content has been rejected.
+pub fn switch_back(Switch { folder, old_content, before }: Switch, applying: &mut Applying) -> anyhow::Result<()> {
+    let rejected = applying.record().archives.get(&folder).cloned().context("the folder has no record")?;
+    let mut during = before.clone();
+    during.contents.extend(rejected.contents.iter().cloned());
+    applying.record().archives.insert(folder.clone(), during);
+    applying.save()?;
+    old_content
+        .switch_back(&manifests(&rejected, &applying.context.state)?, &declared_in(&folder, &applying.ledger))?;
+    applying.record().archives.insert(folder, before);
     Ok(())
 }
 

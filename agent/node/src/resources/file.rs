@@ -413,7 +413,7 @@ fn write_one(
     applying.ledger.node.reload_owed |= applying.impact.calls_for_reload(&wanted.owned.path);
     files::write(wanted, labels, batch, &mut applying.ledger, &applying.context.state).with_context(cannot)?;
     notes.push(format!("{done} {}", wanted.owned.input_key()));
-    applying.initial_files.extend(wanted.file.initial.then(|| wanted.owned.path.clone()));
+    applying.unvalidated.initial_files.extend(wanted.file.initial.then(|| wanted.owned.path.clone()));
     Ok(())
 }
 

@@ -60,9 +60,12 @@ pub async fn put_files_back(
     inputs_before: BTreeMap<InputKey, Input>,
 ) -> Result<(), Failure> {
     applying.context.log.note("putting the step's files back");
-    for path in std::mem::take(&mut applying.initial_files).iter().rev() {
+    for path in std::mem::take(&mut applying.unvalidated.initial_files).iter().rev() {
         let place = Place::find(path, false).map_err(anyhow::Error::from)?;
         place.as_ref().map_or(Ok(()), files::remove).map_err(anyhow::Error::from)?;
+    }
+    for switch in std::mem::take(&mut applying.unvalidated.switches) {
+        archive::switch_back(switch, applying)?;
     }
     let Applying { job, key, bus, access, .. } = *applying;
     let mut step = applied::step(&applying.context.state, key).map_err(anyhow::Error::from)?.unwrap_or_default();
@@ -104,7 +107,7 @@ pub async fn put_files_back(
         bus,
         drained: Default::default(),
         access,
-        initial_files: Vec::new(),
+        unvalidated: Default::default(),
     };
     let done = apply_all([&archives, &files, &lines], &mut back).await;
     applying.ledger = back.ledger;

@@ -118,6 +118,14 @@ pub enum Role {
     },
 }
 
+impl UnitStatus {
+    /// The one-shot that this timer has started, until it has finished.
+    pub fn running_job(&self) -> Option<&Self> {
+        let mut triggered = self.companions.iter().filter(|it| it.role == Role::Triggered).map(|it| &it.status);
+        triggered.find(|job| self.name.ends_with(".timer") && job.activity == Activity::Between)
+    }
+}
+
 impl Companion {
     pub fn is_member(&self) -> bool {
         matches!(self.role, Role::Member { .. })

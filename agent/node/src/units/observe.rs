@@ -110,7 +110,7 @@ pub async fn to_retire(job: &Job, ledger: &Ledger, bus: &Bus) -> anyhow::Result<
     let elsewhere = |unit: &str| ledger.owners(unit).any(|owner| owner.stack() != job.stack);
     let was_running = |unit: &String| unit == AGENT_UNIT || ledger.units.get(unit).is_some_and(|unit| unit.was_running);
     let is_lifeline = |unit: &String| was_running(unit) && LIFELINES.iter().any(|start| unit.starts_with(start));
-    live_units(&StepKey::of(job), |unit| is_lifeline(unit) || elsewhere(unit), ledger, bus).await
+    live_units(&StepKey::of(job), |unit| is_lifeline(unit) || elsewhere(unit), |_| false, ledger, bus).await
 }
 
 /// How the names begin of the units that keep the node closed to outsiders.
@@ -123,12 +123,15 @@ pub async fn to_drain(job: &Job, ledger: &Ledger, bus: &Bus) -> anyhow::Result<V
         LIFELINES.iter().chain(&FIREWALLS).any(|start| unit.starts_with(start))
             || [".mount", ".automount", ".swap"].iter().any(|kind| unit.ends_with(kind))
     };
-    live_units(&StepKey::of(job), stays, ledger, bus).await
+    let is_busy = |status: &UnitStatus| status.running_job().is_some();
+    live_units(&StepKey::of(job), stays, is_busy, ledger, bus).await
 }
 
+/// A unit that `is_busy` counts although it is down.
 async fn live_units(
     key: &StepKey,
     stays: impl Fn(&String) -> bool,
+    is_busy: impl Fn(&UnitStatus) -> bool,
     ledger: &Ledger,
     bus: &Bus,
 ) -> anyhow::Result<Vec<(String, UnitStatus)>> {
@@ -136,7 +139,10 @@ async fn live_units(
     let mut live = Vec::new();
     for unit in units.unwrap_or_default().iter().rev().filter(|unit| !stays(unit)) {
         let status = status(unit, ledger, bus).await?;
-        if (status.activity != Activity::Down && !status.refuses_stop) || status.enablement == Enablement::Enabled {
+        if (status.activity != Activity::Down && !status.refuses_stop)
+            || status.enablement == Enablement::Enabled
+            || is_busy(&status)
+        {
             live.push((unit.clone(), status));
         }
     }

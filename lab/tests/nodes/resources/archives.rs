@@ -92,3 +92,25 @@ fn the_draft_of_an_unpacking_that_never_finished_goes_with_the_step() {
     lab.run("destroy app --yes").ok();
     assert_eq!(lab.sh(1, "ls -A /opt"), "");
 }
+
+#[test]
+fn a_rejected_archive_leaves_the_service_its_folder_and_a_folder_can_become_a_file() {
+    let lab = Lab::new(1);
+    let make =
+        "for v in 1 2 5; do mkdir $v; echo $v >$v/index.html; done; touch 1/conf 5/new; mkdir 2/conf; touch 2/conf/a";
+    lab.shell(&format!("{make}; for v in 1 2 5; do tar -C $v -cf $v.tar .; done")).ok();
+    let deploy = |version: u8| {
+        lab.deploy(&step(&format!(
+            "files: {{/opt/x: {{source: {version}.tar, unpack: true}}}}, validate: 'touch /opt/x/by-{version}; ! grep 5 /opt/x/index.html',
+            services: {{x: {{exec: [busybox, httpd, -f, -p, '9200', -h, /opt/x]}}}}"
+        )))
+    };
+    for version in [1, 2, 1] {
+        deploy(version).ok();
+        lab.await_that(1, &format!("curl -fs 127.0.0.1:9200 | grep {version}"));
+    }
+    let process = lab.main_pid(1, "x");
+    deploy(5).exits(1).says("the step's files were put back");
+    assert_eq!((lab.sh(1, "curl -fs 127.0.0.1:9200").as_str(), lab.main_pid(1, "x")), ("1\n", process));
+    assert_eq!(lab.sh(1, "ls -A /opt /opt/x | xargs"), "/opt: x /opt/x: by-1 by-2 by-5 conf index.html\n");
+}
