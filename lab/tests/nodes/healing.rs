@@ -134,3 +134,19 @@ fn a_failed_run_that_is_left_in_place_pauses_scaling_until_the_next_deploy() {
     lab.deploy("steps: {a: {nodes: all, run: 'true'}}").ok();
     lab.run("status app").never_says("nothing is done automatically");
 }
+
+#[test]
+fn a_step_that_is_only_stopped_leaves_a_unit_to_the_other_step_that_has_it() {
+    let lab = Lab::new(1);
+    lab.cluster.enrol(&lab.cluster.nodes, &["role=test", "extra=yes"]).unwrap();
+    lab.deploy(
+        "steps:
+  stays: {nodes: all, settle: 0s, services: [nginx]}
+  goes: {nodes: all, when: node.labels.extra is defined, settle: 0s, run: 'true', undo: 'true', services: [nginx]}",
+    )
+    .ok();
+    lab.enrol(1, "role=test");
+    lab.await_runs("app", &["deploy succeeded", "scale succeeded"]);
+    lab.run("status app").says("goes should leave n1");
+    assert!(lab.holds(1, "systemctl is-active nginx"));
+}

@@ -20,7 +20,9 @@ pub(super) async fn retire(job: &Job, context: &mut AttemptContext) -> Result<()
     ledger.note_generation(job);
     ledger.save(&context.state)?;
     applied::forget(&context.state, &key).map_err(anyhow::Error::from)?;
-    for (unit, status) in live {
+    // A unit that several steps share stops with the last of them.
+    let is_applied = |owner: &StepKey| ledger.steps.get(owner).is_some_and(|record| record.applied.is_some());
+    for (unit, status) in live.into_iter().filter(|(unit, _)| !ledger.owners(unit).any(is_applied)) {
         context.log.note(format_args!("stopping {unit}, since the node has been replaced"));
         let stop = async { Ok(units::stop_and_disable(&bus, &status, &ledger, &mut context.log).await?) };
         context.stop.or(stop).await?;

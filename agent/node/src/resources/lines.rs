@@ -60,9 +60,36 @@ fn edit(path: &Path, key: &StepKey, step: &Step, ledger: &Ledger) -> anyhow::Res
         anyhow::ensure!(!needs_line, "it does not exist; `lines` edits a file that is there, and `content` makes one");
         return Ok(None);
     };
-    let held: Vec<_> = held(key, ledger).iter().filter(|record| record.path == path).collect();
+    let is_own = |record: &&LineRecord| record.path == path && successor(record, key, step, ledger).is_none();
+    let held: Vec<_> = held(key, ledger).iter().filter(is_own).collect();
     let edit = lines::edit(path, &file.content, rules, &held)?;
     Ok(Some((file, edit)))
+}
+
+/// If the record's rule has left the step: the rule of another step that has kept or replaced its line since, by that
+/// step and its position there. Taking the line back would then undo that rule.
+fn successor(record: &LineRecord, key: &StepKey, step: &Step, ledger: &Ledger) -> Option<(StepKey, usize)> {
+    if rules(&record.path, step).iter().any(|rule| rule.id() == record.rule) {
+        return None;
+    }
+    let has_found_it = |theirs: &LineRecord| {
+        theirs.path == record.path && record.own.iter().any(|own| theirs.replaced.as_deref() == Some(own.as_bytes()))
+    };
+    let mut others = ledger.steps.iter().filter(|(other, _)| *other != key);
+    others.find_map(|(other, held)| Some((other.clone(), held.lines.iter().position(has_found_it)?)))
+}
+
+/// A successor gets what the line had replaced, so that its own removal brings the original back.
+fn hand_over(path: &Path, applying: &mut Applying<'_>) {
+    let own = Vec::from_iter(held(applying.key, &applying.ledger).iter().filter(|record| record.path == path).cloned());
+    for record in own {
+        if let Some((other, position)) = successor(&record, applying.key, applying.step, &applying.ledger) {
+            applying.record().lines.retain(|held| held.path != path || held.rule != record.rule);
+            let theirs = &mut applying.ledger.step(&other).lines[position];
+            theirs.replaced = record.replaced;
+            theirs.removed.extend(record.removed);
+        }
+    }
 }
 
 pub struct Lines {
@@ -133,6 +160,7 @@ fn edited_in(path: &Path, step: &Step) -> Phase {
 
 async fn apply_to(path: &Path, applying: &mut Applying<'_>) -> Result<(), Failure> {
     let cannot = || format!("cannot edit {}", path.display());
+    hand_over(path, applying);
     let edited = edit(path, applying.key, applying.step, &applying.ledger).with_context(cannot)?;
     let mut records = Vec::new();
     if let Some((file, edit)) = edited {

@@ -116,4 +116,13 @@ fn rules_of_two_steps_that_undo_each_other_are_refused_and_a_rule_can_still_move
     let moved = step("moved", "{line: root=keys, match: ^root=}");
     lab.deploy(&format!("steps:{moved}{}", step("second", "{line: x11=no, match: ^x11}"))).ok();
     assert_eq!(lab.sh(1, "cat /etc/app.conf"), "root=keys\nx11=no\n");
+    lab.deploy(&format!(
+        "steps:{}{}",
+        step("earlier", "{line: root=keys, match: '^#?root='}"),
+        step("second", "other")
+    ))
+    .ok();
+    assert_eq!(lab.sh(1, "head -1 /etc/app.conf"), "root=keys\n");
+    lab.run("destroy app --yes").ok();
+    assert_eq!(lab.sh(1, "cat /etc/app.conf"), "root=yes\n");
 }
