@@ -60,6 +60,7 @@ pub(crate) fn change(change: &Relabelling, runs: &mut Runs, world: &mut World) -
 pub(crate) fn note_change(node: &NodeName, world: &mut World) {
     for stack in world.stacks.values_mut().filter(|stack| stack.is_member(node)) {
         stack.record.reconcile.stale = Some(format!("{node} has other labels"));
+        stack.pacing.forget_refusals();
         // What was allowed for the node's earlier labels does not hold for these.
         stack.record.reconcile.allowed_losses.remove(node);
         stack.store(&mut world.effects);
@@ -75,13 +76,22 @@ fn new_labels(Relabelling { node, set, unset, .. }: &Relabelling, world: &World)
     Ok((new != *old).then_some(new))
 }
 
-/// It gives the node the new labels for a moment, and then the old ones again.
+/// It gives the node the new labels for a moment, and then the old ones again. Meanwhile no newcomer is unfit, as after
+/// [`note_change`].
 fn outlook(change: &Relabelling, new: Labels, world: &mut World) -> Result<Outlook, Refusal> {
     let old = world.fleet.enrolled(&change.node)?.record.labels.clone();
+    let own_stacks = world.stacks.values_mut().filter(|stack| stack.is_member(&change.node));
+    let unfit =
+        Vec::from_iter(own_stacks.map(|stack| (stack.record.name.clone(), std::mem::take(&mut stack.pacing.unfit))));
     let before = wanted_memberships(world);
     world.fleet.set_labels(&change.node, new);
     let outlook = compare(change, before, world);
     world.fleet.set_labels(&change.node, old);
+    for (name, unfit) in unfit {
+        if let Some(stack) = world.stacks.get_mut(&name) {
+            stack.pacing.unfit = unfit;
+        }
+    }
     outlook
 }
 

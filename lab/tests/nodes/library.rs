@@ -459,3 +459,32 @@ outputs: {host: '{{ steps.db.outputs.host[0] }}'}",
     lab.run("outputs app").ok().says("10.77.0.11");
     lab.run("deploy . --rerun db").ok().says("10.77.0.12");
 }
+
+#[test]
+fn postgresqls_primary_changes_places_with_a_replica_as_the_manual_says() {
+    let lab = Lab::labelled(&["database=primary", "database=replica"]);
+    lab.file(
+        "stack.yaml",
+        "name: app
+groups: {primary: {select: {database: primary}}, replicas: {select: {database: replica}, optional: true}}
+steps:
+  db:
+    nodes: [primary, replicas]
+    use: postgresql
+    with: {version: 15, primary: '{{ groups.primary }}', replication_password: not-a-real-one}",
+    );
+    lab.run("deploy .").ok();
+    let psql = |query: &str| format!("cd /; runuser -u postgres -- psql -Atc '{query}'");
+    lab.sh(1, &psql("create table kept as select 42"));
+    lab.await_that(2, &psql("table kept"));
+    lab.sh(1, "systemctl stop postgresql@15-main; mv /var/lib/postgresql/15/main /var/lib/postgresql/15/old");
+    lab.sh(2, "pg_ctlcluster 15 main promote");
+
+    lab.run("node label n1 database=replica --allow-removal --yes").exits(2).says("pass --force");
+    lab.run("node label n1 database=replica --allow-removal --yes --force").ok();
+    until("the stack to say why it waits", || lab.run("status app").stdout.contains("no run can start"));
+    lab.run("node label n2 database=primary --allow-removal --yes").ok();
+    lab.await_runs("app", &["deploy succeeded", "scale succeeded"]);
+    lab.run("status app").ok().never_says("waiting for an operator");
+    assert_eq!([1, 2].map(|node| lab.sh(node, &psql("select *, pg_is_in_recovery() from kept"))), ["42|t\n", "42|f\n"]);
+}

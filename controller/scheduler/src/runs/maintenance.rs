@@ -92,7 +92,12 @@ impl Runs {
         world: &mut World,
     ) -> Result<Consequences, Refusal> {
         let stacks = self.stacks_to_change(node, request, world)?;
-        let has_stopped_steps = |name| world.stacks.get(name).is_some_and(|stack| !to_start(stack, node).is_empty());
+        let has_stopped_steps = |name| {
+            let is_stopped = |stack: &Stack| {
+                stack.placements.on(node).any(|it| it.state.is_stopped() && stack.is_meant_to_run(node, it))
+            };
+            world.stacks.get(name).is_some_and(is_stopped)
+        };
         if !world.fleet.is_drained(node) && !stacks.iter().any(has_stopped_steps) {
             return Ok(Consequences { lines: vec![format!("{node} is not drained")], ..Consequences::default() });
         }
@@ -221,10 +226,12 @@ fn to_stop(stack: &Stack, node: &NodeName, world: &World) -> Vec<ServiceStep> {
     service_steps(ServiceAction::Stop, placed).into_iter().rev().collect()
 }
 
+/// A drain that was cut short may have stopped a step in part, so each step with services is asked.
 fn to_start(stack: &Stack, node: &NodeName) -> Vec<ServiceStep> {
-    let is_drained =
-        |(_, placement): &(&String, &Placement)| placement.state.is_stopped() && stack.is_meant_to_run(node, placement);
-    let placed = stack.placements.steps_on(node).filter(is_drained).map(|(id, placement)| (node, id, placement));
+    let may_be_stopped = |(_, placement): &(&String, &Placement)| {
+        (placement.state.is_stopped() || placement.has_services()) && stack.is_meant_to_run(node, placement)
+    };
+    let placed = stack.placements.steps_on(node).filter(may_be_stopped).map(|(id, placement)| (node, id, placement));
     service_steps(ServiceAction::Start, placed)
 }
 

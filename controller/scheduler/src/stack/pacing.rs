@@ -87,6 +87,12 @@ impl Pacing {
         std::mem::replace(&mut self.last_refusal, message.into()) != message
     }
 
+    /// For when the cause may have gone, as when a member has other labels.
+    pub fn forget_refusals(&mut self) {
+        self.unfit.clear();
+        self.refused.clear();
+    }
+
     /// What was refused a while ago is tried again.
     pub fn forget_old_refusals(&mut self, now: Now) {
         self.unfit.retain(|_, until| *until > now.steady);

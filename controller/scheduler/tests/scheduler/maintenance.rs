@@ -188,7 +188,9 @@ fn a_drain_waits_for_an_offline_peer_and_an_offline_node_is_stopped_when_it_retu
     assert_eq!(model.live(20), [""; 0]);
     assert!(model.reasons(&runs[0]).concat().contains("w1 is offline"));
     model.bench.cancel(&runs[0]).unwrap();
-    resume(&mut model, "w2").unwrap();
+    let runs = resume(&mut model, "w2").unwrap();
+    model.live(5);
+    assert_eq!(model.bench.verdict(&runs[0]), Some(Verdict::Succeeded));
 
     assert_eq!(drain(&mut model, "w1").unwrap(), []);
     assert_eq!(model.live(100), [""; 0]);
@@ -249,4 +251,18 @@ fn a_release_that_removes_the_drained_node_is_not_refused() {
     let run = model.bench.try_deploy(request, &site("v2", 1)).unwrap();
     model.live(20);
     assert_eq!((model.bench.verdict(&run), model.value("w3", "serve")), (Some(Verdict::Succeeded), Some("v2")));
+}
+
+#[test]
+fn a_resume_starts_the_step_whose_drain_has_failed_halfway() {
+    let mut model = established(1);
+    let runs = drain(&mut model, "w2").unwrap();
+    model.running();
+    model.finish("w2");
+    model.node("w2").broken = true;
+    model.waves();
+    assert_eq!(model.bench.verdict(&runs[0]), Some(Verdict::Failed));
+    model.node("w2").broken = false;
+    let runs = resume(&mut model, "w2").unwrap();
+    assert_eq!(model.bench.run(&runs[0]).steps, ["cache", "serve"]);
 }

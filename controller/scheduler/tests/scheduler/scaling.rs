@@ -323,6 +323,6 @@ fn labels_that_would_stop_all_automatic_runs_are_refused_and_such_a_stop_is_show
     assert!(model.notices("s").concat().contains("no run can start for this"), "{:?}", model.notices("s"));
 
     model.bench.label("n1", "role", "db", false).unwrap();
-    model.live(70);
+    model.live(5);
     assert_eq!(model.notices("s"), [""; 0]);
 }

@@ -31,8 +31,16 @@ fn a_drain_waits_for_a_job_that_is_running() {
     lab.deploy(&step("files: {/job: {source: job}}, services: {job: {exec: [sh, /job], schedule: '2091-01-01'}}")).ok();
     lab.sh(1, "systemctl start --no-block job");
     let drain = lab.start("node drain n1");
-    until("the drain to wait", || lab.run("logs app").stdout.contains("waiting for job.service to finish"));
+    let is_waited_for_by = |operator: &str| {
+        let run = lab.run("status app --json").json();
+        let logs = lab.run(&format!("logs {}", run["run"].as_str().unwrap()));
+        run["operator"] == operator && logs.stdout.contains("waiting for job.service to finish")
+    };
+    until("the drain to wait", || is_waited_for_by("admin"));
+    lab.run("cancel app");
+    drain.wait().exits(1);
+    until("its retry to wait", || is_waited_for_by("stoker"));
     lab.sh(1, "touch /go");
-    drain.wait().ok();
+    lab.run("status app --wait").ok();
     assert!(lab.holds(1, "test -e /done && ! systemctl is-active job.timer"));
 }
