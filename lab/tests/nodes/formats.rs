@@ -15,9 +15,14 @@ fn fixtures() -> impl Iterator<Item = (Lab, PathBuf)> {
     folders.into_iter().map(|folder| {
         let lab = Lab::unenrolled(1);
         let folder = folder.unwrap().path();
-        ["stack.yaml", "data"].into_iter().for_each(|name| lab.file(name, fs::read(folder.join(name)).unwrap()));
+        for file in fs::read_dir(&folder).unwrap().map(Result::unwrap) {
+            lab.file(file.file_name().to_str().unwrap(), fs::read(file.path()).unwrap());
+        }
         lab.on_controller("systemctl stop stoker-controller; rm -r /var/lib/stoker-controller/*");
         lab.sh(1, "systemctl stop stoker-agent");
+        if let Ok(setup) = fs::read_to_string(folder.join("setup")) {
+            lab.sh(1, &setup);
+        }
         unpack(lab.node(1), &folder.join("node.tar.gz"));
         lab.sh(1, "systemctl daemon-reload; systemctl start app stoker-agent");
         (lab, folder)
