@@ -34,9 +34,20 @@ has_old_connections() {
   echo "$connections" | grep '"haproxy"' | grep -qv "pid=$current,"
 }
 
+# systemd gives no answer while it executes itself anew, and a haproxy that is starting may have read its saved state.
+is_running() {
+  until substate=$(systemctl show --property SubState --value haproxy) && [ "${substate#start}" = "$substate" ]; do
+    sleep 0.1
+  done
+  case $substate in
+    running | reload*) ;;
+    *) return 1 ;;
+  esac
+}
+
 exec 9>/run/stoker-haproxy.lock
 flock 9
-if ! systemctl --quiet is-active haproxy; then
+if ! is_running; then
   # It sends no requests. It must not start with a healthy member drained.
   if [ "$1" = resume ] && [ -e "$STATE" ]; then
     awk "!($IS_MEMBER)" "$STATE" >"$STATE.new"

@@ -22,6 +22,9 @@ const VERSIONS_PER_SCHEMA: usize = 3;
 const SERVERS_IN_TRAFFIC: &str =
     "echo show stat | socat - /run/haproxy-stoker.sock | awk -F, '$2 ~ /^n/ && $18 ~ /^UP/' | wc -l";
 
+const BALANCER_STATE: &str = "echo show servers state | socat - /run/haproxy-stoker.sock; cat /etc/haproxy/*.state; \
+    journalctl --output short-precise --unit haproxy --unit stoker-agent --lines 80";
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stack {
     /// It has a balancer, a `once_per` step and promotion. Its operator also drains nodes, and restores the controller.
@@ -144,7 +147,11 @@ impl<'a> Operator<'a> {
         if self.stack == Stack::Shop {
             let in_traffic = || self.arena.balancer().sh(SERVERS_IN_TRAFFIC).ok()?.trim().parse::<usize>().ok();
             let all = until("every member to be in traffic", || in_traffic().filter(|count| *count == nodes.len()));
-            all.with_context(|| self.arena.ask("status shop").unwrap_or_default())?;
+            all.with_context(|| {
+                let on_balancer = self.arena.balancer().sh(BALANCER_STATE).unwrap_or_default();
+                ["status shop", "events"].map(|command| self.arena.ask(command).unwrap_or_default()).concat()
+                    + &on_balancer
+            })?;
         }
         Ok(())
     }

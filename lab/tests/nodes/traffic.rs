@@ -152,3 +152,15 @@ steps:
     lab.stop_agent(2);
     lab.run("rollback app").ok();
 }
+
+#[test]
+fn haproxys_scripts_work_while_systemd_executes_itself_anew() {
+    let lab = shop();
+    let script = "export STATE=/etc/haproxy/stoker-8080.state STOKER_MEMBER_NAME=n1 STOKER_MEMBER_ADDRESS=10.77.0.11
+        (while [ ! -e /done ]; do systemctl daemon-reexec; sleep 0.02; done) &
+        for _ in $(seq 15); do for verb in drain resume; do
+          sh /etc/stoker/haproxy-traffic.sh $verb >/dev/null 2>&1
+          echo show stat | socat - /run/haproxy-stoker.sock | awk -F, '$2 == \"n1\" { print $18 }' | cut -d' ' -f1
+        done; done; touch /done; wait";
+    assert_eq!(lab.sh(4, script), "DRAIN\nUP\n".repeat(15));
+}
