@@ -63,7 +63,8 @@ files:
 
 env: {WANTED: "{{ params.http_proxy }} {{ params.https_proxy }} {{ params.no_proxy }}"}
 run: |
-  systemctl is-active --quiet docker.service || exit 0
+  state=$(systemctl show --value --property ActiveState docker.service) || exit
+  [ "$state" = active ] || exit 0
   running_with() { tr '\0' '\n' <"/proc/$(systemctl show --value --property MainPID docker.service)/environ" | sed -n "s/^$1=//p"; }
   if [ "$(running_with HTTP_PROXY) $(running_with HTTPS_PROXY) $(running_with NO_PROXY)" != "$WANTED" ]; then
     echo "restarting Docker with the new proxy settings"
@@ -72,7 +73,8 @@ run: |
     systemctl restart $(systemctl list-units --plain --no-legend --state=active docker.service $units | cut -d' ' -f1)
   fi
 undo: |
-  systemctl is-active --quiet docker.service || exit 0
+  state=$(systemctl show --value --property ActiveState docker.service) || exit
+  [ "$state" = active ] || exit 0
   rm -f /etc/systemd/system/docker.service.d/stoker-proxy.conf
   systemctl daemon-reload
   units=$(docker ps --format '{{.Label "stoker.unit"}}' 2>/dev/null || true)
