@@ -419,3 +419,22 @@ fn removal_stops_a_packages_daemon_whether_its_socket_or_its_service_was_declare
         assert_eq!(states, "inactive inactive disabled disabled\n", "on node {node}");
     }
 }
+
+#[test]
+fn a_package_cannot_restart_a_declared_service_while_systemd_executes_itself_anew() {
+    let lab = Lab::new(1);
+    lab.sh(1, &format!("START=true; {APT_REPOSITORY} {DAEMON} rm /taken"));
+    lab.stack(
+        "params: {version: {default: 1}}
+steps: {a: {nodes: all, settle: 100ms, packages: ['daemon={{ params.version }}'], services: [daemon]}}",
+    );
+    lab.run("deploy .").ok();
+    // Each call asks the policy what invoke-rc.d would.
+    let hook = "(while [ ! -e /done ]; do systemctl daemon-reexec; sleep 0.02; done) &
+        for _ in $(seq 30); do /usr/sbin/policy-rc.d daemon restart || echo $? >>/answers; done; touch /done; wait
+        until systemctl show daemon >/dev/null; do sleep 0.1; done";
+    lab.sh(1, &format!("cat >/hook <<'END'\n{hook}\nEND"));
+    lab.sh(1, r#"echo 'DPkg::Pre-Invoke {"test -e /done || sh /hook";};' >/etc/apt/apt.conf.d/hook"#);
+    lab.run("deploy . -p version=2").ok();
+    assert_eq!(lab.sh(1, "cat /answers"), "101\n".repeat(30));
+}

@@ -79,3 +79,21 @@ fn its_containers_stop_and_only_those_that_it_has_created_are_removed() {
     lab.run("destroy app --yes").ok();
     assert_eq!(lab.sh(1, "podman ps --quiet; podman ps --all --format '{{.Names}}'"), "theirs\n");
 }
+
+/// Gives no answer to the first, third and so on of the questions, as systemd does while it executes itself anew.
+const UNSTEADY_SYSTEMCTL: &str = r#"cat >/usr/local/bin/systemctl <<'END'
+#!/bin/sh
+case " $* " in *" list-units "* | *" show "* | *" is-active "*) mkdir /run/refused 2>/dev/null && exit 1; rmdir /run/refused ;; esac
+exec /bin/systemctl "$@"
+END
+chmod +x /usr/local/bin/systemctl"#;
+
+#[test]
+fn a_question_that_systemd_does_not_answer_changes_nothing_about_what_stops() {
+    let lab = Lab::new(2);
+    lab.sh(1, "systemd-run --unit theirs sleep 1003");
+    lab.sh(1, UNSTEADY_SYSTEMCTL);
+    deploy(&lab, GROUP, "-p count=1").ok();
+    deploy(&lab, GROUP, "-p count=0").ok();
+    assert_eq!(lab.sh(1, "/bin/systemctl is-active transient nginx theirs | xargs"), "inactive inactive active\n");
+}

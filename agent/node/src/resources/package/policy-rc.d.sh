@@ -12,16 +12,21 @@ else
   name=$1 action=$2
 fi
 
+# systemd gives no answer while it executes itself anew, as after its own upgrade.
+property() {
+  until systemctl show --property="$1" --value -- "$name" 2>/dev/null; do sleep 0.1; done
+}
+
 case " ${STOKER_HELD_DOWN:-} " in *" $name "*)
   case $action in start | restart | force-reload) exit $deny ;; esac
 esac
 
 case " ${STOKER_HELD_RUNNING:-} " in *" $name "*)
   case $action in restart | try-restart | force-reload)
-    if systemctl is-active --quiet -- "$name"; then
-      systemctl show --property=Id --value -- "$name" >>"${STOKER_DENIED_RESTARTS:?}"
+    case $(property ActiveState) in active | reloading | refreshing)
+      property Id >>"${STOKER_DENIED_RESTARTS:?}"
       exit $deny
-    fi
+    esac
   esac
 esac
 

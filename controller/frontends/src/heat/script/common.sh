@@ -35,11 +35,15 @@ open_handles() {
   done
 }
 
+# systemd gives no answer while it executes itself anew, as after its own upgrade.
+ask_systemd() { until systemctl "$@" 2>/dev/null; do sleep 0.1; done; }
+is_active() { ask_systemd show --property=ActiveState --value -- "$1" | grep -Eqx 'active|reloading|refreshing'; }
+
 # The units that are running or enabled, and the containers that are running. Each line has a kind and a name.
 inventory() {
-  systemctl list-units --plain --no-legend --state=active,activating --type=service,socket,timer,path | sed 's/ .*//; s/^/unit /'
+  ask_systemd list-units --plain --no-legend --state=active,activating --type=service,socket,timer,path | sed 's/ .*//; s/^/unit /'
   for link in /etc/systemd/system/*.wants/*; do echo "enabled ${link##*/}"; done
-  if systemctl --quiet is-active docker.service; then docker ps --quiet | sed 's/^/docker /'; fi
+  if is_active docker.service; then docker ps --quiet | sed 's/^/docker /'; fi
   if [ -d /run/libpod ]; then podman ps --quiet | sed 's/^/podman /'; fi
 }
 

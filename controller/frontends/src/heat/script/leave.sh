@@ -47,7 +47,7 @@ noted enabled | while read -r unit; do
   if ! is_spared "$unit" && systemctl --quiet disable -- "$unit" 2>/dev/null; then echo "disabled $unit"; fi
 done
 noted unit | while read -r unit; do
-  if ! is_spared "$unit" && systemctl --quiet is-active -- "$unit"; then
+  if ! is_spared "$unit" && is_active "$unit"; then
     echo "stopping $unit"
     systemctl stop -- "$unit" || echo "$unit could not be stopped, and is left running"
   fi
