@@ -211,3 +211,16 @@ steps:
     assert_eq!(places, ["shop/stack.yaml:10", "shop/stack.yaml:6", "shop/stack.yaml:9", "shop/two.sh:2"], "{said}");
     assert!(said.contains("scripts are not templated, so `{{ node.name }}` reaches the shell as it is"), "{said}");
 }
+
+#[test]
+fn an_empty_variable_for_the_operator_file_is_named_by_the_commands_that_need_the_file() {
+    for variable in ["STOKER_CONFIG", "STOKER_CONFIG_TEXT"] {
+        let run = |command: &str| {
+            Command::new(env!("CARGO_BIN_EXE_controller")).arg(command).env_clear().env(variable, "").output().unwrap()
+        };
+        assert!(run("schema").status.success());
+        let refused = run("nodes");
+        let message = String::from_utf8(refused.stderr).unwrap();
+        assert!(refused.status.code() == Some(2) && message.contains(&format!("${variable} is empty")), "{message}");
+    }
+}

@@ -19,11 +19,20 @@ pub enum OperatorFile {
 }
 
 impl OperatorFile {
+    /// An empty value is refused. It is often a secret that CI lacks, and the default file may be another fleet's.
     pub fn find(named: Option<&Path>) -> Outcome<Self> {
         if let Some(path) = named {
+            if path.as_os_str().is_empty() {
+                let message = "--config or $STOKER_CONFIG is empty; give the operator file's path, or unset it";
+                return Err(Failure::BadInput(message.into()));
+            }
             return Ok(Self::Path(path.into()));
         }
         if let Ok(text) = std::env::var(VARIABLE) {
+            if text.trim().is_empty() {
+                let message = format!("${VARIABLE} is empty; give the operator file's content, or unset it");
+                return Err(Failure::BadInput(message));
+            }
             return Ok(Self::Text(text));
         }
         let defaults = ClientConfig::default_paths();

@@ -7,6 +7,7 @@ mod values;
 
 use std::path::PathBuf;
 
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Parser, Subcommand};
 
 pub use self::admin::*;
@@ -65,6 +66,8 @@ Exit status:
 pub struct Arguments {
     /// The operator file, which says who you are and where the server is [default: ~/.config/stoker/config.toml, or the local server's admin.toml]
     #[arg(long, global = true, env = "STOKER_CONFIG", value_name = "FILE", help_heading = "Global options")]
+    // An empty path is refused only by a command that needs the file.
+    #[arg(value_parser = OsStringValueParser::new().map(PathBuf::from))]
     pub config: Option<PathBuf>,
     /// Work on the stacks that `apply` has put on this machine, with no server
     #[arg(long, global = true, help_heading = "Global options")]
