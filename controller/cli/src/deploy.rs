@@ -241,6 +241,7 @@ pub async fn promote(client: Client, options: Promote, json: bool) -> Outcome {
     let request = &PromoteRequest {
         run: client::new_run_id()?,
         stack: options.stack,
+        revision: options.revision,
         timeout_ms: options.following.timeout_ms(),
         skip_offline: options.skip_offline,
         allow_removal: options.allow_removal,

@@ -92,7 +92,7 @@ pub fn promotion(stack: &str, list: &StackNodeList) -> String {
     };
     let nodes = node_lines(list.nodes.iter().map(|node| (node, revision(node))));
     format!(
-        "{nodes}\nTo update the other nodes, run `controller promote {stack}`. To abandon revision {awaiting}, run `controller rollback {stack}`."
+        "{nodes}\nTo update the other nodes, run `controller promote {stack} {awaiting}`. To abandon revision {awaiting}, run `controller rollback {stack}`."
     )
 }
 

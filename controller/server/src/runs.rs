@@ -95,7 +95,7 @@ impl Runs {
     }
 
     pub async fn promote(&self, call: &Call, request: PromoteRequest) -> Result<(), Status> {
-        let PromoteRequest { run, stack, timeout_ms, skip_offline, allow_removal, limit } = request;
+        let PromoteRequest { run, stack, revision, timeout_ms, skip_offline, allow_removal, limit } = request;
         let timeout = timeout_ms.map(Duration::from_millis);
         let limit = node_filter(limit)?;
         let run_request = RunRequest { timeout, skip_offline, allow_removal, limit, ..call.run_request(&run)? };
@@ -103,8 +103,8 @@ impl Runs {
         if self.has_started(&run).await? {
             return Ok(());
         }
-        let chosen = self.engine.look_at_stack(call.access(), stack, |stack| {
-            stack.candidate().map(|candidate| (stack.record.name.clone(), candidate.run.subject.revision()))
+        let chosen = self.engine.look_at_stack(call.access(), stack, move |stack| {
+            stack.candidate(revision).map(|candidate| (stack.record.name.clone(), candidate.run.subject.revision()))
         });
         let (name, revision) = chosen.await?.map_err(refused)?;
         let renderer = self.renderer.for_operator(&call.operator.name);

@@ -81,7 +81,7 @@ export const stack = ({ filters }, name) => ({
       run && h("p", "Last run: ", lastRun(run)),
       h("p", link(["values", name], "Parameters and outputs")),
       paused && h("p.notice", state("paused"), " ", PAUSED, live_revision > 0 && [" ", command(`controller rollback ${name} ${wayBack(history, live_revision)}`)]),
-      awaiting_promotion && h("p.notice", awaiting(awaiting_promotion), ". To update the other nodes, run ", command(`controller promote ${name}`),
+      awaiting_promotion && h("p.notice", awaiting(awaiting_promotion), ". To update the other nodes, run ", command(`controller promote ${name} ${awaiting_promotion}`),
         live_revision && h("small", changes(name, live_revision, awaiting_promotion))),
       notices.map((notice) => h("p.notice", notice)),
     ],

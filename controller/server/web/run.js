@@ -14,7 +14,7 @@ function about({ run, elapsed, waits }) {
     h("p", state(run.state), run.ended_at ? " after " : " for ", span(elapsed), run.message && `: ${run.message}`),
     h("p.dim", "Run ", h("code", run.run), `, started by ${run.operator} on `, time(run.started_at), run.what && `: ${run.what}`),
     run.rolls_back && h("p.notice", "It rolls back ", link(["runs", run.rolls_back], `the run ${run.rolls_back}`), ", which has failed."),
-    run.state === "awaiting_promotion" && !run.continued_by && h("p.notice", "To update the other nodes, run ", command(`controller promote ${run.stack}`)),
+    run.state === "awaiting_promotion" && !run.continued_by && h("p.notice", "To update the other nodes, run ", command(`controller promote ${run.stack} ${run.revision}`)),
     run.rolled_back_by && h("p.notice", "It is rolled back by ", link(["runs", run.rolled_back_by], `the run ${run.rolled_back_by}`)),
     run.continued_by && h("p.notice", "It goes on in ", link(["runs", run.continued_by], `the run ${run.continued_by}`)),
     waits.map((wait) => h("p.notice", state("waiting"), " ", wait)),

@@ -152,9 +152,12 @@ fn deploy_both_stages(lab: &Lab) {
 }
 
 fn release_through_a_canary(lab: &Lab) {
-    deploy_app(lab, "--stage prod -f v2.yaml").exits(4).says("controller promote shop-prod");
+    deploy_app(lab, "--stage prod -f v2.yaml").exits(4).says("`controller promote shop-prod 2`");
+    lab.run_as("shop", "promote shop-prod 1")
+        .exits(2)
+        .says("revision 2 of shop-prod awaits promotion, and not revision 1");
     await_serving(lab, &[(3, "v2 shop_a"), (4, "v1 shop_a")]);
-    lab.run_as("shop", "promote shop-prod").ok().says("is taking the node out of traffic");
+    lab.run_as("shop", "promote shop-prod 2").ok().says("is taking the node out of traffic");
     await_serving(lab, &[(3, "v2 shop_a"), (4, "v2 shop_a")]);
     assert_eq!(migrations(lab), "v1 v2");
 }

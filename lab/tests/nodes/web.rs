@@ -70,7 +70,7 @@ steps:
     browser.click("nav", "Stacks");
     browser.await_text("main", "revision 1 awaits promotion");
     browser.click("main", "next");
-    browser.await_text("main", "controller promote next");
+    browser.await_text("main", "controller promote next 1");
     browser.click("main", "awaiting promotion");
     browser.await_text(".grid", "awaits promotion");
     browser.click("main", "next");

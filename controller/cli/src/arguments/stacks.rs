@@ -164,6 +164,8 @@ pub struct Render {
 pub struct Promote {
     /// The stack's name
     pub stack: String,
+    /// Refuse if this is not the revision that awaits promotion
+    pub revision: Option<u32>,
     /// Update only this node too, or the nodes with this label, and await `promote` again; may be repeated
     #[arg(long, value_name = "NODE|KEY=VALUE", value_parser = node_or_label, value_delimiter = ',')]
     pub limit: Vec<NodeOrLabel>,

@@ -154,10 +154,7 @@ impl Runs {
             return Ok(());
         }
         let stack = world.stack(name)?;
-        let earlier = &stack.candidate()?.run;
-        if earlier.subject.revision() != revision {
-            return Err(Refusal::NotNow(format!("another revision of {name} has been deployed meanwhile")));
-        }
+        let earlier = &stack.candidate(Some(revision))?.run;
         request.access.may_deploy(plan)?;
         request.access.may_read_feeds(plan, &world.feeds)?;
         let ids = stack.ids_of(revision, plan);

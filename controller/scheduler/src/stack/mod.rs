@@ -166,9 +166,18 @@ impl Stack {
         self.record.revisions.get(&self.record.current).is_some_and(|revision| revision.is_job)
     }
 
-    pub fn candidate(&self) -> Result<&Candidate, Refusal> {
-        let none = || Refusal::NotNow(format!("no revision of {} awaits promotion", self.record.name));
-        self.record.candidate.as_deref().ok_or_else(none)
+    /// The revision that awaits promotion. It must be the `expected` one, if there is such.
+    pub fn candidate(&self, expected: Option<u32>) -> Result<&Candidate, Refusal> {
+        let name = &self.record.name;
+        let none = || Refusal::NotNow(format!("no revision of {name} awaits promotion"));
+        let candidate = self.record.candidate.as_deref().ok_or_else(none)?;
+        let waiting = candidate.run.subject.revision();
+        match expected {
+            Some(expected) if expected != waiting => Err(Refusal::NotNow(format!(
+                "revision {waiting} of {name} awaits promotion, and not revision {expected}"
+            ))),
+            _ => Ok(candidate),
+        }
     }
 
     /// The revision that an operator has last deployed, or gone back to.
