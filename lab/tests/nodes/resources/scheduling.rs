@@ -44,3 +44,31 @@ fn a_drain_waits_for_a_job_that_is_running() {
     lab.run("status app --wait").ok();
     assert!(lab.holds(1, "test -e /done && ! systemctl is-active job.timer"));
 }
+
+#[test]
+fn a_job_fails_its_step_only_by_a_run_that_began_after_a_change() {
+    let lab = Lab::new(1);
+    let deploy = |script: &str, schedule: &str| {
+        let job =
+            format!("{{exec: [sh, -c, '{script}'], schedule: '{schedule}', unit: {{Timer: {{AccuracySec: 1ms}}}}}}");
+        lab.stack(&format!("steps: {{a: {{nodes: all, settle: 2s, services: {{job: {job}}}}}}}"));
+        lab.start("deploy . --no-rollback")
+    };
+    // The old job fails once the new timer has started.
+    deploy(
+        "until systemctl show -p TimersCalendar job.timer | grep -q 2092; do sleep 0.1; done; sleep 0.5; false",
+        "2091-01-01",
+    )
+    .wait()
+    .ok();
+    lab.sh(1, "systemctl start --no-block job");
+    deploy("true", "2092-01-01").wait().ok();
+    lab.await_that(1, "systemctl is-failed job");
+
+    deploy("test ! -e /broken || ! touch /failed", "*:*:*").wait().ok();
+    lab.run("node drain n1").ok();
+    lab.sh(1, "touch /broken");
+    lab.run("node resume n1").ok();
+    lab.await_that(1, "test -e /failed");
+    deploy("false", "*:*:*").wait().exits(1).says("job.service, which has failed");
+}

@@ -59,7 +59,7 @@ async fn start_and_prove(applying: &mut Applying<'_>, inputs: &Inputs) -> Result
         let observed = units::observe(step, &applying.ledger, applying.bus).await?;
         units::refuse_conflicts(applying.job, step, &observed, &applying.ledger, &applying.context.state)?;
     }
-    let mut supervisor = Supervisor::new(applying.bus, step);
+    let mut supervisor = Supervisor::new(applying.bus, step, applying.impact);
     let mut acted = false;
     let mut restarted_instance: Option<&str> = None;
     for service in in_start_order(step) {

@@ -8,6 +8,7 @@ use super::restart::Action;
 use crate::attempt::Failure;
 use crate::journal::Log;
 use crate::ledger::Ledger;
+use crate::resources::impact::Impact;
 use crate::systemd::{Activity, Bus, Companion, Role, UnitStatus};
 use crate::units::{self, failure, journal};
 
@@ -17,6 +18,7 @@ const GLANCE: Duration = Duration::from_millis(100);
 pub struct Supervisor<'a> {
     bus: &'a Bus,
     step: &'a Step,
+    impact: &'a Impact,
     /// When the step turned to its services. Their journals are shown from then on.
     since: SystemTime,
     watched: Vec<Watched<'a>>,
@@ -43,8 +45,8 @@ pub fn in_start_order(step: &Step) -> Vec<&Service> {
 }
 
 impl<'a> Supervisor<'a> {
-    pub fn new(bus: &'a Bus, step: &'a Step) -> Self {
-        Self { bus, step, since: SystemTime::now(), watched: Vec::new() }
+    pub fn new(bus: &'a Bus, step: &'a Step, impact: &'a Impact) -> Self {
+        Self { bus, step, impact, since: SystemTime::now(), watched: Vec::new() }
     }
 
     /// Carries out the action, and gives the id of the start that the service is then in.
@@ -203,14 +205,10 @@ impl<'a> Supervisor<'a> {
         Ok(())
     }
 
-    /// Beside any fault, a service or job that fails on its first run after the change fails the step.
     fn verify_companions(&self, unit: &str, before: &UnitStatus, now: &UnitStatus) -> Result<(), Failure> {
         for companion in &now.companions {
             let status = &companion.status;
-            let had_failed = same_companion(before, companion)
-                .is_some_and(|before| before.failing && before.invocation == status.invocation);
-            let has_just_failed =
-                matches!(companion.role, Role::Server | Role::Triggered) && status.failing && !had_failed;
+            let has_just_failed = status.failing && self.answers_for(companion, before);
             let fault = match companion.fault() {
                 Some(fault) if companion.is_member() && status.failing => fault,
                 Some(fault) => return Err(Failure::failed(format!("{unit} is not working: {fault}"))),
@@ -220,6 +218,18 @@ impl<'a> Supervisor<'a> {
             return Err(failure(&format!("{unit} is not working: {fault}"), status, self.since));
         }
         Ok(())
+    }
+
+    /// Whether a failure of the companion, in its present start, would be the step's.
+    fn answers_for(&self, companion: &Companion, before: &UnitStatus) -> bool {
+        let same_start =
+            same_companion(before, companion).filter(|before| before.invocation == companion.status.invocation);
+        match companion.role {
+            Role::Server => !same_start.is_some_and(|before| before.failing),
+            // A job fails for reasons of its own too. Only a run that has begun after a change tells of that change.
+            Role::Triggered => self.impact.is_due && same_start.is_none(),
+            Role::Connection | Role::Member { .. } => false,
+        }
     }
 }
 
