@@ -22,6 +22,9 @@ const SILENCE: Duration = Duration::from_secs(30);
 const FRUITLESS_TRIES: u32 = 4;
 const BETWEEN_TRIES: Backoff = Backoff { initial: Duration::from_millis(500), max: Duration::from_secs(5) };
 
+/// A download leaves this much of the disk to the node's services. Only its server knows how large it is.
+const RESERVE: u64 = 64 << 20;
+
 enum DownloadError {
     /// Another try may help.
     Transient(anyhow::Error),
@@ -65,7 +68,7 @@ fn receive_all(agent: &ureq::Agent, uri: &Uri, part: &Path) -> anyhow::Result<()
         match receive_rest(agent, uri, part) {
             Ok(()) => return Ok(()),
             Err(DownloadError::Permanent(error)) => {
-                // It may have filled the disk.
+                // It may have nearly filled the disk.
                 durable::found(fs::remove_file(part))?;
                 return Err(error);
             }
@@ -101,14 +104,28 @@ fn receive_rest(agent: &ureq::Agent, uri: &Uri, part: &Path) -> Result<(), Downl
             return Err(if may_pass { DownloadError::Transient(error) } else { DownloadError::Permanent(error) });
         }
     }
+    require_room(&file, answer.body().content_length().unwrap_or_default()).map_err(of_disk)?;
     let mut body = answer.into_body().into_reader();
     let mut buffer = vec![0; 256 << 10];
     loop {
         match body.read(&mut buffer).map_err(|error| DownloadError::Transient(error.into()))? {
             0 => return Ok(()),
-            count => file.write_all(&buffer[..count]).map_err(of_disk)?,
+            count => {
+                require_room(&file, count as u64).map_err(of_disk)?;
+                file.write_all(&buffer[..count]).map_err(of_disk)?;
+            }
         }
     }
+}
+
+fn require_room(file: &File, size: u64) -> io::Result<()> {
+    let disk = nix::sys::statvfs::fstatvfs(file)?;
+    let free = disk.blocks_available().saturating_mul(disk.fragment_size());
+    if free < size.saturating_add(RESERVE) {
+        let message = format!("it would leave less than {} MiB free on the disk of the agent's state", RESERVE >> 20);
+        return Err(io::Error::new(io::ErrorKind::StorageFull, message));
+    }
+    Ok(())
 }
 
 /// As curl picks it. A name in `no_proxy` stands for its subdomains too.

@@ -20,6 +20,35 @@ fn fill(folder: &str) -> String {
     format!("cat /dev/zero >>{folder}/filler 2>/dev/null || true")
 }
 
+/// Sends zeros without end. For `/sized`, it announces a size, and sends nothing.
+const ENDLESS_SERVER: &str = r#"
+import http.server
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        if self.path == '/sized': self.send_header('Content-Length', 1 << 40)
+        self.end_headers()
+        while self.path != '/sized': self.wfile.write(bytes(1 << 16))
+server = http.server.HTTPServer(('127.0.0.1', 8000), Handler)
+print('listening', flush=True)
+server.serve_forever()
+"#;
+
+#[test]
+fn a_download_stops_before_it_fills_the_disk() {
+    let lab = Lab::new(1);
+    shrink(lab.node(1), "stoker-agent", AGENT, "80m");
+    let server = lab.spawn(lab.node(1).command(&["python3", "-c", ENDLESS_SERVER]).unwrap());
+    server.await_text("listening");
+    for path in ["sized", "endless"] {
+        let file = format!("{{url: 'http://127.0.0.1:8000/{path}', sha256: {}}}", "a".repeat(64));
+        lab.deploy(&format!("steps: {{a: {{nodes: all, files: {{/opt/large: {file}}}}}}}"))
+            .exits(1)
+            .says("it would leave less than 64 MiB free");
+        assert_eq!(lab.sh(1, &format!("find {AGENT} -name '*.download'")), "");
+    }
+}
+
 #[test]
 fn a_full_disk_on_a_node_fails_the_step_clearly_and_the_next_deploy_mends_it() {
     let lab = Lab::new(1);
