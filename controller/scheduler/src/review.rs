@@ -44,7 +44,7 @@ impl Reviewer {
             let Some(stack) = world.stacks.get_mut(&name) else { continue };
             let Some(plan) = stack.plan(stack.record.current) else { continue };
             let is_excused = |node: &NodeName| lateness > MAX_LATENESS || world.disruptions.has(node);
-            reconcile::hold_timers(stack, &plan, is_excused, now);
+            reconcile::hold_timers(stack, &plan, &world.fleet, is_excused, now);
             stack.pacing.forget_old_refusals(now);
             if !is_running && stack.may_reconcile(now) && stack.pacing.rehearsing.is_none() {
                 review_stack(&name, &plan, runs, world);

@@ -5,9 +5,9 @@ use std::time::Duration;
 use stoker_model::names::{NodeName, show_labels};
 use stoker_plan::{GroupRule, Plan};
 
-use crate::fleet::Node;
+use crate::fleet::{Fleet, Node};
 use crate::membership::machines::Machines;
-use crate::records::{Condition, EventKind, Health};
+use crate::records::{Condition, EventKind, Health, SyncState};
 use crate::stack::Stack;
 use crate::{Now, World, reservation};
 
@@ -62,12 +62,29 @@ fn mostly_fails(stack: &Stack, rule: &GroupRule) -> bool {
     size >= 3 && failing.count() * 2 > size
 }
 
+/// Whether the member is unhealthy only because it has failed an automatic update, such as to a feed's bad document. Its
+/// services and checks are fine, and a spare would get the same update. One that is behind fails what others have taken.
+fn has_only_failed_an_update(stack: &Stack, node: &NodeName, fleet: &Fleet) -> bool {
+    stack.conditions.get(node).is_some_and(|condition| condition.health == Health::Unhealthy)
+        && stack.record.reconcile.unfinished
+        && stack.troubles_on(node, fleet).is_some_and(<[_]>::is_empty)
+        && stack.members.sync(node) != SyncState::Behind
+        && !stack.members.state(node).is_newcomer()
+}
+
 /// Members come back one by one, so those of a group that has mostly failed get their whole time afterwards. So
-/// do those that are `excused`.
-pub(crate) fn hold_timers(stack: &mut Stack, plan: &Plan, excused: impl Fn(&NodeName) -> bool, now: Now) {
+/// do those that have only failed an update, and those that are `excused`.
+pub(crate) fn hold_timers(
+    stack: &mut Stack,
+    plan: &Plan,
+    fleet: &Fleet,
+    excused: impl Fn(&NodeName) -> bool,
+    now: Now,
+) {
     let failed = plan.groups.iter().filter(|rule| mostly_fails(stack, rule));
     let held = failed.flat_map(|rule| conditions_in(stack, rule)).map(|(node, _)| node);
-    for node in held.chain(stack.conditions.keys().filter(|node| excused(node))).cloned().collect::<Vec<_>>() {
+    let spared = stack.conditions.keys().filter(|node| excused(node) || has_only_failed_an_update(stack, node, fleet));
+    for node in held.chain(spared).cloned().collect::<Vec<_>>() {
         if let Some(condition) = stack.conditions.get_mut(&node).filter(|condition| condition.health.is_failing()) {
             condition.seen_since = Some(now.steady);
         }
@@ -144,6 +161,13 @@ fn failed_members<'a>(
     let mut due = Vec::new();
     for (member, condition) in conditions_in(stack, rule) {
         let state = stack.members.state(member);
+        if has_only_failed_an_update(stack, member, &world.fleet) && !state.awaits_replacement() {
+            notices.push(Notice::held(
+                rule,
+                format!("{member} is not replaced, since it still works and a spare would get the update that it has failed; fix the cause, or run `controller node replace {member}`"),
+            ));
+            continue;
+        }
         let Some(Condition { health, .. }) = condition.filter(|it| it.failing_for(world.now) >= Some(limit)) else {
             continue;
         };

@@ -107,3 +107,24 @@ fn a_rollback_has_the_document_that_its_revision_last_ran_with() {
         ("automatic_rollback succeeded".into(), Some("a"))
     );
 }
+
+#[test]
+fn a_member_that_rejects_a_bad_document_is_replaced_only_if_it_stops_working() {
+    let mut model = with_feed(4, Format::Data, Duration::ZERO);
+    fetch(&mut model, "v: a");
+    model.establish(
+        "groups: {web: {select: {}, count: 3, replace_after: 30s}}
+steps: {serve: {nodes: web, run: x, services: [serve], env: {V: '{{ feeds.f.v }}'}}}",
+    );
+    fetch(&mut model, "v: invalid");
+    model.live(1000);
+    assert_eq!(model.members("web"), "n1=0 n2=1 n3=2");
+    let held = model.bench.events("group.held");
+    assert!(held.len() == 1 && held[0].contains("n1 is not replaced, since it still works"), "{held:?}");
+
+    model.set_up("n1", "serve", false);
+    model.live(25);
+    assert_eq!(model.members("web"), "n1=0 n2=1 n3=2");
+    model.live(10);
+    assert_eq!(model.members("web"), "n4=0 n2=1 n3=2");
+}

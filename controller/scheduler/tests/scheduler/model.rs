@@ -130,7 +130,8 @@ impl Node {
         })
     }
 
-    /// A step whose script says `bad` fails, and leaves its service down. The script `stop NAME` stops that step's service.
+    /// A step whose script says `bad` fails, and leaves its service down. One whose variable `V` is `invalid` fails, and
+    /// leaves its service as it was. The script `stop NAME` stops that step's service.
     pub fn apply(&mut self, run: &str, job: &Job) -> Outcome {
         let generation = self.generations.entry(job.stack.clone()).or_default();
         *generation = job.generation.max(*generation);
@@ -155,6 +156,9 @@ impl Node {
             }
             return Outcome::Changed;
         };
+        if step.shell.env.get("V").is_some_and(|value| value == "invalid") {
+            return Outcome::Failed;
+        }
         let good = !step.script.run.contains("bad") && !self.broken;
         if let Some(other) = step.script.run.strip_prefix("stop ").and_then(|name| self.steps.get_mut(name)) {
             other.up = false;
