@@ -39,6 +39,8 @@ mod whitespace;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use minijinja::machinery::{Token, tokenize};
+use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value};
 use parking_lot::Mutex;
 use stoker_model::problem::{Location, Problem};
@@ -137,7 +139,10 @@ fn sole_expression(text: &str) -> Option<&str> {
     let inner = text.strip_prefix("{{")?.strip_suffix("}}")?;
     let trimmed = inner.strip_prefix('-').unwrap_or(inner);
     let trimmed = trimmed.strip_suffix('-').unwrap_or(trimmed);
-    (!inner.contains("{{") && !inner.contains("}}")).then_some(trimmed)
+    // A `}}` that closes two maps, or that is in quotes, ends nothing.
+    let mut tokens = tokenize(text, false, SyntaxConfig::default()).map_while(Result::ok);
+    let end = tokens.find(|(token, _)| matches!(token, Token::VariableEnd));
+    end.is_none_or(|(_, span)| span.end_offset as usize == text.len()).then_some(trimmed)
 }
 
 pub struct Templates {

@@ -563,3 +563,19 @@ fn errors_in_and_after_a_header_have_their_own_lines() {
         }
     }
 }
+
+/// The value of a scalar of the stack file.
+fn value_of(text: &str) -> Result<serde_json::Value, String> {
+    let template = Template::inline(text, &Location::new("stack.yaml", 1), false).unwrap();
+    let value = templates("").evaluate(&template, context()).map_err(|failure| failure.problem.message)?;
+    if value.is_undefined() { Err("undefined".into()) } else { Ok(serde_json::to_value(&value).unwrap()) }
+}
+
+#[test]
+fn one_expression_keeps_its_type_whatever_braces_it_holds() {
+    assert_eq!(value_of("{{ {'tls': {'on': true}} }}"), Ok(json!({"tls": {"on": true}})));
+    assert_eq!(value_of("{{- ['{{.Names}}'] -}}"), Ok(json!(["{{.Names}}"])));
+    assert_eq!(value_of("{{ 1 }}{{ 2 }}"), Ok(json!("12")));
+    assert_eq!(value_of("{{ 1 }} }}"), Ok(json!("1 }}")));
+    assert!(value_of("{{ 'a }}").unwrap_err().contains("does not parse"));
+}
