@@ -211,7 +211,11 @@ impl Templates {
             let environment = self.environment(layout);
             let compiled = environment.get_template(&template.name)?;
             if template.expression {
-                let value = compiled.render_captured(context)?.state().lookup(RESULT).unwrap_or_default();
+                let rendering = compiled.render_captured(context)?;
+                let value = rendering.state().lookup(RESULT).unwrap_or_default();
+                if printing::lacks_else(rendering.state(), &value) {
+                    return Ok(Value::from(()));
+                }
                 return Extent::of(&value).map(|_| value);
             }
             let mut output = Bounded::default();

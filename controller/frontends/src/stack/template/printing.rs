@@ -72,12 +72,16 @@ pub fn add_to(environment: &mut Environment<'static>) {
     }
 }
 
+/// Whether it is the result of an `if` without an `else`. Only the engine can tell that from an unknown name.
+pub fn lacks_else(state: &State, value: &Value) -> bool {
+    value.is_undefined() && StringInput::new(state, value).is_ok()
+}
+
 /// The text that `{{ value }}` prints.
 pub fn as_text(state: &State, value: &Value) -> Result<Value, Error> {
     match value.kind() {
         ValueKind::String => Ok(value.clone()),
-        // Only the engine can tell the result of an `if` without an `else`, which is empty, from an unknown name.
-        ValueKind::Undefined => StringInput::new(state, value).map(|text| text.as_str().into()),
+        ValueKind::Undefined if lacks_else(state, value) => Ok("".into()),
         _ => Ok(print(defined(state, value)?).into()),
     }
 }

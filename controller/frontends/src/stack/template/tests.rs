@@ -579,3 +579,9 @@ fn one_expression_keeps_its_type_whatever_braces_it_holds() {
     assert_eq!(value_of("{{ 1 }} }}"), Ok(json!("1 }}")));
     assert!(value_of("{{ 'a }}").unwrap_err().contains("does not parse"));
 }
+
+#[test]
+fn an_if_without_an_else_gives_none() {
+    assert_eq!(value_of("{{ '--tls' if params.off }}"), Ok(json!(null)));
+    assert_eq!(value_of("{{ params.typo if params.on }}"), Err("undefined".into()));
+}
