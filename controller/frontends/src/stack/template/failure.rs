@@ -77,8 +77,12 @@ struct Culprit {
 fn culprit(files: &Files, error: &Error) -> Option<Culprit> {
     let file = files.get(error.name()?).ok()?;
     let range = error.range()?;
-    let text = file.source.get(file.insertions.original(&range))?.trim().into();
-    Some(Culprit { text, checked: file.insertions.check_at(&range).is_some() })
+    let check = file.insertions.check_at(&range);
+    // The engine's own range may start anywhere in the expression, or before it.
+    let original = file.insertions.original(&range);
+    let expression = file.expressions.iter().find(|it| it.start < original.end && original.start < it.end);
+    let text = file.source.get(check.clone().or(expression.cloned()).unwrap_or(original))?.trim().into();
+    Some(Culprit { text, checked: check.is_some() })
 }
 
 fn message(files: &Files, template: &Template, error: &Error) -> String {

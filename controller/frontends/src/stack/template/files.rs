@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
 use minijinja::syntax::SyntaxConfig;
@@ -33,6 +34,8 @@ pub struct File {
     pub source: String,
     pub survey: Survey,
     pub insertions: Insertions,
+    /// Where each expression that stands directly in a statement is written.
+    pub expressions: Vec<Range<usize>>,
 }
 
 impl Files {
@@ -83,15 +86,13 @@ impl Files {
             }
         };
         // The options for whitespace change only the text between tags, so one parse serves them all.
-        let (mut survey, insertions) = {
-            let tree = minijinja::machinery::parse(&source, name, SyntaxConfig::default())?;
-            let tokens = Tokens::of(&source, SyntaxConfig::default());
-            let (survey, roots) = survey(&tree, &source, &tokens);
-            let insertions = Insertions::plan(&source, &roots, &tokens, survey.changes_collections);
-            (survey, insertions)
-        };
+        let tree = minijinja::machinery::parse(&source, name, SyntaxConfig::default())?;
+        let tokens = Tokens::of(&source, SyntaxConfig::default());
+        let (mut survey, roots) = survey(&tree, &source, &tokens);
+        let insertions = Insertions::plan(&source, &roots, &tokens, survey.changes_collections);
+        let expressions = roots.iter().map(|root| tokens.range(root.expr)).collect();
         survey.uses.iter_mut().for_each(|used| used.line += usize::from(header.is_some()));
-        Ok(File { header, source, survey, insertions })
+        Ok(File { header, source: source.clone(), survey, insertions, expressions })
     }
 }
 

@@ -68,7 +68,7 @@ impl Insertions {
             let inserted_before = self.placed().map(|(place, _)| offset.clamp(place.start, place.end) - place.start);
             offset - inserted_before.sum::<usize>()
         };
-        self.check_at(range).unwrap_or_else(|| original(range.start)..original(range.end))
+        original(range.start)..original(range.end)
     }
 
     /// Each insertion with its range in the rewritten source.

@@ -270,6 +270,14 @@ fn values_without_end_are_errors() {
 fn messages_quote_what_the_user_wrote() {
     assert_fails("{{ 'é' ~ p.on }}\n{{ (p.nine) | trim >= (13) }}", "in `(p.nine) | trim >= (13)`, text is compared");
     assert_fails("{{ p.on ~ p.on }}{{ p.word ~ p.typo }}", "something is undefined in `p.word ~ p.typo`");
+    let wholes =
+        ["p.typo == 'db'", "p.typo | upper", "[p] | map(attribute='typo') | join(',')", "p.typo.b", "p.typo[0]"];
+    for whole in wholes {
+        for source in ["{{ # }}", "{% if # %}{% endif %}", "{% for x in # %}{{ p.on }}{% endfor %}"] {
+            assert_fails(&source.replace('#', whole), &format!("something is undefined in `{whole}`"));
+        }
+    }
+    assert_eq!(value_of("{{ params.typo == 'db' }}").unwrap_err(), "something is undefined in `params.typo == 'db'`");
     assert_all_fail(&["p.typo < 1", "p.typo * 2", "p.typo + p.ten", "1 < p.typo < 2", "p.typo | upper"], "undefined");
 }
 
