@@ -30,14 +30,13 @@ fn class(name: &str) -> BTreeSet<char> {
 impl Builder<'_> {
     pub(super) fn value(&self, definition: &Definition, place: &Place) -> Result<Resource, Stop> {
         let properties = definition.properties.only("value type")?.require("value")?;
-        if !properties.raw("type").is_null() {
+        let value = if properties.raw("type").is_null() {
+            properties.raw("value")
+        } else {
             let named = properties.choice("type", &TYPES.map(|(name, _)| name))?;
-            properties.typed(
-                "value",
-                TYPES.iter().find(|(name, _)| *name == named).map_or(Type::String, |(_, kind)| *kind),
-            )?;
-        }
-        let value = properties.raw("value");
+            let kind = TYPES.iter().find(|(name, _)| *name == named).map_or(Type::String, |(_, kind)| *kind);
+            properties.typed("value", kind)?
+        };
         Ok(definition.resource(self.physical_name(definition, place), Attributes::Known(known([("value", value)]))))
     }
 

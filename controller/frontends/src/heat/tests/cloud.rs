@@ -298,3 +298,14 @@ fn a_listener_that_admits_the_templates_subnet_admits_the_nodes() {
     let config = String::from_utf8_lossy(config.as_ref());
     assert!(config.contains("src 192.0.2.1 192.0.2.2 192.0.2.3") && !config.contains("10.0.0.0"), "{config}");
 }
+
+#[test]
+fn a_value_is_converted_to_its_type() {
+    for (kind, given, expected) in
+        [("boolean", "'false'", json!(false)), ("number", "'5'", json!(5)), ("string", "80", json!("80"))]
+    {
+        let resource = format!("{{type: OS::Heat::Value, properties: {{type: {kind}, value: {given}}}}}");
+        let template = format!("resources: {{v: {resource}}}\noutputs: {{o: {{value: {{get_attr: [v, value]}}}}}}");
+        assert_eq!(output(&[("t.yaml", &template)]).unwrap(), expected);
+    }
+}
