@@ -41,9 +41,11 @@ impl Builder<'_> {
         if fixed.iter().any(|item| item.get("ip_address").is_some_and(Value::is_true)) {
             self.ignore(definition, "fixed_ips.ip_address");
         }
-        let heeded = "network network_id fixed_ips replacement_policy port_security_enabled";
-        let security = self.join_security_groups(definition);
-        self.ignore_all_but(definition, &format!("{heeded} {security}"));
+        self.join_security_groups(definition);
+        self.ignore_all_but(
+            definition,
+            "network network_id fixed_ips replacement_policy port_security_enabled security_groups",
+        );
 
         let address = self.of_server_behind(definition, |server| self.address(server));
         let mac_address = self.of_server_behind(definition, |server| self.mac_address(server, definition));

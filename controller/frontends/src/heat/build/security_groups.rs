@@ -169,13 +169,13 @@ impl Builder<'_> {
             .extend(definition.properties.raw("cidr").text().and_then(|range| range.parse::<IpNet>().ok()));
     }
 
-    /// For a server or a port. Gives the name of the property if it is heeded, and otherwise nothing.
-    pub(super) fn join_security_groups(&mut self, definition: &Definition) -> &'static str {
-        if self.program.cloud.as_ref().is_none_or(|options| options.leaves_security_groups) {
-            return "";
+    /// For a server or a port. Its `security_groups` are enforced, or else listed as ignored.
+    pub(super) fn join_security_groups(&mut self, definition: &Definition) {
+        if self.program.cloud.as_ref().is_some_and(|options| !options.leaves_security_groups) {
+            self.security.holders.push(definition.clone());
+        } else if definition.properties.raw("security_groups").is_true() {
+            self.ignore(definition, "security_groups");
         }
-        self.security.holders.push(definition.clone());
-        "security_groups"
     }
 
     /// The id of a group that the template or an environment defines.
@@ -208,6 +208,7 @@ impl Builder<'_> {
         let ports = holders.iter().filter(|holder| !self.built.servers.contains_key(&holder.path));
         let with_ports =
             BTreeSet::from_iter(ports.filter_map(|port| self.built.server_behind(&self.id(&port.path)).cloned()));
+        let mut unfiltered = Vec::new();
         for holder in &holders {
             let groups = holder.properties.raw("security_groups");
             let at = &holder.at;
@@ -227,11 +228,20 @@ impl Builder<'_> {
                     .problem(format!("the property `security_groups` must be a list, and is {}", groups.kind()))
                     .into());
             }
-            if names.is_empty() && has_default && !with_ports.contains(&holder.path) {
+            let properties = &holder.properties;
+            if !properties.raw("port_security_enabled").is_null() && !properties.boolean("port_security_enabled")? {
+                unfiltered.push((holder, server.clone()));
+            } else if names.is_empty() && has_default && !with_ports.contains(&holder.path) {
                 names.push("default".into());
             }
             for name in names {
                 members.entry(self.find_group(&name, at)?).or_default().push(server.clone());
+            }
+        }
+        // The node has one firewall for all of the server's ports.
+        for (port, server) in unfiltered {
+            if members.values().flatten().any(|member| *member == server) {
+                self.ignore(port, "port_security_enabled, since its server is in a security group");
             }
         }
         Ok(members)

@@ -16,7 +16,8 @@ const NOVA: &str = "name image block_device_mapping block_device_mapping_v2 flav
     admin_user availability_zone security_groups networks scheduler_hints metadata user_data_format user_data reservation_id \
     config_drive diskConfig personality admin_pass software_config_transport user_data_update_policy tags deployment_swift_data";
 /// The others have no effect on a node.
-const HEEDED: &str = "image flavor networks user_data user_data_format personality software_config_transport tags";
+const HEEDED: &str =
+    "image flavor networks user_data user_data_format personality software_config_transport tags security_groups";
 const DEPLOYED: &str = "name metadata software_config_transport deployment_swift_data";
 
 pub struct Server {
@@ -65,8 +66,10 @@ impl Builder<'_> {
         self.built.servers.insert(path.clone(), Server { is_raw, ..Server::new(at, machine) });
         self.built.server_paths.insert(id.clone(), path.clone());
 
-        let security = if is_nova { self.join_security_groups(definition) } else { "" };
-        self.ignore_all_but(definition, &format!("{HEEDED} {security}"));
+        if is_nova {
+            self.join_security_groups(definition);
+        }
+        self.ignore_all_but(definition, HEEDED);
         self.map_block_devices(definition)?;
 
         let own_port = Value::from(self.id(&format!("{path} port")));

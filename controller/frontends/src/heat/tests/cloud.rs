@@ -309,3 +309,23 @@ fn a_value_is_converted_to_its_type() {
         assert_eq!(output(&[("t.yaml", &template)]).unwrap(), expected);
     }
 }
+
+#[test]
+fn a_port_without_security_gets_no_default_group() {
+    let compiled = |networks: &str| {
+        let template = format!(
+            "resources:
+  open: {{type: OS::Neutron::Port, properties: {{port_security_enabled: false}}}}
+  closed: {{type: OS::Neutron::Port}}
+  a: {{type: OS::Nova::Server, properties: {{networks: [{networks}]}}}}"
+        );
+        let files = [("t.yaml", template.as_str()), ("env.yaml", "security_groups: {default: {rules: []}}")];
+        Stack::new(&files, &[]).compile().unwrap()
+    };
+    let open = compiled("{port: {get_resource: open}}");
+    let has_firewall = |compiled: &Compiled| compiled.plan.steps.iter().any(|step| &*step.name == "stoker.firewall");
+    assert!(!has_firewall(&open) && unmanaged(&open).is_empty());
+    let both = compiled("{port: {get_resource: open}}, {port: {get_resource: closed}}");
+    assert!(has_firewall(&both));
+    assert_eq!(unmanaged(&both), ["open: port_security_enabled, since its server is in a security group"]);
+}
