@@ -41,6 +41,8 @@ struct DeclaredListener {
 
 #[derive(Default)]
 struct Pool {
+    /// The server that runs its balancer.
+    host: Path,
     settings: Map,
     members: Vec<PoolMember>,
 }
@@ -99,7 +101,9 @@ impl Builder<'_> {
     /// A part of a balancer that the stack does not have is left to the cloud, with all that is attached to it.
     pub(super) fn listener(&mut self, definition: &Definition) -> Result<Resource, Stop> {
         let properties = &definition.properties;
-        let Some(host) = self.balancing.hosts.get(&properties.text("loadbalancer", "")?).cloned() else {
+        let pool = properties.text("default_pool", "")?;
+        let of_pool = self.balancing.pools.get(&pool).map(|pool| &pool.host);
+        let Some(host) = self.balancing.hosts.get(&properties.text("loadbalancer", "")?).or(of_pool).cloned() else {
             return Ok(self.unmanaged(definition));
         };
         let mode = match properties.require("protocol")?.text("protocol", "")?.as_str() {
@@ -119,7 +123,7 @@ impl Builder<'_> {
             port,
             settings: known([("port", number(port)), ("mode", mode.into())]),
             clients: properties.typed("allowed_cidrs", Type::List)?,
-            pool: Some(properties.text("default_pool", "")?).filter(|pool| !pool.is_empty()),
+            pool: Some(pool).filter(|pool| !pool.is_empty()),
         };
         self.balancing.listeners.insert(self.id(&definition.path), listener);
         self.ignore_all_but(definition, "loadbalancer protocol protocol_port allowed_cidrs default_pool");
@@ -129,11 +133,14 @@ impl Builder<'_> {
     pub(super) fn pool(&mut self, definition: &Definition) -> Result<Resource, Stop> {
         let properties = &definition.properties;
         let id = self.id(&definition.path);
-        match self.balancing.listeners.get_mut(&properties.text("listener", "")?) {
-            Some(listener) => listener.pool = Some(id.clone()),
-            None if self.balancing.hosts.contains_key(&properties.text("loadbalancer", "")?) => {}
-            None => return Ok(self.unmanaged(definition)),
-        }
+        let host = match self.balancing.listeners.get_mut(&properties.text("listener", "")?) {
+            Some(listener) => {
+                listener.pool = Some(id.clone());
+                Some(&listener.host)
+            }
+            None => self.balancing.hosts.get(&properties.text("loadbalancer", "")?),
+        };
+        let Some(host) = host.cloned() else { return Ok(self.unmanaged(definition)) };
         if properties.text("protocol", "")?.starts_with("PROXY") || properties.boolean("tls_enabled")? {
             return Err(properties
                 .at
@@ -150,7 +157,9 @@ impl Builder<'_> {
             "LEAST_CONNECTIONS" if !persists => "leastconn",
             _ => "source",
         };
-        self.balancing.pools.insert(id, Pool { settings: known([("balance", balance.into())]), members: Vec::new() });
+        self.balancing
+            .pools
+            .insert(id, Pool { host, settings: known([("balance", balance.into())]), members: Vec::new() });
         self.ignore_all_but(definition, "listener loadbalancer protocol lb_algorithm session_persistence");
         Ok(self.made(definition, Map::new()))
     }

@@ -329,3 +329,14 @@ fn a_port_without_security_gets_no_default_group() {
     assert!(has_firewall(&both));
     assert_eq!(unmanaged(&both), ["open: port_security_enabled, since its server is in a security group"]);
 }
+
+#[test]
+fn a_listener_may_name_only_its_pool() {
+    let stack = stack(
+        "  lb: {type: OS::Octavia::LoadBalancer}
+  pool: {type: OS::Octavia::Pool, properties: {loadbalancer: {get_resource: lb}, protocol: TCP}}
+  listener: {type: OS::Octavia::Listener, properties: {default_pool: {get_resource: pool}, protocol: TCP, protocol_port: 80}}",
+    );
+    let compiled = stack.compile().unwrap();
+    assert_eq!((&*compiled.plan.steps[0].name, unmanaged(&compiled).len()), ("lb.haproxy", 0));
+}
