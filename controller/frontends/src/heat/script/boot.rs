@@ -33,7 +33,8 @@ fn read(text: &str, is_sketch: bool) -> Result<UserData, String> {
             .into_iter()
             .find(|mark| first.starts_with(mark));
         match unsupported {
-            Some(_) => return Err(format!("user data that starts with `{first}` is not supported")),
+            // The rest of the line may hold a secret, which masking would miss in lower case.
+            Some(mark) => return Err(format!("user data that starts with `{mark}` is not supported")),
             None if is("cloud-boothook", "#cloud-boothook") => data
                 .boothooks
                 .push(text.trim_start().strip_prefix("#cloud-boothook").map_or(text.as_str(), str::trim_start).into()),

@@ -340,3 +340,10 @@ fn a_listener_may_name_only_its_pool() {
     let compiled = stack.compile().unwrap();
     assert_eq!((&*compiled.plan.steps[0].name, unmanaged(&compiled).len()), ("lb.haproxy", 0));
 }
+
+#[test]
+fn a_refusal_of_user_data_quotes_only_its_mark() {
+    let stack =
+        stack("  a: {type: OS::Nova::Server, properties: {user_data: '#include https://me:PassWord@example.com'}}");
+    assert!(refusal(&stack).ends_with("user data that starts with `#include` is not supported"), "{}", refusal(&stack));
+}
