@@ -8,16 +8,35 @@ use super::value::{Path, Value};
 pub struct Config {
     pub path: Value,
     pub name: String,
-    /// What each action runs: its group, and its config. Only a component tells actions apart.
-    pub entries: Entries,
+    pub entries: Vec<Entry>,
     pub inputs: Vec<Input>,
-    /// Each with whether it tells of an error.
-    pub outputs: Vec<(String, bool)>,
+    pub outputs: Vec<Output>,
     /// All of its properties.
     pub definition: Value,
 }
 
-pub type Entries = Vec<(Option<Vec<String>>, String, Value)>;
+/// What some actions run.
+pub struct Entry {
+    /// Only a component tells actions apart. `None` stands for those of the deployment.
+    pub actions: Option<Vec<String>>,
+    pub group: String,
+    pub body: Value,
+}
+
+pub struct Output {
+    pub name: String,
+    /// A value in it fails the deployment.
+    pub is_error: bool,
+}
+
+/// How a structured config reads its inputs.
+#[derive(Clone)]
+pub struct InputMarker {
+    /// A map with only this key stands for an input.
+    pub key: String,
+    /// An unknown input is an error.
+    pub is_strict: bool,
+}
 
 pub struct Input {
     pub name: String,
@@ -40,8 +59,8 @@ pub struct Deployment {
     pub name: Value,
     pub actions: Vec<String>,
     pub transport: String,
-    /// For a structured one: the key that marks an input, and whether an unknown input is an error.
-    pub marker: Option<(String, bool)>,
+    /// Only a structured deployment has one.
+    pub marker: Option<InputMarker>,
     pub retained: bool,
 }
 
@@ -54,6 +73,6 @@ impl Deployment {
     pub fn values(&self) -> impl Iterator<Item = &Value> {
         [&self.config.definition, &self.input_values, &self.name]
             .into_iter()
-            .chain(self.config.entries.iter().map(|(.., body)| body))
+            .chain(self.config.entries.iter().map(|entry| &entry.body))
     }
 }

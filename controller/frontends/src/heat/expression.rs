@@ -50,12 +50,19 @@ impl Fuel {
     }
 }
 
+/// What a nested stack can read of the resource that it is.
+pub struct Facade {
+    pub metadata: Value,
+    pub deletion_policy: Value,
+    pub update_policy: Value,
+}
+
 /// One use of a template.
 pub struct Scope<'a> {
     pub template: Arc<Template>,
     pub parameters: BTreeMap<String, Value>,
-    /// What `resource_facade` reads: the resource that this stack is, if it is nested.
-    pub facade: Option<Value>,
+    /// Only a nested stack has one.
+    pub facade: Option<Facade>,
     /// Those that have been made so far.
     pub resources: BTreeMap<String, Resource>,
     files: &'a Files,
@@ -197,12 +204,12 @@ impl<'a> Scope<'a> {
                 } else {
                     ["Metadata", "DeletionPolicy", "UpdatePolicy"]
                 };
-                let position = known
-                    .iter()
-                    .position(|known| *known == name)
-                    .ok_or_else(|| problem(format!("it takes one of {}", known.join(", "))))?;
                 let facade = self.facade.as_ref().ok_or_else(|| problem("this template is not nested".into()))?;
-                Ok(facade.select(&[Value::Int(position as i128)]))
+                let values = [&facade.metadata, &facade.deletion_policy, &facade.update_policy];
+                let asked = known.iter().zip(values).find(|(known, _)| **known == name);
+                asked
+                    .map(|(_, value)| value.clone())
+                    .ok_or_else(|| problem(format!("it takes one of {}", known.join(", "))))
             }
             _ => {
                 let unknown =

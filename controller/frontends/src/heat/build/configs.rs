@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::properties::Properties;
 use super::{Builder, Definition, Place, Stop, known};
-use crate::heat::deployment::{Config, Entries, Input};
+use crate::heat::deployment::{Config, Entry, Input, Output};
 use crate::heat::parameter::{self, Type};
 use crate::heat::resources::{Attributes, Resource};
 use crate::heat::value::{Gap, UNKNOWN, Value};
@@ -41,9 +41,9 @@ fn input(given: &Properties) -> Result<Input, Stop> {
     })
 }
 
-fn output(given: &Properties) -> Result<(String, bool), Stop> {
+fn output(given: &Properties) -> Result<Output, Stop> {
     given.only("name description type error_output")?.require("name")?.choice("type", &TYPES)?;
-    Ok((given.text("name", "")?, given.boolean("error_output")?))
+    Ok(Output { name: given.text("name", "")?, is_error: given.boolean("error_output")? })
 }
 
 /// Text that is made of some values, or a gap with a sketch of it.
@@ -58,7 +58,7 @@ impl Builder<'_> {
     pub(super) fn config(&mut self, definition: &Definition, place: &Place) -> Result<Resource, Stop> {
         let properties = &definition.properties;
         let mut attribute = "config";
-        let whole = |group: String, body: Value| (vec![(None, group, body.clone())], body);
+        let whole = |group: String, body: Value| (vec![Entry { actions: None, group, body: body.clone() }], body);
         let (entries, shown) = match definition.kind.trim_start_matches("OS::Heat::") {
             "CloudConfig" => {
                 let given = properties.only("cloud_config")?.typed("cloud_config", Type::Json)?;
@@ -99,7 +99,7 @@ impl Builder<'_> {
     /// A config's id stands for its text.
     pub(super) fn text_of(&self, given: Value) -> Value {
         let config = given.text().and_then(|id| self.built.configs.get(id));
-        config.and_then(|config| config.entries.first()).map_or(given.clone(), |(.., body)| body.clone())
+        config.and_then(|config| config.entries.first()).map_or(given.clone(), |entry| entry.body.clone())
     }
 
     fn multipart(&self, properties: &Properties) -> Result<Value, Stop> {
@@ -124,7 +124,7 @@ impl Builder<'_> {
     }
 }
 
-fn components(properties: &Properties) -> Result<(Entries, Value), Stop> {
+fn components(properties: &Properties) -> Result<(Vec<Entry>, Value), Stop> {
     let mut entries = Vec::new();
     let mut shown = Vec::new();
     let mut seen = BTreeSet::new();
@@ -140,7 +140,7 @@ fn components(properties: &Properties) -> Result<(Entries, Value), Stop> {
         let body = given.typed("config", Type::String)?;
         let listed = actions.iter().map(|action| Value::from(action.as_str())).collect();
         shown.push(Value::from(known([("actions", listed), ("config", body.clone()), ("tool", tool.as_str().into())])));
-        entries.push((Some(actions), tool, body));
+        entries.push(Entry { actions: Some(actions), group: tool, body });
     }
     if entries.is_empty() { Err(properties.problem("configs", "is empty").into()) } else { Ok((entries, shown.into())) }
 }

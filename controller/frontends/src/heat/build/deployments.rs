@@ -8,7 +8,7 @@ use stoker_plan::{Amount, Order, Rollout};
 use super::configs::{ACTIONS, UNGROUPED};
 use super::groups::Batching;
 use super::{Builder, Definition, Place, Stop};
-use crate::heat::deployment::{Config, Deployment};
+use crate::heat::deployment::{Config, Deployment, Entry, InputMarker};
 use crate::heat::parameter::Type;
 use crate::heat::resources::{Attributes, Resource};
 use crate::heat::steps::{Step, Work};
@@ -86,7 +86,10 @@ impl Builder<'_> {
             .properties
             .only(&format!("{property} config input_values actions name signal_transport{further}"))?;
         let config = match properties.text("config", "")?.as_str() {
-            "" => Arc::new(Config { entries: vec![(None, UNGROUPED.into(), "".into())], ..Config::default() }),
+            "" => {
+                let entry = Entry { actions: None, group: UNGROUPED.into(), body: "".into() };
+                Arc::new(Config { entries: vec![entry], ..Config::default() })
+            }
             id => self.built.configs.get(id).cloned().ok_or_else(|| {
                 properties.problem("config", "is no software config of this stack; give it with `get_resource`")
             })?,
@@ -98,7 +101,7 @@ impl Builder<'_> {
                 .problem(property, "names a server whose `user_data_format` is not SOFTWARE_CONFIG")
                 .into());
         }
-        let strict = properties.choice("input_values_validate", &["LAX", "STRICT"])? == "STRICT";
+        let is_strict = properties.choice("input_values_validate", &["LAX", "STRICT"])? == "STRICT";
         Ok(Deployment {
             server: path,
             server_id: server.into(),
@@ -109,7 +112,7 @@ impl Builder<'_> {
             name: properties.typed("name", Type::String)?,
             actions: properties.choices("actions", &ACTIONS, &ACTIONS[..2])?,
             transport: properties.choice("signal_transport", &TRANSPORTS)?,
-            marker: structured.then_some((properties.text("input_key", "get_input")?, strict)),
+            marker: structured.then_some(InputMarker { key: properties.text("input_key", "get_input")?, is_strict }),
             retained: definition.retained,
         })
     }
@@ -122,7 +125,7 @@ impl Builder<'_> {
             Some(None) => Some(Value::Null),
             None => None,
         };
-        let declared = deployment.config.outputs.iter().map(|(name, _)| name.as_str());
+        let declared = deployment.config.outputs.iter().map(|output| output.name.as_str());
         let attribute = |name: &str| {
             let value = result.as_ref().map(|result| result.get(name).cloned().unwrap_or_default());
             (name.into(), value.unwrap_or_else(|| Gap::reading(&definition.path).into()))

@@ -10,7 +10,7 @@ use stoker_plan::yaml::Node;
 use super::properties::{self, Properties};
 use super::{Builder, Definition, Place, Stop};
 use crate::heat::document::{self, name};
-use crate::heat::expression::Scope;
+use crate::heat::expression::{Facade, Scope};
 use crate::heat::parameter::{self, Parameter, Type};
 use crate::heat::resources::{Attributes, Resource};
 use crate::heat::steps::{self, Frontier};
@@ -61,9 +61,11 @@ impl<'a> Builder<'a> {
 
         let mut scope = self.scope(template, parameters, &place);
         let policy = if definition.retained { "Retain" } else { "Delete" };
-        scope.facade = Some(
-            vec![definition.metadata.clone(), policy.into(), definition.update_policy.values.clone().into()].into(),
-        );
+        scope.facade = Some(Facade {
+            metadata: definition.metadata.clone(),
+            deletion_policy: policy.into(),
+            update_policy: definition.update_policy.values.clone().into(),
+        });
         let outputs = self.stack(&mut scope, &place, &definition.after, definition.retained)?;
         let arn = || format!("arn:openstack:heat::{PROJECT}:stacks/{}/{}", place.name, place.id).into();
         let reference = outputs.get("OS::stack_id").cloned().transpose()?.unwrap_or_else(arn);

@@ -9,7 +9,7 @@ use stoker_model::job::Prerequisite;
 use stoker_model::protocol::Outputs;
 
 use super::{Folders, Scripts, files, quote, signals, start};
-use crate::heat::deployment::{Config, Deployment};
+use crate::heat::deployment::{Config, Deployment, InputMarker, Output};
 use crate::heat::python::{self, Keys};
 use crate::heat::value::{Map, Value};
 
@@ -33,7 +33,7 @@ pub fn scripts(deployment: &Deployment, folders: &Folders) -> Result<Scripts, St
         [&deployment.server_id, &deployment.key, &deployment.transport].map(|text| Value::from(text.as_str()));
     let identity = fingerprint(identity.into_iter().chain([replacing.collect()]).collect());
     let actions = actions.join(" ").into();
-    let marker = marker.as_ref().map(|(key, _)| key.as_str().into()).unwrap_or_default();
+    let marker = marker.as_ref().map(|marker| marker.key.as_str().into()).unwrap_or_default();
     let definition = fingerprint(deployment.values().cloned().chain([actions, marker, config.path.clone()]).collect());
 
     let common = |folders: &Folders| {
@@ -95,9 +95,9 @@ fn hook(tool: &str) -> Prerequisite {
 /// The group and the config that the action runs, if it runs any.
 fn entry<'a>(deployment: &'a Deployment, action: &str) -> Option<(&'a str, &'a Value)> {
     let mut entries = deployment.config.entries.iter();
-    let (_, group, body) =
-        entries.find(|(own, ..)| own.as_ref().unwrap_or(&deployment.actions).iter().any(|listed| listed == action))?;
-    Some((group, body))
+    let entry = entries
+        .find(|entry| entry.actions.as_ref().unwrap_or(&deployment.actions).iter().any(|listed| listed == action))?;
+    Some((&entry.group, &entry.body))
 }
 
 fn inputs(deployment: &Deployment, action: &str) -> Inputs {
@@ -134,10 +134,12 @@ fn inputs(deployment: &Deployment, action: &str) -> Inputs {
 }
 
 /// Puts the inputs into a structured config.
-fn filled(config: &Value, marker: &(String, bool), inputs: &Inputs) -> Result<Value, String> {
-    match (config, config.get(&marker.0).and_then(Value::text)) {
+fn filled(config: &Value, marker: &InputMarker, inputs: &Inputs) -> Result<Value, String> {
+    match (config, config.get(&marker.key).and_then(Value::text)) {
         (Value::Map(map), Some(name)) if map.len() == 1 => match inputs.get(name) {
-            None if marker.1 => Err(format!("the config reads the input {name}, which the deployment does not have")),
+            None if marker.is_strict => {
+                Err(format!("the config reads the input {name}, which the deployment does not have"))
+            }
             input => Ok(input.map(|(_, value)| value.clone()).unwrap_or_default()),
         },
         (Value::Map(map), _) => {
@@ -191,7 +193,7 @@ fn derived(deployment: &Deployment, group: &str, body: Value, inputs: &Inputs) -
     let input = |(name, (kind, value)): (&String, &(String, Value))| {
         pairs(vec![("name", name.as_str().into()), ("type", kind.as_str().into()), ("value", value.clone())])
     };
-    let output = |(name, is_error): &(String, bool)| {
+    let output = |Output { name, is_error }: &Output| {
         pairs(vec![("name", name.as_str().into()), ("type", "String".into()), ("error_output", Value::Bool(*is_error))])
     };
     pairs(vec![
@@ -213,7 +215,7 @@ fn file_of(output: &str) -> String {
 
 /// The function `each_output`, and whether a failure counts.
 fn outputs(deployment: &Deployment) -> Result<String, String> {
-    let call = |(name, is_error): &(String, bool)| {
+    let call = |Output { name, is_error }: &Output| {
         Ok(format!("\"$1\" {} {} {} {is_error}; ", quote(name)?, file_of(name), quote(&regex::escape(name))?))
     };
     let calls = deployment.config.outputs.iter().map(call).collect::<Result<String, String>>()?;
@@ -229,7 +231,7 @@ pub fn result(outputs: &Outputs, config: &Config) -> Option<Value> {
         attributes.extend(python::load(answer).unwrap_or_default().map().cloned().unwrap_or_default());
     }
     let file = |wanted: &str| files.iter().find(|(name, _)| *name == wanted).map(|(_, text)| text.as_str());
-    for (name, _) in &config.outputs {
+    for Output { name, .. } in &config.outputs {
         attributes.extend(
             file(&file_of(name))
                 .map(|text| (name.as_str().into(), text.replace("\r\n", "\n").replace('\r', "\n").into())),
