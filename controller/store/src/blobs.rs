@@ -49,8 +49,8 @@ impl Store {
     /// The first bytes of each blob, in order. That is all of a [small](stoker_model::step::Blob::is_small) one.
     pub async fn first_chunks(&self, digests: &[String]) -> anyhow::Result<Vec<Vec<u8>>> {
         let names: Vec<_> = digests.iter().map(|digest| self.blob_name(digest)).collect();
-        let mut chunks = self.first_chunks_by_name(&names).await?;
-        Ok(names.iter().map(|name| chunks.remove(name).unwrap_or_default()).collect())
+        let chunks = self.first_chunks_by_name(&names).await?;
+        Ok(names.iter().map(|name| chunks.get(name).cloned().unwrap_or_default()).collect())
     }
 
     /// An empty blob has no chunk.

@@ -14,9 +14,12 @@ use super::{Kind, Store, StoreError};
 /// How long a lease lasts from its last renewal.
 pub const LEASE: Duration = Duration::from_secs(10);
 
-/// A holder whose term has broken off takes the lease again at once. If that happens twice within the first, the fault
-/// may be its own, so the others get a head start of the second, in milliseconds, from the lease's end.
-const PROBATION: (Duration, i64) = (Duration::from_secs(120), 2000);
+/// A holder whose term has broken off takes the lease again at once. If that happens twice within this time, the fault
+/// may be its own, so the others get a head start.
+const PROBATION: Duration = Duration::from_secs(120);
+
+/// In milliseconds, from the lease's end.
+const HEAD_START: i64 = 2000;
 
 /// A controller that has not been heard of for so long is no longer listed, in milliseconds.
 const FORGOTTEN: i64 = 86_400_000;
@@ -153,8 +156,8 @@ impl Candidate {
             return Err(anyhow!("its storage key has been replaced; copy the new storage.key here")
                 .context(StoreError::Damaged));
         }
-        let keeps_failing = self.retaken.is_some_and(|when| when.elapsed() < PROBATION.0);
-        let is_free = if holder == *own { !keeps_failing || left <= -PROBATION.1 } else { left <= 0 };
+        let keeps_failing = self.retaken.is_some_and(|when| when.elapsed() < PROBATION);
+        let is_free = if holder == *own { !keeps_failing || left <= -HEAD_START } else { left <= 0 };
         let taken = match held {
             Some(held) => {
                 let renew = concat!(
