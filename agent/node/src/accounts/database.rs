@@ -1,6 +1,8 @@
 //! Reads `/etc/passwd`, `/etc/shadow` and `/etc/group`. An account that only LDAP or the like has is not *local*.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use anyhow::{Context, ensure};
 use nix::unistd::{Gid, Group, User};
@@ -27,12 +29,18 @@ fn table(path: &str) -> anyhow::Result<Table> {
     Ok(String::from_utf8_lossy(&content).lines().filter_map(row).collect())
 }
 
+/// As `/root` is for Red Hat's account `operator`. The keys in that folder are its owner's.
+fn is_anothers_home(home: &Path, name: &str) -> bool {
+    let owner = home.metadata().ok().and_then(|folder| User::from_uid(folder.uid().into()).ok()?);
+    owner.is_some_and(|owner| owner.name != name && owner.dir == home)
+}
+
 impl Accounts {
     pub fn read() -> anyhow::Result<Self> {
         Ok(Self { passwd: table("/etc/passwd")?, shadow: table("/etc/shadow")?, group: table("/etc/group")? })
     }
 
-    /// All of a local user's settings.
+    /// All of a local user's settings. One that lives in another's home has none for keys.
     pub fn user(&self, name: &str) -> Option<Settings> {
         let [_, uid, gid, comment, home, shell] = self.passwd.get(name)?.as_slice() else { return None };
         let shadow = |field: usize| self.shadow.get(name).and_then(|row| row.get(field)).cloned().unwrap_or_default();
@@ -49,7 +57,9 @@ impl Accounts {
             (Setting::Password, shadow(0)),
             (Setting::Expiry, shadow(6)),
         ]);
-        settings.extend(keys::FILES.map(|(setting, file)| (setting, keys::read(home.as_ref(), file, uid))));
+        if !is_anothers_home(home.as_ref(), name) {
+            settings.extend(keys::FILES.map(|(setting, file)| (setting, keys::read(home.as_ref(), file, uid))));
+        }
         Some(settings)
     }
 

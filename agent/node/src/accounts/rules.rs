@@ -115,7 +115,11 @@ impl DesiredUser<'_> {
             record.originals.entry(*setting).or_insert(value.clone());
         }
         let mut due: Settings = record.originals.clone().into_iter().chain(held).collect();
-        due.retain(|setting, value| current.get(setting) != Some(value));
+        due.retain(|setting, value| match current.get(setting) {
+            Some(now) => now != value,
+            // The account cannot have this setting, which is a fault only if the step asks for it.
+            None => matches!(self, Self::Declared(user) if declared(user).contains_key(setting)),
+        });
         if due.is_empty() { UserChange::None } else { UserChange::Modify(due) }
     }
 

@@ -162,7 +162,8 @@ async fn fulfil(name: &str, desired: DesiredUser<'_>, applying: &mut Applying<'_
             }
             UserChange::Modify(settings) => modify(name, &settings, applying).await?,
             UserChange::Delete => {
-                let no_keys = keys::FILES.map(|(setting, _)| (setting, String::new())).into();
+                let mut no_keys = Settings::from(keys::FILES.map(|(setting, _)| (setting, String::new())));
+                no_keys.retain(|setting, _| current.iter().any(|current| current.contains_key(setting)));
                 set_credentials(name, &no_keys, applying)?;
                 applying.run_program("userdel", ["userdel", "--", name].map(Into::into).into()).await?
             }
@@ -235,6 +236,11 @@ fn set_credentials(name: &str, settings: &Settings, applying: &Applying) -> anyh
         if let Some(text) = due(setting) {
             let ids = (account.uid.as_raw(), account.gid.as_raw());
             ensure!(account.dir != Path::new(NO_HOME), "it has no home for its SSH keys; give it a `home`");
+            let home = account.dir.display();
+            ensure!(
+                current.contains_key(&setting),
+                "the SSH keys in {home} are another account's; give it a `home` of its own"
+            );
             keys::write(&account.dir, file, text, ids, &applying.context.state).context("cannot write its SSH keys")?;
         }
     }

@@ -89,3 +89,18 @@ fn an_account_that_was_deleted_as_absent_comes_back_with_its_ids() {
     lab.run("destroy app --yes").ok();
     assert_eq!(lab.sh(1, "id ops"), before);
 }
+
+#[test]
+fn the_keys_in_a_shared_home_are_its_owners() {
+    let lab = Lab::new(1);
+    lab.sh(1, "useradd --system --home /root guest; mkdir -p /root/.ssh; echo theirs >/root/.ssh/authorized_keys");
+    let keys = || lab.sh(1, "cd /root/.ssh; stat -c %U . authorized_keys; cat authorized_keys");
+    lab.deploy(&step("users: {guest: {state: absent}, lodger: {home: /root}}")).ok();
+    assert!(!lab.holds(1, "id guest"));
+    lab.deploy(&step("users: {lodger: {home: /root, ssh_keys: []}}")).exits(1).says("are another account's");
+    lab.run("destroy app --yes").ok();
+    assert!(lab.holds(1, "id guest"));
+    assert_eq!(keys(), "root\nroot\ntheirs\n");
+    lab.deploy(&step("users: {root: {ssh_keys: []}}")).ok();
+    assert!(!lab.holds(1, "test -e /root/.ssh/authorized_keys"));
+}
