@@ -92,10 +92,12 @@ impl DesiredUser<'_> {
             (Self::Declared(user), None) => {
                 record.origin = if record.origin == Origin::Missing { Origin::Created } else { record.origin };
                 let held = declared(user);
-                let defaults = defaults(user.system);
+                let mut defaults = defaults(user.system);
                 for (setting, value) in defaults.iter().filter(|(setting, _)| held.contains_key(setting)) {
                     record.originals.entry(*setting).or_insert(value.clone());
                 }
+                // Its home may be there already, as on NFS.
+                defaults.retain(|setting, _| !matches!(setting, Setting::Keys | Setting::SecondKeys));
                 UserChange::Create(defaults.into_iter().chain(record.originals.clone()).chain(held).collect())
             }
             (Self::Released, None) if record.is_deleted && record.origin == Origin::Found => {

@@ -104,3 +104,11 @@ fn the_keys_in_a_shared_home_are_its_owners() {
     lab.deploy(&step("users: {root: {ssh_keys: []}}")).ok();
     assert!(!lab.holds(1, "test -e /root/.ssh/authorized_keys"));
 }
+
+#[test]
+fn a_new_account_without_ssh_keys_keeps_those_in_its_home() {
+    let lab = Lab::new(1);
+    lab.sh(1, "mkdir -p /home/ops/.ssh; echo theirs >/home/ops/.ssh/authorized_keys; chown -R 3000 /home/ops");
+    lab.deploy(&step("users: [ops]")).ok();
+    assert_eq!(lab.sh(1, "id -u ops; cat /home/ops/.ssh/authorized_keys"), "3000\ntheirs\n");
+}
