@@ -60,21 +60,28 @@ impl Sysctls {
         Self { differing, left: record.names_that_left(Kind::Sysctl, step.sysctls.iter().map(|sysctl| &sysctl.key)) }
     }
 
-    fn release(&self, applying: &mut Applying) -> anyhow::Result<()> {
+    /// The kernel refuses to take some values back, such as the 0 of `vm.dirty_bytes`. That must not stop a rollback.
+    fn release(&self, applying: &mut Applying) {
+        let mut originals = Vec::new();
         for key in &self.left {
             if !applying.ledger.is_name_shared(Kind::Sysctl, key, applying.key) {
-                // A key goes with its interface or its module.
-                if path(key).exists()
-                    && let Some(original) = applying.ledger.node.original_sysctls.get(key)
-                {
-                    write(key, original).with_context(|| format!("cannot put back {}", Sysctl::dotted(key)))?;
-                    applying.context.log.note(format_args!("set {} back to {original}", Sysctl::dotted(key)));
-                }
-                applying.ledger.node.original_sysctls.remove(key);
+                originals.extend(applying.ledger.node.original_sysctls.remove_entry(key));
             }
             applying.record().drop_name(Kind::Sysctl, key);
         }
-        Ok(())
+        // A key goes with its interface or its module.
+        originals.retain(|(key, _)| path(key).exists());
+        // One value may be refused until another is back, so each gets a second try.
+        originals.iter().for_each(|(key, original)| drop(write(key, original)));
+        for (key, original) in originals {
+            let name = Sysctl::dotted(&key);
+            applying.context.log.note(match write(&key, &original) {
+                Ok(()) => format!("set {name} back to {original}"),
+                Err(error) => {
+                    format!("{name} keeps its value until the next boot, since the kernel refuses {original}: {error}")
+                }
+            });
+        }
     }
 }
 
@@ -109,7 +116,7 @@ impl Resource for Sysctls {
 
     async fn apply(&self, phase: Phase, applying: &mut Applying) -> Result<(), Failure> {
         match phase {
-            Phase::Remove => self.release(applying)?,
+            Phase::Remove => self.release(applying),
             Phase::Configure | Phase::AfterBoot => configure(applying)?,
             _ => {}
         }

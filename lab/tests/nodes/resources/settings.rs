@@ -43,3 +43,22 @@ fn unless_alone_says_whether_a_script_runs() {
 
     lab.deploy(&step("unless: test -e /other, run: 'true'")).exits(1).says("the script has run, and yet");
 }
+
+#[test]
+fn a_sysctl_that_the_kernel_does_not_take_back_stops_no_removal() {
+    let lab = Lab::new(1);
+    // The range must not start below the first unprivileged port.
+    let range = "net.ipv4.ip_local_port_range: [50000, 60000]";
+    let values = || lab.sh(1, "cd /proc/sys/net/ipv4; cat ip_local_port_range ip_unprivileged_port_start");
+    let before = values();
+    lab.deploy(&step(&format!("sysctl: {{{range}, net.ipv4.ip_unprivileged_port_start: 40000}}"))).ok();
+    lab.run("destroy app --yes").ok();
+    assert_eq!(values(), before);
+
+    lab.deploy(&step(&format!("sysctl: {{{range}}}"))).ok();
+    lab.sh(1, "echo 40000 >/proc/sys/net/ipv4/ip_unprivileged_port_start");
+    let run = lab.run("destroy app --yes --json").ok().json();
+    lab.run(&format!("logs {}", run["run"].as_str().unwrap()))
+        .says("ip_local_port_range keeps its value until the next boot");
+    assert!(!lab.holds(1, "ls /etc/sysctl.d/zz-stoker.*"));
+}
