@@ -171,7 +171,14 @@ impl<F: Fn(&Path) -> bool> Carrier<'_, F> {
             if metadata.is_dir() {
                 self.carry_folder(&place, &below, is_unpacked, new)?;
             } else if is_declared || (!is_unpacked && new.is_none()) {
-                durable::found(fs::remove_file(&in_draft))?;
+                match new {
+                    // As for a link in the place of the archive's empty `logs`.
+                    Some(new) if new.is_dir() => fs::remove_dir(&in_draft).with_context(|| {
+                        format!("the archive has files in {}, which a step declares", path.display())
+                    })?,
+                    Some(_) => fs::remove_file(&in_draft)?,
+                    None => {}
+                }
                 fs::hard_link(place.path(), &in_draft)?;
                 self.carried.insert(fs::symlink_metadata(in_draft)?.ino());
             } else {

@@ -114,3 +114,17 @@ fn a_rejected_archive_leaves_the_service_its_folder_and_a_folder_can_become_a_fi
     assert_eq!((lab.sh(1, "curl -fs 127.0.0.1:9200").as_str(), lab.main_pid(1, "x")), ("1\n", process));
     assert_eq!(lab.sh(1, "ls -A /opt /opt/x | xargs"), "/opt: x /opt/x: by-1 by-2 by-5 conf index.html\n");
 }
+
+#[test]
+fn a_link_in_the_place_of_an_archives_empty_folder_outlasts_an_upgrade() {
+    let lab = Lab::new(1);
+    lab.stack(&step("files: {/opt/app: {source: app.tar, unpack: true}, /opt/app/logs: {link: /var/log}}"));
+    for version in ["one", "two"] {
+        lab.shell(&format!(
+            "mkdir -p logs; echo {version} >version; tar -cf app.tar version logs; controller deploy ."
+        ))
+        .ok();
+    }
+    assert_eq!(lab.sh(1, "cat /opt/app/version; readlink /opt/app/logs"), "two\n/var/log\n");
+    lab.run("plan . --exit-code").ok();
+}
