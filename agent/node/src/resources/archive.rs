@@ -19,7 +19,7 @@ use crate::archives::{self, Manifest, Owner, Staging};
 use crate::attempt::Failure;
 use crate::blobs;
 use crate::files::{self, Digests, Place, Written};
-use crate::ledger::{Attributes, InputKey, Ledger, StepKey, UnpackedFolder};
+use crate::ledger::{Attributes, InputKey, Ledger, StepKey, StepRecord, UnpackedFolder};
 use crate::state::StateDir;
 
 /// How an archive's folder differs from it.
@@ -30,8 +30,29 @@ pub enum Difference {
     Changed(Vec<PathBuf>),
 }
 
-/// For each of the step's archives. `None` if its folder is as it should be.
-pub type Observed = Vec<Option<Difference>>;
+/// For each of the step's archives.
+pub type Observed = Vec<Folder>;
+
+pub struct Folder {
+    /// `None` if it is as it should be.
+    difference: Option<Difference>,
+    /// The archive's paths that this step has declared by themselves.
+    overridden: Vec<PathBuf>,
+}
+
+impl Folder {
+    fn differing(difference: Difference) -> Self {
+        Self { difference: Some(difference), overridden: Vec::new() }
+    }
+
+    /// An overridden path that leaves the step must get the content of this release, and not of the one that it replaced.
+    fn difference_from(self, step: &Step) -> Option<Difference> {
+        let declared = step.files.iter().map(|file| &file.path).chain(step.edited_files.iter().map(|file| &file.path));
+        let declared: BTreeSet<_> = declared.map(Path::new).collect();
+        let left: Vec<_> = self.overridden.into_iter().filter(|path| !declared.contains(path.as_path())).collect();
+        self.difference.or((!left.is_empty()).then_some(Difference::Changed(left)))
+    }
+}
 
 /// Off the main thread, since many files take long to hash.
 pub async fn observe(
@@ -45,40 +66,49 @@ pub async fn observe(
     for archive in step.archives.iter().cloned() {
         let held = ledger.steps.get(key).and_then(|record| record.archives.get(Path::new(&archive.path)));
         if held.is_none_or(|held| held.contents != [content_of(&archive)].into()) {
-            observed.push(Some(Difference::NotUnpacked));
+            observed.push(Folder::differing(Difference::NotUnpacked));
             continue;
         }
+        let key = key.clone();
         let ledger = ledger.clone();
         let state = state.clone();
         let digests = digests.clone();
-        let compare = move || compare(&archive, &ledger, &state, &mut digests.lock());
+        let compare = move || compare(&archive, &key, &ledger, &state, &mut digests.lock());
         // What cannot be read or looked up does not match: unpacking then gives the reason.
-        observed.push(tokio::task::spawn_blocking(compare).await?.unwrap_or(Some(Difference::NotUnpacked)));
+        observed
+            .push(tokio::task::spawn_blocking(compare).await?.unwrap_or(Folder::differing(Difference::NotUnpacked)));
     }
     Ok(observed)
 }
 
 fn compare(
     archive: &Archive,
+    key: &StepKey,
     ledger: &Ledger,
     state: &StateDir,
     digests: &mut Digests,
-) -> anyhow::Result<Option<Difference>> {
+) -> anyhow::Result<Folder> {
     let folder = Path::new(&archive.path);
     let (digest, strip) = content_of(archive);
     let manifest = Manifest::load(&digest, strip, state)?.context("it has no manifest")?;
     let due = folder_attributes(archive)?;
     let metadata = Place::find(folder, false)?.map(|place| place.metadata()).transpose()?.flatten();
     if !metadata.is_some_and(|metadata| metadata.is_dir() && files::attributes(&metadata) == due) {
-        return Ok(Some(Difference::Changed(vec![folder.into()])));
+        return Ok(Folder::differing(Difference::Changed(vec![folder.into()])));
     }
     let owner = Owner { uid: due.uid, gid: due.gid };
     let paths = archives::differences(folder, &manifest, owner, declared_in(folder, ledger), digests);
-    Ok((!paths.is_empty()).then_some(Difference::Changed(paths)))
+    let record = ledger.steps.get(key).context("the step has no record")?;
+    let held = record.paths.iter().map(|owned| &owned.path).chain(record.lines.iter().map(|line| &line.path));
+    let is_archives = |path: &&PathBuf| path.strip_prefix(folder).is_ok_and(|below| manifest.0.contains_key(below));
+    Ok(Folder {
+        difference: (!paths.is_empty()).then_some(Difference::Changed(paths)),
+        overridden: held.filter(is_archives).cloned().collect(),
+    })
 }
 
 pub fn drift(step: &Step, observed: Observed) -> Vec<String> {
-    let changed = step.archives.iter().zip(observed).flat_map(|(archive, difference)| match difference {
+    let changed = step.archives.iter().zip(observed).flat_map(|(archive, folder)| match folder.difference {
         None => Vec::new(),
         Some(Difference::NotUnpacked) => vec![archive.path.clone().into()],
         Some(Difference::Changed(paths)) => paths,
@@ -101,10 +131,26 @@ fn folder_attributes(archive: &Archive) -> anyhow::Result<Attributes> {
 
 /// Tells whether a step declares a path in the folder by itself. Such a path wins over the archive's.
 fn declared_in(folder: &Path, ledger: &Ledger) -> impl Fn(&Path) -> bool + use<> {
-    let edited = ledger.steps.values().flat_map(|record| &record.lines).map(|line| &line.path);
-    let paths = ledger.owned_paths().map(|owned| &owned.path).chain(edited);
-    let inside: BTreeSet<_> = paths.filter(|path| path.starts_with(folder)).cloned().collect();
+    let inside = declared_paths(folder, ledger, ledger.steps.values());
     move |path| inside.contains(path)
+}
+
+/// As [`declared_in`], while the step unpacks. A file whose lines it edits comes with the new release, and is then edited
+/// anew. Another step has no turn to do that before this step's services start.
+fn kept_in(folder: &Path, key: &StepKey, ledger: &Ledger) -> impl Fn(&Path) -> bool + use<> {
+    let inside = declared_paths(folder, ledger, ledger.others(key));
+    move |path| inside.contains(path)
+}
+
+/// The owned paths in the folder, and those whose lines one of the `editors` keeps.
+fn declared_paths<'a>(
+    folder: &Path,
+    ledger: &'a Ledger,
+    editors: impl Iterator<Item = &'a StepRecord>,
+) -> BTreeSet<PathBuf> {
+    let edited = editors.flat_map(|record| &record.lines).map(|line| &line.path);
+    let paths = ledger.owned_paths().map(|owned| &owned.path).chain(edited);
+    paths.filter(|path| path.starts_with(folder)).cloned().collect()
 }
 
 fn manifests(held: &UnpackedFolder, state: &StateDir) -> anyhow::Result<Vec<Manifest>> {
@@ -121,7 +167,8 @@ impl Archives {
     pub fn diff(comparison: &Comparison, observed: Observed, impact: &mut Impact) -> Self {
         let Comparison { step, record, .. } = comparison;
         let mut to_unpack = BTreeMap::new();
-        for (position, (archive, difference)) in step.archives.iter().zip(observed).enumerate() {
+        for (position, (archive, folder)) in step.archives.iter().zip(observed).enumerate() {
+            let difference = folder.difference_from(step);
             let path = PathBuf::from(&archive.path);
             let effect = Effect::of(difference.is_none(), record.archives.contains_key(&path));
             if let Some(difference) = difference {
@@ -231,7 +278,7 @@ async fn unpack(archive: &Archive, applying: &mut Applying<'_>) -> Result<(), Fa
     applying.record().archives.insert(folder.into(), during.clone());
     applying.save()?;
     keep_changed(folder, &during, applying)?;
-    let old_content = staging.switch(attributes, &unpacked, &declared_in(folder, &applying.ledger))?;
+    let old_content = staging.switch(attributes, &unpacked, &kept_in(folder, applying.key, &applying.ledger))?;
     if let Some(old_content) = old_content
         && applying.step.validates()
     {
@@ -278,11 +325,17 @@ fn take_over(folder: &Path, applying: &mut Applying) -> anyhow::Result<UnpackedF
 fn keep_changed(folder: &Path, held: &UnpackedFolder, applying: &mut Applying) -> anyhow::Result<()> {
     let context = &mut *applying.context;
     let manifests = manifests(held, &context.state)?;
-    archives::keep_changed(folder, &manifests, declared_in(folder, &applying.ledger), &context.state, |backup| {
-        backup.keep().with_context(|| format!("cannot keep {backup}"))?;
-        context.log.note(format_args!("kept {backup}"));
-        Ok(())
-    })
+    archives::keep_changed(
+        folder,
+        &manifests,
+        kept_in(folder, applying.key, &applying.ledger),
+        &context.state,
+        |backup| {
+            backup.keep().with_context(|| format!("cannot keep {backup}"))?;
+            context.log.note(format_args!("kept {backup}"));
+            Ok(())
+        },
+    )
 }
 
 fn release(folder: &Path, applying: &mut Applying) -> anyhow::Result<()> {

@@ -128,3 +128,19 @@ fn a_link_in_the_place_of_an_archives_empty_folder_outlasts_an_upgrade() {
     assert_eq!(lab.sh(1, "cat /opt/app/version; readlink /opt/app/logs"), "two\n/var/log\n");
     lab.run("plan . --exit-code").ok();
 }
+
+#[test]
+fn a_path_inside_an_archive_follows_the_release_once_the_step_does_not_replace_it() {
+    let lab = Lab::new(1);
+    let deploy = |release: &str, paths: &str| {
+        lab.stack(&step(&format!("files: {{/opt/app: {{source: app.tar, unpack: true}}, {paths}}}")));
+        let archive = format!("printf '{release}\\nport=1\\n' >conf; echo {release} >page; tar -cf app.tar conf page");
+        lab.shell(&format!("{archive}; controller deploy .")).ok();
+        lab.run("plan . --exit-code").ok();
+        lab.sh(1, "cd /opt/app; cat conf page | xargs")
+    };
+    let both = "/opt/app/conf: {lines: [{line: port=2, match: ^port=}]}, /opt/app/page: {content: ours}";
+    assert_eq!(deploy("one", both), "one port=2 ours\n");
+    assert_eq!(deploy("two", both), "two port=2 ours\n");
+    assert_eq!(deploy("two", ""), "two port=1 two\n");
+}
