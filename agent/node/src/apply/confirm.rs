@@ -27,6 +27,7 @@ pub fn prepare(job: &Job, state: &StateDir, entry: &Entry) -> anyhow::Result<()>
             drain: String::new(),
             other_drains: Default::default(),
             reboot: false,
+            goes_back: true,
             allow_removal: job.allow_removal,
             ..previous
         })

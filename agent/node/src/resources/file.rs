@@ -18,7 +18,7 @@ use super::impact::{Comparison, Effect, Impact};
 use super::interface::{Inspecting, Phase, Resource, change};
 use crate::attempt::Failure;
 use crate::files::{self, Backup, Batch, Digests, Labels, Wanted, Watch, Written};
-use crate::ledger::{InputKey, Ledger, OwnedPath, Role, StepKey, StepRecord};
+use crate::ledger::{InputKey, Ledger, OwnedPath, Role, StepKey};
 use crate::state::StateDir;
 use crate::{applied, blobs};
 
@@ -103,7 +103,7 @@ pub struct Files {
 impl Files {
     pub fn diff(comparison: &Comparison, observed: &Observed, impact: &mut Impact) -> Self {
         let wanted = files::wanted(comparison.key, comparison.step, comparison.ledger);
-        let to_release = paths_that_left(comparison.record, &wanted);
+        let to_release = paths_that_left(comparison, &wanted);
         let matching = matching_after(&to_release, &wanted, observed);
         let to_write: BTreeSet<_> = (0..wanted.len()).filter(|position| !matching[*position]).collect();
         let written = || to_write.iter().map(|position| &wanted[*position].owned);
@@ -252,8 +252,11 @@ impl Resource for Files {
             wanted.iter().filter(|wanted| wanted.owned.secret).map(|wanted| wanted.owned.path.clone()).collect();
         let positions: BTreeMap<_, _> = record.paths.iter().enumerate().map(|(at, held)| (held.place(), at)).collect();
         let held_at: Vec<_> = wanted.iter().map(|wanted| positions.get(&wanted.owned.place()).copied()).collect();
+        let leaving: BTreeSet<_> = self.to_release.iter().map(OwnedPath::place).collect();
         for (wanted, held_at) in wanted.into_iter().zip(held_at) {
             match held_at {
+                // It keeps its original until it has been released.
+                Some(_) if leaving.contains(&wanted.owned.place()) => {}
                 // Either the old content or the new may be there after a crash.
                 Some(at) => {
                     record.paths[at].contents.insert(wanted.content());
@@ -318,9 +321,14 @@ impl Resource for Files {
     }
 }
 
-fn paths_that_left(record: &StepRecord, wanted: &[Wanted]) -> Vec<OwnedPath> {
-    let places: BTreeSet<_> = wanted.iter().map(|wanted| wanted.owned.place()).collect();
-    let mut left: Vec<_> = record.paths.iter().filter(|held| !places.contains(&held.place())).cloned().collect();
+/// A path that goes back to being `initial` counts as one, since its original is what its program had written.
+fn paths_that_left(Comparison { record, goes_back, .. }: &Comparison, wanted: &[Wanted]) -> Vec<OwnedPath> {
+    let roles: BTreeMap<_, _> = wanted.iter().map(|wanted| (wanted.owned.place(), wanted.owned.role)).collect();
+    let has_left = |held: &&OwnedPath| match roles.get(&held.place()) {
+        None => true,
+        Some(role) => *goes_back && *role == Role::Initial && held.role != Role::Initial,
+    };
+    let mut left: Vec<_> = record.paths.iter().filter(has_left).cloned().collect();
     left.sort_by(|a, b| b.path.cmp(&a.path));
     left
 }

@@ -19,6 +19,8 @@ pub struct Comparison<'a> {
     pub is_redeclared: bool,
     /// An operator has asked for it to apply although it has not changed.
     pub is_rerun: bool,
+    /// The step is as it was earlier, and is applied to take a later change back.
+    pub goes_back: bool,
     /// The steps that it needs, and that are on this node.
     pub needs: &'a BTreeSet<StepKey>,
 }

@@ -155,7 +155,16 @@ impl Diff {
         let is_redeclared = is_rerun || !is_same;
         let needs = Needs::of(key, step, record, ledger);
 
-        let comparison = Comparison { key, step, ledger, record, is_redeclared, is_rerun, needs: &needs.on_node };
+        let comparison = Comparison {
+            key,
+            step,
+            ledger,
+            record,
+            is_redeclared,
+            is_rerun,
+            goes_back: declared.job.goes_back,
+            needs: &needs.on_node,
+        };
         let is_due =
             if declared.is_one_off() { is_one_off_due(declared, record) } else { is_redeclared || needs.have_changed };
         let mut impact = Impact { is_due, warrants_reboot: needs.have_altered, ..Impact::default() };

@@ -85,6 +85,7 @@ pub async fn put_files_back(
         record: &record,
         is_redeclared: true,
         is_rerun: false,
+        goes_back: true,
         needs: &record.needs,
     };
     let mut impact = Impact::default();

@@ -126,3 +126,19 @@ fn rules_of_two_steps_that_undo_each_other_are_refused_and_a_rule_can_still_move
     lab.run("destroy app --yes").ok();
     assert_eq!(lab.sh(1, "cat /etc/app.conf"), "root=yes\n");
 }
+
+#[test]
+fn going_back_to_an_initial_file_brings_back_what_its_program_had_written() {
+    let lab = Lab::new(1);
+    lab.deploy(&step("files: {/etc/app.conf: {content: one, initial: true}}")).ok();
+    lab.sh(1, "echo mine >/etc/app.conf");
+    for failure in ["run: 'false'", "validate: 'false'"] {
+        lab.deploy(&step(&format!("files: {{/etc/app.conf: {{content: two}}}}, {failure}"))).exits(1);
+        assert_eq!(lab.sh(1, "cat /etc/app.conf"), "mine\n", "{failure}");
+    }
+
+    // A deploy hands the file over as it is.
+    lab.deploy(&step("files: {/etc/app.conf: {content: two}}")).ok();
+    lab.deploy(&step("files: {/etc/app.conf: {content: three, initial: true}}")).ok();
+    assert_eq!(lab.sh(1, "cat /etc/app.conf"), "two");
+}
