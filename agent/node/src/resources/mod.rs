@@ -169,11 +169,11 @@ impl Diff {
             if declared.is_one_off() { is_one_off_due(declared, record) } else { is_redeclared || needs.have_changed };
         let mut impact = Impact { is_due, warrants_reboot: needs.have_altered, ..Impact::default() };
         // The order matters. Each kind reads what the earlier kinds have added to `impact`.
+        let files = Files::diff(&comparison, &observed.files, &mut impact);
         let packages = Packages::diff(&comparison, observed.packages, &mut impact);
         let user_groups = UserGroups::diff(&comparison, observed.user_groups, &mut impact);
         let users = Users::diff(&comparison, observed.users, &mut impact);
         let archives = Archives::diff(&comparison, observed.archives, &mut impact);
-        let files = Files::diff(&comparison, &observed.files, &mut impact);
         let repositories = Repositories::diff(&comparison, &impact);
         let lines = Lines::diff(&comparison, observed.lines, &mut impact);
         let validation = Validation::diff(&comparison, &impact);

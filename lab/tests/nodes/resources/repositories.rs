@@ -115,3 +115,21 @@ fn a_package_whose_removal_was_refused_is_not_installed_again() {
     lab.stack(&step("run: 'true'"));
     lab.run("plan .").ok().says("run the script").never_says("nginx");
 }
+
+#[test]
+fn a_new_repository_mends_a_broken_one_and_its_latest_package_restarts_the_service() {
+    let lab = Lab::new(1);
+    sign_apt_repository(&lab);
+    let stack = |folder: &str| {
+        let repository = format!("repositories: {{own: {{url: 'file:/{folder}', suite: stable, key: key.asc}}}}");
+        step(&format!("{repository}, packages: {{hello: latest}}, services: {{app: {{exec: [sleep, infinity]}}}}"))
+    };
+    lab.deploy(&stack("repo")).ok();
+    let pid = lab.main_pid(1, "app");
+    lab.sh(1, "DEBIAN_FRONTEND=noninteractive dpkg -i /repo/hello_1.deb; mv /repo /moved");
+    lab.run("plan .").says("fail: cannot refresh the package lists");
+    lab.deploy(&stack("moved")).ok();
+    assert_eq!(lab.sh(1, "dpkg-query -W hello"), "hello\t2\n");
+    assert_ne!(lab.main_pid(1, "app"), pid);
+    lab.run("deploy .").ok().says("1 unchanged");
+}

@@ -26,23 +26,29 @@ use super::impact::{Comparison, Effect, Impact};
 use super::interface::{Inspecting, Phase, Resource, change};
 use crate::attempt::Failure;
 use crate::files::Written;
-use crate::ledger::{InputKey, Ledger, StepKey};
+use crate::ledger::{InputKey, Ledger, Role, StepKey};
 use crate::packages::{self, Installation, Removal, Transaction};
 use crate::systemd::{Activity, Enablement, UnitStatus};
 use crate::units;
 
-/// The step's packages that are not as declared. A `latest` one has the version that it would get.
-pub type Observed = Vec<Package>;
+#[derive(Default)]
+pub struct Observed {
+    /// The step's packages that are not as declared. A `latest` one has the version that it would get.
+    differing: Vec<Package>,
+    /// Why that version is not known. The step may be about to mend the repository that is the cause.
+    unresolved: Option<String>,
+}
 
 pub async fn observe(step: &Step, job: &Job) -> anyhow::Result<Observed> {
-    if job.goes_back {
-        return packages::differing(&step.packages).await;
-    }
-    packages::differing(&packages::resolve_latest(&step.packages).await?).await
+    let resolved =
+        if job.goes_back { Ok(step.packages.clone()) } else { packages::resolve_latest(&step.packages).await };
+    let differing = packages::differing(resolved.as_ref().unwrap_or(&step.packages)).await?;
+    Ok(Observed { differing, unresolved: resolved.err().map(|error| format!("{error:#}")) })
 }
 
 pub struct Packages {
     differing: Vec<Package>,
+    unresolved: Option<String>,
     /// The names that the step no longer keeps absent.
     left: Vec<String>,
     /// Those among them that Stoker has set out to remove, and that no step declares.
@@ -52,7 +58,7 @@ pub struct Packages {
 }
 
 impl Packages {
-    pub fn diff(comparison: &Comparison, differing: Observed, impact: &mut Impact) -> Self {
+    pub fn diff(comparison: &Comparison, Observed { differing, unresolved }: Observed, impact: &mut Impact) -> Self {
         let Comparison { key, step, ledger, record, .. } = comparison;
         let left = record.names_that_left(Kind::Package, absent_names(step));
         let returns = |name: &&String| {
@@ -63,17 +69,19 @@ impl Packages {
         let returning: Vec<_> =
             left.iter().filter(returns).map(|name| Package { name: name.clone(), ..Package::default() }).collect();
         let has_latest = step.packages.iter().any(|package| package.state == PackageState::Latest);
-        let looks_again = has_latest && comparison.is_redeclared && !step.repositories.is_empty();
+        let drops_repository = impact.released.iter().any(|owned| owned.role == Role::Repository);
+        let looks_again = has_latest && !comparison.goes_back && (impact.changes_repositories || drops_repository);
 
-        let changes = !differing.is_empty();
+        // The restart that an upgrade calls for must be known beforehand, so looking again counts as one.
+        let changes = !differing.is_empty() || looks_again;
         if !step.packages.is_empty() {
             let input = InputKey::Packages((*key).clone());
             impact.add_input(comparison, input, fingerprint::of_packages(&step.packages), Effect::of(!changes, true));
         }
-        impact.installs = changes || looks_again || !returning.is_empty();
+        impact.installs = changes || unresolved.is_some() || !returning.is_empty();
         impact.repeats_script |= changes;
         impact.warrants_reboot |= changes;
-        Self { differing, left, returning, looks_again }
+        Self { differing, unresolved, left, returning, looks_again }
     }
 
     async fn change(
@@ -83,7 +91,11 @@ impl Packages {
         variables: BTreeMap<String, String>,
     ) -> Result<(), Failure> {
         let step = applying.step;
-        let differing = if self.looks_again { observe(step, applying.job).await? } else { self.differing.clone() };
+        let differing = if self.looks_again {
+            packages::differing(&packages::resolve_latest(&step.packages).await?).await?
+        } else {
+            self.differing.clone()
+        };
         let (unwanted, wanted): (Vec<_>, Vec<_>) = differing.into_iter().partition(Package::is_absent);
         let mut installer = Installer::new(&wanted, &step.packages, applying.job.allow_removal, variables.clone())?;
         let installation = if wanted.is_empty() { None } else { Some(installer.prepare(applying.context).await?) };
@@ -143,7 +155,14 @@ fn absent_names(step: &Step) -> impl Iterator<Item = &String> {
 #[async_trait]
 impl Resource for Packages {
     fn is_unchanged(&self) -> bool {
-        self.differing.is_empty() && self.left.is_empty()
+        self.differing.is_empty() && self.left.is_empty() && self.unresolved.is_none()
+    }
+
+    async fn verify(&self, _: &Inspecting) -> anyhow::Result<()> {
+        match &self.unresolved {
+            Some(cause) if !self.looks_again => anyhow::bail!("{cause}"),
+            _ => Ok(()),
+        }
     }
 
     /// A package that somebody has installed since the step kept it absent is drift, and does not come back.
@@ -178,6 +197,9 @@ impl Resource for Packages {
             let (unwanted, wanted): (Vec<_>, Vec<_>) = self.differing.iter().cloned().partition(Package::is_absent);
             if !wanted.is_empty() {
                 changes.extend(describe(declared, &wanted).await);
+            }
+            if self.looks_again {
+                changes.push("upgrade the `latest` packages, if the new lists have later versions".into());
             }
             if !unwanted.is_empty() {
                 changes.extend(describe_removal(declared, &unwanted).await);
