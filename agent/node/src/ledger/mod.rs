@@ -66,6 +66,9 @@ pub struct NodeRecord {
     /// The packages that were installed until a step declared them absent.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub removed_packages: BTreeSet<String>,
+    /// The packages whose installation has removed others. A rollback may remove these in turn.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub replacing_packages: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub users: BTreeMap<String, UserRecord>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]

@@ -16,6 +16,10 @@ pub struct Transaction {
 }
 
 impl Transaction {
+    pub fn installed_names(&self) -> impl Iterator<Item = &str> {
+        self.install.iter().filter_map(|package| package.split(' ').next())
+    }
+
     /// What it would remove beside the packages that are declared absent.
     pub fn undeclared_removals(&self, declared: &[Package]) -> Vec<&str> {
         // apt may add an architecture after a colon, and dnf after a dot.

@@ -133,3 +133,21 @@ fn a_new_repository_mends_a_broken_one_and_its_latest_package_restarts_the_servi
     assert_ne!(lab.main_pid(1, "app"), pid);
     lab.run("deploy .").ok().says("1 unchanged");
 }
+
+#[test]
+fn a_rollback_removes_only_a_conflicting_package_that_stoker_has_put_in_place_of_another() {
+    let lab = Lab::new(1);
+    let conflicting = "build old 1; build new 1 'Conflicts: old\\n'; build theirs 1 'Conflicts: old\\n'";
+    lab.sh(
+        1,
+        &format!("{APT_REPOSITORY} {conflicting}; echo 'deb [trusted=yes] file:/repo ./' >/etc/apt/sources.list"),
+    );
+    let installed = || lab.sh(1, "dpkg -l old new theirs 2>/dev/null | awk '/^ii/ { print $2 }'");
+    lab.deploy(&step("packages: [old]")).ok();
+    lab.deploy(&step("packages: {new: present, old: absent}, run: 'false'")).exits(1).says("to revision 1 succeeded");
+    assert_eq!(installed(), "old\n");
+
+    lab.sh(1, "DEBIAN_FRONTEND=noninteractive apt-get install -y theirs");
+    lab.deploy(&step("packages: [old, hello]")).exits(1).says("would remove theirs");
+    assert_eq!(installed(), "theirs\n");
+}

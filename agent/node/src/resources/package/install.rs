@@ -11,8 +11,8 @@ use crate::packages::{self, Installation, Manager, Removal, Transaction, words};
 
 pub struct Installer<'a> {
     wanted: &'a [Package],
-    /// All of the step's. Those that are absent may go without `allow_removal`.
-    declared: &'a [Package],
+    /// As `absent` packages, those that may go without `allow_removal`.
+    removable: &'a [Package],
     allow_removal: bool,
     manager: Manager,
     shell: Shell,
@@ -25,7 +25,7 @@ impl<'a> Installer<'a> {
     /// `variables` reach the packages' own scripts.
     pub fn new(
         wanted: &'a [Package],
-        declared: &'a [Package],
+        removable: &'a [Package],
         allow_removal: bool,
         variables: BTreeMap<String, String>,
     ) -> anyhow::Result<Self> {
@@ -33,7 +33,7 @@ impl<'a> Installer<'a> {
         let env = packages::environment(manager)?.into_iter().chain(variables).collect();
         Ok(Self {
             wanted,
-            declared,
+            removable,
             allow_removal,
             manager,
             shell: Shell { env, ..Shell::default() },
@@ -60,7 +60,7 @@ impl<'a> Installer<'a> {
     }
 
     fn refuse_removals(&self, transaction: &Transaction, action: &str, done: &str) -> Result<(), Failure> {
-        let removed = transaction.undeclared_removals(self.declared);
+        let removed = transaction.undeclared_removals(self.removable);
         if self.allow_removal || removed.is_empty() {
             return Ok(());
         }
@@ -71,8 +71,8 @@ impl<'a> Installer<'a> {
     }
 
     /// Removes those that are declared absent and are still there.
-    pub async fn remove(&self, context: &mut AttemptContext) -> Result<(), Failure> {
-        let absent: Vec<_> = self.declared.iter().filter(|package| package.is_absent()).cloned().collect();
+    pub async fn remove(&self, declared: &[Package], context: &mut AttemptContext) -> Result<(), Failure> {
+        let absent: Vec<_> = declared.iter().filter(|package| package.is_absent()).cloned().collect();
         let unwanted = packages::differing(&absent).await?;
         if unwanted.is_empty() {
             return Ok(());

@@ -97,7 +97,13 @@ impl Packages {
             self.differing.clone()
         };
         let (unwanted, wanted): (Vec<_>, Vec<_>) = differing.into_iter().partition(Package::is_absent);
-        let mut installer = Installer::new(&wanted, &step.packages, applying.job.allow_removal, variables.clone())?;
+        let mut removable: Vec<_> = step.packages.iter().filter(|package| package.is_absent()).cloned().collect();
+        if applying.job.goes_back {
+            let absent =
+                |name: &String| Package { name: name.clone(), state: PackageState::Absent, ..Package::default() };
+            removable.extend(applying.ledger.node.replacing_packages.iter().map(absent));
+        }
+        let mut installer = Installer::new(&wanted, &removable, applying.job.allow_removal, variables.clone())?;
         let installation = if wanted.is_empty() { None } else { Some(installer.prepare(applying.context).await?) };
         // A package's own scripts may stop its service.
         let changes_packages = !wanted.is_empty() || !unwanted.is_empty();
@@ -107,9 +113,10 @@ impl Packages {
             }
         }
         if let Some(installation) = installation {
+            note_replacements(&installation.transaction, applying)?;
             installer.install(&installation, applying.context).await?;
         }
-        installer.remove(applying.context).await?;
+        installer.remove(&step.packages, applying.context).await?;
         self.bring_back(applying, variables).await
     }
 
@@ -146,6 +153,14 @@ impl Packages {
             ledger.step(key).drop_name(Kind::Package, name);
         }
     }
+}
+
+fn note_replacements(transaction: &Transaction, applying: &mut Applying) -> anyhow::Result<()> {
+    if transaction.remove.is_empty() {
+        return Ok(());
+    }
+    applying.ledger.node.replacing_packages.extend(transaction.installed_names().map(String::from));
+    applying.save()
 }
 
 fn absent_names(step: &Step) -> impl Iterator<Item = &String> {
