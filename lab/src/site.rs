@@ -104,6 +104,8 @@ impl Site {
         let hub = self.namespace("hub");
         ip(&format!("netns add {hub}")).context("the lab needs to make network namespaces, and cannot")?;
         ip(&format!("-n {hub} link set lo up"))?;
+        // A link would get its IPv6 address a second or two late, and a browser drops its requests at such a change.
+        ip(&format!("netns exec {hub} sysctl --quiet --ignore net.ipv6.conf.default.disable_ipv6=1"))?;
         ip(&format!("-n {hub} link add bridge0 address 02:00:00:00:00:01 up type bridge"))?;
         ip(&format!("-n {hub} address add {SUBNET}.1/24 dev bridge0"))?;
         Ok(keeper)

@@ -91,6 +91,7 @@ impl Browser {
                     self.requests.push(message["params"]["request"]["url"].as_str().unwrap().into())
                 }
                 Some("Runtime.exceptionThrown") => self.errors.push(message["params"].to_string()),
+                Some("Network.loadingFailed") => eprintln!("a request has failed: {}", message["params"]["errorText"]),
                 Some(_) => {}
             }
         }
