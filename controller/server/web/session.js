@@ -25,7 +25,8 @@ addEventListener("storage", ({ key }) => (key === SIGNED_IN_AT || key === null) 
 export const isSignedIn = () => localStorage.getItem(PASS) !== null;
 
 export async function signIn(code) {
-  const response = await fetch("sign-in", { method: "POST", body: code });
+  const response = await fetch("sign-in", { method: "POST", body: code }).catch(() => null);
+  if (!response) return announce("The controller did not answer. Open the link again.");
   if (response.ok) {
     localStorage.setItem(PASS, (await response.json()).pass);
     localStorage.setItem(SIGNED_IN_AT, String(Date.now()));
