@@ -215,6 +215,15 @@ pub fn kill(machine: &Machine, unit: &str) {
     });
 }
 
+/// Installs a `systemctl` that fails every other question, as the real one does while systemd executes itself anew. A
+/// real `daemon-reexec` hits a question only by chance, and may stall it for long.
+pub const UNSTEADY_SYSTEMCTL: &str = r#"cat >/usr/local/bin/systemctl <<'END'
+#!/bin/sh
+case " $* " in *" list-units "* | *" show "* | *" is-active "*) mkdir /run/refused 2>/dev/null && exit 1; rmdir /run/refused ;; esac
+exec /bin/systemctl "$@"
+END
+chmod +x /usr/local/bin/systemctl"#;
+
 /// A step whose script counts its runs in `/runs`, and then waits for `/go`.
 pub const GATED: &str =
     "work: {nodes: all, run: 'echo ran >>/runs; echo waiting; until [ -e /go ]; do sleep 0.05; done; echo through'}";

@@ -1,6 +1,6 @@
 //! `packages`, with real apt and real dnf, from repositories on the nodes.
 
-use crate::harness::Lab;
+use crate::harness::{Lab, UNSTEADY_SYSTEMCTL};
 
 /// Makes `/repo` with two versions of `hello`, which needs `hello-base`, has a conffile and would ask a question.
 pub const APT_REPOSITORY: &str = r#"
@@ -421,7 +421,7 @@ fn removal_stops_a_packages_daemon_whether_its_socket_or_its_service_was_declare
 }
 
 #[test]
-fn a_package_cannot_restart_a_declared_service_while_systemd_executes_itself_anew() {
+fn a_package_cannot_restart_a_declared_service_while_systemd_gives_no_answer() {
     let lab = Lab::new(1);
     lab.sh(1, &format!("START=true; {APT_REPOSITORY} {DAEMON} rm /taken"));
     lab.stack(
@@ -429,12 +429,10 @@ fn a_package_cannot_restart_a_declared_service_while_systemd_executes_itself_ane
 steps: {a: {nodes: all, settle: 100ms, packages: ['daemon={{ params.version }}'], services: [daemon]}}",
     );
     lab.run("deploy .").ok();
-    // Each call asks the policy what invoke-rc.d would.
-    let hook = "(while [ ! -e /done ]; do systemctl daemon-reexec; sleep 0.02; done) &
-        for _ in $(seq 30); do /usr/sbin/policy-rc.d daemon restart || echo $? >>/answers; done; touch /done; wait
-        until systemctl show daemon >/dev/null; do sleep 0.1; done";
-    lab.sh(1, &format!("cat >/hook <<'END'\n{hook}\nEND"));
-    lab.sh(1, r#"echo 'DPkg::Pre-Invoke {"test -e /done || sh /hook";};' >/etc/apt/apt.conf.d/hook"#);
+    lab.sh(1, UNSTEADY_SYSTEMCTL);
+    // It asks the policy what invoke-rc.d would.
+    let hook = "PATH=/usr/local/bin:$PATH /usr/sbin/policy-rc.d daemon restart; echo $? >/answer";
+    lab.sh(1, &format!(r#"echo 'DPkg::Pre-Invoke {{"{hook}";}};' >/etc/apt/apt.conf.d/hook"#));
     lab.run("deploy . -p version=2").ok();
-    assert_eq!(lab.sh(1, "cat /answers"), "101\n".repeat(30));
+    assert_eq!(lab.sh(1, "cat /answer; tail -1 /starts"), "101\n2 80\n");
 }

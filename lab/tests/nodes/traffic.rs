@@ -1,6 +1,6 @@
 //! The balancer follows the rollout.
 
-use crate::harness::{Lab, Started, kill, until};
+use crate::harness::{Lab, Started, UNSTEADY_SYSTEMCTL, kill, until};
 
 /// It knows nothing of draining: SIGTERM ends it in the middle of a request. The version `bad` answers with errors.
 const SERVER: &str = "
@@ -154,13 +154,13 @@ steps:
 }
 
 #[test]
-fn haproxys_scripts_work_while_systemd_executes_itself_anew() {
+fn haproxys_scripts_work_while_systemd_gives_no_answer() {
     let lab = shop();
+    lab.sh(4, UNSTEADY_SYSTEMCTL);
     let script = "export STATE=/etc/haproxy/stoker-8080.state STOKER_MEMBER_NAME=n1 STOKER_MEMBER_ADDRESS=10.77.0.11
-        (while [ ! -e /done ]; do systemctl daemon-reexec; sleep 0.02; done) &
-        for _ in $(seq 15); do for verb in drain resume; do
+        for verb in drain resume; do
           sh /etc/stoker/haproxy-traffic.sh $verb >/dev/null 2>&1
           echo show stat | socat - /run/haproxy-stoker.sock | awk -F, '$2 == \"n1\" { print $18 }' | cut -d' ' -f1
-        done; done; touch /done; wait";
-    assert_eq!(lab.sh(4, script), "DRAIN\nUP\n".repeat(15));
+        done";
+    assert_eq!(lab.sh(4, script), "DRAIN\nUP\n");
 }

@@ -1,7 +1,7 @@
 //! What becomes of a node when its server leaves.
 
 use super::deploy;
-use crate::harness::Lab;
+use crate::harness::{Lab, UNSTEADY_SYSTEMCTL};
 
 const GROUP: &str = r##"
 parameters: {count: {type: number}}
@@ -79,14 +79,6 @@ fn its_containers_stop_and_only_those_that_it_has_created_are_removed() {
     lab.run("destroy app --yes").ok();
     assert_eq!(lab.sh(1, "podman ps --quiet; podman ps --all --format '{{.Names}}'"), "theirs\n");
 }
-
-/// Gives no answer to the first, third and so on of the questions, as systemd does while it executes itself anew.
-const UNSTEADY_SYSTEMCTL: &str = r#"cat >/usr/local/bin/systemctl <<'END'
-#!/bin/sh
-case " $* " in *" list-units "* | *" show "* | *" is-active "*) mkdir /run/refused 2>/dev/null && exit 1; rmdir /run/refused ;; esac
-exec /bin/systemctl "$@"
-END
-chmod +x /usr/local/bin/systemctl"#;
 
 #[test]
 fn a_question_that_systemd_does_not_answer_changes_nothing_about_what_stops() {
