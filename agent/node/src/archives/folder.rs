@@ -67,9 +67,7 @@ pub fn keep_changed(
             continue;
         };
         let found = Digests::default().of(&path, &place)?;
-        let gives =
-            |manifest: &Manifest| matches!(manifest.0.get(below), Some(Entry::File { digest, .. }) if *digest == found);
-        if !manifests.iter().any(gives) {
+        if !manifests.iter().any(|manifest| manifest.has_file(below, &found)) {
             keep(Backup::of_foreign(&place, &path, state)?)?;
         }
     }

@@ -1,7 +1,7 @@
 //! The list of what an archive has put into its folder. It is kept beside the node's copy of the archive.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use stoker_io::durable;
@@ -22,6 +22,10 @@ pub enum Entry {
 }
 
 impl Manifest {
+    pub fn has_file(&self, below: &Path, content: &str) -> bool {
+        matches!(self.0.get(below), Some(Entry::File { digest, .. }) if digest == content)
+    }
+
     fn path(digest: &str, strip: u32, state: &StateDir) -> anyhow::Result<PathBuf> {
         Ok(blobs::path(state, digest)?.with_extension(format!("manifest-{strip}")))
     }

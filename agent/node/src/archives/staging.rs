@@ -58,6 +58,13 @@ impl Staging {
         self.draft.path()
     }
 
+    /// The draft's counterpart of a path in the folder, unless the draft lacks a folder on the way.
+    pub fn in_draft(&self, path: &Path) -> Option<Place> {
+        let mut names = path.strip_prefix(&self.path).ok()?.iter();
+        let first = self.draft.below(names.next()?).ok()?;
+        names.try_fold(first, |place, name| place.below(name).ok())
+    }
+
     /// Makes the draft the folder. `unpacked` has what earlier archives have put there. Gives what was there, if anything.
     pub fn switch(
         self,

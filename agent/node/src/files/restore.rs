@@ -28,24 +28,45 @@ pub fn remember_original(wanted: &Wanted, ledger: &mut Ledger, state: &StateDir)
         return Ok(());
     }
     let place = Place::find(path, wanted.owned.follows_link)?;
-    let original = match (&place, place.as_ref().map(Place::metadata).transpose()?.flatten()) {
-        (Some(place), Some(metadata)) if !ledger.node.folders.contains(path) => match attributes(&metadata) {
-            attributes if metadata.is_dir() => Original::Folder(save(attributes, &place.open_folder()?)?),
-            attributes if metadata.is_symlink() => Original::Link { target: fs::read_link(place.path())?, attributes },
-            attributes if metadata.is_file() => {
-                let file = place.open()?;
-                durable::write(&copy_of(path, state), &file)?;
-                if public::everyone_can_read(place, &file) {
-                    ledger.public_originals.insert(path.clone());
-                }
-                Original::File(save(attributes, &file)?)
-            }
-            _ => bail!("a device, socket or pipe is there"),
-        },
+    let original = match &place {
+        Some(place) if !ledger.node.folders.contains(path) => read_original(path, place, state)?,
         _ => Original::Missing,
     };
+    if let (Original::File(_), Some(place)) = (&original, &place)
+        && public::everyone_can_read(place, &place.open()?)
+    {
+        ledger.public_originals.insert(path.clone());
+    }
     ledger.originals.insert(path.clone(), original);
     Ok(())
+}
+
+/// For a path inside an archive, whose new release has what is at `new` there. That is what a release of the path must
+/// bring back from now on.
+pub fn replace_original(path: &Path, new: Option<&Place>, ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
+    let Some(original) = ledger.originals.get_mut(path) else { return Ok(()) };
+    *original = new.map_or(Ok(Original::Missing), |place| read_original(path, place, state))?;
+    // A draft does not have the labels of its path yet.
+    if let Original::File(saved) | Original::Folder(saved) = original {
+        saved.extended = None;
+    }
+    ledger.public_originals.remove(path);
+    Ok(())
+}
+
+/// A file's content is copied, as the original of `path`.
+fn read_original(path: &Path, place: &Place, state: &StateDir) -> anyhow::Result<Original> {
+    let Some(metadata) = place.metadata()? else { return Ok(Original::Missing) };
+    Ok(match attributes(&metadata) {
+        attributes if metadata.is_dir() => Original::Folder(save(attributes, &place.open_folder()?)?),
+        attributes if metadata.is_symlink() => Original::Link { target: fs::read_link(place.path())?, attributes },
+        attributes if metadata.is_file() => {
+            let file = place.open()?;
+            durable::write(&copy_of(path, state), &file)?;
+            Original::File(save(attributes, &file)?)
+        }
+        _ => bail!("a device, socket or pipe is there"),
+    })
 }
 
 fn save(basic: Attributes, file: &File) -> std::io::Result<SavedAttributes> {

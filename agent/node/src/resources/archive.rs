@@ -15,6 +15,7 @@ use super::declared::Declared;
 use super::file::{SharedDigests, describe_drift};
 use super::impact::{Comparison, Effect, Impact};
 use super::interface::{Inspecting, Phase, Resource, change};
+use super::lines;
 use crate::archives::{self, Manifest, Owner, Staging};
 use crate::attempt::Failure;
 use crate::blobs;
@@ -30,29 +31,8 @@ pub enum Difference {
     Changed(Vec<PathBuf>),
 }
 
-/// For each of the step's archives.
-pub type Observed = Vec<Folder>;
-
-pub struct Folder {
-    /// `None` if it is as it should be.
-    difference: Option<Difference>,
-    /// The archive's paths that this step has declared by themselves.
-    overridden: Vec<PathBuf>,
-}
-
-impl Folder {
-    fn differing(difference: Difference) -> Self {
-        Self { difference: Some(difference), overridden: Vec::new() }
-    }
-
-    /// An overridden path that leaves the step must get the content of this release, and not of the one that it replaced.
-    fn difference_from(self, step: &Step) -> Option<Difference> {
-        let declared = step.files.iter().map(|file| &file.path).chain(step.edited_files.iter().map(|file| &file.path));
-        let declared: BTreeSet<_> = declared.map(Path::new).collect();
-        let left: Vec<_> = self.overridden.into_iter().filter(|path| !declared.contains(path.as_path())).collect();
-        self.difference.or((!left.is_empty()).then_some(Difference::Changed(left)))
-    }
-}
+/// For each of the step's archives. `None` if its folder is as it should be.
+pub type Observed = Vec<Option<Difference>>;
 
 /// Off the main thread, since many files take long to hash.
 pub async fn observe(
@@ -66,49 +46,40 @@ pub async fn observe(
     for archive in step.archives.iter().cloned() {
         let held = ledger.steps.get(key).and_then(|record| record.archives.get(Path::new(&archive.path)));
         if held.is_none_or(|held| held.contents != [content_of(&archive)].into()) {
-            observed.push(Folder::differing(Difference::NotUnpacked));
+            observed.push(Some(Difference::NotUnpacked));
             continue;
         }
-        let key = key.clone();
         let ledger = ledger.clone();
         let state = state.clone();
         let digests = digests.clone();
-        let compare = move || compare(&archive, &key, &ledger, &state, &mut digests.lock());
+        let compare = move || compare(&archive, &ledger, &state, &mut digests.lock());
         // What cannot be read or looked up does not match: unpacking then gives the reason.
-        observed
-            .push(tokio::task::spawn_blocking(compare).await?.unwrap_or(Folder::differing(Difference::NotUnpacked)));
+        observed.push(tokio::task::spawn_blocking(compare).await?.unwrap_or(Some(Difference::NotUnpacked)));
     }
     Ok(observed)
 }
 
 fn compare(
     archive: &Archive,
-    key: &StepKey,
     ledger: &Ledger,
     state: &StateDir,
     digests: &mut Digests,
-) -> anyhow::Result<Folder> {
+) -> anyhow::Result<Option<Difference>> {
     let folder = Path::new(&archive.path);
     let (digest, strip) = content_of(archive);
     let manifest = Manifest::load(&digest, strip, state)?.context("it has no manifest")?;
     let due = folder_attributes(archive)?;
     let metadata = Place::find(folder, false)?.map(|place| place.metadata()).transpose()?.flatten();
     if !metadata.is_some_and(|metadata| metadata.is_dir() && files::attributes(&metadata) == due) {
-        return Ok(Folder::differing(Difference::Changed(vec![folder.into()])));
+        return Ok(Some(Difference::Changed(vec![folder.into()])));
     }
     let owner = Owner { uid: due.uid, gid: due.gid };
     let paths = archives::differences(folder, &manifest, owner, declared_in(folder, ledger), digests);
-    let record = ledger.steps.get(key).context("the step has no record")?;
-    let held = record.paths.iter().map(|owned| &owned.path).chain(record.lines.iter().map(|line| &line.path));
-    let is_archives = |path: &&PathBuf| path.strip_prefix(folder).is_ok_and(|below| manifest.0.contains_key(below));
-    Ok(Folder {
-        difference: (!paths.is_empty()).then_some(Difference::Changed(paths)),
-        overridden: held.filter(is_archives).cloned().collect(),
-    })
+    Ok((!paths.is_empty()).then_some(Difference::Changed(paths)))
 }
 
 pub fn drift(step: &Step, observed: Observed) -> Vec<String> {
-    let changed = step.archives.iter().zip(observed).flat_map(|(archive, folder)| match folder.difference {
+    let changed = step.archives.iter().zip(observed).flat_map(|(archive, difference)| match difference {
         None => Vec::new(),
         Some(Difference::NotUnpacked) => vec![archive.path.clone().into()],
         Some(Difference::Changed(paths)) => paths,
@@ -132,13 +103,6 @@ fn folder_attributes(archive: &Archive) -> anyhow::Result<Attributes> {
 /// Tells whether a step declares a path in the folder by itself. Such a path wins over the archive's.
 fn declared_in(folder: &Path, ledger: &Ledger) -> impl Fn(&Path) -> bool + use<> {
     let inside = declared_paths(folder, ledger, ledger.steps.values());
-    move |path| inside.contains(path)
-}
-
-/// As [`declared_in`], while the step unpacks. A file whose lines it edits comes with the new release, and is then edited
-/// anew. Another step has no turn to do that before this step's services start.
-fn kept_in(folder: &Path, key: &StepKey, ledger: &Ledger) -> impl Fn(&Path) -> bool + use<> {
-    let inside = declared_paths(folder, ledger, ledger.others(key));
     move |path| inside.contains(path)
 }
 
@@ -167,8 +131,7 @@ impl Archives {
     pub fn diff(comparison: &Comparison, observed: Observed, impact: &mut Impact) -> Self {
         let Comparison { step, record, .. } = comparison;
         let mut to_unpack = BTreeMap::new();
-        for (position, (archive, folder)) in step.archives.iter().zip(observed).enumerate() {
-            let difference = folder.difference_from(step);
+        for (position, (archive, difference)) in step.archives.iter().zip(observed).enumerate() {
             let path = PathBuf::from(&archive.path);
             let effect = Effect::of(difference.is_none(), record.archives.contains_key(&path));
             if let Some(difference) = difference {
@@ -277,8 +240,19 @@ async fn unpack(archive: &Archive, applying: &mut Applying<'_>) -> Result<(), Fa
     during.contents.insert((digest.clone(), strip));
     applying.record().archives.insert(folder.into(), during.clone());
     applying.save()?;
-    keep_changed(folder, &during, applying)?;
-    let old_content = staging.switch(attributes, &unpacked, &kept_in(folder, applying.key, &applying.ledger))?;
+    // A file whose lines this step edits comes with the new release, and is then edited anew. Another step has no turn
+    // to do that before this step's services start.
+    let kept = declared_paths(folder, &applying.ledger, applying.ledger.others(applying.key));
+    keep_changed(folder, &during, &kept, applying)?;
+    for path in &kept {
+        let new = staging.in_draft(path);
+        files::replace_original(path, new.as_ref(), &mut applying.ledger, &applying.context.state)?;
+    }
+    let old_content = staging.switch(attributes, &unpacked, &|path: &Path| kept.contains(path))?;
+    let is_new = |path: &Path| {
+        !kept.contains(path) && path.strip_prefix(folder).is_ok_and(|below| manifest.0.contains_key(below))
+    };
+    applying.record().lines.retain(|line| !is_new(&line.path));
     if let Some(old_content) = old_content
         && applying.step.validates()
     {
@@ -322,27 +296,34 @@ fn take_over(folder: &Path, applying: &mut Applying) -> anyhow::Result<UnpackedF
     Ok(UnpackedFolder { contents: BTreeSet::new(), existed: !is_stokers && folder.exists() })
 }
 
-fn keep_changed(folder: &Path, held: &UnpackedFolder, applying: &mut Applying) -> anyhow::Result<()> {
+/// Copies the unpacked files that somebody else has changed, apart from those that are `kept` in place.
+fn keep_changed(
+    folder: &Path,
+    held: &UnpackedFolder,
+    kept: &BTreeSet<PathBuf>,
+    applying: &mut Applying,
+) -> anyhow::Result<()> {
     let context = &mut *applying.context;
     let manifests = manifests(held, &context.state)?;
-    archives::keep_changed(
-        folder,
-        &manifests,
-        kept_in(folder, applying.key, &applying.ledger),
-        &context.state,
-        |backup| {
-            backup.keep().with_context(|| format!("cannot keep {backup}"))?;
-            context.log.note(format_args!("kept {backup}"));
-            Ok(())
-        },
-    )
+    let has_only_own_lines = |path: &Path| {
+        let found = lines::digest_without_own(path, applying.key, &applying.ledger);
+        let below = path.strip_prefix(folder).unwrap_or(path);
+        found.is_some_and(|found| manifests.iter().any(|manifest| manifest.has_file(below, &found)))
+    };
+    let needs_no_copy = |path: &Path| kept.contains(path) || has_only_own_lines(path);
+    archives::keep_changed(folder, &manifests, needs_no_copy, &context.state, |backup| {
+        backup.keep().with_context(|| format!("cannot keep {backup}"))?;
+        context.log.note(format_args!("kept {backup}"));
+        Ok(())
+    })
 }
 
 fn release(folder: &Path, applying: &mut Applying) -> anyhow::Result<()> {
     let Some(held) = applying.record().archives.get(folder).cloned() else { return Ok(()) };
-    keep_changed(folder, &held, applying)?;
+    let declared = declared_paths(folder, &applying.ledger, applying.ledger.steps.values());
+    keep_changed(folder, &held, &declared, applying)?;
     let manifests = manifests(&held, &applying.context.state)?;
-    archives::remove_unpacked(folder, &manifests, declared_in(folder, &applying.ledger))?;
+    archives::remove_unpacked(folder, &manifests, |path| declared.contains(path))?;
     if !held.existed || !archives::is_free(folder)? {
         // It goes once it is empty. Until then, an archive may be unpacked there again.
         applying.ledger.node.folders.insert(folder.into());

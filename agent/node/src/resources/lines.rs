@@ -66,6 +66,15 @@ fn edit(path: &Path, key: &StepKey, step: &Step, ledger: &Ledger) -> anyhow::Res
     Ok(Some((file, edit)))
 }
 
+/// The digest that the file would have without the step's lines, if it has any.
+pub fn digest_without_own(path: &Path, key: &StepKey, ledger: &Ledger) -> Option<String> {
+    if held(key, ledger).iter().all(|record| record.path != path) {
+        return None;
+    }
+    let (_, undone) = edit(path, key, &Step::default(), ledger).ok()??;
+    Some(digest::of(undone.content))
+}
+
 /// If the record's rule has left the step: the rule of another step that has kept or replaced its line since, by that
 /// step and its position there. Taking the line back would then undo that rule.
 fn successor(record: &LineRecord, key: &StepKey, step: &Step, ledger: &Ledger) -> Option<(StepKey, usize)> {

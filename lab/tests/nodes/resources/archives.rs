@@ -134,7 +134,9 @@ fn a_path_inside_an_archive_follows_the_release_once_the_step_does_not_replace_i
     let lab = Lab::new(1);
     let deploy = |release: &str, paths: &str| {
         lab.stack(&step(&format!("files: {{/opt/app: {{source: app.tar, unpack: true}}, {paths}}}")));
-        let archive = format!("printf '{release}\\nport=1\\n' >conf; echo {release} >page; tar -cf app.tar conf page");
+        let archive = format!(
+            "printf '{release}\\nport={release}\\n' >conf; echo {release} >page; tar --mtime @0 -cf app.tar conf page"
+        );
         lab.shell(&format!("{archive}; controller deploy .")).ok();
         lab.run("plan . --exit-code").ok();
         lab.sh(1, "cd /opt/app; cat conf page | xargs")
@@ -142,5 +144,7 @@ fn a_path_inside_an_archive_follows_the_release_once_the_step_does_not_replace_i
     let both = "/opt/app/conf: {lines: [{line: port=2, match: ^port=}]}, /opt/app/page: {content: ours}";
     assert_eq!(deploy("one", both), "one port=2 ours\n");
     assert_eq!(deploy("two", both), "two port=2 ours\n");
-    assert_eq!(deploy("two", ""), "two port=1 two\n");
+    let folder = lab.sh(1, "stat -c %i /opt/app");
+    assert_eq!(deploy("two", ""), "two port=two two\n");
+    assert_eq!(lab.sh(1, "stat -c %i /opt/app; find /var/lib/stoker-agent/backups -type f"), folder);
 }
