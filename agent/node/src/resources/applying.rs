@@ -35,6 +35,8 @@ pub struct Unvalidated {
     /// The initial files that the attempt has written.
     pub initial_files: Vec<PathBuf>,
     pub switches: Vec<Switch>,
+    /// The package manager has set to work, which cannot be taken back.
+    pub has_changed_packages: bool,
 }
 
 /// A folder that has been switched over to a new archive.

@@ -71,9 +71,12 @@ pub async fn put_files_back(
     let mut step = applied::step(&applying.context.state, key).map_err(anyhow::Error::from)?.unwrap_or_default();
     step.files.iter_mut().for_each(|file| file.validate.clear());
     step.edited_files.iter_mut().for_each(|file| file.validate.clear());
+    let has_same_packages = !applying.unvalidated.has_changed_packages;
+    let goes_back =
+        |input: &InputKey| is_of_a_file(input) || (has_same_packages && matches!(input, InputKey::Packages(_)));
     let inputs = &mut applying.record().inputs;
-    inputs.retain(|input, _| !is_of_a_file(input));
-    inputs.extend(inputs_before.into_iter().filter(|(input, _)| is_of_a_file(input)));
+    inputs.retain(|input, _| !goes_back(input));
+    inputs.extend(inputs_before.into_iter().filter(|(input, _)| goes_back(input)));
 
     let ledger = Arc::new(applying.ledger.clone());
     let digests = SharedDigests::default();

@@ -126,6 +126,10 @@ fn a_new_repository_mends_a_broken_one_and_its_latest_package_restarts_the_servi
     };
     lab.deploy(&stack("repo")).ok();
     let pid = lab.main_pid(1, "app");
+    lab.deploy(&stack("typo")).exits(1).says("to revision 1 succeeded");
+    assert_eq!(lab.main_pid(1, "app"), pid);
+
+    lab.deploy(&stack("repo")).ok();
     lab.sh(1, "DEBIAN_FRONTEND=noninteractive dpkg -i /repo/hello_1.deb; mv /repo /moved");
     lab.run("plan .").says("fail: cannot refresh the package lists");
     lab.deploy(&stack("moved")).ok();

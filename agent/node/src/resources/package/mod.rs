@@ -112,6 +112,7 @@ impl Packages {
                 applying.drain(unit).await?;
             }
         }
+        applying.unvalidated.has_changed_packages = changes_packages;
         if let Some(installation) = installation {
             note_replacements(&installation.transaction, applying)?;
             installer.install(&installation, applying.context).await?;
