@@ -147,9 +147,12 @@ fn a_rollback_removes_only_a_conflicting_package_that_stoker_has_put_in_place_of
         &format!("{APT_REPOSITORY} {conflicting}; echo 'deb [trusted=yes] file:/repo ./' >/etc/apt/sources.list"),
     );
     let installed = || lab.sh(1, "dpkg -l old new theirs 2>/dev/null | awk '/^ii/ { print $2 }'");
-    lab.deploy(&step("packages: [old]")).ok();
-    lab.deploy(&step("packages: {new: present, old: absent}, run: 'false'")).exits(1).says("to revision 1 succeeded");
-    assert_eq!(installed(), "old\n");
+    // The second time, the earlier package is one that the node merely has.
+    for good in ["packages: [old]", "packages: [other]"] {
+        lab.deploy(&step(good)).ok();
+        lab.deploy(&step("packages: {new: present, old: absent}, run: 'false'")).exits(1).says("succeeded");
+        assert_eq!(installed(), "old\n");
+    }
 
     lab.sh(1, "DEBIAN_FRONTEND=noninteractive apt-get install -y theirs");
     lab.deploy(&step("packages: [old, hello]")).exits(1).says("would remove theirs");

@@ -97,12 +97,7 @@ impl Packages {
             self.differing.clone()
         };
         let (unwanted, wanted): (Vec<_>, Vec<_>) = differing.into_iter().partition(Package::is_absent);
-        let mut removable: Vec<_> = step.packages.iter().filter(|package| package.is_absent()).cloned().collect();
-        if applying.job.goes_back {
-            let absent =
-                |name: &String| Package { name: name.clone(), state: PackageState::Absent, ..Package::default() };
-            removable.extend(applying.ledger.node.replacing_packages.iter().map(absent));
-        }
+        let removable = removable(applying);
         let mut installer = Installer::new(&wanted, &removable, applying.job.allow_removal, variables.clone())?;
         let installation = if wanted.is_empty() { None } else { Some(installer.prepare(applying.context).await?) };
         // A package's own scripts may stop its service.
@@ -131,7 +126,8 @@ impl Packages {
         if missing.is_empty() {
             return Ok(());
         }
-        let mut installer = Installer::new(&missing, &[], false, variables)?;
+        let removable = removable(applying);
+        let mut installer = Installer::new(&missing, &removable, false, variables)?;
         let installed = match installer.prepare(applying.context).await {
             Ok(installation) => installer.install(&installation, applying.context).await,
             Err(failure) => Err(failure),
@@ -154,6 +150,17 @@ impl Packages {
             ledger.step(key).drop_name(Kind::Package, name);
         }
     }
+}
+
+/// As `absent` packages, those that may go without `--allow-removal`.
+fn removable(Applying { job, step, ledger, .. }: &Applying) -> Vec<Package> {
+    let mut removable: Vec<_> = step.packages.iter().filter(|package| package.is_absent()).cloned().collect();
+    if job.goes_back {
+        let is_undeclared = |name: &&String| step.packages.iter().all(|package| package.name != **name);
+        let absent = |name: &String| Package { name: name.clone(), state: PackageState::Absent, ..Package::default() };
+        removable.extend(ledger.node.replacing_packages.iter().filter(is_undeclared).map(absent));
+    }
+    removable
 }
 
 fn note_replacements(transaction: &Transaction, applying: &mut Applying) -> anyhow::Result<()> {
