@@ -47,6 +47,10 @@ fn declared(user: &User) -> Settings {
     settings.into_iter().filter_map(|(setting, value)| Some((setting, value?))).collect()
 }
 
+fn is_of_keys(setting: &Setting) -> bool {
+    matches!(setting, Setting::Keys | Setting::SecondKeys)
+}
+
 /// An expired account cannot sign in by any means.
 fn locked() -> Settings {
     let settings = [(Setting::Password, "!"), (Setting::Expiry, "1"), (Setting::Keys, ""), (Setting::SecondKeys, "")];
@@ -66,7 +70,11 @@ impl DesiredUser<'_> {
     fn held(self, record: &UserRecord) -> Settings {
         match self {
             Self::Declared(user) => declared(user),
-            Self::Released if record.origin == Origin::Created => locked(),
+            // Keys that no step has declared may be in a home that other machines share.
+            Self::Released if record.origin == Origin::Created => {
+                let is_held = |setting: &Setting| !is_of_keys(setting) || record.originals.contains_key(setting);
+                locked().into_iter().filter(|(setting, _)| is_held(setting)).collect()
+            }
             Self::Released => Settings::new(),
         }
     }
@@ -97,7 +105,7 @@ impl DesiredUser<'_> {
                     record.originals.entry(*setting).or_insert(value.clone());
                 }
                 // Its home may be there already, as on NFS.
-                defaults.retain(|setting, _| !matches!(setting, Setting::Keys | Setting::SecondKeys));
+                defaults.retain(|setting, _| !is_of_keys(setting));
                 UserChange::Create(defaults.into_iter().chain(record.originals.clone()).chain(held).collect())
             }
             (Self::Released, None) if record.is_deleted && record.origin == Origin::Found => {

@@ -110,5 +110,7 @@ fn a_new_account_without_ssh_keys_keeps_those_in_its_home() {
     let lab = Lab::new(1);
     lab.sh(1, "mkdir -p /home/ops/.ssh; echo theirs >/home/ops/.ssh/authorized_keys; chown -R 3000 /home/ops");
     lab.deploy(&step("users: [ops]")).ok();
+    lab.run("destroy app --yes").ok();
+    assert!(lab.holds(1, "grep '^ops:!:.*:1:$' /etc/shadow"));
     assert_eq!(lab.sh(1, "id -u ops; cat /home/ops/.ssh/authorized_keys"), "3000\ntheirs\n");
 }
