@@ -64,13 +64,14 @@ impl Backup {
         }
         // What has appeared stays, so it is the original that would be lost.
         let is_replaced = changed.is_some() || !owned.path.is_file();
-        match ledger.originals.get(&owned.path) {
-            Some(Original::File(_)) if is_replaced => {
-                let subject = format!("the original {}", owned.path.display());
-                Self::of(File::open(copy_of(&owned.path, state))?, &owned.path, subject, state).map(Some)
-            }
-            _ => Ok(None),
-        }
+        if is_replaced { Self::of_original(&owned.path, ledger, state) } else { Ok(None) }
+    }
+
+    /// Of the file that was at the path before Stoker, if there was one.
+    pub fn of_original(path: &Path, ledger: &Ledger, state: &StateDir) -> io::Result<Option<Self>> {
+        let Some(Original::File(_)) = ledger.originals.get(path) else { return Ok(None) };
+        let subject = format!("the original {}", path.display());
+        Self::of(File::open(copy_of(path, state))?, path, subject, state).map(Some)
     }
 
     fn of_changed(

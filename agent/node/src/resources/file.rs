@@ -136,6 +136,19 @@ impl Files {
         if !self.is_way_cleared_first(applying.impact) {
             remember_originals(applying, |_| true)?;
         }
+        self.copy_originals_of_initial(applying)
+    }
+
+    /// A path that turns `initial` and is not released loses its original, which may be a program's data.
+    fn copy_originals_of_initial(&self, applying: &mut Applying) -> anyhow::Result<()> {
+        let mut notes = Vec::new();
+        for file in applying.step.files.iter().filter(|file| file.initial) {
+            let path = Path::new(&file.path);
+            if self.to_release.iter().all(|owned| owned.path != path) {
+                keep(Backup::of_original(path, &applying.ledger, &applying.context.state)?, &mut notes)?;
+            }
+        }
+        applying.context.log.note_all(notes);
         Ok(())
     }
 
@@ -260,7 +273,10 @@ impl Resource for Files {
                 // Either the old content or the new may be there after a crash.
                 Some(at) => {
                     record.paths[at].contents.insert(wanted.content());
-                    record.paths[at].role = wanted.owned.role;
+                    // An initial file is its program's until it is really written.
+                    if record.paths[at].role != Role::Initial {
+                        record.paths[at].role = wanted.owned.role;
+                    }
                 }
                 None => record.paths.push(wanted.into_owned_path()),
             }
@@ -399,7 +415,20 @@ fn release_one(
     Ok(())
 }
 
+/// Records that those of the files which have been `initial` are Stoker's from now on.
+fn take_over_initial(files: &[&Wanted], applying: &mut Applying) -> anyhow::Result<()> {
+    let roles: BTreeMap<_, _> = files.iter().map(|wanted| (wanted.owned.place(), wanted.owned.role)).collect();
+    let mut has_changed = false;
+    for held in applying.record().paths.iter_mut().filter(|held| held.role == Role::Initial) {
+        let role = roles.get(&held.place()).copied().unwrap_or(Role::Initial);
+        has_changed |= role != Role::Initial;
+        held.role = role;
+    }
+    if has_changed { applying.save() } else { Ok(()) }
+}
+
 fn write_all(files: &[&Wanted], labels: &Labels, applying: &mut Applying) -> anyhow::Result<()> {
+    take_over_initial(files, applying)?;
     let mut batch = Batch::for_paths(files.len());
     let mut notes = Vec::new();
     let written = files.iter().try_for_each(|wanted| write_one(wanted, labels, &mut batch, &mut notes, applying));

@@ -137,8 +137,12 @@ fn going_back_to_an_initial_file_brings_back_what_its_program_had_written() {
         assert_eq!(lab.sh(1, "cat /etc/app.conf"), "mine\n", "{failure}");
     }
 
+    let inode = lab.sh(1, "stat -c %i /etc/app.conf");
+    lab.deploy(&step("files: {/etc/app.conf: {content: two, validate: ['false', '%s']}}")).exits(1);
+    assert_eq!(lab.sh(1, "stat -c %i /etc/app.conf"), inode);
+
     // A deploy hands the file over as it is.
     lab.deploy(&step("files: {/etc/app.conf: {content: two}}")).ok();
     lab.deploy(&step("files: {/etc/app.conf: {content: three, initial: true}}")).ok();
-    assert_eq!(lab.sh(1, "cat /etc/app.conf"), "two");
+    assert_eq!(lab.sh(1, "cat /etc/app.conf /var/lib/stoker-agent/backups/*/etc/app.conf"), "twomine\n");
 }
