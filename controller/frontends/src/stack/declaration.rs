@@ -209,10 +209,13 @@ impl Declaration {
             None => Declarations::read_in(node, context),
         });
         let flag = |name| fields.get(name).map_or(Ok(false), |node| scalar::literal(node, scalar::boolean));
-        let secret = flag("secret")?;
         only_for(&["generate"], &[Type::String])?;
         let items = fields.get("items").map(|node| Self::read(&node.at, node, context)).transpose()?;
         items.iter().try_for_each(Self::refuse_generate)?;
+        let keys = keys.transpose()?.map(Declarations::refuse_generate).transpose()?;
+        // A value is kept, shown and masked as a whole, so a secret part makes all of it secret.
+        let has_secret_key = keys.iter().flat_map(Declarations::iter).any(|(_, key)| key.secret);
+        let secret = flag("secret")? || has_secret_key || items.as_ref().is_some_and(|items| items.secret);
         Ok(Self {
             at: at.clone(),
             kind,
@@ -220,7 +223,7 @@ impl Declaration {
             generated_length: generated_length(&fields, secret)?,
             choices: choices.transpose()?,
             items: items.map(Box::new),
-            keys: keys.transpose()?.map(Declarations::refuse_generate).transpose()?,
+            keys,
             reads_yes_and_no: flag("yes_and_no")?,
             min: bound("min")?,
             max: bound("max")?,

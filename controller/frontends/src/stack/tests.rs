@@ -383,3 +383,14 @@ fn a_step_is_rendered_once_for_all_only_if_it_reads_nothing_of_its_own_node() {
         assert!(!is_same_for_all(keys), "{keys}");
     }
 }
+
+#[test]
+fn a_secret_part_makes_its_parameter_secret() {
+    for (declaration, value) in
+        [("{type: map, keys: {a: {secret: true}}}", "{a: x}"), ("{type: list, items: {secret: true}}", "x")]
+    {
+        let steps = r#"steps: {a: {nodes: all, files: {/a: {content: "is {{ params.p }}"}}}}"#;
+        let step = first_step(&format!("params: {{p: {declaration}}}\n{steps}"), &[("p", value)]);
+        assert_eq!(step.files[0].mode, Some(0o600), "{declaration}");
+    }
+}
