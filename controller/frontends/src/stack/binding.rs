@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use stoker_model::problem::Problem;
-use stoker_plan::yaml::Node;
+use stoker_plan::yaml::{Node, Origin, Value};
 use stoker_redaction::Secret;
 
 use super::module::Module;
@@ -23,7 +23,10 @@ pub fn bind(module: &Module, reader: &mut Reader, with: Option<&Node>) -> Result
                 module.params.get(name, &key.at).map_err(|problem| {
                     problem.at.problem(format!("in the module {}, {}", module.name, problem.message))
                 })?;
-                given.insert(name.to_owned(), reader.tracking_secrets(|reader| reader.tree(value))?);
+                given.insert(
+                    name.to_owned(),
+                    reader.tracking_secrets(|reader| Ok(reader.tree(value)?.as_ref().map(without_left_out)))?,
+                );
             }
         }
     }
@@ -54,4 +57,22 @@ pub fn bind(module: &Module, reader: &mut Reader, with: Option<&Node>) -> Result
         bindings.insert(name.clone(), Binding { value, secret, given: false });
     }
     Ok(Params::new(bindings))
+}
+
+/// Drops each key and item that the stack file gives by an expression whose value is null. A null inside a value stays.
+fn without_left_out(node: &Node) -> Node {
+    if node.origin != Origin::Source {
+        return node.clone();
+    }
+    let value = match &node.value {
+        Value::List(items) => {
+            Value::List(items.iter().filter(|item| !item.is_left_out()).map(without_left_out).collect())
+        }
+        Value::Map(entries) => {
+            let present = entries.iter().filter(|(_, value)| !value.is_left_out());
+            Value::Map(present.map(|(key, value)| (key.clone(), without_left_out(value))).collect())
+        }
+        scalar => scalar.clone(),
+    };
+    Node { value, ..node.clone() }
 }

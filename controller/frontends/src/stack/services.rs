@@ -157,11 +157,11 @@ fn command(reader: &mut Reader, node: &Node) -> Result<Option<Vec<String>>, Prob
             .at
             .problem("the program and each of its arguments are separate items, as in [/bin/sleep, 100]"));
     }
-    [Ok(program)]
-        .into_iter()
-        .chain(rest.iter().map(|argument| reader.text(argument)))
-        .collect::<Result<_, _>>()
-        .map(Some)
+    let mut words = vec![program];
+    for argument in rest {
+        words.extend(reader.list(Some(argument), &scalar::text)?);
+    }
+    Ok(Some(words))
 }
 
 /// systemd takes no other, and reads a first `-`, `@` or `+` as a flag.
@@ -191,13 +191,17 @@ fn directives(reader: &mut Reader, node: &Node) -> Result<Vec<Directive>, Proble
         for (key, node) in reader.entries(&node)? {
             let name = reader.known(&key, name)?.unwrap_or_default();
             // An empty value resets a directive, so it is one item and not none.
-            let items = match reader.resolve(&node)? {
+            let items = match reader.present(Some(&node))? {
                 Some(node) if node.text().is_some() => vec![node],
                 Some(node) => reader.items(&node)?,
                 None => Vec::new(),
             };
             for item in items {
-                let value = reader.known(&item, value)?.unwrap_or_default();
+                let resolved = reader.resolve(&item)?;
+                if resolved.as_ref().is_some_and(Node::is_left_out) {
+                    continue;
+                }
+                let value = resolved.map(|item| scalar::literal(&item, value)).transpose()?.unwrap_or_default();
                 directives.push(Directive {
                     section: section.text().unwrap_or_default().into(),
                     name: name.clone(),

@@ -394,3 +394,18 @@ fn a_secret_part_makes_its_parameter_secret() {
         assert_eq!(step.files[0].mode, Some(0o600), "{declaration}");
     }
 }
+
+#[test]
+fn none_leaves_out_an_argument_and_a_directive() {
+    let step = first_step(
+        r#"steps: {a: {nodes: all, services: {app: {
+            exec: [/app, "{{ '--tls' if false }}", "{{ ['-a', '-b'] }}", ""],
+            unit: {Service: {Restart: "{{ none }}", Group: ["{{ none }}"], MemoryMax: ""}}}}}}"#,
+        &[],
+    );
+    let unit = content(step.services[0].files.iter().find(|file| file.path.ends_with(".service")).unwrap());
+    for line in ["ExecStart=/app -a -b \"\"", "Restart=always", "MemoryMax="] {
+        assert!(unit.lines().any(|it| it == line), "{line} in {unit}");
+    }
+    assert!(!unit.contains("Group="), "{unit}");
+}
