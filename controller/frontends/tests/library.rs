@@ -225,3 +225,18 @@ fn a_wrong_or_unknown_value_is_an_error_at_its_line_in_the_users_stack() {
         );
     }
 }
+
+#[test]
+fn no_empty_rule_opens_the_firewall_to_everyone() {
+    let table = |rule: &str| {
+        let files = render("firewall", &format!("allow:\n  - {{ports: [80]}}\n  - {rule}"));
+        files.map(|files| content(&files, "firewall.nft").to_owned()).map_err(|problem| problem.message)
+    };
+    let left_out = table(r#""{{ {'ports': [443]} if false }}""#).unwrap();
+    assert!(left_out.contains("ip saddr 0.0.0.0/0 tcp dport { 80 }") && !left_out.contains("l4proto"), "{left_out}");
+    assert!(table("# {ports: [443]}").unwrap_err().contains("expected a map"));
+    for rule in ["{}", "{ports: []}", r#"{protocol: udp, ports: "{{ none }}"}"#] {
+        assert!(table(rule).unwrap_err().contains("neither `ports` nor `from`"), "{rule}");
+    }
+    assert!(table("{from: 10.0.0.0/8}").unwrap().contains("ip saddr 10.0.0.0/8 meta l4proto tcp accept"));
+}

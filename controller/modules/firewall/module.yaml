@@ -14,17 +14,17 @@ params:
           type: list
           default: []
           items: {pattern: '[0-9]{1,5}(-[0-9]{1,5})?'}
-          description: Ports, or ranges such as 31000-32000. Without any, every port. Only tcp, udp and sctp have them
+          description: Ports, or ranges such as 31000-32000. Without any, every port, which needs `from`. Only tcp, udp and sctp have them
         protocol:
           default: tcp
           pattern: 'any|tcp|udp|sctp|icmp|icmpv6|igmp|ipip|gre|esp|ah|ospf|vrrp|[1-9]?[0-9]|1[0-9][0-9]|2[0-4][0-9]|25[0-5]'
           description: One of tcp, udp, sctp, icmp, icmpv6, igmp, ipip, gre, esp, ah, ospf and vrrp, an IP protocol's number, or any
         from: &sources
           type: hosts
-          default: [0.0.0.0/0, "::/0"]
+          default: null
           pattern: '([0-9]{1,3}(\.[0-9]{1,3}){3}|[0-9a-fA-F]*:[0-9a-fA-F:]+)(/[0-9]{1,3})?'
-          description: "Nodes, such as \"{{ groups.web }}\", addresses, or ranges such as 10.0.0.0/8"
-  ssh_from: {<<: *sources, description: "Who may reach SSH. To close it, give []"}
+          description: "Nodes, such as \"{{ groups.web }}\", addresses, or ranges such as 10.0.0.0/8. Without it, everyone"
+  ssh_from: {<<: *sources, default: [0.0.0.0/0, "::/0"], description: "Who may reach SSH. To close it, give []"}
   ssh_port: {type: integer, default: 22, min: 1, max: 65535, description: SSH's port}
   ping: {type: boolean, default: true, description: Whether the node answers ping}
 

@@ -258,6 +258,12 @@ impl Declaration {
         let hide = hide || self.secret;
         let node = &Node { origin: if hide { Origin::Secret } else { node.origin }, ..node.clone() };
         let item = |item: &Node| match &self.items {
+            // It would be a map with every default, as when somebody has commented out all but an item's dash.
+            Some(items)
+                if self.kind == Type::List && items.keys.is_some() && item.is_null() && items.default().is_none() =>
+            {
+                Err(item.expected("a map"))
+            }
             Some(items) => items.check_value(item, hide),
             None if self.reads_yes_and_no => Ok(with_yes_and_no(item)),
             None => Ok(item.to_json()),
