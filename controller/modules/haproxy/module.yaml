@@ -83,7 +83,12 @@ traffic:
 drain: test "$STOKER_DRAIN_REASON" != removal || rm -f /etc/haproxy/stoker-*.state
 
 check:
-  tcp: "{{ {'0.0.0.0': '127.0.0.1', '::': '[::1]'}.get(params.bind, '[' ~ params.bind ~ ']' if ':' in params.bind else params.bind) }}:{{ vars.port }}"
+  - tcp: "{{ {'0.0.0.0': '127.0.0.1', '::': '[::1]'}.get(params.bind, '[' ~ params.bind ~ ']' if ':' in params.bind else params.bind) }}:{{ vars.port }}"
+  - run: |
+      wanted=$(awk '$1 == "description" { print $2 }' /etc/haproxy/haproxy.cfg)
+      echo show info | socat -t 5 - UNIX-CONNECT:/run/haproxy-stoker.sock | grep -qx "description: $wanted" && exit
+      echo "haproxy still runs with an earlier configuration; see journalctl -u haproxy, as for a port that is taken"
+      exit 1
 
 outputs:
   address: "{{ '[' ~ node.address ~ ']' if ':' in node.address else node.address }}:{{ vars.port }}"

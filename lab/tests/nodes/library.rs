@@ -488,3 +488,17 @@ steps:
     lab.run("status app").ok().never_says("waiting for an operator");
     assert_eq!([1, 2].map(|node| lab.sh(node, &psql("select *, pg_is_in_recovery() from kept"))), ["42|t\n", "42|f\n"]);
 }
+
+#[test]
+fn a_reload_of_haproxy_that_cannot_bind_a_port_fails_the_step() {
+    let lab = Lab::new(1);
+    let deploy = |listeners: &str| {
+        let with = format!("{{backends: 127.0.0.1, port: 8001, backend_port: 80, listeners: [{listeners}]}}");
+        lab.deploy(&format!("steps: {{a: {{nodes: all, use: haproxy, timeout: 10s, with: {with}}}}}"))
+    };
+    deploy("").ok();
+    lab.sh(1, "busybox httpd -p 8002");
+    deploy("{port: 8002, backends: 127.0.0.1}").exits(1).says("to revision 1 succeeded");
+    deploy("{port: 8003, backends: 127.0.0.1}").ok();
+    assert!(reaches(&lab, 1, "127.0.0.1:8003"));
+}
