@@ -83,15 +83,6 @@ is_untouched() {
   done
 }
 
-guard_version() {
-  for start in /etc/postgresql/*/main/start.conf; do
-    if [ "$start" != "/etc/postgresql/$VERSION/main/start.conf" ] && grep -q '^auto' "$start"; then
-      refuse "This node has a cluster of another version, in $(dirname "$start")." \
-        "Stoker does not upgrade data: run pg_upgradecluster first, or give that version."
-    fi
-  done
-}
-
 guard_primary() {
   if is_standby; then
     refuse "This node is a replica, and Stoker never promotes one. To make it the primary," \
@@ -169,7 +160,6 @@ validate() {
 
 case $1 in
   identify)
-    guard_version
     if [ "$ROLE" = primary ]; then
       [ -e "$DATA/global/pg_control" ] || refuse "The primary has no cluster in $DATA."
       identifier "$DATA"

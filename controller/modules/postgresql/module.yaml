@@ -40,6 +40,16 @@ vars:
   own_users: "{{ {vars.replication_user: params.replication_password} if params.replication_password is not none else {} }}"
 
 steps:
+  # It comes before the package, which would make a cluster of its own that stands in the way of a rollback.
+  version:
+    env: {VERSION: "{{ params.version }}"}
+    unless: "! grep -ls ^auto /etc/postgresql/*/main/start.conf | grep -qv \"^/etc/postgresql/$VERSION/\""
+    run: |
+      other=$(grep -ls ^auto /etc/postgresql/*/main/start.conf | grep -v "^/etc/postgresql/$VERSION/" | head -n 1)
+      echo "This node has a cluster of another version, in ${other%/*}." \
+        "Stoker does not upgrade data: run pg_upgradecluster first, or give that version." >&2
+      exit 1
+
   install:
     packages: ["{{ vars.package }}"]
     files:

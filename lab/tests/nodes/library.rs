@@ -458,6 +458,13 @@ outputs: {host: '{{ steps.db.outputs.host[0] }}'}",
     });
     lab.run("outputs app").ok().says("10.77.0.11");
     lab.run("deploy . --rerun db").ok().says("10.77.0.12");
+
+    // Another version is refused before its package is asked for.
+    lab.shell("sed -i 's/version: 15/version: 16/' stack.yaml; controller deploy . --allow-removal")
+        .exits(1)
+        .says("has a cluster of another version, in /etc/postgresql/15/main")
+        .says("the rollback of app to revision");
+    lab.run("status app").says("healthy").never_says("unhealthy");
 }
 
 #[test]
