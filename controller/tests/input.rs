@@ -224,3 +224,13 @@ fn an_empty_variable_for_the_operator_file_is_named_by_the_commands_that_need_th
         assert!(refused.status.code() == Some(2) && message.contains(&format!("${variable} is empty")), "{message}");
     }
 }
+
+#[test]
+fn a_command_for_this_machine_that_would_reach_another_state_is_refused() {
+    for (arguments, cause) in
+        [("--config prod.toml apply shop", "take no --config"), ("--local restore backup", "pass --state-dir")]
+    {
+        let (status, message) = controller(&[], arguments);
+        assert!(status == 2 && message.contains(cause), "{message}");
+    }
+}

@@ -113,6 +113,7 @@ async fn run<S: Server>(Arguments { config, local, json, command }: Arguments) -
     if !local && !matches!(command, Command::Apply(_)) {
         return carry_out::<S>(command, async || Client::connect(config.as_deref()).await, json).await;
     }
+    local::refuse_other_targets(&command, config.as_deref())?;
     text::advise_local_commands();
     let mut started = None;
     let shows_health = matches!(command, Command::Status { .. });

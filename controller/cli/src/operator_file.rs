@@ -22,8 +22,11 @@ impl OperatorFile {
     /// An empty value is refused. It is often a secret that CI lacks, and the default file may be another fleet's.
     pub fn find(named: Option<&Path>) -> Outcome<Self> {
         if let Some(path) = named {
-            if path.as_os_str().is_empty() {
-                let message = "--config or $STOKER_CONFIG is empty; give the operator file's path, or unset it";
+            return Ok(Self::Path(path.into()));
+        }
+        if let Some(path) = std::env::var_os("STOKER_CONFIG") {
+            if path.is_empty() {
+                let message = "$STOKER_CONFIG is empty; give the operator file's path, or unset it";
                 return Err(Failure::BadInput(message.into()));
             }
             return Ok(Self::Path(path.into()));

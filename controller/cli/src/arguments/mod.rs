@@ -7,7 +7,6 @@ mod values;
 
 use std::path::PathBuf;
 
-use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Parser, Subcommand};
 
 pub use self::admin::*;
@@ -64,10 +63,8 @@ Exit status:
 #[derive(Parser)]
 #[command(name = "controller", version, after_help = OVERVIEW)]
 pub struct Arguments {
-    /// The operator file, which says who you are and where the server is [default: ~/.config/stoker/config.toml, or the local server's admin.toml]
-    #[arg(long, global = true, env = "STOKER_CONFIG", value_name = "FILE", help_heading = "Global options")]
-    // An empty path is refused only by a command that needs the file.
-    #[arg(value_parser = OsStringValueParser::new().map(PathBuf::from))]
+    /// The operator file, which says who you are and where the server is [default: $STOKER_CONFIG, ~/.config/stoker/config.toml, or the local server's admin.toml]
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Global options")]
     pub config: Option<PathBuf>,
     /// Work on the stacks that `apply` has put on this machine, with no server
     #[arg(long, global = true, help_heading = "Global options")]

@@ -18,7 +18,7 @@ use stoker_proto::{LabelRequest, Nothing, RevokeTokenRequest, RunState, RunSumma
 
 pub use self::units::is_local_agent;
 use self::units::{AGENT, SERVER};
-use super::arguments::{Apply, NewToken};
+use super::arguments::{Apply, Command, NewToken};
 use super::client::{self, Client};
 use super::progress::Progress;
 use super::{Failure, Outcome, deploy, fleet, follow, text};
@@ -90,6 +90,23 @@ impl Local {
         }
         Ok(())
     }
+}
+
+/// For `apply` and `--local`. The operator has another controller in mind, or the command would act on the fleet's.
+pub fn refuse_other_targets(command: &Command, config: Option<&Path>) -> Outcome {
+    let why = match command {
+        _ if config.is_some() => {
+            "`apply` and --local work on this machine, and take no --config; to reach a fleet, use `deploy`".into()
+        }
+        Command::Serve(_) | Command::Restore(_) | Command::StorageKey(_) => {
+            format!(
+                "this command takes no --local; for this machine's stacks, pass --state-dir {}",
+                path("controller").display()
+            )
+        }
+        _ => return Ok(()),
+    };
+    Err(Failure::BadInput(why))
 }
 
 /// One command at a time starts or stops the units.
