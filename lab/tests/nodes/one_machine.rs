@@ -54,6 +54,16 @@ fn one_machine_is_planned_applied_rolled_back_and_destroyed_with_no_server_and_n
     controller("--local status solo --wait").ok();
     assert_eq!((word(), lab.sh(1, "cat /etc/solo/password")), ("slow".into(), password));
 
+    // As on a copy of its disk.
+    lab.sh(
+        1,
+        "echo 0123456789abcdef0123456789abcdef >/other-id; mount --bind /other-id /etc/machine-id; hostname copy",
+    );
+    controller("apply . -p word=slow").ok().never_says(" changed");
+    controller("--local backup /backup --unencrypted").ok();
+    controller("restore /backup --state-dir /var/lib/stoker-local/controller").ok();
+    controller("--local status solo").ok().says("healthy");
+
     let join = format!("stoker-agent join {}", lab.cluster.token(&[]).unwrap());
     lab.try_on(machine, &join).exits(1).says("has stacks from `controller apply`");
     controller("--local destroy solo --yes").ok();

@@ -135,6 +135,8 @@ fn require_fit_machine() -> Outcome {
 async fn join(client: &mut Client) -> Outcome {
     // Joining again gives a node the token's labels.
     let nodes = client.api.list_nodes(Nothing {}).await?.into_inner().nodes;
+    // A copy of this machine's disk goes on as the same node, whatever its host name.
+    let name = nodes.first().map(|node| format!("--name={}", node.name));
     let token = NewToken {
         labels: nodes.into_iter().flat_map(|node| node.labels).collect(),
         uses: Some(1),
@@ -142,7 +144,9 @@ async fn join(client: &mut Client) -> Outcome {
     };
     let token = fleet::create_token(client, token).await?.text;
     let address = own_address().unwrap_or(Ipv4Addr::LOCALHOST.into()).to_string();
-    AGENT.run(&["--state-dir", folders::LOCAL_AGENT, "join", "--address", &address, "-"], &token)?;
+    let mut arguments = vec!["--state-dir", folders::LOCAL_AGENT, "join", "--address", &address, "-"];
+    arguments.extend(name.as_deref());
+    AGENT.run(&arguments, &token)?;
     client.api.revoke_token(RevokeTokenRequest { token }).await?;
     Ok(())
 }
