@@ -57,6 +57,7 @@ impl Local {
         if !is_running {
             units::stop()?;
             units::install_programs().map_err(failed)?;
+            units::label_programs();
             let state_dir = path("controller").display().to_string();
             SERVER.start(&["serve", "--only-this-machine", "--listen", "127.0.0.1:0", "--state-dir", &state_dir])?;
         }

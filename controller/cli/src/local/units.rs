@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
 use anyhow::{Context, ensure};
@@ -41,6 +42,13 @@ pub fn install_programs() -> io::Result<()> {
     durable::put_in_place(draft, &path(SERVER.program))?;
     durable::found(fs::remove_file(path(AGENT.program)))?;
     fs::hard_link(path(SERVER.program), path(AGENT.program))
+}
+
+/// SELinux lets systemd execute nothing that has the label of /var/lib. If this fails, the start says why.
+pub fn label_programs() {
+    if Path::new("/sys/fs/selinux/enforce").exists() {
+        drop(Command::new("chcon").arg("--type=bin_t").args([SERVER, AGENT].map(|unit| path(unit.program))).output());
+    }
 }
 
 impl Unit {
