@@ -38,10 +38,16 @@ pub async fn join(state: &StateDir, token: &str, options: JoinOptions) -> anyhow
         options.proxy.is_none() || state.is_default(),
         "--proxy is for the machine's own agent, so it takes no --state-dir"
     );
+    let earlier = Identity::own(state)?;
+    let has_new_address = options.address.is_some() && earlier.is_some_and(|node| node.address != options.address);
     enrol(state, read_token(token)?, options).await?;
     if !service::serves(state) {
         eprintln!("No {} runs on this state folder, so start `stoker-agent run` yourself.", stoker_node::AGENT_UNIT);
         return Ok(());
+    }
+    // An agent that is connected would go on reporting the address that it had.
+    if has_new_address {
+        service::restart().with_context(|| format!("cannot restart {}", stoker_node::AGENT_UNIT))?;
     }
     service::start().with_context(|| format!("cannot start {}", stoker_node::AGENT_UNIT))
 }

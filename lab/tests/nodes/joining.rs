@@ -196,3 +196,14 @@ fn a_node_joins_and_is_deployed_to_through_a_proxy_and_a_step_that_names_a_wrong
     lab.on_controller("systemctl stop stoker-controller");
     lab.await_agent(1, "it refused the tunnel, or cannot reach the controller");
 }
+
+#[test]
+fn joining_again_gives_a_running_agent_another_address() {
+    let lab = Lab::unenrolled(1);
+    let join = format!("stoker-agent join {}", lab.cluster.token(&[]).unwrap());
+    let has = |address: &str| lab.run("nodes --json").json()[0]["address"] == address;
+    lab.try_on(lab.node(1), &join).ok();
+    until("the node to be online", || lab.run("nodes --json").json()[0]["state"] == "online");
+    lab.try_on(lab.node(1), &format!("{join} --address 192.0.2.7")).ok();
+    until("the new address", || has("192.0.2.7"));
+}
