@@ -2,17 +2,15 @@
 
 use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::{self, Read, Take, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
-use nix::unistd::linkat;
+use nix::fcntl::OFlag;
 use stoker_model::digest::Hasher;
 use stoker_model::transfer::PIECE;
-use tempfile::{NamedTempFile, TempPath};
 use xattr::FileExt;
 
+use crate::draft::Draft;
 use crate::durable;
 
 pub struct Source {
@@ -88,42 +86,8 @@ impl Destination {
             return Err(io::Error::other("the copy does not have the SHA-256 of the original, so it is dropped"));
         }
         self.draft.file.set_permissions(Permissions::from_mode(self.mode))?;
-        durable::put_in_place(self.draft.named(durable::parent(&self.path))?, &self.path)
+        self.draft.put_in_place(&self.path)
     }
-}
-
-/// It has no name until it is whole, so that a kill or a power cut leaves nothing. Not every file system can do that.
-struct Draft {
-    file: File,
-    name: Option<TempPath>,
-}
-
-impl Draft {
-    fn new(folder: &Path) -> io::Result<Self> {
-        match OpenOptions::new().write(true).mode(0o600).custom_flags(OFlag::O_TMPFILE.bits()).open(folder) {
-            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
-                let (file, name) = hidden().tempfile_in(folder)?.into_parts();
-                Ok(Self { file, name: Some(name) })
-            }
-            opened => Ok(Self { file: opened?, name: None }),
-        }
-    }
-
-    fn named(self, folder: &Path) -> io::Result<NamedTempFile> {
-        let own = format!("/proc/self/fd/{}", self.file.as_raw_fd());
-        let link = |name: &Path| Ok(linkat(AT_FDCWD, own.as_str(), AT_FDCWD, name, AtFlags::AT_SYMLINK_FOLLOW)?);
-        let name = match self.name {
-            Some(name) => name,
-            None => hidden().make_in(folder, link)?.into_temp_path(),
-        };
-        Ok(NamedTempFile::from_parts(self.file, name))
-    }
-}
-
-fn hidden() -> tempfile::Builder<'static, 'static> {
-    let mut builder = tempfile::Builder::new();
-    builder.prefix(".stoker-cp-");
-    builder
 }
 
 /// Without its ACL, a file's mode would give its group what the ACL gave others. Capabilities belong to the old content.

@@ -2,6 +2,7 @@
 
 pub mod copy;
 pub mod dial;
+pub mod draft;
 pub mod durable;
 pub mod http;
 pub mod proxy;

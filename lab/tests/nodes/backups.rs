@@ -191,3 +191,16 @@ fn a_backup_is_encrypted_to_a_recipient_or_a_passphrase_and_the_program_age_agre
     restore("typed --passphrase-file wrong").exits(2).says("the passphrase is wrong");
     restore("typed --passphrase-file right").ok();
 }
+
+#[test]
+fn a_backup_that_is_killed_leaves_nothing_and_a_pipe_is_named_as_the_cause() {
+    let lab = Lab::new(1);
+    lab.on_controller("systemctl kill --signal STOP stoker-controller");
+    lab.shell(
+        "mkdir out; timeout --signal KILL 2 controller backup out/backup --unencrypted || test -z \"$(ls -A out)\"",
+    )
+    .ok();
+    lab.on_controller("systemctl kill --signal CONT stoker-controller");
+    lab.run("backup whole --unencrypted").ok();
+    lab.shell("cat whole | controller restore /dev/stdin --state-dir restored").exits(2).says("no pipe");
+}

@@ -82,6 +82,7 @@ pub struct Source {
 impl Source {
     pub fn new(options: &arguments::Restore) -> anyhow::Result<Self> {
         let path = options.file.clone();
+        ensure!(path.metadata()?.is_file(), "it is read several times, so it must be a regular file, and no pipe");
         let mut file = BufReader::new(File::open(&path)?);
         if !file.fill_buf()?.starts_with(MAGIC) {
             // Whoever has replaced the file would otherwise choose the authority and every step.

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use serde_json::json;
+use stoker_io::draft::Draft;
 use stoker_io::durable;
 use stoker_proto::Nothing;
 
@@ -25,11 +26,11 @@ pub async fn backup(options: arguments::Backup, connect: impl Future<Output = Ou
     }
     let encryptor = encryption::encryptor(&options).map_err(|error| Failure::BadInput(format!("{error:#}")))?;
     let path = file.canonicalize().or_else(|_| std::path::absolute(file)).map_err(unwritable)?;
-    let draft = tempfile::NamedTempFile::new_in(durable::parent(&path))
+    let draft = Draft::new(durable::parent(&path))
         .map_err(|error| Failure::BadInput(format!("cannot write {}: {}", file.display(), error.kind())))?;
 
     let client = connect.await?;
-    let mut out = BufWriter::new(draft.as_file());
+    let mut out = BufWriter::new(&draft.file);
     match encryptor {
         Some(encryptor) => {
             let mut encrypting = encryptor.wrap_output(&mut out).map_err(unwritable)?;
@@ -40,8 +41,8 @@ pub async fn backup(options: arguments::Backup, connect: impl Future<Output = Ou
     }
     out.flush().map_err(unwritable)?;
     drop(out);
-    let size = draft.as_file().metadata().map_err(unwritable)?.len();
-    durable::put_in_place(draft, &path).map_err(unwritable)?;
+    let size = draft.file.metadata().map_err(unwritable)?.len();
+    draft.put_in_place(&path).map_err(unwritable)?;
     if json {
         return text::print_json(
             &json!({"file": file.to_string_lossy(), "bytes": size, "encrypted": !options.unencrypted}),
