@@ -2,7 +2,7 @@
 
 use lab::machine::VirtualMachine;
 
-use super::{BUSYBOX_ROOT, server, with_virtual_node};
+use super::{BUSYBOX_ROOT, install, server, with_virtual_node};
 use crate::harness::Lab;
 
 fn enforcing() -> Lab {
@@ -148,4 +148,14 @@ fn the_modules_containers_can_use_their_volumes() {
     deployed.ok();
     assert!(lab.holds(1, "ps -eZ | grep container_t"));
     lab.sh(1, "ls /var/lib/zookeeper/written /var/lib/fluentd-aggregator/written /var/lib/fluentd-logger/written");
+}
+
+#[test]
+fn apply_runs_its_copies_of_the_program() {
+    let lab = enforcing();
+    install(lab.node(1), "stoker-controller");
+    let stack = "name: solo\ngroups: {all: {select: {}}}\nsteps: {a: {nodes: all, files: {/etc/solo: {content: x}}}}";
+    lab.node(1).write("/srv/stack.yaml", stack.as_bytes()).unwrap();
+    assert_eq!(lab.sh(1, "stoker-agent leave; controller apply /srv >&2; cat /etc/solo"), "x");
+    assert_eq!(types(&lab, "/var/lib/stoker-local/stoker-local-*"), "bin_t bin_t\n");
 }
