@@ -43,9 +43,10 @@ steps:
   # It comes before the package, which would make a cluster of its own that stands in the way of a rollback.
   version:
     env: {VERSION: "{{ params.version }}"}
-    unless: "! grep -ls ^auto /etc/postgresql/*/main/start.conf | grep -qv \"^/etc/postgresql/$VERSION/\""
-    run: |
+    # A script that has failed would restart the servers that need this step.
+    validate: |
       other=$(grep -ls ^auto /etc/postgresql/*/main/start.conf | grep -v "^/etc/postgresql/$VERSION/" | head -n 1)
+      [ -n "$other" ] || exit 0
       echo "This node has a cluster of another version, in ${other%/*}." \
         "Stoker does not upgrade data: run pg_upgradecluster first, or give that version." >&2
       exit 1

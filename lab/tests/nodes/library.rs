@@ -460,11 +460,13 @@ outputs: {host: '{{ steps.db.outputs.host[0] }}'}",
     lab.run("deploy . --rerun db").ok().says("10.77.0.12");
 
     // Another version is refused before its package is asked for.
+    let pid = lab.main_pid(2, "postgresql@15-main");
     lab.shell("sed -i 's/version: 15/version: 16/' stack.yaml; controller deploy . --allow-removal")
         .exits(1)
         .says("has a cluster of another version, in /etc/postgresql/15/main")
         .says("the rollback of app to revision");
     lab.run("status app").says("healthy").never_says("unhealthy");
+    assert_eq!(lab.main_pid(2, "postgresql@15-main"), pid);
 }
 
 #[test]

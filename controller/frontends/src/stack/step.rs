@@ -284,7 +284,7 @@ fn work(reader: &mut Reader, keys: &Keys) -> Result<Option<Rendered>, Problem> {
 }
 
 /// The keys of which a step needs at least one.
-const SUBSTANCE: [&str; 12] = [
+const SUBSTANCE: [&str; 13] = [
     "packages",
     "files",
     "run",
@@ -297,6 +297,7 @@ const SUBSTANCE: [&str; 12] = [
     "user_groups",
     "sysctl",
     "traffic",
+    "validate",
 ];
 
 fn parts(
