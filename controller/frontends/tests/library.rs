@@ -238,5 +238,7 @@ fn no_empty_rule_opens_the_firewall_to_everyone() {
     for rule in ["{}", "{ports: []}", r#"{protocol: udp, ports: "{{ none }}"}"#] {
         assert!(table(rule).unwrap_err().contains("neither `ports` nor `from`"), "{rule}");
     }
+    assert!(table("{ports: [22], from: }").unwrap_err().contains("`from` is blank"));
+    assert!(table(r#"{ports: ["{{ none }}"], from: 10.0.0.1}"#).unwrap_err().contains("every item of this list"));
     assert!(table("{from: 10.0.0.0/8}").unwrap().contains("ip saddr 10.0.0.0/8 meta l4proto tcp accept"));
 }

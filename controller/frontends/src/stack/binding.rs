@@ -25,7 +25,7 @@ pub fn bind(module: &Module, reader: &mut Reader, with: Option<&Node>) -> Result
                 })?;
                 given.insert(
                     name.to_owned(),
-                    reader.tracking_secrets(|reader| Ok(reader.tree(value)?.as_ref().map(without_left_out)))?,
+                    reader.tracking_secrets(|reader| reader.tree(value)?.as_ref().map(without_left_out).transpose())?,
                 );
             }
         }
@@ -60,19 +60,26 @@ pub fn bind(module: &Module, reader: &mut Reader, with: Option<&Node>) -> Result
 }
 
 /// Drops each key and item that the stack file gives by an expression whose value is null. A null inside a value stays.
-fn without_left_out(node: &Node) -> Node {
-    if node.origin != Origin::Source {
-        return node.clone();
-    }
+fn without_left_out(node: &Node) -> Result<Node, Problem> {
     let value = match &node.value {
-        Value::List(items) => {
-            Value::List(items.iter().filter(|item| !item.is_left_out()).map(without_left_out).collect())
+        Value::List(items) if node.origin == Origin::Source => {
+            // An empty list may mean "any", as for a firewall's ports.
+            if !items.is_empty() && items.iter().all(Node::is_left_out) {
+                return Err(node.at.problem(
+                    "every item of this list gives none; if you mean an empty list, write it as one expression",
+                ));
+            }
+            Value::List(
+                items.iter().filter(|item| !item.is_left_out()).map(without_left_out).collect::<Result<_, _>>()?,
+            )
         }
-        Value::Map(entries) => {
+        Value::Map(entries) if node.origin == Origin::Source => {
             let present = entries.iter().filter(|(_, value)| !value.is_left_out());
-            Value::Map(present.map(|(key, value)| (key.clone(), without_left_out(value))).collect())
+            Value::Map(
+                present.map(|(key, value)| Ok((key.clone(), without_left_out(value)?))).collect::<Result<_, _>>()?,
+            )
         }
-        scalar => scalar.clone(),
+        other => other.clone(),
     };
-    Node { value, ..node.clone() }
+    Ok(Node { value, ..node.clone() })
 }

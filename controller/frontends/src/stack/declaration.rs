@@ -130,6 +130,12 @@ impl Declarations {
                 .iter()
                 .find(|(key, value)| key.text() == Some(name) && !value.is_left_out())
                 .map(|(_, value)| value);
+            // Its hosts may have been commented out, and to leave the key out may admit everyone.
+            if let Some(blank) = given.filter(|node| declaration.kind == Type::Hosts && node.text() == Some("")) {
+                return Err(blank
+                    .at
+                    .problem(format!("`{name}` is blank; give it nodes or addresses, or `[]` for none")));
+            }
             let value =
                 given.or(declaration.default()).ok_or_else(|| node.at.problem(format!("`{name}` is missing")))?;
             Ok((
