@@ -30,7 +30,9 @@ pub use self::describe::{describe_edit, describe_release, describe_write};
 pub use self::existing::ExistingFile;
 pub use self::in_place::recover;
 pub use self::place::{Place, attributes};
-pub use self::restore::{forget_originals, prune_folders, release, remember_original, replace_original};
+pub use self::restore::{
+    ReplacedOriginal, forget_originals, prune_folders, release, remember_original, replace_original,
+};
 pub use self::selinux::{Labels, relabel};
 pub use self::watch::Watch;
 pub use self::write::{DRAFT, Draft, Properties, draft, put_file, put_folder, remove, remove_drafts, write};

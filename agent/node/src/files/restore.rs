@@ -41,17 +41,45 @@ pub fn remember_original(wanted: &Wanted, ledger: &mut Ledger, state: &StateDir)
     Ok(())
 }
 
-/// For a path inside an archive, whose new release has what is at `new` there. That is what a release of the path must
-/// bring back from now on.
-pub fn replace_original(path: &Path, new: Option<&Place>, ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
-    let Some(original) = ledger.originals.get_mut(path) else { return Ok(()) };
-    *original = new.map_or(Ok(Original::Missing), |place| read_original(path, place, state))?;
+/// For an owned path inside an archive, whose new release has what is at `new` there. That is what a release of the path
+/// must bring back from now on.
+pub fn replace_original(
+    path: &Path,
+    new: Option<&Place>,
+    ledger: &mut Ledger,
+    state: &StateDir,
+) -> anyhow::Result<ReplacedOriginal> {
+    let copy = durable::found(File::open(copy_of(path, state)))?;
+    let mut original = new.map_or(Ok(Original::Missing), |place| read_original(path, place, state))?;
     // A draft does not have the labels of its path yet.
-    if let Original::File(saved) | Original::Folder(saved) = original {
+    if let Original::File(saved) | Original::Folder(saved) = &mut original {
         saved.extended = None;
     }
     ledger.public_originals.remove(path);
-    Ok(())
+    Ok(ReplacedOriginal { path: path.into(), original: ledger.originals.insert(path.into(), original), copy })
+}
+
+/// What [`replace_original`] has replaced.
+pub struct ReplacedOriginal {
+    path: PathBuf,
+    original: Option<Original>,
+    /// It has no name any more.
+    copy: Option<File>,
+}
+
+impl ReplacedOriginal {
+    pub fn put_back(self, ledger: &mut Ledger, state: &StateDir) -> anyhow::Result<()> {
+        let kept_at = copy_of(&self.path, state);
+        match self.copy {
+            Some(copy) => durable::write(&kept_at, copy)?,
+            None => drop(durable::found(fs::remove_file(kept_at))?),
+        }
+        match self.original {
+            Some(original) => ledger.originals.insert(self.path, original),
+            None => ledger.originals.remove(&self.path),
+        };
+        Ok(())
+    }
 }
 
 /// A file's content is copied, as the original of `path`.

@@ -10,8 +10,8 @@ use stoker_model::step::{Shell, Step};
 use super::impact::Impact;
 use crate::archives::OldContent;
 use crate::attempt::{AttemptContext, Command, Failure};
-use crate::files::Draft;
-use crate::ledger::{Ledger, StepKey, StepRecord, UnpackedFolder};
+use crate::files::{Draft, ReplacedOriginal};
+use crate::ledger::{Ledger, LineRecord, StepKey, StepRecord, UnpackedFolder};
 use crate::systemd::{Bus, UnitStatus};
 use crate::{files, needrestart, units};
 
@@ -45,6 +45,9 @@ pub struct Switch {
     pub old_content: OldContent,
     /// The folder's record with that content.
     pub before: UnpackedFolder,
+    /// What the ledger knew of the old content's files.
+    pub originals: Vec<ReplacedOriginal>,
+    pub lines: Vec<LineRecord>,
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -20,7 +20,7 @@ use crate::archives::{self, Manifest, Owner, Staging};
 use crate::attempt::Failure;
 use crate::blobs;
 use crate::files::{self, Digests, Place, Written};
-use crate::ledger::{Attributes, InputKey, Ledger, StepKey, StepRecord, UnpackedFolder};
+use crate::ledger::{Attributes, InputKey, Ledger, LineRecord, Role, StepKey, StepRecord, UnpackedFolder};
 use crate::state::StateDir;
 
 /// How an archive's folder differs from it.
@@ -244,19 +244,29 @@ async fn unpack(archive: &Archive, applying: &mut Applying<'_>) -> Result<(), Fa
     // to do that before this step's services start.
     let kept = declared_paths(folder, &applying.ledger, applying.ledger.others(applying.key));
     keep_changed(folder, &during, &kept, applying)?;
-    for path in &kept {
+    let is_listed =
+        |path: &Path, manifest: &Manifest| path.strip_prefix(folder).is_ok_and(|below| manifest.0.contains_key(below));
+    let is_archives = |path: &Path| unpacked.iter().chain([&manifest]).any(|manifest| is_listed(path, manifest));
+    let owned = applying.ledger.owned_paths().filter(|owned| owned.role != Role::Initial && is_archives(&owned.path));
+    let overridden: BTreeSet<_> = owned.map(|owned| owned.path.clone()).collect();
+    let mut originals = Vec::new();
+    for path in &overridden {
         let new = staging.in_draft(path);
-        files::replace_original(path, new.as_ref(), &mut applying.ledger, &applying.context.state)?;
+        originals.push(files::replace_original(path, new.as_ref(), &mut applying.ledger, &applying.context.state)?);
     }
     let old_content = staging.switch(attributes, &unpacked, &|path: &Path| kept.contains(path))?;
-    let is_new = |path: &Path| {
-        !kept.contains(path) && path.strip_prefix(folder).is_ok_and(|below| manifest.0.contains_key(below))
-    };
-    applying.record().lines.retain(|line| !is_new(&line.path));
+    let is_outdated = |line: &mut LineRecord| !kept.contains(&line.path) && is_listed(&line.path, &manifest);
+    let lines = applying.record().lines.extract_if(.., is_outdated).collect();
     if let Some(old_content) = old_content
         && applying.step.validates()
     {
-        applying.unvalidated.switches.push(Switch { folder: folder.into(), old_content, before: held.clone() });
+        applying.unvalidated.switches.push(Switch {
+            folder: folder.into(),
+            old_content,
+            before: held.clone(),
+            originals,
+            lines,
+        });
     }
     applying.record().archives.insert(folder.into(), UnpackedFolder { contents: [(digest, strip)].into(), ..held });
     applying.context.log.note(format_args!("unpacked {} entries into {}", manifest.0.len(), archive.path));
@@ -264,7 +274,8 @@ async fn unpack(archive: &Archive, applying: &mut Applying<'_>) -> Result<(), Fa
 }
 
 /// Takes back the switch of a folder whose new content has been rejected.
-pub fn switch_back(Switch { folder, old_content, before }: Switch, applying: &mut Applying) -> anyhow::Result<()> {
+pub fn switch_back(switch: Switch, applying: &mut Applying) -> anyhow::Result<()> {
+    let Switch { folder, old_content, before, originals, lines } = switch;
     let rejected = applying.record().archives.get(&folder).cloned().context("the folder has no record")?;
     let mut during = before.clone();
     during.contents.extend(rejected.contents.iter().cloned());
@@ -272,6 +283,12 @@ pub fn switch_back(Switch { folder, old_content, before }: Switch, applying: &mu
     applying.save()?;
     old_content
         .switch_back(&manifests(&rejected, &applying.context.state)?, &declared_in(&folder, &applying.ledger))?;
+    for original in originals {
+        original.put_back(&mut applying.ledger, &applying.context.state)?;
+    }
+    let held = &mut applying.record().lines;
+    held.retain(|new| lines.iter().all(|old| old.path != new.path));
+    held.extend(lines);
     applying.record().archives.insert(folder, before);
     Ok(())
 }

@@ -148,3 +148,22 @@ fn a_path_inside_an_archive_follows_the_release_once_the_step_does_not_replace_i
     assert_eq!(deploy("two", ""), "two port=two two\n");
     assert_eq!(lab.sh(1, "stat -c %i /opt/app; find /var/lib/stoker-agent/backups -type f"), folder);
 }
+
+#[test]
+fn a_rejected_release_leaves_nothing_in_the_records_of_the_paths_inside_it() {
+    let lab = Lab::new(1);
+    let deploy = |release: &str, paths: &str| {
+        lab.stack(&step(&format!("files: {{/opt/app: {{source: app.tar, unpack: true}}, {paths}}}")));
+        lab.shell(&format!(
+            "echo {release} | tee conf >page; tar --mtime @0 -cf app.tar conf page; controller deploy ."
+        ))
+    };
+    let both = "/opt/app/conf: {lines: [ours], validate: [grep, -q, good, '%s']}, /opt/app/page: {content: ours}";
+    deploy("good-1", "").ok();
+    deploy("good-2", both).ok();
+    let folder = lab.sh(1, "stat -c %i /opt/app");
+    deploy("bad", both).exits(1).says("did not pass its `validate`");
+    deploy("good-2", "").ok();
+    assert_eq!(lab.sh(1, "stat -c %i /opt/app; cat /opt/app/conf /opt/app/page"), format!("{folder}good-2\ngood-2\n"));
+    lab.run("plan . --exit-code").ok();
+}
