@@ -339,3 +339,23 @@ fn a_system_bus_that_does_not_answer_fails_the_task() {
     lab.sh(1, "pkill -CONT -x dbus-daemon");
     lab.run("exec --all -- true").ok();
 }
+
+#[test]
+fn a_service_that_has_refused_a_reload_is_not_restarted_by_the_next_deploy() {
+    let lab = Lab::new(1);
+    lab.sh(1, "systemctl start nginx");
+    let pid = lab.main_pid(1, "nginx");
+    let deploy = |text: &str| {
+        let file = format!("files: {{/etc/nginx/conf.d/a.conf: {{content: '{text}'}}}}");
+        lab.deploy(&format!(
+            "steps: {{a: {{nodes: all, settle: 0s, {file}, services: {{nginx: {{on_change: reload}}}}}}}}"
+        ))
+    };
+    for _ in 0..2 {
+        deploy("typo;").exits(1).says("nginx.service did not reload");
+    }
+    deploy("server { listen 8001; }").ok();
+    lab.await_that(1, "curl -s 127.0.0.1:8001");
+    deploy("typo;").exits(1).says("the rollback of app to revision");
+    assert_eq!(lab.main_pid(1, "nginx"), pid);
+}

@@ -82,3 +82,10 @@ pub struct Version {
     /// How often somebody else's change to it was overwritten. A service may have loaded that change.
     pub repairs: u32,
 }
+
+impl Version {
+    /// It differs from that of every input.
+    pub fn unknown() -> Self {
+        Self { digest: String::new(), repairs: u32::MAX }
+    }
+}

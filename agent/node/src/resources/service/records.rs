@@ -3,7 +3,7 @@
 use stoker_model::step::{Service, Step};
 
 use super::restart::{Action, Fate, Inputs, LeavingUnit};
-use crate::ledger::{Ledger, StepKey, UnitRecord};
+use crate::ledger::{Ledger, StepKey, UnitRecord, Version};
 use crate::systemd::{Enablement, UnitStatus};
 
 /// Notes how a unit is, unless that is known from before Stoker first touched it, by any of its names.
@@ -39,6 +39,26 @@ pub fn starting(ledger: &mut Ledger, inputs: &Inputs, service: &Service, action:
     unit.started_with = started_with;
     unit.started_at = ledger.node.clock;
     unit.unproven |= *action != Action::Keep;
+}
+
+/// After an action that has failed, and has left the service running. `before` is its record from before [`starting`].
+pub fn refused(ledger: &mut Ledger, service: &Service, action: &Action, mut before: UnitRecord) {
+    let unit = ledger.units.entry(service.unit.clone()).or_default();
+    match action {
+        // It could not be stopped, as a busy mount cannot, so a rollback has nothing to restart.
+        Action::Restart(_) => *unit = before,
+        // It may have read some of the change. So the next attempt reloads it, whichever way that goes. A restart would
+        // take it down over a configuration that it has just refused.
+        Action::Reload(_) => {
+            for (input, version) in &unit.started_with {
+                if before.started_with.get(input) != Some(version) {
+                    before.started_with.insert(input.clone(), Version::unknown());
+                }
+            }
+            *unit = before;
+        }
+        _ => {}
+    }
 }
 
 /// After a reboot, which has started the service with what is on the node.

@@ -88,9 +88,8 @@ async fn start_and_prove(applying: &mut Applying<'_>, inputs: &Inputs) -> Result
         }
         let act = supervisor.act(service, status.clone(), &action, &applying.ledger, &mut applying.context.log);
         let acted_on = applying.context.stop.or(act).await;
-        if acted_on.is_err() && matches!(action, Action::Restart(_)) && is_in_same_start(applying, &status).await {
-            // It could not be stopped, as a busy mount cannot, so a rollback has nothing to restart.
-            applying.ledger.units.insert(service.unit.clone(), record_before);
+        if acted_on.is_err() && is_in_same_start(applying, &status).await {
+            records::refused(&mut applying.ledger, service, &action, record_before);
         }
         let invocation = acted_on?;
         records::started(&mut applying.ledger, service, &invocation);
