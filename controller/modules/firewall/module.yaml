@@ -33,6 +33,8 @@ packages: [nftables]
 files:
   /etc/stoker/firewall.nft: {template: firewall.nft.j2}
   /etc/systemd/system/stoker-firewall.service:
+    # A restart would leave the node open for a moment.
+    on_change: none
     content: |
       # Written by Stoker, which overwrites changes.
       [Unit]

@@ -359,3 +359,19 @@ fn a_service_that_has_refused_a_reload_is_not_restarted_by_the_next_deploy() {
     deploy("typo;").exits(1).says("the rollback of app to revision");
     assert_eq!(lab.main_pid(1, "nginx"), pid);
 }
+
+#[test]
+fn a_drop_in_or_a_users_groups_restart_a_service_that_is_otherwise_reloaded() {
+    let lab = Lab::new(1);
+    let deploy = |limit: u32, groups: &str| {
+        lab.deploy(&format!(
+            r#"steps: {{a: {{nodes: all, settle: 0s, users: {{app: {{groups: [{groups}]}}}},
+            files: {{/etc/systemd/system/app.service.d/limit.conf: {{content: "[Service]\nLimitNOFILE={limit}\n"}}}},
+            services: {{app: {{exec: [env, --ignore-signal=HUP, sleep, infinity], user: app, on_change: reload}}}}}}}}"#
+        ))
+        .ok();
+        let process = format!("/proc/{}", lab.main_pid(1, "app").trim());
+        lab.sh(1, &format!("awk '/open files/ {{ print $4 }}' {process}/limits; grep ^Groups {process}/status | wc -w"))
+    };
+    assert_eq!([deploy(500, ""), deploy(600, ""), deploy(600, "adm")], ["500\n2\n", "600\n2\n", "600\n3\n"]);
+}

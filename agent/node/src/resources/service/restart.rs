@@ -78,6 +78,11 @@ fn defines(input: &InputKey, unit: &str) -> bool {
     input.defined_unit() == Some(unit) || is_file_of(unit) || template.as_deref().is_some_and(is_file_of)
 }
 
+/// Whether only a start picks up the input, as for a limit in a drop-in, or a user's groups.
+fn is_read_at_start(input: &InputKey, unit: &str) -> bool {
+    defines(input, unit) || matches!(input, InputKey::User(_))
+}
+
 /// All that a step's services depend on.
 #[derive(Debug)]
 pub struct Inputs {
@@ -180,7 +185,7 @@ impl Inputs {
         let redefined = changed.iter().any(|name| name.defined_unit() == Some(&service.unit));
         let reloads = |name: &&InputKey| match self.current(name, ledger).and_then(|input| input.notify.on_change) {
             Some(on_change) => on_change == OnChange::Reload && status.can_reload,
-            None => service.reload,
+            None => service.reload && (status.refuses_stop || !is_read_at_start(name, &service.unit)),
         };
         if changed.iter().all(reloads) && !redefined { Action::Reload(reason) } else { Action::Restart(reason) }
     }
