@@ -375,3 +375,31 @@ fn a_drop_in_or_a_users_groups_restart_a_service_that_is_otherwise_reloaded() {
     };
     assert_eq!([deploy(500, ""), deploy(600, ""), deploy(600, "adm")], ["500\n2\n", "600\n2\n", "600\n3\n"]);
 }
+
+#[test]
+fn neither_a_socket_nor_a_generator_starts_the_service_of_a_drained_node() {
+    let lab = Lab::new(1);
+    lab.sh(
+        1,
+        r"pg_lsclusters -h | grep -q . || pg_createcluster 15 main; cd /etc/systemd/system
+        printf '[Service]\nExecStart=/bin/sleep infinity\n' >sk.service
+        printf '[Socket]\nListenStream=8105\n[Install]\nWantedBy=sockets.target\n' >sk.socket
+        systemctl daemon-reload; systemctl enable postgresql; systemctl enable --now sk.socket",
+    );
+    lab.deploy("steps: {a: {nodes: all, settle: 0s, services: [sk, postgresql@15-main]}}").ok();
+    let states = || lab.sh(1, "systemctl is-active sk.socket sk postgresql@15-main | xargs");
+    let is_clean = || lab.holds(1, "! ls /etc/systemd/system/*.d/stoker-keep-down.conf");
+    lab.run("node drain n1").ok();
+    assert_eq!(states(), "inactive inactive inactive\n");
+    crate::joining::restart(lab.node(1));
+    lab.node(1).await_boot().unwrap();
+    assert_eq!(states(), "inactive inactive inactive\n");
+    lab.await_agent(1, "connected");
+    lab.run("node resume n1").ok();
+    assert_eq!((states(), is_clean()), ("active active active\n".into(), true));
+
+    lab.run("node drain n1").ok();
+    lab.run("destroy app --yes").ok();
+    lab.run("node resume n1").ok();
+    lab.await_that(1, "! ls /etc/systemd/system/*.d/stoker-keep-down.conf && systemctl is-active sk.socket");
+}

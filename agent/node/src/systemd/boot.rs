@@ -32,6 +32,12 @@ impl Systemd {
         })
     }
 
+    /// Whether a generator has enabled it, as one does again at each boot.
+    pub async fn is_enabled_at_runtime(&self, unit: &str) -> anyhow::Result<bool> {
+        let state = self.manager.inner().call::<_, _, String>("GetUnitFileState", &(unit,)).await;
+        Ok(tolerate(state, &["NoSuchUnit", "FileNotFound"])?.as_deref() == Some("enabled-runtime"))
+    }
+
     pub async fn enable(&self, status: &UnitStatus) -> anyhow::Result<()> {
         let unit = status.name.as_str();
         let enable = async {

@@ -3,6 +3,7 @@
 use anyhow::{Context, ensure};
 
 use super::directives;
+use super::keep_down::keep_down;
 use crate::journal::Log;
 use crate::ledger::Ledger;
 use crate::systemd::{Activity, Bus, Companion, Enablement, UnitStatus, Verb};
@@ -83,6 +84,7 @@ pub async fn stop_and_disable(bus: &Bus, status: &UnitStatus, ledger: &Ledger, l
         log.note(format_args!("{} has RefuseManualStop, and runs on until the next boot", status.name));
         return Ok(());
     }
+    keep_down(bus, status, ledger).await?;
     let goes = |it: &Companion| it.is_socket_activated() && !ledger.is_declared(&it.status.name);
     stop_with_companions(bus, status, goes).await.map(drop)
 }

@@ -141,6 +141,7 @@ async fn live_units(
         let status = status(unit, ledger, bus).await?;
         if (status.activity != Activity::Down && !status.refuses_stop)
             || status.enablement == Enablement::Enabled
+            || status.listening_sockets.iter().any(|socket| !ledger.is_declared(socket))
             || is_busy(&status)
         {
             live.push((unit.clone(), status));

@@ -13,6 +13,9 @@ use crate::units::{self, failure};
 /// Before the step's files change.
 pub async fn stop_what_left(applying: &mut Applying<'_>, leaving: &[LeavingUnit]) -> Result<(), Failure> {
     for LeavingUnit { unit, fate } in leaving {
+        if is_last_owner(applying, unit) {
+            units::let_start(applying.bus, applying.ledger.real_name(unit)).await?;
+        }
         let status = applying.status(unit).await?;
         if *fate != Fate::Stay && status.running() {
             applying.drain(unit).await?;

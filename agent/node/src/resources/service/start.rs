@@ -20,6 +20,7 @@ pub async fn prepare_for_reboot(applying: &mut Applying<'_>) -> Result<(), Failu
     applying.drain_for_reboot().await?;
     for service in &applying.step.services {
         let status = applying.status(&service.unit).await?;
+        units::let_start(applying.bus, &status.name).await?;
         units::set_boot(applying.bus, &status, !service.stopped).await?;
     }
     Ok(())

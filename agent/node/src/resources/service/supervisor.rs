@@ -59,6 +59,7 @@ impl<'a> Supervisor<'a> {
         log: &mut Log,
     ) -> Result<String, Failure> {
         let unit = service.unit.as_str();
+        units::let_start(self.bus, &before.name).await?;
         units::set_boot(self.bus, &before, !service.stopped).await?;
         let done = self.carry_out(unit, &before, action, ledger, log).await?;
         if !service.stopped && done && *action != Action::Keep {
