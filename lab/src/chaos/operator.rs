@@ -56,6 +56,14 @@ struct Release {
     awaits_promotion: bool,
 }
 
+#[derive(PartialEq)]
+enum Ending {
+    Succeeded,
+    Failed,
+    /// The command started no run, and an earlier command's deploy succeeded.
+    FollowedAnother,
+}
+
 pub struct Operator<'a> {
     arena: &'a Arena,
     stack: Stack,
@@ -77,7 +85,7 @@ impl<'a> Operator<'a> {
                 maintenance::back_up(self.arena)?;
             }
             let release = Release { fails: self.one_in(5), reboots: self.one_in(8), awaits_promotion: self.one_in(4) };
-            let succeeded = self.deploy(&release)?;
+            let succeeded = self.deploy(&release)? == Ending::Succeeded;
             if restores {
                 maintenance::restore(self.arena)?;
             } else if self.stack == Stack::Shop && succeeded && self.one_in(4) {
@@ -98,13 +106,21 @@ impl<'a> Operator<'a> {
             node.await_boot()?;
             cluster.await_state(node, "online")?;
         }
-        let succeeded = self.deploy(&Release::default())?;
-        ensure!(succeeded, "a deployment without faults did not succeed:\n{}", self.last_said()?);
+        let mut ending = self.deploy(&Release::default())?;
+        // The run of the last command that was killed may have started late, and turned this one away.
+        if ending == Ending::FollowedAnother {
+            ending = self.deploy(&Release::default())?;
+        }
+        let result = fs::read_to_string(self.arena.folder().join(self.stack.name()).with_extension("out"))?;
+        ensure!(
+            ending == Ending::Succeeded,
+            "a deployment without faults did not succeed:\n{}{result}",
+            self.last_said()?
+        );
         Ok(())
     }
 
-    /// Tells whether it succeeded.
-    fn deploy(&mut self, release: &Release) -> anyhow::Result<bool> {
+    fn deploy(&mut self, release: &Release) -> anyhow::Result<Ending> {
         let restores = self.arena.restores.read();
         self.version += 1;
         let name = self.stack.name();
@@ -129,7 +145,11 @@ impl<'a> Operator<'a> {
             self.await_serving()?;
         }
         self.audit.ended_runs(*restores)?;
-        Ok(succeeded)
+        Ok(match (succeeded, is_this_version) {
+            (true, _) => Ending::Succeeded,
+            (false, false) if result["state"] == "succeeded" && is_deployed => Ending::FollowedAnother,
+            (false, _) => Ending::Failed,
+        })
     }
 
     /// What a success promises, once the nodes that a fault has struck since are back.
