@@ -393,6 +393,7 @@ fn neither_a_socket_nor_a_generator_starts_the_service_of_a_drained_node() {
     assert_eq!(states(), "inactive inactive inactive\n");
     crate::joining::restart(lab.node(1));
     lab.node(1).await_boot().unwrap();
+    assert!(lab.holds(1, "journalctl --boot --unit postgresql@15-main | grep 'Assertion failed'"));
     assert_eq!(states(), "inactive inactive inactive\n");
     lab.await_agent(1, "connected");
     lab.run("node resume n1").ok();
