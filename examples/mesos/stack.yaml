@@ -78,11 +78,11 @@ steps:
     needs: [configure-master]
     use: start-services
     with: {services: "{{ params.services }}"}
-    # ZooKeeper names its role only once it is part of a quorum.
+    # ZooKeeper names its role only once it is part of a quorum. While it starts, it may leave a connection unanswered.
     check:
       run: |
         #!/bin/bash
-        exec 3<>/dev/tcp/127.0.0.1/2181 && echo srvr >&3 && grep '^Mode: ' <&3
+        exec 3<>/dev/tcp/127.0.0.1/2181 && echo srvr >&3 && timeout 5 grep '^Mode: ' <&3
       timeout: 2m
 
   start-workers:

@@ -33,7 +33,8 @@ check:
   # A server names its mode only once it is part of a quorum, or alone by design.
   run: |
     #!/bin/bash
-    exec 3<>"/dev/tcp/127.0.0.1/$PORT" && echo srvr >&3 && grep '^Mode: ' <&3
+    # While it starts, ZooKeeper may leave a connection unanswered.
+    exec 3<>"/dev/tcp/127.0.0.1/$PORT" && echo srvr >&3 && timeout 5 grep '^Mode: ' <&3
   timeout: 2m
 
 outputs:
