@@ -50,7 +50,7 @@ fn a_download_stops_before_it_fills_the_disk() {
 }
 
 #[test]
-fn a_full_disk_on_a_node_fails_the_step_clearly_and_the_next_deploy_mends_it() {
+fn a_full_disk_on_a_node_fails_the_step_clearly_and_the_next_deploy_repairs_it() {
     let lab = Lab::new(1);
     shrink(lab.node(1), "stoker-agent", AGENT, "4m");
     lab.sh(1, "mount -t tmpfs -o size=1m tmpfs /srv");

@@ -117,7 +117,7 @@ fn a_package_whose_removal_was_refused_is_not_installed_again() {
 }
 
 #[test]
-fn a_new_repository_mends_a_broken_one_and_its_latest_package_restarts_the_service() {
+fn a_new_repository_repairs_a_broken_one_and_its_latest_package_restarts_the_service() {
     let lab = Lab::new(1);
     sign_apt_repository(&lab);
     let stack = |folder: &str| {

@@ -86,13 +86,16 @@ impl Files {
             }
         };
         // The options for whitespace change only the text between tags, so one parse serves them all.
-        let tree = minijinja::machinery::parse(&source, name, SyntaxConfig::default())?;
-        let tokens = Tokens::of(&source, SyntaxConfig::default());
-        let (mut survey, roots) = survey(&tree, &source, &tokens);
-        let insertions = Insertions::plan(&source, &roots, &tokens, survey.changes_collections);
-        let expressions = roots.iter().map(|root| tokens.range(root.expr)).collect();
+        let (mut survey, insertions, expressions) = {
+            let tree = minijinja::machinery::parse(&source, name, SyntaxConfig::default())?;
+            let tokens = Tokens::of(&source, SyntaxConfig::default());
+            let (survey, roots) = survey(&tree, &source, &tokens);
+            let insertions = Insertions::plan(&source, &roots, &tokens, survey.changes_collections);
+            let expressions = roots.iter().map(|root| tokens.range(root.expr)).collect();
+            (survey, insertions, expressions)
+        };
         survey.uses.iter_mut().for_each(|used| used.line += usize::from(header.is_some()));
-        Ok(File { header, source: source.clone(), survey, insertions, expressions })
+        Ok(File { header, source, survey, insertions, expressions })
     }
 }
 
