@@ -119,7 +119,7 @@ impl Applying<'_> {
 
     pub async fn reload_if_owed(&mut self) -> anyhow::Result<()> {
         if self.ledger.node.reload_owed {
-            self.bus.call(|systemd| async move { systemd.reload().await }).await?;
+            self.bus.daemon_reload().await?;
             self.ledger.node.reload_owed = false;
         }
         Ok(())

@@ -17,9 +17,8 @@ impl Systemd {
     /// Read from the disk, where the unit's property would be as old as the last reload.
     pub(super) async fn enablement(&self, all: &Properties) -> zbus::Result<Enablement> {
         let unit = all.text("Id");
-        let state = self.manager.inner().call::<_, _, String>("GetUnitFileState", &(unit,)).await;
         let is_wanted = ["WantedBy", "RequiredBy"].into_iter().any(|name| !all.names(name).is_empty());
-        Ok(match tolerate(state, &["NoSuchUnit", "FileNotFound"])?.as_deref() {
+        Ok(match self.file_state(unit).await?.as_deref() {
             Some("enabled") => Enablement::Enabled,
             Some("static" | "indirect" | "generated") if boot_link(unit).is_symlink() => Enablement::Enabled,
             Some("generated") if is_init_script(all) && init_script_starts_at_boot(unit) => Enablement::Enabled,
@@ -32,10 +31,15 @@ impl Systemd {
         })
     }
 
+    /// Gives `None` for a unit without a file.
+    async fn file_state(&self, unit: &str) -> zbus::Result<Option<String>> {
+        let state = self.manager.inner().call::<_, _, String>("GetUnitFileState", &(unit,)).await;
+        tolerate(state, &["NoSuchUnit", "FileNotFound"])
+    }
+
     /// Whether a generator has enabled it, as one does again at each boot.
     pub async fn is_enabled_at_runtime(&self, unit: &str) -> anyhow::Result<bool> {
-        let state = self.manager.inner().call::<_, _, String>("GetUnitFileState", &(unit,)).await;
-        Ok(tolerate(state, &["NoSuchUnit", "FileNotFound"])?.as_deref() == Some("enabled-runtime"))
+        Ok(self.file_state(unit).await?.as_deref() == Some("enabled-runtime"))
     }
 
     pub async fn enable(&self, status: &UnitStatus) -> anyhow::Result<()> {

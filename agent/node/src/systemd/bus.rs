@@ -136,6 +136,10 @@ impl Bus {
         self.call(|systemd| async move { Ok(systemd.restarts(service).await?) }).await
     }
 
+    pub async fn daemon_reload(&self) -> anyhow::Result<()> {
+        self.call(|systemd| async move { systemd.reload().await }).await
+    }
+
     pub async fn has_job(&self, unit: &str) -> anyhow::Result<bool> {
         self.call(|systemd| async move { systemd.has_job(unit).await }).await
     }

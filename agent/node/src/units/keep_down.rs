@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use stoker_io::durable;
 
 use super::control;
+use super::observe::undeclared_sockets;
 use crate::ledger::Ledger;
 use crate::systemd::{Bus, UnitStatus};
 
@@ -22,9 +23,8 @@ fn drop_in(unit: &str) -> PathBuf {
 /// Call it once the unit is disabled, and before it stops. A socket that a step declares is that step's to stop.
 pub async fn keep_down(bus: &Bus, status: &UnitStatus, ledger: &Ledger) -> anyhow::Result<()> {
     let unit = &status.name;
-    let listening = status.listening_sockets.iter().filter(|socket| !ledger.is_declared(socket));
     let mut sockets = stopped_sockets(unit)?.unwrap_or_default();
-    sockets.extend(listening.cloned());
+    sockets.extend(undeclared_sockets(status, ledger).cloned());
     sockets.sort();
     sockets.dedup();
     if sockets.is_empty() && !bus.call(|systemd| async move { systemd.is_enabled_at_runtime(unit).await }).await? {
@@ -41,7 +41,7 @@ pub async fn keep_down(bus: &Bus, status: &UnitStatus, ledger: &Ledger) -> anyho
         durable::put_in_place(durable::draft_with_mode(&path, &text, 0o644)?, &path)?;
         durable::sync_parent(durable::parent(&path))?;
     }
-    bus.call(|systemd| async move { systemd.reload().await }).await?;
+    bus.daemon_reload().await?;
     for socket in &sockets {
         control::stop(bus, &bus.status(socket).await?).await?;
     }
@@ -56,7 +56,7 @@ pub async fn let_start(bus: &Bus, unit: &str) -> anyhow::Result<()> {
         // Unless it holds somebody else's too.
         drop(fs::remove_dir(durable::parent(&path)));
     }
-    bus.call(|systemd| async move { systemd.reload().await }).await?;
+    bus.daemon_reload().await?;
     for socket in &sockets {
         let status = bus.status(socket).await?;
         if status.loaded {

@@ -10,4 +10,6 @@ pub use self::control::{reload, restart, set_boot, stop, stop_and_disable, stop_
 pub use self::directives::{verify_directives, verify_environments};
 pub use self::failure::{failure, journal};
 pub use self::keep_down::let_start;
-pub use self::observe::{amiss, is_wanted_by_others, observe, refuse_conflicts, status, to_drain, to_retire};
+pub use self::observe::{
+    amiss, is_wanted_by_others, observe, refuse_conflicts, status, to_drain, to_retire, undeclared_sockets,
+};

@@ -23,6 +23,11 @@ pub async fn status(unit: &str, ledger: &Ledger, bus: &Bus) -> anyhow::Result<Un
     Ok(status)
 }
 
+/// The listening sockets that would start the unit, and that no step declares.
+pub fn undeclared_sockets<'a>(status: &'a UnitStatus, ledger: &Ledger) -> impl Iterator<Item = &'a String> {
+    status.listening_sockets.iter().filter(|socket| !ledger.is_declared(socket))
+}
+
 pub async fn observe(step: &Step, ledger: &Ledger, bus: &Bus) -> anyhow::Result<Vec<UnitStatus>> {
     let mut units = Vec::new();
     for service in &step.services {
@@ -141,7 +146,7 @@ async fn live_units(
         let status = status(unit, ledger, bus).await?;
         if (status.activity != Activity::Down && !status.refuses_stop)
             || status.enablement == Enablement::Enabled
-            || status.listening_sockets.iter().any(|socket| !ledger.is_declared(socket))
+            || undeclared_sockets(&status, ledger).next().is_some()
             || is_busy(&status)
         {
             live.push((unit.clone(), status));

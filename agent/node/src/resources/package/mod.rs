@@ -35,7 +35,7 @@ use crate::units;
 pub struct Observed {
     /// The step's packages that are not as declared. A `latest` one has the version that it would get.
     differing: Vec<Package>,
-    /// Why that version is not known. The step may be about to mend the repository that is the cause.
+    /// Why that version is not known. The step may be about to repair the repository that is the cause.
     unresolved: Option<String>,
 }
 
@@ -312,7 +312,7 @@ async fn begin_hold(
         .context("cannot keep the packages from starting the stack's services")?;
     // systemd reads the drop-ins of a new unit with its file.
     if held.iter().any(|(_, status)| status.loaded && !status.running()) {
-        applying.bus.call(|systemd| async move { systemd.reload().await }).await?;
+        applying.bus.daemon_reload().await?;
     }
     Ok(variables)
 }

@@ -45,11 +45,8 @@ async fn stop_for_good(applying: &mut Applying<'_>, unit: &str, status: &UnitSta
     };
     // A socket that has come with the service would start it again.
     let had_no_socket = applying.ledger.units.get(unit).is_some_and(|record| record.had_no_socket);
-    let sockets: Vec<_> = status
-        .listening_sockets
-        .iter()
-        .filter(|socket| had_no_socket && !applying.ledger.is_declared(socket))
-        .collect();
+    let sockets: Vec<_> =
+        if had_no_socket { units::undeclared_sockets(status, &applying.ledger).collect() } else { Vec::new() };
     let stop = async {
         for socket in sockets {
             units::stop(applying.bus, &applying.bus.status(socket).await?).await?;
